@@ -16,16 +16,20 @@ from strongroom_cli.commands import (
     base,
     broker,
     collateral,
+    custody,
     dataset,
     demo,
     destination,
     grant,
     identity,
     image,
+    keys,
+    lifecycle,
     log,
     policy,
     quote,
     redteam,
+    review,
     run,
     runs,
     secret,
@@ -48,6 +52,8 @@ for noun in (
     *(policy, quote, runs, secret, transcript, trust),
 ):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
+for area in (custody, keys, lifecycle, review):
+    area.register(app)
 
 
 def main() -> NoReturn:

@@ -12,12 +12,16 @@ from strongroom_proto.v1.agent_pb2_grpc import AgentServiceStub
 from strongroom_proto.v1.approval_pb2_grpc import ApprovalServiceStub
 from strongroom_proto.v1.attestation_pb2_grpc import AttestationServiceStub
 from strongroom_proto.v1.broker_pb2_grpc import BrokerServiceStub
+from strongroom_proto.v1.custody_pb2_grpc import CustodyServiceStub
 from strongroom_proto.v1.dataset_pb2_grpc import DatasetServiceStub
 from strongroom_proto.v1.destination_pb2_grpc import DestinationServiceStub
 from strongroom_proto.v1.identity_pb2_grpc import IdentityServiceStub
 from strongroom_proto.v1.key_release_pb2_grpc import KeyReleaseServiceStub
+from strongroom_proto.v1.keys_pb2_grpc import KeysServiceStub
+from strongroom_proto.v1.lifecycle_pb2_grpc import LifecycleServiceStub
 from strongroom_proto.v1.log_pb2_grpc import LogServiceStub
 from strongroom_proto.v1.policy_pb2_grpc import PolicyServiceStub
+from strongroom_proto.v1.review_pb2_grpc import ReviewServiceStub
 from strongroom_proto.v1.run_pb2_grpc import RunServiceStub
 from strongroom_proto.v1.secret_pb2_grpc import SecretServiceStub
 
@@ -39,6 +43,10 @@ class Connection:
         self.key_release = KeyReleaseServiceStub(self.channel)
         self.log = LogServiceStub(self.channel)
         self.policies = PolicyServiceStub(self.channel)
+        self.custody = CustodyServiceStub(self.channel)
+        self.keys = KeysServiceStub(self.channel)
+        self.review = ReviewServiceStub(self.channel)
+        self.lifecycle = LifecycleServiceStub(self.channel)
         self.runs = RunServiceStub(self.channel)
         self.secrets = SecretServiceStub(self.channel)
 

@@ -30,6 +30,8 @@ class Code(Enum):
     DESTINATION_REFUSED = REFUSED, "PERMISSION_DENIED", "See `strongroom destination list`."
     APPROVAL_REFUSED = REFUSED, "PERMISSION_DENIED", "Speak to an approver before asking again."
     SUSPENDED = REFUSED, "PERMISSION_DENIED", "See `strongroom log list` for who or what did it."
+    DESTROYED = REFUSED, "FAILED_PRECONDITION", "Seal the data again, as a new dataset."
+    UNCONFIRMED = REFUSED, "FAILED_PRECONDITION", "Each owner must run `strongroom reconfirm`."
     MEASUREMENT_MISMATCH = REFUSED, "FAILED_PRECONDITION", "See `strongroom agent list`."
     ATTESTATION_REFUSED = REFUSED, "PERMISSION_DENIED", "Have the operator check that worker."
     PROOF_INVALID = (
@@ -62,6 +64,7 @@ class Code(Enum):
         "UNAVAILABLE",
         "Set `collateral_source`, or use `collateral import`.",
     )
+    CUSTODY_UNAVAILABLE = FAILED, "UNAVAILABLE", "See `strongroom custody status`, then try again."
     BUSY = FAILED, "RESOURCE_EXHAUSTED", "Try again shortly."
     BROKER_UNREACHABLE = FAILED, "UNAVAILABLE", "Start it with `strongroom serve`."
     STORAGE_FAILED = FAILED, "UNAVAILABLE", "Check free space and permissions, then try again."

@@ -13,7 +13,7 @@ from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_attestation.simulation.processor import QUOTING_ENCLAVE
 from strongroom_host.broker.state import open_state
-from strongroom_host.broker.store.tables import metadata
+from strongroom_host.broker.store.columns import metadata
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, gone
 
 pytestmark = pytest.mark.slow
@@ -151,6 +151,8 @@ def test_database_is_useless_without_its_master_key_and_old_versions_still_open(
 
 
 def test_migrations_give_the_schema_that_the_code_uses(own_site):
+    import strongroom_host.broker.serve  # noqa: F401 - and with it every table
+
     with open_state(own_site.home / "broker") as state, state.database.begin() as tx:
         assert compare_metadata(MigrationContext.configure(tx), metadata) == []
 

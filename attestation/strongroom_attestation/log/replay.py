@@ -16,6 +16,7 @@ FORMAT = 1
 _LETTING_OUT = (
     *("run.released", "run.succeeded", "run.read", "key.released"),
     *("gateway.permitted", "approval.shown", "approval.granted"),
+    *("gateway.delegated", "outputs.written", "dataset.read"),
 )
 
 Entry = dict[str, Any]

@@ -17,6 +17,10 @@ SCHEMA_TEXT = resources.files(__package__).joinpath("schema.cedarschema").read_t
 
 _schema = lru_cache(4)(cedarpy.Schema.from_str)
 MACHINE_FACTS = frozenset(field.name for field in fields(MachineFacts))
+_NAMED = {
+    *(Action.RELEASE, Action.CALL, Action.ACCEPT),
+    *(Action.DERIVE, Action.WRITE, Action.GET, Action.DELEGATE),
+}
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ def _without(all_of: dict[str, syntax.Node], unknown: frozenset[str]) -> dict[st
 
 def _must_be_named(request: Request) -> bool:
     """Whoever permits "any action" has not chosen to open the jail, or to accept a flaw."""
-    return request.own_policy and request.action in (Action.RELEASE, Action.CALL, Action.ACCEPT)
+    return request.own_policy and request.action in _NAMED
 
 
 def load(text: str, schema: str = SCHEMA_TEXT) -> Policy:

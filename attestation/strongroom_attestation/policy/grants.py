@@ -54,6 +54,7 @@ class Terms:
     need_approval: tuple[Action, ...] = ()
     approvers: tuple[str, ...] = ()
     result_schema: str = ""
+    derived: bool = False  # only on what was made from the dataset
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,8 @@ def _shared_conditions(terms: Terms) -> list[str]:
         conditions.append(f"[{', '.join(map(string, terms.machines))}].contains(context.machine)")
     if terms.min_evaluation_number is not None:
         conditions.append(f"context.tcb_evaluation_number >= {terms.min_evaluation_number:d}")
+    if terms.derived:
+        conditions.append("context.derived")
     if terms.version is not None:
         conditions.append(f"context.version == {terms.version:d}")
     if terms.expires is not None:

@@ -23,6 +23,10 @@ class Action(StrEnum):
     CALL = "call"
     APPROVE = "approve"
     CONTINUE = "continue"
+    DERIVE = "derive"
+    WRITE = "write"
+    GET = "get"
+    DELEGATE = "delegate"
 
 
 PERIODS = ("hour", "day", "month")
@@ -96,6 +100,7 @@ class Request:
     approved: bool = False
     result_fits: Sequence[str] = ()
     call: CallFacts | None = None
+    derived: bool = False
 
     def to_cedar(self) -> dict[str, Any]:
         machine = self.machine or MachineFacts("", (), False, 0, "")
@@ -113,6 +118,7 @@ class Request:
                 "caller": _entity("Caller", self.caller),
                 "time": cedar_time(self.time),
                 "version": self.version,
+                "derived": self.derived,
                 "run_number": self.run_number,
                 "result_bytes": self.result_bytes,
                 "finding": self.finding,

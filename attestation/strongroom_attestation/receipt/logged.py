@@ -2,25 +2,14 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from strongroom_attestation.log import merkle, replay
 from strongroom_attestation.log.checkpoint import Checkpoint, LogKey
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.receipt.documents import from_base64, invalid, read_document, shaped
-
-_APPROVAL = r"approval\.(requested|shown|granted|denied|lapsed) "
-_ASIDE = rf"({_APPROVAL})*"
-_AT_WORK = rf"run\.released (gateway\.(permitted|denied|answered) |alert\.raised |{_APPROVAL})*"
-_STORIES = re.compile(
-    rf"run\.created {_ASIDE}enclave\.attested {_AT_WORK}run\.stated {_ASIDE}run\.succeeded"
-    rf"|run\.created {_ASIDE}"
-    rf"(enclave\.rejected |enclave\.attested ({_AT_WORK}(run\.stated {_ASIDE})?)?)?"
-    r"run\.(failed|refused)"
-    r"|key\.released|key\.refused|call\.refused|run\.read"
-)
+from strongroom_attestation.receipt.story import STORIES, citations
 
 
 @dataclass(frozen=True)
@@ -37,15 +26,6 @@ class Logged:
 
     def find(self, kind: str) -> Entry | None:
         return next((it for it in self.entries if it["kind"] == kind), None)
-
-
-def citations(entries: Iterable[Entry]) -> set[str]:
-    """The SHA-256 of each text that these entries cite."""
-    found = set()
-    for entry in entries:
-        found |= {entry[name] for name in ("collateral", "schema") if name in entry}
-        found |= {it["policy"] for it in entry.get("decisions", ())}
-    return found
 
 
 def read_receipt(data: bytes, key: LogKey) -> Logged:
@@ -69,7 +49,7 @@ def read_receipt(data: bytes, key: LogKey) -> Logged:
         if tuple(map(entry.get, ("format", "index", "receipt", "after"))) != place:
             raise invalid(f"Entry {item['index']} is not the next entry of this receipt.")
         entries.append(entry)
-    if not _STORIES.fullmatch(" ".join(it["kind"] for it in entries)):
+    if not STORIES.fullmatch(" ".join(it["kind"] for it in entries)):
         raise invalid("The receipt's entries do not tell a whole story from its start to its end.")
 
     texts = {name: it for name, it in given["cited"].items() if isinstance(it, str)}

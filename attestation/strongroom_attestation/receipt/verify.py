@@ -22,7 +22,7 @@ from strongroom_attestation.dcap.quote import Report
 from strongroom_attestation.dcap.verify import VerifiedQuote, verify_quote
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy.question import Verdict
-from strongroom_attestation.receipt import cage
+from strongroom_attestation.receipt import cage, mandates
 from strongroom_attestation.receipt.decisions import Rehearing
 from strongroom_attestation.receipt.documents import Disclosure, Trust, from_base64, invalid
 from strongroom_attestation.receipt.logged import Logged, read_receipt
@@ -89,6 +89,7 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
         # 7
         if approvals := cage.approvals(logged):
             found.steps.append(("approvals", f"{len(approvals)} signed, each for one request"))
+        found.steps += mandates.steps(logged)
         # 8
         _decisions(found, Rehearing(logged, committed, approvals, result_bytes, facts), quotes)
     except (LookupError, TypeError, ValueError, AttributeError, ProtocolError) as error:

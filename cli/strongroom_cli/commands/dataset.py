@@ -63,7 +63,7 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
         found = pages(broker.datasets.ListDatasets, ListDatasetsRequest())
         rows = [_fields(it) for page in found for it in page.datasets]
     output.listing(
-        as_json, "datasets", rows, ("name", "version", "file_count", "size_bytes", "owner")
+        as_json, "datasets", rows, ("name", "version", "file_count", "size_bytes", "owners")
     )
 
 
@@ -79,7 +79,7 @@ def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
             broker.datasets.ListDatasetVersions, pb.ListDatasetVersionsRequest(dataset=name)
         )
         versions = [output.plain(it) for page in found for it in page.versions]
-    summary = output.details({key: fields[key] for key in ("name", "id", "owner")})
+    summary = output.details({key: fields[key] for key in ("name", "id", "owners")})
     table = output.table(versions, ("number", "folder", "file_count", "size_bytes", "create_time"))
     output.answer(as_json, fields | {"versions": versions}, f"{summary}\n\n{table}")
 

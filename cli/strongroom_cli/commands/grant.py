@@ -71,6 +71,22 @@ def grant(
     transcripts: Annotated[
         bool, typer.Option("--transcripts", help="Only open the transcripts of its runs.")
     ] = False,
+    outputs: Annotated[
+        bool, typer.Option("--outputs", help="Let it write outputs, which stay under this policy.")
+    ] = False,
+    write: Annotated[
+        bool, typer.Option("--write", help="Let it write new versions of this dataset.")
+    ] = False,
+    delegate: Annotated[
+        bool, typer.Option("--delegate", help="Let it call other agents that have grants.")
+    ] = False,
+    derived: Annotated[
+        bool, typer.Option("--derived", help="Only on what other runs made from this dataset.")
+    ] = False,
+    get: Annotated[
+        str,
+        typer.Option(metavar="outputs|uploads", help="Only download these, in the clear."),
+    ] = "",
     machines: Machines = None,
     min_evaluation: MinEvaluation = None,
     release: Annotated[
@@ -115,6 +131,11 @@ def grant(
         machines=listed(machines),
         min_evaluation_number=min_evaluation,
         transcripts=transcripts,
+        outputs=outputs,
+        write=write,
+        delegate=delegate,
+        derived=derived,
+        get=get,
         release=enclave if release else None,
     )
     with connect(profile) as broker:

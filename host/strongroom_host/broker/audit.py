@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Select, exists, select, true
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.replay import ends_a_receipt
 from strongroom_attestation.receipt.documents import to_base64, write_document
-from strongroom_attestation.receipt.logged import citations
+from strongroom_attestation.receipt.story import citations
 from strongroom_host.broker import agents, datasets, secrets
 from strongroom_host.broker.call import Call, not_found, page_token
 from strongroom_host.broker.store import log, tables
@@ -134,11 +134,8 @@ def _tagged(tags: "list[str] | Select[str]") -> ColumnElement[bool]:
 
 
 def _owned(call: Call) -> ColumnElement[bool]:
-    data, kept = (
-        select(it.c.id).filter_by(owner_id=call.actor.id)
-        for it in (tables.datasets, tables.secrets)
-    )
-    return _tagged(data) | _tagged(kept)
+    kept = select(tables.secrets.c.id).filter_by(owner_id=call.actor.id)
+    return _tagged(datasets.owned_by(call.actor.id)) | _tagged(kept)
 
 
 def _time(time: Timestamp) -> datetime:

@@ -3,10 +3,10 @@
 import re
 from itertools import groupby
 
-from sqlalchemy import select
+from sqlalchemy import Select, select
 
 from strongroom_attestation.policy.question import Input
-from strongroom_host.broker import identities
+from strongroom_host.broker import holds, identities
 from strongroom_host.broker.call import (
     Call,
     Record,
@@ -17,7 +17,7 @@ from strongroom_host.broker.call import (
     timestamp,
 )
 from strongroom_host.broker.segments import Segment
-from strongroom_host.broker.store.tables import dataset_versions, datasets, segments
+from strongroom_host.broker.store.tables import dataset_owners, dataset_versions, datasets, segments
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import dataset_pb2 as pb
@@ -33,16 +33,26 @@ def named(call: Call, name: str) -> Record:
 
 
 def owned(call: Call, name: str) -> Record:
-    if (row := named(call, name)).owner_id != call.actor.id:
-        owner = identities.name_of(call, row.owner_id)
-        raise StrongroomError(Code.ACCESS_REFUSED, f"The dataset '{name}' belongs to {owner}.")
+    if call.actor.id not in (owners := owners_of(call, (row := named(call, name)).id)):
+        names = " and ".join(identities.name_of(call, it) for it in owners)
+        raise StrongroomError(Code.ACCESS_REFUSED, f"The dataset '{name}' belongs to {names}.")
     return row
+
+
+def owners_of(call: Call, dataset_id: str) -> list[str]:
+    query = select(dataset_owners.c.identity_id).filter_by(dataset_id=dataset_id)
+    return sorted(call.tx.scalars(query))
+
+
+def owned_by(identity_id: str) -> Select[str]:
+    return select(dataset_owners.c.dataset_id).filter_by(identity_id=identity_id)
 
 
 def resolve(call: Call, reference: str) -> Input:
     """NAME is the latest version, and NAME@N that one."""
     name, pinned, number = reference.partition("@")
     dataset = named(call, name)
+    holds.require_intact(call, dataset.id)
     if pinned and not re.fullmatch("[1-9][0-9]{0,8}", number):
         message = f"{quoted(number)} is not a version's number."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Write it like {name}@2.")
@@ -54,6 +64,7 @@ def resolve(call: Call, reference: str) -> Input:
 
 def contents(call: Call, which: Input) -> tuple[bool, list[Segment]]:
     """Whether it is a folder, and its segments in order, with their keys unwrapped."""
+    holds.require_intact(call, which.dataset_id)
     version = _exact(call, which)
     return version.folder, [_unwrapped(call, row) for row in _segments(call, version)]
 
@@ -115,13 +126,14 @@ def create_dataset(call: Call, request: pb.CreateDatasetRequest) -> pb.CreateDat
         datasets,
         id=dataset_id,
         name=name,
-        owner_id=call.actor.id,
+        quorum=1,
         recipient=identity.recipient().encode(),
         wrapped_identity=call.state.keyring.wrap(
             identity.encode().encode(), "dataset key", dataset_id
         ),
         created=call.now,
     )
+    call.insert(dataset_owners, dataset_id=dataset_id, identity_id=call.actor.id)
     call.log("dataset.created", dataset=dataset_id, name=name)
     return pb.CreateDatasetResponse(dataset=_message(call, named(call, name)))
 
@@ -175,6 +187,7 @@ def _unwrapped(call: Call, row: Record) -> Segment:
 
 
 def _extended(call: Call, dataset: Record, header: Header) -> Record | None:
+    holds.require_intact(call, dataset.id)
     if not header.append_to:
         return None
     latest = _version(call, dataset.id)
@@ -201,7 +214,11 @@ def _message(call: Call, row: Record) -> pb.Dataset:
     return pb.Dataset(
         id=row.id,
         name=row.name,
-        owner=identities.name_of(call, row.owner_id),
+        owners=sorted(identities.name_of(call, it) for it in owners_of(call, row.id)),
+        quorum=row.quorum,
+        keep_until=timestamp(row.keep_until),
+        destroy_after=timestamp(row.destroy_after),
+        destroy_time=timestamp(row.destroyed),
         recipient=row.recipient,
         create_time=timestamp(row.created),
         latest=_version_message(latest) if latest else None,

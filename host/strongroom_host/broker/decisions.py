@@ -13,6 +13,8 @@ from strongroom_attestation.policy.question import OPERATOR, Edition, Input, Que
 from strongroom_attestation.policy.request import RUN_COUNTS, Action, EnclaveFacts, MachineFacts
 from strongroom_host.broker import (
     agents,
+    holds,
+    mandates,
     policies,
     refusals,
     run_counts,
@@ -52,6 +54,7 @@ def upheld(
             refusal = PolicyRefusal(Code.POLICY_REFUSED, *refusals.describe(call, verdict))
             refusal.verdicts, refusal.quote = verdicts, quote
             raise refusal
+    holds.require_clear(call, verdicts)
     return verdicts
 
 
@@ -64,6 +67,8 @@ def for_the_log(
     facts: dict[str, object] = {"decisions": [it.for_the_log() for it in verdicts]}
     if verdicts:
         facts |= {"schema": call.cite(SCHEMA_TEXT), "cedar": _CEDAR}
+    if signed := mandates.cite(call, verdicts):
+        facts["mandates"] = signed
     return facts | ({"collateral": call.cite(quote.collateral.to_json())} if quote else {})
 
 

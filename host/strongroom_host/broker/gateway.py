@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import ParamSpec, TypeVar
 
-from strongroom_host.broker import calls, tokens
+from strongroom_host.broker import calls, secrets, tokens
 from strongroom_host.broker.call import Actor
 from strongroom_host.broker.calls import Attempt, Cage, Denial, Permit, Rescan, Wait
 from strongroom_host.broker.pauses import Clock, Desk
@@ -169,7 +169,7 @@ class Gateway:
                 await waiting
 
     async def _forward(self, call: _Call, outgoing: Outgoing, permit: Permit) -> None:
-        to, values = outgoing.destination, permit.secrets
+        to, values = outgoing.destination, await secrets.fetched(self.state, permit.secrets)
         if "jwt" in to.placeholders:
             values = values | {"jwt": self._jwt(to.settings.url)}
         reply = self.senders.to(to).send(outgoing, values, self._scanner)

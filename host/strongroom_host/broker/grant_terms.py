@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from strongroom_attestation.policy.grants import Terms
 from strongroom_attestation.policy.request import CALL_COUNTS, RUN_COUNTS, Action
-from strongroom_host.broker import destinations, identities
+from strongroom_host.broker import destinations, identities, secrets
 from strongroom_host.broker.call import Call
 from strongroom_host.gateway import scanning, schemas
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -46,6 +46,26 @@ def caged(call: Call, request: pb.CreateGrantRequest, terms: Terms) -> Terms:
         approvers=_approvers(call, request, terms.caller),
         result_schema=schema,
     )
+
+
+def require_coherent(request: pb.CreateGrantRequest) -> None:
+    """No term is given that the grant would ignore."""
+    given = {field.name for field, _ in request.ListFields()}
+    of_a_dataset = given & {"write", "derived", "get"}
+    if of_a_dataset and (not request.dataset or request.dataset.startswith(secrets.PREFIX)):
+        raise _invalid(f"--{min(of_a_dataset)} needs a dataset.")
+    if request.write and (request.derived or "version" in given):
+        raise _invalid("--write is for the dataset itself, and for versions yet to come.")
+    if given & {"outputs", "write", "delegate"} and given & {"release", "transcripts"}:
+        raise _invalid("--outputs, --write and --delegate are for a grant to run an agent.")
+    if request.derived and "release" in given:
+        raise _invalid("What was made from a dataset is never released outside the jail.")
+    if request.get:
+        require_among([request.get], ("outputs", "uploads"), "thing to get")
+        of_code = {"agent", "mrsigner", "min_svn"} if request.get == "outputs" else set()
+        if given - {"get", "dataset", "caller", "expire_time", "version"} - of_code:
+            hint = "It takes --to, --expires and --version, and for outputs, --agent."
+            raise _invalid("A grant of --get gives no runs, and has no other terms.", hint)
 
 
 def require_among(given: Iterable[str], known: Sequence[str], what: str) -> None:

@@ -13,7 +13,7 @@ from strongroom_attestation.policy.request import Action
 from strongroom_host.blobs import is_digest
 from strongroom_host.broker import agents, datasets, destinations, identities, run_counts, secrets
 from strongroom_host.broker.call import Call
-from strongroom_host.broker.grant_terms import caged, require_among
+from strongroom_host.broker.grant_terms import caged, require_among, require_coherent
 from strongroom_host.broker.policies import current, grant_message, store, writable_scope
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import policy_pb2 as pb
@@ -24,15 +24,24 @@ from strongroom_proto.v1.destination_pb2 import AllowDestinationRequest, AllowDe
 def create_grant(call: Call, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse:
     scope = writable_scope(call, request.dataset)
     caller = identities.named(call, request.caller or call.actor.name)
+    require_coherent(request)
     if request.HasField("release"):
         code, actions = _enclave(call, request), [Action.RELEASE]
         comment = f"may have {request.dataset} itself released to an enclave outside the jail."
+    elif request.get == "uploads":
+        code, actions = "", [Action.GET]
+        comment = f"may download what was uploaded to {request.dataset}, in the clear."
     else:
         code, label = _agent(call, request)
         own = caller.id == call.actor.id
         diagnostics = request.diagnostics if request.HasField("diagnostics") else own
         actions = [Action.RUN, Action.RESULT] + [Action.DIAGNOSTICS] * diagnostics
-        comment = f"may run {label} on {request.dataset or 'a task alone'}."
+        actions += [Action.DERIVE] * request.outputs + [Action.WRITE] * request.write
+        actions += [Action.DELEGATE] * request.delegate
+        subject = "what is made from " * request.derived + (request.dataset or "a task alone")
+        comment = f"may run {label} on {subject}."
+        if request.get:
+            actions, comment = [Action.GET], f"may download what {label} writes, in the clear."
         if request.transcripts:
             if (
                 request.diagnostics
@@ -220,6 +229,7 @@ def _terms(
         last_run=last_run,
         max_result_bytes=given("max_result_bytes"),
         version=number,
+        derived=request.derived,
         machines=tuple(it.lower() for it in request.machines),
         min_evaluation_number=given("min_evaluation_number"),
     )

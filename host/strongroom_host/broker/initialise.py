@@ -22,7 +22,7 @@ from strongroom_host.broker.authority import Authority
 from strongroom_host.broker.call import BROKER, new_id
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Database
-from strongroom_host.broker.store.keyring import Keyring
+from strongroom_host.broker.store.keyring import MASTER_KEYS, Keyring
 from strongroom_host.documents import validate
 from strongroom_host.image.store import copy_base
 from strongroom_proto.errors import Code, StrongroomError
@@ -103,8 +103,8 @@ def _create_keys(folder: Path, simulation: bool) -> None:
         keys["simulated root"] = key_bytes(signer.key), pem(signer.certificate)
         keys["simulated ca"] = key_bytes(new_key()), None
 
-    Keyring.create(folder / state.MASTER_KEYS)
-    keyring, database = Keyring(folder / state.MASTER_KEYS), Database(folder / state.DATABASE)
+    Keyring.create(folder / MASTER_KEYS)
+    keyring, database = Keyring(folder / MASTER_KEYS), Database(folder / state.DATABASE)
     database.migrate()
     with database.begin() as tx:
         origin = new_id("strongroom/log")

@@ -153,7 +153,7 @@ def about_the_result(call: Call, run_id: str, kept: Mapping[str, Any], size: int
 def upheld(call: Call, question: Question, verdicts: list[Verdict]) -> list[Verdict]:
     """An agent chooses its result's size, so a refusal gives it only to the next power of two."""
     if decisions.permitted(verdicts):
-        return verdicts
+        return decisions.upheld(call, verdicts)
     size = question.result_bytes
     decisions.require(call, replace(question, result_bytes=size and 1 << (size - 1).bit_length()))
     raise StrongroomError(Code.POLICY_REFUSED, "Policy refuses a result of that size.")

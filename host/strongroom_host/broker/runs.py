@@ -69,6 +69,8 @@ def create(call: Call, spec: pb.RunSpec, room: bool) -> Plan | str:
         call.insert(
             run_inputs, run_id=run_id, name=name, dataset_id=it.dataset_id, version=it.version
         )
+    for dataset_id in {it.dataset_id for it in inputs.values()}:
+        call.insert(tables.run_datasets, run_id=run_id, dataset_id=dataset_id)
     call.log(
         "run.created",
         run=run_id,
@@ -199,8 +201,8 @@ def _visible(call: Call) -> Query:
 
 
 def _concerning(call: Call) -> Query:
-    own_data = select(run_inputs.c.run_id).join(tables.datasets)
-    own_data = own_data.where(tables.datasets.c.owner_id == call.actor.id)
+    bound = tables.run_datasets.c
+    own_data = select(bound.run_id).where(bound.dataset_id.in_(datasets.owned_by(call.actor.id)))
     return select(runs).where((runs.c.caller_id == call.actor.id) | runs.c.id.in_(own_data))
 
 

@@ -1,5 +1,7 @@
 """Secrets: small values, each with an owner and a policy of its own."""
 
+from typing import TYPE_CHECKING
+
 from sqlalchemy import select
 
 from strongroom_attestation.policy.question import Input
@@ -9,6 +11,9 @@ from strongroom_host.broker.store.tables import destination_secrets, destination
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import secret_pb2 as pb
+
+if TYPE_CHECKING:
+    from strongroom_host.broker.state import State
 
 PREFIX = "secret:"  # where a dataset could be meant. No name has a colon
 
@@ -38,6 +43,11 @@ def value(call: Call, row: Record) -> bytes:
 
 def unwrap(call: Call, secret_id: str, version: int, wrapped: bytes) -> bytes:
     return call.state.keyring.unwrap(wrapped, "secret", secret_id, version)
+
+
+async def fetched(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
+    """What `destinations.secrets_of` gave, as it is to be sent. Runs outside any transaction."""
+    return values
 
 
 def require_unused(call: Call, secret_id: str, code: Code) -> None:

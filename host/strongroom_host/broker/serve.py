@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from strongroom_host.broker import identities, runs
+from strongroom_host.broker.api import custody, keys, lifecycle, review
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.server import start_server
 from strongroom_host.broker.call import BROKER
@@ -65,13 +66,15 @@ async def _serve(
         from strongroom_host.broker.api.jwks import publish
 
         jwks = await publish(state)
-    server = await start_server(Broker(state, workers, runner, jail))
+    server = await start_server(broker := Broker(state, workers, runner, jail))
+    tending = [asyncio.create_task(it.tend(broker)) for it in (custody, keys, lifecycle, review)]
     embedded = asyncio.create_task(_keep_worker(state, options)) if with_worker else None
     refreshing = asyncio.create_task(state.supply.keep_current(state))
     on_ready(state)
 
     await stopping.wait()
-    refreshing.cancel()
+    for task in (refreshing, *tending):
+        task.cancel()
     stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
     await runner.close()
     workers.dismiss()

@@ -8,7 +8,10 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from strongroom_host import pcs
+from strongroom_host.broker.company import CompanySettings
+from strongroom_host.custody.settings import CustodySettings
 from strongroom_host.documents import read_toml, validate
+from strongroom_proto.limits import MAX_DATASET
 
 NAME = "broker.toml"
 
@@ -52,6 +55,10 @@ class Settings(BaseModel):
     approval_seconds: float = Field(900, gt=0, le=7200)
     gateway_proxy: Annotated[str, Field(pattern=r"^(http://[!-~]+)?$")] = ""
     jwks_listen: Annotated[str, AfterValidator(lambda it: it and _join(*_split(it)))] = ""
+    backup_recipients: list[str] = []
+    output_bytes: int = Field(16 << 30, gt=0, le=MAX_DATASET)
+    custody: CustodySettings = CustodySettings()
+    company: CompanySettings = CompanySettings()
 
     @classmethod
     def load(cls, folder: Path) -> "Settings":

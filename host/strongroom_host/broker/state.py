@@ -31,7 +31,7 @@ from strongroom_host.image.base import Base
 from strongroom_host.pcs import Pcs
 from strongroom_proto.errors import Code, StrongroomError
 
-DATABASE, MASTER_KEYS, IMAGES, DATASETS = "broker.db", "master-keys.json", "images", "datasets"
+DATABASE, IMAGES, DATASETS = "broker.db", "images", "datasets"
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -39,6 +39,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class State:
+    folder: Path
     settings: Settings
     database: Database
     keyring: Keyring
@@ -104,10 +105,10 @@ def open_state(folder: Path) -> Iterator[State]:
     if not (folder / DATABASE).exists():
         message = f"There is no broker in {folder}."
         raise StrongroomError(Code.NOT_SET_UP, message, "Run `strongroom init --simulation`.")
-    settings, keyring = Settings.load(folder), Keyring(folder / MASTER_KEYS)
-    database = Database(folder / DATABASE)
+    settings, database = Settings.load(folder), Database(folder / DATABASE)
     try:
         database.migrate()
+        keyring = Keyring.open(folder, settings.custody, database)
         with database.begin() as tx:
             constants = {row.name: row.value for row in tx.execute(select(tables.constants))}
             rows = {row.name: row for row in tx.execute(select(tables.keys))}
@@ -126,6 +127,7 @@ def open_state(folder: Path) -> Iterator[State]:
         if "simulated root" in rows:
             simulation = Simulation(Signer(*certified("simulated root")), key("simulated ca"))
         yield State(
+            folder=folder,
             settings=settings,
             database=database,
             keyring=keyring,

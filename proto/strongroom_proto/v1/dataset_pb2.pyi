@@ -48,36 +48,60 @@ class Dataset(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
-    OWNER_FIELD_NUMBER: _builtins.int
+    OWNERS_FIELD_NUMBER: _builtins.int
     RECIPIENT_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     LATEST_FIELD_NUMBER: _builtins.int
+    QUORUM_FIELD_NUMBER: _builtins.int
+    KEEP_UNTIL_FIELD_NUMBER: _builtins.int
+    DESTROY_AFTER_FIELD_NUMBER: _builtins.int
+    DESTROY_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What policies name. Never reused."""
     name: _builtins.str
-    owner: _builtins.str
-    """The name of the identity that owns it."""
     recipient: _builtins.str
     """For "age -r"."""
+    quorum: _builtins.int
+    """How many of its owners must agree to a change."""
+    @_builtins.property
+    def owners(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the identities that own it."""
+
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def latest(self) -> Global___DatasetVersion:
         """Unset until the first upload."""
 
+    @_builtins.property
+    def keep_until(self) -> _timestamp_pb2.Timestamp:
+        """Nobody can destroy it before then."""
+
+    @_builtins.property
+    def destroy_after(self) -> _timestamp_pb2.Timestamp:
+        """The broker destroys it then."""
+
+    @_builtins.property
+    def destroy_time(self) -> _timestamp_pb2.Timestamp:
+        """Set once it has been destroyed."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         name: _builtins.str = ...,
-        owner: _builtins.str = ...,
+        owners: _abc.Iterable[_builtins.str] | None = ...,
         recipient: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         latest: Global___DatasetVersion | None = ...,
+        quorum: _builtins.int = ...,
+        keep_until: _timestamp_pb2.Timestamp | None = ...,
+        destroy_after: _timestamp_pb2.Timestamp | None = ...,
+        destroy_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "latest", b"latest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "destroy_after", b"destroy_after", "destroy_time", b"destroy_time", "keep_until", b"keep_until", "latest", b"latest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "latest", b"latest", "name", b"name", "owner", b"owner", "recipient", b"recipient"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "destroy_after", b"destroy_after", "destroy_time", b"destroy_time", "id", b"id", "keep_until", b"keep_until", "latest", b"latest", "name", b"name", "owners", b"owners", "quorum", b"quorum", "recipient", b"recipient"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -259,6 +259,11 @@ class CreateGrantRequest(_message.Message):
     NEED_APPROVAL_FIELD_NUMBER: _builtins.int
     APPROVERS_FIELD_NUMBER: _builtins.int
     RESULT_SCHEMA_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    WRITE_FIELD_NUMBER: _builtins.int
+    DELEGATE_FIELD_NUMBER: _builtins.int
+    DERIVED_FIELD_NUMBER: _builtins.int
+    GET_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """Empty permits runs on a task alone."""
     agent: _builtins.str
@@ -284,6 +289,18 @@ class CreateGrantRequest(_message.Message):
     """In place of running the agent, permits opening the transcripts of its runs, whoever called."""
     result_schema: _builtins.str
     """A JSON Schema, as text, that each result must fit."""
+    outputs: _builtins.bool
+    """Also permits writing outputs, which stay under this dataset's policy."""
+    write: _builtins.bool
+    """Also permits writing new versions of this very dataset."""
+    delegate: _builtins.bool
+    """Also permits calling other agents, each of which needs a grant of its own."""
+    derived: _builtins.bool
+    """Only on what other runs have made from this dataset, and not on the dataset itself."""
+    get: _builtins.str
+    """In place of running an agent, permits downloading "outputs" that the agent wrote from this
+    dataset or to it, or with no agent, its "uploads".
+    """
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -339,10 +356,15 @@ class CreateGrantRequest(_message.Message):
         need_approval: _abc.Iterable[_builtins.str] | None = ...,
         approvers: _abc.Iterable[_builtins.str] | None = ...,
         result_schema: _builtins.str = ...,
+        outputs: _builtins.bool = ...,
+        write: _builtins.bool = ...,
+        delegate: _builtins.bool = ...,
+        derived: _builtins.bool = ...,
+        get: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "release", b"release", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "passed", b"passed", "release", b"release", "result_schema", b"result_schema", "transcripts", b"transcripts", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "outputs", b"outputs", "passed", b"passed", "release", b"release", "result_schema", b"result_schema", "transcripts", b"transcripts", "version", b"version", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__diagnostics: _TypeAlias = _typing.Literal["diagnostics"]  # noqa: Y015
     _WhichOneofArgType__diagnostics: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics"]  # noqa: Y015

@@ -1,7 +1,6 @@
 """The gRPC server: mTLS only, and which function serves each RPC."""
 
 import socket
-from datetime import UTC, datetime
 from typing import Any
 
 import grpc
@@ -23,26 +22,40 @@ from strongroom_host.broker import (
     runs,
     secrets,
 )
-from strongroom_host.broker.api import attesting, auditing, caging, running, uploads, working
+from strongroom_host.broker.api import (
+    attesting,
+    auditing,
+    caging,
+    custody,
+    keys,
+    lifecycle,
+    review,
+    running,
+    tls,
+    uploads,
+    working,
+)
 from strongroom_host.broker.api.dispatch import route
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
-from strongroom_host.broker.authority import CERTIFICATE_LIFE
 from strongroom_host.broker.state import State
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_REQUEST
-from strongroom_proto.pem import key_pem, new_key, pem
 from strongroom_proto.v1 import (
     access_pb2,
     agent_pb2,
     approval_pb2,
     attestation_pb2,
     broker_pb2,
+    custody_pb2,
     dataset_pb2,
     destination_pb2,
     identity_pb2,
     key_release_pb2,
+    keys_pb2,
+    lifecycle_pb2,
     log_pb2,
     policy_pb2,
+    review_pb2,
     run_pb2,
     secret_pb2,
     worker_pb2,
@@ -51,7 +64,7 @@ from strongroom_proto.v1 import (
 _FILES = (
     *(agent_pb2, attestation_pb2, broker_pb2, dataset_pb2, identity_pb2),
     *(key_release_pb2, log_pb2, policy_pb2, run_pb2, secret_pb2, worker_pb2),
-    *(approval_pb2, destination_pb2),
+    *(approval_pb2, destination_pb2, custody_pb2, keys_pb2, lifecycle_pb2, review_pb2),
 )
 _HANDLERS: dict[str, Handler] = {
     "GetStatus": working.get_status,
@@ -112,6 +125,10 @@ _HANDLERS: dict[str, Handler] = {
     "ReadLog": auditing.read_log,
     "Attach": working.attach,
     "Relay": working.relay,
+    **custody.HANDLERS,
+    **keys.HANDLERS,
+    **lifecycle.HANDLERS,
+    **review.HANDLERS,
 }
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second broker would quietly share the port
@@ -162,7 +179,7 @@ def _listen(server: grpc.aio.Server, state: State) -> None:
         host, port = settings.host_and_port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
-        server.add_secure_port(settings.listen, _credentials(state))
+        server.add_secure_port(settings.listen, tls.credentials(state))
     except (OSError, RuntimeError) as error:
         cause = (getattr(error, "strerror", "") or "it is in use").partition(" (")[0].lower()
         raise StrongroomError(
@@ -170,22 +187,3 @@ def _listen(server: grpc.aio.Server, state: State) -> None:
             f"The broker cannot listen on {settings.listen}: {cause}.",
             "Stop what is using it, or change `listen` in broker.toml and `address` in profiles.",
         ) from None
-
-
-def _credentials(state: State) -> grpc.ServerCredentials:
-    """The server's key is never stored, and its certificate is replaced at half its life."""
-    issued = datetime.now(UTC)
-
-    def issue() -> grpc.ServerCertificateConfiguration:
-        nonlocal issued
-        key, issued = new_key(), datetime.now(UTC)
-        certificate = state.authority.for_server(state.settings.names, key.public_key(), issued)
-        pair = key_pem(key).encode(), pem(certificate).encode()
-        return grpc.ssl_server_certificate_configuration(
-            [pair], pem(state.authority.certificate).encode()
-        )
-
-    def renew() -> Any:
-        return issue() if datetime.now(UTC) - issued > CERTIFICATE_LIFE / 2 else None
-
-    return grpc.dynamic_ssl_server_credentials(issue(), renew, require_client_authentication=True)

@@ -9,10 +9,13 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from strongroom_host.broker.store.database import Database
+from strongroom_host.custody.settings import CustodySettings
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 
 FORMAT = 1
+MASTER_KEYS = "master-keys.json"
 
 _HEADER = struct.Struct(">BI32s")  # format, master key's version, salt
 _NONCE = bytes(12)  # each value has a key of its own, so there is no limit on their number
@@ -27,6 +30,10 @@ class Keyring:
         except (ValueError, KeyError, TypeError):
             message = f"{path} is damaged."
             raise StrongroomError(Code.STORAGE_FAILED, message, "Restore it.") from None
+
+    @classmethod
+    def open(cls, folder: Path, custody: CustodySettings, database: Database) -> "Keyring":
+        return cls(folder / MASTER_KEYS)
 
     @staticmethod
     def create(path: Path) -> None:

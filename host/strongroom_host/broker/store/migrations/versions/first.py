@@ -136,14 +136,13 @@ def upgrade() -> None:
         sa.Column("seq", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("owner_id", sa.Text(), nullable=False),
+        sa.Column("quorum", sa.Integer(), nullable=False),
         sa.Column("recipient", sa.Text(), nullable=False),
-        sa.Column("wrapped_identity", sa.LargeBinary(), nullable=False),
+        sa.Column("wrapped_identity", sa.LargeBinary(), nullable=True),
         sa.Column("created", sa.DateTime(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["owner_id"],
-            ["identities.id"],
-        ),
+        sa.Column("keep_until", sa.DateTime(), nullable=True),
+        sa.Column("destroy_after", sa.DateTime(), nullable=True),
+        sa.Column("destroyed", sa.DateTime(), nullable=True),
         sa.PrimaryKeyConstraint("seq"),
         sa.UniqueConstraint("id"),
         sa.UniqueConstraint("name"),
@@ -178,6 +177,7 @@ def upgrade() -> None:
         sa.Column("first", sa.Integer(), nullable=False),
         sa.Column("folder", sa.Boolean(), nullable=False),
         sa.Column("file_count", sa.Integer(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True, index=True),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("created", sa.DateTime(), nullable=False),
         sa.ForeignKeyConstraint(
@@ -193,6 +193,7 @@ def upgrade() -> None:
         sa.Column("caller_id", sa.Text(), nullable=False),
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("spec", sa.Text(), nullable=False),
+        sa.Column("parent_id", sa.Text(), nullable=True, index=True),
         sa.Column("mrenclave", sa.Text(), nullable=False),
         sa.Column("state", sa.Integer(), nullable=False),
         sa.Column("worker", sa.JSON(), nullable=True),
@@ -342,4 +343,27 @@ def _gateway() -> None:
         "destination_secrets",
         sa.Column("destination_id", sa.Text(), sa.ForeignKey("destinations.id"), primary_key=True),
         sa.Column("secret_id", sa.Text(), sa.ForeignKey("secrets.id"), primary_key=True),
+    )
+    op.create_table(
+        "dataset_owners",
+        sa.Column("dataset_id", sa.Text(), sa.ForeignKey("datasets.id"), primary_key=True),
+        sa.Column(
+            "identity_id", sa.Text(), sa.ForeignKey("identities.id"), primary_key=True, index=True
+        ),
+    )
+    op.create_table(
+        "ancestors",
+        sa.Column("dataset_id", sa.Text(), sa.ForeignKey("datasets.id"), primary_key=True),
+        sa.Column("version", sa.Integer(), primary_key=True),
+        sa.Column(
+            "ancestor_id", sa.Text(), sa.ForeignKey("datasets.id"), primary_key=True, index=True
+        ),
+        sa.Column("ancestor_version", sa.Integer(), nullable=False),
+    )
+    op.create_table(
+        "run_datasets",
+        sa.Column("run_id", sa.Text(), sa.ForeignKey("runs.id"), primary_key=True),
+        sa.Column(
+            "dataset_id", sa.Text(), sa.ForeignKey("datasets.id"), primary_key=True, index=True
+        ),
     )

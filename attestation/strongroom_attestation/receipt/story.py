@@ -1,0 +1,27 @@
+"""Which entries make a whole receipt, and what they cite."""
+
+import re
+from collections.abc import Iterable
+
+from strongroom_attestation.log.replay import Entry
+
+_APPROVAL = r"approval\.(requested|shown|granted|denied|lapsed) "
+_ASIDE = rf"({_APPROVAL})*"
+_AT_WORK = rf"run\.released (gateway\.(permitted|denied|answered) |alert\.raised |{_APPROVAL})*"
+STORIES = re.compile(
+    rf"run\.created {_ASIDE}enclave\.attested {_AT_WORK}run\.stated {_ASIDE}run\.succeeded"
+    rf"|run\.created {_ASIDE}"
+    rf"(enclave\.rejected |enclave\.attested ({_AT_WORK}(run\.stated {_ASIDE})?)?)?"
+    r"run\.(failed|refused)"
+    r"|key\.released|key\.refused|call\.refused|run\.read"
+)
+
+
+def citations(entries: Iterable[Entry]) -> set[str]:
+    """The SHA-256 of each text that these entries cite."""
+    found = set()
+    for entry in entries:
+        found |= {entry[name] for name in ("collateral", "schema") if name in entry}
+        found.update(entry.get("mandates", {}).values())
+        found |= {it["policy"] for it in entry.get("decisions", ())}
+    return found

@@ -1,0 +1,7 @@
+"""Commands for the master key."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    """Adds them to `strongroom`."""

@@ -1,0 +1,9 @@
+"""RPCs for retention, destruction, backup and restoring."""
+
+from strongroom_host.broker.api.rpc import Broker, Handler
+
+HANDLERS: dict[str, Handler] = {}
+
+
+async def tend(broker: Broker) -> None:
+    """Runs beside the server until it stops."""

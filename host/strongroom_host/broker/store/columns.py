@@ -1,0 +1,43 @@
+"""What tables are made of. A change to one needs a migration; a test compares the two."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    Dialect,
+    ForeignKey,
+    Integer,
+    MetaData,
+    Text,
+    TypeDecorator,
+)
+
+metadata = MetaData()
+
+WIDE = BigInteger().with_variant(Integer, "sqlite")
+
+
+class Time(TypeDecorator[datetime]):
+    """UTC, which SQLite would otherwise hand back with no zone."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+def column(name: str, kind: Any = Text, to: str | None = None, **options: Any) -> Column[Any]:
+    """Text, and required, unless told."""
+    references = [ForeignKey(to)] if to else []
+    return Column(name, kind, *references, **{"nullable": False, **options})
+
+
+def sequence() -> Column[Any]:
+    return column("seq", WIDE, primary_key=True)
