@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from strongroom_attestation.receipt import lineage
 from strongroom_attestation.receipt.verify import Verified
 
 WORD = [
@@ -18,6 +19,10 @@ _EVENTS = {
     "enclave.rejected": "An enclave's proof was rejected",
     "run.released": "The task and the keys went to the enclave",
     "gateway.permitted": "A call went out",
+    "gateway.delegated": "The agent called another agent",
+    "run.joined": "That agent's datasets came to bind this run",
+    "outputs.written": "What the agent wrote was kept",
+    "dataset.read": "A dataset was downloaded",
     "gateway.denied": "A call was refused",
     "gateway.answered": "The agent had its reply",
     "alert.raised": "An alert was raised",
@@ -39,8 +44,11 @@ _EVENTS = {
 
 def facts(found: Verified) -> dict[str, Any]:
     entries, quote = found.logged.entries, found.quote
-    first, names = entries[0], entries[0].get("names", {})
+    first = entries[0]
     held = dict.fromkeys(map(tuple, first.get("inputs", {}).values()))
+    names = {key: it for entry in entries for key, it in entry.get("names", {}).items()}
+    bound = [it for it in lineage.held(found.logged) if it.derived] if "inputs" in first else []
+    written = (found.logged.find("outputs.written") or {}).get("versions", {})
     worker = (found.logged.find("run.released") or {}).get("worker") or {}
     return {
         "id": found.logged.id,
@@ -54,6 +62,11 @@ def facts(found: Verified) -> dict[str, Any]:
         "agent": names.get(first.get("agent"), "an outside enclave" * ("resource" in first)),
         "mrenclave": first.get("mrenclave", ""),
         "data": [f"{names[it]}@{version} ({it})" for it, version in held],
+        "also_bound_by": [f"{names[it.dataset_id]} ({it.dataset_id})" for it in bound],
+        "data_written_by": list(dict.fromkeys(first.get("sources", {}).values())),
+        "called_by": [it["run"] for it in first.get("parents", ())[:1]],
+        "called": [it["child"] for it in found.logged.every("gateway.delegated")],
+        "wrote": [f"{names[it]}@{version} ({it})" for it, version in written.values()],
         "machine": quote.platform.ppid.hex() if quote else "",
         "tcb_status": quote.tcb.status if quote else "",
         "advisory_ids": list(quote.tcb.advisories) if quote else [],
@@ -87,8 +100,11 @@ def _last_to_leave(found: Verified) -> str:
         return f"the {last['part']} of {last['run']}"
     if last["kind"] == "key.released":
         return f"{last['resource']} itself, to an enclave outside the jail"
+    if last["kind"] == "dataset.read":
+        return "the dataset's files, in the clear"
     if found.outcome == "succeeded":
-        return "a result, to the caller"
+        called = "parents" in found.logged.entries[0]
+        return f"a result, to the {'agent that called it' if called else 'caller'}"
     return (
         "an error code; the enclave had held the data"
         if found.logged.find("run.released")
@@ -116,6 +132,8 @@ def brokers_word(found: Verified, with_log: bool = False) -> list[str]:
     word = [WORD[0], "that the log has every run" if with_log else WORD[1], *WORD[2:]]
     if found.logged.find("gateway.permitted"):
         word.append("what the scanner found, the budgets' counts, and where each call really went")
+    if any("sources" in it or "parents" in it or "child" in it for it in found.logged.entries):
+        word.append("which datasets bound related runs, unless their receipts are --linked")
     if found.logged.find("approval.granted"):
         word.append("whose key each approver's is")
     if not found.quote:

@@ -26,6 +26,7 @@ from strongroom_cli.commands import (
     keys,
     lifecycle,
     log,
+    pipelines,
     policy,
     quote,
     redteam,
@@ -52,7 +53,7 @@ for noun in (
     *(policy, quote, runs, secret, transcript, trust),
 ):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
-for area in (custody, keys, lifecycle, review):
+for area in (custody, keys, lifecycle, pipelines, review):
     area.register(app)
 
 

@@ -80,6 +80,7 @@ def deliver(
     read = f" on {', '.join(inputs_of(run))}" if run.inputs else ""
     simulated = f" {output.SIMULATED}" * run.simulated
     output.notice(f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}.{simulated}")
+    output.notices(f"Wrote {it}." for it in run.outputs)
     fields = run_fields(run) | {"result_format": pb.Format.Name(form).partition("_")[2].lower()}
     if out:
         write_private(out, data)

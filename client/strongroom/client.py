@@ -2,9 +2,10 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
-from strongroom import _key_release, _running
+from strongroom import _downloads, _key_release, _running
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
 from strongroom._witness import Witness
@@ -25,6 +26,8 @@ class Run:
     mrenclave: str
     inputs: Mapping[str, str]
     """For each input, the exact `dataset@version` that it was given."""
+    outputs: Mapping[str, str]
+    """For each output that was written, the `dataset@version` that it became."""
     receipt: bytes = field(repr=False, compare=False)
     """The file that `strongroom verify` checks."""
 
@@ -65,6 +68,7 @@ class Client:
         agent: str,
         *,
         inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
         task: object = None,
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
@@ -73,9 +77,10 @@ class Client:
     ) -> Run:
         """Run `agent` (NAME or NAME@MRENCLAVE) and wait, or raise StrongroomError.
 
-        `inputs` maps the names that the agent opens to datasets (NAME or NAME@VERSION). `timeout`
-        is in seconds, and stops the run too. `recipient` is an age public key to seal the result
-        to. Calling again with the same `idempotency_key` gives the first call's outcome.
+        `inputs` maps the names that the agent opens to datasets (NAME or NAME@VERSION), and
+        `outputs` those that it creates. `timeout` is in seconds, and stops the run too. `recipient`
+        is an age public key to seal the result to. Calling again with the same `idempotency_key`
+        gives the first call's outcome.
         """
         try:
             task_json = json.dumps({} if task is None else task, allow_nan=False)
@@ -86,6 +91,7 @@ class Client:
         spec = RunSpec(
             agent=agent,
             inputs=inputs,
+            outputs=outputs,
             task_json=task_json,
             expected_mrenclave=expected_mrenclave or "",
             recipient=recipient or "",
@@ -100,6 +106,7 @@ class Client:
             message = f"{run.id} succeeded, but its receipt could not be fetched: {error}"
             hint = "The broker keeps both: see `runs result` and `runs receipt`."
             raise StrongroomError(error.code, message, hint, run.id) from None
+        written = {it.partition("@")[0]: it for it in run.outputs}
         return Run(
             run_id=run.id,
             result=json.loads(response.result_json) if response.HasField("result_json") else data,
@@ -107,8 +114,14 @@ class Client:
             agent=run.agent,
             mrenclave=run.mrenclave,
             inputs={it.name: f"{it.dataset}@{it.version}" for it in run.inputs},
+            outputs={name: written[it] for name, it in spec.outputs.items() if it in written},
             receipt=receipt,
         )
+
+    def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
+        """Save NAME or NAME@VERSION in the clear, as a new file or folder, if policy permits."""
+        with self._witness.watching():
+            _downloads.download(self._broker, dataset, Path(path))
 
     def receipt(self, receipt_id: str) -> bytes:
         """Of a run, a release or a refusal: `Run.run_id`, `Release.id` or the error's `run_id`."""

@@ -27,7 +27,7 @@ class Calls:
         self._closed = False
 
     def begin(self, target: str, request: bytes, sink: Sink) -> int:
-        """`target` is an origin, or "tool NAME"."""
+        """`target` is an origin, "tool NAME" or "agent"."""
         if len(data := f"{target}\n".encode() + request) > MAX_CALL:
             raise OSError(errno.EMSGSIZE, TOO_LARGE)
         with self._sending:

@@ -4,10 +4,12 @@ import codecs
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal, TextIO, overload
 
+from strongroom_enclave import results
 from strongroom_enclave.tools import Tool
 from strongroom_wire.age.payload import CHUNK
 
@@ -24,7 +26,7 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
 
 
 class Context:
-    """One run's task and inputs. The runtime makes it; `testing.FakeContext` is for unit tests."""
+    """One run's task and data. The runtime makes it; `testing.FakeContext` is for unit tests."""
 
     task: Any
     """The caller's JSON."""
@@ -41,11 +43,16 @@ class Context:
         reader: Callable[[str, Any], io.RawIOBase],
         scratch: str | None,
         tools: Iterable[Tool],
+        outputs: Sequence[str],
+        writer: Callable[[str, str], io.RawIOBase],
+        delegate: Callable[[dict[str, Any]], Any],
     ) -> None:
         self.task, self.now = json.loads(task), now
         self.tools = {it.name: it for it in tools}
         self._inputs, self._reader, self._scratch = inputs, reader, scratch
+        self._outputs, self._writer, self._delegate = outputs, writer, delegate
         self._copies: dict[str, str] = {}
+        self._created: dict[tuple[str, str], IO[Any]] = {}
 
     def files(self, name: str) -> list[str]:
         """The files in an input, or in a folder of one, sorted and ready for `open`."""
@@ -101,6 +108,53 @@ class Context:
             self._copy(file)
         folder = self._inputs[name.partition("/")[0]]["folder"]
         return Path(self._scratch, name if folder else self._file(name))
+
+    @overload
+    def create(
+        self,
+        name: str,
+        mode: Literal["w", "wt"] = "w",
+        *,
+        encoding: str = "utf-8",
+        newline: str | None = "",
+    ) -> TextIO: ...
+    @overload
+    def create(self, name: str, mode: Literal["wb"]) -> BinaryIO: ...
+    def create(
+        self, name: str, mode: str = "w", *, encoding: str = "utf-8", newline: str | None = ""
+    ) -> IO[Any]:
+        """Stream out "output" or "output/path". It is kept only if the run succeeds."""
+        if mode not in ("w", "wt", "wb"):
+            raise ValueError(f"outputs are written once: the mode is 'w' or 'wb', not {mode!r}")
+        top, _, path = name.partition("/")
+        if top not in self._outputs:
+            raise FileNotFoundError(
+                f"this run has no output {top!r}, only {sorted(self._outputs)}: "
+                f"pass --output {top}=DATASET"
+            )
+        if (top, path) in self._created:
+            raise FileExistsError(f"{name!r} has been created already")
+        stream = io.BufferedWriter(self._writer(top, path), 4 * CHUNK)
+        self._created[top, path] = (
+            stream if mode == "wb" else io.TextIOWrapper(stream, encoding, newline=newline)
+        )
+        return self._created[top, path]
+
+    def call_agent(
+        self, agent: str, task: object = None, *, inputs: Mapping[str, str] | None = None
+    ) -> Any:
+        """Run NAME or NAME@MRENCLAVE in an enclave of its own, and return its result.
+
+        `inputs` maps the names that it opens to this run's inputs, or else to datasets. Raises
+        PermissionError if it is refused, and RuntimeError if it fails.
+        """
+        given = results.plain({} if task is None else task)
+        return self._delegate({"agent": agent, "task": given, "inputs": dict(inputs or {})})
+
+    def _flush(self) -> None:
+        for stream in self._created.values():
+            with suppress(ValueError):  # the agent closed or detached it
+                stream.flush()
 
     def _file(self, name: str) -> str:
         top, _, path = name.partition("/")

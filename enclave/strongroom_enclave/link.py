@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -79,8 +79,8 @@ class Link:
             except (ProtocolError, EOFError):
                 self.finish({"status": "channel_broken"})
 
-    def sign(self, release: Message, status: str, result: bytes, calls: list[list[str]]) -> str:
-        payload = statement.describe(self._broker_key, release, status, result, calls)
+    def sign(self, release: Message, status: str, result: bytes, *record: Any) -> str:
+        payload = statement.describe(self._broker_key, release, status, result, *record)
         return statement.sign(self._signing_key, payload)
 
     def finish(self, fields: dict[str, str], result: bytes = b"", printed: bytes = b"") -> NoReturn:

@@ -18,7 +18,7 @@ def encode(value: object) -> tuple[str, bytes]:
         status, result = "bytes", bytes(value)
     else:
         try:
-            text = json.dumps(_plain(value), separators=(",", ":"), allow_nan=False)
+            text = json.dumps(plain(value), separators=(",", ":"), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise ResultError(f"the result is not JSON: {error}") from None
         status, result = "json", text.encode()
@@ -27,19 +27,19 @@ def encode(value: object) -> tuple[str, bytes]:
     return status, result
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Types are told by name or by method, so that none of their modules need be imported."""
     if isinstance(value, float):
         return None if math.isnan(value) else value  # NaN is how tables say "missing"
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
-        plain = {_plain(key): _plain(item) for key, item in value.items()}
-        if len({key if isinstance(key, str) else json.dumps(key) for key in plain}) < len(value):
+        mapped = {plain(key): plain(item) for key, item in value.items()}
+        if len({key if isinstance(key, str) else json.dumps(key) for key in mapped}) < len(value):
             raise ValueError("two keys would become the same text")
-        return plain
+        return mapped
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if type(value).__name__ in ("NaTType", "NAType"):
         return None
     if type(value).__name__ in ("Decimal", "UUID"):
@@ -49,5 +49,5 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         if str(getattr(value, "dtype", "")).startswith("datetime64"):
             value = value.astype("datetime64[us]") if "ns" in str(value.dtype) else value
-        return _plain(value.tolist())
+        return plain(value.tolist())
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -11,8 +11,9 @@ from strongroom_enclave.console import Console
 from strongroom_enclave.context import Context
 from strongroom_enclave.image import Image
 from strongroom_enclave.link import Link
+from strongroom_enclave.outputs import Outputs
 from strongroom_enclave.reader import Reader
-from strongroom_enclave.tools import Tool, through
+from strongroom_enclave.tools import Tool, ask, through
 from strongroom_wire.channel import Message
 
 
@@ -33,17 +34,21 @@ def main(image: Image) -> NoReturn:
 
     release = link.receive()
     Calls.current = calls = Calls(link, bytes.fromhex(release.fields["salts"]["transcript"]))
+    outputs, inputs = Outputs(link), release.fields["inputs"]
     context = Context(
         release.data,
         datetime.fromisoformat(release.fields["now"]),
-        release.fields["inputs"],
+        {name: inputs[it] for name, it in release.fields["names"].items()},
         lambda name, segments: Reader(name, segments, link),
         "/tmp/inputs" if private_tmp else None,  # noqa: S108 - the enclave's own memory
         [Tool(**it, call=through(calls, it["name"])) for it in release.fields["tools"]],
+        release.fields["outputs"],
+        outputs.create,
+        lambda request: ask(calls, "agent", request, RuntimeError),
     )
     status, result, trace = _run(agent, context)
-    fields = {"status": status, "signature": link.sign(release, status, result, calls.close())}
-    link.finish(fields, result, console.text(trace))
+    signature = link.sign(release, status, result, calls.close(), outputs.close())
+    link.finish({"status": status, "signature": signature}, result, console.text(trace))
 
 
 def _run(agent: Callable[[Context], object], context: Context) -> tuple[str, bytes, str]:
@@ -53,6 +58,7 @@ def _run(agent: Callable[[Context], object], context: Context) -> tuple[str, byt
             import asyncio  # slow to import, and most agents never need it
 
             value = asyncio.run(value)  # type: ignore[arg-type]
+        context._flush()
         return *results.encode(value), ""
     except BaseException as error:
         return failures.status(error), b"", failures.traceback(error)

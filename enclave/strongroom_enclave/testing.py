@@ -4,10 +4,10 @@ import io
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from strongroom_enclave import results
 from strongroom_enclave.context import Context
@@ -23,7 +23,8 @@ class FakeContext(Context):
     """The real Context over plain data.
 
     An input is a file's bytes or text, a Path to a file or a folder, or a folder as a dict.
-    A tool is a function.
+    A tool is a function. So is another agent, which is given a FakeContext. `outputs` are the
+    names that may be created, and `written` gives back a file.
     """
 
     def __init__(
@@ -32,7 +33,16 @@ class FakeContext(Context):
         inputs: Mapping[str, Input] | None = None,
         now: datetime | None = None,
         tools: Mapping[str, Callable[..., Any]] | None = None,
+        outputs: Sequence[str] = (),
+        agents: Mapping[str, Callable[[Context], object]] | None = None,
     ) -> None:
+        def delegate(request: dict[str, Any]) -> Any:
+            if not (agent := (agents or {}).get(request["agent"].partition("@")[0])):
+                raise RuntimeError(f"there is no agent {request['agent']!r}: pass agents=")
+            given = {name: (inputs or {})[it] for name, it in request["inputs"].items()}
+            return as_result(agent(FakeContext(request["task"], given, now, tools, (), agents)))
+
+        files = self._files = dict[tuple[str, str], io.BytesIO]()
         described = {name: _describe(name, it) for name, it in (inputs or {}).items()}
         self._folder = tempfile.TemporaryDirectory(prefix="strongroom-")
         super().__init__(
@@ -45,7 +55,15 @@ class FakeContext(Context):
                 Tool(name, it.__doc__ or "", {"type": "object"}, it)
                 for name, it in (tools or {}).items()
             ],
+            outputs,
+            lambda *file: cast(io.RawIOBase, files.setdefault((file[0], file[1]), _Kept())),
+            delegate,
         )
+
+    def written(self, name: str) -> bytes:
+        self._flush()
+        top, _, path = name.partition("/")
+        return self._files[top, path].getvalue()
 
     def __del__(self) -> None:
         if hasattr(self, "_folder"):
@@ -56,6 +74,14 @@ def as_result(value: object) -> Any:
     """What a caller would receive if an agent returned this. Raises if it could not be a result."""
     kind, data = results.encode(value)
     return json.loads(data) if kind == "json" else data
+
+
+class _Kept(io.BytesIO):
+    def close(self) -> None:
+        """Its bytes are still wanted."""
+
+    def seekable(self) -> bool:
+        return False
 
 
 def _describe(name: str, given: Input) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The tools of MCP servers, which the gateway calls on the agent's behalf."""
+"""What the gateway calls on the agent's behalf: the tools of MCP servers, and other agents."""
 
 import json
 from collections.abc import Callable
@@ -23,20 +23,23 @@ class Tool:
 
 
 def through(calls: "Calls", name: str) -> Callable[..., Any]:
-    def call(**arguments: Any) -> Any:
-        pieces: SimpleQueue[tuple[bytes, str]] = SimpleQueue()
-        request = json.dumps(arguments, allow_nan=False).encode()
-        calls.begin(f"tool {name}", request, lambda *piece: pieces.put(piece))
-        reply, end = b"", ""
-        while not end:
-            data, end = pieces.get()
-            reply += data
-        if end != "whole":
-            raise ConnectionError("the tool's reply was cut short")
-        *_, head, body = reply.split(b"\r\n\r\n")
-        if head.startswith(b"HTTP/1.1 200"):
-            return json.loads(body)
-        kind = PermissionError if head.startswith(b"HTTP/1.1 403") else ConnectionError
-        raise kind(json.loads(body)["error"]["message"])
+    return lambda **arguments: ask(calls, f"tool {name}", arguments, ConnectionError)
 
-    return call
+
+def ask(calls: "Calls", target: str, request: object, failure: type[Exception]) -> Any:
+    pieces: SimpleQueue[tuple[bytes, str]] = SimpleQueue()
+    calls.begin(target, json.dumps(request, allow_nan=False).encode(), lambda *it: pieces.put(it))
+    reply, end = b"", ""
+    while not end:
+        data, end = pieces.get()
+        reply += data
+    if end != "whole":
+        raise failure("the reply was cut short")
+    head = b"HTTP/1.1 100"
+    while head.startswith(b"HTTP/1.1 100"):
+        head, _, reply = reply.partition(b"\r\n\r\n")
+    if head.startswith(b"HTTP/1.1 200"):
+        return json.loads(reply) if b"application/json" in head else reply
+    said = json.loads(reply)["error"]
+    kind = PermissionError if head.startswith(b"HTTP/1.1 403") else failure
+    raise kind(said["message"] + f" {said['hint']}" * (target == "agent"))

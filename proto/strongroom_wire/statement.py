@@ -6,7 +6,7 @@ The enclave and the broker each build it from what they saw; the signature must 
 
 import json
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cryptography.exceptions import InvalidSignature
@@ -34,6 +34,10 @@ def call_salt(transcript_salt: bytes, number: int, part: str) -> bytes:
     return bytes.fromhex(commit(transcript_salt, f"{part} {number}".encode()))
 
 
+def output_salt(outputs_salt: bytes, name: str) -> bytes:
+    return call_salt(outputs_salt, 0, name)
+
+
 def transcript(calls: Sequence[Sequence[str]]) -> str:
     """Of each call's two commitments, to its request and to its reply, in order."""
     (digest := hashes.Hash(hashes.SHA256())).update(canonical(calls))
@@ -46,15 +50,23 @@ def describe(
     status: str,
     result: bytes,
     calls: Sequence[Sequence[str]] = (),
+    outputs: Mapping[str, Mapping[str, str]] = {},
 ) -> bytes:
-    """The statement's payload, for a run that began with `release` and ended with `status`."""
+    """The statement's payload, for a run that began with `release` and ended with `status`.
+
+    `outputs` has, for each that was written, the SHA-256 of each of its files.
+    """
     inputs = {name: [it["id"], it["version"]] for name, it in release.fields["inputs"].items()}
     values = {"task": release.data, "inputs": canonical(inputs), "result": result}
     salts = release.fields["salts"]
+    written = {
+        name: commit(output_salt(bytes.fromhex(salts["outputs"]), name), canonical(it))
+        for name, it in outputs.items()
+    }
     return canonical(
         {"broker_key": broker_key.hex(), "run_id": release.fields["run_id"], "status": status}
         | {name: commit(bytes.fromhex(salts[name]), values[name]) for name in COMMITTED}
-        | {"transcript": transcript(calls)}
+        | {"transcript": transcript(calls), "outputs": written}
     )
 
 

@@ -35,6 +35,8 @@ MAY_CALL = {
     "CreateDatasetVersion": "owner",
     "ListDatasetVersions": PEOPLE,
     "ListDatasetFiles": "owner",
+    "ReadDataset": "owner caller auditor",
+    "GetLineage": "admin owner auditor",
     "GetPolicy": "admin owner auditor",
     "SetPolicy": "admin owner",
     "CreateGrant": "admin owner",

@@ -50,3 +50,16 @@ def test_numpy_values_become_json():
         "times": ["2026-01-02", ["2026-01-02T03:00:00"]],
         "objects": ["1.10"],
     }
+
+
+def test_outputs_and_other_agents_can_be_faked():
+    def length(ctx):
+        return {"length": len(ctx.open("text").read()) + ctx.task}
+
+    ctx = FakeContext(inputs={"memo": "four"}, outputs=["report"], agents={"length": length})
+    with ctx.create("report/a.txt") as file:
+        file.write(str(ctx.call_agent("length", 1, inputs={"text": "memo"})["length"]))
+    ctx.create("report/b.bin", "wb").write(b"left open")
+    assert (ctx.written("report/a.txt"), ctx.written("report/b.bin")) == (b"5", b"left open")
+    with pytest.raises(FileNotFoundError, match="--output other=DATASET"):
+        ctx.create("other")

@@ -101,6 +101,12 @@ class Policy:
         return self.statements if request.machine else self._without_machine
 
     @cached_property
+    def for_any_version(self) -> "Policy":
+        """Permits only what it would permit of every version."""
+        kept = _without(self.statements, frozenset({"version"}), assumed="forbid")
+        return Policy(self.text, self.schema, kept, syntax.compile_all(kept))
+
+    @cached_property
     def _facts(self) -> set[str]:
         return set(syntax.facts_used(self.statements))
 
@@ -125,13 +131,15 @@ class Policy:
         return syntax.compile_all(self._without_machine)
 
 
-def _without(all_of: dict[str, syntax.Node], unknown: frozenset[str]) -> dict[str, syntax.Node]:
-    """Assumes that each permit's conditions on these facts hold, and no such forbid's do."""
+def _without(
+    all_of: dict[str, syntax.Node], unknown: frozenset[str], assumed: str = "permit"
+) -> dict[str, syntax.Node]:
+    """Conditions on these facts hold in statements of the assumed effect, and fail in the rest."""
     kept = {}
     for name, statement in all_of.items():
         conditions = syntax.conditions(statement)
         others = [it for it in conditions if unknown.isdisjoint(syntax.facts_used(it))]
-        if statement["effect"] == "permit" or others == conditions:
+        if statement["effect"] == assumed or others == conditions:
             kept[name] = syntax.with_conditions(statement, others)
     return kept
 

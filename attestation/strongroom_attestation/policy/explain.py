@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from strongroom_attestation.policy import syntax
 from strongroom_attestation.policy.evaluate import MACHINE_FACTS, Answer, Policy
-from strongroom_attestation.policy.request import CALL_COUNTS, RUN_COUNTS, Request
+from strongroom_attestation.policy.request import CALL_COUNTS, CHOSEN, RUN_COUNTS, Action, Request
 
 
 class Remedy(Enum):
@@ -30,7 +30,7 @@ _MEANINGS = {
     ("measurement", "=="): "the permitted measurement is {wanted}, but the actual is {actual}",
     ("time", "<"): "the permit expired at {wanted}, and it is now {actual}",
     ("run_number", "<="): "runs up to number {wanted} are permitted, and this is number {actual}",
-    ("result_bytes", "<="): "results may have {wanted} bytes, and this has more, up to {actual}",
+    ("result_bytes", "<="): "results may have up to {wanted} bytes",
     ("signer", "=="): "the permitted signer is {wanted}, but the actual is {actual}",
     ("svn", ">="): "the SVN must be at least {wanted}, but it is {actual}",
     ("version", "=="): "version {wanted} is permitted, but this is version {actual}",
@@ -44,7 +44,8 @@ _MEANINGS = {
 # For conditions of any shape, if they test nothing else.
 _SUBJECTS = {
     "approved": "it needs a person's approval",
-    "result_fits": "the result does not fit the owner's JSON Schema",
+    "result_fits": "results must fit the owner's JSON Schema",
+    "derived": "only what was made from the dataset is permitted, and not the dataset itself",
     "detected": "the request may not hold what was detected in it: {}",
     "destination": "that is not among the permitted destinations",
 }
@@ -114,6 +115,7 @@ def _describe(condition: syntax.Node, request: Request) -> str:
 
 def _values(condition: syntax.Node, request: Request) -> str:
     context = request.to_cedar()["context"]
-    facts = [it for it in dict.fromkeys(syntax.facts_used(condition)) if it in context]
+    shown = context.keys() - CHOSEN[Action.RESULT]
+    facts = [it for it in dict.fromkeys(syntax.facts_used(condition)) if it in shown]
     values = ", ".join(f"{fact} is {json.dumps(context[fact])}" for fact in facts)
     return f" ({values})" if values else ""

@@ -3,7 +3,7 @@
 The broker decides with this, and an auditor decides again with it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -22,17 +22,30 @@ from strongroom_attestation.policy.request import (
 )
 
 OPERATOR = "operator"
+SPENT = (Action.RUN, Action.CALL)  # from the budgets of a run's parents too
 
 Decision = dict[str, Any]  # a verdict, as the log has it
 
 
 @dataclass(frozen=True)
 class Input:
-    """One exact version of a dataset, or of a secret."""
+    """A version of a dataset, or of a secret. Version 0 stands for several, or for none yet."""
 
     dataset_id: str
     dataset: str
     version: int
+    derived: bool = False  # what is held was only made from it
+
+
+def bound_by(held: Sequence[Input], more: Iterable[Input]) -> list[Input]:
+    """What binds a run that holds `held`, once it also has something made from `more`."""
+    given = {(it.dataset_id, it.version): it for it in held if not it.derived}
+    derived: dict[str, Input] = {}
+    for it in (*held, *more):
+        if (it.dataset_id, it.version) not in given:
+            several = derived.get(it.dataset_id, it).version != it.version
+            derived[it.dataset_id] = replace(it, derived=True, version=0 if several else it.version)
+    return [*given.values(), *(derived[it] for it in sorted(derived))]
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,8 @@ class Question:
     result_fits: Sequence[str] = ()
     call: CallFacts | None = None
     finding: str = ""
+    # The runs whose agents called this one, nearest first. Its runs and calls are theirs too.
+    parents: Sequence["Question"] = ()
 
 
 class Edition(NamedTuple):
@@ -66,10 +81,11 @@ class Verdict:
     subject: Input | None
     request: Request
     answer: Answer
+    height: int = 0  # 1 if it was asked as of the parent, 2 as of the parent's, and so on
 
     def for_the_log(self) -> Decision:
-        request = self.request.to_cedar()
-        request["context"] |= dict.fromkeys(CHOSEN.get(self.request.action, ()))
+        request, closed = self.request.to_cedar(), CHOSEN.get(self.request.action, ())
+        request["context"] |= dict.fromkeys(closed)
         request["context"]["advisories"] = list(request["context"]["advisories"])
         return {
             "scope": self.scope,
@@ -78,12 +94,20 @@ class Verdict:
             "request": request,
             "before_quote": self.request.machine is None,
             "permitted": self.answer.permitted,
-            # Which statements matched a call would spell out its content.
-            "by": [] if self.request.call else sorted(map(self.policy.label, self.answer.deciding)),
-        }
+            # Which statements matched a call or a result would spell out its content.
+            "by": [] if closed else sorted(map(self.policy.label, self.answer.deciding)),
+        } | ({"height": self.height} if self.height else {})
 
 
 def decide(question: Question, policy_of: Callable[[str], Edition]) -> list[Verdict]:
+    verdicts = _decide(question, policy_of, 0)
+    same = {it: getattr(question, it) for it in ("action", "principal", "time", "approved", "call")}
+    for height, parent in enumerate(question.parents if question.action in SPENT else (), 1):
+        verdicts += _decide(replace(parent, **same), policy_of, height)
+    return verdicts
+
+
+def _decide(question: Question, policy_of: Callable[[str], Edition], height: int) -> list[Verdict]:
     verdicts = []
     subjects: list[Input | None] = [*dict.fromkeys(question.inputs)]
     for subject in subjects or [None]:
@@ -105,48 +129,55 @@ def decide(question: Question, policy_of: Callable[[str], Edition]) -> list[Verd
             approved=question.approved,
             result_fits=question.result_fits,
             call=question.call,
+            derived=bool(subject and subject.derived),
         )
         for scope in (subject.dataset_id, OPERATOR) if subject else (OPERATOR,):
             version, policy = policy_of(scope)
+            policy = policy.for_any_version if subject and not subject.version else policy
             request = replace(request, own_policy=scope != OPERATOR or not subject)
             answers = [(request, policy.decide(request)), *exceptions.decide(policy, request)]
-            verdicts += [Verdict(scope, version, policy, subject, *it) for it in answers]
+            verdicts += [Verdict(scope, version, policy, subject, *it, height) for it in answers]
     return verdicts
 
 
 def questions_in(decisions: Sequence[Decision]) -> Iterator[tuple[Question, list[Decision]]]:
     """Each question that logged decisions say that they answer, on their own word."""
-    groups: dict[str, list[Decision]] = {}
+    groups: dict[str, dict[int, list[Decision]]] = {}
     action = ""
     for it in decisions:
         asked = it["request"]["action"]["id"]
         action = action if asked == Action.ACCEPT else asked
-        groups.setdefault(action, []).append(it)
-    for action, group in groups.items():
-        first, requests = group[0]["request"], [it["request"] for it in group]
-        facts = first["context"] | {"agent": first["context"]["agent"]["id"]}
-        facts["advisories"] = tuple(facts["advisories"])
-        enclave, machine = (
-            {it.name: facts[it.name] for it in fields(kind)}
-            for kind in (EnclaveFacts, MachineFacts)
-        )
-        held = [it for it in requests if it["resource"]["type"] != "Task"]
-        contexts = {it["resource"]["id"]: it["context"] for it in held} or {OPERATOR: facts}
-        question = Question(
-            action=Action(action),
-            principal=first["principal"]["id"],
-            caller=facts["caller"]["id"],
-            inputs=[Input(it["resource"]["id"], "", it["context"]["version"]) for it in held],
-            enclave=EnclaveFacts(**enclave),
-            machine=None if group[0]["before_quote"] else MachineFacts(**machine),
-            run_numbers={scope: it["run_number"] for scope, it in contexts.items()},
-            time=datetime.fromisoformat(facts["time"]),
-            counts={
-                scope: {name: it.get(name) or 0 for name in RUN_COUNTS + CALL_COUNTS}
-                for scope, it in contexts.items()
-            },
-            approved=facts["approved"],
-            result_fits=facts["result_fits"],
-            call=CallFacts(facts["destination"]["id"]) if action == Action.CALL else None,
-        )
-        yield question, group
+        groups.setdefault(action, {}).setdefault(it.get("height", 0), []).append(it)
+    for action, heights in groups.items():
+        own, *parents = (_question(Action(action), it) for it in heights.values())
+        yield replace(own, parents=parents), [it for each in heights.values() for it in each]
+
+
+def _question(action: Action, group: list[Decision]) -> Question:
+    first, requests = group[0]["request"], [it["request"] for it in group]
+    facts = first["context"] | {"agent": first["context"]["agent"]["id"]}
+    facts["advisories"] = tuple(facts["advisories"])
+    enclave, machine = (
+        {it.name: facts[it.name] for it in fields(kind)} for kind in (EnclaveFacts, MachineFacts)
+    )
+    held = [
+        (it["resource"]["id"], it["context"]) for it in requests if it["resource"]["type"] != "Task"
+    ]
+    contexts = dict(held) or {OPERATOR: facts}
+    return Question(
+        action=action,
+        principal=first["principal"]["id"],
+        caller=facts["caller"]["id"],
+        inputs=[Input(scope, "", it["version"], it["derived"]) for scope, it in held],
+        enclave=EnclaveFacts(**enclave),
+        machine=None if group[0]["before_quote"] else MachineFacts(**machine),
+        run_numbers={scope: it["run_number"] for scope, it in contexts.items()},
+        time=datetime.fromisoformat(facts["time"]),
+        counts={
+            scope: {name: it.get(name) or 0 for name in RUN_COUNTS + CALL_COUNTS}
+            for scope, it in contexts.items()
+        },
+        approved=facts["approved"],
+        result_fits=facts["result_fits"] or (),
+        call=CallFacts(facts["destination"]["id"]) if action == Action.CALL else None,
+    )

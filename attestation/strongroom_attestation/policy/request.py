@@ -34,7 +34,7 @@ RUN_COUNTS = tuple(f"runs_in_{it}" for it in PERIODS)
 CALL_COUNTS = tuple(f"{what}_in_{it}" for what in ("calls", "bytes") for it in ("run", *PERIODS))
 # What the agent chose. The log has only commitments to these.
 CHOSEN = {
-    Action.RESULT: frozenset({"result_bytes"}),
+    Action.RESULT: frozenset({"result_bytes", "result_fits"}),
     Action.CALL: frozenset(
         {
             "method",

@@ -16,7 +16,7 @@ PARTS = ("request", "outgoing", "facts", "reply")
 def commitments(logged: Logged) -> dict[int, dict[str, str]]:
     """For each call, by its number, those of its parts."""
     calls: dict[int, dict[str, str]] = {}
-    for entry in logged.every("gateway.permitted", "gateway.denied", "gateway.answered"):
+    for entry in (it for it in logged.entries if it["kind"].startswith("gateway.")):
         parts = calls.setdefault(entry["call"], {})
         if (entry["kind"] == "gateway.answered") != bool(parts) or "reply" in parts:
             raise invalid(f"Call {entry['call']} is not decided once and then answered once.")

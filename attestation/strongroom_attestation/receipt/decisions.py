@@ -11,25 +11,31 @@ from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import (
     OPERATOR,
+    SPENT,
     Edition,
     Input,
     Question,
     Verdict,
+    bound_by,
     decide,
     questions_in,
 )
 from strongroom_attestation.policy.request import CHOSEN, NO_AGENT, Action, CallFacts, facts_of
+from strongroom_attestation.receipt import lineage
 from strongroom_attestation.receipt.documents import invalid
 from strongroom_attestation.receipt.logged import Logged
 
 _MUST_PERMIT = {
-    "run.released": Action.RUN,
-    "run.succeeded": Action.RESULT,
-    "key.released": Action.RELEASE,
-    "gateway.permitted": Action.CALL,
-    "approval.shown": Action.APPROVE,
-    "approval.granted": Action.APPROVE,
-    "approval.denied": Action.APPROVE,
+    "run.released": [Action.RUN],
+    "run.succeeded": [Action.RESULT],
+    "key.released": [Action.RELEASE],
+    "gateway.permitted": [Action.CALL],
+    "gateway.delegated": [Action.DELEGATE],
+    "outputs.written": [Action.DERIVE, Action.WRITE],
+    "approval.shown": [Action.APPROVE],
+    "approval.granted": [Action.APPROVE],
+    "approval.denied": [Action.APPROVE],
+    "dataset.read": [Action.GET],
 }
 
 
@@ -57,7 +63,8 @@ class Rehearing:
             }
             disclosed, closed = self._disclosed(question, entry)
             proved = self._proved(disclosed, entry)
-            if editions.keys() != {OPERATOR, *(it.dataset_id for it in proved.inputs)}:
+            scopes = {it.dataset_id for each in (proved, *proved.parents) for it in each.inputs}
+            if editions.keys() != {OPERATOR, *scopes}:
                 raise invalid(f"Entry {entry['index']} does not have a decision from each policy.")
             again = list(self._compared(entry, decide(proved, editions.__getitem__), group, closed))
             self.verdicts += again
@@ -65,10 +72,14 @@ class Rehearing:
 
     def _require_support(self, entry: Entry, asked: list[Question]) -> None:
         kind, decisions = entry["kind"], entry.get("decisions")
-        if action := _MUST_PERMIT.get(kind):
+        if actions := _MUST_PERMIT.get(kind):
             time = datetime.fromisoformat(entry["time"]).replace(microsecond=0)
-            attested = action == Action.APPROVE or (self.quote and all(it.machine for it in asked))
-            lacking = [(it.action, it.time) for it in asked] != [(action, time)] or not attested
+            exact = all(it.machine for each in asked for it in (each, *each.parents))
+            attested = actions == [Action.APPROVE] or (
+                exact and (self.quote or Action.GET in actions)
+            )
+            wanted = [(it, time) for it in actions]
+            lacking = [(it.action, it.time) for it in asked] != wanted or not attested
         else:
             needed = {entry.get("part")} & {Action.RESULT, Action.TRANSCRIPT}
             lacking = kind == "run.read" and bool(needed - {it.action for it in asked})
@@ -82,8 +93,23 @@ class Rehearing:
         """The time and the counts stay the broker's word. With no quote, so does the rest."""
         if "inputs" not in (first := self.logged.entries[0]):
             return question
-        inputs = [
-            Input(dataset, "", number) for _, (dataset, number) in sorted(first["inputs"].items())
+        inputs = lineage.held(self.logged, entry["index"])
+        if question.action == Action.GET:
+            return replace(question, inputs=inputs, principal=first["actor"])
+        if question.action == Action.WRITE:
+            inputs = [Input(it, "", 0) for _, it in sorted(first["outputs"].items())]
+        parents = [
+            replace(
+                asked,
+                caller=first["actor"],
+                inputs=bound_by(asked.inputs, inputs),
+                enclave=replace(asked.enclave, measurement=it["mrenclave"], agent=it["agent"]),
+            )
+            for it, asked in zip(
+                first.get("parents", ()) if question.action in SPENT else (),
+                question.parents,
+                strict=True,
+            )
         ]
         caller, agent = first["actor"], first.get("agent", NO_AGENT)
         enclave, machine = (
@@ -104,6 +130,7 @@ class Rehearing:
             principal=entry["actor"] if action == Action.APPROVE else caller,
             caller=caller,
             inputs=inputs,
+            parents=parents,
             enclave=enclave,
             machine=machine,
             approved=bool(approval and approval["index"] <= entry["index"]),
@@ -113,11 +140,13 @@ class Rehearing:
     def _disclosed(self, question: Question, entry: Entry) -> tuple[Question, frozenset[str]]:
         """With what the agent chose, if that is disclosed, or else the facts that stay closed."""
         if question.action == Action.RESULT and self.result_bytes is not None:
-            return replace(question, result_bytes=self.result_bytes), frozenset()
+            return replace(question, result_bytes=self.result_bytes), frozenset({"result_fits"})
         if question.call and (facts := self.calls.get(entry["call"])):
-            return replace(
-                question, call=CallFacts(**facts["call"]), counts=facts["counts"]
-            ), frozenset()
+            own, *parents = (
+                replace(it, call=CallFacts(**facts["call"]), counts=counts)
+                for it, counts in zip((question, *question.parents), facts["counts"], strict=True)
+            )
+            return replace(own, parents=parents), frozenset()
         return question, CHOSEN.get(question.action, frozenset())
 
     def _compared(
@@ -131,7 +160,9 @@ class Rehearing:
                 yield verdict
             elif not decision["permitted"] or policy.might_permit(request, closed):
                 again |= {name: decision[name] for name in ("permitted", "by")}
-                what = "what was in its calls" if request.call else "a result of that size"
+                what = (
+                    "what was in its calls" if request.call else "a result of that size and shape"
+                )
                 if (said := f"whether {verdict.scope} permits {what}") not in self.not_reopened:
                     self.not_reopened.append(said)
             if again["request"] != decision["request"]:

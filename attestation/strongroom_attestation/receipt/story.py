@@ -7,13 +7,17 @@ from strongroom_attestation.log.replay import Entry
 
 _APPROVAL = r"approval\.(requested|shown|granted|denied|lapsed) "
 _ASIDE = rf"({_APPROVAL})*"
-_AT_WORK = rf"run\.released (gateway\.(permitted|denied|answered) |alert\.raised |{_APPROVAL})*"
+_AT_WORK = (
+    r"run\.released (gateway\.(permitted|delegated|denied|answered) |alert\.raised |run\.joined "
+    rf"|{_APPROVAL})*"
+)
 STORIES = re.compile(
-    rf"run\.created {_ASIDE}enclave\.attested {_AT_WORK}run\.stated {_ASIDE}run\.succeeded"
+    rf"run\.created {_ASIDE}enclave\.attested {_AT_WORK}run\.stated {_ASIDE}"
+    r"(outputs\.written )?run\.succeeded"
     rf"|run\.created {_ASIDE}"
     rf"(enclave\.rejected |enclave\.attested ({_AT_WORK}(run\.stated {_ASIDE})?)?)?"
     r"run\.(failed|refused)"
-    r"|key\.released|key\.refused|call\.refused|run\.read"
+    r"|key\.released|key\.refused|call\.refused|run\.read|dataset\.read"
 )
 
 

@@ -4,7 +4,8 @@
 2. The broker's root is Intel's, or is the simulated one that the trust file names.
 3. The quote verifies as of the time, by the collateral of the time.
 4. It is bound to the nonce and the enclave's keys, and is of the code that was asked for.
-5. The enclave signed a statement of this run, this broker, this task, these inputs and these calls.
+5. The enclave signed a statement of this run, this broker, this task, and these inputs, calls
+   and outputs.
 6. A disclosure, if given, opens the statement's commitments.
 7. Each approval is signed, by someone other than the caller, for one commitment.
 8. Each policy, asked again about the facts just proved, answers as logged and supports the outcome.
@@ -22,7 +23,7 @@ from strongroom_attestation.dcap.quote import Report
 from strongroom_attestation.dcap.verify import VerifiedQuote, verify_quote
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy.question import Verdict
-from strongroom_attestation.receipt import cage, mandates
+from strongroom_attestation.receipt import cage, lineage, mandates
 from strongroom_attestation.receipt.decisions import Rehearing
 from strongroom_attestation.receipt.documents import Disclosure, Trust, from_base64, invalid
 from strongroom_attestation.receipt.logged import Logged, read_receipt
@@ -41,6 +42,7 @@ class Verified:
     quote_bytes: bytes = b""
     verdicts: list[Verdict] = field(default_factory=list)  # those that were decided again
     not_reopened: list[str] = field(default_factory=list)
+    outputs: dict[str, str] = field(default_factory=dict)  # the commitments that the enclave signed
 
     @property
     def outcome(self) -> str:
@@ -149,6 +151,9 @@ def _statement(found: Verified, trust: Trust, calls: dict[int, dict[str, str]]) 
     if found.outcome == "succeeded" and said["status"] not in ("json", "bytes"):
         raise invalid("The broker gave a result, but the enclave says that it had none.")
     cage.require_whole(calls, said["transcript"])
+    if found.outcome == "succeeded":
+        found.outputs = said["outputs"]
+        lineage.require_written_as_signed(logged, found.outputs)
     signed = f"this run, task and inputs, and exactly {len(calls)} outside calls"
     found.steps.append(("statement", f"signed by the enclave, for {signed}"))
     return {"task": said["task"], "result": said["result"]}

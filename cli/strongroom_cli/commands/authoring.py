@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _ANYTHING = """
 permit (principal, action, resource);
-permit (principal, action == Action::"call", resource);
+permit (principal, action in [Action::"call", Action::"derive", Action::"write", Action::"get"],
+  resource);
 """
 _TEMPLATE = Path(__file__).parent.parent / "template"
 
@@ -53,6 +54,9 @@ def dev(
     inputs: Annotated[
         list[str] | None, typer.Option("--input", metavar="NAME=PATH", help="A file or a folder.")
     ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option("--output", metavar="NAME=PATH", help="Save it there.")
+    ] = None,
     task: Annotated[str, typer.Option(metavar="JSON|@FILE|-")] = "{}",
     allow: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="A base URL that it may really call.")
@@ -67,16 +71,25 @@ def dev(
 ) -> None:
     """Build and run a project on a throwaway simulated broker, showing prints and tracebacks."""
     serving.require_linux()
-    from strongroom import _project, _running, _uploads
+    from strongroom import _downloads, _project, _running, _uploads
     from strongroom._profiles import default_home
     from strongroom_proto.v1 import policy_pb2, run_pb2
-    from strongroom_proto.v1.dataset_pb2 import KEY_TYPE_UNSPECIFIED
+    from strongroom_proto.v1.dataset_pb2 import KEY_TYPE_UNSPECIFIED, CreateDatasetRequest
 
     paths = {check_name(it.partition("=")[0], "input"): it.partition("=")[2] for it in inputs or ()}
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
         message = f"The input {missing[0]!r} names no file or folder."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --input NAME=PATH.")
-    spec = run_pb2.RunSpec(inputs={name: name for name in paths}, task_json=read_task(task))
+    saved = {
+        check_name(it.partition("=")[0], "output"): it.partition("=")[2] for it in outputs or ()
+    }
+    if taken := [name for name, path in saved.items() if not path or Path(path).exists()]:
+        message = f"The output {taken[0]!r} names no new file or folder."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --output NAME=PATH.")
+    results.require_places(*map(Path, saved.values()))
+    spec = run_pb2.RunSpec(
+        inputs={it: it for it in paths}, outputs={it: it for it in saved}, task_json=read_task(task)
+    )
     if header and not allow:
         raise StrongroomError(Code.INVALID_ARGUMENT, "--header goes with --allow.")
     with _throwaway_broker(backend or "") as broker:
@@ -92,7 +105,9 @@ def dev(
             _uploads.add_dataset(
                 broker, name, Path(path), append=False, key_type=KEY_TYPE_UNSPECIFIED
             )
-        for name in ("", *paths):
+        for name in saved.keys() - paths.keys():
+            broker.datasets.CreateDataset(CreateDatasetRequest(name=name))
+        for name in {"", *paths, *saved}:
             broker.policies.SetPolicy(policy_pb2.SetPolicyRequest(dataset=name, cedar=_ANYTHING))
         spec.agent = added.agent_version.name
 
@@ -108,6 +123,8 @@ def dev(
             hint = "See the traceback above." if "runs logs" in error.hint else error.hint
             raise StrongroomError(error.code, error.message, hint) from None
         show_prints(done.run.id)
+        for it in done.run.outputs:
+            _downloads.download(broker, it, Path(saved[it.partition("@")[0]]))
     results.deliver(done.run, *results.content_of(done), out, as_json)
 
 

@@ -22,6 +22,10 @@ def run(
         list[str] | None,
         typer.Option("--input", metavar="[NAME=]DATASET[@VERSION]", help="May be repeated."),
     ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--output", metavar="[NAME=]DATASET", help="Where what it creates is kept."),
+    ] = None,
     task: Annotated[str, typer.Option(metavar="JSON|@FILE|-")] = "{}",
     timeout: Annotated[str, typer.Option(metavar="DURATION", help="Stop the run after this.")] = "",
     expect: Annotated[str, typer.Option(metavar="MRENCLAVE", help="Run nothing else.")] = "",
@@ -47,7 +51,8 @@ def run(
     seconds = min(parsed(parse_seconds, timeout, "--timeout"), _LONGEST_WAIT) if timeout else None
     spec = pb.RunSpec(
         agent=agent,
-        inputs=_inputs(inputs or []),
+        inputs=_by_name(inputs or [], "input"),
+        outputs=_by_name(outputs or [], "output"),
         task_json=read_task(task),
         expected_mrenclave=expect,
         recipient=_recipient(recipient),
@@ -105,14 +110,14 @@ def _telling_of_pauses(broker: "Connection", agent: str) -> Iterator[None]:
         ended.set()
 
 
-def _inputs(options: list[str]) -> dict[str, str]:
+def _by_name(options: list[str], what: str) -> dict[str, str]:
     inputs = {}
     for option in options:
         name, given, dataset = option.partition("=")
         if not given:
             name, dataset = option.partition("@")[0], option
         if name in inputs:
-            raise StrongroomError(Code.INVALID_ARGUMENT, f"The input {name!r} is given twice.")
+            raise StrongroomError(Code.INVALID_ARGUMENT, f"The {what} {name!r} is given twice.")
         inputs[name] = dataset
     return inputs
 

@@ -1,5 +1,6 @@
 """`verify`. It loads neither gRPC nor the host package, and contacts nobody."""
 
+import hashlib
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,6 +23,13 @@ def verify(
     trust_file: evidence.TrustFile,
     disclosure: Annotated[Path | None, typer.Option(help="Tie it to a task and a result.")] = None,
     result: Annotated[Path | None, typer.Option(help="A sealed result, once opened.")] = None,
+    written: Annotated[
+        Path | None, typer.Option("--output", help="From `dataset get`, with its --disclosure.")
+    ] = None,
+    linked: Annotated[
+        list[Path] | None,
+        typer.Option(help="The receipt of its parent, its child, or a run that wrote its input."),
+    ] = None,
     image: Annotated[Path | None, typer.Option(help="Tie it to this image's folder.")] = None,
     collateral: Annotated[Path | None, typer.Option(help="Today's, to judge it now.")] = None,
     checkpoints: evidence.Checkpoints = None,
@@ -34,6 +42,7 @@ def verify(
     """Decide a release again from its receipt, with no broker and no network."""
     from strongroom_attestation.receipt.beyond import valid_now
     from strongroom_attestation.receipt.documents import MAX_RECEIPT
+    from strongroom_attestation.receipt.lineage import link
     from strongroom_attestation.receipt.verify import verify_receipt
     from strongroom_cli import findings
 
@@ -42,13 +51,17 @@ def verify(
     with file.open("rb") as opened:
         is_bundle = file.is_file() and opened.read(2) == b"PK"
     if is_bundle:
-        if disclosure or result or image or collateral or log:
+        if disclosure or result or written or linked or image or collateral or log:
             raise StrongroomError(Code.INVALID_ARGUMENT, "A bundle takes only --checkpoint.")
         return _bundle(file, trust, kept, require_hardware, as_json)
 
-    found = verify_receipt(read_bytes(file, MAX_RECEIPT), trust, _disclosure(disclosure, result))
+    opens = _disclosure(None if written else disclosure, result)
+    found = verify_receipt(read_bytes(file, MAX_RECEIPT), trust, opens)
     _require_hardware(require_hardware, found.simulated)
     steps = [("trust file", trust.fingerprint), *found.steps]
+    steps += [("output", _output(found, disclosure, written))] if written else []
+    for other in (verify_receipt(read_bytes(it, MAX_RECEIPT), trust) for it in linked or ()):
+        steps.append(("link", link(found.logged, other.logged)))
     steps += [("image", _image(found, image))] if image else []
     steps += [("checkpoint", it) for it in _history(found, trust, kept, log)]
     now, why = None, "not judged; give today's --collateral"
@@ -94,6 +107,21 @@ def _disclosure(file: Path | None, result: Path | None) -> "Disclosure | None":
     if given and result:
         return replace(given, values={**given.values, "result": read_bytes(result, MAX_DISCLOSURE)})
     return given
+
+
+def _output(found: "Verified", disclosure: Path | None, top: Path) -> str:
+    from strongroom_attestation.receipt.lineage import opened_output
+
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    if not disclosure:
+        message = "--output needs the --disclosure that `dataset get` saved with it."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+    files = {it.relative_to(top).as_posix(): it for it in top.rglob("*") if not it.is_dir()}
+    digests = {name: digest(it) for name, it in (files if top.is_dir() else {"": top}).items()}
+    return opened_output(found.logged, found.outputs, read_bytes(disclosure, 1 << 16), digests)
 
 
 def _image(found: "Verified", folder: Path) -> str:

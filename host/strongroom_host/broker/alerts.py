@@ -1,12 +1,13 @@
 """When a run's calls are unusual. The rules are plain, so that an alert can say why."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from sqlalchemy import func, select
 
 from strongroom_attestation.policy.question import Question
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker import decisions, refusals, runs
+from strongroom_host.broker.cage import Tally
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.store import tables
 from strongroom_proto.errors import Code, StrongroomError
@@ -15,18 +16,6 @@ from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED
 REFUSALS = 5
 FLOORS = {"calls": 20, "bytes": 256 << 10}  # below which nothing is unusual
 FACTOR, HISTORY, LEAST_HISTORY = 5, 50, 5
-
-
-@dataclass
-class Tally:
-    """One run's calls so far. Only transactions touch it, and they run one at a time."""
-
-    run_id: str
-    calls: int = 0
-    bytes: int = 0
-    refusals: int = 0
-    raised: dict[str, str] = field(default_factory=dict)
-    usual: dict[str, int] | None = None
 
 
 def watch(call: Call, tally: Tally, run: Question, size: int | None) -> StrongroomError | None:

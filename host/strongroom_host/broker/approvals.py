@@ -11,7 +11,7 @@ from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker import agents, decisions, identities
 from strongroom_host.broker.call import Call, Record, new_id, timestamp
-from strongroom_host.broker.store.tables import approvals
+from strongroom_host.broker.store.tables import approvals, runs
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import approval_pb2 as pb
 from strongroom_wire.statement import commit
@@ -69,9 +69,7 @@ def list_approvals(call: Call, request: pb.ListApprovalsRequest) -> pb.ListAppro
         row
         for row in rows
         if row.facts["caller"] != call.actor.id
-        and decisions.permitted(
-            decisions.decide(call, decisions.again(call, row.facts, Action.APPROVE))
-        )
+        and decisions.permitted(decisions.decide(call, _to_approve(call, row)))
     )
     return pb.ListApprovalsResponse(
         approvals=[_message(call, it) for it in own], next_page_token=token
@@ -108,10 +106,16 @@ def _for_this_approver(call: Call, approval_id: str) -> tuple[Record, list[Verdi
         raise StrongroomError(
             Code.ACCESS_REFUSED, "Nobody approves their own run.", "Ask another approver."
         )
-    verdicts = decisions.require(call, decisions.again(call, row.facts, Action.APPROVE))
+    verdicts = decisions.require(call, _to_approve(call, row))
     if row.approved is not None or row.expires <= call.now:
         raise StrongroomError(Code.CONFLICT, f"{row.id} has been answered, or has lapsed.")
     return row, verdicts
+
+
+def _to_approve(call: Call, row: Record) -> Question:
+    """More datasets may have come to bind the run since it asked."""
+    kept = call.tx.scalar(select(runs.c.release).filter_by(id=row.run_id))
+    return decisions.again(call, kept or row.facts, Action.APPROVE)
 
 
 def _close(call: Call, approval_id: str, approved: bool) -> None:
@@ -133,7 +137,9 @@ def _message(call: Call, row: Record) -> pb.Approval:
         caller=identities.name_of(call, row.facts["caller"]),
         agent=agents.name_of(call, row.facts["enclave"]["agent"]),
         mrenclave=row.facts["enclave"]["measurement"],
-        datasets=[f"{it['dataset']}@{it['version']}" for it in row.facts["inputs"]],
+        datasets=[
+            f"{it.dataset}@{it.version}".removesuffix("@0") for it in _to_approve(call, row).inputs
+        ],
         commitment=row.commitment,
         expire_time=timestamp(row.expires),
         simulated=call.state.trust.simulated,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from sqlalchemy import bindparam, select
 
@@ -18,11 +19,11 @@ from strongroom_host.broker import (
     runs,
     transcripts,
 )
-from strongroom_host.broker.budgets import Spender
+from strongroom_host.broker.budgets import Counts, Spender
+from strongroom_host.broker.cage import Cage
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.prepared import Prepared
-from strongroom_host.gateway.destination import Destination
 from strongroom_host.gateway.outgoing import Outgoing, tools_of
 from strongroom_host.gateway.scanning import Patterns
 from strongroom_proto.errors import Code, StrongroomError
@@ -39,19 +40,6 @@ _STANDING = Prepared(
     .where(tables.runs.c.id == bindparam("run"))
 )
 _NOT_YET_KNOWN = (CHOSEN[Action.CALL] - {"tool"}) | {"approved", *CALL_COUNTS}
-
-
-@dataclass(frozen=True)
-class Cage:
-    """What a run's calls are decided against, from its release on."""
-
-    run: Question
-    salt: bytes = field(repr=False)
-    destinations: Sequence[Destination]
-    tally: alerts.Tally
-
-    def commit(self, number: int, part: str, value: bytes) -> str:
-        return statement.commit(statement.call_salt(self.salt, number, part), value)
 
 
 @dataclass(repr=False)
@@ -88,6 +76,11 @@ class Denial:
     error: StrongroomError
     ends_the_run: bool = False
 
+    def heeded(self) -> StrongroomError:
+        if self.ends_the_run:
+            raise self.error
+        return self.error
+
 
 def permitted_tools(call: Call, cage: Cage) -> list[dict[str, object]]:
     """Those that some arguments might be permitted for. Each call is still decided."""
@@ -112,25 +105,30 @@ def decide(
     if not registered:
         return deny(call, cage, attempt, StrongroomError(*REMOVED))
 
-    spender = Spender(run.caller, run.enclave.agent, run.run_numbers)
-    spent = spender.after(call, {"calls": 1, "bytes": size})
-    in_run = {"calls_in_run": tally.calls + 1, "bytes_in_run": tally.bytes + size}
-    counts = {scope: {**it, **in_run, **run.counts[scope]} for scope, it in spent.items()}
+    tallies = [it.tally for it in (cage, *cage.parents)]
+    spenders = [Spender(it.caller, it.enclave.agent, it.run_numbers) for it in (run, *run.parents)]
+    spent = [it.after(call, {"calls": 1, "bytes": size}) for it in spenders]
+    counts = [
+        {
+            scope: {**it, "calls_in_run": so_far.calls + 1, "bytes_in_run": so_far.bytes + size}
+            | {**each.counts[scope]}
+            for scope, it in totals.items()
+        }
+        for each, so_far, totals in zip((run, *run.parents), tallies, spent, strict=True)
+    ]
     approved = attempt.waited and approvals.granted(
         call, tally.run_id, Action.CALL, cage.commit(attempt.number, "outgoing", outgoing.text)
     )
-    question = replace(
-        run, action=Action.CALL, time=call.now, call=facts, counts=counts, approved=approved
+    question = _counted(
+        run, counts, action=Action.CALL, time=call.now, call=facts, approved=approved
     )
     verdicts = decisions.decide(call, question)
 
     if not all(it.answer.permitted or _might_permit(it) for it in verdicts):
         # Asked without the content, which a policy that may not have it could test and so read.
-        blank = {
-            scope: it | dict.fromkeys(CHOSEN[Action.CALL] & it.keys(), 0)
-            for scope, it in counts.items()
-        }
-        question = replace(question, call=CallFacts(facts.destination), counts=blank)
+        sizes = dict.fromkeys(CHOSEN[Action.CALL].intersection(CALL_COUNTS), 0)
+        blank = [{scope: it | sizes for scope, it in each.items()} for each in counts]
+        question = _counted(question, blank, call=CallFacts(facts.destination))
         return _refuse(call, cage, attempt, question, decisions.decide(call, question))
     if (patterns := rules.patterns(it.policy for it in verdicts)) != attempt.patterns:
         return Rescan(patterns)
@@ -145,9 +143,10 @@ def decide(
         return Denial(suspension, True)
 
     secrets = destinations.secrets_of(call, outgoing.destination)
-    spender.spend(call, spent)
-    tally.calls, tally.bytes = tally.calls + 1, tally.bytes + size
-    recorded = _record(call, cage, attempt, question, size)
+    for spender, totals, so_far in zip(spenders, spent, tallies, strict=True):
+        spender.spend(call, totals)
+        so_far.calls, so_far.bytes = so_far.calls + 1, so_far.bytes + size
+    recorded = record(call, cage, attempt, question, size)
     call.log("gateway.permitted", **recorded, **decisions.for_the_log(call, verdicts))
     attempt.logged = True
     return Permit(secrets)
@@ -156,12 +155,14 @@ def decide(
 def deny(
     call: Call, cage: Cage, attempt: Attempt, error: StrongroomError, asked: Question | None = None
 ) -> Denial:
-    recorded = _record(call, cage, attempt, asked, None)
+    recorded = record(call, cage, attempt, asked, None)
     call.log("gateway.denied", **recorded, **decisions.refusal_for_the_log(call, error))
     attempt.logged = True
-    cage.tally.refusals += 1
+    family = [cage, *cage.parents]
+    for it in family:
+        it.tally.refusals += 1
     suspension = alerts.watch(call, cage.tally, cage.run, None)
-    if not suspension and cage.tally.refusals >= MAX_REFUSALS:
+    if not suspension and family[-1].tally.refusals >= MAX_REFUSALS:
         message = f"The run was stopped after {MAX_REFUSALS} of its calls were refused."
         suspension = StrongroomError(Code.CALL_LIMIT, message, "See `strongroom log list`.")
         runs.fail(call, cage.tally.run_id, suspension)
@@ -174,6 +175,11 @@ def answered(call: Call, cage: Cage, replies: Sequence[tuple[int, bytes, str, st
         transcripts.keep_reply(call, cage.tally.run_id, number, reply)
         reason = {"reason": problem} if problem else {}
         call.log("gateway.answered", run=cage.tally.run_id, call=number, reply=commitment, **reason)
+
+
+def _counted(run: Question, counts: Sequence[Counts], **facts: Any) -> Question:
+    parents = [replace(it, counts=each) for it, each in zip(run.parents, counts[1:], strict=True)]
+    return replace(run, counts=counts[0], parents=parents, **facts)
 
 
 def _might_permit(verdict: Verdict) -> bool:
@@ -190,7 +196,7 @@ def _refuse(
     return deny(call, cage, attempt, refusal, asked)
 
 
-def _record(
+def record(
     call: Call, cage: Cage, attempt: Attempt, asked: Question | None, bytes_out: int | None
 ) -> dict[str, object]:
     parts, said = {"request": attempt.sent}, dict[str, object]()
@@ -199,7 +205,8 @@ def _record(
         parts["outgoing"] = attempt.outgoing.text
         said = {"destination": to.id, "url": to.url}
     if asked and asked.call:
-        parts["facts"] = statement.canonical({"call": vars(asked.call), "counts": asked.counts})
+        counts = [it.counts for it in (asked, *asked.parents)]
+        parts["facts"] = statement.canonical({"call": vars(asked.call), "counts": counts})
     transcripts.keep_request(call, cage.tally.run_id, attempt.number, parts, bytes_out)
     said |= {name: cage.commit(attempt.number, name, it) for name, it in parts.items()}
     return said | {"run": cage.tally.run_id, "call": attempt.number}

@@ -48,15 +48,16 @@ def owned_by(identity_id: str) -> Select[str]:
     return select(dataset_owners.c.dataset_id).filter_by(identity_id=identity_id)
 
 
-def resolve(call: Call, reference: str) -> Input:
+def resolve(call: Call, reference: str, intact: bool = True) -> Input:
     """NAME is the latest version, and NAME@N that one."""
     name, pinned, number = reference.partition("@")
     dataset = named(call, name)
-    holds.require_intact(call, dataset.id)
+    if intact:
+        holds.require_intact(call, dataset.id)
     if pinned and not re.fullmatch("[1-9][0-9]{0,8}", number):
         message = f"{quoted(number)} is not a version's number."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Write it like {name}@2.")
-    if not (version := _version(call, dataset.id, int(number or 0))):
+    if not (version := version_of(call, dataset.id, int(number or 0))):
         message = f"The dataset '{name}' has no version {number or 'yet'}."
         raise StrongroomError(Code.NOT_FOUND, message, f"See `strongroom dataset show {name}`.")
     return Input(dataset.id, name, version.number)
@@ -65,7 +66,9 @@ def resolve(call: Call, reference: str) -> Input:
 def contents(call: Call, which: Input) -> tuple[bool, list[Segment]]:
     """Whether it is a folder, and its segments in order, with their keys unwrapped."""
     holds.require_intact(call, which.dataset_id)
-    version = _exact(call, which)
+    if not which.version:
+        return False, []
+    version = exact(call, which)
     return version.folder, [_unwrapped(call, row) for row in _segments(call, version)]
 
 
@@ -82,7 +85,7 @@ def commit_version(
 ) -> pb.CreateDatasetVersionResponse:
     identities.require_live(call, call.actor.id)
     dataset = owned(call, header.dataset)
-    latest, extended = _version(call, dataset.id), _extended(call, dataset, header)
+    latest, extended = version_of(call, dataset.id), _extended(call, dataset, header)
     number = latest.number + 1 if latest else 1
     held = [*(_segments(call, extended) if extended else ()), *added]
     paths, size = {it.path for it in held}, sum(it.size for it in held)
@@ -100,18 +103,20 @@ def commit_version(
         created=call.now,
     )
     for it in added:
-        wrapped = call.state.keyring.wrap(
-            it.secrets, "file key", dataset.id, number, it.path, it.size
-        )
-        facts = {"path": it.path, "blob": it.blob, "offset": it.offset, "size": it.size}
-        call.insert(
-            segments, dataset_id=dataset.id, version=number, wrapped_secrets=wrapped, **facts
-        )
+        keep_segment(call, dataset.id, number, it)
     blobs = [it.blob for it in added]
     call.log(
         "dataset.added", dataset=dataset.id, version=number, after=header.append_to, blobs=blobs
     )
     return pb.CreateDatasetVersionResponse(dataset=_message(call, dataset))
+
+
+def keep_segment(call: Call, dataset_id: str, version: int, it: Segment, alias: str = "") -> None:
+    """With an alias, the path is wrapped too."""
+    path, secrets = alias or it.path, it.secrets + it.path.encode() * bool(alias)
+    wrapped = call.state.keyring.wrap(secrets, "file key", dataset_id, version, path, it.size)
+    facts = {"path": path, "blob": it.blob, "offset": it.offset, "size": it.size}
+    call.insert(segments, dataset_id=dataset_id, version=version, wrapped_secrets=wrapped, **facts)
 
 
 def create_dataset(call: Call, request: pb.CreateDatasetRequest) -> pb.CreateDatasetResponse:
@@ -163,7 +168,7 @@ def list_dataset_files(
     call: Call, request: pb.ListDatasetFilesRequest
 ) -> pb.ListDatasetFilesResponse:
     owned(call, request.dataset.partition("@")[0])
-    rows = _segments(call, _exact(call, resolve(call, request.dataset)))
+    rows = _segments(call, uploaded(exact(call, resolve(call, request.dataset)), "listed"))
     files = [list(own) for _, own in groupby(rows, lambda row: row.path)]
     size, start = page_bounds(request)
     end = (start or 0) + size
@@ -175,29 +180,40 @@ def list_dataset_files(
     return response
 
 
-def _exact(call: Call, which: Input) -> Record:
+def exact(call: Call, which: Input) -> Record:
     key = {"dataset_id": which.dataset_id, "number": which.version}
     return call.tx.execute(select(dataset_versions).filter_by(**key)).one()
+
+
+def uploaded(version: Record, what: str) -> Record:
+    """What a run wrote is not its dataset's owners' alone."""
+    if version.run_id:
+        message = (
+            f"Version {version.number} was written by {version.run_id}, so it cannot be {what}."
+        )
+        hint = "It stays under the policies of its inputs: use an agent, or `dataset get`."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
+    return version
 
 
 def _unwrapped(call: Call, row: Record) -> Segment:
     place = "file key", row.dataset_id, row.version, row.path, row.size
     secrets = call.state.keyring.unwrap(row.wrapped_secrets, *place)
-    return Segment(row.path, row.blob, row.offset, row.size, secrets)
+    return Segment(secrets[64:].decode() or row.path, row.blob, row.offset, row.size, secrets[:64])
 
 
 def _extended(call: Call, dataset: Record, header: Header) -> Record | None:
     holds.require_intact(call, dataset.id)
     if not header.append_to:
         return None
-    latest = _version(call, dataset.id)
+    latest = version_of(call, dataset.id)
     if not latest or latest.number != header.append_to:
         message = f"Version {header.append_to} is not the latest of '{dataset.name}'."
         raise StrongroomError(Code.CONFLICT, message)
-    return latest
+    return uploaded(latest, "appended to")
 
 
-def _version(call: Call, dataset_id: str, number: int = 0) -> Record | None:
+def version_of(call: Call, dataset_id: str, number: int = 0) -> Record | None:
     query = select(dataset_versions).filter_by(dataset_id=dataset_id)
     query = query.filter_by(number=number) if number else query
     return call.first(query.order_by(dataset_versions.c.number.desc()))
@@ -210,7 +226,7 @@ def _segments(call: Call, version: Record) -> list[Record]:
 
 
 def _message(call: Call, row: Record) -> pb.Dataset:
-    latest = _version(call, row.id)
+    latest = version_of(call, row.id)
     return pb.Dataset(
         id=row.id,
         name=row.name,
@@ -226,10 +242,13 @@ def _message(call: Call, row: Record) -> pb.Dataset:
 
 
 def _version_message(row: Record) -> pb.DatasetVersion:
-    return pb.DatasetVersion(
-        number=row.number,
-        folder=row.folder,
-        file_count=row.file_count,
-        size_bytes=row.size,
-        create_time=timestamp(row.created),
+    version = pb.DatasetVersion(
+        number=row.number, create_time=timestamp(row.created), run_id=row.run_id
     )
+    if not row.run_id:  # an agent chooses its sizes, and every role can see these
+        version.folder, version.file_count, version.size_bytes = (
+            row.folder,
+            row.file_count,
+            row.size,
+        )
+    return version

@@ -1,7 +1,7 @@
 """Asking the policies that are in force, and recording what they said."""
 
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,7 +9,14 @@ from strongroom_attestation import sigstruct
 from strongroom_attestation.dcap.verify import VerifiedQuote
 from strongroom_attestation.policy import question as questions
 from strongroom_attestation.policy.evaluate import SCHEMA_TEXT, Policy, load
-from strongroom_attestation.policy.question import OPERATOR, Edition, Input, Question, Verdict
+from strongroom_attestation.policy.question import (
+    OPERATOR,
+    Edition,
+    Input,
+    Question,
+    Verdict,
+    bound_by,
+)
 from strongroom_attestation.policy.request import RUN_COUNTS, Action, EnclaveFacts, MachineFacts
 from strongroom_host.broker import (
     agents,
@@ -99,21 +106,30 @@ def to_release(
     inputs: Sequence[Input],
     enclave: EnclaveFacts,
     machine: MachineFacts | None,
+    targets: Iterable[Input] = (),
+    parents: Iterable[Question] = (),
 ) -> Question:
     """With the counts as they would be once the keys had gone."""
-    scopes = [it.dataset_id for it in inputs] or [OPERATOR]
+    scopes = ([it.dataset_id for it in inputs] or [OPERATOR]) + [it.dataset_id for it in targets]
     numbers = {it: run_counts.so_far(call, it, caller, enclave.measurement) + 1 for it in scopes}
     counts = Spender(caller, enclave.agent, numbers).after(call, {"runs": 1})
-    return Question(
-        action, caller, caller, inputs, enclave, machine, numbers, call.now, counts=counts
-    )
+    above = [
+        to_release(call, action, caller, bound_by(it.inputs, inputs), it.enclave, it.machine)
+        for it in parents
+    ]
+    facts = inputs, enclave, machine, numbers, call.now
+    return Question(action, caller, caller, *facts, counts=counts, parents=above)
 
 
 def count_release(call: Call, question: Question) -> None:
-    for scope in question.run_numbers:
-        run_counts.count_one(call, scope, question.caller, question.enclave.measurement)
-    counts = {scope: dict(it) for scope, it in question.counts.items()}
-    Spender(question.caller, question.enclave.agent, counts).spend(call, counts)
+    family = [question, *question.parents]
+    for scope, code in {
+        (scope, it.enclave.measurement) for it in family for scope in it.run_numbers
+    }:
+        run_counts.count_one(call, scope, question.caller, code)
+    for it in family:
+        counts = {scope: dict(each) for scope, each in it.counts.items()}
+        Spender(it.caller, it.enclave.agent, counts).spend(call, counts)
 
 
 def to_keep(question: Question) -> dict[str, Any]:
@@ -127,6 +143,7 @@ def to_keep(question: Question) -> dict[str, Any]:
         "counts": {
             scope: {name: it[name] for name in RUN_COUNTS} for scope, it in question.counts.items()
         },
+        "parents": [to_keep(it) for it in question.parents],
     }
 
 
@@ -141,6 +158,7 @@ def again(call: Call, kept: Mapping[str, Any], action: Action, **facts: Any) -> 
         machine=MachineFacts(**kept["machine"]) if kept["machine"] else None,
         run_numbers=kept["run_numbers"],
         time=call.now,
+        parents=[again(call, it, action) for it in kept["parents"]],
         **{"counts": kept["counts"]} | facts,
     )
 
@@ -151,6 +169,8 @@ def choose_version(
     caller: str,
     inputs: Sequence[Input],
     proposed: Mapping[str, str] = {},
+    targets: Sequence[Input] = (),
+    parents: Sequence[Question] = (),
 ) -> tuple[Record, Question]:
     """The newest version that some machine might be permitted to run, or else the newest."""
 
@@ -165,7 +185,7 @@ def choose_version(
             debug=signed.debug,
             simulated=call.state.trust.simulated,
         )
-        return to_release(call, Action.RUN, caller, inputs, enclave, None)
+        return to_release(call, Action.RUN, caller, inputs, enclave, None, targets, parents)
 
     for version in versions if len(versions) > 1 else ():
         hopeful = replace(question(version), approved=True)

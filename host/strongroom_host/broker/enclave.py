@@ -4,13 +4,15 @@ import asyncio
 import json
 import os
 from datetime import UTC, datetime
+from typing import Any
 
 from strongroom_host.broker import attestation, segments
 from strongroom_host.broker.attestation import Attested, Challenge
 from strongroom_host.broker.call import Actor
 from strongroom_host.broker.gateway import Gateway
+from strongroom_host.broker.plans import Plan
 from strongroom_host.broker.release import Content, Outcome, Release
-from strongroom_host.broker.runs import Plan
+from strongroom_host.broker.sealing import Drafts
 from strongroom_host.broker.state import State
 from strongroom_host.broker.workers import Relay
 from strongroom_proto.errors import Code, StrongroomError
@@ -101,7 +103,7 @@ class Enclave:
         )
         return Outcome(error, message.data[-MAX_DIAGNOSTICS:], None)
 
-    async def run(self, release: Release, gateway: Gateway) -> Outcome:
+    async def run(self, release: Release, gateway: Gateway, drafts: Drafts | None) -> Outcome:
         writing = asyncio.create_task(self._keep_writing())
         try:
             self.send(release.message)
@@ -111,6 +113,8 @@ class Enclave:
                         gateway.begin(message.data)
                     case {"type": "hang_up", "call": int(number)}:
                         gateway.hang_up(number)
+                    case {"type": "write", "output": str(name), "path": str(path)} if drafts:
+                        await asyncio.to_thread(drafts.write, name, path, message.data)
                     case _:
                         await self._outbox.join()  # so that chunks cannot pile up here
                         self._outbox.put_nowait(
@@ -119,7 +123,9 @@ class Enclave:
         finally:
             writing.cancel()
             await gateway.close()
-        return await self._outcome(release, message, gateway.record)
+        return await self._outcome(
+            release, message, gateway.record, drafts.digests() if drafts else {}
+        )
 
     def send(self, message: Message) -> None:
         for frame in self._channel.seal(message):
@@ -140,7 +146,7 @@ class Enclave:
                         return await asyncio.to_thread(segments.read_chunks, *where)
         raise ProtocolError("the enclave asked for something that it was not given")
 
-    async def _outcome(self, release: Release, message: Message, calls: list[list[str]]) -> Outcome:
+    async def _outcome(self, release: Release, message: Message, *record: Any) -> Outcome:
         status, size = message.fields.get("status"), message.fields.get("result_size")
         known = isinstance(status, str) and (status in _FORMATS or status in _FAILURES)
         if not known or not isinstance(size, int) or not 0 <= size <= MAX_RESULT:
@@ -151,7 +157,9 @@ class Enclave:
         if status in _FORMATS or "signature" in message.fields:
             envelope = statement.verified_envelope(
                 self._attested.evidence.signing_key,
-                statement.describe(self._state.broker_key, release.message, status, result, calls),
+                statement.describe(
+                    self._state.broker_key, release.message, status, result, *record
+                ),
                 str(message.fields.get("signature")),
             )
         if status in _FAILURES:

@@ -4,14 +4,17 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ParamSpec, TypeVar
 
-from strongroom_host.broker import calls, secrets, tokens
+from strongroom_host.broker import calls, delegation, secrets, tokens
+from strongroom_host.broker.cage import Cage
 from strongroom_host.broker.call import Actor
-from strongroom_host.broker.calls import Attempt, Cage, Denial, Permit, Rescan, Wait
-from strongroom_host.broker.pauses import Clock, Desk
+from strongroom_host.broker.calls import Attempt, Denial, Permit, Rescan, Wait
+from strongroom_host.broker.children import Children
+from strongroom_host.broker.pauses import Desk
 from strongroom_host.broker.state import State
 from strongroom_host.gateway import replies
 from strongroom_host.gateway.outgoing import Outgoing, prepare
@@ -49,9 +52,10 @@ class Gateway:
     caller: Actor
     agent: str
     cage: Cage
-    clock: Clock
+    paused: Callable[[], AbstractContextManager[None]]
     send: Callable[[Message], None]  # queues it, so that no hang-up cuts a frame
     end_run: Callable[[BaseException], None]
+    children: Children
 
     def __post_init__(self) -> None:
         self.record: list[list[str]] = []  # as the enclave will sign it
@@ -83,6 +87,7 @@ class Gateway:
 
     async def close(self) -> None:
         """Drops what is in flight, and keeps as much of each reply as the agent was sent."""
+        self.cage.closed = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -106,12 +111,19 @@ class Gateway:
         try:
             if not room:
                 raise StrongroomError(Code.BUSY, f"A run makes up to {MAX_AT_ONCE} calls at once.")
-            await self._forward(call, *await self._permit(call))
+            if attempt.sent.startswith(delegation.TARGET):
+                reply = await self.children.call(attempt, partial(_droppable, call))
+                self._reply(call, reply, "whole")
+                self._ended(call, "")
+            else:
+                await self._forward(call, *await self._permit(call))
         except StrongroomError as error:
             if error.code in (Code.STORAGE_FAILED, Code.CALL_LIMIT, Code.SUSPENDED):
                 raise
             if not attempt.logged:
-                _heed(await self.state.transact(self.caller, calls.deny, self.cage, attempt, error))
+                (
+                    await self.state.transact(self.caller, calls.deny, self.cage, attempt, error)
+                ).heeded()
             if attempt.number in self._open:
                 with_body = not attempt.sent.partition(b"\n")[2].startswith(b"HEAD ")
                 self._fail(call, replies.of_an_error(error, with_body), error.code.name)
@@ -138,7 +150,7 @@ class Gateway:
                 case Permit() as permit:
                     return attempt.outgoing, permit
                 case Denial() as denial:
-                    raise _heed(denial)
+                    raise denial.heeded()
                 case Wait(approval):
                     await self._pause(call, approval)
                 case Rescan(patterns, more):
@@ -159,7 +171,7 @@ class Gateway:
         try:
             self._reply(call, replies.WAITING)
             async with _droppable(call):
-                with self.clock.paused():
+                with self.paused():
                     while not (await asyncio.wait([waiting], timeout=0.5))[0]:
                         self._reply(call, replies.STILL_WAITING)
         finally:
@@ -244,9 +256,3 @@ async def _droppable(call: _Call) -> AsyncIterator[None]:
         raise StrongroomError(*call.dropped or (Code.DESTINATION_FAILED, "It timed out.")) from None
     finally:
         call.patience = None
-
-
-def _heed(denial: Denial) -> StrongroomError:
-    if denial.ends_the_run:
-        raise denial.error
-    return denial.error

@@ -66,6 +66,8 @@ def release(
     }
     try:
         secrets.require_unused(call, subject.dataset_id, Code.ACCESS_REFUSED)
+        if not is_secret:
+            datasets.uploaded(datasets.exact(call, subject), "released outside the jail")
         attestation.require_younger(call, issued, call.state.settings.nonce_seconds, "nonce")
         bound = key_release.report_data(request.nonce, request.public_key, request.resource)
         quote, report = attestation.verify_bound(call, request.quote, bound)

@@ -37,10 +37,13 @@ def read(call: Call, run_id: str, which: "pb.RunPart.ValueType") -> Content:
         actions = [Action.RESULT] * (
             RESULT in rows
         )  # the result's salt alone would let it be guessed
+        actions += [Action.TRANSCRIPT] * bool(run.parent_id)  # an agent wrote its task
     elif not own and not opens_salts:
         actions = [Action.INSPECT, *actions]
     elif own and not run.release:
         actions = []  # an import's traceback: the enclave had been given nothing
+    if run.parent_id and part == RESULT:
+        actions = [*actions, Action.TRANSCRIPT]  # it was for the parent, whose transcript has it
     if (TASK if opens_salts else part) not in rows or (actions and not run.release):
         hint = "It may be unfinished, or have been stopped first: see `strongroom runs show`."
         raise StrongroomError(Code.NOT_FOUND, f"The run {run.id} has no {part}.", hint)

@@ -39,6 +39,13 @@ def describe(call: Call, verdict: Verdict) -> tuple[str, str]:
             f"a release to {measurement[:16]}",
             f"--release --mrenclave {measurement}",
         ),
+        Action.DERIVE: ("to have outputs kept", f"--agent {agent} --outputs"),
+        Action.WRITE: (f"to be written by {agent[:-48]}", f"--agent {agent} --write"),
+        Action.DELEGATE: ("calls to other agents", f"--agent {agent} --delegate"),
+        Action.GET: (
+            "the download",
+            f"--agent {agent} --get outputs" if measurement else "--get uploads",
+        ),
         Action.ACCEPT: (f"to accept {request.finding}", ""),
     }[request.action]
     if refusal.remedy == Remedy.MACHINE:
@@ -47,13 +54,18 @@ def describe(call: Call, verdict: Verdict) -> tuple[str, str]:
         hint = f"An admin can permit it: strongroom destination allow {called}"
     elif refusal.remedy == Remedy.GRANT and options and (dataset or not subject):
         extra = " --diagnostics" if request.action == Action.DIAGNOSTICS else ""
+        extra += " --derived" * (request.derived and request.action != Action.GET)
         name = identities.name_of(call, request.principal)
         hint = f"{who} can permit it: strongroom grant{dataset} {options} --to {name}{extra}"
         if not subject and not called:
             hint = f"Is an --input missing? A run on the task alone needs its own grant. {hint}"
     else:
         hint = f"{who} can change it: see `strongroom policy show{dataset}` and `policy set`."
-    return f"The {whose(verdict)} refuses {what}: {refusal.reason}.", hint
+    why = " It binds all that is made from its data." * bool(request.derived and dataset)
+    why += " An agent's runs and calls are also those of the agents above it." * bool(
+        verdict.height
+    )
+    return f"The {whose(verdict)} refuses {what}: {refusal.reason}.{why}", hint
 
 
 def _unaccepted(verdict: Verdict, dataset: str, who: str) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from strongroom_host.broker import (
     datasets,
     destinations,
     identities,
+    lineage,
     policies,
     refusals,
     secrets,
@@ -27,7 +28,16 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_INPUTS, check_at_most
 from strongroom_proto.v1 import policy_pb2 as pb
 
-_OF_A_RUN = (Action.RUN, Action.RESULT, Action.DIAGNOSTICS, Action.INSPECT, Action.TRANSCRIPT)
+_OF_A_RUN = (
+    Action.RUN,
+    Action.RESULT,
+    Action.DIAGNOSTICS,
+    Action.INSPECT,
+    Action.TRANSCRIPT,
+    Action.DERIVE,
+    Action.DELEGATE,
+    Action.GET,
+)
 
 
 def check_policy(call: Call, request: pb.CheckPolicyRequest) -> pb.CheckPolicyResponse:
@@ -47,6 +57,9 @@ def check_policy(call: Call, request: pb.CheckPolicyRequest) -> pb.CheckPolicyRe
     proposed = {}
     if request.HasField("proposed_cedar") or request.caller not in ("", call.actor.name):
         scopes = [policies.readable_scope(call, it) for it in [i.dataset for i in inputs] or [""]]
+        if request.caller not in ("", call.actor.name) and not of_a_secret:
+            for bound in lineage.with_ancestors(call, inputs):  # their grants would show too
+                policies.readable_scope(call, bound.dataset)
         if request.HasField("proposed_cedar"):
             if len(scopes) > 1:
                 raise StrongroomError(Code.INVALID_ARGUMENT, "A proposal is for one dataset.")
@@ -57,7 +70,8 @@ def check_policy(call: Call, request: pb.CheckPolicyRequest) -> pb.CheckPolicyRe
         question = to_release(call, Action.RELEASE, caller, inputs, enclave, None)
     else:
         versions = agents.versions(call, request.agent)
-        _, question = choose_version(call, versions, caller, inputs, proposed)
+        held = lineage.with_ancestors(call, inputs)
+        _, question = choose_version(call, versions, caller, held, proposed)
         question = replace(question, action=Action(request.action or Action.RUN))
         if request.url:
             question = _first_call(call, question, request.url, request.method.upper() or "GET")

@@ -18,22 +18,27 @@ from strongroom_host.broker import (
     attestation,
     datasets,
     decisions,
+    delegation,
     destinations,
     identities,
+    outputs,
+    refusals,
     runs,
 )
-from strongroom_host.broker.alerts import Tally
 from strongroom_host.broker.attestation import Attested
+from strongroom_host.broker.cage import Cage, Tally
 from strongroom_host.broker.call import Call
-from strongroom_host.broker.calls import Cage, permitted_tools
-from strongroom_host.broker.runs import Plan
+from strongroom_host.broker.calls import permitted_tools
+from strongroom_host.broker.plans import Plan
+from strongroom_host.broker.sealing import Drafts
 from strongroom_host.broker.segments import Segment
 from strongroom_host.broker.store.tables import run_parts
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_wire import statement
 from strongroom_wire.age import files
-from strongroom_wire.channel import Message
+from strongroom_wire.age.keys import Recipient
+from strongroom_wire.channel import MAX_RESULT, Message
 
 TASK, SALTS, RESULT, DIAGNOSTICS = "task", "salts", "result", "diagnostics"
 
@@ -49,6 +54,7 @@ class Release:
     message: Message = field(repr=False)
     segments: list[Segment]  # all that this enclave may read, by number
     cage: Cage
+    recipients: Mapping[str, Recipient]  # of its outputs
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,9 @@ def release(call: Call, plan: Plan, attested: Attested) -> Release:
     for identity in (call.actor.id, attested.worker_id):
         identities.require_live(call, identity)
     quote, report = attestation.appraise_again(call, plan.version, attested)
-    facts, inputs = facts_of(quote, report, plan.version.agent_id), list(plan.inputs.values())
-    question = decisions.to_release(call, Action.RUN, call.actor.id, inputs, *facts)
+    facts = *facts_of(quote, report, plan.version.agent_id), plan.outputs.values()
+    parents = [it.run for it in plan.parents]
+    question = decisions.to_release(call, Action.RUN, call.actor.id, plan.held, *facts, parents)
     question = replace(question, approved=approvals.granted(call, plan.id, Action.RUN))
     verdicts = decisions.require(call, question, quote)
 
@@ -92,16 +99,39 @@ def release(call: Call, plan: Plan, attested: Attested) -> Release:
         worker=runs.get(call, plan.id).worker,
         **decisions.for_the_log(call, verdicts, quote),
     )
-    held = decisions.again(call, kept, Action.RUN)
-    cage = Cage(held, plan.salts["transcript"], destinations.every(call), Tally(plan.id))
-    described, segments = _keys(call, plan)
-    fields = {"run_id": plan.id, "now": call.now.isoformat(), "salts": salts, "inputs": described}
-    return Release(
-        Message(fields | {"tools": permitted_tools(call, cage)}, plan.task), segments, cage
+    held, named = (
+        decisions.again(call, kept, Action.RUN),
+        {name: plan.inputs[it] for name, it in plan.names.items()},
     )
+    cage = Cage(
+        held,
+        named,
+        plan.salts["transcript"],
+        destinations.every(call),
+        Tally(plan.id),
+        plan.parents,
+    )
+    described, segments = _keys(call, plan)
+    fields: dict[str, object] = {
+        "run_id": plan.id,
+        "now": call.now.isoformat(),
+        "salts": salts,
+        "inputs": described,
+    }
+    fields |= {
+        "names": plan.names,
+        "outputs": [*plan.outputs],
+        "tools": permitted_tools(call, cage),
+    }
+    recipients = outputs.recipients(call, plan.outputs)
+    if plan.parents:  # last, as it changes what is in memory
+        delegation.join(call, plan.id, plan.parents, question.parents)
+    return Release(Message(fields, plan.task), segments, cage, recipients)
 
 
-def conclude(call: Call, plan: Plan, outcome: Outcome) -> Content | Held | None:
+def conclude(
+    call: Call, plan: Plan, outcome: Outcome, drafts: Drafts | None
+) -> Content | Held | None:
     """The result, if there is one and policy lets it out. Otherwise the run's record says why."""
     if outcome.statement:
         call.log("run.stated", run=plan.id, statement=outcome.statement)
@@ -109,11 +139,11 @@ def conclude(call: Call, plan: Plan, outcome: Outcome) -> Content | Held | None:
     if isinstance(outcome.ending, StrongroomError):
         runs.fail(call, plan.id, outcome.ending)
         return None
-    return deliver(call, plan, outcome.ending, {})
+    return deliver(call, plan, outcome.ending, drafts, {})
 
 
 def deliver(
-    call: Call, plan: Plan, result: Content, fits: Mapping[str, bool]
+    call: Call, plan: Plan, result: Content, drafts: Drafts | None, fits: Mapping[str, bool]
 ) -> Content | Held | None:
     """`fits` says, of each schema that has been tried, whether the result fits it."""
     run, size = runs.get(call, plan.id), len(result.data)
@@ -130,14 +160,20 @@ def deliver(
                 {}, approvals.ask(call, plan.id, question, plan.salts["result"], result.data)
             )
         upheld(call, question, verdicts)
+        if drafts and drafts.files:
+            whole = decisions.again(call, kept, Action.DERIVE)
+            writing = outputs.require_permitted(call, whole, plan.outputs)
+            outputs.require_current(call, whole, plan.outputs, drafts)
     except StrongroomError as error:
         runs.fail(call, plan.id, error)
         return None
+    approvals.lapse(call, plan.id)
+    if drafts and drafts.files:
+        outputs.keep(call, plan.id, whole, plan.outputs, drafts, writing)
     if plan.recipient:
         sealed = b"".join(files.seal(io.BytesIO(result.data).read, plan.recipient))
         result = Content(pb.FORMAT_SEALED, sealed)
     _keep(call, plan.id, RESULT, result, size)
-    approvals.lapse(call, plan.id)
     _advance(call, plan.id, state=pb.RUN_STATE_SUCCEEDED, ended=call.now)
     call.log("run.succeeded", run=plan.id, **decisions.for_the_log(call, verdicts))
     return result
@@ -151,12 +187,21 @@ def about_the_result(call: Call, run_id: str, kept: Mapping[str, Any], size: int
 
 
 def upheld(call: Call, question: Question, verdicts: list[Verdict]) -> list[Verdict]:
-    """An agent chooses its result's size, so a refusal gives it only to the next power of two."""
-    if decisions.permitted(verdicts):
+    """Whoever writes a policy could learn a result from how it was refused. So the words are of
+    the worst result that there could be, and say nothing of this one.
+    """
+    if decisions.permitted(verdicts) or question.action != Action.RESULT:
         return decisions.upheld(call, verdicts)
-    size = question.result_bytes
-    decisions.require(call, replace(question, result_bytes=size and 1 << (size - 1).bit_length()))
-    raise StrongroomError(Code.POLICY_REFUSED, "Policy refuses a result of that size.")
+    place, refusing = next(it for it in enumerate(verdicts) if not it[1].answer.permitted)
+    worst = decisions.decide(call, replace(question, result_bytes=MAX_RESULT, result_fits=()))[
+        place
+    ]
+    words = [f"The {refusals.whose(refusing)} refuses a result of that size or shape."]
+    refusal = decisions.PolicyRefusal(
+        Code.POLICY_REFUSED, *(words if worst.answer.permitted else refusals.describe(call, worst))
+    )
+    refusal.verdicts = verdicts
+    raise refusal
 
 
 def _keys(call: Call, plan: Plan) -> tuple[dict[str, object], list[Segment]]:

@@ -3,18 +3,19 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from strongroom_host.broker import release, runs
+from strongroom_host.broker import plans, release, runs
+from strongroom_host.broker.active import Active
 from strongroom_host.broker.call import Actor
+from strongroom_host.broker.children import Children
 from strongroom_host.broker.enclave import TIME, WORKER_LOST, Enclave
 from strongroom_host.broker.gateway import Gateway
 from strongroom_host.broker.pauses import Clock, Desk
+from strongroom_host.broker.plans import Plan
 from strongroom_host.broker.release import Content, Held, Outcome
-from strongroom_host.broker.runs import Plan
+from strongroom_host.broker.sealing import Drafts
 from strongroom_host.broker.state import State
 from strongroom_host.broker.workers import Workers
 from strongroom_host.gateway import schemas
@@ -32,18 +33,6 @@ DEADLINE = Code.DEADLINE_EXCEEDED, "The run passed its caller's deadline."
 _SLOW_LAUNCH = Code.NO_WORKER, f"The worker gave no attested enclave within {LAUNCH_SECONDS} s."
 
 
-@dataclass
-class Active:
-    """A run in flight. Its record in the database is the truth; this only wakes those who wait."""
-
-    parties: set[str]  # the ids of its caller and its worker
-    released: asyncio.Event = field(default_factory=asyncio.Event)
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    stop: "asyncio.Future[BaseException]" = field(default_factory=asyncio.Future)
-    result: Content | None = None
-    gateway: Gateway | None = None
-
-
 class Runner:
     def __init__(self, state: State, workers: Workers) -> None:
         self._state, self._workers = state, workers
@@ -54,18 +43,23 @@ class Runner:
     async def start(self, caller: Actor, spec: RunSpec, seconds: float | None) -> str:
         """Must not be cancelled, or a run could be recorded and never begun."""
         room = len(self.active) < MAX_UNFINISHED
-        plan = await self._state.transact(caller, runs.create, spec, room)
+        plan = await self._state.transact(caller, plans.create, spec, room)
         if isinstance(plan, str):
             return plan
-        self.active[plan.id] = Active({caller.id})
+        self._begin(caller, plan, Active({caller.id}), seconds)
+        return plan.id
+
+    def _begin(
+        self, caller: Actor, plan: Plan, active: Active, seconds: float | None = None
+    ) -> None:
+        self.active[plan.id] = active
         task = asyncio.create_task(self._supervise(caller, plan, seconds))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return plan.id
 
     def stop(self, run_id: str, reason: BaseException) -> None:
-        if (active := self.active.get(run_id)) and not active.stop.done():
-            active.stop.set_result(reason)
+        if active := self.active.get(run_id):
+            active.halt(reason)
 
     def stop_all_of(self, identity_id: str, reason: StrongroomError) -> None:
         for run_id, active in self.active.items():
@@ -94,15 +88,26 @@ class Runner:
                 await self._state.transact(caller, runs.fail, plan.id, error)
         finally:
             del self.active[plan.id]
-            active.released.set()
-            active.ended.set()
+            active.end()
 
     async def _conduct(self, caller: Actor, plan: Plan, active: Active) -> Content | None:
-        state = self._state
         if plan.approval:
-            await self.desk.wait(plan.id, plan.approval)
-        async with self._workers.launch(plan.version) as (worker, arrival):
-            claims = worker.claims
+            with active.paused():
+                await self.desk.wait(plan.id, plan.approval)
+        with ExitStack() as staging:
+            outcome, drafts = await self._in_an_enclave(caller, plan, active, staging)
+            active.clock = None
+            if drafts and isinstance(outcome.ending, Content):
+                await asyncio.to_thread(drafts.finish)
+            return await self._conclude(caller, plan, active, outcome, drafts)
+
+    async def _in_an_enclave(
+        self, caller: Actor, plan: Plan, active: Active, staging: ExitStack
+    ) -> tuple[Outcome, Drafts | None]:
+        state, drafts = self._state, None
+        beside = active.parent.worker if active.parent else None
+        async with self._workers.launch(plan.version, beside) as (worker, arrival):
+            active.worker, claims = worker, worker.claims
             active.parties.add(worker.actor.id)
             if plan.version.simulation_only and claims.backend != "process":
                 message = f"This version's base has no Gramine, which {claims.backend} needs."
@@ -115,26 +120,34 @@ class Runner:
                 enclave = Enclave(state, relay)
                 attested = await enclave.attest(caller, plan, worker.actor.id)
             async with _within(plan.version.timeout, TIME) as limit:
-                if not (outcome := await enclave.load()):
-                    released = await state.verifying(caller, release.release, plan, attested)
-                    active.released.set()
-                    active.gateway = Gateway(
-                        *(state, self.senders, self.desk, caller, plan.version.name),
-                        *(released.cage, Clock(limit), enclave.send, partial(self.stop, plan.id)),
-                    )
-                    outcome = await enclave.run(released, active.gateway)
-        return await self._conclude(caller, plan, outcome)
+                if failed := await enclave.load():
+                    return failed, None
+                released = await state.verifying(caller, release.release, plan, attested)
+                active.released.set()
+                if released.recipients:
+                    folder = staging.enter_context(state.datasets.staging())
+                    drafts = Drafts(folder, released.recipients, state.settings.output_bytes)
+                active.clock = Clock(limit)
+                active.gateway = Gateway(
+                    *(state, self.senders, self.desk, caller, plan.version.name),
+                    *(released.cage, active.paused, enclave.send, active.halt),
+                    Children(state, caller, released.cage, active, self._begin),
+                )
+                return await enclave.run(released, active.gateway, drafts), drafts
 
-    async def _conclude(self, caller: Actor, plan: Plan, outcome: Outcome) -> Content | None:
+    async def _conclude(
+        self, caller: Actor, plan: Plan, active: Active, outcome: Outcome, drafts: Drafts | None
+    ) -> Content | None:
         fits: dict[str, bool] = {}
-        ending = await self._state.transact(caller, release.conclude, plan, outcome)
+        ending = await self._state.transact(caller, release.conclude, plan, outcome, drafts)
         while isinstance(ending, Held) and isinstance(result := outcome.ending, Content):
             for name, schema in ending.schemas.items():
                 is_json = result.format == FORMAT_JSON
                 fits[name] = is_json and await asyncio.to_thread(schemas.fits, schema, result.data)
             if ending.approval:
-                await self.desk.wait(plan.id, ending.approval)
-            ending = await self._state.transact(caller, release.deliver, plan, result, fits)
+                with active.paused():
+                    await self.desk.wait(plan.id, ending.approval)
+            ending = await self._state.transact(caller, release.deliver, plan, result, drafts, fits)
         return ending if isinstance(ending, Content) else None
 
 
@@ -154,5 +167,9 @@ def _explained(failure: BaseException, active: Active) -> StrongroomError:
         return failure
     if isinstance(failure, ProtocolError):
         return StrongroomError(Code.CHANNEL_BROKEN, f"The enclave's channel broke: {failure}.")
+    if isinstance(failure, OSError):
+        return StrongroomError(
+            Code.STORAGE_FAILED, f"The broker's store failed: {failure.strerror}."
+        )
     log.error("A run failed unexpectedly.", exc_info=failure)
     return StrongroomError(Code.INTERNAL, "The broker failed while conducting the run.")

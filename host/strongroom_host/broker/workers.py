@@ -64,10 +64,11 @@ class Workers:
 
     @asynccontextmanager
     async def launch(
-        self, version: Record
+        self, version: Record, beside: Worker | None = None
     ) -> AsyncIterator[tuple[Worker, "asyncio.Future[Relay | None]"]]:
-        """Holds a slot. Leaving ends the stream, on which the worker kills the enclave."""
-        worker = await self._free_worker()
+        """Holds a slot, or shares one of that worker's. Leaving ends the stream and enclave."""
+        if (worker := beside or await self._free_worker()) not in self.attached:
+            raise StrongroomError(Code.INTERRUPTED, "The worker went away during the run.")
         enclave_id = new_id("enclave")
         arrival = worker.enclaves[enclave_id] = asyncio.get_running_loop().create_future()
         worker.orders.put_nowait(

@@ -33,6 +33,10 @@ def of_json(body: bytes, status: int = 200, code: str = "") -> bytes:
     return _head(status, headers + [(b"Strongroom-Error", code.encode())] * bool(code)) + body
 
 
+def of_bytes(body: bytes) -> bytes:
+    return _head(200, [(b"Content-Length", b"%d" % len(body))]) + body
+
+
 def of_an_error(error: StrongroomError, with_body: bool) -> bytes:
     """In the shape that model SDKs show to their callers."""
     status = 403 if error.code.exit_code == REFUSED else 429 if error.code == Code.BUSY else 502

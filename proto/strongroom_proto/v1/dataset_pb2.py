@@ -27,7 +27,7 @@ from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_acces
 from strongroom_proto.v1 import upload_pb2 as strongroom__proto_dot_v1_dot_upload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!strongroom_proto/v1/dataset.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\x1a strongroom_proto/v1/upload.proto\"\xcb\x02\n\x07\x44\x61taset\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06owners\x18\x03 \x03(\t\x12\x11\n\trecipient\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\x06latest\x18\x06 \x01(\x0b\x32\x1d.strongroom.v1.DatasetVersion\x12\x0e\n\x06quorum\x18\x07 \x01(\x05\x12.\n\nkeep_until\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rdestroy_after\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0c\x64\x65stroy_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x89\x01\n\x0e\x44\x61tasetVersion\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\x0e\n\x06\x66older\x18\x02 \x01(\x08\x12\x12\n\nfile_count\x18\x03 \x01(\x05\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x80\x01\n\x0b\x44\x61tasetFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x34\n\x08segments\x18\x02 \x03(\x0b\x32\".strongroom.v1.DatasetFile.Segment\x1a-\n\x07Segment\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"N\n\x14\x43reateDatasetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x08key_type\x18\x02 \x01(\x0e\x32\x16.strongroom.v1.KeyType\"@\n\x15\x43reateDatasetResponse\x12\'\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Dataset\"!\n\x11GetDatasetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\x12GetDatasetResponse\x12\'\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Dataset\"<\n\x13ListDatasetsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Y\n\x14ListDatasetsResponse\x12(\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x16.strongroom.v1.Dataset\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xd3\x01\n\x1b\x43reateDatasetVersionRequest\x12\x43\n\x06header\x18\x01 \x01(\x0b\x32\x31.strongroom.v1.CreateDatasetVersionRequest.HeaderH\x00\x12)\n\x04part\x18\x02 \x01(\x0b\x32\x19.strongroom.v1.UploadPartH\x00\x1a<\n\x06Header\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\x08\x12\x11\n\tappend_to\x18\x03 \x01(\x05\x42\x06\n\x04step\"G\n\x1c\x43reateDatasetVersionResponse\x12\'\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Dataset\"T\n\x1aListDatasetVersionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x03 \x01(\t\"g\n\x1bListDatasetVersionsResponse\x12/\n\x08versions\x18\x01 \x03(\x0b\x32\x1d.strongroom.v1.DatasetVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x17ListDatasetFilesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x03 \x01(\t\"^\n\x18ListDatasetFilesResponse\x12)\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x1a.strongroom.v1.DatasetFile\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*M\n\x07KeyType\x12\x18\n\x14KEY_TYPE_UNSPECIFIED\x10\x00\x12\x13\n\x0fKEY_TYPE_HYBRID\x10\x01\x12\x13\n\x0fKEY_TYPE_X25519\x10\x02\x32\xa3\x05\n\x0e\x44\x61tasetService\x12\x63\n\rCreateDataset\x12#.strongroom.v1.CreateDatasetRequest\x1a$.strongroom.v1.CreateDatasetResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12_\n\nGetDataset\x12 .strongroom.v1.GetDatasetRequest\x1a!.strongroom.v1.GetDatasetResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12\x65\n\x0cListDatasets\x12\".strongroom.v1.ListDatasetsRequest\x1a#.strongroom.v1.ListDatasetsResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12z\n\x14\x43reateDatasetVersion\x12*.strongroom.v1.CreateDatasetVersionRequest\x1a+.strongroom.v1.CreateDatasetVersionResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02(\x01\x12z\n\x13ListDatasetVersions\x12).strongroom.v1.ListDatasetVersionsRequest\x1a*.strongroom.v1.ListDatasetVersionsResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12l\n\x10ListDatasetFiles\x12&.strongroom.v1.ListDatasetFilesRequest\x1a\'.strongroom.v1.ListDatasetFilesResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!strongroom_proto/v1/dataset.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\x1a strongroom_proto/v1/upload.proto\"\xcb\x02\n\x07\x44\x61taset\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06owners\x18\x03 \x03(\t\x12\x11\n\trecipient\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\x06latest\x18\x06 \x01(\x0b\x32\x1d.strongroom.v1.DatasetVersion\x12\x0e\n\x06quorum\x18\x07 \x01(\x05\x12.\n\nkeep_until\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rdestroy_after\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0c\x64\x65stroy_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x99\x01\n\x0e\x44\x61tasetVersion\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\x0e\n\x06\x66older\x18\x02 \x01(\x08\x12\x12\n\nfile_count\x18\x03 \x01(\x05\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06run_id\x18\x06 \x01(\t\"\x80\x01\n\x0b\x44\x61tasetFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x34\n\x08segments\x18\x02 \x03(\x0b\x32\".strongroom.v1.DatasetFile.Segment\x1a-\n\x07Segment\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"N\n\x14\x43reateDatasetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x08key_type\x18\x02 \x01(\x0e\x32\x16.strongroom.v1.KeyType\"@\n\x15\x43reateDatasetResponse\x12\'\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Dataset\"!\n\x11GetDatasetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\x12GetDatasetResponse\x12\'\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Dataset\"<\n\x13ListDatasetsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Y\n\x14ListDatasetsResponse\x12(\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x16.strongroom.v1.Dataset\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xd3\x01\n\x1b\x43reateDatasetVersionRequest\x12\x43\n\x06header\x18\x01 \x01(\x0b\x32\x31.strongroom.v1.CreateDatasetVersionRequest.HeaderH\x00\x12)\n\x04part\x18\x02 \x01(\x0b\x32\x19.strongroom.v1.UploadPartH\x00\x1a<\n\x06Header\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\x08\x12\x11\n\tappend_to\x18\x03 \x01(\x05\x42\x06\n\x04step\"G\n\x1c\x43reateDatasetVersionResponse\x12\'\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Dataset\"T\n\x1aListDatasetVersionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x03 \x01(\t\"g\n\x1bListDatasetVersionsResponse\x12/\n\x08versions\x18\x01 \x03(\x0b\x32\x1d.strongroom.v1.DatasetVersion\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x17ListDatasetFilesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x03 \x01(\t\"^\n\x18ListDatasetFilesResponse\x12)\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x1a.strongroom.v1.DatasetFile\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x12ReadDatasetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\"\xf0\x01\n\x13ReadDatasetResponse\x12;\n\x06header\x18\x01 \x01(\x0b\x32).strongroom.v1.ReadDatasetResponse.HeaderH\x00\x12\x0e\n\x04\x66ile\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x1at\n\x06Header\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x0e\n\x06\x66older\x18\x02 \x01(\x08\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\x11\n\tsimulated\x18\x04 \x01(\x08\x12\x12\n\nreceipt_id\x18\x05 \x01(\t\x12\x12\n\ndisclosure\x18\x06 \x01(\x0c\x42\x06\n\x04step\"$\n\x11GetLineageRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\"\x82\x02\n\x12GetLineageResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x35\n\x05steps\x18\x02 \x03(\x0b\x32&.strongroom.v1.GetLineageResponse.Step\x12\x11\n\tcut_short\x18\x03 \x01(\x08\x12\x10\n\x08\x62ound_by\x18\x04 \x03(\t\x12\x13\n\x0b\x64\x65scendants\x18\x05 \x03(\t\x1aj\n\x04Step\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x11\n\tmrenclave\x18\x03 \x01(\t\x12\r\n\x05wrote\x18\x04 \x01(\t\x12\x11\n\tparent_id\x18\x05 \x01(\t\x12\x0e\n\x06inputs\x18\x06 \x03(\t*M\n\x07KeyType\x12\x18\n\x14KEY_TYPE_UNSPECIFIED\x10\x00\x12\x13\n\x0fKEY_TYPE_HYBRID\x10\x01\x12\x13\n\x0fKEY_TYPE_X25519\x10\x02\x32\xe4\x06\n\x0e\x44\x61tasetService\x12\x63\n\rCreateDataset\x12#.strongroom.v1.CreateDatasetRequest\x1a$.strongroom.v1.CreateDatasetResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12_\n\nGetDataset\x12 .strongroom.v1.GetDatasetRequest\x1a!.strongroom.v1.GetDatasetResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12\x65\n\x0cListDatasets\x12\".strongroom.v1.ListDatasetsRequest\x1a#.strongroom.v1.ListDatasetsResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12z\n\x14\x43reateDatasetVersion\x12*.strongroom.v1.CreateDatasetVersionRequest\x1a+.strongroom.v1.CreateDatasetVersionResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02(\x01\x12z\n\x13ListDatasetVersions\x12).strongroom.v1.ListDatasetVersionsRequest\x1a*.strongroom.v1.ListDatasetVersionsResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12l\n\x10ListDatasetFiles\x12&.strongroom.v1.ListDatasetFilesRequest\x1a\'.strongroom.v1.ListDatasetFilesResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12\x61\n\x0bReadDataset\x12!.strongroom.v1.ReadDatasetRequest\x1a\".strongroom.v1.ReadDatasetResponse\"\t\x9a\x8f\x19\x05\n\x03\x02\x04\x06\x30\x01\x12\\\n\nGetLineage\x12 .strongroom.v1.GetLineageRequest\x1a!.strongroom.v1.GetLineageResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,42 +47,58 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DATASETSERVICE'].methods_by_name['ListDatasetVersions']._serialized_options = b'\232\217\031\010\n\006\001\002\003\004\005\006'
   _globals['_DATASETSERVICE'].methods_by_name['ListDatasetFiles']._loaded_options = None
   _globals['_DATASETSERVICE'].methods_by_name['ListDatasetFiles']._serialized_options = b'\232\217\031\003\n\001\002'
-  _globals['_KEYTYPE']._serialized_start=1812
-  _globals['_KEYTYPE']._serialized_end=1889
+  _globals['_DATASETSERVICE'].methods_by_name['ReadDataset']._loaded_options = None
+  _globals['_DATASETSERVICE'].methods_by_name['ReadDataset']._serialized_options = b'\232\217\031\005\n\003\002\004\006'
+  _globals['_DATASETSERVICE'].methods_by_name['GetLineage']._loaded_options = None
+  _globals['_DATASETSERVICE'].methods_by_name['GetLineage']._serialized_options = b'\232\217\031\005\n\003\001\002\006'
+  _globals['_KEYTYPE']._serialized_start=2409
+  _globals['_KEYTYPE']._serialized_end=2486
   _globals['_DATASET']._serialized_start=154
   _globals['_DATASET']._serialized_end=485
   _globals['_DATASETVERSION']._serialized_start=488
-  _globals['_DATASETVERSION']._serialized_end=625
-  _globals['_DATASETFILE']._serialized_start=628
-  _globals['_DATASETFILE']._serialized_end=756
-  _globals['_DATASETFILE_SEGMENT']._serialized_start=711
-  _globals['_DATASETFILE_SEGMENT']._serialized_end=756
-  _globals['_CREATEDATASETREQUEST']._serialized_start=758
-  _globals['_CREATEDATASETREQUEST']._serialized_end=836
-  _globals['_CREATEDATASETRESPONSE']._serialized_start=838
-  _globals['_CREATEDATASETRESPONSE']._serialized_end=902
-  _globals['_GETDATASETREQUEST']._serialized_start=904
-  _globals['_GETDATASETREQUEST']._serialized_end=937
-  _globals['_GETDATASETRESPONSE']._serialized_start=939
-  _globals['_GETDATASETRESPONSE']._serialized_end=1000
-  _globals['_LISTDATASETSREQUEST']._serialized_start=1002
-  _globals['_LISTDATASETSREQUEST']._serialized_end=1062
-  _globals['_LISTDATASETSRESPONSE']._serialized_start=1064
-  _globals['_LISTDATASETSRESPONSE']._serialized_end=1153
-  _globals['_CREATEDATASETVERSIONREQUEST']._serialized_start=1156
-  _globals['_CREATEDATASETVERSIONREQUEST']._serialized_end=1367
-  _globals['_CREATEDATASETVERSIONREQUEST_HEADER']._serialized_start=1299
-  _globals['_CREATEDATASETVERSIONREQUEST_HEADER']._serialized_end=1359
-  _globals['_CREATEDATASETVERSIONRESPONSE']._serialized_start=1369
-  _globals['_CREATEDATASETVERSIONRESPONSE']._serialized_end=1440
-  _globals['_LISTDATASETVERSIONSREQUEST']._serialized_start=1442
-  _globals['_LISTDATASETVERSIONSREQUEST']._serialized_end=1526
-  _globals['_LISTDATASETVERSIONSRESPONSE']._serialized_start=1528
-  _globals['_LISTDATASETVERSIONSRESPONSE']._serialized_end=1631
-  _globals['_LISTDATASETFILESREQUEST']._serialized_start=1633
-  _globals['_LISTDATASETFILESREQUEST']._serialized_end=1714
-  _globals['_LISTDATASETFILESRESPONSE']._serialized_start=1716
-  _globals['_LISTDATASETFILESRESPONSE']._serialized_end=1810
-  _globals['_DATASETSERVICE']._serialized_start=1892
-  _globals['_DATASETSERVICE']._serialized_end=2567
+  _globals['_DATASETVERSION']._serialized_end=641
+  _globals['_DATASETFILE']._serialized_start=644
+  _globals['_DATASETFILE']._serialized_end=772
+  _globals['_DATASETFILE_SEGMENT']._serialized_start=727
+  _globals['_DATASETFILE_SEGMENT']._serialized_end=772
+  _globals['_CREATEDATASETREQUEST']._serialized_start=774
+  _globals['_CREATEDATASETREQUEST']._serialized_end=852
+  _globals['_CREATEDATASETRESPONSE']._serialized_start=854
+  _globals['_CREATEDATASETRESPONSE']._serialized_end=918
+  _globals['_GETDATASETREQUEST']._serialized_start=920
+  _globals['_GETDATASETREQUEST']._serialized_end=953
+  _globals['_GETDATASETRESPONSE']._serialized_start=955
+  _globals['_GETDATASETRESPONSE']._serialized_end=1016
+  _globals['_LISTDATASETSREQUEST']._serialized_start=1018
+  _globals['_LISTDATASETSREQUEST']._serialized_end=1078
+  _globals['_LISTDATASETSRESPONSE']._serialized_start=1080
+  _globals['_LISTDATASETSRESPONSE']._serialized_end=1169
+  _globals['_CREATEDATASETVERSIONREQUEST']._serialized_start=1172
+  _globals['_CREATEDATASETVERSIONREQUEST']._serialized_end=1383
+  _globals['_CREATEDATASETVERSIONREQUEST_HEADER']._serialized_start=1315
+  _globals['_CREATEDATASETVERSIONREQUEST_HEADER']._serialized_end=1375
+  _globals['_CREATEDATASETVERSIONRESPONSE']._serialized_start=1385
+  _globals['_CREATEDATASETVERSIONRESPONSE']._serialized_end=1456
+  _globals['_LISTDATASETVERSIONSREQUEST']._serialized_start=1458
+  _globals['_LISTDATASETVERSIONSREQUEST']._serialized_end=1542
+  _globals['_LISTDATASETVERSIONSRESPONSE']._serialized_start=1544
+  _globals['_LISTDATASETVERSIONSRESPONSE']._serialized_end=1647
+  _globals['_LISTDATASETFILESREQUEST']._serialized_start=1649
+  _globals['_LISTDATASETFILESREQUEST']._serialized_end=1730
+  _globals['_LISTDATASETFILESRESPONSE']._serialized_start=1732
+  _globals['_LISTDATASETFILESRESPONSE']._serialized_end=1826
+  _globals['_READDATASETREQUEST']._serialized_start=1828
+  _globals['_READDATASETREQUEST']._serialized_end=1865
+  _globals['_READDATASETRESPONSE']._serialized_start=1868
+  _globals['_READDATASETRESPONSE']._serialized_end=2108
+  _globals['_READDATASETRESPONSE_HEADER']._serialized_start=1984
+  _globals['_READDATASETRESPONSE_HEADER']._serialized_end=2100
+  _globals['_GETLINEAGEREQUEST']._serialized_start=2110
+  _globals['_GETLINEAGEREQUEST']._serialized_end=2146
+  _globals['_GETLINEAGERESPONSE']._serialized_start=2149
+  _globals['_GETLINEAGERESPONSE']._serialized_end=2407
+  _globals['_GETLINEAGERESPONSE_STEP']._serialized_start=2301
+  _globals['_GETLINEAGERESPONSE_STEP']._serialized_end=2407
+  _globals['_DATASETSERVICE']._serialized_start=2489
+  _globals['_DATASETSERVICE']._serialized_end=3357
 # @@protoc_insertion_point(module_scope)

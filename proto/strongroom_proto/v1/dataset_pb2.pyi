@@ -116,6 +116,7 @@ class DatasetVersion(_message.Message):
     FILE_COUNT_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1."""
     folder: _builtins.bool
@@ -123,6 +124,10 @@ class DatasetVersion(_message.Message):
     file_count: _builtins.int
     size_bytes: _builtins.int
     """Of plaintext."""
+    run_id: _builtins.str
+    """The run that wrote it, unless it was uploaded. Its agent chose its shape and size, so the three
+    fields that give them are then unset.
+    """
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -133,10 +138,11 @@ class DatasetVersion(_message.Message):
         file_count: _builtins.int = ...,
         size_bytes: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "file_count", b"file_count", "folder", b"folder", "number", b"number", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "file_count", b"file_count", "folder", b"folder", "number", b"number", "run_id", b"run_id", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -493,3 +499,189 @@ class ListDatasetFilesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListDatasetFilesResponse: _TypeAlias = ListDatasetFilesResponse  # noqa: Y015
+
+@_typing.final
+class ReadDatasetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: _builtins.int
+    dataset: _builtins.str
+    """NAME for the latest version, or NAME@VERSION."""
+    def __init__(
+        self,
+        *,
+        dataset: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadDatasetRequest: _TypeAlias = ReadDatasetRequest  # noqa: Y015
+
+@_typing.final
+class ReadDatasetResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Header(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        VERSION_FIELD_NUMBER: _builtins.int
+        FOLDER_FIELD_NUMBER: _builtins.int
+        RUN_ID_FIELD_NUMBER: _builtins.int
+        SIMULATED_FIELD_NUMBER: _builtins.int
+        RECEIPT_ID_FIELD_NUMBER: _builtins.int
+        DISCLOSURE_FIELD_NUMBER: _builtins.int
+        version: _builtins.int
+        folder: _builtins.bool
+        run_id: _builtins.str
+        """The run that wrote it, unless it was uploaded."""
+        simulated: _builtins.bool
+        """The broker trusts a simulated root, so hardware protected nothing."""
+        receipt_id: _builtins.str
+        """Of this download."""
+        disclosure: _builtins.bytes
+        """What ties these files to the receipt of that run."""
+        def __init__(
+            self,
+            *,
+            version: _builtins.int = ...,
+            folder: _builtins.bool = ...,
+            run_id: _builtins.str = ...,
+            simulated: _builtins.bool = ...,
+            receipt_id: _builtins.str = ...,
+            disclosure: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["disclosure", b"disclosure", "folder", b"folder", "receipt_id", b"receipt_id", "run_id", b"run_id", "simulated", b"simulated", "version", b"version"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HEADER_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    """The path of the file whose data follows."""
+    data: _builtins.bytes
+    @_builtins.property
+    def header(self) -> Global___ReadDatasetResponse.Header:
+        """Comes first."""
+
+    def __init__(
+        self,
+        *,
+        header: Global___ReadDatasetResponse.Header | None = ...,
+        file: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "header", b"header", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "header", b"header", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "file", "data"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___ReadDatasetResponse: _TypeAlias = ReadDatasetResponse  # noqa: Y015
+
+@_typing.final
+class GetLineageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: _builtins.int
+    dataset: _builtins.str
+    """NAME for the latest version, or NAME@VERSION."""
+    def __init__(
+        self,
+        *,
+        dataset: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLineageRequest: _TypeAlias = GetLineageRequest  # noqa: Y015
+
+@_typing.final
+class GetLineageResponse(_message.Message):
+    """Versions are written NAME@VERSION."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Step(_message.Message):
+        """A run that wrote a version, or that such a run called."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        RUN_ID_FIELD_NUMBER: _builtins.int
+        AGENT_FIELD_NUMBER: _builtins.int
+        MRENCLAVE_FIELD_NUMBER: _builtins.int
+        WROTE_FIELD_NUMBER: _builtins.int
+        PARENT_ID_FIELD_NUMBER: _builtins.int
+        INPUTS_FIELD_NUMBER: _builtins.int
+        run_id: _builtins.str
+        agent: _builtins.str
+        mrenclave: _builtins.str
+        wrote: _builtins.str
+        """Either this or the next is set."""
+        parent_id: _builtins.str
+        @_builtins.property
+        def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            run_id: _builtins.str = ...,
+            agent: _builtins.str = ...,
+            mrenclave: _builtins.str = ...,
+            wrote: _builtins.str = ...,
+            parent_id: _builtins.str = ...,
+            inputs: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "inputs", b"inputs", "mrenclave", b"mrenclave", "parent_id", b"parent_id", "run_id", b"run_id", "wrote", b"wrote"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    CUT_SHORT_FIELD_NUMBER: _builtins.int
+    BOUND_BY_FIELD_NUMBER: _builtins.int
+    DESCENDANTS_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    cut_short: _builtins.bool
+    """There are more than 200 steps. Ask again, for an input at the edge."""
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetLineageResponse.Step]:
+        """Nearest first."""
+
+    @_builtins.property
+    def bound_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every dataset whose policy binds this version."""
+
+    @_builtins.property
+    def descendants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The datasets that have a version which this dataset's policy binds."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.str = ...,
+        steps: _abc.Iterable[Global___GetLineageResponse.Step] | None = ...,
+        cut_short: _builtins.bool = ...,
+        bound_by: _abc.Iterable[_builtins.str] | None = ...,
+        descendants: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound_by", b"bound_by", "cut_short", b"cut_short", "descendants", b"descendants", "steps", b"steps", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLineageResponse: _TypeAlias = GetLineageResponse  # noqa: Y015

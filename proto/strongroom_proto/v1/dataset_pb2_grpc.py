@@ -65,6 +65,16 @@ class DatasetServiceStub:
                 request_serializer=strongroom__proto_dot_v1_dot_dataset__pb2.ListDatasetFilesRequest.SerializeToString,
                 response_deserializer=strongroom__proto_dot_v1_dot_dataset__pb2.ListDatasetFilesResponse.FromString,
                 _registered_method=True)
+        self.ReadDataset = channel.unary_stream(
+                '/strongroom.v1.DatasetService/ReadDataset',
+                request_serializer=strongroom__proto_dot_v1_dot_dataset__pb2.ReadDatasetRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_dataset__pb2.ReadDatasetResponse.FromString,
+                _registered_method=True)
+        self.GetLineage = channel.unary_unary(
+                '/strongroom.v1.DatasetService/GetLineage',
+                request_serializer=strongroom__proto_dot_v1_dot_dataset__pb2.GetLineageRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_dataset__pb2.GetLineageResponse.FromString,
+                _registered_method=True)
 
 
 class DatasetServiceServicer:
@@ -107,7 +117,22 @@ class DatasetServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListDatasetFiles(self, request, context):
-        """Lists the files of a version, for the dataset's owner alone.
+        """Lists the files of an uploaded version, for the dataset's owners alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadDataset(self, request, context):
+        """Streams a version's files in the clear, if its policy and that of each ancestor permit "get".
+        They are whole only if the stream ends with OK.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLineage(self, request, context):
+        """Gets the runs and versions that a version was made from. For its owners, admins and auditors.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +170,16 @@ def add_DatasetServiceServicer_to_server(servicer, server):
                     servicer.ListDatasetFiles,
                     request_deserializer=strongroom__proto_dot_v1_dot_dataset__pb2.ListDatasetFilesRequest.FromString,
                     response_serializer=strongroom__proto_dot_v1_dot_dataset__pb2.ListDatasetFilesResponse.SerializeToString,
+            ),
+            'ReadDataset': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadDataset,
+                    request_deserializer=strongroom__proto_dot_v1_dot_dataset__pb2.ReadDatasetRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_dataset__pb2.ReadDatasetResponse.SerializeToString,
+            ),
+            'GetLineage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLineage,
+                    request_deserializer=strongroom__proto_dot_v1_dot_dataset__pb2.GetLineageRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_dataset__pb2.GetLineageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +345,60 @@ class DatasetService:
             '/strongroom.v1.DatasetService/ListDatasetFiles',
             strongroom__proto_dot_v1_dot_dataset__pb2.ListDatasetFilesRequest.SerializeToString,
             strongroom__proto_dot_v1_dot_dataset__pb2.ListDatasetFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadDataset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/strongroom.v1.DatasetService/ReadDataset',
+            strongroom__proto_dot_v1_dot_dataset__pb2.ReadDatasetRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_dataset__pb2.ReadDatasetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLineage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.DatasetService/GetLineage',
+            strongroom__proto_dot_v1_dot_dataset__pb2.GetLineageRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_dataset__pb2.GetLineageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,13 @@ class DatasetServiceStub:
     ListDatasetVersions: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.ListDatasetVersionsRequest, _dataset_pb2.ListDatasetVersionsResponse]
     """Lists a dataset's versions, newest first."""
     ListDatasetFiles: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.ListDatasetFilesRequest, _dataset_pb2.ListDatasetFilesResponse]
-    """Lists the files of a version, for the dataset's owner alone."""
+    """Lists the files of an uploaded version, for the dataset's owners alone."""
+    ReadDataset: _grpc.UnaryStreamMultiCallable[_dataset_pb2.ReadDatasetRequest, _dataset_pb2.ReadDatasetResponse]
+    """Streams a version's files in the clear, if its policy and that of each ancestor permit "get".
+    They are whole only if the stream ends with OK.
+    """
+    GetLineage: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.GetLineageRequest, _dataset_pb2.GetLineageResponse]
+    """Gets the runs and versions that a version was made from. For its owners, admins and auditors."""
 
 class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
     """Datasets: age files in immutable versions, under a key made for that dataset alone."""
@@ -78,6 +84,24 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.ListDatasetFilesRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.ListDatasetFilesResponse:
-        """Lists the files of a version, for the dataset's owner alone."""
+        """Lists the files of an uploaded version, for the dataset's owners alone."""
+
+    @_abc_1.abstractmethod
+    def ReadDataset(
+        self,
+        request: _dataset_pb2.ReadDatasetRequest,
+        context: _grpc.ServicerContext,
+    ) -> _abc.Iterator[_dataset_pb2.ReadDatasetResponse]:
+        """Streams a version's files in the clear, if its policy and that of each ancestor permit "get".
+        They are whole only if the stream ends with OK.
+        """
+
+    @_abc_1.abstractmethod
+    def GetLineage(
+        self,
+        request: _dataset_pb2.GetLineageRequest,
+        context: _grpc.ServicerContext,
+    ) -> _dataset_pb2.GetLineageResponse:
+        """Gets the runs and versions that a version was made from. For its owners, admins and auditors."""
 
 def add_DatasetServiceServicer_to_server(servicer: DatasetServiceServicer, server: _grpc.Server) -> None: ...

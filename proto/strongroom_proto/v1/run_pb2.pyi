@@ -123,12 +123,33 @@ class RunSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class OutputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     TASK_JSON_FIELD_NUMBER: _builtins.int
     EXPECTED_MRENCLAVE_FIELD_NUMBER: _builtins.int
     RECIPIENT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """NAME runs the newest version that policy permits. NAME@MRENCLAVE runs that one."""
     task_json: _builtins.str
@@ -145,6 +166,12 @@ class RunSpec(_message.Message):
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """From the name that the agent opens to a dataset's NAME or NAME@VERSION."""
 
+    @_builtins.property
+    def outputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """From the name that the agent creates to a dataset's NAME. Each that it writes becomes a new
+        version if the run succeeds. The same dataset may be an input, even before it has a version.
+        """
+
     def __init__(
         self,
         *,
@@ -154,10 +181,11 @@ class RunSpec(_message.Message):
         expected_mrenclave: _builtins.str = ...,
         recipient: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        outputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "expected_mrenclave", b"expected_mrenclave", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "recipient", b"recipient", "task_json", b"task_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "expected_mrenclave", b"expected_mrenclave", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "outputs", b"outputs", "recipient", b"recipient", "task_json", b"task_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -263,6 +291,9 @@ class Run(_message.Message):
     END_TIME_FIELD_NUMBER: _builtins.int
     AWAITING_FIELD_NUMBER: _builtins.int
     ALERTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    PARENT_ID_FIELD_NUMBER: _builtins.int
+    CHILD_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: Global___RunState.ValueType
     caller: _builtins.str
@@ -275,6 +306,8 @@ class Run(_message.Message):
     """The worker's claim."""
     jail: _builtins.str
     """The worker's claim."""
+    parent_id: _builtins.str
+    """The run whose agent called this one. Its inputs are then numbered, as that agent named them."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Run.Input]: ...
     @_builtins.property
@@ -295,6 +328,14 @@ class Run(_message.Message):
     def alerts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What was unusual about its calls, in words."""
 
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each DATASET@VERSION that it wrote."""
+
+    @_builtins.property
+    def child_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The runs that its agent called."""
+
     def __init__(
         self,
         *,
@@ -314,10 +355,13 @@ class Run(_message.Message):
         end_time: _timestamp_pb2.Timestamp | None = ...,
         awaiting: _abc.Iterable[_builtins.str] | None = ...,
         alerts: _abc.Iterable[_builtins.str] | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        parent_id: _builtins.str = ...,
+        child_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attestation", b"attestation", "create_time", b"create_time", "end_time", b"end_time", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alerts", b"alerts", "attestation", b"attestation", "awaiting", b"awaiting", "backend", b"backend", "caller", b"caller", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "inputs", b"inputs", "jail", b"jail", "mrenclave", b"mrenclave", "simulated", b"simulated", "state", b"state", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alerts", b"alerts", "attestation", b"attestation", "awaiting", b"awaiting", "backend", b"backend", "caller", b"caller", "child_ids", b"child_ids", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "inputs", b"inputs", "jail", b"jail", "mrenclave", b"mrenclave", "outputs", b"outputs", "parent_id", b"parent_id", "simulated", b"simulated", "state", b"state", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,7 +35,7 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
 
     run = await rpc.transact(runs.describe, run_id)
     if run.state != pb.RUN_STATE_SUCCEEDED:
-        error = _failure(run)
+        error = runs.failure(run)
         if error.code in (Code.AGENT_FAILED, Code.RESULT_INVALID):
             # So that no client has to try, and be logged as refused.
             shown = await rpc.transact(reading.shows_diagnostics, run_id)
@@ -79,10 +79,3 @@ async def read_run(rpc: Rpc, request: pb.ReadRunRequest) -> None:
     for start in range(0, max(len(content.data), 1), PIECE):
         piece = content.data[start : start + PIECE]
         await rpc.context.write(pb.ReadRunResponse(format=content.format, data=piece))
-
-
-def _failure(run: pb.Run) -> StrongroomError:
-    if not run.HasField("error"):
-        message = "The broker could not record the run, so it went no further."
-        return StrongroomError(Code.STORAGE_FAILED, message, run_id=run.id)
-    return StrongroomError(Code[run.error.reason], run.error.message, run.error.hint, run.id)

@@ -1,13 +1,14 @@
-"""RPCs that move files: agents and datasets in, images out."""
+"""RPCs that move files: agents, datasets and images."""
 
 import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from strongroom_attestation import sigstruct
-from strongroom_host.broker import agents, datasets, segments
+from strongroom_host.broker import agents, datasets, downloads, segments
 from strongroom_host.broker.api.rpc import Rpc
 from strongroom_host.broker.state import State
 from strongroom_host.image import build
@@ -78,6 +79,20 @@ async def create_dataset_version(rpc: Rpc, _: object) -> dataset_pb2.CreateDatas
         staged = await _receive(rpc, folder, limits.MAX_DATASET, "The dataset")
         added = await rpc.at_length(segments.admit, staged, identity, blobs)
     return await rpc.transact(datasets.commit_version, first.header, added)
+
+
+async def read_dataset(rpc: Rpc, request: dataset_pb2.ReadDatasetRequest) -> None:
+    def send(**step: Any) -> Any:
+        return rpc.context.write(dataset_pb2.ReadDatasetResponse(**step))
+
+    header, parts = await rpc.transact(downloads.begin, request.dataset)
+    await send(header=header)
+    for path, own in groupby(parts, lambda it: it.path):
+        await send(file=path)
+        for segment in own:
+            pieces = downloads.opened(segment, rpc.broker.state.datasets)
+            while (data := await asyncio.to_thread(next, pieces, None)) is not None:
+                await send(data=data)
 
 
 async def download_image_file(rpc: Rpc, request: agent_pb2.DownloadImageFileRequest) -> None:

@@ -24,7 +24,7 @@ _NODE = Prepared(select(log_nodes.c.hash).filter_by(position=bindparam("at")))
 _OF_A_RECEIPT = select(log.c.seq, log.c.kind).filter_by(receipt=bindparam("id"))
 _LATEST = Prepared(_OF_A_RECEIPT.order_by(log.c.seq.desc()).limit(1))
 _FIRST = select(func.min(log.c.seq)).filter_by(receipt=bindparam("id")).scalar_subquery()
-_TAGS = Prepared(select(log_tags.c.tag).where(log_tags.c.seq == _FIRST))
+_TAGS = Prepared(select(log_tags.c.tag, log_tags.c.seq).where(log_tags.c.seq == _FIRST))
 _CITED = Prepared(select(cited.c.sha256).filter_by(sha256=bindparam("sha256")))
 _ADD_ENTRY, _ADD_NODE, _ADD_TAG = (Prepared(it.insert()) for it in (log, log_nodes, log_tags))
 _TAGGED = ("actor", "dataset", "secret", "scope", "agent", "mrenclave", "destination")
@@ -41,7 +41,10 @@ def append(tx: Connection, facts: dict[str, Any], root: str) -> None:
     # An entry of a run is about all that the run's first entry is about.
     of_run = _LATEST(tx, id=facts["run"]) if "run" in facts else []
     if of_run:
-        tags.update(tag for (tag,) in _TAGS(tx, id=facts["run"]))
+        known = _TAGS(tx, id=facts["run"])
+        tags.update(inherited := {tag for tag, _ in known})
+        for tag in facts.get("ancestors", {}).keys() - inherited:  # their owners now have a part
+            _ADD_TAG(tx, seq=known[0][1], tag=tag)
     if "receipt" in facts or ("run" in facts and not of_run):
         facts = {"receipt": facts.get("run"), "after": None, "root": root} | facts
     elif of_run and not ends_a_receipt(of_run[0][1]):  # a cancelled enclave may still speak
@@ -94,4 +97,5 @@ def texts(tx: Connection, digests: Iterable[str]) -> dict[str, str]:
 def _tags(facts: Mapping[str, Any]) -> set[str]:
     tags = {facts[name] for name in _TAGGED if name in facts}
     tags |= {dataset for dataset, _ in facts.get("inputs", {}).values()}
+    tags.update(facts.get("ancestors", ()), facts.get("outputs", {}).values())
     return tags | {it["scope"] for it in facts.get("decisions", ())}

@@ -1,0 +1,88 @@
+"""Which datasets bound a run, what it wrote, and how its receipt joins those of other runs."""
+
+from collections.abc import Iterable, Mapping
+
+from strongroom_attestation.policy.question import Input, bound_by
+from strongroom_attestation.receipt.documents import from_base64, invalid, read_document
+from strongroom_attestation.receipt.logged import Logged
+from strongroom_wire import statement
+
+
+def held(logged: Logged, index: int | None = None) -> list[Input]:
+    """As of that entry, or else at the end."""
+    first = logged.entries[0]
+    given = [Input(dataset, "", number) for _, (dataset, number) in sorted(first["inputs"].items())]
+    for entry in (first, *logged.every("run.joined")):
+        if index is None or entry["index"] <= index:
+            more = (Input(it, "", number) for it, number in entry.get("ancestors", {}).items())
+            given = bound_by(given, more)
+    return given
+
+
+def require_written_as_signed(logged: Logged, signed: Mapping[str, str]) -> None:
+    written, asked = _written(logged), logged.entries[0].get("outputs", {})
+    if {name: asked.get(name) for name in signed} != {name: it[0] for name, it in written.items()}:
+        raise invalid("The enclave signed for other outputs than were kept.")
+
+
+def opened_output(
+    logged: Logged, signed: Mapping[str, str], disclosure: bytes, digests: Mapping[str, str]
+) -> str:
+    """`digests` has the SHA-256 of each file by its path, which for a lone file is empty."""
+    given = read_document(disclosure, "output", {"run": str, "output": str, "salt": str})
+    try:
+        name, salt = given["output"], from_base64(given["salt"])
+    except ValueError:
+        raise invalid("The disclosure's salt is not base64.") from None
+    if given["run"] != logged.id or name not in _written(logged):
+        raise invalid("The disclosure is of an output that this run did not write.")
+    if len(salt) != 32 or statement.commit(salt, statement.canonical(digests)) != signed[name]:
+        raise invalid(f"That is not the output '{name}' of this run.")
+    return f"'{name}' is exactly what was given"
+
+
+def link(one: Logged, other: Logged) -> str:
+    """How `other` is related to `one`, once each is shown to have been bound as it should be."""
+    if _read_from(one, other):
+        return f"{other.id} wrote what this read, and all that bound it binds this"
+    if _read_from(other, one):
+        return f"{other.id} read what this wrote, and all that bound this binds it"
+    for parent, child, words in ((one, other, "was called by"), (other, one, "called")):
+        if _called(parent, child):
+            return f"{other.id} {words} this run, and the datasets of each bound the other"
+    raise invalid(f"{other.id} is not linked to {one.id}.", "See `strongroom dataset lineage`.")
+
+
+def _read_from(reader: Logged, writer: Logged) -> bool:
+    first = reader.entries[0]
+    read = [name for name, it in first.get("inputs", {}).items() if it in _written(writer).values()]
+    if set(read) != {name for name, it in first.get("sources", {}).items() if it == writer.id}:
+        raise invalid(f"{reader.id} and {writer.id} disagree on what the one wrote for the other.")
+    if read:
+        _require_bound(reader, held(reader, first["index"]), held(writer))
+    return bool(read)
+
+
+def _called(parent: Logged, child: Logged) -> bool:
+    calls = [it for it in parent.every("gateway.delegated") if it["child"] == child.id]
+    above, own = child.entries[0].get("parents", []), parent.entries[0]
+    if not calls and [it["run"] for it in above[:1]] != [parent.id]:
+        return False
+    said = {"run": parent.id, "agent": own.get("agent"), "mrenclave": own.get("mrenclave")}
+    same_caller = own["actor"] == child.entries[0]["actor"]
+    if len(calls) != 1 or above != [said, *own.get("parents", [])] or not same_caller:
+        raise invalid(f"{parent.id} and {child.id} disagree on who called whom.")
+    at_first = held(child, child.entries[0]["index"])
+    _require_bound(child, at_first, held(parent, calls[0]["index"]))
+    if child.find("run.released"):
+        _require_bound(parent, held(parent), held(child))
+    return True
+
+
+def _require_bound(run: Logged, by: list[Input], wanted: Iterable[Input]) -> None:
+    if bound_by(by, wanted) != by:
+        raise invalid(f"{run.id} escaped the policy of a dataset that should have bound it.")
+
+
+def _written(logged: Logged) -> dict[str, list[object]]:
+    return dict((logged.find("outputs.written") or {}).get("versions", {}))

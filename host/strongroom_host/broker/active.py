@@ -1,0 +1,47 @@
+"""A run in flight. Its record in the database is the truth; this only wakes those who wait."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from strongroom_host.broker.pauses import Clock
+from strongroom_host.broker.release import Content
+from strongroom_host.broker.workers import Worker
+
+if TYPE_CHECKING:
+    from strongroom_host.broker.gateway import Gateway
+
+
+@dataclass
+class Active:
+    parties: set[str]  # the ids of its caller and its worker
+    parent: "Active | None" = None
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    stop: "asyncio.Future[BaseException]" = field(default_factory=asyncio.Future)
+    when_ended: Callable[[], None] = lambda: None
+    worker: Worker | None = None
+    clock: Clock | None = None
+    gateway: "Gateway | None" = None
+    result: Content | None = None
+
+    def halt(self, reason: BaseException) -> None:
+        if not self.stop.done():
+            self.stop.set_result(reason)
+
+    def end(self) -> None:
+        self.released.set()
+        self.ended.set()
+        self.when_ended()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While it waits for a person, so do the runs above it."""
+        with ExitStack() as stack:
+            if self.clock:
+                stack.enter_context(self.clock.paused())
+            if self.parent:
+                stack.enter_context(self.parent.paused())
+            yield

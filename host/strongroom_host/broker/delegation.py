@@ -1,0 +1,110 @@
+"""One agent calling another. The datasets that each holds bind the other.
+
+Down: the child is bound from its start by all that binds its parent. Up: its parents are bound by
+its datasets in the very transaction that releases them, as even its failure says something.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+from strongroom_attestation.policy.question import Input, Question
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker import calls, datasets, decisions, identities, lineage, plans, runs
+from strongroom_host.broker.cage import Cage
+from strongroom_host.broker.call import Call
+from strongroom_host.broker.calls import Attempt, Denial
+from strongroom_host.broker.plans import Plan
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_name
+from strongroom_proto.v1.run_pb2 import RUN_STATE_RUNNING, RunSpec
+
+TARGET = b"agent\n"
+MAX_DEPTH, MAX_CHILDREN = 3, 64  # below the first run, and in all
+
+
+def begin(call: Call, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
+    """Returns the child's id alone if it was refused."""
+    family = [cage, *cage.parents]
+    try:
+        require_running(call, family)
+    except StrongroomError as ended:
+        return Denial(ended, True)
+    try:
+        verdicts = decisions.require(call, replace(cage.run, action=Action.DELEGATE, time=call.now))
+        if len(family) > MAX_DEPTH or family[-1].tally.children >= MAX_CHILDREN:
+            message = f"Agents call agents up to {MAX_DEPTH} deep, and {MAX_CHILDREN} times in all."
+            raise StrongroomError(Code.ACCESS_REFUSED, message, "Do more of the work in one run.")
+        spec = _spec(attempt.sent)
+        given = {name: _input(call, cage, it) for name, it in spec.inputs.items()}
+        # The agent chose these names and their order, so the log has numbers for them.
+        inputs = sorted(set(given.values()), key=lambda it: (it.dataset_id, it.version))
+        numbers = {it: f"{n:02}" for n, it in enumerate(inputs, 1)}
+        names = {name: numbers[it] for name, it in given.items()}
+        plan = plans.record(call, spec, {n: it for it, n in numbers.items()}, names, {}, family)
+    except StrongroomError as error:
+        return calls.deny(call, cage, attempt, error)
+    family[-1].tally.children += 1
+    call.log(
+        "gateway.delegated",
+        child=plan if isinstance(plan, str) else plan.id,
+        **calls.record(call, cage, attempt, None, None),
+        **decisions.for_the_log(call, verdicts),
+    )
+    attempt.logged = True
+    return plan
+
+
+def require_running(call: Call, family: Sequence[Cage]) -> None:
+    identities.require_live(call, call.actor.id)
+    if any(
+        it.closed or runs.get(call, it.tally.run_id).state != RUN_STATE_RUNNING for it in family
+    ):
+        raise StrongroomError(Code.CANCELLED, "The run that called it had already ended.")
+
+
+def join(call: Call, child_id: str, parents: Sequence[Cage], asked: Sequence[Question]) -> None:
+    """`asked` is the child's release, as each parent was permitted it."""
+    require_running(call, parents)
+    grown = []
+    for cage, it in zip(parents, asked, strict=True):
+        if it.inputs != cage.run.inputs:
+            lineage.require_few(it.inputs)
+            numbers, counts = (
+                {**it.run_numbers, **cage.run.run_numbers},
+                {**it.counts, **cage.run.counts},
+            )
+            kept = decisions.to_keep(
+                replace(cage.run, inputs=it.inputs, run_numbers=numbers, counts=counts)
+            )
+            runs.update(call, run_id := cage.tally.run_id, release=kept)
+            runs.bind(call, run_id, it.inputs)
+            facts = runs.named_for_the_log(call, {}, {}, it.inputs)
+            call.log(
+                "run.joined",
+                run=run_id,
+                child=child_id,
+                ancestors=facts["ancestors"],
+                names=facts["names"],
+            )
+            grown.append((cage, decisions.again(call, kept, Action.RUN)))
+    for cage, run in grown:
+        cage.run = run
+
+
+def _spec(sent: bytes) -> RunSpec:
+    try:
+        asked = json.loads(sent.removeprefix(TARGET))
+        spec = RunSpec(
+            agent=asked["agent"], inputs=asked["inputs"], task_json=json.dumps(asked["task"])
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        message = "call_agent takes an agent's name, a task, and inputs that map names to names."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message) from None
+    plans.validate(spec)
+    return spec
+
+
+def _input(call: Call, cage: Cage, name: str) -> Input:
+    """No version can be named, as the choice would be a way to signal."""
+    return cage.inputs.get(name) or datasets.resolve(call, check_name(name, "input or dataset"))

@@ -1,0 +1,87 @@
+"""`dataset get`: files in the clear, for whoever every policy behind them permits."""
+
+import json
+from collections.abc import Iterator
+
+from sqlalchemy import select
+
+from strongroom_attestation.policy.question import Input
+from strongroom_attestation.policy.request import NO_AGENT, Action, EnclaveFacts, MachineFacts
+from strongroom_attestation.receipt.documents import to_base64, write_document
+from strongroom_host.blobs import Blobs
+from strongroom_host.broker import datasets, decisions, identities, lineage, runs
+from strongroom_host.broker.call import Call, new_id
+from strongroom_host.broker.release import SALTS
+from strongroom_host.broker.segments import Segment, read_chunks
+from strongroom_host.broker.store import tables
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import dataset_pb2 as pb
+from strongroom_wire import statement
+from strongroom_wire.age import PayloadError
+from strongroom_wire.age.payload import SEALED_CHUNK, Payload, chunk_count
+from strongroom_wire.channel import MAX_CHUNKS
+
+Header = pb.ReadDatasetResponse.Header
+
+
+def begin(call: Call, reference: str) -> tuple[Header, list[Segment]]:
+    identities.require_live(call, getter := call.actor.id)
+    which = datasets.resolve(call, reference)
+    held, run_id = lineage.with_ancestors(call, [which]), datasets.exact(call, which).run_id
+    enclave = EnclaveFacts(NO_AGENT, "", "", 0, 0, False, call.state.trust.simulated)
+    machine: MachineFacts | None = MachineFacts("", (), False, 0, "")
+    if run_id:
+        writer = decisions.again(call, runs.get(call, run_id).release, Action.GET)
+        enclave, machine = writer.enclave, writer.machine
+    question = decisions.to_release(call, Action.GET, getter, held, enclave, machine)
+    verdicts = decisions.require(call, question)
+    folder, segments = datasets.contents(call, which)
+    call.log(
+        "dataset.read",
+        receipt=(receipt := new_id("read")),
+        **({"sources": {"dataset": run_id}} if run_id else {}),
+        **runs.named_for_the_log(call, {"dataset": which}, {}, held),
+        **decisions.for_the_log(call, verdicts),
+    )
+    header = Header(
+        version=which.version,
+        folder=folder,
+        run_id=run_id,
+        simulated=call.state.trust.simulated,
+        receipt_id=receipt,
+        disclosure=_disclosure(call, run_id, which) if run_id else b"",
+    )
+    return header, segments
+
+
+def opened(segment: Segment, blobs: Blobs) -> Iterator[bytes]:
+    payload, total = Payload(segment.file_key, segment.nonce), chunk_count(segment.size)
+    for first in range(0, total, MAX_CHUNKS):
+        sealed = memoryview(read_chunks(segment, first, MAX_CHUNKS, blobs))
+        try:
+            yield b"".join(
+                payload.open(
+                    n, sealed[(n - first) * SEALED_CHUNK :][:SEALED_CHUNK], last=n + 1 == total
+                )
+                for n in range(first, min(first + MAX_CHUNKS, total))
+            )
+        except PayloadError:
+            raise StrongroomError(
+                Code.DATA_CORRUPT, "The dataset's ciphertext is damaged."
+            ) from None
+
+
+def _disclosure(call: Call, run_id: str, which: Input) -> bytes:
+    """Empty if the run's salts went with a dataset that was destroyed."""
+    salts = call.first(select(tables.run_parts).filter_by(run_id=run_id, part=SALTS))
+    if not salts:
+        return b""
+    created = call.tx.scalars(
+        select(tables.log.c.entry).filter_by(receipt=run_id, kind="run.created")
+    )
+    (name,) = (
+        name for name, it in json.loads(created.one())["outputs"].items() if it == which.dataset_id
+    )
+    salt = json.loads(call.state.keyring.unwrap(salts.wrapped, SALTS, run_id))["outputs"]
+    own = statement.output_salt(bytes.fromhex(salt), name)
+    return write_document("output", run=run_id, output=name, salt=to_base64(own))

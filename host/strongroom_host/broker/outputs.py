@@ -1,0 +1,99 @@
+"""Outputs: kept as versions that stay under the policies of all that went into them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sqlalchemy import select
+
+from strongroom_attestation.policy.question import Input, Question, Verdict
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker import datasets, decisions, holds, lineage
+from strongroom_host.broker.call import Call
+from strongroom_host.broker.sealing import Drafts
+from strongroom_host.broker.store import tables
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_wire.age.keys import Recipient
+
+
+def target(call: Call, name: str) -> Input:
+    try:
+        dataset = datasets.named(call, name)
+    except StrongroomError as error:
+        hint = "An output goes to a dataset's NAME, which an owner makes with `dataset create`."
+        raise StrongroomError(error.code, error.message, hint) from None
+    holds.require_intact(call, dataset.id)
+    return Input(dataset.id, name, 0)
+
+
+def recipients(call: Call, targets: Mapping[str, Input]) -> dict[str, Recipient]:
+    query = select(tables.datasets.c.recipient)
+    return {
+        name: Recipient.parse(call.tx.scalars(query.filter_by(id=it.dataset_id)).one())
+        for name, it in targets.items()
+    }
+
+
+def require_permitted(call: Call, run: Question, targets: Mapping[str, Input]) -> list[Verdict]:
+    run = replace(run, approved=False)
+    verdicts = decisions.decide(call, replace(run, action=Action.DERIVE))
+    verdicts += decisions.decide(
+        call, replace(run, action=Action.WRITE, inputs=[*targets.values()])
+    )
+    return decisions.upheld(call, verdicts)
+
+
+def require_current(
+    call: Call, run: Question, targets: Mapping[str, Input], drafts: Drafts
+) -> None:
+    """A run that replaces what it read must have read the latest, or an update would be lost."""
+    for it in (targets[name] for name in drafts.files):
+        holds.require_intact(call, it.dataset_id)
+        read = {
+            each.version
+            for each in run.inputs
+            if each.dataset_id == it.dataset_id and not each.derived
+        }
+        if read and (latest := _latest(call, it)) not in read:
+            message = (
+                f"'{it.dataset}' is at version {latest}, and the run read version {max(read)}."
+            )
+            raise StrongroomError(Code.CONFLICT, message, "Run it again, on the latest version.")
+
+
+def keep(
+    call: Call,
+    run_id: str,
+    run: Question,
+    targets: Mapping[str, Input],
+    drafts: Drafts,
+    verdicts: list[Verdict],
+) -> None:
+    versions = {}
+    for name, files in drafts.files.items():
+        written = replace(targets[name], version=_latest(call, targets[name]) + 1)
+        call.insert(
+            tables.dataset_versions,
+            dataset_id=written.dataset_id,
+            number=written.version,
+            first=written.version,
+            folder="" not in files,
+            file_count=len(files),
+            size=sum(it.size for it in files.values()),
+            run_id=run_id,
+            created=call.now,
+        )
+        for number, path in enumerate(sorted(files)):
+            segment = files[path].adopt(path or name, call.state.datasets)
+            datasets.keep_segment(
+                call, written.dataset_id, written.version, segment, f"{number:04}"
+            )
+        lineage.record(call, written, run.inputs)
+        versions[name] = [written.dataset_id, written.version]
+    call.log(
+        "outputs.written", run=run_id, versions=versions, **decisions.for_the_log(call, verdicts)
+    )
+
+
+def _latest(call: Call, target: Input) -> int:
+    latest = datasets.version_of(call, target.dataset_id)
+    return latest.number if latest else 0

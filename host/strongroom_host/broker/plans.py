@@ -1,0 +1,188 @@
+"""From a request to a recorded run that is worth an enclave, or to its refusal."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import select
+
+from strongroom_attestation.policy.question import Input, Question, bound_by
+from strongroom_host.broker import agents, approvals, datasets, decisions, lineage, outputs, runs
+from strongroom_host.broker.cage import Cage
+from strongroom_host.broker.call import Call, Record, new_id
+from strongroom_host.broker.store import tables
+from strongroom_proto import limits
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_wire import statement
+from strongroom_wire.age import AgeError
+from strongroom_wire.age.keys import Recipient
+
+MAX_IDEMPOTENCY_KEY = 200
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Nothing has been released to it."""
+
+    id: str
+    version: Record
+    inputs: dict[str, Input]  # by the names that the log has
+    names: dict[str, str] = field(repr=False)  # from those that the agent opens, to those
+    held: list[Input]  # every dataset that binds it
+    outputs: dict[str, Input]
+    parents: Sequence[Cage]
+    task: bytes = field(repr=False)
+    recipient: Recipient | None
+    salts: dict[str, bytes] = field(repr=False)
+    approval: str = ""  # that it must first wait for, if any
+
+
+def create(call: Call, spec: pb.RunSpec, room: bool) -> Plan | str:
+    """Returns an id if there is nothing to do: the run was refused, or was asked for before."""
+    validate(spec)
+    if earlier := _repeated(call, spec):
+        return earlier
+    if not room:
+        raise StrongroomError(Code.BUSY, "The broker has as many unfinished runs as it will take.")
+    targets = {name: outputs.target(call, it) for name, it in sorted(spec.outputs.items())}
+    empty = {
+        it.dataset: it for it in targets.values() if not datasets.version_of(call, it.dataset_id)
+    }
+    inputs = {
+        name: empty.get(it) or datasets.resolve(call, it)
+        for name, it in sorted(spec.inputs.items())
+    }
+    return record(call, spec, inputs, {it: it for it in inputs}, targets, ())
+
+
+def record(
+    call: Call,
+    spec: pb.RunSpec,
+    inputs: dict[str, Input],
+    names: dict[str, str],
+    targets: dict[str, Input],
+    parents: Sequence[Cage],
+) -> Plan | str:
+    held = lineage.with_ancestors(call, [*inputs.values()])
+    held = bound_by(held, parents[0].run.inputs if parents else ())
+    lineage.require_few(held)
+    versions, expected = agents.versions(call, spec.agent), spec.expected_mrenclave.lower()
+    versions = [it for it in versions if expected in ("", it.mrenclave)] or versions[:1]
+    version, question = decisions.choose_version(
+        call, versions, call.actor.id, held, {}, [*targets.values()], [it.run for it in parents]
+    )
+    salts = {name: os.urandom(32) for name in (*statement.COMMITTED, "transcript", "outputs")}
+    task, recipient = (spec.task_json or "{}").encode(), _recipient(spec)
+    plan = Plan(
+        new_id("run"), version, inputs, names, held, targets, parents, task, recipient, salts
+    )
+    _store(call, spec, plan)
+    try:
+        if expected not in ("", actual := version.mrenclave):
+            message = f"The expected measurement is {expected}, but {version.name} has {actual}."
+            raise StrongroomError(Code.MEASUREMENT_MISMATCH, message)
+        if agents.is_suspended(call, version):
+            raise StrongroomError(Code.SUSPENDED, f"{version.name}@{actual[:16]} is suspended.")
+        return replace(plan, approval=_admit(call, plan, question))
+    except StrongroomError as refusal:
+        runs.fail(call, plan.id, refusal)
+        return plan.id
+
+
+def _admit(call: Call, plan: Plan, question: Question) -> str:
+    if not (
+        waits := decisions.needs_approval(
+            call, question, verdicts := decisions.decide(call, question)
+        )
+    ):
+        decisions.upheld(call, verdicts)
+    if plan.outputs:
+        outputs.require_permitted(call, question, plan.outputs)
+    return approvals.ask(call, plan.id, question, plan.salts["task"], plan.task) if waits else ""
+
+
+def _store(call: Call, spec: pb.RunSpec, plan: Plan) -> None:
+    version, (key, commitment) = plan.version, _commitments(call, spec)
+    call.insert(
+        tables.runs,
+        id=plan.id,
+        caller_id=call.actor.id,
+        idempotency_key=key,
+        spec=commitment,
+        parent_id=plan.parents[0].tally.run_id if plan.parents else None,
+        mrenclave=version.mrenclave,
+        state=pb.RUN_STATE_PENDING,
+        created=call.now,
+    )
+    for name, it in plan.inputs.items():
+        where = {"dataset_id": it.dataset_id, "version": it.version}
+        call.insert(tables.run_inputs, run_id=plan.id, name=name, **where)
+    runs.bind(call, plan.id, plan.held)
+    names = {it.dataset_id: it.dataset for it in plan.outputs.values()}
+    names[version.agent_id] = f"{version.name} {version.label}".strip()
+    links = {
+        "sources": lineage.writers(call, plan.inputs),
+        "outputs": {name: it.dataset_id for name, it in plan.outputs.items()},
+        "parents": [
+            {
+                "run": it.tally.run_id,
+                "agent": it.run.enclave.agent,
+                "mrenclave": it.run.enclave.measurement,
+            }
+            for it in plan.parents
+        ],
+    }
+    call.log(
+        "run.created",
+        run=plan.id,
+        agent=version.agent_id,
+        mrenclave=version.mrenclave,
+        image=version.image,
+        **runs.named_for_the_log(call, plan.inputs, names, plan.held),
+        **{name: it for name, it in links.items() if it},
+    )
+
+
+def _commitments(call: Call, spec: pb.RunSpec) -> tuple[str | None, str]:
+    key = call.state.commit(spec.idempotency_key.encode()) if spec.idempotency_key else None
+    return key, call.state.commit(spec.SerializeToString(deterministic=True))
+
+
+def _repeated(call: Call, spec: pb.RunSpec) -> str:
+    key, commitment = _commitments(call, spec)
+    query = select(tables.runs).filter_by(caller_id=call.actor.id, idempotency_key=key)
+    if not key or not (earlier := call.first(query)):
+        return ""
+    if earlier.spec != commitment:
+        message = f"That idempotency key belongs to {earlier.id}, which asked something else."
+        raise StrongroomError(Code.ALREADY_EXISTS, message, "Use a new key for a new request.")
+    return str(earlier.id)
+
+
+def validate(spec: pb.RunSpec) -> None:
+    limits.check_task(spec.task_json or "{}")
+    limits.check_at_most(len(spec.inputs), limits.MAX_INPUTS, "The number of inputs", "")
+    limits.check_at_most(
+        len(spec.idempotency_key.encode()), MAX_IDEMPOTENCY_KEY, "The idempotency key"
+    )
+    for name in spec.inputs:
+        limits.check_name(name, "input")
+    limits.check_at_most(len(spec.outputs), limits.MAX_OUTPUTS, "The number of outputs", "")
+    for name in spec.outputs:
+        limits.check_name(name, "output")
+    if len(set(spec.outputs.values())) < len(spec.outputs):
+        raise StrongroomError(Code.INVALID_ARGUMENT, "Two outputs go to the same dataset.")
+    if not re.fullmatch("([0-9a-fA-F]{64})?", spec.expected_mrenclave):
+        message = "The expected measurement is not 64 hexadecimal digits."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+    _recipient(spec)
+
+
+def _recipient(spec: pb.RunSpec) -> Recipient | None:
+    try:
+        return Recipient.parse(spec.recipient.strip()[:4096]) if spec.recipient else None
+    except AgeError as error:
+        message = f"The recipient is not valid: {error}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `age-keygen -y`.") from None
