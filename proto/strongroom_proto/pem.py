@@ -6,7 +6,7 @@ from typing import cast
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.hazmat.primitives.serialization.pkcs12 import serialize_key_and_certificates
@@ -15,11 +15,19 @@ from google.protobuf.message import DecodeError
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.identity_pb2 import Invitation
 
+CLIENT_KEYS = "P-256, P-384, or RSA with 2048 bits or more"
+
 _TOKEN_PREFIX = "strongroom1-"  # noqa: S105 - not a secret
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
+
+
+def is_client_key(key: object) -> bool:
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return key.curve.name in ("secp256r1", "secp384r1")
+    return isinstance(key, rsa.RSAPublicKey) and key.key_size >= 2048
 
 
 def key_bytes(key: PrivateKeyTypes, encoding: Encoding = Encoding.DER) -> bytes:
