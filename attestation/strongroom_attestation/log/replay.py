@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import zip_longest
 from typing import Any
 
 from strongroom_attestation.log import merkle
@@ -12,6 +13,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 MAX_LINE = 16 << 20
 FORMAT = 1
+LOG_KEY_ROTATED = "log_key.rotated"
 
 _LETTING_OUT = (
     *("run.released", "run.succeeded", "run.read", "key.released"),
@@ -34,7 +36,7 @@ def ends_a_receipt(kind: str) -> bool:
 class Replay:
     """Raises LOG_REWRITTEN, naming the entry, at the first thing that an honest log cannot have."""
 
-    key: LogKey
+    key: LogKey  # the latest that is known
     seen_before: Iterable[Checkpoint] = ()
     saved: bool = False  # a file, which a later checkpoint may honestly outgrow
     tree: merkle.Tree = field(default_factory=merkle.Tree)
@@ -45,6 +47,8 @@ class Replay:
         self._roots: dict[int, set[bytes]] = {}
         for it in self.seen_before:
             self._roots.setdefault(it.size, set()).add(it.root)
+            self.key = self.key.later(it.signer)
+        self._rotations: list[tuple[int, bytes, object]] = []  # each tree handed over, and how
         self._policies: dict[str, str] = {}
         self._open: dict[str, int] = {}  # each receipt that has not ended, and its latest entry
 
@@ -90,6 +94,18 @@ class Replay:
         if (checkpoint.size, checkpoint.root) != (size, self.tree.root()):
             message = f"Entry {size - 1} was edited, alone or with all back to some earlier one."
             raise _rewritten(f"{message} The entries are not those that the checkpoint signs.")
+        self.key = self.key.later(checkpoint.signer)
+        known = [
+            (it.size, it.root, it.envelope(self.key.origin))
+            for it in self.key.history
+            if it.size < size
+        ]
+        for logged, signed in zip_longest(self._rotations, known):
+            if logged != signed:
+                raise _rewritten(
+                    f"The log and its checkpoint's key disagree on whether the key was replaced "
+                    f"at entry {min(it[0] for it in (logged, signed) if it)}."
+                )
         self.last = checkpoint
 
     def _follow(self, entry: Entry, index: int) -> None:
@@ -107,6 +123,8 @@ class Replay:
         texts = [entry[it] for it in ("image", "mrenclave") if "image" in entry]
         if not datetime.fromisoformat(entry["time"]).tzinfo or {*map(type, texts)} - {str}:
             raise ValueError
+        if entry["kind"] == LOG_KEY_ROTATED:
+            self._rotations.append((index, self.tree.root(), entry["envelope"]))
         if entry["kind"] == "policy.changed":
             self._policies[entry["scope"]] = entry["sha256"]
         # What a receipt by itself cannot show: that its policy was in force, and it skips nothing.

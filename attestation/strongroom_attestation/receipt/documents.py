@@ -5,7 +5,7 @@ import json
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from strongroom_attestation.dcap.pki import INTEL_ROOT
@@ -68,25 +68,40 @@ class Trust:
 
     @classmethod
     def read(cls, data: bytes) -> "Trust":
-        given = read_document(data, "trust", dict.fromkeys(cls.__annotations__, str))
+        fields = "log_key", "successions", "broker_key", "simulated_root"
+        given = read_document(data, "trust", dict.fromkeys(fields, str))
         key, root = given["broker_key"], given["simulated_root"]
         try:
             if not re.fullmatch("[0-9a-f]{64} ([0-9a-f]{64})?", f"{key} {root}"):
                 raise ValueError
-            return cls(LogKey.parse(given["log_key"]), key, root)
+            return cls(LogKey.parse(given["log_key"], from_base64(given["successions"])), key, root)
         except ValueError:
             raise invalid("The trust file has a damaged key.", "Export it again.") from None
 
     def write(self) -> bytes:
-        return write_document("trust", **{name: str(it) for name, it in vars(self).items()})
+        return write_document("trust", **self._fields())
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(f"{it}\n" for it in vars(self).values()).encode()).hexdigest()
+        return hashlib.sha256(
+            "".join(f"{it}\n" for it in self._fields().values()).encode()
+        ).hexdigest()
 
     @property
     def roots(self) -> list[str]:
         return [INTEL_ROOT.hex(), *[self.simulated_root] * bool(self.simulated_root)]
+
+    def require_extends(self, pinned: "Trust") -> None:
+        if replace(pinned, log_key=pinned.log_key.later(self.log_key)) != self:
+            raise invalid("The broker's keys are not those of the trust file, or their successors.")
+
+    def _fields(self) -> dict[str, str]:
+        return {
+            "log_key": str(self.log_key),
+            "successions": to_base64(self.log_key.successions),
+            "broker_key": self.broker_key,
+            "simulated_root": self.simulated_root,
+        }
 
 
 @dataclass(frozen=True)
