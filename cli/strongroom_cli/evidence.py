@@ -28,7 +28,7 @@ Checkpoints = Annotated[
 def read_trust(path: Path) -> "Trust":
     from strongroom_attestation.receipt.documents import Trust
 
-    return Trust.read(read_bytes(path, 1 << 16))
+    return Trust.read(read_bytes(path, 1 << 20))
 
 
 def read_checkpoint(path: Path, key: "LogKey") -> "Checkpoint":

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import grpc
 from cryptography import x509
@@ -10,9 +11,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
 from strongroom_proto import pem
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1 import identity_pb2 as pb
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+from strongroom_proto.v1.keys_pb2 import GetAuthorityRequest
+
+_SECONDS = 30
 
 
 def make_room(profiles: Profiles, name: str) -> None:
@@ -40,18 +45,55 @@ def log_in(profiles: Profiles, name: str, invitation: pb.Invitation) -> pb.Ident
     key, csr = _new_request()
     with Connection(invited) as broker:
         accepted = broker.identities.AcceptInvitation(pb.AcceptInvitationRequest(csr=csr))
-    profiles.save(name, replace(invited, certificate=accepted.certificate, key=key))
+    own = replace(invited, certificate=accepted.certificate, key=key)
+    profiles.save(name, _trusting(own, accepted.ca_certificate))
     return accepted.identity
+
+
+def adopt(
+    profiles: Profiles, name: str, address: str, ca: Path, certificate: Path, key: Path
+) -> pb.Identity:
+    """A profile for a company's certificate, under `name` or else the identity's."""
+    # Links are not resolved, as a new certificate is often put in place by moving one.
+    files = str(certificate.absolute()), str(key.absolute())
+    given = Credentials(address, pem.pem(pem.read_certificates(ca)[0]), "", "", *files).read_again()
+    if (expiry := pem.expiry_of(given.certificate)) < datetime.now(UTC):
+        message = f"The certificate in {certificate} expired at {expiry:%Y-%m-%d %H:%M} UTC."
+        raise StrongroomError(Code.UNAUTHENTICATED, message, "Get a new one from its CA.")
+    identity, current = _ask(given)
+    make_room(profiles, name := name or identity.name)
+    profiles.save(name, current)
+    return identity
 
 
 def renew(profiles: Profiles, name: str, keep_old: bool) -> pb.Identity:
     """The old certificate works until the new one is used, so a failure here locks nobody out."""
     old, (key, csr) = profiles.load(name), _new_request()
+    if old.certificate_file:  # all that the broker can renew is its own CA
+        identity, current = _ask(old)
+        profiles.save(name, current)
+        return identity
     with Connection(old) as broker:
         request = pb.RenewCertificateRequest(csr=csr, keep_old=keep_old)
         renewed = broker.identities.RenewCertificate(request)
-    profiles.save(name, replace(old, certificate=renewed.certificate, key=key))
+    own = replace(old, certificate=renewed.certificate, key=key)
+    profiles.save(name, _trusting(own, renewed.ca_certificate))
     return renewed.identity
+
+
+def _ask(credentials: Credentials) -> tuple[pb.Identity, Credentials]:
+    with Connection(credentials) as broker:
+        identity = broker.broker.GetStatus(GetStatusRequest(), timeout=_SECONDS).identity
+        ca = broker.keys.GetAuthority(GetAuthorityRequest(), timeout=_SECONDS).ca_certificate
+    return identity, _trusting(credentials, ca)
+
+
+def _trusting(credentials: Credentials, ca: str) -> Credentials:
+    """A broker that could change its name could shed the checkpoints that are kept under it."""
+    if pem.broker_of(ca) != pem.broker_of(credentials.ca):
+        message = "The broker offers the CA of another broker."
+        raise StrongroomError(Code.PROOF_INVALID, message, "Tell an auditor.")
+    return replace(credentials, ca=ca)
 
 
 def _new_request() -> tuple[str, str]:

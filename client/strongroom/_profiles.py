@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import platformdirs
@@ -45,7 +45,10 @@ class Profiles:
             fields = json.loads(decode(path.read_bytes(), str(path)))
             if fields.pop("format") != FORMAT:
                 raise ValueError
-            credentials = Credentials(**fields)
+            if "certificate_file" in fields:
+                credentials = Credentials(certificate="", key="", **fields).read_again()
+            else:
+                credentials = Credentials(**fields)
             check_credentials(credentials.ca, credentials.certificate, credentials.key)
         except (ValueError, TypeError, KeyError, AttributeError):
             message = f"The profile {path} is damaged, or from a newer Strongroom."
@@ -66,7 +69,10 @@ class Profiles:
         (self._folder / ".probe").unlink(missing_ok=True)
 
     def save(self, name: str, credentials: Credentials) -> None:
-        document = json.dumps({"format": FORMAT, **asdict(credentials)}, indent=2)
+        if credentials.certificate_file:  # a company's key stays where the company put it
+            credentials = replace(credentials, certificate="", key="")
+        fields = {key: it for key, it in asdict(credentials).items() if it}
+        document = json.dumps({"format": FORMAT, **fields}, indent=2)
         write_private(self._path(name), document.encode())
         if not self._default.exists():
             write_private(self._default, name.encode())

@@ -1,10 +1,13 @@
 """Keys, certificates and invitation tokens as text."""
 
 import base64
+import re
 from datetime import datetime
+from pathlib import Path
 from typing import cast
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
@@ -13,10 +16,17 @@ from cryptography.hazmat.primitives.serialization.pkcs12 import serialize_key_an
 from google.protobuf.message import DecodeError
 
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_at_most
+from strongroom_proto.text import decode
 from strongroom_proto.v1.identity_pb2 import Invitation
 
 CLIENT_KEYS = "P-256, P-384, or RSA with 2048 bits or more"
+BROKER_ID = x509.NameOID.ORGANIZATIONAL_UNIT_NAME
 
+_CONVERT = (
+    "`openssl pkcs12 -nodes` turns a .p12 or .pfx into PEM, and `openssl pkey` unlocks a key."
+)
+_MAX_FILE = 64 << 20  # a large CRL
 _TOKEN_PREFIX = "strongroom1-"  # noqa: S105 - not a secret
 
 
@@ -52,6 +62,63 @@ def expiry_of(certificate_pem: str) -> datetime:
     return x509.load_pem_x509_certificate(certificate_pem.encode()).not_valid_after_utc
 
 
+def broker_in(name: x509.Name) -> str:
+    """What the names of all of one broker's CAs have in common."""
+    return "".join(str(it.value) for it in name.get_attributes_for_oid(BROKER_ID))
+
+
+def broker_of(ca_pem: str) -> str:
+    return broker_in(x509.load_pem_x509_certificate(ca_pem.encode()).subject)
+
+
+def stamp(path: Path) -> object:
+    """Changes when the file does, or a link to it is pointed elsewhere."""
+    try:
+        return (it := path.stat()).st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns
+    except OSError:
+        return None
+
+
+def read_blocks(path: Path, label: str) -> list[bytes]:
+    """The DER of each PEM block with such a label, or else the whole file. Raises ValueError."""
+    with path.open("rb") as file:
+        check_at_most(len(data := file.read(_MAX_FILE + 1)), _MAX_FILE, str(path))
+    if b"-----BEGIN " not in data.replace(b"\0", b""):
+        return [data]
+    text = decode(data, str(path)) if b"\0" in data else data.decode("latin-1")
+    blocks = re.findall(f"-----BEGIN {label}-----(.*?)-----END", text, re.DOTALL)
+    if not blocks or len(blocks) != len(re.findall(f"-----BEGIN {label}-----", text)):
+        raise ValueError
+    return [base64.b64decode(it) for it in blocks]
+
+
+def read_certificates(path: Path) -> list[x509.Certificate]:
+    try:
+        return [*map(x509.load_der_x509_certificate, read_blocks(path, "CERTIFICATE"))]
+    except (ValueError, x509.InvalidVersion):
+        message = f"{path} is not certificates in PEM, or one in DER, or it is cut short."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, _CONVERT) from None
+
+
+def read_pair(certificate_file: Path, key_file: Path) -> tuple[str, str]:
+    """A client's certificate with any intermediates after it, and its key. One file may be both."""
+    chain = read_certificates(certificate_file)
+    try:
+        der = read_blocks(key_file, "(?:RSA |EC )?PRIVATE KEY")[0]
+        key = serialization.load_der_private_key(der, None)
+        own = [it for it in chain if it.public_key() == key.public_key()]
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        message = f"{key_file} is not a private key in PEM or DER, or it has a password."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, _CONVERT) from None
+    if not own:
+        message = f"The key in {key_file} is not that of a certificate in {certificate_file}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "If they are being replaced, retry.")
+    if not is_client_key(key.public_key()):
+        message = f"The key in {key_file} is not of {CLIENT_KEYS}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a certificate for such a key.")
+    return "".join(map(pem, [own[0], *(it for it in chain if it not in own)])), key_pem(key)
+
+
 def check_credentials(ca: str, certificate: str, key: str) -> None:
     """Raises ValueError where gRPC would say only that it cannot connect."""
     x509.load_pem_x509_certificate(ca.encode())
@@ -61,11 +128,12 @@ def check_credentials(ca: str, certificate: str, key: str) -> None:
 
 
 def pkcs12(ca: str, certificate: str, key: str, password: bytes) -> bytes:
+    own, *others = x509.load_pem_x509_certificates((certificate + ca).encode())
     return serialize_key_and_certificates(
         b"strongroom",
         cast(ec.EllipticCurvePrivateKey, serialization.load_pem_private_key(key.encode(), None)),
-        x509.load_pem_x509_certificate(certificate.encode()),
-        [x509.load_pem_x509_certificate(ca.encode())],
+        own,
+        others,
         serialization.BestAvailableEncryption(password),
     )
 

@@ -1,13 +1,16 @@
 """Dialling a broker, and reading its errors. Clients and workers both do."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
 
 import grpc
 
-from strongroom_proto import status
+from strongroom_proto import pem, status
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_RESPONSE
+from strongroom_proto.renewing import RenewingChannel
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_RESPONSE),
@@ -33,9 +36,35 @@ class Credentials:
     ca: str
     certificate: str
     key: str = field(repr=False)
+    # For a company's certificate: where the two are kept current by something else.
+    certificate_file: str = ""
+    key_file: str = ""
+
+    def read_again(self) -> "Credentials":
+        certificate, key = pem.read_pair(Path(self.certificate_file), Path(self.key_file))
+        return replace(self, certificate=certificate, key=key)
 
 
 def connect(credentials: Credentials) -> grpc.Channel:
+    if not credentials.certificate_file:
+        return _dial(credentials)
+    seen: object = None
+
+    def renewed() -> grpc.Channel | None:
+        nonlocal credentials, seen
+        files = credentials.certificate_file, credentials.key_file
+        if (stamps := [pem.stamp(Path(it)) for it in files]) != seen:
+            with suppress(
+                StrongroomError, OSError
+            ):  # one of the two may be written before the other
+                old, credentials, seen = credentials, credentials.read_again(), stamps
+                return _dial(credentials) if credentials != old else None
+        return None
+
+    return cast(grpc.Channel, RenewingChannel(_dial(credentials), renewed))
+
+
+def _dial(credentials: Credentials) -> grpc.Channel:
     tls = grpc.ssl_channel_credentials(
         credentials.ca.encode(), credentials.key.encode(), credentials.certificate.encode()
     )
@@ -59,4 +88,11 @@ def translate(error: grpc.RpcError, address: str) -> StrongroomError:
             "Check that this profile belongs to that broker and has not expired, and that the "
             "broker's `hosts` setting names the address.",
         )
-    return StrongroomError(Code.BROKER_UNREACHABLE, f"The broker at {address} cannot be reached.")
+    # In TLS 1.3 a client's certificate is judged after its side of the handshake is over.
+    dropped = any(it in details.lower() for it in ("socket closed", "reset by peer", "broken pipe"))
+    hint = (
+        "It hung up. If it is running, this certificate has expired, or is from a CA that it "
+        "does not accept or has retired."
+    )
+    message = f"The broker at {address} cannot be reached."
+    return StrongroomError(Code.BROKER_UNREACHABLE, message, hint * dropped)

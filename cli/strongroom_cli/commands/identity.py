@@ -1,3 +1,4 @@
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +8,7 @@ import typer
 from strongroom_cli import output
 from strongroom_cli.commands.broker import require_linux
 from strongroom_cli.options import Json, Profile, connect, group, read_password, read_text
+from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
     from strongroom_proto.v1.identity_pb2 import Identity
@@ -18,21 +20,39 @@ Format = StrEnum("Format", "PEM PKCS12")
 
 
 def login(
-    token: Annotated[str, typer.Argument(help="An invitation, or - to read it from stdin.")],
+    token: Annotated[str, typer.Argument(help="An invitation, or - to read it from stdin.")] = "",
+    cert: Annotated[
+        Path | None, typer.Option(help="Or your company's certificate, with any intermediates.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(help="Its key. [default: in the same file]")] = None,
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="With --cert: the broker.")
+    ] = "",
+    ca: Annotated[
+        Path | None, typer.Option(help="With --cert: the broker's CA, from `keys export-ca`.")
+    ] = None,
     profile: Annotated[
         str,
         typer.Option("--as", metavar="NAME", help="Name the profile. [default: the identity's]"),
     ] = "",
     as_json: Json = False,
 ) -> None:
-    """Accept an invitation, and save a profile. The private key stays on this machine."""
+    """Save a profile, by invitation or for a company's certificate. The key stays here."""
     from strongroom import _enrolment
     from strongroom._profiles import Profiles
     from strongroom_proto.pem import read_token
 
+    if cert and address and ca and not token:
+        if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
+            raise StrongroomError(Code.INVALID_ARGUMENT, "--address is like broker.example:7443.")
+        identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
+        return _saved(profile or identity.name, identity, as_json)
+    if not token or cert or key or address or ca:
+        message = "Give either an invitation, or --cert, --address and --ca."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom login --help`.")
     invitation = read_token(read_text("-", 1 << 16, "The token") if token == "-" else token)  # noqa: S105
     name = profile or invitation.name
-    _saved(name, _enrolment.log_in(Profiles(), name, invitation), as_json)
+    return _saved(name, _enrolment.log_in(Profiles(), name, invitation), as_json)
 
 
 @app.command()
@@ -75,7 +95,9 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     with connect(profile) as broker:
         found = pages(broker.identities.ListIdentities, ListIdentitiesRequest())
         rows = [output.plain(it) for page in found for it in page.identities]
-    output.listing(as_json, "identities", rows, ("name", "id", "roles", "expire_time", "revoked"))
+    columns = ["name", "id", "roles", "expire_time", "revoked"]
+    columns += ["company", "subject"] * any(it["company"] for it in rows)
+    output.listing(as_json, "identities", rows, columns)
 
 
 @app.command()
@@ -86,7 +108,7 @@ def renew(
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
-    """Replace this profile's key and certificate."""
+    """Replace this profile's key and certificate, unless a company's, and pin the present CA."""
     from strongroom import _enrolment
     from strongroom._profiles import Profiles
     from strongroom_proto.v1.broker_pb2 import GetStatusRequest
@@ -149,6 +171,21 @@ def recover(name: str, as_json: Json = False) -> None:
     _invited(identity, token, as_json)
 
 
+@app.command()
+def readmit(name: str, as_json: Json = False) -> None:
+    """Let a revoked company subject return as a new identity. Only on the broker's own machine."""
+    require_linux()
+    from strongroom._profiles import default_home
+    from strongroom_host.broker import company_identities
+    from strongroom_host.broker.call import BROKER
+    from strongroom_host.broker.state import open_state
+
+    with open_state(default_home() / "broker") as state, state.begin(BROKER) as call:
+        subjects = company_identities.readmit(call, name)
+    text = f"The next call by {', '.join(subjects)} makes a new identity, which inherits nothing."
+    output.answer(as_json, {"name": name, "subjects": subjects}, text)
+
+
 def _invited(identity: "Identity", token: str, as_json: bool) -> None:
     from hashlib import sha256
 
@@ -172,5 +209,6 @@ def _saved(profile: str, identity: "Identity", as_json: bool) -> None:
     facts = {"profile": profile, "address": credentials.address}
     facts["ca_fingerprint"] = fingerprint(credentials.ca)
     text = f"Saved the profile '{profile}'. Use it with --as {profile}.\n"
-    shown = {key: fields[key] for key in ("id", "roles", "expire_time")} | facts | {"profile": ""}
+    keys = "id", "roles", "expire_time", "company", "subject"
+    shown = {key: fields[key] for key in keys} | facts | {"profile": ""}
     output.answer(as_json, fields | facts, text + output.details(shown))

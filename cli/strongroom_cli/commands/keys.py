@@ -1,7 +1,88 @@
-"""Commands for the broker's own keys."""
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from strongroom_cli import output
+from strongroom_cli.options import Json, Profile, connect, group
 
-def register(app: typer.Typer) -> None:
-    """Adds them to `strongroom`."""
+app = group("List and rotate the broker's log key, CA and token key.")
+
+Kind = StrEnum("Kind", "LOG CA TOKEN")
+Retirable = StrEnum("Retirable", "CA")
+
+_AFTERWARDS = {
+    Kind.LOG: "Trust files and receipts still verify. Only a trust file that is exported from now "
+    "on knows that the old key is retired: see `trust export --extends`.",
+    Kind.CA: "Everyone can still connect. Have each run `strongroom identity renew`, and then run "
+    "`strongroom keys retire ca`.",
+    Kind.TOKEN: "The old key stays in the JWKS for 10 minutes. A destination that has a copy of "
+    "the JWKS needs the new one: see `destination jwks`.",
+}
+
+
+def register(top: typer.Typer) -> None:
+    top.add_typer(app, name="keys")
+
+
+@app.command("list")
+def list_(profile: Profile = None, as_json: Json = False) -> None:
+    """List the keys, past and present, and who is still on an earlier CA."""
+    from strongroom_proto.v1.keys_pb2 import ListKeysRequest
+
+    with connect(profile) as broker:
+        found = output.plain(broker.keys.ListKeys(ListKeysRequest()))
+    text = output.table(found["keys"], ("kind", "version", "state", "end_time", "id"))
+    if found["on_old_ca"]:
+        text += f"\n\nStill on an earlier CA: {', '.join(found['on_old_ca'])}."
+    output.answer(as_json, found, text)
+
+
+@app.command()
+def rotate(kind: Kind, profile: Profile = None, as_json: Json = False) -> None:
+    """Replace a key while the broker runs. It happens whole or not at all."""
+    from strongroom_proto.v1.keys_pb2 import KeyKind, RotateKeyRequest
+
+    with connect(profile) as broker:
+        request = RotateKeyRequest(kind=KeyKind.Value(f"KEY_KIND_{kind.name}"))
+        key = broker.keys.RotateKey(request).key
+    text = f"The {kind} key is now version {key.version}: {key.id}\n{_AFTERWARDS[kind]}"
+    output.answer(as_json, output.plain(key), text)
+
+
+@app.command()
+def retire(
+    kind: Retirable,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it locks others out, or interrupts runs.")
+    ] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Stop accepting certificates from earlier CAs, once everyone has renewed."""
+    from strongroom_proto.v1.keys_pb2 import RetireAuthoritiesRequest
+
+    with connect(profile) as broker:
+        done = broker.keys.RetireAuthorities(RetireAuthoritiesRequest(force=force))
+    lines = [f"Retired the CA {it}." for it in done.retired] or ["There is no CA to retire."]
+    if done.locked_out:
+        lines.append(f"Locked out: {', '.join(done.locked_out)}. See `identity recover`.")
+    output.answer(as_json, output.plain(done), "\n".join(lines))
+
+
+@app.command("export-ca")
+def export_ca(
+    file: Annotated[Path, typer.Argument(dir_okay=False)],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save the CA's certificate, by which a client knows the broker. It is not secret."""
+    from strongroom_proto.pem import fingerprint
+    from strongroom_proto.v1.keys_pb2 import GetAuthorityRequest
+
+    with connect(profile) as broker:
+        ca = broker.keys.GetAuthority(GetAuthorityRequest()).ca_certificate
+    file.write_bytes(ca.encode())
+    document = {"file": str(file), "ca_fingerprint": fingerprint(ca)}
+    output.answer(as_json, document, f"Saved {file}, whose fingerprint is {fingerprint(ca)}.")

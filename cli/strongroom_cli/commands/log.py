@@ -80,6 +80,30 @@ def checkpoint(
 
 
 @app.command()
+def accept(
+    file: Annotated[
+        Path, typer.Argument(dir_okay=False, help="A new file, for the checkpoint that was kept.")
+    ],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """After a restore, keep the evidence of what the log was, and go on from what it now is."""
+    from strongroom._witness import Witness
+
+    with dial(profile) as broker:
+        latest, problem = Witness(broker).accept(file)
+    if not problem:
+        text = "The log extends what this machine saw of it, so there is nothing to accept."
+    else:
+        text = (
+            f"{problem}\nAccepted it as it is, with {latest.size} entries. {file} has the "
+            "checkpoint from before: give it to an auditor."
+        )
+    document = {"accepted": bool(problem), "problem": problem, "size": latest.size}
+    output.answer(as_json, document | {"file": str(file) if problem else None}, text)
+
+
+@app.command()
 def export(
     file: Annotated[Path, typer.Argument(dir_okay=False)],
     profile: Profile = None,

@@ -12,12 +12,18 @@ app = group("The broker's public keys, which an auditor pins.")
 @app.command()
 def export(
     file: Annotated[Path, typer.Argument(dir_okay=False)],
+    extends: Annotated[
+        Path | None,
+        typer.Option(help="A trust file that you pinned. Refuse keys that do not follow."),
+    ] = None,
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
     """Save all that `verify` needs. Compare its fingerprint with the operator's own."""
     with connect(profile) as broker:
         trust = evidence.brokers_trust(broker)
+    if extends:
+        trust.require_extends(evidence.read_trust(extends))
     file.write_bytes(trust.write())
     simulated = bool(trust.simulated_root)
     text = f"Saved {file}, whose fingerprint is {trust.fingerprint}. {output.SIMULATED * simulated}"

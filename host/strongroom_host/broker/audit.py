@@ -36,15 +36,18 @@ _LOG = tables.log.c
 def checkpoint(call: Call, size: int) -> str:
     """The reply waits for this transaction to commit, so nothing is signed that could be lost."""
     (root,) = log.hashes(call.tx, [(0, size)])
-    return call.state.log_key.sign(call.state.log_signer, size, root)
+    keys = call.state.keys.at(call.tx)
+    return keys.log_key.sign(keys.log_signer, size, root)
 
 
 def get_checkpoint(call: Call, request: pb.GetCheckpointRequest) -> pb.GetCheckpointResponse:
     old, size = request.old_size, log.size(call.tx)
+    key = call.state.keys.at(call.tx).log_key
     return pb.GetCheckpointResponse(
         checkpoint=checkpoint(call, size),
         proof=log.hashes(call.tx, merkle.consistency_ranges(old, size)) if 0 < old < size else [],
-        log_key=str(call.state.log_key),
+        log_key=str(key),
+        successions=key.successions,
     )
 
 

@@ -1,6 +1,7 @@
 """The broker's CA. A certificate only points to an identity: roles are in the database."""
 
 import ipaddress
+import secrets
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -11,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.pem import new_key
+from strongroom_proto.pem import BROKER_ID, broker_in, new_key
 
 CERTIFICATE_LIFE = timedelta(days=365)
 INVITATION_LIFE = timedelta(days=7)
@@ -27,31 +28,28 @@ class Authority:
 
     @classmethod
     def create(cls, now: datetime) -> "Authority":
-        key, name = new_key(), "Strongroom broker CA"
-        signs_certificates = x509.KeyUsage(
-            False, False, False, False, False, True, True, False, False
-        )
-        builder = (
-            _builder(name, key.public_key(), now, _CA_LIFE)
-            .issuer_name(_name(name))
-            .add_extension(x509.BasicConstraints(True, 0), critical=True)
-            .add_extension(signs_certificates, critical=True)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-        )
-        return cls(key, builder.sign(key, hashes.SHA256()))
+        key, name = new_key(), _ca_name(secrets.token_hex(10), 1)
+        return cls(key, _certify_ca(name, key.public_key(), name, key, now))
+
+    def successor(self, version: int, now: datetime) -> tuple["Authority", x509.Certificate]:
+        """A new CA, and a certificate for it from this one, for clients that have pinned this."""
+        key, own = new_key(), self.certificate.subject
+        name = _ca_name(broker_in(own), version)
+        new = Authority(key, _certify_ca(name, key.public_key(), name, key, now))
+        return new, _certify_ca(name, key.public_key(), own, self.key, now)
 
     def for_client(
         self, identity_id: str, key: ec.EllipticCurvePublicKey, now: datetime, life: timedelta
     ) -> x509.Certificate:
         # The URI also stops a TLS client from ever taking the common name for a host name.
         name = x509.UniformResourceIdentifier(f"strongroom:{identity_id}")
-        builder = _builder(identity_id, key, now, life)
+        builder = _builder(_name(identity_id), key, now, life)
         return self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH, [name])
 
     def for_server(
         self, hosts: list[str], key: ec.EllipticCurvePublicKey, now: datetime
     ) -> x509.Certificate:
-        builder = _builder("Strongroom broker", key, now, CERTIFICATE_LIFE)
+        builder = _builder(_name("Strongroom broker"), key, now, CERTIFICATE_LIFE)
         return self._sign(builder, ExtendedKeyUsageOID.SERVER_AUTH, [*map(_host, hosts)])
 
     def _sign(
@@ -84,11 +82,37 @@ def requested_key(csr: str) -> ec.EllipticCurvePublicKey:
     raise StrongroomError(Code.INVALID_ARGUMENT, "The CSR is not a signed PEM request for P-256.")
 
 
+def _certify_ca(
+    name: x509.Name,
+    key: ec.EllipticCurvePublicKey,
+    issuer: x509.Name,
+    signer: ec.EllipticCurvePrivateKey,
+    now: datetime,
+) -> x509.Certificate:
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    return (
+        _builder(name, key, now, _CA_LIFE)
+        .issuer_name(issuer)
+        .add_extension(x509.BasicConstraints(True, None), critical=True)  # successors go below it
+        .add_extension(signs_certificates, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+        .add_extension(signed_by, critical=False)
+        .sign(signer, hashes.SHA256())
+    )
+
+
+def _ca_name(broker: str, version: int) -> x509.Name:
+    return x509.Name(
+        [x509.NameAttribute(BROKER_ID, broker), *_name(f"Strongroom broker CA {version}")]
+    )
+
+
 def _builder(
-    name: str, key: ec.EllipticCurvePublicKey, now: datetime, life: timedelta
+    name: x509.Name, key: ec.EllipticCurvePublicKey, now: datetime, life: timedelta
 ) -> x509.CertificateBuilder:
     return x509.CertificateBuilder(
-        subject_name=_name(name),
+        subject_name=name,
         public_key=key,
         serial_number=x509.random_serial_number(),
         not_valid_before=now - _CLOCK_SKEW,

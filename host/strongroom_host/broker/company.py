@@ -1,7 +1,116 @@
-"""The [company] table of broker.toml."""
+"""The [company.NAME] tables of broker.toml: whose CA may speak for whom, and with what roles."""
 
-from pydantic import BaseModel, ConfigDict
+import re
+from itertools import combinations
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
+
+from strongroom_proto.v1.access_pb2 import Role
+
+_SEGMENT = r"(?!\.\.?(?:/|\Z))[A-Za-z0-9._-]+"
+SPIFFE_ID = re.compile(rf"spiffe://[a-z0-9._-]+(?:/{_SEGMENT})+")
+
+# For each kind of subject: how a rule may be written, and what its * stands for.
+_FORMS = {
+    "uri": (r"[a-z][a-z0-9+.-]*:[^*\s]+(?:/\*)?", rf"{_SEGMENT}(?:/{_SEGMENT})*"),
+    "dns": (r"(?:\*\.)?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*", r"[a-z0-9_-]+"),
+    "email": (r"(?:\*|[^*@\sA-Z]+)@[a-z0-9.-]+", r"[^@]+"),
+    "subject": (r"[A-Z0-9.]+=[^*]+", ""),
+}
+_EXAMPLES = {
+    "uri": "spiffe://bank.example/risk/scorer, or spiffe://bank.example/risk/*",
+    "dns": "scorer.bank.example or *.bank.example, in lower case",
+    "email": "risk@bank.example or *@bank.example, in lower case",
+    "subject": "CN=Scorer,OU=Risk,O=Bank, with no *",
+}
+_NAME = "[a-z0-9][a-z0-9._-]{0,62}"
+
+_RoleName = Literal["admin", "owner", "author", "caller", "approver", "auditor", "worker"]
 
 
-class CompanySettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"it has no {key!r}, only {', '.join(cls.model_fields)}")
+        return given
+
+
+class Rule(_Table):
+    uri: str = ""
+    dns: str = ""
+    email: str = ""
+    subject: str = ""
+    name: str
+    roles: list[_RoleName] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _sound(self) -> Self:
+        if sum(bool(getattr(self, it)) for it in _FORMS) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_FORMS)}")
+        spiffe = self.uri.startswith("spiffe:")
+        if not re.fullmatch(_FORMS[self.kind][0], self.pattern) or (
+            spiffe and not SPIFFE_ID.fullmatch(self.uri.replace("*", "x"))
+        ):
+            raise ValueError(f"expected a {self.kind} like {_EXAMPLES[self.kind]}")
+        if not re.fullmatch(_NAME + r"\*" * ("*" in self.pattern), self.name):
+            like = "like risk-*, as the * must be in both" if "*" in self.pattern else "with no *"
+            raise ValueError(f"expected a name in lower case, {like}")
+        if "worker" in self.roles and len(set(self.roles)) > 1:
+            raise ValueError("a worker can have no other role")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(it for it in _FORMS if getattr(self, it))
+
+    @property
+    def pattern(self) -> str:
+        return str(getattr(self, self.kind))
+
+    @property
+    def role_numbers(self) -> "list[Role.ValueType]":
+        return sorted({Role.Value(f"ROLE_{it.upper()}") for it in self.roles})
+
+    def name_for(self, value: str) -> str | None:
+        """It may not be a valid name."""
+        before, star, after = map(re.escape, self.pattern.partition("*"))
+        match = re.fullmatch(f"{before}({star and _FORMS[self.kind][1]}){after}", value)
+        return self.name.replace("*", match[1].replace("/", ".")) if match else None
+
+    def reserves(self, name: str) -> bool:
+        return name.startswith(self.name[:-1]) if "*" in self.name else name == self.name
+
+
+class Company(_Table):
+    ca: str = Field(min_length=1)
+    crl: str = ""
+    max_identities: int = Field(10_000, gt=0)  # a * must not grow the store without bound
+    identities: list[Rule] = Field(min_length=1)
+
+
+class CompanySettings(RootModel[dict[Annotated[str, Field(pattern=f"^{_NAME}$")], Company]]):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    root: dict[Annotated[str, Field(pattern=f"^{_NAME}$")], Company] = {}
+
+    @model_validator(mode="after")
+    def _apart(self) -> Self:
+        for a, b in combinations([it for _, it in self.rules], 2):
+            if ("*" in a.name) == ("*" in b.name) and (a.reserves(b.name) or b.reserves(a.name)):
+                raise ValueError(f"two rules could give the same name: {a.name} and {b.name}")
+        return self
+
+    @property
+    def rules(self) -> list[tuple[str, Rule]]:
+        return [(name, rule) for name, it in self.root.items() for rule in it.identities]
+
+    def keeper_of(self, name: str) -> tuple[str, Rule] | None:
+        """The one rule that may give this name. One that spells it out comes before a *."""
+        keepers = (it for it in self.rules if it[1].reserves(name))
+        return min(keepers, key=lambda it: "*" in it[1].name, default=None)

@@ -11,11 +11,17 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import Encoding
 from sqlalchemy import func, select
 
-from strongroom_host.broker.authority import CERTIFICATE_LIFE, INVITATION_LIFE, requested_key
+from strongroom_host.broker.authority import (
+    CERTIFICATE_LIFE,
+    INVITATION_LIFE,
+    Authority,
+    requested_key,
+)
 from strongroom_host.broker.call import Actor, Call, Record, new_id, not_found, timestamp
+from strongroom_host.broker.store.keys_tables import company_subjects
 from strongroom_host.broker.store.tables import certificates, identities
 from strongroom_proto import pem
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_name
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1 import identity_pb2 as pb
@@ -29,7 +35,9 @@ _EXPIRY = (
     .where(certificates.c.identity_id == identities.c.id, ~certificates.c.invitation)
     .scalar_subquery()
 )
-_IDENTITIES = select(identities, _EXPIRY.label("expires"))
+_IDENTITIES = select(
+    identities, _EXPIRY.label("expires"), company_subjects.c.company, company_subjects.c.subject
+).outerjoin_from(identities, company_subjects)
 
 
 def authenticate(call: Call, sha256: str) -> Actor:
@@ -77,7 +85,9 @@ def describe(call: Call, identity_id: str) -> pb.Identity:
     return _message(_by_id(call, identity_id))
 
 
-def create(call: Call, name: str, roles: "Iterable[Role.ValueType]", identity_id: str) -> Record:
+def create(
+    call: Call, name: str, roles: "Iterable[Role.ValueType]", identity_id: str, **facts: str
+) -> Record:
     roles = sorted(set(roles))
     if not roles or not ROLES.issuperset(roles) or (ROLE_WORKER in roles and len(roles) > 1):
         message = "An identity needs at least one role, and a worker can have no other."
@@ -87,18 +97,21 @@ def create(call: Call, name: str, roles: "Iterable[Role.ValueType]", identity_id
     call.insert(
         identities, id=identity_id, name=name, live_name=name, roles=roles, created=call.now
     )
-    call.log("identity.created", identity=identity_id, name=name, roles=[*map(Role.Name, roles)])
+    call.log(
+        "identity.created", identity=identity_id, name=name, roles=[*map(Role.Name, roles)], **facts
+    )
     return _by_id(call, identity_id)
 
 
 def invite(call: Call, identity: Record) -> str:
     """The token holds a certificate of its own, so that even enrolment is by mTLS."""
+    _require_own(call, identity.id)
     key = pem.new_key()
     certificate = _certify(call, identity.id, key.public_key(), invitation=True)
     invitation = pb.Invitation(
         address=call.state.settings.public_address,
         name=identity.name,
-        ca_certificate=call.state.authority.certificate.public_bytes(Encoding.DER),
+        ca_certificate=_authority(call).certificate.public_bytes(Encoding.DER),
         certificate=certificate.public_bytes(Encoding.DER),
         private_key=pem.key_bytes(key),
     )
@@ -109,11 +122,14 @@ def local_credentials(call: Call, identity_id: str) -> Credentials:
     """For a process on the broker's own machine."""
     key = pem.new_key()
     certificate = _certify(call, identity_id, key.public_key(), supersedes=True)
-    address, ca = call.state.settings.local_address, call.state.authority.certificate
+    address, ca = call.state.settings.local_address, _authority(call).certificate
     return Credentials(address, pem.pem(ca), pem.pem(certificate), pem.key_pem(key))
 
 
 def create_identity(call: Call, request: pb.CreateIdentityRequest) -> pb.CreateIdentityResponse:
+    if keeper := call.state.settings.company.keeper_of(request.name):
+        message = f"The name {quoted(request.name)} is kept for the company {keeper[0]}."
+        raise StrongroomError(Code.ALREADY_EXISTS, message)
     row = create(call, request.name, request.roles, new_id("id"))
     return pb.CreateIdentityResponse(identity=_message(row), token=invite(call, row))
 
@@ -126,7 +142,9 @@ def accept_invitation(
     call.tx.execute(certificates.delete().where(certificates.c.identity_id == call.actor.id))
     certificate = pem.pem(_certify(call, call.actor.id, key))
     return pb.AcceptInvitationResponse(
-        identity=describe(call, call.actor.id), certificate=certificate
+        identity=describe(call, call.actor.id),
+        certificate=certificate,
+        ca_certificate=pem.pem(_authority(call).certificate),
     )
 
 
@@ -134,10 +152,13 @@ def renew_certificate(
     call: Call, request: pb.RenewCertificateRequest
 ) -> pb.RenewCertificateResponse:
     key = requested_key(request.csr)
+    _require_own(call, call.actor.id)
     authenticate(call, call.actor.certificate)
     certificate = pem.pem(_certify(call, call.actor.id, key, supersedes=not request.keep_old))
     return pb.RenewCertificateResponse(
-        identity=describe(call, call.actor.id), certificate=certificate
+        identity=describe(call, call.actor.id),
+        certificate=certificate,
+        ca_certificate=pem.pem(_authority(call).certificate),
     )
 
 
@@ -146,8 +167,11 @@ def revoke_identity(call: Call, request: pb.RevokeIdentityRequest) -> pb.RevokeI
     if row.id == call.state.embedded_worker:
         message = "The embedded worker cannot be revoked."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use `serve --no-worker`.")
-    others = call.tx.execute(_IDENTITIES.where(identities.c.live_name != row.name))
-    if not any(ROLE_ADMIN in it.roles and it.expires and it.expires > call.now for it in others):
+    require_live(call, call.actor.id)
+    # The broker cannot tell whether a company's admin still has a certificate, unless it is asking.
+    others = call.tx.execute(_IDENTITIES.where(identities.c.live_name != row.name)).all()
+    admins = (it for it in others if ROLE_ADMIN in it.roles)
+    if not any(it.id == call.actor.id or (it.expires and it.expires > call.now) for it in admins):
         message = f"'{row.name}' is the last admin."
         raise StrongroomError(Code.CONFLICT, message, "Add another admin first.")
     call.tx.execute(identities.update().where(identities.c.id == row.id).values(live_name=None))
@@ -169,7 +193,7 @@ def _certify(
     supersedes: bool = False,
 ) -> x509.Certificate:
     life = INVITATION_LIFE if invitation else CERTIFICATE_LIFE
-    certificate = call.state.authority.for_client(identity_id, key, call.now, life)
+    certificate = _authority(call).for_client(identity_id, key, call.now, life)
     facts = {
         "sha256": pem.fingerprint(pem.pem(certificate)),
         "identity_id": identity_id,
@@ -179,6 +203,17 @@ def _certify(
     call.insert(certificates, supersedes=supersedes, **facts)
     call.log("certificate.issued", **facts)
     return certificate
+
+
+def _require_own(call: Call, identity_id: str) -> None:
+    """Or an hour's certificate could be traded for a year's, which its company cannot revoke."""
+    if company := _by_id(call, identity_id).company:
+        message = f"This identity's certificates come from the company {company}."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, "Get a new one from its CA.")
+
+
+def _authority(call: Call) -> Authority:
+    return call.state.keys.at(call.tx).authority
 
 
 def _by_id(call: Call, identity_id: str) -> Record:
@@ -193,4 +228,6 @@ def _message(row: Record) -> pb.Identity:
         create_time=timestamp(row.created),
         expire_time=timestamp(row.expires),
         revoked=not row.live_name,
+        company=row.company,
+        subject=row.subject,
     )

@@ -21,6 +21,8 @@ from strongroom_host.blobs import Blobs
 from strongroom_host.broker.authority import Authority
 from strongroom_host.broker.call import Actor, Call
 from strongroom_host.broker.collateral import Lacking
+from strongroom_host.broker.companies import Companies
+from strongroom_host.broker.keys import KeyCache
 from strongroom_host.broker.settings import Settings
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Database
@@ -30,6 +32,7 @@ from strongroom_host.broker.trust import Simulation, Trust
 from strongroom_host.image.base import Base
 from strongroom_host.pcs import Pcs
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import broker_in
 
 DATABASE, IMAGES, DATASETS = "broker.db", "images", "datasets"
 
@@ -46,16 +49,30 @@ class State:
     images: Blobs  # not secret
     datasets: Blobs  # kept apart, so that no image download can reach one
     bases: dict[str, Base]  # those that the settings list, in order
-    authority: Authority
+    keys: KeyCache  # those that rotate. In a transaction, use `keys.at`
+    companies: Companies
     trust: Trust
     supply: Supply
     channel_key: ed25519.Ed25519PrivateKey
-    log_signer: ed25519.Ed25519PrivateKey
-    log_key: LogKey
     image_key: rsa.RSAPrivateKey
-    token_key: ec.EllipticCurvePrivateKey
     commitment_key: bytes
     embedded_worker: str
+
+    @property
+    def log_signer(self) -> ed25519.Ed25519PrivateKey:
+        return self.keys.committed.log_signer
+
+    @property
+    def log_key(self) -> LogKey:
+        return self.keys.committed.log_key
+
+    @property
+    def authority(self) -> Authority:
+        return self.keys.committed.authority
+
+    @property
+    def token_key(self) -> ec.EllipticCurvePrivateKey:
+        return self.keys.committed.token_key
 
     @property
     def broker_key(self) -> bytes:
@@ -126,6 +143,7 @@ def open_state(folder: Path) -> Iterator[State]:
         images, simulation = Blobs(folder / IMAGES), None
         if "simulated root" in rows:
             simulation = Simulation(Signer(*certified("simulated root")), key("simulated ca"))
+        keys = KeyCache(database, keyring, constants["origin"])
         yield State(
             folder=folder,
             settings=settings,
@@ -134,14 +152,14 @@ def open_state(folder: Path) -> Iterator[State]:
             images=images,
             bases={digest: Base.load(images, digest) for digest in settings.bases},
             datasets=Blobs(folder / DATASETS),
-            authority=Authority(*certified("ca")),
+            keys=keys,
+            companies=Companies(
+                folder, settings.company, broker_in(keys.committed.authority.certificate.subject)
+            ),
             trust=Trust(bytes.fromhex(constants["root"]), simulation),
             supply=_supply(folder, settings, simulation),
             channel_key=key("channel"),
-            log_signer=(signer := key("log")),
-            log_key=LogKey(constants["origin"], signer.public_key().public_bytes_raw()),
             image_key=key("image"),
-            token_key=key("token"),
             commitment_key=secret("commitment"),
             embedded_worker=constants["embedded worker"],
         )

@@ -30,17 +30,23 @@ class Identity(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     REVOKED_FIELD_NUMBER: _builtins.int
+    COMPANY_FIELD_NUMBER: _builtins.int
+    SUBJECT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What policies name. Never reused."""
     name: _builtins.str
     revoked: _builtins.bool
+    company: _builtins.str
+    """The company whose CA vouches for it, if any."""
+    subject: _builtins.str
+    """What that CA knows it as: "uri:", "dns:", "email:" or "subject:", and the value."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_access_pb2.Role.ValueType]: ...
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """When its last certificate expires. Unset until the invitation is accepted."""
+        """When its last certificate expires. Unset until the invitation is accepted, and for a company's."""
 
     def __init__(
         self,
@@ -51,10 +57,12 @@ class Identity(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         revoked: _builtins.bool = ...,
+        company: _builtins.str = ...,
+        subject: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "name", b"name", "revoked", b"revoked", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["company", b"company", "create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "name", b"name", "revoked", b"revoked", "roles", b"roles", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,8 +177,11 @@ class AcceptInvitationResponse(_message.Message):
 
     IDENTITY_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
+    CA_CERTIFICATE_FIELD_NUMBER: _builtins.int
     certificate: _builtins.str
     """PEM."""
+    ca_certificate: _builtins.str
+    """PEM. The present CA, to trust in place of any earlier one."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
@@ -178,10 +189,11 @@ class AcceptInvitationResponse(_message.Message):
         *,
         identity: Global___Identity | None = ...,
         certificate: _builtins.str = ...,
+        ca_certificate: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "identity", b"identity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_certificate", b"ca_certificate", "certificate", b"certificate", "identity", b"identity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -217,8 +229,11 @@ class RenewCertificateResponse(_message.Message):
 
     IDENTITY_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
+    CA_CERTIFICATE_FIELD_NUMBER: _builtins.int
     certificate: _builtins.str
     """PEM."""
+    ca_certificate: _builtins.str
+    """PEM. The present CA, to trust in place of any earlier one."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     def __init__(
@@ -226,10 +241,11 @@ class RenewCertificateResponse(_message.Message):
         *,
         identity: Global___Identity | None = ...,
         certificate: _builtins.str = ...,
+        ca_certificate: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "identity", b"identity"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_certificate", b"ca_certificate", "certificate", b"certificate", "identity", b"identity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class IdentityServiceStub:
-    """People, services and workers. Each is known by a certificate from the broker's CA.
+    """People, services and workers. Each is known by a certificate from the broker's CA, or from
+    that of a company in broker.toml.
     """
 
     def __init__(self, channel):
@@ -63,7 +64,8 @@ class IdentityServiceStub:
 
 
 class IdentityServiceServicer:
-    """People, services and workers. Each is known by a certificate from the broker's CA.
+    """People, services and workers. Each is known by a certificate from the broker's CA, or from
+    that of a company in broker.toml.
     """
 
     def CreateIdentity(self, request, context):
@@ -81,7 +83,7 @@ class IdentityServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RenewCertificate(self, request, context):
-        """Issues the calling identity a certificate for a new key.
+        """Issues the calling identity a certificate for a new key. A company's identity is refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,7 +140,8 @@ def add_IdentityServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class IdentityService:
-    """People, services and workers. Each is known by a certificate from the broker's CA.
+    """People, services and workers. Each is known by a certificate from the broker's CA, or from
+    that of a company in broker.toml.
     """
 
     @staticmethod

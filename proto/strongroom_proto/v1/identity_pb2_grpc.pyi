@@ -13,7 +13,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class IdentityServiceStub:
-    """People, services and workers. Each is known by a certificate from the broker's CA."""
+    """People, services and workers. Each is known by a certificate from the broker's CA, or from
+    that of a company in broker.toml.
+    """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateIdentity: _grpc.UnaryUnaryMultiCallable[_identity_pb2.CreateIdentityRequest, _identity_pb2.CreateIdentityResponse]
@@ -21,14 +23,16 @@ class IdentityServiceStub:
     AcceptInvitation: _grpc.UnaryUnaryMultiCallable[_identity_pb2.AcceptInvitationRequest, _identity_pb2.AcceptInvitationResponse]
     """Spends an invitation on a certificate for the client's own key."""
     RenewCertificate: _grpc.UnaryUnaryMultiCallable[_identity_pb2.RenewCertificateRequest, _identity_pb2.RenewCertificateResponse]
-    """Issues the calling identity a certificate for a new key."""
+    """Issues the calling identity a certificate for a new key. A company's identity is refused."""
     RevokeIdentity: _grpc.UnaryUnaryMultiCallable[_identity_pb2.RevokeIdentityRequest, _identity_pb2.RevokeIdentityResponse]
     """Ends an identity for good. Its name may be used again, and inherits nothing."""
     ListIdentities: _grpc.UnaryUnaryMultiCallable[_identity_pb2.ListIdentitiesRequest, _identity_pb2.ListIdentitiesResponse]
     """Lists identities, oldest first."""
 
 class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
-    """People, services and workers. Each is known by a certificate from the broker's CA."""
+    """People, services and workers. Each is known by a certificate from the broker's CA, or from
+    that of a company in broker.toml.
+    """
 
     @_abc_1.abstractmethod
     def CreateIdentity(
@@ -52,7 +56,7 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.RenewCertificateRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.RenewCertificateResponse:
-        """Issues the calling identity a certificate for a new key."""
+        """Issues the calling identity a certificate for a new key. A company's identity is refused."""
 
     @_abc_1.abstractmethod
     def RevokeIdentity(

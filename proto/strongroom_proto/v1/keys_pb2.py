@@ -22,9 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estrongroom_proto/v1/keys.proto\x12\rstrongroom.v12\r\n\x0bKeysServiceB4\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estrongroom_proto/v1/keys.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\x9e\x01\n\x03Key\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.strongroom.v1.KeyKind\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\t\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.strongroom.v1.KeyState\x12,\n\x08\x65nd_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x11\n\x0fListKeysRequest\"G\n\x10ListKeysResponse\x12 \n\x04keys\x18\x01 \x03(\x0b\x32\x12.strongroom.v1.Key\x12\x11\n\ton_old_ca\x18\x02 \x03(\t\"8\n\x10RotateKeyRequest\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.strongroom.v1.KeyKind\"4\n\x11RotateKeyResponse\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Key\")\n\x18RetireAuthoritiesRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"@\n\x19RetireAuthoritiesResponse\x12\x0f\n\x07retired\x18\x01 \x03(\t\x12\x12\n\nlocked_out\x18\x02 \x03(\t\"\x15\n\x13GetAuthorityRequest\".\n\x14GetAuthorityResponse\x12\x16\n\x0e\x63\x61_certificate\x18\x01 \x01(\t*Z\n\x07KeyKind\x12\x18\n\x14KEY_KIND_UNSPECIFIED\x10\x00\x12\x10\n\x0cKEY_KIND_LOG\x10\x01\x12\x0f\n\x0bKEY_KIND_CA\x10\x02\x12\x12\n\x0eKEY_KIND_TOKEN\x10\x03*k\n\x08KeyState\x12\x19\n\x15KEY_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11KEY_STATE_CURRENT\x10\x01\x12\x16\n\x12KEY_STATE_ACCEPTED\x10\x02\x12\x15\n\x11KEY_STATE_RETIRED\x10\x03\x32\x96\x03\n\x0bKeysService\x12U\n\x08ListKeys\x12\x1e.strongroom.v1.ListKeysRequest\x1a\x1f.strongroom.v1.ListKeysResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x06\x12W\n\tRotateKey\x12\x1f.strongroom.v1.RotateKeyRequest\x1a .strongroom.v1.RotateKeyResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12o\n\x11RetireAuthorities\x12\'.strongroom.v1.RetireAuthoritiesRequest\x1a(.strongroom.v1.RetireAuthoritiesResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12\x66\n\x0cGetAuthority\x12\".strongroom.v1.GetAuthorityRequest\x1a#.strongroom.v1.GetAuthorityResponse\"\r\x9a\x8f\x19\t\n\x07\x01\x02\x03\x04\x05\x06\x07\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,6 +34,36 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'strongroom_proto.v1.keys_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.strongroom.v1P\001Z\036strongroom/gen/v1;strongroomv1'
-  _globals['_KEYSSERVICE']._serialized_start=49
-  _globals['_KEYSSERVICE']._serialized_end=62
+  _globals['_KEYSSERVICE'].methods_by_name['ListKeys']._loaded_options = None
+  _globals['_KEYSSERVICE'].methods_by_name['ListKeys']._serialized_options = b'\232\217\031\004\n\002\001\006'
+  _globals['_KEYSSERVICE'].methods_by_name['RotateKey']._loaded_options = None
+  _globals['_KEYSSERVICE'].methods_by_name['RotateKey']._serialized_options = b'\232\217\031\003\n\001\001'
+  _globals['_KEYSSERVICE'].methods_by_name['RetireAuthorities']._loaded_options = None
+  _globals['_KEYSSERVICE'].methods_by_name['RetireAuthorities']._serialized_options = b'\232\217\031\003\n\001\001'
+  _globals['_KEYSSERVICE'].methods_by_name['GetAuthority']._loaded_options = None
+  _globals['_KEYSSERVICE'].methods_by_name['GetAuthority']._serialized_options = b'\232\217\031\t\n\007\001\002\003\004\005\006\007'
+  _globals['_KEYKIND']._serialized_start=661
+  _globals['_KEYKIND']._serialized_end=751
+  _globals['_KEYSTATE']._serialized_start=753
+  _globals['_KEYSTATE']._serialized_end=860
+  _globals['_KEY']._serialized_start=117
+  _globals['_KEY']._serialized_end=275
+  _globals['_LISTKEYSREQUEST']._serialized_start=277
+  _globals['_LISTKEYSREQUEST']._serialized_end=294
+  _globals['_LISTKEYSRESPONSE']._serialized_start=296
+  _globals['_LISTKEYSRESPONSE']._serialized_end=367
+  _globals['_ROTATEKEYREQUEST']._serialized_start=369
+  _globals['_ROTATEKEYREQUEST']._serialized_end=425
+  _globals['_ROTATEKEYRESPONSE']._serialized_start=427
+  _globals['_ROTATEKEYRESPONSE']._serialized_end=479
+  _globals['_RETIREAUTHORITIESREQUEST']._serialized_start=481
+  _globals['_RETIREAUTHORITIESREQUEST']._serialized_end=522
+  _globals['_RETIREAUTHORITIESRESPONSE']._serialized_start=524
+  _globals['_RETIREAUTHORITIESRESPONSE']._serialized_end=588
+  _globals['_GETAUTHORITYREQUEST']._serialized_start=590
+  _globals['_GETAUTHORITYREQUEST']._serialized_end=611
+  _globals['_GETAUTHORITYRESPONSE']._serialized_start=613
+  _globals['_GETAUTHORITYRESPONSE']._serialized_end=659
+  _globals['_KEYSSERVICE']._serialized_start=863
+  _globals['_KEYSSERVICE']._serialized_end=1269
 # @@protoc_insertion_point(module_scope)

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from strongroom_proto.v1 import keys_pb2 as strongroom__proto_dot_v1_dot_keys__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,7 @@ if _version_not_supported:
 
 
 class KeysServiceStub:
-    """For the broker's own keys.
+    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each.
     """
 
     def __init__(self, channel):
@@ -34,15 +35,83 @@ class KeysServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ListKeys = channel.unary_unary(
+                '/strongroom.v1.KeysService/ListKeys',
+                request_serializer=strongroom__proto_dot_v1_dot_keys__pb2.ListKeysRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.ListKeysResponse.FromString,
+                _registered_method=True)
+        self.RotateKey = channel.unary_unary(
+                '/strongroom.v1.KeysService/RotateKey',
+                request_serializer=strongroom__proto_dot_v1_dot_keys__pb2.RotateKeyRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.RotateKeyResponse.FromString,
+                _registered_method=True)
+        self.RetireAuthorities = channel.unary_unary(
+                '/strongroom.v1.KeysService/RetireAuthorities',
+                request_serializer=strongroom__proto_dot_v1_dot_keys__pb2.RetireAuthoritiesRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.RetireAuthoritiesResponse.FromString,
+                _registered_method=True)
+        self.GetAuthority = channel.unary_unary(
+                '/strongroom.v1.KeysService/GetAuthority',
+                request_serializer=strongroom__proto_dot_v1_dot_keys__pb2.GetAuthorityRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.GetAuthorityResponse.FromString,
+                _registered_method=True)
 
 
 class KeysServiceServicer:
-    """For the broker's own keys.
+    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each.
     """
+
+    def ListKeys(self, request, context):
+        """Lists the keys, past and present, and who is still on an earlier CA.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateKey(self, request, context):
+        """Replaces one key, in one transaction, and erases the old private key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetireAuthorities(self, request, context):
+        """Stops accepting certificates from every CA but the present one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetAuthority(self, request, context):
+        """Gets the certificate of the present CA.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_KeysServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListKeys,
+                    request_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.ListKeysRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_keys__pb2.ListKeysResponse.SerializeToString,
+            ),
+            'RotateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateKey,
+                    request_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.RotateKeyRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_keys__pb2.RotateKeyResponse.SerializeToString,
+            ),
+            'RetireAuthorities': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetireAuthorities,
+                    request_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.RetireAuthoritiesRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_keys__pb2.RetireAuthoritiesResponse.SerializeToString,
+            ),
+            'GetAuthority': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAuthority,
+                    request_deserializer=strongroom__proto_dot_v1_dot_keys__pb2.GetAuthorityRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_keys__pb2.GetAuthorityResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'strongroom.v1.KeysService', rpc_method_handlers)
@@ -52,5 +121,113 @@ def add_KeysServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KeysService:
-    """For the broker's own keys.
+    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each.
     """
+
+    @staticmethod
+    def ListKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.KeysService/ListKeys',
+            strongroom__proto_dot_v1_dot_keys__pb2.ListKeysRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_keys__pb2.ListKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.KeysService/RotateKey',
+            strongroom__proto_dot_v1_dot_keys__pb2.RotateKeyRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_keys__pb2.RotateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetireAuthorities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.KeysService/RetireAuthorities',
+            strongroom__proto_dot_v1_dot_keys__pb2.RetireAuthoritiesRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_keys__pb2.RetireAuthoritiesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAuthority(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.KeysService/GetAuthority',
+            strongroom__proto_dot_v1_dot_keys__pb2.GetAuthorityRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_keys__pb2.GetAuthorityResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

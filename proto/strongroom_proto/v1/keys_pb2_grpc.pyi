@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from strongroom_proto.v1 import keys_pb2 as _keys_pb2
 import abc as _abc_1
 import grpc as _grpc
 
@@ -12,13 +13,51 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class KeysServiceStub:
-    """For the broker's own keys."""
+    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
+    ListKeys: _grpc.UnaryUnaryMultiCallable[_keys_pb2.ListKeysRequest, _keys_pb2.ListKeysResponse]
+    """Lists the keys, past and present, and who is still on an earlier CA."""
+    RotateKey: _grpc.UnaryUnaryMultiCallable[_keys_pb2.RotateKeyRequest, _keys_pb2.RotateKeyResponse]
+    """Replaces one key, in one transaction, and erases the old private key."""
+    RetireAuthorities: _grpc.UnaryUnaryMultiCallable[_keys_pb2.RetireAuthoritiesRequest, _keys_pb2.RetireAuthoritiesResponse]
+    """Stops accepting certificates from every CA but the present one."""
+    GetAuthority: _grpc.UnaryUnaryMultiCallable[_keys_pb2.GetAuthorityRequest, _keys_pb2.GetAuthorityResponse]
+    """Gets the certificate of the present CA."""
 
 class KeysServiceServicer(metaclass=_abc_1.ABCMeta):
-    """For the broker's own keys."""
+    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each."""
 
-    ...
+    @_abc_1.abstractmethod
+    def ListKeys(
+        self,
+        request: _keys_pb2.ListKeysRequest,
+        context: _grpc.ServicerContext,
+    ) -> _keys_pb2.ListKeysResponse:
+        """Lists the keys, past and present, and who is still on an earlier CA."""
+
+    @_abc_1.abstractmethod
+    def RotateKey(
+        self,
+        request: _keys_pb2.RotateKeyRequest,
+        context: _grpc.ServicerContext,
+    ) -> _keys_pb2.RotateKeyResponse:
+        """Replaces one key, in one transaction, and erases the old private key."""
+
+    @_abc_1.abstractmethod
+    def RetireAuthorities(
+        self,
+        request: _keys_pb2.RetireAuthoritiesRequest,
+        context: _grpc.ServicerContext,
+    ) -> _keys_pb2.RetireAuthoritiesResponse:
+        """Stops accepting certificates from every CA but the present one."""
+
+    @_abc_1.abstractmethod
+    def GetAuthority(
+        self,
+        request: _keys_pb2.GetAuthorityRequest,
+        context: _grpc.ServicerContext,
+    ) -> _keys_pb2.GetAuthorityResponse:
+        """Gets the certificate of the present CA."""
 
 def add_KeysServiceServicer_to_server(servicer: KeysServiceServicer, server: _grpc.Server) -> None: ...

@@ -46,10 +46,13 @@ class GetCheckpointResponse(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     LOG_KEY_FIELD_NUMBER: _builtins.int
+    SUCCESSIONS_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     """A C2SP signed note."""
     log_key: _builtins.str
     """A signed note's verifier key."""
+    successions: _builtins.bytes
+    """From the log's first key to that one, as a checkpoint carries them."""
     @_builtins.property
     def proof(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """RFC 9162's consistency proof. Empty if old_size is 0, or not less than the log's size."""
@@ -60,10 +63,11 @@ class GetCheckpointResponse(_message.Message):
         checkpoint: _builtins.str = ...,
         proof: _abc.Iterable[_builtins.bytes] | None = ...,
         log_key: _builtins.str = ...,
+        successions: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "log_key", b"log_key", "proof", b"proof"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "log_key", b"log_key", "proof", b"proof", "successions", b"successions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

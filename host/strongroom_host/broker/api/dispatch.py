@@ -1,6 +1,8 @@
 """The one way in. Every RPC is authenticated, checked against its declared roles, and then run."""
 
+import hashlib
 import logging
+import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,12 +11,12 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from strongroom_host.broker import decisions, identities, reading
+from strongroom_host.broker import company_identities, decisions, identities, reading
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.call import BROKER, Actor, Call, new_id
+from strongroom_host.broker.companies import Member
 from strongroom_proto import status
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
-from strongroom_proto.pem import fingerprint
 from strongroom_proto.v1 import access_pb2
 from strongroom_proto.v1.access_pb2 import Access, Role
 from strongroom_proto.v1.run_pb2 import ReadRunRequest
@@ -52,10 +54,15 @@ def route(
 
 def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: Handler) -> Any:
     async def behaviour(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
-        (certificate,) = context.auth_context()["x509_pem_cert"]
-        actor = Actor("unknown", "unknown", certificate=fingerprint(certificate))
+        peer = context.auth_context()
+        (certificate,), sent = peer["x509_pem_cert"], b"".join(peer.get("x509_pem_cert_chain", ()))
+        # Not parsed here: TLS takes some of a company's certificates that our parser refuses.
+        digest = hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate.decode())).hexdigest()
+        actor = Actor("unknown", "unknown", certificate=digest)
+        member = None
         try:
-            actor = await broker.state.transact(BROKER, identities.authenticate, actor.certificate)
+            member = broker.state.companies.member(certificate, sent)
+            actor = await broker.state.transact(BROKER, _authenticate, member, actor.certificate)
             _admit(actor, access, method.name)
             return await handler(Rpc(broker, actor, context), request)
         except StrongroomError as raised:
@@ -73,7 +80,7 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
         if error.code.exit_code == REFUSED and not error.run_id:  # a run logs its own refusal
             with suppress(StrongroomError):
                 error.run_id = await broker.state.transact(
-                    actor, _log_refusal, method.name, request, error
+                    actor, _log_refusal, member, method.name, request, error
                 )
         trailers = ((status.TRAILER, status.encode(error)),)
         return await context.abort(
@@ -81,6 +88,12 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
         )
 
     return behaviour
+
+
+def _authenticate(call: Call, member: Member | None, sha256: str) -> Actor:
+    if member:
+        return company_identities.authenticate(call, member, sha256)
+    return identities.authenticate(call, sha256)
 
 
 def _admit(actor: Actor, access: Access, method: str) -> None:
@@ -93,12 +106,18 @@ def _admit(actor: Actor, access: Access, method: str) -> None:
     )
 
 
-def _log_refusal(call: Call, method: str, request: object, error: StrongroomError) -> str:
+def _log_refusal(
+    call: Call, member: Member | None, method: str, request: object, error: StrongroomError
+) -> str:
     """Returns the id of its receipt."""
     facts = decisions.refusal_for_the_log(call, error)
     if isinstance(request, ReadRunRequest):
         facts |= reading.asked_for(call, request)
-    holder = identities.holder_of(call, call.actor.certificate) or call.actor
+    if member:
+        facts |= {"company": member.company, "subject": member.subject}
+        holder = company_identities.holder_of(call, member) or call.actor
+    else:
+        holder = identities.holder_of(call, call.actor.certificate) or call.actor
     call.log(
         "call.refused",
         receipt=(receipt := new_id("call")),

@@ -1,9 +1,52 @@
 """RPCs for the broker's own keys."""
 
-from strongroom_host.broker.api.rpc import Broker, Handler
+import asyncio
+from contextlib import suppress
 
-HANDLERS: dict[str, Handler] = {}
+from strongroom_host.broker import company_identities, rotation
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
+from strongroom_host.broker.call import BROKER
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.v1 import keys_pb2 as pb
+
+_REFRESH_SECONDS = 1
+
+
+async def _rotate(rpc: Rpc, request: pb.RotateKeyRequest) -> pb.RotateKeyResponse:
+    response = await rpc.transact(rotation.rotate, request)
+    await rpc.broker.state.keys.refresh()
+    return response
+
+
+async def _retire(rpc: Rpc, request: pb.RetireAuthoritiesRequest) -> pb.RetireAuthoritiesResponse:
+    state, workers = rpc.broker.state, rpc.broker.workers
+    busy = any(it.enclaves for it in workers.attached if it.actor.id == state.embedded_worker)
+    response, restarts = await rpc.transact(rotation.retire, request.force, busy)
+    # Each tries to attach again, is refused and ends. `serve` starts another embedded worker.
+    for it in workers.attached:
+        if it.actor.name in response.locked_out or (
+            restarts and it.actor.id == state.embedded_worker
+        ):
+            workers.dismiss(it.actor.id)
+    await state.keys.refresh()
+    return response
+
+
+HANDLERS: dict[str, Handler] = {
+    "ListKeys": transactional(rotation.list_keys),
+    "RotateKey": lambda rpc, request: asyncio.shield(_rotate(rpc, request)),
+    "RetireAuthorities": lambda rpc, request: asyncio.shield(_retire(rpc, request)),
+    "GetAuthority": transactional(rotation.get_authority),
+}
 
 
 async def tend(broker: Broker) -> None:
-    """Runs beside the server until it stops."""
+    """Follows what other processes change: keys in the database, and companies' files."""
+    state = broker.state
+    with suppress(StrongroomError):  # each is also made by its first call
+        await state.transact(BROKER, company_identities.enrol_named)
+    while True:
+        await asyncio.sleep(_REFRESH_SECONDS)
+        await asyncio.to_thread(state.companies.refresh)
+        with suppress(StrongroomError):  # calls report a store that has failed
+            await state.keys.refresh()

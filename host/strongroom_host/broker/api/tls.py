@@ -11,19 +11,27 @@ from strongroom_proto.pem import key_pem, new_key, pem
 
 
 def credentials(state: State) -> grpc.ServerCredentials:
-    """The server's key is never stored, and its certificate is replaced at half its life."""
-    issued = datetime.now(UTC)
+    """The server's key is never stored, and its certificate is replaced at half its life.
+
+    TLS lets in whoever any CA vouches for. Which CA may speak for whom is decided for each call.
+    """
+    state.companies.load()
+    issued, keys, companies = datetime.now(UTC), state.keys.committed, state.companies.roots
 
     def issue() -> grpc.ServerCertificateConfiguration:
-        nonlocal issued
-        key, issued = new_key(), datetime.now(UTC)
-        certificate = state.authority.for_server(state.settings.names, key.public_key(), issued)
-        pair = key_pem(key).encode(), pem(certificate).encode()
-        return grpc.ssl_server_certificate_configuration(
-            [pair], pem(state.authority.certificate).encode()
-        )
+        key = new_key()
+        own = keys.authority.for_server(state.settings.names, key.public_key(), issued)
+        pair = key_pem(key).encode(), "".join([pem(own), *keys.cross_signed]).encode()
+        roots = "".join([pem(keys.authority.certificate), *keys.unretired, companies])
+        return grpc.ssl_server_certificate_configuration([pair], roots.encode())
 
     def renew() -> Any:
-        return issue() if datetime.now(UTC) - issued > CERTIFICATE_LIFE / 2 else None
+        """gRPC asks before each handshake."""
+        nonlocal issued, keys, companies
+        now = datetime.now(UTC), state.keys.committed, state.companies.roots
+        if now[0] - issued < CERTIFICATE_LIFE / 2 and now[1] is keys and now[2] == companies:
+            return None
+        issued, keys, companies = now
+        return issue()
 
     return grpc.dynamic_ssl_server_credentials(issue(), renew, require_client_authentication=True)
