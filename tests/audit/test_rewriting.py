@@ -96,7 +96,8 @@ def test_broker_on_an_older_database_is_caught_by_all_who_saw_the_newer(own_site
     do("log", "export", "log", code=0)
     do("log", "verify", "log", "--trust", "trust", code=0)
     assert "has forked" in do("log", "verify", "log", "--trust", "trust", "--checkpoint", "kept")
-    shutil.rmtree(own_site.home / "checkpoints")
+    assert "has forked" in do("log", "accept", "evidence", code=0)
+    assert "has forked" in do("log", "verify", "--checkpoint", "evidence")
     do("dataset", "list", code=0)
 
 

@@ -1,0 +1,395 @@
+import json
+import subprocess
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from strongroom import Client, StrongroomError, _enrolment
+from strongroom._connection import Connection
+from strongroom._profiles import Profiles
+from strongroom_host.broker.state import open_state
+from strongroom_proto.pem import key_bytes, key_pem
+from strongroom_proto.v1 import broker_pb2, identity_pb2, run_pb2
+from tests.keys import pki
+from tests.shared import program
+from tests.site import Site, eventually, fails, pinned, unique
+
+pytestmark = pytest.mark.slow
+
+A, B = "spiffe://a.example", "spiffe://b.example"
+BOSS = f"{A}/risk/boss"
+
+
+def rule(name, *roles, **subject):
+    return {"name": name, "roles": [*roles], **subject}
+
+
+COMPANIES = {
+    "bank-a": {
+        "ca": "a.pem",
+        "identities": [
+            rule("a-chief", "owner", "admin", uri=BOSS),
+            rule("a-*", "caller", "approver", uri=f"{A}/risk/*"),
+            rule("taken", "owner", uri=f"{A}/taken"),
+        ],
+    },
+    "bank-b": {
+        "ca": "b.pem",
+        "max_identities": 2,
+        "identities": [rule("b-*", "caller", uri=f"{B}/*")],
+    },
+    "north": {
+        "ca": "north.pem",
+        "crl": "north.crl",
+        "identities": [
+            rule("mail-*", "owner", email="*@north.example"),
+            rule("host-*", "caller", dns="*.north.example"),
+            rule("clerk", "auditor", subject="CN=Clerk,O=North"),
+        ],
+    },
+    "south": {"ca": "south.pem", "identities": [rule("s-*", "caller", email="*@south.example")]},
+}
+
+
+@pytest.fixture(scope="module")
+def cas():
+    """Two roots of one name, as SPIRE makes them, and two companies under a third."""
+    group = pki.root("CN=Group", key=rsa.generate_private_key(65537, 2048))
+    north, south = (group.intermediate(f"CN={it}") for it in ("North", "South"))
+    a, b = (pki.root("O=SPIFFE,C=US") for _ in range(2))
+    return SimpleNamespace(a=a, b=b, group=group, north=north, south=south)
+
+
+def files(cas):
+    return {
+        "a.pem": cas.a.pem.replace("\n", "\r\n").encode("utf-16"),
+        "b.pem": cas.b.certificate.public_bytes(serialization.Encoding.DER),
+        "north.pem": (cas.north.pem + cas.group.pem).encode("utf-8-sig"),
+        "north.crl": cas.north.crl(encoding=serialization.Encoding.DER),
+        "south.pem": (cas.group.pem + cas.south.pem).encode(),
+    }
+
+
+def prepare(site, cas, company=COMPANIES, **other_files):
+    for name, data in (files(cas) | other_files).items():
+        (site.home / "broker" / name).write_bytes(data)
+    site.configure(company=company)
+
+
+@pytest.fixture(scope="module")
+def site(template, tmp_path_factory, backend, cas):
+    site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend)
+    site.sql("UPDATE identities SET name = 'taken', live_name = 'taken' WHERE name = 'admin'")
+    prepare(site, cas)
+    try:
+        yield site.start()
+    finally:
+        site.stop()
+
+
+def dial(site, issued):
+    own = Profiles(site.home).load(None)
+    return Connection(replace(own, certificate=issued.chain, key=key_pem(issued.key)))
+
+
+def ask(broker):
+    with broker.errors():
+        return broker.broker.GetStatus(broker_pb2.GetStatusRequest(), timeout=20).identity
+
+
+def who(site, issued):
+    with dial(site, issued) as broker:
+        return ask(broker)
+
+
+def refusal(attempt, *arguments):
+    try:
+        attempt(*arguments)
+    except StrongroomError as error:
+        return error.message
+    return ""
+
+
+@pytest.fixture
+def log_in(site, do):
+    def run(issued, *options, **expected):
+        do("keys", "export-ca", "broker.pem")
+        given = "--address", site.address, "--ca", "broker.pem", *issued.save(Path("svid"))
+        return do("login", *given, *options, "--json", **expected)
+
+    return run
+
+
+def test_each_kind_of_subject_gets_its_name_and_roles(site, do, cas):
+    listed = {it["name"]: it for it in do("identity", "list", "--json")["identities"]}
+    assert who(site, cas.a.leaf(BOSS)).id == listed["a-chief"]["id"]  # it was there beforehand
+    for issued, name, subject in [
+        (cas.a.leaf(f"{A}/risk/eu/scorer"), "a-eu.scorer", f"uri:{A}/risk/eu/scorer"),
+        (cas.a.intermediate("CN=Sub").leaf(f"{A}/risk/deep"), "a-deep", f"uri:{A}/risk/deep"),
+        (cas.north.leaf("Desk@North.example"), "mail-desk", "email:desk@north.example"),
+        (cas.north.leaf("app.north.example", purposes=()), "host-app", "dns:app.north.example"),
+        (cas.north.leaf(subject="CN=Clerk,O=North"), "clerk", "subject:CN=Clerk,O=North"),
+    ]:
+        assert ((found := who(site, issued)).name, found.subject) == (name, subject)
+    bare = cas.south.leaf("desk@south.example")
+    assert who(site, replace(bare, chain=bare.pem)).company == "south"
+    with fails("ROLE_REFUSED"), dial(site, bare) as broker:
+        broker.identities.ListIdentities(identity_pb2.ListIdentitiesRequest())
+
+
+def test_new_certificates_are_one_identity_and_store_nothing(site, cas):
+    def sizes():
+        return [site.sql(f"SELECT count(*) FROM {it}") for it in ("log", "certificates")]
+
+    first, before = who(site, cas.a.leaf(f"{A}/risk/hourly")), sizes()
+    assert {who(site, cas.a.leaf(f"{A}/risk/hourly")).id for _ in range(5)} == {first.id}
+    assert sizes() == before
+
+
+def test_certificates_that_are_refused(site, cas):
+    own, fine = Profiles(site.home).load(None), f"{A}/risk/x"
+    admin = x509.load_pem_x509_certificate(own.certificate.encode())
+    admin_id = admin.subject.rfc4514_string().removeprefix("CN=")
+    named_like_ours = cas.a.intermediate(admin.issuer.rfc4514_string())
+    with open_state(site.home / "broker") as state:
+        ours = pki.Issued(state.authority.key, state.authority.certificate, "")
+    before = site.sql("SELECT * FROM identities")
+    for said, issued in [
+        ("no rule of the company bank-b", cas.b.leaf(BOSS)),
+        ("no rule of the company south", cas.south.leaf("desk@north.example")),
+        ("exactly one company", cas.group.leaf("desk@north.example")),
+        ("exactly one company", cas.group.intermediate("CN=North").leaf("desk@north.example")),
+        ("no rule", cas.a.leaf(f"strongroom:{admin_id}", subject=f"CN={admin_id}")),
+        ("revoked, replaced", named_like_ours.leaf(f"strongroom:{admin_id}")),
+        ("revoked, replaced", ours.leaf(BOSS)),
+        ("no rule", cas.a.leaf(f"{A}/risky/x")),
+        ("no rule", cas.a.leaf(f"{A}/risk")),
+        ("no rule", cas.north.leaf("a.b.north.example")),
+        ("no rule", cas.north.leaf("desk@north.example.org")),
+        ("X509-SVID", cas.a.leaf(f"{A}/risk/../taken")),
+        ("X509-SVID", cas.a.leaf(A)),
+        ("X509-SVID", cas.a.leaf(fine, BOSS)),
+        ("X509-SVID", cas.a.leaf(fine, uses=())),
+        ("is a CA's", cas.a.leaf(fine, ca=True)),
+        ("is a CA's", cas.a.leaf(fine, uses=["digital_signature", "crl_sign"])),
+        ("needs a key", cas.a.leaf(fine, key=rsa.generate_private_key(65537, 1024))),
+        ("more than one name", cas.north.leaf("a.north.example", "b.north.example")),
+        ("not a valid identity name", cas.a.leaf(f"{A}/risk/Upper")),
+        ("someone else's", cas.a.leaf(f"{A}/taken")),
+        ("someone else's", cas.a.leaf(f"{A}/risk/chief")),
+        ("no CRL from its issuer", cas.north.intermediate("CN=Sub").leaf("x@north.example")),
+    ]:
+        assert said in refusal(who, site, issued)
+        assert site.log()[-1]["kind"] == "call.refused"
+    for issued in (
+        cas.a.leaf(fine, purposes=[ExtendedKeyUsageOID.SERVER_AUTH]),
+        cas.a.leaf(fine, life=-pki.HOUR),
+        cas.a.leaf(fine).leaf(BOSS),
+        pki.root("O=SPIFFE,C=US").leaf(BOSS),
+    ):
+        assert refusal(who, site, issued)
+    assert site.sql("SELECT * FROM identities") == before
+
+
+def test_company_has_a_limit_on_identities(site, cas):
+    assert [who(site, cas.b.leaf(f"{B}/{it}")).name for it in "xy"] == ["b-x", "b-y"]
+    assert "max_identities" in refusal(who, site, cas.b.leaf(f"{B}/z"))
+
+
+def test_no_admin_call_or_renewal_gives_a_company_identity_our_certificate(site, do, cas):
+    for name in ("a-chief", "a-not-yet-seen", "clerk"):
+        assert "kept for" in do("identity", "add", name, "--role", "owner", code=2).text
+    do("identity", "recover", "a-chief", code=3)
+    request = identity_pb2.RenewCertificateRequest(csr=_enrolment._new_request()[1])
+    with fails("ACCESS_REFUSED", "bank-a"), dial(site, cas.a.leaf(BOSS)) as broker:
+        broker.identities.RenewCertificate(request)
+
+
+def test_revocation_outlasts_certificates_and_a_readmitted_subject_inherits_nothing(
+    site, do, cas, log_in
+):
+    first = log_in(cas.a.leaf(subject := f"{A}/risk/gone"))
+    data = site.granted(caller="a-gone")
+    assert site.run("return 1", data, profile="a-gone").result == 1
+    do("identity", "revoke", "a-gone")
+    assert "has been revoked" in refusal(who, site, cas.a.leaf(subject))
+    assert site.log()[-1]["actor"] == first["id"]
+    do("identity", "readmit", "a-chief", code=2)
+    do("identity", "readmit", "a-gone")
+    assert who(site, cas.a.leaf(subject)).id != first["id"]
+    with fails("POLICY_REFUSED"):
+        site.run("return 1", data, profile="a-gone")
+
+
+def test_certificate_expires_on_an_open_connection(site, cas):
+    with dial(site, cas.a.leaf(f"{A}/risk/brief", life=timedelta(seconds=4))) as broker:
+        assert ask(broker).name == "a-brief"
+        assert "has expired" in eventually(lambda: refusal(ask, broker))
+
+
+def test_crl_and_ca_files_are_followed_while_it_runs(site, cas):
+    folder, issued = site.home / "broker", cas.north.leaf("leaver@north.example")
+    with dial(site, issued) as broker:
+        for said, crl in [
+            ("has been revoked", cas.north.crl(issued)),
+            ("out of date", cas.north.crl(life=-pki.HOUR)),
+            ("or its CA has", cas.north.crl() + cas.group.crl(cas.north)),
+            ("no CRL", pki.root("CN=North").crl()),
+            ("whose files it can use", b"damaged"),
+        ]:
+            assert said not in refusal(ask, broker)
+            (folder / "north.crl").write_bytes(crl)
+            eventually(lambda said=said: said in refusal(ask, broker))
+    before, new = who(site, cas.a.leaf(BOSS)), pki.root("O=SPIFFE,C=US")
+    (folder / "north.crl").write_bytes(cas.north.crl())
+    (folder / "a.pem").write_text(cas.a.pem + new.pem)
+    eventually(lambda: not refusal(who, site, new.leaf(BOSS)) + refusal(who, site, issued))
+    assert who(site, new.leaf(BOSS)).id == before.id
+
+
+def test_profile_follows_its_files_and_calls_under_way_go_on(site, cas, log_in):
+    def connections():
+        port = int(site.address.rpartition(":")[2])
+        return sum(it.raddr[1:] == (port,) for it in psutil.Process().net_connections())
+
+    name = log_in(first := cas.north.leaf("rolling.north.example"))["profile"]
+    assert "PRIVATE" not in (site.home / f"profiles/{name}.json").read_text()
+    data = site.granted(caller=name)
+    with site.connect(name) as broker, Client(name, home=site.home) as client:
+        run = site.begin("import time; time.sleep(100)", data, name)
+        next(watching := broker.runs.WatchRun(run_pb2.WatchRunRequest(id=run)))
+        Path("svid/key.pem").write_text("half written")
+        assert ask(broker).name == name
+        before = connections()
+        for _ in range(5):
+            cas.north.leaf("rolling.north.example").save(Path("svid"))
+            ask(broker)
+        eventually(lambda: connections() <= before + 1)
+        (site.home / "broker/north.crl").write_bytes(cas.north.crl(first))
+        eventually(lambda: refusal(who, site, first))
+        assert client.run(pinned(site.scripted()), inputs={"data": data}, task={"code": ""})
+        broker.runs.CancelRun(run_pb2.CancelRunRequest(id=run))
+        assert [*watching][-1].run.HasField("end_time")
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda: ec.generate_private_key(ec.SECP384R1()),
+        lambda: rsa.generate_private_key(65537, 2048),
+    ],
+)
+def test_approver_signs_with_the_companys_key(site, do, cas, log_in, key):
+    name, data = log_in(cas.a.leaf(f"{A}/risk/{unique('x')}", key=key()))["name"], site.dataset()
+    terms = "--require-approval", "run", "--approver", name
+    do("grant", data, "--agent", pinned(site.scripted()), *terms)
+    with site.connect() as broker:
+        run = broker.runs.CreateRun(run_pb2.CreateRunRequest(spec=site.spec("", data))).run.id
+    do(
+        "approvals",
+        "approve",
+        eventually(lambda: site.record(run).awaiting)[0],
+        "--as",
+        name,
+        "--json",
+    )
+    site.ended(run)
+    do("runs", "receipt", run, "receipt")
+    do("trust", "export", "trust")
+    assert do("verify", "receipt", "--trust", "trust", "--json")["approved_by"] == [name]
+
+
+def test_login_takes_files_as_they_come_or_names_the_cause(site, do, cas, log_in):
+    issued = cas.north.leaf("files@north.example")
+    assert "expired" in log_in(cas.a.leaf(BOSS, life=-pki.HOUR), code=3)["error"]["message"]
+    locked = issued.key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(b"sesame"),
+    )
+    both = f"Bag Attributes\n{key_pem(issued.key)}{cas.north.pem}{issued.pem}".replace("\n", "\r\n")
+    for said, certificate, key in [
+        ("Saved", both.encode("utf-16"), both.encode("utf-8-sig")),
+        ("Saved", issued.pem.encode(), key_bytes(issued.key)),
+        ("password", issued.pem.encode(), locked),
+        ("is not that of", cas.north.pem.encode(), key_bytes(issued.key)),
+        ("cut short", issued.chain[:-60].encode(), key_bytes(issued.key)),
+        ("cut short", b"", b""),
+    ]:
+        Path("c").write_bytes(certificate)
+        Path("k").write_bytes(key)
+        given = "--address", site.address, "--ca", "broker.pem", "--cert", "c", "--key", "k"
+        assert said in do("login", *given, "--as", unique("p"), code=2 * (said != "Saved")).text
+    assert "either" in do("login", "--cert", "c", code=2).text
+
+
+def test_company_profile_and_grpcurl_outlast_the_brokers_ca(site, do, cas, log_in):
+    name = log_in(cas.a.intermediate("CN=Sub").leaf(f"{A}/risk/steady"))["profile"]
+    new = do("keys", "rotate", "ca", "--json")["id"]
+    do("identity", "renew")
+    do("keys", "retire", "ca")
+    tls = "-cacert", "broker.pem", "-cert", "svid/cert.pem", "-key", "svid/key.pem"
+    argv = [program("grpcurl"), *tls, site.address, "strongroom.v1.BrokerService/GetStatus"]
+    assert json.loads(subprocess.check_output(argv))["identity"]["name"] == name
+    assert do("identity", "renew", "--as", name, "--json")["ca_fingerprint"] == new
+
+
+def test_changed_rule_keeps_the_identity_and_a_company_admin_can_take_over(own_site, cas, command):
+    def company(name, *roles):
+        return {"bank-a": {"ca": "a.pem", "identities": [rule(name, *roles, uri=BOSS)]}}
+
+    prepare(own_site, cas, company("before", "owner"))
+    first = who(own_site.start("--no-worker"), cas.a.leaf(BOSS))
+    own_site.stop()
+    prepare(own_site, cas, company("after", "admin"))
+    now = who(own_site.start("--no-worker"), cas.a.leaf(BOSS))
+    assert (now.id, now.name, len(now.roles)) == (first.id, "after", 1)
+    assert now.roles != first.roles
+    assert own_site.log()[-1]["kind"] == "identity.changed"
+    with dial(own_site, cas.a.leaf(BOSS)) as broker:
+        request = identity_pb2.RevokeIdentityRequest
+        assert broker.identities.RevokeIdentity(request(name="admin")).identity.revoked
+        with fails("CONFLICT", "last admin"), broker.errors():
+            broker.identities.RevokeIdentity(request(name="after"))
+
+
+def test_settings_that_cannot_be_enforced_are_refused(own_site, cas):
+    def start():
+        with open_state(own_site.home / "broker") as state:
+            state.companies.load()
+
+    def rules(*given, **more):
+        return {"x": {"ca": "a.pem", "identities": [*given], **more}}
+
+    for said, company in [
+        ("exactly one of", rules(rule("x", "caller"))),
+        ("exactly one of", rules(rule("x", "caller", uri=BOSS, dns="a.example"))),
+        ("expected a uri", rules(rule("x-*", "caller", uri=f"{A}*"))),
+        ("expected a uri", rules(rule("x-*", "caller", uri="spiffe://*"))),
+        ("in both", rules(rule("x", "caller", uri=f"{A}/*"))),
+        ("in both", rules(rule("*", "caller", uri=f"{A}/*"))),
+        ("no other role", rules(rule("x", "worker", "owner", uri=BOSS))),
+        ("it has no 'clr'", rules(rule("x", "caller", uri=BOSS), clr="a.crl")),
+        ("same name", COMPANIES | rules(rule("a-eu-*", "caller", uri=f"{A}/*"))),
+        ("No such file", rules(rule("x", "caller", uri=BOSS), crl="missing")),
+        ("could speak for", COMPANIES | rules(rule("x", "caller", uri=BOSS))),
+    ]:
+        prepare(own_site, cas, company)
+        assert said in refusal(start)
+    for said, text in [
+        ("south could speak for north", cas.group.pem),
+        ("no self-signed root", cas.south.pem),
+        ("not a CA's", cas.group.pem + cas.south.leaf(BOSS).pem),
+        ("broker's own CA", Profiles(own_site.home).load(None).ca),
+    ]:
+        prepare(own_site, cas, **{"south.pem": text.encode()})
+        assert said in refusal(start)
+    assert "own CA" in own_site.cli("serve", "--no-worker", code=2).text
