@@ -35,11 +35,13 @@ class Issued:
         usual = {"uses": ["digital_signature"], "purposes": [ExtendedKeyUsageOID.CLIENT_AUTH]}
         return issue(self, subject, names, **usual | options)
 
-    def crl(self, *revoked, life=HOUR, encoding=Encoding.PEM):
+    def crl(self, *revoked, life=HOUR, encoding=Encoding.PEM, delta=False):
         now = datetime.now(UTC)
         builder = x509.CertificateRevocationListBuilder(
             self.certificate.subject, now - 2 * HOUR, now + life
         )
+        if delta:
+            builder = builder.add_extension(x509.DeltaCRLIndicator(1), critical=True)
         for it in revoked:
             entry = x509.RevokedCertificateBuilder(it.certificate.serial_number, now - 2 * HOUR)
             builder = builder.add_revoked_certificate(entry.build())

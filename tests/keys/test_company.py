@@ -1,7 +1,7 @@
 import json
 import subprocess
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from strongroom import Client, StrongroomError, _enrolment
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
+from strongroom_host.broker.company_ca import CompanyCa, UnfitError
 from strongroom_host.broker.state import open_state
 from strongroom_proto.pem import key_bytes, key_pem
 from strongroom_proto.v1 import broker_pb2, identity_pb2, run_pb2
@@ -197,6 +198,33 @@ def test_certificates_that_are_refused(site, cas):
     ):
         assert refusal(who, site, issued)
     assert site.sql("SELECT * FROM identities") == before
+
+
+def test_path_is_judged_here_as_well_as_by_tls(cas):
+    def vouch(issued, *listed):
+        ca = CompanyCa([it.certificate for it in (cas.a, *listed)], [])
+        sent = x509.load_pem_x509_certificates(issued.chain.encode())
+        return ca.vouch(issued.certificate, sent, datetime.now(UTC))
+
+    servers = [ExtendedKeyUsageOID.SERVER_AUTH]
+    for issued in (
+        cas.a.leaf(BOSS, purposes=servers),
+        cas.a.leaf(BOSS, uses=["key_agreement"]),
+        cas.a.intermediate("CN=Web", purposes=servers).leaf(BOSS),
+        cas.a.intermediate("CN=Lists", uses=["crl_sign"]).leaf(BOSS),
+        cas.a.leaf(f"{A}/{'x' * 2048}"),
+    ):
+        with pytest.raises(UnfitError):
+            vouch(issued)
+    brief = cas.a.intermediate("CN=Brief", life=pki.HOUR / 2)
+    assert vouch(brief.leaf(BOSS)).until == brief.certificate.not_valid_after_utc
+    namesake = cas.a.intermediate("O=SPIFFE,C=US")
+    assert vouch(namesake.leaf(BOSS), namesake)
+    assert not vouch(cas.a.leaf(BOSS), namesake)
+    assert not vouch(cas.a.leaf(BOSS, subject="CN=Leaf").leaf(BOSS))
+    delta = x509.load_pem_x509_crl(cas.a.crl(delta=True))
+    with pytest.raises(ValueError, match="delta"):
+        CompanyCa([cas.a.certificate], [delta])
 
 
 def test_company_has_a_limit_on_identities(site, cas):

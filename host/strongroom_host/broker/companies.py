@@ -135,8 +135,7 @@ class Companies:
                 cause = str(error).rstrip(".")
                 problems[name] = f"The CA of the company {name} cannot be used: {cause}."
         for (name, ca), (other, theirs) in permutations(cas.items(), 2):
-            keys = [it.public_key() for it in theirs.certificates]
-            if any(it.public_key() in keys for it in ca.issuers):
+            if any(it.public_key() in theirs.keys for it in ca.issuers):
                 problems[name] = f"The CA of the company {name} could speak for {other} too."
         return _Loaded({name: it for name, it in cas.items() if name not in problems}, problems)
 

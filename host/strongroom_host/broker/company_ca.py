@@ -14,7 +14,6 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID
 from cryptography.x509.verification import Criticality, ExtensionPolicy
@@ -54,17 +53,21 @@ class CompanyCa:
     ) -> None:
         """Raises ValueError."""
         self.certificates, self._crls = certificates, crls
-        self.roots = [it for it in certificates if _issued(it, it)]
-        # Two companies may share a root, so a root above a listed intermediate speaks for nobody.
+        self.keys = [it.public_key() for it in certificates]
+        self.roots = [*filter(_is_root, certificates)]
+        # Two companies may share a root, so a CA above a listed intermediate speaks for nobody.
+        below = [it for it in certificates if it not in self.roots]
         self.issuers = [
-            it
-            for it in certificates
-            if not any(_issued(it, other) for other in certificates if other.subject != it.subject)
+            ca
+            for ca in certificates
+            if not any(it.issuer == ca.subject for it in below if it != ca)
         ]
         if not all(map(_is_ca, certificates)):
             raise ValueError("it has a certificate that is not a CA's")
         if not self.roots:
             raise ValueError("it has no self-signed root, which TLS needs")
+        if not self.issuers:
+            raise ValueError("its intermediates name each other as their issuers")
         if any(it.critical for crl in crls for it in crl.extensions):
             raise ValueError("a CRL is a delta, or covers only some certificates")
 
@@ -147,9 +150,9 @@ def _is_ca(certificate: x509.Certificate) -> bool:
     return bool((it := _extension(certificate, x509.BasicConstraints)) and it.ca)
 
 
-def _issued(issuer: x509.Certificate, subject: x509.Certificate) -> bool:
-    try:
-        subject.verify_directly_issued_by(issuer)
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-    return True
+def _is_root(certificate: x509.Certificate) -> bool:
+    """Not by its signature, which proves nothing and in an old root is often by SHA-1."""
+    own = _extension(certificate, x509.SubjectKeyIdentifier)
+    signer = _extension(certificate, x509.AuthorityKeyIdentifier)
+    by_another = own and signer and signer.key_identifier not in (None, own.digest)
+    return certificate.subject == certificate.issuer and not by_another
