@@ -132,7 +132,7 @@ def brokers_word(found: Verified, with_log: bool = False) -> list[str]:
     word = [WORD[0], "that the log has every run" if with_log else WORD[1], *WORD[2:]]
     if found.logged.find("gateway.permitted"):
         word.append("what the scanner found, the budgets' counts, and where each call really went")
-    if any("sources" in it or "parents" in it or "child" in it for it in found.logged.entries):
+    if lineage.relatives(found.logged):
         word.append("which datasets bound related runs, unless their receipts are --linked")
     if found.logged.find("approval.granted"):
         word.append("whose key each approver's is")

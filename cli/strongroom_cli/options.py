@@ -74,7 +74,8 @@ def dial(profile: str | None) -> "Connection":
     from strongroom_proto.pem import expiry_of
 
     credentials = Profiles().load(profile)
-    if (expiry := expiry_of(credentials.certificate)) - datetime.now(UTC) < timedelta(days=30):
+    expiry = expiry_of(credentials.certificate)
+    if not credentials.certificate_file and expiry - datetime.now(UTC) < timedelta(days=30):
         notice(f"This certificate ends on {expiry:%Y-%m-%d}: run `strongroom identity renew`.")
     return Connection(credentials)
 

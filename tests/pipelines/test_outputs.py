@@ -366,3 +366,23 @@ def test_dev_saves_outputs(site, tmp_path):
     options = "--input", f"memo={tmp_path / 'old'}", "--output", f"memo={tmp_path / 'new'}"
     site.cli("dev", project(tmp_path / "agent", source), *options)
     assert (tmp_path / "new").read_text() == "hello!"
+
+
+def test_bundle_shows_a_store_that_forgot_where_a_version_came_from(own_site, command):
+    def do(*arguments, code=0):
+        return command(*arguments, site=own_site, code=code).text
+
+    site = own_site.start()
+    ledger, copy = site.granted(outputs=True), site.granted(write=True)
+    site.run(COPY, ledger, outputs={"out": copy})
+    site.run("", copy)
+    do("trust", "export", "trust")
+    do("audit", "export", "honest.zip")
+    do("verify", "honest.zip", "--trust", "trust")
+    site.sql("DELETE FROM ancestors")
+    site.run("", copy)
+    do("audit", "export", "laundered.zip")
+    assert "escaped the policy" in do("verify", "laundered.zip", "--trust", "trust", code=3)
+    site.sql("UPDATE dataset_versions SET run_id = NULL")
+    site.run("", copy)
+    assert "hides or invents" in do("log", "verify", code=3)

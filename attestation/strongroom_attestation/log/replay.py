@@ -50,6 +50,7 @@ class Replay:
             self.key = self.key.later(it.signer)
         self._rotations: list[tuple[int, bytes, object]] = []  # each tree handed over, and how
         self._policies: dict[str, str] = {}
+        self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
         self._open: dict[str, int] = {}  # each receipt that has not ended, and its latest entry
 
     def read(self, line: bytes) -> Entry | None:
@@ -134,6 +135,12 @@ class Replay:
                     raise _rewritten(
                         f"Entry {index} was decided by a policy that was not in force."
                     )
+        if entry["kind"] == "outputs.written":
+            self._writers |= {tuple(it): entry["run"] for it in entry["versions"].values()}
+        if entry["kind"] in ("run.created", "dataset.read", "key.released"):
+            read = {name: self._writers.get(tuple(it)) for name, it in entry["inputs"].items()}
+            if {name: it for name, it in read.items() if it} != entry.get("sources", {}):
+                raise _rewritten(f"Entry {index} hides or invents the run that wrote its input.")
         if receipt := entry.get("receipt"):
             if self._open.pop(receipt, None) != entry["after"]:
                 raise _rewritten(f"Entry {index} does not follow the last entry of its receipt.")

@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import IO
 
@@ -12,6 +12,8 @@ from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import MAX_LINE, Entry, Replay, ends_a_receipt
 from strongroom_attestation.receipt.beyond import measure_image
 from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, invalid, read_document
+from strongroom_attestation.receipt.lineage import link, relatives
+from strongroom_attestation.receipt.logged import Logged
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_AGENT, check_at_most
@@ -92,6 +94,7 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         raise invalid("The bundle's period cannot be read.") from None
 
     held, checkpoints, simulated, closed = set(), {*kept}, bool(trust.simulated_root), 0
+    linked: dict[str, Logged] = {}
     for name in (it for it in names if it.startswith(RECEIPTS)):
         try:
             found = verify_receipt(read(name, MAX_RECEIPT), trust)
@@ -102,6 +105,13 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         held.add(found.logged.id)
         checkpoints.add(found.logged.checkpoint)
         closed += len(found.not_reopened)
+        if relatives(found.logged) or found.logged.find("outputs.written"):
+            linked[found.logged.id] = replace(found.logged, cited={})
+    for logged in linked.values():
+        for other in relatives(logged) & held:
+            if other not in linked:
+                raise invalid(f"{logged.id} names {other}, which has no part in it.")
+            link(logged, linked[other])
 
     replay, last_time = Replay(trust.log_key, checkpoints, saved=True), ""
     with archive.open(LOG) as log:

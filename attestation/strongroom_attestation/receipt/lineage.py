@@ -41,6 +41,16 @@ def opened_output(
     return f"'{name}' is exactly what was given"
 
 
+def relatives(logged: Logged) -> set[str]:
+    """The runs that wrote its inputs, its parent and its children."""
+    first = logged.entries[0]
+    found = {
+        *first.get("sources", {}).values(),
+        *(it["run"] for it in first.get("parents", ())[:1]),
+    }
+    return found | {it["child"] for it in logged.every("gateway.delegated")}
+
+
 def link(one: Logged, other: Logged) -> str:
     """How `other` is related to `one`, once each is shown to have been bound as it should be."""
     if _read_from(one, other):

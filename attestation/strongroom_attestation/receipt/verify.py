@@ -69,6 +69,8 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
         found.steps.append(
             ("log", f"{count} of its {size} entries, signed by {trust.log_key.origin}")
         )
+        if len(logged.checkpoint.signer.history) < len(trust.log_key.history):
+            found.steps.append(("log key", "since retired; if it may be stolen, give --log too"))
 
         # 2
         if (root := logged.entries[0]["root"]) not in trust.roots:
