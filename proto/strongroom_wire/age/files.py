@@ -8,7 +8,7 @@ from typing import IO
 
 from strongroom_wire.age import HeaderError, NoMatchError, PayloadError
 from strongroom_wire.age.header import read_header, write_header
-from strongroom_wire.age.keys import Identity, Recipient
+from strongroom_wire.age.keys import Identity, Recipient, require_alike
 from strongroom_wire.age.payload import CHUNK, NONCE_SIZE, SEALED_CHUNK, Payload
 
 
@@ -20,10 +20,11 @@ class PayloadKey:
     nonce: bytes
 
 
-def seal(read: Callable[[int], bytes], recipient: Recipient) -> Iterator[bytes]:
+def seal(read: Callable[[int], bytes], recipient: Recipient, *others: Recipient) -> Iterator[bytes]:
     """Encrypt all that `read` gives. It must return short only at the end, as a buffer does."""
+    require_alike(recipient, *others)
     file_key, nonce = os.urandom(16), os.urandom(NONCE_SIZE)
-    yield write_header((recipient.wrap(file_key),), file_key) + nonce
+    yield write_header(tuple(it.wrap(file_key) for it in (recipient, *others)), file_key) + nonce
     payload = Payload(file_key, nonce)
     chunk = read(CHUNK)
     for index in count():

@@ -101,6 +101,12 @@ class Identity:
             raise HeaderError("a recipient stanza has a low-order share") from None
 
 
+def require_alike(*recipients: Recipient) -> None:
+    """As age does: a file is only as safe as its weakest recipient."""
+    if len({it.post_quantum for it in recipients}) > 1:
+        raise AgeError("post-quantum and classic recipients cannot be mixed")
+
+
 def _x25519_cipher(ours: X25519PrivateKey, theirs: bytes, salt: bytes) -> ChaCha20Poly1305:
     secret = ours.exchange(X25519PublicKey.from_public_bytes(theirs))
     return ChaCha20Poly1305(hkdf(secret, salt, _X25519_INFO))
