@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from strongroom_proto.private import write_private
@@ -31,11 +31,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _process(pid: int | str) -> str:
+    """With its start time (proc_pid_stat(5), field 22), as a pid alone is reused."""
+    try:
+        after_the_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+    except OSError:
+        return f"{pid}-ended-"
+    return f"{pid}-{int(after_the_name.split()[19])}-"
+
+
 class Blobs:
     def __init__(self, folder: Path, *, cache: bool = False) -> None:
         self._sync = (lambda path: None) if cache else sync
         self._folder = folder
         self._incoming = folder / "incoming"
+        self._unclaimed, self._bin = folder / "unclaimed", folder / "discarded"
         self._incoming.mkdir(parents=True, exist_ok=True)
 
     def path(self, digest: str) -> Path:
@@ -52,7 +62,9 @@ class Blobs:
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """A folder for files that may become blobs. What is not adopted is deleted."""
-        with tempfile.TemporaryDirectory(dir=self._incoming, prefix=f"{os.getpid()}-") as folder:
+        with tempfile.TemporaryDirectory(
+            dir=self._incoming, prefix=_process(os.getpid())
+        ) as folder:
             yield Path(folder)
 
     def adopt(self, staged: Path, digest: str = "") -> str:
@@ -65,6 +77,41 @@ class Blobs:
         staged.replace(self.path(digest))
         self._sync(self._folder)
         return digest
+
+    def adopt_for_now(self, staged: Path) -> str:
+        """`adopt`, for a file whose record may never commit. It is `unclaimed` until settled.
+
+        Marking these, and not looking for blobs that lack a record, means that a broker started
+        on the wrong database deletes nothing.
+        """
+        self._unclaimed.mkdir(exist_ok=True)
+        (self._unclaimed / (digest := digest_of(staged))).touch()
+        return self.adopt(staged, digest)
+
+    def unclaimed(self) -> dict[str, float]:
+        """With the time at which each came."""
+        found = {}
+        for mark in self._unclaimed.glob("[0-9a-f]" * 64):
+            with suppress(FileNotFoundError):
+                found[mark.name] = mark.stat().st_mtime
+        return found
+
+    def settle(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            (self._unclaimed / digest).unlink(missing_ok=True)
+
+    def discard(self, digest: str) -> None:
+        """Quick enough for a transaction, whatever the size. `empty_bin` does the rest."""
+        self._bin.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):
+            self.path(digest).replace(self._bin / digest)
+
+    def empty_bin(self) -> None:
+        if discarded := list(self._bin.glob("*")):
+            for path in discarded:
+                path.unlink(missing_ok=True)
+            self._sync(self._folder)
+            self._sync(self._bin)
 
     def put(self, pieces: bytes | Iterable[bytes]) -> str:
         digest = hashlib.sha256()
@@ -94,5 +141,5 @@ class Blobs:
         """Delete what processes that have since ended left staged."""
         for folder in self._incoming.iterdir():
             pid = folder.name.partition("-")[0]
-            if pid == str(os.getpid()) or not Path("/proc", pid).exists():
+            if pid == str(os.getpid()) or not folder.name.startswith(_process(pid)):
                 shutil.rmtree(folder, ignore_errors=True)

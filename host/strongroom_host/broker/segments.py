@@ -35,9 +35,12 @@ class Segment:
 
 
 def admit(staged: dict[str, Path], identity: Identity, blobs: Blobs) -> list[Segment]:
-    """Keep the files only if each is whole and opens under this dataset's own key."""
+    """Keep the files only if each is whole and opens under this dataset's own key.
+
+    They are deleted again unless a version soon names them: see `collecting`.
+    """
     checked = {path: _check(path, file, identity) for path, file in staged.items()}
-    return [Segment(path, blobs.adopt(staged[path]), *checked[path]) for path in staged]
+    return [Segment(path, blobs.adopt_for_now(staged[path]), *checked[path]) for path in staged]
 
 
 def read_chunks(segment: Segment, first: int, count: int, blobs: Blobs) -> bytes:

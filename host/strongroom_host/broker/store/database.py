@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ _BEGIN, _SAVE, _UNDO, _KEEP = (
 class Database:
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
+        self._path = path
         self._engine = create_engine(URL.create("sqlite", database=str(path)), hide_parameters=True)
         event.listen(self._engine, "connect", _configure)
         event.listen(self._engine, "begin", lambda tx: _BEGIN(tx))
@@ -53,10 +54,14 @@ class Database:
 
     async def transact(self, work: Callable[[Connection], _T]) -> _T:
         """Work runs in the order asked. Once begun, it outlives a cancellation."""
+        return await asyncio.wrap_future(self.submit(work))
+
+    def submit(self, work: Callable[[Connection], _T]) -> "Future[_T]":
+        """`transact`, for a thread."""
         done: Future[_T] = Future()
         self._waiting.append((work, done))
         self._thread.submit(self._run_waiting)
-        return await asyncio.wrap_future(done)
+        return done
 
     def _run_waiting(self) -> None:
         """All that is waiting shares one flush, and nobody hears an outcome before it."""
@@ -76,6 +81,47 @@ class Database:
         for tell in outcomes:
             with suppress(InvalidStateError):  # it was cancelled before it began
                 tell()
+
+    def snapshot(self, target: Path, look: Callable[[Connection], _T]) -> _T:
+        """Copies the database just as `look`, which must not write, saw it.
+
+        Other work waits only for `look`. The copy is made in the caller's thread.
+        """
+        with self._directly() as source, self._directly(target) as copy:
+
+            def pin() -> _T:
+                with self.begin(kept=True) as tx:  # in no group, whose changes it alone would see
+                    source.execute("BEGIN")
+                    source.execute("SELECT count(*) FROM sqlite_master").fetchall()
+                    return look(tx)
+
+            seen = self._thread.submit(pin).result()
+            source.backup(copy)
+            return seen
+
+    async def scrub(self) -> None:
+        """Leaves no byte of a deleted row in the database's files. All other work waits.
+
+        `secure_delete` is not enough: it misses copies that moving a row between pages left.
+        """
+
+        def rewrite() -> None:
+            with self._directly() as own:
+                _empty_wal(own)  # first too, so that no rewrite is wasted while someone reads
+                own.execute("PRAGMA temp_store=FILE")  # or the whole database would be in memory
+                own.execute("VACUUM")
+                _empty_wal(own)
+
+        await asyncio.wrap_future(self._thread.submit(rewrite))
+
+    @contextmanager
+    def _directly(self, path: Path | None = None) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(path or self._path, 0.5, check_same_thread=False)) as own:
+                _configure(own, None)
+                yield own
+        except sqlite3.Error as error:
+            raise _failed(DBAPIError(None, None, error)) from error
 
     def migrate(self) -> None:
         config = Config()
@@ -112,6 +158,12 @@ def _attempt(
 
 def _failed(error: DBAPIError) -> StrongroomError:
     return StrongroomError(Code.STORAGE_FAILED, f"The broker's database failed: {error.orig}.")
+
+
+def _empty_wal(connection: sqlite3.Connection) -> None:
+    busy, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    if busy:
+        raise sqlite3.OperationalError("another program is reading it")
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:
