@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,7 +13,7 @@ from strongroom._connection import Connection, pages, stream
 from strongroom._source import Source
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1 import agent_pb2
+from strongroom_proto.v1 import agent_pb2, lifecycle_pb2
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
 from strongroom_wire.age import files as age
@@ -21,6 +21,7 @@ from strongroom_wire.age.keys import Recipient
 
 # What file managers and spreadsheets leave beside the data.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.git|__MACOSX|\._.*|~\$.*|\.~lock\..*#")
+_MIXING = "Make the recovery key with `age-keygen -pq` for a post-quantum dataset, else without."
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,22 @@ def add_agent(
 
 
 def add_dataset(
-    broker: Connection, name: str, source: Path, *, append: bool, key_type: "pb.KeyType.ValueType"
+    broker: Connection,
+    name: str,
+    source: Path,
+    *,
+    append: bool,
+    key_type: "pb.KeyType.ValueType",
+    recovery: Sequence[Recipient] = (),
 ) -> Added:
+    """`recovery` can open the files too. Its kind of key is the default for a new dataset."""
     files = _dataset_files(source)
-    dataset = _get_or_create(broker, name, key_type)
+    kinds = {pb.KEY_TYPE_HYBRID if it.post_quantum else pb.KEY_TYPE_X25519 for it in recovery}
+    if len(kinds := kinds | {key_type} - {pb.KEY_TYPE_UNSPECIFIED}) > 1:
+        message = "The keys of one file must all be post-quantum, or all classic."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, _MIXING)
+    hint = _MIXING if recovery else "Leave out --key-type."
+    dataset = _get_or_create(broker, name, next(iter(kinds), key_type), hint)
     header = pb.CreateDatasetVersionRequest.Header(dataset=name, folder=source.is_dir())
     starts = dict.fromkeys(files, 0)
     if append and dataset.HasField("latest"):
@@ -89,8 +102,8 @@ def add_dataset(
         if not starts:
             return Added(dataset, 0, 0)
 
-    recipient = Recipient.parse(dataset.recipient)
-    parts = _parts((path, _sealed(files[path], at, recipient)) for path, at in starts.items())
+    recipients = [Recipient.parse(dataset.recipient), *recovery]
+    parts = _parts((path, _sealed(files[path], at, recipients)) for path, at in starts.items())
     requests = chain(
         [pb.CreateDatasetVersionRequest(header=header)],
         (pb.CreateDatasetVersionRequest(part=part) for part in parts),
@@ -103,6 +116,12 @@ def add_dataset(
         after.latest.size_bytes - before,
         dataset.HasField("latest") and not dataset.latest.folder,
     )
+
+
+def recoverable(broker: Connection, reference: str) -> list[bool]:
+    """Of each age file in that version, whether this identity could get it back."""
+    request = lifecycle_pb2.RecoverDatasetRequest(dataset=reference, list_only=True)
+    return [it.part.recoverable for it in broker.lifecycle.RecoverDataset(request)]
 
 
 def _dataset_files(source: Path) -> dict[str, Path]:
@@ -127,7 +146,9 @@ def _dataset_files(source: Path) -> dict[str, Path]:
     return {limits.check_path(name): found[name] for name in sorted(found)}
 
 
-def _get_or_create(broker: Connection, name: str, key_type: "pb.KeyType.ValueType") -> pb.Dataset:
+def _get_or_create(
+    broker: Connection, name: str, key_type: "pb.KeyType.ValueType", hint: str
+) -> pb.Dataset:
     try:
         with broker.errors():
             request = pb.CreateDatasetRequest(name=name, key_type=key_type)
@@ -138,8 +159,9 @@ def _get_or_create(broker: Connection, name: str, key_type: "pb.KeyType.ValueTyp
     dataset = broker.datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset
     hybrid = Recipient.parse(dataset.recipient).post_quantum
     if key_type and hybrid != (key_type == pb.KEY_TYPE_HYBRID):
-        message = f"The dataset '{name}' already has another kind of key."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave out --key-type.")
+        kind = "post-quantum" if hybrid else "classic"
+        message = f"The dataset '{name}' already has another kind of key: a {kind} one."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     return dataset
 
 
@@ -161,7 +183,7 @@ def _already_held(path: Path, held: pb.DatasetFile) -> int:
         return file.tell()
 
 
-def _sealed(path: Path, start: int, recipient: Recipient) -> Iterator[bytes]:
+def _sealed(path: Path, start: int, recipients: Sequence[Recipient]) -> Iterator[bytes]:
     with path.open("rb") as file:
         if start:
             file.seek(start)
@@ -171,7 +193,7 @@ def _sealed(path: Path, start: int, recipient: Recipient) -> Iterator[bytes]:
                 Code.INVALID_ARGUMENT, message, "Check the command that feeds it."
             )
         batch = []
-        for piece in age.seal(file.read, recipient):
+        for piece in age.seal(file.read, *recipients):
             batch.append(piece)
             if len(batch) == 16:
                 yield b"".join(batch)

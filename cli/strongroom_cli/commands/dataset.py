@@ -4,14 +4,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from strongroom_cli import output
+from strongroom_cli import age_keys, output
 from strongroom_cli.options import Json, Profile, connect, group
 from strongroom_proto.text import format_size
 
 if TYPE_CHECKING:
     from strongroom_proto.v1.dataset_pb2 import Dataset
 
-app = group("Seal and list datasets.")
+app = group("Seal, list, retain and destroy datasets.")
+
+_DATES = ("keep_until", "destroy_after", "destroy_time")
 
 
 class KeyType(StrEnum):
@@ -29,6 +31,10 @@ def add(
     key_type: Annotated[
         KeyType | None, typer.Option(help="For a new dataset. [default: hybrid, post-quantum]")
     ] = None,
+    recovery: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AGE_KEY|@FILE", help="Also seal to this recipient of your own."),
+    ] = None,
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
@@ -38,9 +44,20 @@ def add(
 
     source = Path("/dev/stdin") if str(source) == "-" else source
     kind = pb.KeyType.Value(f"KEY_TYPE_{key_type.name if key_type else 'UNSPECIFIED'}")
+    own = age_keys.read_recipients(recovery or [])
     with connect(profile) as broker:
-        added = _uploads.add_dataset(broker, name, source, append=append, key_type=kind)
-    latest = added.dataset.latest
+        added = _uploads.add_dataset(
+            broker, name, source, append=append, key_type=kind, recovery=own
+        )
+        latest = added.dataset.latest
+        parts = _uploads.recoverable(broker, f"{name}@{latest.number}") if append else []
+    if not all(parts) and (own or any(parts)):
+        output.notice(
+            f"You could recover only {sum(parts)} of this version's {len(parts)} parts. For all, "
+            "add the whole again with --recovery and without --append."
+        )
+    if own and not own[0].post_quantum and not key_type and latest.number == 1:
+        output.notice("The recovery key is not post-quantum, so neither is this dataset's.")
     whole = f"{name}@{latest.number}: {_files(latest.file_count)}, {format_size(latest.size_bytes)}"
     text = f"Sealed {whole}." if added.uploaded_files else f"Nothing is new. The latest is {whole}."
     if append and added.uploaded_files:
@@ -54,7 +71,11 @@ def add(
 
 
 @app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+def list_(
+    destroyed: Annotated[bool, typer.Option("--destroyed", help="List those instead.")] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
     """List datasets."""
     from strongroom._connection import pages
     from strongroom_proto.v1.dataset_pb2 import ListDatasetsRequest
@@ -62,9 +83,10 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     with connect(profile) as broker:
         found = pages(broker.datasets.ListDatasets, ListDatasetsRequest())
         rows = [_fields(it) for page in found for it in page.datasets]
-    output.listing(
-        as_json, "datasets", rows, ("name", "version", "file_count", "size_bytes", "owners")
-    )
+    rows = [it for it in rows if bool(it["destroy_time"]) == destroyed]
+    columns = ["name", "version", "file_count", "size_bytes", "owners"]
+    columns += [date for date in _DATES if any(it[date] for it in rows)]
+    output.listing(as_json, "datasets", rows, columns)
 
 
 @app.command()
@@ -79,7 +101,7 @@ def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
             broker.datasets.ListDatasetVersions, pb.ListDatasetVersionsRequest(dataset=name)
         )
         versions = [output.plain(it) for page in found for it in page.versions]
-    summary = output.details({key: fields[key] for key in ("name", "id", "owners")})
+    summary = output.details({key: fields[key] for key in ("name", "id", "owners", *_DATES)})
     table = output.table(versions, ("number", "folder", "file_count", "size_bytes", "create_time"))
     output.answer(as_json, fields | {"versions": versions}, f"{summary}\n\n{table}")
 

@@ -1,7 +1,175 @@
-"""Commands for retention, destruction, backup and restoring."""
+"""Commands for backups, restoring one, and reconfirming what it brought back."""
+
+import re
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from strongroom_cli import age_keys, consent, evidence, output
+from strongroom_cli.commands import dataset, retention
+from strongroom_cli.commands.broker import require_linux
+from strongroom_cli.options import Json, Profile, connect, listed
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.text import format_size
+
+if TYPE_CHECKING:
+    from strongroom_proto.v1.lifecycle_pb2 import Hold
+
+_SHORT = 16  # digits of a digest
 
 
 def register(app: typer.Typer) -> None:
     """Adds them to `strongroom`."""
+    for command in (backup, restore, reconfirm):
+        app.command()(command)
+    for of_a_dataset in (retention.retain, retention.destroy, retention.recover):
+        dataset.app.command()(of_a_dataset)
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="A new file, or - for stdout.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save the whole of a running broker, sealed to its backup recipients."""
+    from strongroom_proto.private import writing
+    from strongroom_proto.v1.lifecycle_pb2 import CreateBackupRequest
+
+    if (piped := str(file) == "-") and (as_json or sys.stdout.isatty()):
+        message = "A backup on stdout needs a pipe, and leaves no room for --json."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a file.")
+    if not piped and file.is_file():
+        raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
+    size = 0
+    with (
+        connect(profile) as broker,
+        nullcontext(sys.stdout.buffer) if piped else writing(file) as out,
+    ):
+        for reply in broker.lifecycle.CreateBackup(CreateBackupRequest()):
+            size += out.write(reply.data)
+    made = reply.summary
+    text = f"Saved {format_size(size)}, with the fingerprint {made.fingerprint}."
+    output.notices(f"Damaged or missing at the broker, and so here: {it}" for it in made.damaged)
+    if piped:
+        output.notice(text)
+    else:
+        output.answer(as_json, {"file": str(file), "size_bytes": size} | output.plain(made), text)
+    raise typer.Exit(1 if made.damaged else 0)
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="A backup, or - for stdin.")],
+    identity: Annotated[
+        Path | None,
+        typer.Option(metavar="KEYFILE", help="A recovery identity. Without it, FILE is a tar."),
+    ] = None,
+    trust: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The broker's, from `trust export`.")
+    ] = None,
+    fingerprint: Annotated[str, typer.Option(help="Or what `backup` printed.")] = "",
+    revoke: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Identities revoked since.")
+    ] = None,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="[default: as it was]")] = "",
+    host: Annotated[list[str] | None, typer.Option(help="As for `init`.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a broker from a backup. Nothing leaves it until it is reconfirmed."""
+    require_linux()
+    from strongroom._profiles import default_home
+    from strongroom_host.broker import restoring, unpacking
+
+    fingerprint = fingerprint.strip().lower()
+    if not re.fullmatch("" if trust else "[0-9a-f]{64}", fingerprint):
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Anyone can seal a file to a recovery recipient, so say how to know the broker's own.",
+            "Give either --trust FILE, or the whole --fingerprint that `backup` printed.",
+        )
+    pin = evidence.read_trust(trust) if trust else fingerprint
+    keys = age_keys.read_identities(identity) if identity else []
+    folder = default_home() / "broker"
+    with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as source:
+        done = restoring.restore(
+            folder,
+            lambda room: unpacking.unpack(source, keys, room, pin),
+            changes={name: it for name, it in (("listen", listen), ("hosts", host)) if it},
+            revoke=listed(revoke),
+        )
+    when = f"{done.backed_up:%Y-%m-%dT%H:%M:%SZ}"
+    lines = [
+        f"Restored the broker in {folder} as it was at {when}. Later changes are lost.",
+        "Next: strongroom serve. Then an admin and each owner: strongroom reconfirm",
+        "For a profile on this machine: strongroom identity recover NAME",
+    ]
+    document = {
+        "folder": str(folder),
+        "address": done.address,
+        "simulated": done.simulated,
+        "fingerprint": done.fingerprint,
+        "backup_time": when,
+        "log_size": done.log_size,
+    }
+    output.answer(as_json, document, "\n".join(lines))
+
+
+def reconfirm(
+    digests: Annotated[
+        list[str] | None, typer.Argument(metavar="[DIGEST]...", help="Of what you have read.")
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """After a restore, see what is in force over all that is yours, and confirm it."""
+    from strongroom_proto.v1.lifecycle_pb2 import ListHoldsRequest, ReconfirmRequest
+
+    with connect(profile) as broker:
+        holds = [it.hold for it in broker.lifecycle.ListHolds(ListHoldsRequest())]
+        if not digests and not (holds and consent.can_ask(as_json)):
+            text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
+            output.answer(as_json, {"holds": [*map(output.plain, holds)]}, text)
+            return
+        chosen = {it.scope: it for it in (_matching(holds, each) for each in digests or ())}
+        awaiting = {}
+        for hold in chosen.values() or filter(_agreed, holds):
+            request = ReconfirmRequest(scope=hold.scope, digest=hold.digest)
+            awaiting[hold.scope] = others = list(broker.lifecycle.Reconfirm(request).awaiting)
+            if not as_json:
+                rest = f" It still waits for {', '.join(others)}." if others else ""
+                output.say(f"Reconfirmed {_title(hold)}.{rest}")
+    if as_json:
+        output.answer(as_json, {"awaiting": awaiting}, "")
+
+
+def _agreed(hold: "Hold") -> bool:
+    output.say(f"\n{_shown(hold)}")
+    return not hold.confirmed and typer.confirm("Is all of this still wanted?", err=True)
+
+
+def _matching(holds: list["Hold"], digest: str) -> "Hold":
+    for hold in holds:
+        if len(digest) >= _SHORT and hold.digest.startswith(digest.lower()):
+            return hold
+    message = f"Nothing of yours that waits has the digest {quoted(digest)}. It may have changed."
+    raise StrongroomError(Code.NOT_FOUND, message, "Read it again with `strongroom reconfirm`.")
+
+
+def _title(hold: "Hold") -> str:
+    return hold.name or "the operator's policy and the identities"
+
+
+def _shown(hold: "Hold") -> str:
+    when = output.plain(hold)["backup_time"]
+    policy = hold.cedar.strip().splitlines() or ["(permits nothing)"]
+    lines = [f"== {_title(hold)}, from a backup of {when}", *hold.facts]
+    lines += [f"policy version {hold.policy_version}:", *(f"| {it}" for it in policy)]
+    lines.append(f"Waits for {', '.join(hold.awaiting)}.")
+    if not hold.confirmed:
+        lines.append(
+            "Revoke or destroy again whatever was revoked or destroyed since. If all is right: "
+            f"strongroom reconfirm {hold.digest[:_SHORT]}"
+        )
+    return "\n".join(lines)

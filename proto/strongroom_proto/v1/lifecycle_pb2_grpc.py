@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from strongroom_proto.v1 import lifecycle_pb2 as strongroom__proto_dot_v1_dot_lifecycle__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,7 @@ if _version_not_supported:
 
 
 class LifecycleServiceStub:
-    """For retention, destruction, backup and restoring.
+    """Retention, destruction, recovery, backups, and what follows a restore.
     """
 
     def __init__(self, channel):
@@ -34,15 +35,117 @@ class LifecycleServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.SetRetention = channel.unary_unary(
+                '/strongroom.v1.LifecycleService/SetRetention',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.SetRetentionRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.SetRetentionResponse.FromString,
+                _registered_method=True)
+        self.DestroyDataset = channel.unary_unary(
+                '/strongroom.v1.LifecycleService/DestroyDataset',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetResponse.FromString,
+                _registered_method=True)
+        self.RecoverDataset = channel.unary_stream(
+                '/strongroom.v1.LifecycleService/RecoverDataset',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetResponse.FromString,
+                _registered_method=True)
+        self.CreateBackup = channel.unary_stream(
+                '/strongroom.v1.LifecycleService/CreateBackup',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.CreateBackupRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.CreateBackupResponse.FromString,
+                _registered_method=True)
+        self.ListHolds = channel.unary_stream(
+                '/strongroom.v1.LifecycleService/ListHolds',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ListHoldsRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ListHoldsResponse.FromString,
+                _registered_method=True)
+        self.Reconfirm = channel.unary_unary(
+                '/strongroom.v1.LifecycleService/Reconfirm',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ReconfirmRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ReconfirmResponse.FromString,
+                _registered_method=True)
 
 
 class LifecycleServiceServicer:
-    """For retention, destruction, backup and restoring.
+    """Retention, destruction, recovery, backups, and what follows a restore.
     """
+
+    def SetRetention(self, request, context):
+        """Changes the dates of a dataset that the caller owns. GetDataset shows them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DestroyDataset(self, request, context):
+        """Erases a dataset's keys and files, and what runs on it left. Its policy and owners stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecoverDataset(self, request, context):
+        """Gives back the age files of a version that the caller also sealed to a recipient of their own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateBackup(self, request, context):
+        """Streams a tar of the broker's state, sealed to the recipients that its settings name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListHolds(self, request, context):
+        """Lists what a restore still holds back, of what the caller owns or, as an admin, operates.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reconfirm(self, request, context):
+        """Says that what ListHolds showed is still wanted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_LifecycleServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'SetRetention': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRetention,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.SetRetentionRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.SetRetentionResponse.SerializeToString,
+            ),
+            'DestroyDataset': grpc.unary_unary_rpc_method_handler(
+                    servicer.DestroyDataset,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetResponse.SerializeToString,
+            ),
+            'RecoverDataset': grpc.unary_stream_rpc_method_handler(
+                    servicer.RecoverDataset,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetResponse.SerializeToString,
+            ),
+            'CreateBackup': grpc.unary_stream_rpc_method_handler(
+                    servicer.CreateBackup,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.CreateBackupRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.CreateBackupResponse.SerializeToString,
+            ),
+            'ListHolds': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListHolds,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ListHoldsRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ListHoldsResponse.SerializeToString,
+            ),
+            'Reconfirm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reconfirm,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ReconfirmRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.ReconfirmResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'strongroom.v1.LifecycleService', rpc_method_handlers)
@@ -52,5 +155,167 @@ def add_LifecycleServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LifecycleService:
-    """For retention, destruction, backup and restoring.
+    """Retention, destruction, recovery, backups, and what follows a restore.
     """
+
+    @staticmethod
+    def SetRetention(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/SetRetention',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.SetRetentionRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.SetRetentionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DestroyDataset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/DestroyDataset',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecoverDataset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/RecoverDataset',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateBackup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/CreateBackup',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.CreateBackupRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.CreateBackupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListHolds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/ListHolds',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.ListHoldsRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.ListHoldsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reconfirm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/Reconfirm',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.ReconfirmRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.ReconfirmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from strongroom_proto.v1 import lifecycle_pb2 as _lifecycle_pb2
 import abc as _abc_1
 import grpc as _grpc
 
@@ -12,13 +13,71 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class LifecycleServiceStub:
-    """For retention, destruction, backup and restoring."""
+    """Retention, destruction, recovery, backups, and what follows a restore."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
+    SetRetention: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.SetRetentionRequest, _lifecycle_pb2.SetRetentionResponse]
+    """Changes the dates of a dataset that the caller owns. GetDataset shows them."""
+    DestroyDataset: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.DestroyDatasetRequest, _lifecycle_pb2.DestroyDatasetResponse]
+    """Erases a dataset's keys and files, and what runs on it left. Its policy and owners stay."""
+    RecoverDataset: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.RecoverDatasetRequest, _lifecycle_pb2.RecoverDatasetResponse]
+    """Gives back the age files of a version that the caller also sealed to a recipient of their own."""
+    CreateBackup: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.CreateBackupRequest, _lifecycle_pb2.CreateBackupResponse]
+    """Streams a tar of the broker's state, sealed to the recipients that its settings name."""
+    ListHolds: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.ListHoldsRequest, _lifecycle_pb2.ListHoldsResponse]
+    """Lists what a restore still holds back, of what the caller owns or, as an admin, operates."""
+    Reconfirm: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.ReconfirmRequest, _lifecycle_pb2.ReconfirmResponse]
+    """Says that what ListHolds showed is still wanted."""
 
 class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
-    """For retention, destruction, backup and restoring."""
+    """Retention, destruction, recovery, backups, and what follows a restore."""
 
-    ...
+    @_abc_1.abstractmethod
+    def SetRetention(
+        self,
+        request: _lifecycle_pb2.SetRetentionRequest,
+        context: _grpc.ServicerContext,
+    ) -> _lifecycle_pb2.SetRetentionResponse:
+        """Changes the dates of a dataset that the caller owns. GetDataset shows them."""
+
+    @_abc_1.abstractmethod
+    def DestroyDataset(
+        self,
+        request: _lifecycle_pb2.DestroyDatasetRequest,
+        context: _grpc.ServicerContext,
+    ) -> _lifecycle_pb2.DestroyDatasetResponse:
+        """Erases a dataset's keys and files, and what runs on it left. Its policy and owners stay."""
+
+    @_abc_1.abstractmethod
+    def RecoverDataset(
+        self,
+        request: _lifecycle_pb2.RecoverDatasetRequest,
+        context: _grpc.ServicerContext,
+    ) -> _abc.Iterator[_lifecycle_pb2.RecoverDatasetResponse]:
+        """Gives back the age files of a version that the caller also sealed to a recipient of their own."""
+
+    @_abc_1.abstractmethod
+    def CreateBackup(
+        self,
+        request: _lifecycle_pb2.CreateBackupRequest,
+        context: _grpc.ServicerContext,
+    ) -> _abc.Iterator[_lifecycle_pb2.CreateBackupResponse]:
+        """Streams a tar of the broker's state, sealed to the recipients that its settings name."""
+
+    @_abc_1.abstractmethod
+    def ListHolds(
+        self,
+        request: _lifecycle_pb2.ListHoldsRequest,
+        context: _grpc.ServicerContext,
+    ) -> _abc.Iterator[_lifecycle_pb2.ListHoldsResponse]:
+        """Lists what a restore still holds back, of what the caller owns or, as an admin, operates."""
+
+    @_abc_1.abstractmethod
+    def Reconfirm(
+        self,
+        request: _lifecycle_pb2.ReconfirmRequest,
+        context: _grpc.ServicerContext,
+    ) -> _lifecycle_pb2.ReconfirmResponse:
+        """Says that what ListHolds showed is still wanted."""
 
 def add_LifecycleServiceServicer_to_server(servicer: LifecycleServiceServicer, server: _grpc.Server) -> None: ...

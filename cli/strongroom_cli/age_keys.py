@@ -1,0 +1,48 @@
+"""age keys as people give them. No message repeats one: it may be private."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from strongroom_cli.options import read_text
+from strongroom_proto.errors import Code, StrongroomError
+
+if TYPE_CHECKING:
+    from strongroom_wire.age.keys import Identity, Recipient
+
+_MAX_FILE = 1 << 16
+
+
+def read_recipients(options: list[str]) -> list["Recipient"]:
+    """Each is a public key, or @FILE for a file of them."""
+    from strongroom_wire.age import AgeError
+    from strongroom_wire.age.keys import Recipient
+
+    found: list[Recipient] = []
+    for it in options:
+        text = read_text(it[1:], _MAX_FILE, "The recipients") if it.startswith("@") else it
+        try:
+            found += map(Recipient.parse, _keys(text))
+        except AgeError as error:
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT,
+                f"A recovery recipient cannot be used: {error}.",
+                "Give what `age-keygen -y KEYFILE` prints, or @FILE for a file that holds it.",
+            ) from None
+    return found
+
+
+def read_identities(path: Path) -> list["Identity"]:
+    from strongroom_wire.age import AgeError
+    from strongroom_wire.age.keys import Identity
+
+    hint = "For a key under a passphrase or in a token: age -d -i KEY FILE | strongroom restore -"
+    try:
+        return [Identity.parse(it) for it in _keys(read_text(str(path), _MAX_FILE, "The identity"))]
+    except (AgeError, StrongroomError) as error:
+        message = f"{path} cannot be used: {str(error).removesuffix('.')}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
+
+
+def _keys(text: str) -> list[str]:
+    """Never none, so that an empty file or variable is refused like any other wrong key."""
+    return [it for it in map(str.strip, text.splitlines()) if it and it[0] != "#"] or [""]

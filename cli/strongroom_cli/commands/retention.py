@@ -1,0 +1,139 @@
+"""The commands of `dataset` that keep it, end it, and get it back."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from strongroom_cli import consent, output
+from strongroom_cli.consent import Yes
+from strongroom_cli.options import Json, Profile, connect, parse_time, parsed
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_path
+
+if TYPE_CHECKING:
+    from strongroom_proto.v1.lifecycle_pb2 import DestroyDatasetResponse
+
+_LONGEST_NAME = 255
+
+
+def retain(
+    name: str,
+    keep_until: Annotated[
+        str, typer.Option(metavar="TIME", help="Nobody can destroy it sooner. Only moves later.")
+    ] = "",
+    destroy_after: Annotated[
+        str, typer.Option(metavar="TIME|never", help="The broker destroys it then.")
+    ] = "",
+    yes: Yes = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Set how long a dataset must, and may, be kept. A TIME is like 90d or 2033-01-31."""
+    from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
+    from strongroom_proto.v1.lifecycle_pb2 import SetRetentionRequest
+
+    if not keep_until and not destroy_after:
+        message = "Say which date to set."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Use --keep-until or --destroy-after."
+        )
+    request = SetRetentionRequest(dataset=name)
+    if destroy_after == "never":
+        request.never_destroy = True
+    elif destroy_after:
+        request.destroy_after.CopyFrom(parsed(parse_time, destroy_after, "--destroy-after"))
+    if keep_until:
+        request.keep_until.CopyFrom(parsed(parse_time, keep_until, "--keep-until"))
+        if not yes:
+            until = parsed(
+                lambda _: output.plain(request)["keep_until"], keep_until, "--keep-until"
+            )
+            consent.require(
+                f"Nobody will be able to destroy '{name}' until {until}.", "yes", as_json
+            )
+    with connect(profile) as broker:
+        broker.lifecycle.SetRetention(request)
+        now = output.plain(broker.datasets.GetDataset(GetDatasetRequest(name=name)).dataset)
+    dates = {key: now[key] for key in ("name", "keep_until", "destroy_after")}
+    text = output.details(dates | {"destroy_after": now["destroy_after"] or "never"})
+    output.answer(as_json, dates, text)
+
+
+def destroy(name: str, yes: Yes = False, profile: Profile = None, as_json: Json = False) -> None:
+    """Erase a dataset's key, its files and what runs on it left, for good."""
+    from strongroom_proto.v1.lifecycle_pb2 import DestroyDatasetRequest
+
+    request = DestroyDatasetRequest(dataset=name)
+    with connect(profile) as broker:
+        if not yes:
+            plan = broker.lifecycle.DestroyDataset(
+                DestroyDatasetRequest(dataset=name, dry_run=True)
+            )
+            warning = f"This erases every version of '{name}' for good, and {_runs(plan)}."
+            consent.require("\n".join([warning, *_survivors(plan)]), name, as_json)
+            request.id = plan.id
+        done = broker.lifecycle.DestroyDataset(request)
+    lines = [f"Destroyed '{name}', and {_runs(done)}. Its record is now '{done.name}'."]
+    if not done.erased:
+        output.notice(
+            "Some bytes are still in the broker's files. It keeps trying, says why in its output, "
+            "and logs dataset.erased when they are gone."
+        )
+    output.answer(as_json, output.plain(done), "\n".join(lines + _survivors(done)))
+
+
+def recover(
+    name: Annotated[str, typer.Argument(help="NAME or NAME@VERSION.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder, for VERSION/PATH.age.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Download the age files that you sealed with --recovery."""
+    from strongroom_proto.v1.lifecycle_pb2 import RecoverDatasetRequest
+
+    if os.path.lexists(folder):
+        raise StrongroomError(Code.ALREADY_EXISTS, f"{folder} already exists.")
+    saved: dict[str, list[str]] = {}
+    withheld: dict[str, list[int]] = {}
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with connect(profile) as broker, tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+        draft = target = Path(temporary, "draft")
+        for reply in broker.lifecycle.RecoverDataset(RecoverDatasetRequest(dataset=name)):
+            if not (part := reply.part).path:
+                with target.open("ab") as file:
+                    file.write(reply.data)
+            elif part.recoverable:
+                place = Path(f"{part.version:06}", check_path(part.path))
+                if len(f"{place.name}.age".encode()) <= _LONGEST_NAME:
+                    place = place.with_name(f"{place.name}.age")
+                (target := draft / place).parent.mkdir(parents=True, exist_ok=True)
+                target.touch(exist_ok=False)
+                saved.setdefault(part.path, []).append(str(folder / place))
+            else:
+                withheld.setdefault(part.path, []).append(part.version)
+        draft.rename(folder)
+    output.notices(
+        f"Not yours to recover: {path}, as added in version {', '.join(map(str, versions))}."
+        for path, versions in withheld.items()
+    )
+    lines = [f"Saved in {folder}. Open each file with: age -d -i KEYFILE FILE"]
+    lines += [f"{path} is these, joined: {' '.join(it)}" for path, it in saved.items() if it[1:]]
+    output.answer(as_json, {"files": saved, "withheld": withheld}, "\n".join(lines))
+
+
+def _runs(it: "DestroyDatasetResponse") -> str:
+    live = f" ({len(it.stopped_runs)} unfinished)" * bool(it.stopped_runs)
+    runs = f"{it.erased_runs} run{'s' * (it.erased_runs != 1)}"
+    return f"the tasks, results and transcripts of {runs}{live}"
+
+
+def _survivors(it: "DestroyDatasetResponse") -> list[str]:
+    lines = []
+    if it.descendants:
+        lines.append(f"Made from it, and kept under its policy: {', '.join(it.descendants)}.")
+    if it.backups:
+        lines.append(f"Backups that may hold it and its key, until they are deleted: {it.backups}.")
+    return lines

@@ -1,0 +1,23 @@
+"""Asking before what cannot be undone."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output
+from strongroom_proto.errors import Code, StrongroomError
+
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
+
+
+def can_ask(as_json: bool) -> bool:
+    return sys.stdin.isatty() and not as_json
+
+
+def require(consequence: str, word: str, as_json: bool) -> None:
+    if not can_ask(as_json):
+        raise StrongroomError(Code.INVALID_ARGUMENT, consequence, "To go ahead, give --yes.")
+    output.notice(consequence)
+    if str(typer.prompt(f"To go ahead, type {word}", err=True)).strip() != word:
+        raise StrongroomError(Code.CANCELLED, "Nothing was changed.")

@@ -1,0 +1,68 @@
+"""Gives owners back the age files that they also sealed to a recipient of their own."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from strongroom_attestation.policy.question import OPERATOR, Input
+from strongroom_host.broker import datasets, holds, identities
+from strongroom_host.broker.call import Call
+from strongroom_host.broker.store.tables import dataset_versions, log, segments
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_wire.age import AgeError
+from strongroom_wire.age.header import read_header
+
+
+class Part(NamedTuple):
+    path: str
+    version: int
+    blob: str
+    own: bool  # the caller uploaded it
+
+
+def parts_of(call: Call, reference: str) -> tuple[Input, list[Part]]:
+    datasets.owned(call, reference.partition("@")[0])
+    which = datasets.resolve(call, reference)
+    versions = dataset_versions.c
+    its = select(versions.first).filter_by(dataset_id=which.dataset_id, number=which.version)
+    span = call.tx.scalar(its), which.version
+    # Who uploaded a version is in the log entry of the same transaction, and so of the same time.
+    uploaded = select(versions.created).filter_by(dataset_id=which.dataset_id, run_id=None)
+    times = uploaded.where(versions.number.between(*span))
+    added = select(log.c.entry).where(log.c.kind == "dataset.added", log.c.time.in_(times))
+    own = {
+        it["version"]
+        for it in map(json.loads, call.tx.scalars(added))
+        if (it["dataset"], it["actor"]) == (which.dataset_id, call.actor.id)
+    }
+    query = select(*segments.c["path", "version", "blob"]).filter_by(dataset_id=which.dataset_id)
+    rows = call.tx.execute(query.where(segments.c.version.between(*span)))
+    return which, sorted(Part(path, number, blob, number in own) for path, number, blob in rows)
+
+
+def has_a_second_recipient(blob: Path) -> bool:
+    """Some tools add a stanza of noise, which they name so."""
+    try:
+        with blob.open("rb") as file:
+            stanzas = read_header(file).stanzas
+    except (AgeError, FileNotFoundError):
+        message = f"The broker's file {blob.name} is missing or damaged."
+        raise StrongroomError(Code.DATA_CORRUPT, message) from None
+    return sum(not it.arguments[0].endswith(b"-grease") for it in stanzas) > 1
+
+
+def let_out(call: Call, which: Input, parts: list[Part]) -> None:
+    identities.require_live(call, call.actor.id)
+    holds.require_confirmed(call, [which.dataset_id, OPERATOR])
+    holds.require_intact(call, which.dataset_id)
+    if not parts:
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            f"No file of {which.dataset}@{which.version} was sealed by this identity to a "
+            "recipient of its own.",
+            "That is chosen at `strongroom dataset add --recovery`.",
+        )
+    blobs = [it.blob for it in parts]
+    call.log("dataset.recovered", dataset=which.dataset_id, version=which.version, blobs=blobs)

@@ -1,0 +1,103 @@
+"""Makes a broker's state folder from a backup: all of it, with everything held, or none."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import tomli_w
+from sqlalchemy import select
+
+from strongroom_host.blobs import sync
+from strongroom_host.broker import backup, identities, reconfirming, runs, settings
+from strongroom_host.broker.call import BROKER, Call
+from strongroom_host.broker.state import DATABASE, open_state
+from strongroom_host.broker.store import log, tables
+from strongroom_host.documents import read_toml, validate
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.private import write_private
+from strongroom_proto.v1.identity_pb2 import RevokeIdentityRequest
+
+
+@dataclass(frozen=True)
+class Restored:
+    fingerprint: str
+    backed_up: datetime
+    log_size: int
+    address: str
+    simulated: bool
+
+
+def restore(
+    folder: Path,
+    unpack: Callable[[Path], str],
+    *,
+    changes: dict[str, object],
+    revoke: Sequence[str],
+) -> Restored:
+    """`unpack` puts a checked backup in the folder that it is given, and returns its fingerprint.
+
+    `changes` are to the settings. `revoke` names identities that must not live again even for a
+    moment, in which they could reconfirm.
+    """
+    with _workroom(folder) as room:
+        fingerprint, draft = unpack(room), room / backup.FOLDER
+        (room / backup.SNAPSHOT).rename(draft / DATABASE)
+        draft.chmod(0o700)
+        if changes:
+            document = read_toml((draft / settings.NAME).read_bytes(), settings.NAME) | changes
+            validate(settings.Settings, document, "the options")
+            write_private(draft / settings.NAME, tomli_w.dumps(document).encode())
+        with open_state(draft) as state, state.begin(BROKER) as call:
+            restored = _mark(call, fingerprint, revoke)
+        sync(draft)
+        draft.rename(folder)
+    return restored
+
+
+def _mark(call: Call, fingerprint: str, revoke: Sequence[str]) -> Restored:
+    size, entries = log.size(call.tx), tables.log.c
+    backed_up = call.tx.execute(select(entries.time).filter_by(seq=size - 1)).scalar_one()
+    (root,) = log.hashes(call.tx, [(0, size)])
+    call.log("broker.restored", log_size=size, log_root=root.hex(), fingerprint=fingerprint)
+    reconfirming.hold_everything(call, backed_up)
+    runs.fail_unfinished(call)
+    # These work once, and may have been spent since.
+    call.tx.execute(tables.certificates.delete().filter_by(invitation=True))
+    call.tx.execute(tables.challenges.delete())
+    for name in dict.fromkeys(revoke):
+        identities.revoke_identity(call, RevokeIdentityRequest(name=name))
+    address, simulated = call.state.settings.local_address, call.state.trust.simulated
+    return Restored(fingerprint, backed_up, size, address, simulated)
+
+
+@contextmanager
+def _workroom(folder: Path) -> Iterator[Path]:
+    """Always the same one, so that each restore clears away what a killed one left."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    room, lock = folder.parent / ".restoring", os.open(folder.parent, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"Another restore is under way in {folder.parent}."
+            raise StrongroomError(Code.CONFLICT, message, "Wait for it.") from None
+        if os.path.lexists(folder):
+            raise StrongroomError(
+                Code.ALREADY_EXISTS,
+                f"There is already a broker in {folder}.",
+                "Stop it and move that folder away, or set STRONGROOM_HOME to another.",
+            )
+        shutil.rmtree(room, ignore_errors=True)
+        room.mkdir(mode=0o700)
+        try:
+            yield room
+        finally:
+            shutil.rmtree(room)
+            os.fsync(lock)
+    finally:
+        os.close(lock)
