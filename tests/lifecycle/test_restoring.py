@@ -1,0 +1,311 @@
+"""Backups, and a rehearsal of losing the broker's machine."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from strongroom import Client, _enrolment
+from strongroom._profiles import Profiles
+from strongroom_attestation.log import merkle
+from strongroom_proto.v1 import lifecycle_pb2 as pb
+from tests.lifecycle.tools import (
+    described,
+    found_on_disk,
+    logged,
+    new_key,
+    opened,
+    sealed,
+    share,
+    traces_of,
+)
+from tests.outside import script
+from tests.shared import program
+from tests.site import COMMAND, Site, eventually, fails, free_port
+from tests.spoils import REPORT, World
+
+pytestmark = pytest.mark.slow
+
+PAST = "2020-01-01 00:00:00.000000"
+READ = "return ctx.open('data').read()"
+
+
+@pytest.fixture(scope="module")
+def made(site, key):
+    """A backup, with what pins it."""
+    site.dataset()
+    (site.home / "broker/more").mkdir()
+    (site.home / "broker/more/key.pem").write_text("of some later feature")
+    site.cli("trust", "export", "trust.json")
+    return site.json("backup", site.folder / "made.age") | {"trust": site.folder / "trust.json"}
+
+
+def members(data):
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        return {it.name: tar.extractfile(it).read() for it in tar}
+
+
+def tar_of(files):
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
+        for name, content in files.items():
+            info = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                info.type, info.linkname, content = tarfile.SYMTYPE, content, b""
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return data.getvalue()
+
+
+def test_stock_tools_open_and_check_a_backup_which_is_logged(site, do, key, made, tmp_path):
+    line = '"$0" -d -i "$1" "$2" | tar -x && sha256sum --quiet -c SHA256SUMS'
+    subprocess.run(["sh", "-c", line, program("age"), key.path, made["file"]], check=True)
+    assert hashlib.sha256(Path("SHA256SUMS").read_bytes()).hexdigest() == made["fingerprint"]
+    assert logged(site, "backup.started", backup=made["id"])
+    assert logged(site, "backup.finished", fingerprint=made["fingerprint"])
+    assert Path("broker/more/key.pem").read_text() == "of some later feature"
+    assert not [*Path("broker").rglob("*.lock"), *Path("broker").glob("broker.db*")]
+    assert not any((site.home / "broker/datasets/incoming").iterdir())
+    do("backup", made["file"], code=2)
+    do("backup", "other.age", "--as", site.identity("owner", "auditor").name, code=3)
+    assert not list(tmp_path.glob("*.age")) + list(tmp_path.glob(".writing*"))
+
+
+def test_backup_that_is_cut_changed_or_forged_is_refused_whole(command, key, made, tmp_path):
+    whole, home = Path(made["file"]).read_bytes(), Site(tmp_path / "new")
+    files = members(plain := opened(made["file"], key))
+    # Images are most of it, and a forger can leave them out.
+    small = {name: it for name, it in files.items() if "/images/" not in name}
+    changed = small | {"broker/broker.toml": b"listen = 'evil.example:1'"}
+    sums = "".join(f"{hashlib.sha256(it).hexdigest()}  {name}\n" for name, it in changed.items())
+    relisted = changed | {"SHA256SUMS": "".join(sums.splitlines(True)[:-2]).encode()}
+    proof = json.loads(files["proof.json"])
+    fingerprint = hashlib.sha256(relisted["SHA256SUMS"]).hexdigest()
+    proof["entry"] = proof["entry"].replace(made["fingerprint"], fingerprint)
+    forged = {
+        "not those that": changed,
+        "not the one that the broker logged": relisted,
+        "not shown to be from": relisted | {"proof.json": json.dumps(proof).encode()},
+        "no backup has a file": {"../outside": b"x"},
+        "not a plain file": {"broker": str(tmp_path)},
+        "is not a backup": {"broker/broker.toml": b""},
+    }
+    cases = {why: sealed(tar_of(it), key.recipient) for why, it in forged.items()}
+    cases["cut short or damaged"] = whole[:-1]
+    cases["damaged"] = whole[:99_999] + bytes([whole[99_999] ^ 1]) + whole[100_000:]
+    cases["unexpected end"] = sealed(plain[:999_999], key.recipient)
+    cases["not an age"] = b""
+
+    def refused(data, *pin, identity=key.path, code=3):
+        Path("b").write_bytes(data)
+        said = command("restore", "b", "--identity", identity, *pin, site=home, code=code).text
+        assert not list(home.home.glob("*"))
+        return said
+
+    for why, data in cases.items():
+        assert why in refused(data, "--trust", made["trust"])
+    forgery = cases["not the one that the broker logged"]
+    assert "another fingerprint" in refused(forgery, "--fingerprint", made["fingerprint"])
+    assert "--trust" in refused(whole, code=2)
+    other = new_key(tmp_path).path
+    assert "not sealed to" in refused(whole, "--trust", made["trust"], identity=other, code=2)
+    assert "nobody" in refused(whole, "--trust", made["trust"], "--revoke", "nobody", code=2)
+
+
+def test_killed_restore_leaves_no_broker_and_none_is_ever_overwritten(command, key, made, tmp_path):
+    new, plain = Site(tmp_path), opened(made["file"], key)
+    piped = "restore", "-", "--fingerprint", made["fingerprint"]
+    with subprocess.Popen([*COMMAND, *piped], env=new.env, stdin=subprocess.PIPE) as process:
+        process.stdin.write(plain[: 1 << 20])
+        assert "under way" in command(*piped, site=new, code=1).text
+        process.kill()
+    assert [it.name for it in new.home.iterdir()] == [".restoring"]
+    new.cli(*piped, stdin=plain)
+    assert [it.name for it in new.home.iterdir()] == ["broker"]
+    assert (new.home / "broker").stat().st_mode & 0o777 == 0o700
+    before = new.log()
+    assert "already a broker" in command(*piped, site=new, code=2).text
+    assert new.log() == before
+
+
+def test_broker_works_during_a_backup_and_a_destruction_ends_it(site, do, made):
+    name = site.granted()
+    traces = traces_of(site, name)
+    with fails("CONFLICT", "destroyed during the backup"), site.connect() as broker:
+        next(replies := broker.lifecycle.CreateBackup(pb.CreateBackupRequest()))
+        assert site.run(READ, name).result == "data"
+        assert do("backup", "second.age", "--json", code=1)["error"]["code"] == "BUSY"
+        done = do("dataset", "destroy", name, "--yes", "--json")
+        assert (done["erased"], done["backups"]) == (True, 1)
+        assert not found_on_disk(site, traces)
+        for reply in replies:
+            assert not reply.HasField("summary")
+
+
+def test_backup_is_given_up_if_only_the_database_tells_of_a_destruction(site):
+    name = site.dataset()
+    with site.connect() as broker:
+        next(replies := broker.lifecycle.CreateBackup(pb.CreateBackupRequest()))
+        site.sql("UPDATE datasets SET destroyed = created WHERE name = ?", name)
+        with fails("CONFLICT"), broker.errors():
+            list(replies)
+
+
+def test_backup_that_its_client_drops_leaves_no_copy(site):
+    incoming = site.home / "broker/datasets/incoming"
+    with site.connect() as broker:
+        next(_ := broker.lifecycle.CreateBackup(pb.CreateBackupRequest()))
+        assert any(incoming.iterdir())
+    eventually(lambda: not any(incoming.iterdir()))
+
+
+def test_backup_needs_recipients(own_site, command):
+    said = command("backup", "b.age", site=own_site.start("--no-worker"), code=2).text
+    assert "backup_recipients" in said
+    assert not Path("b.age").exists()
+
+
+def test_backup_names_a_damaged_file_and_keeps_the_rest(site, do):
+    name = site.dataset()
+    ((blob,),) = site.sql(
+        "SELECT blob FROM segments WHERE dataset_id = ?", described(site, name).id
+    )
+    (path := site.home / "broker/datasets" / blob).unlink()
+    path.write_text("rot")
+    assert do("backup", "b.age", "--json", code=1)["damaged"] == [f"datasets/{blob}"]
+    do("dataset", "destroy", name, "--yes")
+
+
+@pytest.fixture
+def new(tmp_path, backend):
+    (tmp_path / "new").mkdir()
+    yield (new := Site(tmp_path / "new", backend))
+    new.stop()
+
+
+def test_rehearsal(site, do, key, made, cage, server, new, tmp_path):
+    bank, fired = site.identity("owner"), site.identity("admin", "owner", "caller")
+    caller, invitation = site.identity("caller").name, site.invite("owner")
+    joint, orphan, due = site.granted(b"joint"), site.granted(), site.dataset()
+    forgotten, left = site.dataset(), site.identity("owner").name
+    site.grant(theirs := site.dataset(profile=left), site.scripted(), left, caller="admin")
+    share(site, joint, bank)
+    share(site, orphan, fired)
+    site.grant(joint, site.scripted(), caller=caller)
+    earlier = site.run(READ, joint)
+    secret, credential = f"secret:{cage.secret(b'value')}", cage.secret(b"a-long-credential")
+    do("grant", secret, "--release", "--mrenclave", REPORT.mrenclave.hex())
+    cage.allow(server.url, "--header", f"X-Key: {{secret:{credential}}}")
+    do("dataset", "add", "own", key.path, "--recovery", key.recipient)
+    unfinished = site.begin("import time; time.sleep(60)", joint)
+    backup = do("backup", "b.age", "--json")
+    do("runs", "cancel", unfinished)
+    do("revoke", joint, "--to", caller)
+
+    address = f"127.0.0.1:{free_port()}"
+    options = "--trust", made["trust"], "--listen", address, "--revoke", fired.name
+    Path("key").write_text(key.path.read_text().replace("\n", "\r\n"), encoding="utf-16")
+    do("restore", "b.age", "--identity", "key", *options, site=new)
+    (entry,) = logged(new, "broker.restored")
+    assert (entry["index"], entry["log_size"]) == (backup["log_size"],) * 2
+    assert new.log()[: entry["index"]] == site.log()[: entry["index"]]
+    tree = merkle.Tree()
+    for (text,) in site.sql("SELECT entry FROM log WHERE seq < ? ORDER BY seq", entry["index"]):
+        tree.add(merkle.leaf_hash(text.encode()))
+    assert entry["log_root"] == tree.root().hex()
+    new.sql("UPDATE datasets SET destroy_after = ? WHERE name IN (?, ?)", PAST, due, forgotten)
+    new.sql("UPDATE holds SET restored = ? WHERE scope = ?", PAST, described(site, forgotten).id)
+    shutil.copytree(site.home / "profiles", new.home / "profiles")
+    for path in (new.home / "profiles").glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"address": address}))
+    new.script_agent = site.script_agent
+    new.start()
+
+    def there(*arguments, **options):
+        return do(*arguments, "--json", site=new, **options)
+
+    def shown(name, who="admin"):
+        return next(it for it in there("reconfirm", "--as", who)["holds"] if it["name"] == name)
+
+    def confirm(name, who="admin"):
+        return there("reconfirm", shown(name, who)["digest"][:16], "--as", who)[
+            "awaiting"
+        ].popitem()[1]
+
+    def release():
+        world = World(site.simulated)
+        with Client(home=new.home) as client:
+            return client.release(secret, quote=lambda it: world.quote(report_data=it)).secret
+
+    def all_is_held():
+        for attempt in (
+            lambda: new.run(READ, joint),
+            lambda: new.read(earlier.run_id, "result"),
+            release,
+        ):
+            with fails("UNCONFIRMED"):
+                attempt()
+        return there("dataset", "recover", "own", "out", code=3)["error"]["code"] == "UNCONFIRMED"
+
+    # The operator's profile was lost with the machine, and spent or revoked identities stay so.
+    token = there("identity", "recover", "admin")["token"]
+    os.remove(new.home / "profiles/admin.json")
+    there("login", token)
+    assert there("reconfirm", "--as", fired.name, code=3)["error"]["code"] == "UNAUTHENTICATED"
+    invitation.address = address
+    with fails("UNAUTHENTICATED"):
+        _enrolment.log_in(Profiles(new.home), invitation.name, invitation)
+    assert new.record(unfinished).error.reason == "INTERRUPTED"
+
+    assert all_is_held()
+    with fails("UNCONFIRMED"):
+        new.run(READ, new.granted())
+    assert confirm(orphan) == [f"{fired.name} (revoked)", "an admin"]
+    assert confirm(cage.data) == ["an admin"]
+    assert confirm(theirs, left) == ["an admin"]
+    there("identity", "revoke", left)
+    operator = shown("")
+    assert any(bank.id in it for it in operator["facts"])
+    for scope, digest in ((it["scope"], it["digest"]) for it in (operator, shown(secret))):
+        with fails("ACCESS_REFUSED"), new.connect(bank.name) as broker:
+            broker.lifecycle.Reconfirm(pb.ReconfirmRequest(scope=scope, digest=digest))
+    assert confirm("") == []
+    assert all_is_held()
+
+    # One owner overlooks the revived grant. The other revokes it, which voids that confirmation.
+    stale = shown(joint)
+    assert caller in stale["cedar"]
+    assert confirm(joint) == [bank.name]
+    there("revoke", joint, "--to", caller, "--as", bank.name)
+    with fails("CONFLICT"), new.connect(bank.name) as broker:
+        broker.lifecycle.Reconfirm(
+            pb.ReconfirmRequest(scope=stale["scope"], digest=stale["digest"])
+        )
+    assert confirm(joint, bank.name) == ["admin"]
+    assert all_is_held()
+    assert confirm(joint) == confirm(secret) == []
+    assert new.run(READ, joint).result == "joint"
+    assert new.read(earlier.run_id, "result") == b'"joint"'
+    assert release() == b"value"
+    with fails("POLICY_REFUSED"):
+        new.run(READ, joint, profile=caller)
+
+    for name in (orphan, theirs):
+        with fails("UNCONFIRMED"):
+            new.run(READ, name)
+    assert logged(new, "dataset.destroyed", name=forgotten)
+    assert there("dataset", "destroy", orphan, "--yes")["erased"]
+    assert "confirming destroys it" in shown(due)["facts"][-1]
+    assert confirm(due) == []
+    eventually(lambda: logged(new, "dataset.destroyed", name=due))
+    there("log", "verify", "--trust", made["trust"])
+
+    calling = script(f"return call('{server.url}/ok')[0]")
+    assert (new.run(calling, cage.data).result, server.seen) == (403, [])
+    confirm(f"secret:{credential}")
+    assert new.run(calling, cage.data).result == 200
