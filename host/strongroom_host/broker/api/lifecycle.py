@@ -72,7 +72,7 @@ async def create_backup(rpc: Rpc, _: object) -> None:
         if _backups:
             raise StrongroomError(Code.BUSY, "Another backup is being made.")
         _backups.add(task := asyncio.create_task(_send_backup(rpc)))
-        task.add_done_callback(_backups.discard)
+        task.add_done_callback(_forget)
     try:
         await asyncio.wait([task])
     finally:
@@ -80,6 +80,12 @@ async def create_backup(rpc: Rpc, _: object) -> None:
     if task.cancelled():
         raise StrongroomError(*backup.RACED)
     task.result()
+
+
+def _forget(task: "asyncio.Task[None]") -> None:
+    _backups.discard(task)
+    if not task.cancelled():
+        task.exception()  # if its client has left, nobody else will hear it
 
 
 async def _send_backup(rpc: Rpc) -> None:
