@@ -78,14 +78,14 @@ class Blobs:
         self._sync(self._folder)
         return digest
 
-    def adopt_for_now(self, staged: Path) -> str:
+    def adopt_for_now(self, staged: Path, digest: str = "") -> str:
         """`adopt`, for a file whose record may never commit. It is `unclaimed` until settled.
 
         Marking these, and not looking for blobs that lack a record, means that a broker started
         on the wrong database deletes nothing.
         """
         self._unclaimed.mkdir(exist_ok=True)
-        (self._unclaimed / (digest := digest_of(staged))).touch()
+        (self._unclaimed / (digest := digest or digest_of(staged))).touch()
         return self.adopt(staged, digest)
 
     def unclaimed(self) -> dict[str, float]:

@@ -258,7 +258,7 @@ def test_memory_keeps_the_policy_of_what_it_once_read(site, do, target):
 )
 def test_run_that_does_not_succeed_keeps_nothing(site, do, target, ending, code):
     ledger, out = site.granted(outputs=True, max_result_bytes=50), target()
-    before = sorted((site.home / "broker/datasets").iterdir())
+    before = sorted((site.home / "broker/datasets").glob("?" * 64))
     with fails(code):
         site.run(
             f"ctx.create('out/a', 'wb').write(bytes(1 << 20))\n{ending}",
@@ -267,7 +267,7 @@ def test_run_that_does_not_succeed_keeps_nothing(site, do, target, ending, code)
         )
     assert do("dataset", "show", out, "--json")["versions"] == []
     eventually(lambda: not staged(site))
-    assert sorted((site.home / "broker/datasets").iterdir()) == before
+    assert sorted((site.home / "broker/datasets").glob("?" * 64)) == before
 
 
 def test_output_is_decided_again_when_it_is_kept(site, do, target):
@@ -386,3 +386,18 @@ def test_bundle_shows_a_store_that_forgot_where_a_version_came_from(own_site, co
     site.sql("UPDATE dataset_versions SET run_id = NULL")
     site.run("", copy)
     assert "hides or invents" in do("log", "verify", code=3)
+
+
+def test_destroyed_ancestor_goes_on_governing_what_was_made_from_it(site, do, made, get, verify):
+    ledger, copy, first = made
+    assert get(copy, ledger, copy) == ROWS
+    destroyed = do("dataset", "destroy", ledger, "--yes", "--json")
+    assert destroyed["descendants"] == [f"{copy}@1"]
+    assert (second := site.run(READ, copy)).result == ROWS.decode()
+    assert get(copy) == ROWS
+    assert destroyed["name"] in do("dataset", "lineage", copy).out
+    verify(second.receipt, linked=[first.run_id])
+    site.set_policy(site.dataset(name=ledger), "permit (principal, action, resource);")
+    do("revoke", destroyed["name"], "--to", "admin")
+    with fails("POLICY_REFUSED", destroyed["name"]):
+        site.run(READ, copy)

@@ -10,6 +10,7 @@ from strongroom_host.broker import decisions, refusals, runs
 from strongroom_host.broker.cage import Tally
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.lifecycle_tables import erased_runs
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED
 
@@ -60,6 +61,7 @@ def _unusual(call: Call, tally: Tally, agent: str, size: int | None) -> dict[str
 def _most(call: Call, agent: str) -> dict[str, int]:
     past, sent = tables.runs.c, tables.run_calls.c.bytes_out
     recent = select(past.id).join(tables.agent_versions).filter_by(agent_id=agent)
+    recent = recent.where(past.id.not_in(select(erased_runs.c.run_id)))  # their calls are gone
     recent = (
         recent.where(past.state == RUN_STATE_SUCCEEDED).order_by(past.seq.desc()).limit(HISTORY)
     )

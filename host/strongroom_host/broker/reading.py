@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from strongroom_attestation.policy.request import Action
 from strongroom_attestation.receipt.documents import Disclosure
-from strongroom_host.broker import decisions, release, runs, transcripts
+from strongroom_host.broker import decisions, holds, release, runs, transcripts
 from strongroom_host.broker.call import Call, new_id
 from strongroom_host.broker.release import DIAGNOSTICS, RESULT, SALTS, TASK, Content
 from strongroom_host.broker.store.tables import run_parts
@@ -28,6 +28,7 @@ def read(call: Call, run_id: str, which: "pb.RunPart.ValueType") -> Content:
         raise StrongroomError(Code.INVALID_ARGUMENT, "Say which part of the run to read.")
     part, actions = _PARTS[which]
     run = runs.visible(call, run_id)
+    holds.require_unerased(call, run.id)
     rows = {it.part: it for it in call.tx.execute(select(run_parts).filter_by(run_id=run.id))}
     own, opens_salts = run.caller_id == call.actor.id, part not in (RESULT, DIAGNOSTICS)
     if which == pb.RUN_PART_DISCLOSURE:

@@ -49,7 +49,7 @@ class SealedFile:
         sync(self._staged)
 
     def adopt(self, path: str, blobs: Blobs) -> Segment:
-        blob = blobs.adopt(self._staged, self._sealed.hexdigest())
+        blob = blobs.adopt_for_now(self._staged, self._sealed.hexdigest())
         return Segment(
             path, blob, self._offset, self.size, self._key + self._nonce + self.digest.digest()
         )

@@ -12,6 +12,8 @@ from strongroom_host.broker.company import CompanySettings
 from strongroom_host.custody.settings import CustodySettings
 from strongroom_host.documents import read_toml, validate
 from strongroom_proto.limits import MAX_DATASET
+from strongroom_wire.age import AgeError
+from strongroom_wire.age.keys import Recipient, require_alike
 
 NAME = "broker.toml"
 
@@ -36,6 +38,14 @@ def _join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _recipients(texts: list[str]) -> list[str]:
+    try:
+        require_alike(*(Recipient.parse(it.strip()) for it in texts))
+    except AgeError as error:
+        raise ValueError(str(error)) from None
+    return texts
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
@@ -55,7 +65,7 @@ class Settings(BaseModel):
     approval_seconds: float = Field(900, gt=0, le=7200)
     gateway_proxy: Annotated[str, Field(pattern=r"^(http://[!-~]+)?$")] = ""
     jwks_listen: Annotated[str, AfterValidator(lambda it: it and _join(*_split(it)))] = ""
-    backup_recipients: list[str] = []
+    backup_recipients: Annotated[list[str], AfterValidator(_recipients)] = []
     output_bytes: int = Field(16 << 30, gt=0, le=MAX_DATASET)
     custody: CustodySettings = CustodySettings()
     company: CompanySettings = CompanySettings()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from strongroom_attestation import sigstruct
-from strongroom_host.broker import agents, datasets, downloads, segments
+from strongroom_host.broker import agents, collecting, datasets, downloads, segments
 from strongroom_host.broker.api.rpc import Rpc
 from strongroom_host.broker.state import State
 from strongroom_host.image import build
@@ -78,7 +78,9 @@ async def create_dataset_version(rpc: Rpc, _: object) -> dataset_pb2.CreateDatas
     with blobs.staging() as folder:
         staged = await _receive(rpc, folder, limits.MAX_DATASET, "The dataset")
         added = await rpc.at_length(segments.admit, staged, identity, blobs)
-    return await rpc.transact(datasets.commit_version, first.header, added)
+    return await collecting.commit_upload(
+        rpc.broker.state, rpc.actor, first.header, identity, added
+    )
 
 
 async def read_dataset(rpc: Rpc, request: dataset_pb2.ReadDatasetRequest) -> None:
