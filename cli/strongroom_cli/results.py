@@ -56,7 +56,10 @@ def run_fields(run: "Run") -> dict[str, Any]:
 
 
 def inputs_of(run: "Run") -> list[str]:
-    return [f"{it.name}={it.dataset}@{it.version}" for it in run.inputs]
+    return [
+        f"{it.name}={it.dataset}" + (f"@{it.version}" if it.version else " (empty)")
+        for it in run.inputs
+    ]
 
 
 def content_of(done: "RunAgentResponse") -> tuple["Format.ValueType", bytes]:

@@ -132,9 +132,13 @@ class Context:
                 f"this run has no output {top!r}, only {sorted(self._outputs)}: "
                 f"pass --output {top}=DATASET"
             )
+        if not {"", ".", ".."}.isdisjoint(name.split("/")):
+            raise ValueError(f"{name!r} is not a plain relative path")
         if (top, path) in self._created:
             raise FileExistsError(f"{name!r} has been created already")
         stream = io.BufferedWriter(self._writer(top, path), 4 * CHUNK)
+        if mode != "wb" and codecs.lookup(encoding).name in ("utf-16", "utf-32"):
+            stream.write("".encode(encoding))  # io leaves the mark out where it cannot seek
         self._created[top, path] = (
             stream if mode == "wb" else io.TextIOWrapper(stream, encoding, newline=newline)
         )

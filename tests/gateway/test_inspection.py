@@ -74,7 +74,7 @@ def test_result_must_fit_the_owners_schema(cage, do):
         twice,
         digits,
     ):
-        with fails("POLICY_REFUSED", "does not fit the owner's JSON Schema") as refused:
+        with fails("POLICY_REFUSED", "must fit the owner's JSON Schema") as refused:
             cage.run(code)
         assert "the data" not in refused.value.message
     assert cage.verify(refused.value.run_id)["outcome"] == "refused"
@@ -94,7 +94,7 @@ def test_one_policys_redaction_does_not_undo_anothers_block(cage, site, do, serv
     name, more = cage.allow(server.url), site.dataset()
     cage.grant("--allow", name, data=more)
     do("policy", "scan", cage.data, "--block", "account=ACC-[0-9]{8}")
-    do("policy", "scan", more, "--redact", r"start=ACC-|\b4")
+    do("policy", "scan", more, "--redact", r"start=ACC-|\b411111")
     code = f'return [call("{server.url}", it)[0] for it in ("ACC-12345678", "{CARD}", "ACC-1")]'
     assert cage.run(code, {"data": cage.data, "more": more}) == [403, 403, 200]
     assert [it.body for it in server.seen] == ["REDACTED1"]
@@ -117,7 +117,8 @@ def test_log_does_not_say_what_another_policy_found_in_a_call(cage, site, do, se
 
     assert logged("salary=73") == logged(f"salary=13 {CARD}")
     cage.grant("--allow", name)
-    assert {(found, tuple(by)) for found, _, by in logged("salary=73")} == {(None, ())}
+    assert {(found, tuple(by)) for found, _, by in logged("salary=13")} == {(None, ())}
+    assert logged("salary=73") == []
 
 
 def test_stricter_grant_says_that_the_earlier_one_still_stands(cage, site, do):

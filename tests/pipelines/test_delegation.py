@@ -236,3 +236,37 @@ def test_approver_of_a_child_needs_the_permit_of_its_parents_data(site, do, othe
     do("approvals", "approve", approval, "--as", approver)
     assert site.ended(parent).state == run_pb2.RUN_STATE_SUCCEEDED
     assert verify(child, linked=[parent])["approved_by"] == [approver]
+
+
+def test_grandchilds_data_binds_the_middle_runs_calls_as_of_the_first(site, other, api, verify):
+    first, last = site.scripted(), site.agent()
+    ledger, watched = site.granted(delegate=True, destinations=[api.name]), site.dataset(b"names")
+    site.grant(ledger, other, delegate=True, destinations=[api.name])
+    for agent in (first, other, last):
+        site.grant(watched, agent, destinations=[api.name] * (agent is other))
+    site.grant(ledger, last)
+    middle = script("") + calling(last, READ, {"list": watched}, f"return call({api.url!r})")
+    for sent in (0, 1):
+        run = site.run(calling(other, middle), ledger)
+        assert len(api.seen) == sent
+        (child,) = site.record(run.run_id).child_ids
+        verify(child, linked=[run.receipt, *site.record(child).child_ids])
+        site.grant(watched, first, destinations=[api.name])
+
+
+def test_run_on_a_task_alone_keeps_the_operators_terms(site, other, verify):
+    first, watched = site.agent(), site.dataset(b"names")
+    site.grant("", first, delegate=True, max_result_bytes=4)
+    for agent in (first, other):
+        site.grant(watched, agent)
+    with fails("POLICY_REFUSED", "operator's policy refuses the result"):
+        site.run(calling(other, READ, {"list": watched}), {}, first)
+    run = site.run(calling(other, READ, {"list": watched}, "return len(answer)"), {}, first)
+    assert run.result == 5
+    verify(run.receipt, linked=site.record(run.run_id).child_ids)
+
+
+def test_refused_children_count_as_refused_calls(site, other):
+    with fails("CALL_LIMIT", "50 of its calls were refused") as caught:
+        site.run(calling(other, "", then="") * 60, site.granted(delegate=True))
+    assert site.record(caught.value.run_id).alerts

@@ -9,11 +9,13 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 from types import SimpleNamespace
 
 import pytest
 
 from strongroom import Client, StrongroomError
+from strongroom_enclave.testing import FakeContext
 from strongroom_proto.v1 import dataset_pb2, run_pb2
 from tests.outside import script, serving
 from tests.shared import CHECKOUT, shared
@@ -34,14 +36,21 @@ LEAK = 'row = ctx.open("first").read(); print(row)\n'
 def test_banks_find_the_rings_that_neither_sees_alone(site, do):
     transactions = shared("data/amlsim/transactions.csv")
     Path("transactions.csv").symlink_to(transactions)
-    readme, printed, mrenclave = (EXAMPLE / "README.md").read_text(), [], ""
+    readme, printed, known = (EXAMPLE / "README.md").read_text(), [], {}
     for line in "".join(re.findall("```sh\n(.*?)```", readme, re.DOTALL)).splitlines():
-        line = line.replace("$EXAMPLE", shlex.quote(str(EXAMPLE))).replace("$MRENCLAVE", mrenclave)
+        line = line.replace("$EXAMPLE", shlex.quote(str(EXAMPLE)))
+        if "$APPROVAL" in line and "APPROVAL" not in known:
+            (known["APPROVAL"],) = eventually(lambda it=known["RUN"]: site.record(it).awaiting, 60)
+        line = Template(line).substitute(known)
         program, *arguments = shlex.split(line)
         if program == "python":
             printed.append(subprocess.check_output([sys.executable, *arguments], text=True))
         else:
-            mrenclave = do(*arguments, "--json").get("mrenclave", mrenclave)
+            said = do(*arguments, "--json")
+            known |= {
+                it.upper().removesuffix("_ID"): said[it]
+                for it in {"mrenclave", "run_id"} & said.keys()
+            }
     south, north = ([set(it.split()[:-3]) for it in text.splitlines()] for text in printed[-2:])
     found = {frozenset(ours | theirs) for ours, theirs in zip(south, north, strict=True)}
     assert {int(it) % 2 for ring in south for it in ring} == {1}
@@ -61,6 +70,23 @@ def test_banks_find_the_rings_that_neither_sees_alone(site, do):
     with shared("data/amlsim/nodes.csv").open() as file:
         planted = {row["nodeid"] for row in csv.DictReader(file) if row["isFraud"] == "1"}
     assert set() < set().union(*found) <= planted
+
+
+def test_example_reports_no_ring_at_all_when_there_are_many():
+    def ledger(*rows):
+        lines = "".join(f"{payer},{payee},1,1,{direction}\n" for payer, payee, direction in rows)
+        return {"secret": bytes(16), "transfers.csv": f"payer,payee,value,time,direction\n{lines}"}
+
+    def rings(hubs, confirmed="in"):
+        invented = [(*it, "internal") for n in range(hubs) for it in (("c", n), (n, "d"))]
+        first = ledger(("d", "a", confirmed), ("a", "b", "internal"), ("b", "c", "out"))
+        second = ledger(("b", "c", "in"), ("d", "a", "out"), *invented)
+        main = runpy.run_path(EXAMPLE / "rings/rings.py")["main"]
+        return len(main(FakeContext(inputs={"first": first, "second": second}))["rings"])
+
+    assert (rings(10), rings(10, confirmed="out")) == (10, 0)
+    with pytest.raises(ValueError, match="too many"):
+        rings(11)
 
 
 @pytest.fixture
@@ -132,27 +158,29 @@ def test_outputs_in_a_banks_own_dataset_stay_the_other_banks_too(site, do, banks
         broker.datasets.ListDatasetFiles(dataset_pb2.ListDatasetFilesRequest(dataset=banks.second))
 
 
-def test_policy_of_one_bank_learns_only_yes_or_no_of_a_result(site, banks):
-    """South writes a statement for each size and each value, and reads the log and the refusal."""
+def guessing(effect, value):
+    """Statements that apply to this very result, and to any of its size."""
+    schema = json.dumps({"const": value})
+    scope = f'{effect} (principal, action == Action::"result", resource)'
+    fits = f'context.result_fits.contains("{hashlib.sha256(schema.encode()).hexdigest()}")'
+    return (
+        f"@result_schema({json.dumps(schema)}) {scope} when {{ {fits} }};"
+        f"{scope} when {{ context.result_bytes == {len(str(value))} }};"
+    )
+
+
+def test_policies_of_one_bank_learn_only_yes_or_no_of_a_result(site, banks):
+    """South brings a dataset for each guess, and reads the log and the refusal."""
+    third = site.dataset(profile=banks.south)
     site.grant(banks.first, site.scripted(), banks.north)
 
     def seen(effect, value):
-        schemas = [json.dumps({"const": n}) for n in (7, 1234)]
-        site.set_policy(
-            banks.second,
-            ANYTHING
-            + "".join(
-                f"@result_schema({json.dumps(it)}) "
-                f'{effect} (principal, action == Action::"result", resource) when {{ '
-                f'context.result_fits.contains("{hashlib.sha256(it.encode()).hexdigest()}") }};'
-                f'{effect} (principal, action == Action::"result", resource) '
-                f"when {{ context.result_bytes == {size} }};"
-                for size, it in zip((1, 4), schemas, strict=True)
-            ),
-            banks.south,
-        )
+        for dataset, guess in ((banks.second, 7), (third, 1234)):
+            site.set_policy(dataset, ANYTHING + guessing(effect, guess), banks.south)
         try:
-            run_id = site.run(f"return {value}", banks.inputs, profile=banks.north).run_id
+            run_id = site.run(
+                f"return {value}", banks.inputs | {"third": third}, profile=banks.north
+            ).run_id
         except StrongroomError as error:
             run_id = error.run_id
         told = [
@@ -167,6 +195,40 @@ def test_policy_of_one_bank_learns_only_yes_or_no_of_a_result(site, banks):
 
     assert seen("permit", 7) == seen("permit", 1234) == seen("permit", 55)
     assert seen("forbid", 7) == seen("forbid", 1234) != seen("forbid", 55)
+
+
+def test_bank_cannot_guess_at_a_stored_result_that_it_may_not_read(site, do, banks, other):
+    site.grant(banks.first, site.scripted(), banks.north, caller=banks.south, delegate=True)
+    site.grant(banks.first, other, banks.north, caller=banks.south, derived=True)
+    run = banks.run(f"ctx.call_agent({pinned(other)!r}, {{'code': 'return 7'}}); return 7")
+
+    def refusals(run_id, part):
+        for guess in (7, 1234):
+            site.set_policy(banks.second, ANYTHING + guessing("forbid", guess), banks.south)
+            with fails("POLICY_REFUSED") as caught:
+                site.read(run_id, part, banks.south)
+            yield caught.value.message, str([it["permitted"] for it in site.log()[-1]["decisions"]])
+
+    (child,) = site.record(run.run_id).child_ids
+    assert len({*refusals(child, "result")}) == len({*refusals(child, "disclosure")}) == 1
+    do("revoke", banks.first, "--to", banks.south, "--as", banks.north)
+    assert len({*refusals(run.run_id, "result")}) == 1
+
+
+def test_refused_call_of_a_joint_run_does_not_say_which_policy_refused(site, do, banks):
+    with serving() as server:
+        do("destination", "add", api := unique("api"), server.url)
+        do("destination", "allow", api)
+        site.grant(
+            banks.first, site.scripted(), banks.north, caller=banks.south, destinations=[api]
+        )
+        guess = 'forbid (principal, action == Action::"call", resource)'
+        guess += 'when { context.path like "*7*" };'
+        site.set_policy(banks.second, ANYTHING + guess, banks.south)
+        run = banks.run(script(f"call({server.url!r} + '/7'); call({server.url!r} + '/8')"))
+        do("destination", "remove", api)
+    logged = {it["kind"]: it.get("decisions") for it in site.log(run.run_id)}
+    assert (logged["gateway.denied"], len(logged["gateway.permitted"])) == ([], 4)
 
 
 @pytest.mark.parametrize("who", ["south", "admin"])

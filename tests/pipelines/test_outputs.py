@@ -51,6 +51,7 @@ def test_output_of_any_size_comes_back_as_it_was_written(site, target, get):
             file = ctx.create(f"out/sizes/{{size}}", "wb")
             data = random.Random(size).randbytes(size)
             file.write(data[:7]), file.write(data[7:])
+        ctx.create("out/excel.txt", encoding="UTF-16").write("é")
         with ctx.create("out/Zoë.csv") as text:
             text.write("Zoë\\r\\n")
     """
@@ -58,6 +59,7 @@ def test_output_of_any_size_comes_back_as_it_was_written(site, target, get):
     folder = get(out, ledger, out)
     for size in sizes:
         assert (folder / f"sizes/{size}").read_bytes() == random.Random(size).randbytes(size)
+    assert (folder / "excel.txt").read_bytes() == "é".encode("utf-16")
     assert (folder / "Zoë.csv").read_bytes() == "Zoë\r\n".encode()
     assert site.run('return ctx.open("data/Zoë.csv").read()', out).result == "Zoë\n"
 
@@ -67,7 +69,7 @@ def test_output_is_an_age_file_and_nothing_of_it_is_stored_in_the_clear(site, ta
     code = 'row = ctx.open("data").read(); ctx.create("out/" + row.strip()).write(row * 5000)'
     site.run(code, ledger, outputs={"out": out})
     shown = do("dataset", "show", out, "--json")
-    assert (shown["size_bytes"], shown["file_count"], shown["folder"]) == (0, 0, False)
+    assert (shown["size_bytes"], shown["file_count"], shown["folder"]) == (None, None, None)
     with fails("ACCESS_REFUSED", "cannot be listed"), site.connect() as broker:
         broker.datasets.ListDatasetFiles(dataset_pb2.ListDatasetFilesRequest(dataset=out))
     stored = [
@@ -167,6 +169,7 @@ def test_download_overwrites_nothing_and_leaves_nothing_when_damaged(site, do, m
     assert get(copy, ledger, copy) == ROWS
     Path("mine").write_text("mine")
     do("dataset", "get", copy, "mine", code=2)
+    do("dataset", "get", copy, "new", "--disclosure", "mine", code=2)
     assert Path("mine").read_text() == "mine"
     with Client(home=site.home) as client:
         client.download(f"{copy}@1", "theirs")
@@ -204,6 +207,8 @@ def test_memory_lasts_between_runs_and_loses_no_update(site, target):
     assert [it.result for it in runs] == [1, 2, 3]
     with fails("CONFLICT", "is at version 3, and the run read version 1"):
         site.run(COUNT, f"{notes}@1", outputs={"data": notes})
+    with fails("CONFLICT", "read version 1"):
+        site.run(COUNT, {"data": f"{notes}@1", "decoy": notes}, outputs={"data": notes})
     assert site.run("return 0", notes, outputs={"data": notes}).outputs == {}
     assert site.run(READ, notes).result == "3\n"
 
@@ -247,7 +252,8 @@ def test_memory_keeps_the_policy_of_what_it_once_read(site, do, target):
         ("raise ValueError", "AGENT_FAILED"),
         ("import os; os._exit(1)", "AGENT_CRASHED"),
         ("return 'x' * 100", "POLICY_REFUSED"),
-        ("ctx.create('out/../up')", "RESULT_INVALID"),
+        ("ctx.create('out/../up')", "AGENT_FAILED"),
+        ("ctx._writer('out', '../up')", "RESULT_INVALID"),
         ("ctx.create('out/a/b')", "RESULT_INVALID"),
         ("ctx.create('out')", "RESULT_INVALID"),
         ("ctx.create('out/a')", "AGENT_FAILED"),
@@ -393,7 +399,8 @@ def test_destroyed_ancestor_goes_on_governing_what_was_made_from_it(site, do, ma
     assert get(copy, ledger, copy) == ROWS
     destroyed = do("dataset", "destroy", ledger, "--yes", "--json")
     assert destroyed["descendants"] == [f"{copy}@1"]
-    assert (second := site.run(READ, copy)).result == ROWS.decode()
+    second = site.run(READ, copy)
+    assert second.result == ROWS.decode()
     assert get(copy) == ROWS
     assert destroyed["name"] in do("dataset", "lineage", copy).out
     verify(second.receipt, linked=[first.run_id])

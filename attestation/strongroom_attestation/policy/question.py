@@ -42,7 +42,7 @@ def bound_by(held: Sequence[Input], more: Iterable[Input]) -> list[Input]:
     given = {(it.dataset_id, it.version): it for it in held if not it.derived}
     derived: dict[str, Input] = {}
     for it in (*held, *more):
-        if (it.dataset_id, it.version) not in given:
+        if given.keys().isdisjoint({(it.dataset_id, it.version), (it.dataset_id, 0)}):
             several = derived.get(it.dataset_id, it).version != it.version
             derived[it.dataset_id] = replace(it, derived=True, version=0 if several else it.version)
     return [*given.values(), *(derived[it] for it in sorted(derived))]
@@ -109,8 +109,9 @@ def decide(question: Question, policy_of: Callable[[str], Edition]) -> list[Verd
 
 def _decide(question: Question, policy_of: Callable[[str], Edition], height: int) -> list[Verdict]:
     verdicts = []
-    subjects: list[Input | None] = [*dict.fromkeys(question.inputs)]
-    for subject in subjects or [None]:
+    # A run that began on a task alone stays under the operator's terms for that.
+    subjects: list[Input | None] = [None] if OPERATOR in question.run_numbers else []
+    for subject in [*subjects, *dict.fromkeys(question.inputs)] or [None]:
         counted = subject.dataset_id if subject else OPERATOR
         request = Request(
             principal=question.principal,
@@ -163,7 +164,7 @@ def _question(action: Action, group: list[Decision]) -> Question:
     held = [
         (it["resource"]["id"], it["context"]) for it in requests if it["resource"]["type"] != "Task"
     ]
-    contexts = dict(held) or {OPERATOR: facts}
+    contexts = dict(held) | ({OPERATOR: facts} if first["resource"]["type"] == "Task" else {})
     return Question(
         action=action,
         principal=first["principal"]["id"],

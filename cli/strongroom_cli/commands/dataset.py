@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 app = group("Seal, list, retain and destroy datasets.")
 
+_SHAPE = ("folder", "file_count", "size_bytes")  # not given for what a run wrote
 _DATES = ("keep_until", "destroy_after", "destroy_time")
 
 
@@ -102,15 +103,16 @@ def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
         )
         versions = [output.plain(it) for page in found for it in page.versions]
     summary = output.details({key: fields[key] for key in ("name", "id", "owners", *_DATES)})
-    table = output.table(versions, ("number", "folder", "file_count", "size_bytes", "create_time"))
+    writer = ["run_id"] * any(it["run_id"] for it in versions)
+    table = output.table(versions, ("number", *_SHAPE, "create_time", *writer))
     output.answer(as_json, fields | {"versions": versions}, f"{summary}\n\n{table}")
 
 
 def _fields(dataset: "Dataset") -> dict[str, Any]:
     fields, latest = output.plain(dataset), dataset.latest
     del fields["latest"]
-    sizes = {"file_count": latest.file_count, "size_bytes": latest.size_bytes}
-    return fields | {"version": latest.number, "folder": latest.folder} | sizes
+    shape = {it: None if latest.run_id else getattr(latest, it) for it in _SHAPE}
+    return fields | {"version": latest.number} | shape
 
 
 def _files(count: int) -> str:

@@ -9,6 +9,7 @@ import typer
 from strongroom_cli import output, results
 from strongroom_cli.commands import dataset
 from strongroom_cli.options import Json, Profile, connect
+from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
     from strongroom_proto.v1.dataset_pb2 import GetLineageResponse
@@ -46,6 +47,9 @@ def get(
     from strongroom_proto.private import write_private
 
     results.require_places(path, disclosure)
+    if disclosure and disclosure.exists():
+        message = f"{disclosure} exists, and nothing is overwritten."
+        raise StrongroomError(Code.ALREADY_EXISTS, message, "Name a new file.")
     with connect(profile) as broker:
         header = download(broker, version, path)
     if disclosure and header.disclosure:

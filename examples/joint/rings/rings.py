@@ -8,6 +8,8 @@ Whoever calls this is one of the banks, so it assumes the worst of the task and 
 - It reads no task. A threshold that the caller could move would measure the other's amounts.
 - A transfer between the banks counts only if both recorded it, so neither can invent one.
 - An account appears only as a tag under its own bank's secret, which only that bank can match.
+- It reports few rings or none. A bank that invents rings in its own ledger learns which of them
+  the other's transfers close, and this bounds how many.
 """
 
 import csv
@@ -15,12 +17,13 @@ import hmac
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from strongroom_enclave import Context
 
 BANKS = ("first", "second")
 SMALL, LONGEST = 100, 10  # a transfer's value, and a ring's accounts
+MOST_RINGS = 10
 
 Account = tuple[str, str]  # its bank, and its number there
 
@@ -34,9 +37,10 @@ def main(ctx: Context) -> dict[str, list[list[str]]]:
         if len(secrets[bank]) < 16:
             raise ValueError("a secret needs 16 random bytes, or its tags could be guessed")
     hidden = (it for it in find_rings(payees(ledgers)) if not seen_alone(it))
-    return {
-        "rings": sorted(sorted(tag(secrets[bank], number) for bank, number in it) for it in hidden)
-    }
+    if len(rings := list(islice(hidden, MOST_RINGS + 1))) > MOST_RINGS:
+        raise ValueError("there are too many rings to report")
+    tagged = (sorted(tag(secrets[bank], number) for bank, number in it) for it in rings)
+    return {"rings": sorted(tagged)}
 
 
 def tag(secret: bytes, number: str) -> str:

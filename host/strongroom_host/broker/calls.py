@@ -129,7 +129,8 @@ def decide(
         sizes = dict.fromkeys(CHOSEN[Action.CALL].intersection(CALL_COUNTS), 0)
         blank = [{scope: it | sizes for scope, it in each.items()} for each in counts]
         question = _counted(question, blank, call=CallFacts(facts.destination))
-        return _refuse(call, cage, attempt, question, decisions.decide(call, question))
+        verdicts = decisions.decide(call, question)
+        return _refuse(call, cage, attempt, question, verdicts, verdicts)
     if (patterns := rules.patterns(it.policy for it in verdicts)) != attempt.patterns:
         return Rescan(patterns)
     if kinds := rules.redactions(verdicts).difference(attempt.redacted):
@@ -138,7 +139,7 @@ def decide(
         salt = statement.call_salt(cage.salt, attempt.number, "outgoing")
         return Wait(approvals.ask(call, tally.run_id, question, salt, outgoing.text))
     if not decisions.permitted(verdicts):
-        return _refuse(call, cage, attempt, question, verdicts)
+        return _refuse(call, cage, attempt, question, verdicts, decisions.discreet(verdicts))
     if suspension := alerts.watch(call, tally, run, size):
         return Denial(suspension, True)
 
@@ -158,6 +159,12 @@ def deny(
     recorded = record(call, cage, attempt, asked, None)
     call.log("gateway.denied", **recorded, **decisions.refusal_for_the_log(call, error))
     attempt.logged = True
+    suspension = count_refusal(call, cage)
+    return Denial(suspension or error, bool(suspension))
+
+
+def count_refusal(call: Call, cage: Cage) -> StrongroomError | None:
+    """Says why, if the run must end."""
     family = [cage, *cage.parents]
     for it in family:
         it.tally.refusals += 1
@@ -166,7 +173,7 @@ def deny(
         message = f"The run was stopped after {MAX_REFUSALS} of its calls were refused."
         suspension = StrongroomError(Code.CALL_LIMIT, message, "See `strongroom log list`.")
         runs.fail(call, cage.tally.run_id, suspension)
-    return Denial(suspension or error, bool(suspension))
+    return suspension
 
 
 def answered(call: Call, cage: Cage, replies: Sequence[tuple[int, bytes, str, str]]) -> None:
@@ -188,11 +195,16 @@ def _might_permit(verdict: Verdict) -> bool:
 
 
 def _refuse(
-    call: Call, cage: Cage, attempt: Attempt, asked: Question, verdicts: list[Verdict]
+    call: Call,
+    cage: Cage,
+    attempt: Attempt,
+    asked: Question,
+    verdicts: list[Verdict],
+    logged: list[Verdict],
 ) -> Denial:
     refusing = min((it for it in verdicts if not it.answer.permitted), key=_might_permit)
     refusal = decisions.PolicyRefusal(Code.POLICY_REFUSED, *refusals.describe(call, refusing))
-    refusal.verdicts = verdicts
+    refusal.verdicts = logged
     return deny(call, cage, attempt, refusal, asked)
 
 

@@ -65,6 +65,13 @@ def upheld(
     return verdicts
 
 
+def discreet(verdicts: list[Verdict]) -> list[Verdict]:
+    """Those that can be logged of a refusal of what an agent chose. Each policy can test a bit of
+    it, so an owner who brought many datasets could read many.
+    """
+    return verdicts if len(verdicts) <= 2 else []
+
+
 def for_the_log(
     call: Call, verdicts: Sequence[Verdict], quote: VerifiedQuote | None = None
 ) -> dict[str, object]:
@@ -107,16 +114,18 @@ def to_release(
     enclave: EnclaveFacts,
     machine: MachineFacts | None,
     targets: Iterable[Input] = (),
-    parents: Iterable[Question] = (),
+    parents: Sequence[Question] = (),
+    alone: bool = False,
 ) -> Question:
     """With the counts as they would be once the keys had gone."""
-    scopes = ([it.dataset_id for it in inputs] or [OPERATOR]) + [it.dataset_id for it in targets]
+    scopes = [OPERATOR] * (alone or not inputs) + [it.dataset_id for it in (*inputs, *targets)]
     numbers = {it: run_counts.so_far(call, it, caller, enclave.measurement) + 1 for it in scopes}
     counts = Spender(caller, enclave.agent, numbers).after(call, {"runs": 1})
-    above = [
-        to_release(call, action, caller, bound_by(it.inputs, inputs), it.enclave, it.machine)
-        for it in parents
-    ]
+    above: list[Question] = []
+    for it in parents:
+        held = bound_by(it.inputs, above[-1].inputs if above else inputs)
+        own = it.enclave, it.machine, (), (), OPERATOR in it.run_numbers
+        above.append(to_release(call, action, caller, held, *own))
     facts = inputs, enclave, machine, numbers, call.now
     return Question(action, caller, caller, *facts, counts=counts, parents=above)
 

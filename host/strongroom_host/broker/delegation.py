@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from strongroom_attestation.policy.question import Input, Question
-from strongroom_attestation.policy.request import Action
+from strongroom_attestation.policy.request import RUN_COUNTS, Action
 from strongroom_host.broker import calls, datasets, decisions, identities, lineage, plans, runs
 from strongroom_host.broker.cage import Cage
 from strongroom_host.broker.call import Call
@@ -52,6 +52,8 @@ def begin(call: Call, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
         **decisions.for_the_log(call, verdicts),
     )
     attempt.logged = True
+    if isinstance(plan, str) and (suspension := calls.count_refusal(call, cage)):
+        return Denial(suspension, True)
     return plan
 
 
@@ -67,29 +69,29 @@ def join(call: Call, child_id: str, parents: Sequence[Cage], asked: Sequence[Que
     """`asked` is the child's release, as each parent was permitted it."""
     require_running(call, parents)
     grown = []
-    for cage, it in zip(parents, asked, strict=True):
+    for height, (cage, it) in enumerate(zip(parents, asked, strict=True), 1):
         if it.inputs != cage.run.inputs:
             lineage.require_few(it.inputs)
-            numbers, counts = (
-                {**it.run_numbers, **cage.run.run_numbers},
-                {**it.counts, **cage.run.counts},
-            )
-            kept = decisions.to_keep(
-                replace(cage.run, inputs=it.inputs, run_numbers=numbers, counts=counts)
-            )
-            runs.update(call, run_id := cage.tally.run_id, release=kept)
+            above = [_grown(*each) for each in zip(cage.run.parents, asked[height:], strict=True)]
+            grown.append((cage, run := replace(_grown(cage.run, it), parents=above)))
+            runs.update(call, run_id := cage.tally.run_id, release=decisions.to_keep(run))
             runs.bind(call, run_id, it.inputs)
             facts = runs.named_for_the_log(call, {}, {}, it.inputs)
-            call.log(
-                "run.joined",
-                run=run_id,
-                child=child_id,
-                ancestors=facts["ancestors"],
-                names=facts["names"],
-            )
-            grown.append((cage, decisions.again(call, kept, Action.RUN)))
+            del facts["inputs"]
+            call.log("run.joined", run=run_id, child=child_id, **facts)
     for cage, run in grown:
         cage.run = run
+
+
+def _grown(run: Question, asked: Question) -> Question:
+    """It keeps the counts that it was released with, and gains those of the new datasets."""
+    counts = {scope: {name: it[name] for name in RUN_COUNTS} for scope, it in asked.counts.items()}
+    return replace(
+        run,
+        inputs=asked.inputs,
+        run_numbers={**asked.run_numbers, **run.run_numbers},
+        counts={**counts, **run.counts},
+    )
 
 
 def _spec(sent: bytes) -> RunSpec:

@@ -36,9 +36,9 @@ def recipients(call: Call, targets: Mapping[str, Input]) -> dict[str, Recipient]
 def require_permitted(call: Call, run: Question, targets: Mapping[str, Input]) -> list[Verdict]:
     run = replace(run, approved=False)
     verdicts = decisions.decide(call, replace(run, action=Action.DERIVE))
-    verdicts += decisions.decide(
-        call, replace(run, action=Action.WRITE, inputs=[*targets.values()])
-    )
+    numbers = {it.dataset_id: run.run_numbers[it.dataset_id] for it in targets.values()}
+    writing = replace(run, action=Action.WRITE, inputs=[*targets.values()], run_numbers=numbers)
+    verdicts += decisions.decide(call, writing)
     return decisions.upheld(call, verdicts)
 
 
@@ -53,9 +53,9 @@ def require_current(
             for each in run.inputs
             if each.dataset_id == it.dataset_id and not each.derived
         }
-        if read and (latest := _latest(call, it)) not in read:
+        if stale := read - {latest := _latest(call, it)}:
             message = (
-                f"'{it.dataset}' is at version {latest}, and the run read version {max(read)}."
+                f"'{it.dataset}' is at version {latest}, and the run read version {max(stale)}."
             )
             raise StrongroomError(Code.CONFLICT, message, "Run it again, on the latest version.")
 

@@ -49,7 +49,8 @@ def read(call: Call, run_id: str, which: "pb.RunPart.ValueType") -> Content:
         hint = "It may be unfinished, or have been stopped first: see `strongroom runs show`."
         raise StrongroomError(Code.NOT_FOUND, f"The run {run.id} has no {part}.", hint)
     verdicts = []
-    for action in actions:
+    # The answer on a result may depend on what it is, so only those who pass the rest hear it.
+    for action in sorted(actions, key=lambda it: it == Action.RESULT):
         question = decisions.again(call, run.release, action)
         if action == Action.RESULT:
             question = release.about_the_result(call, run.id, run.release, rows[RESULT].size)

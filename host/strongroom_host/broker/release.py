@@ -12,7 +12,7 @@ from typing import Any
 
 from strongroom_attestation.policy import rules
 from strongroom_attestation.policy.question import Question, Verdict
-from strongroom_attestation.policy.request import Action, facts_of
+from strongroom_attestation.policy.request import CHOSEN, Action, facts_of
 from strongroom_host.broker import (
     approvals,
     attestation,
@@ -192,16 +192,17 @@ def upheld(call: Call, question: Question, verdicts: list[Verdict]) -> list[Verd
     """
     if decisions.permitted(verdicts) or question.action != Action.RESULT:
         return decisions.upheld(call, verdicts)
-    place, refusing = next(it for it in enumerate(verdicts) if not it[1].answer.permitted)
-    worst = decisions.decide(call, replace(question, result_bytes=MAX_RESULT, result_fits=()))[
-        place
-    ]
-    words = [f"The {refusals.whose(refusing)} refuses a result of that size or shape."]
-    refusal = decisions.PolicyRefusal(
-        Code.POLICY_REFUSED, *(words if worst.answer.permitted else refusals.describe(call, worst))
-    )
-    refusal.verdicts = verdicts
+    worst = decisions.decide(call, replace(question, result_bytes=MAX_RESULT, result_fits=()))
+    said = dict(refusals.describe(call, it) for it in worst if not it.answer.permitted)
+    words = " ".join([*said][:3]) or "Policy refuses a result of that size or shape."
+    refusal = decisions.PolicyRefusal(Code.POLICY_REFUSED, words, next(iter(said.values()), ""))
+    refusal.verdicts = worst if _hopeless(verdicts) else decisions.discreet(verdicts)
     raise refusal
+
+
+def _hopeless(verdicts: list[Verdict]) -> bool:
+    """Whether some policy would refuse any result at all."""
+    return not all(it.policy.might_permit(it.request, CHOSEN[Action.RESULT]) for it in verdicts)
 
 
 def _keys(call: Call, plan: Plan) -> tuple[dict[str, object], list[Segment]]:

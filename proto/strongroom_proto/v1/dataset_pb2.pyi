@@ -134,17 +134,28 @@ class DatasetVersion(_message.Message):
         self,
         *,
         number: _builtins.int = ...,
-        folder: _builtins.bool = ...,
-        file_count: _builtins.int = ...,
-        size_bytes: _builtins.int = ...,
+        folder: _builtins.bool | None = ...,
+        file_count: _builtins.int | None = ...,
+        size_bytes: _builtins.int | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         run_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_file_count", b"_file_count", "_folder", b"_folder", "_size_bytes", b"_size_bytes", "create_time", b"create_time", "file_count", b"file_count", "folder", b"folder", "size_bytes", b"size_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "file_count", b"file_count", "folder", b"folder", "number", b"number", "run_id", b"run_id", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_file_count", b"_file_count", "_folder", b"_folder", "_size_bytes", b"_size_bytes", "create_time", b"create_time", "file_count", b"file_count", "folder", b"folder", "number", b"number", "run_id", b"run_id", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__file_count: _TypeAlias = _typing.Literal["file_count"]  # noqa: Y015
+    _WhichOneofArgType__file_count: _TypeAlias = _typing.Literal["_file_count", b"_file_count"]  # noqa: Y015
+    _WhichOneofReturnType__folder: _TypeAlias = _typing.Literal["folder"]  # noqa: Y015
+    _WhichOneofArgType__folder: _TypeAlias = _typing.Literal["_folder", b"_folder"]  # noqa: Y015
+    _WhichOneofReturnType__size_bytes: _TypeAlias = _typing.Literal["size_bytes"]  # noqa: Y015
+    _WhichOneofArgType__size_bytes: _TypeAlias = _typing.Literal["_size_bytes", b"_size_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__file_count) -> _WhichOneofReturnType__file_count | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__folder) -> _WhichOneofReturnType__folder | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__size_bytes) -> _WhichOneofReturnType__size_bytes | None: ...
 
 Global___DatasetVersion: _TypeAlias = DatasetVersion  # noqa: Y015
 

@@ -36,7 +36,7 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
     run = await rpc.transact(runs.describe, run_id)
     if run.state != pb.RUN_STATE_SUCCEEDED:
         error = runs.failure(run)
-        if error.code in (Code.AGENT_FAILED, Code.RESULT_INVALID):
+        if error.code in (Code.AGENT_FAILED, Code.RESULT_INVALID) and error.hint == error.code.hint:
             # So that no client has to try, and be logged as refused.
             shown = await rpc.transact(reading.shows_diagnostics, run_id)
             error.hint = f"See `strongroom runs logs {run_id}`." if shown else _CLOSED
