@@ -131,8 +131,8 @@ def find_grants(policy: str) -> list[Grant]:
         ):
             continue
         caller = statement["principal"].get("entity", {}).get("id", "")
-        pinned = (_pinned(statement, it) for it in ("measurement", "agent", "signer"))
-        measurement, agent, signer = pinned
+        facts = (pinned(statement, it) for it in ("measurement", "agent", "signer"))
+        measurement, agent, signer = facts
         found = Grant(grant_id, caller, measurement, agent, signer, text, (position,))
         if first := grants.get(grant_id):
             if (first.caller, first.measurement) != (caller or first.caller, measurement):
@@ -205,7 +205,7 @@ def _code_conditions(code: str | Signed) -> list[str]:
     ]
 
 
-def _pinned(statement: syntax.Node, fact: str) -> str:
+def pinned(statement: syntax.Node, fact: str) -> str:
     for condition in syntax.conditions(statement):
         if (equal := condition.get("==")) and syntax.fact_named(equal["left"]) == fact:
             value = equal["right"].get("Value", "")

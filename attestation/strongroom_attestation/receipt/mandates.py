@@ -1,7 +1,54 @@
-"""The owners' signatures behind a receipt's policies."""
+"""The owners' signatures behind a receipt's policies.
 
+Each is a mandate for this broker and this dataset. The policy that decided is the one that was
+signed, at that version, or else a later one that only narrows it.
+"""
+
+from strongroom_attestation.log.replay import Entry
+from strongroom_attestation.mandate import Mandate
+from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy.narrowing import narrows
+from strongroom_attestation.receipt.documents import invalid
 from strongroom_attestation.receipt.logged import Logged
+from strongroom_proto.pem import fingerprint
 
 
 def steps(logged: Logged) -> list[tuple[str, str]]:
-    return []
+    said: dict[tuple[str, str, int, str], str] = {}
+    for entry in logged.entries:
+        for scope, mandate in entry.get("mandates", {}).items():
+            decided = [it for it in entry["decisions"] if it["scope"] == scope]
+            if not decided:
+                raise invalid(f"Entry {entry['index']} has signatures for a policy it did not ask.")
+            for it in decided:
+                if (key := (mandate, scope, it["policy_version"], it["policy"])) not in said:
+                    said[key] = _checked(logged, entry, *key)
+    return [("owners", it) for it in said.values()]
+
+
+def _checked(
+    logged: Logged, entry: Entry, cited: str, scope: str, version: int, policy: str
+) -> str:
+    mandate, signed_text = Mandate.read(logged.cited[cited])
+    motion, signed = mandate.motion, mandate.motion.result
+    if (motion.broker, motion.dataset) != (logged.checkpoint.note.partition("\n")[0], scope):
+        raise invalid("The owners signed for another broker or another dataset.")
+    if signed_text is None:
+        follows, which = (version, policy) == (signed.version, signed.policy), ""
+    else:
+        old, new = (
+            load(it, logged.cited[entry["schema"]]) for it in (signed_text, logged.cited[policy])
+        )
+        follows = version > signed.version and narrows(old, new)
+        which = f" only narrows version {signed.version}, which"
+    if not follows:
+        raise invalid(f"The policy {scope} is not what its owners signed, nor a narrowing of it.")
+    signers = ", ".join(
+        f"{it.name} ({it.identity}, certificate {fingerprint(it.certificate)})"
+        for it in mandate.signatures
+    )
+    return (
+        f"version {version} of the policy of {motion.dataset_name}{which} was signed by "
+        f"{len(mandate.signatures)} of {len(motion.replaces.owners)} owners: {signers}. "
+        f"A change then needed {signed.quorum} of {', '.join(signed.owners)}"
+    )

@@ -1,0 +1,167 @@
+"""What a dataset's owners sign, and when their signatures are enough. It does no I/O.
+
+1. A motion names one broker, one dataset, the charter that it replaces and the one that results.
+2. Each signature is DSSE over the motion's exact bytes.
+3. Signers are owners under the charter that is replaced, and no two share an identity or a key.
+4. There are as many as that charter's quorum.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    PublicFormat,
+    load_pem_private_key,
+)
+
+from strongroom_attestation.receipt.documents import from_base64, invalid, to_base64
+from strongroom_proto.pem import fingerprint
+from strongroom_wire.statement import canonical, pae
+
+PAYLOAD_TYPE = "application/vnd.strongroom.motion.v1+json"
+
+
+def sha256(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+
+
+@dataclass(frozen=True)
+class Charter:
+    """All that governs a dataset. Any change of it is a new version of the policy."""
+
+    version: int
+    policy: str  # its SHA-256
+    owners: list[str]
+    quorum: int
+
+
+@dataclass(frozen=True)
+class Motion:
+    """A proposal, as it stands against one version."""
+
+    broker: str  # the origin of its log
+    dataset: str
+    dataset_name: str
+    proposal: str
+    kind: str
+    summary: str
+    detail: dict[str, Any]
+    replaces: Charter
+    result: Charter
+
+    @classmethod
+    def read(cls, payload: bytes) -> "Motion":
+        """Only in its one spelling, so that no two readers can differ."""
+        try:
+            fields = json.loads(payload)
+            motion = cls(**fields | {it: Charter(**fields[it]) for it in ("replaces", "result")})
+            if motion.payload != payload:
+                raise ValueError
+        except (ValueError, TypeError, LookupError):
+            raise invalid("The owners' motion cannot be read.", "Upgrade Strongroom.") from None
+        return motion
+
+    @property
+    def payload(self) -> bytes:
+        return canonical(asdict(self))
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.payload)
+
+    def sign(self, key_pem: str) -> bytes:
+        return _sign(key_pem, pae(self.payload, PAYLOAD_TYPE))
+
+
+class Signature(NamedTuple):
+    identity: str
+    name: str
+    certificate: str
+    value: bytes
+
+    @property
+    def key(self) -> bytes:
+        key = _public_key(self.certificate)
+        return bytes(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+
+    def verify(self, motion: Motion) -> None:
+        try:
+            _verify(self.certificate, self.value, pae(motion.payload, PAYLOAD_TYPE))
+        except InvalidSignature:
+            message = f"The signature of {self.name} is not for this change of this version."
+            raise invalid(message) from None
+
+
+@dataclass(frozen=True)
+class Mandate:
+    """A motion that has passed. There is no way to make one that has not."""
+
+    motion: Motion
+    signatures: Sequence[Signature]
+
+    def __post_init__(self) -> None:
+        before, signers = self.motion.replaces, [it.identity for it in self.signatures]
+        for it in self.signatures:
+            it.verify(self.motion)
+        if not set(signers) <= set(before.owners):
+            raise invalid("A change was signed by someone who was not an owner.")
+        if min(len(set(signers)), len({it.key for it in self.signatures})) < len(signers):
+            raise invalid("One owner, or one key, is counted twice.")
+        if len(signers) < max(before.quorum, 1):
+            raise invalid(f"A change has {len(signers)} of the {before.quorum} signatures needed.")
+        if self.motion.result.version != before.version + 1:
+            raise invalid("A change does not follow the version that it replaces.")
+
+    @classmethod
+    def read(cls, text: str) -> tuple["Mandate", str | None]:
+        """With the policy that was signed, if it is there. Raises as for any damaged JSON."""
+        given = json.loads(text)
+        envelope = given["envelope"]
+        signatures = [
+            Signature(**signer, value=from_base64(it["sig"]))
+            for signer, it in zip(given["signers"], envelope["signatures"], strict=True)
+        ]
+        mandate = cls(Motion.read(from_base64(envelope["payload"])), signatures)
+        if mandate.write(policy := given["policy"]) != text:
+            raise invalid("The owners' signatures are in another envelope.")
+        if policy is not None and sha256(policy) != mandate.motion.result.policy:
+            raise invalid("The policy beside the owners' signatures is not the one they signed.")
+        return mandate, policy
+
+    def write(self, policy: str | None = None) -> str:
+        """`policy` is the one that was signed, for when a narrower one has taken its place."""
+        envelope = {
+            "payloadType": PAYLOAD_TYPE,
+            "payload": to_base64(self.motion.payload),
+            "signatures": [
+                {"keyid": fingerprint(it.certificate), "sig": to_base64(it.value)}
+                for it in self.signatures
+            ],
+        }
+        signers = [
+            {"identity": it.identity, "name": it.name, "certificate": it.certificate}
+            for it in self.signatures
+        ]
+        document = {"format": 1, "envelope": envelope, "signers": signers, "policy": policy}
+        return canonical(document).decode()
+
+
+def _public_key(certificate_pem: str) -> Any:
+    return x509.load_pem_x509_certificate(certificate_pem.encode()).public_key()
+
+
+def _sign(key_pem: str, message: bytes) -> bytes:
+    key: Any = load_pem_private_key(key_pem.encode(), None)
+    return bytes(key.sign(message, ec.ECDSA(hashes.SHA256())))
+
+
+def _verify(certificate_pem: str, signature: bytes, message: bytes) -> None:
+    _public_key(certificate_pem).verify(signature, message, ec.ECDSA(hashes.SHA256()))
