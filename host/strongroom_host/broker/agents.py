@@ -9,8 +9,10 @@ from packaging.version import InvalidVersion, Version
 from sqlalchemy import ColumnElement, func, select
 
 from strongroom_attestation import sigstruct
+from strongroom_attestation.mandate import sha256
 from strongroom_host.broker import identities
 from strongroom_host.broker.call import Call, Record, new_id, not_found, timestamp
+from strongroom_host.broker.store.review_tables import agent_uploads
 from strongroom_host.broker.store.tables import (
     agent_authors,
     agent_packages,
@@ -19,9 +21,11 @@ from strongroom_host.broker.store.tables import (
     suspensions,
 )
 from strongroom_host.image.build import Image
+from strongroom_host.image.manifest import Manifest
 from strongroom_host.image.natives import usual_name
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import agent_pb2 as pb
+from strongroom_wire.statement import canonical
 
 _VERSIONS = select(agent_versions, agents.c.name).join_from(agent_versions, agents)
 _NEWEST_FIRST = _VERSIONS.order_by(agent_versions.c.position.desc())
@@ -57,6 +61,15 @@ def name_of(call: Call, agent_id: str) -> str:
 def is_suspended(call: Call, version: Record) -> bool:
     either = suspensions.c.target.in_([version.agent_id, version.mrenclave])
     return bool(call.first(select(suspensions).where(either)))
+
+
+def differ_in_base_alone(call: Call, old: Record, new: Record) -> bool:
+    """An image is a function of its upload and its base."""
+    first, second = (
+        call.tx.scalar(select(agent_uploads.c.sha256).filter_by(mrenclave=it.mrenclave))
+        for it in (old, new)
+    )
+    return bool(first and first == second and old.base != new.base)
 
 
 def require_author(call: Call, name: str) -> str | None:
@@ -98,6 +111,8 @@ def register(call: Call, image: Image, signature: bytes) -> pb.CreateAgentVersio
             author_id=call.actor.id,
             created=call.now,
         )
+        upload = Manifest(call.state.images.read(image.digest), call.state.images.read).upload
+        call.insert(agent_uploads, mrenclave=mrenclave, sha256=sha256(canonical(upload)))
         for package, version in {
             (canonicalize_name(it), version) for it, version in image.packages
         }:

@@ -1,18 +1,24 @@
-"""Policies as stored: every version is kept, and only text that validates gets in."""
+"""Policies as stored: every version is kept, and only text that validates gets in.
 
-import hashlib
+There are two ways in. `store` takes what one owner may do alone, and makes a proposal of the rest.
+`enact` takes a mandate, which cannot be made without the owners' signatures.
+"""
+
 from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import bindparam, select
 
+from strongroom_attestation.mandate import Charter, Mandate, sha256
 from strongroom_attestation.policy import exceptions, grants, rules, syntax
 from strongroom_attestation.policy.evaluate import SCHEMA_TEXT, Policy, load
+from strongroom_attestation.policy.narrowing import narrows
 from strongroom_attestation.policy.question import OPERATOR, Edition
-from strongroom_host.broker import agents, datasets, identities, secrets
+from strongroom_host.broker import agents, datasets, identities, mandates, proposals, secrets
 from strongroom_host.broker.call import Call, timestamp
+from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.prepared import Prepared
-from strongroom_host.broker.store.tables import policies
+from strongroom_host.broker.store.tables import dataset_owners, policies
 from strongroom_host.gateway import scanning, schemas
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_at_most, check_name
@@ -39,6 +45,20 @@ class Stored:
     created: datetime | None = None
 
 
+@dataclass(frozen=True)
+class Governance:
+    """A dataset's charter, with the policy's text in place of its hash."""
+
+    version: int
+    cedar: str
+    owners: list[str]
+    quorum: int
+
+    @property
+    def charter(self) -> Charter:
+        return Charter(self.version, sha256(self.cedar), self.owners, self.quorum)
+
+
 def current(call: Call, scope: str, version: int = 0) -> Stored:
     query = select(policies).filter_by(scope=scope, **{"version": version} if version else {})
     row = call.first(query.order_by(policies.c.version.desc()))
@@ -52,7 +72,39 @@ def in_force(call: Call, scope: str) -> Edition:
     return Edition(version, load(cedar))
 
 
-def store(call: Call, scope: str, cedar: str) -> None:
+def governance(call: Call, dataset_id: str) -> Governance:
+    stored, owners = current(call, dataset_id), datasets.owners_of(call, dataset_id)
+    return Governance(stored.version, stored.cedar, owners, _quorum(call, dataset_id))
+
+
+def store(call: Call, scope: str, cedar: str) -> str:
+    """Gives "" if the text is now in force, and otherwise the id of the proposal made of it."""
+    policy, old = validate(cedar), current(call, scope)
+    mandate = mandates.narrowed(call, scope, old.version, old.cedar)
+    # A quorum is set by a new version, so with none yet this is part of making the dataset.
+    shared = old.version and _quorum(call, scope) > 1
+    if (shared or mandate) and not narrows(load(old.cedar), policy):
+        if shared:
+            return proposals.propose_policy(call, scope, old.cedar, cedar)
+        mandate = None
+    _write(call, scope, old.version + 1, cedar, mandate)
+    return ""
+
+
+def enact(call: Call, mandate: Mandate, cedar: str) -> None:
+    scope, old, new = mandate.motion.dataset, mandate.motion.replaces, mandate.motion.result
+    if governance(call, scope).charter != old or validate(cedar).sha256 != new.policy:
+        raise StrongroomError(Code.CONFLICT, "The owners signed for another version or text.")
+    _write(call, scope, new.version, cedar, mandate.write())
+    if (new.owners, new.quorum) != (old.owners, old.quorum):
+        call.tx.execute(dataset_owners.delete().filter_by(dataset_id=scope))
+        for it in new.owners:
+            call.insert(dataset_owners, dataset_id=scope, identity_id=it)
+        call.tx.execute(tables.datasets.update().filter_by(id=scope).values(quorum=new.quorum))
+        call.log("owners.changed", dataset=scope, owners=new.owners, quorum=new.quorum)
+
+
+def validate(cedar: str) -> Policy:
     exceptions.require_bounded(policy := load(cedar))
     _check_annotations(policy)
     for kind, identifier in syntax.entities(policy.statements):
@@ -62,10 +114,18 @@ def store(call: Call, scope: str, cedar: str) -> None:
                 f"{kind}::{quoted(identifier)} would never match: policies use ids, not names.",
                 "`identity list` and the `show` of a dataset, agent or destination give the ids.",
             )
-    version = current(call, scope).version + 1
+    return policy
+
+
+def _quorum(call: Call, scope: str) -> int:
+    """Secrets and the operator have none."""
+    return call.tx.scalar(select(tables.datasets.c.quorum).filter_by(id=scope)) or 1
+
+
+def _write(call: Call, scope: str, version: int, cedar: str, mandate: str | None) -> None:
     call.insert(policies, scope=scope, version=version, cedar=cedar, created=call.now)
-    digest = hashlib.sha256(cedar.encode()).hexdigest()
-    call.log("policy.changed", scope=scope, version=version, sha256=digest)
+    signed = {"mandate": mandates.keep(call, scope, version, mandate)} if mandate else {}
+    call.log("policy.changed", scope=scope, version=version, sha256=sha256(cedar), **signed)
 
 
 def _check_annotations(policy: Policy) -> None:
@@ -109,8 +169,8 @@ def set_policy(call: Call, request: pb.SetPolicyRequest) -> pb.SetPolicyResponse
     if request.replaces_version not in (0, version := current(call, scope).version):
         message = f"The policy is at version {version}, not {request.replaces_version}."
         raise StrongroomError(Code.CONFLICT, message)
-    store(call, scope, request.cedar)
-    return pb.SetPolicyResponse(policy=_message(call, scope, request.dataset))
+    proposal = store(call, scope, request.cedar)
+    return pb.SetPolicyResponse(policy=_message(call, scope, request.dataset), proposal=proposal)
 
 
 def writable_scope(call: Call, dataset: str) -> str:

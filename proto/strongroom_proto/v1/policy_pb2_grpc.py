@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class PolicyServiceStub:
-    """Cedar policies: one for each dataset, which only its owner changes, and the operator's, which
+    """Cedar policies: one for each dataset, which only its owners change, and the operator's, which
     admins change. A "dataset" field takes a dataset's name; left empty, it means the operator's.
     A secret has a policy too, under the name secret:NAME.
     """
@@ -75,7 +75,7 @@ class PolicyServiceStub:
 
 
 class PolicyServiceServicer:
-    """Cedar policies: one for each dataset, which only its owner changes, and the operator's, which
+    """Cedar policies: one for each dataset, which only its owners change, and the operator's, which
     admins change. A "dataset" field takes a dataset's name; left empty, it means the operator's.
     A secret has a policy too, under the name secret:NAME.
     """
@@ -176,7 +176,7 @@ def add_PolicyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PolicyService:
-    """Cedar policies: one for each dataset, which only its owner changes, and the operator's, which
+    """Cedar policies: one for each dataset, which only its owners change, and the operator's, which
     admins change. A "dataset" field takes a dataset's name; left empty, it means the operator's.
     A secret has a policy too, under the name secret:NAME.
     """

@@ -13,7 +13,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PolicyServiceStub:
-    """Cedar policies: one for each dataset, which only its owner changes, and the operator's, which
+    """Cedar policies: one for each dataset, which only its owners change, and the operator's, which
     admins change. A "dataset" field takes a dataset's name; left empty, it means the operator's.
     A secret has a policy too, under the name secret:NAME.
     """
@@ -35,7 +35,7 @@ class PolicyServiceStub:
     """Says what would be decided, and why. Launches nothing and counts no run."""
 
 class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Cedar policies: one for each dataset, which only its owner changes, and the operator's, which
+    """Cedar policies: one for each dataset, which only its owners change, and the operator's, which
     admins change. A "dataset" field takes a dataset's name; left empty, it means the operator's.
     A secret has a policy too, under the name secret:NAME.
     """

@@ -22,9 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
+from strongroom_proto.v1 import policy_pb2 as strongroom__proto_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/review.proto\x12\rstrongroom.v12\x0f\n\rReviewServiceB4\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/review.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\x1a strongroom_proto/v1/policy.proto\"\xcc\x01\n\x0cGrantRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\r\n\x05\x61sker\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\r\n\x05\x61gent\x18\x05 \x01(\t\x12\x11\n\tmrenclave\x18\x06 \x01(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06review\x18\n \x01(\t\"Y\n\x13RequestGrantRequest\x12\x10\n\x08\x64\x61tasets\x18\x01 \x03(\t\x12\x30\n\x05terms\x18\x02 \x01(\x0b\x32!.strongroom.v1.CreateGrantRequest\"E\n\x14RequestGrantResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.strongroom.v1.GrantRequest\"n\n\x18ListGrantRequestsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x04 \x01(\t\x12\x0e\n\x06\x63losed\x18\x05 \x01(\x08\"c\n\x19ListGrantRequestsResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.strongroom.v1.GrantRequest\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x1bWithdrawGrantRequestRequest\x12\n\n\x02id\x18\x01 \x01(\t\"M\n\x1cWithdrawGrantRequestResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.strongroom.v1.GrantRequest\"I\n\x1a\x44\x65\x63lineGrantRequestRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"L\n\x1b\x44\x65\x63lineGrantRequestResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.strongroom.v1.GrantRequest\"\x9a\x01\n\x14ProposeGrantsRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x41\n\x07reviews\x18\x02 \x03(\x0b\x32\x30.strongroom.v1.ProposeGrantsRequest.ReviewsEntry\x1a.\n\x0cReviewsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x15ProposeGrantsResponse\x12\x10\n\x08proposal\x18\x01 \x01(\t\"#\n\x10GetOwnersRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\"\xa0\x01\n\x11GetOwnersResponse\x12\x36\n\x06owners\x18\x01 \x03(\x0b\x32&.strongroom.v1.GetOwnersResponse.Owner\x12\x0e\n\x06quorum\x18\x02 \x01(\x05\x12\x0f\n\x07version\x18\x03 \x01(\x05\x1a\x32\n\x05Owner\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07revoked\x18\x03 \x01(\x08\"\xae\x01\n\x14ProposeOwnersRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x39\n\x03\x61\x64\x64\x18\x02 \x03(\x0b\x32,.strongroom.v1.ProposeOwnersRequest.AddEntry\x12\x0e\n\x06remove\x18\x03 \x03(\t\x12\x0e\n\x06quorum\x18\x04 \x01(\x05\x1a*\n\x08\x41\x64\x64\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x15ProposeOwnersResponse\x12\x10\n\x08proposal\x18\x01 \x01(\t\"$\n\x15MergeProposalsRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"*\n\x16MergeProposalsResponse\x12\x10\n\x08proposal\x18\x01 \x01(\t\"\xcd\x01\n\x08Proposal\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x10\n\x08proposer\x18\x03 \x01(\t\x12\x0f\n\x07summary\x18\x04 \x01(\t\x12\x0e\n\x06motion\x18\x05 \x01(\t\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12\x0f\n\x07signers\x18\x07 \x03(\t\x12\x0e\n\x06quorum\x18\x08 \x01(\x05\x12\x0e\n\x06signed\x18\t \x01(\x08\x12/\n\x0b\x65xpire_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"N\n\x14ListProposalsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x03 \x01(\t\"\\\n\x15ListProposalsResponse\x12*\n\tproposals\x18\x01 \x03(\x0b\x32\x17.strongroom.v1.Proposal\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12GetProposalRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xe6\x01\n\x13GetProposalResponse\x12)\n\x08proposal\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Proposal\x12\x11\n\told_cedar\x18\x02 \x01(\t\x12\x11\n\tnew_cedar\x18\x03 \x01(\t\x12\x0f\n\x07reviews\x18\x04 \x03(\t\x12>\n\x06labels\x18\x05 \x03(\x0b\x32..strongroom.v1.GetProposalResponse.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x13SignProposalRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"g\n\x14SignProposalResponse\x12)\n\x08proposal\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Proposal\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12\x14\n\x0cstopped_runs\x18\x03 \x03(\t\"%\n\x17WithdrawProposalRequest\x12\n\n\x02id\x18\x01 \x01(\t\"*\n\x18WithdrawProposalResponse\x12\x0e\n\x06\x63losed\x18\x01 \x01(\x08\x32\xf7\t\n\rReviewService\x12`\n\x0cRequestGrant\x12\".strongroom.v1.RequestGrantRequest\x1a#.strongroom.v1.RequestGrantResponse\"\x07\x9a\x8f\x19\x03\n\x01\x03\x12q\n\x11ListGrantRequests\x12\'.strongroom.v1.ListGrantRequestsRequest\x1a(.strongroom.v1.ListGrantRequestsResponse\"\t\x9a\x8f\x19\x05\n\x03\x02\x03\x06\x12x\n\x14WithdrawGrantRequest\x12*.strongroom.v1.WithdrawGrantRequestRequest\x1a+.strongroom.v1.WithdrawGrantRequestResponse\"\x07\x9a\x8f\x19\x03\n\x01\x03\x12u\n\x13\x44\x65\x63lineGrantRequest\x12).strongroom.v1.DeclineGrantRequestRequest\x1a*.strongroom.v1.DeclineGrantRequestResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12\x63\n\rProposeGrants\x12#.strongroom.v1.ProposeGrantsRequest\x1a$.strongroom.v1.ProposeGrantsResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12X\n\tGetOwners\x12\x1f.strongroom.v1.GetOwnersRequest\x1a .strongroom.v1.GetOwnersResponse\"\x08\x9a\x8f\x19\x04\n\x02\x02\x06\x12\x63\n\rProposeOwners\x12#.strongroom.v1.ProposeOwnersRequest\x1a$.strongroom.v1.ProposeOwnersResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12\x66\n\x0eMergeProposals\x12$.strongroom.v1.MergeProposalsRequest\x1a%.strongroom.v1.MergeProposalsResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12\x64\n\rListProposals\x12#.strongroom.v1.ListProposalsRequest\x1a$.strongroom.v1.ListProposalsResponse\"\x08\x9a\x8f\x19\x04\n\x02\x02\x06\x12^\n\x0bGetProposal\x12!.strongroom.v1.GetProposalRequest\x1a\".strongroom.v1.GetProposalResponse\"\x08\x9a\x8f\x19\x04\n\x02\x02\x06\x12`\n\x0cSignProposal\x12\".strongroom.v1.SignProposalRequest\x1a#.strongroom.v1.SignProposalResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12l\n\x10WithdrawProposal\x12&.strongroom.v1.WithdrawProposalRequest\x1a\'.strongroom.v1.WithdrawProposalResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,6 +35,96 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'strongroom_proto.v1.review_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.strongroom.v1P\001Z\036strongroom/gen/v1;strongroomv1'
-  _globals['_REVIEWSERVICE']._serialized_start=51
-  _globals['_REVIEWSERVICE']._serialized_end=66
+  _globals['_PROPOSEGRANTSREQUEST_REVIEWSENTRY']._loaded_options = None
+  _globals['_PROPOSEGRANTSREQUEST_REVIEWSENTRY']._serialized_options = b'8\001'
+  _globals['_PROPOSEOWNERSREQUEST_ADDENTRY']._loaded_options = None
+  _globals['_PROPOSEOWNERSREQUEST_ADDENTRY']._serialized_options = b'8\001'
+  _globals['_GETPROPOSALRESPONSE_LABELSENTRY']._loaded_options = None
+  _globals['_GETPROPOSALRESPONSE_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_REVIEWSERVICE'].methods_by_name['RequestGrant']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['RequestGrant']._serialized_options = b'\232\217\031\003\n\001\003'
+  _globals['_REVIEWSERVICE'].methods_by_name['ListGrantRequests']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['ListGrantRequests']._serialized_options = b'\232\217\031\005\n\003\002\003\006'
+  _globals['_REVIEWSERVICE'].methods_by_name['WithdrawGrantRequest']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['WithdrawGrantRequest']._serialized_options = b'\232\217\031\003\n\001\003'
+  _globals['_REVIEWSERVICE'].methods_by_name['DeclineGrantRequest']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['DeclineGrantRequest']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_REVIEWSERVICE'].methods_by_name['ProposeGrants']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['ProposeGrants']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_REVIEWSERVICE'].methods_by_name['GetOwners']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['GetOwners']._serialized_options = b'\232\217\031\004\n\002\002\006'
+  _globals['_REVIEWSERVICE'].methods_by_name['ProposeOwners']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['ProposeOwners']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_REVIEWSERVICE'].methods_by_name['MergeProposals']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['MergeProposals']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_REVIEWSERVICE'].methods_by_name['ListProposals']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['ListProposals']._serialized_options = b'\232\217\031\004\n\002\002\006'
+  _globals['_REVIEWSERVICE'].methods_by_name['GetProposal']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['GetProposal']._serialized_options = b'\232\217\031\004\n\002\002\006'
+  _globals['_REVIEWSERVICE'].methods_by_name['SignProposal']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['SignProposal']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_REVIEWSERVICE'].methods_by_name['WithdrawProposal']._loaded_options = None
+  _globals['_REVIEWSERVICE'].methods_by_name['WithdrawProposal']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_GRANTREQUEST']._serialized_start=153
+  _globals['_GRANTREQUEST']._serialized_end=357
+  _globals['_REQUESTGRANTREQUEST']._serialized_start=359
+  _globals['_REQUESTGRANTREQUEST']._serialized_end=448
+  _globals['_REQUESTGRANTRESPONSE']._serialized_start=450
+  _globals['_REQUESTGRANTRESPONSE']._serialized_end=519
+  _globals['_LISTGRANTREQUESTSREQUEST']._serialized_start=521
+  _globals['_LISTGRANTREQUESTSREQUEST']._serialized_end=631
+  _globals['_LISTGRANTREQUESTSRESPONSE']._serialized_start=633
+  _globals['_LISTGRANTREQUESTSRESPONSE']._serialized_end=732
+  _globals['_WITHDRAWGRANTREQUESTREQUEST']._serialized_start=734
+  _globals['_WITHDRAWGRANTREQUESTREQUEST']._serialized_end=775
+  _globals['_WITHDRAWGRANTREQUESTRESPONSE']._serialized_start=777
+  _globals['_WITHDRAWGRANTREQUESTRESPONSE']._serialized_end=854
+  _globals['_DECLINEGRANTREQUESTREQUEST']._serialized_start=856
+  _globals['_DECLINEGRANTREQUESTREQUEST']._serialized_end=929
+  _globals['_DECLINEGRANTREQUESTRESPONSE']._serialized_start=931
+  _globals['_DECLINEGRANTREQUESTRESPONSE']._serialized_end=1007
+  _globals['_PROPOSEGRANTSREQUEST']._serialized_start=1010
+  _globals['_PROPOSEGRANTSREQUEST']._serialized_end=1164
+  _globals['_PROPOSEGRANTSREQUEST_REVIEWSENTRY']._serialized_start=1118
+  _globals['_PROPOSEGRANTSREQUEST_REVIEWSENTRY']._serialized_end=1164
+  _globals['_PROPOSEGRANTSRESPONSE']._serialized_start=1166
+  _globals['_PROPOSEGRANTSRESPONSE']._serialized_end=1207
+  _globals['_GETOWNERSREQUEST']._serialized_start=1209
+  _globals['_GETOWNERSREQUEST']._serialized_end=1244
+  _globals['_GETOWNERSRESPONSE']._serialized_start=1247
+  _globals['_GETOWNERSRESPONSE']._serialized_end=1407
+  _globals['_GETOWNERSRESPONSE_OWNER']._serialized_start=1357
+  _globals['_GETOWNERSRESPONSE_OWNER']._serialized_end=1407
+  _globals['_PROPOSEOWNERSREQUEST']._serialized_start=1410
+  _globals['_PROPOSEOWNERSREQUEST']._serialized_end=1584
+  _globals['_PROPOSEOWNERSREQUEST_ADDENTRY']._serialized_start=1542
+  _globals['_PROPOSEOWNERSREQUEST_ADDENTRY']._serialized_end=1584
+  _globals['_PROPOSEOWNERSRESPONSE']._serialized_start=1586
+  _globals['_PROPOSEOWNERSRESPONSE']._serialized_end=1627
+  _globals['_MERGEPROPOSALSREQUEST']._serialized_start=1629
+  _globals['_MERGEPROPOSALSREQUEST']._serialized_end=1665
+  _globals['_MERGEPROPOSALSRESPONSE']._serialized_start=1667
+  _globals['_MERGEPROPOSALSRESPONSE']._serialized_end=1709
+  _globals['_PROPOSAL']._serialized_start=1712
+  _globals['_PROPOSAL']._serialized_end=1917
+  _globals['_LISTPROPOSALSREQUEST']._serialized_start=1919
+  _globals['_LISTPROPOSALSREQUEST']._serialized_end=1997
+  _globals['_LISTPROPOSALSRESPONSE']._serialized_start=1999
+  _globals['_LISTPROPOSALSRESPONSE']._serialized_end=2091
+  _globals['_GETPROPOSALREQUEST']._serialized_start=2093
+  _globals['_GETPROPOSALREQUEST']._serialized_end=2125
+  _globals['_GETPROPOSALRESPONSE']._serialized_start=2128
+  _globals['_GETPROPOSALRESPONSE']._serialized_end=2358
+  _globals['_GETPROPOSALRESPONSE_LABELSENTRY']._serialized_start=2313
+  _globals['_GETPROPOSALRESPONSE_LABELSENTRY']._serialized_end=2358
+  _globals['_SIGNPROPOSALREQUEST']._serialized_start=2360
+  _globals['_SIGNPROPOSALREQUEST']._serialized_end=2428
+  _globals['_SIGNPROPOSALRESPONSE']._serialized_start=2430
+  _globals['_SIGNPROPOSALRESPONSE']._serialized_end=2533
+  _globals['_WITHDRAWPROPOSALREQUEST']._serialized_start=2535
+  _globals['_WITHDRAWPROPOSALREQUEST']._serialized_end=2572
+  _globals['_WITHDRAWPROPOSALRESPONSE']._serialized_start=2574
+  _globals['_WITHDRAWPROPOSALRESPONSE']._serialized_end=2616
+  _globals['_REVIEWSERVICE']._serialized_start=2619
+  _globals['_REVIEWSERVICE']._serialized_end=3890
 # @@protoc_insertion_point(module_scope)

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from strongroom_proto.v1 import review_pb2 as strongroom__proto_dot_v1_dot_review__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,8 @@ if _version_not_supported:
 
 
 class ReviewServiceStub:
-    """For owners, requests and proposals.
+    """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
+    docs/review.md has the formats of a review and a motion.
     """
 
     def __init__(self, channel):
@@ -34,15 +36,220 @@ class ReviewServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.RequestGrant = channel.unary_unary(
+                '/strongroom.v1.ReviewService/RequestGrant',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.RequestGrantRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.RequestGrantResponse.FromString,
+                _registered_method=True)
+        self.ListGrantRequests = channel.unary_unary(
+                '/strongroom.v1.ReviewService/ListGrantRequests',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.ListGrantRequestsRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ListGrantRequestsResponse.FromString,
+                _registered_method=True)
+        self.WithdrawGrantRequest = channel.unary_unary(
+                '/strongroom.v1.ReviewService/WithdrawGrantRequest',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawGrantRequestRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawGrantRequestResponse.FromString,
+                _registered_method=True)
+        self.DeclineGrantRequest = channel.unary_unary(
+                '/strongroom.v1.ReviewService/DeclineGrantRequest',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.DeclineGrantRequestRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.DeclineGrantRequestResponse.FromString,
+                _registered_method=True)
+        self.ProposeGrants = channel.unary_unary(
+                '/strongroom.v1.ReviewService/ProposeGrants',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeGrantsRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeGrantsResponse.FromString,
+                _registered_method=True)
+        self.GetOwners = channel.unary_unary(
+                '/strongroom.v1.ReviewService/GetOwners',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.GetOwnersRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.GetOwnersResponse.FromString,
+                _registered_method=True)
+        self.ProposeOwners = channel.unary_unary(
+                '/strongroom.v1.ReviewService/ProposeOwners',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersResponse.FromString,
+                _registered_method=True)
+        self.MergeProposals = channel.unary_unary(
+                '/strongroom.v1.ReviewService/MergeProposals',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsResponse.FromString,
+                _registered_method=True)
+        self.ListProposals = channel.unary_unary(
+                '/strongroom.v1.ReviewService/ListProposals',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.ListProposalsRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ListProposalsResponse.FromString,
+                _registered_method=True)
+        self.GetProposal = channel.unary_unary(
+                '/strongroom.v1.ReviewService/GetProposal',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.GetProposalRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.GetProposalResponse.FromString,
+                _registered_method=True)
+        self.SignProposal = channel.unary_unary(
+                '/strongroom.v1.ReviewService/SignProposal',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.SignProposalRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.SignProposalResponse.FromString,
+                _registered_method=True)
+        self.WithdrawProposal = channel.unary_unary(
+                '/strongroom.v1.ReviewService/WithdrawProposal',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawProposalRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawProposalResponse.FromString,
+                _registered_method=True)
 
 
 class ReviewServiceServicer:
-    """For owners, requests and proposals.
+    """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
+    docs/review.md has the formats of a review and a motion.
     """
+
+    def RequestGrant(self, request, context):
+        """Asks the owners of each dataset for a grant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListGrantRequests(self, request, context):
+        """Lists your own requests, and those for datasets that you own. An auditor sees all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WithdrawGrantRequest(self, request, context):
+        """Takes back what is still open of your own request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeclineGrantRequest(self, request, context):
+        """Refuses a request for your datasets. Any one owner may.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ProposeGrants(self, request, context):
+        """Makes one proposal of reviewed requests for one dataset.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetOwners(self, request, context):
+        """Gets a dataset's owners and quorum.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ProposeOwners(self, request, context):
+        """Proposes a change of owners or of the quorum.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MergeProposals(self, request, context):
+        """Makes one proposal of several that each add to one policy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListProposals(self, request, context):
+        """Lists the open proposals for datasets that you own. An auditor sees all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetProposal(self, request, context):
+        """Gets an open proposal, with the texts that its motion names by hash.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignProposal(self, request, context):
+        """Adds your signature. The one that completes the quorum also makes the change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WithdrawProposal(self, request, context):
+        """Takes back your signature, and if you made the proposal, closes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_ReviewServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'RequestGrant': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequestGrant,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.RequestGrantRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.RequestGrantResponse.SerializeToString,
+            ),
+            'ListGrantRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGrantRequests,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ListGrantRequestsRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.ListGrantRequestsResponse.SerializeToString,
+            ),
+            'WithdrawGrantRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.WithdrawGrantRequest,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawGrantRequestRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawGrantRequestResponse.SerializeToString,
+            ),
+            'DeclineGrantRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeclineGrantRequest,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.DeclineGrantRequestRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.DeclineGrantRequestResponse.SerializeToString,
+            ),
+            'ProposeGrants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ProposeGrants,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeGrantsRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeGrantsResponse.SerializeToString,
+            ),
+            'GetOwners': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOwners,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.GetOwnersRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.GetOwnersResponse.SerializeToString,
+            ),
+            'ProposeOwners': grpc.unary_unary_rpc_method_handler(
+                    servicer.ProposeOwners,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersResponse.SerializeToString,
+            ),
+            'MergeProposals': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeProposals,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsResponse.SerializeToString,
+            ),
+            'ListProposals': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListProposals,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ListProposalsRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.ListProposalsResponse.SerializeToString,
+            ),
+            'GetProposal': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetProposal,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.GetProposalRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.GetProposalResponse.SerializeToString,
+            ),
+            'SignProposal': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignProposal,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.SignProposalRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.SignProposalResponse.SerializeToString,
+            ),
+            'WithdrawProposal': grpc.unary_unary_rpc_method_handler(
+                    servicer.WithdrawProposal,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawProposalRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.WithdrawProposalResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'strongroom.v1.ReviewService', rpc_method_handlers)
@@ -52,5 +259,330 @@ def add_ReviewServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ReviewService:
-    """For owners, requests and proposals.
+    """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
+    docs/review.md has the formats of a review and a motion.
     """
+
+    @staticmethod
+    def RequestGrant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/RequestGrant',
+            strongroom__proto_dot_v1_dot_review__pb2.RequestGrantRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.RequestGrantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListGrantRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/ListGrantRequests',
+            strongroom__proto_dot_v1_dot_review__pb2.ListGrantRequestsRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.ListGrantRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WithdrawGrantRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/WithdrawGrantRequest',
+            strongroom__proto_dot_v1_dot_review__pb2.WithdrawGrantRequestRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.WithdrawGrantRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeclineGrantRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/DeclineGrantRequest',
+            strongroom__proto_dot_v1_dot_review__pb2.DeclineGrantRequestRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.DeclineGrantRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProposeGrants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/ProposeGrants',
+            strongroom__proto_dot_v1_dot_review__pb2.ProposeGrantsRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.ProposeGrantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetOwners(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/GetOwners',
+            strongroom__proto_dot_v1_dot_review__pb2.GetOwnersRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.GetOwnersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProposeOwners(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/ProposeOwners',
+            strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MergeProposals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/MergeProposals',
+            strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListProposals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/ListProposals',
+            strongroom__proto_dot_v1_dot_review__pb2.ListProposalsRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.ListProposalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetProposal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/GetProposal',
+            strongroom__proto_dot_v1_dot_review__pb2.GetProposalRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.GetProposalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignProposal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/SignProposal',
+            strongroom__proto_dot_v1_dot_review__pb2.SignProposalRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.SignProposalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WithdrawProposal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/WithdrawProposal',
+            strongroom__proto_dot_v1_dot_review__pb2.WithdrawProposalRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.WithdrawProposalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from strongroom_proto.v1 import review_pb2 as _review_pb2
 import abc as _abc_1
 import grpc as _grpc
 
@@ -12,13 +13,135 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ReviewServiceStub:
-    """For owners, requests and proposals."""
+    """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
+    docs/review.md has the formats of a review and a motion.
+    """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
+    RequestGrant: _grpc.UnaryUnaryMultiCallable[_review_pb2.RequestGrantRequest, _review_pb2.RequestGrantResponse]
+    """Asks the owners of each dataset for a grant."""
+    ListGrantRequests: _grpc.UnaryUnaryMultiCallable[_review_pb2.ListGrantRequestsRequest, _review_pb2.ListGrantRequestsResponse]
+    """Lists your own requests, and those for datasets that you own. An auditor sees all."""
+    WithdrawGrantRequest: _grpc.UnaryUnaryMultiCallable[_review_pb2.WithdrawGrantRequestRequest, _review_pb2.WithdrawGrantRequestResponse]
+    """Takes back what is still open of your own request."""
+    DeclineGrantRequest: _grpc.UnaryUnaryMultiCallable[_review_pb2.DeclineGrantRequestRequest, _review_pb2.DeclineGrantRequestResponse]
+    """Refuses a request for your datasets. Any one owner may."""
+    ProposeGrants: _grpc.UnaryUnaryMultiCallable[_review_pb2.ProposeGrantsRequest, _review_pb2.ProposeGrantsResponse]
+    """Makes one proposal of reviewed requests for one dataset."""
+    GetOwners: _grpc.UnaryUnaryMultiCallable[_review_pb2.GetOwnersRequest, _review_pb2.GetOwnersResponse]
+    """Gets a dataset's owners and quorum."""
+    ProposeOwners: _grpc.UnaryUnaryMultiCallable[_review_pb2.ProposeOwnersRequest, _review_pb2.ProposeOwnersResponse]
+    """Proposes a change of owners or of the quorum."""
+    MergeProposals: _grpc.UnaryUnaryMultiCallable[_review_pb2.MergeProposalsRequest, _review_pb2.MergeProposalsResponse]
+    """Makes one proposal of several that each add to one policy."""
+    ListProposals: _grpc.UnaryUnaryMultiCallable[_review_pb2.ListProposalsRequest, _review_pb2.ListProposalsResponse]
+    """Lists the open proposals for datasets that you own. An auditor sees all."""
+    GetProposal: _grpc.UnaryUnaryMultiCallable[_review_pb2.GetProposalRequest, _review_pb2.GetProposalResponse]
+    """Gets an open proposal, with the texts that its motion names by hash."""
+    SignProposal: _grpc.UnaryUnaryMultiCallable[_review_pb2.SignProposalRequest, _review_pb2.SignProposalResponse]
+    """Adds your signature. The one that completes the quorum also makes the change."""
+    WithdrawProposal: _grpc.UnaryUnaryMultiCallable[_review_pb2.WithdrawProposalRequest, _review_pb2.WithdrawProposalResponse]
+    """Takes back your signature, and if you made the proposal, closes it."""
 
 class ReviewServiceServicer(metaclass=_abc_1.ABCMeta):
-    """For owners, requests and proposals."""
+    """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
+    docs/review.md has the formats of a review and a motion.
+    """
 
-    ...
+    @_abc_1.abstractmethod
+    def RequestGrant(
+        self,
+        request: _review_pb2.RequestGrantRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.RequestGrantResponse:
+        """Asks the owners of each dataset for a grant."""
+
+    @_abc_1.abstractmethod
+    def ListGrantRequests(
+        self,
+        request: _review_pb2.ListGrantRequestsRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.ListGrantRequestsResponse:
+        """Lists your own requests, and those for datasets that you own. An auditor sees all."""
+
+    @_abc_1.abstractmethod
+    def WithdrawGrantRequest(
+        self,
+        request: _review_pb2.WithdrawGrantRequestRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.WithdrawGrantRequestResponse:
+        """Takes back what is still open of your own request."""
+
+    @_abc_1.abstractmethod
+    def DeclineGrantRequest(
+        self,
+        request: _review_pb2.DeclineGrantRequestRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.DeclineGrantRequestResponse:
+        """Refuses a request for your datasets. Any one owner may."""
+
+    @_abc_1.abstractmethod
+    def ProposeGrants(
+        self,
+        request: _review_pb2.ProposeGrantsRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.ProposeGrantsResponse:
+        """Makes one proposal of reviewed requests for one dataset."""
+
+    @_abc_1.abstractmethod
+    def GetOwners(
+        self,
+        request: _review_pb2.GetOwnersRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.GetOwnersResponse:
+        """Gets a dataset's owners and quorum."""
+
+    @_abc_1.abstractmethod
+    def ProposeOwners(
+        self,
+        request: _review_pb2.ProposeOwnersRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.ProposeOwnersResponse:
+        """Proposes a change of owners or of the quorum."""
+
+    @_abc_1.abstractmethod
+    def MergeProposals(
+        self,
+        request: _review_pb2.MergeProposalsRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.MergeProposalsResponse:
+        """Makes one proposal of several that each add to one policy."""
+
+    @_abc_1.abstractmethod
+    def ListProposals(
+        self,
+        request: _review_pb2.ListProposalsRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.ListProposalsResponse:
+        """Lists the open proposals for datasets that you own. An auditor sees all."""
+
+    @_abc_1.abstractmethod
+    def GetProposal(
+        self,
+        request: _review_pb2.GetProposalRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.GetProposalResponse:
+        """Gets an open proposal, with the texts that its motion names by hash."""
+
+    @_abc_1.abstractmethod
+    def SignProposal(
+        self,
+        request: _review_pb2.SignProposalRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.SignProposalResponse:
+        """Adds your signature. The one that completes the quorum also makes the change."""
+
+    @_abc_1.abstractmethod
+    def WithdrawProposal(
+        self,
+        request: _review_pb2.WithdrawProposalRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.WithdrawProposalResponse:
+        """Takes back your signature, and if you made the proposal, closes it."""
 
 def add_ReviewServiceServicer_to_server(servicer: ReviewServiceServicer, server: _grpc.Server) -> None: ...

@@ -1,8 +1,35 @@
 """RPCs for owners, requests and proposals."""
 
-from strongroom_host.broker.api.rpc import Broker, Handler
+import asyncio
+from typing import Any
 
-HANDLERS: dict[str, Handler] = {}
+from strongroom_host.broker import grant_requests, owners, quorum
+from strongroom_host.broker.api.caging import _stopping
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
+from strongroom_proto.v1.review_pb2 import SignProposalRequest
+
+
+async def sign_proposal(rpc: Rpc, request: SignProposalRequest) -> Any:
+    (certificate,) = rpc.context.auth_context()["x509_pem_cert"]
+    return await asyncio.shield(
+        _stopping(rpc, lambda call, it: quorum.sign(call, it, certificate.decode()), request)
+    )
+
+
+HANDLERS: dict[str, Handler] = {
+    "RequestGrant": transactional(grant_requests.request_grant),
+    "ListGrantRequests": transactional(grant_requests.list_requests),
+    "WithdrawGrantRequest": transactional(grant_requests.withdraw),
+    "DeclineGrantRequest": transactional(grant_requests.decline),
+    "ProposeGrants": transactional(grant_requests.propose_grants),
+    "GetOwners": transactional(owners.get_owners),
+    "ProposeOwners": transactional(owners.propose_owners),
+    "MergeProposals": transactional(quorum.merge),
+    "ListProposals": transactional(quorum.list_proposals),
+    "GetProposal": transactional(quorum.get_proposal),
+    "SignProposal": sign_proposal,
+    "WithdrawProposal": transactional(quorum.withdraw),
+}
 
 
 async def tend(broker: Broker) -> None:

@@ -1,0 +1,82 @@
+"""The kinds of change that owners can propose: how each is described, planned and applied."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy import syntax
+from strongroom_host.broker import grant_requests, owners, policies, proposals
+from strongroom_host.broker.call import Call, Record
+from strongroom_host.broker.policies import Governance
+from strongroom_host.broker.proposals import Detail
+from strongroom_host.broker.stopping import Stopped
+from strongroom_proto.errors import Code, StrongroomError
+
+
+@dataclass(frozen=True)
+class Kind:
+    # One sentence, which is signed. It must depend on nothing but the detail.
+    describe: Callable[[Detail], str]
+    # What would govern the dataset afterwards. It writes nothing, and raises if the change has
+    # become impossible.
+    plan: Callable[[Call, Record, Governance], Governance] = lambda call, proposal, now: now
+    # All else that the change does, in the transaction of the last signature. It may give the
+    # runs that it ended.
+    apply: Callable[[Call, Record], Stopped | None] = lambda call, proposal: None
+
+
+def _describe_addition(detail: Detail) -> str:
+    if count := len(detail["merges"]):
+        return f"Add to the policy what {count} other proposals would."
+    if count := len(detail["reviews"]):
+        return f"Grant {count} reviewed request{'s' * (count > 1)}."
+    return "Add to the policy."
+
+
+def _plan_addition(call: Call, proposal: Record, now: Governance) -> Governance:
+    for it in proposal.detail["merges"]:
+        if not proposals.find(call, it):
+            raise StrongroomError(Code.CONFLICT, f"It includes {it}, which is no longer open.")
+    grant_requests.reviewed(call, proposal.dataset_id, proposal.detail["reviews"])
+    return replace(now, cedar=syntax.append(now.cedar, proposal.cedar))
+
+
+def _apply_addition(call: Call, proposal: Record) -> None:
+    grant_requests.mark_granted(call, proposal.dataset_id, proposal.detail["reviews"])
+    merged = {proposal.id, *proposal.detail["merges"]}
+    for it in proposals.of_dataset(call, proposal.dataset_id):
+        if merged & {it.id, *it.detail.get("merges", ())}:
+            proposals.close(call, it, "superseded", by=proposal.id)
+
+
+def _plan_replacement(call: Call, proposal: Record, now: Governance) -> Governance:
+    """Put to a later text, it would quietly undo whatever came between."""
+    if sha256(now.cedar) != proposal.detail["written_for"]:
+        message = "The policy has changed since this replacement was written."
+        raise StrongroomError(Code.CONFLICT, message, "Withdraw it, and propose it again.")
+    return replace(now, cedar=proposal.cedar)
+
+
+KINDS = {
+    proposals.ADDITION: Kind(_describe_addition, _plan_addition, _apply_addition),
+    proposals.REPLACEMENT: Kind(lambda detail: "Change the policy.", _plan_replacement),
+    proposals.OWNERS: Kind(owners.describe, owners.plan),
+}
+
+
+def merge(call: Call, parts: list[Record]) -> str:
+    """One round of signatures then serves them all. The parts stay open until it passes."""
+    if len(parts) < 2 or len({it.dataset_id for it in parts}) > 1:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "Name two or more proposals of one dataset.")
+    reviews: dict[str, str] = {}
+    for it in parts:
+        if it.kind != proposals.ADDITION or it.detail["merges"]:
+            message = f"{it.id} does more than add to the policy, or is itself a merger."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+        if reviews.keys() & it.detail["reviews"]:
+            message = f"{it.id} grants a request that another of these does."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+        _plan_addition(call, it, policies.governance(call, it.dataset_id))
+        reviews |= it.detail["reviews"]
+    detail = {"reviews": reviews, "merges": [it.id for it in parts]}
+    return grant_requests.propose_addition(call, parts[0].dataset_id, detail, parts)

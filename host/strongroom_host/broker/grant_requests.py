@@ -1,0 +1,187 @@
+"""Authors' requests for grants. An author learns their outcome, and nothing of the policy."""
+
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import ColumnElement, func, select, true
+
+from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy import grants, syntax
+from strongroom_host.broker import (
+    datasets,
+    drafting,
+    holds,
+    identities,
+    policies,
+    proposals,
+    reviews,
+)
+from strongroom_host.broker.call import Call, Record, new_id, timestamp
+from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.review_tables import grant_requests
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.limits import MAX_INPUTS, check_at_most
+from strongroom_proto.v1 import review_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR
+from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
+
+MAX_OPEN = 200  # for each author, with one for each dataset. As many closed ones are kept
+MAX_CEDAR, MAX_REASON = 32 << 10, 500
+
+_ROW = grant_requests.c
+_OPEN = _ROW.state == "open"
+_ALL = select(grant_requests, tables.datasets.c.name.label("dataset")).join(tables.datasets)
+
+
+def request_grant(call: Call, request: pb.RequestGrantRequest) -> pb.RequestGrantResponse:
+    names, own = list(dict.fromkeys(request.datasets)), _ROW.asker_id == call.actor.id
+    if not names or request.terms.dataset:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "A request lists one or more datasets.")
+    if request.terms.need_approval and not request.terms.approvers:
+        message = "An approver sees the data, so a request must name one."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Add --approver NAME.")
+    check_at_most(len(names), MAX_INPUTS, "The number of datasets", "")
+    if (call.tx.scalar(select(func.count()).where(own, _OPEN)) or 0) + len(names) > MAX_OPEN:
+        message = f"An author has at most {MAX_OPEN} open requests, counting each dataset."
+        raise StrongroomError(Code.TOO_LARGE, message, "Use `strongroom requests withdraw`.")
+    kept = select(_ROW.seq).where(own, ~_OPEN).order_by(_ROW.seq.desc()).limit(MAX_OPEN)
+    call.tx.execute(grant_requests.delete().where(own, ~_OPEN, _ROW.seq.not_in(kept)))
+
+    request_id = new_id("request")
+    for name in names:
+        holds.require_intact(call, (dataset := datasets.named(call, name)).id)
+        asked = CreateGrantRequest(dataset=name)
+        asked.MergeFrom(request.terms)
+        terms, comment = drafting.draft(call, asked, dataset.id, by_owner=False)
+        cedar = grants.add_grant("", drafting.new_statement_id(grants.ID_PREFIX), terms, comment)
+        check_at_most(len(cedar.encode()), MAX_CEDAR, "A requested grant")
+        policies.validate(cedar)
+        facts = {"dataset_id": dataset.id, "asker_id": call.actor.id, "cedar": cedar.strip()}
+        call.insert(
+            grant_requests, id=request_id, state="open", reason="", created=call.now, **facts
+        )
+        call.log("request.created", dataset=dataset.id, request=request_id)
+    return pb.RequestGrantResponse(requests=_messages(call, _rows(call, _ROW.id == request_id)))
+
+
+def list_requests(call: Call, request: pb.ListGrantRequestsRequest) -> pb.ListGrantRequestsResponse:
+    query = _ALL.where(_reviewable(call) | (_ROW.asker_id == call.actor.id))
+    query = query.where(_narrowed(call, request.dataset), true() if request.closed else _OPEN)
+    rows, token = call.page(
+        query.where(_ROW.id == request.id) if request.id else query, _ROW.seq, request
+    )
+    return pb.ListGrantRequestsResponse(requests=_messages(call, rows), next_page_token=token)
+
+
+def withdraw(
+    call: Call, request: pb.WithdrawGrantRequestRequest
+) -> pb.WithdrawGrantRequestResponse:
+    closed = _close(call, request.id, _ROW.asker_id == call.actor.id, "withdrawn")
+    return pb.WithdrawGrantRequestResponse(requests=closed)
+
+
+def decline(call: Call, request: pb.DeclineGrantRequestRequest) -> pb.DeclineGrantRequestResponse:
+    reason = " ".join(request.reason.split())
+    check_at_most(len(reason), MAX_REASON, "The reason", " characters")
+    own = _ROW.dataset_id.in_(datasets.owned_by(call.actor.id)) & _narrowed(call, request.dataset)
+    return pb.DeclineGrantRequestResponse(
+        requests=_close(call, request.id, own, "declined", reason)
+    )
+
+
+def propose_grants(call: Call, request: pb.ProposeGrantsRequest) -> pb.ProposeGrantsResponse:
+    dataset = datasets.owned(call, request.dataset)
+    if not (asked := reviewed(call, dataset.id, request.reviews)):
+        raise StrongroomError(Code.INVALID_ARGUMENT, "Say which requests to grant.")
+    detail = {"reviews": dict(request.reviews), "merges": []}
+    proposal = propose_addition(call, dataset.id, detail, [row for row, _ in asked])
+    return pb.ProposeGrantsResponse(proposal=proposal)
+
+
+def propose_addition(
+    call: Call, dataset_id: str, detail: proposals.Detail, parts: Sequence[Record]
+) -> str:
+    """Owners who want the same thing end up signing the same proposal."""
+    cedar = "\n\n".join(it.cedar for it in parts)
+    policies.validate(syntax.append(policies.current(call, dataset_id).cedar, cedar))
+    for it in proposals.of_dataset(call, dataset_id):
+        if (it.kind, it.detail) == (proposals.ADDITION, detail):
+            return str(it.id)
+    return proposals.propose(call, dataset_id, proposals.ADDITION, detail, cedar)
+
+
+def reviewed(call: Call, dataset_id: str, digests: Mapping[str, str]) -> list[tuple[Record, str]]:
+    """Those requests, oldest first, with their reviews, which must still have these digests."""
+    found = []
+    for request_id, digest in digests.items():
+        rows = _rows(call, _OPEN, _ROW.id == request_id, _ROW.dataset_id == dataset_id)
+        if not rows:
+            raise StrongroomError(Code.CONFLICT, f"{quoted(request_id)} is not an open request.")
+        if sha256(review := reviews.write(call, rows[0])) != digest:
+            message = f"Something that was shown of {request_id} has changed since."
+            hint = f"Look again: strongroom requests show {request_id}"
+            raise StrongroomError(Code.CONFLICT, message, hint)
+        found.append((rows[0], review))
+    return sorted(found, key=lambda it: it[0].seq)
+
+
+def mark_granted(call: Call, dataset_id: str, digests: Mapping[str, str]) -> None:
+    for request_id, digest in digests.items():
+        _close(call, request_id, _ROW.dataset_id == dataset_id, "granted", digest=digest)
+
+
+def _close(
+    call: Call,
+    request_id: str,
+    which: ColumnElement[bool],
+    state: str,
+    reason: str = "",
+    **facts: str,
+) -> list[pb.GrantRequest]:
+    if not (rows := _rows(call, _ROW.id == request_id, _OPEN, which)):
+        message = f"There is no open request {quoted(request_id)} that is yours to close."
+        raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")
+    these = _ROW.seq.in_([it.seq for it in rows])
+    call.tx.execute(grant_requests.update().where(these).values(state=state, reason=reason))
+    for row in rows:
+        call.log(f"request.{state}", dataset=row.dataset_id, request=row.id, **facts)
+        for it in proposals.of_dataset(call, row.dataset_id):
+            if row.id in it.detail.get("reviews", ()):
+                proposals.close(call, it, "superseded", by=row.id)
+    return _messages(call, _rows(call, these))
+
+
+def _rows(call: Call, *conditions: ColumnElement[bool]) -> Sequence[Record]:
+    return call.tx.execute(_ALL.where(*conditions).order_by(_ROW.seq)).all()
+
+
+def _narrowed(call: Call, dataset: str) -> ColumnElement[bool]:
+    return _ROW.dataset_id == datasets.named(call, dataset).id if dataset else true()
+
+
+def _reviewable(call: Call) -> ColumnElement[bool]:
+    if call.actor.has(ROLE_AUDITOR):
+        return true()
+    return _ROW.dataset_id.in_(datasets.owned_by(call.actor.id))
+
+
+def _messages(call: Call, rows: Sequence[Record]) -> list[pb.GrantRequest]:
+    """A review says what the policy has granted, so it is only for those who may read that."""
+    these = _ROW.seq.in_([it.seq for it in rows])
+    shown = set(call.tx.scalars(select(_ROW.seq).where(these, _OPEN, _reviewable(call))))
+    found = []
+    for row in rows:
+        asked = policies.grant_message(call, grants.find_grants(row.cedar)[0])
+        message = pb.GrantRequest(
+            id=row.id,
+            dataset=row.dataset,
+            asker=identities.name_of(call, row.asker_id),
+            caller=asked.caller,
+            agent=asked.agent,
+            mrenclave=asked.mrenclave,
+            state=row.state,
+            reason=row.reason,
+            create_time=timestamp(row.created),
+            review=reviews.write(call, row) if row.seq in shown else "",
+        )
+        found.append(message)
+    return found

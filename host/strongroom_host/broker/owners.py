@@ -1,0 +1,96 @@
+"""Changes of a dataset's owners and quorum. Each is a signed proposal, even for a sole owner."""
+
+from dataclasses import replace
+
+from strongroom_host.broker import datasets, holds, identities, policies, proposals
+from strongroom_host.broker.call import Call, Record
+from strongroom_host.broker.policies import Governance
+from strongroom_host.broker.proposals import Detail
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.limits import check_at_most
+from strongroom_proto.v1 import review_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_OWNER
+
+MAX_OWNERS = 32
+
+
+def get_owners(call: Call, request: pb.GetOwnersRequest) -> pb.GetOwnersResponse:
+    policies.readable_scope(call, (dataset := datasets.named(call, request.dataset)).name)
+    now = policies.governance(call, dataset.id)
+    response = pb.GetOwnersResponse(quorum=now.quorum, version=now.version)
+    for it in sorted((identities.describe(call, it) for it in now.owners), key=lambda it: it.name):
+        response.owners.add(id=it.id, name=it.name, revoked=it.revoked)
+    return response
+
+
+def propose_owners(call: Call, request: pb.ProposeOwnersRequest) -> pb.ProposeOwnersResponse:
+    dataset = datasets.owned(call, request.dataset)
+    holds.require_intact(call, dataset.id)
+    now = policies.governance(call, dataset.id)
+    detail = {
+        "add": [_newcomer(call, *it) for it in sorted(request.add.items())],
+        "remove": [_leaver(call, now, it) for it in dict.fromkeys(request.remove)],
+        "quorum": request.quorum,
+    }
+    _changed(call, detail, now)
+    return pb.ProposeOwnersResponse(
+        proposal=proposals.propose(call, dataset.id, proposals.OWNERS, detail)
+    )
+
+
+def describe(detail: Detail) -> str:
+    said = [f"Add the owner {it['name']}." for it in detail["add"]]
+    said += [f"Remove the owner {it['name']}." for it in detail["remove"]]
+    return " ".join(said + [f"Set the quorum to {detail['quorum']}."] * bool(detail["quorum"]))
+
+
+def plan(call: Call, proposal: Record, now: Governance) -> Governance:
+    return _changed(call, proposal.detail, now)
+
+
+def _changed(call: Call, detail: Detail, now: Governance) -> Governance:
+    for it in detail["add"]:
+        if it["id"] in now.owners or identities.describe(call, it["id"]).revoked:
+            raise _invalid(f"{it['name']} is an owner already, or has been revoked.")
+    added, removed = ({it["id"] for it in detail[which]} for which in ("add", "remove"))
+    owners = sorted(set(now.owners) - removed | added)
+    after = replace(now, owners=owners, quorum=detail["quorum"] or now.quorum)
+    if after == now:
+        raise _invalid("That would change nothing.", "Use --add, --remove or --quorum.")
+    check_at_most(len(owners), MAX_OWNERS, "The number of owners", "")
+    live = sum(not identities.describe(call, it).revoked for it in owners)
+    if not 1 <= after.quorum <= live:
+        message = f"That would leave a quorum of {after.quorum}, and {live} who can sign."
+        raise _invalid(message, "Add an owner, or lower --quorum in the same command.")
+    return after
+
+
+def _newcomer(call: Call, name: str, certificate: str) -> dict[str, str]:
+    """An admin chooses who gets a name, so only the fingerprint says who this is."""
+    row = identities.named(call, name)
+    if ROLE_OWNER not in row.roles:
+        raise _invalid(f"{name} lacks the owner role.", "Ask an admin for an identity that has it.")
+    if not row.expires:
+        raise _invalid(f"{name} has not accepted their invitation.", "Wait until they log in.")
+    holder = identities.holder_of(call, certificate := certificate.replace(":", "").lower())
+    if not holder or holder.id != row.id:
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            f"The identity named {name} has no certificate with that fingerprint.",
+            "Ask them again for `strongroom identity fingerprint`. If it is the same, someone else "
+            "holds that name.",
+        )
+    return {"id": row.id, "name": name, "certificate": certificate}
+
+
+def _leaver(call: Call, now: Governance, given: str) -> dict[str, str]:
+    owners = (identities.describe(call, it) for it in now.owners)
+    found = [{"id": it.id, "name": it.name} for it in owners if given in (it.id, it.name)]
+    if len(found) != 1:
+        message = f"{quoted(given)} is not the name or id of exactly one owner."
+        raise _invalid(message, "`strongroom dataset owners DATASET` gives the ids.")
+    return found[0]
+
+
+def _invalid(message: str, hint: str = "") -> StrongroomError:
+    return StrongroomError(Code.INVALID_ARGUMENT, message, hint)

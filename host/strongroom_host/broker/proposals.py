@@ -1,0 +1,61 @@
+"""Proposals as stored. One says what is wanted; `quorum` puts it to the version of the day."""
+
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, func, select
+
+from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy import syntax
+from strongroom_host.broker.call import Call, Query, Record, new_id
+from strongroom_host.broker.store.review_tables import proposal_signatures, proposals
+from strongroom_host.broker.store.tables import datasets
+from strongroom_proto.errors import Code, StrongroomError
+
+MAX_OPEN = 50  # for each owner of a dataset, so that none can crowd out the others
+LIFE = timedelta(days=30)
+ADDITION, REPLACEMENT, OWNERS = "addition", "replacement", "owners"
+
+Detail = dict[str, Any]
+
+_ALL = select(proposals, datasets.c.name.label("dataset")).join_from(proposals, datasets)
+
+
+def propose(call: Call, dataset_id: str, kind: str, detail: Detail, cedar: str = "") -> str:
+    """Its id. The caller has checked that the actor owns the dataset."""
+    for it in call.tx.execute(_ALL.where(proposals.c.expires <= call.now)).all():
+        close(call, it, "lapsed")
+    own = {"dataset_id": dataset_id, "proposer_id": call.actor.id}
+    if (call.tx.scalar(select(func.count(proposals.c.id)).filter_by(**own)) or 0) >= MAX_OPEN:
+        message = f"You already have {MAX_OPEN} open proposals for this dataset."
+        raise StrongroomError(Code.TOO_LARGE, message, "Use `strongroom proposals withdraw`.")
+    proposal, what = new_id("proposal"), {"kind": kind, "detail": detail, "cedar": cedar}
+    call.insert(proposals, id=proposal, expires=call.now + LIFE, **own, **what)
+    call.log("proposal.created", dataset=dataset_id, proposal=proposal, change=kind)
+    return proposal
+
+
+def propose_policy(call: Call, dataset_id: str, old: str, new: str) -> str:
+    """What only adds statements keeps its meaning when something else changes the policy first."""
+    added = new[len(old.strip()) :].strip()
+    if added and syntax.append(old, added) == new:
+        return propose(call, dataset_id, ADDITION, {"reviews": {}, "merges": []}, added)
+    return propose(call, dataset_id, REPLACEMENT, {"written_for": sha256(old)}, new)
+
+
+def standing(call: Call, *conditions: ColumnElement[bool]) -> Query:
+    return _ALL.where(proposals.c.expires > call.now, *conditions)
+
+
+def find(call: Call, proposal_id: str) -> Record | None:
+    return call.first(standing(call, proposals.c.id == proposal_id))
+
+
+def of_dataset(call: Call, dataset_id: str) -> list[Record]:
+    return list(call.tx.execute(standing(call, proposals.c.dataset_id == dataset_id)))
+
+
+def close(call: Call, proposal: Record, outcome: str, **facts: object) -> None:
+    call.tx.execute(proposal_signatures.delete().filter_by(proposal_id=proposal.id))
+    call.tx.execute(proposals.delete().filter_by(id=proposal.id))
+    call.log(f"proposal.{outcome}", dataset=proposal.dataset_id, proposal=proposal.id, **facts)

@@ -1,0 +1,122 @@
+"""What an owner is shown of a request. Its SHA-256 is the digest that they approve.
+
+The two measurements fix the differences in source and packages, which the client works out.
+"""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import select
+
+from strongroom_attestation.policy import grants, syntax
+from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy.narrowing import no_wider
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker import agents, identities, policies
+from strongroom_host.broker.call import Call, Record
+from strongroom_host.broker.store import tables
+from strongroom_proto.v1.destination_pb2 import Destination
+from strongroom_wire.statement import canonical
+
+_grants_in = lru_cache(4)(grants.find_grants)  # a list of requests asks about one policy often
+
+
+def write(call: Call, request: Record) -> str:
+    (asked,), statements = grants.find_grants(request.cedar), _statements(request.cedar)
+    named = list(dict.fromkeys(syntax.entities(statements)))
+    version = agents.measured(call, asked.measurement)
+    policy = policies.current(call, request.dataset_id).cedar
+    since, base_only = _baseline(call, policy, asked, version) if version else (None, False)
+    review = {
+        "format": 1,
+        "broker": call.state.log_key.origin,
+        "request": request.id,
+        "dataset": {"id": request.dataset_id, "name": request.dataset},
+        "asker": _person(call, request.asker_id),
+        "caller": _person(call, asked.caller),
+        "approvers": [
+            _person(call, it) for kind, it in named if kind == "Caller" and it != asked.caller
+        ],
+        "actions": sorted({it for each in statements for _, it in syntax.entities(each["action"])}),
+        "destinations": [_destination(call, it) for kind, it in named if kind == "Destination"],
+        "version": _version(call, version),
+        "since": _version(call, since),
+        "base_only": base_only,
+        "cedar": request.cedar,
+    }
+    return canonical(review).decode()
+
+
+def labels(call: Call, new: str, old: str) -> dict[str, str]:
+    """For the ids and measurements in the statements that differ."""
+    before, after = ({json.dumps(it): it for it in _statements(text)} for text in (old, new))
+    changed = [(before | after)[it] for it in before.keys() ^ after.keys()]
+    found = {}
+    for kind, it in set(syntax.entities(changed)):
+        if kind == "Destination":
+            found[it] = "{name} at {url}".format(**_destination(call, it))
+        elif kind in ("Caller", "Agent"):
+            found[it] = (identities if kind == "Caller" else agents).name_of(call, it)
+    for measurement in {grants.pinned(it, "measurement") for it in changed}:
+        if version := agents.measured(call, measurement):
+            found[measurement] = f"{version.name} {version.label}"
+    return found
+
+
+def _baseline(
+    call: Call, policy: str, asked: grants.Grant, version: Record
+) -> tuple[Record | None, bool]:
+    """The version last granted, and whether only the base is new. A revoked one does not count."""
+    versions = {it.mrenclave: it for it in agents.versions(call, version.name)}
+    statements = _statements(policy)
+    granted = [
+        it
+        for it in _grants_in(policy)
+        if it.measurement in versions
+        and ("Action", Action.RUN) in syntax.entities(statements[it.positions[0]]["action"])
+    ]
+    if own := [it for it in granted if it.caller == asked.caller]:
+        last = versions[own[-1].measurement]
+        forbids = json.dumps([it for it in statements if it["effect"] == "forbid"])
+        if (
+            agents.differ_in_base_alone(call, last, version)
+            # What holds the old measurement back would not hold the new one.
+            and last.mrenclave not in forbids
+            and not agents.is_suspended(call, last)
+            and any(
+                no_wider(_statements(asked.text), [statements[n] for n in it.positions])
+                for it in own
+                if it.measurement == last.mrenclave
+            )
+        ):
+            return last, True
+    return versions[granted[-1].measurement] if granted else None, False
+
+
+def _statements(cedar: str) -> list[syntax.Node]:
+    return list(load(cedar).statements.values())
+
+
+def _person(call: Call, identity_id: str) -> dict[str, str]:
+    return {"id": identity_id, "name": identities.name_of(call, identity_id)}
+
+
+def _version(call: Call, row: Record | None) -> dict[str, Any] | None:
+    if not row:
+        return None
+    facts = {"name": row.name, "label": row.label, "mrenclave": row.mrenclave, "base": row.base}
+    return facts | {"uploader": _person(call, row.author_id)}
+
+
+def _destination(call: Call, destination_id: str) -> dict[str, Any]:
+    stored = call.tx.scalar(select(tables.destinations.c.settings).filter_by(id=destination_id))
+    it = Destination.FromString(stored or b"")
+    return {
+        "id": destination_id,
+        "name": it.name or "(removed)",
+        "url": it.url,
+        "methods": list(it.methods),
+        "paths": list(it.paths),
+        "tools": [tool.name for tool in it.tools],
+    }
