@@ -33,16 +33,20 @@ def downloader(broker: "Connection") -> Callable[[str], bytes]:
 
 @contextmanager
 def broker_image(agent: str, profile: str | None) -> Iterator[tuple[pb.AgentVersion, Manifest]]:
-    """The broker is not taken at its word: the manifest must have the version's measurement."""
     with connect(profile) as broker:
-        version = broker.agents.GetAgentVersion(
-            pb.GetAgentVersionRequest(agent=agent)
-        ).agent_version
-        image = Manifest(downloader(broker)(version.image), downloader(broker))
-        if image.mrenclave.hex() != version.mrenclave:
-            message = f"The broker's manifest does not have the measurement {version.mrenclave}."
-            raise StrongroomError(Code.IMAGE_CHANGED, message, "Tell the operator.")
-        yield version, image
+        yield measured_image(broker, agent, downloader(broker))
+
+
+def measured_image(
+    broker: "Connection", agent: str, fetch: Callable[[str], bytes]
+) -> tuple[pb.AgentVersion, Manifest]:
+    """The broker is not taken at its word: the manifest must have the measurement asked for."""
+    version = broker.agents.GetAgentVersion(pb.GetAgentVersionRequest(agent=agent)).agent_version
+    image, asked = Manifest(fetch(version.image), fetch), agent.partition("@")[2].lower()
+    if image.mrenclave.hex() != version.mrenclave or not version.mrenclave.startswith(asked):
+        message = f"The broker's manifest does not have the measurement of {agent}."
+        raise StrongroomError(Code.IMAGE_CHANGED, message, "Tell the operator.")
+    return version, image
 
 
 @contextmanager

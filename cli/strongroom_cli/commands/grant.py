@@ -1,11 +1,11 @@
 """`grant` and `revoke`."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strongroom_cli import output
+from strongroom_cli import output, proposing
 from strongroom_cli.commands.policy import Agent, Scope, To
 from strongroom_cli.options import (
     INT32,
@@ -23,11 +23,20 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_POLICY
 from strongroom_proto.text import parse_size
 
+if TYPE_CHECKING:
+    from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
+
 Repeated = list[str] | None
 
 
 def grant(
-    dataset: Scope = "",
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[request] DATASET",
+            help="A dataset, or secret:NAME. Without one, the operator's policy is meant.",
+        ),
+    ] = None,
     agent: Agent = "",
     to: To = "",
     expires: Annotated[str, typer.Option(metavar="WHEN", help="Like 7d or 2027-01-31.")] = "",
@@ -99,9 +108,17 @@ def grant(
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
-    """Permit a caller to run one measurement, on a dataset or on a task alone."""
+    """Permit a caller to run one measurement, on a dataset or on a task alone.
+
+    With `request` before one or more datasets, an author asks their owners for the same.
+    """
     from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 
+    # A request names a dataset, so the word alone can only be a dataset's name.
+    dataset, *asked = arguments or [""]
+    if asked and dataset != "request":
+        hint = "An author can ask for several: strongroom grant request DATASET..."
+        raise StrongroomError(Code.INVALID_ARGUMENT, "A grant is for one dataset.", hint)
     if not release and (mrenclave or product_id is not None):
         message = "--mrenclave and --product-id go with --release."
         raise StrongroomError(
@@ -112,7 +129,7 @@ def grant(
     budgets |= _budgets("calls", max_calls, _count, "--max-calls")
     budgets |= _budgets("bytes", max_bytes_out, parse_size, "--max-bytes-out")
     request = CreateGrantRequest(
-        dataset=dataset,
+        dataset="" if asked else dataset,
         agent=agent,
         caller=to,
         expire_time=parsed(parse_time, expires, "--expires") if expires else None,
@@ -138,10 +155,37 @@ def grant(
         get=get,
         release=enclave if release else None,
     )
+    if asked:
+        return _request(asked, request, profile, as_json)
+    try:
+        with connect(profile) as broker:
+            made = broker.policies.CreateGrant(request)
+            fields = output.plain(made.grant)
+            proposing.conclude(broker, made.proposal, as_json, fields, made.grant.cedar)
+    except StrongroomError as error:
+        if dataset == "request" and error.code in (Code.NOT_FOUND, Code.ROLE_REFUSED):
+            error.hint = (
+                "To ask for a grant, name its datasets: strongroom grant request DATASET..."
+            )
+        raise
+    return output.notices(made.notices)
+
+
+def _request(
+    datasets: list[str], terms: "CreateGrantRequest", profile: str | None, as_json: bool
+) -> None:
+    from strongroom_cli.commands.requests import rows_of
+    from strongroom_proto.v1.review_pb2 import RequestGrantRequest
+
     with connect(profile) as broker:
-        made = broker.policies.CreateGrant(request)
-    output.answer(as_json, output.plain(made.grant), made.grant.cedar)
-    output.notices(made.notices)
+        made = broker.review.RequestGrant(RequestGrantRequest(datasets=datasets, terms=terms))
+    request, names = made.requests[0].id, ", ".join(it.dataset for it in made.requests)
+    text = f"Asked the owners of {names}. Each runs:\n  strongroom requests show {request}"
+    output.answer(as_json, {"id": request, "requests": rows_of(made.requests)}, text)
+    output.notices(
+        f"The operator must permit it too, as by: strongroom destination allow {it}"
+        for it in terms.destinations
+    )
 
 
 def revoke(
@@ -158,6 +202,8 @@ def revoke(
     request = RevokeGrantsRequest(dataset=dataset, agent=agent, caller=to, grant=grant_id)
     with connect(profile) as broker:
         removed = broker.policies.RevokeGrants(request)
+        if removed.proposal:
+            return proposing.sign_own(broker, removed.proposal, as_json, output.plain(removed))
     lines = (
         f"Revoked {it.id}"
         + (
@@ -167,7 +213,7 @@ def revoke(
         )
         for it in removed.grants
     )
-    output.answer(as_json, output.plain(removed), "\n".join(lines))
+    return output.answer(as_json, output.plain(removed), "\n".join(lines))
 
 
 def _budgets(

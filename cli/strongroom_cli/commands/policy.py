@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom_cli import output
+from strongroom_cli import output, proposing
 from strongroom_cli.options import (
     INT32,
     Json,
@@ -51,8 +51,9 @@ def accept(
         expire_time=parsed(parse_time, expires, "--expires"),
     )
     with connect(profile) as broker:
-        made = broker.policies.CreateException(request).exception
-    output.answer(as_json, output.plain(made), made.cedar)
+        made = broker.policies.CreateException(request)
+        fields = output.plain(made.exception)
+        proposing.conclude(broker, made.proposal, as_json, fields, made.exception.cedar)
     if not dataset:
         output.notice("This covers runs on a task alone. Each dataset's owner decides for it.")
 
@@ -92,8 +93,8 @@ def _add_rule(profile: str | None, as_json: bool, **fields: Any) -> None:
     from strongroom_proto.v1.policy_pb2 import CreateRuleRequest
 
     with connect(profile) as broker:
-        made = broker.policies.CreateRule(CreateRuleRequest(**fields)).rule
-    output.answer(as_json, output.plain(made), made.cedar)
+        made = broker.policies.CreateRule(CreateRuleRequest(**fields))
+        proposing.conclude(broker, made.proposal, as_json, output.plain(made.rule), made.rule.cedar)
 
 
 @app.command()
@@ -135,9 +136,10 @@ def set_(
     dataset, file = ["", *arguments][-2:]
     request = SetPolicyRequest(dataset=dataset, cedar=_read(file), replaces_version=replaces)
     with connect(profile) as broker:
-        policy = broker.policies.SetPolicy(request).policy
-    whose = f"policy of {dataset}" if dataset else "operator's policy"
-    output.answer(as_json, output.plain(policy), f"The {whose} is now at version {policy.version}.")
+        made = broker.policies.SetPolicy(request)
+        whose = f"policy of {dataset}" if dataset else "operator's policy"
+        text = f"The {whose} is now at version {made.policy.version}."
+        proposing.conclude(broker, made.proposal, as_json, output.plain(made.policy), text)
 
 
 @app.command()

@@ -1,7 +1,65 @@
 """Commands for owners, requests and proposals."""
 
+from typing import Annotated
+
 import typer
+
+from strongroom_cli import output, proposing
+from strongroom_cli.commands import dataset, identity, proposals, requests
+from strongroom_cli.options import INT32, Json, Profile, connect, listed
+from strongroom_proto.errors import Code, StrongroomError, quoted
 
 
 def register(app: typer.Typer) -> None:
     """Adds them to `strongroom`."""
+    app.add_typer(requests.app, name="requests")
+    app.add_typer(proposals.app, name="proposals")
+    dataset.app.command()(owners)
+    identity.app.command()(fingerprint)
+
+
+def owners(
+    name: str,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME@FINGERPRINT", help="As their `identity fingerprint` gave it."),
+    ] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Or an id.")] = None,
+    quorum: Annotated[
+        int | None, typer.Option(min=1, max=INT32, help="How many owners must sign a change.")
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Show a dataset's owners and quorum, or propose and sign a change of them."""
+    from strongroom_proto.v1 import review_pb2 as pb
+
+    request = pb.ProposeOwnersRequest(dataset=name, remove=listed(remove), quorum=quorum or 0)
+    for it in listed(add):
+        who, _, certificate = it.partition("@")
+        if not certificate:
+            message = f"{quoted(who)} needs a fingerprint, as an admin can give a name to anyone."
+            hint = "Ask them for what `strongroom identity fingerprint` prints, and add that."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        request.add[who] = certificate
+    with connect(profile) as broker:
+        if add or remove or quorum:
+            proposal = broker.review.ProposeOwners(request).proposal
+            return proposing.sign_own(broker, proposal, as_json)
+        found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
+    fields = output.plain(found)
+    rule = f"A change of {name} needs {found.quorum} of its {len(found.owners)} owners."
+    table = output.table(fields["owners"], ("name", "id", "revoked"))
+    return output.answer(as_json, fields, f"{rule}\n\n{table}")
+
+
+def fingerprint(profile: Profile = None, as_json: Json = False) -> None:
+    """Print what someone needs to make you an owner. Give it to them by a way that you trust."""
+    from strongroom_proto import pem
+    from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+
+    with connect(profile) as broker:
+        own = broker.broker.GetStatus(GetStatusRequest()).identity
+        certificate = pem.fingerprint(broker.credentials.certificate)
+    fields = {"name": own.name, "id": own.id, "fingerprint": certificate}
+    output.answer(as_json, fields, f"{own.name}@{certificate}")

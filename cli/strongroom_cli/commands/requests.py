@@ -1,0 +1,158 @@
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from strongroom_cli import output, proposing
+from strongroom_cli.options import Json, Profile, connect, group
+from strongroom_proto.errors import Code, StrongroomError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from strongroom._connection import Connection
+    from strongroom._review import Review
+    from strongroom_proto.v1.review_pb2 import GrantRequest
+
+app = group("Review what authors have asked for with `grant request`.")
+
+RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
+Dataset = Annotated[str, typer.Option(metavar="NAME", help="Only for this dataset.")]
+BaseOnly = Annotated[bool, typer.Option("--base-only", help="Those that change the base alone.")]
+
+
+@app.command("list")
+def list_(
+    closed: Annotated[bool, typer.Option("--all", help="Also those that are closed.")] = False,
+    dataset: Dataset = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """List your requests, and those for your datasets."""
+    from strongroom import _review
+
+    with connect(profile) as broker:
+        rows = rows_of(_review.requests(broker, dataset=dataset, closed=closed))
+    columns = ["id", "dataset", "asker", "caller", "agent", "mrenclave", "base_only", "state"]
+    output.listing(as_json, "requests", rows, columns + ["reason"] * closed)
+
+
+@app.command()
+def show(
+    request: Annotated[str, typer.Argument(metavar="[REQUEST]", help="[default: all]")] = "",
+    base_only: BaseOnly = False,
+    dataset: Dataset = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Show who asks for what, and what changed since the version last granted."""
+    from strongroom_cli.reviewing import Reader
+
+    with connect(profile) as broker:
+        found = _reviews(broker, base_only, id=request, dataset=dataset)
+        shown = [*map(Reader(broker).review, found)]
+    command = " ".join(["To approve: strongroom requests approve", *(it.digest for it in found)])
+    text = "\n\n".join([*(it for _, it in shown), command])
+    output.answer(as_json, {"reviews": [it for it, _ in shown]}, text)
+
+
+@app.command()
+def approve(
+    digests: Annotated[
+        list[str] | None, typer.Argument(metavar="[DIGEST]...", help="As `show` gave them.")
+    ] = None,
+    base_only: BaseOnly = False,
+    dataset: Dataset = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Sign for exactly what was shown. Those for one dataset take effect together."""
+    from strongroom import _review
+
+    wanted = {proposing.check_digest(it) for it in digests or ()}
+    if not wanted and not base_only:
+        message = "Give the digests to approve, or --base-only."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom requests show`.")
+    with connect(profile) as broker:
+        found = _reviews(broker, base_only, dataset=dataset)
+        if missing := wanted - {it.digest for it in found}:
+            message = f"No open request has the digest {min(missing)}, so nothing was approved."
+            hint = "It is closed, or what was shown has changed. See `strongroom requests show`."
+            raise StrongroomError(Code.CONFLICT, message, hint)
+        if wanted:
+            found = [it for it in found if it.digest in wanted]
+        else:
+            _confirm(broker, found, as_json)
+        by_dataset: dict[str, list[Review]] = {}
+        for it in found:
+            by_dataset.setdefault(it.fields["dataset"]["name"], []).append(it)
+        done = []
+        for name, reviews in by_dataset.items():
+            for approved, signed in _review.approve(broker, name, reviews):
+                fields, text = proposing.outcome(signed)
+                done.append(fields | {"requests": [it.fields["request"] for it in approved]})
+                # Said now, as a later dataset's may fail.
+                (output.notice if as_json else output.say)(text)
+    if as_json:
+        output.answer(True, {"proposals": done}, "")
+
+
+@app.command()
+def decline(
+    request: RequestId,
+    reason: Annotated[str, typer.Option(help="For the author.")] = "",
+    dataset: Dataset = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Refuse a request for your datasets."""
+    from strongroom_proto.v1.review_pb2 import DeclineGrantRequestRequest
+
+    asked = DeclineGrantRequestRequest(id=request, dataset=dataset, reason=reason)
+    with connect(profile) as broker:
+        rows = rows_of(broker.review.DeclineGrantRequest(asked).requests)
+    text = f"Declined {request} for {', '.join(it['dataset'] for it in rows)}."
+    output.answer(as_json, {"requests": rows}, text)
+
+
+@app.command()
+def withdraw(request: RequestId, profile: Profile = None, as_json: Json = False) -> None:
+    """Take back what is still open of your own request."""
+    from strongroom_proto.v1.review_pb2 import WithdrawGrantRequestRequest
+
+    asked = WithdrawGrantRequestRequest(id=request)
+    with connect(profile) as broker:
+        rows = rows_of(broker.review.WithdrawGrantRequest(asked).requests)
+    text = f"Withdrew {request} for {', '.join(it['dataset'] for it in rows)}."
+    output.answer(as_json, {"requests": rows}, text)
+
+
+def rows_of(requests: "Iterable[GrantRequest]") -> list[dict[str, Any]]:
+    """With no digest: that comes from reading the review."""
+    from strongroom._review import Review
+
+    rows = [output.plain(it) for it in requests]
+    for row in rows:
+        review = row.pop("review")
+        row["base_only"] = Review(review).fields["base_only"] if review else None
+    return rows
+
+
+def _reviews(broker: "Connection", base_only: bool, **which: str) -> list["Review"]:
+    from strongroom import _review
+
+    found = [_review.Review(it.review) for it in _review.requests(broker, **which) if it.review]
+    if found := [it for it in found if it.fields["base_only"] or not base_only]:
+        return found
+    message = f"No such open{' base-only' * base_only} request is yours to review."
+    raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")
+
+
+def _confirm(broker: "Connection", reviews: list["Review"], as_json: bool) -> None:
+    """Reading them also checks the broker's label against the images."""
+    from strongroom_cli.reviewing import Reader
+
+    for _, text in map(Reader(broker).review, reviews):
+        (output.notice if as_json else output.say)(f"{text}\n")
+    if sys.stdin.isatty() and not as_json and not typer.confirm("Approve all these?", err=True):
+        raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "Approve some by digest.")

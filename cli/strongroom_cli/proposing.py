@@ -1,0 +1,66 @@
+"""What a command does when its change has become a proposal."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from strongroom_cli import output
+
+if TYPE_CHECKING:
+    from strongroom._connection import Connection
+    from strongroom_proto.v1.review_pb2 import SignProposalResponse
+
+
+def conclude(
+    broker: "Connection", proposal: str, as_json: bool, fields: dict[str, Any], text: str
+) -> None:
+    """Prints the usual answer, unless there is a proposal."""
+    if proposal:
+        sign_own(broker, proposal, as_json, fields)
+    else:
+        output.answer(as_json, fields, text)
+
+
+def sign_own(
+    broker: "Connection", proposal: str, as_json: bool, more: Mapping[str, Any] = {}
+) -> None:
+    """Signs it for its proposer, and prints what was signed. `more` goes into the JSON."""
+    from strongroom import _review
+    from strongroom_cli import reviewing
+    from strongroom_proto.errors import StrongroomError
+
+    try:
+        with broker.errors():
+            signed = _review.sign(broker, proposed := _review.fetch(broker, proposal))
+    except StrongroomError:
+        output.notice(
+            f"It was proposed, but perhaps not signed: strongroom proposals show {proposal}"
+        )
+        raise
+    proposed.given.proposal.CopyFrom(signed.proposal)
+    shown, text = reviewing.proposal(proposed)
+    fields, said = outcome(signed)
+    output.answer(as_json, {**more, **fields, "digest": shown["digest"]}, f"{text}\n\n{said}")
+
+
+def outcome(signed: "SignProposalResponse") -> tuple[dict[str, Any], str]:
+    it, stopped = signed.proposal, list(signed.stopped_runs)
+    fields = {"proposal": it.id, "dataset": it.dataset, "passed": signed.passed}
+    fields |= {"signers": list(it.signers), "quorum": it.quorum, "stopped_runs": stopped}
+    if signed.passed:
+        text = f"In force on {it.dataset}: {it.summary}"
+        return fields, text + f" Runs stopped: {', '.join(stopped)}." * bool(stopped)
+    return fields, (
+        f"NOT YET IN FORCE on {it.dataset}, with {len(it.signers)} of {it.quorum} signatures. "
+        f"Another owner runs:\n  strongroom proposals show {it.id}"
+    )
+
+
+def check_digest(text: str) -> str:
+    """Whole, as whoever writes what is reviewed could search for two with the same start."""
+    from strongroom_host.blobs import is_digest
+    from strongroom_proto.errors import Code, StrongroomError, quoted
+
+    if not is_digest(text := text.strip().lower()):
+        message = f"{quoted(text)} is not a digest of 64 hexadecimal digits."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "`show` ends with the digest.")
+    return text

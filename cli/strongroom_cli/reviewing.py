@@ -1,0 +1,183 @@
+"""Reviews and proposals as a person reads them.
+
+Other people's text is set behind a margin, with nothing left invisible. The terms and the digest
+come last, so that they are what stays on the screen.
+"""
+
+import difflib
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+from strongroom._connection import Connection
+from strongroom._review import Proposed, Review
+from strongroom_cli import images, output
+from strongroom_host.image.diff import Difference, compare
+from strongroom_host.image.manifest import Manifest
+from strongroom_proto.errors import Code, StrongroomError
+
+Shown = tuple[dict[str, Any], str]  # for --json, and for a terminal
+
+_WIDTH = 120  # a longer line is folded here, where it keeps the margin
+_BLANK = "\u115f\u1160\u2800\u3164\uffa0"
+_GRAVE = {
+    "get": "The caller could download data in the clear.",
+    "release": "The data itself would go to an enclave outside the jail.",
+    "diagnostics": "The caller would see prints and tracebacks, which can hold rows.",
+    "transcript": "The caller could open the tasks and calls of anyone's runs.",
+    "write": "The agent could write new versions of the dataset.",
+    "approve": "The approvers would see the tasks, calls or results that wait for them.",
+}
+
+
+class Reader:
+    def __init__(self, broker: Connection) -> None:
+        self._broker, self._fetch = broker, lru_cache(64)(images.downloader(broker))
+
+    def review(self, review: Review) -> Shown:
+        it, found = review.fields, self._difference(review)
+        cautions = [_GRAVE[action] for action in it["actions"] if action in _GRAVE]
+        lines = [f"== {it['request']} for {it['dataset']['name']} =="]
+        if found:
+            lines += _difference(found)
+            cautions += _cautions(found)
+        else:
+            cautions.append("It names no one version of an agent, so there is no source to show.")
+        facts = {
+            "request": it["request"],
+            "dataset": _named(it["dataset"]),
+            "asked by": _named(it["asker"]),
+            "caller": _named(it["caller"]),
+            "approvers": [*map(_named, it["approvers"])],
+            "agent": _version(it["version"]),
+            "compared with": found and (_version(it["since"]) or "nothing: no version is granted"),
+            "change": found and _extent(found, it["base_only"]),
+            "may": it["actions"],
+        }
+        lines += ["", "Cedar:", *_margin(it["cedar"]), "", output.details(facts)]
+        lines += [f"\nDestinations:{'' if it['destinations'] else ' none'}"]
+        lines += [f"  {visible(_destination(each))}" for each in it["destinations"]]
+        lines += [f"Caution: {visible(each)}" for each in cautions]
+        lines += [f"Digest: {review.digest}"]
+        more = {"difference": found and asdict(found), "cautions": cautions}
+        return it | more | {"digest": review.digest}, "\n".join(lines)
+
+    def proposal(self, it: Proposed) -> Shown:
+        reviews = [self.review(each) for each in it.reviews]
+        fields, text = proposal(it)
+        return (
+            fields | {"reviews": [each for each, _ in reviews]},
+            "\n\n".join([*(each for _, each in reviews), text]),
+        )
+
+    def _difference(self, review: Review) -> Difference | None:
+        old, new = (self._image(review.fields[it]) for it in ("since", "version"))
+        if review.fields["base_only"] and not (old and new and old.upload == new.upload):
+            message = "The broker says that only the base has changed, and more has."
+            raise StrongroomError(Code.PROOF_INVALID, message, "Tell the operator.")
+        return compare(old, new) if new else None
+
+    def _image(self, version: dict[str, Any] | None) -> Manifest | None:
+        if not version:
+            return None
+        reference = f"{version['name']}@{version['mrenclave']}"
+        return images.measured_image(self._broker, reference, self._fetch)[1]
+
+
+def proposal(it: Proposed) -> Shown:
+    motion, given = it.motion, it.given
+    old, new, labels = motion.replaces, motion.result, dict(sorted(given.labels.items()))
+    # Cedar ends a comment at a carriage return too.
+    before, after = (
+        [line.decode() for line in text.encode().splitlines()]
+        for text in (given.old_cedar, given.new_cedar)
+    )
+    diff = "\n".join(difflib.unified_diff(before, after, "in force", "proposed", lineterm=""))
+    lines = [f"== {motion.proposal} for {motion.dataset_name} =="]
+    lines += _margin(diff) if diff else ["The policy's lines stay as they are."]
+    lines += [f"  {name} is {visible(label)}" for name, label in labels.items() if name in diff]
+    names = labels | {each["id"]: each["name"] for each in motion.detail.get("add", ())}
+    facts = {
+        "proposal": motion.proposal,
+        "dataset": f"{motion.dataset_name} ({motion.dataset})",
+        "proposed by": given.proposal.proposer,
+        "change": visible(motion.summary),
+        "replaces": f"version {old.version}",
+        "signed by": f"{', '.join(given.proposal.signers) or 'nobody'}, of {old.quorum} needed",
+    }
+    if (old.owners, old.quorum) != (new.owners, new.quorum):
+        for title, charter in (("owners now", old), ("owners after", new)):
+            owners = (_named({"id": each, "name": names.get(each, "")}) for each in charter.owners)
+            facts[title] = f"{charter.quorum} of {', '.join(owners)}"
+    lines += ["", output.details(facts)]
+    lines += [
+        f"Caution: an owner can reach the data. Ask {each['name']} for `strongroom identity "
+        f"fingerprint`, which must be\n  {each['certificate']}"
+        for each in motion.detail.get("add", ())
+    ]
+    fields = output.plain(given.proposal) | {"motion": asdict(motion), "digest": motion.digest}
+    return fields | {"diff": diff, "labels": labels}, "\n".join(
+        [*lines, f"Digest: {motion.digest}"]
+    )
+
+
+def visible(text: str) -> str:
+    def shows(letter: str) -> bool:
+        blank = unicodedata.category(letter) in ("Mn", "Me") or letter in _BLANK
+        return letter == "\t" or (letter.isprintable() and not blank)
+
+    return "".join(it if shows(it) else f"<U+{ord(it):04X}>" for it in text)
+
+
+def _margin(text: str) -> Iterator[str]:
+    for line in text.removesuffix("\n").split("\n"):
+        line = visible(line.removesuffix("\r")).expandtabs()
+        yield f"| {line[:_WIDTH]}"
+        yield from (f"|> {line[at : at + _WIDTH]}" for at in range(_WIDTH, len(line), _WIDTH))
+
+
+def _difference(found: Difference) -> Iterator[str]:
+    for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
+        yield from [f"\n{title}:"] * bool(changes)
+        for it in changes:
+            before, after = ("(none)" if side is None else side for side in (it.before, it.after))
+            yield from _margin(visible(f"{it.name}: {before} -> {after}"))
+    yield from ["\nSource:"] * bool(found.source)
+    for it in found.source:
+        how = "changed" if it.before and it.after else "added" if it.after else "removed"
+        yield from _margin(it.diff or f"{it.name} is {how}, and {it.caution or 'empty'}.")
+
+
+def _cautions(found: Difference) -> Iterable[str]:
+    for it in found.source:
+        if it.caution:
+            yield f"{it.name!a}: {it.caution}. `strongroom agent export` saves it."
+        elif not all(line.isascii() for line in it.diff.split("\n") if line.startswith("+")):
+            yield f"{it.name!a} gains characters outside ASCII, and some look like others."
+
+
+def _extent(found: Difference, base_only: bool) -> str:
+    if base_only:
+        return "BASE ONLY: the same source and wheels on another base, and no wider terms"
+    counts = {"source files": found.source, "packages": found.packages}
+    counts |= {"settings": found.settings, "other measured files": found.files}
+    said = ", ".join(f"{name}: {len(it)}" for name, it in counts.items() if it)
+    return said or "none in the code, so see the terms"
+
+
+def _named(it: dict[str, str]) -> str:
+    return f"{it['name']} ({it['id']})"
+
+
+def _version(it: dict[str, Any] | None) -> str | None:
+    if not it:
+        return None
+    label, uploader = visible(it["label"]) or "no label", it["uploader"]["name"]
+    return f"{it['name']}@{it['mrenclave']} ({label}, uploaded by {uploader})"
+
+
+def _destination(it: dict[str, Any]) -> str:
+    limits = (f"{name} {', '.join(it[name])}" for name in ("methods", "paths", "tools") if it[name])
+    return "; ".join([f"{_named(it)} at {it['url']}", *limits])

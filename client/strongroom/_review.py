@@ -1,0 +1,115 @@
+"""An owner's side of requests and proposals. Each digest is computed here, from what is shown."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from strongroom._connection import Connection, pages
+from strongroom._witness import Witness
+from strongroom_attestation.mandate import Motion, sha256
+from strongroom_attestation.policy import syntax
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import review_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Review:
+    text: str
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return dict(json.loads(self.text))
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.text)
+
+
+@dataclass(frozen=True)
+class Proposed:
+    """Made by `fetch`, once the texts are seen to be those that the motion names."""
+
+    given: pb.GetProposalResponse
+    motion: Motion
+    reviews: list[Review]
+
+
+def requests(broker: Connection, **which: Any) -> list[pb.GrantRequest]:
+    found = pages(broker.review.ListGrantRequests, pb.ListGrantRequestsRequest(**which))
+    return [it for page in found for it in page.requests]
+
+
+def proposals(broker: Connection, dataset: str = "") -> list[pb.Proposal]:
+    found = pages(broker.review.ListProposals, pb.ListProposalsRequest(dataset=dataset))
+    return [it for page in found for it in page.proposals]
+
+
+def fetch(broker: Connection, proposal_id: str) -> Proposed:
+    given = broker.review.GetProposal(pb.GetProposalRequest(id=proposal_id))
+    if given.proposal.problem:
+        message = f"{proposal_id} can no longer take effect. {given.proposal.problem}"
+        raise StrongroomError(Code.CONFLICT, message, "Its proposer can withdraw it.")
+    motion, reviews = Motion.read(given.proposal.motion.encode()), [*map(Review, given.reviews)]
+    if (
+        (motion.broker, motion.proposal) != (Witness(broker).key.origin, proposal_id)
+        or motion.replaces.policy != sha256(given.old_cedar)
+        or motion.result.policy != sha256(given.new_cedar)
+        or motion.detail.get("reviews", {}) != _digests(reviews)
+    ):
+        raise _misled()
+    return Proposed(given, motion, reviews)
+
+
+def sign(broker: Connection, proposed: Proposed) -> pb.SignProposalResponse:
+    motion = proposed.motion
+    request = pb.SignProposalRequest(
+        id=motion.proposal, digest=motion.digest, signature=motion.sign(broker.credentials.key)
+    )
+    signed: pb.SignProposalResponse = broker.review.SignProposal(request)
+    return signed
+
+
+def approve(
+    broker: Connection, dataset: str, reviews: Sequence[Review]
+) -> Iterator[tuple[list[Review], pb.SignProposalResponse]]:
+    """All in one proposal, so that none makes another stale. But where other owners have already
+    signed for some of them, those go first, and their signatures are not wasted."""
+    left = list(reviews)
+    while left:
+        wanted = _digests(left)
+        begun = (
+            Motion.read(it.motion.encode()).detail.get("reviews", {})
+            for it in proposals(broker, dataset)
+            if len(it.signers) > it.signed
+        )
+        chosen = max((it for it in begun if it.items() <= wanted.items()), key=len, default=None)
+        chosen = chosen or wanted
+        made = broker.review.ProposeGrants(pb.ProposeGrantsRequest(dataset=dataset, reviews=chosen))
+        it = fetch(broker, made.proposal)
+        _require_only(it, chosen)
+        yield it.reviews, sign(broker, it)
+        left = [each for each in left if each.fields["request"] not in chosen]
+
+
+def _require_only(it: Proposed, digests: dict[str, str]) -> None:
+    """The owner saw the reviews and not the motion, so it must add their Cedar and nothing else."""
+    old, new = it.motion.replaces, it.motion.result
+    added = "\n\n".join(each.fields["cedar"] for each in it.reviews)
+    if (
+        _digests(it.reviews) != digests
+        or {each.fields["dataset"]["id"] for each in it.reviews} != {it.motion.dataset}
+        or (it.motion.kind, new.owners, new.quorum) != ("addition", old.owners, old.quorum)
+        or it.given.new_cedar != syntax.append(it.given.old_cedar, added)
+    ):
+        raise _misled()
+
+
+def _digests(reviews: Sequence[Review]) -> dict[str, str]:
+    return {it.fields["request"]: it.digest for it in reviews}
+
+
+def _misled() -> StrongroomError:
+    message = "What the broker shows is not what would be signed."
+    return StrongroomError(Code.PROOF_INVALID, message, "Nothing was signed. Tell the operator.")
