@@ -101,6 +101,15 @@ def test_one_owner_may_only_narrow(site, shared, old, new, at_once):
     assert data.policy()["cedar"] == (new if at_once else old)
 
 
+def test_admins_proposal_leaves_the_operators_policy_alone(shared, do):
+    data, before = shared(others=["admin"]), do("admin", "policy", "show")
+    do("admin", "destination", "add", "model", "https://model.example")
+    made = data.grant("--allow", "model", by="admin")
+    assert do("admin", "policy", "show") == before
+    shown = do("ann", "proposals", "show", made["proposal"], text=True)
+    assert "is model at https://model.example" in shown
+
+
 def test_one_owner_revokes_a_grant_with_a_schema(shared, do, tmp_path):
     data = shared()
     (tmp_path / "s").write_text('{"type": "integer"}')

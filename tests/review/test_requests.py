@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from strongroom import _review, _source, _uploads
+from strongroom_cli.reviewing import Reader
 from strongroom_host.blobs import Blobs
 from strongroom_proto.v1 import policy_pb2
 from strongroom_proto.v1 import review_pb2 as pb
@@ -161,6 +162,9 @@ def test_base_only_means_the_same_upload_and_no_wider_terms(site, do, ask, aml):
     assert not labelled("base", *terms[:2])
     assert not labelled("base", *terms, to="dev")
 
+    do("admin", "agent", "suspend", pinned(aml["first"]))
+    assert not labelled("base", *terms)
+    do("admin", "agent", "resume", "aml")
     cedar = do("ann", "policy", "show", data)["cedar"]
     old = f'context.measurement == "{aml["first"].mrenclave}"'
     site.set_policy(data, f"{cedar}forbid (principal, action, resource) when {{ {old} }};", "ann")
@@ -194,6 +198,24 @@ def test_base_changes_are_approved_together_in_one_round(site, do, ask, aml, kno
     assert site.run("", datasets[0], "aml", "app").mrenclave == aml["base"].mrenclave
     do("dev", "requests", "withdraw", late)
     assert do(owners[0], "proposals", "list") == {"proposals": []}
+
+
+def test_client_checks_the_brokers_label_and_proposal(site, ask, aml, monkeypatch):
+    data = site.dataset(profile="ann")
+    site.grant(data, aml["first"], "ann", caller="app")
+    for version in ("both", "source"):
+        ask(data, aml[version])
+    with site.connect("ann") as broker:
+        one, other = (_review.Review(it.review) for it in _review.requests(broker, dataset=data))
+        with fails("PROOF_INVALID", "only the base"):
+            Reader(broker).review(_review.Review(json.dumps(one.fields | {"base_only": True})))
+        reviews = {other.fields["request"]: other.digest}
+        swapped = broker.review.ProposeGrants(
+            pb.ProposeGrantsRequest(dataset=data, reviews=reviews)
+        )
+        monkeypatch.setattr(broker.review, "ProposeGrants", lambda _: swapped)
+        with fails("PROOF_INVALID"):
+            list(_review.approve(broker, data, [one]))
 
 
 def test_wheel_replaced_under_the_same_version_is_shown(site, do, ask, people):
