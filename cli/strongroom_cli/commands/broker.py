@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strongroom_cli import output
-from strongroom_cli.options import Json, Profile, WithGramine, dial, read_collateral
+from strongroom_cli.options import Json, Profile, WithGramine, dial, read_bytes, read_collateral
 from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
@@ -62,6 +62,12 @@ def init(
         str, typer.Option("--as", metavar="NAME", help="The first identity's name.")
     ] = "admin",
     gramine: WithGramine = None,
+    custody: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="TOML with a [custody] table: where the master key goes."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make a broker, and a first profile with every human role."""
@@ -69,6 +75,7 @@ def init(
     from strongroom._profiles import Profiles, default_home
     from strongroom_host.blobs import Blobs
     from strongroom_host.broker.initialise import initialise
+    from strongroom_host.custody.settings import read_custody
     from strongroom_host.image.capture import capture_base
     from strongroom_proto.pem import fingerprint
 
@@ -84,6 +91,7 @@ def init(
         listen=listen,
         hosts=host or [],
         first_identity=profile,
+        custody=read_custody(read_bytes(custody), str(custody)) if custody else None,
     )
     profiles.save(profile, credentials)
     if host and listen.startswith(("127.", "localhost:", "[::1]")):
@@ -158,6 +166,9 @@ def status(
                 with broker.errors():
                     found = broker.broker.GetStatus(GetStatusRequest(), timeout=10)
                 Witness(broker).look()
+                if found.custody_unavailable:
+                    message = "The broker is up, but cannot get its master key from custody."
+                    raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
                 if found.workers:
                     break
                 raise StrongroomError(

@@ -7,7 +7,7 @@ import typer
 
 from strongroom_cli import output
 from strongroom_cli.options import Json, Profile, connect, group, read_input
-from strongroom_proto.errors import StrongroomError
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_SECRET, check_name
 from strongroom_proto.text import decode
 
@@ -19,6 +19,12 @@ def add(
     name: str,
     replace: Annotated[bool, typer.Option("--replace", help="Keeping its grants.")] = False,
     exact: Annotated[bool, typer.Option("--exact", help="Keep even one line's ending.")] = False,
+    vault: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH#FIELD", help="Refer to your folder in Vault, and read no stdin."
+        ),
+    ] = None,
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
@@ -26,16 +32,18 @@ def add(
     from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
 
     check_name(name, "secret")
-    if sys.stdin.isatty():
-        value = str(typer.prompt("Value", hide_input=True, err=True)).encode()
+    request = CreateSecretRequest(name=name, replace=replace)
+    if vault is None:
+        request.value = _given() if exact else _line(_given())
+    elif exact or "#" not in vault:
+        message = "--vault takes PATH#FIELD, like payments#api_key, and does not go with --exact."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message)
     else:
-        value = read_input(Path("-"), MAX_SECRET)
-    request = CreateSecretRequest(
-        name=name, value=value if exact else _line(value), replace=replace
-    )
+        request.vault.path, _, request.vault.field = vault.partition("#")
     with connect(profile) as broker:
         added = broker.secrets.CreateSecret(request).secret
-    text = f"Kept {len(request.value)} bytes as version {added.version} of secret:{name}."
+    what = f"{len(request.value)} bytes" if vault is None else f"a reference to {vault}"
+    text = f"Kept {what} as version {added.version} of secret:{name}."
     output.answer(as_json, output.plain(added), text)
 
 
@@ -48,7 +56,12 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     with connect(profile) as broker:
         found = pages(broker.secrets.ListSecrets, ListSecretsRequest())
         rows = [output.plain(it) for page in found for it in page.secrets]
-    output.listing(as_json, "secrets", rows, ["name", "id", "owner", "version", "update_time"])
+    columns = ["name", "id", "owner", "version", "update_time"]
+    if not as_json and any(it["vault"] for it in rows):
+        columns.append("vault")
+        for it in rows:
+            it["vault"] = it["vault"] and "{path}#{field}".format(**it["vault"])
+    output.listing(as_json, "secrets", rows, columns)
 
 
 @app.command()
@@ -59,6 +72,12 @@ def remove(name: str, profile: Profile = None, as_json: Json = False) -> None:
     with connect(profile) as broker:
         broker.secrets.DeleteSecret(DeleteSecretRequest(name=name))
     output.answer(as_json, {"name": name}, f"Removed the secret {name}.")
+
+
+def _given() -> bytes:
+    if sys.stdin.isatty():
+        return str(typer.prompt("Value", hide_input=True, err=True)).encode()
+    return read_input(Path("-"), MAX_SECRET)
 
 
 def _line(value: bytes) -> bytes:

@@ -7,7 +7,6 @@ from sqlalchemy import bindparam, select
 
 from strongroom_host.broker import secrets
 from strongroom_host.broker.call import Call, Record, new_id, not_found
-from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.prepared import Prepared
 from strongroom_host.broker.store.tables import destination_secrets, destinations
 from strongroom_host.gateway import credentials
@@ -16,7 +15,7 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import destination_pb2 as pb
 
 _ALL = select(destinations.c.settings).order_by(destinations.c.seq)
-_USED = select(*tables.secrets.c["name", "id", "version", "wrapped"]).join(destination_secrets)
+_USED = secrets.STORED.join(destination_secrets)
 _SECRETS = Prepared(_USED.filter_by(destination_id=bindparam("of")))
 
 
@@ -35,10 +34,11 @@ def every(call: Call) -> list[Destination]:
 
 
 def secrets_of(call: Call, destination: Destination) -> dict[str, bytes]:
+    """To be passed through `secrets.fetched`."""
     if not destination.secret_names:
         return {}
     rows = _SECRETS(call.tx, of=destination.settings.id)
-    return {secrets.PREFIX + name: secrets.unwrap(call, *stored) for name, *stored in rows}
+    return {secrets.PREFIX + name: secrets.opened(call, *stored) for name, *stored in rows}
 
 
 def propose(call: Call, given: pb.Destination) -> tuple[Destination, dict[str, bytes]]:
@@ -47,10 +47,14 @@ def propose(call: Call, given: pb.Destination) -> tuple[Destination, dict[str, b
     _require_new(call, destination.settings)
     destination.settings.id = new_id("dest")
     for name in sorted(destination.secret_names):
-        values[key := secrets.PREFIX + name] = secrets.value(call, secrets.owned(call, name))
-        if key in destination.placeholders:
-            credentials.require_fit(key, values[key], Code.INVALID_ARGUMENT)
+        values[secrets.PREFIX + name] = secrets.held(call, secrets.owned(call, name))
     return destination, values
+
+
+def require_fit(destination: Destination, values: dict[str, bytes]) -> None:
+    for key, value in values.items():
+        if key in destination.placeholders:
+            credentials.require_fit(key, value, Code.INVALID_ARGUMENT)
 
 
 def register(call: Call, destination: Destination) -> pb.CreateDestinationResponse:

@@ -22,7 +22,8 @@ from strongroom_host.broker.authority import Authority
 from strongroom_host.broker.call import BROKER, new_id
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Database
-from strongroom_host.broker.store.keyring import MASTER_KEYS, Keyring
+from strongroom_host.broker.store.keyring import Keyring
+from strongroom_host.custody.settings import CustodySettings
 from strongroom_host.documents import validate
 from strongroom_host.image.store import copy_base
 from strongroom_proto.errors import Code, StrongroomError
@@ -40,12 +41,14 @@ def initialise(
     listen: str,
     hosts: list[str],
     first_identity: str,
+    custody: CustodySettings | None = None,
 ) -> Credentials:
     """Returns the credentials of a first identity that has every human role.
 
     `make_base` is given the folder for images, puts a base there and returns its digest.
     """
-    chosen = validate(settings.Settings, {"listen": listen, "hosts": hosts}, "the options")
+    options = {"listen": listen, "hosts": hosts, "custody": custody or CustodySettings()}
+    chosen = validate(settings.Settings, options, "the options")
     if folder.exists():
         raise StrongroomError(
             Code.ALREADY_EXISTS,
@@ -57,7 +60,7 @@ def initialise(
         draft = Path(temporary, "broker")
         draft.mkdir(mode=0o700)
         with ThreadPoolExecutor(1) as meanwhile:
-            making = meanwhile.submit(_create_keys, draft, simulation)
+            making = meanwhile.submit(_create_keys, draft, simulation, chosen.custody)
             base = make_base(draft / state.IMAGES)
             making.result()
         document = chosen.model_dump() | {"bases": [base]}
@@ -85,7 +88,7 @@ def list_base(folder: Path, digest: str, source: Blobs) -> None:
     write_private(folder / settings.NAME, tomli_w.dumps(document).encode())
 
 
-def _create_keys(folder: Path, simulation: bool) -> None:
+def _create_keys(folder: Path, simulation: bool, custody: CustodySettings) -> None:
     now = datetime.now(UTC)
     authority = Authority.create(now)
     keys: dict[str, tuple[bytes, str | None]] = {
@@ -103,9 +106,9 @@ def _create_keys(folder: Path, simulation: bool) -> None:
         keys["simulated root"] = key_bytes(signer.key), pem(signer.certificate)
         keys["simulated ca"] = key_bytes(new_key()), None
 
-    Keyring.create(folder / MASTER_KEYS)
-    keyring, database = Keyring(folder / MASTER_KEYS), Database(folder / state.DATABASE)
+    database = Database(folder / state.DATABASE)
     database.migrate()
+    keyring = Keyring.create(folder, custody, database)
     with database.begin() as tx:
         origin = new_id("strongroom/log")
         for name, value in (

@@ -1,5 +1,7 @@
 """Secrets: small values, each with an owner and a policy of its own."""
 
+import logging
+import re
 from typing import TYPE_CHECKING
 
 from sqlalchemy import select
@@ -7,15 +9,29 @@ from sqlalchemy import select
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker import identities
 from strongroom_host.broker.call import Call, Record, new_id, not_found, timestamp
+from strongroom_host.broker.store.custody_tables import secret_references
 from strongroom_host.broker.store.tables import destination_secrets, destinations, secrets
+from strongroom_host.custody.settings import VAULT_PATH
 from strongroom_proto import limits
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import secret_pb2 as pb
 
 if TYPE_CHECKING:
     from strongroom_host.broker.state import State
 
 PREFIX = "secret:"  # where a dataset could be meant. No name has a colon
+STORED = select(
+    *secrets.c["name", "id", "version", "wrapped"], *secret_references.c["path", "field"]
+).outerjoin_from(secrets, secret_references)
+
+log = logging.getLogger("strongroom.custody")
+
+
+class Reference(bytes):
+    """Stands where a value would, and is empty. Only its type says so: no value can imitate it."""
+
+    path: str
+    field: str
 
 
 def named(call: Call, name: str) -> Record:
@@ -38,16 +54,49 @@ def resolve(call: Call, name: str) -> Input:
 
 
 def value(call: Call, row: Record) -> bytes:
-    return unwrap(call, row.id, row.version, row.wrapped)
+    """For release to an enclave."""
+    if isinstance(found := held(call, row), Reference):
+        message = (
+            f"The secret '{row.name}' is in Vault, and such a secret is only for destinations."
+        )
+        raise StrongroomError(Code.ACCESS_REFUSED, message, "Its owner can add the value itself.")
+    return found
 
 
-def unwrap(call: Call, secret_id: str, version: int, wrapped: bytes) -> bytes:
-    return call.state.keyring.unwrap(wrapped, "secret", secret_id, version)
+def held(call: Call, row: Record) -> bytes:
+    _, *stored = call.tx.execute(STORED.where(secrets.c.id == row.id)).one()
+    return opened(call, *stored)
+
+
+def opened(
+    call: Call, secret_id: str, version: int, wrapped: bytes, path: str | None, field: str
+) -> bytes:
+    """A value or a `Reference`, from a row of `STORED`."""
+    found = call.state.keyring.unwrap(wrapped, "secret", secret_id, version)
+    if path:
+        found = Reference()
+        found.path, found.field = path, field
+    return found
+
+
+async def read(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
+    """With what Vault has for each reference. A failure is told in full, as to the owner."""
+    vault = state.keyring.custodies.secret
+    return {
+        name: await vault(it.path, it.field) if isinstance(it, Reference) else it
+        for name, it in values.items()
+    }
 
 
 async def fetched(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
     """What `destinations.secrets_of` gave, as it is to be sent. Runs outside any transaction."""
-    return values
+    try:
+        return await read(state, values)
+    except StrongroomError as error:  # an agent hears this, and need not learn where Vault is
+        log.warning("A destination's secret could not be read. %s %s", error, error.hint)
+        message = "The destination's secret could not be read from Vault."
+        hint = "Try again, or have the operator look at the broker's output."
+        raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message, hint) from None
 
 
 def require_unused(call: Call, secret_id: str, code: Code) -> None:
@@ -61,7 +110,8 @@ def require_unused(call: Call, secret_id: str, code: Code) -> None:
 def create_secret(call: Call, request: pb.CreateSecretRequest) -> pb.CreateSecretResponse:
     name = limits.check_name(request.name, "secret")
     limits.check_at_most(len(request.value), limits.MAX_SECRET, "The secret")
-    if not request.value:
+    reference = _reference(call, request) if request.HasField("vault") else None
+    if not request.value and not reference:
         message = "The secret is empty, as it is when the command that feeds it fails."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give its value on stdin.")
     if old := call.first(select(secrets).filter_by(name=name)):
@@ -74,13 +124,18 @@ def create_secret(call: Call, request: pb.CreateSecretRequest) -> pb.CreateSecre
     write = secrets.update().filter_by(id=secret_id) if old else secrets.insert()
     facts = {"id": secret_id, "name": name, "owner_id": call.actor.id, "version": version}
     call.tx.execute(write.values(**facts, wrapped=wrapped, updated=call.now))
-    call.log("secret.added", secret=secret_id, name=name, version=version)
+    call.tx.execute(secret_references.delete().filter_by(secret_id=secret_id))
+    if reference:
+        call.insert(secret_references, secret_id=secret_id, **reference)
+    where = {"vault": reference} if reference else {}
+    call.log("secret.added", secret=secret_id, name=name, version=version, **where)
     return pb.CreateSecretResponse(secret=_message(call, named(call, name)))
 
 
 def delete_secret(call: Call, request: pb.DeleteSecretRequest) -> pb.DeleteSecretResponse:
     secret_id = owned(call, request.name).id
     require_unused(call, secret_id, Code.CONFLICT)
+    call.tx.execute(secret_references.delete().filter_by(secret_id=secret_id))
     call.tx.execute(secrets.delete().filter_by(id=secret_id))
     call.log("secret.deleted", secret=secret_id)
     return pb.DeleteSecretResponse()
@@ -92,11 +147,29 @@ def list_secrets(call: Call, request: pb.ListSecretsRequest) -> pb.ListSecretsRe
     return pb.ListSecretsResponse(secrets=messages, next_page_token=token)
 
 
+def _reference(call: Call, request: pb.CreateSecretRequest) -> dict[str, str]:
+    """Under the owner's id, not a name: an admin could invite that name again, and be it."""
+    call.state.keyring.custodies.require_secrets()
+    path, field = request.vault.path, request.vault.field
+    if request.value:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "A secret is a value or in Vault, not both.")
+    if not VAULT_PATH.fullmatch(path) or not re.fullmatch(r"[\w.-]{1,128}", field, re.ASCII):
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            f"{quoted(path)} and {quoted(field)} are not a path and a field that the broker reads.",
+            "Use letters, digits, '_', '.' and '-', and '/' between a path's parts. The path is "
+            "within your own folder, which `strongroom custody status` gives.",
+        )
+    return {"path": f"{call.actor.id}/{path}", "field": field}
+
+
 def _message(call: Call, row: Record) -> pb.Secret:
+    kept = call.first(select(secret_references).filter_by(secret_id=row.id))
     return pb.Secret(
         id=row.id,
         name=row.name,
         owner=identities.name_of(call, row.owner_id),
         version=row.version,
         update_time=timestamp(row.updated),
+        vault=pb.VaultReference(path=kept.path, field=kept.field) if kept else None,
     )

@@ -1,7 +1,115 @@
-"""The [custody] table of broker.toml."""
+"""The [custody] table of broker.toml. It names where credentials are, and never holds one."""
 
-from pydantic import BaseModel, ConfigDict
+import ipaddress
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_serializer, model_validator
+
+from strongroom_host.documents import read_toml, validate
+
+# No part is empty or begins with a dot, and nothing in it is an escape: a path only goes down.
+VAULT_PATH = re.compile(r"\w[\w.-]{0,127}(/\w[\w.-]{0,127}){0,15}", re.ASCII)
 
 
-class CustodySettings(BaseModel):
+def _vault_path(path: str) -> str:
+    if path and not VAULT_PATH.fullmatch(path):
+        raise ValueError("expected names of letters, digits, '_', '.' and '-', with '/' between")
+    return path
+
+
+def _absolute(path: str) -> str:
+    if path and not (path.startswith("/") and path.isprintable()):
+        raise ValueError("expected an absolute path")
+    return path
+
+
+def _address(url: str) -> str:
+    parts = urlsplit(url)
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+/?", url, re.ASCII) or parts.port == 0:
+        raise ValueError("expected an address like https://vault.example.com:8200")
+    local = parts.hostname == "localhost"
+    with suppress(ValueError):
+        local = ipaddress.ip_address(parts.hostname or "").is_loopback
+    if parts.scheme == "http" and not local:
+        raise ValueError("expected https, as keys cross this connection")
+    return url.removesuffix("/")
+
+
+_File = Annotated[str, AfterValidator(_absolute)]
+_Path = Annotated[str, AfterValidator(_vault_path)]
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+_Variable = Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_]*)?$")]
+
+
+class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class VaultSettings(_Table):
+    address: Annotated[str, AfterValidator(_address)]
+    token_file: _File = ""
+    token_env: _Variable = ""
+    ca: _File = ""
+    namespace: _Path = ""
+    transit_mount: Annotated[_Path, Field(min_length=1)] = "transit"
+    key: _Name = "strongroom"
+    kv_mount: _Path = ""
+    kv_prefix: _Path = ""
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if bool(self.token_file) == bool(self.token_env):
+            raise ValueError("expected one of token_file and token_env")
+        if bool(self.kv_mount) != bool(self.kv_prefix):
+            raise ValueError("expected both kv_mount and kv_prefix, or neither")
+        if self.ca and not self.address.startswith("https:"):
+            raise ValueError("expected an https address, as there is a ca")
+        return self
+
+
+class Pkcs11Settings(_Table):
+    module: Annotated[_File, Field(min_length=1)]
+    token_label: Annotated[str, Field(min_length=1, max_length=32)]
+    pin_file: _File = ""
+    pin_env: _Variable = ""
+    key: _Name = "strongroom"
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if bool(self.pin_file) == bool(self.pin_env):
+            raise ValueError("expected one of pin_file and pin_env")
+        return self
+
+
+class CustodySettings(_Table):
+    master_key: Literal["file", "vault", "pkcs11"] = "file"  # where the next one goes
+    lease_seconds: float = Field(30, ge=1, le=3600)
+    vault: VaultSettings | None = None
+    pkcs11: Pkcs11Settings | None = None
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if self.master_key != "file" and not getattr(self, self.master_key):
+            raise ValueError(f"expected a table [custody.{self.master_key}]")
+        # Or one forgotten line would put in a file a key that was meant never to be in one.
+        if (self.vault or self.pkcs11) and "master_key" not in self.model_fields_set:
+            raise ValueError('expected master_key = "file", "vault" or "pkcs11"')
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_nulls(self, usual: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """TOML has none."""
+        return {name: it for name, it in usual(self).items() if it is not None}
+
+
+class _Document(_Table):
+    custody: CustodySettings
+
+
+def read_custody(data: bytes, name: str) -> CustodySettings:
+    """From a file that has that table alone."""
+    return validate(_Document, read_toml(data, name), name).custody

@@ -84,6 +84,7 @@ class GetStatusResponse(_message.Message):
     ROOT_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    CUSTODY_UNAVAILABLE_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     simulated: _builtins.bool
     """The broker trusts a simulated root, so hardware protects nothing."""
@@ -91,13 +92,15 @@ class GetStatusResponse(_message.Message):
     """The SHA-256 of the root that quotes must lead to, in hex."""
     key: _builtins.str
     """The Ed25519 key that signs what is released, in hex."""
+    custody_unavailable: _builtins.bool
+    """The broker cannot get its master key, and releases nothing until it can."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
     def identity(self) -> _identity_pb2.Identity: ...
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Collateral that has expired, or will within a week."""
+        """Collateral that has expired, or will within a week, and trouble with custody."""
 
     def __init__(
         self,
@@ -109,10 +112,11 @@ class GetStatusResponse(_message.Message):
         root: _builtins.str = ...,
         key: _builtins.str = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        custody_unavailable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "key", b"key", "root", b"root", "simulated", b"simulated", "version", b"version", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custody_unavailable", b"custody_unavailable", "identity", b"identity", "key", b"key", "root", b"root", "simulated", b"simulated", "version", b"version", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

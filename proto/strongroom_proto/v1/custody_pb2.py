@@ -22,9 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!strongroom_proto/v1/custody.proto\x12\rstrongroom.v12\x10\n\x0e\x43ustodyServiceB4\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!strongroom_proto/v1/custody.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"s\n\tMasterKey\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x0f\n\x07\x63ustody\x18\x02 \x01(\t\x12\x13\n\x0b\x63ustody_key\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x81\x02\n\x07\x43ustody\x12\x11\n\tavailable\x18\x01 \x01(\x08\x12)\n\x07\x63urrent\x18\x02 \x01(\x0b\x32\x18.strongroom.v1.MasterKey\x12*\n\x08retiring\x18\x03 \x01(\x0b\x32\x18.strongroom.v1.MasterKey\x12\x18\n\x10rewrapped_values\x18\x04 \x01(\x03\x12\x12\n\nconfigured\x18\x05 \x01(\t\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x15\n\rlease_problem\x18\x07 \x01(\t\x12\x18\n\x10rotation_problem\x18\x08 \x01(\t\x12\x16\n\x0esecrets_folder\x18\t \x01(\t\"\x13\n\x11GetCustodyRequest\"=\n\x12GetCustodyResponse\x12\'\n\x07\x63ustody\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Custody\"\x18\n\x16RotateMasterKeyRequest\"Q\n\x17RotateMasterKeyResponse\x12\'\n\x07\x63ustody\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.Custody\x12\r\n\x05\x62\x65gun\x18\x02 \x01(\x08\x32\xd9\x01\n\x0e\x43ustodyService\x12\\\n\nGetCustody\x12 .strongroom.v1.GetCustodyRequest\x1a!.strongroom.v1.GetCustodyResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x06\x12i\n\x0fRotateMasterKey\x12%.strongroom.v1.RotateMasterKeyRequest\x1a&.strongroom.v1.RotateMasterKeyResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,6 +34,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'strongroom_proto.v1.custody
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.strongroom.v1P\001Z\036strongroom/gen/v1;strongroomv1'
-  _globals['_CUSTODYSERVICE']._serialized_start=52
-  _globals['_CUSTODYSERVICE']._serialized_end=68
+  _globals['_CUSTODYSERVICE'].methods_by_name['GetCustody']._loaded_options = None
+  _globals['_CUSTODYSERVICE'].methods_by_name['GetCustody']._serialized_options = b'\232\217\031\005\n\003\001\002\006'
+  _globals['_CUSTODYSERVICE'].methods_by_name['RotateMasterKey']._loaded_options = None
+  _globals['_CUSTODYSERVICE'].methods_by_name['RotateMasterKey']._serialized_options = b'\232\217\031\003\n\001\001'
+  _globals['_MASTERKEY']._serialized_start=119
+  _globals['_MASTERKEY']._serialized_end=234
+  _globals['_CUSTODY']._serialized_start=237
+  _globals['_CUSTODY']._serialized_end=494
+  _globals['_GETCUSTODYREQUEST']._serialized_start=496
+  _globals['_GETCUSTODYREQUEST']._serialized_end=515
+  _globals['_GETCUSTODYRESPONSE']._serialized_start=517
+  _globals['_GETCUSTODYRESPONSE']._serialized_end=578
+  _globals['_ROTATEMASTERKEYREQUEST']._serialized_start=580
+  _globals['_ROTATEMASTERKEYREQUEST']._serialized_end=604
+  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_start=606
+  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_end=687
+  _globals['_CUSTODYSERVICE']._serialized_start=690
+  _globals['_CUSTODYSERVICE']._serialized_end=907
 # @@protoc_insertion_point(module_scope)

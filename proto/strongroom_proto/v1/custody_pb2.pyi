@@ -4,5 +4,174 @@ isort:skip_file
 """
 
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+import builtins as _builtins
+import sys
+import typing as _typing
+
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
+else:
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class MasterKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    CUSTODY_FIELD_NUMBER: _builtins.int
+    CUSTODY_KEY_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    custody: _builtins.str
+    """"file", "vault" or "pkcs11"."""
+    custody_key: _builtins.str
+    """What protects it there: a number in the file, a transit key's version, or a label in the token."""
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        custody: _builtins.str = ...,
+        custody_key: _builtins.str = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "custody", b"custody", "custody_key", b"custody_key", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MasterKey: _TypeAlias = MasterKey  # noqa: Y015
+
+@_typing.final
+class Custody(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AVAILABLE_FIELD_NUMBER: _builtins.int
+    CURRENT_FIELD_NUMBER: _builtins.int
+    RETIRING_FIELD_NUMBER: _builtins.int
+    REWRAPPED_VALUES_FIELD_NUMBER: _builtins.int
+    CONFIGURED_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    LEASE_PROBLEM_FIELD_NUMBER: _builtins.int
+    ROTATION_PROBLEM_FIELD_NUMBER: _builtins.int
+    SECRETS_FOLDER_FIELD_NUMBER: _builtins.int
+    available: _builtins.bool
+    """False once the lease has lapsed. Nothing is released until custody answers again."""
+    rewrapped_values: _builtins.int
+    """How many values a rotation has brought under the current key."""
+    configured: _builtins.str
+    """The custody that the next master key goes to."""
+    lease_seconds: _builtins.float
+    """How long the broker goes on without Vault or the HSM. A key in a file has no lease."""
+    lease_problem: _builtins.str
+    """Why the lease was not renewed, if the last try failed."""
+    rotation_problem: _builtins.str
+    """Why the rotation is held up, if it is. The broker keeps trying."""
+    secrets_folder: _builtins.str
+    """The folder in Vault that the caller's secrets may refer to, if the broker reads any."""
+    @_builtins.property
+    def current(self) -> Global___MasterKey: ...
+    @_builtins.property
+    def retiring(self) -> Global___MasterKey:
+        """Set during a rotation."""
+
+    def __init__(
+        self,
+        *,
+        available: _builtins.bool = ...,
+        current: Global___MasterKey | None = ...,
+        retiring: Global___MasterKey | None = ...,
+        rewrapped_values: _builtins.int = ...,
+        configured: _builtins.str = ...,
+        lease_seconds: _builtins.float = ...,
+        lease_problem: _builtins.str = ...,
+        rotation_problem: _builtins.str = ...,
+        secrets_folder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["current", b"current", "retiring", b"retiring"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "configured", b"configured", "current", b"current", "lease_problem", b"lease_problem", "lease_seconds", b"lease_seconds", "retiring", b"retiring", "rewrapped_values", b"rewrapped_values", "rotation_problem", b"rotation_problem", "secrets_folder", b"secrets_folder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Custody: _TypeAlias = Custody  # noqa: Y015
+
+@_typing.final
+class GetCustodyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetCustodyRequest: _TypeAlias = GetCustodyRequest  # noqa: Y015
+
+@_typing.final
+class GetCustodyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CUSTODY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def custody(self) -> Global___Custody: ...
+    def __init__(
+        self,
+        *,
+        custody: Global___Custody | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["custody", b"custody"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custody", b"custody"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetCustodyResponse: _TypeAlias = GetCustodyResponse  # noqa: Y015
+
+@_typing.final
+class RotateMasterKeyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateMasterKeyRequest: _TypeAlias = RotateMasterKeyRequest  # noqa: Y015
+
+@_typing.final
+class RotateMasterKeyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CUSTODY_FIELD_NUMBER: _builtins.int
+    BEGUN_FIELD_NUMBER: _builtins.int
+    begun: _builtins.bool
+    """False if a rotation was under way already. No other has then been begun."""
+    @_builtins.property
+    def custody(self) -> Global___Custody: ...
+    def __init__(
+        self,
+        *,
+        custody: Global___Custody | None = ...,
+        begun: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["custody", b"custody"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begun", b"begun", "custody", b"custody"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateMasterKeyResponse: _TypeAlias = RotateMasterKeyResponse  # noqa: Y015

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from strongroom_proto.v1 import custody_pb2 as strongroom__proto_dot_v1_dot_custody__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,7 @@ if _version_not_supported:
 
 
 class CustodyServiceStub:
-    """For the master key.
+    """The master key. Where it lives is a setting of the broker's machine, which no RPC changes.
     """
 
     def __init__(self, channel):
@@ -34,15 +35,49 @@ class CustodyServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.GetCustody = channel.unary_unary(
+                '/strongroom.v1.CustodyService/GetCustody',
+                request_serializer=strongroom__proto_dot_v1_dot_custody__pb2.GetCustodyRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_custody__pb2.GetCustodyResponse.FromString,
+                _registered_method=True)
+        self.RotateMasterKey = channel.unary_unary(
+                '/strongroom.v1.CustodyService/RotateMasterKey',
+                request_serializer=strongroom__proto_dot_v1_dot_custody__pb2.RotateMasterKeyRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_custody__pb2.RotateMasterKeyResponse.FromString,
+                _registered_method=True)
 
 
 class CustodyServiceServicer:
-    """For the master key.
+    """The master key. Where it lives is a setting of the broker's machine, which no RPC changes.
     """
+
+    def GetCustody(self, request, context):
+        """Says where the master key is, whether the broker has it, and how far a rotation has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateMasterKey(self, request, context):
+        """Begins a rotation, which the broker then finishes by itself, across restarts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_CustodyServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetCustody': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCustody,
+                    request_deserializer=strongroom__proto_dot_v1_dot_custody__pb2.GetCustodyRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_custody__pb2.GetCustodyResponse.SerializeToString,
+            ),
+            'RotateMasterKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateMasterKey,
+                    request_deserializer=strongroom__proto_dot_v1_dot_custody__pb2.RotateMasterKeyRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_custody__pb2.RotateMasterKeyResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'strongroom.v1.CustodyService', rpc_method_handlers)
@@ -52,5 +87,59 @@ def add_CustodyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class CustodyService:
-    """For the master key.
+    """The master key. Where it lives is a setting of the broker's machine, which no RPC changes.
     """
+
+    @staticmethod
+    def GetCustody(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.CustodyService/GetCustody',
+            strongroom__proto_dot_v1_dot_custody__pb2.GetCustodyRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_custody__pb2.GetCustodyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateMasterKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.CustodyService/RotateMasterKey',
+            strongroom__proto_dot_v1_dot_custody__pb2.RotateMasterKeyRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_custody__pb2.RotateMasterKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from strongroom_proto.v1 import custody_pb2 as _custody_pb2
 import abc as _abc_1
 import grpc as _grpc
 
@@ -12,13 +13,31 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class CustodyServiceStub:
-    """For the master key."""
+    """The master key. Where it lives is a setting of the broker's machine, which no RPC changes."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
+    GetCustody: _grpc.UnaryUnaryMultiCallable[_custody_pb2.GetCustodyRequest, _custody_pb2.GetCustodyResponse]
+    """Says where the master key is, whether the broker has it, and how far a rotation has come."""
+    RotateMasterKey: _grpc.UnaryUnaryMultiCallable[_custody_pb2.RotateMasterKeyRequest, _custody_pb2.RotateMasterKeyResponse]
+    """Begins a rotation, which the broker then finishes by itself, across restarts."""
 
 class CustodyServiceServicer(metaclass=_abc_1.ABCMeta):
-    """For the master key."""
+    """The master key. Where it lives is a setting of the broker's machine, which no RPC changes."""
 
-    ...
+    @_abc_1.abstractmethod
+    def GetCustody(
+        self,
+        request: _custody_pb2.GetCustodyRequest,
+        context: _grpc.ServicerContext,
+    ) -> _custody_pb2.GetCustodyResponse:
+        """Says where the master key is, whether the broker has it, and how far a rotation has come."""
+
+    @_abc_1.abstractmethod
+    def RotateMasterKey(
+        self,
+        request: _custody_pb2.RotateMasterKeyRequest,
+        context: _grpc.ServicerContext,
+    ) -> _custody_pb2.RotateMasterKeyResponse:
+        """Begins a rotation, which the broker then finishes by itself, across restarts."""
 
 def add_CustodyServiceServicer_to_server(servicer: CustodyServiceServicer, server: _grpc.Server) -> None: ...

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/secret.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"s\n\x06Secret\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x05\x12/\n\x0bupdate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"C\n\x13\x43reateSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"=\n\x14\x43reateSecretResponse\x12%\n\x06secret\x18\x01 \x01(\x0b\x32\x15.strongroom.v1.Secret\"#\n\x13\x44\x65leteSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x44\x65leteSecretResponse\";\n\x12ListSecretsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x13ListSecretsResponse\x12&\n\x07secrets\x18\x01 \x03(\x0b\x32\x15.strongroom.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xb6\x02\n\rSecretService\x12\x61\n\x0c\x43reateSecret\x12\".strongroom.v1.CreateSecretRequest\x1a#.strongroom.v1.CreateSecretResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x12\x61\n\x0c\x44\x65leteSecret\x12\".strongroom.v1.DeleteSecretRequest\x1a#.strongroom.v1.DeleteSecretResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x12_\n\x0bListSecrets\x12!.strongroom.v1.ListSecretsRequest\x1a\".strongroom.v1.ListSecretsResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/secret.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\xa1\x01\n\x06Secret\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x05\x12/\n\x0bupdate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x05vault\x18\x06 \x01(\x0b\x32\x1d.strongroom.v1.VaultReference\"-\n\x0eVaultReference\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x01(\t\"q\n\x13\x43reateSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12,\n\x05vault\x18\x04 \x01(\x0b\x32\x1d.strongroom.v1.VaultReference\"=\n\x14\x43reateSecretResponse\x12%\n\x06secret\x18\x01 \x01(\x0b\x32\x15.strongroom.v1.Secret\"#\n\x13\x44\x65leteSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x44\x65leteSecretResponse\";\n\x12ListSecretsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x13ListSecretsResponse\x12&\n\x07secrets\x18\x01 \x03(\x0b\x32\x15.strongroom.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xb6\x02\n\rSecretService\x12\x61\n\x0c\x43reateSecret\x12\".strongroom.v1.CreateSecretRequest\x1a#.strongroom.v1.CreateSecretResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x12\x61\n\x0c\x44\x65leteSecret\x12\".strongroom.v1.DeleteSecretRequest\x1a#.strongroom.v1.DeleteSecretResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x12_\n\x0bListSecrets\x12!.strongroom.v1.ListSecretsRequest\x1a\".strongroom.v1.ListSecretsResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,20 +40,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._serialized_options = b'\232\217\031\004\n\002\001\002'
   _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._loaded_options = None
   _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._serialized_options = b'\232\217\031\005\n\003\001\002\006'
-  _globals['_SECRET']._serialized_start=118
-  _globals['_SECRET']._serialized_end=233
-  _globals['_CREATESECRETREQUEST']._serialized_start=235
-  _globals['_CREATESECRETREQUEST']._serialized_end=302
-  _globals['_CREATESECRETRESPONSE']._serialized_start=304
-  _globals['_CREATESECRETRESPONSE']._serialized_end=365
-  _globals['_DELETESECRETREQUEST']._serialized_start=367
-  _globals['_DELETESECRETREQUEST']._serialized_end=402
-  _globals['_DELETESECRETRESPONSE']._serialized_start=404
-  _globals['_DELETESECRETRESPONSE']._serialized_end=426
-  _globals['_LISTSECRETSREQUEST']._serialized_start=428
-  _globals['_LISTSECRETSREQUEST']._serialized_end=487
-  _globals['_LISTSECRETSRESPONSE']._serialized_start=489
-  _globals['_LISTSECRETSRESPONSE']._serialized_end=575
-  _globals['_SECRETSERVICE']._serialized_start=578
-  _globals['_SECRETSERVICE']._serialized_end=888
+  _globals['_SECRET']._serialized_start=119
+  _globals['_SECRET']._serialized_end=280
+  _globals['_VAULTREFERENCE']._serialized_start=282
+  _globals['_VAULTREFERENCE']._serialized_end=327
+  _globals['_CREATESECRETREQUEST']._serialized_start=329
+  _globals['_CREATESECRETREQUEST']._serialized_end=442
+  _globals['_CREATESECRETRESPONSE']._serialized_start=444
+  _globals['_CREATESECRETRESPONSE']._serialized_end=505
+  _globals['_DELETESECRETREQUEST']._serialized_start=507
+  _globals['_DELETESECRETREQUEST']._serialized_end=542
+  _globals['_DELETESECRETRESPONSE']._serialized_start=544
+  _globals['_DELETESECRETRESPONSE']._serialized_end=566
+  _globals['_LISTSECRETSREQUEST']._serialized_start=568
+  _globals['_LISTSECRETSREQUEST']._serialized_end=627
+  _globals['_LISTSECRETSRESPONSE']._serialized_start=629
+  _globals['_LISTSECRETSRESPONSE']._serialized_end=715
+  _globals['_SECRETSERVICE']._serialized_start=718
+  _globals['_SECRETSERVICE']._serialized_end=1028
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from strongroom_host.broker import approvals, destinations, policies, stopping, tokens
+from strongroom_host.broker import approvals, destinations, policies, secrets, stopping, tokens
 from strongroom_host.broker.api.rpc import Handler, Rpc
 from strongroom_host.broker.call import Call
 from strongroom_host.gateway.sender import Sender
@@ -20,6 +20,8 @@ async def create_destination(
 ) -> pb.CreateDestinationResponse:
     state = rpc.broker.state
     destination, values = await rpc.transact(destinations.propose, request.destination)
+    values = await secrets.read(state, values)
+    destinations.require_fit(destination, values)
     if (settings := destination.settings).mcp:
         sender = Sender(destination, state.settings.gateway_proxy)
         values["jwt"] = tokens.mint(

@@ -1,9 +1,75 @@
-"""RPCs for the master key."""
+"""RPCs for the master key, and the work that keeps it in hand."""
 
-from strongroom_host.broker.api.rpc import Broker, Handler
+import asyncio
+import logging
+from collections.abc import Awaitable
+from contextlib import suppress
 
-HANDLERS: dict[str, Handler] = {}
+from strongroom_host.broker import master_keys
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
+from strongroom_host.broker.call import BROKER, Call
+from strongroom_host.broker.state import State
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.v1 import custody_pb2 as pb
+
+log = logging.getLogger("strongroom.custody")
+
+_RETRY_SECONDS = 2
+
+
+async def get_custody(rpc: Rpc, _: object) -> pb.GetCustodyResponse:
+    return pb.GetCustodyResponse(custody=await rpc.transact(master_keys.describe))
+
+
+async def rotate_master_key(rpc: Rpc, _: object) -> pb.RotateMasterKeyResponse:
+    begun = await asyncio.shield(master_keys.begin_rotation(rpc.broker.state, rpc.actor))
+    return pb.RotateMasterKeyResponse(begun=begun, custody=await rpc.transact(master_keys.describe))
+
+
+HANDLERS: dict[str, Handler] = {"GetCustody": get_custody, "RotateMasterKey": rotate_master_key}
 
 
 async def tend(broker: Broker) -> None:
     """Runs beside the server until it stops."""
+    await asyncio.gather(*(it(broker.state) for it in (_renew, _rotate, _log_lapses)))
+
+
+async def _renew(state: State) -> None:
+    """Never waits for the database, which a backup may hold for longer than a lease."""
+    usual = state.settings.custody.lease_seconds / 4
+    while True:
+        renewed = await _tried(state, "lease", state.keyring.hold())
+        await asyncio.sleep(usual if renewed else min(usual, _RETRY_SECONDS))
+
+
+async def _rotate(state: State) -> None:
+    while True:
+        state.keyring.rotation_begun.clear()
+        if await _tried(state, "rotation", master_keys.finish_rotation(state)):
+            await state.keyring.rotation_begun.wait()
+        else:
+            await asyncio.sleep(min(state.settings.custody.lease_seconds / 4, _RETRY_SECONDS))
+
+
+async def _log_lapses(state: State) -> None:
+    while True:
+        kind = "custody.lost" if await state.keyring.lapses.get() else "custody.regained"
+        with suppress(StrongroomError):
+            await state.transact(BROKER, Call.log, kind)
+
+
+async def _tried(state: State, what: str, work: Awaitable[None]) -> bool:
+    """Nothing may end these loops. Each new problem is printed once, and kept for the status."""
+    problems = state.keyring.problems
+    try:
+        await work
+    except Exception as error:
+        known = isinstance(error, StrongroomError)
+        problem = f"{error} {getattr(error, 'hint', 'See the output of `serve`.')}"
+        if problems.get(what) != problem:
+            log.warning("The master key's %s is held up. %s", what, problem, exc_info=not known)
+        problems[what] = problem
+        return False
+    if problems.pop(what, None):
+        log.warning("The master key's %s is no longer held up.", what)
+    return True

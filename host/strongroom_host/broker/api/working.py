@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import grpc
 
-from strongroom_host.broker import collateral, identities
+from strongroom_host.broker import collateral, identities, master_keys
 from strongroom_host.broker.api.rpc import Rpc
 from strongroom_host.broker.trust import RENEWAL
 from strongroom_host.broker.workers import Relay
@@ -75,7 +75,8 @@ async def get_status(rpc: Rpc, _: object) -> broker_pb2.GetStatusResponse:
         simulated=rpc.broker.state.trust.simulated,
         root=rpc.broker.state.trust.root.hex(),
         key=rpc.broker.state.broker_key.hex(),
-        warnings=await rpc.transact(collateral.warnings),
+        warnings=await rpc.transact(lambda it: collateral.warnings(it) + master_keys.warnings(it)),
+        custody_unavailable=not rpc.broker.state.keyring.available,
         identity=await rpc.transact(identities.describe, rpc.actor.id),
     )
     for worker in rpc.broker.workers.attached:

@@ -1,61 +1,164 @@
-"""Master keys, in a file of their own. A copy of the database alone opens nothing."""
+"""Wraps what is stored. Custody protects a master key, which wraps a data key for each value.
 
-import hmac
+A serving broker has master keys only on lease. Once that lapses, nothing wraps or unwraps.
+"""
+
+import asyncio
 import json
+import math
 import os
 import struct
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap, aes_key_wrap
+from sqlalchemy import Connection, select
 
+from strongroom_host.broker.call import Record
+from strongroom_host.broker.store.custody_tables import master_keys
 from strongroom_host.broker.store.database import Database
+from strongroom_host.custody import file
+from strongroom_host.custody.custodies import Custodies
+from strongroom_host.custody.interface import Protected, aside, unavailable
 from strongroom_host.custody.settings import CustodySettings
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.private import write_private
 
-FORMAT = 1
-MASTER_KEYS = "master-keys.json"
+FORMAT = 2
+MASTER_KEYS = file.NAME
+LAPSED = "The broker cannot get its master key from custody, so it releases nothing."
 
-_HEADER = struct.Struct(">BI32s")  # format, master key's version, salt
+_HEADER = struct.Struct(">BI40s")  # format, master key's version, wrapped data key
 _NONCE = bytes(12)  # each value has a key of its own, so there is no limit on their number
+_UNOPENED = InvalidTag, InvalidUnwrap, KeyError, struct.error
 
 
 class Keyring:
-    def __init__(self, path: Path) -> None:
-        try:
-            stored = json.loads(path.read_bytes())
-            self._keys = {int(n): bytes.fromhex(key) for n, key in stored["keys"].items()}
-            self._current = max(self._keys)
-        except (ValueError, KeyError, TypeError):
-            message = f"{path} is damaged."
-            raise StrongroomError(Code.STORAGE_FAILED, message, "Restore it.") from None
+    def __init__(self, custodies: Custodies, masters: Sequence[Record]) -> None:
+        self.custodies = custodies
+        self.problems: dict[str, str] = {}  # why "lease" and "rotation" last failed, while they do
+        self.rotation_begun = asyncio.Event()
+        self.lapses: asyncio.Queue[bool] = asyncio.Queue()  # true as one begins, false as it ends
+        self._masters, self._keys = masters, self._recover(masters)
+        self._until = math.inf  # a command that opens the state and ends needs no lease
+        self._expiry: asyncio.TimerHandle | None = None
+        self._holding = asyncio.Lock()
 
     @classmethod
     def open(cls, folder: Path, custody: CustodySettings, database: Database) -> "Keyring":
-        return cls(folder / MASTER_KEYS)
+        with database.begin() as tx:
+            if not (masters := stored_masters(tx)):
+                message = "The broker's database has no master key."
+                raise StrongroomError(Code.DATA_CORRUPT, message, "Restore it from a backup.")
+        return cls(Custodies(folder, custody), masters)
 
-    @staticmethod
-    def create(path: Path) -> None:
-        keys = {"format": FORMAT, "keys": {"1": os.urandom(32).hex()}}
-        write_private(path, json.dumps(keys).encode())
+    @classmethod
+    def create(cls, folder: Path, custody: CustodySettings, database: Database) -> "Keyring":
+        first = new_master(Custodies(folder, custody), None)
+        with database.begin() as tx:
+            tx.execute(master_keys.insert(), first)
+        return cls.open(folder, custody, database)
 
     def wrap(self, secret: bytes, *place: object) -> bytes:
-        """`place` says what this is and whose, so that it opens in no other row."""
-        header = _HEADER.pack(FORMAT, self._current, os.urandom(32))
-        return header + self._cipher(header).encrypt(_NONCE, secret, json.dumps(place).encode())
+        """`place` says what this is and whose, so that it opens in no other row.
+
+        Call it in the transaction that stores the value: a rotation sees nothing else.
+        """
+        header = _header(self._held(), key := os.urandom(32))
+        return header + AESGCM(key).encrypt(_NONCE, secret, json.dumps(place).encode())
 
     def unwrap(self, wrapped: bytes, *place: object) -> bytes:
-        header, sealed = wrapped[: _HEADER.size], wrapped[_HEADER.size :]
         try:
-            return self._cipher(header).decrypt(_NONCE, sealed, json.dumps(place).encode())
-        except (InvalidTag, KeyError, struct.error):
+            cipher = AESGCM(_data_key(self._held(), wrapped))
+            return cipher.decrypt(_NONCE, wrapped[_HEADER.size :], json.dumps(place).encode())
+        except _UNOPENED:
             raise StrongroomError(
                 Code.DATA_CORRUPT,
                 f"A stored {place[0]} does not open under the broker's master keys.",
                 "Restore the database and the master keys from the same backup.",
             ) from None
 
-    def _cipher(self, header: bytes) -> AESGCM:
-        _, version, _ = _HEADER.unpack(header)
-        return AESGCM(hmac.digest(self._keys[version], header, "sha256"))
+    def rewrap(self, wrapped: bytes) -> bytes | None:
+        """Under the newest master key, without being opened. None if it is under none of them."""
+        keys = self._held()
+        try:
+            return _header(keys, _data_key(keys, wrapped)) + wrapped[_HEADER.size :]
+        except _UNOPENED:
+            return None
+
+    @property
+    def available(self) -> bool:
+        return bool(self._keys) and time.monotonic() < self._until
+
+    async def hold(self, masters: Sequence[Record] = ()) -> None:
+        """Renews the lease. With `masters`, which must have committed, it is for those instead."""
+        async with self._holding:
+            wanted, asked = masters or self._masters, time.monotonic()
+            if not self._expiry:
+                self._lease(asked)  # on what `open` got, in case this fails
+            keys = await aside(lambda: self._recover(wanted))
+            if not self._keys:
+                self.lapses.put_nowait(False)
+            self._masters, self._keys = wanted, keys
+            self._lease(asked)
+
+    def _lease(self, since: float) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry, self._until = None, math.inf
+        if any(it.protected and it.custody != "file" for it in self._masters):
+            self._until = since + self.custodies.settings.lease_seconds
+            left = self._until - time.monotonic()
+            self._expiry = asyncio.get_running_loop().call_later(left, self._lapse)
+
+    def _lapse(self) -> None:
+        self._keys = {}
+        self.lapses.put_nowait(True)
+
+    def _held(self) -> dict[int, bytes]:
+        if not (keys := self._keys) or time.monotonic() >= self._until:
+            raise StrongroomError(Code.CUSTODY_UNAVAILABLE, LAPSED)
+        return keys
+
+    def _recover(self, masters: Sequence[Record]) -> dict[int, bytes]:
+        return {
+            it.version: self.custodies[it.custody].recover(Protected(it.custody_key, it.protected))
+            for it in masters
+            if it.protected
+        }
+
+
+def stored_masters(tx: Connection) -> Sequence[Record]:
+    """Oldest first."""
+    return tx.execute(select(master_keys).order_by(master_keys.c.version)).all()
+
+
+def new_master(custodies: Custodies, after: Record | None) -> dict[str, object]:
+    """The row of a new master key, which custody has shown that it will give back."""
+    name, master = custodies.settings.master_key, os.urandom(32)
+    instead_of = after.custody_key if after and after.custody == name else ""
+    protected = custodies[name].protect(master, instead_of)
+    if custodies[name].recover(protected) != master:
+        raise unavailable(f"The {name} custody gave back another key.", "Check its settings.")
+    return {
+        "version": after.version + 1 if after else 1,
+        "custody": name,
+        "custody_key": protected.key,
+        "protected": protected.ciphertext,
+        "created": datetime.now(UTC),
+        "rewrapped": 0,
+    }
+
+
+def _header(keys: dict[int, bytes], data_key: bytes) -> bytes:
+    return _HEADER.pack(FORMAT, newest := max(keys), aes_key_wrap(keys[newest], data_key))
+
+
+def _data_key(keys: dict[int, bytes], wrapped: bytes) -> bytes:
+    form, version, data_key = _HEADER.unpack_from(wrapped)
+    if form != FORMAT:
+        raise InvalidUnwrap
+    return aes_key_unwrap(keys[version], data_key)

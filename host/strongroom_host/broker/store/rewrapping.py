@@ -1,0 +1,73 @@
+"""Goes through every column whose name begins with `wrapped`, a few values at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Column, Connection, Engine, MetaData, Table, func, inspect, select, tuple_
+
+from strongroom_proto.errors import Code, StrongroomError
+
+_ROWS, _BYTES = 100, 1 << 20  # of a batch, which always has at least one value
+
+Position = tuple[Any, ...]  # a primary key
+
+
+@dataclass(frozen=True)
+class Batch:
+    last: Position
+    changed: int
+    damaged: int
+
+
+def wrapped_columns(tx: Connection) -> list[Column[bytes]]:
+    """As the database has them, so that no table is missed for not having been imported."""
+    found = []
+    for (_, name), columns in inspect(tx).get_multi_columns().items():
+        if names := [it["name"] for it in columns if it["name"].startswith("wrapped")]:
+            table = Table(name, MetaData(), autoload_with=tx, resolve_fks=False)
+            if not table.primary_key:
+                raise StrongroomError(Code.INTERNAL, f"The table {name} has no primary key.")
+            found += [table.c[it] for it in names]
+    return found
+
+
+def rewrap_some(
+    tx: Connection, column: Column[bytes], after: Position, rewrap: Callable[[bytes], bytes | None]
+) -> Batch | None:
+    """None at the column's end."""
+    key = tuple(column.table.primary_key)
+    query = select(func.length(column), *key).order_by(*key).limit(_ROWS)
+    last, size, changed, damaged = after, 0, 0, 0
+    for length, *position in tx.execute(
+        query.where(tuple_(*key) > after) if after else query
+    ).all():
+        last = tuple(position)
+        if length is None:
+            continue
+        here = [part == it for part, it in zip(key, position, strict=True)]
+        old = tx.execute(select(column).where(*here)).scalar_one()
+        if not (new := rewrap(old)):
+            damaged += 1
+        elif new != old:
+            changed += 1
+            tx.execute(column.table.update().where(*here).values({column: new}))
+        if (size := size + length) >= _BYTES:
+            break
+    return Batch(last, changed, damaged) if last != after else None
+
+
+def empty_journal(engine: Engine) -> None:
+    """SQLite's write-ahead log still has pages as they were. Call it outside any transaction."""
+    if engine.dialect.name != "sqlite":
+        return
+    connection = engine.raw_connection()
+    try:
+        (cursor := connection.cursor()).execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if cursor.fetchall()[0][0]:
+            raise StrongroomError(Code.BUSY, "Something else is reading the broker's database.")
+    except engine.dialect.loaded_dbapi.Error as error:
+        message = f"The broker's database failed: {error}."
+        raise StrongroomError(Code.STORAGE_FAILED, message) from None
+    finally:
+        connection.close()
