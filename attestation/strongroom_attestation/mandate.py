@@ -13,18 +13,16 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import (
     Encoding,
     PublicFormat,
-    load_pem_private_key,
 )
 
+from strongroom_attestation import dsse
 from strongroom_attestation.receipt.documents import from_base64, invalid, to_base64
+from strongroom_proto.errors import StrongroomError
 from strongroom_proto.pem import fingerprint
-from strongroom_wire.statement import canonical, pae
+from strongroom_wire.statement import canonical
 
 PAYLOAD_TYPE = "application/vnd.strongroom.motion.v1+json"
 
@@ -78,7 +76,7 @@ class Motion:
         return sha256(self.payload)
 
     def sign(self, key_pem: str) -> bytes:
-        return _sign(key_pem, pae(self.payload, PAYLOAD_TYPE))
+        return dsse.sign(key_pem, PAYLOAD_TYPE, self.payload)
 
 
 class Signature(NamedTuple):
@@ -89,13 +87,13 @@ class Signature(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        key = _public_key(self.certificate)
+        key = x509.load_pem_x509_certificate(self.certificate.encode()).public_key()
         return bytes(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
 
     def verify(self, motion: Motion) -> None:
         try:
-            _verify(self.certificate, self.value, pae(motion.payload, PAYLOAD_TYPE))
-        except InvalidSignature:
+            dsse.verified_signature(self.certificate, PAYLOAD_TYPE, motion.payload, self.value)
+        except StrongroomError:
             message = f"The signature of {self.name} is not for this change of this version."
             raise invalid(message) from None
 
@@ -138,30 +136,14 @@ class Mandate:
 
     def write(self, policy: str | None = None) -> str:
         """`policy` is the one that was signed, for when a narrower one has taken its place."""
-        envelope = {
-            "payloadType": PAYLOAD_TYPE,
-            "payload": to_base64(self.motion.payload),
-            "signatures": [
-                {"keyid": fingerprint(it.certificate), "sig": to_base64(it.value)}
-                for it in self.signatures
-            ],
-        }
+        signed = (
+            {"keyid": fingerprint(it.certificate), "sig": to_base64(it.value)}
+            for it in self.signatures
+        )
+        envelope = dsse.envelope(PAYLOAD_TYPE, self.motion.payload, *signed)
         signers = [
             {"identity": it.identity, "name": it.name, "certificate": it.certificate}
             for it in self.signatures
         ]
         document = {"format": 1, "envelope": envelope, "signers": signers, "policy": policy}
         return canonical(document).decode()
-
-
-def _public_key(certificate_pem: str) -> Any:
-    return x509.load_pem_x509_certificate(certificate_pem.encode()).public_key()
-
-
-def _sign(key_pem: str, message: bytes) -> bytes:
-    key: Any = load_pem_private_key(key_pem.encode(), None)
-    return bytes(key.sign(message, ec.ECDSA(hashes.SHA256())))
-
-
-def _verify(certificate_pem: str, signature: bytes, message: bytes) -> None:
-    _public_key(certificate_pem).verify(signature, message, ec.ECDSA(hashes.SHA256()))

@@ -118,7 +118,7 @@ def test_max_result(site):
     data = site.dataset()
     site.cli("grant", data, "--agent", site.scripted().name, "--max-result", "1KiB")
     assert len(site.run("return bytes(1024)", data).result) == 1024
-    with fails("POLICY_REFUSED", "may have 1024 bytes, and this has more, up to 8192") as caught:
+    with fails("POLICY_REFUSED", "results may have up to 1024 bytes") as caught:
         site.run("return bytes(4321)", data)
     # The agent chose that size, so it could spell data.
     (decision, _) = site.log(caught.value.run_id)[-1]["decisions"]

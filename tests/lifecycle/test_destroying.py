@@ -169,9 +169,6 @@ def test_only_an_owner_who_is_sure_destroys_even_an_empty_dataset(site, do, monk
     other = site.identity("owner", "admin")
     for change in (["destroy", name, "--yes"], ["retain", name, "--destroy-after", "1d"]):
         assert refusal(do, *change, "--as", other.name)["code"] == "ACCESS_REFUSED"
-        site.sql("UPDATE datasets SET quorum = 2 WHERE name = ?", name)
-        assert "needs 2 of its owners" in refusal(do, *change)["message"]
-        site.sql("UPDATE datasets SET quorum = 1 WHERE name = ?", name)
     assert "--yes" in refusal(do, "destroy", name, code=2)["hint"]
     share(site, name, other)
     for typed, code in (("y", 1), (name, 0)):

@@ -306,3 +306,30 @@ def test_client_signs_only_the_text_that_it_shows(site, shared, monkeypatch):
         given.new_cedar = FORBID
         monkeypatch.setattr(broker.review, "GetProposal", lambda _: given)
         _review.fetch(broker, proposal)
+
+
+def test_dates_and_destruction_need_the_quorum(site, do, shared):
+    data = shared(granted=True)
+    dated = do("ann", "dataset", "retain", data.name, "--destroy-after", "2099-01-31")
+    ended = do("ann", "dataset", "destroy", data.name, "--yes")
+    assert not (dated["passed"] or ended["passed"])
+    assert not do("ann", "dataset", "show", data.name)["destroy_after"]
+    assert data.run().result == 1
+
+    assert "2099-01-31" in do("bob", "proposals", "show", dated["proposal"], text=True)
+    assert data.sign("bob", dated["proposal"])["passed"]
+    assert do("ann", "dataset", "show", data.name)["destroy_after"].startswith("2099-01-31")
+    # Ann signed for the version before.
+    assert not data.sign("bob", ended["proposal"])["passed"]
+    assert data.run().result == 1
+    assert data.sign("cy", ended["proposal"])["passed"]
+    with fails("NOT_FOUND"):
+        data.run()
+
+
+def test_keeping_date_that_passes_first_voids_a_proposal_to_destroy(do, shared):
+    data = shared()
+    ended = do("ann", "dataset", "destroy", data.name, "--yes")
+    kept = do("bob", "dataset", "retain", data.name, "--keep-until", "1d", "--yes")
+    assert data.sign("cy", kept["proposal"])["passed"]
+    assert "must be kept" in do("bob", "proposals", "show", ended["proposal"], code=1)["message"]

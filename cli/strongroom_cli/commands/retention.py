@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strongroom_cli import consent, output
+from strongroom_cli import consent, output, proposing
 from strongroom_cli.consent import Yes
 from strongroom_cli.options import Json, Profile, connect, parse_time, parsed
 from strongroom_proto.errors import Code, StrongroomError
@@ -55,7 +55,9 @@ def retain(
                 f"Nobody will be able to destroy '{name}' until {until}.", "yes", as_json
             )
     with connect(profile) as broker:
-        broker.lifecycle.SetRetention(request)
+        if proposal := broker.lifecycle.SetRetention(request).proposal:
+            proposing.sign_own(broker, proposal, as_json)
+            return
         now = output.plain(broker.datasets.GetDataset(GetDatasetRequest(name=name)).dataset)
     dates = {key: now[key] for key in ("name", "keep_until", "destroy_after")}
     text = output.details(dates | {"destroy_after": now["destroy_after"] or "never"})
@@ -75,7 +77,9 @@ def destroy(name: str, yes: Yes = False, profile: Profile = None, as_json: Json 
             warning = f"This erases every version of '{name}' for good, and {_runs(plan)}."
             consent.require("\n".join([warning, *_survivors(plan)]), name, as_json)
             request.id = plan.id
-        done = broker.lifecycle.DestroyDataset(request)
+        if (done := broker.lifecycle.DestroyDataset(request)).proposal:
+            proposing.sign_own(broker, done.proposal, as_json)
+            return
     lines = [f"Destroyed '{name}', and {_runs(done)}. Its record is now '{done.name}'."]
     if not done.erased:
         output.notice(

@@ -5,11 +5,18 @@ from dataclasses import dataclass, replace
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import syntax
-from strongroom_host.broker import grant_requests, owners, policies, proposals
+from strongroom_host.broker import (
+    datasets,
+    destruction,
+    grant_requests,
+    owners,
+    policies,
+    proposals,
+    retention,
+)
 from strongroom_host.broker.call import Call, Record
 from strongroom_host.broker.policies import Governance
 from strongroom_host.broker.proposals import Detail
-from strongroom_host.broker.stopping import Stopped
 from strongroom_proto.errors import Code, StrongroomError
 
 
@@ -19,10 +26,9 @@ class Kind:
     describe: Callable[[Detail], str]
     # What would govern the dataset afterwards. It writes nothing, and raises if the change has
     # become impossible.
-    plan: Callable[[Call, Record, Governance], Governance] = lambda call, proposal, now: now
-    # All else that the change does, in the transaction of the last signature. It may give the
-    # runs that it ended.
-    apply: Callable[[Call, Record], Stopped | None] = lambda call, proposal: None
+    plan: Callable[[Call, Record, Governance], Governance]
+    # All else that the change does, in the transaction of the last signature.
+    apply: Callable[[Call, Record], None] = lambda call, proposal: None
 
 
 def _describe_addition(detail: Detail) -> str:
@@ -57,10 +63,34 @@ def _plan_replacement(call: Call, proposal: Record, now: Governance) -> Governan
     return replace(now, cedar=proposal.cedar)
 
 
+def _plan_retention(call: Call, proposal: Record, now: Governance) -> Governance:
+    retention.dates_after(call, datasets.named(call, proposal.dataset), proposal.detail)
+    return now
+
+
+def _apply_retention(call: Call, proposal: Record) -> None:
+    retention.set_dates(call, datasets.named(call, proposal.dataset), proposal.detail)
+
+
+def _plan_destruction(call: Call, proposal: Record, now: Governance) -> Governance:
+    destruction.foresee(call, datasets.named(call, proposal.dataset))
+    return now
+
+
+def _apply_destruction(call: Call, proposal: Record) -> None:
+    destruction.destroy(call, datasets.named(call, proposal.dataset))
+
+
 KINDS = {
     proposals.ADDITION: Kind(_describe_addition, _plan_addition, _apply_addition),
     proposals.REPLACEMENT: Kind(lambda detail: "Change the policy.", _plan_replacement),
     proposals.OWNERS: Kind(owners.describe, owners.plan),
+    proposals.RETENTION: Kind(retention.describe, _plan_retention, _apply_retention),
+    proposals.DESTRUCTION: Kind(
+        lambda detail: "Destroy every version of the dataset, and what runs on it left, for good.",
+        _plan_destruction,
+        _apply_destruction,
+    ),
 }
 
 

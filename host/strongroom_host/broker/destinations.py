@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from sqlalchemy import bindparam, select
 
-from strongroom_host.broker import secrets
+from strongroom_host.broker import holds, secrets
 from strongroom_host.broker.call import Call, Record, new_id, not_found
 from strongroom_host.broker.store.prepared import Prepared
 from strongroom_host.broker.store.tables import destination_secrets, destinations
@@ -38,6 +38,7 @@ def secrets_of(call: Call, destination: Destination) -> dict[str, bytes]:
     if not destination.secret_names:
         return {}
     rows = _SECRETS(call.tx, of=destination.settings.id)
+    holds.require_confirmed(call, [secret_id for _, secret_id, *_ in rows])
     return {secrets.PREFIX + name: secrets.opened(call, *stored) for name, *stored in rows}
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from sqlalchemy import func, select
 
-from strongroom_host.broker import holds, retention, runs
+from strongroom_host.broker import holds, identities, proposals, retention, runs
 from strongroom_host.broker.call import Call, Record
+from strongroom_host.broker.datasets import owned
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.lifecycle_tables import erased_runs, erasures
 from strongroom_host.broker.store.tables import ancestors, datasets, run_datasets, segments
@@ -19,10 +20,16 @@ _LEFT_BY_RUNS = (tables.run_parts, tables.run_calls)
 
 
 def destroy_dataset(call: Call, request: pb.DestroyDatasetRequest) -> pb.DestroyDatasetResponse:
-    dataset = retention.solely_governed(call, request.dataset)
+    identities.require_live(call, call.actor.id)
+    dataset = owned(call, request.dataset)
     if request.id not in ("", dataset.id):
         raise StrongroomError(Code.CONFLICT, f"'{dataset.name}' is now another dataset's name.")
-    return foresee(call, dataset) if request.dry_run else destroy(call, dataset)
+    if dataset.quorum == 1 and not request.dry_run:
+        return destroy(call, dataset)
+    outcome = foresee(call, dataset)
+    if not request.dry_run:
+        outcome.proposal = proposals.propose(call, dataset.id, proposals.DESTRUCTION, {})
+    return outcome
 
 
 def destroy_one_that_is_due(call: Call) -> bool:

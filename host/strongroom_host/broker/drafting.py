@@ -10,11 +10,13 @@ from strongroom_attestation import sigstruct
 from strongroom_attestation.policy import grants
 from strongroom_attestation.policy.request import Action
 from strongroom_host.blobs import is_digest
-from strongroom_host.broker import agents, datasets, identities, run_counts, secrets
+from strongroom_host.broker import agents, datasets, identities, policies, run_counts, secrets
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.grant_terms import caged, require_coherent
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import policy_pb2 as pb
+
+_BARE = {"dataset", "agent", "caller", "outputs", "write", "delegate"}
 
 
 def new_statement_id(prefix: str) -> str:
@@ -37,11 +39,17 @@ def draft(
         code, label = _agent(call, request)
         own = by_owner and caller.id == call.actor.id
         diagnostics = request.diagnostics if request.HasField("diagnostics") else own
-        actions = [Action.RUN, Action.RESULT] + [Action.DIAGNOSTICS] * diagnostics
-        actions += [Action.DERIVE] * request.outputs + [Action.WRITE] * request.write
-        actions += [Action.DELEGATE] * request.delegate
+        further = [Action.DERIVE] * request.outputs + [Action.WRITE] * request.write
+        further += [Action.DELEGATE] * request.delegate
+        actions = [Action.RUN, Action.RESULT] + [Action.DIAGNOSTICS] * diagnostics + further
         subject = "what is made from " * request.derived + (request.dataset or "a task alone")
         comment = f"may run {label} on {subject}."
+        if (
+            further
+            and _is_bare(request)
+            and (further == [Action.WRITE] or (by_owner and _may_run(call, scope, caller.id, code)))
+        ):
+            actions, comment = further, f"may have {label} {' and '.join(further)}."
         if request.get:
             actions, comment = [Action.GET], f"may download what {label} writes, in the clear."
         if request.transcripts:
@@ -54,6 +62,18 @@ def draft(
             actions, comment = [Action.TRANSCRIPT], f"may open the transcripts of {label}."
     terms = caged(call, request, _terms(call, request, scope, caller.id, code, actions))
     return terms, f"{caller.name} {comment}"
+
+
+def _is_bare(request: pb.CreateGrantRequest) -> bool:
+    return {field.name for field, _ in request.ListFields()} <= _BARE
+
+
+def _may_run(call: Call, scope: str, caller_id: str, code: str | grants.Signed) -> bool:
+    """If so, a second permit to run would lift the limits of the first."""
+    return any(
+        (it.caller, it.measurement) == (caller_id, code) and 'Action::"run"' in it.text
+        for it in grants.find_grants(policies.current(call, scope).cedar)
+    )
 
 
 def _agent(call: Call, request: pb.CreateGrantRequest) -> tuple[str | grants.Signed, str]:

@@ -15,6 +15,7 @@ from strongroom_proto.errors import Code, StrongroomError
 MAX_OPEN = 50  # for each owner of a dataset, so that none can crowd out the others
 LIFE = timedelta(days=30)
 ADDITION, REPLACEMENT, OWNERS = "addition", "replacement", "owners"
+RETENTION, DESTRUCTION = "retention", "destruction"
 
 Detail = dict[str, Any]
 

@@ -59,8 +59,8 @@ def sign(
 
     policies.enact(call, Mandate(motion, [*others, own]), after.cedar)
     proposals.close(call, row, "passed", digest=motion.digest)
-    stopped = changes.KINDS[row.kind].apply(call, row) or {}
-    stopped |= stopping.unpermitted(call, row.dataset_id)
+    changes.KINDS[row.kind].apply(call, row)
+    stopped = stopping.unpermitted(call, row.dataset_id)
     response.passed = True
     response.stopped_runs.extend(stopped)
     return response, stopped

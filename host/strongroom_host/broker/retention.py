@@ -1,12 +1,14 @@
 """A dataset's two dates: until when it must be kept, and when it must go."""
 
 from datetime import UTC, datetime, timedelta
+from typing import Final
 
 from google.protobuf.timestamp_pb2 import Timestamp
 from sqlalchemy import select
 
-from strongroom_host.broker import datasets, holds, identities
+from strongroom_host.broker import datasets, holds, identities, proposals
 from strongroom_host.broker.call import Call, Record
+from strongroom_host.broker.proposals import Detail
 from strongroom_host.broker.store import lifecycle_tables, tables
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
@@ -14,38 +16,48 @@ from strongroom_proto.v1 import lifecycle_pb2 as pb
 # A date that a restore brought back may have been moved since, so its owners get time to say so.
 REPRIEVE = timedelta(days=30)
 
-
-def solely_governed(call: Call, name: str) -> Record:
-    """A dataset that the caller may change without asking anyone."""
-    identities.require_live(call, call.actor.id)
-    if (dataset := datasets.owned(call, name)).quorum > 1:
-        message = f"That change to '{name}' needs {dataset.quorum} of its owners."
-        raise StrongroomError(Code.ACCESS_REFUSED, message, "Propose it to the others.")
-    return dataset
+_DATES: Final = "keep_until", "destroy_after"
+_NEVER = "never"
 
 
 def set_retention(call: Call, request: pb.SetRetentionRequest) -> pb.SetRetentionResponse:
-    dataset = solely_governed(call, request.dataset)
-    set_dates(call, dataset, *dates_after(dataset, request))
-    return pb.SetRetentionResponse()
+    identities.require_live(call, call.actor.id)
+    dataset = datasets.owned(call, request.dataset)
+    detail = {it: _spelt_field(getattr(request, it)) for it in _DATES if request.HasField(it)}
+    if request.never_destroy:
+        detail["destroy_after"] = _NEVER
+    if not detail:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "The request sets no date.")
+    if dataset.quorum == 1:
+        set_dates(call, dataset, detail)
+        return pb.SetRetentionResponse()
+    dates_after(call, dataset, detail)
+    proposal = proposals.propose(call, dataset.id, proposals.RETENTION, detail)
+    return pb.SetRetentionResponse(proposal=proposal)
 
 
-def dates_after(
-    dataset: Record, request: pb.SetRetentionRequest
-) -> tuple[datetime | None, datetime | None]:
-    """`keep_until` and `destroy_after`, as the request would leave them."""
-    keep_until, destroy_after = dataset.keep_until, dataset.destroy_after
-    if request.HasField("keep_until"):
-        keep_until = _time(request.keep_until)
-    if request.HasField("destroy_after"):
-        destroy_after = _time(request.destroy_after)
-    return keep_until, None if request.never_destroy else destroy_after
+def describe(detail: Detail) -> str:
+    said = []
+    if keep_until := detail.get("keep_until"):
+        said.append(f"Keep the dataset until {keep_until}, which can then only be moved later.")
+    if (destroy_after := detail.get("destroy_after")) == _NEVER:
+        said.append("Remove the date for destroying the dataset.")
+    elif destroy_after:
+        said.append(f"Destroy the dataset at {destroy_after}, for good.")
+    return " ".join(said)
 
 
-def set_dates(
-    call: Call, dataset: Record, keep_until: datetime | None, destroy_after: datetime | None
-) -> None:
+def set_dates(call: Call, dataset: Record, detail: Detail) -> None:
     """Whoever calls this has checked that enough owners want it."""
+    dates = dates_after(call, dataset, detail)
+    call.tx.execute(tables.datasets.update().filter_by(id=dataset.id).values(**dates))
+    call.log("retention.changed", dataset=dataset.id, **dates)
+
+
+def dates_after(call: Call, dataset: Record, detail: Detail) -> dict[str, datetime | None]:
+    """Raises if the dataset cannot have them."""
+    given = {it: None if to == _NEVER else datetime.fromisoformat(to) for it, to in detail.items()}
+    keep_until, destroy_after = (given.get(it, getattr(dataset, it)) for it in _DATES)
     if dataset.destroyed:
         holds.require_intact(call, dataset.id)
     if dataset.keep_until and (not keep_until or keep_until < dataset.keep_until):
@@ -61,9 +73,7 @@ def set_dates(
             f"It cannot be kept until {spelt(keep_until)} and destroyed at {spelt(destroy_after)}.",
             "Give a later --destroy-after, or never.",
         )
-    dates = {"keep_until": keep_until, "destroy_after": destroy_after}
-    call.tx.execute(tables.datasets.update().filter_by(id=dataset.id).values(**dates))
-    call.log("retention.changed", dataset=dataset.id, **dates)
+    return {"keep_until": keep_until, "destroy_after": destroy_after}
 
 
 def due(call: Call) -> Record | None:
@@ -78,7 +88,7 @@ def spelt(time: datetime) -> str:
     return f"{time:%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _time(time: Timestamp) -> datetime:
+def _spelt_field(time: Timestamp) -> str:
     if not 0 <= time.seconds < 2**37:
         raise StrongroomError(Code.INVALID_ARGUMENT, "A date is out of range.")
-    return datetime.fromtimestamp(time.seconds, UTC)
+    return spelt(datetime.fromtimestamp(time.seconds, UTC))

@@ -59,12 +59,17 @@ Global___SetRetentionRequest: _TypeAlias = SetRetentionRequest  # noqa: Y015
 class SetRetentionResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    proposal: _builtins.str
+    """If set, the dataset has a quorum: nothing changes until its owners sign this proposal."""
     def __init__(
         self,
+        *,
+        proposal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposal", b"proposal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -109,6 +114,7 @@ class DestroyDatasetResponse(_message.Message):
     DESCENDANTS_FIELD_NUMBER: _builtins.int
     BACKUPS_FIELD_NUMBER: _builtins.int
     ERASED_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """What its policy and its log entries go by from now on. Its old name is free."""
@@ -118,6 +124,8 @@ class DestroyDatasetResponse(_message.Message):
     """How many backups were begun in its life. Each may hold it."""
     erased: _builtins.bool
     """Whether the last copy has left the broker's files. If not, the broker keeps trying."""
+    proposal: _builtins.str
+    """If set, the dataset has a quorum: nothing is destroyed until its owners sign this proposal."""
     @_builtins.property
     def stopped_runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of them that had not ended."""
@@ -136,10 +144,11 @@ class DestroyDatasetResponse(_message.Message):
         descendants: _abc.Iterable[_builtins.str] | None = ...,
         backups: _builtins.int = ...,
         erased: _builtins.bool = ...,
+        proposal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backups", b"backups", "descendants", b"descendants", "erased", b"erased", "erased_runs", b"erased_runs", "id", b"id", "name", b"name", "stopped_runs", b"stopped_runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backups", b"backups", "descendants", b"descendants", "erased", b"erased", "erased_runs", b"erased_runs", "id", b"id", "name", b"name", "proposal", b"proposal", "stopped_runs", b"stopped_runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ async def tend(broker: Broker) -> None:
 
 async def destroy_dataset(rpc: Rpc, request: pb.DestroyDatasetRequest) -> pb.DestroyDatasetResponse:
     response = await rpc.transact(destruction.destroy_dataset, request)
-    if not request.dry_run:
+    if not request.dry_run and not response.proposal:
         try:
             await _erase(rpc.broker)
             response.erased = True
