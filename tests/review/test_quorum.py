@@ -312,7 +312,7 @@ def test_dates_and_destruction_need_the_quorum(site, do, shared):
     data = shared(granted=True)
     dated = do("ann", "dataset", "retain", data.name, "--destroy-after", "2099-01-31")
     ended = do("ann", "dataset", "destroy", data.name, "--yes")
-    assert not (dated["passed"] or ended["passed"])
+    assert [dated["passed"], ended["passed"]] == [False, False]
     assert not do("ann", "dataset", "show", data.name)["destroy_after"]
     assert data.run().result == 1
 

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from strongroom_host.broker import identities, runs
-from strongroom_host.broker.api import custody, keys, lifecycle, review
+from strongroom_host.broker.api import custody, keys, lifecycle
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.server import start_server
 from strongroom_host.broker.call import BROKER
@@ -67,7 +67,7 @@ async def _serve(
 
         jwks = await publish(state)
     server = await start_server(broker := Broker(state, workers, runner, jail))
-    tending = [asyncio.create_task(it.tend(broker)) for it in (custody, keys, lifecycle, review)]
+    tending = [asyncio.create_task(it.tend(broker)) for it in (custody, keys, lifecycle)]
     embedded = asyncio.create_task(_keep_worker(state, options)) if with_worker else None
     refreshing = asyncio.create_task(state.supply.keep_current(state))
     on_ready(state)

@@ -5,7 +5,7 @@ from typing import Any
 
 from strongroom_host.broker import grant_requests, owners, quorum
 from strongroom_host.broker.api.caging import _stopping
-from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
+from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
 from strongroom_proto.v1.review_pb2 import SignProposalRequest
 
 
@@ -30,7 +30,3 @@ HANDLERS: dict[str, Handler] = {
     "SignProposal": sign_proposal,
     "WithdrawProposal": transactional(quorum.withdraw),
 }
-
-
-async def tend(broker: Broker) -> None:
-    """Runs beside the server until it stops."""
