@@ -56,7 +56,7 @@ class Reader:
             "change": found and _extent(found, it["base_only"]),
             "may": it["actions"],
         }
-        lines += ["", "Cedar:", *_margin(it["cedar"]), "", output.details(facts)]
+        lines += ["", "Cedar:", *margin(it["cedar"]), "", output.details(facts)]
         lines += [f"\nDestinations:{'' if it['destinations'] else ' none'}"]
         lines += [f"  {visible(_destination(each))}" for each in it["destinations"]]
         lines += [f"Caution: {visible(each)}" for each in cautions]
@@ -96,7 +96,7 @@ def proposal(it: Proposed) -> Shown:
     )
     diff = "\n".join(difflib.unified_diff(before, after, "in force", "proposed", lineterm=""))
     lines = [f"== {motion.proposal} for {motion.dataset_name} =="]
-    lines += _margin(diff) if diff else ["The policy's lines stay as they are."]
+    lines += margin(diff) if diff else ["The policy's lines stay as they are."]
     lines += [f"  {name} is {visible(label)}" for name, label in labels.items() if name in diff]
     names = labels | {each["id"]: each["name"] for each in motion.detail.get("add", ())}
     facts = {
@@ -131,7 +131,7 @@ def visible(text: str) -> str:
     return "".join(it if shows(it) else f"<U+{ord(it):04X}>" for it in text)
 
 
-def _margin(text: str) -> Iterator[str]:
+def margin(text: str) -> Iterator[str]:
     for line in text.removesuffix("\n").split("\n"):
         line = visible(line.removesuffix("\r")).expandtabs()
         yield f"| {line[:_WIDTH]}"
@@ -143,11 +143,11 @@ def _difference(found: Difference) -> Iterator[str]:
         yield from [f"\n{title}:"] * bool(changes)
         for it in changes:
             before, after = ("(none)" if side is None else side for side in (it.before, it.after))
-            yield from _margin(visible(f"{it.name}: {before} -> {after}"))
+            yield from margin(visible(f"{it.name}: {before} -> {after}"))
     yield from ["\nSource:"] * bool(found.source)
     for it in found.source:
         how = "changed" if it.before and it.after else "added" if it.after else "removed"
-        yield from _margin(it.diff or f"{it.name} is {how}, and {it.caution or 'empty'}.")
+        yield from margin(it.diff or f"{it.name} is {how}, and {it.caution or 'empty'}.")
 
 
 def _cautions(found: Difference) -> Iterable[str]:

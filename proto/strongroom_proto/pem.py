@@ -1,6 +1,7 @@
 """Keys, certificates and invitation tokens as text."""
 
 import base64
+import hashlib
 import re
 from datetime import datetime
 from pathlib import Path
@@ -155,3 +156,8 @@ def read_token(token: str) -> Invitation:
         message = "The invitation token is damaged or cut short."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy all of it again.") from None
     return invitation
+
+
+def subject_fingerprint(company: str, subject: str) -> str:
+    """Stands for a company's identity, whose certificates come and go."""
+    return hashlib.sha256(f"strongroom subject\n{company}\n{subject}".encode()).hexdigest()

@@ -54,6 +54,7 @@ MAY_CALL = {
     "ProposeGrants": "owner",
     "GetOwners": "owner auditor",
     "ProposeOwners": "owner",
+    "AdoptDataset": "owner",
     "MergeProposals": "owner",
     "ListProposals": "owner auditor",
     "GetProposal": "owner auditor",

@@ -121,9 +121,9 @@ def refusal(attempt, *arguments):
 
 @pytest.fixture
 def log_in(site, do):
-    def run(issued, *options, **expected):
+    def run(issued, *options, folder="svid", **expected):
         do("keys", "export-ca", "broker.pem")
-        given = "--address", site.address, "--ca", "broker.pem", *issued.save(Path("svid"))
+        given = "--address", site.address, "--ca", "broker.pem", *issued.save(Path(folder))
         return do("login", *given, *options, "--json", **expected)
 
     return run
@@ -333,6 +333,27 @@ def test_approver_signs_with_the_companys_key(site, do, cas, log_in, key):
     do("runs", "receipt", run, "receipt")
     do("trust", "export", "trust")
     assert do("verify", "receipt", "--trust", "trust", "--json")["approved_by"] == [name]
+
+
+def test_company_owners_sign_together_until_a_certificate_is_revoked(site, do, cas, log_in):
+    issued = [cas.north.leaf(f"{unique('x')}@north.example") for _ in range(3)]
+    names = [log_in(it, folder=f"owner-{n}")["name"] for n, it in enumerate(issued)]
+    data, (first, second, third) = site.dataset(profile=names[0]), names
+    known = [do("identity", "fingerprint", "--as", it).out.strip() for it in (second, third)]
+    owners = "dataset", "owners", data, "--as", first, "--quorum", 2
+    do(*owners, "--add", f"{second}@{known[1].partition('@')[2]}", code=3)
+    do(*owners, "--add", ",".join(known))
+    made = do("grant", data, "--get", "uploads", "--to", "taken", "--as", first, "--json")
+    assert made["signers"] == [first]
+
+    def signers():
+        return do("proposals", "show", made["proposal"], "--as", second, "--json")["signers"]
+
+    (crl := site.home / "broker/north.crl").write_bytes(cas.north.crl(issued[0]))
+    eventually(lambda: not signers())
+    signed = [do("proposals", "sign", made["digest"], "--as", it, "--json") for it in names[1:]]
+    assert [it["passed"] for it in signed] == [False, True]
+    crl.write_bytes(cas.north.crl())
 
 
 def test_login_takes_files_as_they_come_or_names_the_cause(site, do, cas, log_in):

@@ -202,6 +202,9 @@ def test_rehearsal(site, do, key, made, cage, server, new, tmp_path):
     do("grant", secret, "--release", "--mrenclave", REPORT.mrenclave.hex())
     cage.allow(server.url, "--header", f"X-Key: {{secret:{credential}}}")
     do("dataset", "add", "own", key.path, "--recovery", key.recipient)
+    share(site, guarded := site.dataset(), bank)
+    do("dataset", "owners", guarded, "--quorum", 2)
+    withdrawn = do("dataset", "destroy", guarded, "--yes", "--json")
     unfinished = site.begin("import time; time.sleep(60)", joint)
     backup = do("backup", "b.age", "--json")
     do("runs", "cancel", unfinished)
@@ -261,6 +264,10 @@ def test_rehearsal(site, do, key, made, cage, server, new, tmp_path):
     with fails("UNAUTHENTICATED"):
         _enrolment.log_in(Profiles(new.home), invitation.name, invitation)
     assert new.record(unfinished).error.reason == "INTERRUPTED"
+
+    assert not there("proposals", "sign", withdrawn["digest"], "--as", bank.name)["passed"]
+    expelling = "dataset", "owners", joint, "--remove", bank.name
+    assert there(*expelling, code=3)["error"]["code"] == "UNCONFIRMED"
 
     assert all_is_held()
     with fails("UNCONFIRMED"):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from cryptography import x509
@@ -9,9 +10,9 @@ from strongroom import _review
 from strongroom._connection import Connection
 from strongroom_attestation.mandate import sha256
 from strongroom_proto import pem
-from strongroom_proto.v1 import identity_pb2, policy_pb2
+from strongroom_proto.v1 import identity_pb2, policy_pb2, run_pb2
 from strongroom_proto.v1 import review_pb2 as pb
-from tests.site import eventually, fails, pinned
+from tests.site import eventually, fails, pinned, unique
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,7 @@ def test_every_widening_waits(shared, do, tmp_path):
 
 SCHEMA = f'@result_schema("{{}}") {ANYTHING}'
 FITS = "forbid (principal, action, resource) when { context.result_fits.%s };"
+UNAPPROVED = 'forbid (principal, action == Action::"result", resource) unless { context.approved };'
 PATTERN = f'@detect("x") @pattern("x+") {ANYTHING}'
 
 
@@ -84,12 +86,13 @@ PATTERN = f'@detect("x") @pattern("x+") {ANYTHING}'
         (ANYTHING, f'{ANYTHING}@result_schema("{{}}") {FORBID}', False),
         (ANYTHING, f'{ANYTHING}@detect("card") @redact {FORBID}', False),
         (PATTERN + FORBID, FORBID, False),
+        (ANYTHING, ANYTHING + UNAPPROVED, False),
         *(
             (SCHEMA + FITS % test, FITS % test, False)
             for test in (f'contains("{sha256("{}")}")', "isEmpty() == false")
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_one_owner_may_only_narrow(site, shared, old, new, at_once):
     data = shared()
@@ -333,3 +336,46 @@ def test_keeping_date_that_passes_first_voids_a_proposal_to_destroy(do, shared):
     kept = do("bob", "dataset", "retain", data.name, "--keep-until", "1d", "--yes")
     assert data.sign("cy", kept["proposal"])["passed"]
     assert "must be kept" in do("bob", "proposals", "show", ended["proposal"], code=1)["message"]
+
+
+def test_dataset_planted_under_an_owners_name_gets_none_of_her_rows(site, people, do, known):
+    Path("rows.csv").write_text("rows")
+    do("admin", "dataset", "create", name := unique("books"))
+    do("admin", "grant", name, "--get", "uploads")
+    do("admin", "dataset", "owners", name, "--add", known("ann"), "--remove", "admin")
+    assert "dataset adopt" in do("ann", "dataset", "add", name, "rows.csv", code=3)["hint"]
+    assert "admin may download" in do("ann", "dataset", "adopt", name, code=2, text=True)
+    with fails("CONFLICT"), site.connect("ann") as broker:
+        scope = do("ann", "policy", "show", name)["scope"]
+        broker.review.AdoptDataset(pb.AdoptDatasetRequest(dataset=name, id=scope, version=1))
+    do("ann", "revoke", name, "--to", "admin")
+    do("ann", "dataset", "adopt", name, "--yes")
+    do("ann", "dataset", "add", name, "rows.csv")
+    assert do("admin", "dataset", "get", name, "got", code=3)["code"] == "POLICY_REFUSED"
+
+
+def test_approver_of_tasks_is_shown_no_result_whoever_asks_for_that(site, shared, do):
+    data, approver = shared(quorum=1), site.identity("approver").name
+    data.grant("--require-approval", "run", "--approver", approver)
+    site.set_policy(data.name, data.policy()["cedar"] + UNAPPROVED, "bob")
+    with site.connect("app") as broker:
+        run = broker.runs.CreateRun(run_pb2.CreateRunRequest(spec=site.spec("", data.name))).run
+    do(approver, "approvals", "approve", run.awaiting[0])
+    (result,) = eventually(lambda: site.record(run.id).awaiting)
+    assert do(approver, "approvals", "show", result, code=3)["code"] == "POLICY_REFUSED"
+    do("app", "runs", "cancel", run.id)
+
+
+def test_outputs_alone_lift_no_limit_of_a_grant_that_is_in_force_or_proposed(shared):
+    data = shared()
+    limited = data.grant("--max-runs", 1)
+    for made in (data.grant("--outputs"), limited):
+        assert any(data.sign(who, made["proposal"])["passed"] for who in ("bob", "cy"))
+    assert data.run().result == 1
+    with fails("POLICY_REFUSED"):
+        data.run()
+
+
+def test_owners_of_a_destroyed_dataset_can_still_change(shared, do):
+    remains = do("ann", "dataset", "destroy", shared(quorum=1).name, "--yes")["name"]
+    assert do("ann", "dataset", "owners", remains, "--remove", "bob")["passed"]

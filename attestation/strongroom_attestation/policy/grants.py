@@ -92,6 +92,10 @@ def add_grant(policy: str, grant_id: str, terms: Terms, comment: str) -> str:
     if terms.approvers:
         whose = [f"{_set('Caller', terms.approvers)}.contains(principal)"]
         whose += [f"context.caller == {caller}", *_shared_conditions(terms)]
+        if terms.need_approval:  # or another policy could have more shown to them
+            whose.append(
+                f"[{', '.join(map(string, terms.need_approval))}].contains(context.finding)"
+            )
         policy = _permit(policy, head[1:2], "principal", [Action.APPROVE], resource, whose)
     return policy
 

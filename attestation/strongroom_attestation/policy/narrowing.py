@@ -24,7 +24,8 @@ def narrows(old: Policy, new: Policy) -> bool:
     removed = [it for key, it in before.items() if key not in after]
     if any(it["effect"] != "forbid" or _ACTIVE & it.get("annotations", {}).keys() for it in added):
         return False
-    if any(it["effect"] != "permit" for it in removed):
+    # To ask for an approval is to show something to an approver.
+    if "approved" in syntax.facts_used(added) or any(it["effect"] != "permit" for it in removed):
         return False
     # A permit may declare a pattern or a schema on which a statement that stays relies.
     lost = rules.schemas([old]).keys() - rules.schemas([new]).keys()

@@ -179,6 +179,7 @@ def _question(action: Action, group: list[Decision]) -> Question:
             for scope, it in contexts.items()
         },
         approved=facts["approved"],
+        finding=facts["finding"] if action == Action.APPROVE else "",
         result_fits=facts["result_fits"] or (),
         call=CallFacts(facts["destination"]["id"]) if action == Action.CALL else None,
     )

@@ -124,6 +124,9 @@ class Rehearing:
         subject = entry.get("outgoing") or self.committed.get(
             "task" if action == Action.RUN else action, ""
         )
+        if action == Action.APPROVE:
+            asked = {it["approval"]: it["action"] for it in self.logged.every("approval.requested")}
+            question = replace(question, finding=asked[entry["approval"]])
         approval = self.approvals.get((action, subject))
         if question.approved and not subject and entry["kind"] == "run.refused":
             approval = entry  # it was refused before any commitment was logged, and nothing left

@@ -208,6 +208,8 @@ def revoke(
         f"Revoked {it.id}"
         + (
             f": {it.agent}@{it.mrenclave[:16] or 'any signed'} for {it.caller}."
+            if it.agent
+            else f" for {it.caller}."
             if it.caller
             else "."
         )

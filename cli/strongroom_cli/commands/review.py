@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from strongroom_cli import output, proposing
+from strongroom_cli import consent, output, proposing
 from strongroom_cli.commands import dataset, identity, proposals, requests
+from strongroom_cli.consent import Yes
 from strongroom_cli.options import INT32, Json, Profile, connect, listed
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
@@ -15,6 +16,7 @@ def register(app: typer.Typer) -> None:
     app.add_typer(requests.app, name="requests")
     app.add_typer(proposals.app, name="proposals")
     dataset.app.command()(owners)
+    dataset.app.command()(adopt)
     identity.app.command()(fingerprint)
 
 
@@ -53,6 +55,27 @@ def owners(
     return output.answer(as_json, fields, f"{rule}\n\n{table}")
 
 
+def adopt(name: str, yes: Yes = False, profile: Profile = None, as_json: Json = False) -> None:
+    """Read the policy of a dataset that others made you an owner of, so that you can add to it."""
+    from strongroom_cli.reviewing import margin
+    from strongroom_proto.v1 import review_pb2 as pb
+    from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
+
+    with connect(profile) as broker:
+        policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=name)).policy
+        found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
+        who = ", ".join(f"{it.name} ({it.id})" for it in found.owners)
+        lines = [f"What you add to '{name}' can be granted by any {found.quorum} of: {who}."]
+        lines += ["Its policy is:", *margin(policy.cedar or "(permits nothing)")]
+        if not yes:
+            output.notices(lines)
+            consent.require("All of that would apply to your data.", "yes", as_json)
+        asked = pb.AdoptDatasetRequest(dataset=name, id=policy.scope, version=policy.version)
+        broker.review.AdoptDataset(asked)
+    fields = {"name": name, "id": policy.scope, "version": policy.version, "cedar": policy.cedar}
+    output.answer(as_json, fields, "\n".join([*lines * yes, f"Adopted '{name}'."]))
+
+
 def fingerprint(profile: Profile = None, as_json: Json = False) -> None:
     """Print what someone needs to make you an owner. Give it to them by a way that you trust."""
     from strongroom_proto import pem
@@ -61,5 +84,7 @@ def fingerprint(profile: Profile = None, as_json: Json = False) -> None:
     with connect(profile) as broker:
         own = broker.broker.GetStatus(GetStatusRequest()).identity
         certificate = pem.fingerprint(broker.credentials.certificate)
+    if own.company:
+        certificate = pem.subject_fingerprint(own.company, own.subject)
     fields = {"name": own.name, "id": own.id, "fingerprint": certificate}
     output.answer(as_json, fields, f"{own.name}@{certificate}")

@@ -115,7 +115,7 @@ def _for_this_approver(call: Call, approval_id: str) -> tuple[Record, list[Verdi
 def _to_approve(call: Call, row: Record) -> Question:
     """More datasets may have come to bind the run since it asked."""
     kept = call.tx.scalar(select(runs.c.release).filter_by(id=row.run_id))
-    return decisions.again(call, kept or row.facts, Action.APPROVE)
+    return decisions.again(call, kept or row.facts, Action.APPROVE, finding=row.action)
 
 
 def _close(call: Call, approval_id: str, approved: bool) -> None:

@@ -13,6 +13,7 @@ from strongroom_host.broker.company import CompanySettings, Rule
 from strongroom_host.broker.company_ca import CompanyCa, UnfitError, Vouched
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.v1.access_pb2 import ROLE_OWNER
 
 log = logging.getLogger("strongroom.broker")
 
@@ -101,6 +102,15 @@ class Companies:
             del loaded.known[next(iter(loaded.known))]
         loaded.known[key] = member, vouched.until
         return member
+
+    def still_an_owner(self, company: str, subject: str, leaf_pem: str) -> bool:
+        """Of one who signed earlier. Their certificate may have run out since."""
+        ca, (kind, _, value) = self._loaded.cas.get(company), subject.partition(":")
+        if not ca or ca.lists_as_revoked(x509.load_pem_x509_certificate(leaf_pem.encode())):
+            return False
+        rules = self._settings.root[company].identities
+        rule = next((it for it in rules if it.kind == kind and it.name_for(value)), None)
+        return bool(rule and ROLE_OWNER in rule.role_numbers)
 
     def _match(self, company: str, vouched: Vouched) -> Member:
         for rule in self._settings.root[company].identities:

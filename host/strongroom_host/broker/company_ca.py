@@ -89,6 +89,13 @@ class CompanyCa:
         ends = [it.not_valid_after_utc for it in path]
         return Vouched(_subjects(leaf), min([*ends, *self._unrevoked(path, now)]))  # 4, 5
 
+    def lists_as_revoked(self, leaf: x509.Certificate) -> bool:
+        return any(
+            it.get_revoked_certificate_by_serial_number(leaf.serial_number) is not None
+            for it in self._crls
+            if it.issuer == leaf.issuer
+        )
+
     def _unrevoked(self, path: list[x509.Certificate], now: datetime) -> list[datetime]:
         ends = []
         for subject, issuer in pairwise(path) if self._crls else ():

@@ -17,6 +17,7 @@ from strongroom_host.broker.call import (
     timestamp,
 )
 from strongroom_host.broker.segments import Segment
+from strongroom_host.broker.store.review_tables import newcomers
 from strongroom_host.broker.store.tables import dataset_owners, dataset_versions, datasets, segments
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -204,6 +205,13 @@ def _unwrapped(call: Call, row: Record) -> Segment:
 
 def _extended(call: Call, dataset: Record, header: Header) -> Record | None:
     holds.require_intact(call, dataset.id)
+    # Or anyone could grant a dataset to themselves, and leave it under a name that its victim uses.
+    if call.first(select(newcomers).filter_by(dataset_id=dataset.id, identity_id=call.actor.id)):
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            f"Someone else made '{dataset.name}' and its policy, and then made you an owner.",
+            f"See `strongroom dataset adopt {dataset.name}`, or use another name.",
+        )
     if not header.append_to:
         return None
     latest = version_of(call, dataset.id)

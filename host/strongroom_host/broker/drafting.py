@@ -10,7 +10,15 @@ from strongroom_attestation import sigstruct
 from strongroom_attestation.policy import grants
 from strongroom_attestation.policy.request import Action
 from strongroom_host.blobs import is_digest
-from strongroom_host.broker import agents, datasets, identities, policies, run_counts, secrets
+from strongroom_host.broker import (
+    agents,
+    datasets,
+    identities,
+    policies,
+    proposals,
+    run_counts,
+    secrets,
+)
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.grant_terms import caged, require_coherent
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -47,7 +55,7 @@ def draft(
         if (
             further
             and _is_bare(request)
-            and (further == [Action.WRITE] or (by_owner and _may_run(call, scope, caller.id, code)))
+            and (further == [Action.WRITE] or _may_run(call, scope, caller.id, code))
         ):
             actions, comment = further, f"may have {label} {' and '.join(further)}."
         if request.get:
@@ -69,10 +77,12 @@ def _is_bare(request: pb.CreateGrantRequest) -> bool:
 
 
 def _may_run(call: Call, scope: str, caller_id: str, code: str | grants.Signed) -> bool:
-    """If so, a second permit to run would lift the limits of the first."""
+    """Or soon may. If so, a second permit to run would lift the limits of the first."""
+    texts = [it.cedar for it in proposals.of_dataset(call, scope)]
     return any(
         (it.caller, it.measurement) == (caller_id, code) and 'Action::"run"' in it.text
-        for it in grants.find_grants(policies.current(call, scope).cedar)
+        for text in (policies.current(call, scope).cedar, *texts)
+        for it in grants.find_grants(text)
     )
 
 

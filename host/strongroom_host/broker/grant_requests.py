@@ -48,7 +48,9 @@ def request_grant(call: Call, request: pb.RequestGrantRequest) -> pb.RequestGran
 
     request_id = new_id("request")
     for name in names:
-        holds.require_intact(call, (dataset := datasets.named(call, name)).id)
+        dataset = datasets.named(call, name)
+        if not request.terms.derived and request.terms.get != "outputs":  # those outlive it
+            holds.require_intact(call, dataset.id)
         asked = CreateGrantRequest(dataset=name)
         asked.MergeFrom(request.terms)
         terms, comment = drafting.draft(call, asked, dataset.id, by_owner=False)

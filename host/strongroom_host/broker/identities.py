@@ -17,7 +17,7 @@ from strongroom_host.broker.authority import (
     Authority,
     requested_key,
 )
-from strongroom_host.broker.call import Actor, Call, Record, new_id, not_found, timestamp
+from strongroom_host.broker.call import BROKER, Actor, Call, Record, new_id, not_found, timestamp
 from strongroom_host.broker.store.keys_tables import company_subjects
 from strongroom_host.broker.store.tables import certificates, identities
 from strongroom_proto import pem
@@ -167,7 +167,8 @@ def revoke_identity(call: Call, request: pb.RevokeIdentityRequest) -> pb.RevokeI
     if row.id == call.state.embedded_worker:
         message = "The embedded worker cannot be revoked."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use `serve --no-worker`.")
-    require_live(call, call.actor.id)
+    if call.actor != BROKER:  # as it is in a restore
+        require_live(call, call.actor.id)
     # The broker cannot tell whether a company's admin still has a certificate, unless it is asking.
     others = call.tx.execute(_IDENTITIES.where(identities.c.live_name != row.name)).all()
     admins = (it for it in others if ROLE_ADMIN in it.roles)

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from strongroom_host.broker import datasets, holds, identities, policies, proposals
+from strongroom_host.broker import datasets, identities, policies, proposals, reconfirming
 from strongroom_host.broker.call import Call, Record
 from strongroom_host.broker.policies import Governance
 from strongroom_host.broker.proposals import Detail
+from strongroom_host.broker.store.review_tables import newcomers
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_at_most
+from strongroom_proto.pem import subject_fingerprint
 from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_OWNER
 
@@ -25,17 +27,27 @@ def get_owners(call: Call, request: pb.GetOwnersRequest) -> pb.GetOwnersResponse
 
 def propose_owners(call: Call, request: pb.ProposeOwnersRequest) -> pb.ProposeOwnersResponse:
     dataset = datasets.owned(call, request.dataset)
-    holds.require_intact(call, dataset.id)
     now = policies.governance(call, dataset.id)
     detail = {
         "add": [_newcomer(call, *it) for it in sorted(request.add.items())],
         "remove": [_leaver(call, now, it) for it in dict.fromkeys(request.remove)],
         "quorum": request.quorum,
     }
-    _changed(call, detail, now)
+    _changed(call, dataset.id, detail, now)
     return pb.ProposeOwnersResponse(
         proposal=proposals.propose(call, dataset.id, proposals.OWNERS, detail)
     )
+
+
+def adopt(call: Call, request: pb.AdoptDatasetRequest) -> pb.AdoptDatasetResponse:
+    dataset = datasets.owned(call, request.dataset)
+    if (request.id, request.version) != (dataset.id, policies.current(call, dataset.id).version):
+        message = f"The policy or the owners of '{dataset.name}' are not those that were shown."
+        raise StrongroomError(Code.CONFLICT, message)
+    own = newcomers.delete().filter_by(dataset_id=dataset.id, identity_id=call.actor.id)
+    if call.tx.execute(own).rowcount:
+        call.log("dataset.adopted", dataset=dataset.id, version=request.version)
+    return pb.AdoptDatasetResponse()
 
 
 def describe(detail: Detail) -> str:
@@ -45,14 +57,15 @@ def describe(detail: Detail) -> str:
 
 
 def plan(call: Call, proposal: Record, now: Governance) -> Governance:
-    return _changed(call, proposal.detail, now)
+    return _changed(call, proposal.dataset_id, proposal.detail, now)
 
 
-def _changed(call: Call, detail: Detail, now: Governance) -> Governance:
+def _changed(call: Call, dataset_id: str, detail: Detail, now: Governance) -> Governance:
     for it in detail["add"]:
         if it["id"] in now.owners or identities.describe(call, it["id"]).revoked:
             raise _invalid(f"{it['name']} is an owner already, or has been revoked.")
     added, removed = ({it["id"] for it in detail[which]} for which in ("add", "remove"))
+    reconfirming.require_unawaited(call, dataset_id, removed.intersection(now.owners))
     owners = sorted(set(now.owners) - removed | added)
     after = replace(now, owners=owners, quorum=detail["quorum"] or now.quorum)
     if after == now:
@@ -70,10 +83,11 @@ def _newcomer(call: Call, name: str, certificate: str) -> dict[str, str]:
     row = identities.named(call, name)
     if ROLE_OWNER not in row.roles:
         raise _invalid(f"{name} lacks the owner role.", "Ask an admin for an identity that has it.")
-    if not row.expires:
+    if not row.expires and not row.company:
         raise _invalid(f"{name} has not accepted their invitation.", "Wait until they log in.")
     holder = identities.holder_of(call, certificate := certificate.replace(":", "").lower())
-    if not holder or holder.id != row.id:
+    of_a_company = row.company and certificate == subject_fingerprint(row.company, row.subject)
+    if not of_a_company and (not holder or holder.id != row.id):
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             f"The identity named {name} has no certificate with that fingerprint.",

@@ -18,6 +18,7 @@ from strongroom_host.broker import agents, datasets, identities, mandates, propo
 from strongroom_host.broker.call import Call, timestamp
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.prepared import Prepared
+from strongroom_host.broker.store.review_tables import newcomers
 from strongroom_host.broker.store.tables import dataset_owners, policies
 from strongroom_host.gateway import scanning, schemas
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -100,6 +101,13 @@ def enact(call: Call, mandate: Mandate, cedar: str) -> None:
         call.tx.execute(dataset_owners.delete().filter_by(dataset_id=scope))
         for it in new.owners:
             call.insert(dataset_owners, dataset_id=scope, identity_id=it)
+        call.tx.execute(
+            newcomers.delete()
+            .filter_by(dataset_id=scope)
+            .where(newcomers.c.identity_id.not_in(new.owners))
+        )
+        for it in set(new.owners) - set(old.owners):
+            call.insert(newcomers, dataset_id=scope, identity_id=it)
         call.tx.execute(tables.datasets.update().filter_by(id=scope).values(quorum=new.quorum))
         call.log("owners.changed", dataset=scope, owners=new.owners, quorum=new.quorum)
 

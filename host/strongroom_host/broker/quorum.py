@@ -147,9 +147,14 @@ def _counted(call: Call, motion: Motion) -> list[Signature]:
     query = select(proposal_signatures).filter_by(proposal_id=motion.proposal, digest=motion.digest)
     found = []
     for it in call.tx.execute(query.order_by(proposal_signatures.c.identity_id)).all():
-        holder = identities.holder_of(call, fingerprint(it.certificate))
-        if holder and holder.live_name:
-            found.append(Signature(it.identity_id, holder.name, it.certificate, it.signature))
+        if (signer := identities.describe(call, it.identity_id)).company:
+            stands = call.state.companies.still_an_owner(
+                signer.company, signer.subject, it.certificate
+            )
+        else:
+            stands = bool(identities.holder_of(call, fingerprint(it.certificate)))
+        if stands and not signer.revoked:
+            found.append(Signature(it.identity_id, signer.name, it.certificate, it.signature))
     return found
 
 

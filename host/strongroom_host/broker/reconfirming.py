@@ -7,6 +7,7 @@ may be someone whom the restore revived.
 
 import hashlib
 import json
+from collections.abc import Iterable
 from datetime import datetime
 
 from sqlalchemy import func, select
@@ -95,6 +96,18 @@ def reconfirm(call: Call, request: pb.ReconfirmRequest) -> pb.ReconfirmResponse:
         if (now := show(call, candidate)) and not now.awaiting:
             _lift(call, candidate)
     return pb.ReconfirmResponse(awaiting=now.awaiting if (now := show(call, scope)) else ())
+
+
+def require_unawaited(call: Call, scope: str, leavers: Iterable[str]) -> None:
+    """Or an owner whom the restore revived could expel the one who would object."""
+    if hold := show(call, scope):
+        for it in (identities.describe(call, each) for each in leavers):
+            if not it.revoked and it.name in hold.awaiting:
+                message = (
+                    f"The broker was restored, and {it.name} has yet to reconfirm {hold.name}."
+                )
+                hint = "Wait for them, or have an admin revoke their identity."
+                raise StrongroomError(Code.UNCONFIRMED, message, hint)
 
 
 def _row(call: Call, scope: str) -> Record | None:

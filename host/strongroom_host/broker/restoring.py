@@ -17,6 +17,7 @@ from strongroom_host.broker import backup, identities, reconfirming, runs, setti
 from strongroom_host.broker.call import BROKER, Call
 from strongroom_host.broker.state import DATABASE, open_state
 from strongroom_host.broker.store import log, tables
+from strongroom_host.broker.store.review_tables import proposal_signatures
 from strongroom_host.documents import read_toml, validate
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
@@ -69,6 +70,7 @@ def _mark(call: Call, fingerprint: str, revoke: Sequence[str]) -> Restored:
     # These work once, and may have been spent since.
     call.tx.execute(tables.certificates.delete().filter_by(invitation=True))
     call.tx.execute(tables.challenges.delete())
+    call.tx.execute(proposal_signatures.delete())  # and these may have been withdrawn
     for name in dict.fromkeys(revoke):
         identities.revoke_identity(call, RevokeIdentityRequest(name=name))
     address, simulated = call.state.settings.local_address, call.state.trust.simulated

@@ -71,6 +71,11 @@ class ReviewServiceStub:
                 request_serializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersRequest.SerializeToString,
                 response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersResponse.FromString,
                 _registered_method=True)
+        self.AdoptDataset = channel.unary_unary(
+                '/strongroom.v1.ReviewService/AdoptDataset',
+                request_serializer=strongroom__proto_dot_v1_dot_review__pb2.AdoptDatasetRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_review__pb2.AdoptDatasetResponse.FromString,
+                _registered_method=True)
         self.MergeProposals = channel.unary_unary(
                 '/strongroom.v1.ReviewService/MergeProposals',
                 request_serializer=strongroom__proto_dot_v1_dot_review__pb2.MergeProposalsRequest.SerializeToString,
@@ -152,6 +157,13 @@ class ReviewServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AdoptDataset(self, request, context):
+        """An owner whom others added can upload only after this, which says that they have read the policy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def MergeProposals(self, request, context):
         """Makes one proposal of several that each add to one policy.
         """
@@ -224,6 +236,11 @@ def add_ReviewServiceServicer_to_server(servicer, server):
                     servicer.ProposeOwners,
                     request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersRequest.FromString,
                     response_serializer=strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersResponse.SerializeToString,
+            ),
+            'AdoptDataset': grpc.unary_unary_rpc_method_handler(
+                    servicer.AdoptDataset,
+                    request_deserializer=strongroom__proto_dot_v1_dot_review__pb2.AdoptDatasetRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_review__pb2.AdoptDatasetResponse.SerializeToString,
             ),
             'MergeProposals': grpc.unary_unary_rpc_method_handler(
                     servicer.MergeProposals,
@@ -442,6 +459,33 @@ class ReviewService:
             '/strongroom.v1.ReviewService/ProposeOwners',
             strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersRequest.SerializeToString,
             strongroom__proto_dot_v1_dot_review__pb2.ProposeOwnersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AdoptDataset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.ReviewService/AdoptDataset',
+            strongroom__proto_dot_v1_dot_review__pb2.AdoptDatasetRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_review__pb2.AdoptDatasetResponse.FromString,
             options,
             channel_credentials,
             insecure,

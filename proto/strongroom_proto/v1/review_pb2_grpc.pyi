@@ -32,6 +32,8 @@ class ReviewServiceStub:
     """Gets a dataset's owners and quorum."""
     ProposeOwners: _grpc.UnaryUnaryMultiCallable[_review_pb2.ProposeOwnersRequest, _review_pb2.ProposeOwnersResponse]
     """Proposes a change of owners or of the quorum."""
+    AdoptDataset: _grpc.UnaryUnaryMultiCallable[_review_pb2.AdoptDatasetRequest, _review_pb2.AdoptDatasetResponse]
+    """An owner whom others added can upload only after this, which says that they have read the policy."""
     MergeProposals: _grpc.UnaryUnaryMultiCallable[_review_pb2.MergeProposalsRequest, _review_pb2.MergeProposalsResponse]
     """Makes one proposal of several that each add to one policy."""
     ListProposals: _grpc.UnaryUnaryMultiCallable[_review_pb2.ListProposalsRequest, _review_pb2.ListProposalsResponse]
@@ -103,6 +105,14 @@ class ReviewServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _grpc.ServicerContext,
     ) -> _review_pb2.ProposeOwnersResponse:
         """Proposes a change of owners or of the quorum."""
+
+    @_abc_1.abstractmethod
+    def AdoptDataset(
+        self,
+        request: _review_pb2.AdoptDatasetRequest,
+        context: _grpc.ServicerContext,
+    ) -> _review_pb2.AdoptDatasetResponse:
+        """An owner whom others added can upload only after this, which says that they have read the policy."""
 
     @_abc_1.abstractmethod
     def MergeProposals(

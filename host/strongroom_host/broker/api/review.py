@@ -24,6 +24,7 @@ HANDLERS: dict[str, Handler] = {
     "ProposeGrants": transactional(grant_requests.propose_grants),
     "GetOwners": transactional(owners.get_owners),
     "ProposeOwners": transactional(owners.propose_owners),
+    "AdoptDataset": transactional(owners.adopt),
     "MergeProposals": transactional(quorum.merge),
     "ListProposals": transactional(quorum.list_proposals),
     "GetProposal": transactional(quorum.get_proposal),

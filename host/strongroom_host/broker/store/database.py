@@ -128,7 +128,7 @@ class Database:
         config.set_main_option("script_location", f"{__package__}:migrations")
         with self.begin() as config.attributes["connection"]:
             try:
-                command.upgrade(config, "heads")
+                command.upgrade(config, "head")
             except CommandError:
                 message = "The broker's database was written by a newer Strongroom."
                 raise StrongroomError(Code.UNSUPPORTED, message, "Upgrade Strongroom.") from None

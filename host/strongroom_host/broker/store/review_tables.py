@@ -59,3 +59,11 @@ mandates = Table(
     column("version", Integer, primary_key=True),
     column("sha256"),
 )
+
+# Owners whom others added, until they say that they want the dataset.
+newcomers = Table(
+    "newcomers",
+    metadata,
+    column("dataset_id", to="datasets.id", primary_key=True),
+    column("identity_id", to="identities.id", primary_key=True),
+)

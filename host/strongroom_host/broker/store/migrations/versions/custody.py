@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "custody"
-down_revision = "1"
+down_revision = "review"
 
 
 def upgrade() -> None:

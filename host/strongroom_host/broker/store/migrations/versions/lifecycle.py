@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "lifecycle"
-down_revision = "1"
+down_revision = "keys"
 
 
 def upgrade() -> None:

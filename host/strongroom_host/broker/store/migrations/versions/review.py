@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "review"
-down_revision = "1"
+down_revision = "lifecycle"
 
 
 def _column(name: str, kind: Any = sa.Text, to: str = "", **options: Any) -> sa.Column[Any]:
@@ -56,4 +56,9 @@ def upgrade() -> None:
         _column("scope", primary_key=True),
         _column("version", sa.Integer, primary_key=True),
         _column("sha256"),
+    )
+    op.create_table(
+        "newcomers",
+        _column("dataset_id", to="datasets.id", primary_key=True),
+        _column("identity_id", to="identities.id", primary_key=True),
     )
