@@ -49,7 +49,7 @@ def rotate(
                 raise StrongroomError(
                     Code.INTERRUPTED,
                     f"The rotation is held up. {found.rotation_problem}",
-                    "Nothing is lost, and the broker keeps trying: see `strongroom custody status`.",
+                    "Nothing is lost. The broker keeps trying: see `strongroom custody status`.",
                 )
             if time.monotonic() > told + 5:
                 output.notice(f"Rewrapped {found.rewrapped_values} values so far.")

@@ -62,8 +62,8 @@ def describe(call: Call) -> pb.Custody:
         rewrapped_values=masters[-1].rewrapped,
         configured=keyring.custodies.settings.master_key,
         lease_seconds=keyring.custodies.settings.lease_seconds,
-        lease_problem=keyring.problems.get("lease"),
-        rotation_problem=keyring.problems.get("rotation"),
+        lease_problem=keyring.problems.get("lease", ""),
+        rotation_problem=keyring.problems.get("rotation", ""),
         secrets_folder=folder and f"{folder}/{call.actor.id}",
     )
 

@@ -87,7 +87,7 @@ class Pkcs11Settings(_Table):
 
 class CustodySettings(_Table):
     master_key: Literal["file", "vault", "pkcs11"] = "file"  # where the next one goes
-    lease_seconds: float = Field(30, ge=1, le=3600)
+    lease_seconds: float = Field(default=30, ge=1, le=3600)
     vault: VaultSettings | None = None
     pkcs11: Pkcs11Settings | None = None
 

@@ -55,7 +55,11 @@ async def _log_lapses(state: State) -> None:
     while True:
         kind = "custody.lost" if await state.keyring.lapses.get() else "custody.regained"
         with suppress(StrongroomError):
-            await state.transact(BROKER, Call.log, kind)
+            await state.transact(BROKER, _log, kind)
+
+
+def _log(call: Call, kind: str) -> None:
+    call.log(kind)
 
 
 async def _tried(state: State, what: str, work: Awaitable[None]) -> bool:
