@@ -47,7 +47,8 @@ async def finish_rotation(state: State) -> None:
     engine = await state.transact(BROKER, _erase, old)
     await keyring.hold([new])
     await asyncio.to_thread(rewrapping.empty_journal, engine)
-    await aside(lambda: keyring.custodies[old.custody].discard(old.custody_key))
+    kept = new.custody_key if new.custody == old.custody else ""
+    await aside(lambda: keyring.custodies[old.custody].discard(before=kept))
     await state.transact(BROKER, _end, old, damaged)
 
 

@@ -35,12 +35,12 @@ class KeyFile:
             message = f"The database does not open under key {protected.key} of {self._path}."
             raise unavailable(message, _RESTORE) from None
 
-    def discard(self, key: str) -> None:
+    def discard(self, before: str) -> None:
+        """With them go the keys of rotations that failed before the database named them."""
         with self._changing:
             if self._path.exists():
-                self._write(
-                    {number: it for number, it in self._read().items() if number != int(key)}
-                )
+                keys = self._read() if before else {}
+                self._write({number: it for number, it in keys.items() if number >= int(before)})
 
     def _read(self) -> dict[int, bytes]:
         try:

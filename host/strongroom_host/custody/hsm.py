@@ -52,8 +52,8 @@ class Hsm:
                 raise unavailable(message, "Restore that key from the HSM's backup.") from None
             return bytes(key.decrypt(sealed, **_gcm(nonce)))
 
-    def discard(self, key: str) -> None:
-        """Older backups need it, so when it goes is for the HSM's operators to say."""
+    def discard(self, before: str) -> None:
+        """Older backups need them, so when they go is for the HSM's operators to say."""
 
     @contextmanager
     def _session(self, write: bool = False) -> Iterator[Any]:

@@ -28,8 +28,8 @@ class Custody(Protocol):
 
     def recover(self, protected: Protected) -> bytes: ...
 
-    def discard(self, key: str) -> None:
-        """Nothing live needs it any more. May be told twice."""
+    def discard(self, before: str) -> None:
+        """Nothing live needs an older key, or any key if `before` is empty. May be told twice."""
 
 
 def unavailable(message: str, hint: str) -> StrongroomError:

@@ -46,8 +46,8 @@ class Vault:
         except ValueError:
             raise self._strange() from None
 
-    def discard(self, key: str) -> None:
-        """Older backups need it, so when it goes is for Vault's operators to say."""
+    def discard(self, before: str) -> None:
+        """Older backups need them, so when they go is for Vault's operators to say."""
 
     def secret(self, path: str, field: str) -> bytes:
         mount, path = self._settings.kv_mount, f"{self._settings.kv_prefix}/{path}"
