@@ -81,22 +81,22 @@ def opened(
 
 async def read(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
     """With what Vault has for each reference. A failure is told in full, as to the owner."""
-    vault = state.keyring.custodies.secret
-    return {
-        name: await vault(it.path, it.field) if isinstance(it, Reference) else it
-        for name, it in values.items()
-    }
+    found = await _looked_up(state, values)
+    state.keyring.require_available()  # even with no secret: the token key is in memory
+    return found
 
 
 async def fetched(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
     """What `destinations.secrets_of` gave, as it is to be sent. Runs outside any transaction."""
     try:
-        return await read(state, values)
+        found = await _looked_up(state, values)
     except StrongroomError as error:  # an agent hears this, and need not learn where Vault is
         log.warning("A destination's secret could not be read. %s %s", error, error.hint)
         message = "The destination's secret could not be read from Vault."
         hint = "Try again, or have the operator look at the broker's output."
         raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message, hint) from None
+    state.keyring.require_available()  # the lease may have lapsed while Vault was asked
+    return found
 
 
 def require_unused(call: Call, secret_id: str, code: Code) -> None:
@@ -145,6 +145,14 @@ def list_secrets(call: Call, request: pb.ListSecretsRequest) -> pb.ListSecretsRe
     rows, token = call.page(select(secrets), secrets.c.seq, request)
     messages = [_message(call, it) for it in rows]
     return pb.ListSecretsResponse(secrets=messages, next_page_token=token)
+
+
+async def _looked_up(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
+    vault = state.keyring.custodies.secret
+    return {
+        name: await vault(it.path, it.field) if isinstance(it, Reference) else it
+        for name, it in values.items()
+    }
 
 
 def _reference(call: Call, request: pb.CreateSecretRequest) -> dict[str, str]:

@@ -93,6 +93,9 @@ class Keyring:
     def available(self) -> bool:
         return bool(self._keys) and time.monotonic() < self._until
 
+    def require_available(self) -> None:
+        self._held()
+
     async def hold(self, masters: Sequence[Record] = ()) -> None:
         """Renews the lease. With `masters`, which must have committed, it is for those instead."""
         async with self._holding:
