@@ -73,6 +73,8 @@ class Hsm:
         except pkcs11.PKCS11Error as error:
             with suppress(pkcs11.PKCS11Error):  # a module finds a token anew only when it starts
                 pkcs11.unload(module)
+            if isinstance(error, pkcs11.NoSuchToken):
+                raise unavailable(f"{module} has no token labelled '{label}'.", _CHECK) from None
             cause = f"{type(error).__name__} {error}".strip()
             raise unavailable(f"{token} cannot be used: {cause}.", _CHECK) from None
         finally:

@@ -10,9 +10,11 @@ from strongroom_host.custody.credential import Credential
 from strongroom_host.custody.interface import SECONDS, Protected, unavailable
 from strongroom_host.custody.settings import VaultSettings
 from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.limits import MAX_SECRET, check_at_most
 
 _HINTS = {
-    403: "Check that the token is live, and that its policy allows that path.",
+    403: "Check that the token is live, that its policy allows that path, and that the transit key "
+    "exists.",
     503: "Unseal Vault, or wait for it.",
 }
 _CHECK = "Check [custody.vault] in broker.toml."
@@ -59,7 +61,8 @@ class Vault:
                 f"Vault has no text in the field {quoted(field)} of {mount}/{path}.",
                 f"Put it there with `vault kv put -mount={mount} {path} {field}=-`.",
             )
-        return value.encode()
+        check_at_most(len(data := value.encode()), MAX_SECRET, f"The secret at {mount}/{path}")
+        return data
 
     def _text(self, path: str, given: dict[str, str], wanted: str) -> str:
         if not isinstance(found := self._ask(path, given).get(wanted), str):
@@ -81,6 +84,8 @@ class Vault:
                 raise self._strange() from None
             said = ""
         message = f"Vault at {self._settings.address} answered {path} with HTTP {status}{said}."
+        if "(too old)" in said:
+            raise unavailable(message, "Lower the transit key's min_decryption_version.")
         raise unavailable(message, _HINTS.get(status, _CHECK))
 
     def _send(self, path: str, given: dict[str, str] | None) -> requests.Response:
