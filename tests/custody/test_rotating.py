@@ -19,6 +19,11 @@ pytestmark = pytest.mark.slow
 
 FILES = {f"{it:03}.txt": str(it) for it in range(120)}  # more than one batch
 SUM = "return sum(int(ctx.open(f'data/{it:03}.txt').read()) for it in range(120))"
+STEPS = {
+    "rewrapping": "UPDATE ON segments WHEN old.path = '110.txt'",
+    "erasing": "UPDATE OF protected ON master_keys",
+    "ending": "DELETE ON master_keys",
+}
 
 
 @pytest.fixture(scope="module")
@@ -85,43 +90,6 @@ def test_only_an_admin_rotates(site, do):
     do("custody", "rotate", "--as", site.identity("owner", "auditor", "caller").name, code=3)
 
 
-def test_failure_or_kill_at_each_step_leaves_all_whole_and_the_rotation_resumes(site, do):
-    old = status(site).current.version
-    with failing(site, "INSERT ON master_keys"):
-        assert do("custody", "rotate", "--json", code=1)["error"]["code"] == "STORAGE_FAILED"
-    assert (status(site).current.version, versions(site)) == (old, {old})
-
-    for step, event in (
-        ("rewrapping", "UPDATE ON segments WHEN old.path = '110.txt'"),
-        ("erasing", "UPDATE OF protected ON master_keys"),
-        ("ending", "DELETE ON master_keys"),
-    ):
-        site.sql(f"CREATE TRIGGER {step} BEFORE {event} BEGIN SELECT RAISE(ABORT, '{step}'); END")
-
-    def held_up_at(step):
-        eventually(lambda: step in status(site).rotation_problem)
-        all_opens(site, site.data, site.first)
-
-    assert "Nothing is lost" in do("custody", "rotate", code=1).text
-    assert len(site.sql("SELECT DISTINCT substr(wrapped_secrets, 2, 4) FROM segments")) == 2
-    kill(site)
-    site.start()
-    held_up_at("rewrapping")
-    assert not do("custody", "rotate", "--no-wait", "--json")["begun"]
-    site.sql("DROP TRIGGER rewrapping")
-    held_up_at("erasing")
-    site.sql("DROP TRIGGER erasing")
-    held_up_at("ending")
-    kill(site)
-    site.sql("DROP TRIGGER ending")
-    site.start()
-    eventually(lambda: not status(site).HasField("retiring"))
-    assert versions(site) == {old + 1}
-    assert len(logged(site, "custody.rotated", version=old + 1)) == 1
-    assert [*in_the_file(site)] == [status(site).current.custody_key]
-    all_opens(site, site.data, site.first)
-
-
 def test_backup_restores_after_master_key_log_key_and_ca_were_rotated(site, do, restore):
     do("trust", "export", "trust")
     for words in ("keys rotate log", "custody rotate", "keys rotate ca", "identity renew"):
@@ -133,26 +101,60 @@ def test_backup_restores_after_master_key_log_key_and_ca_were_rotated(site, do, 
     do("verify", "receipt", "--trust", "trust")
 
 
-def test_key_moves_from_the_file_to_vault_to_a_token(site, do, vault, token):
+def test_rotations_resume_after_failures_and_kills_and_move_the_key(site, do, vault, token):
+    """Moving takes a restart, as a kill does, so each kill here is also the restart for a move."""
     in_vault = {"address": vault.address, "ca": vault.ca, "token_env": "THE_TOKEN"}
     tables = {"lease_seconds": LEASE, "vault": in_vault, "pkcs11": token.settings()}
     site.env |= {"THE_TOKEN": vault.token(), "SOFTHSM2_CONF": str(token.pin_file.parent / "conf")}
-    for place in ("vault", "pkcs11"):
-        site.stop()
+    old = status(site).current.version
+
+    def break_at(step):
+        site.sql(
+            f"CREATE TRIGGER {step} BEFORE {STEPS[step]} BEGIN SELECT RAISE(ABORT, '{step}'); END"
+        )
+
+    def go_past(step):
+        eventually(lambda: step in status(site).rotation_problem)
+        all_opens(site, site.data, site.first)
+        site.sql(f"DROP TRIGGER {step}")
+
+    def kill_and_configure(place):
+        kill(site)
         site.configure(custody=tables | {"master_key": place})
-        site.start(*["--no-worker"] * (place == "vault"))
-        assert "to move the key" in do("custody", "status").out
-        before = status(site).current
-        if place == "pkcs11":
-            with vault.sealed():  # the old custody is needed to the end
-                assert "sealed" in do("custody", "rotate", code=1).text
-            eventually(lambda: not status(site).HasField("retiring"))
-        else:
-            do("custody", "rotate")
-        assert (status(site).current.custody, versions(site)) == (place, {before.version + 1})
-        assert logged(site, "custody.rotated")[-1]["retired"]["custody"] == before.custody
-        assert not (site.home / "broker/master-keys.json").exists()
+        site.start()
+
+    def ends_in(place, version):
+        eventually(lambda: not status(site).HasField("retiring"))
+        assert (status(site).current.custody, versions(site)) == (place, {version})
+        assert len(logged(site, "custody.rotated", version=version)) == 1
+
+    with failing(site, "INSERT ON master_keys"):
+        assert do("custody", "rotate", "--json", code=1)["error"]["code"] == "STORAGE_FAILED"
+    assert (status(site).current.version, versions(site)) == (old, {old})
+
+    break_at("rewrapping")
+    break_at("erasing")
+    assert "Nothing is lost" in do("custody", "rotate", code=1).text
+    assert len(site.sql("SELECT DISTINCT substr(wrapped_secrets, 2, 4) FROM segments")) == 2
+    kill_and_configure("vault")
+    assert not do("custody", "rotate", "--no-wait", "--json")["begun"]
+    go_past("rewrapping")
+    go_past("erasing")
+    ends_in("file", old + 1)
+    assert [*in_the_file(site)] == [status(site).current.custody_key]
+    assert "not yet where" in do("status").text
     assert "THE_TOKEN" not in site.descendants()[0].environ()
+
+    break_at("ending")
+    do("custody", "rotate", code=1)
+    kill_and_configure("pkcs11")
+    go_past("ending")
+    ends_in("vault", old + 2)
+    assert not (site.home / "broker/master-keys.json").exists()
+
+    with vault.sealed():  # the old custody is needed to the end
+        assert "sealed" in do("custody", "rotate", code=1).text
+    ends_in("pkcs11", old + 3)
     with vault.sealed():
         do("custody", "rotate")
         all_opens(site, site.data, site.first)
