@@ -379,7 +379,8 @@ def test_bundle_shows_a_store_that_forgot_where_a_version_came_from(own_site, co
         return command(*arguments, site=own_site, code=code).text
 
     site = own_site.start()
-    ledger, copy = site.granted(outputs=True), site.granted(write=True)
+    ledger, copy = site.granted(outputs=True), site.granted()
+    site.grant(copy, site.scripted(), write=True)
     site.run(COPY, ledger, outputs={"out": copy})
     site.run("", copy)
     do("trust", "export", "trust")
