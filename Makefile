@@ -31,6 +31,9 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.receipts
 	$(BIN)/python -m benchmarks.scanning
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.bulk
+	$(BIN)/python -m benchmarks.scale
 
 # ARGS is the seconds for each parser.
 fuzz: $(VENV)/.dev

@@ -4,22 +4,14 @@ import http.client
 import inspect
 import json
 import multiprocessing
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-import grpc
-
-from strongroom_host.broker.authority import Authority
-from strongroom_proto.pem import key_pem, new_key, pem
+from benchmarks.baselines import Bare, bench, in_turns, timed
 from strongroom_proto.v1 import agent_pb2, policy_pb2, run_pb2
 from tests.outside import script, serving
-from tests.site import Site, eventually, free_port, gone
+from tests.site import Site, eventually, gone
 
 ROUNDS, CALLS = 5, 300
 WORDS = "Which payees received more than five transfers under the limit in March? "
@@ -38,37 +30,14 @@ def each_call(port: int, body: str, count: int) -> list[float]:
     return times
 
 
-def timed(work: Callable[[], object]) -> list[float]:
-    times = []
-    for _ in range(CALLS):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return times
-
-
-def servers(pipe: Connection) -> None:
-    """In a process of their own: the destination, and an echo behind mTLS."""
-    from datetime import UTC, datetime
-
-    authority, key = Authority.create(now := datetime.now(UTC)), new_key()
-    own = authority.for_server(["localhost"], key.public_key(), now)
-    client = authority.for_client("id", key.public_key(), now, own.not_valid_after_utc - now)
-    ca, secret = pem(authority.certificate).encode(), key_pem(key).encode()
-    handlers = {"Echo": grpc.unary_unary_rpc_method_handler(lambda request, _: request)}
-    echo = grpc.server(
-        ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("Bare", handlers)]
-    )
-    tls = grpc.ssl_server_credentials([(secret, pem(own).encode())], ca, True)
-    port = echo.add_secure_port("127.0.0.1:0", tls)
-    echo.start()
-    with serving() as destination:
-        pipe.send((destination.server_port, port, (ca, secret, pem(client).encode())))
+def destination(pipe: Connection) -> None:
+    """In a process of its own."""
+    with serving() as server:
+        pipe.send(server.server_port)
         pipe.recv()
-    echo.stop(0)
 
 
-def overhead(site: Site, port: int, echo: Callable[[bytes], bytes]) -> None:
+def overhead(site: Site, port: int, bare: Bare) -> None:
     site.cli("secret", "add", "key", stdin=b"a-credential-of-the-usual-length")
     header = "Authorization: Bearer {secret:key}"
     site.cli("destination", "add", "api", f"http://127.0.0.1:{port}", "--header", header)
@@ -76,18 +45,14 @@ def overhead(site: Site, port: int, echo: Callable[[bytes], bytes]) -> None:
     budgeted = site.granted(destinations=["api"], budgets={"bytes_in_day": 1 << 30})
     code = f"import http.client, time\n{inspect.getsource(each_call)}"
     code += f"return each_call({port}, {BODY!r}, {CALLS})"
-    file = os.open(site.home / "flushed", os.O_WRONLY | os.O_CREAT)
     work = {
-        "echo": lambda: timed(lambda: echo(b"x")),
-        "fsync": lambda: timed(lambda: (os.pwrite(file, bytes(4096), 0), os.fsync(file))),
+        "echo": lambda: timed(bare.echo, CALLS),
+        "fsync": lambda: timed(bare.fsync, CALLS),
         "direct": lambda: each_call(port, BODY, CALLS),
         "caged": lambda: site.run(code, data).result,
         "budgeted": lambda: site.run(code, budgeted).result,
     }
-    times: dict[str, list[float]] = {name: [] for name in work}
-    for _ in range(ROUNDS):
-        for name, do in work.items():
-            times[name] += do()
+    times = in_turns(ROUNDS, work)
     median = {name: statistics.median(it) * 1000 for name, it in times.items()}
     print(", ".join(f"{name} {it:.2f}" for name, it in median.items()))
     mean = statistics.mean(times["caged"]) * 1000
@@ -138,21 +103,13 @@ def stopping(site: Site) -> None:
             )
 
 
-def main(folder: Path) -> None:
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=servers, args=[theirs], daemon=True).start()
-    port, echo_port, keys = ours.recv()
-    channel = grpc.secure_channel(f"localhost:{echo_port}", grpc.ssl_channel_credentials(*keys))
-    (site := Site(folder)).cli("init", "--simulation", "--listen", f"127.0.0.1:{free_port()}")
-    try:
-        overhead(site.start(), port, channel.unary_unary("/Bare/Echo"))
-        stopping(site)
-    finally:
-        site.stop()
-        ours.send(None)
-
-
 if __name__ == "__main__":
-    print("Milliseconds, on the process backend.")
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(
+        target=destination, args=[theirs], daemon=True
+    ).start()
+    with bench(pool_ceiling=0) as (site, bare):
+        print("Milliseconds.")
+        overhead(site, ours.recv(), bare)
+        stopping(site)
+    ours.send(None)

@@ -117,7 +117,8 @@ class Site:
 
         shutil.copytree(template, site.home, copy_function=copy)
         site.address = f"127.0.0.1:{free_port()}"
-        site.configure(listen=site.address, **settings)
+        # Most tests count enclaves or launches, so they have no pools unless they ask.
+        site.configure(listen=site.address, **{"pool_ceiling": 0} | settings)
         profile = site.home / "profiles/admin.json"
         profile.write_text(json.dumps(json.loads(profile.read_text()) | {"address": site.address}))
         return site

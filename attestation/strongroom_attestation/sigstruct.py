@@ -7,6 +7,7 @@ import hashlib
 import struct
 from dataclasses import dataclass
 from datetime import date
+from functools import lru_cache
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
@@ -82,6 +83,7 @@ def signer_of(key: rsa.RSAPrivateKey) -> bytes:
     ).digest()
 
 
+@lru_cache(256)
 def read(data: bytes) -> Sigstruct:
     """Check what the processor checks before it starts an enclave."""
     try:

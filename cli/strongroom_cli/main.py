@@ -1,6 +1,5 @@
 """The `strongroom` command, and the one place where its errors are printed."""
 
-import json
 import os
 import sys
 from typing import NoReturn
@@ -28,12 +27,14 @@ from strongroom_cli.commands import (
     log,
     pipelines,
     policy,
+    pool,
     quote,
     redteam,
     review,
     run,
     runs,
     secret,
+    sessions,
     transcript,
     trust,
     verify,
@@ -50,7 +51,7 @@ for command in (
     app.command()(command)
 for noun in (
     *(agent, approvals, audit, base, collateral, dataset, destination, identity, image, log),
-    *(policy, quote, runs, secret, transcript, trust),
+    *(policy, pool, quote, runs, secret, sessions, transcript, trust),
 ):
     app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
 for area in (custody, keys, lifecycle, pipelines, review):
@@ -77,7 +78,8 @@ def main() -> NoReturn:
     except Exception as error:
         if os.environ.get("STRONGROOM_TRACEBACK"):
             raise
-        code = _report(_understood(error))
+        output.error(known := _understood(error), "--json" in sys.argv)
+        code = known.code.exit_code
     sys.exit(code or 0)
 
 
@@ -102,13 +104,3 @@ def _understood(error: Exception) -> StrongroomError:
         return StrongroomError(Code.STORAGE_FAILED, message)
     hint = f"{Code.INTERNAL.hint} STRONGROOM_TRACEBACK=1 shows where."
     return StrongroomError(Code.INTERNAL, f"Unexpected {type(error).__name__}: {error}.", hint)
-
-
-def _report(error: StrongroomError) -> int:
-    if "--json" in sys.argv:
-        fields = {"code": error.code.name, "message": error.message, "hint": error.hint}
-        more = error.details | ({"run_id": error.run_id} if error.run_id else {})
-        print(json.dumps({"error": fields | more}))
-    else:
-        output.notice(f"Error: {error.message}\nHint: {error.hint}")
-    return error.code.exit_code

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
+    from strongroom_proto.errors import StrongroomError
+
 SIMULATED = "SIMULATED: no hardware protects the data."
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,6 +31,15 @@ def notices(lines: Iterable[str]) -> None:
 
 def answer(as_json: bool, document: object, text: str) -> None:
     say(json.dumps(document, indent=2) if as_json else text)
+
+
+def error(it: "StrongroomError", as_json: bool) -> None:
+    if as_json:
+        fields = {"code": it.code.name, "message": it.message, "hint": it.hint}
+        more = it.details | ({"run_id": it.run_id} if it.run_id else {})
+        say(json.dumps({"error": fields | more}))
+    else:
+        notice(f"Error: {it.message}\nHint: {it.hint}")
 
 
 def listing(

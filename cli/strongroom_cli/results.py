@@ -72,30 +72,40 @@ def content_of(done: "RunAgentResponse") -> tuple["Format.ValueType", bytes]:
     return pb.FORMAT_BYTES, done.result_bytes
 
 
+def document(run: "Run", form: "Format.ValueType", data: bytes | None) -> dict[str, Any]:
+    """In JSON, bytes are base64 and an age file is its armor."""
+    from strongroom_proto.v1 import run_pb2 as pb
+    from strongroom_wire.age.armor import armor
+
+    fields = run_fields(run) | {"result_format": pb.Format.Name(form).partition("_")[2].lower()}
+    if data is None:
+        return fields
+    if form == pb.FORMAT_JSON:
+        return fields | {"result": json.loads(data)}
+    sealed = form == pb.FORMAT_SEALED
+    return fields | {"result": armor(data) if sealed else base64.b64encode(data).decode()}
+
+
 def deliver(
     run: "Run", form: "Format.ValueType", data: bytes, out: Path | None, as_json: bool
 ) -> None:
-    """In JSON, bytes are base64 and an age file is its armor."""
     from strongroom_proto.private import write_private
     from strongroom_proto.v1 import run_pb2 as pb
-    from strongroom_wire.age.armor import armor
 
     read = f" on {', '.join(inputs_of(run))}" if run.inputs else ""
     simulated = f" {output.SIMULATED}" * run.simulated
     output.notice(f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}.{simulated}")
     output.notices(f"Wrote {it}." for it in run.outputs)
-    fields = run_fields(run) | {"result_format": pb.Format.Name(form).partition("_")[2].lower()}
+    fields = document(run, form, None if out else data)
     if out:
         write_private(out, data)
         output.answer(as_json, fields | {"result_file": str(out)}, f"Saved the result in {out}.")
     elif form == pb.FORMAT_JSON:
-        result = json.loads(data)
-        output.answer(as_json, fields | {"result": result}, _readable(result))
+        output.answer(as_json, fields, _readable(fields["result"]))
     elif form == pb.FORMAT_SEALED:
-        output.answer(as_json, fields | {"result": armor(data)}, armor(data).rstrip())
+        output.answer(as_json, fields, fields["result"].rstrip())
     elif as_json or sys.stdout.isatty():
-        document = fields | {"result": base64.b64encode(data).decode()}
-        output.answer(as_json, document, data.decode(errors="backslashreplace"))
+        output.answer(as_json, fields, data.decode(errors="backslashreplace"))
     else:
         sys.stdout.buffer.write(data)
 

@@ -40,6 +40,7 @@ def throwaway_broker(
         listen=f"127.0.0.1:{free_port()}",
         hosts=[],
         first_identity="dev",
+        pool_ceiling=0,
     )
     argv = [*COMMAND, "serve", "--json", "--jail", jail, *["--backend", backend] * bool(backend)]
     env = {**os.environ, **(env or {}), "STRONGROOM_HOME": str(home)}

@@ -4,20 +4,31 @@ with Client() as client:
     run = client.run("aml", inputs={"ledger": "ledger"}, task={"over": 500})
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
-    from strongroom.client import Client, Release, Run
+    from strongroom.async_client import AsyncClient, AsyncSession
+    from strongroom.client import Client, Session
+    from strongroom.results import AsyncRelease, Release, Run
 
-__all__ = ["Client", "Code", "Release", "Run", "StrongroomError"]
+__all__ = [
+    "AsyncClient",
+    "AsyncRelease",
+    "AsyncSession",
+    "Client",
+    "Code",
+    "Release",
+    "Run",
+    "Session",
+    "StrongroomError",
+]
 
 
 def __getattr__(name: str) -> object:
     """Importing gRPC is slow, and commands that work offline have no need of it."""
     if name not in __all__:
         raise AttributeError(name)
-    from strongroom import client
-
-    return getattr(client, name)
+    return getattr(import_module(f"strongroom.{'async_' * name.startswith('Async')}client"), name)

@@ -21,9 +21,11 @@ from strongroom_proto.v1.keys_pb2_grpc import KeysServiceStub
 from strongroom_proto.v1.lifecycle_pb2_grpc import LifecycleServiceStub
 from strongroom_proto.v1.log_pb2_grpc import LogServiceStub
 from strongroom_proto.v1.policy_pb2_grpc import PolicyServiceStub
+from strongroom_proto.v1.pool_pb2_grpc import PoolServiceStub
 from strongroom_proto.v1.review_pb2_grpc import ReviewServiceStub
 from strongroom_proto.v1.run_pb2_grpc import RunServiceStub
 from strongroom_proto.v1.secret_pb2_grpc import SecretServiceStub
+from strongroom_proto.v1.session_pb2_grpc import SessionServiceStub
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -47,6 +49,8 @@ class Connection:
         self.keys = KeysServiceStub(self.channel)
         self.review = ReviewServiceStub(self.channel)
         self.lifecycle = LifecycleServiceStub(self.channel)
+        self.pools = PoolServiceStub(self.channel)
+        self.sessions = SessionServiceStub(self.channel)
         self.runs = RunServiceStub(self.channel)
         self.secrets = SecretServiceStub(self.channel)
 

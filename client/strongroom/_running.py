@@ -1,7 +1,9 @@
 """Running an agent, and reading what it left."""
 
+import json
 import re
 from contextlib import suppress
+from typing import Any
 
 from strongroom._connection import Connection
 from strongroom_proto.errors import Code, StrongroomError
@@ -19,9 +21,15 @@ def run(broker: Connection, spec: pb.RunSpec, timeout: float | None) -> pb.RunAg
         with broker.errors():
             return broker.runs.RunAgent(pb.RunAgentRequest(spec=spec), timeout=timeout)
     except StrongroomError as error:
-        if f"runs logs {error.run_id}`" in error.hint:
-            raise _with_exception(broker, error) from None
-        raise
+        raise with_exception(broker, error) from None
+
+
+def spec_of(task: object, **fields: Any) -> pb.RunSpec:
+    try:
+        task_json = json.dumps({} if task is None else task, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StrongroomError(Code.INVALID_ARGUMENT, f"The task is not JSON: {error}.") from None
+    return pb.RunSpec(task_json=task_json, **fields)
 
 
 def read(
@@ -38,8 +46,10 @@ def receipt(broker: Connection, receipt_id: str, log_size: int = 0) -> bytes:
         return b"".join(piece.data for piece in pieces)
 
 
-def _with_exception(broker: Connection, error: StrongroomError) -> StrongroomError:
+def with_exception(broker: Connection, error: StrongroomError) -> StrongroomError:
     """Say which exception, for a caller whom policy lets see tracebacks."""
+    if f"runs logs {error.run_id}`" not in error.hint:
+        return error
     message = error.message
     with suppress(StrongroomError):
         _, printed = read(broker, error.run_id, pb.RUN_PART_DIAGNOSTICS)

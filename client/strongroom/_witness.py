@@ -1,9 +1,11 @@
 """Keeps the last checkpoint seen from a broker, and requires each later one to extend it."""
 
 import hashlib
+import math
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from strongroom_proto.text import decode
 from strongroom_proto.v1.log_pb2 import GetCheckpointRequest, GetCheckpointResponse
 
 _SECONDS = 30
+_RECENT = 1  # second, for which a busy client does not read or write the file again
 
 
 class Witness:
@@ -28,48 +31,77 @@ class Witness:
         self._broker, self._lock = broker, threading.Lock()
         self._key: LogKey | None = None
         self._seen: Checkpoint | None = None  # all there is, where the folder cannot be written
+        self._looked = -math.inf  # when it last compared with the file
+        self._compared: str | None = None  # the file's text, while `_seen` is known to extend it
 
     @property
     def key(self) -> LogKey:
         self._key = self._key or _claimed(self._ask(0))
         return self._key
 
-    def kept(self) -> list[Checkpoint]:
+    def kept(self, note: str | None = None) -> list[Checkpoint]:
         """This process's, and any other's."""
-        return list(dict.fromkeys([*filter(None, [self._seen]), *self._saved()]))
-
-    def _saved(self) -> list[Checkpoint]:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            note = decode(self._path.read_bytes(), str(self._path)).replace("\r\n", "\n")
+        found = [*filter(None, [self._seen])]
+        if note := self._note() if note is None else note:
             key = self.key
             try:
-                return [key.open(note)]
+                found.append(key.open(note))
             except StrongroomError as error:
                 raise self._alarm(error) from None
-        return []
+        return list(dict.fromkeys(found))
+
+    def _note(self) -> str:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return decode(self._path.read_bytes(), str(self._path)).replace("\r\n", "\n") or "\n"
+        return ""
 
     def look(self) -> Checkpoint:
+        """Against this process's checkpoint and the saved one, which it then replaces."""
         with self._lock:
-            earlier: list[Checkpoint | None] = [*self.kept()]
-            for old in earlier or [None]:
-                reply = self._ask(old.size if old else 0)
-                try:
-                    # A key that was seen to be replaced is not believed again.
-                    key = self.key.later(old.signer) if old else self.key
-                    self._seen = new = key.open(reply.checkpoint)
-                    self._key = key.later(new.signer)
-                    if old:
-                        merkle.verify_consistency(
-                            old.size, old.root, new.size, new.root, reply.proof
-                        )
-                except StrongroomError as error:
-                    self._seen = old
-                    raise self._alarm(error) from None
-            if all(it.size < new.size for it in self._saved()):  # another process may be ahead
-                with suppress(OSError):
-                    self._path.parent.mkdir(mode=0o700, exist_ok=True)
-                    write_private(self._path, new.note.encode())
-            return new
+            new = self._extend(self.kept(note := self._note()))
+            self._compared, self._looked = note, time.monotonic()
+        self.save()
+        return new
+
+    def look_unless_recent(self) -> None:
+        """First, to give nothing to a broker that went back."""
+        if time.monotonic() > self._looked + _RECENT:
+            self.look()
+
+    def look_afterwards(self) -> None:
+        """At what was just done. A failure to look must not lose that."""
+        try:
+            if time.monotonic() > self._looked + _RECENT:
+                self.look()
+            else:
+                with self._lock:
+                    self._extend([*filter(None, [self._seen])])
+        except StrongroomError as error:
+            if error.code == Code.LOG_REWRITTEN:
+                raise
+
+    def save(self) -> None:
+        """Unless another process has saved one since this one compared with the file."""
+        with self._lock, suppress(OSError, StrongroomError):
+            if self._seen and self._note() == self._compared != self._seen.note:
+                self._path.parent.mkdir(mode=0o700, exist_ok=True)
+                write_private(self._path, self._seen.note.encode())
+                self._compared = self._seen.note
+
+    def _extend(self, earlier: Sequence[Checkpoint | None]) -> Checkpoint:
+        for old in earlier or [None]:
+            reply = self._ask(old.size if old else 0)
+            try:
+                # A key that was seen to be replaced is not believed again.
+                key = self.key.later(old.signer) if old else self.key
+                self._seen = new = key.open(reply.checkpoint)
+                self._key = key.later(new.signer)
+                if old:
+                    merkle.verify_consistency(old.size, old.root, new.size, new.root, reply.proof)
+            except StrongroomError as error:
+                self._seen, self._compared, self._looked = old, None, -math.inf
+                raise self._alarm(error) from None
+        return new
 
     def accept(self, evidence: Path) -> tuple[Checkpoint, str]:
         """Takes the log as it now is, and says what was wrong with it, if anything was."""
@@ -90,16 +122,12 @@ class Witness:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Looks first, to give nothing to a broker that went back, and last, at the change."""
-        self.look()
+        self.look_unless_recent()
         try:
             yield
         finally:
-            try:
-                self.look()
-            except StrongroomError as error:  # a failure to look must not lose what was done
-                if error.code == Code.LOG_REWRITTEN:
-                    raise
+            self.look_afterwards()
+            self.save()
 
     def _ask(self, old_size: int) -> GetCheckpointResponse:
         with self._broker.errors():

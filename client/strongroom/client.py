@@ -1,48 +1,19 @@
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from strongroom import _downloads, _key_release, _running
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
 from strongroom._witness import Witness
-from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.run_pb2 import RunSpec
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """A run that succeeded."""
-
-    run_id: str
-    result: Any = field(repr=False)
-    """Parsed JSON or bytes, as the agent returned. With a recipient, the bytes of an age file."""
-    simulated: bool
-    """Hardware protected nothing."""
-    agent: str
-    mrenclave: str
-    inputs: Mapping[str, str]
-    """For each input, the exact `dataset@version` that it was given."""
-    outputs: Mapping[str, str]
-    """For each output that was written, the `dataset@version` that it became."""
-    receipt: bytes = field(repr=False, compare=False)
-    """The file that `strongroom verify` checks."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Release:
-    """A secret or a dataset, in the clear. Keep it inside the enclave."""
-
-    id: str
-    version: int
-    simulated: bool
-    """Hardware protected nothing."""
-    secret: bytes | None = field(repr=False)
-    pieces: Iterator[tuple[str, bytes]] = field(repr=False)
-    """A dataset's files in order, as paths with up to 64 KiB. It raises if any is missing."""
+from strongroom.results import Release, Run, run_of
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.v1 import session_pb2
+from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
+from strongroom_proto.v1.session_pb2 import CloseSessionRequest, OpenSessionRequest
 
 
 class Client:
@@ -52,7 +23,7 @@ class Client:
         self, profile: str | None = None, *, home: str | os.PathLike[str] | None = None
     ) -> None:
         self._broker = Connection(Profiles(home).load(profile))
-        self._witness = Witness(self._broker, home)
+        self._witness, self._closed = Witness(self._broker, home), False
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +32,9 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        self._closed = True
         self._broker.channel.close()
+        self._witness.save()
 
     def run(
         self,
@@ -82,41 +55,38 @@ class Client:
         is an age public key to seal the result to. Calling again with the same `idempotency_key`
         gives the first call's outcome.
         """
-        try:
-            task_json = json.dumps({} if task is None else task, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, f"The task is not JSON: {error}."
-            ) from None
-        spec = RunSpec(
+        spec = _running.spec_of(
+            task,
             agent=agent,
             inputs=inputs,
             outputs=outputs,
-            task_json=task_json,
-            expected_mrenclave=expected_mrenclave or "",
-            recipient=recipient or "",
-            idempotency_key=idempotency_key or "",
+            expected_mrenclave=expected_mrenclave,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
         )
-        with self._witness.watching():
-            response = _running.run(self._broker, spec, timeout)
-        run, data = response.run, response.result_bytes or response.result_sealed
+        self._witness.look_unless_recent()
         try:
-            receipt = self.receipt(run.id)
-        except StrongroomError as error:
-            message = f"{run.id} succeeded, but its receipt could not be fetched: {error}"
-            hint = "The broker keeps both: see `runs result` and `runs receipt`."
-            raise StrongroomError(error.code, message, hint, run.id) from None
-        written = {it.partition("@")[0]: it for it in run.outputs}
-        return Run(
-            run_id=run.id,
-            result=json.loads(response.result_json) if response.HasField("result_json") else data,
-            simulated=run.simulated,
-            agent=run.agent,
-            mrenclave=run.mrenclave,
-            inputs={it.name: f"{it.dataset}@{it.version}" for it in run.inputs},
-            outputs={name: written[it] for name, it in spec.outputs.items() if it in written},
-            receipt=receipt,
+            response = _running.run(self._broker, spec, timeout)
+        except StrongroomError:
+            self._witness.look_afterwards()
+            raise
+        return self._with_receipt(spec, response)
+
+    def session(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+    ) -> "Session":
+        """Open a session: many calls into one enclave, which keeps its state between them."""
+        request = OpenSessionRequest(
+            agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
         )
+        self._witness.look_unless_recent()
+        with self._broker.errors():
+            return Session(self, self._broker.sessions.OpenSession(request, timeout).session)
 
     def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         """Save NAME or NAME@VERSION in the clear, as a new file or folder, if policy permits."""
@@ -125,7 +95,10 @@ class Client:
 
     def receipt(self, receipt_id: str) -> bytes:
         """Of a run, a release or a refusal: `Run.run_id`, `Release.id` or the error's `run_id`."""
-        return _running.receipt(self._broker, receipt_id)
+        if not self._closed:
+            return _running.receipt(self._broker, receipt_id)
+        with Connection(self._broker.credentials) as broker:
+            return _running.receipt(broker, receipt_id)
 
     def release(
         self,
@@ -152,3 +125,57 @@ class Client:
             secret=bytes.fromhex(content["secret"]) if "secret" in content else None,
             pieces=pieces,
         )
+
+    def _with_receipt(self, spec: RunSpec, response: RunAgentResponse) -> Run:
+        self._witness.look_afterwards()
+        try:
+            receipt = self.receipt(run_id := response.run.id)
+        except StrongroomError as error:
+            message = f"{run_id} succeeded, but its receipt could not be fetched: {error}"
+            hint = "The broker keeps both: see `runs result` and `runs receipt`."
+            raise StrongroomError(error.code, message, hint, run_id) from None
+        return run_of(spec, response, lambda _: receipt)
+
+
+class Session:
+    """Made by `Client.session`. Threads may share one, and their calls take turns."""
+
+    def __init__(self, client: Client, opened: session_pb2.Session) -> None:
+        self._client, self._turn = client, threading.Lock()
+        self.id, self.agent, self.mrenclave = opened.id, opened.agent, opened.mrenclave
+        self.inputs: Mapping[str, str] = dict(opened.inputs)
+        self.simulated = opened.simulated
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def call(
+        self,
+        task: object = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        """One run, as by `Client.run`. The session survives an exception in the agent."""
+        spec = _running.spec_of(
+            task,
+            session_id=self.id,
+            outputs=outputs,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+        with self._turn:
+            response = _running.run(self._client._broker, spec, timeout)
+        return run_of(spec, response, self._client.receipt)
+
+    def close(self) -> None:
+        """If the broker cannot be told, the session ends there once it has been idle."""
+        if not (client := self._client)._closed:
+            with suppress(StrongroomError), client._broker.errors():
+                client._broker.sessions.CloseSession(CloseSessionRequest(id=self.id), 30)
+            client._witness.look_afterwards()

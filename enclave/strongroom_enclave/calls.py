@@ -26,6 +26,13 @@ class Calls:
         self._open: dict[int, tuple[Sink, Any]] = {}
         self._closed = False
 
+    @classmethod
+    def of_this_run(cls) -> "Calls":
+        """A session's connections and tools outlast the call that made them."""
+        if not cls.current:
+            raise ConnectionError("the gateway takes no call before main begins")
+        return cls.current
+
     def begin(self, target: str, request: bytes, sink: Sink) -> int:
         """`target` is an origin, "tool NAME" or "agent"."""
         if len(data := f"{target}\n".encode() + request) > MAX_CALL:

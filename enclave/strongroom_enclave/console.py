@@ -26,10 +26,13 @@ class Console:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
     def text(self, ending: str) -> bytes:
-        """The last of what was printed, then `ending`."""
+        """The last of what was printed since the call before, then `ending`."""
         for stream in (self._stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        start = max(0, os.fstat(self._log).st_size - MAX_DIAGNOSTICS)
-        printed = os.pread(self._log, MAX_DIAGNOSTICS, start)
+        printed = b""
+        if size := os.fstat(self._log).st_size:
+            printed = os.pread(self._log, MAX_DIAGNOSTICS, max(0, size - MAX_DIAGNOSTICS))
+            os.ftruncate(self._log, 0)
+            os.lseek(self._log, 0, os.SEEK_SET)
         return (printed + ending.encode(errors="backslashreplace"))[-MAX_DIAGNOSTICS:]

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
@@ -21,9 +22,10 @@ class Link:
 
     def __init__(self, source: IO[bytes], sink: IO[bytes]) -> None:
         self._source, self._sink = source, sink
-        self._lock, self._asking = threading.RLock(), threading.Lock()
+        self._lock, self._asking, self._reading = (threading.RLock() for _ in range(3))
         self._outbox: list[Message] = []
-        self._chunks: SimpleQueue[Frame] | None = None
+        self._unanswered: deque[SimpleQueue[bytes]] = deque()  # reads, which are answered in order
+        self._releases: SimpleQueue[Message] | None = None  # once a thread is listening
         self._signing_key = Ed25519PrivateKey.generate()
         kem_key, kem_public = hybrid.derive(os.urandom(32))
         signing_public = self._signing_key.public_key().public_bytes_raw()
@@ -48,8 +50,8 @@ class Link:
         try:
             while True:
                 frame = read_frame(self._source)
-                if self._chunks and frame.kind == Kind.CHUNKS and self._asking.locked():
-                    self._chunks.put(frame)
+                if frame.kind == Kind.CHUNKS and self._unanswered:
+                    self._unanswered.popleft().put(frame.body)
                 elif message := self._channel.open(frame):
                     return message
         except (ProtocolError, EOFError):
@@ -58,26 +60,47 @@ class Link:
     def listen(self, handle: Callable[[Message], None]) -> None:
         """From now on the broker may speak at any time, so one thread does all the reading."""
 
-        def pump() -> None:
+        def pump(releases: SimpleQueue[Message]) -> None:
             try:
-                while True:
-                    handle(self.receive())
+                while message := self.receive():
+                    (releases.put if "run_id" in message.fields else self._handle)(message)
             except BaseException as error:
                 self.finish({"status": failures.status(error)})
 
-        with self._asking:
-            threading.Thread(target=pump, daemon=True).start()
-            self._chunks = SimpleQueue()
+        with self._reading:
+            self._handle = handle
+            if not self._releases:
+                releases: SimpleQueue[Message] = SimpleQueue()
+                threading.Thread(target=pump, args=[releases], daemon=True).start()
+                self._releases = releases
 
-    def read_chunks(self, segment: int, first: int, count: int) -> bytes:
-        """Ciphertext, which the caller must authenticate."""
+    @property
+    def unanswered(self) -> int:
+        return len(self._unanswered)
+
+    def ask_for_chunks(self, segment: int, first: int, count: int) -> Callable[[], bytes]:
+        """Gives what waits for the ciphertext, which the caller must authenticate."""
+        answer: SimpleQueue[bytes] = SimpleQueue()
         with self._asking:
+            self._unanswered.append(answer)
             self.send(Message({"type": "read", "segment": segment, "first": first, "count": count}))
+        return lambda: self._collect(answer)
+
+    def _collect(self, answer: SimpleQueue[bytes]) -> bytes:
+        with self._reading:
             try:
-                frame = self._chunks.get() if self._chunks else read_frame(self._source)
-                return frame.expect(Kind.CHUNKS)
+                while answer.empty() and not self._releases:
+                    chunks = read_frame(self._source).expect(Kind.CHUNKS)
+                    self._unanswered.popleft().put(chunks)
             except (ProtocolError, EOFError):
                 self.finish({"status": "channel_broken"})
+        return answer.get()
+
+    def next_release(self, fields: dict[str, str], result: bytes, printed: bytes) -> Message:
+        """Send one call's outcome, and be silent until a session's next."""
+        with self._asking, self._reading:
+            self.send(Message({**fields, "result_size": len(result)}, result + printed, True))
+            return self._releases.get() if self._releases else self.receive()
 
     def sign(self, release: Message, status: str, result: bytes, *record: Any) -> str:
         payload = statement.describe(self._broker_key, release, status, result, *record)

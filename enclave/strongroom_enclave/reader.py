@@ -2,13 +2,25 @@
 
 import io
 from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from strongroom_enclave.link import Link
 from strongroom_wire.age import PayloadError
 from strongroom_wire.age.payload import CHUNK, SEALED_CHUNK, Payload, chunk_count
 from strongroom_wire.channel import MAX_CHUNKS
+
+_IN_FLIGHT = 3
+
+
+class _Asked(NamedTuple):
+    start: int
+    end: int
+    segment: dict[str, Any]
+    first: int
+    collect: Callable[[], bytes]
 
 
 class Reader(io.RawIOBase):
@@ -21,6 +33,7 @@ class Reader(io.RawIOBase):
         self._position = 0
         self._window, self._window_start = memoryview(b""), 0
         self._ahead = 1
+        self._asked: deque[_Asked] = deque()
 
     def readable(self) -> bool:
         return True
@@ -58,23 +71,36 @@ class Reader(io.RawIOBase):
     def _fetch(self) -> None:
         in_sequence = self._position == self._window_start + len(self._window)
         self._ahead = min(self._ahead * 4, MAX_CHUNKS) if in_sequence else 1
-        index = bisect_right(self._starts, self._position) - 1
-        segment = self._segments[index]
-        first, total = (self._position - self._starts[index]) // CHUNK, chunk_count(segment["size"])
-        count = min(self._ahead, total - first)
-        sealed = memoryview(self._link.read_chunks(segment["number"], first, count))
+        if not in_sequence or not self._asked:
+            self._asked.clear()
+            self._ask(self._position)
+        # A long read keeps the link busy while the agent works.
+        while self._ahead == MAX_CHUNKS and self._window and len(self._asked) <= _IN_FLIGHT:
+            if (end := self._asked[-1].end) == self._starts[
+                -1
+            ] or self._link.unanswered > _IN_FLIGHT:
+                break
+            self._ask(end)
+        start, end, segment, first, collect = self._asked.popleft()
+        sealed, window = memoryview(collect()), memoryview(bytearray(end - start))
         payload = Payload(bytes.fromhex(segment["key"]), bytes.fromhex(segment["nonce"]))
         try:
-            chunks = [
-                payload.open(
+            for n in range(chunk_count(end - start)):
+                payload.open_into(
                     first + n,
                     sealed[n * SEALED_CHUNK :][:SEALED_CHUNK],
-                    last=first + n + 1 == total,
+                    window[n * CHUNK :][:CHUNK],
+                    last=first + n + 1 == chunk_count(segment["size"]),
                 )
-                for n in range(count)
-            ]
         except PayloadError:
             # Not an exception: an agent that caught it would answer from part of the data.
             self._link.finish({"status": "data_corrupt"})
-        self._window = memoryview(b"".join(chunks))
-        self._window_start = self._starts[index] + first * CHUNK
+        self._window, self._window_start = window, start
+
+    def _ask(self, position: int) -> None:
+        index = bisect_right(self._starts, position) - 1
+        segment, first = self._segments[index], (position - self._starts[index]) // CHUNK
+        start = self._starts[index] + first * CHUNK
+        end = min(start + self._ahead * CHUNK, self._starts[index + 1])
+        collect = self._link.ask_for_chunks(segment["number"], first, chunk_count(end - start))
+        self._asked.append(_Asked(start, end, segment, first, collect))

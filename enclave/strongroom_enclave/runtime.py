@@ -1,9 +1,10 @@
-"""An enclave's life: close the console, attest, load the agent, run one task."""
+"""An enclave's life: close the console, attest, load the agent, run one task or a session's."""
 
 import sys
 from collections.abc import Callable
 from datetime import datetime
-from typing import NoReturn
+from functools import cache
+from typing import Any, NoReturn
 
 from strongroom_enclave import failures, results
 from strongroom_enclave.calls import Calls
@@ -33,32 +34,46 @@ def main(image: Image) -> NoReturn:
     link.send(Message({"type": "ready"}))
 
     release = link.receive()
-    Calls.current = calls = Calls(link, bytes.fromhex(release.fields["salts"]["transcript"]))
-    outputs, inputs = Outputs(link), release.fields["inputs"]
-    context = Context(
-        release.data,
-        datetime.fromisoformat(release.fields["now"]),
-        {name: inputs[it] for name, it in release.fields["names"].items()},
-        lambda name, segments: Reader(name, segments, link),
-        "/tmp/inputs" if private_tmp else None,  # noqa: S108 - the enclave's own memory
-        [Tool(**it, call=through(calls, it["name"])) for it in release.fields["tools"]],
-        release.fields["outputs"],
-        outputs.create,
-        lambda request: ask(calls, "agent", request, RuntimeError),
-    )
-    status, result, trace = _run(agent, context)
-    signature = link.sign(release, status, result, calls.close(), outputs.close())
-    link.finish({"status": status, "signature": signature}, result, console.text(trace))
+    # A session's inputs are those of its first call, and what `ctx.path` has copied stays.
+    inputs = {name: release.fields["inputs"][it] for name, it in release.fields["names"].items()}
+    copies: dict[str, str] = {}
+    while True:
+        Calls.current = calls = Calls(link, bytes.fromhex(release.fields["salts"]["transcript"]))
+        outputs = Outputs(link)
+        context = Context(
+            release.data,
+            datetime.fromisoformat(release.fields["now"]),
+            inputs,
+            lambda name, segments: Reader(name, segments, link),
+            "/tmp/inputs" if private_tmp else None,  # noqa: S108 - the enclave's own memory
+            [Tool(**it, call=through(it["name"])) for it in release.fields["tools"]],
+            release.fields["outputs"],
+            outputs.create,
+            lambda request: ask("agent", request, RuntimeError),
+        )
+        context._copies = copies
+        status, result, trace = _run(agent, context)
+        signature = link.sign(release, status, result, calls.close(), outputs.close())
+        outcome = {"status": status, "signature": signature}, result, console.text(trace)
+        release = (
+            link.next_release(*outcome) if release.fields["session"] else link.finish(*outcome)
+        )
 
 
 def _run(agent: Callable[[Context], object], context: Context) -> tuple[str, bytes, str]:
     try:
         value = agent(context)
         if hasattr(value, "__await__"):
-            import asyncio  # slow to import, and most agents never need it
-
-            value = asyncio.run(value)  # type: ignore[arg-type]
+            value = _event_loop().run(value)
         context._flush()
         return *results.encode(value), ""
     except BaseException as error:
         return failures.status(error), b"", failures.traceback(error)
+
+
+@cache
+def _event_loop() -> Any:
+    """One for all of a session's calls, as async clients are tied to theirs."""
+    import asyncio  # slow to import, and most agents never need it
+
+    return asyncio.Runner()

@@ -57,11 +57,9 @@ class Connection(socket.socket):
             frame = frame.f_back
         if caller not in _HTTP_LIBRARIES:
             _refuse()
-        if not Calls.current:
-            raise ConnectionError("the gateway takes no call before main begins")
+        self._calls = Calls.of_this_run()
         host, port = self._peer = address[:2]
         self._origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._calls = Calls.current
         self._bell = os.eventfd(0, os.EFD_NONBLOCK)
 
     def send(self, data: Any, flags: int = 0) -> int:
@@ -82,6 +80,7 @@ class Connection(socket.socket):
             )
         elif self._is_whole():
             request, self._request, self._next_chunk = bytes(self._request), bytearray(), 0
+            self._calls = Calls.of_this_run()
             self._number = self._calls.begin(self._origin, request, self._take)
         return memoryview(data).nbytes
 

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from strongroom_enclave.calls import Calls
+from strongroom_enclave.calls import Calls
 
 
 class Tool:
@@ -22,13 +21,15 @@ class Tool:
         return self._call(**arguments)
 
 
-def through(calls: "Calls", name: str) -> Callable[..., Any]:
-    return lambda **arguments: ask(calls, f"tool {name}", arguments, ConnectionError)
+def through(name: str) -> Callable[..., Any]:
+    return lambda **arguments: ask(f"tool {name}", arguments, ConnectionError)
 
 
-def ask(calls: "Calls", target: str, request: object, failure: type[Exception]) -> Any:
+def ask(target: str, request: object, failure: type[Exception]) -> Any:
     pieces: SimpleQueue[tuple[bytes, str]] = SimpleQueue()
-    calls.begin(target, json.dumps(request, allow_nan=False).encode(), lambda *it: pieces.put(it))
+    Calls.of_this_run().begin(
+        target, json.dumps(request, allow_nan=False).encode(), lambda *it: pieces.put(it)
+    )
     reply, end = b"", ""
     while not end:
         data, end = pieces.get()

@@ -65,6 +65,7 @@ class Code(Enum):
         "Set `collateral_source`, or use `collateral import`.",
     )
     CUSTODY_UNAVAILABLE = FAILED, "UNAVAILABLE", "See `strongroom custody status`, then try again."
+    SESSION_ENDED = FAILED, "FAILED_PRECONDITION", "Open another session."
     BUSY = FAILED, "RESOURCE_EXHAUSTED", "Try again shortly."
     BROKER_UNREACHABLE = FAILED, "UNAVAILABLE", "Start it with `strongroom serve`."
     STORAGE_FAILED = FAILED, "UNAVAILABLE", "Check free space and permissions, then try again."
@@ -82,6 +83,7 @@ class StrongroomError(Exception):
         self.hint = hint or code.hint
         self.run_id = run_id
         self.details: dict[str, object] = {}  # further fields for --json
+        self.retry_after: float | None = None  # seconds, if the broker has an estimate
 
     def __str__(self) -> str:
         return self.message

@@ -1,5 +1,7 @@
 """Errors as they travel: a google.rpc.Status whose ErrorInfo has the reason and the hint."""
 
+from datetime import timedelta
+
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from strongroom_proto.errors import DOMAIN, Code, StrongroomError
@@ -25,17 +27,24 @@ def encode(error: StrongroomError) -> bytes:
         code=code_pb2.Code.Value(error.code.status), message=clip(error.message)
     )
     status.details.add().Pack(info)
+    if error.retry_after is not None:
+        delay = timedelta(seconds=error.retry_after)
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=delay))
     return bytes(status.SerializeToString())
 
 
 def decode(trailer: bytes) -> StrongroomError:
     status = status_pb2.Status.FromString(trailer)
-    info = error_details_pb2.ErrorInfo()
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     for detail in status.details:
         detail.Unpack(info)
-    return StrongroomError(
+        detail.Unpack(retry)
+    error = StrongroomError(
         Code.__members__.get(info.reason, Code.INTERNAL),
         status.message,
         info.metadata.get("hint", ""),
         info.metadata.get("run_id", ""),
     )
+    if retry.HasField("retry_delay"):
+        error.retry_after = error.details["retry_after"] = retry.retry_delay.ToMilliseconds() / 1000
+    return error

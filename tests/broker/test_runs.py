@@ -122,13 +122,13 @@ def test_cancel_kills_an_enclave_that_has_stopped_reading(site):
 
 
 @pytest.mark.slow
-def test_broker_takes_only_so_many_unfinished_runs(own_site):
+def test_one_caller_fills_at_most_half_of_the_queue(own_site):
     site = own_site.start("--slots", "1")
     request = pb.CreateRunRequest(spec=site.spec(FOREVER, site.granted()))
     with fails("BUSY"), site.connect() as broker:
-        for _ in range(257):
+        for _ in range(129):
             broker.runs.CreateRun(request)
-    assert site.sql("SELECT count(*) FROM runs") == [(256,)]
+    assert site.sql("SELECT count(*) FROM runs") == [(128,)]
 
 
 def test_cancelling_a_finished_run_changes_nothing(site, data):

@@ -83,7 +83,7 @@ def test_ciphertext_of_another_file_is_refused(site, meddler, data):
 )
 def test_enclave_gets_no_ciphertext_but_its_own(site, meddler, data, asked):
     with meddler.working(), fails("CHANNEL_BROKEN", "not given"):
-        site.run(f"{LINK}; link.read_chunks({asked})", data)
+        site.run(f"{LINK}; link.ask_for_chunks({asked})()", data)
     assert Kind.CHUNKS not in [frame.kind for frame in meddler.received]
 
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import lru_cache
 
 from cryptography import x509
 
@@ -53,7 +54,12 @@ class Collateral:
         ]
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1) + "\n"
+        return _as_json(self)
+
+
+@lru_cache(16)
+def _as_json(collateral: Collateral) -> str:
+    return json.dumps(asdict(collateral), indent=1) + "\n"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 SCHEMA_TEXT = resources.files(__package__).joinpath("schema.cedarschema").read_text()
 
+_REMEMBERED = 128  # answers, for each policy
 _schema = lru_cache(4)(cedarpy.Schema.from_str)
 MACHINE_FACTS = frozenset(field.name for field in fields(MachineFacts))
 _NAMED = {
@@ -39,6 +40,7 @@ class Policy:
     statements: dict[str, syntax.Node]
     _compiled: cedarpy.PolicySet
     _derived: dict[object, Any] = field(default_factory=dict)
+    _answers: dict[object, Answer] = field(default_factory=dict)
 
     def decide(self, request: Request) -> Answer:
         """Without a machine, this only says whether some machine might be permitted."""
@@ -46,17 +48,15 @@ class Policy:
             policies = self._explicit
         else:
             policies = self._compiled if request.machine else self._hopeful
-        if not request.call or request.call.tool:
+        if request.call and request.call.tool:
             return self.ask(policies, request)
-        # Cedar is a pure function, and a run's calls often differ in nothing that a policy tests.
-        asked = request.to_cedar()
-        key = (
-            id(policies),
-            repr(asked | {"context": [asked["context"].get(it) for it in self._facts]}),
-        )
-        if (last := self._derived.get("call")) is None or last[0] != key:
-            last = self._derived["call"] = key, self.ask(policies, request)
-        answer: Answer = last[1]
+        # Cedar is a pure function, and requests often differ in nothing that a policy tests.
+        tested = hashlib.sha256(ascii([*map(request.context.get, self._facts)]).encode()).digest()
+        key = id(policies), request.principal, request.action, request.dataset, tested
+        if not (answer := self._answers.get(key)):
+            if len(self._answers) >= _REMEMBERED:
+                self._answers.clear()
+            answer = self._answers[key] = self.ask(policies, request)
         return answer
 
     def ask(self, policies: cedarpy.PolicySet, request: Request) -> Answer:

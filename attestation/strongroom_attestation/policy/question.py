@@ -6,6 +6,7 @@ The broker decides with this, and an auditor decides again with it.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from strongroom_attestation.policy import exceptions
@@ -113,7 +114,8 @@ def _decide(question: Question, policy_of: Callable[[str], Edition], height: int
     subjects: list[Input | None] = [None] if OPERATOR in question.run_numbers else []
     for subject in [*subjects, *dict.fromkeys(question.inputs)] or [None]:
         counted = subject.dataset_id if subject else OPERATOR
-        request = Request(
+        asking = partial(
+            Request,
             principal=question.principal,
             action=question.action,
             dataset=subject.dataset_id if subject else None,
@@ -124,7 +126,6 @@ def _decide(question: Question, policy_of: Callable[[str], Edition], height: int
             result_bytes=question.result_bytes,
             enclave=question.enclave,
             machine=question.machine,
-            own_policy=True,
             finding=question.finding,
             counts=question.counts.get(counted, {}),
             approved=question.approved,
@@ -135,7 +136,7 @@ def _decide(question: Question, policy_of: Callable[[str], Edition], height: int
         for scope in (subject.dataset_id, OPERATOR) if subject else (OPERATOR,):
             version, policy = policy_of(scope)
             policy = policy.for_any_version if subject and not subject.version else policy
-            request = replace(request, own_policy=scope != OPERATOR or not subject)
+            request = asking(own_policy=scope != OPERATOR or not subject)
             answers = [(request, policy.decide(request)), *exceptions.decide(policy, request)]
             verdicts += [Verdict(scope, version, policy, subject, *it, height) for it in answers]
     return verdicts

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 from strongroom_attestation.dcap.quote import Report
@@ -70,6 +71,9 @@ class MachineFacts:
     machine: str
 
 
+_NO_MACHINE = MachineFacts("", (), False, 0, "")
+
+
 @dataclass(frozen=True)
 class CallFacts:
     destination: str
@@ -103,28 +107,30 @@ class Request:
     derived: bool = False
 
     def to_cedar(self) -> dict[str, Any]:
-        machine = self.machine or MachineFacts("", (), False, 0, "")
-        resource = resource_of(self.dataset)
         return {
             "principal": _entity("Caller", self.principal),
             "action": _entity("Action", self.action),
-            "resource": _entity(*resource),
-            "context": vars(self.enclave)
-            | vars(machine)
-            | {name: self.counts.get(name, 0) for name in RUN_COUNTS}
-            | self._of_the_call()
-            | {
-                "agent": _entity("Agent", self.enclave.agent),
-                "caller": _entity("Caller", self.caller),
-                "time": cedar_time(self.time),
-                "version": self.version,
-                "derived": self.derived,
-                "run_number": self.run_number,
-                "result_bytes": self.result_bytes,
-                "finding": self.finding,
-                "approved": self.approved,
-                "result_fits": list(self.result_fits),
-            },
+            "resource": _entity(*resource_of(self.dataset)),
+            "context": self.context,
+        }
+
+    @property
+    def context(self) -> dict[str, Any]:
+        return {
+            **vars(self.enclave),
+            **vars(self.machine or _NO_MACHINE),
+            **{name: self.counts.get(name, 0) for name in RUN_COUNTS},
+            **self._of_the_call(),
+            "agent": _entity("Agent", self.enclave.agent),
+            "caller": _entity("Caller", self.caller),
+            "time": cedar_time(self.time),
+            "version": self.version,
+            "derived": self.derived,
+            "run_number": self.run_number,
+            "result_bytes": self.result_bytes,
+            "finding": self.finding,
+            "approved": self.approved,
+            "result_fits": list(self.result_fits),
         }
 
     def entities(self) -> list[dict[str, Any]]:
@@ -169,6 +175,7 @@ def resource_of(identifier: str | None) -> tuple[str, str]:
     return "Secret" if identifier.startswith("secret-") else "Dataset", identifier
 
 
+@lru_cache(16)
 def cedar_time(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
 

@@ -98,7 +98,9 @@ class Rehearing:
             return replace(question, inputs=inputs, principal=first["actor"])
         if question.action == Action.WRITE:
             inputs = [Input(it, "", 0) for _, it in sorted(first["outputs"].items())]
-        elif not lineage.held(self.logged, first["index"]):
+        elif not lineage.held(self.logged, first["index"]) or (
+            "session" in first and not first["inputs"]
+        ):
             question = replace(question, run_numbers={OPERATOR: 0, **question.run_numbers})
         parents = [
             replace(

@@ -12,8 +12,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strongroom_cli import output
-from strongroom_cli.options import Json, Profile, WithGramine, dial, read_bytes, read_collateral
+from strongroom_cli.options import (
+    Json,
+    Profile,
+    WithGramine,
+    dial,
+    parsed,
+    read_bytes,
+    read_collateral,
+)
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.text import format_size, parse_size
 
 if TYPE_CHECKING:
     from strongroom_host.broker.state import State
@@ -45,7 +54,10 @@ Backend = Annotated[
 ]
 Jail = Annotated[JailName, typer.Option(envvar="STRONGROOM_JAIL", help="What confines it.")]
 Slots = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="Enclaves at once. [default: twice the CPUs]")
+    int | None, typer.Option(min=1, max=1024, help="Runs at once. [default: twice the CPUs]")
+]
+Memory = Annotated[
+    str, typer.Option(metavar="SIZE", help="For all enclaves. [default: the machine's, or its EPC]")
 ]
 
 
@@ -91,7 +103,7 @@ def init(
         listen=listen,
         hosts=host or [],
         first_identity=profile,
-        custody=read_custody(read_bytes(custody), str(custody)) if custody else None,
+        **{"custody": read_custody(read_bytes(custody), str(custody))} if custody else {},
     )
     profiles.save(profile, credentials)
     if host and listen.startswith(("127.", "localhost:", "[::1]")):
@@ -112,6 +124,7 @@ def serve(
     backend: Backend = None,
     jail: Jail = JailName.BUBBLEWRAP,
     slots: Slots = None,
+    memory: Memory = "",
     with_worker: Annotated[
         bool, typer.Option("--worker/--no-worker", help="Run a worker on this machine too.")
     ] = True,
@@ -129,7 +142,7 @@ def serve(
         else:
             output.notice(f"Listening on {address}. {output.SIMULATED * simulated}".strip())
 
-    options = _worker_options("embedded-worker", backend, jail, slots)
+    options = _worker_options("embedded-worker", backend, jail, slots, memory)
     host.serve(default_home() / "broker", options, with_worker, announce)
 
 
@@ -137,6 +150,7 @@ def worker(
     backend: Backend = None,
     jail: Jail = JailName.BUBBLEWRAP,
     slots: Slots = None,
+    memory: Memory = "",
     profile: Profile = None,
 ) -> None:
     """Run a worker for the broker of a profile that has the worker role."""
@@ -145,7 +159,7 @@ def worker(
     from strongroom_host.worker.service import Worker
 
     name = Profiles().resolve(profile)
-    Worker(Profiles().load(name), _worker_options(name, backend, jail, slots)).run()
+    Worker(Profiles().load(name), _worker_options(name, backend, jail, slots, memory)).run()
 
 
 def status(
@@ -183,7 +197,9 @@ def status(
     for it in found.workers:
         lines.append(
             f"Worker {it.name}: backend {it.backend}, jail {it.jail}, "
-            f"{it.busy_slots} of {it.slots} slots in use."
+            f"{it.busy_slots} of {it.slots} slots in use, {it.warm_enclaves} warm enclaves, "
+            f"{it.sessions} sessions, {format_size(it.reserved_bytes)} of "
+            f"{format_size(it.memory_bytes)} reserved."
         )
         lines += [f"  Weaker here: {weakness}." for weakness in it.weaknesses]
     lines += [f"Warning: {it}" for it in found.warnings]
@@ -259,9 +275,12 @@ def require_linux() -> None:
         raise StrongroomError(Code.UNSUPPORTED, message, "Use `strongroom login` to reach one.")
 
 
-def _worker_options(name: str, backend: str | None, jail: str, slots: int | None) -> "Options":
+def _worker_options(
+    name: str, backend: str | None, jail: str, slots: int | None, memory: str
+) -> "Options":
     from strongroom._profiles import default_home
     from strongroom_host.worker.options import Options
 
     folder = default_home() / "workers" / name
-    return Options(str(folder), backend or "", jail, slots or 2 * (os.cpu_count() or 1))
+    size = parsed(parse_size, memory, "--memory") if memory else 0
+    return Options(str(folder), backend or "", jail, slots or 2 * (os.cpu_count() or 1), size)

@@ -38,6 +38,10 @@ def run(
     detach: Annotated[
         bool, typer.Option("--detach", help="Print the run's id and return.")
     ] = False,
+    interactive: Annotated[
+        bool,
+        typer.Option("--interactive", help="Open a session, and call it with each line of stdin."),
+    ] = False,
     out: results.Out = None,
     receipt: results.Receipt = None,
     disclosure: results.Disclosure = None,
@@ -49,6 +53,10 @@ def run(
     from strongroom_proto.v1 import run_pb2 as pb
 
     seconds = min(parsed(parse_seconds, timeout, "--timeout"), _LONGEST_WAIT) if timeout else None
+    if interactive and (task != "{}" or idempotency_key or detach or out or receipt or disclosure):
+        message = "--interactive reads its tasks from stdin and prints each result."
+        hint = "It takes no --task, --idempotency-key or --detach. For files, see `runs receipt`."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     spec = pb.RunSpec(
         agent=agent,
         inputs=_by_name(inputs or [], "input"),
@@ -65,6 +73,11 @@ def run(
         )
     results.require_places(out, receipt, disclosure)
     with connect(profile) as broker:
+        if interactive:
+            from strongroom_cli.conversation import converse
+
+            with _telling_of_pauses(broker, agent):
+                raise typer.Exit(converse(broker, spec, seconds, as_json))
         if detach:
             started = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
             _running.raise_if_failed(started)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from strongroom_host.broker.pauses import Clock
 from strongroom_host.broker.release import Content
 from strongroom_host.broker.workers import Worker
+from strongroom_proto.v1.run_pb2 import Run
 
 if TYPE_CHECKING:
     from strongroom_host.broker.gateway import Gateway
@@ -26,6 +27,8 @@ class Active:
     clock: Clock | None = None
     gateway: "Gateway | None" = None
     result: Content | None = None
+    record: Run | None = None  # as it ended, if it got as far as an outcome
+    in_step: bool = False  # its enclave could take another task
 
     def halt(self, reason: BaseException) -> None:
         if not self.stop.done():

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, bindparam, func, select
 
 from strongroom_attestation import sigstruct
 from strongroom_attestation.mandate import sha256
 from strongroom_host.broker import identities
 from strongroom_host.broker.call import Call, Record, new_id, not_found, timestamp
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.review_tables import agent_uploads
 from strongroom_host.broker.store.tables import (
     agent_authors,
@@ -29,19 +30,23 @@ from strongroom_wire.statement import canonical
 
 _VERSIONS = select(agent_versions, agents.c.name).join_from(agent_versions, agents)
 _NEWEST_FIRST = _VERSIONS.order_by(agent_versions.c.position.desc())
+_OF_A_NAME = Prepared(_NEWEST_FIRST.where(agents.c.name == bindparam("name")))
+_MEASURED = Prepared(_VERSIONS.where(agent_versions.c.mrenclave == bindparam("mrenclave")))
+_SUSPENDED = by(suspensions, "target")
 
 
 def versions(call: Call, reference: str) -> Sequence[Record]:
     """All versions of NAME, newest first, or the one that NAME@PREFIX picks."""
     name, pinned, prefix = reference.partition("@")
-    query = _NEWEST_FIRST.where(agents.c.id == _agent(call, name).id)
+    if not (rows := _OF_A_NAME(call.tx, name=name)):
+        _agent(call, name)
     if not pinned:
-        return call.tx.execute(query).all()
+        return rows
     hint = f"See `strongroom agent list {name}`."
     if not re.fullmatch("[0-9a-fA-F]{1,64}", prefix):
         message = f"{quoted(prefix)} is not the start of a measurement."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
-    rows = call.tx.execute(query.where(agent_versions.c.mrenclave.startswith(prefix.lower()))).all()
+    rows = [it for it in rows if it.mrenclave.startswith(prefix.lower())]
     if not rows:
         raise StrongroomError(Code.NOT_FOUND, f"There is no version {reference}.", hint)
     if len(rows) > 1:
@@ -51,7 +56,8 @@ def versions(call: Call, reference: str) -> Sequence[Record]:
 
 
 def measured(call: Call, mrenclave: str) -> Record | None:
-    return call.first(_VERSIONS.where(agent_versions.c.mrenclave == mrenclave))
+    row: Record | None = _MEASURED.first(call.tx, mrenclave=mrenclave)
+    return row
 
 
 def name_of(call: Call, agent_id: str) -> str:
@@ -59,8 +65,7 @@ def name_of(call: Call, agent_id: str) -> str:
 
 
 def is_suspended(call: Call, version: Record) -> bool:
-    either = suspensions.c.target.in_([version.agent_id, version.mrenclave])
-    return bool(call.first(select(suspensions).where(either)))
+    return any(_SUSPENDED(call.tx, target=it) for it in (version.agent_id, version.mrenclave))
 
 
 def differ_in_base_alone(call: Call, old: Record, new: Record) -> bool:
@@ -108,6 +113,7 @@ def register(call: Call, image: Image, signature: bytes) -> pb.CreateAgentVersio
             simulation_only=image.simulation_only,
             sigstruct=signature,
             timeout=image.project.settings.timeout,
+            memory=image.project.settings.memory,
             author_id=call.actor.id,
             created=call.now,
         )

@@ -11,6 +11,7 @@ from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker import agents, decisions, identities
 from strongroom_host.broker.call import Call, Record, new_id, timestamp
+from strongroom_host.broker.store.prepared import by
 from strongroom_host.broker.store.tables import approvals, runs
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import approval_pb2 as pb
@@ -18,6 +19,7 @@ from strongroom_wire.statement import commit
 
 _OPEN = approvals.c.approved.is_(None)
 _WITHOUT_CONTENT = select(*(it for it in approvals.c if it.name != "wrapped"))
+_OF_A_RUN = by(select(*approvals.c["id", "action", "commitment", "approved"]), "run_id")
 
 
 def ask(call: Call, run_id: str, question: Question, salt: bytes, content: bytes) -> str:
@@ -39,14 +41,16 @@ def ask(call: Call, run_id: str, question: Question, salt: bytes, content: bytes
 
 def granted(call: Call, run_id: str, action: Action, commitment: str = "") -> bool:
     """A run has one task and one result, so only a call needs its commitment."""
-    query = select(approvals.c.id).filter_by(run_id=run_id, action=action, approved=True)
-    return bool(
-        call.first(query.filter_by(commitment=commitment) if action == Action.CALL else query)
+    return any(
+        it.approved
+        and it.action == action
+        and (action != Action.CALL or it.commitment == commitment)
+        for it in _OF_A_RUN(call.tx, run_id=run_id)
     )
 
 
 def awaited(call: Call, run_id: str) -> list[str]:
-    return list(call.tx.scalars(select(approvals.c.id).filter_by(run_id=run_id).where(_OPEN)))
+    return [it.id for it in _OF_A_RUN(call.tx, run_id=run_id) if it.approved is None]
 
 
 def answer_to(call: Call, approval_id: str) -> bool | None:

@@ -39,22 +39,39 @@ class Attested:
 def attest(
     call: Call, run_id: str, version: Record, challenge: Challenge, evidence: Evidence
 ) -> Attested:
+    """An enclave that has no run yet is logged with each that it is given."""
     require_younger(call, challenge.issued, call.state.settings.nonce_seconds, "nonce")
     quote, _ = _appraise(call, version, challenge, evidence)
-    cited = call.cite(quote.collateral.to_json())
-    call.log("enclave.attested", run=run_id, collateral=cited, **_shown(challenge, evidence))
-    return Attested(challenge, evidence)
+    attested = Attested(challenge, evidence)
+    if run_id:
+        log(call, run_id, attested, quote)
+    return attested
+
+
+def log(call: Call, run_id: str, attested: Attested, quote: VerifiedQuote) -> None:
+    cited, shown = (
+        call.cite(quote.collateral.to_json()),
+        _shown(attested.challenge, attested.evidence),
+    )
+    call.log("enclave.attested", run=run_id, collateral=cited, **shown)
 
 
 def reject(
-    call: Call, run_id: str, challenge: Challenge, evidence: Evidence, error: StrongroomError
+    call: Call,
+    run_id: str,
+    version: Record,
+    challenge: Challenge,
+    evidence: Evidence,
+    error: StrongroomError,
 ) -> None:
-    call.log("enclave.rejected", run=run_id, problem=error.message, **_shown(challenge, evidence))
+    which = {"run": run_id} if run_id else {"mrenclave": version.mrenclave}
+    call.log("enclave.rejected", problem=error.message, **which, **_shown(challenge, evidence))
 
 
 def _shown(challenge: Challenge, evidence: Evidence) -> dict[str, object]:
     shown = {name: to_base64(it[:MAX_QUOTE]) for name, it in evidence._asdict().items()}
-    return {"worker": challenge.worker_id, "nonce": challenge.nonce.hex(), **shown}
+    asked = {"nonce": challenge.nonce.hex(), "challenged": challenge.issued}
+    return {"worker": challenge.worker_id, **asked, **shown}
 
 
 def appraise_again(call: Call, version: Record, attested: Attested) -> tuple[VerifiedQuote, Report]:

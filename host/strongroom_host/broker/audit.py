@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 
 from google.protobuf.timestamp_pb2 import Timestamp
-from sqlalchemy import ColumnElement, Select, exists, select, true
+from sqlalchemy import ColumnElement, Select, exists, select
 
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.replay import ends_a_receipt
@@ -13,6 +13,7 @@ from strongroom_attestation.receipt.story import citations
 from strongroom_host.broker import agents, datasets, secrets
 from strongroom_host.broker.call import Call, not_found, page_token
 from strongroom_host.broker.store import log, tables
+from strongroom_host.broker.store.prepared import by
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import log_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
@@ -31,6 +32,8 @@ OUTCOMES = (
 
 _BATCH, _PAGE_BYTES = 100, 4 << 20
 _LOG = tables.log.c
+_OF_A_RECEIPT = by(select(_LOG.seq, _LOG.kind, _LOG.entry).order_by(_LOG.seq), "receipt")
+_TAG = by(tables.log_tags, "seq", "tag")
 
 
 def checkpoint(call: Call, size: int) -> str:
@@ -52,11 +55,12 @@ def get_checkpoint(call: Call, request: pb.GetCheckpointRequest) -> pb.GetCheckp
 
 
 def receipt(call: Call, request: pb.GetReceiptRequest) -> bytes:
-    rows = call.tx.execute(
-        select(tables.log).filter_by(receipt=request.id).order_by(_LOG.seq)
-    ).all()
-    visible = true() if call.actor.has(ROLE_AUDITOR) else _tagged([call.actor.id]) | _owned(call)
-    if not rows or not call.first(select(_LOG.seq).where(_LOG.seq == rows[0].seq, visible)):
+    rows = _OF_A_RECEIPT(call.tx, receipt=request.id)
+    if not rows or not (
+        call.actor.has(ROLE_AUDITOR)
+        or _TAG(call.tx, seq=rows[0].seq, tag=call.actor.id)
+        or call.first(select(_LOG.seq).where(_LOG.seq == rows[0].seq, _owned(call)))
+    ):
         message = f"There is no receipt {quoted(request.id)} that this identity may see."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list` or `log list`.")
     if not ends_a_receipt(rows[-1].kind):
@@ -68,14 +72,16 @@ def receipt(call: Call, request: pb.GetReceiptRequest) -> bytes:
     if size <= rows[-1].seq:
         message = f"That checkpoint is from before {request.id} ended."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give `verify` it and a --log.")
-    proofs = (log.hashes(call.tx, merkle.inclusion_ranges(row.seq, size)) for row in rows)
+    paths = [merkle.inclusion_ranges(row.seq, size) for row in rows]
+    wanted = list({it for path in paths for it in path})  # neighbours share most of theirs
+    nodes = dict(zip(wanted, map(to_base64, log.hashes(call.tx, wanted)), strict=True))
     return write_document(
         "receipt",
         id=request.id,
         checkpoint=checkpoint(call, size),
         entries=[
-            {"index": row.seq, "entry": row.entry, "proof": [to_base64(it) for it in proof]}
-            for row, proof in zip(rows, proofs, strict=True)
+            {"index": row.seq, "entry": row.entry, "proof": [nodes[it] for it in path]}
+            for row, path in zip(rows, paths, strict=True)
         ],
         cited=log.texts(call.tx, citations(json.loads(row.entry) for row in rows)),
     )

@@ -3,6 +3,7 @@
 import difflib
 import secrets
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,6 +12,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table
 
 from strongroom_host.broker.store import log
+from strongroom_host.broker.store.database import savepoint
+from strongroom_host.broker.store.prepared import inserting
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
 if TYPE_CHECKING:
@@ -59,7 +62,11 @@ class Call:
         return log.cite(self.tx, text)
 
     def insert(self, table: Table, **values: object) -> None:
-        self.tx.execute(table.insert(), values)
+        inserting(table, *values)(self.tx, **values)
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """If the block raises, what it did is undone, and the transaction can go on."""
+        return savepoint(self.tx)
 
     def first(self, query: Query) -> Record | None:
         return self.tx.execute(query.limit(1)).first()

@@ -17,11 +17,14 @@ from strongroom_attestation.dcap.collateral import ROOT_CRL, Collateral, Piece, 
 from strongroom_attestation.dcap.errors import QuoteError
 from strongroom_attestation.dcap.verify import VerifiedQuote, platform_of, verify_quote
 from strongroom_host.broker.call import Call, Record, timestamp
+from strongroom_host.broker.store.prepared import by
 from strongroom_host.broker.store.tables import collateral
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import attestation_pb2 as pb
 
 WARNING = timedelta(days=7)
+
+_PIECE = by(select(*(collateral.c[it.name] for it in fields(Piece))), "name")
 
 
 class Lacking(StrongroomError):
@@ -33,8 +36,7 @@ def verify(call: Call, quote: bytes) -> VerifiedQuote:
     roots = [call.state.trust.root]
     tee, platform = platform_of(quote, roots)
     names = names_for(tee, platform.fmspc, platform.ca)
-    rows = call.tx.execute(select(collateral).where(collateral.c.name.in_(names)))
-    held = {row.name: _piece(row) for row in rows}
+    held = {name: piece for name in names if (piece := _held(call, name))}
     if lacking := [it for it in names if it not in held or held[it].expires < call.now]:
         first = held.get(lacking[0])
         message = _expiry(call, first) if first else f"The broker has no {lacking[0]}."
@@ -123,8 +125,8 @@ def _stands(call: Call, held: Piece) -> bool:
 
 
 def _held(call: Call, name: str) -> Piece | None:
-    row = call.first(select(collateral).filter_by(name=name))
-    return _piece(row) if row else None
+    row = _PIECE.first(call.tx, name=name)
+    return Piece(*row) if row else None
 
 
 def _piece(row: Record) -> Piece:

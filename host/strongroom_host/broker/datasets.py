@@ -3,7 +3,7 @@
 import re
 from itertools import groupby
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, bindparam, select
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker import holds, identities
@@ -17,6 +17,7 @@ from strongroom_host.broker.call import (
     timestamp,
 )
 from strongroom_host.broker.segments import Segment
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.review_tables import newcomers
 from strongroom_host.broker.store.tables import dataset_owners, dataset_versions, datasets, segments
 from strongroom_proto import limits
@@ -26,9 +27,23 @@ from strongroom_wire.age.keys import Identity
 
 Header = pb.CreateDatasetVersionRequest.Header
 
+_NAMED = by(datasets, "name")
+_VERSION = by(dataset_versions, "dataset_id", "number")
+_LATEST = Prepared(
+    select(dataset_versions)
+    .filter_by(dataset_id=bindparam("dataset_id"))
+    .order_by(dataset_versions.c.number.desc())
+    .limit(1)
+)
+_SEGMENTS = by(
+    select(segments).where(segments.c.version.between(bindparam("first"), bindparam("last"))),
+    "dataset_id",
+)
+
 
 def named(call: Call, name: str) -> Record:
-    if row := call.first(select(datasets).where(datasets.c.name == name)):
+    row: Record | None = _NAMED.first(call.tx, name=name)
+    if row:
         return row
     raise not_found("dataset", name, call.tx.scalars(select(datasets.c.name)))
 
@@ -182,8 +197,8 @@ def list_dataset_files(
 
 
 def exact(call: Call, which: Input) -> Record:
-    key = {"dataset_id": which.dataset_id, "number": which.version}
-    return call.tx.execute(select(dataset_versions).filter_by(**key)).one()
+    row: Record = _VERSION(call.tx, dataset_id=which.dataset_id, number=which.version)[0]
+    return row
 
 
 def uploaded(version: Record, what: str) -> Record:
@@ -222,15 +237,16 @@ def _extended(call: Call, dataset: Record, header: Header) -> Record | None:
 
 
 def version_of(call: Call, dataset_id: str, number: int = 0) -> Record | None:
-    query = select(dataset_versions).filter_by(dataset_id=dataset_id)
-    query = query.filter_by(number=number) if number else query
-    return call.first(query.order_by(dataset_versions.c.number.desc()))
+    query = _VERSION if number else _LATEST
+    row: Record | None = query.first(call.tx, dataset_id=dataset_id, number=number)
+    return row
 
 
 def _segments(call: Call, version: Record) -> list[Record]:
-    query = select(segments).filter_by(dataset_id=version.dataset_id)
-    query = query.where(segments.c.version.between(version.first, version.number))
-    return sorted(call.tx.execute(query), key=lambda row: (row.path, row.version))
+    rows = _SEGMENTS(
+        call.tx, dataset_id=version.dataset_id, first=version.first, last=version.number
+    )
+    return sorted(rows, key=lambda row: (row.path, row.version))
 
 
 def _message(call: Call, row: Record) -> pb.Dataset:

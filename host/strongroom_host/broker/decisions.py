@@ -2,7 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from strongroom_attestation import sigstruct
@@ -145,9 +145,9 @@ def to_keep(question: Question) -> dict[str, Any]:
     """The facts of a run, as JSON, from which `again` makes later questions."""
     return {
         "caller": question.caller,
-        "inputs": [asdict(it) for it in question.inputs],
-        "enclave": asdict(question.enclave),
-        "machine": question.machine and asdict(question.machine),
+        "inputs": [vars(it) for it in question.inputs],
+        "enclave": vars(question.enclave),
+        "machine": question.machine and vars(question.machine),
         "run_numbers": question.run_numbers,
         "counts": {
             scope: {name: it[name] for name in RUN_COUNTS} for scope, it in question.counts.items()
@@ -180,6 +180,7 @@ def choose_version(
     proposed: Mapping[str, str] = {},
     targets: Sequence[Input] = (),
     parents: Sequence[Question] = (),
+    alone: bool = False,
 ) -> tuple[Record, Question]:
     """The newest version that some machine might be permitted to run, or else the newest."""
 
@@ -194,7 +195,7 @@ def choose_version(
             debug=signed.debug,
             simulated=call.state.trust.simulated,
         )
-        return to_release(call, Action.RUN, caller, inputs, enclave, None, targets, parents)
+        return to_release(call, Action.RUN, caller, inputs, enclave, None, targets, parents, alone)
 
     for version in versions if len(versions) > 1 else ():
         hopeful = replace(question(version), approved=True)

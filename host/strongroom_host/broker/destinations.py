@@ -14,7 +14,7 @@ from strongroom_host.gateway.destination import Destination, checked
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import destination_pb2 as pb
 
-_ALL = select(destinations.c.settings).order_by(destinations.c.seq)
+_ALL = Prepared(select(destinations.c.settings).order_by(destinations.c.seq))
 _USED = secrets.STORED.join(destination_secrets)
 _SECRETS = Prepared(_USED.filter_by(destination_id=bindparam("of")))
 
@@ -30,7 +30,7 @@ def name_of(call: Call, destination_id: str) -> str:
 
 
 def every(call: Call) -> list[Destination]:
-    return [_load(it) for it in call.tx.scalars(_ALL)]
+    return [_load(it) for (it,) in _ALL(call.tx)]
 
 
 def secrets_of(call: Call, destination: Destination) -> dict[str, bytes]:

@@ -2,19 +2,22 @@
 
 import asyncio
 import json
+import logging
 import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from strongroom_host.broker import attestation, segments
+from strongroom_host.broker import attestation
 from strongroom_host.broker.attestation import Attested, Challenge
 from strongroom_host.broker.call import Actor
 from strongroom_host.broker.gateway import Gateway
-from strongroom_host.broker.plans import Plan
-from strongroom_host.broker.release import Content, Outcome, Release
+from strongroom_host.broker.release import Content, Outcome, Release, Waiting
 from strongroom_host.broker.sealing import Drafts
+from strongroom_host.broker.segments import Segment, read_chunks
 from strongroom_host.broker.state import State
-from strongroom_host.broker.workers import Relay
+from strongroom_host.broker.workers import Place
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import worker_pb2 as pb
 from strongroom_proto.v1.run_pb2 import FORMAT_BYTES, FORMAT_JSON
@@ -49,6 +52,18 @@ _FAILURES = {
 _FORMATS = {"json": FORMAT_JSON, "bytes": FORMAT_BYTES}
 
 WORKER_LOST = Code.INTERRUPTED, "The worker went away during the run."
+LAUNCH_SECONDS = 120  # the worker may have the image to fetch
+_SLOW_LAUNCH = Code.NO_WORKER, f"The worker gave no attested enclave within {LAUNCH_SECONDS} s."
+_MAX_READS = 2048  # more than an agent can have threads
+_SMALL = 16 << 10  # is checked sooner than a thread could be woken
+
+log = logging.getLogger("strongroom.broker")
+
+
+class _Read(NamedTuple):
+    segment: Segment
+    first: int
+    chunks: int
 
 
 def _is_json(result: bytes) -> bool:
@@ -59,40 +74,119 @@ def _is_json(result: bytes) -> bool:
     return True
 
 
-class Enclave:
-    def __init__(self, state: State, relay: Relay) -> None:
-        self._state, self._relay = state, relay
-        self._outbox: asyncio.Queue[Frame] = asyncio.Queue()
+def explained(failure: BaseException) -> StrongroomError:
+    if isinstance(failure, StrongroomError):
+        return failure
+    if isinstance(failure, ProtocolError):
+        return StrongroomError(Code.CHANNEL_BROKEN, f"The enclave's channel broke: {failure}.")
+    if isinstance(failure, OSError):
+        message = f"The broker's store failed: {failure.strerror}."
+        return StrongroomError(Code.STORAGE_FAILED, message)
+    log.error("A run failed unexpectedly.", exc_info=failure)
+    return StrongroomError(Code.INTERNAL, "The broker failed while conducting the run.")
 
-    async def attest(self, caller: Actor, plan: Plan, worker_id: str) -> Attested:
+
+@asynccontextmanager
+async def within(seconds: float, otherwise: tuple[Code, str]) -> AsyncIterator[asyncio.Timeout]:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield limit
+    except TimeoutError:
+        raise StrongroomError(*otherwise) from None
+
+
+class Enclave:
+    def __init__(self, state: State, place: Place) -> None:
+        self._state, self.place = state, place
+        self.loaded = False
+        self._segments: list[Segment] | None = None
+        self._outbox: asyncio.Queue[Frame | _Read] = asyncio.Queue()
+        self._reads = 0  # that are in the outbox
+        self._writing: asyncio.Task[None] | None = None
+        self._next: asyncio.Future[pb.RelayRequest | None] | None = None
+        self._on_event: Callable[[], None] | None = None
+        self._on_failure: Callable[[BaseException], None] = lambda _: None
+
+    @property
+    def worker(self) -> dict[str, str]:
+        it = self.place.worker
+        return {"worker": it.actor.name, "backend": it.claims.backend, "jail": it.claims.jail}
+
+    @property
+    def waiting(self) -> Waiting:
+        return Waiting(self._attested, self.worker, self._segments)
+
+    @property
+    def seconds_left(self) -> float:
+        """Until its quote is too old for a release."""
+        age = datetime.now(UTC) - self._attested.challenge.issued
+        return self._state.settings.attestation_seconds - age.total_seconds()
+
+    async def prepare(self, actor: Actor) -> None:
+        """Readies it ahead of any run, unless it is ready."""
+        if not self.loaded:
+            await self.attest(actor, "")
+            async with within(self.place.version.timeout, TIME):
+                if (failed := await self.load()) and isinstance(failed.ending, StrongroomError):
+                    failed.ending.hint = "A run outside a session keeps the traceback."
+                    raise failed.ending
+
+    def rest(self, on_event: Callable[[], None]) -> None:
+        """Until `rouse`, an honest enclave has nothing to say but that it has ended."""
+        self._on_event = on_event
+        self._next = self._next or asyncio.ensure_future(self._relay.read())
+        self._next.add_done_callback(self._disturbed)
+
+    def rouse(self) -> None:
+        self._on_event = None
+        if self._next:
+            self._next.remove_done_callback(self._disturbed)
+
+    def close(self) -> None:
+        self.rouse()
+        if self._next:
+            self._next.cancel()
+        if self._writing:
+            self._writing.cancel()
+        self.place.leave()
+
+    async def attest(self, actor: Actor, run_id: str) -> Attested:
+        version, backend = self.place.version, self.place.worker.claims.backend
+        if version.simulation_only and backend != "process":
+            message = f"This version's base has no Gramine, which {backend} needs."
+            raise StrongroomError(Code.UNSUPPORTED, message, "Add the agent again.")
+        async with within(LAUNCH_SECONDS, _SLOW_LAUNCH):
+            if not (relay := await self.place.arrival):
+                raise StrongroomError(*WORKER_LOST)
+            self._relay = relay
+            await self._shake_hands(actor, run_id)
+        return self._attested
+
+    async def _shake_hands(self, actor: Actor, run_id: str) -> None:
         if (await self._read()).expect(Kind.HELLO) != handshake.VERSION:
             raise ProtocolError("the enclave speaks another version of the protocol")
         # The nonce lives only here, so it cannot be answered twice or on another stream.
-        challenge = Challenge(os.urandom(handshake.NONCE_SIZE), datetime.now(UTC), worker_id)
-        await self._write(Frame(Kind.CHALLENGE, challenge.nonce))
+        nonce, worker_id = os.urandom(handshake.NONCE_SIZE), self.place.worker.actor.id
+        challenge = Challenge(nonce, datetime.now(UTC), worker_id)
+        await self._write(Frame(Kind.CHALLENGE, nonce))
         evidence = handshake.Evidence.decode((await self._read()).expect(Kind.EVIDENCE))
+        shown = run_id, self.place.version, challenge, evidence
         try:
-            self._attested = await self._state.verifying(
-                caller, attestation.attest, plan.id, plan.version, challenge, evidence
-            )
+            self._attested = await self._state.verifying(actor, attestation.attest, *shown)
         except StrongroomError as error:
             if error.code == Code.ATTESTATION_REFUSED:
-                await self._state.transact(
-                    caller, attestation.reject, plan.id, challenge, evidence, error
-                )
+                await self._state.transact(actor, attestation.reject, *shown, error)
             raise
-        offer, self._channel = handshake.make_offer(
-            challenge.nonce, evidence, self._state.channel_key
-        )
+        offer, self._channel = handshake.make_offer(nonce, evidence, self._state.channel_key)
         await self._write(Frame(Kind.OFFER, offer))
         if (await self._receive()).fields.get("type") != "confirm":
             raise ProtocolError("the enclave did not confirm the channel's keys")
-        return self._attested
 
     async def load(self) -> Outcome | None:
         """Wait for the agent to be imported. There is an outcome only if that failed."""
         message = await self._receive()
         if message.fields.get("type") == "ready":
+            self.loaded = True
             return None
         if not message.outcome:
             raise ProtocolError("the enclave did not say that it was ready")
@@ -104,7 +198,8 @@ class Enclave:
         return Outcome(error, message.data[-MAX_DIAGNOSTICS:], None)
 
     async def run(self, release: Release, gateway: Gateway, drafts: Drafts | None) -> Outcome:
-        writing = asyncio.create_task(self._keep_writing())
+        self._segments, self._on_failure = release.segments, gateway.end_run
+        self._writing = self._writing or asyncio.create_task(self._keep_writing())
         try:
             self.send(release.message)
             while not (message := await self._receive()).outcome:
@@ -116,12 +211,8 @@ class Enclave:
                     case {"type": "write", "output": str(name), "path": str(path)} if drafts:
                         await asyncio.to_thread(drafts.write, name, path, message.data)
                     case _:
-                        await self._outbox.join()  # so that chunks cannot pile up here
-                        self._outbox.put_nowait(
-                            Frame(Kind.CHUNKS, await self._chunks(release, message))
-                        )
+                        self._outbox.put_nowait(self._asked_for(release, message))
         finally:
-            writing.cancel()
             await gateway.close()
         return await self._outcome(
             release, message, gateway.record, drafts.digests() if drafts else {}
@@ -132,18 +223,27 @@ class Enclave:
             self._outbox.put_nowait(frame)
 
     async def _keep_writing(self) -> None:
-        while True:
-            await self._write(await self._outbox.get())
-            self._outbox.task_done()
+        """Chunks are read only when their turn comes, so that they cannot pile up here."""
+        try:
+            while True:
+                if isinstance(it := await self._outbox.get(), _Read):
+                    self._reads -= 1
+                    where = it.segment, it.first, it.chunks, self._state.datasets
+                    it = Frame(Kind.CHUNKS, await asyncio.to_thread(read_chunks, *where))
+                await self._write(it)
+        except StrongroomError as error:
+            self._on_failure(error)
 
-    async def _chunks(self, release: Release, message: Message) -> bytes:
+    def _asked_for(self, release: Release, message: Message) -> "_Read":
+        self._reads += 1
+        if self._reads > _MAX_READS:
+            raise ProtocolError("the enclave has too many reads unanswered")
         match message.fields:
             case {"type": "read", "segment": int(number), "first": int(first), "count": int(count)}:
                 if 0 <= number < len(release.segments) and 0 < count <= MAX_CHUNKS:
                     segment = release.segments[number]
                     if 0 <= first < chunk_count(segment.size):
-                        where = segment, first, count, self._state.datasets
-                        return await asyncio.to_thread(segments.read_chunks, *where)
+                        return _Read(segment, first, count)
         raise ProtocolError("the enclave asked for something that it was not given")
 
     async def _outcome(self, release: Release, message: Message, *record: Any) -> Outcome:
@@ -164,7 +264,9 @@ class Enclave:
             )
         if status in _FAILURES:
             return Outcome(StrongroomError(*_FAILURES[status]), diagnostics, envelope)
-        if status == "json" and not await asyncio.to_thread(_is_json, result):
+        if status == "json" and not (
+            _is_json(result) if size <= _SMALL else await asyncio.to_thread(_is_json, result)
+        ):
             return Outcome(StrongroomError(*_FAILURES["bad_result"]), diagnostics, envelope)
         return Outcome(Content(_FORMATS[status], result), diagnostics, envelope)
 
@@ -173,8 +275,13 @@ class Enclave:
             pass
         return message
 
+    def _disturbed(self, _: object) -> None:
+        if self._on_event:
+            self._on_event()
+
     async def _read(self) -> Frame:
-        event = await self._relay.read()
+        pending, self._next = self._next, None
+        event = await (pending or self._relay.read())
         if event is None:
             raise StrongroomError(*WORKER_LOST)
         if event.HasField("stop"):

@@ -7,8 +7,12 @@ from sqlalchemy import select
 from strongroom_attestation.policy.question import OPERATOR, Verdict
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.store.lifecycle_tables import erased_runs, holds
+from strongroom_host.broker.store.prepared import by
 from strongroom_host.broker.store.tables import datasets, secrets
 from strongroom_proto.errors import Code, StrongroomError
+
+_DATES = by(select(*datasets.c["name", "destroyed", "destroy_after"]), "id")
+_HELD = by(select(holds.c.scope), "scope")
 
 
 def require_clear(call: Call, verdicts: Sequence[Verdict]) -> None:
@@ -21,8 +25,8 @@ def require_clear(call: Call, verdicts: Sequence[Verdict]) -> None:
 
 def require_intact(call: Call, dataset_id: str) -> None:
     """Called before a dataset's own files are named, read or added to."""
-    gone = datasets.c.destroyed.is_not(None) | (datasets.c.destroy_after <= call.now)
-    if not (row := call.first(select(datasets).filter_by(id=dataset_id).where(gone))):
+    row = _DATES.first(call.tx, id=dataset_id)
+    if not row or not (row.destroyed or (row.destroy_after and row.destroy_after <= call.now)):
         return
     if row.destroyed:
         message = f"The dataset '{row.name}' was destroyed on {row.destroyed:%Y-%m-%d}."
@@ -41,7 +45,7 @@ def require_unerased(call: Call, run_id: str) -> None:
 
 def require_confirmed(call: Call, scopes: Iterable[str]) -> None:
     """Of datasets, secrets or the operator."""
-    if not (held := set(call.tx.scalars(select(holds.c.scope).where(holds.c.scope.in_(scopes))))):
+    if not (held := {it for it in scopes if _HELD(call.tx, scope=it)}):
         return
     # No other hold lifts before the operator's does.
     if call.first(select(holds).filter_by(scope=OPERATOR)):

@@ -5,11 +5,12 @@ make and revoke identities, but cannot become one.
 """
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import Encoding
-from sqlalchemy import func, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from strongroom_host.broker.authority import (
     CERTIFICATE_LIFE,
@@ -19,6 +20,7 @@ from strongroom_host.broker.authority import (
 )
 from strongroom_host.broker.call import BROKER, Actor, Call, Record, new_id, not_found, timestamp
 from strongroom_host.broker.store.keys_tables import company_subjects
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import certificates, identities
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -38,15 +40,25 @@ _EXPIRY = (
 _IDENTITIES = select(
     identities, _EXPIRY.label("expires"), company_subjects.c.company, company_subjects.c.subject
 ).outerjoin_from(identities, company_subjects)
+_BY_ID = Prepared(_IDENTITIES.where(identities.c.id == bindparam("id")))
+_NAME = by(select(*identities.c["name", "live_name"]), "id")
+_CERTIFIED = Prepared(
+    select(identities, certificates)
+    .join_from(identities, certificates)
+    .where(certificates.c.sha256 == bindparam("sha256"), identities.c.live_name.is_not(None))
+)
+
+
+def recognise(tx: Connection, sha256: str) -> Actor | None:
+    """`authenticate`, where that would neither refuse nor write."""
+    row = _CERTIFIED.first(tx, sha256=sha256)
+    usual = row and row.expires >= datetime.now(UTC) and not row.supersedes
+    return _actor(row) if usual else None
 
 
 def authenticate(call: Call, sha256: str) -> Actor:
     """Done for every call, as a connection may outlast a certificate."""
-    row = call.first(
-        select(identities, certificates)
-        .join_from(identities, certificates)
-        .where(certificates.c.sha256 == sha256, identities.c.live_name.is_not(None))
-    )
+    row = _CERTIFIED.first(call.tx, sha256=sha256)
     if not row or row.expires < call.now:
         raise StrongroomError(
             Code.UNAUTHENTICATED, "This certificate is revoked, replaced, expired or already used."
@@ -56,8 +68,12 @@ def authenticate(call: Call, sha256: str) -> Actor:
         call.tx.execute(certificates.delete().where(own, certificates.c.sha256 != sha256))
         call.tx.execute(certificates.update().where(own).values(supersedes=False))
         call.log("certificate.superseded", identity=row.id, by=sha256)
+    return _actor(row)
+
+
+def _actor(row: Record) -> Actor:
     roles = frozenset(() if row.invitation else row.roles)
-    return Actor(row.id, row.name, roles, sha256, row.invitation)
+    return Actor(row.id, row.name, roles, row.sha256, row.invitation)
 
 
 def holder_of(call: Call, sha256: str) -> Record | None:
@@ -66,7 +82,7 @@ def holder_of(call: Call, sha256: str) -> Record | None:
 
 
 def require_live(call: Call, identity_id: str) -> None:
-    if not (row := _by_id(call, identity_id)).live_name:
+    if not (row := _NAME.first(call.tx, id=identity_id)).live_name:
         raise StrongroomError(Code.UNAUTHENTICATED, f"The identity '{row.name}' has been revoked.")
 
 
@@ -77,7 +93,7 @@ def named(call: Call, name: str) -> Record:
 
 
 def name_of(call: Call, identity_id: str) -> str:
-    row = call.first(select(identities).where(identities.c.id == identity_id))
+    row = _NAME.first(call.tx, id=identity_id)
     return f"{row.name}{'' if row.live_name else ' (revoked)'}" if row else ""
 
 
@@ -218,7 +234,8 @@ def _authority(call: Call) -> Authority:
 
 
 def _by_id(call: Call, identity_id: str) -> Record:
-    return call.tx.execute(_IDENTITIES.where(identities.c.id == identity_id)).one()
+    row: Record = _BY_ID(call.tx, id=identity_id)[0]
+    return row
 
 
 def _message(row: Record) -> pb.Identity:

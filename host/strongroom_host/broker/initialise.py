@@ -41,13 +41,14 @@ def initialise(
     listen: str,
     hosts: list[str],
     first_identity: str,
-    custody: CustodySettings | None = None,
+    **more: object,
 ) -> Credentials:
     """Returns the credentials of a first identity that has every human role.
 
-    `make_base` is given the folder for images, puts a base there and returns its digest.
+    `make_base` is given the folder for images, puts a base there and returns its digest. `more`
+    are further settings.
     """
-    options = {"listen": listen, "hosts": hosts, "custody": custody or CustodySettings()}
+    options = {"listen": listen, "hosts": hosts, **more}
     chosen = validate(settings.Settings, options, "the options")
     if folder.exists():
         raise StrongroomError(

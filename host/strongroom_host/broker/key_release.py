@@ -4,7 +4,7 @@ import json
 import os
 from datetime import datetime, timedelta
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 
 from strongroom_attestation import key_release
 from strongroom_attestation.dcap.quote import MAX_QUOTE
@@ -21,18 +21,26 @@ from strongroom_host.broker import (
 )
 from strongroom_host.broker.call import Call, new_id, timestamp
 from strongroom_host.broker.segments import Segment
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import challenges
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.v1 import key_release_pb2 as pb
 
 MAX_OPEN = 256  # challenges, for each identity
 
+_EXPIRE = Prepared(challenges.delete().where(challenges.c.issued < bindparam("before")))
+_COUNT = by(select(func.count()).select_from(challenges), "identity_id")
+_SPEND = Prepared(
+    challenges.delete()
+    .filter_by(nonce=bindparam("given"), identity_id=bindparam("to"))
+    .returning(challenges.c.issued)
+)
+
 
 def create_challenge(call: Call, _: pb.CreateChallengeRequest) -> pb.CreateChallengeResponse:
     life = timedelta(seconds=call.state.settings.nonce_seconds)
-    call.tx.execute(challenges.delete().where(challenges.c.issued < call.now - life))
-    own = select(func.count()).where(challenges.c.identity_id == call.actor.id)
-    if (call.tx.scalar(own) or 0) >= MAX_OPEN:
+    _EXPIRE(call.tx, before=call.now - life)
+    if _COUNT.first(call.tx, identity_id=call.actor.id)[0] >= MAX_OPEN:
         raise StrongroomError(Code.BUSY, f"This identity has {MAX_OPEN} unanswered challenges.")
     nonce = os.urandom(32)
     call.insert(challenges, nonce=nonce, identity_id=call.actor.id, issued=call.now)
@@ -41,8 +49,7 @@ def create_challenge(call: Call, _: pb.CreateChallengeRequest) -> pb.CreateChall
 
 def spend(call: Call, nonce: bytes) -> datetime:
     """When it was issued. In a transaction of its own, so that a failed answer spends it too."""
-    query = challenges.delete().filter_by(nonce=nonce, identity_id=call.actor.id)
-    if not (row := call.tx.execute(query.returning(challenges.c.issued)).first()):
+    if not (row := _SPEND.first(call.tx, given=nonce, to=call.actor.id)):
         message = "The nonce was not given to this identity, or is used or expired."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Ask for a new challenge.")
     issued: datetime = row.issued

@@ -6,12 +6,13 @@ Its ancestors are stored whole when it is written, so that no decision walks a g
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from strongroom_attestation.policy.question import Input, bound_by
 from strongroom_host.broker import agents, datasets, runs
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.prepared import Prepared
 from strongroom_host.broker.store.tables import ancestors
 from strongroom_proto.limits import check_at_most
 from strongroom_proto.v1 import dataset_pb2 as pb
@@ -19,20 +20,18 @@ from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
 
 MAX_HELD, MAX_STEPS = 64, 200
 
-_ANCESTORS = select(
-    ancestors.c.ancestor_id, tables.datasets.c.name, ancestors.c.ancestor_version
-).join(tables.datasets, tables.datasets.c.id == ancestors.c.ancestor_id)
+_ANCESTORS = Prepared(
+    select(ancestors.c.ancestor_id, tables.datasets.c.name, ancestors.c.ancestor_version)
+    .join(tables.datasets, tables.datasets.c.id == ancestors.c.ancestor_id)
+    .where(ancestors.c.dataset_id == bindparam("id"), ancestors.c.version == bindparam("version"))
+)
 
 
 def with_ancestors(call: Call, inputs: Sequence[Input]) -> list[Input]:
     found = (
         Input(*row)
         for it in inputs
-        for row in call.tx.execute(
-            _ANCESTORS.where(
-                ancestors.c.dataset_id == it.dataset_id, ancestors.c.version == it.version
-            )
-        )
+        for row in _ANCESTORS(call.tx, id=it.dataset_id, version=it.version)
     )
     return bound_by(inputs, found)
 

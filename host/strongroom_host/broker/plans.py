@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from sqlalchemy import select
 
-from strongroom_attestation.policy.question import Input, Question, bound_by
+from strongroom_attestation.policy.question import OPERATOR, Input, Question, bound_by
 from strongroom_host.broker import agents, approvals, datasets, decisions, lineage, outputs, runs
 from strongroom_host.broker.cage import Cage
 from strongroom_host.broker.call import Call, Record, new_id
 from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.prepared import by
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
@@ -20,6 +21,23 @@ from strongroom_wire.age import AgeError
 from strongroom_wire.age.keys import Recipient
 
 MAX_IDEMPOTENCY_KEY = 200
+
+_KEYED = by(select(*tables.runs.c["id", "spec"]), "caller_id", "idempotency_key")
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """What all the calls of a session share."""
+
+    id: str
+    version: Record
+    inputs: dict[str, Input]
+    held: Sequence[Input]  # every dataset that has bound one of them
+
+    @property
+    def concerns(self) -> set[str]:
+        code = self.version.agent_id, self.version.mrenclave
+        return {OPERATOR, *code, *(it.dataset_id for it in self.held)}
 
 
 @dataclass(frozen=True)
@@ -36,16 +54,20 @@ class Plan:
     task: bytes = field(repr=False)
     recipient: Recipient | None
     salts: dict[str, bytes] = field(repr=False)
+    session: Fixed | None
     approval: str = ""  # that it must first wait for, if any
 
+    @property
+    def alone(self) -> bool:
+        """A session that began on a task alone stays under the operator's terms for that."""
+        return bool(self.session and not self.inputs)
 
-def create(call: Call, spec: pb.RunSpec, room: bool) -> Plan | str:
+
+def create(call: Call, spec: pb.RunSpec, session: Fixed | None = None) -> Plan | str:
     """Returns an id if there is nothing to do: the run was refused, or was asked for before."""
     validate(spec)
-    if earlier := _repeated(call, spec):
+    if earlier := repeated(call, spec):
         return earlier
-    if not room:
-        raise StrongroomError(Code.BUSY, "The broker has as many unfinished runs as it will take.")
     targets = {name: outputs.target(call, it) for name, it in sorted(spec.outputs.items())}
     empty = {
         it.dataset: it for it in targets.values() if not datasets.version_of(call, it.dataset_id)
@@ -54,7 +76,8 @@ def create(call: Call, spec: pb.RunSpec, room: bool) -> Plan | str:
         name: empty.get(it) or datasets.resolve(call, it)
         for name, it in sorted(spec.inputs.items())
     }
-    return record(call, spec, inputs, {it: it for it in inputs}, targets, ())
+    inputs = session.inputs if session else inputs
+    return record(call, spec, inputs, {it: it for it in inputs}, targets, (), session)
 
 
 def record(
@@ -64,31 +87,55 @@ def record(
     names: dict[str, str],
     targets: dict[str, Input],
     parents: Sequence[Cage],
+    session: Fixed | None = None,
 ) -> Plan | str:
-    held = lineage.with_ancestors(call, [*inputs.values()])
-    held = bound_by(held, parents[0].run.inputs if parents else ())
-    lineage.require_few(held)
-    versions, expected = agents.versions(call, spec.agent), spec.expected_mrenclave.lower()
-    versions = [it for it in versions if expected in ("", it.mrenclave)] or versions[:1]
+    given = session.held if session else lineage.with_ancestors(call, [*inputs.values()])
+    lineage.require_few(held := bound_by(given, parents[0].run.inputs if parents else ()))
     version, question = decisions.choose_version(
-        call, versions, call.actor.id, held, {}, [*targets.values()], [it.run for it in parents]
+        call,
+        [session.version] if session else candidates(call, spec),
+        call.actor.id,
+        held,
+        targets=[*targets.values()],
+        parents=[it.run for it in parents],
+        alone=bool(session and not inputs),
     )
     salts = {name: os.urandom(32) for name in (*statement.COMMITTED, "transcript", "outputs")}
     task, recipient = (spec.task_json or "{}").encode(), _recipient(spec)
     plan = Plan(
-        new_id("run"), version, inputs, names, held, targets, parents, task, recipient, salts
+        new_id("run"),
+        version,
+        inputs,
+        names,
+        held,
+        targets,
+        parents,
+        task,
+        recipient,
+        salts,
+        session,
     )
     _store(call, spec, plan)
     try:
-        if expected not in ("", actual := version.mrenclave):
-            message = f"The expected measurement is {expected}, but {version.name} has {actual}."
-            raise StrongroomError(Code.MEASUREMENT_MISMATCH, message)
-        if agents.is_suspended(call, version):
-            raise StrongroomError(Code.SUSPENDED, f"{version.name}@{actual[:16]} is suspended.")
+        require_expected(call, spec, version)
         return replace(plan, approval=_admit(call, plan, question))
     except StrongroomError as refusal:
         runs.fail(call, plan.id, refusal)
         return plan.id
+
+
+def candidates(call: Call, spec: pb.RunSpec) -> Sequence[Record]:
+    versions, expected = agents.versions(call, spec.agent), spec.expected_mrenclave.lower()
+    return [it for it in versions if expected in ("", it.mrenclave)] or versions[:1]
+
+
+def require_expected(call: Call, spec: pb.RunSpec, version: Record) -> None:
+    """And not suspended."""
+    if (expected := spec.expected_mrenclave.lower()) not in ("", actual := version.mrenclave):
+        message = f"The expected measurement is {expected}, but {version.name} has {actual}."
+        raise StrongroomError(Code.MEASUREMENT_MISMATCH, message)
+    if agents.is_suspended(call, version):
+        raise StrongroomError(Code.SUSPENDED, f"{version.name}@{actual[:16]} is suspended.")
 
 
 def _admit(call: Call, plan: Plan, question: Question) -> str:
@@ -112,6 +159,7 @@ def _store(call: Call, spec: pb.RunSpec, plan: Plan) -> None:
         idempotency_key=key,
         spec=commitment,
         parent_id=plan.parents[0].tally.run_id if plan.parents else None,
+        session_id=plan.session.id if plan.session else None,
         mrenclave=version.mrenclave,
         state=pb.RUN_STATE_PENDING,
         created=call.now,
@@ -123,6 +171,7 @@ def _store(call: Call, spec: pb.RunSpec, plan: Plan) -> None:
     names = {it.dataset_id: it.dataset for it in plan.outputs.values()}
     names[version.agent_id] = f"{version.name} {version.label}".strip()
     links = {
+        "session": plan.session and plan.session.id,
         "sources": lineage.writers(call, plan.inputs),
         "outputs": {name: it.dataset_id for name, it in plan.outputs.items()},
         "parents": [
@@ -150,10 +199,11 @@ def _commitments(call: Call, spec: pb.RunSpec) -> tuple[str | None, str]:
     return key, call.state.commit(spec.SerializeToString(deterministic=True))
 
 
-def _repeated(call: Call, spec: pb.RunSpec) -> str:
+def repeated(call: Call, spec: pb.RunSpec) -> str:
+    if not spec.idempotency_key:
+        return ""
     key, commitment = _commitments(call, spec)
-    query = select(tables.runs).filter_by(caller_id=call.actor.id, idempotency_key=key)
-    if not key or not (earlier := call.first(query)):
+    if not (earlier := _KEYED.first(call.tx, caller_id=call.actor.id, idempotency_key=key)):
         return ""
     if earlier.spec != commitment:
         message = f"That idempotency key belongs to {earlier.id}, which asked something else."
@@ -163,6 +213,9 @@ def _repeated(call: Call, spec: pb.RunSpec) -> str:
 
 def validate(spec: pb.RunSpec) -> None:
     limits.check_task(spec.task_json or "{}")
+    if spec.session_id and (spec.agent or spec.inputs or spec.expected_mrenclave):
+        message = "A session's agent, inputs and measurement were fixed when it was opened."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave them out.")
     limits.check_at_most(len(spec.inputs), limits.MAX_INPUTS, "The number of inputs", "")
     limits.check_at_most(
         len(spec.idempotency_key.encode()), MAX_IDEMPOTENCY_KEY, "The idempotency key"

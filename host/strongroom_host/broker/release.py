@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from strongroom_attestation.dcap.quote import Report
+from strongroom_attestation.dcap.verify import VerifiedQuote
 from strongroom_attestation.policy import rules
 from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import CHOSEN, Action, facts_of
@@ -29,6 +31,7 @@ from strongroom_host.broker.attestation import Attested
 from strongroom_host.broker.cage import Cage, Tally
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.calls import permitted_tools
+from strongroom_host.broker.collateral import Lacking
 from strongroom_host.broker.plans import Plan
 from strongroom_host.broker.sealing import Drafts
 from strongroom_host.broker.segments import Segment
@@ -74,13 +77,49 @@ class Outcome:
     statement: dict[str, object] | None
 
 
+@dataclass(frozen=True)
+class Waiting:
+    """An enclave that was attested before this run was asked for."""
+
+    attested: Attested
+    worker: Mapping[str, str]
+    segments: list[Segment] | None  # if an earlier call of its session gave it their keys
+
+
 def release(call: Call, plan: Plan, attested: Attested) -> Release:
+    return _release(call, plan, attested, *attestation.appraise_again(call, plan.version, attested))
+
+
+def release_to_waiting(call: Call, plan: Plan, it: Waiting) -> Release | StrongroomError:
+    """A refusal is returned, so that the entry which shows what was refused commits."""
+    runs.update(call, plan.id, worker=it.worker)
+    try:
+        quote, report = attestation.appraise_again(call, plan.version, it.attested)
+        attestation.log(call, plan.id, it.attested, quote)
+        with call.attempt():
+            return _release(call, plan, it.attested, quote, report, it.segments)
+    except Lacking:
+        raise
+    except StrongroomError as refusal:
+        runs.fail(call, plan.id, refusal)
+        return refusal
+
+
+def _release(
+    call: Call,
+    plan: Plan,
+    attested: Attested,
+    quote: VerifiedQuote,
+    report: Report,
+    given: list[Segment] | None = None,
+) -> Release:
     for identity in (call.actor.id, attested.worker_id):
         identities.require_live(call, identity)
-    quote, report = attestation.appraise_again(call, plan.version, attested)
     facts = *facts_of(quote, report, plan.version.agent_id), plan.outputs.values()
     parents = [it.run for it in plan.parents]
-    question = decisions.to_release(call, Action.RUN, call.actor.id, plan.held, *facts, parents)
+    question = decisions.to_release(
+        call, Action.RUN, call.actor.id, plan.held, *facts, parents, plan.alone
+    )
     question = replace(question, approved=approvals.granted(call, plan.id, Action.RUN))
     verdicts = decisions.require(call, question, quote)
 
@@ -111,12 +150,16 @@ def release(call: Call, plan: Plan, attested: Attested) -> Release:
         Tally(plan.id),
         plan.parents,
     )
-    described, segments = _keys(call, plan)
+    described = {
+        name: {"id": it.dataset_id, "version": it.version} for name, it in plan.inputs.items()
+    }
+    files, segments = _keys(call, plan) if given is None else ({}, given)
     fields: dict[str, object] = {
         "run_id": plan.id,
         "now": call.now.isoformat(),
         "salts": salts,
-        "inputs": described,
+        "inputs": {name: it | files.get(name, {}) for name, it in described.items()},
+        "session": bool(plan.session),
     }
     fields |= {
         "names": plan.names,
@@ -205,9 +248,9 @@ def _hopeless(verdicts: list[Verdict]) -> bool:
     return not all(it.policy.might_permit(it.request, CHOSEN[Action.RESULT]) for it in verdicts)
 
 
-def _keys(call: Call, plan: Plan) -> tuple[dict[str, object], list[Segment]]:
+def _keys(call: Call, plan: Plan) -> tuple[dict[str, dict[str, Any]], list[Segment]]:
     """File keys only. A dataset's own key would also open versions that were not permitted."""
-    described: dict[str, object] = {}
+    described: dict[str, dict[str, Any]] = {}
     numbered: list[Segment] = []
     for name, which in plan.inputs.items():
         folder, segments = datasets.contents(call, which)
@@ -216,8 +259,7 @@ def _keys(call: Call, plan: Plan) -> tuple[dict[str, object], list[Segment]]:
             keys = {"key": it.file_key.hex(), "nonce": it.nonce.hex()}
             paths.setdefault(it.path, []).append({"number": len(numbered), "size": it.size, **keys})
             numbered.append(it)
-        exact = {"id": which.dataset_id, "version": which.version}
-        described[name] = {**exact, "folder": folder, "files": paths}
+        described[name] = {"folder": folder, "files": paths}
     return described, numbered
 
 

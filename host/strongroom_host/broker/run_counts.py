@@ -3,19 +3,28 @@
 A count is read and raised in the transaction that releases the keys, so a limit is exact.
 """
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from strongroom_host.broker.call import Call
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import run_counts
+
+_KEY = "scope", "caller_id", "mrenclave"
+_SO_FAR = by(select(run_counts.c.runs), *_KEY)
+_RAISE = Prepared(
+    run_counts.update()
+    .filter_by(**{it: bindparam(f"of_{it}") for it in _KEY})
+    .values(runs=run_counts.c.runs + 1)
+    .returning(run_counts.c.runs),
+    "runs",
+)
 
 
 def so_far(call: Call, scope: str, caller_id: str, mrenclave: str) -> int:
-    key = {"scope": scope, "caller_id": caller_id, "mrenclave": mrenclave}
-    return call.tx.scalar(select(run_counts.c.runs).filter_by(**key)) or 0
+    row = _SO_FAR.first(call.tx, scope=scope, caller_id=caller_id, mrenclave=mrenclave)
+    return row.runs if row else 0
 
 
 def count_one(call: Call, scope: str, caller_id: str, mrenclave: str) -> None:
-    key = {"scope": scope, "caller_id": caller_id, "mrenclave": mrenclave}
-    raised = run_counts.update().filter_by(**key).values(runs=run_counts.c.runs + 1)
-    if not call.tx.execute(raised).rowcount:
-        call.insert(run_counts, runs=1, **key)
+    if not _RAISE(call.tx, of_scope=scope, of_caller_id=caller_id, of_mrenclave=mrenclave):
+        call.insert(run_counts, runs=1, scope=scope, caller_id=caller_id, mrenclave=mrenclave)

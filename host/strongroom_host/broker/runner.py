@@ -1,59 +1,103 @@
 """Carries each run from its record to its end."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
-from strongroom_host.broker import plans, release, runs
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_host.broker import plans, release, runs, sessions
 from strongroom_host.broker.active import Active
-from strongroom_host.broker.call import Actor
+from strongroom_host.broker.call import Actor, Call
 from strongroom_host.broker.children import Children
-from strongroom_host.broker.enclave import TIME, WORKER_LOST, Enclave
+from strongroom_host.broker.enclave import TIME, Enclave, explained, within
+from strongroom_host.broker.following import Follower
 from strongroom_host.broker.gateway import Gateway
+from strongroom_host.broker.open_sessions import OpenSessions, Session
 from strongroom_host.broker.pauses import Clock, Desk
-from strongroom_host.broker.plans import Plan
-from strongroom_host.broker.release import Content, Held, Outcome
+from strongroom_host.broker.plans import Fixed, Plan
+from strongroom_host.broker.pools import Pools
+from strongroom_host.broker.queueing import Queue
+from strongroom_host.broker.release import Content, Held, Outcome, Release, Waiting
 from strongroom_host.broker.sealing import Drafts
 from strongroom_host.broker.state import State
-from strongroom_host.broker.workers import Workers
+from strongroom_host.broker.workers import Use, Workers
 from strongroom_host.gateway import schemas
 from strongroom_host.gateway.sender import Senders
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.run_pb2 import FORMAT_JSON, RunSpec
-from strongroom_wire.frames import ProtocolError
-
-log = logging.getLogger("strongroom.broker")
-
-MAX_UNFINISHED = 256
-LAUNCH_SECONDS = 120  # the worker may have the image to fetch
+from strongroom_proto.v1.run_pb2 import FORMAT_JSON, Run, RunSpec
 
 DEADLINE = Code.DEADLINE_EXCEEDED, "The run passed its caller's deadline."
-_SLOW_LAUNCH = Code.NO_WORKER, f"The worker gave no attested enclave within {LAUNCH_SECONDS} s."
 
 
 class Runner:
     def __init__(self, state: State, workers: Workers) -> None:
-        self._state, self._workers = state, workers
+        self._state, self.pools = state, Pools(state, workers)
+        self._queue = Queue(state, workers, self.pools)
+        self.sessions = OpenSessions(state, self._queue)
+        self.follower = Follower(state, self._queue, self.pools, self.sessions)
         self.senders, self.desk = Senders(state.settings.gateway_proxy), Desk(state)
         self.active: dict[str, Active] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, caller: Actor, spec: RunSpec, seconds: float | None) -> str:
         """Must not be cancelled, or a run could be recorded and never begun."""
-        room = len(self.active) < MAX_UNFINISHED
-        plan = await self._state.transact(caller, plans.create, spec, room)
+        state, active = self._state, Active({caller.id})
+        with ExitStack() as unless_begun:
+            try:
+                active.when_ended = self._queue.admit(caller.id)
+                unless_begun.callback(active.when_ended)
+                session = self.sessions.claim(caller, spec.session_id, active)
+            except StrongroomError as refusal:
+                if spec.idempotency_key and (
+                    earlier := await state.transact(caller, plans.repeated, spec)
+                ):
+                    return earlier
+                raise refusal
+            if session:
+                return await self._call(caller, spec, seconds, session, active, unless_begun)
+            work = _after_its_session if spec.session_id else plans.create
+            if isinstance(plan := await state.transact(caller, work, spec), str):
+                return plan
+            unless_begun.pop_all()
+        self._begin(caller, plan, active, seconds)
+        return plan.id
+
+    async def _call(
+        self,
+        caller: Actor,
+        spec: RunSpec,
+        seconds: float | None,
+        session: Session,
+        active: Active,
+        unless_begun: ExitStack,
+    ) -> str:
+        failure = None
+        unless_begun.callback(lambda: self.sessions.give_back(session, failure))
+        given = spec, session.fixed, session.enclave.waiting
+        plan, released = await self._state.verifying(caller, _call_of_a_session, *given)
+        if isinstance(released, StrongroomError):
+            failure = released
         if isinstance(plan, str):
             return plan
-        self._begin(caller, plan, Active({caller.id}), seconds)
+        if not isinstance(released, StrongroomError):
+            unless_begun.pop_all()
+            self._begin(caller, plan, active, seconds, session, released)
         return plan.id
 
     def _begin(
-        self, caller: Actor, plan: Plan, active: Active, seconds: float | None = None
+        self,
+        caller: Actor,
+        plan: Plan,
+        active: Active,
+        seconds: float | None = None,
+        session: Session | None = None,
+        released: Release | None = None,
     ) -> None:
         self.active[plan.id] = active
-        task = asyncio.create_task(self._supervise(caller, plan, seconds))
+        work = asyncio.create_task(self._conduct(caller, plan, active, session, released))
+        task = asyncio.create_task(self._supervise(caller, plan, work, seconds, session))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -62,6 +106,7 @@ class Runner:
             active.halt(reason)
 
     def stop_all_of(self, identity_id: str, reason: StrongroomError) -> None:
+        self.sessions.end_all_of(identity_id, reason)
         for run_id, active in self.active.items():
             if identity_id in active.parties:
                 self.stop(run_id, reason)
@@ -72,74 +117,120 @@ class Runner:
                 run_id, StrongroomError(Code.INTERRUPTED, "The broker stopped during the run.")
             )
         await asyncio.gather(*self._tasks)
+        self.pools.close()
+        await self.sessions.stop()
         await self.senders.close()
 
-    async def _supervise(self, caller: Actor, plan: Plan, seconds: float | None) -> None:
-        active = self.active[plan.id]
-        work = asyncio.create_task(self._conduct(caller, plan, active))
+    async def _supervise(
+        self,
+        caller: Actor,
+        plan: Plan,
+        work: "asyncio.Task[None]",
+        seconds: float | None,
+        session: Session | None,
+    ) -> None:
+        active, error = self.active[plan.id], None
         either: list[asyncio.Future[Any]] = [work, active.stop]
         await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         work.cancel()
         try:
-            active.result = await work
+            await work
         except (Exception, asyncio.CancelledError) as failure:
             error = _explained(failure, active)
             with suppress(StrongroomError):  # the store is failing; the next start will end it
                 await self._state.transact(caller, runs.fail, plan.id, error)
         finally:
             del self.active[plan.id]
+            if session:
+                if active.gateway:
+                    session.fixed = replace(session.fixed, held=active.gateway.cage.run.inputs)
+                lost = not active.in_step and active.record and runs.failure(active.record)
+                self.sessions.give_back(session, error or lost or None)
             active.end()
 
-    async def _conduct(self, caller: Actor, plan: Plan, active: Active) -> Content | None:
+    async def _conduct(
+        self,
+        caller: Actor,
+        plan: Plan,
+        active: Active,
+        session: Session | None,
+        released: Release | None,
+    ) -> None:
         if plan.approval:
             with active.paused():
                 await self.desk.wait(plan.id, plan.approval)
         with ExitStack() as staging:
-            outcome, drafts = await self._in_an_enclave(caller, plan, active, staging)
-            active.clock = None
+            enclave = session.enclave if session else await self._enclave(caller, plan, active)
+            try:
+                outcome, drafts = await self._in(enclave, caller, plan, active, released, staging)
+            finally:
+                if not session:
+                    self._queue.close(enclave)
+            active.clock, active.in_step = None, bool(outcome.statement)
             if drafts and isinstance(outcome.ending, Content):
                 await asyncio.to_thread(drafts.finish)
-            return await self._conclude(caller, plan, active, outcome, drafts)
+            await self._conclude(caller, plan, active, outcome, drafts)
 
-    async def _in_an_enclave(
-        self, caller: Actor, plan: Plan, active: Active, staging: ExitStack
+    async def _enclave(self, caller: Actor, plan: Plan, active: Active) -> Enclave:
+        self.pools.note(plan.version, [OPERATOR, *(it.dataset_id for it in plan.held)])
+        if active.parent and active.parent.worker:
+            return self._queue.beside(active.parent.worker, plan.version)
+        return await self._queue.enclave(caller.id, plan.version, Use.RUN)
+
+    async def _in(
+        self,
+        enclave: Enclave,
+        caller: Actor,
+        plan: Plan,
+        active: Active,
+        released: Release | None,
+        staging: ExitStack,
     ) -> tuple[Outcome, Drafts | None]:
-        state, drafts = self._state, None
-        beside = active.parent.worker if active.parent else None
-        async with self._workers.launch(plan.version, beside) as (worker, arrival):
-            active.worker, claims = worker, worker.claims
-            active.parties.add(worker.actor.id)
-            if plan.version.simulation_only and claims.backend != "process":
-                message = f"This version's base has no Gramine, which {claims.backend} needs."
-                raise StrongroomError(Code.UNSUPPORTED, message, "Add the agent again.")
-            where = {"worker": worker.actor.name, "backend": claims.backend, "jail": claims.jail}
-            await state.transact(caller, runs.update, plan.id, worker=where)
-            async with _within(LAUNCH_SECONDS, _SLOW_LAUNCH):
-                if not (relay := await arrival):
-                    raise StrongroomError(*WORKER_LOST)
-                enclave = Enclave(state, relay)
-                attested = await enclave.attest(caller, plan, worker.actor.id)
-            async with _within(plan.version.timeout, TIME) as limit:
+        state, drafts, attested = self._state, None, None
+        active.worker = enclave.place.worker
+        active.parties.add(active.worker.actor.id)
+        if not enclave.loaded:
+            await state.transact(caller, runs.update, plan.id, worker=enclave.worker)
+            attested = await enclave.attest(caller, plan.id)
+        async with within(plan.version.timeout, TIME) as limit:
+            if attested:
                 if failed := await enclave.load():
                     return failed, None
                 released = await state.verifying(caller, release.release, plan, attested)
-                active.released.set()
-                if released.recipients:
-                    folder = staging.enter_context(state.datasets.staging())
-                    drafts = Drafts(folder, released.recipients, state.settings.output_bytes)
-                active.clock = Clock(limit)
-                active.gateway = Gateway(
-                    *(state, self.senders, self.desk, caller, plan.version.name),
-                    *(released.cage, active.paused, enclave.send, active.halt),
-                    Children(state, caller, released.cage, active, self._begin),
+            elif not released:
+                answer = await state.verifying(
+                    caller, release.release_to_waiting, plan, enclave.waiting
                 )
-                return await enclave.run(released, active.gateway, drafts), drafts
+                if isinstance(answer, StrongroomError):
+                    raise answer
+                released = answer
+            active.released.set()
+            if released.recipients:
+                folder = staging.enter_context(state.datasets.staging())
+                drafts = Drafts(folder, released.recipients, state.settings.output_bytes)
+            active.clock = Clock(limit)
+            active.gateway = Gateway(
+                *(state, self.senders, self.desk, caller, plan.version.name),
+                *(released.cage, active.paused, enclave.send, active.halt),
+                Children(state, caller, released.cage, active, self._begin),
+            )
+            return await enclave.run(released, active.gateway, drafts), drafts
 
     async def _conclude(
         self, caller: Actor, plan: Plan, active: Active, outcome: Outcome, drafts: Drafts | None
-    ) -> Content | None:
+    ) -> None:
+        async def step(
+            work: Callable[..., Content | Held | None], *given: object
+        ) -> Content | Held | None:
+            def described(call: Call) -> tuple[Content | Held | None, Run]:
+                return work(call, plan, *given), runs.describe(call, plan.id)
+
+            ending, record = await self._state.transact(caller, described)
+            active.record = None if isinstance(ending, Held) else record
+            return ending
+
         fits: dict[str, bool] = {}
-        ending = await self._state.transact(caller, release.conclude, plan, outcome, drafts)
+        ending = await step(release.conclude, outcome, drafts)
         while isinstance(ending, Held) and isinstance(result := outcome.ending, Content):
             for name, schema in ending.schemas.items():
                 is_json = result.format == FORMAT_JSON
@@ -147,29 +238,28 @@ class Runner:
             if ending.approval:
                 with active.paused():
                     await self.desk.wait(plan.id, ending.approval)
-            ending = await self._state.transact(caller, release.deliver, plan, result, drafts, fits)
-        return ending if isinstance(ending, Content) else None
+            ending = await step(release.deliver, result, drafts, fits)
+        active.result = ending if isinstance(ending, Content) else None
 
 
-@asynccontextmanager
-async def _within(seconds: float, otherwise: tuple[Code, str]) -> AsyncIterator[asyncio.Timeout]:
-    try:
-        async with asyncio.timeout(seconds) as limit:
-            yield limit
-    except TimeoutError:
-        raise StrongroomError(*otherwise) from None
+def _call_of_a_session(
+    call: Call, spec: RunSpec, session: Fixed, enclave: Waiting
+) -> tuple[Plan | str, Release | StrongroomError | None]:
+    """Recorded, decided and released in one flush, unless it must wait for an approver."""
+    if earlier := plans.repeated(call, spec):
+        return earlier, None
+    if isinstance(plan := plans.create(call, spec, session), str):
+        return plan, runs.failure(runs.describe(call, plan))
+    return plan, None if plan.approval else release.release_to_waiting(call, plan, enclave)
+
+
+def _after_its_session(call: Call, spec: RunSpec) -> str:
+    if earlier := plans.repeated(call, spec):
+        return earlier
+    raise sessions.refusal(call, spec.session_id)
 
 
 def _explained(failure: BaseException, active: Active) -> StrongroomError:
     if isinstance(failure, asyncio.CancelledError):
         failure = active.stop.result() if active.stop.done() else StrongroomError(*DEADLINE)
-    if isinstance(failure, StrongroomError):
-        return failure
-    if isinstance(failure, ProtocolError):
-        return StrongroomError(Code.CHANNEL_BROKEN, f"The enclave's channel broke: {failure}.")
-    if isinstance(failure, OSError):
-        return StrongroomError(
-            Code.STORAGE_FAILED, f"The broker's store failed: {failure.strerror}."
-        )
-    log.error("A run failed unexpectedly.", exc_info=failure)
-    return StrongroomError(Code.INTERNAL, "The broker failed while conducting the run.")
+    return explained(failure)

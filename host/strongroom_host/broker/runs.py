@@ -1,13 +1,15 @@
 """The record of each run: ending it, and who sees it. It holds no task and no result."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
-from sqlalchemy import select, true
+from sqlalchemy import bindparam, or_, select, true
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker import agents, approvals, datasets, decisions, identities
 from strongroom_host.broker.call import Call, Query, Record, timestamp
 from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import run_inputs, runs
 from strongroom_proto.errors import REFUSED, Code, StrongroomError, quoted
 from strongroom_proto.v1 import run_pb2 as pb
@@ -15,17 +17,33 @@ from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
 
 UNFINISHED = (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING)
 
-_WRITTEN = (
+_RUN = by(runs, "id")
+_BOUND = by(select(tables.run_datasets.c.dataset_id), "run_id")
+_CHILDREN = by(select(runs.c.id).order_by(runs.c.seq), "parent_id")
+_INPUTS = Prepared(
+    select(run_inputs, tables.datasets.c.name.label("dataset"))
+    .join(tables.datasets)
+    .where(run_inputs.c.run_id == bindparam("run_id"))
+    .order_by(run_inputs.c.name)
+)
+_WRITTEN = Prepared(
     select(tables.datasets.c.name, tables.dataset_versions.c.number)
     .join_from(tables.datasets, tables.dataset_versions)
+    .where(tables.dataset_versions.c.run_id == bindparam("run_id"))
     .order_by(tables.datasets.c.name)
 )
 
 
 def update(call: Call, run_id: str, /, **values: object) -> bool:
     """A run that has ended never changes again. Says whether this one did."""
-    unfinished = runs.update().where(runs.c.id == run_id, runs.c.state.in_(UNFINISHED))
-    return bool(call.tx.execute(unfinished.values(**values)).rowcount)
+    return bool(_updating(*values)(call.tx, of=run_id, **values))
+
+
+@cache
+def _updating(*names: str) -> Prepared:
+    unfinished = or_(*(runs.c.state == it for it in UNFINISHED))
+    query = runs.update().where(runs.c.id == bindparam("of"), unfinished)
+    return Prepared(query.returning(runs.c.id), *names)
 
 
 def fail(call: Call, run_id: str, error: StrongroomError) -> None:
@@ -56,10 +74,9 @@ def named_for_the_log(
 
 def bind(call: Call, run_id: str, held: Iterable[Input]) -> None:
     """From now on, the owners of these datasets can see the run and stop it."""
-    bound = tables.run_datasets
-    known = call.tx.scalars(select(bound.c.dataset_id).filter_by(run_id=run_id))
+    known = (it for (it,) in _BOUND(call.tx, run_id=run_id))
     for dataset_id in {it.dataset_id for it in held}.difference(known):
-        call.insert(bound, run_id=run_id, dataset_id=dataset_id)
+        call.insert(tables.run_datasets, run_id=run_id, dataset_id=dataset_id)
 
 
 def fail_unfinished(call: Call) -> None:
@@ -68,12 +85,14 @@ def fail_unfinished(call: Call) -> None:
 
 
 def get(call: Call, run_id: str) -> Record:
-    return call.tx.execute(select(runs).filter_by(id=run_id)).one()
+    row: Record = _RUN(call.tx, id=run_id)[0]
+    return row
 
 
 def visible(call: Call, run_id: str) -> Record:
     """Someone else's run looks the same as none."""
-    if row := call.first(_visible(call).where(runs.c.id == run_id)):
+    row: Record | None = _RUN.first(call.tx, id=run_id)
+    if row and (row.caller_id == call.actor.id or call.first(_visible(call).filter_by(id=run_id))):
         return row
     message = f"There is no run {quoted(run_id)} that this identity may see."
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list`.")
@@ -88,8 +107,7 @@ def require_stoppable(call: Call, run_id: str) -> None:
 
 
 def inputs_of(call: Call, run_id: str) -> dict[str, Input]:
-    query = select(run_inputs, tables.datasets.c.name.label("dataset")).join(tables.datasets)
-    rows = call.tx.execute(query.where(run_inputs.c.run_id == run_id).order_by(run_inputs.c.name))
+    rows = _INPUTS(call.tx, run_id=run_id)
     return {row.name: Input(row.dataset_id, row.dataset, row.version) for row in rows}
 
 
@@ -140,13 +158,9 @@ def _message(call: Call, row: Record) -> pb.Run:
         awaiting=approvals.awaited(call, row.id) if row.state in UNFINISHED else (),
         alerts=row.alerts,
         parent_id=row.parent_id,
-        child_ids=call.tx.scalars(
-            select(runs.c.id).filter_by(parent_id=row.id).order_by(runs.c.seq)
-        ),
-        outputs=[
-            f"{name}@{number}"
-            for name, number in call.tx.execute(_WRITTEN.filter_by(run_id=row.id))
-        ],
+        child_ids=[it for (it,) in _CHILDREN(call.tx, parent_id=row.id)],
+        session_id=row.session_id,
+        outputs=[f"{name}@{number}" for name, number in _WRITTEN(call.tx, run_id=row.id)],
         create_time=timestamp(row.created),
         end_time=timestamp(row.ended),
         **row.worker or {},

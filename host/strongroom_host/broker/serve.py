@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from strongroom_host.broker import identities, runs
+from strongroom_host.broker import identities, runs, sessions
 from strongroom_host.broker.api import custody, keys, lifecycle
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.server import start_server
@@ -48,6 +48,7 @@ def serve(
         state.datasets.sweep()
         with state.begin(BROKER) as call:
             runs.fail_unfinished(call)
+            sessions.end_all(call)
         asyncio.run(_serve(state, options, with_worker, on_ready))
 
 
@@ -57,7 +58,7 @@ async def _serve(
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    workers = Workers()
+    workers = Workers(state.settings.attestation_seconds)
     runner = Runner(state, workers)
     # Looked at when first needed: a broker without a worker may never build.
     jail = cache(lambda: walls.Jail.prepare(walls.JailKind(options.jail)))
@@ -68,6 +69,7 @@ async def _serve(
         jwks = await publish(state)
     server = await start_server(broker := Broker(state, workers, runner, jail))
     tending = [asyncio.create_task(it.tend(broker)) for it in (custody, keys, lifecycle)]
+    tending.append(asyncio.create_task(runner.follower.follow()))
     embedded = asyncio.create_task(_keep_worker(state, options)) if with_worker else None
     refreshing = asyncio.create_task(state.supply.keep_current(state))
     on_ready(state)

@@ -16,6 +16,7 @@ from strongroom_wire.age import AgeError
 from strongroom_wire.age.keys import Recipient, require_alike
 
 NAME = "broker.toml"
+MAX_POOL = 1024
 
 
 def _host(host: str) -> str:
@@ -67,6 +68,11 @@ class Settings(BaseModel):
     jwks_listen: Annotated[str, AfterValidator(lambda it: it and _join(*_split(it)))] = ""
     backup_recipients: Annotated[list[str], AfterValidator(_recipients)] = []
     output_bytes: int = Field(16 << 30, gt=0, le=MAX_DATASET)
+    max_runs: int = Field(256, ge=2, le=100_000)
+    pool_ceiling: int = Field(4, ge=0, le=MAX_POOL)
+    pool_idle_seconds: float = Field(60, gt=0, le=86400)
+    session_idle_seconds: float = Field(300, gt=0, le=86400)
+    sessions_per_caller: int = Field(16, ge=0, le=10_000)
     custody: CustodySettings = CustodySettings()
     company: CompanySettings = CompanySettings()
 

@@ -87,6 +87,20 @@ class State:
         with self.database.begin() as tx:
             yield Call(self, tx, actor, datetime.now(UTC))
 
+    def submit(
+        self,
+        actor: Actor,
+        work: Callable[Concatenate[Call, _P], _T],
+        *arguments: _P.args,
+        **options: _P.kwargs,
+    ) -> "asyncio.Future[_T]":
+        """It has its turn from now, whenever it is awaited."""
+
+        def run(tx: Connection) -> _T:
+            return work(Call(self, tx, actor, datetime.now(UTC)), *arguments, **options)
+
+        return asyncio.wrap_future(self.database.submit(run))
+
     async def transact(
         self,
         actor: Actor,
@@ -94,10 +108,7 @@ class State:
         *arguments: _P.args,
         **options: _P.kwargs,
     ) -> _T:
-        def run(tx: Connection) -> _T:
-            return work(Call(self, tx, actor, datetime.now(UTC)), *arguments, **options)
-
-        return await self.database.transact(run)
+        return await self.submit(actor, work, *arguments, **options)
 
     async def verifying(
         self,

@@ -32,6 +32,7 @@ from strongroom_proto.v1.worker_pb2 import (
 START_ALLOWANCE = 30  # seconds beyond the agent's timeout, which the broker enforces exactly
 
 _TICK = 0.05
+_QUIET = 0.01  # seconds of processor time
 _PIPE_SIZE = 1 << 20
 _THREAD_STACK = 8 << 20
 _OPEN_FILES = 1024
@@ -46,6 +47,8 @@ class Cell:
         self._jail, self._limits = jail, limits
         self.renew()
         self._stop: Stop.ValueType | None = None
+        self._measured = 0.0, 0.0  # its processor time, and the time
+        self.killed = False
         self._closing, self._closed = threading.Lock(), False
         with ExitStack() as cleanup:
             self._cgroup = Cgroup(jail.cgroups, limits) if jail.cgroups else None
@@ -83,12 +86,13 @@ class Cell:
         self._cleanup.callback(watchdog.join)
         self._cleanup.callback(self.kill)
 
-    def renew(self) -> None:
+    def renew(self, idle_seconds: float = 0) -> None:
         """Restart the backstop on time, as a run may pause for longer than its own limit."""
-        self._deadline = time.monotonic() + self._limits.timeout + START_ALLOWANCE
+        self._deadline = time.monotonic() + self._limits.timeout + START_ALLOWANCE + idle_seconds
 
     def kill(self) -> None:
         """Any thread may call this, at any time."""
+        self.killed = True
         with self._closing, suppress(ProcessLookupError):
             if not self._closed:
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
@@ -181,9 +185,14 @@ class Cell:
 
     def _breach(self) -> "Stop.ValueType | None":
         limits = self._limits
-        if time.monotonic() > self._deadline:
+        if (now := time.monotonic()) > self._deadline:
             return STOP_TIME_LIMIT
         try:
+            # It can take nothing without running, so one that mostly waits is looked at less often.
+            spent, (spent_before, before) = usage.processor_seconds(self._pid), self._measured
+            if spent - spent_before < (_QUIET if now < before + 1 else 1e-9):
+                return None
+            self._measured = spent, now
             used = usage.measure(self._pid, self._tmp, self._jail.kind == JailKind.BUBBLEWRAP)
         except OSError:
             return None  # it is ending

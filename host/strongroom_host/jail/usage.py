@@ -1,6 +1,7 @@
 """What a jailed process is using, read from outside it."""
 
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,11 @@ def measure(pid: int, tmp: Path, tmpfs: bool) -> Usage:
         files + _nameless(pid, tmp, tmpfs),
         int(status["Threads"][0]),
     )
+
+
+def processor_seconds(pid: int) -> float:
+    """Of all its threads. The clock's number is as glibc's clock_getcpuclockid makes it."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def child_of(parent: int) -> int | None:

@@ -47,7 +47,7 @@ class Enclave:
             # This thread may be stuck writing to an enclave that has stopped reading.
             responses.add_done_callback(lambda _: cell.kill())
             for response in responses:
-                cell.renew()
+                cell.renew(self._order.idle_seconds)
                 with suppress(BrokenPipeError):  # the other direction will say why it ended
                     write_frame(cell.stdin, Frame(response.frame.kind & 0xFF, response.frame.body))
 
@@ -61,8 +61,9 @@ class Enclave:
             hello = read_frame(cell.stdout)
             cell.confine()
         except (EOFError, ProtocolError, OSError, ValueError) as error:
-            with suppress(ValueError):
-                yield _stopped_by(OSError(cell.launch_errors() or repr(error)))
+            with suppress(ValueError, OSError):
+                if not cell.killed:  # as it is when the broker no longer wants it
+                    yield _stopped_by(OSError(cell.launch_errors() or repr(error)))
             return
         yield _relayed(hello)
         try:
@@ -80,11 +81,11 @@ class Enclave:
         if self._processor:
             report = self._report(image, read_frame(cell.stdout).expect(Kind.QUOTE_REQUEST))
             write_frame(cell.stdin, Frame(Kind.QUOTE, self._processor.quote(report)))
-        while (frame := read_frame(cell.stdout)).kind != Kind.OUTCOME:
+        while True:
+            # In simulation nothing guards these files while in use, so look again before answering.
+            if (frame := read_frame(cell.stdout)).kind == Kind.OUTCOME:
+                self._images.check(image)
             yield frame
-        # In simulation nothing guards these files while in use, so look again before answering.
-        self._images.check(image)
-        yield frame
 
     def _report(self, image: LocalImage, report_data: bytes) -> Report:
         """The measurement is the launcher's own. The enclave chooses only the report data."""

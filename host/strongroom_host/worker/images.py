@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +30,11 @@ class LocalImage:
         return self.folder / FILES
 
 
+def _state(path: str) -> tuple[int, ...]:
+    it = os.lstat(path)
+    return it.st_dev, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns
+
+
 class Images:
     def __init__(self, folder: Path, download: Callable[[str], Iterable[bytes]]) -> None:
         self._folder, self._download = folder / "images", download
@@ -38,6 +44,8 @@ class Images:
         self._lock = threading.Lock()
         self._manifest = lru_cache(32)(self._read_manifest)
         self._hashes: dict[tuple[int, int], tuple[tuple[int, ...], str]] = {}
+        # Each file and folder of an image that was whole. A folder changes with its listing.
+        self._whole: dict[Path, dict[str, tuple[int, ...]]] = {}
 
     def get(self, digest: str) -> LocalImage:
         """Fetch the image if need be, and check it. A spoiled copy is discarded."""
@@ -56,12 +64,19 @@ class Images:
 
     def check(self, image: LocalImage) -> None:
         """Exactly the listed files are there, each with its listed hash."""
+        with suppress(OSError, KeyError):
+            if all(_state(path) == it for path, it in self._whole[image.folder].items()):
+                return
+        began, states = time.time_ns(), dict[str, tuple[int, ...]]()
         unseen = dict(image.manifest.files)
         start = len(str(image.files)) + 1
         for folder, folders, names in os.walk(image.files):
+            with suppress(OSError):
+                states[folder] = _state(folder)
             links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
             for path in (f"{folder}/{name}" for name in (*names, *links)):
                 try:
+                    states[path] = _state(path)
                     intact = unseen.pop(path[start:]) == self._hash(path)
                 except (KeyError, OSError):
                     intact = False
@@ -69,6 +84,8 @@ class Images:
                     raise self._discard(image.folder, path[start:])
         if unseen:
             raise self._discard(image.folder, min(unseen))
+        if all(it[-1] < began - _SETTLED_NS for it in states.values()):
+            self._whole[image.folder] = states
 
     def _read_manifest(self, digest: str) -> Manifest:
         return Manifest(self._fetch(digest).read_bytes(), lambda it: self._fetch(it).read_bytes())

@@ -9,3 +9,4 @@ class Options:
     backend: str  # empty for this machine's default
     jail: str
     slots: int
+    memory: int = 0  # for all its enclaves. 0 for what the machine has

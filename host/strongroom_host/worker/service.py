@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from strongroom_attestation.simulation.processor import Processor
 from strongroom_host.jail.walls import Jail, JailKind
-from strongroom_host.worker import backends
+from strongroom_host.worker import backends, memory
 from strongroom_host.worker.enclave import Enclave
 from strongroom_host.worker.images import Images
 from strongroom_host.worker.options import Options
@@ -59,6 +59,7 @@ class Worker:
             backend=self._backend.name,
             jail=self._jail.kind,
             slots=self._options.slots,
+            memory_bytes=self._options.memory or memory.for_enclaves(self._backend.name),
             weaknesses=self._jail.weaknesses,
         )
         status = self._status.GetStatus(broker_pb2.GetStatusRequest(), wait_for_ready=True)

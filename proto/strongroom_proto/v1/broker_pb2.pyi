@@ -31,11 +31,20 @@ class Worker(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     BUSY_SLOTS_FIELD_NUMBER: _builtins.int
     WEAKNESSES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    RESERVED_BYTES_FIELD_NUMBER: _builtins.int
+    WARM_ENCLAVES_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     backend: _builtins.str
     jail: _builtins.str
     slots: _builtins.int
     busy_slots: _builtins.int
+    memory_bytes: _builtins.int
+    reserved_bytes: _builtins.int
+    """The sum of its enclaves' limits."""
+    warm_enclaves: _builtins.int
+    sessions: _builtins.int
     @_builtins.property
     def weaknesses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What this worker does not enforce, in words."""
@@ -49,10 +58,14 @@ class Worker(_message.Message):
         slots: _builtins.int = ...,
         busy_slots: _builtins.int = ...,
         weaknesses: _abc.Iterable[_builtins.str] | None = ...,
+        memory_bytes: _builtins.int = ...,
+        reserved_bytes: _builtins.int = ...,
+        warm_enclaves: _builtins.int = ...,
+        sessions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "busy_slots", b"busy_slots", "jail", b"jail", "name", b"name", "slots", b"slots", "weaknesses", b"weaknesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "busy_slots", b"busy_slots", "jail", b"jail", "memory_bytes", b"memory_bytes", "name", b"name", "reserved_bytes", b"reserved_bytes", "sessions", b"sessions", "slots", b"slots", "warm_enclaves", b"warm_enclaves", "weaknesses", b"weaknesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -150,6 +150,7 @@ class RunSpec(_message.Message):
     RECIPIENT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """NAME runs the newest version that policy permits. NAME@MRENCLAVE runs that one."""
     task_json: _builtins.str
@@ -161,6 +162,10 @@ class RunSpec(_message.Message):
     idempotency_key: _builtins.str
     """Sending the same spec with the same key again gives the first run's outcome. The key is free
     again if that run ended before its enclave was given anything.
+    """
+    session_id: _builtins.str
+    """Makes this the next call of that session, which has fixed the agent, the inputs and the
+    measurement. A session takes one call at a time.
     """
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -182,10 +187,11 @@ class RunSpec(_message.Message):
         recipient: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
         outputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "expected_mrenclave", b"expected_mrenclave", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "outputs", b"outputs", "recipient", b"recipient", "task_json", b"task_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "expected_mrenclave", b"expected_mrenclave", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "outputs", b"outputs", "recipient", b"recipient", "session_id", b"session_id", "task_json", b"task_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,6 +300,7 @@ class Run(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
     CHILD_IDS_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: Global___RunState.ValueType
     caller: _builtins.str
@@ -308,6 +315,8 @@ class Run(_message.Message):
     """The worker's claim."""
     parent_id: _builtins.str
     """The run whose agent called this one. Its inputs are then numbered, as that agent named them."""
+    session_id: _builtins.str
+    """The session that it is a call of."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Run.Input]: ...
     @_builtins.property
@@ -358,10 +367,11 @@ class Run(_message.Message):
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         parent_id: _builtins.str = ...,
         child_ids: _abc.Iterable[_builtins.str] | None = ...,
+        session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attestation", b"attestation", "create_time", b"create_time", "end_time", b"end_time", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alerts", b"alerts", "attestation", b"attestation", "awaiting", b"awaiting", "backend", b"backend", "caller", b"caller", "child_ids", b"child_ids", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "inputs", b"inputs", "jail", b"jail", "mrenclave", b"mrenclave", "outputs", b"outputs", "parent_id", b"parent_id", "simulated", b"simulated", "state", b"state", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "alerts", b"alerts", "attestation", b"attestation", "awaiting", b"awaiting", "backend", b"backend", "caller", b"caller", "child_ids", b"child_ids", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "inputs", b"inputs", "jail", b"jail", "mrenclave", b"mrenclave", "outputs", b"outputs", "parent_id", b"parent_id", "session_id", b"session_id", "simulated", b"simulated", "state", b"state", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class RunServiceStub:
-    """Runs: one task, in one fresh enclave.
+    """Runs: one task, in an enclave of its own or in a session's.
     """
 
     def __init__(self, channel):
@@ -73,7 +73,7 @@ class RunServiceStub:
 
 
 class RunServiceServicer:
-    """Runs: one task, in one fresh enclave.
+    """Runs: one task, in an enclave of its own or in a session's.
     """
 
     def RunAgent(self, request, context):
@@ -175,7 +175,7 @@ def add_RunServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunService:
-    """Runs: one task, in one fresh enclave.
+    """Runs: one task, in an enclave of its own or in a session's.
     """
 
     @staticmethod

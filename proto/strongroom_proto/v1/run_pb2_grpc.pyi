@@ -13,7 +13,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RunServiceStub:
-    """Runs: one task, in one fresh enclave."""
+    """Runs: one task, in an enclave of its own or in a session's."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     RunAgent: _grpc.UnaryUnaryMultiCallable[_run_pb2.RunAgentRequest, _run_pb2.RunAgentResponse]
@@ -37,7 +37,7 @@ class RunServiceStub:
     """Streams a part of a run, if policy permits that today."""
 
 class RunServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Runs: one task, in one fresh enclave."""
+    """Runs: one task, in an enclave of its own or in a session's."""
 
     @_abc_1.abstractmethod
     def RunAgent(

@@ -55,10 +55,13 @@ class AttachRequest(_message.Message):
     JAIL_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     WEAKNESSES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     jail: _builtins.str
     slots: _builtins.int
-    """How many enclaves it will run at once."""
+    """How many enclaves it will have starting, or at work on a run of their own, at once."""
+    memory_bytes: _builtins.int
+    """For all its enclaves, warm ones and sessions among them. Under SGX, its EPC."""
     @_builtins.property
     def weaknesses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -68,10 +71,11 @@ class AttachRequest(_message.Message):
         jail: _builtins.str = ...,
         slots: _builtins.int = ...,
         weaknesses: _abc.Iterable[_builtins.str] | None = ...,
+        memory_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "jail", b"jail", "slots", b"slots", "weaknesses", b"weaknesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "jail", b"jail", "memory_bytes", b"memory_bytes", "slots", b"slots", "weaknesses", b"weaknesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,20 +114,24 @@ class Launch(_message.Message):
     ENCLAVE_ID_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     SIGSTRUCT_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     enclave_id: _builtins.str
     image: _builtins.str
     """The SHA-256 of the image's manifest."""
     sigstruct: _builtins.bytes
+    idle_seconds: _builtins.float
+    """How long it may be left waiting for a task."""
     def __init__(
         self,
         *,
         enclave_id: _builtins.str = ...,
         image: _builtins.str = ...,
         sigstruct: _builtins.bytes = ...,
+        idle_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["enclave_id", b"enclave_id", "image", b"image", "sigstruct", b"sigstruct"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enclave_id", b"enclave_id", "idle_seconds", b"idle_seconds", "image", b"image", "sigstruct", b"sigstruct"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

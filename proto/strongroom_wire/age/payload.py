@@ -34,6 +34,12 @@ class Payload:
         except InvalidTag:
             raise PayloadError("the contents are cut short or damaged") from None
 
+    def open_into(self, index: int, sealed: memoryview, into: memoryview, *, last: bool) -> None:
+        try:
+            self._cipher.decrypt_into(_nonce(index, last), sealed, None, into)
+        except (InvalidTag, ValueError):  # the second if its length is wrong
+            raise PayloadError("the contents are cut short or damaged") from None
+
 
 def _nonce(index: int, last: bool) -> bytes:
     return index.to_bytes(11) + bytes([last])

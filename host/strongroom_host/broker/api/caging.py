@@ -100,4 +100,5 @@ async def _stopping(
     response, stopped = await rpc.transact(change, request)
     for run_id, reason in stopped.items():
         rpc.broker.runner.stop(run_id, reason)
+    await rpc.broker.runner.follower.catch_up()  # so that sessions have ended by the reply
     return response

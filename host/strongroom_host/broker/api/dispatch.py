@@ -61,8 +61,9 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
         actor = Actor("unknown", "unknown", certificate=digest)
         member = None
         try:
-            member = broker.state.companies.member(certificate, sent)
-            actor = await broker.state.transact(BROKER, _authenticate, member, actor.certificate)
+            member = (state := broker.state).companies.member(certificate, sent)
+            known = not member and state.database.peek(lambda tx: identities.recognise(tx, digest))
+            actor = known or await state.transact(BROKER, _authenticate, member, digest)
             _admit(actor, access, method.name)
             return await handler(Rpc(broker, actor, context), request)
         except StrongroomError as raised:

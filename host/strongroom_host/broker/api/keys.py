@@ -6,6 +6,7 @@ from contextlib import suppress
 from strongroom_host.broker import company_identities, rotation
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
 from strongroom_host.broker.call import BROKER
+from strongroom_host.broker.workers import Use
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import keys_pb2 as pb
 
@@ -20,7 +21,8 @@ async def _rotate(rpc: Rpc, request: pb.RotateKeyRequest) -> pb.RotateKeyRespons
 
 async def _retire(rpc: Rpc, request: pb.RetireAuthoritiesRequest) -> pb.RetireAuthoritiesResponse:
     state, workers = rpc.broker.state, rpc.broker.workers
-    busy = any(it.enclaves for it in workers.attached if it.actor.id == state.embedded_worker)
+    own = (it for it in workers.attached if it.actor.id == state.embedded_worker)
+    busy = any(it.busy_slots or it.count(Use.SESSION) for it in own)
     response, restarts = await rpc.transact(rotation.retire, request.force, busy)
     # Each tries to attach again, is refused and ends. `serve` starts another embedded worker.
     for it in workers.attached:

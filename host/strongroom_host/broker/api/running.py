@@ -33,7 +33,7 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
         starting.add_done_callback(abandon)
         raise
 
-    run = await rpc.transact(runs.describe, run_id)
+    run = (active and active.record) or await rpc.transact(runs.describe, run_id)
     if run.state != pb.RUN_STATE_SUCCEEDED:
         error = runs.failure(run)
         if error.code in (Code.AGENT_FAILED, Code.RESULT_INVALID) and error.hint == error.code.hint:

@@ -34,6 +34,7 @@ from strongroom_host.broker.api import (
     running,
     tls,
     uploads,
+    warming,
     working,
 )
 from strongroom_host.broker.api.dispatch import route
@@ -56,9 +57,11 @@ from strongroom_proto.v1 import (
     lifecycle_pb2,
     log_pb2,
     policy_pb2,
+    pool_pb2,
     review_pb2,
     run_pb2,
     secret_pb2,
+    session_pb2,
     worker_pb2,
 )
 
@@ -66,6 +69,7 @@ _FILES = (
     *(agent_pb2, attestation_pb2, broker_pb2, dataset_pb2, identity_pb2),
     *(key_release_pb2, log_pb2, policy_pb2, run_pb2, secret_pb2, worker_pb2),
     *(approval_pb2, destination_pb2, custody_pb2, keys_pb2, lifecycle_pb2, review_pb2),
+    *(pool_pb2, session_pb2),
 )
 _HANDLERS: dict[str, Handler] = {
     "GetStatus": working.get_status,
@@ -132,6 +136,7 @@ _HANDLERS: dict[str, Handler] = {
     **keys.HANDLERS,
     **lifecycle.HANDLERS,
     **review.HANDLERS,
+    **warming.HANDLERS,
 }
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second broker would quietly share the port

@@ -10,7 +10,7 @@ import grpc
 from strongroom_host.broker import collateral, identities, master_keys
 from strongroom_host.broker.api.rpc import Rpc
 from strongroom_host.broker.trust import RENEWAL
-from strongroom_host.broker.workers import Relay
+from strongroom_host.broker.workers import Relay, Use
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
 from strongroom_proto.pem import key_bytes
@@ -85,7 +85,11 @@ async def get_status(rpc: Rpc, _: object) -> broker_pb2.GetStatusResponse:
             backend=worker.claims.backend,
             jail=worker.claims.jail,
             slots=worker.claims.slots,
-            busy_slots=len(worker.enclaves),
+            busy_slots=worker.busy_slots,
+            memory_bytes=worker.claims.memory_bytes,
+            reserved_bytes=worker.reserved(*Use),
+            warm_enclaves=worker.count(Use.WARM),
+            sessions=worker.count(Use.SESSION),
             weaknesses=worker.claims.weaknesses,
         )
     return response

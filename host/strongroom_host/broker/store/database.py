@@ -43,6 +43,10 @@ class Database:
     def _own(self) -> Connection:
         return self._engine.connect()
 
+    @cached_property
+    def _reader(self) -> Connection:
+        return self._engine.connect()
+
     @contextmanager
     def begin(self, kept: bool = False) -> Iterator[Connection]:
         """`kept` is for the database's own thread, which keeps its connection."""
@@ -55,6 +59,13 @@ class Database:
     async def transact(self, work: Callable[[Connection], _T]) -> _T:
         """Work runs in the order asked. Once begun, it outlives a cancellation."""
         return await asyncio.wrap_future(self.submit(work))
+
+    def peek(self, work: Callable[[Connection], _T]) -> _T:
+        """One quick read of what has committed, on the event loop, behind no other work."""
+        try:
+            return work(self._reader)
+        except DBAPIError as error:
+            raise _failed(error) from error
 
     def submit(self, work: Callable[[Connection], _T]) -> "Future[_T]":
         """`transact`, for a thread."""
@@ -135,9 +146,21 @@ class Database:
 
     def close(self) -> None:
         self._thread.shutdown()
-        if "_own" in vars(self):
-            self._own.close()
+        for it in vars(self).keys() & {"_own", "_reader"}:
+            getattr(self, it).close()
         self._engine.dispose()
+
+
+@contextmanager
+def savepoint(tx: Connection) -> Iterator[None]:
+    _SAVE(tx)
+    try:
+        yield
+    except Exception:
+        _UNDO(tx)
+        _KEEP(tx)
+        raise
+    _KEEP(tx)
 
 
 def _attempt(

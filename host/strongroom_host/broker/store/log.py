@@ -14,7 +14,7 @@ from sqlalchemy import Connection, bindparam, func, select
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.merkle import Range
 from strongroom_attestation.log.replay import FORMAT, ends_a_receipt
-from strongroom_host.broker.store.prepared import Prepared
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import cited, log, log_nodes, log_tags
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -26,6 +26,7 @@ _LATEST = Prepared(_OF_A_RECEIPT.order_by(log.c.seq.desc()).limit(1))
 _FIRST = select(func.min(log.c.seq)).filter_by(receipt=bindparam("id")).scalar_subquery()
 _TAGS = Prepared(select(log_tags.c.tag, log_tags.c.seq).where(log_tags.c.seq == _FIRST))
 _CITED = Prepared(select(cited.c.sha256).filter_by(sha256=bindparam("sha256")))
+_TEXT = by(cited, "sha256")
 _ADD_ENTRY, _ADD_NODE, _ADD_TAG = (Prepared(it.insert()) for it in (log, log_nodes, log_tags))
 _TAGGED = ("actor", "dataset", "secret", "scope", "agent", "mrenclave", "destination")
 
@@ -90,8 +91,7 @@ def cite(tx: Connection, text: str) -> str:
 
 
 def texts(tx: Connection, digests: Iterable[str]) -> dict[str, str]:
-    query = select(cited).where(cited.c.sha256.in_(list(digests))).order_by(cited.c.sha256)
-    return {row.sha256: row.content for row in tx.execute(query)}
+    return {row.sha256: row.content for it in sorted(digests) for row in _TEXT(tx, sha256=it)}
 
 
 def _tags(facts: Mapping[str, Any]) -> set[str]:

@@ -1,41 +1,83 @@
-"""Statements that run on every call. SQLAlchemy writes each once, and the driver runs it.
+"""Statements that every run needs. SQLAlchemy writes each once, and the driver runs it.
 
-That takes a tenth of the time. Rows are plain tuples, so select only text, bytes and numbers.
+That takes a tenth of the time. Rows are named tuples.
 """
 
+from collections import namedtuple
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from sqlalchemy import ClauseElement, Connection
+from sqlalchemy import ClauseElement, Connection, Dialect, Select, Table, bindparam, select
 from sqlalchemy.exc import DBAPIError
+
+_Convert = Callable[[Any], Any]
 
 
 class Prepared:
-    def __init__(self, statement: ClauseElement) -> None:
-        self._statement = statement
-        self._compiled: dict[str, tuple[str, list[Any]]] = {}  # for each dialect
+    def __init__(self, statement: ClauseElement, *written: str) -> None:
+        """`written` names the columns of an insert or an update, unless it has them all."""
+        self._statement, self._written = statement, list(written) or None
+        self._compiled: dict[str, _Compiled] = {}  # for each dialect
 
-    def __call__(self, tx: Connection, /, **values: object) -> list[tuple[Any, ...]]:
+    def __call__(self, tx: Connection, /, **values: object) -> list[Any]:
         dialect = tx.dialect
-        if dialect.name not in self._compiled:
-            compiled: Any = self._statement.compile(dialect=dialect)
-            binds = ((name, compiled.binds[name]) for name in compiled.positiontup)
-            self._compiled[dialect.name] = (
-                str(compiled),
-                [
-                    (name, it.value, it.type.dialect_impl(dialect).bind_processor(dialect))
-                    for name, it in binds
-                ],
-            )
-        sql, places = self._compiled[dialect.name]
-        row = []
-        for name, fixed, convert in places:
-            value = values[name] if fixed is None else fixed
-            row.append(convert(value) if convert else value)
-        cursor = tx.connection.cursor()
+        if not (it := self._compiled.get(dialect.name)):
+            it = self._compiled[dialect.name] = _Compiled(self._statement, self._written, dialect)
+        row = it.fixed.copy()
+        for place, name, convert in it.given:
+            row[place] = convert(values[name]) if convert else values[name]
         try:
-            cursor.execute(sql, row)
-            return list(cursor.fetchall()) if cursor.description else []
+            cursor = tx.info.get(_CURSOR) or tx.info.setdefault(_CURSOR, tx.connection.cursor())
+            cursor.execute(it.sql, row)
+            return [*map(it.row, cursor.fetchall())] if it.row else []
         except dialect.loaded_dbapi.Error as error:
-            raise DBAPIError(sql, None, error) from None
-        finally:
-            cursor.close()
+            raise DBAPIError(it.sql, None, error) from None
+
+    def first(self, tx: Connection, /, **values: object) -> Any:
+        """None if there is no row."""
+        return rows[0] if (rows := self(tx, **values)) else None
+
+
+_CURSOR = object()
+
+
+class _Compiled:
+    def __init__(self, statement: Any, written: list[str] | None, dialect: Dialect) -> None:
+        compiled = statement.compile(dialect=dialect, column_keys=written)
+        self.sql = str(compiled)
+        self.fixed: list[object] = []
+        self.given: list[tuple[int, str, _Convert | None]] = []
+        for place, name in enumerate(compiled.positiontup):
+            bind = compiled.binds[name]
+            convert = bind.type.dialect_impl(dialect).bind_processor(dialect)
+            if bind.required:
+                self.given.append((place, name, convert))
+            self.fixed.append(convert(bind.value) if convert and not bind.required else bind.value)
+        columns = statement.exported_columns if hasattr(statement, "exported_columns") else ()
+        self.row = _row_maker(columns, dialect) if len(columns) else None
+
+
+def _row_maker(columns: Any, dialect: Dialect) -> _Convert:
+    make = namedtuple("Row", columns.keys(), rename=True)._make  # type: ignore[attr-defined]
+    found = (it.type.dialect_impl(dialect).result_processor(dialect, None) for it in columns)
+    converts = [(place, it) for place, it in enumerate(found) if it]
+
+    def converted(raw: Any) -> Any:
+        row = list(raw)
+        for place, convert in converts:
+            row[place] = convert(row[place])
+        return make(row)
+
+    return converted if converts else make
+
+
+def by(source: "Table | Select[*tuple[Any, ...]]", *names: str) -> Prepared:
+    """The rows in which these columns have the values that are given under their names."""
+    query = select(source) if isinstance(source, Table) else source
+    return Prepared(query.filter_by(**{it: bindparam(it) for it in names}))
+
+
+@cache
+def inserting(table: Table, *names: str) -> Prepared:
+    return Prepared(table.insert(), *names)

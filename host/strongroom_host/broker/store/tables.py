@@ -67,6 +67,7 @@ agent_versions = Table(
     column("simulation_only", Boolean),
     column("sigstruct", LargeBinary),
     column("timeout", Float),
+    column("memory", BigInteger),
     column("author_id", to="identities.id"),
     column("created", Time),
 )
@@ -164,6 +165,7 @@ runs = Table(
     column("idempotency_key", nullable=True),  # a commitment, as is the next
     column("spec"),
     column("parent_id", nullable=True, index=True),  # the run whose agent called this one
+    column("session_id", nullable=True),
     column("mrenclave", to="agent_versions.mrenclave"),
     column("state", Integer, index=True),
     column("worker", JSON, nullable=True),

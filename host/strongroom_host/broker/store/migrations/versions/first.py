@@ -99,6 +99,7 @@ def upgrade() -> None:
         sa.Column("simulation_only", sa.Boolean(), nullable=False),
         sa.Column("sigstruct", sa.LargeBinary(), nullable=False),
         sa.Column("timeout", sa.Float(), nullable=False),
+        sa.Column("memory", sa.BigInteger(), nullable=False),
         sa.Column("author_id", sa.Text(), nullable=False),
         sa.Column("created", sa.DateTime(), nullable=False),
         sa.ForeignKeyConstraint(
@@ -194,6 +195,7 @@ def upgrade() -> None:
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("spec", sa.Text(), nullable=False),
         sa.Column("parent_id", sa.Text(), nullable=True, index=True),
+        sa.Column("session_id", sa.Text(), nullable=True),
         sa.Column("mrenclave", sa.Text(), nullable=False),
         sa.Column("state", sa.Integer(), nullable=False),
         sa.Column("worker", sa.JSON(), nullable=True),

@@ -1,0 +1,43 @@
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output
+from strongroom_cli.options import INT32, Json, Profile, connect, group
+
+app = group("See and bound the warm enclaves that are kept for each agent.")
+
+
+@app.command("list")
+def list_(profile: Profile = None, as_json: Json = False) -> None:
+    """List the agents that have bounds of their own, or warm enclaves."""
+    from strongroom_proto.v1.pool_pb2 import ListPoolsRequest
+
+    with connect(profile) as broker:
+        rows = [*map(output.plain, broker.pools.ListPools(ListPoolsRequest()).pools)]
+    columns = ["agent", "floor", "ceiling", "wanted", "ready", "starting"]
+    output.listing(
+        as_json, "pools", rows, columns + ["problem"] * any(it["problem"] for it in rows)
+    )
+
+
+@app.command("set")
+def set_(
+    agent: str,
+    floor: Annotated[
+        int | None, typer.Option(min=0, max=INT32, help="Keep this many, even unused. [default: 0]")
+    ] = None,
+    ceiling: Annotated[
+        int | None, typer.Option(min=0, max=INT32, help="And no more. [default: pool_ceiling]")
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Set the bounds between which an agent's pool follows demand."""
+    from strongroom_proto.v1.pool_pb2 import SetPoolRequest
+
+    request = SetPoolRequest(agent=agent, floor=floor, ceiling=ceiling)
+    with connect(profile) as broker:
+        it = broker.pools.SetPool(request).pool
+    text = f"{it.agent} keeps from {it.floor} to {it.ceiling} warm enclaves, as memory allows."
+    output.answer(as_json, output.plain(it), text)

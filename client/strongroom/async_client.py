@@ -1,0 +1,190 @@
+"""`Client`, for asyncio. A run that is awaited holds no thread, and cancelling it stops it."""
+
+# ruff: noqa: ASYNC109 - a timeout here is the broker's deadline for the run
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from strongroom import _running
+from strongroom._connection import Connection
+from strongroom.client import Client, Session
+from strongroom.results import AsyncRelease, Run, run_of
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.limits import check_task
+from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse, RunSpec
+from strongroom_proto.v1.session_pb2 import OpenSessionRequest
+
+
+class AsyncClient:
+    """Each method is as `Client`'s of that name."""
+
+    def __init__(
+        self, profile: str | None = None, *, home: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._client = Client(profile, home=home)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._client.close)
+
+    async def run(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        task: object = None,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        spec = _running.spec_of(
+            task,
+            agent=agent,
+            inputs=inputs,
+            outputs=outputs,
+            expected_mrenclave=expected_mrenclave,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+        await asyncio.to_thread((client := self._client)._witness.look_unless_recent)
+        try:
+            response = await _run(client._broker, spec, timeout)
+        except StrongroomError:
+            await asyncio.to_thread(client._witness.look_afterwards)
+            raise
+        return await asyncio.to_thread(client._with_receipt, spec, response)
+
+    def session(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+    ) -> "_Opening":
+        """Use it with `async with`, or await it."""
+        request = OpenSessionRequest(
+            agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
+        )
+        return _Opening(self._open(request, timeout))
+
+    async def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
+        await asyncio.to_thread(self._client.download, dataset, path)
+
+    async def receipt(self, receipt_id: str) -> bytes:
+        return await asyncio.to_thread(self._client.receipt, receipt_id)
+
+    async def release(
+        self,
+        resource: str,
+        *,
+        broker_key: str | None = None,
+        quote: Callable[[bytes], bytes] | None = None,
+        timeout: float | None = None,
+    ) -> AsyncRelease:
+        it = await asyncio.to_thread(
+            self._client.release, resource, broker_key=broker_key, quote=quote, timeout=timeout
+        )
+        fields: dict[str, Any] = vars(it) | {"pieces": _aside(it.pieces)}
+        return AsyncRelease(**fields)
+
+    async def _open(self, request: OpenSessionRequest, timeout: float | None) -> "AsyncSession":
+        await asyncio.to_thread((client := self._client)._witness.look_unless_recent)
+        with client._broker.errors():
+            opened = await _answer(client._broker.sessions.OpenSession.future(request, timeout))
+        return AsyncSession(Session(client, opened.session))
+
+
+class AsyncSession:
+    """Made by `AsyncClient.session`. Tasks may share one, and their calls take turns."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._turn = session, asyncio.Lock()
+        self.id, self.agent, self.mrenclave = session.id, session.agent, session.mrenclave
+        self.inputs, self.simulated = session.inputs, session.simulated
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def call(
+        self,
+        task: object = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        spec = _running.spec_of(
+            task,
+            session_id=self.id,
+            outputs=outputs,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+        async with self._turn:
+            response = await _run((client := self._session._client)._broker, spec, timeout)
+        return run_of(spec, response, client.receipt)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._session.close)
+
+
+class _Opening:
+    def __init__(self, opening: Coroutine[Any, Any, AsyncSession]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, AsyncSession]:
+        return self._opening.__await__()
+
+    async def __aenter__(self) -> AsyncSession:
+        self._session = await self._opening
+        return self._session
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+
+async def _run(broker: Connection, spec: RunSpec, timeout: float | None) -> RunAgentResponse:
+    check_task(spec.task_json)
+    try:
+        with broker.errors():
+            response: RunAgentResponse = await _answer(
+                broker.runs.RunAgent.future(RunAgentRequest(spec=spec), timeout)
+            )
+    except StrongroomError as error:
+        raise await asyncio.to_thread(_running.with_exception, broker, error) from None
+    return response
+
+
+async def _answer(call: Any) -> Any:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    call.add_done_callback(wake)
+    try:
+        await done.wait()
+    finally:
+        call.cancel()
+    return call.result()
+
+
+async def _aside(pieces: Iterator[tuple[str, bytes]]) -> AsyncIterator[tuple[str, bytes]]:
+    while piece := await asyncio.to_thread(lambda: next(pieces, None)):
+        yield piece

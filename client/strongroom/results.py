@@ -1,0 +1,71 @@
+"""What the clients give back."""
+
+import json
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A run that succeeded."""
+
+    run_id: str
+    result: Any = field(repr=False)
+    """Parsed JSON or bytes, as the agent returned. With a recipient, the bytes of an age file."""
+    simulated: bool
+    """Hardware protected nothing."""
+    agent: str
+    mrenclave: str
+    inputs: Mapping[str, str]
+    """For each input, the exact `dataset@version` that it was given."""
+    outputs: Mapping[str, str]
+    """For each output that was written, the `dataset@version` that it became."""
+    _fetch: Callable[[str], bytes] = field(repr=False, compare=False)
+
+    @cached_property
+    def receipt(self) -> bytes:
+        """The file that `strongroom verify` checks. A session's is fetched when first used."""
+        return self._fetch(self.run_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Released:
+    id: str
+    version: int
+    simulated: bool
+    """Hardware protected nothing."""
+    secret: bytes | None = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release(_Released):
+    """A secret or a dataset, in the clear. Keep it inside the enclave."""
+
+    pieces: Iterator[tuple[str, bytes]] = field(repr=False)
+    """A dataset's files in order, as paths with up to 64 KiB. It raises if any is missing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsyncRelease(_Released):
+    """A `Release` whose pieces are read with `async for`."""
+
+    pieces: AsyncIterator[tuple[str, bytes]] = field(repr=False)
+
+
+def run_of(spec: RunSpec, response: RunAgentResponse, receipt: Callable[[str], bytes]) -> Run:
+    run, data = response.run, response.result_bytes or response.result_sealed
+    written = {it.partition("@")[0]: it for it in run.outputs}
+    return Run(
+        run_id=run.id,
+        result=json.loads(response.result_json) if response.HasField("result_json") else data,
+        simulated=run.simulated,
+        agent=run.agent,
+        mrenclave=run.mrenclave,
+        inputs={it.name: f"{it.dataset}@{it.version}" for it in run.inputs},
+        outputs={name: written[it] for name, it in spec.outputs.items() if it in written},
+        _fetch=receipt,
+    )

@@ -1,0 +1,153 @@
+"""Sessions that are open, each with its enclave.
+
+An enclave that has held data serves one caller and one set of inputs, for good. All that came to
+bind one call binds the later ones, as the enclave may remember it.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from strongroom_host.broker import sessions
+from strongroom_host.broker.active import Active
+from strongroom_host.broker.call import BROKER, Actor
+from strongroom_host.broker.enclave import Enclave, explained
+from strongroom_host.broker.plans import Fixed
+from strongroom_host.broker.queueing import Queue, busy
+from strongroom_host.broker.state import State
+from strongroom_host.broker.workers import Use
+from strongroom_proto.errors import REFUSED, Code, StrongroomError
+from strongroom_proto.v1 import session_pb2 as pb
+
+_TOO_OLD = Code.SESSION_ENDED, "Its attestation reached the greatest age that the broker accepts."
+_DIED = Code.SESSION_ENDED, "Its enclave ended between calls."
+_MARGIN = 0.25  # seconds, so that a call which is let in is seldom refused for age
+
+
+@dataclass(eq=False)
+class Session:
+    fixed: Fixed
+    caller: Actor
+    enclave: Enclave
+    call: Active | None = None  # that it is in
+    timer: asyncio.TimerHandle | None = None
+    end: StrongroomError | None = None
+
+
+class OpenSessions:
+    def __init__(self, state: State, queue: Queue) -> None:
+        self._state, self._queue = state, queue
+        self._open: dict[str, Session] = {}
+        self._opening: list[str] = []  # their callers
+        self._recording: set[asyncio.Task[None]] = set()
+
+    async def open(self, caller: Actor, request: pb.OpenSessionRequest) -> pb.Session:
+        state, most = self._state, self._state.settings.sessions_per_caller
+        own = [it.caller.id for it in self._open.values()] + self._opening
+        if own.count(caller.id) >= most:
+            raise busy(f"A caller has at most {most} sessions.", 5, ", or close one")
+        leave = self._queue.admit(caller.id)
+        self._opening.append(caller.id)
+        try:
+            fixed = await state.transact(caller, sessions.plan, request)
+            enclave = await self._queue.enclave(caller.id, fixed.version, Use.OPENING)
+            session = Session(fixed, caller, enclave)
+            try:
+                await enclave.prepare(caller)
+                opened = await state.transact(caller, sessions.record, fixed, enclave.seconds_left)
+            except (Exception, asyncio.CancelledError) as error:
+                self.end(session, StrongroomError(Code.SESSION_ENDED, "It was never opened."))
+                raise (
+                    error if isinstance(error, asyncio.CancelledError) else explained(error)
+                ) from None
+            finally:
+                enclave.place.use = Use.SESSION
+                self._queue.vacate(enclave)
+        finally:
+            self._opening.remove(caller.id)
+            leave()
+        self._open[fixed.id] = session
+        self._rest(session)
+        return opened
+
+    def claim(self, caller: Actor, session_id: str, active: Active) -> Session | None:
+        """For one call, after which it must be given back. None if the caller has no such one."""
+        if not (session := self._open.get(session_id)) or session.caller.id != caller.id:
+            return None
+        if session.call:
+            raise busy("The session is in another call.", 0.1, ", or open a second one")
+        session.call = active
+        session.enclave.rouse()
+        if session.timer:
+            session.timer.cancel()
+        return session
+
+    def give_back(self, session: Session, failure: StrongroomError | None) -> None:
+        """`failure` is what the session cannot survive."""
+        session.call = None
+        if session.end:
+            session.enclave.close()
+        elif failure:
+            lasting = failure.code.exit_code == REFUSED or failure.code == Code.DESTROYED
+            code, hint = (failure.code, failure.hint) if lasting else (Code.SESSION_ENDED, "")
+            self.end(session, StrongroomError(code, failure.message, hint))
+        else:
+            self._rest(session)
+
+    def end(self, session: Session, why: StrongroomError, by: Actor = BROKER) -> None:
+        """A call that it is in goes on, unless something stops that run."""
+        if session.end:
+            return
+        session.end = why
+        self._open.pop(session.fixed.id, None)
+        if session.timer:
+            session.timer.cancel()
+        if not session.call:
+            session.enclave.close()
+        # Asked for at once, so that whoever misses the session finds out why.
+        ending = self._state.submit(by, sessions.end, session.fixed.id, why, session.fixed.held)
+        self._recording.add(task := asyncio.create_task(_heard(ending)))
+        task.add_done_callback(self._recording.discard)
+
+    def close(self, session_id: str, by: Actor) -> None:
+        if session := self._open.get(session_id):
+            self.end(session, StrongroomError(Code.SESSION_ENDED, f"{by.name} closed it."), by)
+            if session.call:
+                session.call.halt(StrongroomError(Code.CANCELLED, f"{by.name} closed the session."))
+
+    def end_all_of(self, identity_id: str, why: StrongroomError) -> None:
+        for it in list(self._open.values()):
+            if identity_id in (it.caller.id, it.enclave.place.worker.actor.id):
+                self.end(it, StrongroomError(Code.SESSION_ENDED, why.message))
+
+    async def review(self, changed: set[str]) -> None:
+        """Ends those that a change to these policies, agents or versions has left unpermitted."""
+        for it in list(self._open.values()):
+            if not changed.isdisjoint(it.fixed.concerns):
+                try:
+                    await self._state.transact(it.caller, sessions.require_permitted, it.fixed)
+                except StrongroomError as refusal:
+                    self.end(it, refusal)
+
+    async def stop(self) -> None:
+        for it in list(self._open.values()):
+            self.end(it, StrongroomError(*sessions.STOPPED))
+        await asyncio.gather(*self._recording)
+
+    def _rest(self, session: Session) -> None:
+        idle, left = (
+            self._state.settings.session_idle_seconds,
+            session.enclave.seconds_left - _MARGIN,
+        )
+        why = (Code.SESSION_ENDED, f"It was idle for {idle:g} s.") if idle < left else _TOO_OLD
+        if left <= 0:
+            return self.end(session, StrongroomError(*why))
+        session.timer = asyncio.get_running_loop().call_later(
+            min(idle, left), lambda: self.end(session, StrongroomError(*why))
+        )
+        return session.enclave.rest(lambda: self.end(session, StrongroomError(*_DIED)))
+
+
+async def _heard(work: "asyncio.Future[None]") -> None:
+    with suppress(StrongroomError):  # the store is failing; the next start will end it
+        await work

@@ -1,0 +1,177 @@
+"""Warm pools: enclaves that are attested and have imported their agent, and have seen no data.
+
+Each version has its own. It grows by one when a run finds none ready, and shrinks by one when an
+enclave has waited too long for a run. A floor is kept for the version that was run last.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from strongroom_host.broker.call import BROKER, Record
+from strongroom_host.broker.enclave import Enclave, explained
+from strongroom_host.broker.pool_bounds import Bounds
+from strongroom_host.broker.state import State
+from strongroom_host.broker.workers import Use, Worker, Workers
+from strongroom_proto.v1 import pool_pb2 as pb
+
+_PAUSE_SECONDS = 30  # after a failure, so that a broken agent is not launched over and over
+
+
+@dataclass(eq=False)
+class _Pool:
+    version: Record
+    demand: int = 0
+    scopes: set[str] = field(default_factory=set)  # the policies that its runs have been under
+    # Oldest first, each with when it began to wait. That is None while it starts.
+    enclaves: dict[Enclave, float | None] = field(default_factory=dict)
+    problem: str = ""
+    paused_until: float = 0
+
+
+class Pools:
+    def __init__(self, state: State, workers: Workers) -> None:
+        self._state, self._workers = state, workers
+        self._pools: dict[str, _Pool] = {}  # by measurement
+        self._bounds: dict[str, Bounds] = {}  # by agent, as is the next
+        self._favourites: dict[str, _Pool] = {}
+        self._starting: dict[Enclave, asyncio.Task[None]] = {}
+
+    def take(self, version: Record, workers: Sequence[Worker]) -> Enclave | None:
+        """A ready one on one of these workers. It will never come back."""
+        pool = self._favourites[version.agent_id] = self._pool(version)
+        for enclave, since in pool.enclaves.items():
+            if since and enclave.place.worker in workers and not self._too_old(enclave):
+                del pool.enclaves[enclave]
+                return enclave
+        pool.demand = min(self._wanted(pool) + 1, self._limits(pool)[1])
+        return None
+
+    def note(self, version: Record, scopes: Iterable[str]) -> None:
+        """The policies that a run of it is under."""
+        self._pool(version).scopes.update(scopes)
+
+    def evict(self, worker: Worker) -> bool:
+        """Gives up the newest warm enclave there, if there is one."""
+        for place in reversed(worker.places.values()):
+            if place.use in (Use.WARMING, Use.WARM):
+                pool = self._pools[place.version.mrenclave]
+                self._drop(pool, next(it for it in pool.enclaves if it.place is place))
+                return True
+        return False
+
+    def drain(self, which: Callable[[Record, set[str]], bool]) -> None:
+        """`which` is given a pool's version and scopes. Those that it picks start afresh."""
+        for pool in self._pools.values():
+            if which(pool.version, pool.scopes):
+                pool.paused_until = 0
+                for enclave in list(pool.enclaves):
+                    self._drop(pool, enclave)
+
+    def forget(self, agent_id: str) -> None:
+        self.drain(lambda version, _: bool(version.agent_id == agent_id))
+        self._favourites.pop(agent_id, None)
+        self._pools = {
+            key: it for key, it in self._pools.items() if it.version.agent_id != agent_id
+        }
+
+    def bound(self, bounds: Sequence[Bounds]) -> None:
+        self._bounds = {it.agent_id: it for it in bounds}
+        for it in bounds:
+            if it.newest and it.agent_id not in self._favourites:
+                self._favourites[it.agent_id] = self._pool(it.newest)
+
+    def close(self) -> None:
+        self.drain(lambda *_: True)
+        self._pools, self._favourites = {}, {}
+
+    def tend(self) -> None:
+        now, patience = time.monotonic(), self._state.settings.pool_idle_seconds
+        for key, pool in list(self._pools.items()):
+            for enclave, since in list(pool.enclaves.items()):
+                if since and now > since + patience:
+                    pool.demand, pool.enclaves[enclave] = max(pool.demand - 1, 0), now
+                gone = enclave.place.worker not in self._workers.attached
+                if gone or (since and self._too_old(enclave)):
+                    self._drop(pool, enclave)
+            while len(pool.enclaves) > self._wanted(pool):
+                self._drop(pool, next(iter(pool.enclaves)))
+            if not self._wanted(pool) and self._favourites.get(pool.version.agent_id) is not pool:
+                del self._pools[key]
+
+    def fill(self) -> None:
+        """With the room that runs have left, a little of each pool at a time."""
+        now = time.monotonic()
+        while short := [
+            (pool, worker)
+            for pool in self._pools.values()
+            if len(pool.enclaves) < self._wanted(pool) and now >= pool.paused_until
+            for worker in self._workers.attached
+            if worker.spare(pool.version)
+            and worker.busy_slots + worker.count(Use.WARMING) < worker.claims.slots
+        ]:
+            pool, worker = min(short, key=lambda it: (len(it[0].enclaves), len(it[1].places)))
+            enclave = Enclave(self._state, self._workers.launch(worker, pool.version, Use.WARMING))
+            pool.enclaves[enclave] = None
+            task = self._starting[enclave] = asyncio.create_task(self._start(pool, enclave))
+            task.add_done_callback(partial(self._starting.pop, enclave))
+
+    def describe(self) -> list[pb.Pool]:
+        found = {
+            it.agent_id: pb.Pool(agent=it.name, floor=it.floor, ceiling=it.ceiling)
+            for it in self._bounds.values()
+        }
+        for pool in self._pools.values():
+            if self._wanted(pool) or pool.problem:
+                usual = pb.Pool(agent=pool.version.name, ceiling=self._limits(pool)[1])
+                it = found.setdefault(pool.version.agent_id, usual)
+                ready = sum(map(bool, pool.enclaves.values()))
+                it.wanted += self._wanted(pool)
+                it.ready += ready
+                it.starting += len(pool.enclaves) - ready
+                it.problem = pool.problem or it.problem
+        return sorted(found.values(), key=lambda it: it.agent)
+
+    async def _start(self, pool: _Pool, enclave: Enclave) -> None:
+        try:
+            await enclave.prepare(BROKER)
+        except Exception as error:
+            return self._failed(pool, enclave, explained(error).message)
+        pool.enclaves[enclave], pool.problem, enclave.place.use = time.monotonic(), "", Use.WARM
+        enclave.rest(lambda: self._failed(pool, enclave, "A waiting enclave ended.", 1))
+        return self._workers.on_change()
+
+    def _failed(
+        self, pool: _Pool, enclave: Enclave, why: str, pause: float = _PAUSE_SECONDS
+    ) -> None:
+        pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pause
+        self._drop(pool, enclave)
+
+    def _drop(self, pool: _Pool, enclave: Enclave) -> None:
+        pool.enclaves.pop(enclave, None)
+        if task := self._starting.get(enclave):
+            task.cancel()
+        enclave.close()
+
+    def _pool(self, version: Record) -> _Pool:
+        """A version that has been signed again is another enclave."""
+        pool = self._pools.setdefault(version.mrenclave, _Pool(version))
+        if pool.version.sigstruct != version.sigstruct:
+            self.drain(lambda other, _: other is pool.version)
+            pool.version = version
+        return pool
+
+    def _limits(self, pool: _Pool) -> tuple[int, int]:
+        if not (it := self._bounds.get(pool.version.agent_id)):
+            return 0, self._state.settings.pool_ceiling
+        return it.floor * (self._favourites.get(it.agent_id) is pool), it.ceiling
+
+    def _wanted(self, pool: _Pool) -> int:
+        floor, ceiling = self._limits(pool)
+        return min(max(pool.demand, floor), ceiling)
+
+    def _too_old(self, enclave: Enclave) -> bool:
+        """Half of an attestation's life is left for the session that may take it."""
+        return enclave.seconds_left < self._state.settings.attestation_seconds / 2

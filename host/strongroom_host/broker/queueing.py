@@ -1,0 +1,156 @@
+"""Who is let in, and who gets the next enclave.
+
+A caller is let in while they have fewer runs than there is room left. So one caller fills at most
+half of the queue, two a third each, and a newcomer finds room. A free slot goes to the waiting
+caller who holds the fewest, and among equals to the one who was served longest ago.
+"""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from strongroom_host.broker.call import Record
+from strongroom_host.broker.enclave import WORKER_LOST, Enclave
+from strongroom_host.broker.pools import Pools
+from strongroom_host.broker.state import State
+from strongroom_host.broker.workers import Use, Worker, Workers
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.text import format_size
+
+NO_WORKER_SECONDS = 10
+_FILL_DELAY = 0.02  # so that a launch does not slow the answer of the run that made room for it
+
+
+@dataclass(eq=False)
+class _Ticket:
+    version: Record
+    use: Use
+    served: "asyncio.Future[Enclave]" = field(default_factory=asyncio.Future)
+
+
+def busy(message: str, seconds: float, remedy: str = "") -> StrongroomError:
+    error = StrongroomError(Code.BUSY, message, f"Try again in {seconds:.1f} s{remedy}.")
+    error.retry_after = seconds
+    return error
+
+
+class Queue:
+    def __init__(self, state: State, workers: Workers, pools: Pools) -> None:
+        self._state, self._workers, self._pools = state, workers, pools
+        self._admitted: Counter[str] = Counter()
+        self._waiting: dict[str, deque[_Ticket]] = {}
+        self._holders: dict[Enclave, tuple[str, float]] = {}  # of each slot, and since when
+        self._usual_seconds = 0.5  # for which a slot is held
+        self._filling: asyncio.TimerHandle | None = None
+        self._serving = False
+        workers.on_change = self.serve
+
+    def admit(self, caller_id: str) -> Callable[[], None]:
+        """Gives what to call, once, when the run has ended."""
+        own = self._admitted[caller_id]
+        if own >= self._state.settings.max_runs - self._admitted.total():
+            slots = sum(it.claims.slots for it in self._workers.attached) or 1
+            turn = self._usual_seconds * (len(self._waiting) + 1) / slots
+            message = f"The broker is busy, and already has {own} unfinished runs of yours."
+            raise busy(message, round(min(max(turn, 0.1), 60), 1))
+        self._admitted[caller_id] += 1
+
+        def leave() -> None:
+            self._admitted[caller_id] -= 1
+            if not self._admitted[caller_id]:
+                del self._admitted[caller_id]
+
+        return leave
+
+    async def enclave(self, caller_id: str, version: Record, use: Use) -> Enclave:
+        """A warm one, or one that has only been ordered. It has a slot until `vacate`."""
+        ticket, since = _Ticket(version, use), time.monotonic()
+        self._waiting.setdefault(caller_id, deque()).append(ticket)
+        self.serve()
+        try:
+            while not ticket.served.done():
+                waited = time.monotonic() - max(since, self._workers.last_seen)
+                if not self._workers.attached and waited >= NO_WORKER_SECONDS:
+                    raise StrongroomError(Code.NO_WORKER, "The broker has no worker.")
+                await asyncio.wait([ticket.served], timeout=1)
+        except BaseException:
+            if not ticket.served.done():
+                self._leave(caller_id, ticket)
+                self.serve()
+            elif not ticket.served.exception():
+                self.close(ticket.served.result())
+            raise
+        return ticket.served.result()
+
+    def beside(self, worker: Worker, version: Record) -> Enclave:
+        """For a child, which must never wait for a slot that only its parent could free."""
+        if worker not in self._workers.attached:
+            raise StrongroomError(*WORKER_LOST)
+        return self._provide(version, Use.CHILD, [worker])
+
+    def vacate(self, enclave: Enclave) -> None:
+        if held := self._holders.pop(enclave, None):
+            self._usual_seconds += (time.monotonic() - held[1] - self._usual_seconds) / 8
+        self.serve()
+
+    def close(self, enclave: Enclave) -> None:
+        self.vacate(enclave)
+        enclave.close()
+
+    def serve(self) -> None:
+        if self._serving:  # an eviction has called back
+            return
+        self._serving = True
+        try:
+            while self._waiting and self._serve_one():
+                pass
+        finally:
+            self._serving = False
+        if not self._filling:
+            self._filling = asyncio.get_running_loop().call_later(_FILL_DELAY, self._fill)
+
+    def _serve_one(self) -> bool:
+        """Nobody passes whoever is next, or small enclaves could starve a large one."""
+        held = Counter(caller for caller, _ in self._holders.values())
+        ticket = self._waiting[caller := min(self._waiting, key=held.__getitem__)][0]
+        attached, version = self._workers.attached, ticket.version
+        if able := [it for it in attached if it.could_take(version, ticket.use)]:
+            enclave = self._provide(version, ticket.use, able)
+            self._holders[enclave] = caller, time.monotonic()
+            ticket.served.set_result(enclave)
+        elif (
+            ticket.use == Use.RUN
+            or not attached
+            or any(it.has_room_for_a_session(version) for it in attached)
+        ):
+            return False
+        else:
+            message = f"No worker has room for another session of {format_size(version.memory)}."
+            remedy = ", close a session, lower the agent's `memory`, or raise a worker's --memory"
+            ticket.served.set_exception(busy(message, 5, remedy))
+        self._leave(caller, ticket)
+        if caller in self._waiting:
+            self._waiting[caller] = self._waiting.pop(caller)
+        return True
+
+    def _provide(self, version: Record, use: Use, able: list[Worker]) -> Enclave:
+        if enclave := self._pools.take(version, able):
+            enclave.place.use = use
+            enclave.rouse()
+            return enclave
+        worker = min(able, key=lambda it: (not it.spare(version), it.busy_slots / it.claims.slots))
+        while not worker.spare(version) and self._pools.evict(worker):
+            pass
+        return Enclave(self._state, self._workers.launch(worker, version, use))
+
+    def _leave(self, caller_id: str, ticket: _Ticket) -> None:
+        self._waiting[caller_id].remove(ticket)
+        if not self._waiting[caller_id]:
+            del self._waiting[caller_id]
+
+    def _fill(self) -> None:
+        self._filling = None
+        if not self._waiting:
+            self._pools.fill()
