@@ -7,55 +7,8 @@ from typing import NoReturn
 import typer
 
 from strongroom_cli import output
-from strongroom_cli.commands import (
-    agent,
-    approvals,
-    audit,
-    authoring,
-    base,
-    broker,
-    collateral,
-    custody,
-    dataset,
-    demo,
-    destination,
-    grant,
-    identity,
-    image,
-    keys,
-    lifecycle,
-    log,
-    pipelines,
-    policy,
-    pool,
-    quote,
-    redteam,
-    review,
-    run,
-    runs,
-    secret,
-    sessions,
-    transcript,
-    trust,
-    verify,
-)
-from strongroom_cli.options import group
+from strongroom_cli.catalogue import app_for
 from strongroom_proto.errors import Code, StrongroomError
-
-app = group("Run AI agents on sensitive data in attested enclaves. Try: strongroom demo")
-for command in (
-    *(demo.demo, broker.init, broker.serve, broker.worker, broker.status, broker.doctor),
-    *(authoring.new, authoring.dev, redteam.redteam),
-    *(identity.login, grant.grant, grant.revoke, run.run, verify.verify),
-):
-    app.command()(command)
-for noun in (
-    *(agent, approvals, audit, base, collateral, dataset, destination, identity, image, log),
-    *(policy, pool, quote, runs, secret, sessions, transcript, trust),
-):
-    app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2])
-for area in (custody, keys, lifecycle, pipelines, review):
-    area.register(app)
 
 
 def main() -> NoReturn:
@@ -68,7 +21,7 @@ def main() -> NoReturn:
 
             output.say(f"strongroom {version('strongroom')}")
             sys.exit(0)
-        code = app(prog_name="strongroom", standalone_mode=False)
+        code = app_for(sys.argv[1:])(prog_name="strongroom", standalone_mode=False)
         sys.stdout.flush()
     except typer.Abort:
         raise KeyboardInterrupt from None

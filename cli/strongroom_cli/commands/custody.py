@@ -15,10 +15,6 @@ if TYPE_CHECKING:
 app = group("See where the master key is kept, and rotate it.")
 
 
-def register(top: typer.Typer) -> None:
-    top.add_typer(app, name="custody")
-
-
 @app.command()
 def status(profile: Profile = None, as_json: Json = False) -> None:
     """Say where the master key is. Fails if the broker cannot get it."""

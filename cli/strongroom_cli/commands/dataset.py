@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from strongroom_cli import age_keys, output
+from strongroom_cli.commands import owners, pipelines, retention
 from strongroom_cli.options import Json, Profile, connect, group
 from strongroom_proto.text import format_size
 
@@ -117,3 +118,11 @@ def _fields(dataset: "Dataset") -> dict[str, Any]:
 
 def _files(count: int) -> str:
     return f"{count} file{'s' * (count != 1)}"
+
+
+for command in (
+    *(pipelines.create, pipelines.get, pipelines.lineage),
+    *(owners.owners, owners.adopt),
+    *(retention.retain, retention.destroy, retention.recover),
+):
+    app.command()(command)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strongroom_cli import output
+from strongroom_cli.commands import owners
 from strongroom_cli.commands.broker import require_linux
 from strongroom_cli.options import Json, Profile, connect, group, read_password, read_text
 from strongroom_proto.errors import Code, StrongroomError
@@ -212,3 +213,6 @@ def _saved(profile: str, identity: "Identity", as_json: bool) -> None:
     keys = "id", "roles", "expire_time", "company", "subject"
     shown = {key: fields[key] for key in keys} | facts | {"profile": ""}
     output.answer(as_json, fields | facts, text + output.details(shown))
+
+
+app.command()(owners.fingerprint)

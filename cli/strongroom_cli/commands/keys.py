@@ -22,10 +22,6 @@ _AFTERWARDS = {
 }
 
 
-def register(top: typer.Typer) -> None:
-    top.add_typer(app, name="keys")
-
-
 @app.command("list")
 def list_(profile: Profile = None, as_json: Json = False) -> None:
     """List the keys, past and present, and who is still on an earlier CA."""

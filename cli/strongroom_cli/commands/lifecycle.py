@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strongroom_cli import age_keys, consent, evidence, output
-from strongroom_cli.commands import dataset, retention
 from strongroom_cli.commands.broker import require_linux
 from strongroom_cli.options import Json, Profile, connect, listed
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -19,14 +18,6 @@ if TYPE_CHECKING:
     from strongroom_proto.v1.lifecycle_pb2 import Hold
 
 _SHORT = 16  # digits of a digest
-
-
-def register(app: typer.Typer) -> None:
-    """Adds them to `strongroom`."""
-    for command in (backup, restore, reconfirm):
-        app.command()(command)
-    for of_a_dataset in (retention.retain, retention.destroy, retention.recover):
-        dataset.app.command()(of_a_dataset)
 
 
 def backup(

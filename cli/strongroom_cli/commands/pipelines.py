@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strongroom_cli import output, results
-from strongroom_cli.commands import dataset
 from strongroom_cli.options import Json, Profile, connect
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -15,11 +14,6 @@ if TYPE_CHECKING:
     from strongroom_proto.v1.dataset_pb2 import GetLineageResponse
 
 Version = Annotated[str, typer.Argument(metavar="DATASET[@VERSION]")]
-
-
-def register(_: typer.Typer) -> None:
-    for command in (create, get, lineage):
-        dataset.app.command()(command)
 
 
 def create(name: str, profile: Profile = None, as_json: Json = False) -> None:

@@ -1,23 +1,13 @@
-"""Commands for owners, requests and proposals."""
+"""The commands of `dataset` and `identity` that are about owners."""
 
 from typing import Annotated
 
 import typer
 
 from strongroom_cli import consent, output, proposing
-from strongroom_cli.commands import dataset, identity, proposals, requests
 from strongroom_cli.consent import Yes
 from strongroom_cli.options import INT32, Json, Profile, connect, listed
 from strongroom_proto.errors import Code, StrongroomError, quoted
-
-
-def register(app: typer.Typer) -> None:
-    """Adds them to `strongroom`."""
-    app.add_typer(requests.app, name="requests")
-    app.add_typer(proposals.app, name="proposals")
-    dataset.app.command()(owners)
-    dataset.app.command()(adopt)
-    identity.app.command()(fingerprint)
 
 
 def owners(
