@@ -3,18 +3,22 @@
 import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from strongroom_attestation import sigstruct
-from strongroom_host.broker import agents, collecting, datasets, downloads, segments
+from strongroom_host.broker import agents, collecting, datasets, downloads
 from strongroom_host.broker.api.rpc import Rpc
+from strongroom_host.broker.intake import Sealed, Staged
 from strongroom_host.broker.state import State
 from strongroom_host.image import build
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import agent_pb2, dataset_pb2
+
+_Staged = TypeVar("_Staged", bound=Staged)
 
 
 async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVersionResponse:
@@ -31,7 +35,8 @@ async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVers
             raise StrongroomError(Code.NOT_FOUND, message, "Upload it.")
 
     with state.images.staging() as folder:
-        staged = await _receive(rpc, folder, limits.MAX_AGENT, "The agent", other)
+        received = await _receive(rpc, Staged, folder, limits.MAX_AGENT, "The agent", other)
+        staged = {path: it.file for path, it in received.items()}
         base = _listed_base(state, *chosen)
         source = {path: state.images.path(it) for path, it in stored.items()} | staged
         project = await rpc.at_length(build.check_source, source)
@@ -76,8 +81,9 @@ async def create_dataset_version(rpc: Rpc, _: object) -> dataset_pb2.CreateDatas
     identity = await rpc.transact(datasets.begin_version, first.header)
     blobs = rpc.broker.state.datasets
     with blobs.staging() as folder:
-        staged = await _receive(rpc, folder, limits.MAX_DATASET, "The dataset")
-        added = await rpc.at_length(segments.admit, staged, identity, blobs)
+        stage = partial(Sealed, identity)
+        staged = await _receive(rpc, stage, folder, limits.MAX_DATASET, "The dataset")
+        added = await rpc.at_length(lambda: [it.adopt(blobs) for it in staged.values()])
     return await collecting.commit_upload(
         rpc.broker.state, rpc.actor, first.header, identity, added
     )
@@ -109,35 +115,46 @@ async def download_image_file(rpc: Rpc, request: agent_pb2.DownloadImageFileRequ
 
 
 async def _receive(
-    rpc: Rpc, folder: Path, limit: int, what: str, other: Callable[[Any], None] | None = None
-) -> dict[str, Path]:
-    """Files are staged under numbers, so an uploaded path never touches the file system."""
-    staged: dict[str, Path] = {}
+    rpc: Rpc,
+    stage: Callable[[str, Path], _Staged],
+    folder: Path,
+    limit: int,
+    what: str,
+    other: Callable[[Any], None] | None = None,
+) -> dict[str, _Staged]:
+    """Each piece is worked on while the next is read."""
+    staged: dict[str, _Staged] = {}
     current, total = None, 0
-    while request := await rpc.read():
-        match request.part.WhichOneof("part"):
-            case "file" if request.part.file not in staged:
-                limits.check_at_most(len(staged) + 1, limits.MAX_FILES, "The number of files", "")
-                current = staged[limits.check_path(request.part.file)] = folder / str(len(staged))
-                current.touch()
-            case "data" if current:
-                data = request.part.data
-                limits.check_at_most(total := total + len(data), limit, what)
-                await asyncio.to_thread(_append, current, data)
-            case None if other and not request.HasField("part"):
-                other(request)
-            case "commit" if (staged or other) and request.part.commit:
-                limits.check_tree(set(staged))
-                return staged
-            case _:
-                break
+    working: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
+    try:
+        while request := await rpc.read():
+            await asyncio.shield(working)
+            if (part := request.part.WhichOneof("part")) in ("file", "commit") and current:
+                await asyncio.shield(
+                    working := asyncio.ensure_future(rpc.at_length(current.finish))
+                )
+            match part:
+                case "file" if request.part.file not in staged:
+                    limits.check_at_most(
+                        len(staged) + 1, limits.MAX_FILES, "The number of files", ""
+                    )
+                    path = limits.check_path(request.part.file)
+                    current = staged[path] = stage(path, folder / str(len(staged)))
+                case "data" if current:
+                    data = request.part.data
+                    limits.check_at_most(total := total + len(data), limit, what)
+                    working = asyncio.ensure_future(asyncio.to_thread(current.append, data))
+                case None if other and not request.HasField("part"):
+                    other(request)
+                case "commit" if (staged or other) and request.part.commit:
+                    limits.check_tree(set(staged))
+                    return staged
+                case _:
+                    break
+    finally:
+        await asyncio.gather(working, return_exceptions=True)  # before its folder is removed
     raise StrongroomError(
         Code.INVALID_ARGUMENT,
         "The upload is cut short, empty or out of order, so nothing was stored.",
         "Send each file's path once, then its data, and end with a commit.",
     )
-
-
-def _append(path: Path, data: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(data)
