@@ -84,7 +84,7 @@ def cold(site: Site, bare: Bare, client: Client, name: str, inputs: dict[str, st
     site.cli("pool", "set", name, "--ceiling", 0)
     names = site.run("import sys; return [*sys.modules]", site.granted()).result
     wanted = [it for it in names if not it.startswith(("strongroom", "agent", "_", "textwrap"))]
-    code = f"import csv, {', '.join(wanted)}"
+    code = f"import os, csv, {', '.join(wanted)}"
     jail = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
     libraries = f"import sys; sys.path.append({sysconfig.get_path('platlib')!r})"
     argv = [*jail, os.path.realpath(sys.executable), "-I", "-S", "-c", f"{libraries}; {code}"]

@@ -25,7 +25,7 @@ def citations(entries: Iterable[Entry]) -> set[str]:
     """The SHA-256 of each text that these entries cite."""
     found = set()
     for entry in entries:
-        found |= {entry[name] for name in ("collateral", "schema") if name in entry}
+        found |= {entry[name] for name in ("collateral", "schema", "evidence") if name in entry}
         found.update(entry.get("mandates", {}).values())
         found |= {it["policy"] for it in entry.get("decisions", ())}
     return found

@@ -103,7 +103,8 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
 
 def _quote(found: Verified, entry: Entry) -> tuple[VerifiedQuote, Report]:
     logged, first = found.logged, found.logged.entries[0]
-    evidence = logged.find("enclave.attested") or first
+    attested = logged.find("enclave.attested")
+    evidence = json.loads(logged.cited[attested["evidence"]]) | attested if attested else first
     data, nonce = from_base64(evidence["quote"]), bytes.fromhex(evidence["nonce"])
     # A refusal is logged a moment after it is decided.
     decided = [it["request"]["context"]["time"] for it in entry.get("decisions", ())]

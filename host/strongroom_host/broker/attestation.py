@@ -1,8 +1,10 @@
 """Judging an enclave's evidence: genuine, fresh, bound to its keys, and of the image asked for."""
 
 import hmac
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from strongroom_attestation import sigstruct
 from strongroom_attestation.dcap.quote import MAX_QUOTE, Report
@@ -15,6 +17,7 @@ from strongroom_wire import handshake
 from strongroom_wire.handshake import Evidence
 
 _INITIALISED = 1
+_BULK = "kem_key", "quote"
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,26 @@ class Challenge:
 
 
 @dataclass(frozen=True)
+class _Appraised:
+    quote: VerifiedQuote
+    report: Report
+    sigstruct: bytes
+    editions: object  # of its collateral
+
+
+@dataclass(frozen=True)
 class Attested:
     """Made by `attest` alone."""
 
     challenge: Challenge
     evidence: Evidence
+    appraised: "_Appraised" = field(compare=False)
+
+    @cached_property
+    def bulk(self) -> str:
+        """Cited, as each call of a session would otherwise repeat it."""
+        shown = _shown(self.challenge, self.evidence)
+        return json.dumps({name: shown[name] for name in _BULK})
 
     @property
     def worker_id(self) -> str:
@@ -41,19 +59,24 @@ def attest(
 ) -> Attested:
     """An enclave that has no run yet is logged with each that it is given."""
     require_younger(call, challenge.issued, call.state.settings.nonce_seconds, "nonce")
-    quote, _ = _appraise(call, version, challenge, evidence)
-    attested = Attested(challenge, evidence)
+    quote, report = _appraise(call, version, challenge, evidence)
+    appraised = _Appraised(quote, report, version.sigstruct, collateral.editions(call, quote))
+    attested = Attested(challenge, evidence, appraised)
     if run_id:
         log(call, run_id, attested, quote)
     return attested
 
 
 def log(call: Call, run_id: str, attested: Attested, quote: VerifiedQuote) -> None:
-    cited, shown = (
-        call.cite(quote.collateral.to_json()),
-        _shown(attested.challenge, attested.evidence),
+    challenge, cited = attested.challenge, call.cite(quote.collateral.to_json())
+    call.log(
+        "enclave.attested",
+        run=run_id,
+        collateral=cited,
+        evidence=call.cite(attested.bulk),
+        signing_key=to_base64(attested.evidence.signing_key),
+        **_asked(challenge),
     )
-    call.log("enclave.attested", run=run_id, collateral=cited, **shown)
 
 
 def reject(
@@ -70,14 +93,24 @@ def reject(
 
 def _shown(challenge: Challenge, evidence: Evidence) -> dict[str, object]:
     shown = {name: to_base64(it[:MAX_QUOTE]) for name, it in evidence._asdict().items()}
-    asked = {"nonce": challenge.nonce.hex(), "challenged": challenge.issued}
-    return {"worker": challenge.worker_id, **asked, **shown}
+    return _asked(challenge) | shown
+
+
+def _asked(it: Challenge) -> dict[str, object]:
+    return {"worker": it.worker_id, "nonce": it.nonce.hex(), "challenged": it.issued}
 
 
 def appraise_again(call: Call, version: Record, attested: Attested) -> tuple[VerifiedQuote, Report]:
-    """At release, as collateral may have changed since the handshake."""
+    """At release. The answer stands unless collateral has changed or something has expired."""
     limit = call.state.settings.attestation_seconds
     require_younger(call, attested.challenge.issued, limit, "quote")
+    it = attested.appraised
+    unchanged = (version.sigstruct, collateral.editions(call, it.quote)) == (
+        it.sigstruct,
+        it.editions,
+    )
+    if unchanged and it.quote.at <= call.now < it.quote.valid_until:
+        return it.quote, it.report
     return _appraise(call, version, attested.challenge, attested.evidence)
 
 

@@ -104,6 +104,11 @@ def new_id(prefix: str) -> str:
     return f"{prefix}-{secrets.token_hex(10)}"
 
 
+def new_run_id(now: datetime) -> str:
+    """Those of one minute sort together, so that their rows share pages. It is no secret."""
+    return f"run-{int(now.timestamp()) // 64:07x}{secrets.token_hex(7)[1:]}"
+
+
 def timestamp(time: datetime | None) -> Timestamp | None:
     return Timestamp(seconds=int(time.timestamp()), nanos=time.microsecond * 1000) if time else None
 

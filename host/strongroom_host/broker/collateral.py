@@ -10,20 +10,26 @@ from dataclasses import asdict, fields, replace
 from datetime import timedelta
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, or_, select
 
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.collateral import ROOT_CRL, Collateral, Piece, names_for
 from strongroom_attestation.dcap.errors import QuoteError
 from strongroom_attestation.dcap.verify import VerifiedQuote, platform_of, verify_quote
 from strongroom_host.broker.call import Call, Record, timestamp
-from strongroom_host.broker.store.prepared import by
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import collateral
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import attestation_pb2 as pb
 
 WARNING = timedelta(days=7)
 
+_PLACES = "root", "pck", "info", "qe"
+_EDITIONS = Prepared(
+    select(*collateral.c["name", "content", "signature", "chain"])
+    .where(or_(*(collateral.c.name == bindparam(it) for it in _PLACES)))
+    .where(collateral.c.expires >= bindparam("now"))
+)
 _PIECE = by(select(*(collateral.c[it.name] for it in fields(Piece))), "name")
 
 
@@ -44,6 +50,12 @@ def verify(call: Call, quote: bytes) -> VerifiedQuote:
         error.names = lacking
         raise error
     return verify_quote(quote, Collateral.of([held[it] for it in names]), roots, call.now)
+
+
+def editions(call: Call, quote: VerifiedQuote) -> object:
+    """Differs once any piece that the quote needs is replaced, or has expired."""
+    names = names_for(quote.report.tee, quote.platform.fmspc, quote.platform.ca)
+    return sorted(_EDITIONS(call.tx, now=call.now, **dict(zip(_PLACES, names, strict=True))))
 
 
 def admit(call: Call, piece: Piece) -> Literal["stored", "already_held", "older"]:

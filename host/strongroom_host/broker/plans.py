@@ -10,7 +10,7 @@ from sqlalchemy import select
 from strongroom_attestation.policy.question import OPERATOR, Input, Question, bound_by
 from strongroom_host.broker import agents, approvals, datasets, decisions, lineage, outputs, runs
 from strongroom_host.broker.cage import Cage
-from strongroom_host.broker.call import Call, Record, new_id
+from strongroom_host.broker.call import Call, Record, new_run_id
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.prepared import by
 from strongroom_proto import limits
@@ -103,7 +103,7 @@ def record(
     salts = {name: os.urandom(32) for name in (*statement.COMMITTED, "transcript", "outputs")}
     task, recipient = (spec.task_json or "{}").encode(), _recipient(spec)
     plan = Plan(
-        new_id("run"),
+        new_run_id(call.now),
         version,
         inputs,
         names,

@@ -124,9 +124,8 @@ def _release(
     verdicts = decisions.require(call, question, quote)
 
     decisions.count_release(call, question)
-    _advance(
-        call, plan.id, state=pb.RUN_STATE_RUNNING, release=(kept := decisions.to_keep(question))
-    )
+    kept: dict[str, Any] = decisions.to_keep(question) | {"result_fits": []}
+    _advance(call, plan.id, state=pb.RUN_STATE_RUNNING, release=kept)
     salts = {name: it.hex() for name, it in plan.salts.items()}
     _keep(call, plan.id, TASK, Content(pb.FORMAT_JSON, plan.task))
     _keep(call, plan.id, SALTS, Content(pb.FORMAT_JSON, json.dumps(salts).encode()))
@@ -191,7 +190,8 @@ def deliver(
     """`fits` says, of each schema that has been tried, whether the result fits it."""
     run, size = runs.get(call, plan.id), len(result.data)
     kept = run.release | {"result_fits": sorted(it for it in fits if fits[it])}
-    _advance(call, plan.id, release=kept)
+    if kept != run.release or run.state != pb.RUN_STATE_RUNNING:
+        _advance(call, plan.id, release=kept)
     question = about_the_result(call, plan.id, kept, size)
     schemas = rules.schemas(decisions.in_force(call, question))
     if untried := {name: it for name, it in schemas.items() if name not in fits}:

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import json
 import logging
 import os
@@ -72,6 +73,7 @@ async def _serve(
     tending.append(asyncio.create_task(runner.follower.follow()))
     embedded = asyncio.create_task(_keep_worker(state, options)) if with_worker else None
     refreshing = asyncio.create_task(state.supply.keep_current(state))
+    gc.freeze()  # or each full collection would stall calls to walk every loaded module
     on_ready(state)
 
     await stopping.wait()

@@ -6,20 +6,22 @@ Each whole subtree's hash is kept, so an append or a proof touches a logarithmic
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select
 
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.merkle import Range
 from strongroom_attestation.log.replay import FORMAT, ends_a_receipt
-from strongroom_host.broker.store.prepared import Prepared, by
+from strongroom_host.broker.store.prepared import Prepared, by, inserting
 from strongroom_host.broker.store.tables import cited, log, log_nodes, log_tags
 from strongroom_proto.errors import Code, StrongroomError
 
 # Leaves have the even positions, so the greatest position is always the last leaf's.
-_LAST = Prepared(select(func.max(log_nodes.c.position)))
+_LAST = Prepared(select(log_nodes).order_by(log_nodes.c.position.desc()).limit(1))
 _NODE = Prepared(select(log_nodes.c.hash).filter_by(position=bindparam("at")))
 _OF_A_RECEIPT = select(log.c.seq, log.c.kind).filter_by(receipt=bindparam("id"))
 _LATEST = Prepared(_OF_A_RECEIPT.order_by(log.c.seq.desc()).limit(1))
@@ -29,44 +31,81 @@ _CITED = Prepared(select(cited.c.sha256).filter_by(sha256=bindparam("sha256")))
 _TEXT = by(cited, "sha256")
 _ADD_ENTRY, _ADD_NODE, _ADD_TAG = (Prepared(it.insert()) for it in (log, log_nodes, log_tags))
 _TAGGED = ("actor", "dataset", "secret", "scope", "agent", "mrenclave", "destination")
+_USUAL = 64 << 10
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=datetime.isoformat).encode
+
+
+class _Run(NamedTuple):
+    first: int
+    latest: int | None  # None once its receipt has ended
+    tags: frozenset[str]  # of its first entry
+
+
+@dataclass
+class _Tail:
+    """What the last append on this connection knew. It holds for as long as that leaf is the last,
+    since each leaf has the hash of the one before."""
+
+    size: int
+    leaf: bytes
+    subtrees: list[bytes]  # the whole ones that make up the tree, from the left
+    runs: dict[str, _Run] = field(default_factory=dict)
 
 
 def size(tx: Connection) -> int:
-    ((last,),) = _LAST(tx)
-    return 0 if last is None else last // 2 + 1
+    return last.position // 2 + 1 if (last := _LAST.first(tx)) else 0
 
 
 def append(tx: Connection, facts: dict[str, Any], root: str) -> None:
     """`facts` has a kind, a time and an actor. `root` is for an entry that begins a receipt."""
-    index, tags = size(tx), _tags(facts)
-    # An entry of a run is about all that the run's first entry is about.
-    of_run = _LATEST(tx, id=facts["run"]) if "run" in facts else []
-    if of_run:
-        known = _TAGS(tx, id=facts["run"])
-        tags.update(inherited := {tag for tag, _ in known})
-        for tag in facts.get("ancestors", {}).keys() - inherited:  # their owners now have a part
-            _ADD_TAG(tx, seq=known[0][1], tag=tag)
-    if "receipt" in facts or ("run" in facts and not of_run):
-        facts = {"receipt": facts.get("run"), "after": None, "root": root} | facts
-    elif of_run and not ends_a_receipt(of_run[0][1]):  # a cancelled enclave may still speak
-        facts = {"receipt": facts["run"], "after": of_run[0][0]} | facts
+    tail, tags, run_id = _take_tail(tx), _tags(facts), facts.get("run", "")
+    index, run = tail.size, run_id and (tail.runs.pop(run_id, None) or _run(tx, run_id))
+    if run:  # an entry of a run is about all that the run's first entry is about
+        joined = facts.get("ancestors", {}).keys() - run.tags  # their owners now have a part
+        _ADD_TAG.many(tx, ({"seq": run.first, "tag": it} for it in joined))
+        tags |= (run := run._replace(tags=run.tags | joined)).tags
+    if "receipt" in facts or (run_id and not run):
+        facts = {"receipt": run_id or None, "after": None, "root": root} | facts
+    elif run and run.latest is not None:  # a cancelled enclave may still speak
+        facts = {"receipt": run_id, "after": run.latest} | facts
 
-    # The subtrees that this leaf completes, each twice as wide as the last.
-    widths = [1 << level for level in range((index + 1 & -(index + 1)).bit_length() - 1)]
-    lefts = [(index + 1 - 2 * width, index + 1 - width) for width in widths]
-    previous, *siblings = hashes(tx, [(index - 1, index), *lefts]) if index else [b""]
-    entry = {"format": FORMAT, "index": index, "previous": previous.hex()} | facts
-    text = json.dumps(entry, sort_keys=True, separators=(",", ":"), default=datetime.isoformat)
-    nodes = [((index, index + 1), merkle.leaf_hash(text.encode()))]
-    for (start, _), left in zip(lefts, siblings, strict=True):
-        nodes.append(((start, index + 1), merkle.node_hash(left, nodes[-1][1])))
+    text = _encode({"format": FORMAT, "index": index, "previous": tail.leaf.hex()} | facts)
+    tail.size, tail.leaf = index + 1, merkle.leaf_hash(text.encode())
+    nodes, width = [{"position": 2 * index, "hash": (node := tail.leaf)}], 2
+    while tail.size % width == 0:  # the subtrees that this leaf completes
+        node = merkle.node_hash(tail.subtrees.pop(), node)
+        nodes.append({"position": position((tail.size - width, tail.size)), "hash": node})
+        width *= 2
+    tail.subtrees.append(node)
 
-    columns = {name: facts.get(name) for name in ("kind", "time", "receipt")}
-    _ADD_ENTRY(tx, seq=index, entry=text, **columns)
-    for subtree, node in nodes:
-        _ADD_NODE(tx, position=position(subtree), hash=node)
-    for tag in tags:
-        _ADD_TAG(tx, seq=index, tag=tag)
+    receipt = facts.get("receipt")
+    _ADD_ENTRY(tx, seq=index, entry=text, kind=facts["kind"], time=facts["time"], receipt=receipt)
+    _ADD_NODE.many(tx, nodes)
+    _ADD_TAG.many(tx, ({"seq": index, "tag": it} for it in tags))
+    if receipt == run_id and not ends_a_receipt(facts["kind"]):
+        tail.runs[run_id] = (
+            run._replace(latest=index) if run else _Run(index, index, frozenset(tags))
+        )
+    tx.info[_Tail] = tail
+
+
+def _take_tail(tx: Connection) -> _Tail:
+    """An append that fails does not put it back."""
+    if not (last := _LAST.first(tx)):
+        return _Tail(0, b"", [])
+    tail: _Tail | None = tx.info.pop(_Tail, None)
+    if tail and (tail.size, tail.leaf) == (last.position // 2 + 1, last.hash):
+        return tail
+    count = last.position // 2 + 1
+    return _Tail(count, last.hash, hashes(tx, list(merkle.whole_subtrees(0, count))))
+
+
+def _run(tx: Connection, run_id: str) -> _Run | None:
+    if not (latest := _LATEST.first(tx, id=run_id)):
+        return None
+    tags = _TAGS(tx, id=run_id)
+    still = None if ends_a_receipt(latest.kind) else latest.seq
+    return _Run(tags[0].seq, still, frozenset(it.tag for it in tags))
 
 
 def hashes(tx: Connection, ranges: Sequence[Range]) -> list[bytes]:
@@ -84,10 +123,15 @@ def position(subtree: Range) -> int:
 
 
 def cite(tx: Connection, text: str) -> str:
-    sha256 = hashlib.sha256(text.encode()).hexdigest()
+    sha256 = _digest(text) if len(text) < _USUAL else _digest.__wrapped__(text)
     if not _CITED(tx, sha256=sha256):
-        tx.execute(cited.insert(), {"sha256": sha256, "content": text})
+        inserting(cited)(tx, sha256=sha256, content=text)
     return sha256
+
+
+@lru_cache(256)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def texts(tx: Connection, digests: Iterable[str]) -> dict[str, str]:

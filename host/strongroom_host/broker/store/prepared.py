@@ -4,8 +4,8 @@ That takes a tenth of the time. Rows are named tuples.
 """
 
 from collections import namedtuple
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from typing import Any
 
 from sqlalchemy import ClauseElement, Connection, Dialect, Select, Table, bindparam, select
@@ -21,25 +21,33 @@ class Prepared:
         self._compiled: dict[str, _Compiled] = {}  # for each dialect
 
     def __call__(self, tx: Connection, /, **values: object) -> list[Any]:
-        dialect = tx.dialect
-        if not (it := self._compiled.get(dialect.name)):
-            it = self._compiled[dialect.name] = _Compiled(self._statement, self._written, dialect)
-        row = it.fixed.copy()
-        for place, name, convert in it.given:
-            row[place] = convert(values[name]) if convert else values[name]
+        it, cursor = self._compiled.get(tx.dialect.name) or self._compile(tx), _cursor(tx)
         try:
-            cursor = tx.info.get(_CURSOR) or tx.info.setdefault(_CURSOR, tx.connection.cursor())
-            cursor.execute(it.sql, row)
+            cursor.execute(it.sql, it.parameters(values))
             return [*map(it.row, cursor.fetchall())] if it.row else []
-        except dialect.loaded_dbapi.Error as error:
+        except tx.dialect.loaded_dbapi.Error as error:
+            raise DBAPIError(it.sql, None, error) from None
+
+    def many(self, tx: Connection, each: Iterable[Mapping[str, object]]) -> None:
+        it = self._compiled.get(tx.dialect.name) or self._compile(tx)
+        try:
+            if rows := [*map(it.parameters, each)]:
+                _cursor(tx).executemany(it.sql, rows)
+        except tx.dialect.loaded_dbapi.Error as error:
             raise DBAPIError(it.sql, None, error) from None
 
     def first(self, tx: Connection, /, **values: object) -> Any:
         """None if there is no row."""
         return rows[0] if (rows := self(tx, **values)) else None
 
+    def _compile(self, tx: Connection) -> "_Compiled":
+        it = self._compiled[tx.dialect.name] = _Compiled(self._statement, self._written, tx.dialect)
+        return it
 
-_CURSOR = object()
+
+def _cursor(tx: Connection) -> Any:
+    """One for as long as the connection lives."""
+    return vars(tx).get("_prepared") or vars(tx).setdefault("_prepared", tx.connection.cursor())
 
 
 class _Compiled:
@@ -57,9 +65,15 @@ class _Compiled:
         columns = statement.exported_columns if hasattr(statement, "exported_columns") else ()
         self.row = _row_maker(columns, dialect) if len(columns) else None
 
+    def parameters(self, values: Mapping[str, object]) -> list[object]:
+        row = self.fixed.copy()
+        for place, name, convert in self.given:
+            row[place] = convert(values[name]) if convert else values[name]
+        return row
+
 
 def _row_maker(columns: Any, dialect: Dialect) -> _Convert:
-    make = namedtuple("Row", columns.keys(), rename=True)._make  # type: ignore[attr-defined]
+    make = partial(tuple.__new__, namedtuple("Row", columns.keys(), rename=True))
     found = (it.type.dialect_impl(dialect).result_processor(dialect, None) for it in columns)
     converts = [(place, it) for place, it in enumerate(found) if it]
 

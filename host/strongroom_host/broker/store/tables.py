@@ -154,6 +154,7 @@ run_counts = Table(
     column("caller_id", to="identities.id", primary_key=True),
     column("mrenclave", primary_key=True),
     column("runs", BigInteger),
+    sqlite_with_rowid=False,
 )
 
 runs = Table(
@@ -185,6 +186,7 @@ run_inputs = Table(
     column("name", primary_key=True),
     column("dataset_id", to="datasets.id", index=True),
     column("version", Integer),
+    sqlite_with_rowid=False,
 )
 
 # Each dataset whose policy binds a run: its inputs, their ancestors, and those of its relatives.
@@ -193,6 +195,7 @@ run_datasets = Table(
     metadata,
     column("run_id", to="runs.id", primary_key=True),
     column("dataset_id", to="datasets.id", primary_key=True, index=True),
+    sqlite_with_rowid=False,
 )
 
 run_parts = Table(
@@ -224,6 +227,7 @@ usage = Table(
     column("agent_id", primary_key=True),
     column("hour"),  # of the last use, like 2027-01-31T17
     column("counts", JSON),
+    sqlite_with_rowid=False,
 )
 
 approvals = Table(
@@ -309,6 +313,7 @@ log_tags = Table(
     metadata,
     column("seq", BigInteger, primary_key=True),
     column("tag", primary_key=True),
+    sqlite_with_rowid=False,
 )
 
 log_nodes = Table(

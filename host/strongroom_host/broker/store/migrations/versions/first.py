@@ -53,6 +53,7 @@ def upgrade() -> None:
         "log_tags",
         sa.Column("seq", sa.BigInteger(), primary_key=True),
         sa.Column("tag", sa.Text(), primary_key=True),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "log_nodes",
@@ -159,6 +160,7 @@ def upgrade() -> None:
             ["identities.id"],
         ),
         sa.PrimaryKeyConstraint("scope", "caller_id", "mrenclave"),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "agent_packages",
@@ -248,6 +250,7 @@ def upgrade() -> None:
             ["runs.id"],
         ),
         sa.PrimaryKeyConstraint("run_id", "name"),
+        sqlite_with_rowid=False,
     )
     op.create_index(op.f("ix_run_inputs_dataset_id"), "run_inputs", ["dataset_id"], unique=False)
     op.create_table(
@@ -319,6 +322,7 @@ def _gateway() -> None:
         sa.Column("agent_id", sa.Text(), primary_key=True),
         sa.Column("hour", sa.Text(), nullable=False),
         sa.Column("counts", sa.JSON(), nullable=False),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "approvals",
@@ -368,4 +372,5 @@ def _gateway() -> None:
         sa.Column(
             "dataset_id", sa.Text(), sa.ForeignKey("datasets.id"), primary_key=True, index=True
         ),
+        sqlite_with_rowid=False,
     )
