@@ -12,7 +12,7 @@ from functools import partial
 from benchmarks.baselines import MIB, Bare, bench, in_turns, medians, report, timed
 from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
 from tests.shared import program
-from tests.site import Site
+from tests.site import Site, unique
 
 SIZE, ROWS = 1024, 5_000_000  # the first in MiB
 READ = """
@@ -36,12 +36,13 @@ def transfers(site: Site, bare: Bare) -> None:
         recipient = broker.datasets.GetDataset(GetDatasetRequest(name="big")).dataset.recipient
 
     def age() -> list[float]:
-        os.sync()
-        argv = [program("age"), "-r", recipient, "-o", sealed := site.folder / "sealed", path]
+        """Its files are kept, as the broker's are, but it never waits for the disk."""
+        argv = [program("age"), "-r", recipient, "-o", site.folder / unique("sealed"), path]
         took = timed(partial(subprocess.run, argv, check=True))
-        sealed.unlink()
+        os.sync()
         return took
 
+    os.sync()
     add = partial(timed, partial(site.cli, "dataset", "add", "big", path))
     ours, theirs = medians(in_turns(3, {"add": add, "age": age}))
     basis = f"{ours:.2f} s; {theirs:.2f}"

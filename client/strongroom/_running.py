@@ -9,17 +9,22 @@ from strongroom._connection import Connection
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_task
 from strongroom_proto.v1 import run_pb2 as pb
-from strongroom_proto.v1.log_pb2 import GetReceiptRequest
+from strongroom_proto.v1.log_pb2 import GetCheckpointRequest, GetReceiptRequest
 
 # The line that names the exception follows the last indented line of a traceback.
 _EXCEPTION = re.compile(r"^ .*\n(\S.*)", re.MULTILINE)
 
 
-def run(broker: Connection, spec: pb.RunSpec, timeout: float | None) -> pb.RunAgentResponse:
+def run(
+    broker: Connection,
+    spec: pb.RunSpec,
+    timeout: float | None,
+    proofs: GetCheckpointRequest | None = None,
+) -> pb.RunAgentResponse:
     check_task(spec.task_json)
     try:
         with broker.errors():
-            return broker.runs.RunAgent(pb.RunAgentRequest(spec=spec), timeout=timeout)
+            return broker.runs.RunAgent(pb.RunAgentRequest(spec=spec, proofs=proofs), timeout)
     except StrongroomError as error:
         raise with_exception(broker, error) from None
 

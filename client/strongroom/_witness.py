@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -63,19 +63,23 @@ class Witness:
         self.save()
         return new
 
-    def look_unless_recent(self) -> None:
-        """First, to give nothing to a broker that went back."""
+    def look_unless_recent(self) -> GetCheckpointRequest:
+        """First, to give nothing to a broker that went back. Gives what to ask afterwards."""
         if time.monotonic() > self._looked + _RECENT:
             self.look()
+        return GetCheckpointRequest(old_size=self._seen.size if self._seen else 0)
 
-    def look_afterwards(self) -> None:
-        """At what was just done. A failure to look must not lose that."""
+    def look_afterwards(self, answered: Mapping[int, GetCheckpointResponse] = {}) -> None:
+        """At what was just done. A failure to look must not lose that.
+
+        `answered` came with another reply, for a log of that size.
+        """
         try:
             if time.monotonic() > self._looked + _RECENT:
                 self.look()
             else:
                 with self._lock:
-                    self._extend([*filter(None, [self._seen])])
+                    self._extend([self._seen], answered)
         except StrongroomError as error:
             if error.code == Code.LOG_REWRITTEN:
                 raise
@@ -88,9 +92,13 @@ class Witness:
                 write_private(self._path, self._seen.note.encode())
                 self._compared = self._seen.note
 
-    def _extend(self, earlier: Sequence[Checkpoint | None]) -> Checkpoint:
+    def _extend(
+        self,
+        earlier: Sequence[Checkpoint | None],
+        answered: Mapping[int, GetCheckpointResponse] = {},
+    ) -> Checkpoint:
         for old in earlier or [None]:
-            reply = self._ask(old.size if old else 0)
+            reply = answered.get(size := old.size if old else 0) or self._ask(size)
             try:
                 # A key that was seen to be replaced is not believed again.
                 key = self.key.later(old.signer) if old else self.key

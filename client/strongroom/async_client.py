@@ -14,7 +14,7 @@ from strongroom.client import Client, Session
 from strongroom.results import AsyncRelease, Run, run_of
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.limits import check_task
-from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse, RunSpec
+from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse
 from strongroom_proto.v1.session_pb2 import OpenSessionRequest
 
 
@@ -56,13 +56,15 @@ class AsyncClient:
             recipient=recipient,
             idempotency_key=idempotency_key,
         )
-        await asyncio.to_thread((client := self._client)._witness.look_unless_recent)
+        proofs = await asyncio.to_thread((client := self._client)._witness.look_unless_recent)
         try:
-            response = await _run(client._broker, spec, timeout)
+            response = await _run(
+                client._broker, RunAgentRequest(spec=spec, proofs=proofs), timeout
+            )
         except StrongroomError:
             await asyncio.to_thread(client._witness.look_afterwards)
             raise
-        return await asyncio.to_thread(client._with_receipt, spec, response)
+        return await asyncio.to_thread(client._with_receipt, spec, proofs.old_size, response)
 
     def session(
         self,
@@ -136,7 +138,8 @@ class AsyncSession:
             idempotency_key=idempotency_key,
         )
         async with self._turn:
-            response = await _run((client := self._session._client)._broker, spec, timeout)
+            client = self._session._client
+            response = await _run(client._broker, RunAgentRequest(spec=spec), timeout)
         return run_of(spec, response, client.receipt)
 
     async def close(self) -> None:
@@ -158,12 +161,14 @@ class _Opening:
         await self._session.close()
 
 
-async def _run(broker: Connection, spec: RunSpec, timeout: float | None) -> RunAgentResponse:
-    check_task(spec.task_json)
+async def _run(
+    broker: Connection, request: RunAgentRequest, timeout: float | None
+) -> RunAgentResponse:
+    check_task(request.spec.task_json)
     try:
         with broker.errors():
             response: RunAgentResponse = await _answer(
-                broker.runs.RunAgent.future(RunAgentRequest(spec=spec), timeout)
+                broker.runs.RunAgent.future(request, timeout)
             )
     except StrongroomError as error:
         raise await asyncio.to_thread(_running.with_exception, broker, error) from None

@@ -64,13 +64,13 @@ class Client:
             recipient=recipient,
             idempotency_key=idempotency_key,
         )
-        self._witness.look_unless_recent()
+        proofs = self._witness.look_unless_recent()
         try:
-            response = _running.run(self._broker, spec, timeout)
+            response = _running.run(self._broker, spec, timeout, proofs)
         except StrongroomError:
             self._witness.look_afterwards()
             raise
-        return self._with_receipt(spec, response)
+        return self._with_receipt(spec, proofs.old_size, response)
 
     def session(
         self,
@@ -126,10 +126,11 @@ class Client:
             pieces=pieces,
         )
 
-    def _with_receipt(self, spec: RunSpec, response: RunAgentResponse) -> Run:
-        self._witness.look_afterwards()
+    def _with_receipt(self, spec: RunSpec, seen: int, response: RunAgentResponse) -> Run:
+        run_id, given = response.run.id, response.HasField("checkpoint")
+        self._witness.look_afterwards({seen: response.checkpoint} if given else {})
         try:
-            receipt = self.receipt(run_id := response.run.id)
+            receipt = response.receipt or self.receipt(run_id)
         except StrongroomError as error:
             message = f"{run_id} succeeded, but its receipt could not be fetched: {error}"
             hint = "The broker keeps both: see `runs result` and `runs receipt`."

@@ -286,9 +286,11 @@ class Enclave:
             raise StrongroomError(*WORKER_LOST)
         if event.HasField("stop"):
             raise StrongroomError(*_STOPS.get(event.stop, _CRASHED))
-        if len(event.frame.body) > MAX_BODY:
+        if len(body := event.frame.body) > MAX_BODY:
             raise ProtocolError(f"a frame is larger than {MAX_BODY} bytes")
-        return Frame(event.frame.kind, event.frame.body)
+        return Frame(event.frame.kind, body)
 
     async def _write(self, frame: Frame) -> None:
-        await self._relay.write(pb.RelayResponse(frame=pb.Frame(kind=frame.kind, body=frame.body)))
+        response = pb.RelayResponse()  # a nested message would be copied
+        response.frame.kind, response.frame.body = frame
+        await self._relay.write(response)

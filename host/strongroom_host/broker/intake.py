@@ -31,6 +31,9 @@ class Staged:
             os.posix_fadvise(file.fileno(), self.size, len(data), os.POSIX_FADV_DONTNEED)
         self.size += len(data)
 
+    def follow(self) -> None:
+        """Works on what has been appended. The next `append` may be under way."""
+
     def finish(self) -> None:
         """All of it has arrived."""
 
@@ -46,10 +49,12 @@ class Sealed(Staged):
     def append(self, data: bytes) -> None:
         super().append(data)
         self._digest.update(data)
-        if self.size > _HEAD_START and (self._checked or not self._is_armored()):
+
+    def follow(self) -> None:
+        if (size := self.size) > _HEAD_START and (self._checked or not self._is_armored()):
             with self._refusing():
-                while self._checked + 2 * SEALED_CHUNK < self.size:
-                    self._checked = next(self._checking, self.size)
+                while self._checked + 2 * SEALED_CHUNK < size:
+                    self._checked = next(self._checking, size)
 
     def finish(self) -> None:
         with self._refusing():

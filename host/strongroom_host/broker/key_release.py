@@ -28,6 +28,8 @@ from strongroom_proto.v1 import key_release_pb2 as pb
 
 MAX_OPEN = 256  # challenges, for each identity
 
+Released = tuple[key_release.Sealed, list[Segment]]
+
 _EXPIRE = Prepared(challenges.delete().where(challenges.c.issued < bindparam("before")))
 _COUNT = by(select(func.count()).select_from(challenges), "identity_id")
 _SPEND = Prepared(
@@ -47,18 +49,23 @@ def create_challenge(call: Call, _: pb.CreateChallengeRequest) -> pb.CreateChall
     return pb.CreateChallengeResponse(nonce=nonce, expire_time=timestamp(call.now + life))
 
 
-def spend(call: Call, nonce: bytes) -> datetime:
-    """When it was issued. In a transaction of its own, so that a failed answer spends it too."""
-    if not (row := _SPEND.first(call.tx, given=nonce, to=call.actor.id)):
+def answer(
+    call: Call, request: pb.ReleaseKeyRequest
+) -> tuple[datetime, Released | StrongroomError]:
+    """With when the nonce was issued. A failure is returned, so that it spends the nonce too."""
+    if not (row := _SPEND.first(call.tx, given=request.nonce, to=call.actor.id)):
         message = "The nonce was not given to this identity, or is used or expired."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Ask for a new challenge.")
-    issued: datetime = row.issued
-    return issued
+    try:
+        with call.attempt():
+            return row.issued, release(call, request, row.issued)
+    except StrongroomError as error:
+        return row.issued, error
 
 
 def release(
     call: Call, request: pb.ReleaseKeyRequest, issued: datetime
-) -> tuple[key_release.Sealed, list[Segment]] | StrongroomError:
+) -> Released | StrongroomError:
     """What it returns, be it a refusal, is sent only once its log entry has committed."""
     identities.require_live(call, caller := call.actor.id)
     is_secret = request.resource.startswith(secrets.PREFIX)

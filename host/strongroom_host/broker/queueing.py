@@ -20,7 +20,8 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import format_size
 
 NO_WORKER_SECONDS = 10
-_FILL_DELAY = 0.02  # so that a launch does not slow the answer of the run that made room for it
+# Pools are filled in a lull, so that a launch does not slow the run that made room for it.
+_FILL_DELAY, _LONGEST_FILL_DELAY = 0.03, 0.1
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Queue:
         self._holders: dict[Enclave, tuple[str, float]] = {}  # of each slot, and since when
         self._usual_seconds = 0.5  # for which a slot is held
         self._filling: asyncio.TimerHandle | None = None
-        self._serving = False
+        self._fill_by, self._serving = 0.0, False
         workers.on_change = self.serve
 
     def admit(self, caller_id: str) -> Callable[[], None]:
@@ -108,8 +109,13 @@ class Queue:
                 pass
         finally:
             self._serving = False
-        if not self._filling:
-            self._filling = asyncio.get_running_loop().call_later(_FILL_DELAY, self._fill)
+        if self._filling and time.monotonic() < self._fill_by:
+            self._filling.cancel()
+        elif self._filling:
+            return
+        else:
+            self._fill_by = time.monotonic() + _LONGEST_FILL_DELAY
+        self._filling = asyncio.get_running_loop().call_later(_FILL_DELAY, self._fill)
 
     def _serve_one(self) -> bool:
         """Nobody passes whoever is next, or small enclaves could starve a large one."""

@@ -4,12 +4,13 @@ import logging
 import re
 from typing import TYPE_CHECKING
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker import identities
 from strongroom_host.broker.call import Call, Record, new_id, not_found, timestamp
 from strongroom_host.broker.store.custody_tables import secret_references
+from strongroom_host.broker.store.prepared import Prepared, by
 from strongroom_host.broker.store.tables import destination_secrets, destinations, secrets
 from strongroom_host.custody.settings import VAULT_PATH
 from strongroom_proto import limits
@@ -23,6 +24,8 @@ PREFIX = "secret:"  # where a dataset could be meant. No name has a colon
 STORED = select(
     *secrets.c["name", "id", "version", "wrapped"], *secret_references.c["path", "field"]
 ).outerjoin_from(secrets, secret_references)
+_NAMED, _HELD = by(secrets, "name"), Prepared(STORED.where(secrets.c.id == bindparam("id")))
+_USERS = by(select(destinations.c.name).join(destination_secrets), "secret_id")
 
 log = logging.getLogger("strongroom.custody")
 
@@ -36,7 +39,8 @@ class Reference(bytes):
 
 def named(call: Call, name: str) -> Record:
     name = name.removeprefix(PREFIX)
-    if row := call.first(select(secrets).filter_by(name=name)):
+    row: Record | None = _NAMED.first(call.tx, name=name)
+    if row:
         return row
     raise not_found("secret", name)
 
@@ -64,7 +68,7 @@ def value(call: Call, row: Record) -> bytes:
 
 
 def held(call: Call, row: Record) -> bytes:
-    _, *stored = call.tx.execute(STORED.where(secrets.c.id == row.id)).one()
+    _, *stored = _HELD.first(call.tx, id=row.id)
     return opened(call, *stored)
 
 
@@ -101,8 +105,7 @@ async def fetched(state: "State", values: dict[str, bytes]) -> dict[str, bytes]:
 
 def require_unused(call: Call, secret_id: str, code: Code) -> None:
     """A destination's credential goes to that destination and nowhere else."""
-    query = select(destinations.c.name).join(destination_secrets).filter_by(secret_id=secret_id)
-    if row := call.first(query):
+    if row := _USERS.first(call.tx, secret_id=secret_id):
         message = f"That secret is the credential of the destination '{row.name}'."
         raise StrongroomError(code, message, "Use another secret, or remove the destination first.")
 

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from strongroom_proto.v1 import log_pb2 as _log_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -382,16 +383,22 @@ class RunAgentRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SPEC_FIELD_NUMBER: _builtins.int
+    PROOFS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def spec(self) -> Global___RunSpec: ...
+    @_builtins.property
+    def proofs(self) -> _log_pb2.GetCheckpointRequest:
+        """If set, the reply has the receipt, and what GetCheckpoint would say to this."""
+
     def __init__(
         self,
         *,
         spec: Global___RunSpec | None = ...,
+        proofs: _log_pb2.GetCheckpointRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["proofs", b"proofs", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proofs", b"proofs", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -405,12 +412,18 @@ class RunAgentResponse(_message.Message):
     RESULT_JSON_FIELD_NUMBER: _builtins.int
     RESULT_BYTES_FIELD_NUMBER: _builtins.int
     RESULT_SEALED_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     result_json: _builtins.str
     result_bytes: _builtins.bytes
     result_sealed: _builtins.bytes
     """An age file that holds the JSON text or the bytes."""
+    receipt: _builtins.bytes
+    """Left out if it is over 1 MiB, or could not be read: then use GetReceipt."""
     @_builtins.property
     def run(self) -> Global___Run: ...
+    @_builtins.property
+    def checkpoint(self) -> _log_pb2.GetCheckpointResponse: ...
     def __init__(
         self,
         *,
@@ -418,10 +431,12 @@ class RunAgentResponse(_message.Message):
         result_json: _builtins.str = ...,
         result_bytes: _builtins.bytes = ...,
         result_sealed: _builtins.bytes = ...,
+        receipt: _builtins.bytes = ...,
+        checkpoint: _log_pb2.GetCheckpointResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "result_bytes", b"result_bytes", "result_json", b"result_json", "result_sealed", b"result_sealed", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "result", b"result", "result_bytes", b"result_bytes", "result_json", b"result_json", "result_sealed", b"result_sealed", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "result_bytes", b"result_bytes", "result_json", b"result_json", "result_sealed", b"result_sealed", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "receipt", b"receipt", "result", b"result", "result_bytes", b"result_bytes", "result_json", b"result_json", "result_sealed", b"result_sealed", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["result_json", "result_bytes", "result_sealed"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015

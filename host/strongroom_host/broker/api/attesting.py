@@ -20,8 +20,9 @@ from strongroom_wire.channel import MAX_CHUNKS
 
 async def release_key(rpc: Rpc, request: ReleaseKeyRequest) -> None:
     state = rpc.broker.state
-    issued = await rpc.transact(key_release.spend, request.nonce)
-    outcome = await state.verifying(rpc.actor, key_release.release, request, issued)
+    issued, outcome = await rpc.transact(key_release.answer, request)
+    if isinstance(outcome, collateral.Lacking):
+        outcome = await state.verifying(rpc.actor, key_release.release, request, issued)
     if isinstance(outcome, StrongroomError):
         raise outcome
     sealed, segments = outcome

@@ -1,13 +1,16 @@
 """RPCs that start, follow, stop and read runs."""
 
 import asyncio
+from contextlib import suppress
 
-from strongroom_host.broker import reading, runs
+from strongroom_host.broker import audit, reading, runs
 from strongroom_host.broker.api.rpc import Rpc
+from strongroom_host.broker.call import Call
 from strongroom_host.broker.runner import DEADLINE
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE
 from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_proto.v1.log_pb2 import GetCheckpointRequest, GetReceiptRequest
 
 _NEARLY_OVER = 0.25  # a client gives up a little before its deadline passes here
 _CLOSED = "Its traceback holds data, and needs a grant with --diagnostics."
@@ -44,11 +47,24 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
     result = (active and active.result) or await rpc.transact(
         reading.read, run_id, pb.RUN_PART_RESULT
     )
+    response = pb.RunAgentResponse(run=run)
     if result.format == pb.FORMAT_JSON:
-        return pb.RunAgentResponse(run=run, result_json=result.data.decode())
-    if result.format == pb.FORMAT_SEALED:
-        return pb.RunAgentResponse(run=run, result_sealed=result.data)
-    return pb.RunAgentResponse(run=run, result_bytes=result.data)
+        response.result_json = result.data.decode()
+    elif result.format == pb.FORMAT_SEALED:
+        response.result_sealed = result.data
+    else:
+        response.result_bytes = result.data
+    if request.HasField("proofs"):
+        with suppress(StrongroomError):  # the result must not be lost for want of them
+            response.MergeFrom(await rpc.transact(_proofs, request.proofs, run_id))
+    return response
+
+
+def _proofs(call: Call, asked: GetCheckpointRequest, run_id: str) -> pb.RunAgentResponse:
+    receipt = audit.receipt(call, GetReceiptRequest(id=run_id))
+    return pb.RunAgentResponse(
+        checkpoint=audit.get_checkpoint(call, asked), receipt=receipt * (len(receipt) <= PIECE)
+    )
 
 
 async def create_run(rpc: Rpc, request: pb.CreateRunRequest) -> pb.CreateRunResponse:

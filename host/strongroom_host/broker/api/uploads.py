@@ -114,6 +114,12 @@ async def download_image_file(rpc: Rpc, request: agent_pb2.DownloadImageFileRequ
             await rpc.context.write(agent_pb2.DownloadImageFileResponse(data=piece))
 
 
+async def _take(file: Staged, data: bytes) -> None:
+    both = asyncio.to_thread(file.append, data), asyncio.to_thread(file.follow)
+    for failure in filter(None, await asyncio.gather(*both, return_exceptions=True)):
+        raise failure
+
+
 async def _receive(
     rpc: Rpc,
     stage: Callable[[str, Path], _Staged],
@@ -143,7 +149,7 @@ async def _receive(
                 case "data" if current:
                     data = request.part.data
                     limits.check_at_most(total := total + len(data), limit, what)
-                    working = asyncio.ensure_future(asyncio.to_thread(current.append, data))
+                    working = asyncio.ensure_future(_take(current, data))
                 case None if other and not request.HasField("part"):
                     other(request)
                 case "commit" if (staged or other) and request.part.commit:
