@@ -22,6 +22,7 @@ from strongroom_proto.text import format_size
 NO_WORKER_SECONDS = 10
 # Pools are filled in a lull, so that a launch does not slow the run that made room for it.
 _FILL_DELAY, _LONGEST_FILL_DELAY = 0.03, 0.1
+_CLEARING_DELAY = 0.01
 
 
 @dataclass(eq=False)
@@ -96,9 +97,14 @@ class Queue:
             self._usual_seconds += (time.monotonic() - held[1] - self._usual_seconds) / 8
         self.serve()
 
-    def close(self, enclave: Enclave) -> None:
+    def close(self, enclave: Enclave, *, finished: bool = False) -> None:
+        """One that has finished ends by itself, and clearing up after it can wait."""
+        enclave.place.use = Use.ENDED
         self.vacate(enclave)
-        enclave.close()
+        if finished:
+            asyncio.get_running_loop().call_later(_CLEARING_DELAY, enclave.close)
+        else:
+            enclave.close()
 
     def serve(self) -> None:
         if self._serving:  # an eviction has called back
@@ -147,6 +153,8 @@ class Queue:
             enclave.rouse()
             return enclave
         worker = min(able, key=lambda it: (not it.spare(version), it.busy_slots / it.claims.slots))
+        for place in [it for it in worker.places.values() if it.use == Use.ENDED]:
+            place.leave()
         while not worker.spare(version) and self._pools.evict(worker):
             pass
         return Enclave(self._state, self._workers.launch(worker, version, use))

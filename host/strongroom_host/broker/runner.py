@@ -163,10 +163,10 @@ class Runner:
             enclave = session.enclave if session else await self._enclave(caller, plan, active)
             try:
                 outcome, drafts = await self._in(enclave, caller, plan, active, released, staging)
+                active.clock, active.in_step = None, bool(outcome.statement)
             finally:
                 if not session:
-                    self._queue.close(enclave)
-            active.clock, active.in_step = None, bool(outcome.statement)
+                    self._queue.close(enclave, finished=active.in_step)
             if drafts and isinstance(outcome.ending, Content):
                 await asyncio.to_thread(drafts.finish)
             await self._conclude(caller, plan, active, outcome, drafts)

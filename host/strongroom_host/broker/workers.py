@@ -23,6 +23,7 @@ class Use(Enum):
     CHILD = auto()  # in its parent's slot
     WARMING = auto()
     WARM = auto()
+    ENDED = auto()
 
 
 @dataclass
