@@ -67,7 +67,7 @@ def test_agent_has_the_permitted_tools_and_cedar_sees_their_arguments(cage, site
         };"""
     site.set_policy(cage.data, do("policy", "show", cage.data).out + forbids)
     listed, *said = cage.run(f"""{TRY}
-from strongroom_enclave import calls, tools
+from strongroom_enclave import tools
 pay = ctx.tools["{name}__pay"]
 return [
     {{key: [it.description, it.input_schema.get("required")] for key, it in ctx.tools.items()}},
@@ -75,7 +75,7 @@ return [
     attempt(pay, payee="a@bank.example", amount=100.01),
     attempt(pay, payee="a@other.example", amount=1),
     attempt(pay, payee="a@bank.example", amount="900"),
-    attempt(tools.through(calls.Calls.current, "{name}__close_account")),
+    attempt(tools.through("{name}__close_account")),
     attempt(ctx.tools["{name}__whoami"]),
     call("{bank.url}", "{{}}")[0],
 ]""")
