@@ -1,4 +1,4 @@
-"""`Client`, for asyncio. A run that is awaited holds no thread, and cancelling it stops it."""
+"""`Client`, for asyncio. A run that is awaited holds no thread, and cancelling it is going away."""
 
 # ruff: noqa: ASYNC109 - a timeout here is the broker's deadline for the run
 
@@ -114,6 +114,7 @@ class AsyncSession:
         self._session, self._turn = session, asyncio.Lock()
         self.id, self.agent, self.mrenclave = session.id, session.agent, session.mrenclave
         self.inputs, self.simulated = session.inputs, session.simulated
+        self.expire_time = session.expire_time
 
     async def __aenter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import UTC
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +25,7 @@ class Client:
     ) -> None:
         self._broker = Connection(Profiles(home).load(profile))
         self._witness, self._closed = Witness(self._broker, home), False
+        self._sessions: set[Session] = set()  # that are open
 
     def __enter__(self) -> Self:
         return self
@@ -32,6 +34,9 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Closes its sessions too."""
+        for session in list(self._sessions):
+            session._end()
         self._closed = True
         self._broker.channel.close()
         self._witness.save()
@@ -145,7 +150,8 @@ class Session:
         self._client, self._turn = client, threading.Lock()
         self.id, self.agent, self.mrenclave = opened.id, opened.agent, opened.mrenclave
         self.inputs: Mapping[str, str] = dict(opened.inputs)
-        self.simulated = opened.simulated
+        self.simulated, self.expire_time = opened.simulated, opened.expire_time.ToDatetime(UTC)
+        client._sessions.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -176,7 +182,11 @@ class Session:
 
     def close(self) -> None:
         """If the broker cannot be told, the session ends there once it has been idle."""
-        if not (client := self._client)._closed:
-            with suppress(StrongroomError), client._broker.errors():
-                client._broker.sessions.CloseSession(CloseSessionRequest(id=self.id), 30)
-            client._witness.look_afterwards()
+        if self in self._client._sessions:
+            self._end()
+            self._client._witness.look_afterwards()
+
+    def _end(self) -> None:
+        self._client._sessions.discard(self)
+        with suppress(StrongroomError), (broker := self._client._broker).errors():
+            broker.sessions.CloseSession(CloseSessionRequest(id=self.id), 30)

@@ -14,21 +14,25 @@ class Outputs:
     def __init__(self, link: Link) -> None:
         self._link, self._lock = link, threading.RLock()
         self._digests: dict[tuple[str, str], hashes.Hash] = {}
+        self._closed = False
 
     def create(self, name: str, path: str) -> io.RawIOBase:
-        self._digests[name, path] = hashes.Hash(hashes.SHA256())
-        self.send(name, path, b"")
+        with self._lock:
+            self._digests[name, path] = hashes.Hash(hashes.SHA256())
+            self.send(name, path, b"")
         return _Writer(self, name, path)
 
     def send(self, name: str, path: str, data: bytes) -> None:
         with self._lock:
+            if self._closed:
+                raise ValueError("An output can be written only during the call that was given it.")
             self._digests[name, path].update(data)
             self._link.send(Message({"type": "write", "output": name, "path": path}, data))
 
     def close(self) -> dict[str, dict[str, str]]:
-        """A finalised digest takes no more, so nothing is sent after this."""
         record: dict[str, dict[str, str]] = {}
         with self._lock:
+            self._closed = True
             for (name, path), digest in self._digests.items():
                 record.setdefault(name, {})[path] = digest.finalize().hex()
         return record

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
+from strongroom import Client
 from strongroom_proto import status
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1.pool_pb2 import ListPoolsRequest
@@ -56,7 +57,7 @@ def was_warm(site, run):
 
 @pytest.mark.each_backend
 def test_warm_enclave_serves_one_run_whose_receipt_verifies(site, do, warm):
-    data = site.granted()
+    site.run(SEEN, data := site.granted())  # the first quote brings collateral, which drains pools
     for _ in range(2):
         (enclave,) = warm(1)
         run = site.run(SEEN, data)
@@ -92,9 +93,9 @@ def test_pool_grows_with_demand_to_its_ceiling(site, warm):
     settled(site, 2)
 
 
-def test_pool_drains_when_a_policy_the_agent_or_collateral_changes(site, do, warm):
+def test_pool_drains_when_a_policy_the_agent_or_collateral_changes(site, do, warm, client):
     data, unrelated, name = site.granted(), site.dataset(), site.scripted().name
-    site.run("return 1", data)
+    client.session(name, inputs={"data": data}).close()
     (enclave,) = warm(1)
     site.set_policy(unrelated, "")
     assert settled(site, 1) == [enclave]
@@ -131,10 +132,28 @@ def test_pools_and_sessions_keep_within_the_workers_memory_and_yield_to_runs(
     with client.session(large.name, inputs={"data": data}):
         settled_beside = lambda: pool(site).ready == 2 and len(site.enclaves()) == 3  # noqa: E731
         eventually(settled_beside)
-        with fails("BUSY", "room for another session"):
+        with fails("BUSY", "less is left"):
             client.session(large.name, inputs={"data": data})
         assert client.run(large.name, inputs={"data": data}).result == 1
     do("pool", "set", site.scripted().name, "--floor", 2, "--ceiling", 1, code=2)
+
+
+def test_one_caller_cannot_take_all_the_room_for_sessions(site, warm, client):
+    data, other, agent = site.granted(), site.identity("caller").name, pinned(site.scripted())
+    site.grant(data, site.scripted(), caller=other)
+    site.grant(data, huge := site.agent("def main(ctx): return 1", memory="4GiB"))
+    warm(0)
+    with fails("UNSUPPORTED", "large enough"):
+        client.session(huge.name, inputs={"data": data})
+    with Client(home=site.home) as greedy, Client(other, home=site.home) as late:
+        for _ in range(2):
+            greedy.session(agent, inputs={"data": data})
+        with fails("BUSY", "less is left"):
+            greedy.session(agent, inputs={"data": data})
+        assert late.session(agent, inputs={"data": data}).call({"code": "return 1"}).result == 1
+        site.grant(data, site.scripted(), caller=(third := site.identity("caller").name))
+        with Client(third, home=site.home) as last, fails("BUSY", "room for another session"):
+            last.session(agent, inputs={"data": data})
 
 
 def test_busy_caller_is_told_when_to_retry_and_starves_nobody(site, do):
@@ -171,10 +190,11 @@ def test_bulk_read_and_small_calls_go_on_together(site, client):
 
 
 def test_pool_shrinks_when_unused_renews_by_age_and_its_floor_survives_a_restart(own_site, command):
-    own_site.configure(pool_ceiling=2, pool_idle_seconds=1, attestation_seconds=5)
+    own_site.configure(pool_ceiling=2, pool_idle_seconds=4, attestation_seconds=5)
     site = own_site.start()
-    site.run("return 1", site.granted())
-    eventually(lambda: site.workers()[0].warm_enclaves)
+    data = site.granted()
+    eventually(lambda: site.run("return 1", data) and site.workers()[0].warm_enclaves)
+    eventually(lambda: not command("pool", "list", "--json", site=site)["pools"])
     eventually(lambda: not site.enclaves())
     command("pool", "set", site.scripted().name, "--floor", 1, site=site)
     site.stop()

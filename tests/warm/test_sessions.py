@@ -5,6 +5,7 @@ import os
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -151,7 +152,7 @@ def test_session_is_its_callers_alone_and_on_its_own_datasets(site, opened, do):
 
     with Client(other, home=site.home) as client:
         theirs = client.session(pinned(site.scripted()), inputs={"data": data})
-    do("identity", "revoke", other)
+        do("identity", "revoke", other)
     assert "revoked" in do("sessions", "show", theirs.id).out
 
 
@@ -174,8 +175,49 @@ def test_dataset_that_a_child_read_binds_every_later_call(site, opened, do):
     assert ending(site, session).reason == "POLICY_REFUSED"
 
 
+@pytest.mark.parametrize("how", ["destroyed", "due"])
+def test_session_does_not_outlive_a_dataset_that_a_child_read(site, opened, do, how):
+    child = site.agent("def main(ctx): return ctx.open('list').read()")
+    data, watched = site.granted(delegate=True), site.dataset(b"names")
+    site.grant(data, child, derived=True)
+    site.grant(watched, child)
+    site.grant(watched, site.scripted(), derived=True)
+    session = opened(data)
+    session.call(
+        task(f"kept['it'] = ctx.call_agent({child.name!r}, inputs={{'list': {watched!r}}})")
+    )
+    if how == "destroyed":
+        do("dataset", "destroy", watched, "--yes")
+        eventually(lambda: not site.enclaves())
+    else:  # which nothing announces, so only the call's own check can see it
+        site.sql("UPDATE datasets SET destroy_after = created WHERE name = ?", watched)
+    with fails("DESTROYED"):
+        session.call(task("return kept['it']"))
+    assert ending(site, session).reason == "DESTROYED"
+
+
+def test_outputs_belong_to_one_call(site, opened, do):
+    do("dataset", "create", out := unique("out"))
+    session = opened(data := site.granted())
+    with fails("POLICY_REFUSED"):
+        session.call(task(COUNT), outputs={"out": out})
+    site.grant(data, site.scripted(), outputs=True)
+    site.grant(out, site.scripted(), write=True)
+    first = task("kept['ctx'] = ctx; kept['file'] = ctx.create('out/a', 'wb')")
+    assert session.call(first, outputs={"out": out}).outputs == {"out": f"{out}@1"}
+    for late in ("kept['ctx'].create('out/b')", "kept['file'].write(bytes(2 << 20))"):
+        with fails("AGENT_FAILED", "ValueError"):
+            session.call(task(late))
+    assert session.call(task(COUNT)).result == 1
+
+
 @pytest.mark.parametrize(
-    ("code", "error"), [("import os; os._exit(1)", "AGENT_CRASHED"), (FOREVER, "DEADLINE_EXCEEDED")]
+    ("code", "error"),
+    [
+        ("import os; os._exit(1)", "AGENT_CRASHED"),
+        ("bytearray(64 << 40)", "MEMORY_LIMIT"),
+        (FOREVER, "DEADLINE_EXCEEDED"),
+    ],
 )
 def test_call_that_does_not_return_ends_the_session(site, opened, code, error):
     session = opened()
@@ -225,13 +267,13 @@ def test_one_call_at_a_time_and_a_repeated_key_calls_once(site, opened, do):
 def test_each_call_waits_for_its_own_approval(site, opened, do):
     approver = site.identity("approver").name
     session = opened(site.granted(need_approval=["run"], approvers=[approver]))
-    for n in (1, 2):
+    for answer, result in (("approve", b"1"), ("deny", None), ("approve", b"2")):
         with site.connect() as broker:
             spec = pb.RunSpec(session_id=session.id, task_json=json.dumps(task(COUNT)))
             run = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
-        do("approvals", "approve", *run.awaiting, "--as", approver, "--json")
-        site.ended(run.id)
-        assert site.read(run.id, "result") == b"%d" % n
+        do("approvals", answer, *run.awaiting, "--as", approver, "--json")
+        assert site.ended(run.id).error.reason == ("" if result else "APPROVAL_REFUSED")
+        assert not result or site.read(run.id, "result") == result
 
 
 def test_session_is_not_opened_without_a_grant_or_for_an_agent_that_does_not_import(site, client):
@@ -298,6 +340,8 @@ def test_sessions_end_when_idle_when_attested_too_long_ago_and_with_the_broker(o
     own_site.configure(session_idle_seconds=1.5, attestation_seconds=4, sessions_per_caller=2)
     site = own_site.start()
     agent, inputs = pinned(site.scripted()), {"data": site.granted()}
+    approvers = [site.identity("approver").name]
+    guarded = {"data": site.granted(need_approval=["run"], approvers=approvers)}
     with Client(home=site.home) as client:
         idle, busy = (client.session(agent, inputs=inputs) for _ in range(2))
         with fails("BUSY", "at most 2"):
@@ -305,6 +349,13 @@ def test_sessions_end_when_idle_when_attested_too_long_ago_and_with_the_broker(o
         with fails("SESSION_ENDED", "attestation"):
             eventually(lambda: not busy.call(task("import time; time.sleep(0.1); return 1")).result)
         assert "idle" in ending(site, idle).message
+        unapproved = client.session(agent, inputs=guarded)
+        with fails("SESSION_ENDED", "attestation"):
+            unapproved.call(task(COUNT))
+        assert datetime.now(UTC) > unapproved.expire_time - timedelta(seconds=1)
+        with Client(home=site.home) as brief:
+            left_open = brief.session(agent, inputs=inputs)
+        assert "closed it" in ending(site, left_open).message
         killed = client.session(agent, inputs=inputs)
         site.process.kill()
         site.process.wait()

@@ -87,7 +87,9 @@ def explained(failure: BaseException) -> StrongroomError:
 
 
 @asynccontextmanager
-async def within(seconds: float, otherwise: tuple[Code, str]) -> AsyncIterator[asyncio.Timeout]:
+async def within(
+    seconds: float | None, otherwise: tuple[Code, str]
+) -> AsyncIterator[asyncio.Timeout]:
     try:
         async with asyncio.timeout(seconds) as limit:
             yield limit

@@ -1,10 +1,11 @@
 """What stops a release that policy would permit: destruction, and a restore not yet reconfirmed."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from sqlalchemy import select
 
-from strongroom_attestation.policy.question import OPERATOR, Verdict
+from strongroom_attestation.policy.question import OPERATOR, Input, Verdict
 from strongroom_host.broker.call import Call
 from strongroom_host.broker.store.lifecycle_tables import erased_runs, holds
 from strongroom_host.broker.store.prepared import by
@@ -33,6 +34,14 @@ def require_intact(call: Call, dataset_id: str) -> None:
         raise StrongroomError(Code.DESTROYED, message)
     message = f"The time to destroy the dataset '{row.name}' has come."
     raise StrongroomError(Code.DESTROYED, message, f"See `strongroom dataset show {row.name}`.")
+
+
+def require_intact_since(call: Call, held: Iterable[Input], opened: datetime) -> None:
+    """A session's enclave may remember all that bound it, so it outlives none of it."""
+    for it in held:
+        row = _DATES.first(call.tx, id=it.dataset_id)
+        if row and not (row.destroyed and row.destroyed < opened):
+            require_intact(call, it.dataset_id)
 
 
 def require_unerased(call: Call, run_id: str) -> None:

@@ -5,7 +5,7 @@ bind one call binds the later ones, as the enclave may remember it.
 """
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from strongroom_host.broker import sessions
@@ -13,13 +13,15 @@ from strongroom_host.broker.active import Active
 from strongroom_host.broker.call import BROKER, Actor
 from strongroom_host.broker.enclave import Enclave, explained
 from strongroom_host.broker.plans import Fixed
+from strongroom_host.broker.pools import Pools
 from strongroom_host.broker.queueing import Queue, busy
 from strongroom_host.broker.state import State
 from strongroom_host.broker.workers import Use
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
+from strongroom_proto.text import format_size
 from strongroom_proto.v1 import session_pb2 as pb
 
-_TOO_OLD = Code.SESSION_ENDED, "Its attestation reached the greatest age that the broker accepts."
+TOO_OLD = Code.SESSION_ENDED, "Its attestation reached the greatest age that the broker accepts."
 _DIED = Code.SESSION_ENDED, "Its enclave ended between calls."
 _MARGIN = 0.25  # seconds, so that a call which is let in is seldom refused for age
 
@@ -33,23 +35,27 @@ class Session:
     timer: asyncio.TimerHandle | None = None
     end: StrongroomError | None = None
 
+    @property
+    def seconds_left(self) -> float:
+        return self.enclave.seconds_left - _MARGIN
+
 
 class OpenSessions:
-    def __init__(self, state: State, queue: Queue) -> None:
-        self._state, self._queue = state, queue
+    def __init__(self, state: State, queue: Queue, pools: Pools) -> None:
+        self._state, self._queue, self._pools = state, queue, pools
         self._open: dict[str, Session] = {}
-        self._opening: list[str] = []  # their callers
+        self._opening: dict[str, tuple[Actor, Fixed]] = {}
         self._recording: set[asyncio.Task[None]] = set()
 
     async def open(self, caller: Actor, request: pb.OpenSessionRequest) -> pb.Session:
-        state, most = self._state, self._state.settings.sessions_per_caller
-        own = [it.caller.id for it in self._open.values()] + self._opening
-        if own.count(caller.id) >= most:
-            raise busy(f"A caller has at most {most} sessions.", 5, ", or close one")
-        leave = self._queue.admit(caller.id)
-        self._opening.append(caller.id)
-        try:
+        state = self._state
+        with ExitStack() as opening:
+            opening.callback(self._queue.admit(caller.id))
             fixed = await state.transact(caller, sessions.plan, request)
+            self._require_room(caller, fixed.version.memory)
+            self._opening[fixed.id] = caller, fixed
+            opening.callback(self._opening.pop, fixed.id)
+            self._pools.note(fixed.version, fixed.held)
             enclave = await self._queue.enclave(caller.id, fixed.version, Use.OPENING)
             session = Session(fixed, caller, enclave)
             try:
@@ -63,9 +69,6 @@ class OpenSessions:
             finally:
                 enclave.place.use = Use.SESSION
                 self._queue.vacate(enclave)
-        finally:
-            self._opening.remove(caller.id)
-            leave()
         self._open[fixed.id] = session
         self._rest(session)
         return opened
@@ -134,12 +137,27 @@ class OpenSessions:
             self.end(it, StrongroomError(*sessions.STOPPED))
         await asyncio.gather(*self._recording)
 
+    def _require_room(self, caller: Actor, memory: int) -> None:
+        """As in the queue, a caller gets more only while they hold less than is left."""
+        most, shares = self._state.settings.sessions_per_caller, self._queue.memory_for_sessions
+        if not most:
+            hint = "Raise `sessions_per_caller`."
+            raise StrongroomError(Code.UNSUPPORTED, "This broker opens no sessions.", hint)
+        if shares and memory > max(shares):
+            message = f"No worker is large enough for a session of {format_size(memory)}."
+            hint = "Lower the agent's `memory`, or raise a worker's --memory."
+            raise StrongroomError(Code.UNSUPPORTED, message, hint)
+        every = [*((it.caller, it.fixed) for it in self._open.values()), *self._opening.values()]
+        own = [it.version.memory for who, it in every if who.id == caller.id]
+        if len(own) >= most:
+            raise busy(f"A caller has at most {most} sessions.", 5, ", or close one")
+        if own and sum(own) >= sum(shares) - sum(it.version.memory for _, it in every):
+            message = f"Your sessions hold {format_size(sum(own))}, and less is left for others."
+            raise busy(message, 5, ", close one, or lower the agent's `memory`")
+
     def _rest(self, session: Session) -> None:
-        idle, left = (
-            self._state.settings.session_idle_seconds,
-            session.enclave.seconds_left - _MARGIN,
-        )
-        why = (Code.SESSION_ENDED, f"It was idle for {idle:g} s.") if idle < left else _TOO_OLD
+        idle, left = self._state.settings.session_idle_seconds, session.seconds_left
+        why = (Code.SESSION_ENDED, f"It was idle for {idle:g} s.") if idle < left else TOO_OLD
         if left <= 0:
             return self.end(session, StrongroomError(*why))
         session.timer = asyncio.get_running_loop().call_later(

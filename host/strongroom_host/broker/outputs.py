@@ -57,7 +57,8 @@ def require_current(
             message = (
                 f"'{it.dataset}' is at version {latest}, and the run read version {max(stale)}."
             )
-            raise StrongroomError(Code.CONFLICT, message, "Run it again, on the latest version.")
+            hint = "Run it again, on the latest version. For a session, open another."
+            raise StrongroomError(Code.CONFLICT, message, hint)
 
 
 def keep(

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 from sqlalchemy import select
 
@@ -33,6 +34,7 @@ class Fixed:
     version: Record
     inputs: dict[str, Input]
     held: Sequence[Input]  # every dataset that has bound one of them
+    opened: datetime
 
     @property
     def concerns(self) -> set[str]:

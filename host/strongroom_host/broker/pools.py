@@ -1,7 +1,7 @@
 """Warm pools: enclaves that are attested and have imported their agent, and have seen no data.
 
-Each version has its own. It grows by one when a run finds none ready, and shrinks by one when an
-enclave has waited too long for a run. A floor is kept for the version that was run last.
+Each version has its own. It grows by one when a run finds none ready, and shrinks by one after a
+while in which no run needed all of it. A floor is kept for the version that was run last.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from strongroom_attestation.policy.question import OPERATOR, Input
 from strongroom_host.broker.call import BROKER, Record
 from strongroom_host.broker.enclave import Enclave, explained
 from strongroom_host.broker.pool_bounds import Bounds
@@ -17,7 +18,7 @@ from strongroom_host.broker.state import State
 from strongroom_host.broker.workers import Use, Worker, Workers
 from strongroom_proto.v1 import pool_pb2 as pb
 
-_PAUSE_SECONDS = 30  # after a failure, so that a broken agent is not launched over and over
+_LONGEST_PAUSE = 30  # seconds, so that a broken agent is not launched over and over
 
 
 @dataclass(eq=False)
@@ -25,10 +26,15 @@ class _Pool:
     version: Record
     demand: int = 0
     scopes: set[str] = field(default_factory=set)  # the policies that its runs have been under
-    # Oldest first, each with when it began to wait. That is None while it starts.
-    enclaves: dict[Enclave, float | None] = field(default_factory=dict)
+    enclaves: list[Enclave] = field(default_factory=list)  # oldest first
+    sized: float = 0  # when it last shrank, or a run left none ready
     problem: str = ""
+    pause: float = 0  # doubles with each failure, until a run takes an enclave
     paused_until: float = 0
+
+    @property
+    def ready(self) -> list[Enclave]:
+        return [it for it in self.enclaves if it.place.use == Use.WARM]
 
 
 class Pools:
@@ -42,16 +48,19 @@ class Pools:
     def take(self, version: Record, workers: Sequence[Worker]) -> Enclave | None:
         """A ready one on one of these workers. It will never come back."""
         pool = self._favourites[version.agent_id] = self._pool(version)
-        for enclave, since in pool.enclaves.items():
-            if since and enclave.place.worker in workers and not self._too_old(enclave):
-                del pool.enclaves[enclave]
-                return enclave
-        pool.demand = min(self._wanted(pool) + 1, self._limits(pool)[1])
-        return None
+        fit = [it for it in pool.ready if it.place.worker in workers and not self._too_old(it)]
+        if len(fit) < 2:
+            pool.sized = time.monotonic()
+        if not fit:
+            pool.demand = min(self._wanted(pool) + 1, self._limits(pool)[1])
+            return None
+        pool.enclaves.remove(fit[0])
+        pool.problem, pool.pause = "", 0
+        return fit[0]
 
-    def note(self, version: Record, scopes: Iterable[str]) -> None:
-        """The policies that a run of it is under."""
-        self._pool(version).scopes.update(scopes)
+    def note(self, version: Record, held: Iterable[Input]) -> None:
+        """The datasets whose policies a run of it is under."""
+        self._pool(version).scopes.update([OPERATOR], (it.dataset_id for it in held))
 
     def evict(self, worker: Worker) -> bool:
         """Gives up the newest warm enclave there, if there is one."""
@@ -66,7 +75,7 @@ class Pools:
         """`which` is given a pool's version and scopes. Those that it picks start afresh."""
         for pool in self._pools.values():
             if which(pool.version, pool.scopes):
-                pool.paused_until = 0
+                pool.problem, pool.pause, pool.paused_until = "", 0, 0
                 for enclave in list(pool.enclaves):
                     self._drop(pool, enclave)
 
@@ -90,14 +99,15 @@ class Pools:
     def tend(self) -> None:
         now, patience = time.monotonic(), self._state.settings.pool_idle_seconds
         for key, pool in list(self._pools.items()):
-            for enclave, since in list(pool.enclaves.items()):
-                if since and now > since + patience:
-                    pool.demand, pool.enclaves[enclave] = max(pool.demand - 1, 0), now
+            pool.demand = min(pool.demand, self._limits(pool)[1])
+            if now > pool.sized + patience:
+                pool.demand, pool.sized = max(pool.demand - 1, 0), now
+            for enclave in list(pool.enclaves):
                 gone = enclave.place.worker not in self._workers.attached
-                if gone or (since and self._too_old(enclave)):
+                if gone or (enclave.place.use == Use.WARM and self._too_old(enclave)):
                     self._drop(pool, enclave)
             while len(pool.enclaves) > self._wanted(pool):
-                self._drop(pool, next(iter(pool.enclaves)))
+                self._drop(pool, pool.enclaves[0])
             if not self._wanted(pool) and self._favourites.get(pool.version.agent_id) is not pool:
                 del self._pools[key]
 
@@ -114,7 +124,7 @@ class Pools:
         ]:
             pool, worker = min(short, key=lambda it: (len(it[0].enclaves), len(it[1].places)))
             enclave = Enclave(self._state, self._workers.launch(worker, pool.version, Use.WARMING))
-            pool.enclaves[enclave] = None
+            pool.enclaves.append(enclave)
             task = self._starting[enclave] = asyncio.create_task(self._start(pool, enclave))
             task.add_done_callback(partial(self._starting.pop, enclave))
 
@@ -127,7 +137,7 @@ class Pools:
             if self._wanted(pool) or pool.problem:
                 usual = pb.Pool(agent=pool.version.name, ceiling=self._limits(pool)[1])
                 it = found.setdefault(pool.version.agent_id, usual)
-                ready = sum(map(bool, pool.enclaves.values()))
+                ready = len(pool.ready)
                 it.wanted += self._wanted(pool)
                 it.ready += ready
                 it.starting += len(pool.enclaves) - ready
@@ -139,18 +149,17 @@ class Pools:
             await enclave.prepare(BROKER)
         except Exception as error:
             return self._failed(pool, enclave, explained(error).message)
-        pool.enclaves[enclave], pool.problem, enclave.place.use = time.monotonic(), "", Use.WARM
-        enclave.rest(lambda: self._failed(pool, enclave, "A waiting enclave ended.", 1))
+        enclave.place.use = Use.WARM
+        enclave.rest(lambda: self._failed(pool, enclave, "A waiting enclave ended."))
         return self._workers.on_change()
 
-    def _failed(
-        self, pool: _Pool, enclave: Enclave, why: str, pause: float = _PAUSE_SECONDS
-    ) -> None:
-        pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pause
+    def _failed(self, pool: _Pool, enclave: Enclave, why: str) -> None:
+        pool.pause = min(pool.pause * 2 or 1, _LONGEST_PAUSE)
+        pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pool.pause
         self._drop(pool, enclave)
 
     def _drop(self, pool: _Pool, enclave: Enclave) -> None:
-        pool.enclaves.pop(enclave, None)
+        pool.enclaves = [it for it in pool.enclaves if it is not enclave]
         if task := self._starting.get(enclave):
             task.cancel()
         enclave.close()

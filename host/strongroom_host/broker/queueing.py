@@ -1,7 +1,7 @@
 """Who is let in, and who gets the next enclave.
 
 A caller is let in while they have fewer runs than there is room left. So one caller fills at most
-half of the queue, two a third each, and a newcomer finds room. A free slot goes to the waiting
+half of the queue, and two who press together a third each. A free slot goes to the waiting
 caller who holds the fewest, and among equals to the one who was served longest ago.
 """
 
@@ -48,6 +48,11 @@ class Queue:
         self._filling: asyncio.TimerHandle | None = None
         self._fill_by, self._serving = 0.0, False
         workers.on_change = self.serve
+
+    @property
+    def memory_for_sessions(self) -> list[int]:
+        """On each worker, in use or not."""
+        return [it.memory_for_sessions for it in self._workers.attached]
 
     def admit(self, caller_id: str) -> Callable[[], None]:
         """Gives what to call, once, when the run has ended."""

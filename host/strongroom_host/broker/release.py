@@ -22,6 +22,7 @@ from strongroom_host.broker import (
     decisions,
     delegation,
     destinations,
+    holds,
     identities,
     outputs,
     refusals,
@@ -76,6 +77,13 @@ class Outcome:
     diagnostics: bytes = field(repr=False)
     statement: dict[str, object] | None
 
+    @property
+    def in_step(self) -> bool:
+        """Whether the enclave could take another task."""
+        return isinstance(it := self.ending, Content) or (
+            bool(self.statement) and it.code in (Code.AGENT_FAILED, Code.RESULT_INVALID)
+        )
+
 
 @dataclass(frozen=True)
 class Waiting:
@@ -122,6 +130,8 @@ def _release(
     )
     question = replace(question, approved=approvals.granted(call, plan.id, Action.RUN))
     verdicts = decisions.require(call, question, quote)
+    if plan.session:
+        holds.require_intact_since(call, plan.held, plan.session.opened)
 
     decisions.count_release(call, question)
     kept: dict[str, Any] = decisions.to_keep(question) | {"result_fits": []}

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker import plans, release, runs, sessions
 from strongroom_host.broker.active import Active
 from strongroom_host.broker.call import Actor, Call
@@ -14,7 +13,7 @@ from strongroom_host.broker.children import Children
 from strongroom_host.broker.enclave import TIME, Enclave, explained, within
 from strongroom_host.broker.following import Follower
 from strongroom_host.broker.gateway import Gateway
-from strongroom_host.broker.open_sessions import OpenSessions, Session
+from strongroom_host.broker.open_sessions import TOO_OLD, OpenSessions, Session
 from strongroom_host.broker.pauses import Clock, Desk
 from strongroom_host.broker.plans import Fixed, Plan
 from strongroom_host.broker.pools import Pools
@@ -35,7 +34,7 @@ class Runner:
     def __init__(self, state: State, workers: Workers) -> None:
         self._state, self.pools = state, Pools(state, workers)
         self._queue = Queue(state, workers, self.pools)
-        self.sessions = OpenSessions(state, self._queue)
+        self.sessions = OpenSessions(state, self._queue, self.pools)
         self.follower = Follower(state, self._queue, self.pools, self.sessions)
         self.senders, self.desk = Senders(state.settings.gateway_proxy), Desk(state)
         self.active: dict[str, Active] = {}
@@ -144,8 +143,7 @@ class Runner:
             if session:
                 if active.gateway:
                     session.fixed = replace(session.fixed, held=active.gateway.cage.run.inputs)
-                lost = not active.in_step and active.record and runs.failure(active.record)
-                self.sessions.give_back(session, error or lost or None)
+                self.sessions.give_back(session, _fatal(active, error))
             active.end()
 
     async def _conduct(
@@ -157,13 +155,14 @@ class Runner:
         released: Release | None,
     ) -> None:
         if plan.approval:
-            with active.paused():
-                await self.desk.wait(plan.id, plan.approval)
+            async with within(session.seconds_left if session else None, TOO_OLD):
+                with active.paused():
+                    await self.desk.wait(plan.id, plan.approval)
         with ExitStack() as staging:
             enclave = session.enclave if session else await self._enclave(caller, plan, active)
             try:
                 outcome, drafts = await self._in(enclave, caller, plan, active, released, staging)
-                active.clock, active.in_step = None, bool(outcome.statement)
+                active.clock, active.in_step = None, outcome.in_step
             finally:
                 if not session:
                     self._queue.close(enclave, finished=active.in_step)
@@ -172,7 +171,7 @@ class Runner:
             await self._conclude(caller, plan, active, outcome, drafts)
 
     async def _enclave(self, caller: Actor, plan: Plan, active: Active) -> Enclave:
-        self.pools.note(plan.version, [OPERATOR, *(it.dataset_id for it in plan.held)])
+        self.pools.note(plan.version, plan.held)
         if active.parent and active.parent.worker:
             return self._queue.beside(active.parent.worker, plan.version)
         return await self._queue.enclave(caller.id, plan.version, Use.RUN)
@@ -249,7 +248,11 @@ def _call_of_a_session(
     if earlier := plans.repeated(call, spec):
         return earlier, None
     if isinstance(plan := plans.create(call, spec, session), str):
-        return plan, runs.failure(runs.describe(call, plan))
+        try:  # it may have been refused for its outputs alone
+            sessions.require_permitted(call, session)
+        except StrongroomError as refusal:
+            return plan, refusal
+        return plan, None
     return plan, None if plan.approval else release.release_to_waiting(call, plan, enclave)
 
 
@@ -257,6 +260,14 @@ def _after_its_session(call: Call, spec: RunSpec) -> str:
     if earlier := plans.repeated(call, spec):
         return earlier
     raise sessions.refusal(call, spec.session_id)
+
+
+def _fatal(call: Active, error: StrongroomError | None) -> StrongroomError | None:
+    """What, in how a call ended, its session cannot survive."""
+    if not error:
+        return None if call.in_step or not call.record else runs.failure(call.record)
+    ready = call.in_step or not call.released.is_set()
+    return None if ready and error.code == Code.APPROVAL_REFUSED else error
 
 
 def _explained(failure: BaseException, active: Active) -> StrongroomError:

@@ -7,7 +7,16 @@ from datetime import timedelta
 from sqlalchemy import select
 
 from strongroom_attestation.policy.question import Input
-from strongroom_host.broker import agents, datasets, decisions, identities, lineage, plans, runs
+from strongroom_host.broker import (
+    agents,
+    datasets,
+    decisions,
+    holds,
+    identities,
+    lineage,
+    plans,
+    runs,
+)
 from strongroom_host.broker.call import Call, Query, Record, new_id, timestamp
 from strongroom_host.broker.plans import Fixed
 from strongroom_host.broker.store.warm_tables import sessions
@@ -29,7 +38,7 @@ def plan(call: Call, request: pb.OpenSessionRequest) -> Fixed:
     lineage.require_few(held := lineage.with_ancestors(call, [*inputs.values()]))
     version, _ = decisions.choose_version(call, plans.candidates(call, spec), call.actor.id, held)
     plans.require_expected(call, spec, version)
-    require_permitted(call, fixed := Fixed(new_id("session"), version, inputs, held))
+    require_permitted(call, fixed := Fixed(new_id("session"), version, inputs, held, call.now))
     return fixed
 
 
@@ -41,6 +50,7 @@ def require_permitted(call: Call, it: Fixed) -> None:
         call, [it.version], call.actor.id, it.held, alone=not it.inputs
     )
     decisions.require(call, replace(question, approved=True))
+    holds.require_intact_since(call, it.held, it.opened)
 
 
 def record(call: Call, it: Fixed, seconds: float) -> pb.Session:

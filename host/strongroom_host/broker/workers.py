@@ -52,6 +52,10 @@ class Worker:
     def busy_slots(self) -> int:
         return self.count(Use.RUN, Use.OPENING)
 
+    @property
+    def memory_for_sessions(self) -> int:
+        return int(self.claims.memory_bytes * _SESSIONS_SHARE)
+
     def spare(self, version: Record) -> bool:
         return bool(self.reserved(*Use) + version.memory <= self.claims.memory_bytes)
 
@@ -64,7 +68,7 @@ class Worker:
 
     def has_room_for_a_session(self, version: Record) -> bool:
         taken = self.reserved(Use.OPENING, Use.SESSION) + version.memory
-        return bool(taken <= self.claims.memory_bytes * _SESSIONS_SHARE)
+        return bool(taken <= self.memory_for_sessions)
 
 
 @dataclass(eq=False)

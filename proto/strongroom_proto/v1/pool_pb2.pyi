@@ -37,7 +37,7 @@ class Pool(_message.Message):
     ready: _builtins.int
     starting: _builtins.int
     problem: _builtins.str
-    """Why the last launch failed, if it did."""
+    """The last failure of a warm enclave, unless a run has taken one since."""
     def __init__(
         self,
         *,
