@@ -58,7 +58,10 @@ def session(site: Site, bare: Bare, client: Client, name: str, inputs: dict[str,
         in_echoes("Session call, 99th percentile", slowest, echo, fsync, 2, 25)
 
         reading = "while True:\n with ctx.open('data', 'rb') as it:\n  while it.read(1 << 20): pass"
-        bulk = site.begin(reading, site.granted(bytes(256 << 20)))
+        site.run("return 1", large := site.granted(bytes(256 << 20)))
+        time.sleep(2)  # laying out its image has the worker hash the session's base again
+        call()
+        bulk = site.begin(reading, large)
         beside = timed(call, 300)
         site.cli("runs", "cancel", bulk)
         print(

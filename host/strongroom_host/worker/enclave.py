@@ -83,7 +83,7 @@ class Enclave:
             write_frame(cell.stdin, Frame(Kind.QUOTE, self._processor.quote(report)))
         while True:
             # In simulation nothing guards these files while in use, so look again before answering.
-            if (frame := read_frame(cell.stdout)).kind == Kind.OUTCOME:
+            if (frame := read_frame(cell.stdout)).kind == Kind.OUTCOME and self._processor:
                 self._images.check(image)
             yield frame
 
