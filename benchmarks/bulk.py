@@ -78,7 +78,7 @@ def rows(site: Site, _: Bare) -> None:
             counts.add(large(file))
 
     inside = partial(timed, lambda: counts.add(site.run("", data, "large").result))
-    ours, theirs = medians(in_turns(3, {"inside": inside, "outside": partial(timed, outside)}))
+    ours, theirs = medians(in_turns(7, {"inside": inside, "outside": partial(timed, outside)}))
     if len(counts) != 1:
         raise ValueError("the two disagree")
     report(

@@ -49,7 +49,5 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [it.lower().replace(" ", "-") for it in headings], (
-                    page.name,
-                    anchor,
-                )
+                slugs = [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
+                assert anchor in slugs, (page.name, anchor)
