@@ -1,4 +1,5 @@
 import io
+import threading
 
 import pytest
 
@@ -133,17 +134,18 @@ def test_bad_upload_stores_nothing(site, kind):
 
 def test_client_that_vanishes_mid_upload_leaves_nothing(site):
     name, held = site.dataset(), blobs(site)
-    good = sealed_for(site, name)
+    good, cancelled = sealed_for(site, name), threading.Event()
     with site.connect() as broker:
 
         def requests():
             yield pb.CreateDatasetVersionRequest(header={"dataset": name})
             yield from (pb.CreateDatasetVersionRequest(part=part) for part in file(good))
-            eventually(lambda: call.done())
+            cancelled.wait(60)
 
         call = broker.datasets.CreateDatasetVersion.future(requests())
         eventually(lambda: blobs(site) != held)
         call.cancel()
+        cancelled.set()
     eventually(lambda: blobs(site) == held)
     assert describe(site, name).latest.number == 1
 
