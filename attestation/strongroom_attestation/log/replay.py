@@ -8,29 +8,20 @@ from itertools import zip_longest
 from typing import Any
 
 from strongroom_attestation.log import merkle
-from strongroom_attestation.log.activity import Recount
 from strongroom_attestation.log.checkpoint import Checkpoint, LogKey
+from strongroom_attestation.log.history import Contradiction, History
 from strongroom_proto.errors import Code, StrongroomError
 
 MAX_LINE = 16 << 20
 FORMAT = 1
 LOG_KEY_ROTATED = "log_key.rotated"
 
-_LETTING_OUT = (
-    *("run.released", "run.succeeded", "run.read", "key.released"),
-    *("gateway.permitted", "approval.shown", "approval.granted"),
-    *("gateway.delegated", "outputs.written", "dataset.read"),
-)
 
 Entry = dict[str, Any]
 
 
 def checkpoint_line(note: str) -> bytes:
     return json.dumps(note).encode() + b"\n"
-
-
-def ends_a_receipt(kind: str) -> bool:
-    return kind.endswith((".succeeded", ".failed", ".refused", ".read")) or kind == "key.released"
 
 
 @dataclass
@@ -50,10 +41,7 @@ class Replay:
             self._roots.setdefault(checkpoint.size, set()).add(checkpoint.root)
             self.key = self.key.later(checkpoint.signer)
         self._rotations: list[tuple[int, bytes, object]] = []  # each tree handed over, and how
-        self._policies: dict[str, str] = {}
-        self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
-        self._open: dict[str, int] = {}  # each receipt that has not ended, and its latest entry
-        self._recount = Recount()
+        self.history = History()
 
     def read(self, line: bytes) -> Entry | None:
         """The entry, if the line is one. Only a later checkpoint vouches for it."""
@@ -64,7 +52,7 @@ class Replay:
             if isinstance(entry, str | None):
                 return None
             self._follow(entry, index)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise _rewritten(f"Entry {index} was edited or cut: it cannot be read.") from None
         self.tree.add(leaf := merkle.leaf_hash(line))
         self._previous = leaf.hex()
@@ -124,37 +112,16 @@ class Replay:
                 f"Entry {index - 1} was edited: the next entry has another hash for it."
             )
         texts = [entry[field_name] for field_name in ("image", "mrenclave") if "image" in entry]
-        if not datetime.fromisoformat(entry["time"]).tzinfo or {*map(type, texts)} - {str}:
+        if not (time := datetime.fromisoformat(entry["time"])).tzinfo or {*map(type, texts)} - {
+            str
+        }:
             raise ValueError
         if entry["kind"] == LOG_KEY_ROTATED:
             self._rotations.append((index, self.tree.root(), entry["envelope"]))
-        if entry["kind"] == "policy.changed":
-            self._policies[entry["scope"]] = entry["sha256"]
-        # What a receipt by itself cannot show: that its policy was in force, and it skips nothing.
-        if entry["kind"] in _LETTING_OUT:
-            for decision in entry["decisions"]:
-                if decision["policy"] != self._policies.get(decision["scope"]):
-                    raise _rewritten(
-                        f"Entry {index} was decided by a policy that was not in force."
-                    )
-        if entry["kind"] == "outputs.written":
-            self._writers |= {
-                tuple(version): entry["run"] for version in entry["versions"].values()
-            }
-        if entry["kind"] in ("run.created", "dataset.read", "key.released"):
-            read = {
-                name: self._writers.get(tuple(given)) for name, given in entry["inputs"].items()
-            }
-            if {name: given for name, given in read.items() if given} != entry.get("sources", {}):
-                raise _rewritten(f"Entry {index} hides or invents the run that wrote its input.")
-        if receipt := entry.get("receipt"):
-            if self._open.pop(receipt, None) != entry["after"]:
-                raise _rewritten(f"Entry {index} does not follow the last entry of its receipt.")
-            if not (is_last := ends_a_receipt(entry["kind"])):
-                self._open[receipt] = index
-            for name, activity in self._recount.follow(entry, is_last).items():
-                if name in entry and entry[name] != activity.for_the_log():
-                    raise _rewritten(f"Entry {index} hides or invents what related runs sent.")
+        try:
+            self.history.follow(entry, time)
+        except Contradiction as contradiction:
+            raise _rewritten(f"Entry {index} {contradiction}.") from None
 
 
 def _rewritten(message: str) -> StrongroomError:

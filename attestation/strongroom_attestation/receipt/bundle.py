@@ -9,7 +9,10 @@ from datetime import datetime
 from typing import IO
 
 from strongroom_attestation.log.checkpoint import Checkpoint
-from strongroom_attestation.log.replay import MAX_LINE, Entry, Replay, ends_a_receipt
+from strongroom_attestation.log.fold import ends_a_receipt
+from strongroom_attestation.log.replay import MAX_LINE, Entry, Replay
+from strongroom_attestation.mandate import Mandate
+from strongroom_attestation.receipt import mandates
 from strongroom_attestation.receipt.beyond import measure_image
 from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, invalid, read_document
 from strongroom_attestation.receipt.lineage import link, relatives
@@ -108,6 +111,7 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
 
     held, checkpoints, simulated, closed = set(), {*kept}, bool(trust.simulated_root), 0
     linked: dict[str, Logged] = {}
+    signed: list[Mandate] = []
     for name in (name for name in names if name.startswith(RECEIPTS)):
         try:
             found = verify_receipt(read(name, MAX_RECEIPT), trust)
@@ -118,6 +122,7 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         if found.logged.withheld:
             raise invalid(f"{name} withholds a policy, which an auditor's copy never does.")
         held.add(found.logged.id)
+        signed += [each for each in mandates.claims(found.logged) if each not in signed]
         checkpoints.add(found.logged.checkpoint)
         closed += len(found.not_reopened)
         if relatives(found.logged) or found.logged.find("outputs.written"):
@@ -134,6 +139,8 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
             period.read(entry := replay.read(line))
             last_time = entry["time"] if entry else last_time
     last = replay.finish()
+    for mandate in signed:
+        mandates.require_logged(mandate, replay.history)
     _require_none("has no receipt for", (run_id for run_id in period.ended if run_id not in held))
     _require_none("has receipts from outside its period:", held.difference(period.ended))
 

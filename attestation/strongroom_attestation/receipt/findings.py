@@ -10,8 +10,14 @@ from strongroom_attestation.receipt.verify import Verified
 WORD = [
     "the times, that the quote was fresh, and that it had no newer collateral",
     "that the log has every run, and that these policies were the ones in force",
-    "names, who the caller was, and how many runs it had had",
+    "names, who the caller was, who the owners were, and how many runs the caller had had",
     "that the datasets with these ids hold what their owners sealed",
+]
+WORD_BEYOND_THE_LOG = [
+    WORD[0],
+    "that the log has every run",
+    "the names of datasets and agents, and that each identity held its own key",
+    WORD[3],
 ]
 WORKERS_WORD = "The backend and the jail are the worker's claim."
 _EVENTS = {
@@ -172,7 +178,7 @@ def not_decided_again(found: Verified) -> list[str]:
 
 
 def brokers_word(found: Verified, with_log: bool = False) -> list[str]:
-    word = [WORD[0], "that the log has every run" if with_log else WORD[1], *WORD[2:]]
+    word = [*WORD_BEYOND_THE_LOG] if with_log else [*WORD]
     if found.logged.find("gateway.permitted"):
         word.append("what the scanner found, the budgets' counts, and where each call really went")
     if lineage.relatives(found.logged):

@@ -1,5 +1,6 @@
 """Which datasets bound a run, what it wrote, and how its receipt joins those of other runs."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from strongroom_attestation.log.activity import Activity
@@ -109,7 +110,7 @@ def _called(parent: Logged, child: Logged) -> bool:
 
 def _require_counted(run: Logged, logged_sum: Activity | None, part: Logged) -> None:
     whole = sum(filter(None, (part.children, part.earlier)), part.own)
-    if logged_sum and whole.sent - logged_sum.sent:
+    if logged_sum and Counter(whole.sent) - Counter(logged_sum.sent):
         raise invalid(f"{run.id} hides outside calls that {part.id} shows.")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from strongroom_attestation.log import merkle, replay
-from strongroom_attestation.log.activity import CHILDREN, EARLIER, Activity, RunTally
+from strongroom_attestation.log.activity import CHILDREN, EARLIER, Activity
 from strongroom_attestation.log.checkpoint import Checkpoint, LogKey
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.receipt.documents import from_base64, invalid, read_document, shaped
@@ -33,10 +33,7 @@ class Logged:
 
     @property
     def own(self) -> Activity:
-        tally = RunTally(self.id)
-        for entry in self.entries:
-            tally.add(entry)
-        return tally.own()
+        return Activity.of_one_run(self.id, self.entries)
 
     def every(self, *kinds: str) -> list[Entry]:
         return [entry for entry in self.entries if entry["kind"] in kinds]

@@ -4,6 +4,7 @@ Each is a mandate for this broker and this dataset. The policy that decided is t
 signed, at that version, or else a later one that only narrows it.
 """
 
+from strongroom_attestation.log.history import History
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.mandate import Mandate
 from strongroom_attestation.policy.evaluate import load
@@ -55,3 +56,21 @@ def _checked(
         f"{len(mandate.signatures)} of {len(motion.replaces.owners)} owners: {signers}. "
         f"A change then needed {signed.quorum} of {', '.join(signed.owners)}"
     )
+
+
+def claims(logged: Logged) -> list[Mandate]:
+    """The mandates that a verified receipt has, for `require_logged`."""
+    cited = {digest for entry in logged.entries for digest in entry.get("mandates", {}).values()}
+    return [Mandate.read(logged.cited[digest])[0] for digest in sorted(cited - logged.withheld)]
+
+
+def require_logged(mandate: Mandate, history: History) -> None:
+    """Its owners, its quorum and its signatures are those that the log has."""
+    motion = mandate.motion
+    ownership, signers = history.signed.get((motion.dataset, motion.result.version), (None, {}))
+    claimed = tuple(motion.replaces.owners), motion.replaces.quorum
+    if not ownership or (ownership.owners, ownership.quorum) != claimed:
+        raise invalid(f"The log has other owners for {motion.dataset} than the receipt has.")
+    for signature in mandate.signatures:
+        if signers.get(signature.identity) != fingerprint(signature.certificate):
+            raise invalid(f"The log has no such signature by {signature.identity}.")

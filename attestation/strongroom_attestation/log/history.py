@@ -1,0 +1,152 @@
+"""Checks each entry against the authority that the entries before it made.
+
+A receipt alone takes all of this on the broker's word:
+1. Whoever was given something was a live identity, under a name that it had.
+2. Each decision was made by the policy in force.
+3. A dataset was changed only by its owners, and its owners only by their quorum.
+4. Each release states the true number of earlier runs.
+5. A run names the runs that wrote its inputs, and what its relatives let out.
+6. No entry of a receipt is skipped.
+"""
+
+from datetime import datetime
+
+from strongroom_attestation.log import fold
+from strongroom_attestation.log.activity import CHILDREN, EARLIER, Activity
+from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.log.fold import Facts, Identity, OpenReceipt, Ownership, SessionActivity
+from strongroom_attestation.policy.request import RUN_COUNTS
+
+_FOR_THE_CALLER = (
+    *("run.released", "run.succeeded", "gateway.permitted", "gateway.delegated"),
+    "outputs.written",
+)
+_LETTING_OUT = (
+    *_FOR_THE_CALLER,
+    *("run.read", "key.released", "approval.shown", "approval.granted", "dataset.read"),
+)
+_BY_AN_OWNER = (
+    *("policy.changed", "owners.changed", "retention.changed", "proposal.signed"),
+    "dataset.recovered",
+)
+
+
+class Contradiction(Exception):
+    """Its words follow "Entry N"."""
+
+
+class History:
+    def __init__(self) -> None:
+        self.authority = Authority()
+        # For each signed version of a policy: who owned the dataset until then, and the SHA-256 of
+        # the certificate with which each signed.
+        self.signed: dict[tuple[str, int], tuple[Ownership, dict[str, str]]] = {}
+        self._policies: dict[str, tuple[int, str]] = {}
+        self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
+        self._signers: dict[str, dict[str, str]] = {}  # of each motion, by its digest
+        self._last_motion: dict[str, str] = {}  # that was signed, for each dataset
+        self._states_charges = False  # the first release's entries do not
+
+    def follow(self, entry: Facts, time: datetime) -> None:
+        """Raises Contradiction. For a malformed entry, it raises what reading that does."""
+        kind = entry["kind"]
+        if kind in _LETTING_OUT:
+            self._check_actor(entry)
+            self._check_policies(entry)
+        if kind in _BY_AN_OWNER:
+            self._check_owner(entry)
+        if kind in fold.RELEASES:
+            self._check_counts(entry, time)
+        self._check_sources(entry)
+        if entry.get("receipt"):
+            self._check_receipt(entry)
+        self._remember(entry)
+        fold.apply(self.authority, entry, time)
+
+    def _check_actor(self, entry: Facts) -> None:
+        actor = self.authority.find(Identity, entry["actor"])
+        # The first release let a read that had begun finish, though its reader was just revoked.
+        if not actor or (actor.revoked and entry["kind"] != "run.read"):
+            raise Contradiction("gives something to an identity that is unknown or revoked")
+        asked_for = {decision["request"]["principal"]["id"] for decision in entry["decisions"]}
+        if entry["kind"] in _FOR_THE_CALLER:
+            asked_for.add(self.authority.get(OpenReceipt, entry["receipt"]).caller_id)
+        if asked_for - {actor.id}:
+            raise Contradiction("was decided for someone other than who asked")
+
+    def _check_policies(self, entry: Facts) -> None:
+        for decision in entry["decisions"]:
+            in_force = self._policies.get(decision["scope"])
+            if (decision["policy_version"], decision["policy"]) != in_force:
+                raise Contradiction("was decided by a policy that was not in force")
+
+    def _check_owner(self, entry: Facts) -> None:
+        dataset_id = entry["scope" if entry["kind"] == "policy.changed" else "dataset"]
+        if not (ownership := self.authority.find(Ownership, dataset_id)):
+            return  # the policy is the operator's, or a secret's
+        if entry["actor"] not in ownership.owners:
+            raise Contradiction("is an owner's act by someone who was no owner")
+        signers = self._signers_of_last_motion(dataset_id).keys() & ownership.owners
+        if entry["kind"] == "owners.changed" and len(signers) < ownership.quorum:
+            raise Contradiction("changes a dataset's owners without the signatures of its quorum")
+
+    def _check_counts(self, entry: Facts, time: datetime) -> None:
+        self._states_charges |= "charged" in entry
+        for scope, decision in fold.counted_decisions(entry):
+            facts, stated = decision["request"]["context"], {}
+            if self._states_charges:
+                agent = f"runs:{facts['agent']['id']}"
+                stated = {(agent, budget): facts[budget] for budget in RUN_COUNTS}
+                stated |= {
+                    (tag, tag.partition("/")[0]): count
+                    for tag, count in decision.get("counts", {}).items()
+                }
+            stated[facts["measurement"], "total"] = facts["run_number"]
+            for (name, budget), count in stated.items():
+                true = fold.count_after(self.authority, scope, entry["actor"], name, 1, time)
+                if count < true.spent[budget.rpartition("_")[2]]:
+                    raise Contradiction("states fewer runs than the log has")
+
+    def _check_sources(self, entry: Facts) -> None:
+        if entry["kind"] in ("run.created", "dataset.read", "key.released"):
+            read = {
+                name: self._writers.get(tuple(given)) for name, given in entry["inputs"].items()
+            }
+            if {name: given for name, given in read.items() if given} != entry.get("sources", {}):
+                raise Contradiction("hides or invents the run that wrote its input")
+
+    def _check_receipt(self, entry: Facts) -> None:
+        receipt = self.authority.find(OpenReceipt, entry["receipt"])
+        if (receipt.latest if receipt else None) != entry["after"]:
+            raise Contradiction("does not follow the last entry of its receipt")
+        for named_id, name in entry.get("names", {}).items():
+            if (named := self.authority.find(Identity, named_id)) and name not in named.names:
+                raise Contradiction("calls an identity by a name that it never had")
+        session = self.authority.find(SessionActivity, entry.get("session", ""))
+        for field, true in (
+            (EARLIER, session.so_far if session else Activity()),
+            (CHILDREN, receipt.children if receipt else Activity()),
+        ):
+            if field in entry and entry[field] != true.for_the_log():
+                raise Contradiction("hides or invents what related runs sent")
+
+    def _remember(self, entry: Facts) -> None:
+        match entry["kind"]:
+            case "policy.changed":
+                scope, version = entry["scope"], entry["version"]
+                self._policies[scope] = version, entry["sha256"]
+                if "mandate" in entry:
+                    signers = dict(self._signers_of_last_motion(scope))
+                    self.signed[scope, version] = self.authority.get(Ownership, scope), signers
+            case "proposal.signed":
+                self._signers.setdefault(entry["digest"], {})[entry["actor"]] = entry["certificate"]
+                self._last_motion[entry["dataset"]] = entry["digest"]
+            case "proposal.passed":
+                self._signers.pop(entry["digest"], None)
+            case "outputs.written":
+                self._writers |= {
+                    tuple(version): entry["run"] for version in entry["versions"].values()
+                }
+
+    def _signers_of_last_motion(self, dataset_id: str) -> dict[str, str]:
+        return self._signers.get(self._last_motion.get(dataset_id, ""), {})
