@@ -66,6 +66,7 @@ SECTIONS = {
         "keys": ("", "Rotate the log key, the CA and the token key."),
         "custody": ("", "Where the master key is kept, and rotating it."),
         "cluster": ("", "Move a broker to PostgreSQL and S3."),
+        "upgrade": ("broker", "Bring a cluster's database up to this release."),
         "backup": ("lifecycle", "Save the whole of a running broker."),
         "restore": ("lifecycle", "Make a broker from a backup."),
         "reconfirm": ("lifecycle", "After a restore, confirm what is in force."),

@@ -5,11 +5,19 @@ from strongroom_attestation import schemas
 from strongroom_attestation.dcap import collateral_files, quote, quote_files
 from strongroom_attestation.policy import grants, text
 from strongroom_attestation.receipt import documents
-from strongroom_host.broker import transaction
-from strongroom_host.broker.catalog import proposals, quotas
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.catalog import (
+    agents,
+    datasets,
+    destinations,
+    identities,
+    proposals,
+    resumable_uploads,
+    secrets,
+)
+from strongroom_host.broker.core.governance import grant_requests, owners
+from strongroom_host.broker.core.runs import calls, delegation, key_release, lineage, plans
 from strongroom_host.broker.execution import gateway, queue
-from strongroom_host.broker.governance import grant_requests, owners
-from strongroom_host.broker.runs import calls, delegation, key_release, lineage, plans
 from strongroom_host.broker.settings import broker
 from strongroom_host.gateway import outgoing, replies, scanning, tools, upstream
 from strongroom_host.image import compiler, project, upload
@@ -56,8 +64,13 @@ STORED = {
     "A path in an agent or a dataset": f"{size(limits.MAX_PATH)} of UTF-8, without backslashes or "
     "control characters",
     "Stored by one identity": "`storage_bytes` under [`[quotas]`](storage.md#quotas)",
+    "Made by one identity": f"{datasets.MAX_DATASETS:,} datasets, {agents.MAX_VERSIONS:,} versions "
+    f"of agents and {secrets.MAX_SECRETS:,} secrets",
+    "Certificates of one identity": f"{identities.MAX_CERTIFICATES:,}. A further one ends the one "
+    "that would expire first",
+    "Destinations": f"{destinations.MAX_DESTINATIONS:,}",
     "Unfinished large uploads": "One for each identity and dataset, for "
-    f"{quotas.UPLOAD_LIFE.days} idle days",
+    f"{resumable_uploads.LIFE.days} idle days",
     "Names": f"`{limits._NAME.pattern}`",
     "Secret": size(limits.MAX_SECRET),
 }
@@ -85,7 +98,7 @@ EVIDENCE = {
     "Unanswered challenges": f"{key_release.MAX_OPEN} for each identity",
     "Receipt": size(documents.MAX_RECEIPT),
     "gRPC request": size(limits.MAX_REQUEST),
-    "Page of a list": f"{transaction.MAX_PAGE} items",
+    "Page of a list": f"{paging.MAX_PAGE} items",
 }
 
 

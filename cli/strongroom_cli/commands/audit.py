@@ -8,7 +8,8 @@ import typer
 from strongroom import _log, _running
 from strongroom._witness import Witness
 from strongroom_attestation.dcap.pki import iso
-from strongroom_attestation.log.replay import Replay, ends_a_receipt
+from strongroom_attestation.log.fold import ends_a_receipt
+from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.manifest import read_manifest, sgx_table
 from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, write_document
 from strongroom_cli import evidence, output, progress

@@ -38,7 +38,7 @@ from strongroom_proto.text import format_size
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 
 if TYPE_CHECKING:
-    from strongroom_host.broker.state import State
+    from strongroom_host.broker.store.store import Store
 
 _MOST_NAMES = 10
 
@@ -138,8 +138,8 @@ def serve(
     from strongroom_host.broker.app import serve as host
     from strongroom_host.telemetry.process import observed
 
-    def announce(state: "State") -> None:
-        address, simulated = state.settings.listen, state.trust.simulated
+    def announce(store: "Store") -> None:
+        address, simulated = store.settings.listen, store.constants.simulated
         if as_json:
             output.say(json.dumps({"address": address, "simulated": simulated}))
         else:
@@ -207,3 +207,22 @@ def status(
         lines.append("To move them to the default base: strongroom agent rebuild --stale")
     lines += [f"Warning: {it}" for it in found.warnings]
     output.answer(as_json, {"address": address, **output.plain(found)}, "\n".join(lines))
+
+
+def upgrade(as_json: Json = False) -> None:
+    """Bring a cluster's database up to this release. Stop every broker first, and run this once.
+
+    It trusts the tables as they are, so run it only when you upgrade. A broker with a database of
+    its own does this itself, when it first starts.
+
+    Examples:
+        strongroom upgrade
+    """
+    require_linux()
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.core.records import Tail
+
+    with progress.bar("Upgrading"), open_installation(broker_folder(), may_upgrade=True) as opened:
+        tail = opened.store.last_seen.get(Tail)
+    text = f"The database is up to date, with {tail.size} log entries. Start the brokers."
+    output.answer(as_json, {"log_size": tail.size, "log_root": tail.root.hex()}, text)

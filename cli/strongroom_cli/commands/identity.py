@@ -191,13 +191,11 @@ def recover(name: str, as_json: Json = False) -> None:
         strongroom identity recover admin
     """
     require_linux()
-    from strongroom_host.broker.catalog import identities
-    from strongroom_host.broker.state import open_state
-    from strongroom_host.broker.transaction import BROKER, begin
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.keys import certificates
 
-    with open_state(broker_folder()) as state, begin(state, BROKER) as tx:
-        row = identities.find(tx, name)
-        identity, token = identities.describe(tx, row.id), identities.invite(tx, row)
+    with open_installation(broker_folder()) as opened:
+        identity, token = opened.run(certificates.invite_again, opened.keys, name)
     _invited(identity, token, as_json)
 
 
@@ -209,12 +207,11 @@ def readmit(name: str, as_json: Json = False) -> None:
         strongroom identity readmit risk-scorer
     """
     require_linux()
-    from strongroom_host.broker.catalog import company_identities
-    from strongroom_host.broker.state import open_state
-    from strongroom_host.broker.transaction import BROKER, begin
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.core.catalog import company_identities
 
-    with open_state(broker_folder()) as state, begin(state, BROKER) as tx:
-        subjects = company_identities.readmit(tx, name)
+    with open_installation(broker_folder()) as opened:
+        subjects = opened.run(company_identities.readmit, name)
     text = f"The next call by {', '.join(subjects)} makes a new identity, which inherits nothing."
     output.answer(as_json, {"name": name, "subjects": subjects}, text)
 

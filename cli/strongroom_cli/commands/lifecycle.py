@@ -178,12 +178,11 @@ def reconfirm(
 
 def _replace_code() -> str:
     require_linux()
-    from strongroom_host.broker.operations import restore_lock
-    from strongroom_host.broker.state import open_state
-    from strongroom_host.broker.transaction import BROKER, begin
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.core.governance import restore_lock
 
-    with open_state(broker_folder()) as state, begin(state, BROKER) as tx:
-        return restore_lock.new_code(tx)
+    with open_installation(broker_folder()) as opened:
+        return opened.run(restore_lock.new_code)
 
 
 def _agreed(hold: Hold) -> bool:

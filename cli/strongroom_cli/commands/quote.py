@@ -178,7 +178,7 @@ def simulate(
         strongroom quote simulate --mrenclave HEX --collateral collateral.json > quote.hex
     """
     require_linux()
-    from strongroom_host.broker.state import open_state
+    from strongroom_host.broker.app.installation import open_installation
 
     report = Report(
         cpu_svn=bytes(16),
@@ -192,11 +192,11 @@ def simulate(
             lambda it: _digest(it.ljust(128, "0"), 64), report_data, "--report-data"
         ),
     )
-    with open_state(broker_folder()) as state:
-        if not (simulation := state.trust.simulation):
+    with open_installation(broker_folder()) as opened:
+        if not (simulation := opened.keys.simulation):
             message = "This broker trusts Intel's root, under which nothing can be simulated."
             raise StrongroomError(Code.UNSUPPORTED, message, "Use `init --simulation` elsewhere.")
-    now, root = datetime.now(UTC), state.trust.root.hex()
+    now, root = datetime.now(UTC), opened.store.constants.root.hex()
     quote = simulation.processor("quote simulate", now).quote(report).hex()
     if collateral:
         collateral.write_text(simulation.vendor(now).collateral(now).to_json())

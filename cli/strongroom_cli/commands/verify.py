@@ -175,7 +175,11 @@ def _history(
 ) -> list[str]:
     own, entries, said = found.logged.checkpoint, found.logged.entries, []
     if log:
-        last = evidence.replay_file(Replay(trust.log_key, [own, *kept], saved=True), log)
+        from strongroom_attestation.receipt import mandates
+
+        last = evidence.replay_file(replay := Replay(trust.log_key, [own, *kept], saved=True), log)
+        for mandate in mandates.claims(found.logged):
+            mandates.require_logged(mandate, replay.history)
         said.append(f"it is part of {log}, whose {last.size} entries replay")
     for it in kept:
         if not log and it.size != own.size:

@@ -2,17 +2,19 @@
 
 import hashlib
 import ssl
+from datetime import UTC, datetime
 from typing import Any
 
 import grpc
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
+from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.catalog import company_identities, identities
+from strongroom_host.broker.core.catalog import company_identities, identities
+from strongroom_host.broker.core.transaction import BROKER, Actor, Transaction
 from strongroom_host.broker.operations import members
-from strongroom_host.broker.transaction import BROKER, Actor, Transaction, transact
-from strongroom_host.broker.trust.companies import Member
+from strongroom_host.broker.settings.company import Member
 from strongroom_proto.errors import Code, StrongroomError
 
 _FOR = "strongroom-caller-bin", "strongroom-caller-chain-bin"
@@ -32,39 +34,26 @@ class Caller:
     def certificate(self) -> bytes:
         return self._shown[0]
 
-    async def authenticate(self, broker: Broker, forwardable: bool) -> Actor:
+    async def authenticate(self, broker: Broker, authority: Authority, forwardable: bool) -> Actor:
         if self.forwarded:
-            if not forwardable or not await _is_a_broker(broker, self._shown[0]):
+            if not forwardable or not _is_a_broker(authority, self._shown[0]):
                 message = "Only a broker of this cluster can call for someone else."
                 raise StrongroomError(Code.ACCESS_REFUSED, message, "Use your own certificate.")
             self._shown = self.metadata[_FOR[0]], self.metadata.get(_FOR[1], b"")
             self.actor = _unknown(self._shown[0])
-        state, digest = broker.state, self.actor.certificate
-        self.member = state.companies.member(*self._shown)
-        known: Actor | None = None
-        if not self.member:
-            row = await state.database.peek(
-                lambda connection: identities.certified(digest, connection)
-            )
-            known = identities.recognise(row)
-        self.actor = known or await transact(state, BROKER, _authenticate, self.member, digest)
+        digest, self.member = self.actor.certificate, broker.companies.member(*self._shown)
+        if self.member:
+            known = company_identities.recognise(authority, self.member, digest)
+        else:
+            known = identities.recognise(authority, digest, datetime.now(UTC))
+        self.actor = known or await broker.store.transact(
+            BROKER, _authenticate, self.member, digest
+        )
         return self.actor
 
 
 def on_behalf_of(context: "grpc.aio.ServicerContext[Any, Any]") -> list[tuple[str, bytes]]:
     return [*zip(_FOR, _shown_by(context), strict=True)]
-
-
-async def _is_a_broker(broker: Broker, certificate: bytes) -> bool:
-    """TLS has shown that the caller holds this key. Who certified it does not matter."""
-    try:
-        key = x509.load_pem_x509_certificate(certificate).public_key()
-    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
-        return False
-    known = await broker.state.database.peek(
-        lambda connection: members.is_a_broker(connection, key)
-    )
-    return known and bool(broker.state.bucket)  # a cluster's backup restores with its rows
 
 
 def _shown_by(context: "grpc.aio.ServicerContext[Any, Any]") -> tuple[bytes, bytes]:
@@ -84,3 +73,12 @@ def _authenticate(tx: Transaction, member: Member | None, sha256: str) -> Actor:
     if member:
         return company_identities.authenticate(tx, member, sha256)
     return identities.authenticate(tx, sha256)
+
+
+def _is_a_broker(authority: Authority, certificate: bytes) -> bool:
+    """TLS has shown that the caller holds this key. Who certified it does not matter."""
+    try:
+        key = x509.load_pem_x509_certificate(certificate).public_key()
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        return False
+    return members.is_a_broker(authority, key)

@@ -15,11 +15,12 @@ from strongroom_host.broker.api import forwarding
 from strongroom_host.broker.api.callers import Caller
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, require_understood
 from strongroom_host.broker.api.streams import CheckedContext
-from strongroom_host.broker.catalog import company_identities, identities
-from strongroom_host.broker.policy import decisions
-from strongroom_host.broker.runs import run_content
-from strongroom_host.broker.transaction import Actor, Transaction, new_id, transact
-from strongroom_host.broker.trust.companies import Member
+from strongroom_host.broker.core.catalog import company_identities, identities
+from strongroom_host.broker.core.governance import restore_lock
+from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.runs import run_content
+from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
+from strongroom_host.broker.settings.company import Member
 from strongroom_proto import status, tracing
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.v1 import access_pb2
@@ -64,11 +65,12 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
         caller = Caller(context)
         with metrics.rpc(service, name, caller.metadata.get(tracing.HEADER, "")) as span:
             try:
-                actor = await caller.authenticate(broker, name in forwarding.SESSION_OF)
+                authority = await broker.store.current()
+                actor = await caller.authenticate(broker, authority, name in forwarding.SESSION_OF)
                 if not caller.forwarded:
                     broker.rates.spend(actor, name)
                 _admit(actor, access, name)
-                await broker.restore_gate.admit(broker.state.database, actor, name)
+                restore_lock.admit(authority, actor, name)
                 if isinstance(request, Message):  # and not a stream of them
                     require_understood(request)
                 replies: Any = context
@@ -106,8 +108,8 @@ async def _logged(
     if busy := await broker.rates.pace_refusal(caller.actor):
         return busy
     with suppress(StrongroomError):
-        refusal.run_id = await transact(
-            broker.state, caller.actor, _log_refusal, caller.member, method, request, refusal
+        refusal.run_id = await broker.store.transact(
+            caller.actor, _log_refusal, caller.member, method, request, refusal
         )
     return refusal
 

@@ -15,9 +15,9 @@ from google.protobuf.message_factory import GetMessageClass
 
 from strongroom_host.broker.api import callers
 from strongroom_host.broker.api.rpc import Rpc
+from strongroom_host.broker.core.runs import sessions
 from strongroom_host.broker.execution.queue import busy
 from strongroom_host.broker.operations.members import Peer
-from strongroom_host.broker.runs import sessions
 from strongroom_proto import status, tracing
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.transport import translate
@@ -76,13 +76,15 @@ async def elsewhere(rpc: Rpc, method: MethodDescriptor, request: Any) -> Any:
 
 async def _to_its_holder(rpc: Rpc, method: MethodDescriptor, request: Any, session_id: str) -> Any:
     broker = rpc.broker
-    if not broker.state.bucket or broker.runner.sessions.has(session_id):
+    if not broker.store.bucket or broker.runner.sessions.has(session_id):
         return None
-    if not (address := await rpc.transact(sessions.holder, session_id)):
+    if not (
+        address := sessions.holder(broker.store.last_seen, session_id, broker.store.process.id)
+    ):
         return None
     if channel := await broker.peers.reach(address):
         return await _send(rpc, method, request, channel)
-    if method.name == "CloseSession":  # which the database alone can do
+    if method.name == "CloseSession":  # which any broker can record
         return None
     raise StrongroomError(*_UNREACHABLE)
 

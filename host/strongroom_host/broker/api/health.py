@@ -8,7 +8,7 @@ from grpc_health.v1.health_pb2 import DESCRIPTOR, HealthCheckRequest, HealthChec
 from strongroom_host.broker.api.rpc import Handler, Rpc
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
-NAME = DESCRIPTOR.services_by_name["Health"].full_name
+SERVICE = DESCRIPTOR.services_by_name["Health"].full_name
 
 
 def handlers(services: Collection[str]) -> dict[str, Handler]:

@@ -4,8 +4,8 @@ import asyncio
 import math
 import time
 
+from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.execution.queue import busy
-from strongroom_host.broker.transaction import Actor
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER
 

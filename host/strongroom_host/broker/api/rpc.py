@@ -4,20 +4,25 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from strongroom_host.broker.api.rates import Rates
+from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.execution.runner import Runner
 from strongroom_host.broker.execution.workers import Workers
+from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations.members import Members
 from strongroom_host.broker.operations.peers import Peers
 from strongroom_host.broker.operations.readiness import Readiness
-from strongroom_host.broker.operations.restore_lock import Gate
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import Actor, Transaction, transact
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store, Work
+from strongroom_host.broker.trust.collateral_source import Supply
+from strongroom_host.broker.trust.companies import Companies
+from strongroom_host.image.base import Base
 from strongroom_host.jail.walls import Jail
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -27,7 +32,12 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Broker:
-    state: State
+    folder: Path
+    store: Store
+    keys: Keys
+    companies: Companies
+    supply: Supply
+    bases: dict[str, Base]  # that agents may be built on, with the default first
     workers: Workers
     runner: Runner
     jail: Callable[[], Jail]  # for builds
@@ -36,7 +46,7 @@ class Broker:
     peers: Peers
     readiness: Readiness
     draining: asyncio.Event  # it is about to stop, and takes no new work
-    restore_gate: Gate = field(default_factory=Gate)
+
     passed_on: set[object] = field(default_factory=set)  # calls that other brokers are serving
     # Builds and checks of uploads take long, and must leave threads free for runs' reads.
     slow_work: Executor = field(default_factory=lambda: ThreadPoolExecutor(4, "uploads"))
@@ -49,13 +59,11 @@ class Rpc:
     context: "grpc.aio.ServicerContext[Any, Any]"
     forwarded: bool  # by another broker, and so never again
 
-    async def transact(
-        self,
-        work: Callable[Concatenate[Transaction, _P], _T],
-        *arguments: _P.args,
-        **options: _P.kwargs,
-    ) -> _T:
-        return await transact(self.broker.state, self.actor, work, *arguments, **options)
+    async def transact(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
+        return await self.broker.store.transact(self.actor, work, *arguments, **options)
+
+    async def consult(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
+        return await self.broker.store.consult(self.actor, work, *arguments, **options)
 
     async def at_length(
         self, work: Callable[_P, _T], *arguments: _P.args, **options: _P.kwargs
@@ -81,5 +89,10 @@ def require_understood(request: Message) -> None:
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
 
 
-def transactional(work: Callable[[Transaction, Any], Any]) -> Handler:
-    return lambda rpc, request: rpc.transact(work, request)
+def transactional(work: Callable[[StoreTransaction, Any], Any]) -> Handler:
+    """For an RPC that is one transaction, and opens nothing that is stored wrapped."""
+    return lambda rpc, request: rpc.consult(work, request)
+
+
+def with_keys(work: Callable[[StoreTransaction, Keys, Any], Any]) -> Handler:
+    return lambda rpc, request: rpc.consult(work, rpc.broker.keys, request)

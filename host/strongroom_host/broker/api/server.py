@@ -14,15 +14,11 @@ from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.api.services import (
     agent,
     approval,
-    attestation,
     custody,
     dataset,
     destination,
     identity,
-    key_release,
-    keys,
     lifecycle,
-    log,
     policy,
     pool,
     review,
@@ -31,9 +27,12 @@ from strongroom_host.broker.api.services import (
     session,
     worker,
 )
+from strongroom_host.broker.api.services import attestation as attestation_service
 from strongroom_host.broker.api.services import broker as broker_service
-from strongroom_host.broker.catalog import identities
-from strongroom_host.broker.state import State
+from strongroom_host.broker.api.services import key_release as key_release_service
+from strongroom_host.broker.api.services import keys as keys_service
+from strongroom_host.broker.api.services import log as log_service
+from strongroom_host.broker.core.catalog import identities
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_REQUEST
 from strongroom_proto.v1 import (
@@ -62,16 +61,16 @@ from strongroom_proto.v1 import (
 _SERVICES = (
     (agent_pb2, agent.HANDLERS),
     (approval_pb2, approval.HANDLERS),
-    (attestation_pb2, attestation.HANDLERS),
+    (attestation_pb2, attestation_service.HANDLERS),
     (broker_pb2, broker_service.HANDLERS),
     (custody_pb2, custody.HANDLERS),
     (dataset_pb2, dataset.HANDLERS),
     (destination_pb2, destination.HANDLERS),
     (identity_pb2, identity.HANDLERS),
-    (key_release_pb2, key_release.HANDLERS),
-    (keys_pb2, keys.HANDLERS),
+    (key_release_pb2, key_release_service.HANDLERS),
+    (keys_pb2, keys_service.HANDLERS),
     (lifecycle_pb2, lifecycle.HANDLERS),
-    (log_pb2, log.HANDLERS),
+    (log_pb2, log_service.HANDLERS),
     (policy_pb2, policy.HANDLERS),
     (pool_pb2, pool.HANDLERS),
     (review_pb2, review.HANDLERS),
@@ -101,7 +100,7 @@ async def start_server(broker: Broker) -> grpc.aio.Server:
         for service in file.DESCRIPTOR.services_by_name.values()
     }
     names = [service.full_name for service in services]
-    mirror: Any = reflection.aio.ReflectionServicer([*names, health.NAME])
+    mirror: Any = reflection.aio.ReflectionServicer([*names, health.SERVICE])
 
     async def reflect(rpc: Rpc, requests: Any) -> None:
         async for response in mirror.ServerReflectionInfo(requests, rpc.context):
@@ -125,19 +124,21 @@ async def start_server(broker: Broker) -> grpc.aio.Server:
         ]
 
     server = grpc.aio.server(handlers=routes, options=_OPTIONS)
-    _listen(server, broker.state)
+    _listen(server, broker)
     await server.start()
     return server
 
 
-def _listen(server: grpc.aio.Server, state: State) -> None:
-    settings = state.settings
+def _listen(server: grpc.aio.Server, broker: Broker) -> None:
+    settings = broker.store.settings
     try:
         # gRPC does not say why it could not bind, so ask the system first.
         host, port = settings.host_and_port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
-        server.add_secure_port(settings.listen, tls.credentials(state))
+        server.add_secure_port(
+            settings.listen, tls.credentials(settings.names, broker.keys, broker.companies)
+        )
     except (OSError, RuntimeError) as error:
         cause = (getattr(error, "strerror", "") or "it is in use").partition(" (")[0].lower()
         raise StrongroomError(

@@ -1,13 +1,12 @@
 """A stream of replies ends when its caller's identity or certificate is revoked."""
 
-from functools import partial
 from typing import Any
 
 import grpc
 
 from strongroom_host.broker.api.callers import Caller
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.catalog import identities
+from strongroom_host.broker.core.catalog import identities
 from strongroom_proto.errors import Code, StrongroomError
 
 
@@ -21,7 +20,7 @@ class CheckedContext:
         caller: Caller,
         method: str,
     ) -> None:
-        self._context, self._state, self._caller = context, broker.state, caller
+        self._context, self._broker, self._caller = context, broker, caller
         self._method = method
 
     def __getattr__(self, name: str) -> Any:
@@ -35,9 +34,9 @@ class CheckedContext:
 
     async def _caller_stands(self) -> bool:
         """A certificate that only expires meanwhile ends nothing, as some last for minutes."""
-        caller, state = self._caller, self._state
+        caller, authority = self._caller, await self._broker.store.current()
         if self._method == "WatchRun":  # it carries no data, and may outlast many certificates
-            return await state.database.peek(partial(identities.is_live, caller.actor.id))
-        if caller.member and state.companies.has_revoked(caller.member, caller.certificate):
+            return identities.is_live(authority, caller.actor.id)
+        if caller.member and self._broker.companies.has_revoked(caller.member, caller.certificate):
             return False
-        return await state.database.peek(partial(identities.stands, caller.actor))
+        return identities.stands(authority, caller.actor)

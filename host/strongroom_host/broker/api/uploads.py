@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from strongroom_host.broker.api.rpc import Rpc
-from strongroom_host.broker.catalog import quotas
-from strongroom_host.broker.catalog.intake import Staged
+from strongroom_host.broker.core.catalog import quotas
+from strongroom_host.broker.data.intake import Staged
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 

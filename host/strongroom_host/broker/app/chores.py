@@ -3,73 +3,79 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from datetime import timedelta
 
 from strongroom_host.blobs import at_once
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.services.lifecycle import finish_erasures
-from strongroom_host.broker.catalog import proposals, quotas, resumable_uploads
-from strongroom_host.broker.governance import destruction
-from strongroom_host.broker.operations import old_results, unused_blobs
+from strongroom_host.broker.core.catalog import proposals, resumable_uploads
+from strongroom_host.broker.core.governance import destruction
+from strongroom_host.broker.core.records import Certificate, Nonce, Proposal
+from strongroom_host.broker.core.runs import idempotency
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.data import unused_blobs, usage
+from strongroom_host.broker.operations import erasure
 from strongroom_host.broker.operations.unused_images import Needed, collect_folder
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.cluster_tables import dropped_blobs
+from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.shared_blobs import SharedImages
-from strongroom_host.broker.store.storage_tables import image_charges
-from strongroom_host.broker.store.tables import certificates, challenges
-from strongroom_host.broker.transaction import BROKER, Transaction, transact
+from strongroom_host.broker.store.store import Store
 
 log = logging.getLogger("strongroom.broker")
 
 _HOUR, _DAY = 3600, 86400
 _AFTER_A_FAILURE = 60
 _TICK, _LONGEST_PAUSE = 1, 300  # of destructions, in seconds
+_SNAPSHOT_TICK = 5
 
 
 class Chores:
-    def __init__(self, state: State) -> None:
-        self._state, self._needed, self._started = state, Needed(state), time.time()
+    def __init__(self, store: Store, bases: Collection[str]) -> None:
+        self._store, self._bases = store, bases
+        self._needed, self._started = Needed(store, bases), time.time()
 
     async def results(self) -> None:
-        after: int | None = 0
+        after: int | None = -1
         while after is not None:
-            after = await transact(self._state, BROKER, old_results.collect_some, after)
+            after = await self._store.consult(BROKER, erasure.collect_old_results, after)
 
     async def expired(self) -> None:
-        await transact(self._state, BROKER, _delete_expired)
-        while await transact(self._state, BROKER, resumable_uploads.expire_one):
-            pass
-        await unused_blobs.drop_discarded(self._state)
+        await self._store.transact(BROKER, _delete_expired)
+        await unused_blobs.drop_discarded(self._store)
+
+    async def journal(self) -> None:
+        await asyncio.to_thread(self._store.compact)
 
     async def unclaimed(self) -> None:
         """A day is longer than a run can wait to commit what it wrote."""
-        alone_since = 0 if self._state.bucket else self._started
-        await unused_blobs.collect(self._state, max(alone_since, time.time() - _DAY))
+        alone_since = 0 if self._store.bucket else self._started
+        await unused_blobs.collect(self._store, max(alone_since, time.time() - _DAY))
 
     async def folder(self) -> None:
         """Pins are how a base outlasts a round on another broker, which may not list it."""
-        images = self._state.images
-        await asyncio.to_thread(at_once, images.pin, self._state.bases)
+        images = self._store.images
+        await asyncio.to_thread(at_once, images.pin, self._bases)
         await asyncio.to_thread(collect_folder, images, self._needed, _unused_since())
 
     async def bucket(self) -> None:
-        if isinstance(images := self._state.images, SharedImages):
+        if isinstance(images := self._store.images, SharedImages):
             await asyncio.to_thread(images.collect, self._needed, _unused_since())
 
 
 async def tend(broker: Broker) -> None:
     """Runs beside the server until it stops."""
-    state, chores = broker.state, Chores(broker.state)
+    store, chores = broker.store, Chores(broker.store, broker.bases)
 
     def leads() -> bool:
         return broker.members.leads
 
     await asyncio.gather(
         _destroy_when_due(broker),
-        _every(min(state.settings.result_days * _DAY or _HOUR, _HOUR), chores.results, leads),
+        _every(min(store.settings.result_days * _DAY or _HOUR, _HOUR), chores.results, leads),
         _every(_HOUR, chores.expired, leads),
-        _every(_HOUR if state.bucket else 1, chores.unclaimed, leads),
+        _every(_SNAPSHOT_TICK, chores.journal, leads),
+        _every(_HOUR if store.bucket else 1, chores.unclaimed, leads),
         _every(_HOUR, chores.folder, lambda: True),
         _every(6 * _HOUR, chores.bucket, leads),
     )
@@ -91,29 +97,29 @@ async def _every(
 
 
 def _unused_since() -> float:
-    return time.time() - quotas.UNUSED_IMAGE_LIFE.total_seconds()
+    return time.time() - usage.UNUSED_IMAGE_LIFE.total_seconds()
 
 
-def _delete_expired(tx: Transaction) -> None:
-    proposals.lapse(tx)
-    nonce_life = timedelta(seconds=tx.state.settings.nonce_seconds)
-    for table, expired in (
-        (challenges, challenges.c.issued < tx.now - nonce_life - timedelta(hours=1)),
-        (certificates, certificates.c.invitation & (certificates.c.expires < tx.now)),
-        (image_charges, image_charges.c.until < tx.now),
-        (dropped_blobs, dropped_blobs.c.time < tx.now - unused_blobs.NOTED_FOR),
-    ):
-        tx.connection.execute(table.delete().where(expired))
+def _delete_expired(tx: StoreTransaction) -> None:
+    proposals.lapse(tx, tx.every(Proposal))
+    resumable_uploads.expire(tx)
+    idempotency.forget_old(tx)
+    nonce_life = timedelta(seconds=tx.settings.nonce_seconds, hours=1)
+    tx.drop(*(nonce for nonce in tx.every(Nonce) if nonce.issued < tx.now - nonce_life))
+    tx.drop(*(each for each in tx.where(Certificate, invitation=True) if each.expires < tx.now))
+    charges, notes = tables.image_charges, tables.dropped_blobs
+    tx.execute(charges.delete().where(charges.c.until < tx.now))
+    tx.execute(notes.delete().where(notes.c.time < tx.now - unused_blobs.NOTED_FOR))
 
 
 async def _destroy_when_due(broker: Broker) -> None:
-    state, pause = broker.state, _TICK
+    store, pause = broker.store, _TICK
     while True:
         try:
             if broker.members.leads:
-                while await transact(state, BROKER, destruction.destroy_one_that_is_due):
+                while await store.consult(BROKER, destruction.destroy_one_that_is_due):
                     pass
-                while await transact(state, BROKER, destruction.erase_what_was_retained):
+                while await store.consult(BROKER, destruction.erase_what_was_retained):
                     pass
                 await finish_erasures(broker)
             pause = _TICK

@@ -12,7 +12,6 @@ import hashlib
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,20 +20,21 @@ import tomli_w
 from sqlalchemy import Connection, inspect, select
 
 from strongroom_host.blobs import Blobs, at_once, sync
-from strongroom_host.broker.operations import unused_blobs
-from strongroom_host.broker.runs import run_records, sessions
-from strongroom_host.broker.settings import broker
+from strongroom_host.broker.app.installation import Installation, exclusively, open_installation
+from strongroom_host.broker.core.records import Leaving, Tail
+from strongroom_host.broker.core.runs import run_records, sessions
+from strongroom_host.broker.settings.broker import NAME, Settings
 from strongroom_host.broker.settings.cluster import Stores
-from strongroom_host.broker.state import State, exclusively, open_state
 from strongroom_host.broker.store import copying, log, stores, tables
-from strongroom_host.broker.store.database import Database
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.database import Database, Link
 from strongroom_host.broker.store.sqlite import Sqlite
-from strongroom_host.broker.transaction import BROKER, Transaction, begin
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 
 if TYPE_CHECKING:
     from strongroom_host.broker.store.bucket import Bucket
+_SIZE = "SELECT max(seq) + 1 FROM log"
 
 
 @dataclass(frozen=True)
@@ -45,64 +45,69 @@ class Moved:
 
 
 def move(folder: Path, to: Stores, progress: Callable[[str], None]) -> Moved:
-    chosen = broker.Settings.load(folder)
+    chosen = Settings.load(folder)
     if chosen.database and not (folder / stores.DATABASE).exists():
         raise StrongroomError(Code.CONFLICT, "This broker is in a cluster already.", "Start it.")
-    own = folder / stores.DATABASE
+    if (own := folder / stores.DATABASE).exists():
+        with open_installation(folder, moving=True):
+            pass  # any upgrade takes the folder's lock itself
     with exclusively(folder):
         target, bucket = stores.open_shared(to.database, to.s3)
         with closing(target):
             if own.exists() or not (folder / stores.MOVED).exists():
-                with open_state(folder, moving=True) as state:
-                    _copy(state, target, bucket, progress)
+                with open_installation(folder, moving=True) as installation:
+                    _copy(installation, target, bucket, progress)
                 own.rename(folder / stores.MOVED)
                 sync(folder)
-            with closing(Sqlite(folder / stores.MOVED)) as old, old.begin() as source:
-                size, root = _head(source)
-            with target.begin() as connection:
-                if not _continues(connection, size, root):
+            with closing(Sqlite(folder / stores.MOVED)) as old, old.begin(write=False) as source:
+                ((size,),) = source.rows(_SIZE)
+                (root,) = log.hashes(source.rows, [(0, size)])
+            with target.begin(write=False) as link:
+                if not _continues(link, size, root):
                     message = "That is not the database that this broker moved to."
                     raise StrongroomError(Code.CONFLICT, message, "Name that one.")
         document = chosen.model_dump() | to.model_dump()
-        write_private(folder / broker.NAME, tomli_w.dumps(document).encode())
+        write_private(folder / NAME, tomli_w.dumps(document).encode())
         sync(folder)
     return Moved(size, root.hex(), chosen.custody.master_key == "file")
 
 
-def _copy(state: State, target: Database, bucket: "Bucket", say: Callable[[str], None]) -> None:
-    mark = tables.constants.c.name == stores.LEAVING
-    with begin(state, BROKER) as tx:
+def _copy(
+    installation: Installation, target: Database, bucket: "Bucket", say: Callable[[str], None]
+) -> None:
+    def settle(tx: StoreTransaction) -> set[str]:
         run_records.fail_unfinished(tx)
         sessions.end_all(tx)
-        size, root = _head(tx.connection)
-        named = {*tx.connection.scalars(unused_blobs.IN_USE)}
-        marked = tx.first(select(tables.constants).where(mark))
-    with target.begin() as connection:
-        if marked and _continues(connection, size, root):
+        return {*tx.connection.scalars(select(tables.segments.c.blob))}
+
+    def arrive(tx: StoreTransaction) -> None:
+        if tx.tail != tail:
+            raise StrongroomError(Code.CONFLICT, "The broker changed during the move.")
+        tx.drop(tx.find(Leaving))
+        tx.log("broker.moved", log_size=tail.size, log_root=tail.root.hex())
+
+    store, named = installation.store, installation.run(settle)
+    tail = store.last_seen.get(Tail)
+    with target.begin(write=False) as link:
+        if store.last_seen.find(Leaving) and _continues(link, tail.size, tail.root):
             return
-        _require_empty(connection)
-    _claim(bucket, state.log_key.origin)
+        _require_empty(link.connection)
+    _claim(bucket, store.constants.origin)
     for name, blobs, digests in (
-        (stores.IMAGES, state.images, state.images.digests()),
-        (stores.DATASETS, state.datasets, named),
+        (stores.IMAGES, store.images, store.images.digests()),
+        (stores.DATASETS, store.datasets, named),
     ):
         say(f"Copying {len(digests)} files of {name}.")
         at_once(partial(_send, bucket, name, blobs), digests)
-    for digest in state.images.pinned():
-        stores.blobs_in(state.folder, bucket)[0].pin(digest)
-    say(f"Copying the database, with {size} log entries.")
-    with target.begin() as connection:
-        _require_empty(connection)
-        with state.database.begin() as source:
-            copying.copy(source, connection)
-        if _head(connection) != (size, root):
-            raise StrongroomError(Code.CONFLICT, "The broker changed during the move.")
-        connection.execute(tables.constants.delete().where(mark))
-        moved = Transaction(state, connection, BROKER, datetime.now(UTC))
-        moved.log("broker.moved", log_size=size, log_root=root.hex())
-        if not marked:
-            with begin(state, BROKER) as tx:
-                tx.insert(tables.constants, name=stores.LEAVING, value="")
+    for digest in store.images.pinned():
+        stores.blobs_in(installation.folder, bucket)[0].pin(digest)
+    say(f"Copying the database, with {tail.size} log entries.")
+    with target.begin() as link:
+        _require_empty(link.connection)
+        with store.database.begin(write=False) as source:
+            copying.copy(source.connection, link.connection)
+        store.run_in(link, arrive)
+        installation.run(lambda tx: tx.put(Leaving()))
 
 
 def _send(bucket: "Bucket", kind: str, blobs: Blobs, digest: str) -> None:
@@ -135,10 +140,7 @@ def _require_empty(connection: Connection) -> None:
         raise StrongroomError(Code.ALREADY_EXISTS, message, "Name a new one.")
 
 
-def _head(connection: Connection) -> tuple[int, bytes]:
-    return (size := log.size(connection)), log.hashes(connection, [(0, size)])[0]
-
-
-def _continues(connection: Connection, size: int, root: bytes) -> bool:
-    whole = inspect(connection).has_table(tables.log_nodes.name) and log.size(connection) > size
-    return whole and log.hashes(connection, [(0, size)]) == [root]
+def _continues(link: Link, size: int, root: bytes) -> bool:
+    has_a_log = inspect(link.connection).has_table(tables.log_nodes.name)
+    is_longer = has_a_log and (link.rows(_SIZE)[0][0] or 0) > size
+    return is_longer and log.hashes(link.rows, [(0, size)]) == [root]

@@ -8,22 +8,20 @@
 4. If the base cannot be made, the broker serves with the one that it had, and says why.
 """
 
-import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import CalledProcessError
 
-from sqlalchemy import select
-
+from strongroom_host.broker.app.installation import Installation
+from strongroom_host.broker.core.records import OwnBase
+from strongroom_host.broker.core.transaction import BROKER, Transaction
 from strongroom_host.broker.settings.broker import Settings
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store import stores, tables
-from strongroom_host.broker.store.base_tables import own_bases
-from strongroom_host.broker.transaction import BROKER, Transaction, begin
+from strongroom_host.broker.store import stores
 from strongroom_host.gramine import Gramine, find_gramine
-from strongroom_host.image import capture, installation
+from strongroom_host.image import capture
 from strongroom_host.image.base import FORMAT, Base
+from strongroom_host.image.installation import release_key, system_key
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 
@@ -39,7 +37,7 @@ _FOLLOW = (
 
 @dataclass(frozen=True)
 class _Origin:
-    """What a base was made from, as the columns of `own_bases`. An empty key matches any."""
+    """What a base was made from, as `OwnBase` has it. An empty key matches any."""
 
     has_gramine: bool
     release_key: str = ""
@@ -47,44 +45,39 @@ class _Origin:
 
     @classmethod
     def here(cls, gramine: Gramine | None) -> "_Origin":
-        return cls(bool(gramine), installation.release_key(), installation.system_key(gramine))
+        return cls(bool(gramine), release_key(), system_key(gramine))
 
 
-def record_first(tx: Transaction, digest: str) -> None:
+def record_first(tx: Transaction, digest: str, base: Base) -> None:
     """Notes the base that `init` has just made, so that the first start need not make it again."""
-    gramine = find_gramine() if tx.state.bases[digest].gramine else None
-    tx.insert(own_bases, digest=digest, **vars(_Origin.here(gramine)))
+    _record(tx, digest, _Origin.here(find_gramine() if base.gramine else None))
 
 
-def with_default_base(state: State) -> State:
-    """Returns the state with the default first among its bases. This may take some seconds."""
-    with begin(state, BROKER) as tx:
-        follows = _follows_upgrades(tx)
-    remedy = _FOLLOW
-    if follows:
-        first = next(iter(state.bases.values()), None)
-        with_gramine = bool(first.gramine) if first else not state.trust.simulated
+def with_default_base(installation: Installation) -> Installation:
+    """Gives it with the default first among its bases. This may take some seconds."""
+    store, bases, remedy = installation.store, installation.bases, _FOLLOW
+    if store.read(BROKER, _follows_upgrades):
+        first = next(iter(bases.values()), None)
+        with_gramine = bool(first.gramine) if first else not store.constants.simulated
         try:
-            digest = _current(state, with_gramine)
+            digest = _current(installation, with_gramine)
         except (StrongroomError, OSError, CalledProcessError) as error:
             cause = f"{error.message} {error.hint}" if isinstance(error, StrongroomError) else error
             remedy = f"The broker could not make a new one: {cause}"
             log.warning("The broker keeps the base that it had. %s", cause)
-            with begin(state, BROKER) as tx:
-                digest = _recorded(tx, _Origin(with_gramine))
+            digest = store.read(BROKER, _recorded, _Origin(with_gramine))
         if digest:
-            state = replace(state, bases={digest: Base.load(state.images, digest)} | state.bases)
-
-    default = next(iter(state.bases), "")
-    _leave_note(state.folder, "" if [default] == state.settings.bases[:1] else default)
-    if default and _is_of_another_release(state.bases[default]):
+            bases = {digest: Base.load(store.images, digest)} | bases
+    default, warning = next(iter(bases), ""), ""
+    _leave_note(installation.folder, "" if [default] == store.settings.bases[:1] else default)
+    if default and _is_of_another_release(bases[default]):
         warning = (
             f"New agents are built on the base {default[:16]}, which is stale: it has the runtime "
             f"of another release. {remedy}"
         )
         log.warning("%s", warning)
-        return replace(state, stale_default=warning)
-    return state
+    store.process = replace(store.process, default_base=default, stale_default=warning)
+    return replace(installation, bases=bases)
 
 
 def listed_in(folder: Path) -> list[str]:
@@ -96,22 +89,20 @@ def listed_in(folder: Path) -> list[str]:
 
 def _follows_upgrades(tx: Transaction) -> bool:
     """Unless the settings say, it does if the first listed base is one that it made itself."""
-    settings = tx.state.settings
+    settings = tx.settings
     if settings.follow_upgrades is not None:
         return settings.follow_upgrades
-    created = tx.connection.scalar(select(tables.log.c.entry).filter_by(seq=0)) or "{}"
-    made = {json.loads(created).get("base"), *tx.connection.scalars(select(own_bases.c.digest))}
+    made = {base.digest for base in tx.every(OwnBase)}
     return bool(settings.bases) and settings.bases[0] in made
 
 
-def _current(state: State, with_gramine: bool) -> str:
-    gramine = find_gramine() if with_gramine else None
+def _current(installation: Installation, with_gramine: bool) -> str:
+    store, gramine = installation.store, find_gramine() if with_gramine else None
     origin = replace(_Origin.here(gramine), has_gramine=with_gramine)
     lacks_gramine = with_gramine and not gramine
-    wanted = replace(origin, system_key="") if state.bucket or lacks_gramine else origin
-    with begin(state, BROKER) as tx:
-        digest = _recorded(tx, wanted)
-    if digest and state.images.has(digest):
+    wanted = replace(origin, system_key="") if store.bucket or lacks_gramine else origin
+    digest = store.read(BROKER, _recorded, wanted)
+    if digest and store.images.has(digest):
         return digest
     if lacks_gramine:
         raise StrongroomError(
@@ -121,24 +112,33 @@ def _current(state: State, with_gramine: bool) -> str:
             "`base export` where Gramine is installed, and `base use FILE` at the broker.",
         )
     log.info("Making a base from this installation, which has changed.")
-    with state.images.locked():
-        made = capture.capture_base(state.images, gramine)
-        state.images.share({made, *Base.load(state.images, made).layer.files.values()})
-        state.images.pin(made)
-    with begin(state, BROKER) as tx:
+    with store.images.locked():
+        made = capture.capture_base(store.images, gramine)
+        store.images.share({made, *Base.load(store.images, made).layer.files.values()})
+        store.images.pin(made)
+
+    def record(tx: Transaction) -> str:
         if (recorded := _recorded(tx, wanted)) != digest:
             return recorded  # Another broker of the cluster was quicker.
-        if made not in {*state.bases, *tx.connection.scalars(select(own_bases.c.digest))}:
+        if made not in {*installation.bases, *(base.digest for base in tx.every(OwnBase))}:
             tx.log("base.made", base=made)
-        tx.insert(own_bases, digest=made, **vars(origin))
-    return made
+        _record(tx, made, origin)
+        return made
+
+    return installation.run(record)
 
 
 def _recorded(tx: Transaction, origin: _Origin) -> str:
     """The digest of the last base that was made from it, or "" if there is none."""
-    given = {name: value for name, value in vars(origin).items() if value != ""}
-    row = tx.first(select(own_bases).filter_by(**given).order_by(own_bases.c.seq.desc()))
-    return str(row.digest) if row else ""
+    wanted = {name: value for name, value in vars(origin).items() if value != ""}
+    for base in reversed(tx.every(OwnBase)):
+        if all(getattr(base, name) == value for name, value in wanted.items()):
+            return base.digest
+    return ""
+
+
+def _record(tx: Transaction, digest: str, origin: _Origin) -> None:
+    tx.put(OwnBase(tx.next_number("base"), digest, **vars(origin)))
 
 
 def _is_of_another_release(base: Base) -> bool:

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.services.broker import own_workers
-from strongroom_host.broker.operations import orphans
+from strongroom_host.broker.core.runs import orphans
+from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.operations.members import BEAT_SECONDS
-from strongroom_host.broker.transaction import BROKER, transact
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1.pool_pb2 import ListPoolsResponse
 
@@ -18,7 +18,7 @@ async def tend(broker: Broker) -> None:
         await asyncio.sleep(BEAT_SECONDS)
         with suppress(StrongroomError):  # readiness says that the store is failing
             await beat(broker)
-            own = await transact(broker.state, BROKER, orphans.end, lost)
+            own = await broker.store.consult(BROKER, orphans.end, lost)
             now = {
                 run_id
                 for run_id in own
@@ -28,7 +28,7 @@ async def tend(broker: Broker) -> None:
 
 
 async def beat(broker: Broker) -> None:
-    if broker.state.bucket:
+    if broker.store.bucket:
         queue = broker.runner.queue
         able = queue.usable and not broker.readiness.reasons()
         pools = ListPoolsResponse(pools=broker.runner.pools.describe()).SerializeToString()

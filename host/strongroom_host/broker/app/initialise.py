@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,17 +18,21 @@ from strongroom_attestation.policy.grants import FIRST_OPERATOR_POLICY
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.simulation.vendor import Signer
 from strongroom_host.blobs import Blobs, sync
-from strongroom_host.broker import state
 from strongroom_host.broker.app import default_base
-from strongroom_host.broker.catalog import identities
-from strongroom_host.broker.keys.ca import Authority
-from strongroom_host.broker.keys.keyring import Keyring
-from strongroom_host.broker.policy import policies
-from strongroom_host.broker.settings import broker
-from strongroom_host.broker.store import stores, tables
+from strongroom_host.broker.app.installation import Installation, open_installation
+from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.records import Constants
+from strongroom_host.broker.core.transaction import BROKER, Process, Transaction, new_id
+from strongroom_host.broker.keys import certificates
+from strongroom_host.broker.keys.ca import CertificateAuthority
+from strongroom_host.broker.keys.keyring import first_keyring
+from strongroom_host.broker.keys.private_keys import first_batch
+from strongroom_host.broker.keys.signing_keys import keep_private_key
+from strongroom_host.broker.settings.broker import NAME, Settings
+from strongroom_host.broker.store import schema, stores
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.sqlite import Sqlite
-from strongroom_host.broker.transaction import BROKER, begin, new_id
-from strongroom_host.custody.settings import CustodySettings
 from strongroom_host.documents import validate
 from strongroom_host.image.base import Base
 from strongroom_host.image.store import copy_base
@@ -54,7 +59,7 @@ def initialise(
     are further settings.
     """
     options = {"listen": listen, "hosts": hosts, **more}
-    chosen = validate(broker.Settings, options, "the options")
+    chosen = validate(Settings, options, "the options")
     if folder.exists():
         raise StrongroomError(
             Code.ALREADY_EXISTS,
@@ -66,19 +71,13 @@ def initialise(
         draft = Path(temporary, "broker")
         draft.mkdir(mode=0o700)
         with ThreadPoolExecutor(1) as meanwhile:
-            making = meanwhile.submit(_create_keys, draft, simulation, chosen.custody)
+            making = meanwhile.submit(_create_keys, draft, simulation, chosen)
             base = make_base(draft / stores.IMAGES)
             making.result()
         document = chosen.model_dump() | {"bases": [base]}
-        write_private(draft / broker.NAME, tomli_w.dumps(document).encode())
-        with state.open_state(draft) as opened, begin(opened, BROKER) as tx:
-            keys = {"log_key": str(opened.log_key), "broker_key": opened.broker_key.hex()}
-            tx.log("broker.created", root=opened.trust.root.hex(), base=base, **keys)
-            default_base.record_first(tx, base)
-            policies.store(tx, OPERATOR, FIRST_OPERATOR_POLICY)
-            identities.create(tx, "embedded-worker", [ROLE_WORKER], opened.embedded_worker)
-            first = identities.create(tx, first_identity, identities.HUMAN_ROLES, new_id("id"))
-            credentials = identities.local_credentials(tx, first.id)
+        write_private(draft / NAME, tomli_w.dumps(document).encode())
+        with open_installation(draft) as opened:
+            credentials = opened.run(_begin_the_log, opened, base, first_identity)
         sync(draft)
         draft.rename(folder)
     sync(folder.parent)
@@ -87,7 +86,7 @@ def initialise(
 
 def list_base(folder: Path, digest: str, source: Blobs) -> None:
     """Makes a base the default, and keeps it so. This takes the broker's files, as no RPC may."""
-    chosen = broker.Settings.load(folder)
+    chosen = Settings.load(folder)
     shared = chosen.database and chosen.s3 and stores.open_shared(chosen.database, chosen.s3)
     images, _ = stores.blobs_in(folder, shared[1] if shared else None)
     with images.locked():
@@ -104,42 +103,49 @@ def follow_upgrades(folder: Path) -> None:
 
 
 def _change_settings(folder: Path, **changes: object) -> None:
-    document = broker.Settings.load(folder).model_dump() | changes
-    write_private(folder / broker.NAME, tomli_w.dumps(document).encode())
+    document = Settings.load(folder).model_dump() | changes
+    write_private(folder / NAME, tomli_w.dumps(document).encode())
 
 
-def _create_keys(folder: Path, simulation: bool, custody: CustodySettings) -> None:
-    now = datetime.now(UTC)
-    authority = Authority.create(now)
-    keys: dict[str, tuple[bytes, str | None]] = {
+def _create_keys(folder: Path, simulation: bool, settings: Settings) -> None:
+    now, image_key = datetime.now(UTC), sigstruct.generate_key()
+    authority = CertificateAuthority.create(now)
+    keys = {
         "ca": (key_bytes(authority.key), pem(authority.certificate)),
-        "channel": (key_bytes(Ed25519PrivateKey.generate()), None),
-        "log": (key_bytes(Ed25519PrivateKey.generate()), None),
-        "image": (key_bytes(sigstruct.generate_key()), None),
-        "token": (key_bytes(new_key()), None),
-        "commitment": (os.urandom(32), None),
+        "channel": (key_bytes(Ed25519PrivateKey.generate()), ""),
+        "log": (key_bytes(Ed25519PrivateKey.generate()), ""),
+        "image": (key_bytes(image_key), ""),
+        "token": (key_bytes(new_key()), ""),
+        "commitment": (os.urandom(32), ""),
     }
     root = pki.INTEL_ROOT
     if simulation:
         signer = Signer.issue(pki.ROOT_CA, None, now)
         root = signer.certificate.fingerprint(hashes.SHA256())
         keys["simulated root"] = key_bytes(signer.key), pem(signer.certificate)
-        keys["simulated ca"] = key_bytes(new_key()), None
+        keys["simulated ca"] = key_bytes(new_key()), ""
 
-    database = Sqlite(folder / stores.DATABASE)
-    database.migrate()
-    keyring = Keyring.create(folder, custody, database)
-    with database.begin() as connection:
-        origin = new_id("strongroom/log")
-        for name, value in (
-            ("root", root.hex()),
-            ("origin", origin),
-            ("embedded worker", new_id("id")),
-        ):
-            connection.execute(tables.constants.insert().values(name=name, value=value))
+    def keep(tx: Transaction) -> None:
+        own_signer = sigstruct.signer_of(image_key).hex()
+        tx.put(Constants(root, new_id("strongroom/log"), new_id("id"), own_signer))
         for name, (secret, certificate) in keys.items():
-            wrapped = keyring.wrap(secret, "key", name)
-            connection.execute(
-                tables.keys.insert().values(name=name, wrapped=wrapped, certificate=certificate)
-            )
-    database.close()
+            keep_private_key(tx, name, secret, certificate)
+
+    with closing(Sqlite(folder / stores.DATABASE)) as database, database.begin() as link:
+        schema.create(link.connection)
+        keyring = first_keyring(folder, settings.custody, link.connection)
+        (batch := first_batch(link, keyring, Process(settings))).run(BROKER, keep)
+        batch.close()
+
+
+def _begin_the_log(
+    tx: StoreTransaction, opened: Installation, base: str, first_identity: str
+) -> Credentials:
+    keys = opened.keys
+    public = {"log_key": str(keys.committed.log_key), "broker_key": keys.broker_key.hex()}
+    tx.log("broker.created", root=tx.constants.root.hex(), base=base, **public)
+    default_base.record_first(tx, base, opened.bases[base])
+    policies.store(tx, OPERATOR, FIRST_OPERATOR_POLICY)
+    identities.create(tx, "embedded-worker", [ROLE_WORKER], tx.constants.embedded_worker)
+    first = identities.create(tx, first_identity, identities.HUMAN_ROLES, new_id("id"))
+    return certificates.local_credentials(tx, keys, first.id)

@@ -6,9 +6,10 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from strongroom_host.broker.api.rpc import Broker
+from strongroom_host.broker.core.transaction import BROKER, Transaction
+from strongroom_host.broker.keys.keyring import Keyring
 from strongroom_host.broker.operations import master_key_rotation
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import BROKER, Transaction, transact
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 
 log = logging.getLogger("strongroom.custody")
@@ -18,25 +19,26 @@ _RETRY_SECONDS = 2
 
 async def tend(broker: Broker) -> None:
     """Runs beside the server until it stops."""
-    state = broker.state
-    await asyncio.gather(_renew(state), _renew_token(state), _rotate(broker), _log_lapses(state))
+    keyring = broker.keys.keyring
+    renewals = _renew(keyring), _renew_token(keyring)
+    await asyncio.gather(*renewals, _rotate(broker), _log_lapses(broker.store, keyring))
 
 
-async def _renew(state: State) -> None:
+async def _renew(keyring: Keyring) -> None:
     """Never waits for the database, which a backup may hold for longer than a lease."""
-    usual = state.settings.custody.lease_seconds / 4
+    usual = keyring.custodies.settings.lease_seconds / 4
     while True:
-        renewed = await _tried(state, "lease", state.keyring.hold())
+        renewed = await _tried(keyring, "lease", keyring.hold())
         await asyncio.sleep(usual if renewed else min(usual, _RETRY_SECONDS))
 
 
-async def _renew_token(state: State) -> None:
+async def _renew_token(keyring: Keyring) -> None:
     """A failure is only printed, as something else may keep the token's file current."""
-    settings, said = state.settings.custody, ""
+    settings, said = keyring.custodies.settings, ""
     while settings.vault:
         pause = settings.lease_seconds / 4  # at most, so that a new token is seen
         try:
-            pause, said = min(pause, await state.keyring.custodies.renew_token()), ""
+            pause, said = min(pause, await keyring.custodies.renew_token()), ""
         except StrongroomError as error:
             if error.message != said:
                 log.warning("The Vault token was not renewed. %s %s", error.message, error.hint)
@@ -45,32 +47,32 @@ async def _renew_token(state: State) -> None:
 
 
 async def _rotate(broker: Broker) -> None:
-    state = broker.state
+    store, keyring = broker.store, broker.keys.keyring
     while True:
-        state.keyring.rotation_begun.clear()
+        keyring.rotation_begun.clear()
         done = broker.members.leads and await _tried(
-            state, "rotation", master_key_rotation.finish_rotation(state)
+            keyring, "rotation", master_key_rotation.finish_rotation(store, keyring)
         )
-        if done and not state.bucket:  # where another broker may begin one
-            await state.keyring.rotation_begun.wait()
+        if done and not store.bucket:  # where another broker may begin one
+            await keyring.rotation_begun.wait()
         else:
-            await asyncio.sleep(min(state.settings.custody.lease_seconds / 4, _RETRY_SECONDS))
+            await asyncio.sleep(min(keyring.custodies.settings.lease_seconds / 4, _RETRY_SECONDS))
 
 
-async def _log_lapses(state: State) -> None:
+async def _log_lapses(store: Store, keyring: Keyring) -> None:
     while True:
-        kind = "custody.lost" if await state.keyring.lapses.get() else "custody.regained"
+        kind = "custody.lost" if await keyring.lapses.get() else "custody.regained"
         with suppress(StrongroomError):
-            await transact(state, BROKER, _log, kind)
+            await store.transact(BROKER, _log, kind)
 
 
 def _log(tx: Transaction, kind: str) -> None:
     tx.log(kind)
 
 
-async def _tried(state: State, what: str, work: Awaitable[None]) -> bool:
+async def _tried(keyring: Keyring, what: str, work: Awaitable[None]) -> bool:
     """Nothing may end these loops. Each new problem is printed once, and kept for the status."""
-    problems = state.keyring.problems
+    problems = keyring.problems
     try:
         await work
     except Exception as error:

@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
-from datetime import datetime
 from math import inf, nan
 from typing import Any, TypeVar
 
 from prometheus_client import Gauge
-from sqlalchemy import Connection, select
 
 from strongroom_host.broker.api.rpc import Broker
+from strongroom_host.broker.core.records import HeldCollateral, Tail
 from strongroom_host.broker.execution.workers import Use
-from strongroom_host.broker.store import log
-from strongroom_host.broker.store.tables import collateral
 from strongroom_host.telemetry.monitor import monitoring
 from strongroom_proto.errors import StrongroomError
 
@@ -69,16 +66,11 @@ async def _measure(broker: Broker) -> None:
     _WORKERS.set(len(workers))
     _SLOTS.set(sum(worker.claims.slots for worker in workers))
     _BUSY_SLOTS.set(sum(worker.busy_slots for worker in workers))
-    _CUSTODY.set(broker.state.keyring.available)
+    _CUSTODY.set(broker.keys.keyring.available)
     # The other gauges matter most when the database fails, and an old value would mislead.
     _LOG.set(nan)
     _COLLATERAL.set(nan)
     with suppress(StrongroomError):
-        entries, expiry = await broker.state.database.transact(_stored)
-        _LOG.set(entries)
-        _COLLATERAL.set(expiry.timestamp() if expiry else inf)
-
-
-def _stored(connection: Connection) -> tuple[int, datetime | None]:
-    expires = collateral.c.expires
-    return log.size(connection), connection.scalar(select(expires).order_by(expires).limit(1))
+        _LOG.set((authority := await broker.store.current()).get(Tail).size)
+        expiries = (held.piece.expires.timestamp() for held in authority.every(HeldCollateral))
+        _COLLATERAL.set(min(expiries, default=inf))

@@ -1,25 +1,22 @@
 """Reads in the log what other brokers have done, and does to this one's runs what they could not.
 
-The database already refuses such a run everything. This frees its enclave, and wakes who waits.
+The authority already refuses such a run everything. This frees its enclave, and wakes who waits.
 """
 
 import asyncio
-import json
 from contextlib import suppress
-from functools import partial
 from typing import Any
-
-from sqlalchemy import Connection, bindparam, or_, select
 
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.services.destination import drop_calls_to
 from strongroom_host.broker.api.services.identity import cut_off
 from strongroom_host.broker.api.services.lifecycle import end_backups
-from strongroom_host.broker.catalog import identities
-from strongroom_host.broker.runs import run_records
-from strongroom_host.broker.store import log, tables
-from strongroom_host.broker.store.prepared import Prepared
-from strongroom_host.broker.transaction import BROKER, transact
+from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.store import log
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import StrongroomError
 
 _TICK = 0.1
@@ -27,44 +24,36 @@ _KINDS = (
     *("run.failed", "run.refused", "session.ended", "approval.granted", "approval.denied"),
     *("identity.revoked", "destination.deleted", "dataset.destroyed"),
 )
-_LOG = tables.log.c
-_BETWEEN = Prepared(
-    select(_LOG.entry)
-    .where(_LOG.seq >= bindparam("start"), _LOG.seq < bindparam("end"))
-    .where(or_(*(_LOG.kind == kind for kind in _KINDS)))
-    .order_by(_LOG.seq)
-)
 
 
 async def tend(broker: Broker, start: int) -> None:
-    while broker.state.bucket:
+    while broker.store.bucket:
         with suppress(StrongroomError):  # it goes on from the same place
-            end, entries = await broker.state.database.peek(partial(_since, start))
-            for entry in entries:
-                await _heed(broker, entry)
-            start = end
+            if (await broker.store.current()).get(Tail).size > start:
+                end, entries = await broker.store.consult(BROKER, _since, start)
+                for entry in entries:
+                    await _heed(broker, entry)
+                start = end
         await asyncio.sleep(_TICK)
 
 
-def _since(start: int, connection: Connection) -> tuple[int, list[dict[str, Any]]]:
-    end = log.size(connection)
-    rows = _BETWEEN(connection, start=start, end=end) if end > start else []
-    return end, [json.loads(row.entry) for row in rows]
+def _since(tx: StoreTransaction, start: int) -> tuple[int, list[dict[str, Any]]]:
+    return tx.tail.size, log.entries_since(tx.rows, start, _KINDS)
 
 
 async def _heed(broker: Broker, entry: dict[str, Any]) -> None:
-    state, runner = broker.state, broker.runner
+    store, runner = broker.store, broker.runner
     match entry["kind"]:
         case "run.failed" | "run.refused" if entry["run"] in runner.active:
             runner.stop(
-                entry["run"], await transact(state, BROKER, run_records.why_it_ended, entry["run"])
+                entry["run"], await store.consult(BROKER, run_records.why_it_ended, entry["run"])
             )
         case "session.ended":
             runner.sessions.ended_elsewhere(entry["session"])
         case "approval.granted" | "approval.denied":
             runner.desk.wake(entry["approval"])
         case "identity.revoked":
-            identity = await transact(state, BROKER, identities.describe, entry["identity"])
+            identity = await store.consult(BROKER, identities.describe, entry["identity"])
             cut_off(broker, identity)
         case "destination.deleted":
             drop_calls_to(broker, entry["destination"])

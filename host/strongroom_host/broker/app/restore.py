@@ -4,26 +4,26 @@ import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 import tomli_w
 from sqlalchemy import select
 
 from strongroom_host.blobs import sync
-from strongroom_host.broker.catalog import identities
-from strongroom_host.broker.governance import reconfirmation
-from strongroom_host.broker.operations import backup, restore_lock
-from strongroom_host.broker.runs import run_records
-from strongroom_host.broker.settings import broker
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.store import damage, log, storage_tables, tables
+from strongroom_host.broker.app.installation import open_installation
+from strongroom_host.broker.core.catalog import blocks, identities
+from strongroom_host.broker.core.governance import reconfirmation, restore_lock
+from strongroom_host.broker.core.records import Upload
+from strongroom_host.broker.operations import backup
+from strongroom_host.broker.settings.broker import NAME, Settings
+from strongroom_host.broker.store import damage, stores, tables
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.database import Damaged
-from strongroom_host.broker.store.review_tables import proposal_signatures
-from strongroom_host.broker.store.stores import DATABASE, DATASETS
-from strongroom_host.broker.transaction import BROKER, Transaction, begin
+from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_host.documents import read_toml, validate
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
@@ -55,63 +55,62 @@ def restore(
     """
     with _workroom(folder) as room:
         fingerprint, draft = unpack(room), room / backup.FOLDER
-        _require_sound(room / backup.SNAPSHOT)
-        (room / backup.SNAPSHOT).rename(draft / DATABASE)
+        backed_up = _time_of_a_sound_one(room / backup.SNAPSHOT)
+        (room / backup.SNAPSHOT).rename(draft / stores.DATABASE)
         draft.chmod(0o700)
         if changes:
-            document = read_toml((draft / broker.NAME).read_bytes(), broker.NAME) | changes
-            validate(broker.Settings, document, "the options")
-            write_private(draft / broker.NAME, tomli_w.dumps(document).encode())
-        with open_state(draft) as state, begin(state, BROKER) as tx:
-            restored = _mark(tx, fingerprint, revoke, _damaged(tx, room / backup.SUMS))
+            document = read_toml((draft / NAME).read_bytes(), NAME) | changes
+            validate(Settings, document, "the options")
+            write_private(draft / NAME, tomli_w.dumps(document).encode())
+        with open_installation(draft) as opened:
+            restored = opened.run(_mark, fingerprint, revoke, room / backup.SUMS, backed_up)
         sync(draft)
         draft.rename(folder)
     return restored
 
 
-def _require_sound(snapshot: Path) -> None:
+def _time_of_a_sound_one(snapshot: Path) -> datetime:
+    """That of its last entry, as opening it may log an upgrade."""
     try:
         damage.require_sound(snapshot)
     except Damaged as error:
         message = f"The backup is refused: its database is damaged: {error.cause}."
         hint = "Nothing was restored. It was damaged before it was saved, so use an earlier backup."
         raise StrongroomError(Code.DATA_CORRUPT, message, hint) from None
+    with closing(Sqlite(snapshot)) as copy, copy.begin(write=False) as link:
+        last = select(tables.log.c.time).order_by(tables.log.c.seq.desc()).limit(1)
+        return cast(datetime, link.connection.scalar(last))
 
 
-def _damaged(tx: Transaction, sums: Path) -> list[str]:
+def _damaged(tx: StoreTransaction, sums: Path) -> list[str]:
     """A blob's name is its SHA-256, and `sums` has been checked against what was unpacked."""
-    listed, segment = set(sums.read_text(encoding="utf-8").splitlines()), tables.segments.c
-    query = select(tables.datasets.c.name, segment.version, segment.blob)
-    rows = tx.connection.execute(query.join_from(tables.segments, tables.datasets))
+    listed = set(sums.read_text(encoding="utf-8").splitlines())
+    unfinished = {upload.waiting for upload in tx.every(Upload)}
     return sorted(
         {
-            f"{name}@{version}"
-            for name, version, blob in rows
-            if f"{blob}  {backup.FOLDER}/{DATASETS}/{blob}" not in listed
+            f"{blocks.name_of(tx, dataset_id)}@{version}"
+            for dataset_id, version, blob in tx.rows(
+                "SELECT dataset_id, version, blob FROM segments"
+            )
+            if version not in unfinished
+            and f"{blob}  {backup.FOLDER}/{stores.DATASETS}/{blob}" not in listed
         }
     )
 
 
-def _mark(tx: Transaction, fingerprint: str, revoke: Sequence[str], damaged: list[str]) -> Restored:
-    size, entries = log.size(tx.connection), tables.log.c
-    backed_up = tx.connection.execute(select(entries.time).filter_by(seq=size - 1)).scalar_one()
-    (root,) = log.hashes(tx.connection, [(0, size)])
-    tx.log("broker.restored", log_size=size, log_root=root.hex(), fingerprint=fingerprint)
-    reconfirmation.hold_everything(tx, backed_up)
-    run_records.fail_unfinished(tx)
-    # These work once, and may have been spent since.
-    tx.connection.execute(tables.certificates.delete().filter_by(invitation=True))
-    tx.connection.execute(tables.challenges.delete())
-    tx.connection.execute(proposal_signatures.delete())  # and these may have been withdrawn
-    tx.connection.execute(storage_tables.upload_segments.delete())  # no backup has their files
-    tx.connection.execute(storage_tables.uploads.delete())
-    unfinished = storage_tables.image_charges.c.until.is_not(None)
-    tx.connection.execute(storage_tables.image_charges.delete().where(unfinished))
+def _mark(
+    tx: StoreTransaction, fingerprint: str, revoke: Sequence[str], sums: Path, backed_up: datetime
+) -> Restored:
+    tail, damaged = tx.tail, _damaged(tx, sums)
+    tx.log("broker.restored", log_size=tail.size, log_root=tail.root.hex(), fingerprint=fingerprint)
+    reconfirmation.after_a_restore(tx, backed_up)
+    charges = tables.image_charges
+    tx.execute(charges.delete().where(charges.c.until.is_not(None)))
+    tx.execute(tables.brokers.delete())
     for name in dict.fromkeys(revoke):
         identities.revoke_identity(tx, RevokeIdentityRequest(name=name))
-    address, simulated = tx.state.settings.local_address, tx.state.trust.simulated
-    code = restore_lock.new_code(tx)
-    return Restored(fingerprint, backed_up, size, address, simulated, code, damaged)
+    facts = tail.size, tx.settings.local_address, tx.constants.simulated
+    return Restored(fingerprint, backed_up, *facts, restore_lock.new_code(tx), damaged)
 
 
 @contextmanager

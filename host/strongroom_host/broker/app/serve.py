@@ -25,16 +25,19 @@ from strongroom_host.broker.app import (
     monitor,
     peer_events,
 )
-from strongroom_host.broker.catalog import collateral, identities
+from strongroom_host.broker.app.installation import Installation, exclusively, open_installation
+from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.runs import orphans
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.execution import collateral_supply
+from strongroom_host.broker.execution.enclave import Attester
 from strongroom_host.broker.execution.runner import Runner
 from strongroom_host.broker.execution.workers import Workers
-from strongroom_host.broker.operations import orphans
+from strongroom_host.broker.keys import certificates
 from strongroom_host.broker.operations.members import BEAT_SECONDS, Members
 from strongroom_host.broker.operations.peers import Peers
 from strongroom_host.broker.operations.readiness import Readiness
-from strongroom_host.broker.state import State, exclusively, open_state
-from strongroom_host.broker.store import log as store_log
-from strongroom_host.broker.transaction import BROKER, begin, transact
+from strongroom_host.broker.store.store import Store
 from strongroom_host.jail import walls
 from strongroom_host.telemetry import logs
 from strongroom_host.worker import backends
@@ -55,28 +58,31 @@ class Serving:
     monitor: str = ""
 
 
-def serve(folder: Path, how: Serving, on_ready: Callable[[State], None]) -> None:
+def serve(folder: Path, how: Serving, on_ready: Callable[[Store], None]) -> None:
     """Returns after SIGTERM or SIGINT."""
-    with open_state(folder) as state, exclusively(folder):
-        if state.bucket:
-            how = replace(how, advertise=state.settings.advertised(how.advertise))
-        state = default_base.with_default_base(state)
+    with open_installation(folder) as installation, exclusively(folder):
+        if (store := installation.store).bucket:
+            how = replace(how, advertise=store.settings.advertised(how.advertise))
+        installation = default_base.with_default_base(installation)
         if how.with_worker:
-            has_gramine = all(base.gramine for base in [*state.bases.values()][:1])
-            backend = how.options.backend or backends.default(state.trust.simulated, has_gramine)
+            has_gramine = all(base.gramine for base in [*installation.bases.values()][:1])
+            backend = how.options.backend or backends.default(
+                store.constants.simulated, has_gramine
+            )
             how = replace(how, options=replace(how.options, backend=backend))
-            backends.require_fit(backend, state.trust.simulated)
+            backends.require_fit(backend, store.constants.simulated)
             backends.prepare(backend, walls.JailKind(how.options.jail))
             walls.check(walls.JailKind(how.options.jail))
-        state.images.sweep()
-        state.datasets.sweep()
-        with begin(state, BROKER) as tx:
-            orphans.end(tx)
-        asyncio.run(_serve(state, how, on_ready))
+        store.images.sweep()
+        store.datasets.sweep()
+        installation.run(orphans.end)
+        asyncio.run(_serve(installation, how, on_ready))
 
 
-async def _serve(state: State, how: Serving, on_ready: Callable[[State], None]) -> None:
-    broker, hurry = _assemble(state, how), asyncio.Event()
+async def _serve(
+    installation: Installation, how: Serving, on_ready: Callable[[Store], None]
+) -> None:
+    broker, store, hurry = _assemble(installation, how), installation.store, asyncio.Event()
     asyncio.get_running_loop().set_exception_handler(logs.unheard)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(
@@ -84,13 +90,13 @@ async def _serve(state: State, how: Serving, on_ready: Callable[[State], None]) 
         )
     async with AsyncExitStack() as stack:
         stack.enter_context(monitor.monitor(how.monitor, broker))
-        if state.settings.jwks_listen:
+        if store.settings.jwks_listen:
             from strongroom_host.broker.app.jwks import publish
 
-            stack.push_async_callback((await publish(state)).cleanup)
+            stack.push_async_callback((await publish(store.settings, broker.keys)).cleanup)
         await heartbeat.beat(broker)  # before any run, which would be an orphan
         stack.push_async_callback(broker.members.leave)
-        heard = await state.database.peek(store_log.size)
+        heard = (await store.current()).get(Tail).size
         server = await start_server(broker)
         tending = [
             *(
@@ -100,12 +106,12 @@ async def _serve(state: State, how: Serving, on_ready: Callable[[State], None]) 
             peer_events.tend(broker, heard),
             broker.readiness.watch(),
             broker.runner.follower.follow(),
-            collateral.keep_current(state),
+            collateral_supply.keep_current(store, broker.supply),
         ]
         tasks = [*map(asyncio.create_task, tending)]
-        own = [asyncio.create_task(_keep_worker(state, how.options))] if how.with_worker else []
+        own = [asyncio.create_task(_keep_worker(broker, how.options))] if how.with_worker else []
         gc.freeze()  # or each full collection would stall calls to walk every loaded module
-        on_ready(state)
+        on_ready(store)
 
         await broker.draining.wait()
         await _drain(broker, hurry)
@@ -120,19 +126,22 @@ async def _serve(state: State, how: Serving, on_ready: Callable[[State], None]) 
         await stopped
 
 
-def _assemble(state: State, how: Serving) -> Broker:
-    workers, draining = Workers(state.settings.attestation_seconds), asyncio.Event()
-    members = Members(state, how.advertise)
+def _assemble(installation: Installation, how: Serving) -> Broker:
+    folder, store, keys = installation.folder, installation.store, installation.keys
+    workers, draining = Workers(store.settings.attestation_seconds), asyncio.Event()
+    members = Members(store, how.advertise)
     return Broker(
-        state=state,
+        **vars(installation),
         workers=workers,
-        runner=Runner(state, workers),
+        runner=Runner(Attester(store, keys, installation.supply), workers),
         # Looked at when first needed: a broker without a worker may never build.
         jail=cache(lambda: walls.Jail.prepare(walls.JailKind(how.options.jail))),
-        rates=Rates(state.settings.quotas.calls_per_second),
+        rates=Rates(store.settings.quotas.calls_per_second),
         members=members,
-        peers=Peers(state, members),
-        readiness=Readiness(state, draining, workers if how.with_worker else None),
+        peers=Peers(keys, members),
+        readiness=Readiness(
+            folder, store, keys.keyring, draining, workers if how.with_worker else None
+        ),
         draining=draining,
     )
 
@@ -141,7 +150,7 @@ async def _drain(broker: Broker, hurry: asyncio.Event) -> None:
     """Lets what has begun finish, for `drain_seconds` or until a second signal."""
     broker.workers.draining = True
     with suppress(TimeoutError):
-        async with asyncio.timeout(broker.state.settings.drain_seconds):
+        async with asyncio.timeout(broker.store.settings.drain_seconds):
             with suppress(StrongroomError):
                 await heartbeat.beat(broker)
             if broker.members.peers:  # until they have seen that, they may send more
@@ -154,18 +163,19 @@ async def _drain(broker: Broker, hurry: asyncio.Event) -> None:
                 await asyncio.sleep(0.05)
 
 
-async def _keep_worker(state: State, options: Options) -> None:
+async def _keep_worker(broker: Broker, options: Options) -> None:
     """A process of its own, so that what launches agents never has the broker's keys in memory."""
     while True:
         with suppress(StrongroomError, ConnectionError):
-            await _run_worker(state, options)
+            await _run_worker(broker, options)
         log.warning("The embedded worker ended. Starting another.")
         await asyncio.sleep(_RESTART_SECONDS)
 
 
-async def _run_worker(state: State, options: Options) -> None:
-    credentials = await transact(
-        state, BROKER, identities.local_credentials, state.embedded_worker, alone=not state.bucket
+async def _run_worker(broker: Broker, options: Options) -> None:
+    store, own = broker.store, broker.store.constants.embedded_worker
+    credentials = await store.transact(
+        BROKER, certificates.local_credentials, broker.keys, own, alone=not store.bucket
     )
     given = {"credentials": asdict(credentials), "options": asdict(options)}
     reader, writer = os.pipe()

@@ -1,15 +1,14 @@
-"""A run in flight. Its record in the database is the truth; this only wakes those who wait."""
+"""A run in flight. Its record in the authority is the truth; this only wakes those who wait."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from strongroom_host.broker.core.runs.release import Content
 from strongroom_host.broker.execution.pauses import Clock
 from strongroom_host.broker.execution.workers import Place
-from strongroom_host.broker.runs.cage import Cage
-from strongroom_host.broker.runs.release import Content
-from strongroom_proto.v1.run_pb2 import Run
+from strongroom_proto.v1 import run_pb2 as pb
 
 
 @dataclass
@@ -22,10 +21,10 @@ class ActiveRun:
     when_ended: Callable[[], None] = lambda: None
     place: Place | None = None
     clock: Clock | None = None
-    cage: Cage | None = None
+
     drop_calls_to: Callable[[str], None] = lambda destination_id: None
     result: Content | None = None
-    record: Run | None = None  # as it ended, if it got as far as an outcome
+    record: pb.Run | None = None  # as it ended, if it got as far as an outcome
     reusable: bool = False  # its enclave could take another task
 
     def halt(self, reason: BaseException) -> None:

@@ -8,24 +8,29 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from typing import ParamSpec, TypeVar
 
+from strongroom_host.broker.core import effects
+from strongroom_host.broker.core.runs import delegation, run_records
+from strongroom_host.broker.core.runs.cage import Cage
+from strongroom_host.broker.core.runs.calls import Attempt, Denial
+from strongroom_host.broker.core.runs.plans import Plan
+from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.execution.active_run import ActiveRun
-from strongroom_host.broker.runs import delegation, run_records
-from strongroom_host.broker.runs.cage import Cage
-from strongroom_host.broker.runs.calls import Attempt, Denial
-from strongroom_host.broker.runs.plans import Plan
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import Actor, transact
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store, Work
 from strongroom_host.gateway import replies
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import FORMAT_JSON
 
 _ABANDONED = Code.CANCELLED, "The run that called it went away."
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 @dataclass
 class Children:
-    state: State
+    store: Store
     caller: Actor
     cage: Cage
     parent: ActiveRun
@@ -51,14 +56,16 @@ class Children:
             return (replies.of_json if result.format == FORMAT_JSON else replies.of_bytes)(
                 result.data
             )
-        run = await transact(self.state, self.caller, run_records.describe, begun)
+        run = await self.store.consult(self.caller, run_records.describe, begun)
         return replies.of_an_error(run_records.failure(run), True)
 
     async def _begin(self, attempt: Attempt, child: ActiveRun) -> str | Denial:
         """Must not be cancelled, or a run could be recorded and never begun."""
         plan = None
         try:
-            plan = await transact(self.state, self.caller, delegation.begin, self.cage, attempt)
+            plan = await self.store.transact(
+                self.caller, noting(attempt, delegation.begin), self.cage, attempt
+            )
         finally:
             child.when_ended = self._turn.release
             if isinstance(plan, Plan):
@@ -66,3 +73,15 @@ class Children:
             else:
                 child.end()
         return plan.id if isinstance(plan, Plan) else plan
+
+
+def noting(attempt: Attempt, work: Work[_P, _T]) -> Work[_P, _T]:
+    """Sets `logged` in the transaction itself, as a call can be cancelled meanwhile."""
+
+    def noted(tx: StoreTransaction, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        outcome = work(tx, *arguments, **options)
+        entries = (effect.entry for effect in tx.effects if isinstance(effect, effects.Logged))
+        attempt.logged |= any(entry.get("call") == attempt.number for entry in entries)
+        return outcome
+
+    return noted

@@ -4,21 +4,27 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
-from strongroom_host.broker.catalog.collateral import transact_with_collateral
-from strongroom_host.broker.catalog.segments import Segment, read_chunks
+from strongroom_attestation.policy.question import Input
+from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.runs import attestation
+from strongroom_host.broker.core.runs.attestation import Attested, Challenge
+from strongroom_host.broker.core.runs.release import Content, Outcome, Release, Waiting
+from strongroom_host.broker.core.transaction import BROKER, Actor
+from strongroom_host.broker.data.files import InputFiles, of_inputs, read_chunks
+from strongroom_host.broker.data.output_drafts import Drafts
+from strongroom_host.broker.execution import failures
+from strongroom_host.broker.execution.collateral_supply import with_collateral
 from strongroom_host.broker.execution.gateway import Gateway
 from strongroom_host.broker.execution.workers import Place
-from strongroom_host.broker.runs import attestation, failures
-from strongroom_host.broker.runs.attestation import Attested, Challenge
-from strongroom_host.broker.runs.output_drafts import Drafts
-from strongroom_host.broker.runs.release import Content, Outcome, Release, Waiting
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import Actor, transact
+from strongroom_host.broker.keys.private_keys import Keys
+from strongroom_host.broker.store.store import Store
+from strongroom_host.broker.trust.collateral_source import Supply
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import worker_pb2 as pb
 from strongroom_proto.v1.run_pb2 import FORMAT_BYTES, FORMAT_JSON
@@ -133,14 +139,23 @@ async def within(
         raise StrongroomError(*otherwise) from None
 
 
+class Attester(NamedTuple):
+    """What the broker needs to attest an enclave, and to open a channel to it."""
+
+    store: Store
+    keys: Keys
+    supply: Supply
+
+
 class Enclave:
-    def __init__(self, state: State, place: Place) -> None:
-        self._state, self.place = state, place
+    def __init__(self, attester: Attester, place: Place) -> None:
+        self._attester, self.place = attester, place
+        self._store, self._keys = attester.store, attester.keys
         self.loaded = False
         self.launch_seconds: float | None = None  # from its order until it was loaded
         self.delivered: bool | None = None  # an outcome, for the last task that it was sent
         self._import_failure: Outcome | None = None
-        self._segments: list[Segment] | None = None
+        self._files: InputFiles | None = None
         self._outbox: asyncio.Queue[Frame | _Read] = asyncio.Queue()
         self._reads = 0  # that are in the outbox
         self._writing: asyncio.Task[None] | None = None
@@ -159,13 +174,13 @@ class Enclave:
 
     @property
     def waiting(self) -> Waiting:
-        return Waiting(self._attested, self.worker, self._segments)
+        return Waiting(self._attested, self.worker)
 
     @property
     def seconds_left(self) -> float:
         """Until its quote is too old for a release."""
         age = datetime.now(UTC) - self._attested.challenge.issued
-        return self._state.settings.attestation_seconds - age.total_seconds()
+        return self._store.settings.attestation_seconds - age.total_seconds()
 
     @property
     def disturbance(self) -> StrongroomError:
@@ -215,8 +230,8 @@ class Enclave:
         if not self._import_failure:
             await self._attest(actor, run_id)
         attested = self._attested
-        await transact(
-            self._state, actor, attestation.log, run_id, attested, attested.appraised.quote
+        await self._store.transact(
+            actor, attestation.log, run_id, attested, attested.appraised.quote
         )
         return attested
 
@@ -248,14 +263,16 @@ class Enclave:
         evidence = handshake.Evidence.decode((await self._read()).expect(Kind.EVIDENCE))
         shown = self.place.version, challenge, evidence
         try:
-            self._attested = await transact_with_collateral(
-                self._state, actor, attestation.attest, *shown
+            self._attested = await with_collateral(
+                self._store,
+                self._attester.supply,
+                partial(self._store.consult, actor, attestation.attest, *shown),
             )
         except StrongroomError as error:
             if error.code == Code.ATTESTATION_REFUSED:
-                await transact(self._state, actor, attestation.reject, run_id, *shown, error)
+                await self._store.transact(actor, attestation.reject, run_id, *shown, error)
             raise
-        offer, self._channel = handshake.make_offer(nonce, evidence, self._state.channel_key)
+        offer, self._channel = handshake.make_offer(nonce, evidence, self._keys.channel_key)
         await self._write(Frame(Kind.OFFER, offer))
         if (await self._receive()).fields.get("type") != "confirm":
             raise ProtocolError("the enclave did not confirm the channel's keys")
@@ -278,12 +295,18 @@ class Enclave:
         self._import_failure = Outcome(error, message.data[-MAX_DIAGNOSTICS:], None)
         return self._import_failure
 
+    async def find_files(self, inputs: Mapping[str, Input]) -> None:
+        """Once, as it never has other inputs. Their keys are sent only with a `Release`."""
+        if not self._files and inputs:
+            self._files = await self._store.consult(BROKER, of_inputs, self._keys, inputs)
+
     async def run(self, release: Release, gateway: Gateway, drafts: Drafts | None) -> Outcome:
-        self._segments, self._on_failure = release.segments, gateway.end_run
+        files, self._on_failure = self._files or InputFiles({}, []), gateway.end_run
+        task = release.message(files.described if self.delivered is None else {})
         self._writing = self._writing or asyncio.create_task(self._keep_writing())
         try:
             self.delivered = False
-            self.send(release.message)
+            self.send(task)
             while not (message := await self._receive()).outcome:
                 match message.fields:
                     case {"type": "call"}:
@@ -293,12 +316,12 @@ class Enclave:
                     case {"type": "write", "output": str(name), "path": str(path)} if drafts:
                         await asyncio.to_thread(drafts.write, name, path, message.data)
                     case _:
-                        self._outbox.put_nowait(self._asked_for(release, message))
+                        self._outbox.put_nowait(self._asked_for(files.segments, message))
             self.delivered = True
         finally:
             await gateway.close()
         return await self._outcome(
-            release, message, gateway.record, drafts.digests() if drafts else {}
+            task, message, gateway.record, drafts.digests() if drafts else {}
         )
 
     def send(self, message: Message) -> None:
@@ -311,25 +334,25 @@ class Enclave:
             while True:
                 if isinstance(item := await self._outbox.get(), _Read):
                     self._reads -= 1
-                    where = item.segment, item.first, item.chunks, self._state.datasets
+                    where = item.segment, item.first, item.chunks, self._store.datasets
                     item = Frame(Kind.CHUNKS, await asyncio.to_thread(read_chunks, *where))
                 await self._write(item)
         except StrongroomError as error:
             self._on_failure(error)
 
-    def _asked_for(self, release: Release, message: Message) -> "_Read":
+    def _asked_for(self, segments: Sequence[Segment], message: Message) -> "_Read":
         self._reads += 1
         if self._reads > _MAX_READS:
             raise ProtocolError("the enclave has too many reads unanswered")
         match message.fields:
             case {"type": "read", "segment": int(number), "first": int(first), "count": int(count)}:
-                if 0 <= number < len(release.segments) and 0 < count <= MAX_CHUNKS:
-                    segment = release.segments[number]
+                if 0 <= number < len(segments) and 0 < count <= MAX_CHUNKS:
+                    segment = segments[number]
                     if 0 <= first < chunk_count(segment.size):
                         return _Read(segment, first, count)
         raise ProtocolError("the enclave asked for something that it was not given")
 
-    async def _outcome(self, release: Release, message: Message, *record: Any) -> Outcome:
+    async def _outcome(self, task: Message, message: Message, *record: Any) -> Outcome:
         status, size = message.fields.get("status"), message.fields.get("result_size")
         known = isinstance(status, str) and (status in _FORMATS or status in _FAILURES)
         if not known or not isinstance(size, int) or not 0 <= size <= MAX_RESULT:
@@ -340,15 +363,13 @@ class Enclave:
         if status in _FORMATS or "signature" in message.fields:
             envelope = statement.verified_envelope(
                 self._attested.evidence.signing_key,
-                statement.describe(
-                    self._state.broker_key, release.message, status, result, *record
-                ),
+                statement.describe(self._keys.broker_key, task, status, result, *record),
                 str(message.fields.get("signature")),
             )
         if status in _FAILURES:
             failure = None
             if status in _RAISED and (claim := message.fields.get("failure")):
-                image = self.place.version.image, self._state.images
+                image = self.place.version.image, self._store.images
                 failure = await asyncio.to_thread(failures.check_against_image, claim, *image)
             return Outcome(StrongroomError(*_FAILURES[status]), diagnostics, envelope, failure)
         if status == "json" and not (

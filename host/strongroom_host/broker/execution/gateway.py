@@ -10,16 +10,19 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from strongroom_attestation.policy.request import CallFacts
 from strongroom_host.broker import metrics
-from strongroom_host.broker.catalog import secrets
-from strongroom_host.broker.execution import tokens
-from strongroom_host.broker.execution.children import Children
+from strongroom_host.broker.core.runs import calls, delegation
+from strongroom_host.broker.core.runs.cage import Cage
+from strongroom_host.broker.core.runs.calls import Attempt, Denial, Permit, Rescan, Wait
+from strongroom_host.broker.core.transaction import Actor
+from strongroom_host.broker.data import secret_values
+from strongroom_host.broker.execution.children import Children, noting
 from strongroom_host.broker.execution.pauses import Desk
-from strongroom_host.broker.runs import calls, delegation
-from strongroom_host.broker.runs.cage import Cage
-from strongroom_host.broker.runs.calls import Attempt, Denial, Permit, Rescan, Wait
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import Actor, submit, transact
+from strongroom_host.broker.keys import tokens
+from strongroom_host.broker.keys.private_keys import Keys
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store
 from strongroom_host.gateway import replies
 from strongroom_host.gateway.outgoing import Outgoing, prepare
 from strongroom_host.gateway.replies import MAX_REPLY
@@ -52,7 +55,8 @@ class _Call:
 
 @dataclass
 class Gateway:
-    state: State
+    store: Store
+    keys: Keys
     senders: Senders
     desk: Desk
     caller: Actor
@@ -139,13 +143,15 @@ class Gateway:
                 raise
             if not attempt.logged:
                 (
-                    await transact(self.state, self.caller, calls.deny, self.cage, attempt, error)
+                    await self.store.transact(
+                        self.caller, noting(attempt, calls.deny), self.cage, attempt, error
+                    )
                 ).heeded()
             if attempt.number in self._open:
                 with_body = not attempt.sent.partition(b"\n")[2].startswith(b"HEAD ")
                 self._fail(call, replies.of_an_error(error, with_body), error.code.name)
 
-    async def _permit(self, call: _Call) -> tuple[Outgoing, Permit]:
+    async def _permit(self, call: _Call) -> tuple[Outgoing, secret_values.Held]:
         attempt = call.attempt
         original = await self._examine(attempt, prepare, attempt.sent, self.cage.destinations)
         while True:
@@ -161,17 +167,24 @@ class Gateway:
                     after,
                     detected=sorted({*facts.detected}.difference(kinds).union(after.detected)),
                 )
-            match await transact(
-                self.state, self.caller, calls.decide, self.cage, attempt, attempt.outgoing, facts
+            match await self.store.transact(
+                self.caller, noting(attempt, self._decide), attempt, attempt.outgoing, facts
             ):
-                case Permit() as permit:
-                    return attempt.outgoing, permit
+                case dict() as held:
+                    return attempt.outgoing, held
                 case Denial() as denial:
                     raise denial.heeded()
                 case Wait(approval):
                     await self._pause(call, approval)
                 case Rescan(patterns, more):
                     self._patterns, attempt.redacted = patterns, {*kinds, *more}
+
+    def _decide(
+        self, tx: StoreTransaction, attempt: Attempt, outgoing: Outgoing, facts: CallFacts
+    ) -> secret_values.Held | Rescan | Wait | Denial:
+        if isinstance(decided := calls.decide(tx, self.cage, attempt, outgoing, facts), Permit):
+            return secret_values.opened(tx, self.keys, decided.secrets)
+        return decided
 
     async def _examine(
         self, attempt: Attempt, work: Callable[_P, _T], *arguments: _P.args, **options: _P.kwargs
@@ -183,8 +196,8 @@ class Gateway:
         return found
 
     async def _pause(self, call: _Call, approval: str) -> None:
-        call.attempt.waited = True
-        waiting = asyncio.create_task(self.desk.wait(self.cage.tally.run_id, approval))
+        call.attempt.approval = approval
+        waiting = asyncio.create_task(self.desk.wait(self.cage.run_id, approval))
         try:
             self._reply(call, replies.WAITING)
             async with _droppable(call):
@@ -197,8 +210,8 @@ class Gateway:
             with suppress(asyncio.CancelledError):
                 await waiting
 
-    async def _forward(self, call: _Call, outgoing: Outgoing, permit: Permit) -> None:
-        to, values = outgoing.destination, await secrets.fetched(self.state, permit.secrets)
+    async def _forward(self, call: _Call, outgoing: Outgoing, held: secret_values.Held) -> None:
+        to, values = outgoing.destination, await secret_values.fetched(self.keys, held)
         if "jwt" in to.placeholders:
             values = values | {"jwt": self._jwt(to.settings.url)}
         reply = self.senders.to(to).send(outgoing, values, self._scanner)
@@ -213,18 +226,21 @@ class Gateway:
                     self._ended(call, "")
 
     def _jwt(self, audience: str) -> bytes:
-        now, run = asyncio.get_running_loop().time(), self.cage.run
+        now, enclave = asyncio.get_running_loop().time(), self.cage.enclave
         if self._jwts.get(audience, (now,))[0] <= now:
             claims = {
-                "sub": run.caller,
+                "sub": self.caller.id,
                 "caller": self.caller.name,
                 "agent": self.agent,
-                "agent_id": run.enclave.agent,
-                "mrenclave": run.enclave.measurement,
-                "run_id": self.cage.tally.run_id,
+                "agent_id": enclave.agent,
+                "mrenclave": enclave.measurement,
+                "run_id": self.cage.run_id,
             }
             renewal = now + tokens.LIFE.total_seconds() / 2
-            self._jwts[audience] = renewal, tokens.mint(self.state, audience, claims)
+            self._jwts[audience] = (
+                renewal,
+                tokens.mint(self.keys.committed, self.store.constants.simulated, audience, claims),
+            )
         return self._jwts[audience][1]
 
     def _fail(self, call: _Call, reply: bytes, problem: str) -> None:
@@ -253,7 +269,8 @@ class Gateway:
         await asyncio.sleep(after)
         batch, self._unrecorded = self._unrecorded, []
         if batch:
-            self._records.append(submit(self.state, self.caller, calls.answered, self.cage, batch))
+            recording = self.store.submit(self.caller, calls.answered, self.cage, batch)
+            self._records.append(asyncio.wrap_future(recording))
         # Earlier ones too: if one fails as the run ends, its receipt would lack those replies.
         self._records = [
             record for record in self._records if not record.done() or record.exception()

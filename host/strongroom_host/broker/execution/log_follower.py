@@ -4,37 +4,29 @@ Nothing's safety rests on this, as every run is decided when it is released to.
 """
 
 import asyncio
-import json
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import bindparam, or_, select
-
-from strongroom_host.broker.catalog import agents
-from strongroom_host.broker.execution import pool_bounds
+from strongroom_host.broker.core.catalog import agents
+from strongroom_host.broker.core.governance import pool_bounds
+from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.execution.open_sessions import OpenSessions
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.queue import Queue
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store import log, tables
-from strongroom_host.broker.store.prepared import Prepared
-from strongroom_host.broker.transaction import BROKER, Transaction, transact
+from strongroom_host.broker.store import log
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 
 _TICK = 0.25
 _OF_AGENTS = "agent.added", "agent.signed", "agent.suspended", "agent.resumed", "agent.deleted"
 _KINDS = *_OF_AGENTS, "policy.changed", "collateral.stored", "dataset.destroyed", "pool.changed"
-_LOG = tables.log.c
-_SINCE = Prepared(
-    select(_LOG.entry).where(
-        _LOG.seq >= bindparam("seq"), or_(*(_LOG.kind == kind for kind in _KINDS))
-    )
-)
 
 
 class Follower:
-    def __init__(self, state: State, queue: Queue, pools: Pools, sessions: OpenSessions) -> None:
-        self._state, self._queue, self._pools, self._sessions = state, queue, pools, sessions
+    def __init__(self, store: Store, queue: Queue, pools: Pools, sessions: OpenSessions) -> None:
+        self._store, self._queue, self._pools, self._sessions = store, queue, pools, sessions
         self._next: int | None = None
         self._turn = asyncio.Lock()
 
@@ -51,7 +43,9 @@ class Follower:
         self._queue.serve()
 
     async def _catch_up(self) -> None:
-        self._next, entries, bounds = await transact(self._state, BROKER, _since, self._next)
+        if (await self._store.current()).get(Tail).size == self._next:
+            return
+        self._next, entries, bounds = await self._store.consult(BROKER, _since, self._next)
         changed = {
             entry[name]
             for entry in entries
@@ -70,12 +64,11 @@ class Follower:
 
 
 def _since(
-    tx: Transaction, start: int | None
+    tx: StoreTransaction, start: int | None
 ) -> tuple[int, list[dict[str, Any]], list[pool_bounds.Bounds] | None]:
-    rows = [] if start is None else _SINCE(tx.connection, seq=start)
-    entries = [json.loads(row.entry) for row in rows]
+    entries = [] if start is None else log.entries_since(tx.rows, start, _KINDS)
     for entry in entries:
         if "agent" not in entry and (version := agents.measured(tx, entry.get("mrenclave", ""))):
             entry["agent"] = version.agent_id
     stale = start is None or any("agent" in logged for logged in entries)
-    return log.size(tx.connection), entries, pool_bounds.every(tx) if stale else None
+    return tx.tail.size, entries, pool_bounds.every(tx) if stale else None

@@ -8,16 +8,16 @@ import asyncio
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from strongroom_host.broker.core.runs import sessions
+from strongroom_host.broker.core.runs.plans import SessionPlan
+from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.execution import placement
 from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.enclave import Enclave, explained
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.queue import Queue, busy
 from strongroom_host.broker.execution.workers import Use
-from strongroom_host.broker.runs import sessions
-from strongroom_host.broker.runs.plans import SessionPlan
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import BROKER, Actor, submit, transact
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import session_pb2 as pb
@@ -41,26 +41,27 @@ class Session:
 
 
 class OpenSessions:
-    def __init__(self, state: State, queue: Queue, pools: Pools) -> None:
-        self._state, self._queue, self._pools = state, queue, pools
+    def __init__(self, store: Store, queue: Queue, pools: Pools) -> None:
+        self._store, self._queue, self._pools = store, queue, pools
         self._open: dict[str, Session] = {}
         self._opening: dict[str, tuple[Actor, SessionPlan]] = {}
         self._recording: set[asyncio.Task[None]] = set()
 
     async def open(self, caller: Actor, request: pb.OpenSessionRequest) -> pb.Session:
-        state = self._state
+        store = self._store
         with ExitStack() as opening:
             opening.callback(self._queue.admit(caller.id))
-            fixed = await transact(state, caller, sessions.plan, request)
+            fixed = await store.consult(caller, sessions.plan, request)
             self._require_room(caller, self._queue.footprint(fixed.version))
             self._opening[fixed.id] = caller, fixed
             opening.callback(self._opening.pop, fixed.id)
             self._pools.note(fixed.version, fixed.binding_datasets)
-            enclave = await placement.ready(state, self._queue, caller, fixed.version, Use.OPENING)
+            enclave = await placement.ready(store, self._queue, caller, fixed.version, Use.OPENING)
             session = Session(fixed, caller, enclave)
             try:
                 await enclave.prepare(caller)
-                opened = await transact(state, caller, sessions.record, fixed, enclave.seconds_left)
+                await enclave.find_files(fixed.inputs)
+                opened = await store.transact(caller, sessions.record, fixed, enclave.seconds_left)
             except (Exception, asyncio.CancelledError) as error:
                 self.end(session, StrongroomError(Code.SESSION_ENDED, "It was never opened."))
                 raise (
@@ -111,16 +112,14 @@ class OpenSessions:
         if not session.call:
             session.enclave.close()
         # Asked for at once, so that whoever misses the session finds out why.
-        ending = submit(
-            self._state, by, sessions.end, session.fixed.id, why, session.fixed.binding_datasets
-        )
+        ending = asyncio.wrap_future(self._store.submit(by, sessions.end, session.fixed.id, why))
         self._recording.add(task := asyncio.create_task(_heard(ending)))
         task.add_done_callback(self._recording.discard)
 
     async def close(self, session_id: str, by: Actor) -> None:
         why = StrongroomError(Code.SESSION_ENDED, f"{by.name} closed it.")
         if not (session := self._open.get(session_id)):
-            return await transact(self._state, by, sessions.end, session_id, why)
+            return await self._store.transact(by, sessions.end, session_id, why)
         self.end(session, why, by)
         if session.call:
             session.call.halt(StrongroomError(Code.CANCELLED, f"{by.name} closed the session."))
@@ -140,13 +139,11 @@ class OpenSessions:
     async def review(self, changed: set[str]) -> None:
         """Ends those that a change to these policies, agents or versions has left unpermitted."""
         for session in list(self._open.values()):
-            if not changed.isdisjoint(session.fixed.concerns):
-                try:
-                    await transact(
-                        self._state, session.caller, sessions.require_permitted, session.fixed
-                    )
-                except StrongroomError as refusal:
-                    self.end(session, refusal)
+            try:
+                await self._store.consult(session.caller, sessions.review, session.fixed, changed)
+            except StrongroomError as refusal:
+                self.end(session, refusal)
+        await asyncio.shield(asyncio.gather(*self._recording))
 
     async def stop(self) -> None:
         for session in list(self._open.values()):
@@ -155,7 +152,7 @@ class OpenSessions:
 
     def _require_room(self, caller: Actor, memory: int) -> None:
         """As in the queue, a caller gets more only while they hold less than is left."""
-        most, shares = self._state.settings.sessions_per_caller, self._queue.memory_for_sessions
+        most, shares = self._store.settings.sessions_per_caller, self._queue.memory_for_sessions
         if not most:
             hint = "Raise `sessions_per_caller`."
             raise StrongroomError(Code.UNSUPPORTED, "This broker opens no sessions.", hint)
@@ -179,7 +176,7 @@ class OpenSessions:
             raise busy(message, 5, ", close one, or lower the agent's `memory`")
 
     def _rest(self, session: Session) -> None:
-        idle, left = self._state.settings.session_idle_seconds, session.seconds_left
+        idle, left = self._store.settings.session_idle_seconds, session.seconds_left
         why = (Code.SESSION_ENDED, f"It was idle for {idle:g} s.") if idle < left else TOO_OLD
         if left <= 0:
             return self.end(session, StrongroomError(*why))

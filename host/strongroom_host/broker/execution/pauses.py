@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from strongroom_host.broker.runs import approvals
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import BROKER, transact
+from strongroom_host.broker.core.runs import approvals
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import Code, StrongroomError
 
 LONGEST = 8 * 3600  # seconds that one run's clock may stand still, in all
 
 
 class Desk:
-    """The database has the answers. This only wakes those who wait."""
+    """The authority has the answers. This only wakes those who wait."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._waiting: dict[str, asyncio.Event] = {}
 
     def wake(self, approval_id: str) -> None:
@@ -25,17 +25,17 @@ class Desk:
 
     async def wait(self, run_id: str, approval_id: str) -> None:
         """Returns only if it was approved."""
-        state, seconds = self._state, self._state.settings.approval_seconds
+        store, seconds = self._store, self._store.settings.approval_seconds
         answered = self._waiting[approval_id] = asyncio.Event()
         try:
-            if await transact(state, BROKER, approvals.answer_to, approval_id) is not None:
+            if await store.consult(BROKER, approvals.answer_to, approval_id) is not None:
                 answered.set()
             with suppress(TimeoutError):
                 await asyncio.wait_for(answered.wait(), seconds)
         finally:
             del self._waiting[approval_id]
-            await transact(state, BROKER, approvals.lapse, run_id, approval_id)
-        if not await transact(state, BROKER, approvals.answer_to, approval_id):
+            await store.transact(BROKER, approvals.lapse, run_id, approval_id)
+        if not await store.consult(BROKER, approvals.answer_to, approval_id):
             why = (
                 "An approver denied it."
                 if answered.is_set()

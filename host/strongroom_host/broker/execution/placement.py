@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from strongroom_host.broker import metrics
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.execution.enclave import Enclave, explained, is_the_brokers
 from strongroom_host.broker.execution.queue import MOST_WORKERS, Queue
 from strongroom_host.broker.execution.workers import Use
-from strongroom_host.broker.runs import run_records
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.database import Record
-from strongroom_host.broker.transaction import Actor, transact
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 from strongroom_wire.frames import ProtocolError
 
@@ -25,20 +25,20 @@ log = logging.getLogger("strongroom.broker")
 
 
 async def ready(
-    state: State, queue: Queue, caller: Actor, version: Record, use: Use, run_id: str = ""
+    store: Store, queue: Queue, caller: Actor, version: AgentVersion, use: Use, run_id: str = ""
 ) -> Enclave:
     """Its agent is loaded, or has failed to import. It has a slot until the queue takes it back."""
-    return await _Race(state, queue, caller, version, use, run_id).run()
+    return await _Race(store, queue, caller, version, use, run_id).run()
 
 
 @dataclass
 class _Race:
     """A slow launch is not given up, as it may be an honest worker's first of a large image."""
 
-    state: State
+    store: Store
     queue: Queue
     caller: Actor
-    version: Record
+    version: AgentVersion
     use: Use
     run_id: str
     _enclaves: list[Enclave] = field(default_factory=list)
@@ -110,8 +110,7 @@ class _Race:
         try:
             with metrics.phase("attesting"):
                 if self.run_id:  # so that a failure says where it was
-                    await transact(
-                        self.state,
+                    await self.store.transact(
                         self.caller,
                         run_records.update,
                         self.run_id,

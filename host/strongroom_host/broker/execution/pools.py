@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from strongroom_attestation.policy.question import OPERATOR, Input
-from strongroom_host.broker.execution.enclave import Enclave, explained
-from strongroom_host.broker.execution.pool_bounds import Bounds
+from strongroom_host.broker.core.governance.pool_bounds import Bounds
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.execution.enclave import Attester, Enclave, explained
 from strongroom_host.broker.execution.workers import PATIENCE, Use, Worker, Workers
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.database import Record
-from strongroom_host.broker.transaction import BROKER
 from strongroom_proto.v1 import pool_pb2 as pb
 
 _LONGEST_PAUSE = 30  # seconds, so that a broken agent is not launched over and over
@@ -25,7 +24,7 @@ _AVOID_SECONDS = 300
 
 @dataclass(eq=False)
 class _Pool:
-    version: Record
+    version: AgentVersion
     demand: int = 0
     scopes: set[str] = field(default_factory=set)  # the policies that its runs have been under
     enclaves: list[Enclave] = field(default_factory=list)  # oldest first
@@ -42,14 +41,14 @@ class _Pool:
 
 
 class Pools:
-    def __init__(self, state: State, workers: Workers) -> None:
-        self._state, self._workers = state, workers
+    def __init__(self, attester: Attester, workers: Workers) -> None:
+        self._attester, self._settings, self._workers = attester, attester.store.settings, workers
         self._pools: dict[str, _Pool] = {}  # by measurement
         self._bounds: dict[str, Bounds] = {}  # by agent, as is the next
         self._favourites: dict[str, _Pool] = {}
         self._starting: dict[Enclave, asyncio.Task[None]] = {}
 
-    def take(self, version: Record, workers: Sequence[Worker]) -> Enclave | None:
+    def take(self, version: AgentVersion, workers: Sequence[Worker]) -> Enclave | None:
         """A ready one on one of these workers. It will never come back."""
         pool = self._favourites[version.agent_id] = self._pool(version)
         fit = [
@@ -66,7 +65,7 @@ class Pools:
         pool.problem, pool.pause = "", 0
         return fit[0]
 
-    def note(self, version: Record, held: Iterable[Input]) -> None:
+    def note(self, version: AgentVersion, held: Iterable[Input]) -> None:
         """The datasets whose policies a run of it is under."""
         self._pool(version).scopes.update([OPERATOR], (enclave.dataset_id for enclave in held))
 
@@ -75,7 +74,7 @@ class Pools:
             pool = self._pool(enclave.place.version)
             pool.quickest = min(pool.quickest or seconds, seconds)
 
-    def patience(self, version: Record) -> float:
+    def patience(self, version: AgentVersion) -> float:
         """Seconds after which a launch is worth trying on another worker."""
         pool = self._pools.get(version.mrenclave)
         return PATIENCE + 2 * ((pool and pool.quickest) or 0)
@@ -91,7 +90,7 @@ class Pools:
                 return True
         return False
 
-    def drain(self, which: Callable[[Record, set[str]], bool]) -> None:
+    def drain(self, which: Callable[[AgentVersion, set[str]], bool]) -> None:
         """`which` is given a pool's version and scopes. Those that it picks start afresh."""
         for pool in self._pools.values():
             if which(pool.version, pool.scopes):
@@ -117,7 +116,7 @@ class Pools:
         self._pools, self._favourites = {}, {}
 
     def tend(self) -> None:
-        now, patience = time.monotonic(), self._state.settings.pool_idle_seconds
+        now, patience = time.monotonic(), self._settings.pool_idle_seconds
         willing = {*self._workers.willing}
         for key, pool in list(self._pools.items()):
             pool.avoided = {key: until for key, until in pool.avoided.items() if until > now}
@@ -150,7 +149,9 @@ class Pools:
             pool, worker = min(
                 short, key=lambda choice: (len(choice[0].enclaves), len(choice[1].places))
             )
-            enclave = Enclave(self._state, self._workers.launch(worker, pool.version, Use.WARMING))
+            enclave = Enclave(
+                self._attester, self._workers.launch(worker, pool.version, Use.WARMING)
+            )
             pool.enclaves.append(enclave)
             task = self._starting[enclave] = asyncio.create_task(self._start(pool, enclave))
             task.add_done_callback(partial(self._starting.pop, enclave))
@@ -207,7 +208,7 @@ class Pools:
             task.cancel()
         enclave.close()
 
-    def _pool(self, version: Record) -> _Pool:
+    def _pool(self, version: AgentVersion) -> _Pool:
         """A version that has been signed again is another enclave."""
         pool = self._pools.setdefault(version.mrenclave, _Pool(version))
         if pool.version.sigstruct != version.sigstruct:
@@ -217,7 +218,7 @@ class Pools:
 
     def _limits(self, pool: _Pool) -> tuple[int, int]:
         if not (bounds := self._bounds.get(pool.version.agent_id)):
-            return 0, self._state.settings.pool_ceiling
+            return 0, self._settings.pool_ceiling
         return bounds.floor * (self._favourites.get(bounds.agent_id) is pool), bounds.ceiling
 
     def _wanted(self, pool: _Pool) -> int:
@@ -226,4 +227,4 @@ class Pools:
 
     def _too_old(self, enclave: Enclave) -> bool:
         """Half of an attestation's life is left for the session that may take it."""
-        return enclave.seconds_left < self._state.settings.attestation_seconds / 2
+        return enclave.seconds_left < self._settings.attestation_seconds / 2

@@ -13,11 +13,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from strongroom_host.broker.execution.enclave import Enclave
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.execution.enclave import Attester, Enclave
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.workers import Place, Use, Worker, Workers
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.database import Record
 from strongroom_proto import tracing
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import format_size
@@ -31,7 +30,7 @@ _CLEARING_DELAY = 0.01
 
 @dataclass(eq=False)
 class _Ticket:
-    version: Record
+    version: AgentVersion
     use: Use
     tried: Collection[str]  # the ids of workers
     traceparent: str = field(default_factory=tracing.traceparent)
@@ -44,7 +43,9 @@ def busy(message: str, seconds: float, remedy: str = "") -> StrongroomError:
     return error
 
 
-def _too_large(worker: Worker, version: Record, above: Collection[Place] = ()) -> StrongroomError:
+def _too_large(
+    worker: Worker, version: AgentVersion, above: Collection[Place] = ()
+) -> StrongroomError:
     needed, capacity = format_size(worker.footprint(version)), format_size(worker.capacity)
     message = f"The agent needs {needed} under {worker.claims.backend}, and "
     if above:
@@ -57,8 +58,8 @@ def _too_large(worker: Worker, version: Record, above: Collection[Place] = ()) -
 
 
 class Queue:
-    def __init__(self, state: State, workers: Workers, pools: Pools) -> None:
-        self._state, self._workers, self.pools = state, workers, pools
+    def __init__(self, attester: Attester, workers: Workers, pools: Pools) -> None:
+        self._attester, self._workers, self.pools = attester, workers, pools
         self._admitted: Counter[str] = Counter()
         self._waiting: dict[str, deque[_Ticket]] = {}
         self._children: dict[_Ticket, Place] = {}  # that wait, each with its parent's place
@@ -90,7 +91,7 @@ class Queue:
     def admit(self, caller_id: str) -> Callable[[], None]:
         """Gives what to call, once, when the run has ended."""
         own = self._admitted[caller_id]
-        if own >= self._state.settings.max_runs - self._admitted.total():
+        if own >= self._attester.store.settings.max_runs - self._admitted.total():
             slots = sum(worker.slots for worker in self._workers.willing) or 1
             turn = self._usual_seconds * (len(self._waiting) + 1) / slots
             message = f"The broker is busy, and already has {own} unfinished runs of yours."
@@ -104,12 +105,12 @@ class Queue:
 
         return leave
 
-    def has_other_than(self, tried: Collection[str], version: Record) -> bool:
+    def has_other_than(self, tried: Collection[str], version: AgentVersion) -> bool:
         others = (worker for worker in self._workers.willing if worker.actor.id not in tried)
         return any(worker.can_hold(version) for worker in others)
 
     async def enclave(
-        self, caller_id: str, version: Record, use: Use, tried: Collection[str] = ()
+        self, caller_id: str, version: AgentVersion, use: Use, tried: Collection[str] = ()
     ) -> Enclave:
         """A warm one, or one that has only been ordered. It has a slot until `vacate`."""
         ticket, since = _Ticket(version, use, tried), time.monotonic()
@@ -131,7 +132,7 @@ class Queue:
             raise
         return ticket.served.result()
 
-    async def beside(self, parent: Place, version: Record) -> Enclave:
+    async def beside(self, parent: Place, version: AgentVersion) -> Enclave:
         """For a child, which must never wait for what only its parent could free."""
         self._children[ticket := _Ticket(version, Use.CHILD, ())] = parent
         self.serve()
@@ -234,7 +235,7 @@ class Queue:
                     break  # the rest of this caller's wait behind it
         return False
 
-    def footprint(self, version: Record) -> int:
+    def footprint(self, version: AgentVersion) -> int:
         """Of one enclave, on the worker where it is least."""
         sizes = (worker.footprint(version) for worker in self._workers.willing)
         return min(sizes, default=int(version.memory))
@@ -278,7 +279,7 @@ class Queue:
         while not worker.spare(version) and self.pools.evict(worker):
             pass
         place = self._workers.launch(worker, version, ticket.use, ticket.traceparent)
-        return Enclave(self._state, place)
+        return Enclave(self._attester, place)
 
     def _leave(self, caller_id: str, ticket: _Ticket) -> None:
         self._waiting[caller_id].remove(ticket)

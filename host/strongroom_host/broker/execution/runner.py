@@ -1,19 +1,26 @@
 """Carries each run from its record to its end."""
 
 import asyncio
+import io
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from strongroom_attestation import schemas
 from strongroom_attestation.policy.grants import DEFAULT_MAX_RESULT
 from strongroom_host.broker import metrics
-from strongroom_host.broker.catalog.collateral import transact_with_collateral
+from strongroom_host.broker.core.runs import idempotency, plans, release, run_records, sessions
+from strongroom_host.broker.core.runs.plans import Plan
+from strongroom_host.broker.core.runs.release import Content, Outcome, Release, ResultPending
+from strongroom_host.broker.core.transaction import Actor
+from strongroom_host.broker.data import usage
+from strongroom_host.broker.data.output_drafts import Drafts
 from strongroom_host.broker.execution import placement
 from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.children import Children
-from strongroom_host.broker.execution.enclave import TIME, Enclave, explained, within
+from strongroom_host.broker.execution.collateral_supply import with_collateral
+from strongroom_host.broker.execution.enclave import TIME, Attester, Enclave, explained, within
 from strongroom_host.broker.execution.gateway import Gateway
 from strongroom_host.broker.execution.log_follower import Follower
 from strongroom_host.broker.execution.open_sessions import TOO_OLD, OpenSessions, Session
@@ -21,34 +28,42 @@ from strongroom_host.broker.execution.pauses import Clock, Desk
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.queue import Queue
 from strongroom_host.broker.execution.workers import Use, Workers
-from strongroom_host.broker.runs import plans, release, run_records, sessions
-from strongroom_host.broker.runs.output_drafts import Drafts
-from strongroom_host.broker.runs.plans import Plan, SessionPlan
-from strongroom_host.broker.runs.release import Content, Outcome, Release, ResultPending, Waiting
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import Actor, Transaction, transact
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.gateway import scanning
 from strongroom_host.gateway.sender import Senders
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.run_pb2 import FORMAT_JSON, Run, RunSpec
+from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_proto.v1.run_pb2 import FORMAT_JSON, RunSpec
+from strongroom_wire.age import files as age_files
 
 DEADLINE = Code.DEADLINE_EXCEEDED, "The run passed its caller's deadline."
+_QUICK_TO_SCAN = 256  # bytes, for which waking a thread would take longer
+_Ending = Content | ResultPending | None
+_T = TypeVar("_T")
 
 
 class Runner:
-    def __init__(self, state: State, workers: Workers) -> None:
-        self._state, self.pools = state, Pools(state, workers)
-        self.queue = Queue(state, workers, self.pools)
-        self.sessions = OpenSessions(state, self.queue, self.pools)
-        self.follower = Follower(state, self.queue, self.pools, self.sessions)
-        self.senders, self.desk = Senders(state.settings.gateway_proxy), Desk(state)
+    def __init__(self, attester: Attester, workers: Workers) -> None:
+        self._store, self._keys, self._supply = store, _, _ = attester
+        self.pools = Pools(attester, workers)
+        self.queue = Queue(attester, workers, self.pools)
+        self.sessions = OpenSessions(store, self.queue, self.pools)
+        self.follower = Follower(store, self.queue, self.pools, self.sessions)
+        self.senders, self.desk = Senders(store.settings.gateway_proxy), Desk(store)
         self.active: dict[str, ActiveRun] = {}
         self._starting: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, caller: Actor, spec: RunSpec, seconds: float | None) -> str:
         """Must not be cancelled, or a run could be recorded and never begun."""
-        state, active = self._state, ActiveRun({caller.id})
+        store, active, commitments = self._store, ActiveRun({caller.id}), None
+        if key := spec.idempotency_key.encode():
+            whole = spec.SerializeToString(deterministic=True)
+            commitments = self._keys.commit(key), self._keys.commit(whole)
+
+        def asked(tx: StoreTransaction) -> plans.Asked:
+            return plans.Asked(spec, commitments, usage.room(tx) if spec.outputs else None)
+
         with ExitStack() as starting, ExitStack() as unless_begun:
             self._starting.add(id(active))
             starting.callback(self._starting.remove, id(active))
@@ -57,24 +72,31 @@ class Runner:
                 unless_begun.callback(active.when_ended)
                 session = self.sessions.claim(caller, spec.session_id, active)
             except StrongroomError as refusal:
-                if spec.idempotency_key and (
-                    earlier := await transact(state, caller, plans.repeated, spec)
+                if commitments and (
+                    earlier := await store.transact(caller, idempotency.repeated, commitments)
                 ):
                     return earlier
                 raise refusal
             if session:
-                return await self._call(caller, spec, seconds, session, active, unless_begun)
-            work = _after_its_session if spec.session_id else plans.create
-            if isinstance(plan := await transact(state, caller, work, spec), str):
+                return await self._call(caller, asked, seconds, session, active, unless_begun)
+            work = sessions.call_after_the_end if spec.session_id else plans.create
+            if isinstance(
+                plan := await store.transact(caller, lambda tx: work(tx, asked(tx))), str
+            ):
                 return plan
             unless_begun.pop_all()
         self._begin(caller, plan, active, seconds)
         return plan.id
 
+    async def _releasing(self, caller: Actor, work: Callable[[StoreTransaction], _T]) -> _T:
+        return await with_collateral(
+            self._store, self._supply, lambda: self._store.transact(caller, work)
+        )
+
     async def _call(
         self,
         caller: Actor,
-        spec: RunSpec,
+        asked: Callable[[StoreTransaction], plans.Asked],
         seconds: float | None,
         session: Session,
         active: ActiveRun,
@@ -82,9 +104,9 @@ class Runner:
     ) -> str:
         failure = None
         unless_begun.callback(lambda: self.sessions.give_back(session, failure))
-        given = spec, session.fixed, session.enclave.waiting
-        plan, released = await transact_with_collateral(
-            self._state, caller, _call_of_a_session, *given
+        given = session.fixed, session.enclave.waiting
+        plan, released = await self._releasing(
+            caller, lambda tx: sessions.call(tx, asked(tx), *given)
         )
         if isinstance(released, StrongroomError):
             failure = released
@@ -157,14 +179,10 @@ class Runner:
             except (Exception, asyncio.CancelledError) as failure:
                 span.failure = (error := _explained(failure, active)).code.name
                 with suppress(StrongroomError):  # the store is failing, and `orphans` will end it
-                    await transact(self._state, caller, run_records.fail, plan.id, error)
+                    await self._store.transact(caller, run_records.fail, plan.id, error)
             finally:
                 del self.active[plan.id]
                 if session:
-                    if active.cage:
-                        session.fixed = replace(
-                            session.fixed, binding_datasets=active.cage.run.inputs
-                        )
                     self.sessions.give_back(session, _fatal(active, error))
                 active.end()
 
@@ -188,8 +206,6 @@ class Runner:
             finally:
                 if not session:
                     self.queue.close(enclave, finished=active.reusable)
-            if drafts and isinstance(outcome.ending, Content):
-                await asyncio.to_thread(drafts.finish, self._state.datasets)
             await self._conclude(caller, plan, active, outcome, drafts)
 
     async def _enclave(self, caller: Actor, plan: Plan, active: ActiveRun) -> Enclave:
@@ -197,7 +213,7 @@ class Runner:
         if active.parent and active.parent.place:
             return await self.queue.beside(active.parent.place, plan.version)
         return await placement.ready(
-            self._state, self.queue, caller, plan.version, Use.RUN, plan.id
+            self._store, self.queue, caller, plan.version, Use.RUN, plan.id
         )
 
     async def _in(
@@ -209,59 +225,73 @@ class Runner:
         released: Release | None,
         staging: ExitStack,
     ) -> tuple[Outcome, Drafts | None]:
-        state, drafts, attested = self._state, None, None
+        store, drafts, attested = self._store, None, None
         active.place = enclave.place
         active.parties.add(enclave.place.worker.actor.id)
         if not enclave.loaded:
-            await transact(state, caller, run_records.update, plan.id, worker=enclave.worker)
+            await store.transact(caller, run_records.update, plan.id, worker=enclave.worker)
             with metrics.phase("attesting"):
                 attested = await enclave.attest(caller, plan.id)
         async with within(plan.version.timeout, TIME) as limit:
+            if attested and (failed := await enclave.load()):
+                return failed, None
+            await enclave.find_files(plan.inputs)
             if attested:
-                if failed := await enclave.load():
-                    return failed, None
-                released = await transact_with_collateral(
-                    state, caller, release.release, plan, attested
+                released = await self._releasing(
+                    caller, partial(release.release, plan=plan, attested=attested)
                 )
             elif not released:
-                answer = await transact_with_collateral(
-                    state, caller, release.release_to_waiting, plan, enclave.waiting
+                answer = await self._releasing(
+                    caller, partial(release.release_to_waiting, plan=plan, waiting=enclave.waiting)
                 )
                 if isinstance(answer, StrongroomError):
                     raise answer
                 released = answer
             active.released.set()
             if released.recipients:
-                folder = staging.enter_context(state.datasets.staging())
-                drafts = Drafts(folder, released.recipients, state.settings.output_bytes)
+                folder = staging.enter_context(store.datasets.staging())
+                drafts = Drafts(folder, released.recipients, store.settings.output_bytes)
             active.clock = Clock(limit)
             gateway = Gateway(
-                *(state, self.senders, self.desk, caller, plan.version.name),
+                *(store, self._keys, self.senders, self.desk, caller, plan.version.name),
                 *(released.cage, active.paused, enclave.send, active.halt),
-                Children(state, caller, released.cage, active, self._begin),
+                Children(store, caller, released.cage, active, self._begin),
             )
-            active.cage, active.drop_calls_to = released.cage, gateway.drop_calls_to
+            active.drop_calls_to = gateway.drop_calls_to
             with metrics.phase("working"):
                 return await enclave.run(released, gateway, drafts), drafts
 
     async def _conclude(
         self, caller: Actor, plan: Plan, active: ActiveRun, outcome: Outcome, drafts: Drafts | None
     ) -> None:
-        async def step(
-            work: Callable[..., Content | ResultPending | None], *given: object
-        ) -> Content | ResultPending | None:
-            def described(tx: Transaction) -> tuple[Content | ResultPending | None, Run]:
-                return work(tx, plan, *given), run_records.describe(tx, plan.id)
+        findings, result, blobs = release.Findings(), outcome.ending, self._store.datasets
 
-            ending, record = await transact(self._state, caller, described)
+        async def step(work: Callable[..., _Ending], given: Outcome | Content) -> _Ending:
+            def decide(tx: StoreTransaction) -> tuple[_Ending, pb.Run]:
+                ending = work(
+                    tx, plan, given, findings, usage.room(tx) if findings.written else None
+                )
+                record = run_records.describe(tx, plan.id)
+                if drafts and isinstance(ending, Content):
+                    drafts.adopt(blobs)
+                return ending, record
+
+            ending, record = await self._store.transact(caller, decide)
             active.record = None if isinstance(ending, ResultPending) else record
             return ending
 
-        findings, result = release.Findings(), outcome.ending
-        # Scanning first saves a transaction. A large result takes seconds, and may need no scan.
-        if isinstance(result, Content) and len(result.data) <= DEFAULT_MAX_RESULT:
-            findings.detected = await asyncio.to_thread(scanning.scan, result.data)
-        ending = await step(release.conclude, outcome, drafts, findings)
+        if isinstance(result, Content):
+            if drafts:
+                findings.written = await asyncio.to_thread(drafts.finish, blobs)
+            if plan.recipient:
+                pieces = age_files.seal(io.BytesIO(result.data).read, plan.recipient)
+                findings.sealed = await asyncio.to_thread(b"".join, pieces)
+            # Scanning first saves a transaction. A large result is slow, and may need no scan.
+            if len(result.data) <= _QUICK_TO_SCAN:
+                findings.detected = scanning.scan(result.data)
+            elif len(result.data) <= DEFAULT_MAX_RESULT:
+                findings.detected = await asyncio.to_thread(scanning.scan, result.data)
+        ending = await step(release.conclude, outcome)
         while isinstance(ending, ResultPending) and isinstance(result, Content):
             if ending.scan:
                 findings.detected = await asyncio.to_thread(scanning.scan, result.data)
@@ -273,30 +303,8 @@ class Runner:
             if ending.approval:
                 with active.paused(), metrics.phase("approving"):
                     await self.desk.wait(plan.id, ending.approval)
-            ending = await step(release.deliver, result, drafts, findings)
+            ending = await step(release.deliver, result)
         active.result = ending if isinstance(ending, Content) else None
-
-
-def _call_of_a_session(
-    tx: Transaction, spec: RunSpec, session: SessionPlan, enclave: Waiting
-) -> tuple[Plan | str, Release | StrongroomError | None]:
-    """Recorded, decided and released in one flush, unless it must wait for an approver."""
-    if earlier := plans.repeated(tx, spec):
-        return earlier, None
-    sessions.require_open(tx, session.id)
-    if isinstance(plan := plans.create(tx, spec, session), str):
-        try:  # it may have been refused for its outputs alone
-            sessions.require_permitted(tx, session)
-        except StrongroomError as refusal:
-            return plan, refusal
-        return plan, None
-    return plan, None if plan.approval else release.release_to_waiting(tx, plan, enclave)
-
-
-def _after_its_session(tx: Transaction, spec: RunSpec) -> str:
-    if earlier := plans.repeated(tx, spec):
-        return earlier
-    raise sessions.refusal(tx, spec.session_id)
 
 
 def _fatal(call: ActiveRun, error: StrongroomError | None) -> StrongroomError | None:

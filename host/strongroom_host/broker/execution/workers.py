@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.transaction import Actor, new_id
 from strongroom_host.broker.execution.allowance import Allowance
 from strongroom_host.broker.execution.standing import Standing
-from strongroom_host.broker.store.database import Record
-from strongroom_host.broker.transaction import Actor, new_id
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import worker_pb2 as pb
 
@@ -104,7 +104,7 @@ class Worker:
     def count(self, *uses: Use) -> int:
         return sum(place.use in uses for place in self.places.values())
 
-    def footprint(self, version: Record) -> int:
+    def footprint(self, version: AgentVersion) -> int:
         """What one enclave takes of this worker. Under SGX that is far more than its `memory`."""
         return int(version.footprints.get(self.claims.backend, version.memory))
 
@@ -128,7 +128,7 @@ class Worker:
     def memory_for_sessions(self) -> int:
         return int(self.claims.memory_bytes * _SESSIONS_SHARE)
 
-    def spare(self, version: Record) -> bool:
+    def spare(self, version: AgentVersion) -> bool:
         fits = self.reserved(*Use) + self.footprint(version) <= self.claims.memory_bytes
         return bool(fits) and len(self.places) < _MOST_PLACES
 
@@ -137,7 +137,7 @@ class Worker:
         """The most that it can hold. Under SGX that is more than its EPC, but slow."""
         return max(self.claims.capacity_bytes, self.claims.memory_bytes)
 
-    def can_hold(self, version: Record, beside: "Iterable[Place]" = ()) -> bool:
+    def can_hold(self, version: AgentVersion, beside: "Iterable[Place]" = ()) -> bool:
         """Were there nothing else on it. One that states no memory is given one run at a time."""
         held = sum(self.footprint(place.version) for place in set(beside))
         return held + self.footprint(version) <= self.capacity or not self.capacity
@@ -146,17 +146,17 @@ class Worker:
     def sessions(self) -> "list[Place]":
         return [place for place in self.places.values() if place.use == Use.SESSION]
 
-    def has_room_now(self, version: Record) -> bool:
+    def has_room_now(self, version: AgentVersion) -> bool:
         """If need be, in place of warm enclaves."""
         taken = self.reserved(*_WORKING, Use.SESSION) + self.footprint(version)
         return taken <= self.claims.memory_bytes
 
-    def could_take(self, version: Record, use: Use) -> bool:
+    def could_take(self, version: AgentVersion, use: Use) -> bool:
         """Under SGX, a run that has the worker to itself may be larger than the EPC."""
         fits = self.has_room_now(version) or not self.count(*_WORKING)
         return self.busy_slots < self.slots and fits and self.will_have_room(version, use)
 
-    def will_have_room(self, version: Record, use: Use) -> bool:
+    def will_have_room(self, version: AgentVersion, use: Use) -> bool:
         """Once its runs have ended. Open sessions may last, so nothing waits for those."""
         if use == Use.RUN:
             return self.can_hold(version, self.sessions)
@@ -174,7 +174,7 @@ class Place:
     """One enclave's, on a worker."""
 
     worker: Worker
-    version: Record
+    version: AgentVersion
     use: Use
     on_leaving: Callable[[], None]
     on_draining: Callable[[], None] = lambda: None
@@ -269,12 +269,19 @@ class Workers:
         message = "This worker is not attached to this broker."
         raise StrongroomError(Code.ACCESS_REFUSED, message, "Make all its calls on one connection.")
 
-    def launch(self, worker: Worker, version: Record, use: Use, traceparent: str = "") -> Place:
+    def launch(
+        self, worker: Worker, version: AgentVersion, use: Use, traceparent: str = ""
+    ) -> Place:
         place = Place(worker, version, use, lambda: self._changed(worker))
         worker.places[place.id] = place
         worker.allowance.grant(version.image)
-        what = {"image": version.image, "sigstruct": version.sigstruct, "traceparent": traceparent}
-        order = pb.Launch(enclave_id=place.id, idle_seconds=self._idle_seconds, **what)
+        order = pb.Launch(
+            enclave_id=place.id,
+            idle_seconds=self._idle_seconds,
+            image=version.image,
+            sigstruct=version.sigstruct,
+            traceparent=traceparent,
+        )
         worker.orders.put_nowait(order)
         return place
 

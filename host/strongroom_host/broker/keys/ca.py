@@ -1,4 +1,4 @@
-"""The broker's CA. A certificate only points to an identity: roles are in the database."""
+"""The broker's CA. A certificate only points to an identity: roles are in the authority."""
 
 import ipaddress
 import secrets
@@ -11,31 +11,31 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from strongroom_host.broker.core.catalog.identities import CERTIFICATE_LIFE
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import BROKER_ID, broker_in, new_key
-
-CERTIFICATE_LIFE = timedelta(days=365)
-INVITATION_LIFE = timedelta(days=7)
 
 _CA_LIFE = timedelta(days=365 * 20)
 _CLOCK_SKEW = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
-class Authority:
+class CertificateAuthority:
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
     @classmethod
-    def create(cls, now: datetime) -> "Authority":
+    def create(cls, now: datetime) -> "CertificateAuthority":
         key, name = new_key(), _ca_name(secrets.token_hex(10), 1)
         return cls(key, _certify_ca(name, key.public_key(), name, key, now))
 
-    def successor(self, version: int, now: datetime) -> tuple["Authority", x509.Certificate]:
+    def successor(
+        self, version: int, now: datetime
+    ) -> tuple["CertificateAuthority", x509.Certificate]:
         """A new CA, and a certificate for it from this one, for clients that have pinned this."""
         key, own = new_key(), self.certificate.subject
         name = _ca_name(broker_in(own), version)
-        new = Authority(key, _certify_ca(name, key.public_key(), name, key, now))
+        new = CertificateAuthority(key, _certify_ca(name, key.public_key(), name, key, now))
         return new, _certify_ca(name, key.public_key(), own, self.key, now)
 
     def for_client(

@@ -4,6 +4,7 @@ A serving broker has master keys only on lease. Once that lapses, nothing wraps 
 """
 
 import asyncio
+import hashlib
 import json
 import math
 import os
@@ -12,17 +13,21 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap, aes_key_wrap
 from sqlalchemy import Connection, select
 
-from strongroom_host.broker.store.custody_tables import master_keys
-from strongroom_host.broker.store.database import Database, Record
-from strongroom_host.broker.store.prepared import Prepared
+from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker.core.records import MasterKeys
+from strongroom_host.broker.core.transaction import LAPSED, lost
+from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.database import Link
 from strongroom_host.custody import file
 from strongroom_host.custody.custodies import Custodies
 from strongroom_host.custody.interface import Protected, aside, unavailable
@@ -31,16 +36,26 @@ from strongroom_proto.errors import Code, StrongroomError
 
 FORMAT = 2
 MASTER_KEYS = file.NAME
-LAPSED = "The broker cannot get its master key from custody, so it releases nothing."
 
 _HEADER = struct.Struct(">BI40s")  # format, master key's version, wrapped data key
 _NONCE = bytes(12)  # each value has a key of its own, so there is no limit on their number
-_MASTERS = Prepared(select(master_keys).order_by(master_keys.c.version))
-_UNOPENED = InvalidTag, InvalidUnwrap, KeyError, struct.error
+_UNOPENED = InvalidTag, InvalidUnwrap, KeyError, struct.error, TypeError
+
+
+@dataclass(frozen=True)
+class Master:
+    """A row of `master_keys`."""
+
+    version: int
+    custody: str
+    custody_key: str
+    protected: bytes | None
+    created: datetime
+    rewrapped: int = 0
 
 
 class Keyring:
-    def __init__(self, custodies: Custodies, masters: Sequence[Record]) -> None:
+    def __init__(self, custodies: Custodies, masters: Sequence[Master]) -> None:
         self.custodies = custodies
         self.problems: dict[str, str] = {}  # why "lease" and "rotation" last failed, while they do
         self.rotation_begun = asyncio.Event()
@@ -48,22 +63,8 @@ class Keyring:
         self._masters, self._keys = masters, self._recover(masters)
         self._until = math.inf  # a command that opens the state and ends needs no lease
         self._expiry: asyncio.TimerHandle | None = None
+        self._followed = pin(masters)
         self._holding, self._changing = asyncio.Lock(), threading.Lock()
-
-    @classmethod
-    def open(cls, folder: Path, custody: CustodySettings, database: Database) -> "Keyring":
-        with database.begin() as connection:
-            if not (masters := stored_masters(connection)):
-                message = "The broker's database has no master key."
-                raise StrongroomError(Code.DATA_CORRUPT, message, "Restore it from a backup.")
-        return cls(Custodies(folder, custody), masters)
-
-    @classmethod
-    def create(cls, folder: Path, custody: CustodySettings, database: Database) -> "Keyring":
-        first = new_master(Custodies(folder, custody), None)
-        with database.begin() as connection:
-            connection.execute(master_keys.insert(), first)
-        return cls.open(folder, custody, database)
 
     def wrap(self, secret: bytes, *place: object) -> bytes:
         """`place` says what this is and whose, so that it opens in no other row.
@@ -99,7 +100,7 @@ class Keyring:
     def require_available(self) -> None:
         self._held()
 
-    async def hold(self, masters: Sequence[Record] = ()) -> None:
+    async def hold(self, masters: Sequence[Master] = ()) -> None:
         """Renews the lease. With `masters`, which must have committed, it is for those instead."""
         async with self._holding:
             wanted, asked = masters or self._masters, time.monotonic()
@@ -113,12 +114,16 @@ class Keyring:
                     self._masters, self._keys = wanted, keys
                     self._lease(asked)
 
-    def follow(self, connection: Connection) -> None:
+    def follow(self, authority: Authority, link: Link) -> None:
         """Begins each transaction in a cluster, where another broker may have rotated the key.
 
         Custody is asked once. If it fails, nothing wraps until the lease is next renewed.
         """
-        if _stage(masters := _MASTERS(connection)) <= _stage(self._masters):
+        if authority.get(MasterKeys) == self._followed:
+            return
+        masters = checked_masters(authority, link.connection)
+        if _stage(masters) <= _stage(self._masters):
+            self._followed = pin(masters)
             return
         keys = {
             master.version: self._keys.get(master.version, b"")
@@ -151,7 +156,7 @@ class Keyring:
                 raise StrongroomError(Code.CUSTODY_UNAVAILABLE, LAPSED)
             return keys
 
-    def _recover(self, masters: Sequence[Record]) -> dict[int, bytes]:
+    def _recover(self, masters: Sequence[Master]) -> dict[int, bytes]:
         return {
             master.version: self.custodies[master.custody].recover(
                 Protected(master.custody_key, master.protected)
@@ -161,31 +166,42 @@ class Keyring:
         }
 
 
-def stored_masters(connection: Connection) -> Sequence[Record]:
-    """Oldest first."""
-    return _MASTERS(connection)
+def stored_masters(connection: Connection) -> list[Master]:
+    """Oldest first, and not yet checked."""
+    query = select(tables.master_keys).order_by(tables.master_keys.c.version)
+    masters = [Master(*row) for row in connection.execute(query)]
+    if not any(master.protected for master in masters):
+        message = "The broker's database has no master key."
+        raise StrongroomError(Code.DATA_CORRUPT, message, "Restore it from a backup.")
+    return masters
 
 
-def _stage(masters: Sequence[Record]) -> tuple[int, int]:
+def checked_masters(authority: Authority, connection: Connection) -> list[Master]:
+    """Or whoever added a row could have values wrapped under a key that they know."""
+    if pin(masters := stored_masters(connection)) != authority.get(MasterKeys):
+        raise lost("its master keys")
+    return masters
+
+
+def pin(masters: Sequence[Master]) -> MasterKeys:
+    facts = [(each.version, each.custody, each.custody_key, each.protected) for each in masters]
+    return MasterKeys(hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest())
+
+
+def _stage(masters: Sequence[Master]) -> tuple[int, int]:
     """It only ever goes up: as a key is added, and as the one before is erased."""
     return masters[-1].version, min(master.version for master in masters if master.protected)
 
 
-def new_master(custodies: Custodies, after: Record | None) -> dict[str, object]:
-    """The row of a new master key, which custody has shown that it will give back."""
+def new_master(custodies: Custodies, after: Master | None) -> Master:
+    """A new master key, which custody has shown that it will give back."""
     name, master = custodies.settings.master_key, os.urandom(32)
     instead_of = after.custody_key if after and after.custody == name else ""
     protected = custodies[name].protect(master, instead_of)
     if custodies[name].recover(protected) != master:
         raise unavailable(f"The {name} custody gave back another key.", "Check its settings.")
-    return {
-        "version": after.version + 1 if after else 1,
-        "custody": name,
-        "custody_key": protected.key,
-        "protected": protected.ciphertext,
-        "created": datetime.now(UTC),
-        "rewrapped": 0,
-    }
+    version = after.version + 1 if after else 1
+    return Master(version, name, protected.key, protected.ciphertext, datetime.now(UTC))
 
 
 def _header(keys: dict[int, bytes], data_key: bytes) -> bytes:
@@ -197,3 +213,13 @@ def _data_key(keys: dict[int, bytes], wrapped: bytes) -> bytes:
     if form != FORMAT:
         raise InvalidUnwrap
     return aes_key_unwrap(keys[version], data_key)
+
+
+def keyring_for(folder: Path, custody: CustodySettings, masters: Sequence[Master]) -> Keyring:
+    return Keyring(Custodies(folder, custody), masters)
+
+
+def first_keyring(folder: Path, custody: CustodySettings, connection: Connection) -> Keyring:
+    first = new_master(custodies := Custodies(folder, custody), None)
+    connection.execute(tables.master_keys.insert(), asdict(first))
+    return Keyring(custodies, [first])

@@ -10,22 +10,22 @@ from strongroom_proto.errors import Code, StrongroomError
 
 _ROWS, _BYTES = 100, 1 << 20  # of a batch, which always has at least one value
 
-Position = tuple[Any, ...]  # a primary key
+PrimaryKey = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Batch:
-    last: Position
+class Progress:
+    last: PrimaryKey
     changed: int
     damaged: int
 
 
-def wrapped_columns(tx: Connection) -> list[Column[bytes]]:
+def wrapped_columns(connection: Connection) -> list[Column[bytes]]:
     """As the database has them, so that no table is missed for not having been imported."""
     found = []
-    for (_, name), columns in inspect(tx).get_multi_columns().items():
+    for (_, name), columns in inspect(connection).get_multi_columns().items():
         if names := [column["name"] for column in columns if column["name"].startswith("wrapped")]:
-            table = Table(name, MetaData(), autoload_with=tx, resolve_fks=False)
+            table = Table(name, MetaData(), autoload_with=connection, resolve_fks=False)
             if not table.primary_key:
                 raise StrongroomError(Code.INTERNAL, f"The table {name} has no primary key.")
             found += [table.c[name] for name in names]
@@ -33,25 +33,28 @@ def wrapped_columns(tx: Connection) -> list[Column[bytes]]:
 
 
 def rewrap_some(
-    tx: Connection, column: Column[bytes], after: Position, rewrap: Callable[[bytes], bytes | None]
-) -> Batch | None:
+    connection: Connection,
+    column: Column[bytes],
+    after: PrimaryKey,
+    rewrap: Callable[[bytes], bytes | None],
+) -> Progress | None:
     """None at the column's end."""
     key = tuple(column.table.primary_key)
     query = select(func.length(column), *key).order_by(*key).limit(_ROWS)
     last, size, changed, damaged = after, 0, 0, 0
-    for length, *position in tx.execute(
+    for length, *position in connection.execute(
         query.where(tuple_(*key) > after) if after else query
     ).all():
         last = tuple(position)
         if length is None:
             continue
         here = [part == value for part, value in zip(key, position, strict=True)]
-        old = tx.execute(select(column).where(*here)).scalar_one()
+        old = connection.execute(select(column).where(*here)).scalar_one()
         if not (new := rewrap(old)):
             damaged += 1
         elif new != old:
             changed += 1
-            tx.execute(column.table.update().where(*here).values({column: new}))
+            connection.execute(column.table.update().where(*here).values({column: new}))
         if (size := size + length) >= _BYTES:
             break
-    return Batch(last, changed, damaged) if last != after else None
+    return Progress(last, changed, damaged) if last != after else None

@@ -1,12 +1,13 @@
 """Reading the log: checkpoints, receipts and entries, each for those whom it concerns."""
 
 import json
-from datetime import timedelta
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
 
 from sqlalchemy import (
     JSON,
     ColumnElement,
-    Select,
     Text,
     case,
     cast,
@@ -17,22 +18,21 @@ from sqlalchemy import (
 )
 
 from strongroom_attestation.log import merkle
-from strongroom_attestation.log.replay import Entry, ends_a_receipt
+from strongroom_attestation.log.fold import Identity, ends_a_receipt
+from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.receipt.documents import to_base64, write_document
 from strongroom_attestation.receipt.story import citations, of_refusals_alone
-from strongroom_host.broker.catalog import agents, datasets, secrets
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.catalog import agents, datasets
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.records import Secret
+from strongroom_host.broker.core.transaction import Transaction, lost, nearest_time, not_found
+from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store import log, tables
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.columns import among
 from strongroom_host.broker.store.database import Query
-from strongroom_host.broker.store.prepared import by
-from strongroom_host.broker.store.warm_tables import sessions
-from strongroom_host.broker.transaction import (
-    Actor,
-    Transaction,
-    nearest_time,
-    not_found,
-    page_token,
-)
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import log_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR, ROLE_OWNER
@@ -55,96 +55,100 @@ _LONGEST_COUNT = timedelta(days=32)
 _LOG = tables.log.c
 _JSON = JSON().with_variant(Text(), "sqlite")  # which keeps JSON as text
 _OF_A_WHOLE_AGENT = "agent.suspended", "agent.resumed", "agent.shared", "pool.changed"
-_OF_A_RECEIPT = by(select(_LOG.seq, _LOG.kind, _LOG.entry).order_by(_LOG.seq), "receipt")
-_TAG = by(tables.log_tags, "seq", "tag")
+_OF_A_RECEIPT = "SELECT seq, kind, entry FROM log WHERE receipt = ? ORDER BY seq"
 
 
-def checkpoint(tx: Transaction, size: int) -> str:
-    """The reply waits for this transaction to commit, so nothing is signed that could be lost."""
-    (root,) = log.hashes(tx.connection, [(0, size)])
-    keys = tx.state.keys.at(tx.connection)
-    return keys.log_key.sign(keys.log_signer, size, root)
+def checkpoint(tx: StoreTransaction, keys: Keys, size: int) -> str:
+    """Only ever over the tree that the authority has, or a prefix of it."""
+    signing, (root, _) = keys.signing(tx), log.prefix(tx.rows, tx.tail, size)
+    return signing.log_key.sign(signing.log_signer, size, root)
 
 
-def get_checkpoint(tx: Transaction, request: pb.GetCheckpointRequest) -> pb.GetCheckpointResponse:
-    old, size = request.old_size, log.size(tx.connection)
-    key = tx.state.keys.at(tx.connection).log_key
+def get_checkpoint(
+    tx: StoreTransaction, keys: Keys, request: pb.GetCheckpointRequest
+) -> pb.GetCheckpointResponse:
+    old, size, key = request.old_size, tx.tail.size, keys.signing(tx).log_key
     return pb.GetCheckpointResponse(
-        checkpoint=checkpoint(tx, size),
-        proof=log.hashes(tx.connection, merkle.consistency_ranges(old, size))
-        if 0 < old < size
-        else [],
+        checkpoint=checkpoint(tx, keys, size),
+        proof=log.prefix(tx.rows, tx.tail, old)[1] if 0 < old < size else [],
         log_key=str(key),
         successions=key.successions,
     )
 
 
-def receipt(tx: Transaction, request: pb.GetReceiptRequest) -> bytes:
-    rows = _OF_A_RECEIPT(tx.connection, receipt=request.id)
-    if not rows or not (
-        tx.actor.has(ROLE_AUDITOR)
-        or _TAG(tx.connection, seq=rows[0].seq, tag=tx.actor.id)
-        or tx.first(select(_LOG.seq).where(_LOG.seq == rows[0].seq, _owned(tx.actor)))
-    ):
+def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> bytes:
+    rows = [] if "\0" in request.id else tx.rows(_OF_A_RECEIPT, request.id)
+    if not rows or not (tx.actor.has(ROLE_AUDITOR) or _concerns_the_actor(tx, rows[0][0])):
         message = f"There is no receipt {quoted(request.id)} that this identity may see."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list` or `log list`.")
-    if not ends_a_receipt(rows[-1].kind):
+    indexes, kinds, texts = zip(*rows, strict=True)
+    if not ends_a_receipt(kinds[-1]):
         message = f"{request.id} has not ended, so it has no receipt yet."
         raise StrongroomError(Code.NOT_FOUND, message, "Wait for it with `strongroom runs result`.")
-    latest = log.size(tx.connection)
-    if (size := request.log_size or latest) > latest:
-        raise merkle.rolled_back(size, latest)
-    if size <= rows[-1].seq:
+    if (size := request.log_size or tx.tail.size) > tx.tail.size:
+        raise merkle.rolled_back(size, tx.tail.size)
+    if size <= indexes[-1]:
         message = f"That checkpoint is from before {request.id} ended."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give `verify` it and a --log.")
-    paths = [merkle.inclusion_ranges(row.seq, size) for row in rows]
+    paths = [merkle.inclusion_ranges(index, size) for index in indexes]
     wanted = list({node for path in paths for node in path})  # neighbours share most of theirs
-    nodes = dict(zip(wanted, map(to_base64, log.hashes(tx.connection, wanted)), strict=True))
-    entries = [json.loads(row.entry) for row in rows]
-    withheld = _withheld(tx, entries)
+    nodes = dict(zip(wanted, map(to_base64, log.hashes(tx.rows, wanted)), strict=True))
+    try:
+        entries = [json.loads(text) for text in texts]
+        withheld = _withheld(tx, entries)
+        digests = citations(entries) - withheld
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise lost(f"an entry of {request.id}") from None
     return write_document(
         "receipt",
         **({"format": 2, "withheld": sorted(withheld)} if withheld else {}),
         id=request.id,
-        checkpoint=checkpoint(tx, size),
+        checkpoint=checkpoint(tx, keys, size),
         entries=[
-            {"index": row.seq, "entry": row.entry, "proof": [nodes[node] for node in path]}
-            for row, path in zip(rows, paths, strict=True)
+            {"index": index, "entry": text, "proof": [nodes[node] for node in path]}
+            for index, text, path in zip(indexes, texts, paths, strict=True)
         ],
-        cited=log.texts(tx.connection, citations(entries) - withheld),
+        cited={
+            digest: text
+            for digest in sorted(digests)
+            for (text,) in tx.rows("SELECT content FROM cited WHERE sha256 = ?", digest)
+        },
     )
 
 
-def _withheld(tx: Transaction, entries: list[Entry]) -> set[str]:
+def _concerns_the_actor(tx: StoreTransaction, index: int) -> bool:
+    tags = {tag for (tag,) in tx.rows("SELECT tag FROM log_tags WHERE seq = ?", index)}
+    return tx.actor.id in tags or not tags.isdisjoint(_owned_scopes(tx))
+
+
+def _withheld(tx: StoreTransaction, entries: list[Entry]) -> set[str]:
     """Anyone can be refused. So a policy that only refused is shown to those who may read it."""
     texts = of_refusals_alone(entries)
     if not texts or tx.actor.has(ROLE_AUDITOR):
         return set()
-    readable = {
-        scope for query in _owned_scopes(tx.actor) for scope in tx.connection.scalars(query)
-    }
+    readable = {*_owned_scopes(tx)}
     if tx.actor.has(ROLE_ADMIN, ROLE_OWNER):
         readable.add(OPERATOR)
     return {digest for digest, scopes in texts.items() if readable.isdisjoint(scopes)}
 
 
-def batch(tx: Transaction, start: int, end: int) -> list[str]:
+def batch(tx: StoreTransaction, start: int, end: int) -> list[str]:
     within = _LOG.seq.between(start, min(start + _BATCH, end) - 1)
     return list(tx.connection.scalars(select(_LOG.entry).where(within).order_by(_LOG.seq)))
 
 
-def batches(tx: Transaction, start: int) -> tuple[range, str]:
+def begin_export(tx: StoreTransaction, keys: Keys, start: int) -> tuple[range, str]:
     """Where each batch starts, and the checkpoint that follows the last."""
-    size = log.size(tx.connection)
-    return range(max(start, 0), size, _BATCH), checkpoint(tx, size)
+    return range(max(start, 0), tx.tail.size, _BATCH), checkpoint(tx, keys, tx.tail.size)
 
 
-def list_entries(tx: Transaction, request: pb.ListLogEntriesRequest) -> pb.ListLogEntriesResponse:
+def list_entries(
+    tx: StoreTransaction, request: pb.ListLogEntriesRequest
+) -> pb.ListLogEntriesResponse:
     query = _visible(tx)
     if request.dataset:
-        kind = secrets if request.dataset.startswith(secrets.PREFIX) else datasets
-        find = kind.named if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) else kind.owned
-        query = query.where(_tagged([find(tx, request.dataset).id]))
+        own = not tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR)
+        query = query.where(_tagged([policies.scope_named(tx, request.dataset, own=own)]))
     if request.agent:
         query = query.where(_about_agent(tx, request.agent))
     if request.caller:
@@ -172,12 +176,14 @@ def list_entries(tx: Transaction, request: pb.ListLogEntriesRequest) -> pb.ListL
     for row in rows:
         response.entries.append(row.entry)
         if (room := room - len(row.entry)) < 0:
-            response.next_page_token = page_token(row.seq)
+            response.next_page_token = paging.page_token(row.seq)
             break
     return response
 
 
-def counter(actor: Actor, request: pb.CountLogEntriesRequest) -> Query:
+def count_entries(
+    tx: StoreTransaction, request: pb.CountLogEntriesRequest
+) -> pb.CountLogEntriesResponse:
     start, end = nearest_time(request.start_time), nearest_time(request.end_time)
     if not start < end <= start + _LONGEST_COUNT:
         message = f"The period must end after it starts, and within {_LONGEST_COUNT.days} days."
@@ -187,41 +193,48 @@ def counter(actor: Actor, request: pb.CountLogEntriesRequest) -> Query:
     cancelled = case((may_be_cancelled & _LOG.entry.contains('"reason":"CANCELLED"'), 1))
     query = select(hour, _LOG.kind, func.count(), func.count(cancelled))
     query = query.where(_LOG.time >= start, _LOG.time < end)
-    if not actor.has(ROLE_ADMIN, ROLE_AUDITOR):
-        query = query.where(_owned(actor))
-    return query.group_by(literal_column("hour"), _LOG.kind)
+    if not tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR):
+        query = query.where(_tagged(_owned_scopes(tx)))
+    response = pb.CountLogEntriesResponse()
+    for row in tx.connection.execute(query.group_by(literal_column("hour"), _LOG.kind)):
+        start = datetime.fromisoformat(f"{row.hour}:00Z")
+        response.counts.add(hour=start, kind=row.kind, entries=row[2], cancelled=row[3])
+    return response
 
 
-def _visible(tx: Transaction) -> Query:
+def _visible(tx: StoreTransaction) -> Query:
     query = select(_LOG.seq, _LOG.entry)
-    return query if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) else query.where(_owned(tx.actor))
+    return (
+        query if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) else query.where(_tagged(_owned_scopes(tx)))
+    )
 
 
-def _about_agent(tx: Transaction, reference: str) -> ColumnElement[bool]:
+def _about_agent(tx: StoreTransaction, reference: str) -> ColumnElement[bool]:
     """Of those versions, or of the agent as a whole."""
     versions = agents.versions(tx, reference, deleted_too=True)
     measurements = [version.mrenclave for version in versions]
     whole = _LOG.kind.in_(_OF_A_WHOLE_AGENT) & _tagged([versions[0].agent_id])
-    return _tagged(measurements) | whole | _of_sessions(sessions.c.mrenclave.in_(measurements))
+    return (
+        _tagged(measurements) | whole | _of_sessions(tables.sessions.c.mrenclave.in_(measurements))
+    )
 
 
-def _about_identity(tx: Transaction, name: str) -> ColumnElement[bool]:
+def _about_identity(tx: StoreTransaction, name: str) -> ColumnElement[bool]:
     """What it did, and what was done to it."""
-    people = tables.identities.c
-    ids = select(people.id).where((people.name == name) | (people.id == name))
-    if not tx.first(ids):
+    people = [*tx.where(Identity, names=name), *filter(None, [tx.find(Identity, name)])]
+    if not (ids := [person.id for person in people if name in (person.name, person.id)]):
         raise not_found("identity", name)
     return (
         _tagged(ids)
         | _field("identity", "identity.", "certificate.superseded", "agent.shared").in_(ids)
         | _field("identity_id", "certificate.issued").in_(ids)
-        | _of_sessions(sessions.c.caller_id.in_(ids))
+        | _of_sessions(tables.sessions.c.caller_id.in_(ids))
     )
 
 
-def _about_run(tx: Transaction, run_id: str) -> ColumnElement[bool]:
+def _about_run(tx: StoreTransaction, run_id: str) -> ColumnElement[bool]:
     """Its receipt's entries, and later ones, such as a read of its result."""
-    if not (first := tx.first(_visible(tx).where(_LOG.receipt == run_id).order_by(_LOG.seq))):
+    if not (first := _first(tx, _LOG.receipt == run_id)):
         message = f"The log has no run {quoted(run_id)} that this identity may see."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list`.")
     later = _field("run", "run.read", "run.stated", "call.refused", "gateway.", "enclave.")
@@ -230,20 +243,20 @@ def _about_run(tx: Transaction, run_id: str) -> ColumnElement[bool]:
     return since & ((_LOG.receipt == run_id) | (mentioned & (later == run_id)))
 
 
-def _about_session(tx: Transaction, session_id: str) -> ColumnElement[bool]:
+def _about_session(tx: StoreTransaction, session_id: str) -> ColumnElement[bool]:
     """Its opening and its end, its calls, and the runs that they called."""
     runs = tables.runs.c
     family = select(runs.id).where(runs.session_id == session_id).cte(recursive=True)
     family = family.union_all(select(runs.id).where(runs.parent_id == family.c.id))
-    about = _of_sessions(sessions.c.id == session_id) | _LOG.receipt.in_(select(family.c.id))
-    if not tx.first(_visible(tx).where(about)):
+    about = _of_sessions(tables.sessions.c.id == session_id) | _LOG.receipt.in_(select(family.c.id))
+    if not _first(tx, about):
         message = f"The log has no session {quoted(session_id)} that this identity may see."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom sessions list --all`.")
     return about
 
 
 def _of_sessions(which: ColumnElement[bool]) -> ColumnElement[bool]:
-    return _field("session", "session.").in_(select(sessions.c.id).where(which))
+    return _field("session", "session.").in_(select(tables.sessions.c.id).where(which))
 
 
 def _field(name: str, *kinds: str) -> ColumnElement[str]:
@@ -252,14 +265,14 @@ def _field(name: str, *kinds: str) -> ColumnElement[str]:
     return case(*((_LOG.kind.startswith(kind), value) for kind in kinds))
 
 
-def _tagged(tags: "list[str] | Select[str]") -> ColumnElement[bool]:
-    return exists().where(tables.log_tags.c.seq == _LOG.seq, tables.log_tags.c.tag.in_(tags))
+def _tagged(tags: Iterable[str]) -> ColumnElement[bool]:
+    return exists().where(tables.log_tags.c.seq == _LOG.seq, among(tables.log_tags.c.tag, tags))
 
 
-def _owned(actor: Actor) -> ColumnElement[bool]:
-    own_datasets, own_secrets = _owned_scopes(actor)
-    return _tagged(own_datasets) | _tagged(own_secrets)
+def _owned_scopes(tx: Transaction) -> list[str]:
+    own_secrets = (secret.id for secret in tx.where(Secret, owner_id=tx.actor.id))
+    return [*datasets.owned_by(tx, tx.actor.id), *own_secrets]
 
 
-def _owned_scopes(actor: Actor) -> "tuple[Select[str], Select[str]]":
-    return datasets.owned_by(actor.id), select(tables.secrets.c.id).filter_by(owner_id=actor.id)
+def _first(tx: StoreTransaction, which: ColumnElement[bool]) -> Any:
+    return tx.connection.execute(_visible(tx).where(which).order_by(_LOG.seq).limit(1)).first()

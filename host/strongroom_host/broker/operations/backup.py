@@ -8,31 +8,32 @@ import hashlib
 import io
 import os
 import tarfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import tomli_w
-from sqlalchemy import Connection, func, select
 
 from strongroom_attestation.log import merkle
+from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.receipt.documents import to_base64, write_document
-from strongroom_host.broker.catalog import identities
-from strongroom_host.broker.operations import audit, erasure
+from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Upload
+from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
+from strongroom_host.broker.keys.private_keys import Keys
+from strongroom_host.broker.operations import audit
 from strongroom_host.broker.operations.pieces import reader_of
 from strongroom_host.broker.operations.unused_images import Needed, Unreadable
-from strongroom_host.broker.settings import broker
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store import damage, log, tables
+from strongroom_host.broker.settings.broker import NAME, Settings
+from strongroom_host.broker.store import damage, log
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.database import Damaged
-from strongroom_host.broker.store.lifecycle_tables import erased_runs
 from strongroom_host.broker.store.sqlite import Sqlite
+from strongroom_host.broker.store.store import Store
 from strongroom_host.broker.store.stores import DATABASE, DATASETS, IMAGES
-from strongroom_host.broker.transaction import Actor, Transaction, new_id
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE, check_path
 from strongroom_proto.v1 import lifecycle_pb2 as pb
@@ -46,21 +47,14 @@ SUMS, PROOF = "SHA256SUMS", "proof.json"
 RACED = Code.CONFLICT, "A dataset was destroyed during the backup.", "Make the backup again."
 
 _SMALL = 1 << 20
-_DESTROYED = select(
-    select(func.count(tables.datasets.c.destroyed)).scalar_subquery()
-    + select(func.count(tables.dataset_versions.c.erased)).scalar_subquery()
-    + select(func.count(erased_runs.c.run_id)).scalar_subquery()
-)
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class _Moment:
     """What goes with the snapshot of the database."""
 
-    log_size: int
-    destroyed: int
+    masters: MasterKeys
+    erased: tuple[int, int]
     files: dict[str, bytes | Path]
 
 
@@ -76,41 +70,57 @@ def recipients_of(texts: list[str]) -> list[Recipient]:
     return recipients
 
 
-def make(state: State, actor: Actor) -> Generator[pb.CreateBackupResponse, None, None]:
-    """Blocks, so it is for a thread. Closing it deletes its copy of the database."""
-    recipients = recipients_of(state.settings.backup_recipients)
-    summary = pb.CreateBackupResponse.Summary(id=new_id("backup"))
-    with state.datasets.staging() as staging:
-        tar = _Archive(state, actor, summary).pieces(staging / SNAPSHOT, recipients)
-        sealed = reader_of(files.seal(reader_of(tar).read, *recipients))
-        while data := sealed.read(PIECE):
-            yield pb.CreateBackupResponse(data=data)
-    yield pb.CreateBackupResponse(summary=summary)
-
-
-class _Archive:
+class Backup:
     def __init__(
-        self, state: State, actor: Actor, summary: pb.CreateBackupResponse.Summary
+        self, folder: Path, store: Store, keys: Keys, needed: Needed, actor: Actor
     ) -> None:
-        self._state, self._actor, self._summary = state, actor, summary
+        self._folder, self._store, self._keys, self._needed = folder, store, keys, needed
+        self._actor, self._summary = actor, pb.CreateBackupResponse.Summary(id=new_id("backup"))
         self._sums: dict[str, str] = {}
 
+    def replies(self) -> Generator[pb.CreateBackupResponse, None, None]:
+        """Blocks, so it is for a thread. Closing it deletes its copy of the database."""
+        recipients = recipients_of(self._store.settings.backup_recipients)
+        with self._store.datasets.staging() as staging:
+            tar = self.pieces(staging / SNAPSHOT, recipients)
+            sealed = reader_of(files.seal(reader_of(tar).read, *recipients))
+            while data := sealed.read(PIECE):
+                yield pb.CreateBackupResponse(data=data)
+        yield pb.CreateBackupResponse(summary=self._summary)
+
+    def _snapshot(self, target: Path) -> tuple[_Moment, Authority]:
+        """With the authority just after it. The keys on disk must be those that the copy needs."""
+        store = self._store
+        while True:
+            moment = store.read(self._actor, _look, self._folder)
+            store.database.snapshot(target)
+            after = store.read(self._actor, Authority)
+            if after.get(MasterKeys) == moment.masters:
+                return moment, after
+            target.unlink()
+
+    def _images(self) -> set[str]:
+        """What is unused is left out, as it may be collected at any moment."""
+        try:
+            return self._needed()
+        except Unreadable as error:  # so nothing is being collected, and any blob may be needed
+            return {*self._store.images.digests(), *error.needed}
+
     def pieces(self, snapshot: Path, recipients: list[Recipient]) -> Iterator[bytes]:
-        state, summary = self._state, self._summary
+        store, summary = self._store, self._summary
         sealed_to = [
             hashlib.sha256(recipient.encode().encode()).hexdigest() for recipient in recipients
         ]
-        self._transact(lambda tx: tx.log("backup.started", backup=summary.id, to=sealed_to))
-        moment = state.database.snapshot(snapshot, partial(self._as_the_admin, _look))
-        summary.log_size = moment.log_size
+        store.submit(self._actor, _begin, summary.id, sealed_to).result()
+        moment, authority = self._snapshot(snapshot)
         try:
             damage.require_sound(snapshot)
         except Damaged as error:
-            raise state.database.found_damaged(error.cause) from None
-        index = _index(snapshot)
+            raise store.database.found_damaged(error.cause) from None
+        summary.log_size, index = _index(snapshot, authority)
         # Blobs never change, and `_vouch` fails if any was deleted, so they are read at leisure.
-        blobs = {f"{DATASETS}/{blob}": state.datasets for *_, blob in index}
-        blobs |= {f"{IMAGES}/{digest}": state.images for digest in _images(state)}
+        blobs = {f"{DATASETS}/{blob}": store.datasets for *_, blob in index}
+        blobs |= {f"{IMAGES}/{digest}": store.images for digest in self._images()}
         for name, content in moment.files.items():
             yield from self._member(f"{FOLDER}/{name}", content)
         for name in sorted(blobs):
@@ -126,7 +136,8 @@ class _Archive:
         sums = "".join(f"{digest}  {name}\n" for name, digest in self._sums.items()).encode()
         summary.fingerprint = hashlib.sha256(sums).hexdigest()
         yield from self._member(SUMS, sums)
-        yield from self._member(PROOF, self._transact(partial(self._vouch, moment)))
+        logged = store.submit(self._actor, self._vouch, moment).result()
+        yield from self._member(PROOF, store.read(self._actor, self._proof, logged))
         yield bytes(2 * tarfile.BLOCKSIZE)
 
     def _member(self, name: str, content: bytes | Path | IO[bytes]) -> Iterator[bytes]:
@@ -146,55 +157,49 @@ class _Archive:
         yield bytes(-info.size % tarfile.BLOCKSIZE)
         self._sums[name] = digest.hexdigest()
 
-    def _vouch(self, moment: _Moment, tx: Transaction) -> bytes:
+    def _vouch(self, tx: Transaction, moment: _Moment) -> int:
+        """Gives the index of its entry."""
         identities.require_live(tx, tx.actor.id)
-        if tx.connection.scalar(_DESTROYED) != moment.destroyed:
+        destructions, deletions = _erased(tx)
+        if destructions != moment.erased[0]:
             raise StrongroomError(*RACED)
-        deletions = select(tables.log.c.seq).filter_by(kind="agent.deleted")
-        if tx.first(deletions.where(tables.log.c.seq >= moment.log_size)):
+        if deletions != moment.erased[1]:
             message = "A version of an agent was deleted during the backup."
             raise StrongroomError(Code.CONFLICT, message, "Make the backup again.")
-        summary, index = self._summary, log.size(tx.connection)
-        tx.log(
-            "backup.finished",
-            backup=summary.id,
-            fingerprint=summary.fingerprint,
-            log_size=summary.log_size,
-        )
-        proof = log.hashes(tx.connection, merkle.inclusion_ranges(index, index + 1))
+        summary = self._summary
+        facts = {"fingerprint": summary.fingerprint, "log_size": summary.log_size}
+        tx.log("backup.finished", backup=summary.id, **facts)
+        return tx.tail.size - 1
+
+    def _proof(self, tx: StoreTransaction, index: int) -> bytes:
+        proof = log.hashes(tx.rows, merkle.inclusion_ranges(index, index + 1))
         return write_document(
             "backup",
             entry=audit.batch(tx, index, index + 1)[0],
             proof=[to_base64(node) for node in proof],
-            checkpoint=audit.checkpoint(tx, index + 1),
+            checkpoint=audit.checkpoint(tx, self._keys, index + 1),
         )
 
-    def _transact(self, work: Callable[[Transaction], _T]) -> _T:
-        return self._state.database.submit(partial(self._as_the_admin, work)).result()
 
-    def _as_the_admin(self, work: Callable[[Transaction], _T], connection: Connection) -> _T:
-        return work(Transaction(self._state, connection, self._actor, datetime.now(UTC)))
-
-
-def _look(tx: Transaction) -> _Moment:
+def _look(tx: Transaction, folder: Path) -> _Moment:
     """Small files are read now, so that keys on disk are those that the snapshot needs."""
-    if erasure.unfinished(tx):
+    if tx.count(Erasure):
         message = "A destroyed dataset is still being erased, and a backup could hold some of it."
         raise StrongroomError(Code.BUSY, message)
-    folder, found = tx.state.folder, dict[str, bytes | Path]()
-    credentials = _credential_files(tx.state.settings)
+    found = dict[str, bytes | Path]()
+    credentials = _credential_files(tx.settings)
     for path in _other_files(folder, (IMAGES, DATASETS)):
         if any(map(path.samefile, credentials)):
             continue
         small = path.stat().st_size <= _SMALL
         found[path.relative_to(folder).as_posix()] = path.read_bytes() if small else path
-    if tx.state.bucket:  # it is restored as an embedded broker, which can then move
-        alone = tx.state.settings.model_dump(exclude={"database", "s3"})
-        found[broker.NAME] = tomli_w.dumps(alone).encode()
-    return _Moment(log.size(tx.connection), tx.connection.scalar(_DESTROYED) or 0, found)
+    if tx.process.clustered:  # it is restored as an embedded broker, which can then move
+        alone = tx.settings.model_dump(exclude={"database", "s3"})
+        found[NAME] = tomli_w.dumps(alone).encode()
+    return _Moment(tx.get(MasterKeys), _erased(tx), found)
 
 
-def _credential_files(settings: broker.Settings) -> list[Path]:
+def _credential_files(settings: Settings) -> list[Path]:
     """With one of these, whoever reads a backup could open it, or reach the live stores."""
     vault, pkcs11 = settings.custody.vault, settings.custody.pkcs11
     names = [vault.token_file] if vault else []
@@ -202,14 +207,6 @@ def _credential_files(settings: broker.Settings) -> list[Path]:
     names += [settings.database.password_file] if settings.database else []
     names += [settings.s3.access_key_file, settings.s3.secret_key_file] if settings.s3 else []
     return [Path(name) for name in names if os.path.exists(name)]
-
-
-def _images(state: State) -> set[str]:
-    """What is unused is left out, as it may be collected at any moment."""
-    try:
-        return Needed(state)()
-    except Unreadable as error:  # so nothing is being collected, and any blob may be needed
-        return {*state.images.digests(), *error.needed}
 
 
 def _other_files(folder: Path, apart: Iterable[str] = ()) -> Iterator[Path]:
@@ -223,11 +220,25 @@ def _other_files(folder: Path, apart: Iterable[str] = ()) -> Iterator[Path]:
             yield from _other_files(path)
 
 
-def _index(snapshot: Path) -> list[tuple[str, int, str, str]]:
-    columns, names = tables.segments.c, tables.datasets.c
-    query = select(names.name, columns.version, columns.path, columns.blob).where(
-        columns.dataset_id == names.id
+def _index(snapshot: Path, authority: Authority) -> tuple[int, list[tuple[str, int, str, str]]]:
+    """The size of its log, and its segments. Those of unfinished uploads are left out."""
+    with closing(Sqlite(snapshot)) as copy, copy.begin(write=False) as link:
+        ((size,),) = link.rows("SELECT max(seq) + 1 FROM log")
+        rows = link.rows("SELECT dataset_id, version, path, part, blob FROM segments")
+    unfinished = {upload.waiting for upload in authority.every(Upload)}
+    listed = sorted(
+        (dataset.name, version, path, part, blob)
+        for dataset_id, version, path, part, blob in rows
+        if version not in unfinished and (dataset := authority.find(Dataset, dataset_id))
     )
-    query = query.order_by(names.name, columns.version, columns.path, columns.part)
-    with closing(Sqlite(snapshot)) as copy, copy.begin() as connection:
-        return [(row.name, row.version, row.path, row.blob) for row in connection.execute(query)]
+    return size, [(name, version, path, blob) for name, version, path, _, blob in listed]
+
+
+def _begin(tx: Transaction, backup_id: str, recipients: list[str]) -> None:
+    tx.next_number("backup")
+    tx.log("backup.started", backup=backup_id, to=recipients)
+
+
+def _erased(tx: Transaction) -> tuple[int, int]:
+    """How many erasures there have been, and how many deletions of an agent's version."""
+    return tx.last_number("erasure"), tx.last_number("deletion")

@@ -1,53 +1,106 @@
-"""Removes the last bytes of destroyed datasets. Any step can be repeated, so a crash loses none."""
+"""Removes the last bytes of what the core has closed: destroyed datasets, and old results.
 
+Each step is short, so that other work goes on, and can be repeated, so that a crash loses none.
+"""
+
+import asyncio
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select, tuple_
 
+from strongroom_host.broker.core.governance import destruction, retention
+from strongroom_host.broker.core.records import Erasure, Run
+from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.runs.release import SALTS
+from strongroom_host.broker.core.transaction import BROKER, Transaction
+from strongroom_host.broker.data import unused_blobs
 from strongroom_host.broker.execution.runner import Runner
-from strongroom_host.broker.governance import destruction
-from strongroom_host.broker.operations import unused_blobs
-from strongroom_host.broker.runs import run_records
-from strongroom_host.broker.state import State
 from strongroom_host.broker.store import tables
-from strongroom_host.broker.store.lifecycle_tables import erasures
-from strongroom_host.broker.transaction import BROKER, Transaction, transact
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import Code, StrongroomError
 
-
-def unfinished(tx: Transaction) -> dict[str, list[str]]:
-    """The blobs of each such dataset."""
-    return {row.dataset_id: row.blobs for row in tx.connection.execute(select(erasures))}
+_RUN, _SEGMENT, _CONTENT = tables.runs.c, tables.segments.c, tables.run_contents.c
+_RUNS_AT_ONCE, _SEGMENTS_AT_ONCE = 25, 500  # a run may have left many MiB
 
 
-async def finish(state: State, runner: Runner, pending: dict[str, list[str]]) -> None:
-    stopped = await transact(state, BROKER, _ended_among, [*runner.active], [*pending])
+async def finish(store: Store, runner: Runner, pending: Sequence[Erasure]) -> None:
+    stopped = await store.consult(BROKER, _ended_among, [*runner.active], pending)
     ending = [runner.active[run_id].ended for run_id in stopped if run_id in runner.active]
     for run_id in stopped:
         runner.stop(run_id, StrongroomError(Code.DESTROYED, "A dataset was destroyed."))
     for ended in ending:
         await ended.wait()
-    # Again, since an enclave can be heard until its channel closes.
-    await transact(state, BROKER, destruction.erase_runs, [*pending])
-    await unused_blobs.drop(state, [blob for blobs in pending.values() for blob in blobs])
-    await state.database.scrub()
-    await transact(state, BROKER, _done, pending)
+    for erasure in pending:
+        doomed = [_SEGMENT.dataset_id == erasure.id] + [
+            (_SEGMENT.dataset_id == holder_id) & _SEGMENT.version.between(first, last)
+            for holder_id, ranges in erasure.versions
+            for first, last in ranges
+        ]
+        for which in doomed:
+            while await store.transact(BROKER, _discard_segments, which):
+                pass
+        for cohort in erasure.cohorts:
+            await _delete_contents_of(store, cohort)
+    await unused_blobs.drop_discarded(store)
+    await asyncio.to_thread(store.database.scrub)
+    await store.transact(BROKER, destruction.finish, pending)
 
 
-def _ended_among(tx: Transaction, run_ids: Collection[str], dataset_ids: Sequence[str]) -> set[str]:
+def collect_old_results(tx: StoreTransaction, after: int) -> int | None:
+    """Goes on from the run with that `seq`. Says where it stopped, or None at the end."""
+    if not (before := retention.results_due_before(tx)):
+        return None
+    query = select(_RUN.seq, _RUN.id, _RUN.created).where(~_RUN.collected, _RUN.seq > after)
+    rows = tx.connection.execute(query.order_by(_RUN.seq).limit(_RUNS_AT_ONCE)).all()
+    old = [row for row in rows if row.created < before]
+    due = retention.collect_results(tx, tx.recall_all(Run, [(row.id,) for row in old]))
+    if due:
+        # `dataset get` needs a run's salts, to tie what it wrote to its receipt.
+        cited = (_CONTENT.name == SALTS) & _CONTENT.owner.in_(
+            [run.id for run in due if run.written]
+        )
+        tx.execute(
+            tables.run_contents.delete().where(_CONTENT.owner.in_([run.id for run in due]), ~cited)
+        )
+        marking = tables.runs.update().where(_RUN.seq.in_([run.seq for run in due]))
+        tx.execute(marking.values(collected=True))
+    return old[-1].seq if old else None
+
+
+def _ended_among(tx: Transaction, run_ids: Collection[str], pending: Sequence[Erasure]) -> set[str]:
     """Erased or retained alike. A later run, on a version that was kept, goes on."""
-    run, bound = tables.runs.c, tables.run_datasets.c
-    query = select(run.id, run.error).where(run.id.in_(run_ids))
-    query = query.where(bound.run_id == run.id, bound.dataset_id.in_(dataset_ids))
     return {
-        run_id
-        for run_id, error in tx.connection.execute(query).all()
-        if run_records.is_erased(tx, run_id) or (error and error["reason"] == Code.DESTROYED.name)
+        run.id
+        for run in (run_records.get(tx, run_id) for run_id in run_ids)
+        if not run.unfinished and any(erasure.id in run.datasets for erasure in pending)
     }
 
 
-def _done(tx: Transaction, finished: dict[str, list[str]]) -> None:
-    for dataset_id, blobs in unfinished(tx).items():
-        if finished.get(dataset_id) == blobs:  # another broker may have begun a later erasure
-            tx.connection.execute(erasures.delete().filter_by(dataset_id=dataset_id))
-            tx.log("dataset.erased", dataset=dataset_id)
+def _discard_segments(tx: StoreTransaction, which: ColumnElement[bool]) -> bool:
+    key = tuple(tables.segments.primary_key)
+    rows = tx.connection.execute(
+        select(_SEGMENT.blob, *key).where(which).limit(_SEGMENTS_AT_ONCE)
+    ).all()
+    if rows:
+        blobs, discarded = {row.blob for row in rows}, tables.discarded_blobs
+        tx.execute(discarded.delete().where(discarded.c.sha256.in_(blobs)))
+        tx.execute(discarded.insert(), [{"sha256": blob} for blob in blobs])
+        tx.execute(
+            tables.segments.delete().where(which, tuple_(*key).in_([row[1:] for row in rows]))
+        )
+    return bool(rows)
+
+
+async def _delete_contents_of(store: Store, cohort: str) -> None:
+    def runs(tx: StoreTransaction) -> Sequence[str]:
+        return tx.connection.scalars(select(_RUN.id).filter_by(cohort=cohort)).all()
+
+    def delete(tx: StoreTransaction, run_ids: Sequence[str]) -> None:
+        indexed = tx.recall_all(Run, [(run_id,) for run_id in run_ids])
+        erased = [run.id for run in indexed if run.cohort == cohort]
+        tx.execute(tables.run_contents.delete().where(_CONTENT.owner.in_(erased)))
+
+    every = await store.consult(BROKER, runs)
+    for start in range(0, len(every), _RUNS_AT_ONCE):
+        await store.transact(BROKER, delete, every[start : start + _RUNS_AT_ONCE])

@@ -4,7 +4,7 @@
 2. The new master key commits beside the old, and only then is used.
 3. Values are rewrapped, until a pass over all of them finds none to change.
 4. The old master key is erased from the database, and from memory.
-5. Custody is told that its old key is not needed, and the old row goes.
+5. Custody is told that its old key is not needed, and the old master goes.
 
 So custody has a key before the database names it, and until after it has stopped naming it.
 A copy of both, made during any one transaction, opens.
@@ -12,56 +12,58 @@ A copy of both, made during any one transaction, opens.
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 from sqlalchemy import Column
 
+from strongroom_host.broker.core.records import MasterKeys
+from strongroom_host.broker.core.transaction import BROKER, Actor, timestamp
 from strongroom_host.broker.keys import rewrapping
-from strongroom_host.broker.keys.keyring import new_master, stored_masters
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.custody_tables import master_keys
-from strongroom_host.broker.store.database import Record
-from strongroom_host.broker.transaction import BROKER, Actor, Transaction, timestamp, transact
+from strongroom_host.broker.keys.keyring import Keyring, Master, checked_masters, new_master, pin
+from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store
 from strongroom_host.custody.interface import aside
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import custody_pb2 as pb
 
 
-async def begin_rotation(state: State, actor: Actor) -> bool:
+async def begin_rotation(store: Store, keyring: Keyring, actor: Actor) -> bool:
     """False if one is under way already."""
-    if len(before := await state.database.transact(stored_masters)) > 1:
+    if len(before := await store.consult(BROKER, _masters)) > 1:
         return False
-    if state.bucket and state.settings.custody.master_key == "file":
+    if store.bucket and store.settings.custody.master_key == "file":
         message = "A key file is on one broker's disk, so a cluster cannot rotate into one."
         hint = "Name Vault or an HSM under [custody] on every broker, then rotate."
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
-    new = await aside(lambda: new_master(state.keyring.custodies, before[0]))
-    begun = await transact(state, actor, _add, before, new)
-    state.keyring.rotation_begun.set()
+    new = await aside(lambda: new_master(keyring.custodies, before[0]))
+    begun = await store.transact(actor, _add, before, new)
+    keyring.rotation_begun.set()
     return begun
 
 
-async def finish_rotation(state: State) -> None:
+async def finish_rotation(store: Store, keyring: Keyring) -> None:
     """Whatever is left of one, if anything is."""
-    if len(masters := await state.database.transact(stored_masters)) == 1:
+    if len(masters := await store.consult(BROKER, _masters)) == 1:
         return
-    keyring, (old, new) = state.keyring, masters
+    old, new = masters
     await keyring.hold(masters)
     changed = True
     while changed:
-        changed, damaged = await _one_pass(state, new)
+        changed, damaged = await _one_pass(store, keyring, new)
     await keyring.hold()  # the last moment at which the old key could make up for a lost new one
-    await transact(state, BROKER, _erase, old)
+    await store.transact(BROKER, _erase, old)
     await keyring.hold([new])
-    await asyncio.to_thread(state.database.empty_journal)
+    await asyncio.to_thread(store.database.empty_journal)
     kept = new.custody_key if new.custody == old.custody else ""
-    if not state.bucket:  # where each broker has its own copy of a key file
+    if not store.bucket:  # where each broker has its own copy of a key file
         await aside(lambda: keyring.custodies[old.custody].discard(before=kept))
-    await transact(state, BROKER, _end, old, damaged)
+    await store.transact(BROKER, _end, old, damaged)
 
 
-def describe(tx: Transaction) -> pb.Custody:
-    keyring = tx.state.keyring
-    *old, current = map(_message, masters := stored_masters(tx.connection))
+def describe(tx: StoreTransaction, keyring: Keyring) -> pb.Custody:
+
+    *old, current = map(_message, masters := _masters(tx))
     folder = keyring.custodies.secrets_folder
     return pb.Custody(
         available=keyring.available,
@@ -76,9 +78,9 @@ def describe(tx: Transaction) -> pb.Custody:
     )
 
 
-def warnings(tx: Transaction) -> list[str]:
+def warnings(tx: StoreTransaction, keyring: Keyring) -> list[str]:
     """For every role, so they say nothing of where custody is."""
-    custody, found = describe(tx), []
+    custody, found = describe(tx, keyring), []
     if custody.lease_problem:
         found.append("The broker's last request to custody failed")
     if custody.rotation_problem:
@@ -88,61 +90,78 @@ def warnings(tx: Transaction) -> list[str]:
     return [f"{each}: see `strongroom custody status`." for each in found]
 
 
-def _add(tx: Transaction, before: Sequence[Record], new: dict[str, object]) -> bool:
-    if [master.version for master in stored_masters(tx.connection)] != [
-        master.version for master in before
-    ]:
+def _add(tx: StoreTransaction, before: Sequence[Master], new: Master) -> bool:
+    if tx.get(MasterKeys) != pin(before):
         return False
-    tx.insert(master_keys, **new)
-    facts = {name: new[name] for name in ("version", "custody", "custody_key")}
-    tx.log("custody.rotating", **facts)
+    tx.execute(tables.master_keys.insert(), [asdict(new)])
+    tx.put(pin([*before, new]))
+    tx.log(
+        "custody.rotating", version=new.version, custody=new.custody, custody_key=new.custody_key
+    )
     return True
 
 
-async def _one_pass(state: State, new: Record) -> tuple[bool, int]:
+async def _one_pass(store: Store, keyring: Keyring, new: Master) -> tuple[bool, int]:
     """Whether it changed a value, and how many are under no master key at all."""
     changed, damaged = False, 0
-    for column in await state.database.transact(rewrapping.wrapped_columns):
-        after: rewrapping.Position = ()
-        while batch := await transact(state, BROKER, _rewrap, new, column, after):
+    for column in await store.consult(BROKER, lambda tx: rewrapping.wrapped_columns(tx.connection)):
+        after: rewrapping.PrimaryKey = ()
+        while batch := await store.transact(BROKER, _rewrap, keyring, new, column, after):
             after, damaged = batch.last, damaged + batch.damaged
             if batch.changed:
                 changed = True
-                state.keyring.problems.pop("rotation", None)
+                keyring.problems.pop("rotation", None)
     return changed, damaged
 
 
 def _rewrap(
-    tx: Transaction, new: Record, column: Column[bytes], after: rewrapping.Position
-) -> rewrapping.Batch | None:
-    batch = rewrapping.rewrap_some(tx.connection, column, after, tx.state.keyring.rewrap)
+    tx: StoreTransaction,
+    keyring: Keyring,
+    new: Master,
+    column: Column[bytes],
+    after: rewrapping.PrimaryKey,
+) -> rewrapping.Progress | None:
+    batch = rewrapping.rewrap_some(tx.connection, column, after, keyring.rewrap)
     if batch and batch.changed:
-        total = master_keys.c.rewrapped + batch.changed
-        tx.connection.execute(
-            master_keys.update().filter_by(version=new.version).values(rewrapped=total)
+        total = tables.master_keys.c.rewrapped + batch.changed
+        tx.execute(
+            tables.master_keys.update().filter_by(version=new.version).values(rewrapped=total)
         )
     return batch
 
 
-def _erase(tx: Transaction, old: Record) -> None:
-    tx.connection.execute(
-        master_keys.update().filter_by(version=old.version).values(protected=None)
+def _erase(tx: StoreTransaction, old: Master) -> None:
+    masters = _masters(tx)
+    tx.execute(tables.master_keys.update().filter_by(version=old.version).values(protected=None))
+    tx.put(
+        pin(
+            [
+                replace(each, protected=None) if each.version == old.version else each
+                for each in masters
+            ]
+        )
     )
 
 
-def _end(tx: Transaction, old: Record, damaged: int) -> None:
-    if not tx.connection.execute(master_keys.delete().filter_by(version=old.version)).rowcount:
+def _end(tx: StoreTransaction, old: Master, damaged: int) -> None:
+    first, new = (masters := _masters(tx))[0], masters[-1]
+    if first.version != old.version:
         return  # another broker has
-    (new,) = stored_masters(tx.connection)
+    tx.execute(tables.master_keys.delete().filter_by(version=old.version))
+    tx.put(pin([new]))
     retired = {"version": old.version, "custody": old.custody, "custody_key": old.custody_key}
     facts = {"version": new.version, "rewrapped": new.rewrapped, "damaged": damaged}
     tx.log("custody.rotated", **facts, retired=retired)
 
 
-def _message(row: Record) -> pb.MasterKey:
+def _message(master: Master) -> pb.MasterKey:
     return pb.MasterKey(
-        version=row.version,
-        custody=row.custody,
-        custody_key=row.custody_key,
-        create_time=timestamp(row.created),
+        version=master.version,
+        custody=master.custody,
+        custody_key=master.custody_key,
+        create_time=timestamp(master.created),
     )
+
+
+def _masters(tx: StoreTransaction) -> list[Master]:
+    return checked_masters(tx, tx.connection)

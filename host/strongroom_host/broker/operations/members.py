@@ -8,19 +8,21 @@ run that has ended gets no key, makes no call and gives no result.
 import hashlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.cluster_tables import brokers
-from strongroom_host.broker.store.database import Record
-from strongroom_host.broker.store.prepared import Prepared, by
-from strongroom_host.broker.transaction import BROKER, Transaction, transact
+from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker.core.records import ClusterMember
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.pem import new_key
 
@@ -28,9 +30,6 @@ log = logging.getLogger("strongroom.cluster")
 
 BEAT_SECONDS = 1
 _DOUBTED, _DROPPED = 3, 8  # after missing so many beats
-
-_EVERY = Prepared(select(brokers).order_by(brokers.c.seq))
-_KEYED = by(select(brokers.c.id), "key")
 
 
 @dataclass
@@ -47,15 +46,15 @@ class Peer:
 class Members:
     """A broker that is not in a cluster has no row and no peers, and always leads."""
 
-    def __init__(self, state: State, address: str) -> None:
-        self._state, self._address, self.key = state, address, new_key()
+    def __init__(self, store: Store, address: str) -> None:
+        self._store, self._address, self.key = store, address, new_key()
         self._others: dict[str, Peer] = {}
         self._oldest, self._heard, self._beats = False, 0.0, 0
 
     @property
     def leads(self) -> bool:
         """For chores that one broker is enough for. Two may overlap for a moment."""
-        return not self._state.bucket or (self._oldest and self._in_touch)
+        return not self._store.bucket or (self._oldest and self._in_touch)
 
     @property
     def peers(self) -> list[Peer]:
@@ -77,36 +76,47 @@ class Members:
         silent = {
             member.id: member.beats for member in known.values() if member.missed + 1 >= _DROPPED
         }
-        rows = await transact(self._state, BROKER, self._beat, row, silent)
-        self._heard, self._oldest = time.monotonic(), rows[0].id == self._state.process
+        rows = await self._store.transact(BROKER, self._beat, row, silent)
+        self._heard, self._oldest = time.monotonic(), rows[0].id == self._store.process.id
         self._others = {}
-        for beat in rows:
-            if (peer := known.get(beat.id)) and peer.beats == beat.beats:
+        for heard in rows:
+            if (peer := known.get(heard.id)) and peer.beats == heard.beats:
                 peer.missed += 1
             else:
-                peer = Peer(beat.id, beat.address, beat.room, beat.workers, beat.pools, beat.beats)
-            self._others[beat.id] = peer
-        del self._others[self._state.process]
+                peer = heard
+            self._others[heard.id] = peer
+        del self._others[self._store.process.id]
 
     async def leave(self) -> None:
-        own = brokers.delete().filter_by(id=self._state.process)
         with suppress(StrongroomError):  # the others will drop it
-            await self._state.database.transact(lambda connection: connection.execute(own))
+            if self._store.bucket:
+                await self._store.transact(BROKER, _drop, self._store.process.id)
 
     def _beat(
-        self, tx: Transaction, row: Mapping[str, object], silent: Mapping[str, int]
-    ) -> Sequence[Record]:
-        own = brokers.update().filter_by(id=tx.state.process).values(row)
-        if not tx.connection.execute(own).rowcount:
+        self, tx: StoreTransaction, row: Mapping[str, object], silent: Mapping[str, int]
+    ) -> list[Peer]:
+        """Gives every broker, oldest first."""
+        own, table = tx.process.id, tables.brokers
+        if not tx.find(ClusterMember, own):
             if self._heard:
                 log.warning("This broker was taken for dead, and its runs ended. It is back.")
             key = key_id(self.key.public_key())
-            tx.insert(brokers, id=tx.state.process, address=self._address, key=key, **row)
-        for peer, beats in silent.items():
-            dead = brokers.delete().filter_by(id=peer, beats=beats)
-            if address := tx.connection.scalar(dead.returning(brokers.c.address)):
-                log.warning("The broker at %s has gone silent. Its runs are ended.", address)
-        return _EVERY(tx.connection)
+            tx.put(ClusterMember(own, tx.next_number("broker"), self._address, key))
+        if not tx.execute(table.update().filter_by(id=own).values(row)).rowcount:
+            tx.execute(table.insert().values(id=own, **row))
+        beats, found = {beat.id: beat for beat in tx.connection.execute(select(table))}, []
+        for member in sorted(tx.every(ClusterMember), key=attrgetter("seq")):
+            peer = Peer(member.id, member.address, None, b"", b"", 0)
+            if beat := beats.get(member.id):
+                peer = Peer(
+                    member.id, member.address, beat.room, beat.workers, beat.pools, beat.beats
+                )
+            if silent.get(member.id) == peer.beats:
+                log.warning("The broker at %s has gone silent. Its runs are ended.", member.address)
+                _drop(tx, member.id)
+            else:
+                found.append(peer)
+        return found
 
 
 def key_id(key: CertificatePublicKeyTypes) -> str:
@@ -114,5 +124,10 @@ def key_id(key: CertificatePublicKeyTypes) -> str:
     return hashlib.sha256(encoded).hexdigest()
 
 
-def is_a_broker(connection: Connection, key: CertificatePublicKeyTypes) -> bool:
-    return bool(_KEYED(connection, key=key_id(key)))
+def is_a_broker(authority: Authority, key: CertificatePublicKeyTypes) -> bool:
+    return bool(authority.count(ClusterMember, public_key=key_id(key)))
+
+
+def _drop(tx: StoreTransaction, member_id: str) -> None:
+    tx.drop(tx.find(ClusterMember, member_id))
+    tx.execute(tables.brokers.delete().filter_by(id=member_id))

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 import grpc
 
-from strongroom_host.broker.keys.ca import CERTIFICATE_LIFE
+from strongroom_host.broker.core.catalog.identities import CERTIFICATE_LIFE
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations.members import Members
-from strongroom_host.broker.state import State
-from strongroom_host.broker.transaction import BROKER
 from strongroom_proto.limits import MAX_RESPONSE
 from strongroom_proto.pem import key_pem, pem
 
@@ -30,8 +30,8 @@ _READY, _FAILED = grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANS
 
 
 class Peers:
-    def __init__(self, state: State, members: Members) -> None:
-        self._state, self._members = state, members
+    def __init__(self, keys: Keys, members: Members) -> None:
+        self._keys, self._members = keys, members
         self._channels: dict[str, grpc.aio.Channel] = {}
 
     async def reach(self, address: str) -> grpc.aio.Channel | None:
@@ -53,7 +53,7 @@ class Peers:
         self._channels = {at: channel for at, channel in self._channels.items() if at in addresses}
 
     def _dial(self, address: str) -> grpc.aio.Channel:
-        keys, key, now = self._state.keys.committed, self._members.key, datetime.now(UTC)
+        keys, key, now = self._keys.committed, self._members.key, datetime.now(UTC)
         own = keys.authority.for_client(BROKER.id, key.public_key(), now, CERTIFICATE_LIFE)
         roots = "".join([pem(keys.authority.certificate), *keys.unretired])
         tls = grpc.ssl_channel_credentials(roots.encode(), key_pem(key).encode(), pem(own).encode())

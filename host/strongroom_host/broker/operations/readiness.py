@@ -11,9 +11,12 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
+from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.execution.workers import Workers
-from strongroom_host.broker.state import State
+from strongroom_host.broker.keys.keyring import Keyring
+from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 
 log = logging.getLogger("strongroom.broker")
@@ -27,13 +30,21 @@ _LEAST_CHECK_PAUSE, _QUICK_CHECK, _CHECK_PATIENCE = 60, 0.25, 2  # seconds
 
 
 class Readiness:
-    def __init__(self, state: State, draining: asyncio.Event, own: Workers | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        store: Store,
+        keyring: Keyring,
+        draining: asyncio.Event,
+        own: Workers | None,
+    ) -> None:
         """`own` is given if one of them should be its embedded worker."""
-        self._state, self._draining, self._own = state, draining, own
+        self._folder, self._database, self._keyring = folder, store.database, keyring
+        self._draining, self._own = draining, own
         self._checks: dict[str, Callable[[], Awaitable[object]]] = {
-            "database": lambda: state.database.transact(lambda _: None)
+            "database": lambda: store.transact(BROKER, lambda _: None)
         }
-        if bucket := state.bucket:
+        if bucket := store.bucket:
             thread = ThreadPoolExecutor(1, "readiness")  # so that it waits behind no download
             self._checks["bucket"] = lambda: asyncio.wrap_future(thread.submit(bucket.check))
         self._good_until = dict.fromkeys(self._checks, time.monotonic() + _PATIENCE)
@@ -42,17 +53,17 @@ class Readiness:
         self._check_began, self._check_took = -math.inf, 0.0
 
     def reasons(self) -> list[str]:
-        state, now = self._state, time.monotonic()
+        database, now = self._database, time.monotonic()
         found = {
             f"Its {name} does not answer.": now > until for name, until in self._good_until.items()
         }
         found |= {
             "It is stopping.": self._draining.is_set(),
-            "It cannot get its master key from custody.": not state.keyring.available,
-            "Its database is damaged: restore a backup.": bool(state.database.damage),
-            "Its disk is full.": shutil.disk_usage(state.folder).free < _LEAST_FREE,
-            "Its database's disk is full.": now < state.database.was_full + _PATIENCE,
-            "Its clock and the database's disagree.": state.database.skew > _MAX_SKEW,
+            "It cannot get its master key from custody.": not self._keyring.available,
+            "Its database is damaged: restore a backup.": bool(database.damage),
+            "Its disk is full.": shutil.disk_usage(self._folder).free < _LEAST_FREE,
+            "Its database's disk is full.": now < database.was_full + _PATIENCE,
+            "Its clock and the database's disagree.": database.skew > _MAX_SKEW,
             "Its worker has not started.": bool(self._own and not self._own.attached),
         }
         return [reason for reason, holds in found.items() if holds]
@@ -70,7 +81,7 @@ class Readiness:
         await asyncio.gather(*map(self._watch, self._checks), self._watch_for_damage())
 
     async def _watch_for_damage(self) -> None:
-        while not (damage := self._state.database.damage):
+        while not (damage := self._database.damage):
             self._check_after(max(_LEAST_CHECK_PAUSE, _CHECK_PAUSE * self._check_took))
             await asyncio.sleep(_EVERY)
         log.error("The database is damaged: %s. Restore the latest backup.", damage)
@@ -83,7 +94,7 @@ class Readiness:
 
     def _check(self) -> None:
         with suppress(StrongroomError):  # the database itself remembers any damage
-            self._state.database.check()
+            self._database.check()
         self._check_took = time.monotonic() - self._check_began
 
     async def _watch(self, name: str) -> None:

@@ -3,19 +3,17 @@
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from sqlalchemy import select
-
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.tables import agent_versions
+from strongroom_host.broker.core.governance import agent_deletion
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.store.store import Store
 from strongroom_host.image.base import Base
 from strongroom_host.image.manifest import Manifest
 from strongroom_proto.errors import Code, StrongroomError
-
-_IMAGES = select(agent_versions.c.image, agent_versions.c.base).filter_by(deleted=None)
 
 
 class Unreadable(StrongroomError):
@@ -28,8 +26,9 @@ class Unreadable(StrongroomError):
 class Needed:
     """Each manifest is read once, and again only after a version has been deleted. It blocks."""
 
-    def __init__(self, state: State, without: str = "") -> None:
-        self._state, self._without = state, without  # an image to take as deleted
+    def __init__(self, store: Store, bases: Collection[str], without: str = "") -> None:
+        self._store, self._bases = store, bases
+        self._without = without  # an image to take as deleted
         self._opened, self._needed = set[str](), set[str]()
         self._turn = threading.Lock()
         self.images = set[str]()  # as of the last call
@@ -39,10 +38,10 @@ class Needed:
             return set(self._update())
 
     def _update(self) -> set[str]:
-        state = self._state
-        rows = state.database.submit(lambda connection: connection.execute(_IMAGES).all()).result()
-        bases = {*state.bases, *state.images.pinned(), *(row.base for row in rows)}
-        if not self.images <= (images := {row.image for row in rows} - {self._without}):
+        versions = self._store.read(BROKER, lambda tx: tx.every(AgentVersion))
+        live = [version for version in versions if not version.deleted]
+        bases = {*self._bases, *self._store.images.pinned(), *(version.base for version in live)}
+        if not self.images <= (images := {version.image for version in live} - {self._without}):
             self._opened, self._needed = set(), set()
         self.images = images
         self._needed |= bases | images
@@ -58,7 +57,7 @@ class Needed:
 
     def _read(self, digest: str) -> bytes:
         with suppress(FileNotFoundError):
-            if hashlib.sha256(data := self._state.images.read(digest)).hexdigest() == digest:
+            if hashlib.sha256(data := self._store.images.read(digest)).hexdigest() == digest:
                 return data
         raise Unreadable(digest, self._needed | {digest})
 
@@ -73,11 +72,11 @@ def collect_folder(images: Blobs, needed: Needed, before: float) -> None:
         raise StrongroomError(Code.BUSY, "An agent is being built.") from None
 
 
-def remove_at_once(state: State, digests: set[str]) -> None:
+def remove_at_once(store: Store, bases: Collection[str], digests: set[str]) -> None:
     """From this broker's folder. During a build they are left for `collect_folder`."""
-    (needed := Needed(state))()
-    with suppress(BlockingIOError), state.images.locked(alone=True):
-        _remove(state.images, digests - needed())
+    (needed := Needed(store, bases))()
+    with suppress(BlockingIOError), store.images.locked(alone=True):
+        _remove(store.images, digests - needed())
 
 
 def _remove(images: Blobs, unused: set[str]) -> None:
@@ -94,3 +93,15 @@ def _layer(images: Blobs, digest: str) -> Iterable[str] | None:
     with suppress(FileNotFoundError, ValueError, KeyError):
         return [*json.loads(images.read(digest))["files"].values()]
     return None
+
+
+def files_of(store: Store, bases: Collection[str], version: AgentVersion) -> agent_deletion.Files:
+    """For deleting it. It blocks, to read the manifest of every version."""
+    needed = (others := Needed(store, bases, without=version.image))()
+    try:
+        manifest = Manifest(store.images.read(version.image), store.images.read)
+        blobs, source = manifest.blobs, manifest.source
+    except FileNotFoundError:  # the rest are then collected as unused
+        blobs, source = {version.image}, {}
+    kept = sorted(path for path, digest in source.items() if digest in needed)
+    return agent_deletion.Files(blobs - needed, kept, others.images)

@@ -1,6 +1,7 @@
 """The [company.NAME] tables of broker.toml: whose CA may speak for whom, and with what roles."""
 
 import re
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Annotated, Any, Literal, Self
 
@@ -27,6 +28,7 @@ _EXAMPLES = {
 _NAME = "[a-z0-9][a-z0-9._-]{0,62}"
 
 _RoleName = Literal["admin", "owner", "author", "caller", "approver", "auditor", "worker"]
+NAME_HINT = "Get a new certificate, or have the operator check [company] in broker.toml."
 
 
 class _Table(BaseModel):
@@ -126,3 +128,13 @@ class CompanySettings(RootModel[dict[Annotated[str, Field(pattern=f"^{_NAME}$")]
         """The one rule that may give this name. One that spells it out comes before a *."""
         keepers = (rule for rule in self.rules if rule[1].reserves(name))
         return min(keepers, key=lambda named: "*" in named[1].name, default=None)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A subject of a company, and what broker.toml makes of it."""
+
+    company: str
+    subject: str  # like "uri:spiffe://bank.example/risk"
+    name: str
+    rule: Rule

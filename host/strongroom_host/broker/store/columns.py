@@ -1,18 +1,20 @@
-"""What tables are made of. A change to one needs a migration; a test compares the two."""
+"""What tables are made of."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import (
     BigInteger,
     Column,
+    ColumnElement,
     DateTime,
     Dialect,
-    ForeignKey,
     Integer,
     MetaData,
     Text,
     TypeDecorator,
+    bindparam,
 )
 from sqlalchemy.exc import DontWrapMixin
 
@@ -56,11 +58,20 @@ class Time(TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
-def column(name: str, kind: Any = TEXT, to: str | None = None, **options: Any) -> Column[Any]:
+def column(name: str, kind: Any = TEXT, **options: Any) -> Column[Any]:
     """Text, and required, unless told."""
-    references = [ForeignKey(to)] if to else []
-    return Column(name, kind, *references, **{"nullable": False, **options})
+    return Column(name, kind, **{"nullable": False, **options})
 
 
-def sequence() -> Column[Any]:
-    return column("seq", WIDE, primary_key=True)
+def number(name: str, **options: Any) -> Column[Any]:
+    return column(name, WIDE, autoincrement=False, **options)
+
+
+def stored_time(time: datetime) -> str:
+    """As a `Time` column has it, for a `Statement`."""
+    return time.astimezone(UTC).replace(tzinfo=None).isoformat(" ", "microseconds")
+
+
+def among(which: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
+    """`in_`, for our own ids, of which there can be more than a statement has parameters."""
+    return which.in_(bindparam(None, [*values], Text, expanding=True, literal_execute=True))

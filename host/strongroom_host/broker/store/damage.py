@@ -7,20 +7,21 @@ from pathlib import Path
 from sqlalchemy import Connection, LargeBinary, cast, select
 
 from strongroom_attestation.log import merkle
+from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Damaged
 from strongroom_host.broker.store.sqlite import Sqlite
-from strongroom_host.broker.store.tables import cited, log, log_nodes
 
 
 def require_sound(path: Path) -> None:
     """SQLite checks its structure, but has no checksums. So all that has a hash is hashed again."""
     with closing(Sqlite(path)) as copy:
         copy.check()
-        with copy.begin() as connection:
-            _require_own_hashes(connection)
+        with copy.begin(write=False) as link:
+            _require_own_hashes(link.connection)
 
 
 def _require_own_hashes(connection: Connection) -> None:
+    log, log_nodes, cited = tables.log, tables.log_nodes, tables.cited
     leaves = select(log.c.seq, cast(log.c.entry, LargeBinary), log_nodes.c.hash).outerjoin_from(
         log, log_nodes, log_nodes.c.position == 2 * log.c.seq
     )

@@ -1,47 +1,30 @@
-"""Transactions. Each holds the one write lock, and is on disk when it commits.
+"""A database of either kind: transactions, and statements that share one round trip."""
 
-So whatever a transaction reads stays true until it ends, on SQLite and PostgreSQL alike. The
-log's order, exact budgets and the stop button all rest on that.
-"""
-
-import asyncio
 import math
-import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import Connection, Engine, Executable, Row, Select, event, text
-from sqlalchemy.exc import DBAPIError, PendingRollbackError
+from sqlalchemy import Connection, Engine, Select
+from sqlalchemy.exc import DBAPIError
 
-from strongroom_host.broker import metrics
-from strongroom_host.broker.store.prepared import Prepared
 from strongroom_proto.errors import Code, StrongroomError
 
-MIGRATIONS = f"{__package__}:migrations"
-NEWER = (
-    Code.UNSUPPORTED,
-    "The broker's database was written by a newer Strongroom.",
-    "Upgrade Strongroom.",
-)
-
-Record = Row[*tuple[Any, ...]]
+Rows = list[tuple[Any, ...]]
 Query = Select[*tuple[Any, ...]]
-
+_BATCH = 1000
 _T = TypeVar("_T")
-_LONGEST_GROUP = 0.02  # seconds, after which no more work joins a transaction
-_UNLOCKED = "unlocked"
-_SAVE, _UNDO, _KEEP = (
-    Prepared(text(sql)) for sql in ("SAVEPOINT work", "ROLLBACK TO work", "RELEASE work")
-)
+
+
+class Statement(NamedTuple):
+    """SQL that both databases take as it is. It skips SQLAlchemy, for what every run needs."""
+
+    sql: str  # with a ? for each value
+    rows: Sequence[Sequence[object]] = ((),)  # it runs once for each
 
 
 class Damaged(StrongroomError):
@@ -54,37 +37,42 @@ class Damaged(StrongroomError):
         self.cause = cause
 
 
+@dataclass
+class Link:
+    """One transaction."""
+
+    database: "Database"
+    connection: Connection
+    answer: Rows = field(default_factory=list)  # to the query that was sent with its beginning
+    closing: list[Statement] = field(default_factory=list)  # to be sent with its commit
+
+    def send(self, *statements: Statement) -> Rows:
+        """In one round trip. Gives the rows of the last."""
+        return self.database.exchange(self.connection, statements)[-1]
+
+    def rows(self, sql: str, *values: object) -> Rows:
+        return self.send(Statement(sql, [values]))
+
+
 class Database(ABC):
-    def __init__(self, engine: Engine, lock: str) -> None:
-        """`lock` begins a transaction, and waits for the write lock."""
-        self._engine, locking = engine, Prepared(text(lock))
-        event.listen(
-            engine,
-            "begin",
-            lambda connection: connection.info.get(_UNLOCKED) or locking(connection),
-        )
-        # Each runs first in every transaction, for what another process may have changed.
-        self.on_begin: list[Callable[[Connection], None]] = []
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._idle: deque[Connection] = deque()
         self.was_full = -math.inf  # when it last said so, by the monotonic clock
         self.damage = ""  # the last that was found, at any time since it was opened
         self.skew = 0.0  # seconds between its clock and ours
-        self._thread = ThreadPoolExecutor(1, "database")
-        self._waiting: deque[tuple[Callable[[Connection], Any], Future[Any]]] = deque()
-        self._kept: dict[str, Connection] = {}
+        self.revision = ""  # once it is set, a shared one refuses any other, and a wrong clock
 
     @abstractmethod
-    async def peek(self, work: Callable[[Connection], _T]) -> _T:
-        """One quick, prepared read of what has committed, behind no lock."""
+    def exchange(self, connection: Connection, statements: Sequence[Statement]) -> list[Rows]:
+        """In one round trip. Gives the rows of each."""
 
     @abstractmethod
-    def snapshot(self, target: Path, look: Callable[[Connection], _T]) -> _T:
-        """Copies the database to a SQLite file, just as `look`, which must not write, saw it.
-
-        Other work waits only for `look`. The copy is made in the caller's thread.
-        """
+    def snapshot(self, target: Path) -> None:
+        """Copies all that has committed to a SQLite file. It blocks, but no other work waits."""
 
     @abstractmethod
-    async def scrub(self) -> None:
+    def scrub(self) -> None:
         """Rewrites the database's files without the keys of deleted rows. Other work waits."""
 
     @abstractmethod
@@ -95,6 +83,10 @@ class Database(ABC):
     def check(self) -> None:
         """Looks for damage, and raises `Damaged`. It blocks, but makes no other work wait."""
 
+    @abstractmethod
+    def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
+        """Begins a transaction, and gives the rows of the query, if there is one."""
+
     def found_damaged(self, cause: str) -> Damaged:
         self.damage = cause
         return Damaged(cause)
@@ -104,130 +96,79 @@ class Database(ABC):
         return StrongroomError(Code.STORAGE_FAILED, f"The broker's database failed: {cause}.")
 
     @contextmanager
-    def begin(self, kept: bool = False) -> Iterator[Connection]:
-        """`kept` is for the database's own thread, which keeps its connection."""
-        with (
-            metrics.transaction(),
-            self._keeping("own") if kept else nullcontext() as own,
-            self._explaining(),
-            nullcontext(own) if own else self._engine.connect() as connection,
-            connection.begin(),
-        ):
-            for follow in self.on_begin:
-                follow(connection)
-            yield connection
+    def begin(self, *query: Statement, write: bool = True) -> Iterator[Link]:
+        """To write is to hold the one lock, on any broker, and to be on disk at the end.
 
-    async def transact(self, work: Callable[[Connection], _T]) -> _T:
-        """Work runs in the order asked. Once begun, it outlives a cancellation."""
-        return await asyncio.wrap_future(self.submit(work))
-
-    def submit(self, work: Callable[[Connection], _T]) -> "Future[_T]":
-        """`transact`, for a thread."""
-        done: Future[_T] = Future()
-        self._waiting.append((work, done))
-        self._thread.submit(self._run_waiting)
-        return done
-
-    def survey(self, query: Executable) -> Sequence[Any]:
-        """One long read of what has committed, behind no lock, in the caller's thread."""
-        with self._explaining(), self._engine.connect() as own:
-            own.info[_UNLOCKED] = True
+        Otherwise it takes no lock, and sees the database as it was at its beginning.
+        """
+        with self._connected(lambda own: self._open(own, write, query)) as link:
             try:
-                return own.execute(query).all()
-            finally:
-                own.info.pop(_UNLOCKED, None)
+                yield link
+            except Exception as error:
+                if not isinstance(error, DBAPIError):
+                    link.send(Statement("ROLLBACK"))
+                raise
+            link.send(*link.closing, Statement("COMMIT"))
 
-    def migrate(self) -> None:
-        """Under the write lock, so of several brokers one does it, wholly or not at all."""
-        with self.begin() as connection:
-            upgrade(connection)
+    def peek(self, query: Statement) -> Rows:
+        """One statement, behind no lock."""
+        with self._connected(lambda own: self.exchange(own, [query])[0]) as link:
+            return link.answer
 
     def close(self) -> None:
-        self._thread.shutdown()
-        for connection in self._kept.values():
-            connection.close()
-        self._engine.dispose()
-
-    def _run_waiting(self) -> None:
-        """All that is waiting shares one flush, and nobody hears an outcome before it."""
-        if not self._waiting:
-            return
-        group, outcomes = [self._waiting.popleft()], []
-        try:
-            with self.begin(kept=True) as connection:
-                enough = time.monotonic() + _LONGEST_GROUP
-                for work, done in group:
-                    if done.set_running_or_notify_cancel():
-                        outcomes.append(self._attempt(connection, work, done))
-                    if self._waiting and time.monotonic() < enough:
-                        group.append(self._waiting.popleft())
-        except Exception as error:
-            # If it could not even begin, the rest would each wait as long to hear the same.
-            began = group[0][1].running() or group[0][1].done()
-            while self._waiting and not began:
-                group.append(self._waiting.popleft())
-            outcomes = [partial(done.set_exception, error) for _, done in group]
-        for tell in outcomes:
-            with suppress(InvalidStateError):  # it was cancelled before it began
-                tell()
-
-    def _attempt(
-        self, connection: Connection, work: Callable[[Connection], _T], done: "Future[_T]"
-    ) -> Callable[[], None]:
-        """Work that fails is undone alone. If the database undid the whole group, so does this."""
-        _SAVE(connection)
-        try:
-            tell = partial(done.set_result, work(connection))
-        except Exception as error:
-            try:
-                _UNDO(connection)
-            except (DBAPIError, PendingRollbackError):
-                if isinstance(error, DBAPIError):
-                    raise error from None
-                raise
-            failure = self.failure(error) if isinstance(error, DBAPIError) else error
-            tell = partial(done.set_exception, failure)
-        _KEEP(connection)
-        return tell
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().invalidate()
 
     @contextmanager
-    def _keeping(self, name: str) -> Iterator[Connection]:
-        """For one thread. A connection on which anything failed is not used again."""
-        with self._explaining():
-            connection = self._kept.pop(name, None) or self._engine.connect()
-            try:
-                yield connection
-            except BaseException:
-                connection.invalidate()
-                connection.close()
-                self._engine.dispose()  # if the server has gone, so have the idle ones
-                raise
-            self._kept[name] = connection
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _connected(self, first: Callable[[Connection], Rows]) -> Iterator[Link]:
+        """A connection on which the database failed is not used again."""
         try:
-            yield
+            link = self._link(first)
+            try:
+                yield link
+            except BaseException as error:
+                if isinstance(error, DBAPIError) or not isinstance(error, Exception):
+                    link.connection.invalidate()
+                raise
+            finally:
+                if not link.connection.invalidated:
+                    self._idle.append(link.connection)
         except DBAPIError as error:
             raise self.failure(error) from error
 
+    def _link(self, first: Callable[[Connection], Rows]) -> Link:
+        with suppress(IndexError):
+            connection = self._idle.pop()
+            try:
+                return self._linked(connection, first)
+            except DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                Database.close(self)  # the server may have restarted while they were idle
+        (connection := self._engine.connect()).begin()  # we say BEGIN and COMMIT ourselves
+        return self._linked(connection, first)
 
-def upgrade(connection: Connection) -> None:
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", MIGRATIONS)
-    try:
-        command.upgrade(config, "head")
-    except CommandError:
-        raise StrongroomError(*NEWER) from None
+    def _linked(self, connection: Connection, first: Callable[[Connection], Rows]) -> Link:
+        try:
+            return Link(self, connection, first(connection))
+        except BaseException:
+            connection.invalidate()
+            raise
 
 
-@contextmanager
-def savepoint(connection: Connection) -> Iterator[None]:
-    _SAVE(connection)
-    try:
-        yield
-    except Exception:
-        _UNDO(connection)
-        _KEEP(connection)
-        raise
-    _KEEP(connection)
+def batches(items: Collection[_T]) -> Iterator[list[_T]]:
+    """A statement can have only so many values."""
+    listed = [*items]
+    return (listed[start : start + _BATCH] for start in range(0, len(listed), _BATCH))
+
+
+def cursor_of(connection: Connection, make: Callable[[Any], Any]) -> Any:
+    """One for as long as the connection lives."""
+    if "cursor" not in connection.info:
+        connection.info["cursor"] = make(connection.connection.driver_connection)
+    return connection.info["cursor"]
+
+
+def placeholders(values: Collection[object]) -> str:
+    return ",".join("?" * len(values))

@@ -1,49 +1,33 @@
 """The database that the brokers of a cluster share."""
 
-import asyncio
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import Connection, column, create_engine, event, func, select, table, true
+from sqlalchemy import Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_host.broker.settings.cluster import DatabaseSettings, read_credential
-from strongroom_host.broker.store import copying
+from strongroom_host.broker.store import copying, schema
 from strongroom_host.broker.store.columns import HasNul
-from strongroom_host.broker.store.database import NEWER, Database
-from strongroom_host.broker.store.prepared import Prepared
+from strongroom_host.broker.store.database import Database, Rows, Statement, cursor_of
 from strongroom_host.broker.store.sqlite import Sqlite
-from strongroom_host.broker.store.tables import log_nodes
 from strongroom_proto.errors import Code, StrongroomError
 
 log = logging.getLogger("strongroom.store")
 
-_T = TypeVar("_T")
-# At any stricter level the snapshot would be taken before the lock, and miss its last holder.
-_LOCK = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1937011311)"
-_HEAD = select(log_nodes).order_by(log_nodes.c.position.desc()).limit(1).subquery()
-_REVISION = table("alembic_version", column("version_num"))
-_STANDING = Prepared(
-    select(_REVISION, _HEAD, func.clock_timestamp()).outerjoin_from(_REVISION, _HEAD, true())
-)
 _MOST_SKEW = 60  # seconds
-_KEYS = "datasets", "segments", "upload_segments"
+_KEYS = "wrapped_keys", "segments"
 # A rewrite freezes all that it may, so relfrozenxid is the oldest snapshot that it kept rows for.
 _KEPT_OLD_ROWS = (
     "SELECT FROM pg_class WHERE oid = ANY(%s::regclass[]) AND age(relfrozenxid) > age(%s::xid)"
-)
-_STILL_THERE = "SELECT FROM log_nodes WHERE position = %s AND hash = %s"
-_WENT_BACK = (
-    Code.STORAGE_FAILED,
-    "The broker's database has lost log entries that it once had, so the broker will not use it.",
-    "The operator must follow the runbook in docs/deployment.md.",
 )
 _LINK = {
     "application_name": "strongroom",
@@ -60,80 +44,71 @@ SET lock_timeout = '30s'; SET client_encoding = 'UTF8';
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') IN ('off', 'local')
 """
-_PATIENT = "SET idle_in_transaction_session_timeout = 0"
+_PATIENT = "SET LOCAL idle_in_transaction_session_timeout = 0"
 _NEEDED = {"fsync": "on", "server_encoding": "UTF8"}
+# At any stricter level the snapshot would be taken before the lock, and miss its last holder.
+_LOCK = (
+    Statement("BEGIN ISOLATION LEVEL READ COMMITTED"),
+    Statement("SELECT pg_advisory_xact_lock(1937011311)"),
+)
+_READ = (Statement("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"),)
+_STANDING = Statement("SELECT max(version_num), clock_timestamp() FROM alembic_version")
+_VALUES = re.compile(r"(?<=VALUES )\([^)]*\)")
 
 
 class Postgresql(Database):
     def __init__(self, settings: DatabaseSettings) -> None:
-        self._settings, self._said, self._revision = settings, "", ""
-        self._head: tuple[int, bytes] | None = None  # the log's last node, when last seen
+        self._settings, self._said = settings, ""
+
         engine = create_engine(
             "postgresql+psycopg://",
-            isolation_level="AUTOCOMMIT",  # we say BEGIN
-            paramstyle="format",
+            isolation_level="AUTOCOMMIT",
+            poolclass=NullPool,
             hide_parameters=True,
         )
         event.listen(engine, "do_connect", lambda *given: self._connect(given[-1]["context"]))
-        super().__init__(engine, _LOCK)
-        self._reading = ThreadPoolExecutor(1, "database-reader")
+        super().__init__(engine)
 
-    async def peek(self, work: Callable[[Connection], _T]) -> _T:
-        def read() -> _T:
-            with self._keeping("reader") as reader:
-                return work(reader)
+    def exchange(self, connection: Connection, statements: Sequence[Statement]) -> list[Rows]:
+        """Only the simple protocol takes several statements at once, so psycopg quotes values."""
+        cursor = cursor_of(connection, psycopg.ClientCursor)
+        try:
+            cursor.execute(";".join(_spelt_out(cursor, *statement) for statement in statements))
+            return [
+                each.fetchall() if each.rownumber is not None else [] for each in cursor.results()
+            ]
+        except psycopg.Error as error:
+            lost = cursor.connection.closed
+            raise DBAPIError(None, None, error, connection_invalidated=lost) from None
 
-        def patiently() -> _T:
-            was_idle = "reader" in self._kept
-            try:
-                return read()
-            except StrongroomError:
-                if not was_idle:
-                    raise
-            return read()  # the server may have restarted since
+    def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
+        standing, asked = [_STANDING] * bool(self.revision), time.time()
+        answers = self.exchange(connection, [*(_LOCK if write else _READ), *standing, *query])
+        if standing:
+            self._require_fit(asked, *answers[-1 - len(query)][0])
+        return answers[-1]
 
-        return await asyncio.wrap_future(self._reading.submit(patiently))
+    def snapshot(self, target: Path) -> None:
+        with self.begin(write=False) as source, closing(Sqlite(target)) as own, own.begin() as copy:
+            source.rows(_PATIENT)
+            copying.copy(source.connection, copy.connection)
 
-    def snapshot(self, target: Path, look: Callable[[Connection], _T]) -> _T:
-        plain = create_engine("postgresql+psycopg://", isolation_level="REPEATABLE READ")
-        event.listen(plain, "do_connect", lambda *given: self._connect(given[-1]["context"]))
-        with self._explaining(), plain.connect() as source, closing(Sqlite(target)) as copy:
-            source.detach()
-
-            def pin() -> _T:
-                with self.begin(kept=True) as connection:
-                    source.exec_driver_sql(_PATIENT)
-                    source.exec_driver_sql("SELECT 1")  # which takes its snapshot
-                    return look(connection)
-
-            seen = self._thread.submit(pin).result()
-            with copy.begin() as connection:
-                copying.copy(source, connection)
-            return seen
-
-    async def scrub(self) -> None:
+    def scrub(self) -> None:
         """Tables of results can be too large to lock, so their space is only freed for reuse."""
-
-        def vacuum(own: "psycopg.Connection[Any]") -> None:
-            own.execute("SET lock_timeout = '1s'")  # all other work queues behind it
-            ((now,),) = own.execute("SELECT pg_current_xact_id()::xid::text")
-            for pause in (0.02, 0.1, 0.5):
-                time.sleep(pause)
-                own.execute(f"VACUUM (FULL) {', '.join(_KEYS)}".encode())
-                if not own.execute(_KEPT_OLD_ROWS, [[*_KEYS], now]).rowcount:
-                    own.execute("VACUUM run_parts, run_calls, approvals")
-                    return
-            message = "A transaction or a replica of PostgreSQL can still see deleted keys."
-            raise StrongroomError(Code.STORAGE_FAILED, message)
-
-        def connected() -> None:
-            try:
-                with closing(self._connect()) as own:
-                    vacuum(own)
-            except psycopg.Error as error:
-                raise self.failure(DBAPIError(None, None, error)) from error
-
-        await asyncio.to_thread(connected)
+        try:
+            with closing(self._connect()) as own:
+                own.execute("SET lock_timeout = '1s'")  # all other work queues behind it
+                ((now,),) = own.execute("SELECT pg_current_xact_id()::xid::text")
+                for pause in (0.02, 0.1, 0.5):
+                    time.sleep(pause)
+                    own.execute(f"VACUUM (FULL) {', '.join(_KEYS)}".encode())
+                    if not own.execute(_KEPT_OLD_ROWS, [[*_KEYS], now]).rowcount:
+                        own.execute("VACUUM run_contents")
+                        return
+        except psycopg.Error as error:
+            raise self.failure(DBAPIError(None, None, error)) from error
+        message = "A transaction or a replica of PostgreSQL can still see deleted keys."
+        raise StrongroomError(Code.STORAGE_FAILED, message)
 
     def empty_journal(self) -> None:
         """The server's write-ahead log is its operator's to keep or to drop."""
@@ -141,26 +116,9 @@ class Postgresql(Database):
     def check(self) -> None:
         """The server checks the pages that it reads, and a backup reads every row."""
 
-    @contextmanager
-    def begin(self, kept: bool = False) -> Iterator[Connection]:
-        with super().begin(kept) as connection:
-            yield connection
-            last = self._revision and _STANDING.first(connection)
-        if last and last.hash:  # before anyone hears that it has committed
-            self._head = last.position, last.hash
-
-    def migrate(self) -> None:
-        """From now on it refuses what a newer broker has migrated, and a wrong clock."""
-        super().migrate()
-        with self.begin() as connection:
-            self._revision = _STANDING.first(connection).version_num
-        self.on_begin.append(self._require_fit)
-
-    def _require_fit(self, connection: Connection) -> None:
-        asked = time.time()
-        revision, *_, now = _STANDING.first(connection)
-        if revision != self._revision:
-            raise StrongroomError(*NEWER)
+    def _require_fit(self, asked: float, revision: str, now: datetime) -> None:
+        if revision != self.revision:
+            raise StrongroomError(*schema.NEWER)
         # Any time between the question and the answer is right.
         self.skew = max(asked - now.timestamp(), now.timestamp() - time.time(), 0)
         if self.skew > _MOST_SKEW:  # it would end grants, restart budgets and destroy data early
@@ -181,10 +139,6 @@ class Postgresql(Database):
         hint = "Try again. The broker's output says why."
         return StrongroomError(Code.STORAGE_FAILED, "The broker cannot reach its database.", hint)
 
-    def close(self) -> None:
-        self._reading.shutdown()
-        super().close()
-
     def _say(self, cause: str) -> None:
         if cause != self._said:
             log.warning("PostgreSQL: %s", cause)
@@ -200,10 +154,19 @@ class Postgresql(Database):
                 connection.close()
                 message = f"The broker's PostgreSQL does not have {name} = {value}."
                 raise StrongroomError(Code.UNSUPPORTED, message, "See docs/deployment.md.")
-        # A replica that lagged, or a restored copy, would go on from an earlier log: a fork.
-        if (head := self._head) and not connection.execute(_STILL_THERE, head).rowcount:
-            connection.close()
-            self._say(_WENT_BACK[1])
-            raise StrongroomError(*_WENT_BACK)
+
         connection.execute(_SESSION)
         return connection
+
+
+def _spelt_out(
+    cursor: "psycopg.ClientCursor[Any]", sql: str, rows: Sequence[Sequence[object]]
+) -> str:
+    """An insert takes all its rows at once. Any other statement is repeated."""
+    if "?" not in sql:
+        return sql
+    sql = sql.replace("?", "%s")
+    if not (values := _VALUES.search(sql)):
+        return ";".join(cursor.mogrify(sql, row) for row in rows)
+    whole = sql.replace(values[0], ",".join([values[0]] * len(rows)))
+    return cursor.mogrify(whole, [value for row in rows for value in row])

@@ -1,21 +1,18 @@
 """The embedded database."""
 
-import asyncio
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
 
-from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy import URL, Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
-from strongroom_host.broker.store.database import Database
+from strongroom_host.broker.store.database import Database, Link, Rows, Statement, cursor_of
 from strongroom_proto.errors import Code, StrongroomError
 
-_T = TypeVar("_T")
 _TRIES = 15
 _PRAGMAS = "journal_mode=WAL synchronous=FULL foreign_keys=ON secure_delete=ON temp_store=MEMORY"
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
@@ -26,43 +23,54 @@ class Sqlite(Database):
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
         self._path = path
+        self._writing = threading.Lock()  # so this process's writers never time out on each other
         self._check_lock = threading.Lock()
         self._checker: sqlite3.Connection | None = None  # until it ends, or is interrupted
-        engine = create_engine(URL.create("sqlite", database=str(path)), hide_parameters=True)
+        engine = create_engine(
+            URL.create("sqlite", database=str(path)),
+            connect_args={"check_same_thread": False},
+            poolclass=NullPool,
+            hide_parameters=True,
+        )
         event.listen(engine, "connect", _configure)
-        super().__init__(engine, "BEGIN IMMEDIATE")
+        # Closing alone would keep the lock for as long as any of its cursors is referred to.
+        event.listen(engine, "close", lambda own, _: own.rollback())
+        super().__init__(engine)
 
-    async def peek(self, work: Callable[[Connection], _T]) -> _T:
-        """On the event loop, as it takes less time than waking a thread."""
-        with self._keeping("reader") as reader:
-            return work(reader)
+    @contextmanager
+    def begin(self, *query: Statement, write: bool = True) -> Iterator[Link]:
+        with self._writing if write else nullcontext(), super().begin(*query, write=write) as link:
+            yield link
 
-    def snapshot(self, target: Path, look: Callable[[Connection], _T]) -> _T:
+    def exchange(self, connection: Connection, statements: Sequence[Statement]) -> list[Rows]:
+        cursor = cursor_of(connection, sqlite3.Cursor)
+        try:
+            return [
+                (
+                    cursor.execute(sql, rows[0])
+                    if len(rows) == 1
+                    else cursor.executemany(sql, rows)
+                ).fetchall()
+                for sql, rows in statements
+            ]
+        except sqlite3.Error as error:
+            raise DBAPIError(None, None, error) from None
+
+    def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
+        begin = Statement("BEGIN IMMEDIATE" if write else "BEGIN")
+        return self.exchange(connection, [begin, *query])[-1]
+
+    def snapshot(self, target: Path) -> None:
         with self._directly() as source, self._directly(target) as copy:
-
-            def pin() -> _T:
-                with self.begin(
-                    kept=True
-                ) as connection:  # in no group, whose changes it alone would see
-                    source.execute("BEGIN")
-                    source.execute("SELECT count(*) FROM sqlite_master").fetchall()
-                    return look(connection)
-
-            seen = self._thread.submit(pin).result()
             source.backup(copy)
-            return seen
 
-    async def scrub(self) -> None:
+    def scrub(self) -> None:
         """`secure_delete` is not enough: it misses copies that moving a row between pages left."""
-
-        def rewrite() -> None:
-            with self._without_check(), self._directly() as own:
-                _empty_wal(own)  # first too, so that no rewrite is wasted while someone reads
-                own.execute("PRAGMA temp_store=FILE")  # or the whole database would be in memory
-                own.execute("VACUUM")
-                _empty_wal(own)
-
-        await asyncio.wrap_future(self._thread.submit(rewrite))
+        with self._writing, self._without_check(), self._directly() as own:
+            _empty_wal(own)  # first too, so that no rewrite is wasted while someone reads
+            own.execute("PRAGMA temp_store=FILE")  # or the whole database would be in memory
+            own.execute("VACUUM")
+            _empty_wal(own)
 
     def empty_journal(self) -> None:
         with self._without_check(), self._directly() as own:

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import inspect
-
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.settings.cluster import BucketSettings, DatabaseSettings
@@ -18,7 +16,6 @@ if TYPE_CHECKING:
 
 DATABASE, IMAGES, DATASETS = "broker.db", "images", "datasets"
 MOVED = f"{DATABASE}.moved"
-LEAVING = "leaving"  # a constant, in a database of which a cluster may have a copy
 ORIGIN = "origin"  # the object that says whose a bucket's blobs are
 
 
@@ -53,14 +50,6 @@ def blobs_in(folder: Path, bucket: "Bucket | None") -> tuple[Blobs, Blobs]:
     if bucket:
         return SharedImages(folder / IMAGES, bucket), SharedDatasets(folder / DATASETS, bucket)
     return Blobs(folder / IMAGES), Blobs(folder / DATASETS)
-
-
-def require_a_broker(database: Database) -> None:
-    """Before any migration, so that a mistaken `url` leaves that database as it was."""
-    with database.begin() as connection:
-        if not inspect(connection).has_table("master_keys"):
-            hint = "Check `url` under [database]. `strongroom cluster move` fills a new one."
-            raise StrongroomError(Code.NOT_SET_UP, "The database holds no broker.", hint)
 
 
 def require_own(bucket: "Bucket", origin: str) -> None:

@@ -1,346 +1,38 @@
-"""The tables of identities, agents, datasets, runs and the log."""
+"""Every table. No decision believes one: the comment on each says why it need not.
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Boolean,
-    Float,
-    Index,
-    Integer,
-    LargeBinary,
-    Table,
-    UniqueConstraint,
-    false,
+A change to one needs a migration.
+"""
+
+from sqlalchemy import BigInteger, Boolean, Index, Integer, LargeBinary, Table
+
+from strongroom_host.broker.store.columns import Time, column, metadata, number
+
+# The journal, which `journal` seals and checks. The authority is what its batches add up to.
+
+log_head = Table(
+    "log_head", metadata, number("id", primary_key=True), column("sealed", LargeBinary)
+)
+log_batches = Table(
+    "log_batches", metadata, number("number", primary_key=True), column("sealed", LargeBinary)
+)
+log_snapshot = Table(
+    "log_snapshot", metadata, number("number", primary_key=True), column("sealed", LargeBinary)
+)
+archive = Table(
+    "archive", metadata, column("name", primary_key=True), column("sealed", LargeBinary)
 )
 
-from strongroom_host.broker.store.columns import WIDE, Time, column, metadata, sequence
+# The log. The authority has its root, which is all that a broker signs, and clients check the rest.
 
-# Fixed at `init`: the trusted root, the log's origin, and the embedded worker's identity.
-constants = Table("constants", metadata, column("name", primary_key=True), column("value"))
-
-keys = Table(
-    "keys",
-    metadata,
-    column("name", primary_key=True),
-    column("wrapped", LargeBinary),
-    column("certificate", nullable=True),
-)
-
-identities = Table(
-    "identities",
-    metadata,
-    sequence(),
-    column("id", unique=True),
-    column("name"),
-    column("live_name", nullable=True, unique=True),  # null once revoked
-    column("roles", JSON),
-    column("created", Time),
-    column("fleet_id", nullable=True, index=True),  # whose token made it. A fleet has its own id
-)
-
-certificates = Table(
-    "certificates",
-    metadata,
-    column("sha256", primary_key=True),
-    column("identity_id", to="identities.id", index=True),
-    column("invitation", Boolean),
-    column("supersedes", Boolean),  # its first use ends the identity's other certificates
-    column("expires", Time),
-)
-
-# All that each name has ever stood for. See `names`.
-name_meanings = Table(
-    "name_meanings",
-    metadata,
-    column("kind", primary_key=True),
-    column("name", primary_key=True),
-    column("meaning", primary_key=True),
-)
-
-agents = Table("agents", metadata, column("id", primary_key=True), column("name", unique=True))
-
-agent_authors = Table(
-    "agent_authors",
-    metadata,
-    column("agent_id", to="agents.id", primary_key=True),
-    column("identity_id", to="identities.id", primary_key=True),
-)
-
-agent_versions = Table(
-    "agent_versions",
-    metadata,
-    column("mrenclave", primary_key=True),
-    column("position", BigInteger, unique=True),  # highest for the one last added
-    column("agent_id", to="agents.id", index=True),
-    column("label"),
-    column("image"),
-    column("base"),
-    column("simulation_only", Boolean),
-    column("sigstruct", LargeBinary),
-    column("timeout", Float),
-    column("memory", BigInteger),
-    column("footprints", JSON, nullable=True),  # by backend, what an enclave takes of a worker
-    column("interface", JSON, nullable=True),  # how to call it, in its author's words
-    column("author_id", to="identities.id"),
-    column("created", Time),
-    column("deleted", Time, nullable=True),  # the row stays, as refused runs name it
-)
-
-# What only deleted versions had. It is not handed out, though a cache or the bucket may have it.
-deleted_image_files = Table("deleted_image_files", metadata, column("sha256", primary_key=True))
-
-agent_packages = Table(
-    "agent_packages",
-    metadata,
-    column("package", primary_key=True),
-    column("mrenclave", to="agent_versions.mrenclave", primary_key=True),
-    column("package_version", primary_key=True),
-)
-
-datasets = Table(
-    "datasets",
-    metadata,
-    sequence(),
-    column("id", unique=True),
-    column("name", unique=True),
-    column("quorum", Integer),  # how many owners must agree to a change
-    column("recipient"),
-    column("wrapped_identity", LargeBinary, nullable=True),
-    column("created", Time),
-    column("keep_until", Time, nullable=True),
-    column("destroy_after", Time, nullable=True),
-    column("destroyed", Time, nullable=True),
-    column("keep_derived", Boolean, server_default=false()),  # when it is destroyed
-)
-
-dataset_owners = Table(
-    "dataset_owners",
-    metadata,
-    column("dataset_id", to="datasets.id", primary_key=True),
-    column("identity_id", to="identities.id", primary_key=True, index=True),
-)
-
-# A version holds the segments that were added from version `first` up to itself.
-dataset_versions = Table(
-    "dataset_versions",
-    metadata,
-    column("dataset_id", to="datasets.id", primary_key=True),
-    column("number", Integer, primary_key=True),
-    column("first", Integer),
-    column("folder", Boolean),
-    column("file_count", Integer),
-    column("size", BigInteger),
-    column("run_id", nullable=True, index=True),  # that wrote it, unless it was uploaded
-    column("created", Time),
-    column("erased", Time, nullable=True),  # because a dataset that went into it was destroyed
-)
-
-# Each dataset that went into a written version, however indirectly.
-ancestors = Table(
-    "ancestors",
-    metadata,
-    column("dataset_id", to="datasets.id", primary_key=True),
-    column("version", Integer, primary_key=True),
-    column("ancestor_id", to="datasets.id", primary_key=True, index=True),
-    column("ancestor_version", Integer),  # 0 for several
-)
-
-segments = Table(
-    "segments",
-    metadata,
-    column("dataset_id", to="datasets.id", primary_key=True),
-    column("version", Integer, primary_key=True),
-    column("path", primary_key=True),
-    column("part", Integer, primary_key=True),  # among those that its version added to that file
-    column("blob", index=True),
-    column("offset", Integer),  # of the first chunk
-    column("size", BigInteger),  # of the plaintext
-    column("wrapped_secrets", LargeBinary),
-)
-
-policies = Table(
-    "policies",
-    metadata,
-    column("scope", primary_key=True),  # a dataset's id, or "operator"
-    column("version", Integer, primary_key=True),
-    column("cedar"),
-    column("created", Time),
-)
-
-run_counts = Table(
-    "run_counts",
-    metadata,
-    column("scope", primary_key=True),
-    column("caller_id", to="identities.id", primary_key=True),
-    column("mrenclave", primary_key=True),
-    column("runs", BigInteger),
-    sqlite_with_rowid=False,
-)
-
-runs = Table(
-    "runs",
-    metadata,
-    sequence(),
-    column("id", unique=True),
-    column("caller_id", to="identities.id"),
-    column("idempotency_key", nullable=True),  # a commitment, as is the next
-    column("spec"),
-    column("parent_id", nullable=True, index=True),  # the run whose agent called this one
-    column("session_id", nullable=True),
-    column("mrenclave", to="agent_versions.mrenclave"),
-    column("state", Integer, index=True),
-    column("worker", JSON, nullable=True),
-    column("release", JSON, nullable=True),  # the facts on which keys were released
-    column("error", JSON, nullable=True),
-    column("alerts", JSON, nullable=True),
-    column("created", Time),
-    column("ended", Time, nullable=True),
-    column("broker", nullable=True),  # the process that conducts it
-    column("collected", Time, nullable=True),  # when its content was deleted for its age
-    Index("ix_runs_to_collect", "collected", "seq"),
-    UniqueConstraint("caller_id", "idempotency_key"),
-    Index("ix_runs_by_caller", "caller_id", "seq"),
-)
-
-run_inputs = Table(
-    "run_inputs",
-    metadata,
-    column("run_id", to="runs.id", primary_key=True),
-    column("name", primary_key=True),
-    column("dataset_id", to="datasets.id", index=True),
-    column("version", Integer),
-    sqlite_with_rowid=False,
-)
-
-# Each dataset whose policy binds a run: its inputs, their ancestors, and those of its relatives.
-run_datasets = Table(
-    "run_datasets",
-    metadata,
-    column("run_id", to="runs.id", primary_key=True),
-    column("dataset_id", to="datasets.id", primary_key=True, index=True),
-    sqlite_with_rowid=False,
-)
-
-run_parts = Table(
-    "run_parts",
-    metadata,
-    column("run_id", to="runs.id", primary_key=True),
-    column("part", primary_key=True),
-    column("format", Integer),
-    column("size", BigInteger),  # as policy saw it, before any sealing
-    column("wrapped", LargeBinary),
-)
-
-run_calls = Table(
-    "run_calls",
-    metadata,
-    column("run_id", to="runs.id", primary_key=True),
-    column("number", Integer, primary_key=True),
-    column("bytes_out", BigInteger, nullable=True),  # null if it was denied
-    column("wrapped_request", LargeBinary),
-    column("wrapped_reply", LargeBinary, nullable=True),
-)
-
-# What budgets have counted in the current hour, day and month.
-permit_counters = Table(
-    "permit_counters",
-    metadata,
-    column("scope", primary_key=True),
-    column("caller_id", to="identities.id", primary_key=True),
-    column("tag", primary_key=True),
-    column("hour"),  # of the last use
-    column("spent", BigInteger),
-    sqlite_with_rowid=False,
-)
-usage = Table(
-    "usage",
-    metadata,
-    column("scope", primary_key=True),
-    column("caller_id", to="identities.id", primary_key=True),
-    column("agent_id", primary_key=True),
-    column("hour"),  # of the last use, like 2027-01-31T17
-    column("counts", JSON),
-    sqlite_with_rowid=False,
-)
-
-approvals = Table(
-    "approvals",
-    metadata,
-    sequence(),
-    column("id", unique=True),
-    column("run_id", to="runs.id", index=True),
-    column("action"),
-    column("commitment"),
-    column("facts", JSON),  # as in a run's `release`
-    column("wrapped", LargeBinary, nullable=True),  # salt and content, only while it waits
-    column("approved", Boolean, nullable=True, index=True),
-    column("expires", Time),
-)
-
-suspensions = Table("suspensions", metadata, column("target", primary_key=True))  # agent or version
-
-destinations = Table(
-    "destinations",
-    metadata,
-    sequence(),
-    column("id", unique=True),
-    column("name", unique=True),
-    column("url", unique=True),
-    column("settings", LargeBinary),  # the API's own message
-)
-
-destination_secrets = Table(
-    "destination_secrets",
-    metadata,
-    column("destination_id", to="destinations.id", primary_key=True),
-    column("secret_id", to="secrets.id", primary_key=True),
-)
-
-secrets = Table(
-    "secrets",
-    metadata,
-    sequence(),
-    column("id", unique=True),
-    column("name", unique=True),
-    column("owner_id", to="identities.id"),
-    column("version", Integer),
-    column("wrapped", LargeBinary),
-    column("updated", Time),
-)
-
-challenges = Table(
-    "challenges",
-    metadata,
-    column("nonce", LargeBinary, primary_key=True),
-    column("identity_id", to="identities.id"),
-    column("issued", Time),
-)
-
-collateral = Table(
-    "collateral",
-    metadata,
-    sequence(),
-    column("name", unique=True),
-    column("number", BigInteger),
-    column("issued", Time),
-    column("expires", Time),
-    column("content"),
-    column("signature"),
-    column("chain"),
-    column("checked", Time),  # when a source was last asked for it
-)
-
-# The entry is the leaf. The other columns, and the tags, are only for finding it.
 log = Table(
     "log",
     metadata,
-    column("seq", WIDE, primary_key=True, autoincrement=False),
+    number("seq", primary_key=True),
     column("kind"),
     column("time", Time, index=True),
     column("receipt", nullable=True, index=True),
-    column("entry"),
+    column("entry"),  # the leaf. The other columns, and the tags, are only for finding it
 )
-
 log_tags = Table(
     "log_tags",
     metadata,
@@ -348,13 +40,113 @@ log_tags = Table(
     column("tag", primary_key=True),
     sqlite_with_rowid=False,
 )
-
 log_nodes = Table(
-    "log_nodes",
-    metadata,
-    column("position", WIDE, primary_key=True, autoincrement=False),
-    column("hash", LargeBinary),
+    "log_nodes", metadata, number("position", primary_key=True), column("hash", LargeBinary)
 )
-
 # Policies, schemas and collateral, which entries cite by SHA-256.
 cited = Table("cited", metadata, column("sha256", primary_key=True), column("content"))
+
+# What is wrapped. A value opens only in the place that a record names, or is under its digest.
+
+# One row, or two during a rotation.
+master_keys = Table(
+    "master_keys",
+    metadata,
+    column("version", Integer, primary_key=True, autoincrement=False),
+    column("custody"),
+    column("custody_key"),
+    column("protected", LargeBinary, nullable=True),  # null once nothing is wrapped under it
+    column("created", Time),
+    column("rewrapped", BigInteger),  # how many values a rotation has brought under it
+)
+# The first has keys and secrets, and the second what runs left.
+wrapped_keys, run_contents = (
+    Table(
+        name,
+        metadata,
+        column("owner", primary_key=True),
+        column("name", primary_key=True),
+        column("wrapped", LargeBinary),
+    )
+    for name in ("wrapped_keys", "run_contents")
+)
+segments = Table(
+    "segments",
+    metadata,
+    column("dataset_id", primary_key=True),
+    column("version", Integer, primary_key=True),
+    column("path", primary_key=True),
+    column("part", Integer, primary_key=True),
+    column("blob", index=True),
+    column("offset", Integer),
+    column("size", BigInteger),
+    column("wrapped_secrets", LargeBinary),
+)
+
+# Indexes. They say where to look, and the record that is found there says who may see it.
+
+runs = Table(
+    "runs",
+    metadata,
+    number("seq", primary_key=True),
+    column("id"),
+    column("caller_id"),
+    column("mrenclave"),
+    column("session_id"),
+    column("parent_id"),
+    column("created", Time),
+    column("state", Integer),
+    column("cohort", index=True),
+    column("collected", Boolean),  # what it left has been deleted
+    Index("ix_runs_to_collect", "collected", "seq"),
+    Index("ix_runs_by_caller", "caller_id", "seq"),
+)
+run_datasets = Table(
+    "run_datasets",
+    metadata,
+    column("dataset_id", primary_key=True),
+    column("seq", BigInteger, primary_key=True),
+    sqlite_with_rowid=False,
+)
+sessions = Table(
+    "sessions",
+    metadata,
+    number("seq", primary_key=True),
+    column("id"),
+    column("caller_id", index=True),
+    column("mrenclave"),
+)
+agent_packages = Table(
+    "agent_packages",
+    metadata,
+    column("package", primary_key=True),
+    column("mrenclave", primary_key=True),
+    column("package_version", primary_key=True),
+)
+
+# Housekeeping. A wrong row here can waste space, or stop work, and nothing else.
+
+image_charges = Table(
+    "image_charges",
+    metadata,
+    column("identity_id", primary_key=True),
+    column("sha256", primary_key=True),
+    column("size", BigInteger),
+    column("until", Time, nullable=True),  # null once a version of an agent has the file
+)
+# Blobs to delete, unless a segment names them.
+discarded_blobs = Table("discarded_blobs", metadata, column("sha256", primary_key=True))
+# Blobs that are, or may at any moment be, gone from the bucket.
+dropped_blobs = Table(
+    "dropped_blobs", metadata, column("sha256", primary_key=True), column("time", Time, index=True)
+)
+# How each broker of a cluster is. The authority says which brokers there are.
+brokers = Table(
+    "brokers",
+    metadata,
+    column("id", primary_key=True),
+    column("beats", BigInteger),
+    column("room", BigInteger, nullable=True),  # for runs. Null if it can take none at all
+    column("workers", LargeBinary),  # the API's own messages
+    column("pools", LargeBinary),
+)

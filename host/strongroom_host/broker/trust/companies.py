@@ -9,7 +9,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from strongroom_host.broker.settings.company import CompanySettings, Rule
+from strongroom_host.broker.settings.company import NAME_HINT, CompanySettings, Member
 from strongroom_host.broker.trust.company_ca import CompanyCa, UnfitError, Vouched
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -17,23 +17,12 @@ from strongroom_proto.v1.access_pb2 import ROLE_OWNER
 
 log = logging.getLogger("strongroom.broker")
 
-HINT = "Get a new certificate, or have the operator check [company] in broker.toml."
 
 _REMEMBERED = 4096
 _UNREADABLE = (
     *(ValueError, UnsupportedAlgorithm, x509.InvalidVersion),
     *(x509.DuplicateExtension, x509.UnsupportedGeneralNameType),
 )
-
-
-@dataclass(frozen=True)
-class Member:
-    """A subject of a company, and what broker.toml makes of it."""
-
-    company: str
-    subject: str  # like "uri:spiffe://bank.example/risk"
-    name: str
-    rule: Rule
 
 
 @dataclass(frozen=True)
@@ -96,7 +85,7 @@ class Companies:
         except (UnfitError, *_UNREADABLE) as error:
             problem = error if isinstance(error, UnfitError) else "is malformed"
             raise StrongroomError(
-                Code.UNAUTHENTICATED, f"The certificate {problem}.", HINT
+                Code.UNAUTHENTICATED, f"The certificate {problem}.", NAME_HINT
             ) from None
         if len(loaded.known) >= _REMEMBERED:
             del loaded.known[next(iter(loaded.known))]

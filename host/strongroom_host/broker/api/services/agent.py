@@ -3,24 +3,26 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from strongroom_attestation import sigstruct
 from strongroom_host.blobs import Blobs, at_once, digest_of, is_digest
 from strongroom_host.broker.api.revocation import change_and_stop_runs
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
 from strongroom_host.broker.api.uploads import Allowed, receive
-from strongroom_host.broker.catalog import agents, quotas
-from strongroom_host.broker.catalog.intake import Staged
-from strongroom_host.broker.governance import rebuilds, stop_button
-from strongroom_host.broker.operations import agent_deletion, unused_images
-from strongroom_host.broker.state import State
-from strongroom_host.broker.store.database import Record
-from strongroom_host.broker.transaction import Transaction
+from strongroom_host.broker.core.catalog import agents
+from strongroom_host.broker.core.governance import agent_deletion, rebuilds, stop_button
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.broker.data import agent_packages, usage
+from strongroom_host.broker.data.intake import Staged
+from strongroom_host.broker.operations import unused_images
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.image import build
+from strongroom_host.image.build import Image
 from strongroom_host.image.manifest import Manifest
 from strongroom_host.image.secret_scan import refuse_secrets
 from strongroom_host.image.upload import check_source
@@ -32,19 +34,21 @@ _T = TypeVar("_T")
 _WORTH_KEEPING = 1 << 20
 
 
+class _Build(NamedTuple):
+    image: Image
+    facts: agents.Built
+    sizes: Mapping[str, int]  # of the blobs that it adds to its base
+
+
 async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVersionResponse:
-    state, stored, chosen = rpc.broker.state, dict[str, str](), list[str]()
+    images, stored, chosen = rpc.broker.store.images, dict[str, str](), list[str]()
     staged, left = dict[str, Path](), threading.Event()
     unsent = dict[str, str]()  # what the client only named
 
     def transact(work: Callable[..., _T], *given: object) -> _T:
         if left.is_set():
             raise StrongroomError(Code.CANCELLED, "The client left during the build.")
-        return state.database.submit(
-            lambda connection: work(
-                Transaction(state, connection, rpc.actor, datetime.now(UTC)), *given
-            )
-        ).result()
+        return rpc.broker.store.submit(rpc.actor, work, *given).result()
 
     def other(request: agent_pb2.CreateAgentVersionRequest) -> None:
         if request.HasField("base"):
@@ -55,7 +59,7 @@ async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVers
             limits.check_at_most(len(stored), limits.MAX_UPLOADED_FILES, "The number of files", "")
 
     def held(path: str) -> tuple[str, Path]:
-        if not is_digest(stored[path]) or not (file := state.images.path(stored[path])).exists():
+        if not is_digest(stored[path]) or not (file := images.path(stored[path])).exists():
             raise _no_file_for(path)
         return path, file
 
@@ -63,33 +67,33 @@ async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVers
         """So that an upload which is cut need not send its wheels again."""
         if file.size >= _WORTH_KEEPING:
             digest = await rpc.at_length(digest_of, file.file)
-            await rpc.transact(quotas.charge_image, {digest: file.size}, for_good=False)
-            await rpc.at_length(_keep_image_file, state.images, file.file, digest)
+            await rpc.transact(usage.charge_image, {digest: file.size}, for_good=False)
+            await rpc.at_length(_keep_image_file, images, file.file, digest)
             stored[file.path] = digest
         else:
             staged[file.path] = file.file
 
     def make(base: str) -> agent_pb2.CreateAgentVersionResponse:
         """One thread does it all, so that the lock lasts even if the client leaves."""
-        with state.images.locked():
+        with images.locked():
             project = check_source(files := dict(at_once(held, stored)) | staged)
             transact(agents.require_author, project.name)
             if deleted := transact(agents.deleted_among, unsent.values()):
                 raise _no_file_for(next(path for path in unsent if unsent[path] in deleted))
             refuse_secrets(files)
-            digests = stored | {path: state.images.adopt(file) for path, file in staged.items()}
-            return transact(agents.register, _build(rpc.broker, digests, base))
+            digests = stored | {path: images.adopt(file) for path, file in staged.items()}
+            return transact(_register, _build(rpc.broker, digests, base))
 
-    with state.images.staging() as folder:
-        room = await rpc.transact(quotas.room)
+    with images.staging() as folder:
+        room = await rpc.consult(usage.room)
         allowed = Allowed("The agent", limits.MAX_AGENT, room, files=limits.MAX_UPLOADED_FILES)
         await receive(rpc, Staged, folder, allowed, keep, other)
         try:
-            response = await rpc.at_length(make, base := _listed_base(state, *chosen))
+            response = await rpc.at_length(make, base := _listed_base(rpc.broker, *chosen))
         finally:
             left.set()
-    if state.stale_default and base == next(iter(state.bases)):
-        response.warnings.append(state.stale_default)
+    if (process := rpc.broker.store.process).stale_default and base == process.default_base:
+        response.warnings.append(process.stale_default)
     return response
 
 
@@ -101,15 +105,15 @@ def _no_file_for(path: str) -> StrongroomError:
 async def delete_agent_version(
     rpc: Rpc, request: agent_pb2.DeleteAgentVersionRequest
 ) -> agent_pb2.DeleteAgentVersionResponse:
-    async def delete(version: Record) -> agent_pb2.DeleteAgentVersionResponse:
-        state, stopped = rpc.broker.state, None
+    async def delete(version: AgentVersion) -> agent_pb2.DeleteAgentVersionResponse:
+        store, bases, stopped = rpc.broker.store, rpc.broker.bases, None
         while stopped is None:
-            files = await rpc.at_length(agent_deletion.files_of, state, version)
-            stopped = await rpc.transact(agent_deletion.record, version, files)
+            files = await rpc.at_length(unused_images.files_of, store, bases, version)
+            stopped = await rpc.transact(_delete, version, files)
         for run_id, reason in stopped.items():
             rpc.broker.runner.stop(run_id, reason)
         await rpc.broker.runner.follower.catch_up()  # so that its sessions and its pool have ended
-        await rpc.at_length(unused_images.remove_at_once, state, files.own)
+        await rpc.at_length(unused_images.remove_at_once, store, bases, files.own)
         return agent_pb2.DeleteAgentVersionResponse(
             name=version.name,
             mrenclave=version.mrenclave,
@@ -117,18 +121,18 @@ async def delete_agent_version(
             stopped_runs=stopped,
         )
 
-    return await asyncio.shield(delete(await rpc.transact(agent_deletion.choose, request.agent)))
+    return await asyncio.shield(delete(await rpc.consult(agent_deletion.choose, request.agent)))
 
 
 async def rebuild_agents(rpc: Rpc, request: agent_pb2.RebuildAgentsRequest) -> None:
-    base = _listed_base(rpc.broker.state)
-    for old in await rpc.transact(rebuilds.choose, request.agents):
+    base = _listed_base(rpc.broker)
+    for old in await rpc.consult(rebuilds.choose, request.agents):
         try:
             if earlier := await rpc.transact(rebuilds.earlier_rebuild, old, base):
                 response = await rpc.transact(rebuilds.reuse, old, earlier)
             else:
                 new, warnings = await rpc.at_length(_rebuild, rpc, old, base)
-                response = await rpc.transact(rebuilds.conclude, old, new)
+                response = await rpc.consult(rebuilds.conclude, old, new)
                 response.built = True
                 response.warnings.extend(warnings)
         except StrongroomError as error:
@@ -139,12 +143,12 @@ async def rebuild_agents(rpc: Rpc, request: agent_pb2.RebuildAgentsRequest) -> N
         await rpc.context.write(response)
 
 
-def _rebuild(rpc: Rpc, old: Record, base: str) -> tuple[Record, list[str]]:
+def _rebuild(rpc: Rpc, old: AgentVersion, base: str) -> tuple[AgentVersion, list[str]]:
     """One thread does it all, so that the lock lasts even if the client leaves."""
-    state = rpc.broker.state
-    with state.images.locked():
+    images = rpc.broker.store.images
+    with images.locked():
         try:
-            upload = Manifest(state.images.read(old.image), state.images.read).upload
+            upload = Manifest(images.read(old.image), images.read).upload
             built = _build(rpc.broker, upload, base)
         except FileNotFoundError:
             message = "A file of its image is missing from the broker's store."
@@ -158,25 +162,58 @@ def _rebuild(rpc: Rpc, old: Record, base: str) -> tuple[Record, list[str]]:
                 "`strongroom agent add` and `strongroom grant request`."
             )
             raise StrongroomError(error.code, message, hint) from None
-        new = state.database.submit(
-            lambda connection: rebuilds.record(
-                Transaction(state, connection, rpc.actor, datetime.now(UTC)), old, built
-            )
-        ).result()
+        new = rpc.broker.store.submit(rpc.actor, _record_rebuild, old, built).result()
     return new, built.image.warnings
 
 
-def _build(broker: Broker, upload: dict[str, str], base: str) -> agents.Built:
+def _build(broker: Broker, upload: dict[str, str], base: str) -> _Build:
     """The caller holds the lock on the images until the version is recorded."""
-    state = broker.state
-    image = build.build(upload, base, state.images, broker.jail())
-    manifest = Manifest(state.images.read(image.digest), state.images.read)
-    state.images.share(manifest.blobs)
-    own = manifest.blobs - {base, *state.bases[base].layer.files.values()}
-    sizes = {digest: state.images.path(digest).stat().st_size for digest in own}
+    images = broker.store.images
+    image = build.build(upload, base, images, broker.jail())
+    manifest = Manifest(images.read(image.digest), images.read)
+    images.share(manifest.blobs)
+    own = manifest.blobs - {base, *broker.bases[base].layer.files.values()}
     today = datetime.now(UTC).date()
-    signature = sigstruct.sign(state.image_key, image.mrenclave, manifest.data, today)
-    return agents.Built(image, signature, manifest.upload, sizes, manifest.blobs)
+    facts = agents.Built(
+        project=image.project,
+        mrenclave=image.mrenclave.hex(),
+        image=image.digest,
+        base=image.base,
+        simulation_only=image.simulation_only,
+        footprints=image.sizes.footprints,
+        signature=sigstruct.sign(broker.keys.image_key, image.mrenclave, manifest.data, today),
+        upload=manifest.upload,
+        blobs=manifest.blobs,
+    )
+    return _Build(image, facts, {digest: images.path(digest).stat().st_size for digest in own})
+
+
+def _register(tx: StoreTransaction, built: _Build) -> agent_pb2.CreateAgentVersionResponse:
+    added = agents.describe(tx, _indexed(tx, agents.register(tx, built.facts), built, tx.actor.id))
+    return agent_pb2.CreateAgentVersionResponse(agent_version=added, warnings=built.image.warnings)
+
+
+def _record_rebuild(tx: StoreTransaction, old: AgentVersion, built: _Build) -> AgentVersion:
+    new = rebuilds.record(tx, old, built.facts)
+    return _indexed(tx, new, built, old.author_id) if new.image == built.image.digest else new
+
+
+def _indexed(
+    tx: StoreTransaction, version: AgentVersion, built: _Build, payer: str
+) -> AgentVersion:
+    with tx.acting_as(payer):
+        usage.charge_image(tx, built.sizes, for_good=True)
+    agent_packages.record(tx, version.mrenclave, built.image.packages)
+    return version
+
+
+def _delete(
+    tx: StoreTransaction, version: AgentVersion, own: agent_deletion.Files
+) -> stop_button.Stopped | None:
+    if (stopped := agent_deletion.record(tx, version, own)) is not None:
+        agent_packages.record(tx, version.mrenclave, ())
+        usage.forget_images(tx, own.own)
+    return stopped
 
 
 def _keep_image_file(images: Blobs, file: Path, digest: str) -> None:
@@ -189,49 +226,49 @@ def _keep_image_file(images: Blobs, file: Path, digest: str) -> None:
 async def sign_agent_version(
     rpc: Rpc, request: agent_pb2.SignAgentVersionRequest
 ) -> agent_pb2.SignAgentVersionResponse:
-    version = await rpc.transact(agents.to_be_signed, request)
-    await rpc.at_length(rpc.broker.state.images.path, version.image)
-    return await rpc.transact(agents.sign_agent_version, request)
+    version = await rpc.consult(agents.to_be_signed, request)
+    manifest = await rpc.at_length(rpc.broker.store.images.read, version.image)
+    return await rpc.transact(agents.sign_agent_version, request, manifest)
 
 
 async def find_missing_files(
     rpc: Rpc, request: agent_pb2.FindMissingFilesRequest
 ) -> agent_pb2.FindMissingFilesResponse:
     limits.check_at_most(len(request.sha256), limits.MAX_UPLOADED_FILES, "The number of files", "")
-    held = await rpc.at_length(at_once, rpc.broker.state.images.offer, [*request.sha256])
+    held = await rpc.at_length(at_once, rpc.broker.store.images.offer, [*request.sha256])
     offered = {digest for digest, is_held in zip(request.sha256, held, strict=True) if is_held}
-    offered -= await rpc.transact(agents.deleted_among, offered)
+    offered -= await rpc.consult(agents.deleted_among, offered)
     missing = [digest for digest in request.sha256 if digest not in offered]
     return agent_pb2.FindMissingFilesResponse(sha256=missing)
 
 
 async def list_bases(rpc: Rpc, _: object) -> agent_pb2.ListBasesResponse:
-    state, response = rpc.broker.state, agent_pb2.ListBasesResponse()
-    for digest, base in state.bases.items():
+    response = agent_pb2.ListBasesResponse()
+    for digest, base in rpc.broker.bases.items():
         response.bases.append(base.message(digest))
-        response.bases[-1].stale = digest != state.fresh_base
+        response.bases[-1].stale = digest != rpc.broker.store.process.fresh_base
     return response
 
 
-def _listed_base(state: State, digest: str = "") -> str:
-    if not (digest := digest or next(iter(state.bases), "")) or digest not in state.bases:
+def _listed_base(broker: Broker, digest: str = "") -> str:
+    if not (digest := digest or next(iter(broker.bases), "")) or digest not in broker.bases:
         message = f"The operator has listed no base {quoted(digest) if digest else 'at all'}."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom base list`.")
-    if not state.trust.simulated and not state.bases[digest].gramine:
+    if not broker.store.constants.simulated and not broker.bases[digest].gramine:
         message = "That base has no Gramine, so it is for simulation only."
         raise StrongroomError(Code.UNSUPPORTED, message, "See `strongroom base make`.")
     return digest
 
 
 async def download_image_file(rpc: Rpc, request: agent_pb2.DownloadImageFileRequest) -> None:
-    state, digest = rpc.broker.state, request.sha256
+    broker, digest = rpc.broker, request.sha256
     try:
-        in_a_base = any(digest in base.layer.files.values() for base in state.bases.values())
+        in_a_base = any(digest in base.layer.files.values() for base in broker.bases.values())
         asked = [digest] if is_digest(digest) and not in_a_base else []
-        deleted = await rpc.transact(agents.deleted_among, asked)
+        deleted = await rpc.consult(agents.deleted_among, asked)
         if deleted:
             raise FileNotFoundError
-        file = await asyncio.to_thread(state.images.open, digest)
+        file = await asyncio.to_thread(broker.store.images.open, digest)
     except FileNotFoundError:
         message = f"No image has a file with the SHA-256 {quoted(request.sha256)}."
         raise StrongroomError(Code.NOT_FOUND, message) from None
@@ -262,7 +299,7 @@ HANDLERS: dict[str, Handler] = {
     "SignAgentVersion": sign_agent_version,
     "ListBases": list_bases,
     "GetAgentVersion": transactional(agents.get_agent_version),
-    "ListAgentVersions": transactional(agents.list_agent_versions),
+    "ListAgentVersions": transactional(agent_packages.list_agent_versions),
     "AddAgentAuthor": transactional(agents.add_agent_author),
     "DownloadImageFile": download_image_file,
     "DeleteAgentVersion": delete_agent_version,

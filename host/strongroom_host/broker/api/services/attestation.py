@@ -7,15 +7,15 @@ from strongroom_attestation.dcap.collateral_files import all_pieces, collateral_
 from strongroom_attestation.dcap.quote_files import find_quote
 from strongroom_attestation.dcap.verify import VerifiedQuote, verify_quote
 from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
-from strongroom_host.broker.catalog import collateral
-from strongroom_host.broker.catalog.collateral import transact_with_collateral
-from strongroom_host.broker.transaction import LAST_SECOND, timestamp
+from strongroom_host.broker.core.catalog import collateral
+from strongroom_host.broker.core.transaction import LAST_SECOND, timestamp
+from strongroom_host.broker.execution.collateral_supply import with_collateral
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import attestation_pb2 as pb
 
 
 async def verify(rpc: Rpc, request: pb.VerifyQuoteRequest) -> pb.VerifyQuoteResponse:
-    state, asked = rpc.broker.state, request.expectations
+    store, asked = rpc.broker.store, request.expectations
     wanted = Expectations(
         statuses=asked.accepted_statuses,
         advisories=asked.accepted_advisories,
@@ -27,9 +27,11 @@ async def verify(rpc: Rpc, request: pb.VerifyQuoteRequest) -> pb.VerifyQuoteResp
     )
     quote = (await rpc.at_length(find_quote, request.quote, "The request")).quote
     if request.HasField("archive"):
-        verified = await rpc.at_length(_as_archived, quote, request.archive, state.trust.root)
+        verified = await rpc.at_length(_as_archived, quote, request.archive, store.constants.root)
     else:
-        verified = await transact_with_collateral(state, rpc.actor, collateral.verify, quote)
+        verified = await with_collateral(
+            store, rpc.broker.supply, lambda: rpc.consult(collateral.verify, quote)
+        )
     appraise(verified, wanted)
     said = claims(verified.version, verified.report, verified.platform)
     return pb.VerifyQuoteResponse(

@@ -1,38 +1,49 @@
 """BrokerService: how the broker is."""
 
+from contextlib import suppress
+from functools import cache, partial
 from importlib.metadata import version
 
+from google.protobuf.message import DecodeError
+
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
-from strongroom_host.broker.catalog import collateral, identities
+from strongroom_host.broker.core.catalog import collateral, identities
+from strongroom_host.broker.core.governance import rebuilds
 from strongroom_host.broker.execution.workers import Use
-from strongroom_host.broker.governance import rebuilds
+from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import master_key_rotation
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.v1 import broker_pb2
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER
 
+_version = cache(partial(version, "strongroom"))
+
 
 async def get_status(rpc: Rpc, _: object) -> broker_pb2.GetStatusResponse:
-    response = broker_pb2.GetStatusResponse(
-        version=version("strongroom"),
-        simulated=rpc.broker.state.trust.simulated,
-        root=rpc.broker.state.trust.root.hex(),
-        key=rpc.broker.state.broker_key.hex(),
-        warnings=await rpc.transact(
-            lambda tx: collateral.warnings(tx) + master_key_rotation.warnings(tx)
-        ),
-        custody_unavailable=not rpc.broker.state.keyring.available,
-        identity=await rpc.transact(identities.describe, rpc.actor.id),
-        unready=await rpc.broker.readiness.fresh_reasons(),
-        brokers=1 + len(peers := rpc.broker.members.peers),
-    )
-    if rpc.actor.roles != {ROLE_WORKER}:  # A worker may not list agents.
-        response.stale_bases.extend(await rpc.transact(rebuilds.stale_bases))
-    if stale_default := rpc.broker.state.stale_default:
-        response.warnings.append(stale_default)
-    response.MergeFrom(own_workers(rpc.broker))
+    broker = rpc.broker
+    response = await rpc.consult(_as_stored, broker.keys)
+    response.unready.extend(await broker.readiness.fresh_reasons())
+    response.brokers = 1 + len(peers := broker.members.peers)
+    response.MergeFrom(own_workers(broker))
     for peer in peers:
-        response.MergeFromString(peer.workers)
+        with suppress(DecodeError):  # nothing vouches for it
+            response.workers.extend(broker_pb2.GetStatusResponse.FromString(peer.workers).workers)
     return response
+
+
+def _as_stored(tx: StoreTransaction, keys: Keys) -> broker_pb2.GetStatusResponse:
+    warnings = collateral.warnings(tx) + master_key_rotation.warnings(tx, keys.keyring)
+    return broker_pb2.GetStatusResponse(
+        version=_version(),
+        simulated=tx.constants.simulated,
+        root=tx.constants.root.hex(),
+        key=keys.broker_key.hex(),
+        warnings=filter(None, [*warnings, tx.process.stale_default]),
+        custody_unavailable=not keys.keyring.available,
+        identity=identities.describe(tx, tx.actor.id),
+        # A worker may not list agents.
+        stale_bases=() if tx.actor.roles == {ROLE_WORKER} else rebuilds.stale_bases(tx),
+    )
 
 
 def own_workers(broker: Broker) -> broker_pb2.GetStatusResponse:

@@ -8,13 +8,18 @@ from strongroom_proto.v1 import custody_pb2 as pb
 
 
 async def get_custody(rpc: Rpc, _: object) -> pb.GetCustodyResponse:
-    return pb.GetCustodyResponse(custody=await rpc.transact(master_key_rotation.describe))
+    return pb.GetCustodyResponse(
+        custody=await rpc.consult(master_key_rotation.describe, rpc.broker.keys.keyring)
+    )
 
 
 async def rotate_master_key(rpc: Rpc, _: object) -> pb.RotateMasterKeyResponse:
-    begun = await asyncio.shield(master_key_rotation.begin_rotation(rpc.broker.state, rpc.actor))
+    begun = await asyncio.shield(
+        master_key_rotation.begin_rotation(rpc.broker.store, rpc.broker.keys.keyring, rpc.actor)
+    )
     return pb.RotateMasterKeyResponse(
-        begun=begun, custody=await rpc.transact(master_key_rotation.describe)
+        begun=begun,
+        custody=await rpc.consult(master_key_rotation.describe, rpc.broker.keys.keyring),
     )
 
 

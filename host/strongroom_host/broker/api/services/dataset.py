@@ -9,14 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from strongroom_host.blobs import at_once
-from strongroom_host.broker.api.rpc import Handler, Rpc, require_understood, transactional
+from strongroom_host.broker.api.rpc import (
+    Handler,
+    Rpc,
+    require_understood,
+    transactional,
+    with_keys,
+)
 from strongroom_host.broker.api.uploads import Allowed, outlast, receive
-from strongroom_host.broker.catalog import datasets, quotas, resumable_uploads
-from strongroom_host.broker.catalog.intake import Sealed
-from strongroom_host.broker.catalog.segments import Segment
-from strongroom_host.broker.operations import unused_blobs
-from strongroom_host.broker.runs import downloads, lineage
-from strongroom_host.broker.transaction import Transaction
+from strongroom_host.broker.core.catalog import (
+    dataset_versions,
+    datasets,
+    quotas,
+    resumable_uploads,
+)
+from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.runs import downloads, lineage
+from strongroom_host.broker.data import dataset_uploads, run_parts, unused_blobs, usage
+from strongroom_host.broker.data.files import (
+    list_dataset_files,
+    list_dataset_versions,
+    of_version,
+    plaintext_of,
+)
+from strongroom_host.broker.data.intake import Sealed
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2
@@ -30,45 +47,45 @@ async def create_dataset_version(rpc: Rpc, _: object) -> dataset_pb2.CreateDatas
     if not first or not first.HasField("header"):
         raise StrongroomError(Code.INVALID_ARGUMENT, "The upload does not start with a header.")
     require_understood(first)
-    key = await rpc.transact(datasets.begin_version, header := first.header)
-    with rpc.broker.state.datasets.staging() as folder:
+    key = await rpc.consult(dataset_uploads.begin, rpc.broker.keys, header := first.header)
+    with rpc.broker.store.datasets.staging() as folder:
         take = _in_segments if header.HasField("resumable") else _whole
         return await take(rpc, header, key, folder)
 
 
 async def _whole(
-    rpc: Rpc, header: datasets.Header, key: Identity, folder: Path
+    rpc: Rpc, header: dataset_versions.Header, key: Identity, folder: Path
 ) -> dataset_pb2.CreateDatasetVersionResponse:
-    def commit(tx: Transaction) -> dataset_pb2.CreateDatasetVersionResponse:
+    def commit(tx: StoreTransaction) -> dataset_pb2.CreateDatasetVersionResponse:
         if datasets.named(tx, header.dataset).recipient != key.recipient().encode():
             message = f"'{header.dataset}' was destroyed during the upload, and its name reused."
             raise StrongroomError(Code.DESTROYED, message)
-        return datasets.commit_version(tx, header, added)
+        return dataset_uploads.commit(tx, header, added)
 
-    quotas.require_within(room := await rpc.transact(quotas.room), header.size_bytes, "The upload")
+    quotas.require_within(room := await rpc.consult(usage.room), header.size_bytes, "The upload")
     allowed = Allowed("The upload", limits.MAX_SEALED, room)
     added = await _adopt(rpc, await receive(rpc, partial(Sealed, key), folder, allowed))
-    return await unused_blobs.claim(rpc.broker.state, rpc.actor, added, commit)
+    return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
 
 
 async def _in_segments(
-    rpc: Rpc, header: datasets.Header, key: Identity, folder: Path
+    rpc: Rpc, header: dataset_versions.Header, key: Identity, folder: Path
 ) -> dataset_pb2.CreateDatasetVersionResponse:
     """Files are stored and recorded while later ones arrive, as many together as have waited."""
-    state, attempt, waiting = rpc.broker.state, header.resumable.attempt, list[Sealed]()
-    dataset_id = await rpc.transact(resumable_uploads.take_over, header)
-    room = await rpc.transact(quotas.room)
+    store, attempt, waiting = rpc.broker.store, header.resumable.attempt, list[Sealed]()
+    dataset_id = await rpc.transact(dataset_uploads.take_over, rpc.broker.keys, header)
+    room = await rpc.consult(usage.room)
     room = None if room is None else room + header.size_bytes  # which it has reserved
-    await unused_blobs.drop_discarded(state)
+    await unused_blobs.drop_discarded(store)
     storing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
-    async def store() -> None:
+    async def store_waiting() -> None:
         while batch := waiting[:_BATCH]:
             added = await _adopt(rpc, batch)
             record = partial(
-                resumable_uploads.record, dataset_id=dataset_id, attempt=attempt, added=added
+                dataset_uploads.record, dataset_id=dataset_id, attempt=attempt, added=added
             )
-            await unused_blobs.claim(state, rpc.actor, added, record)
+            await unused_blobs.claim(store, rpc.actor, added, record)
             del waiting[: len(batch)]
 
     async def keep(file: Sealed) -> None:
@@ -79,12 +96,12 @@ async def _in_segments(
             or sum(upload.size for upload in waiting) > _BEHIND
         ):
             await asyncio.shield(storing)
-            storing = asyncio.ensure_future(store())
+            storing = asyncio.ensure_future(store_waiting())
         waiting.append(file)
 
-    def commit(tx: Transaction) -> dataset_pb2.CreateDatasetVersionResponse:
-        response, added = resumable_uploads.finish(tx, dataset_id, header)
-        unused_blobs.require_stored(tx, added)
+    def commit(tx: StoreTransaction) -> dataset_pb2.CreateDatasetVersionResponse:
+        response, added = dataset_uploads.finish(tx, rpc.broker.keys, dataset_id, header)
+        unused_blobs.require_stored(tx, store.datasets, added)
         return response
 
     try:
@@ -98,7 +115,7 @@ async def _in_segments(
 
 async def _adopt(rpc: Rpc, files: Sequence[Sealed]) -> list[Segment]:
     return await rpc.at_length(
-        at_once, lambda sealed: sealed.adopt(rpc.broker.state.datasets), files
+        at_once, lambda sealed: sealed.adopt(rpc.broker.store.datasets), files
     )
 
 
@@ -107,21 +124,25 @@ async def abandon_upload(
 ) -> dataset_pb2.AbandonUploadResponse:
     response = await rpc.transact(resumable_uploads.abandon, request)
     with suppress(StrongroomError, OSError):  # `chores` will try again
-        await unused_blobs.drop_discarded(rpc.broker.state)
+        await unused_blobs.drop_discarded(rpc.broker.store)
     return response
 
 
 async def read_dataset(rpc: Rpc, request: dataset_pb2.ReadDatasetRequest) -> None:
     async def send(**step: Any) -> None:
-        await rpc.transact(downloads.require_still_permitted, question)
+        await rpc.consult(downloads.require_still_permitted, question)
         await rpc.context.write(dataset_pb2.ReadDatasetResponse(**step))
 
-    header, parts, question = await rpc.transact(downloads.begin, request.dataset)
+    header, version, question = await rpc.transact(downloads.begin, request.dataset)
+    parts = await rpc.consult(of_version, rpc.broker.keys, version)
+    header.disclosure = await rpc.consult(
+        run_parts.disclosure_of_an_output, rpc.broker.keys, version
+    )
     await send(header=header)
     for path, own in groupby(parts, lambda segment: segment.path):
         await send(file=path)
         for segment in own:
-            pieces = downloads.opened(segment, rpc.broker.state.datasets)
+            pieces = plaintext_of(segment, rpc.broker.store.datasets)
             while (data := await asyncio.to_thread(next, pieces, None)) is not None:
                 await send(data=data)
 
@@ -131,11 +152,11 @@ HANDLERS: dict[str, Handler] = {
     "GetDataset": transactional(datasets.get_dataset),
     "ListDatasets": transactional(datasets.list_datasets),
     "CreateDatasetVersion": create_dataset_version,
-    "GetUpload": transactional(resumable_uploads.get_upload),
+    "GetUpload": with_keys(dataset_uploads.get_upload),
     "AbandonUpload": abandon_upload,
-    "GetStorageUsage": transactional(quotas.get_usage),
-    "ListDatasetVersions": transactional(datasets.list_dataset_versions),
-    "ListDatasetFiles": transactional(datasets.list_dataset_files),
+    "GetStorageUsage": transactional(usage.get_usage),
+    "ListDatasetVersions": transactional(list_dataset_versions),
+    "ListDatasetFiles": with_keys(list_dataset_files),
     "ReadDataset": read_dataset,
     "GetLineage": transactional(lineage.get_lineage),
 }

@@ -3,9 +3,10 @@
 import asyncio
 
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
-from strongroom_host.broker.catalog import destinations, secrets
-from strongroom_host.broker.execution import tokens
-from strongroom_host.broker.governance import grant_edits
+from strongroom_host.broker.core.catalog import destinations
+from strongroom_host.broker.core.governance import grant_edits
+from strongroom_host.broker.data import secret_values
+from strongroom_host.broker.keys import tokens
 from strongroom_host.gateway.sender import Sender
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import destination_pb2 as pb
@@ -16,14 +17,17 @@ _REGISTRATION_SECONDS = 60
 async def create_destination(
     rpc: Rpc, request: pb.CreateDestinationRequest
 ) -> pb.CreateDestinationResponse:
-    state = rpc.broker.state
-    destination, values = await rpc.transact(destinations.propose, request.destination)
-    values = await secrets.read(state, values)
+    store, keys = rpc.broker.store, rpc.broker.keys
+    destination, used = await rpc.consult(destinations.propose, request.destination)
+    values = await secret_values.read(keys, await rpc.consult(secret_values.opened, keys, used))
     destinations.require_fit(destination, values)
     if (settings := destination.settings).mcp:
-        sender = Sender(destination, state.settings.gateway_proxy)
+        sender = Sender(destination, store.settings.gateway_proxy)
         values["jwt"] = tokens.mint(
-            state, settings.url, {"sub": rpc.actor.id, "caller": rpc.actor.name}
+            keys.committed,
+            store.constants.simulated,
+            settings.url,
+            {"sub": rpc.actor.id, "caller": rpc.actor.name},
         )
         try:
             async with asyncio.timeout(_REGISTRATION_SECONDS):
@@ -53,8 +57,8 @@ def drop_calls_to(broker: Broker, destination_id: str) -> None:
 
 
 async def get_jwks(rpc: Rpc, _: object) -> pb.GetJwksResponse:
-    state = rpc.broker.state
-    return pb.GetJwksResponse(jwks=tokens.jwks(state), issuer=state.log_key.origin)
+    keys = rpc.broker.keys.committed
+    return pb.GetJwksResponse(jwks=tokens.jwks(keys), issuer=keys.log_key.origin)
 
 
 HANDLERS: dict[str, Handler] = {

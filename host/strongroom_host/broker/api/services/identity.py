@@ -2,8 +2,9 @@
 
 import asyncio
 
-from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
-from strongroom_host.broker.catalog import identities
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, with_keys
+from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.keys import certificates
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import identity_pb2
 
@@ -26,9 +27,9 @@ def cut_off(broker: Broker, identity: identity_pb2.Identity) -> None:
 
 
 HANDLERS: dict[str, Handler] = {
-    "CreateIdentity": transactional(identities.create_identity),
-    "AcceptInvitation": transactional(identities.accept_invitation),
-    "RenewCertificate": transactional(identities.renew_certificate),
+    "CreateIdentity": with_keys(certificates.create_identity),
+    "AcceptInvitation": with_keys(certificates.accept_invitation),
+    "RenewCertificate": with_keys(certificates.renew_certificate),
     "RevokeIdentity": revoke_identity,
     "ListIdentities": transactional(identities.list_identities),
 }

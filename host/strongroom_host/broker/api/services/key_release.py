@@ -2,11 +2,12 @@
 
 import asyncio
 
-from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
-from strongroom_host.broker.catalog import collateral
-from strongroom_host.broker.catalog.collateral import transact_with_collateral
-from strongroom_host.broker.catalog.segments import read_chunks
-from strongroom_host.broker.runs import downloads, key_release
+from strongroom_host.broker.api.rpc import Handler, Rpc
+from strongroom_host.broker.core.catalog import collateral
+from strongroom_host.broker.core.runs import downloads, key_release
+from strongroom_host.broker.data import key_releases
+from strongroom_host.broker.data.files import read_chunks
+from strongroom_host.broker.execution.collateral_supply import with_collateral
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1.key_release_pb2 import ReleaseKeyRequest, ReleaseKeyResponse
 from strongroom_wire.age.payload import chunk_count
@@ -14,11 +15,13 @@ from strongroom_wire.channel import MAX_CHUNKS
 
 
 async def release_key(rpc: Rpc, request: ReleaseKeyRequest) -> None:
-    state = rpc.broker.state
-    issued, outcome = await rpc.transact(key_release.answer, request)
+    store, keys = rpc.broker.store, rpc.broker.keys
+    issued, outcome = await rpc.transact(key_releases.answer, keys, request)
     if isinstance(outcome, collateral.CollateralMissing):
-        outcome = await transact_with_collateral(
-            state, rpc.actor, key_release.release, request, issued
+        outcome = await with_collateral(
+            store,
+            rpc.broker.supply,
+            lambda: rpc.transact(key_releases.release, keys, request, issued),
         )
     if isinstance(outcome, StrongroomError):
         raise outcome
@@ -27,13 +30,13 @@ async def release_key(rpc: Rpc, request: ReleaseKeyRequest) -> None:
     for segment in segments:
         for first in range(0, chunk_count(segment.size), MAX_CHUNKS):
             chunks = await asyncio.to_thread(
-                read_chunks, segment, first, MAX_CHUNKS, state.datasets
+                read_chunks, segment, first, MAX_CHUNKS, store.datasets
             )
-            await rpc.transact(downloads.require_still_permitted, question)
+            await rpc.consult(downloads.require_still_permitted, question)
             await rpc.context.write(ReleaseKeyResponse(chunks=chunks))
 
 
 HANDLERS: dict[str, Handler] = {
-    "CreateChallenge": transactional(key_release.create_challenge),
+    "CreateChallenge": lambda rpc, request: rpc.transact(key_release.create_challenge, request),
     "ReleaseKey": release_key,
 }

@@ -7,10 +7,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
-from strongroom_host.broker.governance import destruction, reconfirmation, retention
-from strongroom_host.broker.operations import backup, erasure, recovery, restore_lock
-from strongroom_host.broker.transaction import BROKER, transact
+from strongroom_host.broker.core.catalog import datasets
+from strongroom_host.broker.core.governance import (
+    destruction,
+    reconfirmation,
+    recovery,
+    restore_lock,
+    retention,
+)
+from strongroom_host.broker.core.records import Erasure
+from strongroom_host.broker.data import files
+from strongroom_host.broker.keys.private_keys import Keys
+from strongroom_host.broker.operations import backup, erasure, unused_images
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE
 from strongroom_proto.v1 import lifecycle_pb2 as pb
@@ -42,9 +53,9 @@ async def destroy_dataset(rpc: Rpc, request: pb.DestroyDatasetRequest) -> pb.Des
 
 async def finish_erasures(broker: Broker) -> None:
     async with _erasing:
-        if pending := await transact(broker.state, BROKER, erasure.unfinished):
+        if pending := (await broker.store.current()).every(Erasure):
             await end_backups()
-            await erasure.finish(broker.state, broker.runner, pending)
+            await erasure.finish(broker.store, broker.runner, pending)
 
 
 async def end_backups(why: tuple[Code, str, str] = backup.RACED) -> None:
@@ -84,7 +95,11 @@ class _Backup:
             task.exception()  # if its client has left, nobody else will hear it
 
     async def _send(self, rpc: Rpc) -> None:
-        replies, thread = backup.make(rpc.broker.state, rpc.actor), ThreadPoolExecutor(1, "backup")
+        broker, thread = rpc.broker, ThreadPoolExecutor(1, "backup")
+        needed = unused_images.Needed(broker.store, broker.bases)
+        replies = backup.Backup(
+            broker.folder, broker.store, broker.keys, needed, rpc.actor
+        ).replies()
         try:
             while reply := await asyncio.wrap_future(thread.submit(lambda: next(replies, None))):
                 await self._write(rpc, reply)
@@ -106,11 +121,11 @@ class _Backup:
 
 
 async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
-    blobs = rpc.broker.state.datasets
-    which, parts = await rpc.transact(recovery.parts_of, request.dataset)
+    blobs = rpc.broker.store.datasets
+    which, parts = await rpc.consult(_parts_of, rpc.broker.keys, request.dataset)
     given = await rpc.at_length(
         lambda: {
-            part for part in parts if part.own and recovery.has_a_second_recipient(part.blob, blobs)
+            part for part in parts if part.own and files.has_a_second_recipient(part.blob, blobs)
         }
     )
     if not request.list_only:
@@ -124,15 +139,24 @@ async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
         )
         await rpc.context.write(pb.RecoverDatasetResponse(part=part))
         if part.recoverable and not request.list_only:
-            with await asyncio.to_thread(blobs.open, stored.blob) as file:
+            with await asyncio.to_thread(files.checked, stored.blob, blobs) as file:
                 while piece := await asyncio.to_thread(file.read, PIECE):
-                    await rpc.transact(recovery.require_entitled, which)
+                    await rpc.consult(recovery.require_entitled, which)
                     await rpc.context.write(pb.RecoverDatasetResponse(data=piece))
 
 
+def _parts_of(
+    tx: StoreTransaction, keys: Keys, reference: str
+) -> tuple[Input, list[recovery.Part]]:
+    version = datasets.exact(tx, which := recovery.begin(tx, reference))
+    return which, recovery.parts_of(
+        files.of_version(tx, keys, version), files.own_uploads(tx, version)
+    )
+
+
 async def list_holds(rpc: Rpc, _: object) -> None:
-    for scope in await rpc.transact(reconfirmation.own_scopes):
-        if hold := await rpc.transact(reconfirmation.show, scope):
+    for scope in await rpc.consult(reconfirmation.own_scopes):
+        if hold := await rpc.consult(reconfirmation.show, scope):
             await rpc.context.write(pb.ListHoldsResponse(hold=hold))
 
 

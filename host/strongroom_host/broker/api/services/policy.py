@@ -6,9 +6,14 @@ from typing import Any
 
 from strongroom_host.broker.api.revocation import change_and_stop_runs
 from strongroom_host.broker.api.rpc import Handler, transactional
-from strongroom_host.broker.governance import grant_edits, grant_effects, policy_check, stop_button
-from strongroom_host.broker.policy import policies
-from strongroom_host.broker.transaction import Transaction
+from strongroom_host.broker.core.governance import (
+    grant_edits,
+    grant_effects,
+    policy_check,
+    stop_button,
+)
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.transaction import Transaction
 
 
 def narrowing(work: Callable[[Transaction, Any], Any]) -> Handler:

@@ -1,7 +1,7 @@
 """PoolService: warm pools."""
 
 from strongroom_host.broker.api.rpc import Handler, Rpc
-from strongroom_host.broker.execution import pool_bounds
+from strongroom_host.broker.core.governance import pool_bounds
 from strongroom_proto.v1 import pool_pb2 as pb
 
 

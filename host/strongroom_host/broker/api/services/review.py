@@ -5,17 +5,23 @@ from typing import Any
 
 from strongroom_host.broker.api.revocation import change_and_stop_runs
 from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
-from strongroom_host.broker.governance import grant_requests, owners, quorum
+from strongroom_host.broker.core.catalog import proposals
+from strongroom_host.broker.core.governance import grant_requests, owners, quorum, stop_button
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.v1.review_pb2 import SignProposalRequest
 
 
 async def sign_proposal(rpc: Rpc, request: SignProposalRequest) -> Any:
     (certificate,) = rpc.context.auth_context()["x509_pem_cert"]
-    return await asyncio.shield(
-        change_and_stop_runs(
-            rpc, lambda tx, signing: quorum.sign(tx, signing, certificate.decode()), request
-        )
-    )
+
+    def sign(tx: StoreTransaction, _: object) -> tuple[Any, stop_button.Stopped]:
+        proposal, waiting = proposals.get(tx, request.id), []
+        if proposal.kind == proposals.UPLOAD:
+            span = proposal.dataset_id, proposal.waiting, proposal.waiting
+            waiting = rpc.broker.keys.segments(tx, *span)
+        return quorum.sign(tx, request, certificate.decode(), waiting)
+
+    return await asyncio.shield(change_and_stop_runs(rpc, sign, request))
 
 
 HANDLERS: dict[str, Handler] = {

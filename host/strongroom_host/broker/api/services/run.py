@@ -3,11 +3,15 @@
 import asyncio
 from contextlib import suppress
 
-from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
+from strongroom_host.broker.api.rpc import Handler, Rpc, with_keys
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.runs.release import Content
+from strongroom_host.broker.data import run_lists, run_parts
 from strongroom_host.broker.execution.runner import DEADLINE
+from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import audit
-from strongroom_host.broker.runs import downloads, run_content, run_records, run_views
-from strongroom_host.broker.transaction import Transaction
+from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE
 from strongroom_proto.v1 import run_pb2 as pb
@@ -43,11 +47,11 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
         run = None  # the runner's record leaves out what policy may let this caller know
     while not run or elsewhere:
         await asyncio.sleep(_POLL * elsewhere)
-        run, elsewhere = await rpc.transact(run_views.follow, run_id)
+        run, elsewhere = await rpc.consult(run_lists.follow, rpc.broker.keys, run_id)
     if run.state != pb.RUN_STATE_SUCCEEDED:
         raise run_records.failure(run)
-    result = (active and active.result) or await rpc.transact(
-        run_content.read, run_id, pb.RUN_PART_RESULT
+    result = (active and active.result) or await _read(
+        rpc, pb.ReadRunRequest(id=run_id, part=pb.RUN_PART_RESULT)
     )
     response = pb.RunAgentResponse(run=run)
     if result.format == pb.FORMAT_JSON:
@@ -58,51 +62,59 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
         response.result_bytes = result.data
     if request.HasField("proofs"):
         with suppress(StrongroomError):  # the result must not be lost for want of them
-            response.MergeFrom(await rpc.transact(_proofs, request.proofs, run_id))
+            response.MergeFrom(await rpc.consult(_proofs, rpc.broker.keys, request.proofs, run_id))
     return response
 
 
-def _proofs(tx: Transaction, asked: GetCheckpointRequest, run_id: str) -> pb.RunAgentResponse:
-    receipt = audit.receipt(tx, GetReceiptRequest(id=run_id))
+def _proofs(
+    tx: StoreTransaction, keys: Keys, asked: GetCheckpointRequest, run_id: str
+) -> pb.RunAgentResponse:
+    receipt = audit.receipt(tx, keys, GetReceiptRequest(id=run_id))
     return pb.RunAgentResponse(
-        checkpoint=audit.get_checkpoint(tx, asked), receipt=receipt * (len(receipt) <= PIECE)
+        checkpoint=audit.get_checkpoint(tx, keys, asked), receipt=receipt * (len(receipt) <= PIECE)
     )
 
 
 async def create_run(rpc: Rpc, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
     run_id = await asyncio.shield(rpc.broker.runner.start(rpc.actor, request.spec, None))
-    return pb.CreateRunResponse(run=await rpc.transact(run_views.show, run_id))
+    return pb.CreateRunResponse(run=await rpc.consult(run_lists.show, rpc.broker.keys, run_id))
 
 
 async def watch_run(rpc: Rpc, request: pb.WatchRunRequest) -> None:
     told = None
     while True:
         active = rpc.broker.runner.active.get(request.id)
-        run, elsewhere = await rpc.transact(run_views.follow, request.id)
+        run, elsewhere = await rpc.consult(run_lists.follow, rpc.broker.keys, request.id)
         if run.state != told:
             await rpc.context.write(pb.WatchRunResponse(run=run))
         if elsewhere:
             told = run.state
             await asyncio.sleep(_POLL)
-        elif not active or run.state not in run_records.UNFINISHED:
+        elif not active or run.HasField("end_time"):
             return
         else:
             await (active.released if run.state == pb.RUN_STATE_PENDING else active.ended).wait()
 
 
 async def cancel_run(rpc: Rpc, request: pb.CancelRunRequest) -> pb.CancelRunResponse:
-    await rpc.transact(run_records.require_stoppable, request.id)
+    await rpc.consult(run_records.require_stoppable, request.id)
     reason = StrongroomError(Code.CANCELLED, f"The run was cancelled by {rpc.actor.name}.")
     rpc.broker.runner.stop(request.id, reason)
     await rpc.transact(run_records.fail, request.id, reason)
-    return pb.CancelRunResponse(run=await rpc.transact(run_views.show, request.id))
+    return pb.CancelRunResponse(run=await rpc.consult(run_lists.show, rpc.broker.keys, request.id))
+
+
+async def _read(rpc: Rpc, request: pb.ReadRunRequest) -> Content:
+    reading = await rpc.transact(run_parts.permit, request)
+    return await rpc.consult(run_parts.opened, rpc.broker.keys, reading)
 
 
 async def read_run(rpc: Rpc, request: pb.ReadRunRequest) -> None:
-    content, mark = await rpc.transact(downloads.begin_part, request)
+    mark = await rpc.consult(policies.changes)
+    content = await _read(rpc, request)
     for start in range(0, max(len(content.data), 1), PIECE):
         if start:
-            mark = await rpc.transact(downloads.require_part_still_permitted, request, mark)
+            mark = await rpc.consult(run_parts.permit_again, request, mark)
         piece = content.data[start : start + PIECE]
         await rpc.context.write(pb.ReadRunResponse(format=content.format, data=piece))
 
@@ -110,8 +122,8 @@ async def read_run(rpc: Rpc, request: pb.ReadRunRequest) -> None:
 HANDLERS: dict[str, Handler] = {
     "RunAgent": run_agent,
     "CreateRun": create_run,
-    "GetRun": transactional(run_views.get_run),
-    "ListRuns": transactional(run_views.list_runs),
+    "GetRun": with_keys(run_lists.get_run),
+    "ListRuns": with_keys(run_lists.list_runs),
     "WatchRun": watch_run,
     "CancelRun": cancel_run,
     "ReadRun": read_run,

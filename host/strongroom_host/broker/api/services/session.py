@@ -1,7 +1,8 @@
 """SessionService: enclaves that serve one caller many times."""
 
-from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
-from strongroom_host.broker.runs import sessions
+from strongroom_host.broker.api.rpc import Handler, Rpc
+from strongroom_host.broker.core.runs import sessions
+from strongroom_host.broker.data import run_lists
 from strongroom_proto.v1 import session_pb2 as pb
 
 
@@ -18,6 +19,7 @@ async def close_session(rpc: Rpc, request: pb.CloseSessionRequest) -> pb.CloseSe
 HANDLERS: dict[str, Handler] = {
     "OpenSession": open_session,
     "CloseSession": close_session,
-    "GetSession": transactional(sessions.get_session),
-    "ListSessions": transactional(sessions.list_sessions),
+    # In turn, so that they show the end of a session whose last call has just been answered.
+    "GetSession": lambda rpc, request: rpc.transact(sessions.get_session, request),
+    "ListSessions": lambda rpc, request: rpc.transact(run_lists.list_sessions, request),
 }

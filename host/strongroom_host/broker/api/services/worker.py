@@ -6,16 +6,16 @@ from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TypeVar
 
 import grpc
 
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.api.rpc import Handler, Rpc
-from strongroom_host.broker.catalog import identities
+from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.execution.workers import LOCKED_OUT, Relay, Worker
-from strongroom_host.broker.trust.root import RENEWAL, Simulation
+from strongroom_host.broker.trust.simulation import RENEWAL, Simulation
 from strongroom_host.image.manifest import Manifest
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE, check_name
@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 
 async def attach(rpc: Rpc, _: object) -> None:
-    state, claims = rpc.broker.state, await _promptly(rpc, rpc.read()) or pb.AttachRequest()
+    store, claims = rpc.broker.store, await _promptly(rpc, rpc.read()) or pb.AttachRequest()
     check_name(claims.backend, "backend")
     check_name(claims.jail, "jail")
     words = " ".join(claims.weaknesses)
@@ -43,8 +43,8 @@ async def attach(rpc: Rpc, _: object) -> None:
     if not sized or len(words) > 2000 or not words.isprintable():
         raise StrongroomError(Code.INVALID_ARGUMENT, "The worker's claims are malformed.")
     claims.DiscardUnknownFields()
-    embedded = rpc.actor.id == state.embedded_worker
-    if state.trust.simulation and not embedded and not state.settings.remote_simulated_workers:
+    embedded = rpc.actor.id == store.constants.embedded_worker
+    if store.constants.simulated and not embedded and not store.settings.remote_simulated_workers:
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             "This broker gives a simulated platform only to its embedded worker.",
@@ -63,13 +63,13 @@ async def attach(rpc: Rpc, _: object) -> None:
 
 
 async def _order(rpc: Rpc, worker: Worker) -> None:
-    state, renew_at, pulse_at = rpc.broker.state, 0.0, 0.0
+    keys, renew_at, pulse_at = rpc.broker.keys, 0.0, 0.0
     while True:
-        if (simulation := state.trust.simulation) and time.monotonic() >= renew_at:
+        if (simulation := keys.simulation) and time.monotonic() >= renew_at:
             order = pb.AttachResponse(platform=_platform(simulation, rpc.actor.id))
             renew_at = time.monotonic() + RENEWAL.total_seconds()
         elif time.monotonic() >= pulse_at:
-            authority = fingerprint(pem(state.keys.committed.authority.certificate))
+            authority = fingerprint(pem(keys.committed.authority.certificate))
             pulse = pb.Pulse(idle=worker.idle, benched=worker.benched, authority=authority)
             order, pulse_at = pb.AttachResponse(pulse=pulse), time.monotonic() + _PULSE_SECONDS
         else:
@@ -99,7 +99,7 @@ async def _check(rpc: Rpc, worker: Worker) -> None:
     while stands:
         await asyncio.sleep(_CHECK_SECONDS)
         with suppress(StrongroomError):  # the store is failing, and so nothing is released
-            stands = await rpc.broker.state.database.peek(partial(identities.stands, rpc.actor))
+            stands = identities.stands(await rpc.broker.store.current(), rpc.actor)
     worker.lost = LOCKED_OUT
     raise StrongroomError(*LOCKED_OUT)
 
@@ -111,7 +111,7 @@ def _platform(simulation: Simulation, worker_id: str) -> pb.SimulatedPlatform:
 
 async def _promptly(rpc: Rpc, step: Awaitable[_T]) -> _T:
     """The embedded worker is silent only when this whole machine is."""
-    embedded = rpc.actor.id == rpc.broker.state.embedded_worker
+    embedded = rpc.actor.id == rpc.broker.store.constants.embedded_worker
     try:
         async with asyncio.timeout(None if embedded else _SILENT_SECONDS):
             return await step
@@ -138,7 +138,7 @@ async def relay(rpc: Rpc, _: object) -> None:
 
 
 async def fetch_image_file(rpc: Rpc, request: pb.FetchImageFileRequest) -> None:
-    images, allowance = rpc.broker.state.images, rpc.broker.workers.of(rpc.actor).allowance
+    images, allowance = rpc.broker.store.images, rpc.broker.workers.of(rpc.actor).allowance
     with allowance.sending(request.image):
         files = await asyncio.wrap_future(_FETCHING.submit(_listed, images, request.image))
         allowance.spend(request.image, request.sha256, files)

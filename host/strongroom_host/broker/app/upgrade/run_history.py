@@ -1,0 +1,248 @@
+"""The records of runs, sessions and versions, from the old tables. There can be millions."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from strongroom_attestation.log import fold
+from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy.question import Input, Question
+from strongroom_attestation.policy.request import Action, EnclaveFacts, MachineFacts
+from strongroom_host.broker.app.upgrade.reading import OldTables, Row
+from strongroom_host.broker.core.catalog import dataset_versions, quotas
+from strongroom_host.broker.core.records import (
+    Approval,
+    Cohort,
+    Dataset,
+    DatasetVersion,
+    KeptResult,
+    Run,
+    SessionRecord,
+    Tally,
+)
+from strongroom_host.broker.core.runs import alerts, idempotency, outputs, run_records
+from strongroom_host.broker.core.runs.release import FAILURE, RESULT
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.columns import stored_time
+from strongroom_host.broker.store.database import Rows, batches, placeholders
+from strongroom_host.gateway import scanning
+from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED
+
+_PARTS = "SELECT run_id, part, format, size FROM run_parts WHERE run_id IN ({})"
+_CALLS = (
+    "SELECT run_id, count(*), count(wrapped_reply), count(bytes_out), coalesce(sum(bytes_out), 0) "
+    "FROM run_calls WHERE run_id IN ({}) GROUP BY run_id"
+)
+
+
+def steps(old: OldTables) -> Iterator[Callable[..., None]]:
+    """Each is one transaction, of a size that fits in memory."""
+    for numbers in batches(
+        [seq for (seq,) in old.link.rows("SELECT seq FROM old_runs ORDER BY seq")]
+    ):
+        yield partial(_runs, numbers=numbers)
+    for dataset in old.rows("datasets"):
+        yield partial(_versions, dataset_id=dataset.id)
+    yield _sessions
+    yield _open_receipts
+
+
+def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
+    rows = old.rows("old_runs", seq=numbers)
+    ids = [row.id for row in rows]
+    inputs, bound, erased, approvals, written = (
+        old.by("run_id", name, run_id=ids)
+        for name in (
+            "run_inputs",
+            "old_run_datasets",
+            "erased_runs",
+            "approvals",
+            "dataset_versions",
+        )
+    )
+    children = old.by("parent_id", "old_runs", parent_id=ids)
+    created = {entry["run"]: entry for entry in old.entries(receipt=ids, kind=["run.created"])}
+    parts = {(run_id, part): rest for run_id, part, *rest in _of_runs(tx, _PARTS, ids)}
+    calls = {run_id: [*map(int, rest)] for run_id, *rest in _of_runs(tx, _CALLS, ids)}
+    for row in rows:
+        first, asked, result = created[row.id], approvals[row.id], None
+        requests, replies, sent, size = calls.get(row.id, (0, 0, 0, 0))
+        if kept := parts.get((row.id, RESULT)):
+            detected = row.release.get("result_detected", [scanning.UNSCANNED])
+            result = KeptResult(
+                kept[0], kept[1], tuple(row.release["result_fits"]), tuple(detected)
+            )
+        run = Run(
+            id=row.id,
+            seq=first["index"],
+            caller_id=row.caller_id,
+            agent_id=first["agent"],
+            mrenclave=row.mrenclave,
+            broker=row.broker or "",
+            created=row.created,
+            inputs={each.name: (each.dataset_id, each.version) for each in inputs[row.id]},
+            datasets=tuple(each.dataset_id for each in bound[row.id]),
+            outputs=first.get("outputs", {}),
+            parents=tuple(parent["run"] for parent in first.get("parents", ())),
+            session_id=row.session_id or "",
+            idempotency=(row.idempotency_key, row.spec) if row.idempotency_key else None,
+            state=row.state,
+            worker=row.worker or {},
+            asked=_question(asked[0].facts, row.created) if asked and not row.release else None,
+            approved=tuple(
+                each.action for each in asked if each.approved and each.action != Action.CALL
+            ),
+            release=_question(row.release, row.created) if row.release else None,
+            tally=Tally(sent, size),
+            kept_requests=requests,
+            kept_replies=replies,
+            alerts={words: words for words in row.alerts or ()},
+            children=tuple(child.id for child in children[row.id]),
+            written={each.dataset_id: each.number for each in written[row.id]},
+            result=result,
+            has_failure=(row.id, FAILURE) in parts,
+            error=row.error,
+            ended=row.ended,
+        )
+        _keep_run(tx, run.replace(cohort=_cohort_of(tx, run, erased[row.id], row.collected)))
+        for each in asked:
+            approval = Approval(
+                each.id, each.seq, run.id, each.action, each.commitment, each.expires, each.approved
+            )
+            (tx.put if each.approved is None and run.unfinished else tx.archive)(approval)
+
+
+def _of_runs(tx: StoreTransaction, query: str, run_ids: list[str]) -> Rows:
+    return tx.rows(query.format(placeholders(run_ids)), *run_ids)
+
+
+def _keep_run(tx: Transaction, run: Run) -> None:
+    if run.created > tx.now - idempotency.RECENT:
+        idempotency.claim(tx, run)
+    if run.unfinished:
+        tx.put(run)
+    else:
+        idempotency.settle(tx, tx.archive(run))
+    if run.state == RUN_STATE_SUCCEEDED:
+        alerts.remember(tx, run)
+
+
+def _cohort_of(tx: Transaction, run: Run, erased: list[Row], collected: datetime | None) -> str:
+    bound = [tx.get(Dataset, dataset_id) for dataset_id in run.datasets if run.release or erased]
+    destroyed = tuple(each.id for each in bound if each.destroyed and each.destroyed < run.created)
+    cohort = Cohort(
+        "", tuple(each.id for each in bound), destroyed, 0, erased[0].dataset_id if erased else ""
+    )
+    cohort = _like(tx, cohort, bool(collected))
+    until = max(cohort.collected_until or run.ended, run.ended) if collected and run.ended else None
+    return tx.put(cohort.replace(runs=cohort.runs + 1, collected_until=until)).id
+
+
+def _like(tx: Transaction, cohort: Cohort, apart: object) -> Cohort:
+    """The cohort that has the same datasets and the same fate."""
+    cohort_id = sha256(repr((cohort.datasets, cohort.destroyed_before, cohort.erased_by, apart)))[
+        :32
+    ]
+    return tx.find(Cohort, cohort_id) or cohort.replace(id=cohort_id)
+
+
+def _question(kept: Mapping[str, Any], time: datetime) -> Question:
+    machine = kept["machine"] and msgspec.convert(kept["machine"], MachineFacts)
+    return Question(
+        action=Action.RUN,
+        principal=kept["caller"],
+        caller=kept["caller"],
+        inputs=[Input(**dataset) for dataset in kept["inputs"]],
+        enclave=EnclaveFacts(**kept["enclave"]),
+        machine=machine,
+        run_numbers=kept["run_numbers"],
+        time=time,
+        counts=kept["counts"],
+        run_approved=kept.get("run_approved", ()),
+        parents=[_question(parent, time) for parent in kept["parents"]],
+    )
+
+
+def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
+    ancestors, before = old.by("version", "ancestors", dataset_id=[dataset_id]), None
+    rows = old.rows("dataset_versions", dataset_id=[dataset_id])
+    uploaders = {
+        entry["version"]: entry["actor"]
+        for entry in (json.loads(text) for (text,) in _uploads_to(tx, rows))
+        if entry["dataset"] == dataset_id
+    }
+    for row in rows:
+        own = old.segments(dataset_id, row.number)
+        before = before if row.first < row.number else None
+        version = DatasetVersion(
+            dataset_id=dataset_id,
+            number=row.number,
+            first=row.first,
+            folder=row.folder,
+            file_count=row.file_count,
+            appended_files=len({each.path for each in own})
+            + (before.appended_files if before else 0),
+            segment_count=len(own) + (before.segment_count if before else 0),
+            size=row.size,
+            digest=dataset_versions.digest_of(own, before.digest if before else ""),
+            created=row.created,
+            uploader_id=uploaders.get(row.number, ""),
+            run_id=row.run_id or "",
+            ancestors={each.ancestor_id: each.ancestor_version for each in ancestors[row.number]},
+        )
+        if row.run_id:
+            cohort = tx.put(
+                _like(tx, Cohort("", tuple(version.ancestors)), ("written", row.erased))
+            )
+            version = version.replace(cohort=cohort.id)
+            ((payer,),) = tx.rows("SELECT caller_id FROM old_runs WHERE id = ?", row.run_id)
+            derived = outputs.note_derived(
+                tx, version, payer, quotas.of_an_output(sum(each.stored for each in own))
+            )
+            tx.update(derived, erased=row.erased)
+        tx.update(tx.get(Dataset, dataset_id), latest=(before := tx.archive(version)))
+
+
+def _uploads_to(tx: StoreTransaction, versions: list[Row]) -> Rows:
+    """Who uploaded a version is in the entry of the same transaction, and so of the same time."""
+    query = "SELECT entry FROM log WHERE kind = 'dataset.added' AND time = ?"
+    return [
+        row
+        for each in versions
+        if not each.run_id
+        for row in tx.rows(query, stored_time(each.created))
+    ]
+
+
+def _sessions(tx: StoreTransaction, old: OldTables) -> None:
+    for row in old.rows("old_sessions"):
+        inputs = {}
+        for name, reference in row.inputs.items():
+            dataset, _, version = reference.partition("@")
+            inputs[name] = Input("", dataset, int(version))
+        held = {
+            name: replace(each, dataset_id=found.id)
+            for name, each in inputs.items()
+            if (found := tx.find_by(Dataset, name=each.dataset))
+        }
+        facts = row.caller_id, row.mrenclave, row.broker or "", inputs, tuple(held.values())
+        session = SessionRecord(
+            row.id, row.seq, *facts, row.created, row.expires, row.error, row.ended
+        )
+        (tx.archive if row.ended else tx.put)(session)
+
+
+def _open_receipts(tx: StoreTransaction, old: OldTables) -> None:
+    """Those of unfinished runs, which are about to be ended."""
+    family = [run.id for run in tx.every(Run)]
+    for run_id in family:  # it grows
+        family += [child for child in run_records.get(tx, run_id).children if child not in family]
+    entries = (entry for batch in batches(family) for entry in old.entries(receipt=batch))
+    for entry in sorted(entries, key=lambda entry: entry["index"]):
+        fold.follow_receipt(tx, entry)

@@ -1,0 +1,141 @@
+"""The collateral that a broker holds: of each piece, the newest genuine one that it has seen.
+
+Pieces are shared between platforms, so a revocation that comes with one applies to all. They are
+verified again at each use.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Literal
+
+from strongroom_attestation.dcap import pki
+from strongroom_attestation.dcap.collateral import ROOT_CRL, Collateral, Piece, names_for
+from strongroom_attestation.dcap.errors import QuoteError
+from strongroom_attestation.dcap.verify import VerifiedQuote, platform_of, verify_quote
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.records import HeldCollateral
+from strongroom_host.broker.core.transaction import Transaction, timestamp
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import attestation_pb2 as pb
+
+WARNING = timedelta(days=7)
+
+
+class CollateralMissing(StrongroomError):
+    names: Sequence[str] = ()
+
+
+def verify(tx: Transaction, quote: bytes) -> VerifiedQuote:
+    """Under this broker's root, collateral and clock. Run it by `with_collateral`."""
+    roots = [tx.constants.root]
+    tee, platform = platform_of(quote, roots)
+    names = names_for(tee, platform.fmspc, platform.ca)
+    held = {name: piece for name in names if (piece := _held(tx, name))}
+    if lacking := [name for name in names if name not in held or held[name].expires < tx.now]:
+        first = held.get(lacking[0])
+        message = _expiry(tx, first) if first else f"The broker has no {lacking[0]}."
+        error = CollateralMissing(Code.COLLATERAL_UNAVAILABLE, message)
+        error.names = lacking
+        raise error
+    return verify_quote(quote, Collateral.of([held[name] for name in names]), roots, tx.now)
+
+
+def editions(tx: Transaction, quote: VerifiedQuote) -> object:
+    """Differs once any piece that the quote needs is replaced, or has expired."""
+    names = names_for(quote.report.tee, quote.platform.fmspc, quote.platform.ca)
+    return [piece for name in names if (piece := _held(tx, name)) and piece.expires >= tx.now]
+
+
+def admit(tx: Transaction, piece: Piece) -> Literal["stored", "already_held", "older"]:
+    try:
+        signer = _require_genuine(tx, piece)
+        # Intel reissues a signer under one key, so a current piece can come with an expired one.
+        signer.require_current(min(tx.now, max(piece.expires, signer.start)))
+    except QuoteError as error:
+        message = f"The {piece.name} is refused: {error.problem}."
+        raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Fetch it again.") from None
+    piece = replace(piece, expires=min(piece.expires, signer.end))
+    if piece.issued > tx.now:  # or it would shut out all that is current
+        message = f"The {piece.name} is refused: it is dated {pki.iso(piece.issued)}."
+        raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Check the broker's clock.")
+    stored, held = tx.find(HeldCollateral, piece.name), _held(tx, piece.name)
+    if (
+        held
+        and (piece.edition, piece.expires) <= (held.edition, held.expires)
+        and _stands(tx, held)
+    ):
+        tx.update(tx.get(HeldCollateral, piece.name), checked=tx.now)
+        return "older" if piece.edition < held.edition else "already_held"
+    tx.put(HeldCollateral(piece.name, stored.seq if stored else tx.tail.size, piece, tx.now))
+    digest = hashlib.sha256(piece.content.encode()).hexdigest()
+    tx.log("collateral.stored", name=piece.name, number=piece.number, sha256=digest)
+    return "stored"
+
+
+def due(tx: Transaction) -> list[str]:
+    age = timedelta(seconds=tx.settings.collateral_refresh_seconds)
+    return [held.id for held in tx.every(HeldCollateral) if held.checked <= tx.now - age]
+
+
+def warnings(tx: Transaction) -> list[str]:
+    pieces = (held.piece for held in tx.every(HeldCollateral))
+    return [_expiry(tx, piece) for piece in pieces if piece.expires < tx.now + WARNING]
+
+
+def admit_all(tx: Transaction, pieces: list[Piece]) -> pb.ImportCollateralResponse:
+    response = pb.ImportCollateralResponse()
+    # The root's CRL goes first, as it may revoke the signers of the others.
+    for piece in sorted(pieces, key=lambda piece: (piece.name != ROOT_CRL, piece.edition)):
+        getattr(response, admit(tx, piece)).append(_message(piece))
+    if response.older and not response.stored:
+        message = f"The broker has seen a newer {response.older[0].name}, and nothing here is new."
+        hint = "Fetch it again. If `collateral list` shows a higher number, fetch with --early."
+        raise StrongroomError(Code.ATTESTATION_REFUSED, message, hint)
+    return response
+
+
+def list_collateral(
+    tx: Transaction, request: pb.ListCollateralRequest
+) -> pb.ListCollateralResponse:
+    found, token = paging.page(tx.every(HeldCollateral), request)
+    pieces = [_message(held.piece) for held in found]
+    return pb.ListCollateralResponse(pieces=pieces, next_page_token=token)
+
+
+def _require_genuine(tx: Transaction, piece: Piece) -> pki.Certified:
+    root = tx.constants.root
+    signer = piece.signer(root)
+    if piece.name != ROOT_CRL and (crl := _held(tx, ROOT_CRL)):
+        pki.verified_crl(bytes.fromhex(crl.content), crl.signer(root), "CRL").require_unrevoked(
+            signer
+        )
+    return signer
+
+
+def _stands(tx: Transaction, held: Piece) -> bool:
+    """What a revoked signer issued holds nothing back, whatever number it bears."""
+    try:
+        _require_genuine(tx, held)
+    except QuoteError:
+        return False
+    return True
+
+
+def _held(tx: Transaction, name: str) -> Piece | None:
+    return held.piece if (held := tx.find(HeldCollateral, name)) else None
+
+
+def _expiry(tx: Transaction, piece: Piece) -> str:
+    verb = "expired" if piece.expires < tx.now else "expires"
+    return f"The broker's {piece.name} {verb} at {pki.iso(piece.expires)}."
+
+
+def _message(piece: Piece) -> pb.CollateralPiece:
+    return pb.CollateralPiece(
+        name=piece.name,
+        number=piece.number,
+        issue_time=timestamp(piece.issued),
+        expire_time=timestamp(piece.expires),
+    )

@@ -1,0 +1,185 @@
+"""Datasets, their owners, and finding their versions."""
+
+import re
+
+from strongroom_attestation.log.fold import Ownership
+from strongroom_attestation.policy.question import Input
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.catalog import blocks, identities, names
+from strongroom_host.broker.core.records import Dataset, DatasetVersion
+from strongroom_host.broker.core.transaction import (
+    Transaction,
+    lost,
+    new_id,
+    not_found,
+    require_room,
+    timestamp,
+)
+from strongroom_proto import limits
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.v1 import dataset_pb2 as pb
+from strongroom_wire.age.keys import Identity
+
+MAX_DATASETS = 100_000  # that one identity has made
+_SUGGESTED_AMONG = 1000  # among more, the search for a like name would hold up other callers
+
+_KIND = names.Kind.DATASET
+
+
+def named(tx: Transaction, name: str) -> Dataset:
+    """The dataset with that id, or whichever has that name today. To use one, see `meant`."""
+    if dataset := tx.find(Dataset, name) or tx.find_by(Dataset, name=name):
+        return dataset
+    known = tx.every(Dataset) if tx.count(Dataset) <= _SUGGESTED_AMONG else ()
+    raise not_found("dataset", name, (dataset.name for dataset in known))
+
+
+def meant(tx: Transaction, name: str) -> Dataset:
+    """For reading, writing or asking for it. A reused name is enough only for those who know of
+    the new dataset, because they made it or adopted it."""
+    dataset = named(tx, name)
+    if name == dataset.id or not names.is_reused(tx, _KIND, name):
+        return dataset
+    ownership = tx.get(Ownership, dataset.id)
+    if tx.actor.id in ownership.owners and tx.actor.id not in ownership.newcomers:
+        return dataset
+    hint = (
+        f"Ask the owner whom you expect for its id, which `strongroom dataset show {name}` "
+        f"prints, and give that in place of the name, as in --input {name}=ID."
+    )
+    raise names.reused(_KIND, name, hint)
+
+
+def owned(tx: Transaction, name: str) -> Dataset:
+    if tx.actor.id not in (owners := owners_of(tx, (dataset := named(tx, name)).id)):
+        whom = " and ".join(identities.name_of(tx, owner) for owner in owners)
+        raise StrongroomError(Code.ACCESS_REFUSED, f"The dataset '{name}' belongs to {whom}.")
+    return dataset
+
+
+def owners_of(tx: Transaction, scope: str) -> list[str]:
+    """Secrets and the operator have none."""
+    return sorted(ownership.owners) if (ownership := tx.find(Ownership, scope)) else []
+
+
+def quorum_of(tx: Transaction, scope: str) -> int:
+    return ownership.quorum if (ownership := tx.find(Ownership, scope)) else 1
+
+
+def owned_by(tx: Transaction, identity_id: str) -> list[str]:
+    return [ownership.id for ownership in tx.where(Ownership, owners=identity_id)]
+
+
+def resolve(tx: Transaction, reference: str) -> Input:
+    """The version that someone means to use."""
+    blocks.require_intact(tx, meant(tx, reference.partition("@")[0]).id)
+    blocks.require_open(tx, exact(tx, which := look_up(tx, reference)))
+    return which
+
+
+def look_up(tx: Transaction, reference: str) -> Input:
+    """NAME is the latest version, and NAME@N that one. An id can stand for the name."""
+    name, pinned, number = reference.partition("@")
+    latest = latest_number(dataset := named(tx, name))
+    if pinned and not re.fullmatch("[1-9][0-9]{0,8}", number):
+        message = f"{quoted(number)} is not a version's number."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Write it like {name}@2.")
+    if not 0 < int(number or latest) <= latest:
+        message = f"The dataset '{name}' has no version {number or 'yet'}."
+        raise StrongroomError(Code.NOT_FOUND, message, f"See `strongroom dataset show {name}`.")
+    return Input(dataset.id, dataset.name, int(number or latest))
+
+
+def latest_number(dataset: Dataset) -> int:
+    """0 until it has a version."""
+    return dataset.latest.number if dataset.latest else 0
+
+
+def exact(tx: Transaction, which: Input) -> DatasetVersion:
+    latest = tx.get(Dataset, which.dataset_id).latest
+    if latest and latest.number == which.version:
+        return latest
+    if version := tx.recall(DatasetVersion, which.dataset_id, which.version):
+        return version
+    raise lost(f"the record of {which.dataset}@{which.version}")
+
+
+def readable(tx: Transaction, which: Input) -> DatasetVersion:
+    """Called before a version's keys are opened."""
+    blocks.require_intact(tx, which.dataset_id)
+    blocks.require_open(tx, version := exact(tx, which))
+    return version
+
+
+def uploaded(version: DatasetVersion, what: str) -> DatasetVersion:
+    """What a run wrote is not its dataset's owners' alone."""
+    if version.run_id:
+        message = (
+            f"Version {version.number} was written by {version.run_id}, so it cannot be {what}."
+        )
+        hint = "It stays under the policies of its inputs: use an agent, or `dataset get`."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
+    return version
+
+
+def create_dataset(tx: Transaction, request: pb.CreateDatasetRequest) -> pb.CreateDatasetResponse:
+    name = limits.check_name(request.name, "dataset")
+    if request.key_type not in pb.KeyType.values():
+        raise StrongroomError(Code.INVALID_ARGUMENT, "The key type is not known.")
+    if tx.find_by(Dataset, name=name) or tx.find(Dataset, name):
+        raise StrongroomError(Code.ALREADY_EXISTS, f"There is already a dataset named '{name}'.")
+    require_room(tx.count(Dataset, creator_id=tx.actor.id), MAX_DATASETS, "datasets")
+    key = Identity.generate(post_quantum=request.key_type != pb.KEY_TYPE_X25519)
+    dataset = Dataset(
+        id=new_id("ds"),
+        seq=tx.next_number("dataset"),
+        name=name,
+        creator_id=tx.actor.id,
+        recipient=key.recipient().encode(),
+        created=tx.now,
+        backups_before=tx.last_number("backup"),
+    )
+    names.record(tx, _KIND, name, dataset.id)
+    tx.keep(tx.put(dataset).place, key.encode().encode())
+    tx.log("dataset.created", dataset=dataset.id, name=name)
+    return pb.CreateDatasetResponse(dataset=describe(tx, dataset.id))
+
+
+def get_dataset(tx: Transaction, request: pb.GetDatasetRequest) -> pb.GetDatasetResponse:
+    return pb.GetDatasetResponse(dataset=describe(tx, named(tx, request.name).id))
+
+
+def list_datasets(tx: Transaction, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
+    found, token = paging.page(tx.every(Dataset), request)
+    messages = [describe(tx, dataset.id) for dataset in found]
+    return pb.ListDatasetsResponse(datasets=messages, next_page_token=token)
+
+
+def describe(tx: Transaction, dataset_id: str) -> pb.Dataset:
+    dataset = tx.get(Dataset, dataset_id)
+    return pb.Dataset(
+        id=dataset.id,
+        name=dataset.name,
+        owners=sorted(identities.name_of(tx, owner) for owner in owners_of(tx, dataset.id)),
+        quorum=quorum_of(tx, dataset.id),
+        keep_until=timestamp(dataset.keep_until),
+        destroy_after=timestamp(dataset.destroy_after),
+        destroy_time=timestamp(dataset.destroyed),
+        keep_derived=dataset.keep_derived,
+        recipient=dataset.recipient,
+        create_time=timestamp(dataset.created),
+        latest=describe_version(tx, dataset.latest) if dataset.latest else None,
+    )
+
+
+def describe_version(tx: Transaction, version: DatasetVersion) -> pb.DatasetVersion:
+    message = pb.DatasetVersion(
+        number=version.number,
+        create_time=timestamp(version.created),
+        run_id=version.run_id,
+        erase_time=timestamp(blocks.erasure_of(tx, version)),
+    )
+    if not version.run_id:  # an agent chooses its sizes, and every role can see these
+        message.folder, message.file_count = version.folder, version.file_count
+        message.size_bytes = version.size
+    return message

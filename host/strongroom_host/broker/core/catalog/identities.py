@@ -1,0 +1,313 @@
+"""Identities, and which certificates stand for them.
+
+No RPC gives anyone a certificate for an identity that someone else has claimed. So an admin can
+make and revoke identities, but cannot become one.
+
+A fleet is an identity that nobody claims. Each use of its invitation makes a worker's identity,
+which lapses unless it is renewed, since an autoscaler's workers leave without a word.
+"""
+
+import secrets
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.log.fold import Identity
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.catalog import names
+from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.core.transaction import (
+    BROKER,
+    Actor,
+    Transaction,
+    new_id,
+    not_found,
+    timestamp,
+)
+from strongroom_proto import pem
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.limits import check_name
+from strongroom_proto.v1 import identity_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_UNSPECIFIED, ROLE_WORKER, Role
+
+ROLES = frozenset(Role.values()) - {ROLE_UNSPECIFIED}
+HUMAN_ROLES = ROLES - {ROLE_WORKER}
+MAX_FLEET = 10_000  # live identities
+
+_MAX_FLEET_NAME = 52  # leaves room for a worker's suffix
+
+_KIND = names.Kind.IDENTITY
+MAX_CERTIFICATES = 1000  # of one identity. A further one ends the one that would expire first
+CERTIFICATE_LIFE, INVITATION_LIFE = timedelta(days=365), timedelta(days=7)
+_FLEET_TOKEN_LIFE, _FLEET_CERTIFICATE_LIFE = timedelta(days=90), timedelta(days=7)
+
+
+def recognise(authority: Authority, sha256: str, now: datetime) -> Actor | None:
+    """Done for every call, as a connection may outlast a certificate.
+
+    None if this is the first use of a certificate that ends others, which `authenticate` records.
+    """
+    certificate = authority.find(Certificate, sha256)
+    if (
+        not certificate
+        or certificate.expires < now
+        or not is_live(authority, certificate.identity_id)
+    ):
+        raise StrongroomError(
+            Code.UNAUTHENTICATED, "This certificate is revoked, replaced, expired or already used."
+        )
+    identity = authority.get(Identity, certificate.identity_id)
+    roles = frozenset(() if certificate.invitation else identity.roles)
+    actor = Actor(identity.id, identity.name, roles, sha256, certificate.invitation)
+    return None if certificate.supersedes else actor
+
+
+def authenticate(tx: Transaction, sha256: str) -> Actor:
+    if actor := recognise(tx, sha256, tx.now):
+        return actor
+    certificate = tx.get(Certificate, sha256)
+    tx.drop(*tx.where(Certificate, identity_id=certificate.identity_id))
+    tx.put(certificate.replace(supersedes=False))
+    tx.log("certificate.superseded", identity=certificate.identity_id, by=sha256)
+    return authenticate(tx, sha256)
+
+
+def holder_of(tx: Transaction, sha256: str) -> Identity | None:
+    """Even if it is revoked or expired."""
+    certificate = tx.find(Certificate, sha256)
+    return tx.get(Identity, certificate.identity_id) if certificate else None
+
+
+def require_live(tx: Transaction, identity_id: str) -> None:
+    if (identity := tx.get(Identity, identity_id)).revoked:
+        message = f"The identity '{identity.name}' has been revoked."
+        raise StrongroomError(Code.UNAUTHENTICATED, message)
+
+
+def is_live(authority: Authority, identity_id: str) -> bool:
+    return bool((identity := authority.find(Identity, identity_id)) and not identity.revoked)
+
+
+def stands(authority: Authority, actor: Actor) -> bool:
+    """Neither it nor its certificate has been ended, though that may have expired."""
+    return is_live(authority, actor.id) and bool(
+        authority.find(Certificate, actor.certificate) or authority.get(Identity, actor.id).company
+    )
+
+
+def expiry_of(tx: Transaction, identity_id: str) -> datetime | None:
+    """Of its last certificate. None until it has accepted its invitation."""
+    own = tx.where(Certificate, identity_id=identity_id)
+    return max((each.expires for each in own if not each.invitation), default=None)
+
+
+def named(tx: Transaction, reference: str) -> Identity:
+    """The identity that someone means by NAME, NAME@FINGERPRINT or an id, to give it something."""
+    name, pinned, fingerprint = reference.partition("@")
+    identity = find(tx, name)
+    if pinned:
+        require_fingerprint(tx, identity, fingerprint)
+    elif identity.id not in (name, tx.actor.id) and names.is_reused(tx, _KIND, name):
+        hint = (
+            "Ask whoever you mean for what `strongroom identity fingerprint` prints, or for "
+            "their id, and give that in place of the name."
+        )
+        raise names.reused(_KIND, name, hint)
+    return identity
+
+
+def find(tx: Transaction, reference: str) -> Identity:
+    """The live identity with that id, or whichever has that name today."""
+    if names.is_id(_KIND, reference):
+        identity = tx.find(Identity, reference)
+    else:
+        identity = tx.find_by(Identity, live_name=reference)
+    if identity and not identity.revoked:
+        return identity
+    raise not_found("identity", reference)
+
+
+def require_fingerprint(tx: Transaction, identity: Identity, given: str) -> str:
+    """Returns it in its usual spelling."""
+    holder = holder_of(tx, fingerprint := given.replace(":", "").lower())
+    of_a_company = identity.company and fingerprint == pem.subject_fingerprint(
+        identity.company, identity.subject
+    )
+    if not of_a_company and (not holder or holder.id != identity.id):
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            f"The identity named {identity.name} has no certificate with that fingerprint.",
+            "Ask them again for `strongroom identity fingerprint`. If it is the same, someone else "
+            "holds that name.",
+        )
+    return fingerprint
+
+
+def name_for_review(tx: Transaction, identity_id: str) -> str:
+    """For an owner who is asked to sign for an identity that someone else chose."""
+    name = name_of(tx, identity_id)
+    return name + " (NOT THE FIRST OF THAT NAME)" * names.is_reused(tx, _KIND, name)
+
+
+def for_a_command(tx: Transaction, identity_id: str) -> str:
+    """What `named` takes for this identity: its name, or its id if that name has been reused."""
+    name = name_of(tx, identity_id)
+    return identity_id if names.is_reused(tx, _KIND, name) else name
+
+
+def record_name(tx: Transaction, name: str, identity_id: str, company: str, subject: str) -> None:
+    """No admin can become a company's subject, so one that is readmitted keeps its name."""
+    names.record(tx, _KIND, name, f"{company} {subject}" if company else identity_id)
+
+
+def with_role(tx: Transaction, role: int) -> list[str]:
+    """The ids of the live identities that have it."""
+    return [identity.id for identity in tx.where(Identity, live_roles=role)]
+
+
+def name_of(tx: Transaction, identity_id: str) -> str:
+    identity = tx.find(Identity, identity_id)
+    return identity.name + " (revoked)" * identity.revoked if identity else ""
+
+
+def describe(tx: Transaction, identity_id: str) -> pb.Identity:
+    identity = tx.get(Identity, identity_id)
+    return pb.Identity(
+        id=identity.id,
+        name=identity.name,
+        roles=map(Role.ValueType, identity.roles),
+        create_time=timestamp(identity.created),
+        expire_time=timestamp(expiry_of(tx, identity_id)),
+        revoked=identity.revoked,
+        company=identity.company,
+        subject=identity.subject,
+        fleet_id=identity.fleet_id,
+    )
+
+
+def create(
+    tx: Transaction, name: str, roles: Iterable[int], identity_id: str, **facts: str
+) -> Identity:
+    roles = sorted(set(roles))
+    if not roles or not ROLES.issuperset(roles) or (ROLE_WORKER in roles and len(roles) > 1):
+        message = "An identity needs at least one role, and a worker can have no other."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Choose with --role.")
+    if tx.find_by(Identity, live_name=check_name(name, "identity")):
+        raise StrongroomError(Code.ALREADY_EXISTS, f"There is already an identity named '{name}'.")
+    record_name(tx, name, identity_id, facts.get("company", ""), facts.get("subject", ""))
+    tx.log("identity.created", identity=identity_id, name=name, roles=role_names(roles), **facts)
+    return tx.get(Identity, identity_id)
+
+
+def role_names(roles: Iterable[int]) -> list[str]:
+    return [Role.Name(Role.ValueType(role)) for role in roles]
+
+
+def life_of_a_certificate(tx: Transaction, identity_id: str, *, invitation: bool) -> timedelta:
+    """Raises for a company's subject. Otherwise an hour's certificate could be traded for a
+    year's, which its company cannot revoke."""
+    if (identity := tx.get(Identity, identity_id)).company:
+        message = f"This identity's certificates come from the company {identity.company}."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, "Get a new one from its CA.")
+    if invitation:
+        return _FLEET_TOKEN_LIFE if identity.fleet_id == identity.id else INVITATION_LIFE
+    return _FLEET_CERTIFICATE_LIFE if identity.fleet_id else CERTIFICATE_LIFE
+
+
+def record_certificate(tx: Transaction, certificate: Certificate) -> None:
+    if tx.count(Certificate, identity_id=certificate.identity_id) >= MAX_CERTIFICATES:
+        own = tx.where(Certificate, identity_id=certificate.identity_id)
+        tx.drop(min(own, key=lambda earlier: earlier.expires))
+    tx.put(certificate)
+    tx.log(
+        "certificate.issued",
+        sha256=certificate.id,
+        identity_id=certificate.identity_id,
+        invitation=certificate.invitation,
+        expires=certificate.expires,
+    )
+
+
+def spend_invitation(tx: Transaction) -> str:
+    """Gives the id of the identity that is now the actor's."""
+    authenticate(tx, tx.actor.certificate)  # again, in the transaction that spends it
+    if tx.get(Identity, tx.actor.id).fleet_id == tx.actor.id:
+        return _join_fleet(tx)
+    tx.drop(*tx.where(Certificate, identity_id=tx.actor.id))
+    return tx.actor.id
+
+
+def create_identity(
+    tx: Transaction, request: pb.CreateIdentityRequest
+) -> tuple[Identity, timedelta | None]:
+    """With the life that was asked for its invitation."""
+    _require_unkept(tx, request.name)
+    identity_id, life = new_id("id"), None
+    if request.HasField("token_expire_time"):
+        seconds = request.token_expire_time.seconds - tx.now.timestamp()
+        if not 0 < seconds <= CERTIFICATE_LIFE.total_seconds():
+            message = f"A token must end in the future, and within {CERTIFICATE_LIFE.days} days."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Change --expires.")
+        life = timedelta(seconds=seconds)
+    if request.reusable and {*request.roles} != {ROLE_WORKER}:
+        message = "Only workers can share a token."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --role worker alone.")
+    if request.reusable and len(request.name) > _MAX_FLEET_NAME:
+        message = f"A fleet's name has at most {_MAX_FLEET_NAME} characters."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+    facts = {"fleet": identity_id} if request.reusable else {}
+    return create(tx, request.name, request.roles, identity_id, **facts), life
+
+
+def revoke_identity(
+    tx: Transaction, request: pb.RevokeIdentityRequest
+) -> pb.RevokeIdentityResponse:
+    identity = find(tx, request.name)
+    if identity.id == tx.constants.embedded_worker:
+        message = "The embedded worker cannot be revoked."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use `serve --no-worker`.")
+    if tx.actor != BROKER:  # as it is in a restore
+        require_live(tx, tx.actor.id)
+    # The broker cannot tell whether a company's admin still has a certificate, unless it is asking.
+    if not any(
+        admin == tx.actor.id or (expiry_of(tx, admin) or tx.now) > tx.now
+        for admin in with_role(tx, ROLE_ADMIN)
+        if admin != identity.id
+    ):
+        message = f"'{identity.name}' is the last admin."
+        raise StrongroomError(Code.CONFLICT, message, "Add another admin first.")
+    fleet = [member.id for member in tx.where(Identity, live_fleet=identity.id)]
+    for ended in dict.fromkeys([identity.id, *fleet]):
+        tx.log("identity.revoked", identity=ended)
+    return pb.RevokeIdentityResponse(identity=describe(tx, identity.id))
+
+
+def list_identities(
+    tx: Transaction, request: pb.ListIdentitiesRequest
+) -> pb.ListIdentitiesResponse:
+    shown = (
+        each for each in tx.every(Identity) if not each.revoked or each.fleet_id in ("", each.id)
+    )
+    found, token = paging.page(shown, request)
+    messages = [describe(tx, identity.id) for identity in found]
+    return pb.ListIdentitiesResponse(identities=messages, next_page_token=token)
+
+
+def _join_fleet(tx: Transaction) -> str:
+    """The id of a new worker of the fleet that is calling."""
+    fleet = tx.actor
+    for member in tx.where(Identity, live_fleet=fleet.id):
+        expiry = expiry_of(tx, member.id)
+        if member.id != fleet.id and (not expiry or expiry < tx.now):
+            tx.log("identity.revoked", identity=member.id, lapsed=True)
+    if tx.count(Identity, live_fleet=fleet.id) > MAX_FLEET:  # the fleet's own is one more
+        message = f"The fleet '{fleet.name}' has {MAX_FLEET} identities, which is the limit."
+        raise StrongroomError(Code.TOO_LARGE, message, "Make another, and revoke this one.")
+    _require_unkept(tx, name := f"{fleet.name}-{secrets.token_hex(5)}")
+    return create(tx, name, [ROLE_WORKER], new_id("id"), fleet=fleet.id).id
+
+
+def _require_unkept(tx: Transaction, name: str) -> None:
+    if keeper := tx.settings.company.keeper_of(name):
+        message = f"The name {quoted(name)} is kept for the company {keeper[0]}."
+        raise StrongroomError(Code.ALREADY_EXISTS, message)

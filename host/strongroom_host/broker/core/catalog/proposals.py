@@ -1,0 +1,80 @@
+"""Proposals as stored. One says what is wanted; `quorum` puts it to the version of the day."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy import syntax
+from strongroom_host.broker.core.records import Charge, Proposal, Upload
+from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_proto.errors import Code, StrongroomError, quoted
+
+MAX_OPEN = 50  # for each owner of a dataset, so that none can crowd out the others
+LIFE = timedelta(days=30)
+ADDITION, REPLACEMENT, OWNERS = "addition", "replacement", "owners"
+RETENTION, DESTRUCTION, UPLOAD = "retention", "destruction", "upload"
+
+Detail = dict[str, Any]
+
+
+def propose(tx: Transaction, dataset_id: str, kind: str, detail: Detail, cedar: str = "") -> str:
+    """Its id. The caller has checked that the actor owns the dataset."""
+    require_room(tx, dataset_id)
+
+    facts = dataset_id, tx.actor.id, kind, detail, cedar, tx.now + LIFE
+    proposal = tx.put(Proposal(new_id("proposal"), tx.tail.size, *facts))
+    tx.log("proposal.created", dataset=dataset_id, proposal=proposal.id, change=kind)
+    return proposal.id
+
+
+def require_room(tx: Transaction, dataset_id: str) -> None:
+    lapse(tx, tx.where(Proposal, dataset_id=dataset_id))
+    if sum(each.proposer_id == tx.actor.id for each in of_dataset(tx, dataset_id)) >= MAX_OPEN:
+        message = f"You already have {MAX_OPEN} open proposals for this dataset."
+        raise StrongroomError(Code.TOO_LARGE, message, "Use `strongroom proposals withdraw`.")
+
+
+def lapse(tx: Transaction, among: Iterable[Proposal]) -> None:
+    for proposal in among:
+        if proposal.expires <= tx.now:
+            close(tx, proposal, "lapsed")
+
+
+def propose_policy(tx: Transaction, dataset_id: str, old: str, new: str) -> str:
+    """What only adds statements keeps its meaning when something else changes the policy first."""
+    added = new[len(old.strip()) :].strip()
+    if added and syntax.append(old, added) == new:
+        return propose(tx, dataset_id, ADDITION, {"reviews": {}, "merges": []}, added)
+    return propose(tx, dataset_id, REPLACEMENT, {"written_for": sha256(old)}, new)
+
+
+def find(tx: Transaction, proposal_id: str) -> Proposal | None:
+    proposal = tx.find(Proposal, proposal_id)
+    return proposal if proposal and proposal.expires > tx.now else None
+
+
+def get(tx: Transaction, proposal_id: str) -> Proposal:
+    if proposal := find(tx, proposal_id):
+        return proposal
+    message = f"There is no open proposal {quoted(proposal_id)}."
+    raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom proposals list` or `log list`.")
+
+
+def of_dataset(tx: Transaction, dataset_id: str) -> list[Proposal]:
+    """Oldest first."""
+    found = (each for each in tx.where(Proposal, dataset_id=dataset_id) if each.expires > tx.now)
+    return sorted(found, key=lambda proposal: proposal.seq)
+
+
+def close(tx: Transaction, proposal: Proposal, outcome: str, **facts: object) -> None:
+    if proposal.kind == UPLOAD:
+        tx.discard_segments(proposal.dataset_id, proposal.waiting)
+    if proposal.kind == UPLOAD and outcome != "passed":
+        own = proposal.proposer_id, proposal.dataset_id
+        if (upload := tx.find(Upload, *own)) and upload.proposal == proposal.id:
+            tx.drop(upload)
+        if charge := tx.find(Charge, *own):
+            tx.update(charge, uploaded=charge.uploaded - proposal.stored)
+    tx.drop(proposal)
+    tx.log(f"proposal.{outcome}", dataset=proposal.dataset_id, proposal=proposal.id, **facts)

@@ -1,0 +1,39 @@
+"""What each identity stores. A charge commits with what it is for, so the quota is exact."""
+
+from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.records import Charge
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.text import format_size
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
+
+LEAST_OUTPUT = 64 << 10
+
+
+def require_within(room: int | None, more: int, what: str) -> None:
+    """`room` is None if there is no quota."""
+    if room is not None and more > max(room, 0):
+        raise StrongroomError(
+            Code.QUOTA_EXCEEDED,
+            f"{what} needs at least {format_size(more)}, and this identity's storage quota has "
+            f"{format_size(max(room, 0))} left.",
+        )
+
+
+def of_an_output(stored: int) -> int:
+    """An agent chooses the size, and its caller sees the charge. A power of two tells little."""
+    return 1 << (max(stored, LEAST_OUTPUT) - 1).bit_length()
+
+
+def charge(tx: Transaction, dataset_id: str, uploaded: int = 0, written: int = 0) -> None:
+    old = tx.find(Charge, tx.actor.id, dataset_id) or Charge(tx.actor.id, dataset_id)
+    tx.put(old.replace(uploaded=old.uploaded + uploaded, written=old.written + written))
+
+
+def whose_usage(tx: Transaction, name: str) -> str:
+    if name in ("", tx.actor.name):
+        return tx.actor.id
+    if not tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR):
+        message = "Only an admin or an auditor can see what another identity stores."
+        raise StrongroomError(Code.ROLE_REFUSED, message)
+    return identities.find(tx, name).id

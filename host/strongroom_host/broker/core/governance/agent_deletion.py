@@ -1,0 +1,69 @@
+"""Deleting a version of an agent that has never been given a task or a key.
+
+One that has is kept for good, since receipts vouch for what its code did with data.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from strongroom_attestation.log.fold import Count
+from strongroom_host.broker.core.catalog import agents
+from strongroom_host.broker.core.governance import grant_requests
+from strongroom_host.broker.core.governance.stop_button import Stopped
+from strongroom_host.broker.core.records import Agent, AgentVersion, DeletedFile, PoolSize, Run
+from strongroom_host.broker.core.runs import run_records, sessions
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
+
+
+@dataclass(frozen=True)
+class Files:
+    own: set[str]  # the digests that nothing else needs
+    kept: list[str]  # the paths of the rest of its source
+    other_images: Collection[str]  # that it was compared with
+
+
+def choose(tx: Transaction, reference: str) -> AgentVersion:
+    if "@" not in reference:
+        hint = f"Write NAME@MRENCLAVE, from `strongroom agent list {reference[:64]}`."
+        raise StrongroomError(Code.INVALID_ARGUMENT, "Say which version to delete.", hint)
+    (version,) = agents.versions(tx, reference)
+    if not tx.actor.has(ROLE_ADMIN):
+        agents.require_author(tx, version.name)
+    if tx.count(Count, name=version.mrenclave):
+        name = f"{version.name}@{version.mrenclave[:16]}"
+        raise StrongroomError(
+            Code.CONFLICT,
+            f"{name} has been given a task or a key, so its image is kept for auditors.",
+            f"Stop it with `strongroom agent suspend {name}`, and replace any secret in it.",
+        )
+    return version
+
+
+def record(tx: Transaction, version: AgentVersion, files: Files) -> Stopped | None:
+    """None if a version has been added since `files` were found, as it may share some of them."""
+    mrenclave = choose(tx, f"{version.name}@{version.mrenclave}").mrenclave
+    others = [
+        each for each in tx.every(AgentVersion) if not each.deleted and each.mrenclave != mrenclave
+    ]
+    if {other.image for other in others}.difference(files.other_images):
+        return None
+    error = StrongroomError(Code.NOT_FOUND, f"The version was deleted by {tx.actor.name}.")
+    stopped = {run.id: error for run in tx.every(Run) if run.mrenclave == mrenclave}
+    for run_id in stopped:
+        run_records.fail(tx, run_id, error)
+    grant_requests.withdraw_all_for(tx, mrenclave)
+    tx.next_number("deletion")
+    tx.update(version, deleted=tx.now, interface=None, upload="")
+    own = (other for other in others if other.agent_id == version.agent_id)
+    newest = max(own, key=lambda other: other.position, default=None)
+    tx.update(tx.get(Agent, version.agent_id), newest=newest.mrenclave if newest else "")
+    if not newest:
+        tx.drop(tx.find(PoolSize, version.agent_id))
+    for digest in files.own:
+        tx.put(DeletedFile(digest))
+    facts = {"agent": version.agent_id, "mrenclave": mrenclave, "image": version.image}
+    tx.log("agent.deleted", name=version.name, **facts)
+    sessions.end_unpermitted_elsewhere(tx)
+    return stopped

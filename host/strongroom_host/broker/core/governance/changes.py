@@ -1,0 +1,112 @@
+"""The kinds of change that owners can propose: how each is described, planned and applied."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from strongroom_attestation.mandate import sha256
+from strongroom_host.broker.core.catalog import proposals
+from strongroom_host.broker.core.catalog.proposals import Detail
+from strongroom_host.broker.core.governance import (
+    destruction,
+    grant_requests,
+    owners,
+    proposed_versions,
+    retention,
+)
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.policy.policies import Governance
+from strongroom_host.broker.core.records import Dataset, Proposal
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+
+
+@dataclass(frozen=True)
+class Kind:
+    # One sentence, which is signed. It must depend on nothing but the detail.
+    describe: Callable[[Detail], str]
+    # What would govern the dataset afterwards. It writes nothing, and raises if the change has
+    # become impossible.
+    plan: Callable[[Transaction, Proposal, Governance], Governance]
+    # All else that the change does, in the transaction of the last signature.
+    apply: Callable[[Transaction, Proposal], None] = lambda tx, proposal: None
+
+
+def _describe_addition(detail: Detail) -> str:
+    if count := len(detail["merges"]):
+        return f"Add to the policy what {count} other proposals would."
+    if count := len(detail["reviews"]):
+        return f"Grant {count} reviewed request{'s' * (count > 1)}."
+    return "Add to the policy."
+
+
+def _plan_addition(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+    for merged in proposal.detail["merges"]:
+        if not proposals.find(tx, merged):
+            raise StrongroomError(Code.CONFLICT, f"It includes {merged}, which is no longer open.")
+    added = proposal.cedar, proposal.detail["reviews"]
+    return replace(
+        now, cedar=grant_requests.with_addition(tx, proposal.dataset_id, now.cedar, *added)
+    )
+
+
+def _apply_addition(tx: Transaction, proposal: Proposal) -> None:
+    grant_requests.mark_granted(tx, proposal.dataset_id, proposal.detail["reviews"])
+    merged = {proposal.id, *proposal.detail["merges"]}
+    for other in proposals.of_dataset(tx, proposal.dataset_id):
+        if merged & {other.id, *other.detail.get("merges", ())}:
+            proposals.close(tx, other, "superseded", by=proposal.id)
+
+
+def _plan_replacement(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+    """Put to a later text, it would quietly undo whatever came between."""
+    if sha256(now.cedar) != proposal.detail["written_for"]:
+        message = "The policy has changed since this replacement was written."
+        raise StrongroomError(Code.CONFLICT, message, "Withdraw it, and propose it again.")
+    return replace(now, cedar=proposal.cedar)
+
+
+def _plan_retention(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+    retention.dates_after(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
+    return now
+
+
+def _apply_retention(tx: Transaction, proposal: Proposal) -> None:
+    retention.set_dates(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
+
+
+def _plan_destruction(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+    destruction.require_possible(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
+    return now
+
+
+def _apply_destruction(tx: Transaction, proposal: Proposal) -> None:
+    keep_derived = retention.keeps_derived(proposal.detail)
+    destruction.destroy(tx, tx.get(Dataset, proposal.dataset_id), keep_derived)
+
+
+KINDS = {
+    proposals.ADDITION: Kind(_describe_addition, _plan_addition, _apply_addition),
+    proposals.REPLACEMENT: Kind(lambda detail: "Change the policy.", _plan_replacement),
+    proposals.OWNERS: Kind(owners.describe, owners.plan, owners.apply),
+    proposals.UPLOAD: Kind(proposed_versions.describe, proposed_versions.plan),
+    proposals.RETENTION: Kind(retention.describe, _plan_retention, _apply_retention),
+    proposals.DESTRUCTION: Kind(destruction.describe, _plan_destruction, _apply_destruction),
+}
+
+
+def merge(tx: Transaction, parts: list[Proposal]) -> str:
+    """One round of signatures then serves them all. The parts stay open until it passes."""
+    if len(parts) < 2 or len({part.dataset_id for part in parts}) > 1:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "Name two or more proposals of one dataset.")
+    reviews: dict[str, str] = {}
+    for merged in parts:
+        if merged.kind != proposals.ADDITION or merged.detail["merges"]:
+            message = f"{merged.id} does more than add to the policy, or is itself a merger."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+        if reviews.keys() & merged.detail["reviews"]:
+            message = f"{merged.id} grants a request that another of these does."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+        _plan_addition(tx, merged, policies.governance(tx, merged.dataset_id))
+        reviews |= merged.detail["reviews"]
+    detail = {"reviews": reviews, "merges": [part.id for part in parts]}
+    return grant_requests.propose_addition(tx, parts[0].dataset_id, detail, parts)

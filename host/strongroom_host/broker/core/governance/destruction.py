@@ -1,0 +1,159 @@
+"""Destroying a dataset. One transaction makes it unusable; `erasure` then removes the bytes.
+
+Destroying one that is already destroyed changes the choice of whether to keep what was derived.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
+from strongroom_host.broker.core.catalog.proposals import Detail
+from strongroom_host.broker.core.governance import leftovers, retention
+from strongroom_host.broker.core.governance.leftovers import Leftovers
+from strongroom_host.broker.core.records import Charge, Dataset, Derived, Erasure, Run, Upload
+from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import lifecycle_pb2 as pb
+
+MAX_NAMED = 1000  # versions, in each list
+
+
+def destroy_dataset(
+    tx: Transaction, request: pb.DestroyDatasetRequest
+) -> pb.DestroyDatasetResponse:
+    identities.require_live(tx, tx.actor.id)
+    dataset, keep_derived = datasets.owned(tx, request.dataset), request.keep_derived
+    if request.id not in ("", dataset.id):
+        raise StrongroomError(Code.CONFLICT, f"'{dataset.name}' is now another dataset's name.")
+    blocks.require_no_other_owner_waits(tx, dataset.id)
+    derived = leftovers.for_signers(tx, dataset.id)
+    if request.HasField("shown"):
+        _require_shown(derived, request.shown.dataset_ids)
+    if datasets.quorum_of(tx, dataset.id) == 1 and not request.dry_run:
+        return destroy(tx, dataset, keep_derived)
+    outcome, _ = _foresee(tx, dataset, keep_derived)
+    outcome.shown.dataset_ids.extend(entry["id"] for entry in derived)
+    outcome.shown.SetInParent()
+    if not request.dry_run:
+        detail = {"keep_derived": keep_derived, "derived": derived}
+        outcome.proposal = proposals.propose(tx, dataset.id, proposals.DESTRUCTION, detail)
+    return outcome
+
+
+def describe(detail: Detail) -> str:
+    said = "Destroy every version of the dataset, and what runs on it left, for good."
+    if "derived" not in detail:
+        return said
+    return f"{said} {leftovers.describe(detail['derived'], detail['keep_derived'])}"
+
+
+def require_possible(tx: Transaction, dataset: Dataset, detail: Detail) -> None:
+    """Of a proposal."""
+    blocks.require_no_other_owner_waits(tx, dataset.id)
+    _foresee(tx, dataset, retention.keeps_derived(detail))
+    if "derived" in detail:
+        shown = [entry["id"] for entry in detail["derived"]]
+        _require_shown(leftovers.for_signers(tx, dataset.id), shown)
+
+
+def destroy_one_that_is_due(tx: Transaction) -> bool:
+    if dataset := retention.due(tx):
+        destroy(tx, dataset, dataset.keep_derived)
+    return bool(dataset)
+
+
+def erase_what_was_retained(tx: Transaction) -> bool:
+    """For one destroyed dataset, if another's retention has stopped covering what it left."""
+    for dataset in tx.where(Dataset, has_keepers=True):
+        is_freed = not all(blocks.is_retained(tx, keeper) for keeper in dataset.keepers)
+        if is_freed and not tx.find(Erasure, dataset.id):
+            leftovers.erase(tx, dataset, found := leftovers.find(tx, dataset, dataset.keep_derived))
+            runs, derived = sum(each.runs for each in found.free_runs), leftovers.ranges(found.free)
+            tx.log("retained.erased", dataset=dataset.id, runs=runs, derived=derived)
+            return True
+    return False
+
+
+def destroy(tx: Transaction, dataset: Dataset, keep_derived: bool) -> pb.DestroyDatasetResponse:
+    """Whoever calls this has checked that enough owners want it. The broker does the rest."""
+    outcome, found = _foresee(tx, dataset, keep_derived)
+    if tx.find(Erasure, dataset.id):
+        raise StrongroomError(Code.BUSY, f"'{dataset.name}' is still being erased.")
+    for run_id in outcome.stopped_runs:
+        error = StrongroomError(Code.DESTROYED, f"The dataset '{dataset.name}' was destroyed.")
+        run_records.fail(tx, run_id, error)
+    leftovers.erase(tx, dataset, found)
+    tx.discard(dataset.place)
+    tx.drop(*tx.where(Upload, dataset_id=dataset.id), *tx.where(Charge, dataset_id=dataset.id))
+    tx.update(
+        dataset,
+        name=outcome.name,
+        destroyed=dataset.destroyed or tx.now,
+        destructions=dataset.destructions + 1,
+        keep_derived=keep_derived,
+    )
+    tx.log(
+        "dataset.destroyed",
+        dataset=dataset.id,
+        name=dataset.name,
+        runs=outcome.erased_runs,
+        backups=outcome.backups,
+        keep_derived=keep_derived,
+        derived=leftovers.ranges(found.free),
+        retained_by=sorted(found.keepers),
+    )
+    return outcome
+
+
+def finish(tx: Transaction, erasures: Iterable[Erasure]) -> None:
+    """Their bytes have gone. Another broker may have said so, or begun a later erasure."""
+    for erasure in erasures:
+        if tx.find(Erasure, erasure.id) == erasure:
+            tx.drop(erasure)
+            tx.log("dataset.erased", dataset=erasure.id)
+
+
+def _foresee(
+    tx: Transaction, dataset: Dataset, keep_derived: bool
+) -> tuple[pb.DestroyDatasetResponse, Leftovers]:
+    """What destroying it would do. Raises if it cannot be destroyed."""
+    if dataset.keep_until and tx.now < dataset.keep_until:
+        message = f"'{dataset.name}' must be kept until {retention.spelt(dataset.keep_until)}."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, "Until then, revoke its grants.")
+    found = leftovers.find(tx, dataset, keep_derived)
+    bound, free = (sum(cohort.runs for cohort in each) for each in (found.runs, found.free_runs))
+    affected = found.kept or found.retained or found.free or free
+    if dataset.destroyed and (keep_derived == dataset.keep_derived or not affected):
+        blocks.require_intact(tx, dataset.id)
+    spared = keep_derived and dataset.destroyed  # its live runs have only what was derived
+
+    live = [run for run in tx.every(Run) if dataset.id in run.datasets and not spared]
+
+    def named(versions: list[Derived]) -> Iterable[str]:
+        return islice(leftovers.names(tx, versions), MAX_NAMED)
+
+    outcome = pb.DestroyDatasetResponse(
+        id=dataset.id,
+        # No name that can be chosen has a tilde.
+        name=dataset.name if dataset.destroyed else f"{dataset.name}~{dataset.seq}",
+        erased_runs=free + sum(not run.release for run in live),  # those lose only their tasks
+        retained_runs=bound - free,
+        stopped_runs=[run.id for run in live],
+        descendants=named(found.kept),
+        erased_versions=named(found.free),
+        retained_versions=named(found.retained),
+        derived_count=leftovers.count([*found.kept, *found.free, *found.retained]),
+        retained_by=sorted(blocks.name_of(tx, keeper) for keeper in found.keepers),
+        backups=tx.last_number("backup") - dataset.backups_before,
+    )
+    return outcome, found
+
+
+def _require_shown(derived: list[Detail], shown: Iterable[str]) -> None:
+    """More versions in a dataset that was shown do not count, or a busy agent could stall it."""
+    known = set(shown)
+    if unseen := [entry["name"] for entry in derived if entry["id"] not in known]:
+        message = f"Since that was shown, a run has also written '{unseen[0]}' from the dataset."
+        hint = "Run `strongroom dataset destroy` again. Revoke its grants first to stop such runs."
+        raise StrongroomError(Code.CONFLICT, message, hint)

@@ -1,0 +1,137 @@
+"""Grants, exceptions and rules: requests checked, and written into a policy or taken out of it."""
+
+from strongroom_attestation.policy import exceptions, grants, limits, rules
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_host.broker.core.catalog import agents, destinations, identities
+from strongroom_host.broker.core.governance import grant_effects
+from strongroom_host.broker.core.governance.grant_drafts import draft, expiry, new_statement_id
+from strongroom_host.broker.core.governance.grant_terms import require_among
+from strongroom_host.broker.core.policy import grant_overlaps, policies
+from strongroom_host.broker.core.policy.policies import grant_message, store, writable_scope
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import policy_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
+from strongroom_proto.v1.destination_pb2 import AllowDestinationRequest, AllowDestinationResponse
+
+
+def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse:
+    scope, grant_id = writable_scope(tx, request.dataset), new_statement_id(grants.ID_PREFIX)
+    drafted, comment = draft(tx, request, scope, by_owner=True)
+    cedar = policies.current(tx, scope).cedar
+    (new,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", grant_id, drafted, comment))
+    others, replaced = grant_overlaps.terms_in(tx, scope, cedar, drafted.caller), []
+    if request.replace:
+        replaced = [old.grant for old in grant_overlaps.replaced_by(new, others)]
+        others = [old for old in others if old.grant not in replaced]
+        cedar = grants.remove_grants(cedar, replaced) if replaced else cedar
+    else:
+        pending = grant_overlaps.proposed_terms(tx, scope, drafted.caller)
+        hint = "To keep them, give this grant the same limits. To lift them, add --replace."
+        grant_overlaps.require_nothing_lifted(tx, new, others + pending, hint)
+    proposal = store(tx, scope, grants.add_grant(cedar, grant_id, drafted, comment))
+    if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
+        _remove_operators_permits(tx, replaced)
+        if drafted.destinations:  # the other terms stay the owner's to change
+            own = grants.Draft(
+                drafted.caller,
+                scope,
+                drafted.code,
+                [],
+                drafted.expires,
+                destinations=drafted.destinations,
+            )
+            store(
+                tx, OPERATOR, grants.add_calls(policies.current(tx, OPERATOR).cedar, grant_id, own)
+            )
+
+    response = pb.CreateGrantResponse(grant=grant_message(tx, new.grant), proposal=proposal)
+    response.replaced.extend(grant_message(tx, grant) for grant in replaced)
+    grant_effects.describe(tx, scope, new, others, response.grant)
+    response.notices.extend(response.grant.cautions)
+    if any(
+        limits.lifted(old, new, tx.now)
+        for old in grant_overlaps.overlapping(new, others)
+        if old.is_live(tx.now)
+    ):
+        response.notices.append("Grants add up. For these terms to bind, add --replace.")
+    if looser := grant_overlaps.looser_than_other_versions(tx, new, others):
+        response.notices.append(f"It lacks limits that another version has under {looser}.")
+    return response
+
+
+def allow_destination(
+    tx: Transaction, request: AllowDestinationRequest
+) -> AllowDestinationResponse:
+    destination, grant_id = destinations.named(tx, request.name), new_statement_id(grants.ID_PREFIX)
+    cedar = grants.allow_destination(
+        policies.current(tx, OPERATOR).cedar, grant_id, destination.id, destination.name
+    )
+    store(tx, OPERATOR, cedar)
+    return AllowDestinationResponse(grant=grant_id, cedar=grants.find_grants(cedar)[-1].text)
+
+
+def create_rule(tx: Transaction, request: pb.CreateRuleRequest) -> pb.CreateRuleResponse:
+    scope, rule_id = writable_scope(tx, request.dataset), new_statement_id(rules.ID_PREFIX)
+    cedar = policies.current(tx, scope).cedar
+    if not request.suspend_on:
+        cedar = rules.add_scan(cedar, rule_id, request.detect, request.pattern, request.redact)
+    elif request.detect or request.pattern or request.redact:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "A rule either scans or suspends.")
+    else:
+        require_among(request.suspend_on, rules.ALERTS, "kind of alert")
+        cedar = rules.add_suspension(cedar, rule_id, request.suspend_on)
+    proposal, made = store(tx, scope, cedar), grants.find_grants(cedar)[-1]
+    return pb.CreateRuleResponse(rule=grant_message(tx, made), proposal=proposal)
+
+
+def create_exception(
+    tx: Transaction, request: pb.CreateExceptionRequest
+) -> pb.CreateExceptionResponse:
+    scope = writable_scope(tx, request.dataset)
+    cedar = exceptions.add_exception(
+        policies.current(tx, scope).cedar,
+        new_statement_id(exceptions.ID_PREFIX),
+        request.findings,
+        request.reason,
+        expiry(tx, request.expire_time),
+    )
+    proposal, made = store(tx, scope, cedar), grants.find_grants(cedar)[-1]
+    return pb.CreateExceptionResponse(exception=grant_message(tx, made), proposal=proposal)
+
+
+def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.RevokeGrantsResponse:
+    scope = writable_scope(tx, request.dataset)
+    if not (request.grant or request.agent or request.caller):
+        message = "Say which grants to revoke."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --agent, --to or --grant.")
+    cedar = policies.current(tx, scope).cedar
+    found = grants.find_grants(cedar)
+    if request.grant:
+        found = [grant for grant in found if grant.id == request.grant]
+    if request.agent:
+        versions = agents.versions(tx, request.agent, deleted_too=True)
+        measurements, agent_id = {version.mrenclave for version in versions}, versions[0].agent_id
+        # A grant by signer may cover any version, so it goes too.
+        found = [
+            grant for grant in found if grant.measurement in measurements or grant.agent == agent_id
+        ]
+    if request.caller:
+        caller = identities.find(tx, request.caller.partition("@")[0])
+        found = [grant for grant in found if grant.caller == caller.id]
+    if not found:
+        hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."
+        raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
+    proposal = store(tx, scope, grants.remove_grants(cedar, found))
+    if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
+        _remove_operators_permits(tx, found)
+    return pb.RevokeGrantsResponse(
+        grants=[grant_message(tx, grant) for grant in found], proposal=proposal
+    )
+
+
+def _remove_operators_permits(tx: Transaction, gone: list[grants.Grant]) -> None:
+    """Those for the calls of these grants, which have their ids."""
+    cedar, ids = policies.current(tx, OPERATOR).cedar, {grant.id for grant in gone}
+    if permits := [grant for grant in grants.find_grants(cedar) if grant.id in ids]:
+        store(tx, OPERATOR, grants.remove_grants(cedar, permits))

@@ -1,0 +1,167 @@
+"""Signing proposals. The signature that completes the quorum also makes the change."""
+
+from dataclasses import replace
+
+from strongroom_attestation.log.fold import Identity
+from strongroom_attestation.mandate import Mandate, Motion, Signature
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
+from strongroom_host.broker.core.governance import (
+    changes,
+    grant_requests,
+    proposed_versions,
+    reviews,
+    stop_button,
+)
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.policy.policies import Governance
+from strongroom_host.broker.core.records import Proposal, Segment, Signed
+from strongroom_host.broker.core.transaction import Transaction, timestamp
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import fingerprint
+from strongroom_proto.v1 import review_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR
+
+
+def sign(
+    tx: Transaction, request: pb.SignProposalRequest, certificate: str, waiting: list[Segment]
+) -> tuple[pb.SignProposalResponse, stop_button.Stopped]:
+    """`waiting` are the segments of the proposal, if it is of an upload."""
+    identities.require_live(tx, tx.actor.id)
+    proposal = _owned(tx, request.id)
+    motion, after = _put(tx, proposal)
+    if request.digest != motion.digest:
+        message = f"{motion.dataset_name} is now at version {motion.replaces.version}, and that"
+        hint = f"Look again: strongroom proposals show {proposal.id}"
+        raise StrongroomError(
+            Code.CONFLICT, f"{message} digest is not of the proposal as it stands.", hint
+        )
+    own = Signature(tx.actor.id, tx.actor.name, certificate, request.signature)
+    own.verify(motion)
+    others = [each for each in _counted(tx, proposal, motion) if each.identity != own.identity]
+    for other in others:
+        if other.key == own.key:
+            message = f"{other.name} has signed with this same key, and a key counts once."
+            raise StrongroomError(Code.ACCESS_REFUSED, message, "Ask another owner to sign.")
+    signed = {own.identity: Signed(motion.digest, certificate, own.value)}
+    proposal = tx.update(proposal, signatures=proposal.signatures | signed)
+    facts = {"dataset": proposal.dataset_id, "proposal": proposal.id, "digest": motion.digest}
+    tx.log("proposal.signed", certificate=tx.actor.certificate, **facts)
+    response = pb.SignProposalResponse(proposal=_message(tx, proposal))
+    if len(others) + 1 < motion.replaces.quorum:
+        return response, {}
+
+    policies.enact(tx, Mandate(motion, [*others, own]), after.cedar)
+    proposals.close(tx, proposal, "passed", digest=motion.digest)
+    if proposal.kind == proposals.UPLOAD:
+        proposed_versions.apply(tx, proposal, waiting)
+    changes.KINDS[proposal.kind].apply(tx, proposal)
+    stopped = stop_button.unpermitted(tx, proposal.dataset_id)
+    response.passed = True
+    response.stopped_runs.extend(stopped)
+    return response, stopped
+
+
+def withdraw(tx: Transaction, request: pb.WithdrawProposalRequest) -> pb.WithdrawProposalResponse:
+    """No owner closes another's, or one could veto their own removal."""
+    proposal = _owned(tx, request.id)
+    if proposal.proposer_id == tx.actor.id:
+        proposals.close(tx, proposal, "withdrawn")
+        return pb.WithdrawProposalResponse(closed=True)
+    if tx.actor.id not in proposal.signatures:
+        message = f"You neither made {proposal.id} nor signed it."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, "To oppose it, leave it unsigned.")
+    others = {signer: each for signer, each in proposal.signatures.items() if signer != tx.actor.id}
+    tx.update(proposal, signatures=others)
+    tx.log("proposal.unsigned", dataset=proposal.dataset_id, proposal=proposal.id)
+    return pb.WithdrawProposalResponse()
+
+
+def merge(tx: Transaction, request: pb.MergeProposalsRequest) -> pb.MergeProposalsResponse:
+    parts = [_owned(tx, proposal_id) for proposal_id in dict.fromkeys(request.ids)]
+    return pb.MergeProposalsResponse(
+        proposal=changes.merge(tx, sorted(parts, key=lambda proposal: proposal.seq))
+    )
+
+
+def list_proposals(tx: Transaction, request: pb.ListProposalsRequest) -> pb.ListProposalsResponse:
+    if request.dataset:
+        listed = tx.where(Proposal, dataset_id=policies.readable_scope(tx, request.dataset))
+    else:
+        own = {*datasets.owned_by(tx, tx.actor.id)}
+        everyones = tx.actor.has(ROLE_AUDITOR)
+        listed = [each for each in tx.every(Proposal) if everyones or each.dataset_id in own]
+    found, token = paging.page((each for each in listed if each.expires > tx.now), request)
+    messages = [_message(tx, proposal) for proposal in found]
+    return pb.ListProposalsResponse(proposals=messages, next_page_token=token)
+
+
+def get_proposal(tx: Transaction, request: pb.GetProposalRequest) -> pb.GetProposalResponse:
+    proposal = proposals.get(tx, request.id)
+    policies.readable_scope(tx, blocks.name_of(tx, proposal.dataset_id))
+    response = pb.GetProposalResponse(proposal=_message(tx, proposal))
+    if response.proposal.motion:
+        response.old_cedar = policies.current(tx, proposal.dataset_id).cedar
+        response.new_cedar = _put(tx, proposal)[1].cedar
+        asked = grant_requests.reviewed(tx, proposal.dataset_id, proposal.detail.get("reviews", {}))
+        response.reviews.extend(text for _, text in asked)
+        response.labels.update(reviews.labels(tx, response.new_cedar, response.old_cedar))
+        for owner in datasets.owners_of(tx, proposal.dataset_id):
+            response.labels[owner] = identities.name_of(tx, owner)
+    return response
+
+
+def _owned(tx: Transaction, proposal_id: str) -> Proposal:
+    datasets.owned(tx, blocks.name_of(tx, (proposal := proposals.get(tx, proposal_id)).dataset_id))
+    return proposal
+
+
+def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
+    """Puts a proposal to the version in force."""
+    kind, now = changes.KINDS[proposal.kind], policies.governance(tx, proposal.dataset_id)
+    after = replace(kind.plan(tx, proposal, now), version=now.version + 1)
+    motion = Motion(
+        broker=tx.constants.origin,
+        dataset=proposal.dataset_id,
+        dataset_name=blocks.name_of(tx, proposal.dataset_id),
+        proposal=proposal.id,
+        kind=proposal.kind,
+        summary=kind.describe(proposal.detail),
+        detail=proposal.detail,
+        replaces=now.charter,
+        result=after.charter,
+    )
+    return motion, after
+
+
+def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:
+    """Those of this very motion, by a live identity, under a certificate that is not replaced."""
+    found = []
+    for signer_id, signed in sorted(proposal.signatures.items()):
+        if (signer := tx.get(Identity, signer_id)).company:
+            stands = tx.process.still_an_owner(signer.company, signer.subject, signed.certificate)
+        else:
+            stands = bool(identities.holder_of(tx, fingerprint(signed.certificate)))
+        if stands and not signer.revoked and signed.digest == motion.digest:
+            found.append(Signature(signer_id, signer.name, signed.certificate, signed.signature))
+    return found
+
+
+def _message(tx: Transaction, proposal: Proposal) -> pb.Proposal:
+    message = pb.Proposal(
+        id=proposal.id,
+        dataset=blocks.name_of(tx, proposal.dataset_id),
+        proposer=identities.name_of(tx, proposal.proposer_id),
+        summary=changes.KINDS[proposal.kind].describe(proposal.detail),
+        expire_time=timestamp(proposal.expires),
+    )
+    try:
+        motion, _ = _put(tx, proposal)
+    except StrongroomError as error:
+        message.problem = error.message
+        return message
+    counted = _counted(tx, proposal, motion)
+    message.motion, message.quorum = motion.payload.decode(), motion.replaces.quorum
+    message.signers.extend(sorted(signature.name for signature in counted))
+    message.signed = any(signature.identity == tx.actor.id for signature in counted)
+    return message

@@ -1,0 +1,185 @@
+"""After a restore, each policy is held until all who own it have seen it and still want it.
+
+A confirmation is of a digest of what was shown, so any change before the hold lifts voids it.
+No hold lifts before the operator's, and until that does, `restore_lock` admits one admin only.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from operator import attrgetter
+
+from strongroom_attestation.log.fold import Identity
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_host.broker.core.catalog import (
+    agents,
+    blocks,
+    datasets,
+    identities,
+    resumable_uploads,
+)
+from strongroom_host.broker.core.governance.retention import spelt
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.records import (
+    Certificate,
+    ClusterMember,
+    Dataset,
+    Hold,
+    Nonce,
+    Proposal,
+    RestoreCode,
+    Secret,
+    StoredDestination,
+    Suspension,
+    Upload,
+)
+from strongroom_host.broker.core.runs import lineage, run_records
+from strongroom_host.broker.core.transaction import Transaction, timestamp
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.v1 import lifecycle_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
+
+_AN_ADMIN = "an admin"
+
+
+def after_a_restore(tx: Transaction, backed_up: datetime) -> None:
+    _hold_everything(tx, backed_up)
+    run_records.fail_unfinished(tx)
+    tx.drop(*tx.every(ClusterMember))
+    # These work once, and may have been spent since.
+    tx.drop(*tx.where(Certificate, invitation=True), *tx.every(Nonce))
+    for proposal in tx.every(Proposal):
+        tx.update(proposal, signatures={})  # and these may have been withdrawn
+    for upload in tx.every(Upload):  # no backup has their files
+        resumable_uploads.end(tx, upload)
+
+
+def _hold_everything(tx: Transaction, backed_up: datetime) -> None:
+    tx.drop(*tx.every(Hold))
+    # A destroyed dataset's policy matters only to what was made from it.
+    governing = [
+        dataset.id
+        for dataset in tx.every(Dataset)
+        if not dataset.destroyed or lineage.derived_from(tx, dataset.id)
+    ]
+    for scope in (OPERATOR, *governing, *(secret.id for secret in tx.every(Secret))):
+        tx.put(Hold(scope, backed_up, tx.now))
+
+
+def own_scopes(tx: Transaction) -> list[str]:
+    """The held ones that the caller has a say in, the operator's first."""
+    own = [hold.id for hold in tx.every(Hold) if tx.actor.id in _owners(tx, hold.id)]
+    return [OPERATOR] * (tx.actor.has(ROLE_ADMIN) and bool(tx.find(Hold, OPERATOR))) + own
+
+
+def show(tx: Transaction, scope: str) -> pb.Hold | None:
+    if not (hold := tx.find(Hold, scope)):
+        return None
+    name, policy = blocks.name_of(tx, scope), policies.current(tx, scope)
+    owners = _owners(tx, scope)
+    facts = _of_the_broker(tx) if scope == OPERATOR else _of_its_data(tx, scope, owners)
+    shown = json.dumps([scope, name, policy.version, policy.cedar, facts])
+    digest = hashlib.sha256(shown.encode()).hexdigest()
+    confirmed = {owner for owner, seen in hold.confirmations.items() if seen == digest}
+    # A revoked owner is still awaited, or an admin could silence one who would object.
+    awaiting = sorted(identities.name_of(tx, owner) for owner in owners if owner not in confirmed)
+    return pb.Hold(
+        scope=scope,
+        name=name,
+        policy_version=policy.version,
+        cedar=policy.cedar,
+        facts=facts,
+        digest=digest,
+        awaiting=awaiting + [_AN_ADMIN] * bool(tx.find(Hold, OPERATOR)),
+        confirmed=tx.actor.id in confirmed,
+        backup_time=timestamp(hold.backed_up),
+    )
+
+
+def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResponse:
+    identities.require_live(tx, tx.actor.id)
+    if not (hold := show(tx, scope := request.scope)):
+        message = f"Nothing waits to be reconfirmed under {quoted(scope)}."
+        raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom reconfirm`.")
+    if not (tx.actor.has(ROLE_ADMIN) if scope == OPERATOR else tx.actor.id in _owners(tx, scope)):
+        message = f"Only {'its owners' if hold.name else _AN_ADMIN} can reconfirm {scope}."
+        raise StrongroomError(Code.ACCESS_REFUSED, message)
+    if request.digest != hold.digest:
+        message = f"What is in force over {hold.name or 'the broker'} is not what was shown."
+        raise StrongroomError(Code.CONFLICT, message, "See it again: `strongroom reconfirm`.")
+    stored = tx.get(Hold, scope)
+    tx.update(stored, confirmations=stored.confirmations | {tx.actor.id: hold.digest})
+    tx.log("hold.confirmed", scope=scope, version=hold.policy_version, digest=hold.digest)
+    candidates = [scope]
+    if scope == OPERATOR:
+        _lift(tx, OPERATOR)
+        tx.drop(tx.find(RestoreCode))
+        candidates = [other.id for other in tx.every(Hold) if other.confirmations]
+    for candidate in candidates:
+        if (now := show(tx, candidate)) and not now.awaiting:
+            _lift(tx, candidate)
+    return pb.ReconfirmResponse(awaiting=now.awaiting if (now := show(tx, scope)) else ())
+
+
+def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> None:
+    """Or an owner whom the restore revived could expel the one who would object."""
+    if hold := show(tx, scope):
+        for owner in (identities.describe(tx, each) for each in leavers):
+            if not owner.revoked and owner.name in hold.awaiting:
+                message = (
+                    f"The broker was restored, and {owner.name} has yet to reconfirm {hold.name}."
+                )
+                hint = "Wait for them, or have an admin revoke their identity."
+                raise StrongroomError(Code.UNCONFIRMED, message, hint)
+
+
+def _lift(tx: Transaction, scope: str) -> None:
+    tx.drop(tx.get(Hold, scope))
+    tx.log("hold.lifted", scope=scope)
+
+
+def _owners(tx: Transaction, scope: str) -> list[str]:
+    return (
+        [secret.owner_id] if (secret := tx.find(Secret, scope)) else datasets.owners_of(tx, scope)
+    )
+
+
+def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
+    facts = [f"owner {identities.name_of(tx, owner)} ({owner})" for owner in owners]
+    if secret := tx.find(Secret, scope):
+        urls = sorted(user.url for user in tx.where(StoredDestination, secret_ids=scope))
+        facts += [f"value: version {secret.version}", *(f"sent to {url}" for url in urls)]
+    if dataset := tx.find(Dataset, scope):
+        facts += [
+            f"quorum {datasets.quorum_of(tx, scope)}",
+            f"latest version {datasets.latest_number(dataset) or 'none'}",
+        ]
+        if dataset.keep_until:
+            facts.append(f"keep until {spelt(dataset.keep_until)}")
+        if dataset.keep_derived:
+            facts.append("what was made from it outlives it")
+        if dataset.destroyed:
+            facts.append("destroyed: its policy governs what was made from it")
+        elif dataset.destroy_after:
+            passed = ", which has passed: confirming destroys it" * (
+                dataset.destroy_after <= tx.now
+            )
+            facts.append(f"destroy after {spelt(dataset.destroy_after)}{passed}")
+    return facts
+
+
+def _of_the_broker(tx: Transaction) -> list[str]:
+    facts, in_order = [], attrgetter("seq")
+    for identity in sorted(tx.every(Identity), key=in_order):
+        roles = ", ".join(identities.role_names(identity.roles)).replace("ROLE_", "").lower()
+        if not identity.revoked:
+            facts.append(f"identity {identity.name} ({identity.id}): {roles}")
+    for dataset in sorted(tx.every(Dataset), key=in_order):
+        owners = sorted(identities.name_of(tx, owner) for owner in _owners(tx, dataset.id))
+        if not dataset.destroyed:
+            facts.append(f"dataset {dataset.name}: owned by {', '.join(owners)}")
+    for each in sorted(tx.every(StoredDestination), key=in_order):
+        facts.append(f"destination {each.name} ({each.id}): {each.url}")
+    suspended = (suspension.id for suspension in tx.every(Suspension))
+    return facts + [f"suspended {agents.name_of(tx, target) or target}" for target in suspended]

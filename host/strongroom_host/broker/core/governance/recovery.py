@@ -1,0 +1,59 @@
+"""Gives owners back the age files that they also sealed to a recipient of their own."""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from strongroom_attestation.policy.question import OPERATOR, Input
+from strongroom_host.broker.core.catalog import blocks, datasets, identities
+from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+
+
+class Part(NamedTuple):
+    path: str
+    version: int
+    segment: int  # from 1, or 0 if it is the only one that its version added to that file
+    blob: str
+    own: bool  # the caller uploaded it
+
+
+def require_entitled(tx: Transaction, which: Input) -> None:
+    """Called before each piece too, so that what is taken back stops a long download."""
+    identities.require_live(tx, tx.actor.id)
+    blocks.require_confirmed(tx, [which.dataset_id, OPERATOR])
+    blocks.require_intact(tx, which.dataset_id)
+    datasets.owned(tx, which.dataset_id)
+
+
+def let_out(tx: Transaction, which: Input, parts: list[Part]) -> None:
+    require_entitled(tx, which)
+    if not parts:
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            f"No file of {which.dataset}@{which.version} was sealed by this identity to a "
+            "recipient of its own.",
+            "That is chosen at `strongroom dataset add --recovery`.",
+        )
+    blobs = [part.blob for part in parts]
+    tx.log("dataset.recovered", dataset=which.dataset_id, version=which.version, blobs=blobs)
+
+
+def begin(tx: Transaction, reference: str) -> Input:
+    dataset = datasets.owned(tx, reference.partition("@")[0])
+    blocks.require_no_other_owner_waits(tx, dataset.id)
+    return datasets.resolve(tx, reference)
+
+
+def parts_of(segments: Sequence[Segment], own_versions: Container[int]) -> list[Part]:
+    split = {(each.path, each.version) for each in segments if each.part}
+    return sorted(
+        Part(
+            each.alias or each.path,
+            each.version,
+            each.part + ((each.path, each.version) in split),
+            each.blob,
+            each.version in own_versions,
+        )
+        for each in segments
+    )

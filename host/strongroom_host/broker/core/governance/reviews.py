@@ -1,0 +1,164 @@
+"""What an owner is shown of a request. Its SHA-256 is the digest that they approve.
+
+The two measurements fix the differences in source and packages, which the client works out.
+"""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from strongroom_attestation.policy import grants, syntax
+from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy.narrowing import no_wider
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.catalog import agents, blocks, identities
+from strongroom_host.broker.core.policy import grant_overlaps, policies
+from strongroom_host.broker.core.records import AgentVersion, GrantRequest, StoredDestination
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.v1.destination_pb2 import Destination
+from strongroom_wire.statement import canonical
+
+_grants_in = lru_cache(4)(grants.find_grants)  # a list of requests asks about one policy often
+
+
+def write(tx: Transaction, request: GrantRequest) -> str:
+    (asked,), statements = grants.find_grants(request.cedar), _statements(request.cedar)
+    named = list(dict.fromkeys(syntax.entities(statements)))
+    version = agents.measured(tx, asked.measurement)
+    policy = policies.current(tx, request.dataset_id).cedar
+    since, base_only = _baseline(tx, policy, asked, version) if version else (None, False)
+    review = {
+        "format": 1,
+        "broker": tx.constants.origin,
+        "request": request.id,
+        "dataset": {"id": request.dataset_id, "name": blocks.name_of(tx, request.dataset_id)},
+        "asker": _person(tx, request.asker_id),
+        "caller": _person(tx, asked.caller),
+        "approvers": [
+            _person(tx, identifier)
+            for kind, identifier in named
+            if kind == "Caller" and identifier != asked.caller
+        ],
+        "actions": sorted(
+            {action for each in statements for _, action in syntax.entities(each["action"])}
+        ),
+        "destinations": [
+            _destination(tx, identifier) for kind, identifier in named if kind == "Destination"
+        ],
+        "version": _version(tx, version),
+        "since": _version(tx, since),
+        "base_only": base_only,
+        "cedar": request.cedar,
+    }
+    return canonical(review | _effect_on_limits(tx, request, policy)).decode()
+
+
+def _effect_on_limits(tx: Transaction, request: GrantRequest, policy: str) -> dict[str, object]:
+    """Only what there is to say, so that other reviews keep the digests that owners have signed."""
+    (new,) = grant_overlaps.terms_in(tx, request.dataset_id, request.cedar)
+    existing = grant_overlaps.terms_in(tx, request.dataset_id, policy, new.grant.caller)
+    lifts = grant_overlaps.lifted_by(tx, new, grant_overlaps.overlapping(new, existing))
+    effects = {
+        "lifts": lifts,
+        "replaces": lifts and [old.grant.id for old in grant_overlaps.replaced_by(new, existing)],
+        "looser_than": grant_overlaps.looser_than_other_versions(tx, new, existing),
+    }
+    return {name: effect for name, effect in effects.items() if effect}
+
+
+def is_base_only(tx: Transaction, dataset_id: str, cedar: str) -> bool:
+    """Whether a request for this grant would be shown as changing only the base."""
+    (asked,), policy = grants.find_grants(cedar), policies.current(tx, dataset_id).cedar
+    version = agents.measured(tx, asked.measurement)
+    return bool(version and _baseline(tx, policy, asked, version)[1])
+
+
+def labels(tx: Transaction, new: str, old: str) -> dict[str, str]:
+    """For the ids and measurements in the statements that differ."""
+    before, after = (
+        {json.dumps(statement): statement for statement in _statements(text)} for text in (old, new)
+    )
+    changed = [(before | after)[key] for key in before.keys() ^ after.keys()]
+    found = {}
+    for kind, identifier in set(syntax.entities(changed)):
+        if kind == "Destination":
+            found[identifier] = "{name} at {url}".format(**_destination(tx, identifier))
+        elif kind in ("Caller", "Agent"):
+            name_of = identities.name_for_review if kind == "Caller" else agents.name_of
+            found[identifier] = name_of(tx, identifier)
+    for measurement in {syntax.pinned(statement, "measurement") for statement in changed}:
+        if version := agents.measured(tx, measurement):
+            found[measurement] = f"{version.name} {version.label}"
+    return found
+
+
+def same_but_for_base(
+    tx: Transaction, policy: str, asked: grants.Grant, version: AgentVersion
+) -> AgentVersion | None:
+    """The version, if any, that the caller is granted on no tighter terms and on another base."""
+    statements = _statements(policy)
+    in_force = *statements, *_statements(policies.current(tx, OPERATOR).cedar)
+    forbids = json.dumps([statement for statement in in_force if statement["effect"] == "forbid"])
+    for grant in reversed(_grants_in(policy)):
+        if (
+            grant.caller == asked.caller
+            and (old := agents.measured(tx, grant.measurement))
+            and agents.differ_in_base_alone(old, version)
+            # What holds the old measurement back would not hold the new one.
+            and old.mrenclave not in forbids
+            and not agents.is_suspended(tx, old)
+            and no_wider(_statements(asked.text), [statements[n] for n in grant.positions])
+        ):
+            return old
+    return None
+
+
+def _baseline(
+    tx: Transaction, policy: str, asked: grants.Grant, version: AgentVersion
+) -> tuple[AgentVersion | None, bool]:
+    """The version to compare with, and whether only the base is new. It is never a revoked one."""
+    if old := same_but_for_base(tx, policy, asked, version):
+        return old, True
+    versions = {other.mrenclave: other for other in agents.versions(tx, version.name)}
+    statements = _statements(policy)
+    granted = [
+        grant
+        for grant in _grants_in(policy)
+        if grant.measurement in versions
+        and ("Action", Action.RUN) in syntax.entities(statements[grant.positions[0]]["action"])
+    ]
+    return versions[granted[-1].measurement] if granted else None, False
+
+
+def _statements(cedar: str) -> list[syntax.Node]:
+    return list(load(cedar).statements.values())
+
+
+def _person(tx: Transaction, identity_id: str) -> dict[str, str]:
+    return {"id": identity_id, "name": identities.name_for_review(tx, identity_id)}
+
+
+def _version(tx: Transaction, version: AgentVersion | None) -> dict[str, Any] | None:
+    if not version:
+        return None
+    facts = {
+        "name": version.name,
+        "label": version.label,
+        "mrenclave": version.mrenclave,
+        "base": version.base,
+    }
+    return facts | {"uploader": _person(tx, version.author_id)}
+
+
+def _destination(tx: Transaction, destination_id: str) -> dict[str, Any]:
+    stored = tx.find(StoredDestination, destination_id)
+    destination = Destination.FromString(stored.settings if stored else b"")
+    return {
+        "id": destination_id,
+        "name": destination.name or "(removed)",
+        "url": destination.url,
+        "methods": list(destination.methods),
+        "paths": list(destination.paths),
+        "tools": [tool.name for tool in destination.tools],
+    }

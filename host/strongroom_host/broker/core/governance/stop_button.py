@@ -1,0 +1,99 @@
+"""The stop button. Runs end in the very transaction that takes their permission away."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from strongroom_attestation.policy.question import Verdict
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.catalog import agents, identities
+from strongroom_host.broker.core.policy import decisions, policies
+from strongroom_host.broker.core.records import Run, Suspension
+from strongroom_host.broker.core.runs import approvals, run_records
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_APPROVER
+
+Stopped = dict[str, StrongroomError]  # by run. Their channels are still to be closed
+
+
+def unpermitted(tx: Transaction, scope: str) -> Stopped:
+    """After a change to that policy, ends each run that it no longer permits.
+
+    That includes those that asked an approver, or a later grant would bring them back to life.
+    A run that only waits for a worker has been given nothing, and is decided when it gets one.
+    """
+    stopped: Stopped = {}
+    for run in tx.every(Run):
+        try:
+            _require_permitted(tx, run, scope)
+            _require_approvers(tx, run, scope)
+        except StrongroomError as refusal:
+            run_records.fail(tx, run.id, stopped.setdefault(run.id, refusal))
+    return stopped
+
+
+def _require_permitted(tx: Transaction, run: Run, scope: str) -> None:
+    if not (facts := run.release or run.asked):
+        return
+    approved = not run.release or Action.RUN in run.approved
+    question = decisions.about(tx, facts, Action.RUN, approved=approved)
+    verdicts = decisions.decide(tx, replace(question, principal=run.caller_id))
+    if not _permits(scope, verdicts):
+        decisions.raise_if_refused(tx, verdicts)
+
+
+def _require_approvers(tx: Transaction, run: Run, scope: str) -> None:
+    """The grant that asked for an approval may go, while another still lets the agent run."""
+    for question in approvals.open_questions(tx, run.id):
+        asked = [
+            replace(question, principal=approver)
+            for approver in identities.with_role(tx, ROLE_APPROVER)
+            if approver != run.caller_id
+        ]
+        if any(_permits(scope, decisions.decide(tx, each)) for each in asked):
+            continue
+        version = policies.current(tx, scope).version
+        before = {scope: policies.as_of(tx, scope, version - 1).cedar if version > 1 else ""}
+        if any(_permits(scope, decisions.decide(tx, each, before)) for each in asked):
+            message = "The run was waiting for an approval that policy now lets nobody give."
+            raise StrongroomError(Code.APPROVAL_REFUSED, message, "Ask for a new grant.")
+
+
+def _permits(scope: str, verdicts: Sequence[Verdict]) -> bool:
+    return decisions.permitted([verdict for verdict in verdicts if verdict.scope == scope])
+
+
+def suspend(tx: Transaction, reference: str) -> Stopped:
+    versions = agents.versions(tx, reference)
+    if not tx.actor.has(ROLE_ADMIN):
+        agents.require_author(tx, versions[0].name)
+    noun = "mrenclave" if "@" in reference else "agent"
+    target = versions[0].mrenclave if "@" in reference else versions[0].agent_id
+    if not agents.has_suspension(tx, target):
+        tx.put(Suspension(target))
+        tx.log("agent.suspended", name=versions[0].name, **{noun: target})
+    live = [run.id for run in tx.every(Run) if target in (run.agent_id, run.mrenclave)]
+    error = StrongroomError(Code.SUSPENDED, f"The agent was suspended by {tx.actor.name}.")
+    stopped = dict.fromkeys(live, error)
+    for run_id in stopped:
+        run_records.fail(tx, run_id, error)
+    return stopped
+
+
+def resume(tx: Transaction, reference: str) -> list[str]:
+    """Lifts the one suspension that `reference` names. Returns the others that still stop it."""
+    versions = agents.versions(tx, reference)
+    newest, pinned = versions[0], "@" in reference
+    target = newest.mrenclave if pinned else newest.agent_id
+    tx.drop(lifted := tx.find(Suspension, target))
+    references = {newest.agent_id: newest.name}
+    references |= {each.mrenclave: f"{each.name}@{each.mrenclave[:16]}" for each in versions}
+    others = [name for key, name in references.items() if agents.has_suspension(tx, key)]
+    if not lifted:
+        hint = "See `strongroom agent list`."
+        if others:
+            hint = f"Suspended: {', '.join(others)}. Try `strongroom agent resume {others[0]}`."
+        raise StrongroomError(Code.NOT_FOUND, f"{reference} has no suspension of its own.", hint)
+    version = {"mrenclave": newest.mrenclave} if pinned else {}
+    tx.log("agent.resumed", agent=newest.agent_id, name=reference, **version)
+    return others

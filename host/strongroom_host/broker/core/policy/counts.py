@@ -1,0 +1,84 @@
+"""What callers have spent, as policies are told it.
+
+A count is read and raised in the transaction that permits the act, so every limit is exact. The
+entry of a release raises the counts of runs: see `fold`. Those of calls rise here, as their sizes
+are not for the log.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from strongroom_attestation.log import fold
+from strongroom_attestation.log.fold import Count
+from strongroom_attestation.policy import counters
+from strongroom_attestation.policy.question import OPERATOR, Question, Verdict
+from strongroom_attestation.policy.request import PERIODS
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.transaction import Transaction
+
+Counts = dict[str, dict[str, int]]  # by scope, and then by the name of a fact or a permit's tag
+Amounts = Mapping[str, int]  # of "runs", "calls" and "bytes"
+
+
+def shared_after(
+    tx: Transaction, scope: str, caller_id: str, agent_id: str, amounts: Amounts
+) -> dict[str, int]:
+    """The counts that all permits share, as they would be."""
+    found: dict[str, int] = {}
+    for what in ("runs", "calls", "bytes"):
+        name, amount = f"{what}:{agent_id}", amounts.get(what, 0)
+        spent = fold.count_after(tx, scope, caller_id, name, amount, tx.now).spent
+        found |= {f"{what}_in_{period}": spent[period] for period in PERIODS}
+    return found
+
+
+def own_after(
+    tx: Transaction, scope: str, caller_id: str, measurement: str, amounts: Amounts
+) -> dict[str, int]:
+    """Permits' own counters that could apply, as they would be."""
+    in_force = [policies.in_force(tx, each).policy for each in {scope, OPERATOR}]
+    tags = {tag for policy in in_force for tag in counters.tags_for(policy, caller_id, measurement)}
+    return {
+        tag: spent_under(tx, scope, caller_id, tag) + amounts[what]
+        for tag in sorted(tags)
+        if (what := tag.partition("_")[0]) in amounts
+    }
+
+
+def spent_under(tx: Transaction, scope: str, caller_id: str, tag: str) -> int:
+    """In all, or in the present period. A count for one run is in that run's tally instead."""
+    period = counters.budget_of(tag).rpartition("_")[2]
+    return fold.count_after(tx, scope, caller_id, tag, 0, tx.now).spent.get(period, 0)
+
+
+def runs_so_far(tx: Transaction, scope: str, caller_id: str, measurement: str) -> int:
+    return count.spent["total"] if (count := tx.find(Count, scope, caller_id, measurement)) else 0
+
+
+def charged(verdicts: Iterable[Verdict]) -> Counts:
+    """The new count of each permit's counter that this run or call raises."""
+    found: Counts = {}
+    for verdict in verdicts:
+        request = verdict.request
+        for tag in counters.charged(verdict.policy, request) if request.counters else ():
+            found.setdefault(request.dataset or OPERATOR, {})[tag] = request.counts[tag]
+    return found
+
+
+def spend_on_a_call(tx: Transaction, run: Question, charges: Counts, size: int) -> None:
+    """Each count rises once, however many runs of the family share it."""
+    raised = {
+        (scope, f"{what}:{member.enclave.agent}")
+        for member in (run, *run.parents)
+        for scope in member.run_numbers
+        for what in ("calls", "bytes")
+    }
+    raised |= {
+        (scope, tag) for scope in charges for tag in charges[scope] if not is_of_one_run(tag)
+    }
+    for scope, name in raised:
+        amount = size if name.startswith("bytes") else 1
+        tx.put(fold.count_after(tx, scope, run.caller, name, amount, tx.now))
+
+
+def is_of_one_run(tag: str) -> bool:
+    return counters.budget_of(tag).endswith("_in_run")

@@ -1,0 +1,177 @@
+"""A grant's terms in words, and as the options of `strongroom grant` that would write them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from strongroom_attestation.policy.limits import BUDGETS, OF_CALLS, OTHER, Terms
+from strongroom_attestation.policy.request import RUN_COUNTS, TOTAL_RUNS, Action, cedar_time
+from strongroom_host.broker.core.catalog import destinations, identities
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.gateway.scanning import KINDS
+from strongroom_proto.text import format_size
+
+SCANNED = {"detected": "calls", "result_detected": "results"}
+
+_ABILITIES = {
+    Action.RUN: "run the agent",
+    Action.RESULT: "have its results",
+    Action.DIAGNOSTICS: "read its prints and tracebacks",
+    Action.FAILURE: "learn where it failed",
+    Action.INSPECT: "do so for any caller's run",
+    Action.TRANSCRIPT: "open transcripts",
+    Action.RELEASE: "have the data released outside the jail",
+    Action.DERIVE: "keep outputs",
+    Action.WRITE: "write new versions",
+    Action.GET: "download in the clear",
+    Action.DELEGATE: "call other agents",
+}
+_FLAGS = {Action.DERIVE: "--outputs", Action.WRITE: "--write", Action.DELEGATE: "--delegate"}
+_BUDGET_OPTIONS = {"runs": "--max-runs", "calls": "--max-calls", "bytes": "--max-bytes-out"}
+
+
+def permits(tx: Transaction, terms: Terms) -> list[str]:
+    actions = [words for action, words in _ABILITIES.items() if action in terms.abilities]
+    names = sorted(destinations.name_of(tx, destination) for destination in terms.destinations)
+    return actions + [f"call {name or 'a destination that was removed'}" for name in names]
+
+
+def limit(tx: Transaction, terms: Terms, name: str) -> str:
+    value = terms.limits[name]
+    if name in BUDGETS:
+        what, period = name.split("_in_")
+        if terms.counters[name] == "run_number":
+            return f"runs up to number {value:,}"
+        amount = f"{value:,} {what.removesuffix('s' * (value == 1))}"
+        amount = f"{format_size(value)} of calls" if what == "bytes" else amount
+        return f"at most {amount} " + ("in all" if name == TOTAL_RUNS else f"per {period}")
+    if name in SCANNED:
+        return f"{SCANNED[name]} free of {', '.join(kind for kind in KINDS if kind in value)}"
+    match name:
+        case "time":
+            return f"until {cedar_time(value)}"
+        case "result_bytes":
+            return f"results of at most {format_size(value)}"
+        case "result_schema":
+            return "results that fit a JSON Schema"
+        case "run approval" | "call approval" | "result approval":
+            return f"each {name.split()[0]} approved by a person"
+        case "approvers":
+            return f"approved only by {', '.join(_approvers(tx, terms))}"
+        case "version":
+            return f"only version {value}"
+        case "derived":
+            return "only what was made from the dataset"
+        case "machine":
+            return f"only on the machines {', '.join(sorted(value))}"
+        case "svn":
+            return f"an SVN of at least {value}"
+        case "tcb_evaluation_number":
+            return f"collateral of at least evaluation {value}"
+    return f"only when {name.removeprefix(OTHER)}"
+
+
+def limit_with_what_is_left(tx: Transaction, terms: Terms, name: str) -> str:
+    """Bytes are left out, since an agent chooses them and could signal through them."""
+    counted = name in terms.left and not name.startswith("bytes") and not name.endswith("_in_run")
+    return limit(tx, terms, name) + (f", {terms.left[name]:,} left" if counted else "")
+
+
+def unlimited(terms: Terms) -> list[str]:
+    names, abilities = terms.limits.keys(), terms.abilities
+    runs, calls = bool(abilities & {Action.RUN, Action.RELEASE}), bool(terms.destinations)
+    lacking = {
+        "how long it lasts": "time" not in names,
+        "the number of runs": runs and names.isdisjoint({TOTAL_RUNS, *RUN_COUNTS}),
+        "the size of results": Action.RESULT in abilities and "result_bytes" not in names,
+        "the number of calls": calls and not any(name.startswith("calls_in") for name in names),
+        "the bytes of calls": calls and not any(name.startswith("bytes_in") for name in names),
+    }
+    for name, where in SCANNED.items():
+        given = calls if where == "calls" else Action.RESULT in abilities
+        passed = _passed(terms, name)
+        lacking[f"{', '.join(passed)} in {where}"] = given and bool(passed)
+    return [words for words, is_lacking in lacking.items() if is_lacking]
+
+
+def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
+    """Those beyond running the agent."""
+    options = sorted(
+        f"--allow {destinations.for_a_command(tx, destination)}"
+        for destination in terms.destinations
+    )
+    return options + [flag for action, flag in _FLAGS.items() if action in terms.abilities]
+
+
+def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> list[str]:
+    """For a grant with the same terms, but with `instead` as the values of some limits."""
+    terms = without_removed_destinations(tx, terms)
+    found = _ability_options(tx, terms) if terms.kind == Action.RUN else []
+    if Action.RUN in terms.abilities:
+        found += ["--no-failures"] * (Action.FAILURE not in terms.abilities)
+        found += ["--no-diagnostics"] * (Action.DIAGNOSTICS not in terms.abilities)
+    elif terms.kind == Action.RUN:
+        found += ["--failures"] * (Action.FAILURE in terms.abilities)
+    found += ["--diagnostics"] * (
+        terms.kind == Action.RUN and Action.DIAGNOSTICS in terms.abilities
+    )
+    for name, where in SCANNED.items():
+        if terms.destinations if where == "calls" else Action.RESULT in terms.abilities:
+            passed = _passed(terms, name) if name in terms.limits or where == "calls" else []
+            passed += instead.get(name, "").split()
+            found += [f"--pass {kind}:{where}" for kind in passed]
+    limited = (name for name in terms.limits if name not in SCANNED)
+    return found + [_option(tx, terms, name, instead.get(name, "")) for name in limited]
+
+
+def without_removed_destinations(tx: Transaction, terms: Terms) -> Terms:
+    """No command can name those. With the last of them go the limits on calls."""
+    removed = {each for each in terms.destinations if not destinations.name_of(tx, each)}
+    calls_remain = len(removed) < len(terms.destinations)
+    kept = {
+        name: value for name, value in terms.limits.items() if calls_remain or name not in OF_CALLS
+    }
+    if "call approval" in terms.limits and not any(name.endswith(" approval") for name in kept):
+        kept.pop("approvers", None)  # or they could be shown whatever another policy holds back
+    return replace(terms, abilities=terms.abilities - removed, limits=kept)
+
+
+def can_be_written(terms: Terms) -> bool:
+    """Whether `strongroom grant` could write these terms."""
+    return not terms.grant.signer and not any(name.startswith(OTHER) for name in terms.limits)
+
+
+def _option(tx: Transaction, terms: Terms, name: str, instead: str) -> str:
+    value = terms.limits[name]
+    if name in BUDGETS:
+        what, period = name.split("_in_")
+        value = max(1, terms.left[name]) if name == TOTAL_RUNS else value
+        per = "" if period in ("total", "run") else f"/{period}"
+        return f"{_BUDGET_OPTIONS[what]} {instead or value}{per}"
+    match name:
+        case "time":
+            return f"--expires {instead or ('WHEN' if value <= tx.now else cedar_time(value))}"
+        case "result_bytes":
+            return f"--max-result {instead or value}"
+        case "result_schema":
+            return "--result-schema FILE"
+        case "approvers":
+            live = (approver for approver in value if identities.is_live(tx, approver))
+            names = sorted(identities.for_a_command(tx, approver) for approver in live)
+            return f"--approver {','.join(names) or 'NAME'}"
+        case "version":
+            return f"--version {instead or value}"
+        case "derived":
+            return "--derived"
+        case "machine":
+            return f"--machine {','.join(sorted(value))}"
+        case "tcb_evaluation_number":
+            return f"--min-evaluation {value}"
+    return f"--require-approval {name.split()[0]}"
+
+
+def _passed(terms: Terms, name: str) -> list[str]:
+    return [kind for kind in KINDS if kind not in terms.limits.get(name, ())]
+
+
+def _approvers(tx: Transaction, terms: Terms) -> list[str]:
+    return sorted(identities.name_of(tx, approver) for approver in terms.limits["approvers"])

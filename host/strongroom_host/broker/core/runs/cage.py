@@ -1,0 +1,23 @@
+"""What the broker that conducts a run knows of it, beside its record."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from strongroom_attestation.policy.question import Input
+from strongroom_attestation.policy.request import EnclaveFacts
+from strongroom_host.gateway.destination import Destination
+from strongroom_wire import statement
+
+
+@dataclass
+class Cage:
+    run_id: str
+    enclave: EnclaveFacts
+    inputs: Mapping[str, Input]  # by the names that the agent opens
+    salt: bytes = field(repr=False)
+    destinations: Sequence[Destination]
+    parents: "Sequence[Cage]"  # nearest first
+    closed: bool = False  # its enclave has had its last word
+
+    def commit(self, number: int, part: str, value: bytes) -> str:
+        return statement.commit(statement.call_salt(self.salt, number, part), value)

@@ -1,0 +1,124 @@
+"""One agent calling another. The datasets that each holds bind the other.
+
+Down: the child is bound from its start by all that binds its parent. Up: its parents are bound by
+its datasets in the very transaction that releases them, as even its failure says something.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+from strongroom_attestation.policy.question import Input, Question
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.catalog import datasets, identities
+from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.records import Run, SessionRecord
+from strongroom_host.broker.core.runs import calls, cohorts, lineage, plans, run_records
+from strongroom_host.broker.core.runs.cage import Cage
+from strongroom_host.broker.core.runs.calls import Attempt, Denial
+from strongroom_host.broker.core.runs.plans import Plan
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_name
+from strongroom_proto.v1.run_pb2 import RunSpec
+from strongroom_wire.text import utf8_json
+
+TARGET = b"agent\n"
+MAX_DEPTH, MAX_CHILDREN = 3, 64  # below the first run, and in all
+
+
+def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
+    """Returns the child's id alone if it was refused."""
+    family = [cage, *cage.parents]
+    try:
+        running = require_running(tx, family)
+    except StrongroomError as ended:
+        return Denial(ended, True)
+    run, first = running[0], running[-1]
+    try:
+        question = decisions.about(tx, run_records.released_on(run), Action.DELEGATE)
+        verdicts = decisions.require(tx, question)
+        if len(family) > MAX_DEPTH or first.tally.children >= MAX_CHILDREN:
+            message = f"Agents call agents up to {MAX_DEPTH} deep, and {MAX_CHILDREN} times in all."
+            raise StrongroomError(Code.ACCESS_REFUSED, message, "Do more of the work in one run.")
+        spec = _spec(attempt.sent)
+        given = {name: _input(tx, cage, reference) for name, reference in spec.inputs.items()}
+        # The agent chose these names and their order, so the log has numbers for them.
+        inputs = sorted(
+            set(given.values()), key=lambda dataset: (dataset.dataset_id, dataset.version)
+        )
+        numbers = {dataset: f"{n:02}" for n, dataset in enumerate(inputs, 1)}
+        names = {name: numbers[dataset] for name, dataset in given.items()}
+        plan = plans.record(
+            tx, plans.Asked(spec), {n: dataset for dataset, n in numbers.items()}, names, {}, family
+        )
+    except StrongroomError as error:
+        return calls.deny(tx, cage, attempt, error)
+    child_id = plan if isinstance(plan, str) else plan.id
+    tx.update(first, tally=first.tally.replace(children=first.tally.children + 1))
+    tx.update(run, children=(*run.children, child_id))
+    tx.log(
+        "gateway.delegated",
+        child=child_id,
+        **calls.record(tx, cage, attempt, None),
+        **decisions.for_the_log(tx, verdicts),
+    )
+    if isinstance(plan, str) and (suspension := calls.count_refusal(tx, cage)):
+        return Denial(suspension, True)
+    return plan
+
+
+def require_running(tx: Transaction, family: Sequence[Cage]) -> list[Run]:
+    identities.require_live(tx, tx.actor.id)
+    return plans.callers(tx, family)
+
+
+def join(
+    tx: Transaction, child_id: str, parents: Sequence[Cage], asked: Sequence[Question]
+) -> None:
+    """`asked` is the child's release, as each parent was permitted it."""
+    for height, (run, relative) in enumerate(
+        zip(require_running(tx, parents), asked, strict=True), 1
+    ):
+        before = run_records.released_on(run)
+        if [*relative.inputs] == [*before.inputs]:
+            continue
+        lineage.require_few(relative.inputs)
+        above = [_grown(*each) for each in zip(before.parents, asked[height:], strict=True)]
+        cohorts.bind(tx, run.id, replace(_grown(before, relative), parents=above))
+        if session := tx.find(SessionRecord, run.session_id):
+            tx.update(session, binding_datasets=tuple(relative.inputs))
+        facts = run_records.named_for_the_log(tx, {}, {}, relative.inputs)
+        del facts["inputs"]
+        tx.log("run.joined", run=run.id, child=child_id, **facts)
+
+
+def _grown(run: Question, asked: Question) -> Question:
+    """It keeps the counts that it was released with, and gains those of the new datasets."""
+    return replace(
+        run,
+        inputs=asked.inputs,
+        run_approved=sorted({*run.run_approved, *({*asked.run_approved} - {*run.run_numbers})}),
+        run_numbers={**asked.run_numbers, **run.run_numbers},
+        counts={**decisions.counts_of_runs(asked), **run.counts},
+    )
+
+
+def _spec(sent: bytes) -> RunSpec:
+    try:
+        asked = json.loads(sent.removeprefix(TARGET))
+        spec = RunSpec(
+            agent=asked["agent"],
+            inputs=asked["inputs"],
+            task_json=utf8_json(asked["task"]).decode(),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        message = "call_agent takes an agent's name, a task, and inputs that map names to names."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message) from None
+    plans.validate(spec)
+    return spec
+
+
+def _input(tx: Transaction, cage: Cage, name: str) -> Input:
+    """No version can be named, as the choice would be a way to signal."""
+    return cage.inputs.get(name) or datasets.resolve(tx, check_name(name, "input or dataset"))

@@ -1,0 +1,34 @@
+"""Ends each run and session that no broker is conducting, so that every one has an end.
+
+Its broker has died, or could not record the end, or never heard that the beginning had committed.
+"""
+
+from collections.abc import Collection
+
+from strongroom_host.broker.core.records import ClusterMember, Run, SessionRecord
+from strongroom_host.broker.core.runs import run_records, sessions
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+
+_UNRECORDED = "The broker could not record how it ended."
+_AT_ONCE = 200
+
+
+def end(tx: Transaction, lost: Collection[str] = ()) -> set[str]:
+    """Those of brokers that have gone, and the `lost` ones of this. Gives this one's others."""
+    own, ended = set(), 0
+    unended: list[Run | SessionRecord] = [*tx.every(Run), *tx.every(SessionRecord)]
+    for each in unended:
+        if (is_mine := each.broker == tx.process.id) and each.id not in lost:
+            own.add(each.id)
+        elif not is_mine and tx.find(ClusterMember, each.broker):
+            continue
+        elif (ended := ended + 1) > _AT_ONCE and tx.process.clustered:
+            continue  # other brokers are waiting for the lock
+        elif isinstance(each, Run):
+            why = _UNRECORDED if is_mine else run_records.STOPPED[1]
+            run_records.fail(tx, each.id, StrongroomError(Code.INTERRUPTED, why))
+        else:
+            why = _UNRECORDED if is_mine else sessions.STOPPED[1]
+            sessions.end(tx, each.id, StrongroomError(Code.SESSION_ENDED, why))
+    return own

@@ -1,0 +1,300 @@
+"""The two doors: what goes into an enclave, and what comes out.
+
+Each function runs in one transaction that decides and logs. What it returns is sent only after
+that transaction has committed, so if the log cannot be written, nothing leaves.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from strongroom_attestation.dcap.quote import Report
+from strongroom_attestation.dcap.verify import VerifiedQuote
+from strongroom_attestation.policy import rules
+from strongroom_attestation.policy.question import Question, Verdict
+from strongroom_attestation.policy.request import CHOSEN, Action, facts_of
+from strongroom_host.broker.core.catalog import blocks, datasets, destinations, identities
+from strongroom_host.broker.core.catalog.collateral import CollateralMissing
+from strongroom_host.broker.core.policy import decisions, refusals
+from strongroom_host.broker.core.records import KeptResult, Run
+from strongroom_host.broker.core.runs import (
+    alerts,
+    approvals,
+    attestation,
+    cohorts,
+    delegation,
+    outputs,
+    plans,
+    run_records,
+)
+from strongroom_host.broker.core.runs.attestation import Attested
+from strongroom_host.broker.core.runs.cage import Cage
+from strongroom_host.broker.core.runs.calls import permitted_tools
+from strongroom_host.broker.core.runs.plans import Plan
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.gateway import scanning
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_wire import statement
+from strongroom_wire.age.keys import Recipient
+from strongroom_wire.channel import MAX_RESULT, Message
+
+TASK, SALTS, RESULT, DIAGNOSTICS = "task", "salts", "result", "diagnostics"
+FAILURE = "failure"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Only `failures.check` makes one from what an enclave said."""
+
+    exception: str
+    file: str = ""  # empty if no line of the agent's own code is known
+    line: int = 0
+
+
+@dataclass(frozen=True)
+class Content:
+    format: "pb.Format.ValueType"
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Release:
+    """Made by `_release` alone. Whoever has it may send the enclave its task and its keys."""
+
+    fields: dict[str, Any] = field(repr=False)
+    task: bytes = field(repr=False)
+    cage: Cage
+    recipients: Mapping[str, Recipient]  # of its outputs
+
+    def message(self, files: Mapping[str, Mapping[str, object]]) -> Message:
+        """`files` describes each input's files, unless an earlier call of its session did."""
+        inputs = {
+            name: given | dict(files.get(name, {})) for name, given in self.fields["inputs"].items()
+        }
+        return Message(self.fields | {"inputs": inputs}, self.task)
+
+
+@dataclass(frozen=True)
+class ResultPending:
+    """A result that must first be tried against these schemas, scanned, or approved."""
+
+    schemas: Mapping[str, str] = field(default_factory=dict)
+    scan: bool = False
+    approval: str = ""
+
+
+@dataclass
+class Findings:
+    """What is known of a result. It is worked out between transactions, as that can be slow."""
+
+    fits: dict[str, bool] = field(default_factory=dict)  # for each schema that has been tried
+    detected: frozenset[str] | None = None  # once it has been scanned
+    sealed: bytes | None = field(default=None, repr=False)  # to the run's recipient, if it has one
+    written: outputs.Written = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an enclave said that its run ended."""
+
+    ending: Content | StrongroomError
+    diagnostics: bytes = field(repr=False)
+    statement: dict[str, object] | None
+    failure: Failure | None = field(default=None, repr=False)
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the enclave could take another task."""
+        return isinstance(ending := self.ending, Content) or (
+            bool(self.statement) and ending.code in (Code.AGENT_FAILED, Code.RESULT_INVALID)
+        )
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """An enclave that was attested before this run was asked for."""
+
+    attested: Attested
+    worker: dict[str, str]
+
+
+def release(tx: Transaction, plan: Plan, attested: Attested) -> Release:
+    return _release(tx, plan, attested, *attestation.appraise_again(tx, plan.version, attested))
+
+
+def release_to_waiting(tx: Transaction, plan: Plan, waiting: Waiting) -> Release | StrongroomError:
+    """A refusal is returned, so that the entry which shows what was refused commits."""
+    run_records.update(tx, plan.id, worker=waiting.worker)
+    try:
+        quote, report = attestation.appraise_again(tx, plan.version, waiting.attested)
+        attestation.log(tx, plan.id, waiting.attested, quote)
+        with tx.attempt():
+            return _release(tx, plan, waiting.attested, quote, report)
+    except CollateralMissing:
+        raise
+    except StrongroomError as refusal:
+        run_records.fail(tx, plan.id, refusal)
+        return refusal
+
+
+def _release(
+    tx: Transaction, plan: Plan, attested: Attested, quote: VerifiedQuote, report: Report
+) -> Release:
+    run, targets = run_records.unfinished(tx, plan.id), [*plan.outputs.values()]
+    for identity in (tx.actor.id, attested.worker_id):
+        identities.require_live(tx, identity)
+    facts = *facts_of(quote, report, plan.version.agent_id), targets
+    parents = [*map(run_records.released_on, plans.callers(tx, plan.parents))]
+    question = decisions.question_for_release(
+        tx, Action.RUN, tx.actor.id, plan.binding_datasets, *facts, parents, plan.alone
+    )
+    if Action.RUN in run.approved:
+        question = replace(question.with_run_approved(), approved=True)
+    verdicts = decisions.require(tx, question, quote)
+    if plan.session:
+        blocks.require_intact_since(tx, plan.binding_datasets, plan.session.opened)
+    for dataset in plan.inputs.values():
+        if dataset.version:
+            datasets.readable(tx, dataset)
+
+    cohorts.bind(tx, plan.id, kept := decisions.to_keep(question))
+    tx.update(run, state=pb.RUN_STATE_RUNNING, asked=None)
+    salts = {name: salt.hex() for name, salt in plan.salts.items()}
+    tx.keep((TASK, plan.id), plan.task)
+    tx.keep((SALTS, plan.id), json.dumps(salts).encode())
+    tx.log(
+        "run.released",
+        run=plan.id,
+        task=statement.commit(plan.salts["task"], plan.task),
+        inputs_salt=salts["inputs"],  # the inputs are in the log already
+        worker=run.worker,
+        charged=decisions.charged_by_release(tx, question, verdicts, targets),
+        **decisions.for_the_log(tx, verdicts, quote),
+    )
+    if plan.parents:
+        delegation.join(tx, plan.id, plan.parents, question.parents)
+
+    named = {name: plan.inputs[logged] for name, logged in plan.names.items()}
+    known = destinations.every(tx)
+    fields = {
+        "run_id": plan.id,
+        "now": tx.now.isoformat(),
+        "salts": salts,
+        "inputs": {
+            name: {"id": dataset.dataset_id, "version": dataset.version}
+            for name, dataset in plan.inputs.items()
+        },
+        "session": bool(plan.session),
+        "names": plan.names,
+        "outputs": [*plan.outputs],
+        "tools": permitted_tools(tx, kept, known),
+    }
+    cage = Cage(plan.id, kept.enclave, named, plan.salts["transcript"], known, plan.parents)
+    return Release(fields, plan.task, cage, outputs.recipients(tx, plan.outputs))
+
+
+def conclude(
+    tx: Transaction, plan: Plan, outcome: Outcome, findings: Findings, room: int | None
+) -> Content | ResultPending | None:
+    """The result, if there is one and policy lets it out. Otherwise the run's record says why."""
+    run = run_records.get(tx, plan.id)
+    if outcome.statement:
+        tx.log("run.stated", run=plan.id, statement=outcome.statement)
+    if run.unfinished and not run.release:  # its import failed, and it leaves only diagnostics
+        cohorts.join(tx, run, run.datasets)
+    if not run_records.is_erased(tx, run):
+        tx.keep((DIAGNOSTICS, plan.id), outcome.diagnostics)
+        if outcome.failure and run.unfinished:
+            tx.keep((FAILURE, plan.id), json.dumps(vars(outcome.failure)).encode())
+            tx.update(run, has_failure=True)
+    if isinstance(outcome.ending, StrongroomError):
+        run_records.fail(tx, plan.id, outcome.ending)
+        return None
+    return deliver(tx, plan, outcome.ending, findings, room)
+
+
+def deliver(
+    tx: Transaction, plan: Plan, result: Content, findings: Findings, room: int | None
+) -> Content | ResultPending | None:
+    """`room` is in the caller's storage quota, if the run wrote anything."""
+    run, fits, written = run_records.unfinished(tx, plan.id), findings.fits, findings.written
+    kept = KeptResult(
+        format=pb.FORMAT_SEALED if plan.recipient else result.format,
+        size=len(result.data),
+        fits=tuple(sorted(name for name in fits if fits[name])),
+        detected=tuple(
+            sorted({scanning.UNSCANNED} if findings.detected is None else findings.detected)
+        ),
+    )
+    question = about_the_result(tx, run, kept)
+    in_force = decisions.in_force(tx, question)
+    untried = {name: schema for name, schema in rules.schemas(in_force).items() if name not in fits}
+    scan = findings.detected is None and any(policy.tests_results for policy in in_force)
+    if untried or scan:
+        return ResultPending(untried, scan)
+    try:
+        identities.require_live(tx, tx.actor.id)
+        if decisions.needs_approval(tx, question, verdicts := decisions.decide(tx, question)):
+            asked = Action.RESULT, plan.salts["result"], result.data
+            return ResultPending(approval=approvals.ask(tx, plan.id, *asked))
+        raise_if_refused(tx, question, verdicts)
+        if written:
+            whole = decisions.about(tx, run_records.released_on(run), Action.DERIVE)
+            writing = outputs.require_permitted(tx, whole, plan.outputs)
+            outputs.require_current(tx, whole, plan.outputs, written)
+            outputs.require_room(room, plan.outputs, written)
+    except StrongroomError as error:
+        run_records.fail(tx, plan.id, error)
+        return None
+    approvals.lapse(tx, plan.id)
+    if written:
+        outputs.keep(tx, run, plan.outputs, written, writing)
+    if plan.recipient:
+        result = Content(pb.FORMAT_SEALED, findings.sealed or b"")
+    tx.keep((RESULT, plan.id), result.data)
+    alerts.remember(tx, tx.update(run, state=pb.RUN_STATE_SUCCEEDED, result=kept))
+    run_records.finish_as(tx, plan.id, "run.succeeded", decisions.for_the_log(tx, verdicts))
+    return result
+
+
+def about_the_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
+    return decisions.about(
+        tx,
+        run_records.released_on(run),
+        Action.RESULT,
+        result_bytes=result.size,
+        approved=Action.RESULT in run.approved,
+        result_fits=[*result.fits],
+        result_detected=[*result.detected],
+    )
+
+
+def raise_if_refused(tx: Transaction, question: Question, verdicts: list[Verdict]) -> list[Verdict]:
+    """Whoever writes a policy could learn a result from how it was refused. So the words are of
+    the worst result that there could be, and say nothing of this one.
+    """
+    if decisions.permitted(verdicts) or question.action != Action.RESULT:
+        return decisions.raise_if_refused(tx, verdicts)
+    worst_result = replace(
+        question, result_bytes=MAX_RESULT, result_fits=(), result_detected=scanning.KINDS
+    )
+    worst = decisions.decide(tx, worst_result)
+    refusing = [verdict for verdict in worst if not verdict.answer.permitted]
+    certain = [verdict for verdict in refusing if _hopeless([verdict])]
+    said = dict(refusals.describe(tx, verdict) for verdict in certain or refusing)
+    words = " ".join([*said][:3]) or "Policy refuses a result of that size or shape."
+    hint = next(iter(said.values()), "")
+    if len(said) > 1 and not certain:  # one command could widen a grant that did not refuse
+        hint = "Return less. Or the owners can grant with --max-result or --pass, and --replace."
+    refusal = decisions.PolicyRefusal(Code.POLICY_REFUSED, words, hint)
+    refusal.verdicts = worst if _hopeless(verdicts) else decisions.verdicts_safe_to_log(verdicts)
+    raise refusal
+
+
+def _hopeless(verdicts: list[Verdict]) -> bool:
+    """Whether some policy would refuse any result at all."""
+    return not all(
+        verdict.policy.might_permit(verdict.request, CHOSEN[Action.RESULT]) for verdict in verdicts
+    )

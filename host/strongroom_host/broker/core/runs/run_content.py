@@ -1,0 +1,148 @@
+"""Reading what a run left. Each read is decided and logged."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from strongroom_attestation.policy.question import Question, Verdict
+from strongroom_attestation.policy.request import AUTHOR, Action
+from strongroom_host.broker.core.catalog import blocks, identities
+from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.records import LoggedRead, Run
+from strongroom_host.broker.core.runs import release, run_records
+from strongroom_host.broker.core.runs.release import DIAGNOSTICS, FAILURE, RESULT
+from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import run_pb2 as pb
+
+_PARTS = {
+    pb.RUN_PART_TRANSCRIPT: ("transcript", [Action.TRANSCRIPT]),
+    pb.RUN_PART_DISCLOSURE: ("disclosure", []),
+    pb.RUN_PART_RESULT: (RESULT, [Action.RESULT]),
+    pb.RUN_PART_DIAGNOSTICS: (DIAGNOSTICS, [Action.DIAGNOSTICS]),
+}
+
+
+def asked_for(tx: Transaction, request: pb.ReadRunRequest) -> dict[str, str]:
+    """What a refused read was of. A run that does not exist is only the asker's own text."""
+    with suppress(StrongroomError, KeyError):
+        run, _ = run_records.visible_or_authored(tx, request.id)
+        return {"run": run.id, "part": _PARTS[request.part][0]}
+    return {}
+
+
+def refusals_of_diagnostics(tx: Transaction, run: Run) -> list[Verdict]:
+    """The verdicts that would keep this identity from the diagnostics of a released run."""
+    actions = [Action.INSPECT] * (run.caller_id != tx.actor.id) + [Action.DIAGNOSTICS]
+    return [
+        verdict
+        for action in actions
+        for verdict in decisions.decide(tx, _question(tx, run, action, DIAGNOSTICS))
+        if not verdict.answer.permitted
+    ]
+
+
+def _require_open_to_an_author(tx: Transaction, run: Run) -> None:
+    """The usual refusals name datasets and carry their policies, which an author is not told."""
+    with suppress(StrongroomError):
+        blocks.require_unerased(tx, run)
+        if not run.release or not refusals_of_diagnostics(tx, run):
+            return
+    message = "The run's prints and tracebacks are not open to its agent's authors."
+    hint = "The data's owners can open them, with `strongroom grant --tracebacks`."
+    raise StrongroomError(Code.POLICY_REFUSED, message, hint)
+
+
+def _question(tx: Transaction, run: Run, action: Action, part: str) -> Question:
+    """`inspect` is told when only diagnostics are read, so that a permit can stop at those."""
+    of_diagnostics = action == Action.INSPECT and part in (DIAGNOSTICS, FAILURE)
+    return decisions.about(
+        tx, run_records.released_on(run), action, finding=DIAGNOSTICS if of_diagnostics else ""
+    )
+
+
+def _log_read(
+    tx: Transaction, receipt: str, run_id: str, part: str, verdicts: list[Verdict]
+) -> None:
+    facts = {"receipt": receipt, "names": {tx.actor.id: tx.actor.name}, "part": part}
+    tx.log("run.read", run=run_id, **facts, **decisions.for_the_log(tx, verdicts))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A read that was permitted and logged."""
+
+    run: Run
+    part: str
+    with_result: bool  # for a disclosure
+
+
+def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -> Reading:
+    """Decided by today's policy, so a revoked grant also closes what was stored under it."""
+    if (which := request.part) not in _PARTS:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "Say which part of the run to read.")
+    identities.require_live(tx, tx.actor.id)
+    part, actions = _PARTS[which]
+    if which == pb.RUN_PART_DIAGNOSTICS:
+        run, in_full = run_records.visible_or_authored(tx, request.id)
+        if not in_full:
+            _require_open_to_an_author(tx, run)
+    else:
+        run = run_records.visible(tx, request.id)
+    blocks.require_unerased(tx, run)
+    own, opens_salts = run.caller_id == tx.actor.id, part not in (RESULT, DIAGNOSTICS)
+    if which == pb.RUN_PART_DISCLOSURE:
+        if not own:
+            message = "A disclosure is for the run's caller to hand out."
+            raise StrongroomError(Code.ACCESS_REFUSED, message, "See `strongroom transcript open`.")
+        actions = [Action.RESULT] * bool(run.result)  # its salt alone would let it be guessed
+        actions += [Action.TRANSCRIPT] * bool(run.parents)  # an agent wrote its task
+    elif not run.release and (own or run_records.is_authored(tx, run)):
+        actions = []  # an import's traceback: the enclave had been given nothing
+    elif not own and not opens_salts:
+        actions = [Action.INSPECT, *actions]
+    if run.parents and part == RESULT:
+        actions = [*actions, Action.TRANSCRIPT]  # it was for the parent, whose transcript has it
+    exists = {RESULT: run.result, DIAGNOSTICS: has_diagnostics}.get(part, run.release)
+    if not exists or (actions and not run.release):
+        hint = "It may be unfinished, or have been stopped first: see `strongroom runs show`."
+        raise StrongroomError(Code.NOT_FOUND, f"The run {run.id} has no {part}.", hint)
+    verdicts = []
+    # The answer on a result may depend on what it is, so only those who pass the rest hear it.
+    for action in sorted(actions, key=lambda action: action == Action.RESULT):
+        question = _question(tx, run, action, part)
+        if action == Action.RESULT and run.result:
+            question = release.about_the_result(tx, run, run.result)
+        verdicts += release.raise_if_refused(tx, question, decisions.decide(tx, question))
+    tx.require_master_key()
+    _log_read(tx, new_id("read"), run.id, part, verdicts)
+    return Reading(run, part, Action.RESULT in actions)
+
+
+def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:
+    """None unless today's policies permit this identity to know which exception ended the run.
+
+    That comes with the run's record. Nobody asked for it by name, so a "no" is not a refusal.
+    """
+    if not run.has_failure or not run.release:
+        return None
+    if run.caller_id == tx.actor.id:
+        questions = [_question(tx, run, Action.FAILURE, FAILURE)]
+    elif run_records.is_authored(tx, run):
+        questions = [decisions.about(tx, run.release, Action.FAILURE, finding=AUTHOR)]
+    else:
+        actions = Action.INSPECT, Action.FAILURE
+        questions = [_question(tx, run, action, FAILURE) for action in actions]
+    verdicts = [verdict for asked in questions for verdict in decisions.decide(tx, asked)]
+    with suppress(StrongroomError):  # the rest of the record can still be shown
+        if decisions.permitted(verdicts):
+            blocks.require_unerased(tx, run)
+            blocks.require_clear(tx, verdicts)
+            return verdicts
+    return None
+
+
+def log_failure_once(tx: Transaction, receipt: str, run: Run, verdicts: list[Verdict]) -> None:
+    """A record is fetched often. `receipt` is the same for each reader and set of policies."""
+    if not tx.recall(LoggedRead, receipt):
+        tx.archive(LoggedRead(receipt))
+        _log_read(tx, receipt, run.id, FAILURE, verdicts)

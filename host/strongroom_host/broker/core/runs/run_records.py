@@ -1,0 +1,195 @@
+"""The record of each run: ending it, and who sees it. It holds no task and no result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from strongroom_attestation.log.activity import CHILDREN
+from strongroom_attestation.log.fold import OpenReceipt, Ownership
+from strongroom_attestation.policy.question import Input, Question
+from strongroom_host.broker.core.catalog import agents, blocks, identities
+from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.records import Agent, Cohort, Dataset, Run
+from strongroom_host.broker.core.runs import approvals, idempotency
+from strongroom_host.broker.core.transaction import Transaction, lost, timestamp
+from strongroom_proto import status
+from strongroom_proto.errors import REFUSED, Code, StrongroomError, quoted
+from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR, ROLE_AUTHOR
+
+STOPPED = Code.INTERRUPTED, "The broker stopped during the run."
+
+_HAD_BEGUN = "It had begun, and may have made outside calls. Check before you run it again."
+
+
+def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
+    """A run that has ended never changes again."""
+    if run := tx.find(Run, run_id):
+        tx.update(run, **changes)
+
+
+def unfinished(tx: Transaction, run_id: str) -> Run:
+    if not (run := tx.find(Run, run_id)):
+        raise StrongroomError(Code.CANCELLED, "The run had already ended.")
+    return run
+
+
+def released_on(run: Run) -> Question:
+    """The facts on which its enclave was given keys."""
+    if not run.release:
+        raise StrongroomError(Code.CANCELLED, "The run ended before it began.")
+    return run.release
+
+
+def fail(tx: Transaction, run_id: str, error: StrongroomError) -> None:
+    if not (run := tx.find(Run, run_id)):
+        return
+    state = pb.RUN_STATE_REFUSED if error.code.exit_code == REFUSED else pb.RUN_STATE_FAILED
+    kind = "run.refused" if state == pb.RUN_STATE_REFUSED else "run.failed"
+    # The same words whether or not it made any, or an agent could tell its caller a bit.
+    hint = _HAD_BEGUN if run.release and error.code == Code.INTERRUPTED else error.hint
+    tx.update(
+        run,
+        state=pb.RUN_STATE_CANCELLED if error.code == Code.CANCELLED else state,
+        error={"reason": error.code.name, "message": error.message, "hint": hint},
+    )
+    approvals.lapse(tx, run_id)
+    finish_as(tx, run_id, kind, decisions.refusal_for_the_log(tx, error))
+
+
+def finish_as(tx: Transaction, run_id: str, last_kind: str, facts: Mapping[str, object]) -> None:
+    """Logs its last entry, and moves its record to the archive."""
+    run, below = tx.get(Run, run_id), tx.get(OpenReceipt, run_id).children
+    tx.log(
+        last_kind, run=run_id, **{CHILDREN: below.for_the_log()} if run.children else {}, **facts
+    )
+    tx.drop(run)
+    idempotency.settle(tx, tx.archive(run.replace(ended=tx.now)))
+
+
+def named_for_the_log(
+    tx: Transaction, inputs: Mapping[str, Input], names: dict[str, str], held: Sequence[Input] = ()
+) -> dict[str, object]:
+    """Ids bind. The names of the day are for those who read a receipt years later."""
+    ancestors = {dataset.dataset_id: dataset.version for dataset in held if dataset.derived}
+    return {
+        "inputs": {name: [dataset.dataset_id, dataset.version] for name, dataset in inputs.items()},
+        "names": {tx.actor.id: tx.actor.name, **names}
+        | {dataset.dataset_id: dataset.dataset for dataset in (*inputs.values(), *held)},
+    } | ({"ancestors": ancestors} if ancestors else {})
+
+
+def fail_unfinished(tx: Transaction) -> None:
+    for run in tx.every(Run):
+        fail(tx, run.id, StrongroomError(*STOPPED))
+
+
+def get(tx: Transaction, run_id: str) -> Run:
+    if not (run := tx.recall(Run, run_id)):
+        raise lost(f"the record of {run_id}")
+    return run
+
+
+def is_erased(tx: Transaction, run: Run) -> bool:
+    """Its enclave can be heard until its channel closes, but nothing more of it may be kept."""
+    return bool((cohort := tx.find(Cohort, run.cohort)) and cohort.erased_by)
+
+
+def why_it_ended(tx: Transaction, run_id: str) -> StrongroomError:
+    return failure(to_message(tx, get(tx, run_id)))
+
+
+def visible(tx: Transaction, run_id: str) -> Run:
+    """Someone else's run looks the same as none."""
+    run, is_in_full = visible_or_authored(tx, run_id)
+    if not is_in_full:
+        raise _unknown(run_id)
+    return run
+
+
+def visible_or_authored(tx: Transaction, run_id: str) -> tuple[Run, bool]:
+    """With whether this identity may see its whole record, and not only what an author may."""
+    run = tx.recall(Run, run_id)
+    if run and (in_full(tx, run) or is_authored(tx, run)):
+        return run, in_full(tx, run)
+    raise _unknown(run_id)
+
+
+def _unknown(run_id: str) -> StrongroomError:
+    message = f"There is no run {quoted(run_id)} that this identity may see."
+    return StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list`.")
+
+
+def require_stoppable(tx: Transaction, run_id: str) -> None:
+    if not _concerns_the_actor(tx, visible(tx, run_id)) and not tx.actor.has(ROLE_ADMIN):
+        message = "Only a run's caller, an owner of its data or an admin can cancel it."
+        raise StrongroomError(Code.ACCESS_REFUSED, message)
+
+
+def inputs_of(tx: Transaction, run: Run) -> dict[str, Input]:
+    """Under the datasets' names of today."""
+    return {
+        name: Input(dataset_id, tx.get(Dataset, dataset_id).name, version)
+        for name, (dataset_id, version) in sorted(run.inputs.items())
+    }
+
+
+def describe(tx: Transaction, run_id: str) -> pb.Run:
+    return to_message(tx, visible(tx, run_id))
+
+
+def failure(run: pb.Run) -> StrongroomError:
+    if not run.HasField("error"):
+        message = "The broker could not record the run, so it went no further."
+        return StrongroomError(Code.STORAGE_FAILED, message, run_id=run.id)
+    return status.error_of(run)
+
+
+def in_full(tx: Transaction, run: Run) -> bool:
+    """Whether this identity may see its whole record."""
+    return tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) or _concerns_the_actor(tx, run)
+
+
+def is_authored(tx: Transaction, run: Run) -> bool:
+    """Whether it has ended, and is of one of this identity's agents."""
+    is_an_author = tx.actor.has(ROLE_AUTHOR) and tx.actor.id in tx.get(Agent, run.agent_id).authors
+    return is_an_author and not run.unfinished
+
+
+def _concerns_the_actor(tx: Transaction, run: Run) -> bool:
+    return run.caller_id == tx.actor.id or any(
+        tx.actor.id in tx.get(Ownership, dataset_id).owners for dataset_id in run.datasets
+    )
+
+
+def to_message(tx: Transaction, run: Run) -> pb.Run:
+    written = sorted((blocks.name_of(tx, each), each, n) for each, n in run.written.items())
+    fields: dict[str, Any] = {"state": run.state, "error": run.error, **run.worker}
+    message = pb.Run(
+        id=run.id,
+        caller=identities.name_of(tx, run.caller_id),
+        agent=agents.name_of(tx, run.agent_id),
+        mrenclave=run.mrenclave,
+        simulated=tx.constants.simulated,
+        awaiting=[approval.id for approval in approvals.awaited(tx, run.id)],
+        alerts=run.alerts.values(),
+        parent_id=run.parents[0] if run.parents else "",
+        child_ids=run.children,
+        session_id=run.session_id,
+        outputs=[f"{name}@{number}" for name, _, number in written],
+        outputs_by_id=[f"{dataset_id}@{number}" for _, dataset_id, number in written],
+        create_time=timestamp(run.created),
+        end_time=timestamp(run.ended),
+        **fields,
+    )
+    for name, dataset in inputs_of(tx, run).items():
+        message.inputs.add(
+            name=name,
+            dataset=dataset.dataset,
+            dataset_id=dataset.dataset_id,
+            version=dataset.version,
+        )
+    if machine := run.release and run.release.machine:
+        message.attestation.tcb_status = machine.tcb_status
+        message.attestation.machine = machine.machine
+        message.attestation.advisories.extend(machine.advisories)
+    return message

@@ -1,0 +1,91 @@
+"""A run's record as one identity is shown it.
+
+What is stored is the same for all. An author is shown less, and the exception that ended the run
+is added only for those whom policy permits. Whatever the broker passes on by itself, to a parent
+agent or into a session's record, is the stored record and never one of these.
+"""
+
+from contextlib import suppress
+
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_host.broker.core.catalog import blocks, identities
+from strongroom_host.broker.core.records import Run
+from strongroom_host.broker.core.runs import run_content, run_records
+from strongroom_host.broker.core.runs.release import Failure
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import run_pb2 as pb
+
+_WITH_A_TRACEBACK = {Code.AGENT_FAILED.name, Code.RESULT_INVALID.name}
+# Their messages are about the agent alone. Others can name a dataset, a person or a policy.
+_OF_THE_AGENT = {
+    *_WITH_A_TRACEBACK,
+    *(Code.AGENT_IMPORT_FAILED.name, Code.AGENT_CRASHED.name, Code.TIME_LIMIT.name),
+    *(Code.MEMORY_LIMIT.name, Code.PROCESS_LIMIT.name, Code.DISK_LIMIT.name),
+}
+
+
+def _for_an_author(run: pb.Run) -> pb.Run:
+    """Exact times are left out, because an agent can spell data by how long it takes."""
+    shown = pb.Run(
+        id=run.id,
+        state=run.state,
+        agent=run.agent,
+        mrenclave=run.mrenclave,
+        simulated=run.simulated,
+        backend=run.backend,
+    )
+    shown.create_time.FromSeconds(run.create_time.seconds // 60 * 60)
+    shown.end_time.FromSeconds(run.end_time.seconds // 60 * 60)
+    if run.error.reason in _OF_THE_AGENT:
+        shown.error.CopyFrom(run.error)
+    elif run.error.reason:
+        shown.error.reason = run.error.reason
+        shown.error.message = f"The run ended with the code {run.error.reason}."
+        shown.error.hint = "Its caller was told more."
+    return shown
+
+
+def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bool) -> str:
+    """Says whether it can be read, so that no client has to try and be logged as refused."""
+    refusals = run_content.refusals_of_diagnostics(tx, record)
+    if not refusals:
+        return f"See `strongroom runs logs {run.id}`."
+    closed = "Its traceback may hold data, so `strongroom runs logs` needs a permit."
+    options = f"--agent {run.agent}@{run.mrenclave[:16]} --tracebacks"
+    if not in_full:
+        reader = identities.for_a_command(tx, tx.actor.id)
+        command = f"strongroom grant DATASET {options} --to {reader}"
+        return f"{closed} The data's owners can give you one: {command}"
+    if any(
+        verdict.answer.deciding or (verdict.scope == OPERATOR and verdict.subject)
+        for verdict in refusals
+    ):
+        return f"{closed} A forbid, or the operator's policy, rules that out."
+    commands = dict.fromkeys(
+        f"strongroom grant {verdict.subject.dataset} {options}"
+        if verdict.subject
+        else f"strongroom grant {options}"
+        for verdict in refusals
+    )
+    who = "An owner" if refusals[0].subject else "An admin"
+    return f"{closed} {who} can grant one to themselves, or --to a name: {'; '.join(commands)}"
+
+
+def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
+    """For an identity that may see it. `failure` is given only if policy permits that."""
+    shown, in_full = run_records.to_message(tx, run), run_records.in_full(tx, run)
+    if not in_full:
+        shown = _for_an_author(shown)
+    if not run.release or shown.error.reason not in _OF_THE_AGENT:
+        return shown
+    if failure:
+        shown.failure.CopyFrom(pb.Run.Failure(**vars(failure)))
+        place = f" at {failure.file}, line {failure.line}" if failure.file else ""
+        shown.error.message = f"{shown.error.message.rstrip('.')} ({failure.exception}{place})."
+    with suppress(StrongroomError):
+        blocks.require_unerased(tx, run)
+        if (error := shown.error).reason in _WITH_A_TRACEBACK:
+            own_hint = "" if error.hint == Code[error.reason].hint else error.hint
+            error.hint = f"{own_hint} {_way_to_the_traceback(tx, run, shown, in_full)}".strip()
+    return shown

@@ -1,0 +1,180 @@
+"""The files of datasets: their keys, their chunks, and lists of them."""
+
+import hashlib
+import io
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from typing import IO, cast
+
+from strongroom_attestation.policy.question import Input
+from strongroom_host.blobs import Blobs
+from strongroom_host.broker.core import paging
+from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets, proposals
+from strongroom_host.broker.core.records import DatasetVersion, Proposal, Segment, Upload
+from strongroom_host.broker.core.transaction import lost
+from strongroom_host.broker.keys.private_keys import Keys
+from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_proto import limits
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import dataset_pb2 as pb
+from strongroom_wire.age import AgeError, PayloadError
+from strongroom_wire.age.header import read_header
+from strongroom_wire.age.payload import SEALED_CHUNK, Payload, chunk_count
+from strongroom_wire.channel import MAX_CHUNKS
+
+_PATHS = "SELECT DISTINCT path FROM segments WHERE dataset_id = ? AND version BETWEEN ? AND ?"
+
+
+def read_chunks(segment: Segment, first: int, count: int, blobs: Blobs) -> bytes:
+    try:
+        return blobs.piece(
+            segment.blob, segment.offset + first * SEALED_CHUNK, count * SEALED_CHUNK
+        )
+    except OSError as error:
+        message = f"The broker cannot read a dataset's file {segment.blob}: {error.strerror}."
+        raise StrongroomError(Code.DATA_CORRUPT, message) from None
+
+
+def plaintext_of(segment: Segment, blobs: Blobs) -> Iterator[bytes]:
+    payload, total = Payload(segment.file_key, segment.nonce), chunk_count(segment.size)
+    for first in range(0, total, MAX_CHUNKS):
+        sealed = memoryview(read_chunks(segment, first, MAX_CHUNKS, blobs))
+        try:
+            yield b"".join(
+                payload.open(
+                    n, sealed[(n - first) * SEALED_CHUNK :][:SEALED_CHUNK], last=n + 1 == total
+                )
+                for n in range(first, min(first + MAX_CHUNKS, total))
+            )
+        except PayloadError:
+            raise StrongroomError(
+                Code.DATA_CORRUPT, "The dataset's ciphertext is damaged."
+            ) from None
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    """File keys only. A dataset's own key would also open versions that were not permitted."""
+
+    described: dict[str, dict[str, object]] = field(repr=False)  # as an enclave is told, by input
+    segments: list[Segment]  # all that it may read, by number
+
+
+def of_inputs(tx: StoreTransaction, keys: Keys, inputs: Mapping[str, Input]) -> InputFiles:
+    """Loaded before the release is decided, so that a large dataset holds up nobody else."""
+    found = InputFiles({}, [])
+    for name, which in inputs.items():
+        version = datasets.readable(tx, which) if which.version else None
+        paths: dict[str, list[object]] = {}
+        for segment in of_version(tx, keys, version) if version else ():
+            secrets = {"key": segment.file_key.hex(), "nonce": segment.nonce.hex()}
+            paths.setdefault(segment.path, []).append(
+                {"number": len(found.segments), "size": segment.size, **secrets}
+            )
+            found.segments.append(segment)
+        found.described[name] = {"folder": bool(version and version.folder), "files": paths}
+    return found
+
+
+def of_version(tx: StoreTransaction, keys: Keys, version: DatasetVersion) -> list[Segment]:
+    """In the order in which they are read."""
+    blocks.require_intact(tx, version.dataset_id)
+    blocks.require_open(tx, version)
+    segments = keys.segments(tx, version.dataset_id, version.first, version.number)
+    return dataset_versions.require_whole(segments, version.digest)
+
+
+def waiting(tx: StoreTransaction, keys: Keys, upload: Upload | Proposal) -> list[Segment]:
+    """Those of what is not yet a version, in the order in which they came."""
+    segments = keys.segments(tx, upload.dataset_id, upload.waiting, upload.waiting)
+    return sorted(dataset_versions.require_whole(segments, upload.digest), key=attrgetter("part"))
+
+
+def paths_of(tx: StoreTransaction, dataset_id: str, first: int, last: int) -> list[str]:
+    """As the table has them, so some may be missing."""
+    return [path for (path,) in tx.rows(_PATHS, dataset_id, first, last)]
+
+
+def own_uploads(tx: StoreTransaction, version: DatasetVersion) -> set[int]:
+    """Of that version and those that it was appended to, the ones that the actor uploaded."""
+    wanted = [(version.dataset_id, n) for n in range(version.first, version.number + 1)]
+    found = tx.recall_all(DatasetVersion, wanted)
+    return {each.number for each in found if each.uploader_id == tx.actor.id}
+
+
+def list_dataset_versions(
+    tx: StoreTransaction, request: pb.ListDatasetVersionsRequest
+) -> pb.ListDatasetVersionsResponse:
+    dataset, (size, after) = datasets.named(tx, request.dataset), paging.page_bounds(request)
+    newest = min(datasets.latest_number(dataset), (after or 2**62) - 1)
+    numbers, token = paging.page(
+        range(max(newest - size, 1), newest + 1), request, int, newest_first=True
+    )
+    found = tx.recall_all(DatasetVersion, [(dataset.id, number) for number in numbers])
+    if len(found) < len(numbers):
+        raise lost(f"the record of a version of '{dataset.name}'")
+    versions = [datasets.describe_version(tx, version) for version in found]
+    return pb.ListDatasetVersionsResponse(versions=versions, next_page_token=token)
+
+
+def list_dataset_files(
+    tx: StoreTransaction, keys: Keys, request: pb.ListDatasetFilesRequest
+) -> pb.ListDatasetFilesResponse:
+    """A hash lets a file be guessed, so under a quorum only its uploader is given it."""
+    name, _, pinned = request.dataset.partition("@")
+    blocks.require_intact(tx, (dataset := datasets.owned(tx, name)).id)
+    blocks.require_no_other_owner_waits(tx, dataset.id)
+    hashed: Container[int]
+    if pinned.startswith("proposal-"):
+        proposal = proposals.get(tx, pinned)
+        if (proposal.dataset_id, proposal.kind) != (dataset.id, proposals.UPLOAD):
+            raise StrongroomError(Code.NOT_FOUND, f"{pinned} is not an upload to '{name}'.")
+        waiting(tx, keys, proposal)  # owners sign on this list, so it must be whole
+        span, hashed = (dataset.id, proposal.waiting, proposal.waiting), ()
+    else:
+        version = datasets.uploaded(
+            datasets.exact(tx, datasets.look_up(tx, request.dataset)), "listed"
+        )
+        span, hashed = (dataset.id, version.first, version.number), range(version.number + 1)
+        if datasets.quorum_of(tx, dataset.id) > 1:
+            hashed = own_uploads(tx, version)
+    limits.check_at_most(len(request.paths), paging.MAX_PAGE, "The number of paths", "")
+    paths = sorted(set(request.paths) or paths_of(tx, *span))
+    size, start = paging.page_bounds(request)
+    end = (start or 0) + size
+    response = pb.ListDatasetFilesResponse(
+        next_page_token=paging.page_token(end) if paths[end:] else ""
+    )
+    segments = keys.segments(tx, *span, paths[start:end]) if paths[start:end] else []
+    segments.sort(key=attrgetter("path", "version", "part"))
+    for path, own in groupby(segments, lambda segment: segment.path):
+        file = response.files.add(path=path)
+        for segment in own:
+            digest = segment.sha256.hex() if segment.version in hashed else ""
+            file.segments.add(size_bytes=segment.size, sha256=digest)
+    return response
+
+
+def has_a_second_recipient(blob: str, blobs: Blobs) -> bool:
+    """Some tools add a stanza of noise, which they name so."""
+    try:
+        with blobs.open(blob) as file:
+            stanzas = read_header(file).stanzas
+    except (AgeError, FileNotFoundError):
+        message = f"The broker's file {blob} is missing or damaged."
+        raise StrongroomError(Code.DATA_CORRUPT, message) from None
+    return sum(not stanza.arguments[0].endswith(b"-grease") for stanza in stanzas) > 1
+
+
+def checked(blob: str, blobs: Blobs) -> IO[bytes]:
+    """For a file that leaves as it is stored. Anyone can seal another to an owner's recipient."""
+    if (
+        hashlib.file_digest(file := cast(io.BufferedReader, blobs.open(blob)), "sha256").hexdigest()
+        != blob
+    ):
+        file.close()
+        raise lost(f"the file {blob}")
+    file.seek(0)
+    return file

@@ -1,0 +1,222 @@
+"""A broker's store, opened: the authority as it has committed, and the two ways to work on it.
+
+`transact` is the one serial step. It takes the lock, catches up with what other brokers have
+committed, runs all the transactions that are waiting, and commits them as one batch. So budgets
+and the stop button are exact. Nobody hears an outcome before that commit is on disk.
+
+`consult` takes no lock, and only falls back on `transact` if there turns out to be a change.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from sqlalchemy import func, select
+from sqlalchemy.exc import DBAPIError
+
+from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker import metrics
+from strongroom_host.broker.core.records import Constants
+from strongroom_host.broker.core.transaction import BROKER, Actor, Process, new_id
+from strongroom_host.broker.settings.broker import Settings
+from strongroom_host.broker.store import stores, tables
+from strongroom_host.broker.store.batch import Batch, Loaded, NeedsLock, StoreTransaction, Wrapper
+from strongroom_host.broker.store.database import Database, Link, Statement
+from strongroom_host.broker.store.journal import Behind, Journal, Position
+
+if TYPE_CHECKING:
+    from strongroom_host.broker.store.bucket import Bucket
+
+SNAPSHOT_EVERY = 2000  # batches, which bounds what a start reads
+_LONGEST_BATCH = 0.02  # seconds, after which no more work joins it
+_READERS, _REMEMBERED = 4, 1000
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+Work = Callable[Concatenate[StoreTransaction, _P], _T]
+
+
+class _Queued(NamedTuple):
+    actor: Actor
+    work: Callable[[StoreTransaction], Any]
+    done: Future[Any]
+
+
+class Store:
+    def __init__(
+        self,
+        database: Database,
+        bucket: "Bucket | None",
+        folder: Path,
+        journal: Journal,
+        wrapper: Wrapper,
+        process: Process,
+    ) -> None:
+        self.database, self.bucket, self.process = database, bucket, process
+        # Images are not secret. Datasets are kept apart, so that no image download can reach one.
+        self.images, self.datasets = stores.blobs_in(folder, bucket)
+        # Runs first in each transaction, for what another broker may have changed.
+        self.on_begin: Callable[[Authority, Link], None] = lambda authority, link: None
+        self._journal, self._wrapper, self._writer = journal, wrapper, new_id("writer")
+        with database.begin(write=False) as link:
+            self._position = journal.load(link)
+        self._publishing = threading.Lock()
+        self._waiting: deque[_Queued] = deque()
+        self._recent: Loaded = {}
+        self._stored_texts: set[str] = set()
+        self._serial = ThreadPoolExecutor(1, "database")
+        self._readers = ThreadPoolExecutor(_READERS, "reader")
+        self._peeker = ThreadPoolExecutor(1, "peeker")  # so that no long read holds up a login
+
+    @property
+    def settings(self) -> Settings:
+        return self.process.settings
+
+    @property
+    def last_seen(self) -> Authority:
+        """Another process may have changed it since. Decide nothing by it that can change."""
+        return self._position.authority
+
+    @property
+    def constants(self) -> Constants:
+        return self.last_seen.get(Constants)
+
+    async def current(self) -> Authority:
+        """With all that any broker has committed, in one round trip and behind no lock."""
+        with suppress(Behind):
+            if not self.bucket:  # it takes less time than waking a thread
+                return self._peek()
+            return await asyncio.wrap_future(self._peeker.submit(self._peek))
+        return await self.consult(BROKER, Authority)
+
+    async def transact(
+        self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs
+    ) -> _T:
+        """Work runs in the order asked. Once begun, it outlives a cancellation."""
+        return await asyncio.wrap_future(self.submit(actor, work, *arguments, **options))
+
+    def submit(
+        self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs
+    ) -> Future[_T]:
+        """Queues the transaction at once, from any thread."""
+        done: Future[_T] = Future()
+        self._waiting.append(_Queued(actor, lambda tx: work(tx, *arguments, **options), done))
+        self._serial.submit(self._run_waiting)
+        return done
+
+    async def consult(
+        self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs
+    ) -> _T:
+        """The work may run twice, so it must touch nothing but its transaction.
+
+        The first time does what is slow and can be cached, such as parsing a policy.
+        """
+        with suppress(NeedsLock):
+            reading = self._readers.submit(lambda: self.read(actor, work, *arguments, **options))
+            return await asyncio.wrap_future(reading)
+        return await self.transact(actor, work, *arguments, **options)
+
+    def read(
+        self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs
+    ) -> _T:
+        """In the caller's thread, for work that changes nothing."""
+        with self._batch(writer="") as batch:
+            return batch.run(actor, lambda tx: work(tx, *arguments, **options))
+
+    def run_in(self, link: Link, work: Callable[[StoreTransaction], None]) -> None:
+        """In a transaction on a copy of this store's database."""
+        facts = self._journal, self._wrapper, self.process, self._journal.load(link)
+        (batch := Batch(link, *facts, new_id("writer"))).run(BROKER, work)
+        batch.close()
+
+    def compact(self, every: int = SNAPSHOT_EVERY) -> None:
+        """Takes a snapshot if one is due, and deletes the batches before the last one. Blocks."""
+        ((last,),) = self.database.peek(
+            Statement("SELECT coalesce(max(number), 0) FROM log_snapshot")
+        )
+        if (position := self._position).head.number - last < every:
+            return
+        row = {"number": position.head.number, "sealed": self._journal.snapshot(position)}
+
+        def replace_the_last(tx: StoreTransaction) -> None:
+            snapshot, batches = tables.log_snapshot, tables.log_batches
+            if (tx.connection.scalar(select(func.max(snapshot.c.number))) or 0) == last:
+                tx.execute(snapshot.delete())
+                tx.execute(snapshot.insert(), [row])
+                tx.execute(batches.delete().where(batches.c.number <= last))
+
+        self.submit(BROKER, replace_the_last).result()
+
+    def close(self) -> None:
+        for threads in (self._readers, self._peeker, self._serial):
+            threads.shutdown()
+
+    def _peek(self) -> Authority:
+        known = self._position
+        rows = self.database.peek(self._journal.since(known))
+        return self._publish(self._journal.follow(known, rows)).authority
+
+    def _publish(self, position: Position) -> Position:
+        with self._publishing:
+            if position.head.number > self._position.head.number:
+                self._position = position
+        return position
+
+    @contextmanager
+    def _batch(self, writer: str) -> Iterator[Batch]:
+        known = self._position
+        with self.database.begin(self._journal.since(known), write=bool(writer)) as link:
+            position = self._publish(self._journal.catch_up(link, known, link.answer))
+            self.on_begin(position.authority, link)
+            facts = self._journal, self._wrapper, self.process, position
+            yield Batch(link, *facts, writer, self._recent, self._stored_texts)
+
+    def _run_waiting(self) -> None:
+        if not self._waiting:
+            return
+        group, outcomes = [self._waiting.popleft()], []
+        try:
+            with metrics.transaction(), self._batch(self._writer) as batch:
+                enough = time.monotonic() + _LONGEST_BATCH
+                for queued in group:
+                    if queued.done.set_running_or_notify_cancel():
+                        outcomes.append(_outcome(batch, queued))
+                    if self._waiting and time.monotonic() < enough:
+                        group.append(self._waiting.popleft())
+                position = batch.close()
+            self._committed(batch, position)
+        except Exception as error:
+            # If it could not even begin, the rest would each wait as long to hear the same.
+            began = group[0].done.running() or group[0].done.done()
+            while self._waiting and not began:
+                group.append(self._waiting.popleft())
+            outcomes = [partial(queued.done.set_exception, error) for queued in group]
+            # The commit may have happened, and then the next batch finds it. But if it did not,
+            # nothing that this writer stamped for it may ever count.
+            self._writer = new_id("writer")
+        for tell in outcomes:
+            with suppress(InvalidStateError):  # it was cancelled before it began
+                tell()
+
+    def _committed(self, batch: Batch, position: Position) -> None:
+        self._publish(position)
+        if len(self._recent) > _REMEMBERED or len(self._stored_texts) > _REMEMBERED:
+            self._recent, self._stored_texts = {}, set()
+        self._recent |= batch.archived
+        self._stored_texts |= batch.cited
+
+
+def _outcome(batch: Batch, queued: _Queued) -> Callable[[], None]:
+    try:
+        return partial(queued.done.set_result, batch.run(queued.actor, queued.work))
+    except DBAPIError:
+        raise
+    except Exception as error:
+        return partial(queued.done.set_exception, error)
