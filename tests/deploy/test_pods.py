@@ -103,6 +103,12 @@ def test_a_second_broker_joins_and_leaves(release):
     assert release.broker.probe("readiness") == 200
 
 
+def test_a_broker_can_upgrade_the_database_before_it_starts(release):
+    other = release.start("broker", {"broker": {"upgradeDatabase": True}}).ready()
+    other.terminate()
+    assert (other.process.wait(60), "The database is up to date" in other.output) == (0, True)
+
+
 def test_a_misspelt_setting_stops_a_broker_from_starting(release):
     broker = release.start("broker", {"broker": {"settings": {"max_run": 3}}})
     assert broker.process.wait(60) == 2

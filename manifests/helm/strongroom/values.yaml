@@ -38,6 +38,8 @@ broker:
     type: ClusterIP
     annotations: {}
   jail: bubblewrap
+  # Runs `strongroom upgrade` before each broker starts. Set it for one rollout only.
+  upgradeDatabase: false
   drainSeconds: 300
   replicas: 2
   maxUnavailable: 1

@@ -52,6 +52,9 @@ spec:
       {{- include "serving.pod" $it | nindent 6 }}
       containers:
         - name: broker
+          {{- if $own.upgradeDatabase }}
+          command: [tini, --, sh, -c, 'strongroom upgrade >&2 && exec strongroom "$@"', sh]
+          {{- end }}
           args:
             - serve
             - --no-worker
