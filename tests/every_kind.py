@@ -16,17 +16,16 @@ import pytest
 from strongroom import Client
 from strongroom._profiles import Profiles
 from strongroom_cli.main import main
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.transaction import BROKER, begin
+from strongroom_host.broker.core.records import Dataset, Proposal
 from strongroom_proto.pem import fingerprint
 from strongroom_proto.v1.run_pb2 import CreateRunRequest
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
 from tests.keys import pki
 from tests.meddler import Meddler
 from tests.outside import script, serving
-from tests.site import Site, eventually, fails, pinned
+from tests.site import LONG_AGO, Site, eventually, fails, pinned
 from tests.spoils import REPORT, World
-from tests.storage.tools import PAST, tidy
+from tests.storage.tools import collect_results, tidy
 
 _ACTIONS = "run", "result", "transcript", "call", "delegate", "derive", "write", "get"
 PERMISSIVE = "".join(
@@ -36,6 +35,7 @@ PERMISSIVE = "".join(
 # through the broker's own log, with the fields that it gives them.
 APPENDED = {
     "base.made": {"base": "0" * 64},
+    "broker.upgraded": {"authority": "0" * 64},
     "custody.lost": {},
     "custody.regained": {},
     "broker.moved": {"log_size": 1, "log_root": "0" * 64},
@@ -98,9 +98,7 @@ class History:
         with Meddler(site).working(report={"svn": 9}), fails("ATTESTATION_REFUSED"):
             site.run("", self.granted("plain"))
         site.stop()
-        with open_state(site.home / "broker") as state, begin(state, BROKER) as tx:
-            for kind, facts in APPENDED.items():
-                tx.log(kind, **facts)
+        site.transact(lambda tx: [tx.log(kind, **facts) for kind, facts in APPENDED.items()])
         self.company("caller", "approver")
         site.start()
         roles = {"auditor": "auditor", "ann": "owner", "app": "caller", "judge": "approver"}
@@ -206,7 +204,7 @@ class History:
         do("proposals", "withdraw", withdrawn, "--as", "ann")
         do("proposals", "withdraw", withdrawn)
         propose(*granting)
-        site.sql("UPDATE proposals SET expires = ?", PAST)
+        site.change(Proposal, expires=LONG_AGO)
         tidy(site, "expired")
         parts = propose(*granting), propose(*granting, "--to", "app")
         sign(propose("proposals", "merge", *parts), "admin", "ann", "bob")
@@ -245,11 +243,9 @@ class History:
         do("dataset", "retain", self.granted("kept"), "--keep-until", "2090-01-01", "--yes")
         site.run("", {"first": "gone", "second": "kept"})
         do("dataset", "destroy", "gone", "--yes")
-        site.sql("UPDATE datasets SET keep_until = ? WHERE name = 'kept'", PAST)
+        site.change(Dataset, {"name": "kept"}, keep_until=LONG_AGO)
         eventually(lambda: any(entry["kind"] == "retained.erased" for entry in site.log()))
-        site.sql("UPDATE runs SET created = ?", PAST)
-        site.sql("UPDATE runs SET ended = ? WHERE id = ?", PAST, self.old_run)
-        tidy(site, "results")
+        collect_results(site, self.old_run)
 
     def keys(self):
         do = self.do

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
-from strongroom_host.broker.keys.ca import Authority
+from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto.pem import key_pem, new_key, pem
 
 # Put before a script. `call` gives the status, and the body as JSON or text.
@@ -126,7 +126,7 @@ def serving(tls_folder=None, name="localhost", handler=Handler, **routes):
         server.seen, server.go_on, server.routes = [], threading.Event(), routes
         server.url = f"http://127.0.0.1:{server.server_port}"
         if tls_folder:
-            authority, key = Authority.create(now := datetime.now(UTC)), new_key()
+            authority, key = CertificateAuthority.create(now := datetime.now(UTC)), new_key()
             server.ca, own = (tls_folder / f"{server.server_port}.{it}" for it in ("ca", "pem"))
             server.ca.write_text(pem(authority.certificate))
             own.write_text(key_pem(key) + pem(authority.for_server([name], key.public_key(), now)))

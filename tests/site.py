@@ -23,11 +23,15 @@ import tomli_w
 from strongroom import Client, StrongroomError, _enrolment, _running, _source, _uploads
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
+from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.tcb import TcbStatus
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.app import cluster_move
+from strongroom_host.broker.app.installation import open_installation
+from strongroom_host.broker.core.records import Constants, PrivateKey, Run
 from strongroom_host.broker.settings.cluster import Stores
-from strongroom_host.broker.state import open_state
+from strongroom_host.broker.store.journal import row_name
+from strongroom_host.broker.store.tables import archive
 from strongroom_host.jail.walls import best_kind
 from strongroom_manifests.gramine import LIBOS, LOADER
 from strongroom_proto.pem import read_token
@@ -60,6 +64,7 @@ def main(ctx):
     exec("def script(ctx):\\n" + textwrap.indent(ctx.task["code"] or "pass", " "), scope)
     return scope["script"](ctx)
 """
+LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 
 
 def free_port():
@@ -266,8 +271,46 @@ class Site:
 
     def vendor(self):
         """The simulated vendor, as only the broker's own machine can have it."""
-        with open_state(self.home / "broker") as state:
-            return state.trust.simulation.vendor(datetime.now(UTC))
+        with self.opened() as opened:
+            return opened.keys.simulation.vendor(datetime.now(UTC))
+
+    def opened(self):
+        return open_installation(self.home / "broker")
+
+    def transact(self, work, *arguments):
+        """As only a holder of the broker's master key can. A running broker follows."""
+        with self.opened() as opened:
+            return opened.run(work, *arguments)
+
+    def records(self, kind, **where):
+        return self.transact(_matching, kind, where)
+
+    def change(self, kind, where=None, /, **changes):
+        """For states that take too long to reach, such as a date passing. It logs nothing."""
+
+        def change(tx):
+            assert [tx.update(record, **changes) for record in _matching(tx, kind, where or {})]
+
+        self.transact(change)
+
+    def forget(self, kind, **where):
+        self.transact(lambda tx: tx.drop(*_matching(tx, kind, where)))
+
+    def trust_intel(self):
+        """As `init` without --simulation leaves it."""
+        self.change(Constants, root=INTEL_ROOT)
+        self.forget(PrivateKey, id="simulated root")
+
+    def falsify(self, run_id, **changes):
+        """A finished run's record, as a dishonest broker would. It restarts to forget the old."""
+
+        def rewrite(tx):
+            tx.archive(run := tx.recall(Run, run_id).replace(**changes))
+            tx.execute(archive.delete().filter_by(name=row_name(Run, run.key)))
+
+        self.stop()
+        self.transact(rewrite)
+        self.start()
 
     def sql(self, statement, *parameters):
         if self.postgres:
@@ -416,3 +459,8 @@ def _for_postgres(statement, db):
 
 def pinned(agent):
     return agent if isinstance(agent, str) else f"{agent.name}@{agent.mrenclave}"
+
+
+def _matching(tx, kind, where):
+    found = tx.every(kind)
+    return [each for each in found if all(getattr(each, name) == where[name] for name in where)]

@@ -6,7 +6,6 @@ import json
 
 from strongroom_attestation.log import merkle
 from strongroom_attestation.receipt.logged import citations
-from strongroom_host.broker.state import open_state
 
 
 def forged(site, receipt, lie):
@@ -36,9 +35,9 @@ def forged(site, receipt, lie):
             for it in merkle.inclusion_ranges(index, len(texts))
         ]
 
-    with open_state(site.home / "broker") as state:
-        receipt["checkpoint"] = state.log_key.sign(
-            state.keys.committed.log_signer, len(texts), root(0, len(texts))
+    with site.opened() as opened:
+        receipt["checkpoint"] = opened.keys.committed.log_key.sign(
+            opened.keys.committed.log_signer, len(texts), root(0, len(texts))
         )
     receipt["entries"] = [
         {"index": n, "entry": it, "proof": proof(n)} for n, it in enumerate(texts)

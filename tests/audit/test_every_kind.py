@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from strongroom_attestation.log.replay import ends_a_receipt
+from strongroom_attestation.log.fold import ends_a_receipt
+from strongroom_host.broker.core.paging import page_token
 from strongroom_host.broker.operations.audit import OUTCOMES
-from strongroom_host.broker.transaction import page_token
 from strongroom_tower.pages import PAGES
 from tests.audit.logged_kinds import kinds_in, kinds_in_the_broker
 from tests.site import pinned

@@ -11,7 +11,8 @@ from strongroom_attestation.log import merkle
 from strongroom_attestation.log.activity import LATEST
 from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.receipt.documents import Trust
-from strongroom_proto.v1.run_pb2 import RUN_STATE_CANCELLED
+from strongroom_host.broker.core.runs import run_records
+from strongroom_proto.errors import Code, StrongroomError
 from tests.audit.forging import forged
 from tests.audit.test_receipts import receipt_of
 from tests.every_kind import PERMISSIVE
@@ -126,7 +127,9 @@ def test_child_sends_nothing_once_its_parents_end_is_recorded(site, family):
     code = script(f"call('{server.url}/hold'); call('{server.url}/late')")
     parent = site.begin(family.through_a_child(code), family.data)
     eventually(lambda: len(server.seen) > before)
-    site.sql("UPDATE runs SET state = ? WHERE id = ?", RUN_STATE_CANCELLED, parent)
+    site.transact(
+        run_records.fail, parent, StrongroomError(Code.CANCELLED, "As another broker could.")
+    )
     server.go_on.set()
     (child,) = site.record(parent).child_ids
     site.ended(child)

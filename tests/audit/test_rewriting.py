@@ -1,17 +1,17 @@
 """Each way of rewriting the log is noticed, and named."""
 
-import asyncio
 import json
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
-from sqlalchemy import event, text
+from sqlalchemy import text
 
 from strongroom import Client
-from strongroom_host.broker.store.sqlite import Sqlite
-from strongroom_proto.errors import StrongroomError
+from strongroom_host.broker.core.records import StoredPolicy
+from strongroom_host.broker.core.transaction import BROKER
 from tests.site import COMMAND, eventually, fails
 
 
@@ -54,7 +54,7 @@ def test_entry_edited_in_the_database_is_named(do, site, story):
 def test_release_by_a_policy_that_was_never_logged_is_named(own_site, command):
     data = own_site.start().dataset()
     own_site.set_policy(data, "// Nothing.")
-    own_site.sql("UPDATE policies SET cedar = 'permit (principal, action, resource);'")
+    own_site.change(StoredPolicy, cedar="permit (principal, action, resource);")
     own_site.run("", data)
     assert "not in force" in command("log", "verify", site=own_site, code=3).text
 
@@ -138,31 +138,25 @@ def test_events_resume_from_their_cursor_with_no_gap(do, site, story):
     )
 
 
-def test_work_that_waits_together_shares_a_commit_and_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("strongroom_host.broker.store.database._LONGEST_GROUP", 60)
-    database, commits = Sqlite(tmp_path / "db"), []
-    with database.begin() as tx:
-        tx.execute(text("CREATE TABLE t (n)"))
-    event.listen(database._engine, "commit", commits.append)
+def test_work_that_waits_together_shares_a_commit_and_fails_alone(own_site, monkeypatch):
+    monkeypatch.setattr("strongroom_host.broker.store.store._LONGEST_BATCH", 60)
+    ((batches,),), all_queued = own_site.sql("SELECT count(*) FROM log_batches"), threading.Event()
 
-    async def crowd():
-        def add(n):
-            def work(tx):
-                eventually(lambda: n or len(database._waiting) == 19)
-                tx.execute(text(f"INSERT INTO t VALUES ({n})"))
-                if n == 7:
-                    tx.execute(text("INSERT INTO nowhere VALUES (1)"))
+    def add(tx, n):
+        assert all_queued.wait(20)
+        tx.log("test.added", n=n)
+        tx.execute(text(f"INSERT INTO discarded_blobs VALUES ('{n}')"))
+        if n == 7:
+            tx.execute(text("INSERT INTO nowhere VALUES (1)"))
 
-            return database.transact(work)
-
-        return await asyncio.gather(*map(add, range(20)), return_exceptions=True)
-
-    outcomes = asyncio.run(crowd())
-    assert [n for n, it in enumerate(outcomes) if isinstance(it, StrongroomError)] == [7]
-    assert len(commits) == 1
-    with database.begin() as tx:
-        assert tx.scalars(text("SELECT n FROM t")).all() == [n for n in range(20) if n != 7]
-    database.close()
+    with own_site.opened() as opened:
+        queued = [opened.store.submit(BROKER, add, n) for n in range(20)]
+        all_queued.set()
+        assert [n for n, each in enumerate(queued) if each.exception()] == [7]
+    others = [n for n in range(20) if n != 7]
+    assert [entry["n"] for entry in own_site.log() if "n" in entry] == others
+    assert sorted(int(n) for (n,) in own_site.sql("SELECT * FROM discarded_blobs")) == others
+    assert own_site.sql("SELECT count(*) FROM log_batches") == [(batches + 1,)]
 
 
 def test_monitor_keeps_a_copy_whose_end_is_unusual(do, site, story):

@@ -3,7 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,11 +12,12 @@ import pytest
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.errors import Check
 from strongroom_attestation.simulation.vendor import Signer
+from strongroom_host.broker.core.records import HeldCollateral
 from strongroom_proto.v1 import attestation_pb2 as pb
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from tests.pcs import serving
 from tests.shared import names_in, real_case
-from tests.site import Site, eventually, fails
+from tests.site import LONG_AGO, Site, eventually, fails
 from tests.spoils import FUTURE, NOW, REPORT, World
 
 EARLIER = NOW - timedelta(days=1)
@@ -34,15 +35,14 @@ def simulated(template, tmp_path_factory, backend):
 def production(template, tmp_path_factory, backend):
     """As `init` without --simulation leaves it."""
     site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend)
-    site.sql("UPDATE constants SET value = ? WHERE name = 'root'", pki.INTEL_ROOT.hex())
-    site.sql("DELETE FROM keys WHERE name LIKE 'simulated%'")
+    site.trust_intel()
     yield site.start("--no-worker")
     site.stop()
 
 
 @pytest.fixture
 def world(simulated):
-    simulated.sql("DELETE FROM collateral")
+    simulated.forget(HeldCollateral)
     return World(simulated.simulated)
 
 
@@ -162,7 +162,7 @@ def test_earlier_evaluation_is_older_though_issued_later(simulated, world, bring
 def test_import_keeps_nothing_if_any_piece_is_not_genuine(simulated, world, bring, spoil):
     spoil(world)
     assert "is refused" in bring(world, code=3)["error"]["message"]
-    assert simulated.sql("SELECT name FROM collateral") == []
+    assert simulated.records(HeldCollateral) == []
 
 
 def test_what_a_revoked_signer_issued_holds_nothing_back(simulated, world, bring):
@@ -204,16 +204,19 @@ def test_broker_fetches_once_and_heeds_retry_after(own_site):
         assert sum("/tcb" in it for it in server.requests) == 1
 
         server.collateral = asdict(world.vendor.collateral(NOW - timedelta(31)))
-        own_site.sql("DELETE FROM collateral WHERE name = 'root-crl'")
+        own_site.forget(HeldCollateral, id="root-crl")
         for _ in range(3):
             with fails("COLLATERAL_UNAVAILABLE", "source's root-crl has expired too"):
                 verify(own_site, world.quote())
         assert sum("rootcacrl" in it for it in server.requests) == 2
-        own_site.sql("UPDATE collateral SET expires = '2999-01-01 00:00:00.000000'")
+        expire_at(own_site, LONG_AGO.replace(year=2999))
 
         server.meddle = lambda *_: (429, {"Retry-After": "600"}, b"")
-        for name, said in (("tcb-info%", "too many requests"), ("pck-crl%", "asked not to be")):
-            own_site.sql("DELETE FROM collateral WHERE name LIKE ?", name)
+        for name, said in (("tcb-info", "too many requests"), ("pck-crl", "asked not to be")):
+            (held,) = (
+                each for each in own_site.records(HeldCollateral) if each.id.startswith(name)
+            )
+            own_site.forget(HeldCollateral, id=held.id)
             with fails("COLLATERAL_UNAVAILABLE", said):
                 verify(own_site, world.quote())
         assert sum("pckcrl" in it for it in server.requests) == 1
@@ -241,7 +244,8 @@ def test_broker_refreshes_early_and_works_through_an_outage_until_expiry(own_sit
     quote, oldest = world.quote(), world.vendor.collateral(NOW - timedelta(days=27))
 
     def issued():
-        return own_site.sql("SELECT min(issued), max(issued) FROM collateral")[0]
+        times = [held.piece.issued for held in own_site.records(HeldCollateral)]
+        return min(times), max(times)
 
     with serving(asdict(oldest)) as server:
         own_site.configure(collateral_source=server.url, collateral_refresh_seconds=0.2)
@@ -256,6 +260,11 @@ def test_broker_refreshes_early_and_works_through_an_outage_until_expiry(own_sit
     eventually(lambda: "cannot be reached" in own_site.output)
     own_site.stop()
     assert verify(own_site.start("--no-worker"), quote).tcb_status == "UpToDate"
-    own_site.sql("UPDATE collateral SET expires = '2020-01-01 00:00:00.000000'")
+    expire_at(own_site, LONG_AGO)
     with fails("COLLATERAL_UNAVAILABLE", "expired at .* cannot be reached"):
         verify(own_site, quote)
+
+
+def expire_at(site, time):
+    for held in site.records(HeldCollateral):
+        site.change(HeldCollateral, {"id": held.id}, piece=replace(held.piece, expires=time))

@@ -228,7 +228,7 @@ def test_file_key_copied_to_another_datasets_row_does_not_open(site):
         *(victim, own),
     )
     with fails("DATA_CORRUPT", "master keys"):
-        site.run(EVERYTHING, site.sql("SELECT name FROM datasets WHERE id = ?", own)[0][0])
+        site.run(EVERYTHING, own)
 
 
 def test_listing_can_ask_for_some_files_of_any_version_that_was_appended_to(site):

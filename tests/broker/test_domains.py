@@ -2,6 +2,7 @@
 
 import pytest
 
+from strongroom_host.broker.core.records import StoredPolicy
 from tests.site import fails
 
 ANYTHING = "permit (principal, action, resource);\n"
@@ -98,7 +99,7 @@ def test_dataset_may_test_a_kind_that_the_operator_defines(site, data):
 def test_stored_mistake_still_decides_and_is_pointed_out_but_stops_no_other_change(site, command):
     data, wrong = site.dataset(), forbid('context.tcb_status == "Uptodate"', "")
     site.set_policy(data, "// as an earlier release stored it")
-    site.sql("UPDATE policies SET cedar = ? WHERE cedar LIKE '// as an earlier%'", wrong)
+    site.change(StoredPolicy, {"cedar": "// as an earlier release stored it"}, cedar=wrong)
     grant = site.grant(data, site.scripted())
     assert site.run("return 1", data).result == 1
 

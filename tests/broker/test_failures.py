@@ -8,7 +8,9 @@ import pytest
 from strongroom import Client
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.request import Action, EnclaveFacts, Request
-from strongroom_host.broker.runs.failures import Failure, check
+from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.runs.release import Failure
+from strongroom_host.broker.execution.failures import check
 from tests.site import fails, pinned
 
 ROW = "4111-secret-row"
@@ -165,7 +167,7 @@ def test_log_says_once_who_was_told_and_not_what(site, do, caller, author, grant
         [author, "failure"],
     ]
     assert "ValueError" not in json.dumps(site.log()) + site.output
-    assert "rules.py" not in repr(site.sql("SELECT * FROM runs"))
+    assert "rules.py" not in repr(site.transact(run_records.get, error.run_id))
     do("trust", "export", "trust")
     for receipt in (error.run_id, *(entry["receipt"] for entry in reads)):
         do("runs", "receipt", receipt, receipt)
@@ -222,7 +224,7 @@ def test_session_tells_its_caller_and_does_not_keep_it(site, agent, caller, gran
             session.call({"code": "parse(row)"})
         with fails("MEMORY_LIMIT", "MemoryError at agent.py"):
             session.call({"code": "bytearray(64 << 40)"})
-    stored = repr(site.sql("SELECT error FROM sessions"))  # which admins and auditors can see
+    stored = repr(site.json("sessions", "list", "--all"))  # which admins and auditors can see
     assert "memory limit" in stored
     assert "MemoryError" not in stored
 

@@ -11,10 +11,11 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 from strongroom import StrongroomError, _enrolment
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
-from strongroom_host.broker.keys.ca import Authority
+from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto import pem
 from strongroom_proto.v1 import broker_pb2, broker_pb2_grpc
-from tests.site import Site, fails, free_port, unique
+from tests.site import LONG_AGO, Site, fails, free_port, unique
 
 
 def status(credentials):
@@ -74,7 +75,7 @@ def test_no_call_without_a_certificate_from_this_ca(site):
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
     now, key, identity = datetime.now(UTC), pem.new_key(), status(own).identity.id
-    stranger = Authority.create(now)
+    stranger = CertificateAuthority.create(now)
     forged = stranger.for_client(identity, key.public_key(), now, timedelta(1))
     with pytest.raises(StrongroomError, match=r"handshake|cannot be reached"):
         status(replace(own, certificate=pem.pem(forged), key=pem.key_pem(key)))
@@ -98,9 +99,7 @@ def test_renewal_keeps_the_identity_and_ends_the_old_key_unless_told(site):
 
 def test_expired_certificate_is_refused_and_can_be_recovered_on_the_brokers_machine(site):
     identity = site.identity("owner")
-    site.sql(
-        "UPDATE certificates SET expires = '2020-01-01 00:00:00' WHERE identity_id = ?", identity.id
-    )
+    site.change(Certificate, {"identity_id": identity.id}, expires=LONG_AGO)
     site.cli("status", "--as", identity.name, code=3)
     site.cli("login", site.json("identity", "recover", identity.name)["token"])
     assert site.json("status", "--as", identity.name)["identity"]["id"] == identity.id

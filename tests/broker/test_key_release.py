@@ -17,11 +17,13 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from strongroom import Client, _key_release
 from strongroom_attestation import key_release
 from strongroom_attestation.dcap import pki
+from strongroom_attestation.dcap.collateral import Piece
+from strongroom_host.broker.core.records import HeldCollateral, Nonce
 from strongroom_proto.v1 import attestation_pb2, secret_pb2
 from strongroom_proto.v1 import key_release_pb2 as pb
 from strongroom_wire import handshake
 from tests.shared import CHECKOUT
-from tests.site import Site, fails, unique
+from tests.site import LONG_AGO, Site, fails, unique
 from tests.spoils import NOW, REPORT, SPOILS, World, spoiled
 from tests.streams import LARGE, read_slowly
 
@@ -40,7 +42,7 @@ def site(template, tmp_path_factory, backend):
 
 @pytest.fixture
 def world(site):
-    site.sql("DELETE FROM collateral")
+    site.forget(HeldCollateral)
     return World(site.simulated)
 
 
@@ -73,6 +75,7 @@ def release(site, world, resource, profile=None, **options):
 def plant(site, world):
     """Straight into the store, past the checks of an import, which must not be the only ones."""
     given = asdict(world.collateral)
+    held = []
     for piece, field in zip(
         World(site.simulated).collateral.pieces(),
         ("root_ca_crl", "pck_crl", "tcb_info", "qe_identity"),
@@ -80,11 +83,13 @@ def plant(site, world):
     ):
         name = piece.name.replace("sgx", world.report.tee)
         chain = given.get(f"{field}_issuer_chain", piece.chain)
-        site.sql(
-            "REPLACE INTO collateral (name, number, issued, expires, content, signature, chain, "
-            "checked) VALUES (?, 1, '2000-01-01', '2999-01-01', ?, ?, ?, '2999-01-01')",
-            *(name, given[field], given.get(f"{field}_signature", ""), chain),
+        never, signature = LONG_AGO.replace(year=2999), given.get(f"{field}_signature", "")
+        held.append(
+            HeldCollateral(
+                name, 1, Piece(name, 1, LONG_AGO, never, given[field], signature, chain), never
+            )
         )
+    site.transact(lambda tx: [*map(tx.put, held)])
 
 
 def test_secret_goes_only_to_the_granted_enclave_of_the_granted_caller(site, world, do):
@@ -226,7 +231,7 @@ def test_evidence_counts_once_for_one_requester_key_and_resource(site, world, do
 
 def test_nonce_expires(site, world, secret):
     def late(**fields):
-        site.sql("UPDATE challenges SET issued = '2020-01-01 00:00:00.000000'")
+        site.change(Nonce, issued=LONG_AGO)
         return key_release.report_data(*fields.values(), secret)
 
     with fails("ATTESTATION_REFUSED", "nonce is .* old"):
@@ -331,7 +336,7 @@ def test_forbidden_status_is_not_excused_by_its_advisories(site, world, do, secr
 
 
 def test_debug_enclave_needs_an_exception_and_exceptions_end(site, do, secret):
-    site.sql("DELETE FROM collateral")
+    site.forget(HeldCollateral)
     world = World(site.simulated, DEBUG)
     site.set_policy(
         secret, do("policy", "show", secret).out + "permit (principal, action, resource);"

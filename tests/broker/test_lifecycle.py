@@ -10,7 +10,7 @@ import pytest
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_attestation.simulation.processor import QUOTING_ENCLAVE
-from strongroom_host.broker.state import open_state
+from strongroom_host.broker.core.records import Constants, PrivateKey
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, gone
 
 pytestmark = pytest.mark.slow
@@ -115,8 +115,8 @@ def test_init_never_overwrites(own_site):
 def test_production_broker_trusts_intel_alone_and_runs_no_simulation(tmp_path):
     site = Site(tmp_path)
     site.cli("init", "--no-gramine", "--listen", f"127.0.0.1:{free_port()}")
-    assert site.sql("SELECT value FROM constants WHERE name = 'root'") == [(INTEL_ROOT.hex(),)]
-    assert not site.sql("SELECT name FROM keys WHERE name LIKE 'simulated%'")
+    assert [constants.root for constants in site.records(Constants)] == [INTEL_ROOT]
+    assert not [key for key in site.records(PrivateKey) if key.id.startswith("simulated")]
     assert "only Intel's root" in site.cli("serve", "--backend", "process", code=1).text
     try:
         with fails("UNSUPPORTED", "simulation only"):
@@ -149,12 +149,12 @@ def test_database_is_useless_without_its_master_key_and_old_versions_still_open(
 
 def test_simulated_platform_is_renewed_before_it_expires(own_site):
     start = datetime.now(UTC)
-    with open_state(own_site.home / "broker") as state:
-        trust, machines = state.trust, set()
+    with own_site.opened() as opened:
+        simulation, root, machines = opened.keys.simulation, opened.store.constants.root, set()
         for days in (0, 29, 31, 400, 4000):
             now = start + timedelta(days)
-            quote = trust.simulation.processor("worker", now).quote(QUOTING_ENCLAVE)
-            collateral = trust.simulation.vendor(now + timedelta(hours=6)).collateral(now)
-            verified = verify_quote(quote, collateral, [trust.root], now + timedelta(hours=25))
+            quote = simulation.processor("worker", now).quote(QUOTING_ENCLAVE)
+            collateral = simulation.vendor(now + timedelta(hours=6)).collateral(now)
+            verified = verify_quote(quote, collateral, [root], now + timedelta(hours=25))
             machines.add(verified.platform.ppid)
     assert len(machines) == 1

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from strongroom_attestation.dcap.pki import INTEL_ROOT
-from strongroom_host.broker.keys.ca import Authority
+from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.worker.doctor import lacking_collateral
 from strongroom_proto.pem import key_pem, new_key, pem
 from tests.pcs import ROOT_CRL, body_of, crl_as, running, serving
@@ -173,7 +173,7 @@ class Proxy(BaseHTTPRequestHandler):
 
 def test_operators_proxy_and_ca_are_honoured(fetch, case, monkeypatch):
     now, key = datetime.now(UTC), new_key()
-    authority = Authority.create(now)
+    authority = CertificateAuthority.create(now)
     Path("ca.pem").write_text(pem(authority.certificate))
     certificate = authority.for_server(["127.0.0.1"], key.public_key(), now)
     Path("server.pem").write_text(key_pem(key) + pem(certificate))

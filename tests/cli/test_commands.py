@@ -8,6 +8,7 @@ import pyrage
 import pytest
 
 from strongroom_cli import catalogue
+from strongroom_host.broker.core.records import Dataset
 from tests.site import Site, write_files
 
 
@@ -267,7 +268,7 @@ def test_bad_input_gets_a_sentence_and_a_hint(site, command, monkeypatch, typed,
     assert said in f"{error['message']} {error['hint']}"
     assert error["hint"]
     assert "\n" not in error["message"]
-    assert site.sql("SELECT name FROM datasets") == [("ledger",)]
+    assert [dataset.name for dataset in site.records(Dataset)] == ["ledger"]
 
 
 @pytest.mark.slow

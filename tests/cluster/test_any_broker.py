@@ -9,6 +9,7 @@ import pytest
 from strongroom import Client, StrongroomError
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
+from strongroom_host.broker.core.records import SessionRecord
 from strongroom_proto.pem import key_pem
 from strongroom_proto.v1 import approval_pb2, broker_pb2, run_pb2, session_pb2
 from tests.keys import pki
@@ -93,7 +94,7 @@ def test_every_stop_reaches_the_other_brokers_enclave(site, do, how):
     if how == "suspend":
         do("agent", "resume", agent)
     if how == "destroy":
-        assert site.sql("SELECT part FROM run_parts WHERE run_id = ?", run_id) == []
+        assert site.sql("SELECT name FROM run_contents WHERE owner = ?", run_id) == []
 
 
 def test_an_approval_and_a_removed_destination_reach_a_waiting_call(site, do, cage, server):
@@ -127,7 +128,8 @@ def test_a_session_whose_record_has_ended_gets_no_more_tasks(site, data):
     """As when its broker was taken for dead, and has not yet heard."""
     with Client(home=site.home) as client:
         session = client.session(pinned(site.scripted()), inputs={"data": data})
-        site.sql("UPDATE sessions SET ended = created WHERE id = ?", session.id)
+        (record,) = site.records(SessionRecord, id=session.id)
+        site.transact(lambda tx: [tx.drop(record), tx.archive(record.replace(ended=tx.now))])
         with fails("SESSION_ENDED"):
             session.call({"code": COUNT})
     with site.behind.connect() as other:

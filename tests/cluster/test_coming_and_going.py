@@ -134,15 +134,16 @@ def test_a_newer_database_is_refused_and_untouched(site, tmp_path):
 
 def test_a_database_that_comes_back_with_a_shorter_log_is_not_written_to(site):
     """As a replica does that was promoted before it had caught up."""
-    last = "position = (SELECT max(position) FROM log_nodes)"
+    ((earlier,),), _ = site.sql("SELECT sealed FROM log_head"), site.invite("caller")
     with site.links["database"].cut(False, lambda *_: True, 20):
-        (lost,) = site.sql(f"DELETE FROM log_nodes WHERE {last} RETURNING position, hash")
+        ((latest,),) = site.sql("SELECT sealed FROM log_head")
+        site.sql("UPDATE log_head SET sealed = ?", earlier)
     try:
         eventually(lambda: "has lost log entries" in site.output)
         with fails("STORAGE_FAILED", "has lost log entries"):
             site.invite("caller")
     finally:
-        site.sql("INSERT INTO log_nodes VALUES (?, ?)", *lost)
+        site.sql("UPDATE log_head SET sealed = ?", latest)
     eventually(lambda: get(site.monitor, "/readyz")[0] == 200 and site.workers())
 
 

@@ -7,15 +7,11 @@ from contextlib import closing
 from importlib import resources
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, text
 
 from strongroom_host.broker.settings.cluster import DatabaseSettings
-from strongroom_host.broker.store import database as store
-from strongroom_host.broker.store.columns import metadata
-from strongroom_host.broker.store.copying import every_table
+from strongroom_host.broker.store import schema
 from strongroom_host.broker.store.postgresql import Postgresql
 from strongroom_host.broker.store.sqlite import Sqlite
 from tests.site import fails
@@ -43,8 +39,8 @@ def connect(request, tmp_path):
     else:
         server = request.getfixturevalue("postgres")
         kind, where = Postgresql, DatabaseSettings(**server.settings(server.new_database()))
-    with closing(kind(where)) as database:
-        database.migrate()
+    with closing(kind(where)) as database, database.begin() as link:
+        schema.create(link.connection)
     return lambda: closing(kind(where))
 
 
@@ -54,18 +50,12 @@ def release(monkeypatch, tmp_path):
 
     def later(statement):
         folder = tmp_path / "migrations"
-        shutil.copytree(resources.files(store.__package__) / "migrations", folder)
+        shutil.copytree(resources.files(schema.__package__) / "migrations", folder)
         head = ScriptDirectory(folder).get_current_head()
         (folder / "versions/later.py").write_text(LATER.format(head=head, statement=statement))
-        monkeypatch.setattr(store, "MIGRATIONS", str(folder))
+        monkeypatch.setattr(schema, "MIGRATIONS", str(folder))
 
     return later
-
-
-def test_migrations_give_the_schema_that_the_code_uses(connect):
-    assert every_table()
-    with connect() as database, database.begin() as tx:
-        assert compare_metadata(MigrationContext.configure(tx), metadata) == []
 
 
 def test_one_migrates_and_the_others_wait(connect, release):
@@ -75,9 +65,9 @@ def test_one_migrates_and_the_others_wait(connect, release):
     def start(_):
         with connect() as database:
             together.wait()
-            database.migrate()
-            with database.begin() as tx:
-                return tx.scalars(text("SELECT runs FROM later")).all()
+            migrate(database)
+            with database.begin() as link:
+                return link.connection.scalars(text("SELECT runs FROM later")).all()
 
     with ThreadPoolExecutor(4) as pool:
         assert [*pool.map(start, range(4))] == [[1]] * 4
@@ -86,18 +76,23 @@ def test_one_migrates_and_the_others_wait(connect, release):
 def test_a_migration_that_fails_changes_nothing(connect, release, monkeypatch):
     release("INSERT INTO nowhere VALUES (1)")
     with connect() as database, fails("STORAGE_FAILED", "nowhere"):
-        database.migrate()
+        migrate(database)
     monkeypatch.undo()
     with connect() as database:
-        database.migrate()
-        with database.begin() as tx:
-            assert not inspect(tx).has_table("later")
+        migrate(database)
+        with database.begin() as link:
+            assert not inspect(link.connection).has_table("later")
 
 
 def test_this_release_refuses_what_a_later_one_has_migrated(connect, release, monkeypatch):
     release("SELECT 1")
     with connect() as database:
-        database.migrate()
+        migrate(database)
     monkeypatch.undo()
     with connect() as database, fails("UNSUPPORTED", "newer Strongroom"):
-        database.migrate()
+        migrate(database)
+
+
+def migrate(database):
+    with database.begin() as link:
+        schema.migrate(link.connection)

@@ -11,11 +11,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 
 from strongroom import Client
+from strongroom_attestation.log.fold import Count
+from strongroom_host.broker.store.columns import metadata
 from tests.formats.sums import digest_of
+from tests.lifecycle.tools import failing
 from tests.shared import program
 from tests.site import Site, fails, free_port, pinned
+from tests.store.tampering import writer_of
 
 FILES = Path(__file__).parent / "4ee9467"
 TRUST = "--trust", FILES / "trust.json"
@@ -119,6 +125,9 @@ def old(request, tmp_path_factory):
     """The old broker, started by today's code, with the profiles that its users had."""
     site = Site(tmp_path_factory.mktemp("4ee9467"))
     request.param(site, request)
+    if site.postgres:  # whose administrator could have forged the old tables
+        assert "strongroom upgrade" in site.cli("serve", code=2).text
+        site.cli("upgrade")
     site.address = f"127.0.0.1:{free_port()}"
     site.configure(listen=site.address, follow_upgrades=True)  # since its own base cannot run
     site.take_profiles(SimpleNamespace(home=FILES))
@@ -206,3 +215,42 @@ def test_old_grants_still_release_keys(old, do):
         assert client.release("secret:api-key", quote=quote).secret == b"a-throwaway-secret"
         pieces = client.release("watchlist", quote=quote).pieces
         assert b"".join(piece for _, piece in pieces) == b"watchlist\n"
+
+
+def test_damaged_version_or_secret_keeps_nothing_else_from_being_upgraded(tmp_path):
+    load_sqlite(site := Site(tmp_path), None)
+    site.sql("UPDATE secrets SET wrapped = x'00'")
+    site.sql("UPDATE segments SET wrapped_secrets = x'00' WHERE rowid = 1")
+    said = site.cli("upgrade").text
+    assert "The secret api-key is damaged" in said
+    assert said.count("A stored file key does not open") == 1
+
+
+def everything_in(site):
+    with writer_of(site) as writer:
+        return writer.copy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [load_sqlite, load_postgresql])
+def test_upgrade_is_whole_or_not_at_all_and_cannot_be_had_twice(load, request, tmp_path):
+    load(site := Site(tmp_path), request)
+    before = everything_in(site)
+    with failing(site, "INSERT ON log WHEN NEW.kind = 'broker.upgraded'"):
+        assert "no room" in site.cli("upgrade", code=1).text
+    assert everything_in(site) == before
+
+    size = site.json("upgrade")["log_size"]
+    assert site.log()[len(before["log"])]["kind"] == "broker.upgraded"
+    assert site.json("upgrade")["log_size"] == size
+    with site.opened() as opened, opened.store.database.begin() as link:
+        assert compare_metadata(MigrationContext.configure(link.connection), metadata) == []
+    counted = [
+        (count.scope, count.caller_id, count.name, count.spent["total"])
+        for count in site.records(Count)
+        if len(count.name) == 64
+    ]
+    assert counted == before["run_counts"] != []
+
+    site.sql("UPDATE alembic_version SET version_num = 'names'")
+    assert "has a journal" in site.cli("upgrade", code=1).text

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from strongroom_host.broker.core.records import Name
 from tests.formats.sums import digest_of
 from tests.outside import script, serving
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, pinned
@@ -114,7 +115,7 @@ def test_names_that_it_gave_are_remembered(old, do):
     assert "once belonged" in do(*checking, "gone", code=2).text
     do(*checking, "analyst", code=3)
     do("identity", "revoke", "gone")
-    kinds = {kind for (kind,) in old.sql("SELECT kind FROM name_meanings")}
+    kinds = {name.kind for name in old.records(Name)}
     assert kinds == {"identity", "dataset", "secret", "destination"}
 
 

@@ -60,7 +60,7 @@ def test_release_call_and_result_each_wait_for_their_own_approval(
     assert do("runs", "result", desk.run_id, "--json")["result"] == [200, 403]
     assert len(server.seen) == 1
     assert cage.verify(desk.run_id)["approved_by"] == [approver]
-    assert site.sql("SELECT count(wrapped) FROM approvals") == [(0,)]
+    assert site.sql("SELECT count(*) FROM run_contents WHERE name LIKE 'approval%'") == [(0,)]
     assert "same" not in json.dumps(site.log(desk.run_id))
 
     def first_of(entries, kind):

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from strongroom_attestation.log.fold import Count
 from tests.outside import script
 from tests.site import eventually, fails, gone, pinned
 
@@ -42,11 +43,11 @@ def test_runs_per_period_are_exact_and_the_next_period_starts_afresh(cage, site)
     refusals = [str(it.exception()) for it in runs if it.exception()]
     assert ["the budget is 2 runs per month" in it for it in refusals] == [True] * 2
     ahead = datetime.now(UTC) + timedelta(hours=1)  # as by a broker that is in the next hour
-    site.sql("UPDATE permit_counters SET hour = ?", ahead.isoformat()[:13])
+    site.change(Count, hour=ahead.isoformat()[:13])
     with fails("POLICY_REFUSED", "2 runs per month"):
         cage.run("return 1")
     for other in ("2020-01-01T00", "2999-01-01T00"):
-        site.sql("UPDATE permit_counters SET hour = ?", other)
+        site.change(Count, hour=other)
         assert [cage.run("return 1"), cage.run("return 2")] == [1, 2]
 
 

@@ -219,7 +219,9 @@ def test_nothing_leaves_if_the_log_cannot_be_written(cage, site, server):
 def test_call_whose_decision_did_not_commit_gets_no_answer_in_the_log(cage, site, server):
     """The key is deferred, so the commit fails when all of the decision's work is done."""
     cage.allow(server.url)
-    site.sql("CREATE TABLE doomed (it TEXT REFERENCES runs (id) DEFERRABLE INITIALLY DEFERRED)")
+    site.sql(
+        "CREATE TABLE doomed (it TEXT REFERENCES cited (sha256) DEFERRABLE INITIALLY DEFERRED)"
+    )
     site.sql(
         "CREATE TRIGGER doom AFTER INSERT ON log WHEN NEW.kind = 'gateway.permitted' "
         "BEGIN INSERT INTO doomed VALUES ('none'); END"

@@ -11,7 +11,6 @@ import pytest
 from strongroom import Client, _source, _uploads
 from strongroom_attestation.receipt.bundle import Period
 from strongroom_host.broker.operations.unused_images import Needed
-from strongroom_host.broker.state import open_state
 from strongroom_proto.v1 import agent_pb2, run_pb2
 from strongroom_proto.v1.upload_pb2 import UploadPart
 from tests.site import fails, pinned, project, unique, write_files
@@ -179,8 +178,8 @@ def test_bundle_needs_a_deleted_image_if_it_was_released_to(second, needed):
 
 def test_chores_stop_keeping_what_a_deleted_version_needed(site, do):
     agent = site.agent(files={"rows.csv": (rows := unique("rows"))})
-    with open_state(site.home / "broker") as state:
-        assert digest_of(rows) in (needed := Needed(state))()
-        with state.images.locked():  # as during a build
+    with site.opened() as opened:
+        assert digest_of(rows) in (needed := Needed(opened.store, opened.bases))()
+        with opened.store.images.locked():  # as during a build
             do("agent", "delete", pinned(agent))
         assert digest_of(rows) not in needed()

@@ -15,7 +15,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from strongroom import Client, StrongroomError
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
-from strongroom_host.broker.state import open_state
+from strongroom_attestation.log.fold import Identity
+from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.records import Certificate
 from strongroom_host.broker.trust.company_ca import CompanyCa, UnfitError
 from strongroom_proto import pem
 from strongroom_proto.pem import key_bytes, key_pem
@@ -90,7 +92,9 @@ def prepare(site, cas, company=COMPANIES, **other_files):
 @pytest.fixture(scope="module")
 def site(template, tmp_path_factory, backend, cas):
     site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend)
-    site.sql("UPDATE identities SET name = 'taken', live_name = 'taken' WHERE name = 'admin'")
+    (admin,) = site.records(Identity, name="admin")
+    renamed = {"identity": admin.id, "name": "taken", "roles": identities.role_names(admin.roles)}
+    site.transact(lambda tx: tx.log("identity.changed", **renamed))
     prepare(site, cas)
     try:
         yield site.start()
@@ -150,7 +154,7 @@ def test_each_kind_of_subject_gets_its_name_and_roles(site, do, cas):
 
 def test_new_certificates_are_one_identity_and_store_nothing(site, cas):
     def sizes():
-        return [site.sql(f"SELECT count(*) FROM {it}") for it in ("log", "certificates")]
+        return len(site.log()), len(site.records(Certificate))
 
     first, before = who(site, cas.a.leaf(f"{A}/risk/hourly")), sizes()
     assert {who(site, cas.a.leaf(f"{A}/risk/hourly")).id for _ in range(5)} == {first.id}
@@ -162,10 +166,10 @@ def test_certificates_that_are_refused(site, cas):
     admin = x509.load_pem_x509_certificate(own.certificate.encode())
     admin_id = admin.subject.rfc4514_string().removeprefix("CN=")
     named_like_ours = cas.a.intermediate(admin.issuer.rfc4514_string())
-    with open_state(site.home / "broker") as state:
-        authority = state.keys.committed.authority
+    with site.opened() as opened:
+        authority = opened.keys.committed.authority
         ours = pki.Issued(authority.key, authority.certificate, "")
-    before = site.sql("SELECT * FROM identities")
+    before = site.records(Identity)
     for said, issued in [
         ("no rule of the company bank-b", cas.b.leaf(BOSS)),
         ("no rule of the company south", cas.south.leaf("desk@north.example")),
@@ -200,7 +204,7 @@ def test_certificates_that_are_refused(site, cas):
         pki.root("O=SPIFFE,C=US").leaf(BOSS),
     ):
         assert refusal(who, site, issued)
-    assert site.sql("SELECT * FROM identities") == before
+    assert site.records(Identity) == before
 
 
 def test_path_is_judged_here_as_well_as_by_tls(cas):
@@ -432,8 +436,8 @@ def test_changed_rule_keeps_the_identity_and_a_company_admin_can_take_over(own_s
 
 def test_settings_that_cannot_be_enforced_are_refused(own_site, cas):
     def start():
-        with open_state(own_site.home / "broker") as state:
-            state.companies.load()
+        with own_site.opened() as opened:
+            opened.companies.load()
 
     def rules(*given, **more):
         return {"x": {"ca": "a.pem", "identities": [*given], **more}}

@@ -15,8 +15,6 @@ from strongroom_attestation.log.replay import checkpoint_line
 from strongroom_attestation.log.succession import MAX_SUCCESSIONS, Succession
 from strongroom_attestation.receipt.documents import Trust
 from strongroom_host.broker.operations import key_rotation
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.transaction import BROKER, begin
 from strongroom_proto.v1 import keys_pb2
 from tests.site import fails, pinned
 
@@ -37,11 +35,11 @@ def eras(site):
             era.receipt.write_bytes(run.receipt)
             era.checkpoint.write_bytes(json.loads(run.receipt)["checkpoint"].encode())
             site.cli("trust", "export", era.trust)
-            with open_state(site.home / "broker") as state:
+            with site.opened() as opened:
                 era.id, era.key, era.signer = (
                     run.run_id,
-                    state.log_key,
-                    state.keys.committed.log_signer,
+                    opened.keys.committed.log_key,
+                    opened.keys.committed.log_signer,
                 )
             found.append(era)
     return found
@@ -155,12 +153,10 @@ def test_longest_history_fits_in_a_note(eras):
 
 def test_key_is_not_replaced_more_often_than_a_note_can_say(site, eras, monkeypatch):
     monkeypatch.setattr(key_rotation, "MAX_SUCCESSIONS", 2)
-    with (
-        fails("TOO_LARGE"),
-        open_state(site.home / "broker") as state,
-        begin(state, BROKER) as tx,
-    ):
-        key_rotation.rotate(tx, keys_pb2.RotateKeyRequest(kind=keys_pb2.KEY_KIND_LOG))
+    with fails("TOO_LARGE"), site.opened() as opened:
+        opened.run(
+            key_rotation.rotate, opened.keys, keys_pb2.RotateKeyRequest(kind=keys_pb2.KEY_KIND_LOG)
+        )
 
 
 def test_new_trust_file_can_be_required_to_follow_the_pinned_one(do, eras):

@@ -15,12 +15,10 @@ import pytest
 from strongroom import StrongroomError, _enrolment
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
-from strongroom_host.broker.execution import tokens
-from strongroom_host.broker.keys.ca import Authority
+from strongroom_host.broker.keys import tokens
+from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.keys.signing_keys import MAX_CROSS_SIGNED
 from strongroom_host.broker.operations import key_rotation
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.transaction import BROKER, begin
 from strongroom_proto import pem
 from strongroom_proto.v1 import broker_pb2, keys_pb2
 from tests.outside import script, serving
@@ -113,7 +111,7 @@ def test_retiring_waits_for_the_embedded_workers_runs(site, do):
 
 
 def test_client_does_not_take_the_ca_of_another_broker(site):
-    own, other = Profiles(site.home).load(None), Authority.create(datetime.now(UTC))
+    own, other = Profiles(site.home).load(None), CertificateAuthority.create(datetime.now(UTC))
     with fails("PROOF_INVALID", "another broker"):
         own.trusting(pem.pem(other.certificate))
 
@@ -133,16 +131,18 @@ def test_old_token_key_is_published_until_its_tokens_lapse(site, do):
     assert ids[0] != ids[1] == new
     for token, kid in zip(sent, ids, strict=True):
         assert jwt.decode(token, published()[kid], ["ES256"], audience=server.url)
-    with open_state(site.home / "broker") as state:
-        now, keys = datetime.now(UTC), state.keys.committed
+    with site.opened() as opened:
+        now, keys = datetime.now(UTC), opened.keys.committed
         assert tokens.lapsing(keys, now + tokens.LIFE)
         assert not tokens.lapsing(keys, now + 2 * tokens.LIFE)
 
 
-@pytest.mark.parametrize("step", ["UPDATE ON keys", "INSERT ON rotations", "INSERT ON log"])
+@pytest.mark.parametrize(
+    "step", ["DELETE ON wrapped_keys", "INSERT ON log_batches", "INSERT ON log"]
+)
 def test_rotation_that_fails_at_any_step_changes_nothing(site, do, step):
     def everything():
-        tables = "keys", "rotations", "old_certificates", "log"
+        tables = "wrapped_keys", "log_head", "log"
         shown = do("keys", "list", "--json"), do("destination", "jwks", "--json")
         return shown, [site.sql(f"SELECT * FROM {it}") for it in tables]
 
@@ -159,9 +159,12 @@ def test_rotation_that_fails_at_any_step_changes_nothing(site, do, step):
 
 def test_rotation_by_another_process_is_followed(site, do):
     do("trust", "export", "trust")
-    with open_state(site.home / "broker") as state, begin(state, BROKER) as tx:
-        kinds = (keys_pb2.RotateKeyRequest(kind=f"KEY_KIND_{it.upper()}") for it in KINDS)
-        log, _, token = (key_rotation.rotate(tx, it).key.id for it in kinds)
+    with site.opened() as opened:
+        for kind in KINDS:
+            request = keys_pb2.RotateKeyRequest(kind=f"KEY_KIND_{kind.upper()}")
+            opened.run(key_rotation.rotate, opened.keys, request)
+        keys = opened.run(opened.keys.signing)
+    log, token = str(keys.log_key), tokens.jwk(keys.token_key)["kid"]
     do("log", "verify", "--trust", "trust")
     do("trust", "export", "trust")
     assert json.loads(Path("trust").read_text())["log_key"] == log

@@ -44,10 +44,10 @@ def broker(template, tmp_path, backend, key):
 
 
 def test_damaged_page_fails_status_and_backup_and_is_not_blamed_on_space(broker, command):
-    spoil_page(broker.home / "broker/broker.db", "secrets")  # which nothing reads unasked
+    spoil_page(broker.home / "broker/broker.db", "sessions")  # which nothing reads unasked
     broker.start()
     assert "damaged" in command("status", site=broker, code=1).text
-    for arguments in (["backup", "b.age"], ["secret", "list"]):
+    for arguments in (["backup", "b.age"], ["sessions", "list"]):
         error = command(*arguments, "--json", site=broker, code=1)["error"]
         assert "database is damaged" in error["message"]
         assert ("restore" in error["hint"], "space" in error["hint"]) == (True, False)
@@ -90,7 +90,7 @@ def test_restore_refuses_a_damaged_database_and_names_damaged_files(site, do, ke
         fingerprint = hashlib.sha256(sums.encode()).hexdigest()
         return do("restore", "b.tar", "--fingerprint", fingerprint, "--json", site=new, code=1)
 
-    for spoil in (lambda path: spoil_page(path, "secrets"), spoil_text):
+    for spoil in (lambda path: spoil_page(path, "sessions"), spoil_text):
         (snapshot := Path("snapshot.db")).write_bytes(whole["snapshot.db"])
         spoil(snapshot)
         error = restore({"snapshot.db": snapshot.read_bytes()})["error"]

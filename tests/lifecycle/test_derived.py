@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from strongroom import Client
-from strongroom_host.broker.catalog import datasets
-from strongroom_host.broker.governance import destruction
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.transaction import BROKER, begin
+from strongroom_host.broker.core.catalog import datasets
+from strongroom_host.broker.core.governance import destruction
+from strongroom_host.broker.core.records import Dataset, Hold, Proposal
+from strongroom_host.broker.data.files import of_inputs
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 from strongroom_proto.v1 import run_pb2
 from tests.lifecycle.tools import described, failing, found_on_disk, logged, share, traces_of
-from tests.site import Site, eventually, fails, pinned, unique
+from tests.site import LONG_AGO, Site, eventually, fails, pinned, unique
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def files_of(site, name, number=1):
 
 
 def end_retention(site, name):
-    site.sql("UPDATE datasets SET keep_until = ? WHERE name = ?", PAST, name)
+    site.change(Dataset, {"name": name}, keep_until=LONG_AGO)
 
 
 def erasures(site, done):
@@ -153,7 +153,8 @@ def test_copies_close_at_the_date_unless_the_owner_chose_to_keep_them(
     do("dataset", "retain", second, "--destroy-after", "1d", "--keep-derived")
     stored = site.run(READ, doomed)
     with failing(site, "INSERT ON log WHEN NEW.kind = 'dataset.destroyed'"):
-        site.sql("UPDATE datasets SET destroy_after = ? WHERE name IN (?, ?)", PAST, first, second)
+        for name in (first, second):
+            site.change(Dataset, {"name": name}, destroy_after=LONG_AGO)
         assert "is closed" in download(doomed, code=3)["message"]
         with fails("DESTROYED"):
             site.read(stored.run_id, "result")
@@ -176,7 +177,7 @@ def test_caller_cannot_erase_a_retained_run_by_destroying_a_dataset_of_their_own
         live = broker.runs.CreateRun(run_pb2.CreateRunRequest(spec=spec)).run.id
     eventually(lambda: site.record(live).state == run_pb2.RUN_STATE_RUNNING)
     ((result,),) = site.sql(
-        "SELECT wrapped FROM run_parts WHERE run_id = ? AND part = 'result'", joint.run_id
+        "SELECT wrapped FROM run_contents WHERE owner = ? AND name = 'result'", joint.run_id
     )
     traces = files_of(site, copy) | {result[-24:]}
 
@@ -216,12 +217,12 @@ def test_retaining_a_copy_keeps_its_bytes_but_does_not_keep_it_open(
 def test_hold_after_a_restore_retains_as_a_date_does(site, do, ledger):
     held, own = ledger(), ledger()
     joint = site.run(READ, {"data": held, "own": own})
-    site.sql("INSERT INTO holds VALUES (?, ?, ?)", described(site, held).id, PAST, PAST)
+    site.transact(lambda tx: tx.put(Hold(datasets.named(tx, held).id, LONG_AGO, LONG_AGO)))
     done = do("dataset", "destroy", own, "--yes", "--json")
-    assert site.sql("SELECT 1 FROM run_parts WHERE run_id = ?", joint.run_id)
-    site.sql("DELETE FROM holds")
+    assert site.sql("SELECT 1 FROM run_contents WHERE owner = ?", joint.run_id)
+    site.forget(Hold)
     eventually(lambda: erasures(site, done) == 2)
-    assert not site.sql("SELECT 1 FROM run_parts WHERE run_id = ?", joint.run_id)
+    assert not site.sql("SELECT 1 FROM run_contents WHERE owner = ?", joint.run_id)
 
 
 def test_owner_destroys_no_dataset_that_was_not_shown(site, ledger, copy_of):
@@ -274,7 +275,7 @@ def test_proposal_of_an_earlier_release_still_keeps_what_was_derived(
     share(site, source, bank)
     do("dataset", "owners", source, "--quorum", 2)
     proposal = do("dataset", "destroy", source, "--yes", "--json")["proposal"]
-    site.sql("UPDATE proposals SET detail = '{}' WHERE id = ?", proposal)
+    site.change(Proposal, {"id": proposal}, detail={})
     digest = do("proposals", "show", proposal, "--json")["digest"]
     signed = [
         do("proposals", "sign", digest, "--as", who, "--json") for who in ("admin", bank.name)
@@ -288,7 +289,8 @@ def test_upgrade_keeps_what_an_earlier_release_promised_to_keep(tmp_path, column
     old = Site(tmp_path)
     shutil.copytree(Path(__file__).parents[1] / "formats/1/home", old.home)
     old.sql(f"UPDATE datasets SET {column} = ? WHERE name = 'ledger'", PAST)
-    with open_state(old.home / "broker") as state, begin(state, BROKER) as tx:
-        destruction.destroy_one_that_is_due(tx)
-        _, files = datasets.contents(tx, datasets.resolve(tx, "flagged"))
-        assert (len(files), datasets.named(tx, "notes").keep_derived) == (1, False)
+    with old.opened() as opened:
+        opened.run(destruction.destroy_one_that_is_due)
+        inputs = {"data": opened.run(datasets.resolve, "flagged")}
+        assert len(opened.run(of_inputs, opened.keys, inputs).segments) == 1
+        assert not opened.run(datasets.named, "notes").keep_derived

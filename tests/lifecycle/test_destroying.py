@@ -12,10 +12,9 @@ from dataclasses import replace
 import pytest
 
 from strongroom_attestation.policy.request import Action
-from strongroom_host.broker.policy import decisions
-from strongroom_host.broker.runs import run_records
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.transaction import BROKER, begin
+from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.runs import run_records
 from strongroom_proto.v1 import dataset_pb2, lifecycle_pb2
 from strongroom_proto.v1.run_pb2 import CreateRunRequest
 from tests.lifecycle.tools import (
@@ -30,13 +29,12 @@ from tests.lifecycle.tools import (
     traces_of,
 )
 from tests.outside import script
-from tests.site import eventually, fails, unique
+from tests.site import LONG_AGO, eventually, fails, unique
 
 pytestmark = pytest.mark.slow
 
 READ = "return ctx.open('data').read()"
 ENDLESS = "SELECT max(i) FROM (WITH n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n)"
-PAST = "2020-01-01 00:00:00.000000"
 
 
 def refusal(do, *arguments, code=3):
@@ -122,8 +120,11 @@ def test_no_copy_stays_where_sqlite_moved_a_row_from(site, do):
 def test_what_an_enclave_says_after_the_destruction_goes_too(site, do):
     name, trace = site.granted(), random.randbytes(32)
     run_id = site.run(READ, name).run_id
-    late = f"INSERT INTO run_parts VALUES ('{run_id}', 'late', 0, 0, x'{trace.hex()}')"
-    site.sql(f"CREATE TRIGGER late AFTER INSERT ON erasures BEGIN {late}; END")
+    late = f"INSERT INTO run_contents VALUES ('{run_id}', 'late', x'{trace.hex()}')"
+    site.sql(
+        f"CREATE TRIGGER late AFTER INSERT ON log WHEN NEW.kind = 'dataset.destroyed' "
+        f"BEGIN {late}; END"
+    )
     do("dataset", "destroy", name, "--yes")
     site.sql("DROP TRIGGER late")
     assert not found_on_disk(site, [trace])
@@ -132,10 +133,9 @@ def test_what_an_enclave_says_after_the_destruction_goes_too(site, do):
 def test_destroyed_ancestor_still_permits_what_was_made_from_it(site, do):
     run_id = site.run(READ, name := site.granted()).run_id
     do("dataset", "destroy", name, "--keep-derived", "--yes")
-    with open_state(site.home / "broker") as state, begin(state, BROKER) as tx:
-        question = decisions.question_from_stored(
-            tx, run_records.get(tx, run_id).release, Action.RUN
-        )
+
+    def ask(tx):
+        question = decisions.about(tx, run_records.get(tx, run_id).release, Action.RUN)
         own = decisions.decide(tx, replace(question, principal=question.caller))
         decisions.raise_if_refused(
             tx, [replace(it, request=replace(it.request, derived=True)) for it in own]
@@ -143,11 +143,15 @@ def test_destroyed_ancestor_still_permits_what_was_made_from_it(site, do):
         with fails("DESTROYED"):
             decisions.raise_if_refused(tx, own)
 
+    site.transact(ask)
+
 
 def test_name_is_freed_and_inherits_nothing_while_descendants_keep_the_policy(site, do):
-    name, child = site.granted(), site.dataset()
+    name, child = site.granted(outputs=True), unique("child")
+    do("dataset", "create", child)
+    site.grant(child, site.scripted(), write=True, outputs=True)
     old = described(site, name).id
-    site.sql("INSERT INTO ancestors VALUES (?, 1, ?, 1)", described(site, child).id, old)
+    site.run("ctx.create('out').write('x')", name, outputs={"out": child})
     done = do("dataset", "destroy", name, "--keep-derived", "--yes", "--json")
     assert done["descendants"] == [f"{child}@1"]
     assert described(site, child).latest.number == 1
@@ -207,7 +211,7 @@ def test_dataset_is_kept_until_its_date_which_only_moves_later(site, do):
     dates = do("dataset", "retain", name, "--destroy-after", "never", "--json")
     assert (dates["keep_until"], dates["destroy_after"]) == ("2090-01-31T00:00:00Z", None)
     assert len(logged(site, "retention.changed", dataset=described(site, name).id)) == 3
-    site.sql("UPDATE datasets SET keep_until = ? WHERE name = ?", PAST, name)
+    site.change(Dataset, {"name": name}, keep_until=LONG_AGO)
     do("dataset", "destroy", name, "--yes")
 
 
@@ -219,7 +223,7 @@ def test_dataset_closes_at_its_date_and_a_failure_to_destroy_it_loses_nothing(si
         assert refusal(do, "destroy", name, "--yes", code=1)["code"] == "STORAGE_FAILED"
         assert traces_of(site, name) == traces
         assert site.read(run.run_id, "result") == b'"data"'
-        site.sql("UPDATE datasets SET destroy_after = ? WHERE name = ?", PAST, name)
+        site.change(Dataset, {"name": name}, destroy_after=LONG_AGO)
         with fails("DESTROYED"):
             site.run(READ, name)
         with fails("DESTROYED"):
@@ -249,7 +253,7 @@ def test_sigkill_in_an_upload_or_an_erasure_is_cleared_up_at_the_next_start(site
     (stranger := blobs / ("0" * 64)).write_text("named by no version, as with a wrong database")
     with closing(sqlite3.connect(site.home / "broker/broker.db", isolation_level=None)) as db:
         db.execute("BEGIN")
-        db.execute("SELECT * FROM datasets").fetchall()  # a reader keeps the old pages
+        db.execute("SELECT * FROM wrapped_keys").fetchall()  # a reader keeps the old pages
         done = do("dataset", "destroy", doomed, "--yes", "--json")
         assert not done["erased"]
         assert do("backup", "b.age", "--json", code=1)["error"]["code"] == "BUSY"

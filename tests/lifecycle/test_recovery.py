@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from strongroom_host.broker.core.records import Dataset
 from strongroom_proto.v1.lifecycle_pb2 import RecoverDatasetRequest
 from tests.lifecycle.tools import described, logged, new_key, opened, share
 from tests.site import fails, unique, write_files
@@ -68,8 +69,8 @@ def test_only_whoever_sealed_a_file_to_a_second_recipient_gets_it(site, do, tmp_
         "files": {"mine": ["some/000002/mine.age"]},
         "withheld": {"mine": [3], "plain": [1]},
     }
-    written = "UPDATE dataset_versions SET run_id = 'run-1' WHERE dataset_id = ? AND number = 2"
-    site.sql(written, described(site, name).id)
+    site.grant(name, site.scripted(), write=True, outputs=True)
+    site.run("ctx.create('out').write('x')", site.granted(outputs=True), outputs={"out": name})
     assert refused()
 
 
@@ -86,7 +87,7 @@ def test_wrong_recovery_keys_are_refused_before_anything_is_made(site, do, tmp_p
         ["--recovery", classic.recipient, "--recovery", hybrid.recipient],
     ):
         assert secret not in do("dataset", "add", name, "a", *options, code=2).text
-    assert not site.sql("SELECT id FROM datasets WHERE name = ?", name)
+    assert not site.records(Dataset, name=name)
     site.dataset(name=name)
     assert "-pq" in do("dataset", "add", name, "a", "--recovery", classic.recipient, code=2).text
     assert described(site, name).latest.number == 1

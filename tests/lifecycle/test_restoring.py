@@ -14,6 +14,9 @@ import pytest
 from strongroom import Client, StrongroomError, _enrolment
 from strongroom._profiles import Profiles
 from strongroom_attestation.log import merkle
+from strongroom_host.broker.core.catalog import datasets
+from strongroom_host.broker.core.governance import destruction
+from strongroom_host.broker.core.records import Dataset, Hold
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 from tests.lifecycle.tools import (
     described,
@@ -29,7 +32,7 @@ from tests.lifecycle.tools import (
 )
 from tests.outside import script
 from tests.shared import program
-from tests.site import COMMAND, Site, eventually, fails, free_port
+from tests.site import COMMAND, LONG_AGO, Site, eventually, fails, free_port
 from tests.spoils import REPORT, World
 from tests.streams import read_slowly
 
@@ -138,7 +141,7 @@ def test_backup_is_given_up_if_only_the_database_tells_of_a_destruction(site):
     name = site.dataset()
     with site.connect() as broker:
         next(replies := broker.lifecycle.CreateBackup(pb.CreateBackupRequest()))
-        site.sql("UPDATE datasets SET destroyed = created WHERE name = ?", name)
+        site.transact(lambda tx: destruction.destroy(tx, datasets.named(tx, name), False))
         with fails("CONFLICT"), broker.errors():
             list(replies)
 
@@ -233,8 +236,9 @@ def test_rehearsal(site, do, key, made, cage, server, new, tmp_path):
     for (text,) in site.sql("SELECT entry FROM log WHERE seq < ? ORDER BY seq", entry["index"]):
         tree.add(merkle.leaf_hash(text.encode()))
     assert entry["log_root"] == tree.root().hex()
-    new.sql("UPDATE datasets SET destroy_after = ? WHERE name IN (?, ?)", PAST, due, forgotten)
-    new.sql("UPDATE holds SET restored = ? WHERE scope = ?", PAST, described(site, forgotten).id)
+    for name in (due, forgotten):
+        new.change(Dataset, {"name": name}, destroy_after=LONG_AGO)
+    new.change(Hold, {"id": described(site, forgotten).id}, restored=LONG_AGO)
     shutil.copytree(site.home / "profiles", new.home / "profiles")
     for path in (new.home / "profiles").glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"address": address}))

@@ -6,6 +6,7 @@ import tarfile
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
+from strongroom_attestation.log.fold import Ownership
 from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
 from tests.shared import program
 from tests.site import unique
@@ -49,7 +50,17 @@ def described(site, name):
 
 
 def share(site, name, owner):
-    site.sql("INSERT INTO dataset_owners VALUES (?, ?)", described(site, name).id, owner.id)
+    """Without the commands that sign a proposal, which other tests cover."""
+    (ownership,) = site.records(Ownership, id=described(site, name).id)
+
+    def add(tx):
+        with tx.acting_as(ownership.owners[0]):
+            tx.log("proposal.signed", dataset=ownership.id, proposal="", digest="", certificate="")
+            owners = sorted([*ownership.owners, owner.id])
+            tx.log("owners.changed", dataset=ownership.id, owners=owners, quorum=1)
+        tx.update(ownership, newcomers=())
+
+    site.transact(add)
 
 
 def stored_files(site):
@@ -58,13 +69,11 @@ def stored_files(site):
 
 def traces_of(site, name):
     """Samples of all that the broker keeps of a dataset and of the runs on it."""
-    runs = "run_id IN (SELECT run_id FROM run_datasets WHERE dataset_id = ?)"
+    runs = "owner IN (SELECT id FROM runs JOIN run_datasets USING (seq) WHERE dataset_id = ?)"
     queries = (
-        "SELECT wrapped_identity FROM datasets WHERE id = ?",
+        "SELECT wrapped FROM wrapped_keys WHERE owner = ?",
         "SELECT wrapped_secrets FROM segments WHERE dataset_id = ?",
-        f"SELECT wrapped FROM run_parts WHERE {runs}",
-        f"SELECT wrapped FROM approvals WHERE {runs}",
-        f"SELECT wrapped_request, wrapped_reply FROM run_calls WHERE {runs}",
+        f"SELECT wrapped FROM run_contents WHERE {runs}",
     )
     dataset_id = described(site, name).id
     values = [it for query in queries for row in site.sql(query, dataset_id) for it in row if it]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from strongroom import Client
-from strongroom_host.broker.state import open_state
+from strongroom_host.broker.core.records import Dataset
 from strongroom_proto.v1 import dataset_pb2, run_pb2
 from tests.audit.forging import forged
 from tests.outside import script, serving
@@ -79,11 +79,11 @@ def test_output_is_an_age_file_and_nothing_of_it_is_stored_in_the_clear(site, ta
     assert not [it for it in stored if it.is_file() and ROWS[:22] in it.read_bytes()]
 
     ((blob, wrapped),) = site.sql(
-        "SELECT blob, wrapped_identity FROM segments JOIN datasets ON id = dataset_id WHERE id = ?",
+        "SELECT blob, wrapped FROM segments JOIN wrapped_keys ON owner = dataset_id AND owner = ?",
         shown["id"],
     )
-    with open_state(site.home / "broker") as state:
-        Path("key").write_bytes(state.keyring.unwrap(wrapped, "dataset key", shown["id"]))
+    with site.opened() as opened:
+        Path("key").write_bytes(opened.keys.keyring.unwrap(wrapped, "dataset key", shown["id"]))
     sealed = site.home / "broker/datasets" / blob
     assert hashlib.sha256(sealed.read_bytes()).hexdigest() == blob
     assert subprocess.check_output([program("age"), "-d", "-i", "key", sealed]) == ROWS * 5000
@@ -174,8 +174,12 @@ def test_download_overwrites_nothing_and_leaves_nothing_when_damaged(site, do, m
     with Client(home=site.home) as client:
         client.download(f"{copy}@1", "theirs")
     assert Path("theirs").read_bytes() == ROWS
-    query = "SELECT blob FROM segments JOIN datasets ON id = dataset_id WHERE name = ?"
-    blob = site.home / "broker/datasets" / site.sql(query, copy)[0][0]
+    query = "SELECT blob FROM segments WHERE dataset_id = ?"
+    blob = (
+        site.home
+        / "broker/datasets"
+        / site.sql(query, site.records(Dataset, name=copy)[0].id)[0][0]
+    )
     blob.chmod(0o600), os.truncate(blob, blob.stat().st_size - 1)
     assert "damaged" in get(copy, code=1)
 
@@ -217,10 +221,11 @@ def test_host_cannot_put_an_earlier_memory_in_the_place_of_the_latest(site, targ
     notes = target()
     for _ in range(2):
         site.run(COUNT, notes, outputs={"data": notes})
-    query = (
-        "SELECT blob FROM segments JOIN datasets ON id = dataset_id WHERE name = ? ORDER BY version"
+    query = "SELECT blob FROM segments WHERE dataset_id = ? ORDER BY version"
+    earlier, latest = (
+        site.home / "broker/datasets" / it
+        for (it,) in site.sql(query, site.records(Dataset, name=notes)[0].id)
     )
-    earlier, latest = (site.home / "broker/datasets" / it for (it,) in site.sql(query, notes))
     latest.unlink(), latest.hardlink_to(earlier)
     with fails("DATA_CORRUPT"):
         site.run(COUNT, notes, outputs={"data": notes})
@@ -386,11 +391,12 @@ def test_bundle_shows_a_store_that_forgot_where_a_version_came_from(own_site, co
     do("trust", "export", "trust")
     do("audit", "export", "honest.zip")
     do("verify", "honest.zip", "--trust", "trust")
-    site.sql("DELETE FROM ancestors")
+    (dataset,) = site.records(Dataset, name=copy)
+    site.change(Dataset, {"name": copy}, latest=dataset.latest.replace(ancestors={}))
     site.run("", copy)
     do("audit", "export", "laundered.zip")
     assert "escaped the policy" in do("verify", "laundered.zip", "--trust", "trust", code=3)
-    site.sql("UPDATE dataset_versions SET run_id = NULL")
+    site.change(Dataset, {"name": copy}, latest=dataset.latest.replace(ancestors={}, run_id=""))
     site.run("", copy)
     assert "hides or invents" in do("log", "verify", code=3)
 

@@ -153,8 +153,7 @@ def test_simulated_quote_is_refused_by_a_broker_that_trusts_intel(own_site):
         assert own_site.run(READ, data).simulated
     own_site.stop()
     # The same agents and grants, under the root that `init` without --simulation stores.
-    own_site.sql("UPDATE constants SET value = ? WHERE name = 'root'", pki.INTEL_ROOT.hex())
-    own_site.sql("DELETE FROM keys WHERE name LIKE 'simulated%'")
+    own_site.trust_intel()
     own_site.start("--no-worker")
     with meddler.working(), fails("ATTESTATION_REFUSED", r"\(Intel\) is trusted") as caught:
         own_site.run(READ, data)

@@ -8,11 +8,13 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from strongroom import _review
 from strongroom._connection import Connection
+from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.mandate import sha256
+from strongroom_host.broker.core.records import Dataset, Proposal, StoredPolicy
 from strongroom_proto import pem
 from strongroom_proto.v1 import identity_pb2, policy_pb2, run_pb2
 from strongroom_proto.v1 import review_pb2 as pb
-from tests.site import eventually, fails, pinned, unique
+from tests.site import LONG_AGO, eventually, fails, pinned, unique
 
 pytestmark = pytest.mark.slow
 
@@ -259,24 +261,23 @@ def test_proposals_are_bounded_and_lapse(site, shared, do):
     with fails("TOO_LARGE", "50 open"):
         site.grant(data.name, site.scripted(), "cy")
     made = data.grant()
-    site.sql("UPDATE proposals SET expires = '2020-01-01 00:00:00'")
+    site.change(Proposal, expires=LONG_AGO)
     do("bob", "proposals", "sign", made["digest"], code=1)
     data.grant(by="cy")
-    assert site.sql("SELECT count(*) FROM proposals") == [(1,)]
+    assert len(site.records(Proposal, dataset_id=site.records(Dataset, name=data.name)[0].id)) == 1
 
 
 def everything(site):
-    tables = "policies mandates datasets dataset_owners proposals proposal_signatures log"
-    return [site.sql(f"SELECT * FROM {it}") for it in tables.split()]
+    return site.log(), [site.records(kind) for kind in (StoredPolicy, Ownership, Proposal)]
 
 
 @pytest.mark.parametrize(
     "step",
     [
-        "INSERT ON proposal_signatures",
-        "INSERT ON mandates",
-        "INSERT ON dataset_owners",
-        "UPDATE ON datasets",
+        "INSERT ON cited",
+        "INSERT ON archive",
+        "INSERT ON log_batches",
+        "UPDATE ON log_head",
         "INSERT ON log WHEN NEW.kind = 'proposal.passed'",
     ],
 )

@@ -6,11 +6,12 @@ import pytest
 
 from strongroom import StrongroomError, _sending
 from strongroom_attestation.mandate import sha256
+from strongroom_host.broker.core.records import Proposal
 from strongroom_proto.errors import Code
 from strongroom_proto.v1.dataset_pb2 import ListDatasetFilesRequest
 from strongroom_wire.age.keys import Identity
-from tests.site import eventually, fails, write_files
-from tests.storage.tools import PAST, SEGMENT, add, noise, stored, tidy, usage
+from tests.site import LONG_AGO, eventually, fails, write_files
+from tests.storage.tools import SEGMENT, add, noise, stored, tidy, usage
 
 READ = "return {path: ctx.open(path).read() for path in ctx.files('data')}"
 
@@ -84,7 +85,7 @@ def test_upload_that_does_not_pass_goes_with_its_files_and_its_charge(site, do, 
     if how == "withdrawn":
         do("bob", "proposals", "withdraw", proposal)
     elif how == "lapsed":
-        site.sql("UPDATE proposals SET expires = ? WHERE id = ?", PAST, proposal)
+        site.change(Proposal, {"id": proposal}, expires=LONG_AGO)
     elif how == "removed":
         data.sign("cy", do("ann", "dataset", "owners", data.name, "--remove", "bob")["proposal"])
     else:

@@ -5,9 +5,8 @@ import time
 
 import pytest
 
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.transaction import BROKER, begin
-from tests.site import eventually, fails, unique
+from strongroom_host.broker.core.records import Dataset
+from tests.site import LONG_AGO, eventually, fails, unique
 from tests.storage import test_quotas, test_resuming, test_tidying
 from tests.storage.test_resuming import as_read
 from tests.storage.tools import SEGMENT, add, in_folder, interrupted, sha256, stored, tidy
@@ -79,12 +78,11 @@ def test_folder_is_a_cache_that_may_be_damaged_or_emptied(site, tmp_path, reques
 def test_key_is_not_called_erased_while_an_old_snapshot_keeps_it(site, do):
     def on_disk():
         site.sql("CHECKPOINT")
-        ((path,),) = site.sql("SELECT pg_relation_filepath('datasets')")
+        ((path,),) = site.sql("SELECT pg_relation_filepath('wrapped_keys')")
         return key[5:45] in (site.postgres.data / path).read_bytes()
 
-    ((key, name),) = site.sql(
-        "SELECT wrapped_identity, id FROM datasets WHERE name = ?", data := site.dataset()
-    )
+    (dataset,) = site.records(Dataset, name=(data := site.dataset()))
+    ((key, name),) = site.sql("SELECT wrapped, owner FROM wrapped_keys WHERE owner = ?", dataset.id)
     with site.postgres.connect(site.database) as reader:
         reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         assert not do("dataset", "destroy", data, "--yes", "--json")["erased"]
@@ -98,10 +96,10 @@ def test_key_is_not_called_erased_while_an_old_snapshot_keeps_it(site, do):
 
 
 def test_broker_whose_clock_is_wrong_does_nothing(site, monkeypatch):
-    with open_state(site.home / "broker") as state:
+    with site.opened() as opened:
         monkeypatch.setattr(time, "time", lambda now=time.time: now() + 86400)
-        with fails("STORAGE_FAILED", "86400 s apart"), begin(state, BROKER):
-            pass
+        with fails("STORAGE_FAILED", "86400 s apart"):
+            opened.run(lambda tx: None)
 
 
 def test_derived_versions_leave_the_bucket_at_once_or_when_their_retention_ends(site, do):
@@ -118,5 +116,5 @@ def test_derived_versions_leave_the_bucket_at_once_or_when_their_retention_ends(
     assert [blobs[name] in stored(site) for name in (free, retained)] == [False, True]
     with fails("DESTROYED", "is closed"):
         site.run("", retained)
-    site.sql("UPDATE datasets SET keep_until = created WHERE name = ?", retained)
+    site.change(Dataset, {"name": retained}, keep_until=LONG_AGO)
     eventually(lambda: blobs[retained] not in stored(site))

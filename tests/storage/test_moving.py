@@ -10,9 +10,9 @@ import tomli_w
 from strongroom import Client
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.app import cluster_move
+from strongroom_host.broker.app.installation import open_installation
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.settings.cluster import Stores
-from strongroom_host.broker.state import open_state
 from strongroom_host.broker.store.bucket import Bucket
 from tests.lifecycle.tools import logged
 from tests.site import Site, fails, free_port, unique
@@ -77,7 +77,7 @@ def test_all_outlasts_a_move_that_is_cut_at_each_step_and_then_a_backup(
     assert "do not hold" in do("cluster", "move", stores_file(database, taken), code=1).text
     cut_at(Bucket, "open")
     cut_at(cluster_move.copying, "copy")
-    with open_state(folder):  # so far it can still serve as it was
+    with open_installation(folder):  # so far it can still serve as it was
         assert site.log() == log
     cut_at(Path, "rename")
     assert "cut short" in do("serve", "--no-worker", code=1).text

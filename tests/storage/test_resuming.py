@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 
 from strongroom import Code, StrongroomError, _sending
+from strongroom_host.broker.core.records import Upload
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
 from strongroom_wire.age import files
 from strongroom_wire.age.keys import Recipient
 from tests.lifecycle.tools import described, kill, opened
-from tests.site import eventually, fails, unique, write_files
+from tests.site import LONG_AGO, eventually, fails, unique, write_files
 from tests.storage.tools import (
     DIGESTS,
-    PAST,
     SEGMENT,
     add,
     after,
@@ -130,12 +130,12 @@ def test_unfinished_upload_goes_with_its_files_and_its_charge(site, do, source, 
         do("storage", "abandon", name, "--as", site.identity("owner").name, code=2)
         do("storage", "abandon", name)
     elif how == "expired":
-        site.sql("UPDATE uploads SET touched = ? WHERE dataset_id = ?", PAST, dataset_id)
+        site.change(Upload, {"dataset_id": dataset_id}, touched=LONG_AGO)
         tidy(site, "expired")
     else:
         do("dataset", "destroy", name, "--yes")
     assert (stored(site), usage(site).used_bytes) == (before, used)
-    assert not site.sql("SELECT 1 FROM upload_segments WHERE dataset_id = ?", dataset_id)
+    assert not site.sql("SELECT 1 FROM segments WHERE dataset_id = ? AND version < 0", dataset_id)
 
 
 def test_bad_resumption_is_refused_and_loses_nothing(site, source):

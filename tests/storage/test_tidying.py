@@ -4,19 +4,14 @@ from pathlib import Path
 import pytest
 
 from strongroom import Client, _source, _uploads
-from strongroom_host.broker.state import open_state
+from strongroom_host.broker.core.records import Certificate, Hold, Nonce
 from strongroom_proto.v1.key_release_pb2 import CreateChallengeRequest
 from tests.index import pin, wheel
 from tests.lifecycle.tools import described, logged
-from tests.site import eventually, fails, project, write_files
-from tests.storage.tools import PAST, in_folder, sha256, tidy
+from tests.site import LONG_AGO, eventually, fails, project, write_files
+from tests.storage.tools import collect_results, in_folder, sha256, tidy
 
 READ = "return ctx.open('data').read()"
-
-
-def age(site, *runs):
-    for it in runs:
-        site.sql("UPDATE runs SET created = ?, ended = ? WHERE id = ?", PAST, PAST, it.run_id)
 
 
 def with_wheels(site, folder, *wheels):
@@ -36,19 +31,19 @@ def test_old_results_go_unless_retained_or_held_and_their_receipts_still_verify(
     site.grant(out := site.dataset(), site.scripted(), write=True, outputs=True)
     writer = site.run("ctx.create('out').write('x')", names[0], outputs={"out": out})
     recent = site.run(READ, names[0])
-    age(site, old, retained, held, writer)
+
     do("dataset", "retain", names[1], "--keep-until", "2090-01-01", "--yes")
     for scope in ("operator", described(site, names[2]).id):
-        site.sql("INSERT INTO holds VALUES (?, ?, ?)", scope, PAST, PAST)
-    tidy(site, "results")
+        site.transact(lambda tx, held=scope: tx.put(Hold(held, LONG_AGO, LONG_AGO)))
+    collect_results(site, writer.run_id)
     assert not logged(site, "results.collected")
-    site.sql("DELETE FROM holds WHERE scope = 'operator'")
-    tidy(site, "results")
-    site.sql("DELETE FROM holds")
+    site.forget(Hold, id="operator")
+    collect_results(site, writer.run_id)
+    site.forget(Hold)
 
     (entry,) = logged(site, "results.collected")
     assert entry["runs"] == [old.run_id, writer.run_id]
-    assert not site.sql("SELECT 1 FROM run_parts WHERE run_id = ?", old.run_id)
+    assert not site.sql("SELECT 1 FROM run_contents WHERE owner = ?", old.run_id)
     for it in (retained, held, recent):
         assert site.read(it.run_id, "result") == b'"rows"'
     for part in ("result", "diagnostics", "transcript", "disclosure"):
@@ -62,13 +57,13 @@ def test_old_results_go_unless_retained_or_held_and_their_receipts_still_verify(
             Path("receipt").write_bytes(client.receipt(it.run_id))
             do("verify", "receipt", "--trust", "trust")
     do("log", "verify")
-    assert site.sql("SELECT part FROM run_parts WHERE run_id = ?", writer.run_id) == [("salts",)]
+    assert site.sql("SELECT name FROM run_contents WHERE owner = ?", writer.run_id) == [("salts",)]
 
 
 def test_expired_invitations_and_challenges_go_and_live_ones_stay(site):
     def counts():
-        tables = "certificates WHERE invitation", "certificates WHERE NOT invitation", "challenges"
-        return [site.sql(f"SELECT count(*) FROM {it}")[0][0] for it in tables]
+        both = (site.records(Certificate, invitation=each) for each in (True, False))
+        return [*map(len, both), len(site.records(Nonce))]
 
     def make():
         site.invite("caller")
@@ -79,8 +74,8 @@ def test_expired_invitations_and_challenges_go_and_live_ones_stay(site):
     before = counts()
     tidy(site, "expired")
     assert counts() == before == [1, before[1], 1]
-    site.sql("UPDATE certificates SET expires = ? WHERE invitation", PAST)
-    site.sql("UPDATE challenges SET issued = ?", PAST)
+    site.change(Certificate, {"invitation": True}, expires=LONG_AGO)
+    site.change(Nonce, issued=LONG_AGO)
     tidy(site, "expired")
     assert counts() == [0, before[1], 0]
 
@@ -103,7 +98,7 @@ def test_what_a_failed_build_left_goes_and_every_agent_still_runs(
     assert len(in_folder(site, "images")) == len(after)
 
     a_day_on()
-    with open_state(site.home / "broker") as state, state.images.locked(), fails("BUSY"):
+    with site.opened() as opened, opened.store.images.locked(), fails("BUSY"):
         tidy(site, "folder")  # as during a build
     manifest = site.home / "broker/images" / good.image
     content = manifest.read_bytes()

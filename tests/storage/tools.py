@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import random
 from contextlib import contextmanager, suppress
+from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 
 from strongroom import _sending, _uploads
 from strongroom_host.broker.app.chores import Chores
-from strongroom_host.broker.state import open_state
+from strongroom_host.broker.core.runs import run_records
 from strongroom_proto.v1 import dataset_pb2 as pb
 from tests.site import eventually
 
@@ -98,9 +100,17 @@ def in_folder(site, kind):
 def tidy(site, *chores):
     """The hourly chores, now. This process then does them beside the broker, as another would."""
 
-    async def each(state):
+    async def each(opened):
         for name in chores:
-            await getattr(Chores(state), name)()
+            await getattr(Chores(opened.store, opened.bases), name)()
 
-    with open_state(site.home / "broker") as state:
-        asyncio.run(each(state))
+    with site.opened() as opened:
+        asyncio.run(each(opened))
+
+
+def collect_results(site, last_run):
+    """As if `result_days` had just passed for that run."""
+    ended = site.transact(run_records.get, last_run).ended + timedelta(microseconds=1)
+    with patch("strongroom_host.broker.core.governance.retention.timedelta") as age:
+        age.return_value.__rsub__ = lambda _, now: ended
+        tidy(site, "results")

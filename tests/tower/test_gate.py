@@ -147,7 +147,7 @@ def test_every_answer_has_the_strict_policy(visitor):
     [
         ("runs/%3Cb%3E", 404, "There is no run &#39;&lt;b&gt;&#39;"),
         ("runs?page=zz", 400, "page token"),
-        ("datasets/%00", 400, "NUL"),
+        ("datasets/%00", 404, "no dataset named"),
         ("agents/none", 404, "no agent named"),
         ("agents?package=%3E", 400, "not a package"),
         ("receipts/none/file", 404, "no receipt"),

@@ -109,12 +109,12 @@ def test_receipt_that_does_not_verify_says_so(tab, browser, site, do, tmp_path):
     assert "NOT valid" in (said := text(tab, f"runs/{run_id}"))
     assert "Verified on" not in said
     site.sql(forge, '"sgx-sgx"', '"process"', run_id)
-    site.sql("UPDATE runs SET state = ? WHERE id = ?", RUN_STATE_CANCELLED, run_id)
+    site.falsify(run_id, state=RUN_STATE_CANCELLED)
     assert "disagrees with the broker's record, above, on the outcome" in text(
         tab, f"runs/{run_id}"
     )
     do("runs", "cancel", cancelled := site.begin(SLEEP, site.granted()))
-    site.sql("UPDATE runs SET state = ? WHERE id = ?", RUN_STATE_FAILED, cancelled)
+    site.falsify(cancelled, state=RUN_STATE_FAILED)
     assert "on the outcome" in text(tab, f"runs/{cancelled}")
 
 

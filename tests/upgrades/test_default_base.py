@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from strongroom_host.broker.core.records import OwnBase
 from strongroom_proto.v1.agent_pb2 import ListBasesRequest
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 
@@ -21,7 +22,7 @@ def test_base_is_made_again_only_when_the_installation_has_changed(own_site):
     first, _ = own_site.variant_base()
     own_site.start("--no-worker").stop()
     assert "Making a base" not in own_site.output
-    own_site.sql("UPDATE own_bases SET system_key = 'before a library was upgraded'")
+    own_site.change(OwnBase, system_key="before a library was upgraded")
     assert default_and_warnings(own_site.start("--no-worker")) == (first, "")
     assert "Making a base" in own_site.output
 
@@ -35,7 +36,7 @@ def test_base_listed_by_hand_stays_the_default(own_site):
 
 def test_broker_without_gramine_keeps_a_base_that_has_it_and_says_what_to_do(own_site):
     _, old = own_site.variant_base(runtime="earlier", gramine="1.9")
-    own_site.sql("UPDATE own_bases SET digest = ?, has_gramine = true, release_key = 'old'", old)
+    own_site.change(OwnBase, digest=old, has_gramine=True, release_key="old")
     own_site.configure(bases=[old])
     folders = own_site.env["PATH"].split(os.pathsep)
     own_site.env["PATH"] = os.pathsep.join(
@@ -47,11 +48,11 @@ def test_broker_without_gramine_keeps_a_base_that_has_it_and_says_what_to_do(own
 
 def test_brokers_of_a_cluster_share_the_base_that_the_first_made(own_site, postgres, s3, tmp_path):
     current, old = own_site.variant_base(runtime="earlier")
-    own_site.sql("UPDATE own_bases SET digest = ?, release_key = 'old'", old)
+    own_site.change(OwnBase, digest=old, release_key="old")
     own_site.configure(bases=[old])
     (own_site.home / "broker/images" / current).unlink()
     own_site.moved(postgres, s3).start("--no-worker")
-    own_site.sql("UPDATE own_bases SET system_key = 'another machine'")
+    own_site.change(OwnBase, system_key="another machine")
     own_site.behind = second = own_site.sibling(tmp_path / "second").start("--no-worker")
     assert default_and_warnings(own_site) == default_and_warnings(second) == (current, "")
     assert ("Making a base" in own_site.output, "Making a base" in second.output) == (True, False)

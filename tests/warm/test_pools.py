@@ -6,6 +6,7 @@ import pytest
 from google.rpc import error_details_pb2, status_pb2
 
 from strongroom import Client
+from strongroom_host.broker.core.records import HeldCollateral
 from strongroom_proto import status
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1.pool_pb2 import ListPoolsRequest
@@ -102,7 +103,7 @@ def test_pool_drains_when_a_policy_the_agent_or_collateral_changes(site, do, war
     for change in (
         lambda: site.grant(data, site.scripted(), max_runs=9),
         lambda: site.agent("def main(ctx): return 2", name=name),
-        lambda: site.sql("DELETE FROM collateral") or site.run("return 1", data),
+        lambda: site.forget(HeldCollateral) or site.run("return 1", data),
     ):
         (enclave,) = settled(site, 1)
         change()

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from strongroom import AsyncClient, AsyncSession, Client, Session
+from strongroom_host.broker.core.records import Dataset, StoredPolicy
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1.session_pb2 import GetSessionRequest
 from tests.outside import script
-from tests.site import eventually, fails, pinned, unique
+from tests.site import LONG_AGO, eventually, fails, pinned, unique
 
 KEEP = "import sys; kept = vars(sys).setdefault('kept', {})\n"
 COUNT = "kept['n'] = kept.get('n', 0) + 1; return kept['n']"
@@ -128,10 +129,7 @@ def test_losing_permission_ends_an_idle_session_for_good(site, client, do, how):
 def test_call_is_decided_even_if_the_broker_has_not_noticed_a_change(site, opened):
     session = opened(data := site.granted())
     session.call(task(COUNT))
-    site.sql(
-        "UPDATE policies SET cedar = '' WHERE scope = (SELECT id FROM datasets WHERE name = ?)",
-        data,
-    )
+    site.change(StoredPolicy, {"id": site.records(Dataset, name=data)[0].id}, cedar="")
     with fails("POLICY_REFUSED") as caught:
         session.call(task(COUNT))
     assert "run.released" not in [it["kind"] for it in site.log(caught.value.run_id)]
@@ -191,7 +189,7 @@ def test_session_does_not_outlive_a_dataset_that_a_child_read(site, opened, do, 
         do("dataset", "destroy", watched, "--yes")
         eventually(lambda: not site.enclaves())
     else:  # which nothing announces, so only the call's own check can see it
-        site.sql("UPDATE datasets SET destroy_after = created WHERE name = ?", watched)
+        site.change(Dataset, {"name": watched}, destroy_after=LONG_AGO)
     with fails("DESTROYED"):
         session.call(task("return kept['it']"))
     assert ending(site, session).reason == "DESTROYED"

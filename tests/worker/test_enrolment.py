@@ -7,14 +7,16 @@ import pytest
 
 from strongroom import _enrolment
 from strongroom._profiles import Profiles
-from strongroom_host.broker.catalog.identities import MAX_FLEET
-from strongroom_host.broker.keys.ca import Authority
+from strongroom_attestation.log import fold
+from strongroom_host.broker.core.catalog.identities import MAX_FLEET
+from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.worker.identity import Identity
 from strongroom_proto import pem
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
-from tests.site import fails, unique
+from tests.site import LONG_AGO, fails, unique
 
 REUSABLE = "--role", "worker", "--invite", "--reusable"
 
@@ -62,8 +64,7 @@ def test_each_use_makes_a_logged_worker_that_can_be_revoked_alone_or_with_all(ba
 
 def test_identities_that_were_not_renewed_lapse(bare, fleet, command):
     (_, gone), (_, kept) = join(bare, fleet), join(bare, fleet)
-    past = "2020-01-01 00:00:00.000000"
-    bare.sql("UPDATE certificates SET expires = ? WHERE identity_id = ?", past, gone.id)
+    bare.change(Certificate, {"identity_id": gone.id}, expires=LONG_AGO)
     _, new = join(bare, fleet)
     listed = command("identity", "list", "--json", site=bare)["identities"]
     own = {it["id"] for it in listed if it["fleet_id"] == fleet["id"]}
@@ -73,23 +74,22 @@ def test_identities_that_were_not_renewed_lapse(bare, fleet, command):
 
 @pytest.mark.slow
 def test_fleet_has_a_greatest_size(bare, fleet, command):
-    bare.sql(
-        "WITH RECURSIVE n(i) AS (SELECT 2 UNION ALL SELECT i + 1 FROM n WHERE i < ?) "
-        "INSERT INTO identities (id, name, live_name, roles, created, fleet_id) "
-        "SELECT 'x' || i, 'x' || i, 'x' || i, roles, created, id FROM n, identities WHERE id = ?",
-        *(MAX_FLEET, fleet["id"]),
-    )
-    bare.sql(
-        "INSERT INTO certificates (sha256, identity_id, invitation, supersedes, expires) "
-        "SELECT id, id, false, false, '2999-01-01 00:00:00' FROM identities WHERE id LIKE 'x%'"
-    )
+    (own,) = bare.records(fold.Identity, id=fleet["id"])
+    crowd = [
+        record
+        for name in (f"x{n}" for n in range(1, MAX_FLEET))
+        for record in (
+            own.replace(id=name, names=(name,)),
+            Certificate(name, name, LONG_AGO.replace(year=2999), 0),
+        )
+    ]
+    bare.transact(lambda tx: [*map(tx.put, crowd)])
     try:
         join(bare, fleet)
         with fails("TOO_LARGE", str(MAX_FLEET)):
             join(bare, fleet)
     finally:
-        bare.sql("DELETE FROM certificates WHERE identity_id LIKE 'x%'")
-        bare.sql("DELETE FROM identities WHERE id LIKE 'x%'")
+        bare.transact(lambda tx: tx.drop(*crowd))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_token_ends_when_it_was_told_to(bare, command):
 @pytest.mark.parametrize(("age", "due"), [(2, False), (3, True)])
 def test_certificate_is_renewed_after_a_third_of_its_life(age, due):
     now, key = datetime.now(UTC), pem.new_key().public_key()
-    ca = Authority.create(now)
+    ca = CertificateAuthority.create(now)
     certificate = ca.for_client("id", key, now - timedelta(days=age), timedelta(days=7))
     own = Credentials("", pem.pem(ca.certificate), pem.pem(certificate), "")
     identity, authority = Identity(lambda: own, print), pem.fingerprint(own.ca)

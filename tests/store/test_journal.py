@@ -1,0 +1,94 @@
+"""What only a writer who watches the database, or keeps copies of it, can try."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from strongroom_host.broker.core.records import LoggedRead, Suspension
+from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.store.database import Statement
+from tests.site import fails
+
+
+def suspend(opened, *names):
+    for name in names:
+        opened.run(lambda tx, name=name: tx.put(Suspension(name)))
+
+
+def suspended(opened):
+    return [each.id for each in opened.store.read(BROKER, lambda tx: tx.every(Suspension))]
+
+
+def overwrite(site, copy):
+    """In place, so that open connections see it."""
+    own = site.home / "broker/broker.db"
+    with closing(sqlite3.connect(copy)) as source, closing(sqlite3.connect(own)) as target:
+        source.backup(target)
+
+
+def test_record_from_a_commit_that_failed_never_counts(own_site, monkeypatch):
+    with own_site.opened() as opened:
+        database, seen = opened.store.database, []
+
+        def watch_and_fail(connection, statements, exchange=database.exchange):
+            seen.extend(each for each in statements if "INTO archive" in each.sql)
+            return exchange(connection, [Statement("SELECT nothing")] if seen else statements)
+
+        with monkeypatch.context() as patch, fails("STORAGE_FAILED"):
+            patch.setattr(database, "exchange", watch_and_fail)
+            opened.run(lambda tx: tx.archive(LoggedRead("read-1")))
+        suspend(opened, "takes the failed batch's number")
+        own_site.sql(seen[0].sql, *seen[0].rows[0])
+        with fails("STORAGE_FAILED", "no broker committed"):
+            opened.run(lambda tx: tx.recall(LoggedRead, "read-1"))
+
+
+def test_commit_that_was_reported_as_failed_is_found_by_the_next(own_site, monkeypatch):
+    with own_site.opened() as opened:
+        database = opened.store.database
+
+        def commit_and_fail(connection, statements, exchange=database.exchange):
+            lost = [Statement("SELECT nothing")] * (statements[-1].sql == "COMMIT")
+            return exchange(connection, [*statements, *lost])
+
+        with monkeypatch.context() as patch, fails("STORAGE_FAILED"):
+            patch.setattr(database, "exchange", commit_and_fail)
+            opened.run(lambda tx: [tx.put(Suspension("a")), tx.archive(LoggedRead("read-1"))])
+        suspend(opened, "b")
+        assert suspended(opened) == ["a", "b"]
+        assert opened.run(lambda tx: tx.recall(LoggedRead, "read-1"))
+
+
+def test_broker_that_was_away_catches_up_from_the_snapshot(own_site):
+    with own_site.opened() as away, own_site.opened() as busy:
+        suspend(away, "a")
+        for name in "bc":
+            suspend(busy, name)
+            busy.store.compact(every=1)
+        suspend(busy, "d")
+        assert len(own_site.sql("SELECT number FROM log_batches")) == 2
+        assert suspended(away) == [*"abcd"]
+    with own_site.opened() as restarted:
+        assert suspended(restarted) == [*"abcd"]
+
+
+@pytest.mark.parametrize("batches", [0, 1, 2, 3])
+@pytest.mark.parametrize("compacted", [False, True])
+def test_running_broker_refuses_a_database_that_went_another_way(
+    own_site, tmp_path, batches, compacted
+):
+    shutil.copy(own_site.home / "broker/broker.db", tmp_path / "before")
+    with own_site.opened() as running:
+        suspend(running, "a")
+        overwrite(own_site, tmp_path / "before")
+        with own_site.opened() as other:
+            for number in range(batches):
+                suspend(other, f"other {number}")
+                if compacted:
+                    other.store.compact(every=1)
+        with fails("STORAGE_FAILED", "will not use it"):
+            suspended(running)
+        with fails("STORAGE_FAILED", "will not use it"):
+            suspend(running, "b")
