@@ -14,7 +14,7 @@ from pathlib import Path
 
 import grpc
 
-from strongroom_host.broker.keys.ca import Authority
+from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto.pem import key_pem, new_key, pem
 from tests.site import Site, free_port
 
@@ -44,7 +44,7 @@ class Bare:
 
 
 def _serve(pipe: Connection) -> None:
-    authority, key = Authority.create(now := datetime.now(UTC)), new_key()
+    authority, key = CertificateAuthority.create(now := datetime.now(UTC)), new_key()
     own = authority.for_server(["localhost"], key.public_key(), now)
     client = authority.for_client("id", key.public_key(), now, own.not_valid_after_utc - now)
     ca, secret, piece = pem(authority.certificate).encode(), key_pem(key).encode(), os.urandom(MIB)

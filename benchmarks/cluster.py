@@ -1,12 +1,11 @@
 """One and two brokers against the embedded one, and the limit of one log. Run: make bench
 
-Every transaction holds one lock, so no number of brokers does more runs in a second than fit in it.
+Every batch holds one lock, so no number of brokers does more runs in a second than fit in it.
 """
 
 import multiprocessing
 import statistics
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +22,7 @@ from tests.cluster.services import S3, Postgres
 from tests.faults.links import Link
 from tests.site import Site, unique
 
-CLIENTS, SECONDS, DELAYS = 8, 3, (0, 0.5, 1, 2, 5)
+CLIENTS, MANY, SECONDS, DELAYS = 8, 32, 3, (0, 1, 2, 5)
 KINDS = "session call", "cold run"
 Work = Callable[[], object]
 
@@ -55,17 +54,14 @@ class Tap(Link):
 
     def __init__(self, port: int, delay: "multiprocessing.Value", counts: "multiprocessing.Array"):
         super().__init__(port)
-        self._delay, self._counts, self._own = delay, counts, threading.local()
+        self._delay, self._counts = delay, counts
 
     def _look_at(self, piece: bytes, is_reply: bool) -> None:
         if is_reply:
             return
-        begins = b"pg_advisory_xact_lock" in piece
         with self._lock:
-            self._counts[0] += begins
-            self._counts[1] += getattr(self._own, "locked", False)
-        ends = b"COMMIT\0" in piece or b"ROLLBACK\0" in piece
-        self._own.locked = begins or (getattr(self._own, "locked", False) and not ends)
+            self._counts[0] += b"pg_advisory_xact_lock" in piece
+            self._counts[1] += 1
         if self._delay.value:
             time.sleep(self._delay.value)
 
@@ -83,13 +79,14 @@ class Installation:
     ) -> None:
         folder = source.folder / unique("site")
         self.site = site = Site.copy_of(source.home, folder, source.backend).moved(*stores)
+        site.configure(sessions_per_caller=MANY)
         if port:
             site.configure(database=site.postgres.settings(site.database, port))
         self._sites = [site, *(site.sibling(folder / str(n)) for n in range(1, brokers))]
         for it in self._sites:
             stack.callback(it.stop)
             it.start()
-        self._inputs, self._agent = {"data": site.dataset()}, site.agent(AGENT)
+        self._inputs, self._agent = {"data": site.dataset()}, site.agent(AGENT, memory="128MiB")
         site.grant(self._inputs["data"], self._agent)
         self._clients = [stack.enter_context(Client(home=it.home)) for it in self._sites]
 
@@ -140,11 +137,15 @@ def throughput(source: Site, stores: tuple[Postgres, S3]) -> None:
                     f"{name}, {kind}s from {CLIENTS} clients: {rate:.1f} a second "
                     f"({min(rates):.1f} to {max(rates):.1f}), {rate / embedded:.2f} of embedded"
                 )
-        two = sites["Two brokers"]
+
+
+def lock(source: Site, stores: tuple[Postgres, S3]) -> None:
+    with ExitStack() as stack:
+        two = Installation(stack, source, 2, stores)
         print(f"A round trip to PostgreSQL: {round_trip(stores[0]) * 1e3:.2f} ms")
         print(f"Two idle brokers hold the lock {two.locked([])[1]:.1%} of the time")
         for kind in KINDS:
-            for count in (1, CLIENTS):
+            for count in (1, MANY if kind == "session call" else CLIENTS):
                 with two.clients(kind, count) as clients:
                     spells = [two.locked(clients) for _ in range(3)]
                 rate, share = map(statistics.mean, zip(*spells, strict=True))
@@ -176,7 +177,7 @@ def distance(source: Site, stores: tuple[Postgres, S3]) -> None:
                 for n, (a, b, c, d) in enumerate(zip(before, after, start, end, strict=True))
             ]
             print(
-                "A {}: {:.1f} transactions, {:.1f} round trips under the lock, {:.1f} log entries "
+                "A {}: {:.1f} transactions, {:.1f} round trips, {:.1f} log entries "
                 "of {:.0f} bytes in all, {:.0f} bytes of database and {:.0f} of WAL".format(
                     kind, *each
                 )
@@ -185,7 +186,7 @@ def distance(source: Site, stores: tuple[Postgres, S3]) -> None:
             delay.value = milliseconds / 1e3
             trip = round_trip(stores[0], port)
             for kind in KINDS:
-                with two.clients(kind, CLIENTS) as clients:
+                with two.clients(kind, MANY if kind == "session call" else CLIENTS) as clients:
                     rate, share = two.locked(clients, 2 * SECONDS)
                 print(
                     f"At a round trip of {trip * 1e3:.2f} ms: {rate:.1f} {kind}s a second, the "
@@ -198,6 +199,6 @@ if __name__ == "__main__":
     with bench() as (site, _), closing(Postgres()) as postgres, closing(S3()) as s3:
         site.stop()
         stores = postgres.start(), s3.start()
-        for measure in (throughput, distance):
+        for measure in (throughput, lock, distance):
             if measure.__name__ in sys.argv or not sys.argv[1:]:
                 measure(site, stores)

@@ -3,13 +3,18 @@
 Run: make bench
 """
 
+import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, cycle
 
-from benchmarks.baselines import bench, in_turns, medians, timed
+from benchmarks.baselines import bench, in_turns, medians, report, timed
 from benchmarks.latency import AGENT, TASK
 from strongroom import Client
+from strongroom_host.broker.core.catalog import agents
+from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.transaction import Transaction
 from tests.site import Site
 
 POLICIES, FILES, VERSIONS = 8, 5000, 500
@@ -23,13 +28,7 @@ def compare(what: str, times: dict[str, list[float]]) -> None:
 def policies(site: Site, client: Client) -> None:
     agent, sessions = site.agent(AGENT), []
     for number in range(POLICIES):
-        site.set_policy(
-            data := site.dataset(),
-            "".join(
-                f'forbid (principal == Caller::"id-{number:010}{other:010}", action, resource);\n'
-                for other in range(500)
-            ),
-        )
+        site.set_policy(data := site.dataset(), large_policy(number))
         site.grant(data, agent)
         sessions.append(client.session(agent.name, inputs={"data": data}))
     turns = cycle(sessions)
@@ -58,24 +57,56 @@ def appends(site: Site, client: Client) -> None:
 
 
 def versions(site: Site, client: Client) -> None:
-    """The newer versions are copies of the row, since none of them is ever launched."""
+    """The newer versions are copies of the record, since none of them is ever launched."""
     data, only, oldest = site.dataset(), site.agent(AGENT), site.agent(AGENT)
     for agent in (only, oldest):
         site.grant(data, agent)
-    same = "agent_id, label, image, base, simulation_only, sigstruct, timeout, memory, author_id"
-    for number in range(VERSIONS):
-        site.sql(
-            f"INSERT INTO agent_versions (mrenclave, position, created, {same}) "  # noqa: S608
-            f"SELECT ?, ?, created, {same} FROM agent_versions WHERE mrenclave = ?",
-            *(f"{number:064x}", 1000 + number, oldest.mrenclave),
-        )
+
+    def add_versions(tx: Transaction) -> None:
+        for number in range(VERSIONS):
+            copy = tx.get(AgentVersion, oldest.mrenclave).replace(mrenclave=f"{number:064x}")
+            agents.make_newest(tx, tx.put(copy))
+
+    site.transact(add_versions)
     run = partial(client.run, inputs={"data": data}, task=TASK)
     work = {agent.name: partial(timed, partial(run, agent.name)) for agent in (only, oldest)}
     compare(f"A run by name, past {VERSIONS} newer versions, over past none", in_turns(20, work))
 
 
+def large_policy(number: int) -> str:
+    return "".join(
+        f'forbid (principal == Caller::"id-{number:010}{other:010}", action, resource);\n'
+        for other in range(500)
+    )
+
+
+def bystander(site: Site, client: Client) -> None:
+    """The heavy requests are commands, so that making them does not hold this interpreter."""
+    site.grant(data := site.dataset(), agent := site.agent(AGENT))
+    large = site.dataset({f"{number}.csv": b"data" for number in range(FILES)})
+    (site.folder / "large.cedar").write_text(large_policy(POLICIES))
+    (site.folder / "new.csv").write_text("data")
+    heavy = {
+        "storing a policy of 36 KiB": ("policy", "set", site.dataset(), "large.cedar"),
+        f"an append to {FILES:,} files": ("dataset", "add", large, "new.csv", "--append"),
+        f"destroying {FILES:,} files": ("dataset", "destroy", large, "--yes"),
+    }
+    with (
+        client.session(agent.name, inputs={"data": data}) as session,
+        ThreadPoolExecutor(1) as other,
+    ):
+        median = statistics.median(timed(call := partial(session.call, TASK), 1000))
+        for what, command in heavy.items():
+            request, times = other.submit(site.cli, *command), []
+            while not request.done():
+                times += timed(call)
+            request.result()
+            basis = f"{max(times) * 1e3:.0f} ms; {median * 1e3:.1f}"
+            report(f"The slowest call during {what}", max(times) / median, 20, basis, at_most=True)
+
+
 if __name__ == "__main__":
     with bench() as (site, _), Client(home=site.home) as client:
-        for measure in (appends, versions, policies):
+        for measure in (appends, versions, policies, bystander):
             if measure.__name__ in sys.argv or not sys.argv[1:]:
                 measure(site, client)

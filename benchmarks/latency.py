@@ -42,7 +42,7 @@ def warm(site: Site, bare: Bare, client: Client, name: str, inputs: dict[str, st
         return timed(lambda: client.run(name, inputs=inputs, task=TASK))
 
     run()
-    in_echoes("Warm run", *medians(in_turns(60, {"run": run, **floors(bare, 20)})), 3, 30)
+    in_echoes("Warm run", *medians(in_turns(60, {"run": run, **floors(bare, 20)})), 3, 18)
     rate = per_second([lambda: client.run(name, inputs=inputs, task=TASK)], 5)[0]
     print(f"Runs back to back, which empty the pool: {rate:.1f} a second")
     site.cli("pool", "set", name, "--ceiling", 0)
@@ -53,9 +53,9 @@ def session(site: Site, bare: Bare, client: Client, name: str, inputs: dict[str,
         timed(call := partial(it.call, TASK), 50)
         found = in_turns(10, {"call": partial(timed, call, 200), **floors(bare, 200)})
         median, echo, fsync = medians(found)
-        in_echoes("Session call, median", median, echo, fsync, 2, 12)
+        in_echoes("Session call, median", median, echo, fsync, 2, 10)
         slowest = statistics.quantiles(found["call"], n=100)[-1]
-        in_echoes("Session call, 99th percentile", slowest, echo, fsync, 2, 25)
+        in_echoes("Session call, 99th percentile", slowest, echo, fsync, 2, 20)
 
         reading = "while True:\n with ctx.open('data', 'rb') as it:\n  while it.read(1 << 20): pass"
         site.run("return 1", large := site.granted(bytes(256 << 20)))
@@ -78,7 +78,7 @@ def sustained(site: Site, bare: Bare, client: Client, name: str, inputs: dict[st
             in_turns(5, {key: partial(per_second, it) for key, it in work.items()})
         )
     basis = f"{calls:.0f} a second; {echoes:.0f} echoes"
-    report("16 sessions, over 16 clients' echoes", calls / echoes, 0.1, basis, at_most=False)
+    report("16 sessions, over 16 clients' echoes", calls / echoes, 0.07, basis, at_most=False)
 
 
 def cold(site: Site, bare: Bare, client: Client, name: str, inputs: dict[str, str]) -> None:

@@ -3,7 +3,6 @@
 import statistics
 import tempfile
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from strongroom_attestation.log import merkle
 from strongroom_attestation.policy import evaluate
 from strongroom_attestation.receipt.documents import Trust
 from strongroom_attestation.receipt.verify import verify_receipt
-from strongroom_host.broker.store import log
+from strongroom_host.broker.store import log, schema
+from strongroom_host.broker.store.database import Link, Statement
 from strongroom_host.broker.store.sqlite import Sqlite
 from tests.site import Site, free_port
 
@@ -47,40 +47,38 @@ def receipts(folder: Path) -> None:
 
 
 def filled(path: Path, size: int) -> Sqlite:
-    """In bulk, with short entries: a million appends would take a quarter of an hour."""
-    (database := Sqlite(path)).migrate()
+    """In bulk, with short entries: a million appends would take minutes."""
     level, width = [merkle.leaf_hash(n.to_bytes(8)) for n in range(size)], 1
-    with database.begin() as tx:
+    with (database := Sqlite(path)).begin() as link:
+        schema.create(link.connection)
         rows = [(n, "filler", "2026-01-01", f"call-{n}", "{}") for n in range(size)]
-        tx.exec_driver_sql(
-            "INSERT INTO log (seq, kind, time, receipt, entry) VALUES (?,?,?,?,?)", rows
-        )
-        tx.exec_driver_sql("INSERT INTO log_tags VALUES (?, 'id')", [(n,) for n in range(size)])
+        link.send(Statement("INSERT INTO log VALUES (?, ?, ?, ?, ?)", rows))
         while level:
             places = (log.position((n * width, (n + 1) * width)) for n in range(len(level)))
-            tx.exec_driver_sql(
-                "INSERT INTO log_nodes VALUES (?, ?)", [*zip(places, level, strict=True)]
-            )
+            nodes = [*zip(places, level, strict=True)]
+            link.send(Statement("INSERT INTO log_nodes VALUES (?, ?)", nodes))
             level, width = [*map(merkle.node_hash, level[::2], level[1::2])], 2 * width
     return database
 
 
 def growth(folder: Path) -> None:
-    """Without the flush, which is the same at any size."""
+
     sizes = 1_000, 1_000_000
     small, large = (filled(folder / f"{size}.db", size) for size in sizes)
-    entry = {"kind": "call.refused", "time": datetime.now(UTC), "actor": "id", "receipt": "call"}
-    work = {
-        "append": lambda tx, size, at: log.append(tx, entry, ""),
-        "inclusion": lambda tx, size, at: log.hashes(tx, merkle.inclusion_ranges(at, size)),
-        "consistency": lambda tx, size, at: log.hashes(tx, merkle.consistency_ranges(at, size)),
-    }
+
+    proofs = {"inclusion": merkle.inclusion_ranges, "consistency": merkle.consistency_ranges}
+
+    def prove(
+        ranges: Callable[[int, int], list[merkle.Range]], link: Link, size: int, at: int
+    ) -> None:
+        log.hashes(link.rows, ranges(at, size))
+
     with small.begin() as first, large.begin() as second:
-        for name, do in work.items():
+        for name, ranges in proofs.items():
             pairs = [
                 [
-                    microseconds(partial(do, tx, size, 1 + n * size // ROUNDS))
-                    for tx, size in zip((first, second), sizes, strict=True)
+                    microseconds(partial(prove, ranges, link, size, 1 + n * size // ROUNDS))
+                    for link, size in zip((first, second), sizes, strict=True)
                 ]
                 for n in range(ROUNDS)
             ]

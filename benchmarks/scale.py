@@ -8,14 +8,14 @@ from functools import partial
 
 import psutil
 
-from benchmarks.baselines import MIB, bench, in_turns, medians, timed
+from benchmarks.baselines import MIB, bench, in_turns, medians, report, timed
 from benchmarks.latency import AGENT, TASK
 from strongroom import Client
-from strongroom_host.broker.catalog import datasets
-from strongroom_host.broker.policy import policies
-from strongroom_host.broker.state import open_state
-from strongroom_host.broker.store import log
-from strongroom_host.broker.transaction import BROKER, Actor, begin
+from strongroom_attestation.log.fold import Identity
+from strongroom_host.broker.core.catalog import datasets
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.v1.dataset_pb2 import KEY_TYPE_X25519, CreateDatasetRequest
 from tests.site import Site, eventually
 
@@ -24,16 +24,25 @@ RUNS, STEPS = 5000, 5
 
 def grow(site: Site, count: int, entries: int) -> None:
     """With the broker's own functions, but without a flush for each."""
-    ((owner,),) = site.sql("SELECT id FROM identities WHERE name = 'admin'")
-    with open_state(site.home / "broker") as state, begin(state, Actor(owner, "admin")) as tx:
-        for n in range(site.sql("SELECT count(*) FROM datasets")[0][0], count):
-            request = CreateDatasetRequest(name=f"more-{n}", key_type=KEY_TYPE_X25519)
-            made = datasets.create_dataset(tx, request).dataset
-            policies.store(
-                tx, made.id, f"permit (principal, action, resource) when {{ context.svn > {n} }};"
-            )
-        for _ in range(log.size(tx.connection), entries):
-            log.append(tx.connection, {"kind": "filler", "time": tx.now, "actor": BROKER.id}, "")
+    (admin,), made = site.records(Identity, name="admin"), len(site.records(Dataset))
+
+    def add_datasets(tx: Transaction, numbers: range) -> None:
+        with tx.acting_as(admin.id):
+            for n in numbers:
+                request = CreateDatasetRequest(name=f"more-{n}", key_type=KEY_TYPE_X25519)
+                cedar = f"permit (principal, action, resource) when {{ context.svn > {n} }};"
+                policies.store(tx, datasets.create_dataset(tx, request).dataset.id, cedar)
+
+    def fill(tx: Transaction) -> bool:
+        for _ in range(min(entries - tx.tail.size, 10_000)):
+            tx.log("filler")
+        return tx.tail.size < entries
+
+    with site.opened() as opened:
+        opened.run(add_datasets, range(made, count))
+        while opened.run(fill):
+            pass
+        opened.store.compact(every=1)
 
 
 def flat() -> None:
@@ -93,7 +102,26 @@ def leaks() -> None:
             )
 
 
+def start() -> None:
+    with ExitStack() as stack:
+        sites, memory = [stack.enter_context(bench())[0] for _ in range(2)], {}
+        for site, entries in zip(sites, (100_000, 1_000_000), strict=True):
+            site.stop()
+            grow(site, 10, entries)
+
+        def started(site: Site) -> list[float]:
+            took = timed(site.start)
+            memory[site] = psutil.Process(site.process.pid).memory_info().rss / MIB
+            site.stop()
+            return took
+
+        seconds = medians(in_turns(5, {site: partial(started, site) for site in sites}))
+    for what, (few, many) in {"Start, s": seconds, "Memory, MiB": [*memory.values()]}.items():
+        basis = f"{many:.2f}; {few:.2f}"
+        report(f"{what}, at a million entries over 100,000", many / few, 1.5, basis, at_most=True)
+
+
 if __name__ == "__main__":
-    for measure in (flat, leaks):
+    for measure in (flat, start, leaks):
         if measure.__name__ in sys.argv or not sys.argv[1:]:
             measure()
