@@ -61,6 +61,14 @@ LIES = {
         lambda entries: last(entries, "run.created")["names"].update({ANN: "bob"})
     ],
     "was not in force": [on_the_release(lambda decision, _: decision.update(policy_version=7))],
+    "exists already": [
+        insert_before("run.created", kind="dataset.created", actor=BOB),
+        insert_before("run.created", kind="identity.created", identity=ANN),
+    ],
+    "without asking each of its policies": [
+        lambda entries: last(entries, "run.released").update(decisions=[]),
+        lambda entries: last(entries, "run.released")["decisions"].pop(),
+    ],
     "no owner": [
         lambda entries: last(entries, "policy.changed").update(actor=ANN),
         insert_before("run.created", kind="retention.changed", actor=ANN),

@@ -3,7 +3,7 @@
 A receipt alone takes all of this on the broker's word:
 1. Whoever was given something was a live identity, under a name that it had.
 2. Each decision was made by the policy in force.
-3. A dataset was changed only by its owners, and its owners only by their quorum.
+3. A dataset was changed only by its owners, and its owners only after a quorum signed a motion.
 4. Each release states the true number of earlier runs.
 5. A run names the runs that wrote its inputs, and what its relatives let out.
 6. No entry of a receipt is skipped.
@@ -13,8 +13,9 @@ from datetime import datetime
 
 from strongroom_attestation.log import fold
 from strongroom_attestation.log.activity import CHILDREN, EARLIER, Activity
-from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.log.authority import Authority, Record
 from strongroom_attestation.log.fold import Facts, Identity, OpenReceipt, Ownership, SessionActivity
+from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import RUN_COUNTS
 
 _FOR_THE_CALLER = (
@@ -29,6 +30,7 @@ _BY_AN_OWNER = (
     *("policy.changed", "owners.changed", "retention.changed", "proposal.signed"),
     "dataset.recovered",
 )
+_CREATING: dict[str, type[Record]] = {"identity.created": Identity, "dataset.created": Ownership}
 
 
 class Contradiction(Exception):
@@ -45,11 +47,16 @@ class History:
         self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
         self._signers: dict[str, dict[str, str]] = {}  # of each motion, by its digest
         self._last_motion: dict[str, str] = {}  # that was signed, for each dataset
+        self._bound_by: dict[str, set[str]] = {}  # the scopes of each run's inputs, until it ends
         self._states_charges = False  # the first release's entries do not
 
     def follow(self, entry: Facts, time: datetime) -> None:
         """Raises Contradiction. For a malformed entry, it raises what reading that does."""
         kind = entry["kind"]
+        if kind in _CREATING and self.authority.find(
+            _CREATING[kind], entry[kind.partition(".")[0]]
+        ):
+            raise Contradiction("creates an identity or a dataset that exists already")
         if kind in _LETTING_OUT:
             self._check_actor(entry)
             self._check_policies(entry)
@@ -79,6 +86,12 @@ class History:
             in_force = self._policies.get(decision["scope"])
             if (decision["policy_version"], decision["policy"]) != in_force:
                 raise Contradiction("was decided by a policy that was not in force")
+        asked = {decision["scope"] for decision in entry["decisions"]}
+        if (
+            entry["kind"] == "run.released"
+            and {OPERATOR, *self._bound_by[entry["receipt"]]} - asked
+        ):
+            raise Contradiction("releases a run without asking each of its policies")
 
     def _check_owner(self, entry: Facts) -> None:
         dataset_id = entry["scope" if entry["kind"] == "policy.changed" else "dataset"]
@@ -123,15 +136,24 @@ class History:
             if (named := self.authority.find(Identity, named_id)) and name not in named.names:
                 raise Contradiction("calls an identity by a name that it never had")
         session = self.authority.find(SessionActivity, entry.get("session", ""))
-        for field, true in (
-            (EARLIER, session.so_far if session else Activity()),
-            (CHILDREN, receipt.children if receipt else Activity()),
+        for field, true, is_its_place in (
+            (EARLIER, session.so_far if session else Activity(), entry["kind"] == "run.created"),
+            (
+                CHILDREN,
+                receipt.children if receipt else Activity(),
+                fold.ends_a_receipt(entry["kind"]),
+            ),
         ):
-            if field in entry and entry[field] != true.for_the_log():
+            is_due = self._states_charges and is_its_place and true != Activity()
+            if (field in entry or is_due) and entry.get(field) != true.for_the_log():
                 raise Contradiction("hides or invents what related runs sent")
 
     def _remember(self, entry: Facts) -> None:
         match entry["kind"]:
+            case "run.created":
+                self._bound_by[entry["receipt"]] = {given[0] for given in entry["inputs"].values()}
+            case "run.succeeded" | "run.failed" | "run.refused":
+                self._bound_by.pop(entry["receipt"], None)
             case "policy.changed":
                 scope, version = entry["scope"], entry["version"]
                 self._policies[scope] = version, entry["sha256"]
