@@ -221,7 +221,9 @@ def test_damaged_version_or_secret_keeps_nothing_else_from_being_upgraded(tmp_pa
     load_sqlite(site := Site(tmp_path), None)
     site.sql("UPDATE secrets SET wrapped = x'00'")
     site.sql("UPDATE segments SET wrapped_secrets = x'00' WHERE rowid = 1")
+    site.sql("DELETE FROM segments WHERE rowid = (SELECT max(rowid) FROM segments)")
     said = site.cli("upgrade").text
+    assert said.count("lost or changed the keys of a dataset's files") == 1
     assert "The secret api-key is damaged" in said
     assert said.count("A stored file key does not open") == 1
 

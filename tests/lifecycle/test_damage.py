@@ -44,10 +44,10 @@ def broker(template, tmp_path, backend, key):
 
 
 def test_damaged_page_fails_status_and_backup_and_is_not_blamed_on_space(broker, command):
-    spoil_page(broker.home / "broker/broker.db", "sessions")  # which nothing reads unasked
+    spoil_page(broker.home / "broker/broker.db", "runs")  # which nothing reads unasked
     broker.start()
     assert "damaged" in command("status", site=broker, code=1).text
-    for arguments in (["backup", "b.age"], ["sessions", "list"]):
+    for arguments in (["backup", "b.age"], ["runs", "list"]):
         error = command(*arguments, "--json", site=broker, code=1)["error"]
         assert "database is damaged" in error["message"]
         assert ("restore" in error["hint"], "space" in error["hint"]) == (True, False)
@@ -68,6 +68,21 @@ def test_backup_notices_a_log_entry_that_has_rotted(broker, command):
     spoil_text(broker.home / "broker/broker.db")
     assert "entry 1 of the log" in command("backup", "b.age", site=broker.start(), code=1).text
     assert "damaged" in command("status", site=broker, code=1).text
+
+
+def test_backup_is_refused_if_a_broker_could_not_start_from_it(broker, command):
+    broker.start().sql("DELETE FROM log_batches WHERE number = 2")
+    assert "will not use it" in command("backup", "b.age", site=broker, code=1).text
+    assert not logged(broker, "backup.finished")
+
+
+def test_damaged_record_of_a_run_holds_up_no_erasure(broker, command):
+    data = broker.start().granted()
+    first, _ = (broker.run("return 1", data).run_id for _ in range(2))
+    broker.stop()
+    broker.sql("UPDATE archive SET sealed = x'00' WHERE name = ?", f"Run {first}")
+    command("dataset", "destroy", data, "--yes", site=broker.start())
+    assert not broker.sql("SELECT 1 FROM run_contents")
 
 
 def test_file_that_is_no_database_is_not_blamed_on_space(broker):

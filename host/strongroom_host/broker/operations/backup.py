@@ -21,7 +21,7 @@ from strongroom_attestation.log import merkle
 from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.receipt.documents import to_base64, write_document
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Upload
+from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Tail, Upload
 from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import audit
@@ -88,15 +88,14 @@ class Backup:
                 yield pb.CreateBackupResponse(data=data)
         yield pb.CreateBackupResponse(summary=self._summary)
 
-    def _snapshot(self, target: Path) -> tuple[_Moment, Authority]:
-        """With the authority just after it. The keys on disk must be those that the copy needs."""
+    def _snapshot(self, target: Path) -> _Moment:
+        """The keys on disk must be those that the copy needs."""
         store = self._store
         while True:
             moment = store.read(self._actor, _look, self._folder)
             store.database.snapshot(target)
-            after = store.read(self._actor, Authority)
-            if after.get(MasterKeys) == moment.masters:
-                return moment, after
+            if store.read(self._actor, Authority).get(MasterKeys) == moment.masters:
+                return moment
             target.unlink()
 
     def _images(self) -> set[str]:
@@ -112,12 +111,12 @@ class Backup:
             hashlib.sha256(recipient.encode().encode()).hexdigest() for recipient in recipients
         ]
         store.submit(self._actor, _begin, summary.id, sealed_to).result()
-        moment, authority = self._snapshot(snapshot)
+        moment = self._snapshot(snapshot)
         try:
             damage.require_sound(snapshot)
         except Damaged as error:
             raise store.database.found_damaged(error.cause) from None
-        summary.log_size, index = _index(snapshot, authority)
+        summary.log_size, index = _index(store, snapshot)
         # Blobs never change, and `_vouch` fails if any was deleted, so they are read at leisure.
         blobs = {f"{DATASETS}/{blob}": store.datasets for *_, blob in index}
         blobs |= {f"{IMAGES}/{digest}": store.images for digest in self._images()}
@@ -220,10 +219,10 @@ def _other_files(folder: Path, apart: Iterable[str] = ()) -> Iterator[Path]:
             yield from _other_files(path)
 
 
-def _index(snapshot: Path, authority: Authority) -> tuple[int, list[tuple[str, int, str, str]]]:
+def _index(store: Store, snapshot: Path) -> tuple[int, list[tuple[str, int, str, str]]]:
     """The size of its log, and its segments. Those of unfinished uploads are left out."""
     with closing(Sqlite(snapshot)) as copy, copy.begin(write=False) as link:
-        ((size,),) = link.rows("SELECT max(seq) + 1 FROM log")
+        authority = store.authority_of(link)
         rows = link.rows("SELECT dataset_id, version, path, part, blob FROM segments")
     unfinished = {upload.waiting for upload in authority.every(Upload)}
     listed = sorted(
@@ -231,6 +230,7 @@ def _index(snapshot: Path, authority: Authority) -> tuple[int, list[tuple[str, i
         for dataset_id, version, path, part, blob in rows
         if version not in unfinished and (dataset := authority.find(Dataset, dataset_id))
     )
+    size = authority.get(Tail).size
     return size, [(name, version, path, blob) for name, version, path, _, blob in listed]
 
 

@@ -17,6 +17,7 @@ from strongroom_host.broker.data import unused_blobs
 from strongroom_host.broker.execution.runner import Runner
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.store.journal import Untrusted
 from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -54,7 +55,7 @@ def collect_old_results(tx: StoreTransaction, after: int) -> int | None:
     query = select(_RUN.seq, _RUN.id, _RUN.created).where(~_RUN.collected, _RUN.seq > after)
     rows = tx.connection.execute(query.order_by(_RUN.seq).limit(_RUNS_AT_ONCE)).all()
     old = [row for row in rows if row.created < before]
-    due = retention.collect_results(tx, tx.recall_all(Run, [(row.id,) for row in old]))
+    due = retention.collect_results(tx, _sound_runs(tx, [row.id for row in old]))
     if due:
         # `dataset get` needs a run's salts, to tie what it wrote to its receipt.
         cited = (_CONTENT.name == SALTS) & _CONTENT.owner.in_(
@@ -66,6 +67,15 @@ def collect_old_results(tx: StoreTransaction, after: int) -> int | None:
         marking = tables.runs.update().where(_RUN.seq.in_([run.seq for run in due]))
         tx.execute(marking.values(collected=True))
     return old[-1].seq if old else None
+
+
+def _sound_runs(tx: StoreTransaction, run_ids: Sequence[str]) -> list[Run]:
+    """Nobody can read what a run with a damaged record left, and it must not hold up the rest."""
+    try:
+        return tx.recall_all(Run, [(run_id,) for run_id in run_ids])
+    except Untrusted:
+        singly = run_ids if len(run_ids) > 1 else ()
+        return [run for run_id in singly for run in _sound_runs(tx, [run_id])]
 
 
 def _ended_among(tx: Transaction, run_ids: Collection[str], pending: Sequence[Erasure]) -> set[str]:
@@ -97,8 +107,7 @@ async def _delete_contents_of(store: Store, cohort: str) -> None:
         return tx.connection.scalars(select(_RUN.id).filter_by(cohort=cohort)).all()
 
     def delete(tx: StoreTransaction, run_ids: Sequence[str]) -> None:
-        indexed = tx.recall_all(Run, [(run_id,) for run_id in run_ids])
-        erased = [run.id for run in indexed if run.cohort == cohort]
+        erased = {*run_ids} - {run.id for run in _sound_runs(tx, run_ids) if run.cohort != cohort}
         tx.execute(tables.run_contents.delete().where(_CONTENT.owner.in_(erased)))
 
     every = await store.consult(BROKER, runs)

@@ -128,7 +128,7 @@ class Journal:
             authority = Authority()
             for record in held:
                 authority.put(record)
-            if known.head.number and not _has_committed(authority, known.head):
+            if known.head.number and not has_committed(authority, known.head):
                 raise Untrusted("has another history than the one that this broker saw")
             with suppress(Behind):
                 return self.follow(start := Position(head, authority), link.send(self.since(start)))
@@ -178,7 +178,7 @@ class Journal:
 
     def unstamp(self, name: str, sealed: bytes, authority: Authority) -> Record:
         batch, record = self._open("archive", name, sealed)
-        if not _has_committed(authority, batch):
+        if not has_committed(authority, batch):
             raise Untrusted("has a record that no broker committed")
         return cast(Record, record)
 
@@ -200,6 +200,6 @@ def row_name(kind: type[Record], key: Key) -> str:
     return " ".join([kind.__name__, *map(str, key)])
 
 
-def _has_committed(authority: Authority, batch: Head) -> bool:
+def has_committed(authority: Authority, batch: Head) -> bool:
     writer = authority.find(Writer, batch.writer)
     return bool(writer and batch.number <= writer.last_batch)

@@ -29,7 +29,7 @@ from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.store import stores, tables
 from strongroom_host.broker.store.batch import Batch, Loaded, NeedsLock, StoreTransaction, Wrapper
 from strongroom_host.broker.store.database import Database, Link, Statement
-from strongroom_host.broker.store.journal import Behind, Journal, Position
+from strongroom_host.broker.store.journal import Behind, Journal, Position, Untrusted, has_committed
 
 if TYPE_CHECKING:
     from strongroom_host.broker.store.bucket import Bucket
@@ -135,6 +135,13 @@ class Store:
         facts = self._journal, self._wrapper, self.process, self._journal.load(link)
         (batch := Batch(link, *facts, new_id("writer"))).run(BROKER, work)
         batch.close()
+
+    def authority_of(self, link: Link) -> Authority:
+        """Of a copy of this store's database, which must open as a broker that starts would."""
+        position = self._journal.load(link)
+        if not has_committed(self.read(BROKER, Authority), position.head):
+            raise Untrusted("has another history than the one that this broker saw")
+        return position.authority
 
     def compact(self, every: int = SNAPSHOT_EVERY) -> None:
         """Takes a snapshot if one is due, and deletes the batches before the last one. Blocks."""

@@ -53,6 +53,11 @@ from strongroom_host.broker.store import log
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.database import batches
 
+_DISCARD_AN_UPLOAD = (
+    "INSERT INTO discarded_blobs SELECT blob FROM upload_segments "
+    "WHERE identity_id = ? AND dataset_id = ? ON CONFLICT DO NOTHING"
+)
+
 
 def import_all(tx: StoreTransaction, old: OldTables) -> None:
     for step in (_the_broker, _identities, _agents, _datasets, _secrets_and_destinations):
@@ -253,6 +258,8 @@ def _uploads(tx: StoreTransaction, old: OldTables) -> None:
     for row in old.rows("uploads"):
         with unless_damaged(f"An unfinished upload to {row.dataset_id}"):
             _upload(tx, old, row, proposed.get(row.version, ""))
+            continue
+        tx.rows(_DISCARD_AN_UPLOAD, row.identity_id, row.dataset_id)
 
 
 def _upload(tx: StoreTransaction, old: OldTables, row: Row, proposal: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from sqlalchemy import MetaData, select
 
 from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.keys.keyring import Keyring
 from strongroom_host.broker.keys.private_keys import stored_segments
 from strongroom_host.broker.store.database import Link
@@ -49,9 +50,13 @@ class OldTables:
     def entries(self, **among: Collection[object]) -> list[dict[str, Any]]:
         return [json.loads(row.entry) for row in self.rows("log", **among)]
 
-    def segments(self, dataset_id: str, version: int) -> list[Segment]:
+    def segments(self, dataset_id: str, version: int, size: int | None = None) -> list[Segment]:
+        """Those that it added, which must come to that size."""
         with unless_damaged(f"Version {version} of {dataset_id}"):
-            return stored_segments(self.link.rows, self.keyring, dataset_id, version, version)
+            found = stored_segments(self.link.rows, self.keyring, dataset_id, version, version)
+            if size not in (None, sum(segment.size for segment in found)):
+                raise lost("the keys of a dataset's files")
+            return found
         return [Segment("", "", 0, 0, os.urandom(64), version)]  # so that no rows fit its digest
 
 

@@ -1,7 +1,7 @@
 """The records of runs, sessions and versions, from the old tables. There can be millions."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -26,7 +26,7 @@ from strongroom_host.broker.core.records import (
     Tally,
 )
 from strongroom_host.broker.core.runs import alerts, idempotency, outputs, run_records
-from strongroom_host.broker.core.runs.release import FAILURE, RESULT
+from strongroom_host.broker.core.runs.release import DIAGNOSTICS, FAILURE, RESULT
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.columns import stored_time
@@ -110,7 +110,11 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
             error=row.error,
             ended=row.ended,
         )
-        _keep_run(tx, run.replace(cohort=_cohort_of(tx, run, erased[row.id], row.collected)))
+        left_something = run.release or erased[row.id] or (row.id, DIAGNOSTICS) in parts
+        cohort = _cohort_of(
+            tx, run, run.datasets if left_something else (), erased[row.id], row.collected
+        )
+        _keep_run(tx, run.replace(cohort=cohort))
         for each in asked:
             approval = Approval(
                 each.id, each.seq, run.id, each.action, each.commitment, each.expires, each.approved
@@ -133,8 +137,14 @@ def _keep_run(tx: Transaction, run: Run) -> None:
         alerts.remember(tx, run)
 
 
-def _cohort_of(tx: Transaction, run: Run, erased: list[Row], collected: datetime | None) -> str:
-    bound = [tx.get(Dataset, dataset_id) for dataset_id in run.datasets if run.release or erased]
+def _cohort_of(
+    tx: Transaction,
+    run: Run,
+    dataset_ids: Sequence[str],
+    erased: list[Row],
+    collected: datetime | None,
+) -> str:
+    bound = [tx.get(Dataset, dataset_id) for dataset_id in dataset_ids]
     destroyed = tuple(each.id for each in bound if each.destroyed and each.destroyed < run.created)
     cohort = Cohort(
         "", tuple(each.id for each in bound), destroyed, 0, erased[0].dataset_id if erased else ""
@@ -178,8 +188,10 @@ def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
         if entry["dataset"] == dataset_id
     }
     for row in rows:
-        own = old.segments(dataset_id, row.number)
         before = before if row.first < row.number else None
+        is_gone = row.erased or tx.get(Dataset, dataset_id).destroyed
+        added = row.size - (before.size if before else 0)
+        own = [] if is_gone else old.segments(dataset_id, row.number, added)
         version = DatasetVersion(
             dataset_id=dataset_id,
             number=row.number,

@@ -204,7 +204,7 @@ def conclude(
         tx.log("run.stated", run=plan.id, statement=outcome.statement)
     if run.unfinished and not run.release:  # its import failed, and it leaves only diagnostics
         cohorts.join(tx, run, run.datasets)
-    if not run_records.is_erased(tx, run):
+    if (run.unfinished or run.cohort) and not run_records.is_erased(tx, run):
         tx.keep((DIAGNOSTICS, plan.id), outcome.diagnostics)
         if outcome.failure and run.unfinished:
             tx.keep((FAILURE, plan.id), json.dumps(vars(outcome.failure)).encode())
