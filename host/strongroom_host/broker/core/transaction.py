@@ -121,7 +121,7 @@ class Transaction(Authority):
         elif receipt := self.find(OpenReceipt, run_id):  # a cancelled enclave may still speak
             entry |= {"receipt": run_id, "after": receipt.latest}
         entry |= facts
-        tags = _tags(entry, self.recall(Run, run_id) if run_id else None)
+        tags = tags_of(entry, self.recall(Run, run_id) if run_id else None)
         text = _encode(entry)
         longer, nodes = _appended(tail, merkle.leaf_hash(text.encode()))
         self.put(longer)
@@ -199,7 +199,7 @@ def _appended(tail: Tail, leaf: bytes) -> tuple[Tail, dict[merkle.Range, bytes]]
     return Tail(size, leaf, (*subtrees, node)), nodes
 
 
-def _tags(entry: Mapping[str, Any], run: Run | None) -> frozenset[str]:
+def tags_of(entry: Mapping[str, Any], run: Run | None) -> frozenset[str]:
     """For finding it. An entry of a run is about all that the run is about."""
     tags = {entry[name] for name in _TAGGED if name in entry}
     tags |= {dataset for dataset, _ in entry.get("inputs", {}).values()}

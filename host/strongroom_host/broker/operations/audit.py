@@ -26,8 +26,14 @@ from strongroom_attestation.receipt.story import citations, of_refusals_alone
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents, datasets
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Secret
-from strongroom_host.broker.core.transaction import Transaction, lost, nearest_time, not_found
+from strongroom_host.broker.core.records import Run, Secret
+from strongroom_host.broker.core.transaction import (
+    Transaction,
+    lost,
+    nearest_time,
+    not_found,
+    tags_of,
+)
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store import log, tables
 from strongroom_host.broker.store.batch import StoreTransaction
@@ -79,8 +85,7 @@ def get_checkpoint(
 def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> bytes:
     rows = [] if "\0" in request.id else tx.rows(_OF_A_RECEIPT, request.id)
     if not rows or not (tx.actor.has(ROLE_AUDITOR) or _concerns_the_actor(tx, rows[0][0])):
-        message = f"There is no receipt {quoted(request.id)} that this identity may see."
-        raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list` or `log list`.")
+        raise _no_receipt(request.id)
     indexes, kinds, texts = zip(*rows, strict=True)
     if not ends_a_receipt(kinds[-1]):
         message = f"{request.id} has not ended, so it has no receipt yet."
@@ -92,7 +97,13 @@ def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> 
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give `verify` it and a --log.")
     paths = [merkle.inclusion_ranges(index, size) for index in indexes]
     wanted = list({node for path in paths for node in path})  # neighbours share most of theirs
-    nodes = dict(zip(wanted, map(to_base64, log.hashes(tx.rows, wanted)), strict=True))
+    nodes = dict(zip(wanted, log.hashes(tx.rows, wanted), strict=True))
+    proofs = [[nodes[node] for node in path] for path in paths]
+    if not tx.actor.has(ROLE_AUDITOR):  # who may see any entry, and should see a changed one
+        root, _ = log.prefix(tx.rows, tx.tail, size)
+        for index, text, proof in zip(indexes, texts, proofs, strict=True):
+            _require_logged(index, text, proof, size, root)
+        _require_entitled(tx, request.id, [json.loads(text) for text in texts])
     try:
         entries = [json.loads(text) for text in texts]
         withheld = _withheld(tx, entries)
@@ -105,8 +116,8 @@ def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> 
         id=request.id,
         checkpoint=checkpoint(tx, keys, size),
         entries=[
-            {"index": index, "entry": text, "proof": [nodes[node] for node in path]}
-            for index, text, path in zip(indexes, texts, paths, strict=True)
+            {"index": index, "entry": text, "proof": [*map(to_base64, proof)]}
+            for index, text, proof in zip(indexes, texts, proofs, strict=True)
         ],
         cited={
             digest: text
@@ -114,6 +125,27 @@ def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> 
             for (text,) in tx.rows("SELECT content FROM cited WHERE sha256 = ?", digest)
         },
     )
+
+
+def _no_receipt(receipt_id: str) -> StrongroomError:
+    message = f"There is no receipt {quoted(receipt_id)} that this identity may see."
+    return StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list` or `log list`.")
+
+
+def _require_logged(index: int, text: str, proof: list[bytes], size: int, root: bytes) -> None:
+    try:
+        merkle.verify_inclusion(merkle.leaf_hash(text.encode()), index, size, proof, root)
+    except StrongroomError:
+        raise lost(f"entry {index} of its log") from None
+
+
+def _require_entitled(tx: Transaction, receipt_id: str, entries: list[Entry]) -> None:
+    """The table's columns and tags only found these. The entries and the run's record decide."""
+    run_id = entries[0].get("run")
+    tags = tags_of(entries[0], tx.recall(Run, run_id) if run_id else None)
+    is_one_receipt = all(entry.get("receipt") == receipt_id for entry in entries)
+    if not is_one_receipt or tags.isdisjoint([tx.actor.id, *_owned_scopes(tx)]):
+        raise _no_receipt(receipt_id)
 
 
 def _concerns_the_actor(tx: StoreTransaction, index: int) -> bool:
