@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from sqlalchemy import func, select
 
 from strongroom_host.broker.core.records import LoggedRead, Suspension
 from strongroom_host.broker.core.transaction import BROKER
@@ -92,3 +93,15 @@ def test_running_broker_refuses_a_database_that_went_another_way(
             suspended(running)
         with fails("STORAGE_FAILED", "will not use it"):
             suspend(running, "b")
+
+
+@pytest.mark.slow
+def test_connection_lost_in_a_transaction_is_a_failure_of_the_store(own_site, postgres, s3):
+    def lose_the_connection(tx):
+        tx.execute(select(func.pg_terminate_backend(func.pg_backend_pid())))
+
+    with own_site.moved(postgres, s3).opened() as opened:
+        with fails("STORAGE_FAILED"):
+            opened.run(lose_the_connection)
+        suspend(opened, "a")
+        assert suspended(opened) == ["a"]

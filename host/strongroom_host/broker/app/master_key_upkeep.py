@@ -20,8 +20,11 @@ _RETRY_SECONDS = 2
 async def tend(broker: Broker) -> None:
     """Runs beside the server until it stops."""
     keyring = broker.keys.keyring
-    renewals = _renew(keyring), _renew_token(keyring)
-    await asyncio.gather(*renewals, _rotate(broker), _log_lapses(broker.store, keyring))
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_renew(keyring))
+        tasks.create_task(_renew_token(keyring))
+        tasks.create_task(_rotate(broker))
+        tasks.create_task(_log_lapses(broker.store, keyring))
 
 
 async def _renew(keyring: Keyring) -> None:

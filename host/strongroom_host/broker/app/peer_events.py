@@ -26,7 +26,8 @@ _KINDS = (
 )
 
 
-async def tend(broker: Broker, start: int) -> None:
+async def tend(broker: Broker) -> None:
+    start = broker.store.last_seen.get(Tail).size
     while broker.store.bucket:
         with suppress(StrongroomError):  # it goes on from the same place
             if (await broker.store.current()).get(Tail).size > start:

@@ -7,10 +7,10 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from strongroom_host.broker.api.rates import Rates
@@ -26,7 +26,6 @@ from strongroom_host.broker.app import (
     peer_events,
 )
 from strongroom_host.broker.app.installation import Installation, exclusively, open_installation
-from strongroom_host.broker.core.records import Tail
 from strongroom_host.broker.core.runs import orphans
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.execution import collateral_supply
@@ -96,19 +95,18 @@ async def _serve(
             stack.push_async_callback((await publish(store.settings, broker.keys)).cleanup)
         await heartbeat.beat(broker)  # before any run, which would be an orphan
         stack.push_async_callback(broker.members.leave)
-        heard = (await store.current()).get(Tail).size
         server = await start_server(broker)
-        tending = [
-            *(
-                module.tend(broker)
-                for module in (master_key_upkeep, key_refresh, heartbeat, chores)
-            ),
-            peer_events.tend(broker, heard),
-            broker.readiness.watch(),
-            broker.runner.follower.follow(),
-            collateral_supply.keep_current(store, broker.supply),
+        duties = [
+            partial(master_key_upkeep.tend, broker),
+            partial(key_refresh.tend, broker),
+            partial(heartbeat.tend, broker),
+            partial(chores.tend, broker),
+            partial(peer_events.tend, broker),
+            partial(collateral_supply.keep_current, store, broker.supply),
+            broker.readiness.watch,
+            broker.runner.follower.follow,
         ]
-        tasks = [*map(asyncio.create_task, tending)]
+        tasks = [asyncio.create_task(keep_running(duty)) for duty in duties]
         own = [asyncio.create_task(_keep_worker(broker, how.options))] if how.with_worker else []
         gc.freeze()  # or each full collection would stall calls to walk every loaded module
         on_ready(store)
@@ -144,6 +142,16 @@ def _assemble(installation: Installation, how: Serving) -> Broker:
         ),
         draining=draining,
     )
+
+
+async def keep_running(duty: Callable[[], Awaitable[None]]) -> None:
+    """Nothing awaits a background task, so a bug in one would otherwise end it unseen, for good."""
+    while True:
+        try:
+            return await duty()
+        except Exception:
+            log.exception("A background task failed, and is started again.")
+        await asyncio.sleep(_RESTART_SECONDS)
 
 
 async def _drain(broker: Broker, hurry: asyncio.Event) -> None:

@@ -78,7 +78,10 @@ class Readiness:
         return self.reasons()
 
     async def watch(self) -> None:
-        await asyncio.gather(*map(self._watch, self._checks), self._watch_for_damage())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch_for_damage())
+            for name in self._checks:
+                tasks.create_task(self._watch(name))
 
     async def _watch_for_damage(self) -> None:
         while not (damage := self._database.damage):
@@ -98,10 +101,14 @@ class Readiness:
         self._check_took = time.monotonic() - self._check_began
 
     async def _watch(self, name: str) -> None:
+        said = ""
         while True:
             until = 0.0
-            with suppress(StrongroomError):
+            try:
                 await self._checks[name]()
                 until = time.monotonic() + _PATIENCE
+            except StrongroomError as error:
+                if self._good_until[name] or error.message != said:
+                    log.warning("This broker is not ready. %s", said := error.message)
             self._good_until[name] = until
             await asyncio.sleep(_EVERY)

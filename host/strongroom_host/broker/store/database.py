@@ -48,6 +48,8 @@ class Link:
 
     def send(self, *statements: Statement) -> Rows:
         """In one round trip. Gives the rows of the last."""
+        if self.connection.invalidated:  # SQLAlchemy would raise an error of another kind
+            raise DBAPIError(None, None, ConnectionError("its connection was lost"))
         return self.database.exchange(self.connection, statements)[-1]
 
     def rows(self, sql: str, *values: object) -> Rows:
