@@ -10,6 +10,7 @@ from urllib.parse import urlencode, urlsplit
 import psutil
 import pytest
 
+from strongroom_proto.v1 import run_pb2
 from strongroom_tower.gate import HOURS, LINK_SECONDS, Gate, Shut
 from strongroom_tower.pages import ACTIONS, PAGES
 from tests.site import eventually
@@ -195,7 +196,11 @@ def test_rewritten_log_shuts_the_pages_but_not_the_stop_button(visitor, site):
 def test_stop_button_works_when_the_pages_have_used_up_the_rate(own_site):
     site = own_site
     site.configure(quotas={"calls_per_second": 4})
-    run_id = site.start().begin("import time; time.sleep(100)", site.granted())
+    spec = site.start().spec("import time; time.sleep(100)", site.granted())
+    with site.connect() as broker:
+        run_id = broker.runs.CreateRun(run_pb2.CreateRunRequest(spec=spec)).run.id
+    # Asking the broker until it runs would use up the rate too soon.
+    eventually(lambda: site.sql("SELECT state FROM runs") == [(run_pb2.RUN_STATE_RUNNING,)])
     with tower(site) as link:
         token = (it := Visitor(link)).token
         eventually(lambda: "calls a second" in it.get("stop").text)
