@@ -37,7 +37,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    Site.out_of_date = config.getoption("out_of_date")
+    Site.out_of_date, Site.forks = config.getoption("out_of_date"), True
 
 
 def pytest_generate_tests(metafunc):

@@ -36,6 +36,7 @@ from strongroom_host.jail.walls import best_kind
 from strongroom_manifests.gramine import LIBOS, LOADER
 from strongroom_proto.pem import read_token
 from strongroom_proto.v1 import broker_pb2, identity_pb2, policy_pb2, run_pb2
+from tests import forks
 
 COMMAND = [sys.executable, "-m", "strongroom_cli"]
 # The same, but the simulated processors that its broker hands out lack Intel's patches.
@@ -123,6 +124,7 @@ def project(
 
 class Site:
     out_of_date = False  # whether its simulated machines are, as most real ones are
+    forks = False  # whether commands skip their imports, which no benchmark may
 
     def __init__(self, folder, backend="process"):
         self.folder, self.home, self.backend = folder, folder / "home", backend
@@ -208,10 +210,13 @@ class Site:
         jail = [] if "--jail" in options else ["--jail", BEST_JAIL]
         # So that no test depends on this machine's size. The worker still caps what is really used.
         memory = [] if "--memory" in options or self.backend == "sgx" else ["--memory", "32GiB"]
-        with (self.folder / "serve.log").open("ab") as log:
-            command = OUT_OF_DATE_COMMAND if self.out_of_date else COMMAND
-            argv = [*prefix, *command, "serve", *jail, *memory, *options]
-            self.process = subprocess.Popen(argv, env=self.env, stdout=log, stderr=log)
+        arguments, log = ["serve", *jail, *memory, *options], self.folder / "serve.log"
+        if self._may_fork and not prefix and not self.out_of_date:
+            self.process = forks.Fork(arguments, self.env, [os.devnull, log, log])
+        else:
+            argv = [*prefix, *(OUT_OF_DATE_COMMAND if self.out_of_date else COMMAND), *arguments]
+            with log.open("ab") as output:
+                self.process = subprocess.Popen(argv, env=self.env, stdout=output, stderr=output)
 
         def ready():
             assert self.process.poll() is None, self.output
@@ -227,6 +232,13 @@ class Site:
             raise
         self.accept_machine("")
         return self
+
+    @property
+    def _may_fork(self):
+        """Not if its environment would make a new interpreter start differently."""
+        differing = {name for name, _ in self.env.items() ^ os.environ.items()}
+        early = ("PYTHON", "LC_", "LANG", "TZ", "LD_", "OTEL_")
+        return self.forks and not any(name.startswith(early) for name in differing)
 
     def _kill(self):
         """Its worker ends with it."""
@@ -325,8 +337,12 @@ class Site:
         return [it for it in entries if run_id in (None, it.get("run"))]
 
     def cli(self, *arguments, code=0, stdin=b""):
-        argv = [*COMMAND, *map(str, arguments)]
-        done = subprocess.run(argv, env=self.env, cwd=self.folder, input=stdin, capture_output=True)
+        given = {"env": self.env, "cwd": self.folder}
+        if self._may_fork and not stdin:  # which a user would pipe in
+            done = forks.run(arguments, **given)
+        else:
+            argv = [*COMMAND, *map(str, arguments)]
+            done = subprocess.run(argv, **given, input=stdin, capture_output=True)
         done.text = (done.stdout + done.stderr).decode(errors="replace")
         assert done.returncode == code, done.text
         self.after_command(arguments, code)
