@@ -7,40 +7,65 @@ has no stated length, and after a bad chunk header leaves its reader waiting.
 import asyncio
 import ssl
 import zlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from typing import Self, cast
 
 import aiohttp
-from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
 
 from strongroom_proto.errors import Code, StrongroomError
 
 _READABLE = ("identity", "gzip", "deflate")
+_FRAMING = ("Content-Length", "Transfer-Encoding")
 _STEP = 1024  # of compressed data, which inflates to at most a thousand times as much
 _PIECE = 256 << 10
 
 
-class StrictHandler(ResponseHandler):
-    """Tells the reader of an unfinished body when its connection has failed."""
+class StrictResponse(aiohttp.ClientResponse):
+    """Its body fails if its connection does before the body is known to be whole."""
 
-    _tls: ssl.SSLObject | None = None
+    async def start(self, connection: Connection) -> Self:
+        if not (transport := connection.transport):
+            raise aiohttp.ServerDisconnectedError
+        if not isinstance(watcher := transport.get_protocol(), _Watcher):
+            transport.set_protocol(watcher := _Watcher(transport))
+        await super().start(connection)
+        watcher.on_loss = self._connection_lost
+        if watcher.lost_cleanly is not None:
+            self._connection_lost(watcher.lost_cleanly)
+        return self
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._tls = transport.get_extra_info("ssl_object")
+    def _connection_lost(self, cleanly: bool) -> None:
+        ends_with_the_connection = not any(name in self.headers for name in _FRAMING)
+        if not self.content.is_eof() or (ends_with_the_connection and not cleanly):
+            self.content.set_exception(aiohttp.ClientPayloadError())
 
-    def set_exception(self, exc: BaseException, *cause: Any, **named: Any) -> None:
-        super().set_exception(exc, *cause, **named)
-        self._fail_the_body(exc)
 
-    def connection_lost(self, exc: BaseException | None) -> None:
-        if exc or (self._tls and not _closed_by_peer(self._tls)):
-            self._fail_the_body(aiohttp.ClientPayloadError())
-        super().connection_lost(exc)
+class _Watcher(asyncio.Protocol):
+    """Passes everything on to aiohttp's own protocol, and sees how the connection ends."""
 
-    def _fail_the_body(self, error: BaseException) -> None:
-        if self._payload is not None and not self._payload.is_eof():
-            self._payload.set_exception(error)
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._inner = cast(asyncio.Protocol, transport.get_protocol())
+        self._tls: ssl.SSLObject | None = transport.get_extra_info("ssl_object")
+        self.lost_cleanly: bool | None = None
+        self.on_loss: Callable[[bool], None] = lambda cleanly: None
+
+    def data_received(self, data: bytes) -> None:
+        self._inner.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lost_cleanly = not exc and (not self._tls or _closed_by_peer(self._tls))
+        self._inner.connection_lost(exc)
+        self.on_loss(self.lost_cleanly)
 
 
 def _closed_by_peer(tls: ssl.SSLObject) -> bool:

@@ -6,14 +6,13 @@ import ssl
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from strongroom_host.gateway import addresses
-from strongroom_host.gateway.bodies import StrictHandler
+from strongroom_host.gateway.bodies import StrictResponse
 from strongroom_host.gateway.destination import Destination
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -32,9 +31,10 @@ class Upstream:
         self._networks = [] if another_host else list(settings.networks)
         self._resolver = _Resolver([self._networks, settings.networks], URL(proxy).host)
         connector = aiohttp.TCPConnector(resolver=self._resolver, limit=0, keepalive_timeout=4)
-        connector._factory = partial(StrictHandler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
         self._session = aiohttp.ClientSession(
             connector=connector,
+            response_class=StrictResponse,
+            middlewares=[_without_retries],
             auto_decompress=False,  # `Body` does it
             cookie_jar=aiohttp.DummyCookieJar(),  # or one run's would go with another's calls
             headers={"User-Agent": "strongroom-gateway", "Accept-Encoding": "identity"},
@@ -43,8 +43,6 @@ class Upstream:
             max_line_size=_LONGEST_HEADER,
             max_field_size=_LONGEST_HEADER,
         )
-        # It would send a GET or a PUT again, uncounted, and has no public way to say not to.
-        self._session._retry_connection = False
 
     @asynccontextmanager
     async def request(
@@ -71,6 +69,18 @@ class Upstream:
     async def close(self) -> None:
         await self._session.close()
         await self._resolver.close()
+
+
+async def _without_retries(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """After these errors aiohttp would send a GET or a PUT again, uncounted."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:  # nothing was sent
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+        raise aiohttp.ClientConnectionError from None
 
 
 class _Resolver(AbstractResolver):
