@@ -104,13 +104,22 @@ def test_destroying_leaves_no_byte_of_a_dataset_or_its_runs(site, do, cage, serv
             site.read(cage.last.run_id, part)
 
 
-def test_no_copy_stays_where_sqlite_moved_a_row_from(site, do):
+@pytest.mark.parametrize(
+    ("table", "row", "copies"),
+    [
+        ("cited", "'moved', ?", 999),  # on pages that become free
+        ("wrapped_keys", "'moved', '', ?", 3),
+        ("run_contents", "'moved', '', ?", 3),
+        ("segments", "'moved', 1, '', 0, '', 0, 0, ?", 3),
+    ],
+)
+def test_no_copy_stays_where_sqlite_moved_a_row_from(site, do, table, row, copies):
     """`secure_delete` misses a few rows by chance. This one is missed for certain."""
     name, trace = site.dataset(), random.randbytes(32)
-    site.sql("INSERT INTO cited VALUES ('moved', ?)", trace * 999)
+    ((rowid,),) = site.sql(f"INSERT INTO {table} VALUES ({row}) RETURNING rowid", trace * copies)
     with closing(sqlite3.connect(site.home / "broker/broker.db", timeout=20)) as db, db:
         db.execute("PRAGMA secure_delete=OFF")
-        db.execute("DELETE FROM cited WHERE sha256 = 'moved'")
+        db.execute(f"DELETE FROM {table} WHERE rowid = ?", [rowid])
     site.sql("PRAGMA wal_checkpoint(TRUNCATE)")
     assert found_on_disk(site, [trace])
     do("dataset", "destroy", name, "--yes")

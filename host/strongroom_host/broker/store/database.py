@@ -75,7 +75,7 @@ class Database(ABC):
 
     @abstractmethod
     def scrub(self) -> None:
-        """Rewrites the database's files without the keys of deleted rows. Other work waits."""
+        """Rewrites the tables that have keys, so that no deleted row is left in them. It blocks."""
 
     @abstractmethod
     def empty_journal(self) -> None:

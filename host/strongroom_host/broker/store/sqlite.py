@@ -10,10 +10,12 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
+from strongroom_host.broker.store import rewriting, tables
 from strongroom_host.broker.store.database import Database, Link, Rows, Statement, cursor_of
 from strongroom_proto.errors import Code, StrongroomError
 
 _TRIES = 15
+_BETWEEN_STEPS = 0.002  # seconds, in which a writer that was waiting takes the lock
 _PRAGMAS = "journal_mode=WAL synchronous=FULL foreign_keys=ON secure_delete=ON temp_store=MEMORY"
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 _IN_USE = "Try again. If it lasts, the operator must stop whatever else has broker.db open."
@@ -66,11 +68,21 @@ class Sqlite(Database):
 
     def scrub(self) -> None:
         """`secure_delete` is not enough: it misses copies that moving a row between pages left."""
-        with self._writing, self._without_check(), self._directly() as own:
-            _empty_wal(own)  # first too, so that no rewrite is wasted while someone reads
-            own.execute("PRAGMA temp_store=FILE")  # or the whole database would be in memory
-            own.execute("VACUUM")
-            _empty_wal(own)
+        self.empty_journal()  # first too, so that no rewrite is wasted while someone reads
+        with self._directly() as own:
+            own.execute("PRAGMA synchronous=NORMAL")  # after a crash it begins again
+
+            @contextmanager
+            def step() -> Iterator[sqlite3.Connection]:
+                with self._writing, own:
+                    own.execute("BEGIN IMMEDIATE")
+                    yield own
+                time.sleep(_BETWEEN_STEPS)
+
+            rewriting.zero_free_pages(step)
+            for table in tables.wrapped_keys, tables.segments, tables.run_contents:
+                rewriting.rewrite(table.name, step)
+        self.empty_journal()
 
     def empty_journal(self) -> None:
         with self._without_check(), self._directly() as own:
@@ -80,7 +92,9 @@ class Sqlite(Database):
                 if _emptied_wal(own):
                     return
                 time.sleep(0.05)
-        raise StrongroomError(Code.BUSY, "Something else is reading the broker's database.")
+        raise StrongroomError(
+            Code.BUSY, "Something else is reading the broker's database.", _IN_USE
+        )
 
     def check(self) -> None:
         with self._check_lock, self._directly() as own:
@@ -132,12 +146,6 @@ class Sqlite(Database):
 def _emptied_wal(connection: sqlite3.Connection) -> bool:
     busy, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
     return not busy
-
-
-def _empty_wal(connection: sqlite3.Connection) -> None:
-    if not _emptied_wal(connection):
-        message = "The broker's database failed: another program is reading it."
-        raise StrongroomError(Code.STORAGE_FAILED, message, _IN_USE)
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:
