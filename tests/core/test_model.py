@@ -32,7 +32,8 @@ class Crash(Exception):
 
 class Journalled(Core):
     def __init__(self):
-        self.journal, self.position = journal.Journal(os.urandom(journal.KEY_SIZE)), journal.START
+        keys = {0: os.urandom(journal.KEY_SIZE)}
+        self.journal, self.position = journal.Journal(keys.__getitem__), journal.START
         self.batches, self.crash = [], None
         super().__init__()
 

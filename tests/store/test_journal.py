@@ -1,5 +1,6 @@
 """What only a writer who watches the database, or keeps copies of it, can try."""
 
+import asyncio
 import shutil
 import sqlite3
 from contextlib import closing
@@ -7,9 +8,13 @@ from contextlib import closing
 import pytest
 from sqlalchemy import func, select
 
-from strongroom_host.broker.core.records import LoggedRead, Suspension
+from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker.core.effects import Changed
+from strongroom_host.broker.core.records import JournalKeys, LoggedRead, Suspension
 from strongroom_host.broker.core.transaction import BROKER
+from strongroom_host.broker.operations import master_key_rotation
 from strongroom_host.broker.store.database import Statement
+from strongroom_host.broker.store.journal import Journal, Position
 from tests.site import fails
 
 
@@ -105,3 +110,48 @@ def test_connection_lost_in_a_transaction_is_a_failure_of_the_store(own_site, po
             opened.run(lose_the_connection)
         suspend(opened, "a")
         assert suspended(opened) == ["a"]
+
+
+def rotate(opened):
+    async def wholly(store, keyring):
+        assert await master_key_rotation.begin_rotation(store, keyring, BROKER)
+        await master_key_rotation.finish_rotation(store, keyring)
+
+    asyncio.run(wholly(opened.store, opened.keys.keyring))
+
+
+def test_broker_that_was_away_for_two_rotations_reads_all_that_was_sealed(own_site):
+    with own_site.opened() as away, own_site.opened() as busy:
+        busy.run(lambda tx: tx.archive(LoggedRead("read-1")))
+        for name in "ab":
+            suspend(busy, name)
+            rotate(busy)
+        assert suspended(away) == ["a", "b"]
+        assert away.run(lambda tx: tx.recall(LoggedRead, "read-1"))
+    for table in ("log_head", "log_batches", "log_snapshot", "archive"):
+        assert own_site.sql(f"SELECT DISTINCT hex(substr(sealed, 1, 4)) FROM {table}") == [
+            ("00000003",)
+        ]
+
+
+@pytest.mark.parametrize("forged", ["batch", "record"])
+def test_old_master_key_forges_nothing_after_a_rotation(own_site, forged):
+    with own_site.opened() as running:
+        old_key = running.keys.keyring.journal_key(1)
+        rotate(running)
+        # The forger is even given the head and the authority, which they could no longer read.
+        forger = Journal(lambda _: old_key)
+        head, authority = running.store.read(BROKER, lambda tx: tx.batch.position)
+        (authority := Authority(authority)).put(JournalKeys(1, 1))
+        if forged == "batch":
+            change = Changed(Suspension, ("a",), Suspension("a"))
+            _, statements = forger.append(Position(head, authority), "forger", authority, [change])
+        else:
+            row = forger.stamp(LoggedRead("read-1"), head, authority)
+            statements = [Statement("INSERT INTO archive VALUES (?, ?)", [row])]
+        for sql, (values,) in statements:
+            own_site.sql(sql, *values)
+        with fails("STORAGE_FAILED", "no broker wrote"):
+            running.run(lambda tx: tx.recall(LoggedRead, "read-1"))
+    with fails("STORAGE_FAILED", "no broker wrote"):
+        own_site.transact(lambda tx: tx.recall(LoggedRead, "read-1"))

@@ -89,8 +89,7 @@ def _unlock(
         schema.migrate(link.connection)
         revision = schema.revision_of(link.connection)
     database.revision = revision
-    with database.begin(write=False) as link:
-        return keyring, open_journal(link, keyring)
+    return keyring, open_journal(database, keyring)
 
 
 @contextmanager

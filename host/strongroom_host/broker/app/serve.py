@@ -96,7 +96,7 @@ async def _serve(
         await heartbeat.beat(broker)  # before any run, which would be an orphan
         stack.push_async_callback(broker.members.leave)
         server = await start_server(broker)
-        duties = [
+        duties: list[Callable[[], Awaitable[None]]] = [
             partial(master_key_upkeep.tend, broker),
             partial(key_refresh.tend, broker),
             partial(heartbeat.tend, broker),

@@ -95,6 +95,15 @@ class MasterKeys(Record, frozen=True):
     digest: str
 
 
+class JournalKeys(Record, frozen=True):
+    """The journal's keys are derived from master keys, and have their versions."""
+
+    KEY = ()
+
+    current: int  # which seals, from the batch that sets it
+    oldest: int  # that an archived record may be sealed under
+
+
 class OwnBase(Record, frozen=True):
     """A base that a broker made, and the installation that it was made from."""
 

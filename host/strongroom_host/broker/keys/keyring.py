@@ -11,7 +11,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -20,6 +20,8 @@ from pathlib import Path
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap, aes_key_wrap
 from sqlalchemy import Connection, select
 
@@ -28,6 +30,7 @@ from strongroom_host.broker.core.records import MasterKeys
 from strongroom_host.broker.core.transaction import LAPSED, lost
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Link
+from strongroom_host.broker.store.journal import KEY_SIZE
 from strongroom_host.custody import file
 from strongroom_host.custody.custodies import Custodies
 from strongroom_host.custody.interface import Protected, aside, unavailable
@@ -60,6 +63,8 @@ class Keyring:
         self.problems: dict[str, str] = {}  # why "lease" and "rotation" last failed, while they do
         self.rotation_begun = asyncio.Event()
         self.lapses: asyncio.Queue[bool] = asyncio.Queue()  # true as one begins, false as it ends
+        self._journal_keys: dict[int, bytes] = {}  # they outlast a lease, so that a lapse is logged
+        self._asked_for: set[int] = set()  # in vain, since custody last answered
         self._masters, self._keys = masters, self._recover(masters)
         self._until = math.inf  # a command that opens the state and ends needs no lease
         self._expiry: asyncio.TimerHandle | None = None
@@ -93,6 +98,22 @@ class Keyring:
         except _UNOPENED:
             return None
 
+    def journal_key(self, version: int, stored: Callable[[], Sequence[Master]] = list) -> bytes:
+        """A broker that was away may meet a newer key before it can read the batch that names it.
+
+        It then asks custody for that row of `stored`, once, and wraps nothing on its strength.
+        """
+        if version not in self._journal_keys:
+            if version in self._asked_for:
+                raise StrongroomError(Code.CUSTODY_UNAVAILABLE, LAPSED)
+            if wanted := [master for master in stored() if master.version == version]:
+                try:
+                    self._recover(wanted)
+                except StrongroomError:
+                    self._asked_for.add(version)
+                    raise
+        return self._journal_keys[version]
+
     @property
     def available(self) -> bool:
         return self._masters[-1].version in self._keys and time.monotonic() < self._until
@@ -107,6 +128,7 @@ class Keyring:
             if not self._expiry:
                 self._lease(asked)  # on what `open` got, in case this fails
             keys = await aside(lambda: self._recover(wanted))
+            self._asked_for.clear()
             if not self._keys:
                 self.lapses.put_nowait(False)
             with self._changing:
@@ -157,13 +179,17 @@ class Keyring:
             return keys
 
     def _recover(self, masters: Sequence[Master]) -> dict[int, bytes]:
-        return {
+        keys = {
             master.version: self.custodies[master.custody].recover(
                 Protected(master.custody_key, master.protected)
             )
             for master in masters
             if master.protected
         }
+        for version, key in keys.items():
+            purpose = f"strongroom journal key {version}".encode()
+            self._journal_keys[version] = HKDF(SHA256(), KEY_SIZE, None, purpose).derive(key)
+        return keys
 
 
 def stored_masters(connection: Connection) -> list[Master]:

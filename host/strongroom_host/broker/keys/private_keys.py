@@ -1,7 +1,6 @@
 """The only way to open what is stored wrapped. A function that is not given `Keys` cannot."""
 
 import hmac
-import os
 from base64 import b64decode
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,20 +12,23 @@ from cryptography.hazmat.primitives.serialization import load_der_private_key
 from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_attestation.log.succession import verified_history
 from strongroom_attestation.simulation.vendor import Signer
-from strongroom_host.broker.core.records import Place, PrivateKey, Segment, Writer
+from strongroom_host.broker.core.records import JournalKeys, Place, PrivateKey, Segment, Writer
 from strongroom_host.broker.core.transaction import BROKER, Process, Transaction, lost, new_id
 from strongroom_host.broker.keys.ca import CertificateAuthority
-from strongroom_host.broker.keys.keyring import Keyring, checked_masters, pin, stored_masters
+from strongroom_host.broker.keys.keyring import (
+    Keyring,
+    Master,
+    checked_masters,
+    pin,
+    stored_masters,
+)
 from strongroom_host.broker.keys.signing_keys import CA, LOG, TOKEN, SigningKeys
-from strongroom_host.broker.store import journal
 from strongroom_host.broker.store.batch import Batch, StoreTransaction
-from strongroom_host.broker.store.database import Link, Rows, placeholders
-from strongroom_host.broker.store.journal import Journal
+from strongroom_host.broker.store.database import Database, Link, Rows, placeholders
+from strongroom_host.broker.store.journal import START, Journal
 from strongroom_host.broker.store.rows import locate, place_of_a_segment
 from strongroom_host.broker.store.store import Store
 from strongroom_host.broker.trust.simulation import Simulation
-
-JOURNAL_KEY: Place = "journal key", ""
 
 _SEGMENTS = (
     'SELECT version, path, part, blob, "offset", size, wrapped_secrets FROM segments '
@@ -69,7 +71,8 @@ class Keys:
         return value
 
     def find(self, tx: StoreTransaction, place: Place) -> bytes | None:
-        found = _wrapped(tx.rows, place)
+        table, *row = locate(place)
+        found = tx.rows(f"SELECT wrapped FROM {table} WHERE owner = ? AND name = ?", *row)  # noqa: S608
         return self.keyring.unwrap(found[0][0], *place) if found else None
 
     def segments(
@@ -100,25 +103,22 @@ class Keys:
         )
 
 
-def open_journal(link: Link, keyring: Keyring) -> Journal:
-    if not (found := _wrapped(link.rows, JOURNAL_KEY)):
-        raise lost("the key of its journal")
-    return Journal(keyring.unwrap(found[0][0], *JOURNAL_KEY))
+def open_journal(database: Database, keyring: Keyring) -> Journal:
+    def stored() -> list[Master]:
+        with database.begin(write=False) as link:
+            return stored_masters(link.connection)
+
+    return Journal(lambda version: keyring.journal_key(version, stored))
 
 
 def first_batch(link: Link, keyring: Keyring, process: Process) -> Batch:
-    """Begins the journal of a database that has none, under a new key."""
-    key, masters = os.urandom(journal.KEY_SIZE), stored_masters(link.connection)
-    batch = Batch(link, Journal(key), keyring, process, journal.START, new_id("writer"))
-    batch.run(BROKER, lambda tx: tx.keep(JOURNAL_KEY, key))
+    """Begins the journal of a database that has none."""
+    newest = (masters := stored_masters(link.connection))[-1].version
+    batch = Batch(link, Journal(keyring.journal_key), keyring, process, START, new_id("writer"))
+    batch.run(BROKER, lambda tx: tx.put(JournalKeys(newest, newest)))
     batch.run(BROKER, lambda tx: tx.put(pin(masters)))
     batch.run(BROKER, lambda tx: tx.put(Writer(batch.writer, 1)))  # to recall what it has spilled
     return batch
-
-
-def _wrapped(read: Callable[..., Rows], place: Place) -> Rows:
-    table, owner, name = locate(place)
-    return read(f"SELECT wrapped FROM {table} WHERE owner = ? AND name = ?", owner, name)  # noqa: S608
 
 
 def _rotating(tx: Transaction) -> list[PrivateKey]:

@@ -2,7 +2,8 @@
 
 1. Custody protects a new master key under a new key of its own.
 2. The new master key commits beside the old, and only then is used.
-3. Values are rewrapped, until a pass over all of them finds none to change.
+3. Values are rewrapped, until a pass over all of them finds none to change. The journal moves to
+   the new key's own: first new batches, then the archive, then a snapshot in place of the rest.
 4. The old master key is erased from the database, and from memory.
 5. Custody is told that its old key is not needed, and the old master goes.
 
@@ -13,10 +14,11 @@ A copy of both, made during any one transaction, opens.
 import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 from sqlalchemy import Column
 
-from strongroom_host.broker.core.records import MasterKeys
+from strongroom_host.broker.core.records import JournalKeys, MasterKeys
 from strongroom_host.broker.core.transaction import BROKER, Actor, timestamp
 from strongroom_host.broker.keys import rewrapping
 from strongroom_host.broker.keys.keyring import Keyring, Master, checked_masters, new_master, pin
@@ -51,6 +53,7 @@ async def finish_rotation(store: Store, keyring: Keyring) -> None:
     changed = True
     while changed:
         changed, damaged = await _one_pass(store, keyring, new)
+    await _move_the_journal(store, new.version)
     await keyring.hold()  # the last moment at which the old key could make up for a lost new one
     await store.transact(BROKER, _erase, old)
     await keyring.hold([new])
@@ -130,8 +133,28 @@ def _rewrap(
     return batch
 
 
+async def _move_the_journal(store: Store, version: int) -> None:
+    def begin(tx: StoreTransaction) -> None:
+        keys = tx.get(JournalKeys)
+        tx.update(keys, current=max(keys.current, version))
+
+    def restamp(tx: StoreTransaction, after: rewrapping.PrimaryKey) -> rewrapping.Progress | None:
+        under_the_new_key = partial(tx.batch.journal.restamp, tx)
+        return rewrapping.rewrap_some(
+            tx.connection, tables.archive.c.sealed, after, under_the_new_key
+        )
+
+    await store.transact(BROKER, begin)  # so no broker adds a row that one pass would miss
+    after: rewrapping.PrimaryKey = ()
+    while batch := await store.transact(BROKER, restamp, after):
+        after = batch.last
+    if not await asyncio.to_thread(store.compact, 0, keep_recent=False):
+        raise StrongroomError(Code.BUSY, "Another snapshot of the journal was being taken.")
+
+
 def _erase(tx: StoreTransaction, old: Master) -> None:
-    masters = _masters(tx)
+    masters, keys = _masters(tx), tx.get(JournalKeys)
+    tx.update(keys, oldest=max(keys.oldest, old.version + 1))
     tx.execute(tables.master_keys.update().filter_by(version=old.version).values(protected=None))
     tx.put(
         pin(

@@ -21,7 +21,7 @@ from strongroom_host.broker.store.database import (
     batches,
     placeholders,
 )
-from strongroom_host.broker.store.journal import Journal, Position, row_name
+from strongroom_host.broker.store.journal import Head, Journal, Position, row_name
 from strongroom_host.broker.store.rows import Writes
 from strongroom_proto.errors import StrongroomError
 
@@ -201,8 +201,9 @@ class Batch:
                     self.cited.add(sha256)
 
     def _stamped(self) -> list[Statement]:
+        batch = Head(self.position.head.number + 1, writer=self.writer)
         rows = [
-            self.journal.stamp(record, self.position, self.writer)
+            self.journal.stamp(record, batch, self.authority)
             for record in filter(None, self.archived.values())
         ]
         return [Statement(_ARCHIVE, rows)] if rows else []

@@ -1,7 +1,7 @@
 """The journal: the batches of changes that the authority is the sum of, and what vouches for them.
 
-Everything here is sealed with AES-SIV, under a key that only the master key opens, and for its
-own row. So whoever can write the database can only remove what a broker wrote, or put it back:
+Everything here is sealed with AES-SIV, under a key derived from the master key, and for its own
+row. So whoever can write the database can only remove what a broker wrote, or put it back:
 
 1. Each batch names the one before it, and the head names the last. So none can be left out, and
    none added, without the head disagreeing.
@@ -9,14 +9,15 @@ own row. So whoever can write the database can only remove what a broker wrote, 
 3. A snapshot stands for the batches up to it. It must lead to the head just as they would.
 4. An archived record is stamped with its batch and that batch's writer. A writer whose commit
    fails never writes again, so the authority's `Writer` records say which stamps committed.
+5. Each row begins with its key's version. Once a rotation has ended, the old key vouches for none.
 
 What this cannot show is the whole database being put back while no broker is running.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 from typing import Any, NamedTuple, cast
 
@@ -28,7 +29,7 @@ from strongroom_attestation.log import fold, merkle
 from strongroom_attestation.log.authority import Authority, Key, Record, Value
 from strongroom_host.broker.core import records
 from strongroom_host.broker.core.effects import Changed
-from strongroom_host.broker.core.records import Tail, Writer
+from strongroom_host.broker.core.records import JournalKeys, Tail, Writer
 from strongroom_host.broker.store import schema
 from strongroom_host.broker.store.database import Link, Rows, Statement
 from strongroom_proto.errors import Code, StrongroomError
@@ -40,6 +41,8 @@ KINDS = {
 }
 KEY_SIZE = 64
 
+_VERSION_SIZE = 4
+_cipher = lru_cache(8)(AESSIV)
 _ANY_RECORD: Any = reduce(or_, KINDS.values())
 _SINCE = (
     "SELECT -1, sealed FROM log_head "
@@ -88,8 +91,9 @@ class Behind(Exception):
 
 
 class Journal:
-    def __init__(self, key: bytes) -> None:
-        self._cipher = AESSIV(key)
+    def __init__(self, key_of: Callable[[int], bytes]) -> None:
+        """`key_of` is given a version, and raises `KeyError` if there is no such key."""
+        self._key_of = key_of
 
     def since(self, known: Position) -> Statement:
         """The query whose rows `follow` takes."""
@@ -98,8 +102,8 @@ class Journal:
     def follow(self, known: Position, rows: Rows) -> Position:
         if [number for number, _ in rows[:2]].count(-1) != 1:
             raise Untrusted("does not have exactly one head")
-        (_, sealed_head), *later = rows
-        if (head := self._open("head", "", sealed_head)) == known.head and not later:
+        ((_, sealed_head), *later), least = rows, _keys(known.authority).current
+        if (head := self._open("head", sealed_head, least)) == known.head and not later:
             return known
         if head.number < known.head.number:
             raise Untrusted("has lost log entries or other changes that it once had")
@@ -107,7 +111,7 @@ class Journal:
             raise Behind
         authority, number, digest = Authority(known.authority), known.head.number, known.head.digest
         for _, sealed in later:
-            previous, put, dropped = self._open("batch", number := number + 1, sealed)
+            previous, put, dropped = self._open("batch", sealed, least, number := number + 1)
             if previous != digest:
                 raise Untrusted("has another history than the one that this broker saw")
             for record in put:
@@ -124,7 +128,7 @@ class Journal:
         with suppress(Behind):
             return self.follow(known, rows)
         for number, sealed in link.rows("SELECT number, sealed FROM log_snapshot"):
-            head, held = self._open("snapshot", number, sealed)
+            head, held = self._open("snapshot", sealed, _keys(known.authority).current, number)
             authority = Authority()
             for record in held:
                 authority.put(record)
@@ -160,40 +164,69 @@ class Journal:
                 put.append(record)
             elif known.authority.find(kind, *key):
                 dropped.append((kind.__name__, key))
-        sealed = self._seal("batch", number, (known.head.digest, put, dropped))
+        sealed = self._seal("batch", (known.head.digest, put, dropped), authority, number)
         head = Head(number, hashlib.sha256(sealed).digest(), writer)
         return Position(head, authority), [
             Statement(_ADD_BATCH, [(number, sealed)]),
-            Statement(_SET_HEAD, [(self._seal("head", "", head),)]),
+            Statement(_SET_HEAD, [(self._seal("head", head, authority),)]),
         ]
 
     def snapshot(self, position: Position) -> bytes:
         held = [record for kind in KINDS.values() for record in position.authority.every(kind)]
-        return self._seal("snapshot", position.head.number, (position.head, held))
+        return self._seal(
+            "snapshot", (position.head, held), position.authority, position.head.number
+        )
 
-    def stamp(self, record: Record, known: Position, writer: str) -> tuple[str, bytes]:
-        """Its row of the archive, for the batch that follows that position."""
-        name, batch = row_name(type(record), record.key), Head(known.head.number + 1, writer=writer)
-        return name, self._seal("archive", name, (batch, record))
+    def stamp(self, record: Record, batch: Head, authority: Authority) -> tuple[str, bytes]:
+        """Its row of the archive."""
+        return row_name(type(record), record.key), self._seal("archive", (batch, record), authority)
 
     def unstamp(self, name: str, sealed: bytes, authority: Authority) -> Record:
-        batch, record = self._open("archive", name, sealed)
+        batch, record = self._open("archive", sealed, _keys(authority).oldest)
+        if row_name(type(record), record.key) != name:
+            raise _forged("archive")
         if not has_committed(authority, batch):
             raise Untrusted("has a record that no broker committed")
         return cast(Record, record)
 
-    def _seal(self, kind: str, row: int | str, value: object) -> bytes:
-        return self._cipher.encrypt(msgspec.msgpack.encode(value), [f"{kind} {row}".encode()])
-
-    def _open(self, kind: str, row: int | str, sealed: bytes) -> Any:
+    def restamp(self, authority: Authority, sealed: bytes) -> bytes | None:
+        """Under the current key, with the same stamp. None if no broker wrote it."""
         try:
-            opened = self._cipher.decrypt(sealed, [f"{kind} {row}".encode()])
-        except (InvalidTag, TypeError, ValueError):
-            raise Untrusted(f"has a row of its {kind} that no broker wrote there") from None
+            stamped = self._open("archive", sealed, _keys(authority).oldest)
+        except Untrusted:
+            return None
+        is_current = _version_of(sealed) == _keys(authority).current
+        return sealed if is_current else self._seal("archive", stamped, authority)
+
+    def _seal(self, kind: str, value: object, authority: Authority, number: int = 0) -> bytes:
+        version, plain = _keys(authority).current, msgspec.msgpack.encode(value)
+        sealed = _cipher(self._key_of(version)).encrypt(plain, [f"{kind} {number}".encode()])
+        return version.to_bytes(_VERSION_SIZE) + sealed
+
+    def _open(self, kind: str, sealed: bytes, least_version: int, number: int = 0) -> Any:
+        try:
+            if (version := _version_of(sealed)) < least_version:
+                raise InvalidTag
+            cipher = _cipher(self._key_of(version))
+            opened = cipher.decrypt(sealed[_VERSION_SIZE:], [f"{kind} {number}".encode()])
+        except (InvalidTag, KeyError, TypeError, ValueError):
+            raise _forged(kind) from None
         try:
             return _DECODERS[kind].decode(opened)
         except msgspec.ValidationError as error:
             raise StrongroomError(*schema.NEWER) from error
+
+
+def _keys(authority: Authority) -> JournalKeys:
+    return authority.find(JournalKeys) or JournalKeys(0, 0)
+
+
+def _version_of(sealed: bytes) -> int:
+    return int.from_bytes(sealed[:_VERSION_SIZE])
+
+
+def _forged(kind: str) -> Untrusted:
+    return Untrusted(f"has a row of its {kind} that no broker wrote there")
 
 
 def row_name(kind: type[Record], key: Key) -> str:

@@ -10,7 +10,7 @@ from strongroom_host.broker.store import log
 from strongroom_host.broker.store.columns import stored_time
 from strongroom_host.broker.store.database import Statement
 
-_KEY_KINDS = "key", "journal key", "dataset key", "secret"
+_KEY_KINDS = "key", "dataset key", "secret"
 _ENTRY, _NODE = "INSERT INTO log VALUES (?, ?, ?, ?, ?)", "INSERT INTO log_nodes VALUES (?, ?)"
 _TAG = "INSERT INTO log_tags VALUES (?, ?) ON CONFLICT DO NOTHING"
 _CITED = "INSERT INTO cited VALUES (?, ?) ON CONFLICT DO NOTHING"

@@ -143,23 +143,30 @@ class Store:
             raise Untrusted("has another history than the one that this broker saw")
         return position.authority
 
-    def compact(self, every: int = SNAPSHOT_EVERY) -> None:
-        """Takes a snapshot if one is due, and deletes the batches before the last one. Blocks."""
+    def compact(self, every: int = SNAPSHOT_EVERY, *, keep_recent: bool = True) -> bool:
+        """Takes a snapshot if one is due, and says whether it did. Blocks.
+
+        The batches since the one before are kept by default, for brokers that are a little behind.
+        """
         ((last,),) = self.database.peek(
             Statement("SELECT coalesce(max(number), 0) FROM log_snapshot")
         )
-        if (position := self._position).head.number - last < every:
-            return
-        row = {"number": position.head.number, "sealed": self._journal.snapshot(position)}
+        if (number := (position := self._position).head.number) - last < every:
+            return False
+        row = {"number": number, "sealed": self._journal.snapshot(position)}
 
-        def replace_the_last(tx: StoreTransaction) -> None:
+        def replace_the_last(tx: StoreTransaction) -> bool:
             snapshot, batches = tables.log_snapshot, tables.log_batches
-            if (tx.connection.scalar(select(func.max(snapshot.c.number))) or 0) == last:
-                tx.execute(snapshot.delete())
-                tx.execute(snapshot.insert(), [row])
-                tx.execute(batches.delete().where(batches.c.number <= last))
+            if (tx.connection.scalar(select(func.max(snapshot.c.number))) or 0) != last:
+                return False
+            tx.execute(snapshot.delete())
+            tx.execute(snapshot.insert(), [row])
+            tx.execute(
+                batches.delete().where(batches.c.number <= (last if keep_recent else number))
+            )
+            return True
 
-        self.submit(BROKER, replace_the_last).result()
+        return self.submit(BROKER, replace_the_last).result()
 
     def close(self) -> None:
         for threads in (self._readers, self._peeker, self._serial):
