@@ -3,6 +3,8 @@
 import pytest
 
 from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy.request import Action, EnclaveFacts, Request
+from tests.spoils import NOW
 
 ANA = 'principal == Caller::"ana"'
 
@@ -47,3 +49,29 @@ def test_parsed_policies_are_dropped_once_their_texts_are_too_many():
     for number in range(9):
         load(f"// {number} {'.' * 1_000_000}")
     assert load(text) is not first
+
+
+COUNT = 'context.run_counts.getTag("runs_in_day/a")'
+
+
+@pytest.mark.parametrize(
+    ("test", "permitted"),
+    [
+        (f"{COUNT} <= 3", [0, 1, 2, 3]),
+        (f"{COUNT} <= 5 && !({COUNT} <= 1)", [2, 3, 4, 5]),
+        (f"{COUNT} <= 5 && {COUNT} != 2", [0, 1, 3, 4, 5]),
+        (f"{COUNT} * 2 <= 5", [0, 1, 2]),
+        (f"{COUNT} < 2", [0, 1]),
+        (f"{COUNT} <= context.svn", [0, 1, 2, 3, 4]),
+    ],
+)
+def test_remembered_answer_is_never_given_for_a_count_that_differs_to_the_policy(test, permitted):
+    policy = load(statement(when=f'context.run_counts.hasTag("runs_in_day/a") && {test}'))
+    enclave = EnclaveFacts("agent", "m", "s", 0, 4, False, True)
+    facts = "ana", Action.RUN, "data", 1, "ana", NOW, 1, 0, enclave, None, True
+
+    def permits(counts):
+        return policy.decide(Request(*facts, counts=counts)).permitted
+
+    assert [count for count in range(8) if permits({"runs_in_day/a": count})] == permitted
+    assert not permits({"runs_in_day/b": 0})

@@ -82,7 +82,7 @@ def charged(policy: Policy, request: Request) -> set[str]:
             known = [each for each in conditions if ignored.isdisjoint(syntax.facts_used(each))]
             probes[name] = syntax.with_conditions(statement, known)
         policy.derived[key] = syntax.compile_all(probes)
-    met = policy.ask(policy.derived[key], request).deciding if counting else []
+    met = policy.ask_once(policy.derived[key], request).deciding if counting else []
     return {
         tag
         for name in met

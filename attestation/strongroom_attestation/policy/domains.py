@@ -8,6 +8,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from strongroom_attestation.dcap.tcb import TcbStatus
@@ -99,7 +100,8 @@ def of_facts(
 
 
 def mistakes(statement: Node, domains: Mapping[str, Domain]) -> list[Mistake]:
-    domains = {**domains, "finding": _findings(statement)}
+    actions = tuple(action for _, action in syntax.entities(statement["action"]))
+    domains = {**domains, "finding": _findings(actions or tuple(Action))}
     found = [*_of_entities(statement), *_of_contradictions(statement)]
     for node in _comparisons(statement["conditions"]):
         found += [*_of_equalities(node, domains), *_of_patterns(node, domains), *_of_orders(node)]
@@ -176,9 +178,9 @@ def _range_of(fact: str) -> str:
     return "It is from 0 to 65535." if _LARGEST[fact] == 0xFFFF else "It is 0 or more."
 
 
-def _findings(statement: Node) -> Domain:
-    """They depend on the actions that the statement is for."""
-    actions = [action for _, action in syntax.entities(statement["action"])] or list(Action)
+@lru_cache(64)
+def _findings(actions: tuple[str, ...]) -> Domain:
+    """Those of a statement for these actions."""
     values = list(dict.fromkeys(value for name in actions for value in _FINDINGS.get(name, [""])))
     listed = f"For this statement's actions it is one of {', '.join(map(syntax.string, values))}"
     if Action.ACCEPT in actions:

@@ -2,11 +2,12 @@
 
 import hashlib
 import threading
+from bisect import bisect_left
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from importlib import resources
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import cachetools
 import cedarpy
@@ -55,10 +56,16 @@ class Policy:
             policies = self._explicit
         else:
             policies = self._compiled if request.machine else self._hopeful
+        return self.ask_once(policies, request)
+
+    def ask_once(self, policies: cedarpy.PolicySet, request: Request) -> Answer:
+        """Cedar is a pure function, and requests often differ in nothing that a policy tests.
+
+        `policies` must be made of this policy's conditions, and be kept for as long as it is.
+        """
         if request.call and request.call.tool:
             return self.ask(policies, request)
-        # Cedar is a pure function, and requests often differ in nothing that a policy tests.
-        facts = [*map(request.context.get, self._facts), request.counters]
+        facts = [*map(request.context.get, self._facts), self._as_tested(request.counters)]
         tested = hashlib.sha256(ascii(facts).encode()).digest()
         key = id(policies), request.principal, request.action, request.dataset, tested
         if not (answer := self._answers.get(key)):
@@ -66,6 +73,12 @@ class Policy:
                 self._answers.clear()
             answer = self._answers[key] = self.ask(policies, request)
         return answer
+
+    def _as_tested(self, counters: dict[str, int]) -> object:
+        """Where counters are only held against limits, all counts between two limits are alike."""
+        if (limits := self._counter_limits) is None:
+            return counters
+        return {tag: bisect_left(limits, count) for tag, count in counters.items()}
 
     def _forbids_of_tracebacks(self, request: Request) -> list[str]:
         """A failure is part of a traceback, so a forbid of diagnostics covers it.
@@ -148,6 +161,11 @@ class Policy:
     @cached_property
     def _facts(self) -> set[str]:
         return set(syntax.facts_used(self.statements))
+
+    @cached_property
+    def _counter_limits(self) -> list[int] | None:
+        limits = {*syntax.limits_on_tags(self.statements)}
+        return None if None in limits else sorted(cast(set[int], limits))
 
     @cached_property
     def _permitted_measurements(self) -> dict[tuple[str, str], set[str]]:

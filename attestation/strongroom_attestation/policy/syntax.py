@@ -60,6 +60,23 @@ def facts_used(node: object) -> Iterator[str]:
             yield from facts_used(child)
 
 
+def limits_on_tags(node: object) -> Iterator[int | None]:
+    """N for each `context.NAME.getTag("TAG") <= N`, and None for any other use of a tag's value."""
+    match node:
+        case {
+            "<=": {
+                "left": {"getTag": {"left": left, "right": {"Value": str()}}},
+                "right": {"Value": int(most)},
+            }
+        } if fact_named(left):
+            yield most
+        case {"getTag": _}:
+            yield None
+        case dict() | list():
+            for child in node.values() if isinstance(node, dict) else node:
+                yield from limits_on_tags(child)
+
+
 def pinned(statement: Node, fact: str) -> str:
     """The one value that the statement requires of that fact, if there is one."""
     for condition in conditions(statement):
