@@ -13,8 +13,13 @@ from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_cli.options import connect
 from strongroom_cli.projects import gather
 from strongroom_host.blobs import Blobs, is_digest
+from strongroom_host.gramine import find_gramine
+from strongroom_host.image.base import Base
+from strongroom_host.image.build import build
 from strongroom_host.image.folder import check_folder, read_folder
 from strongroom_host.image.manifest import Manifest
+from strongroom_host.image.store import Store
+from strongroom_host.jail import walls
 from strongroom_proto.errors import Code, StrongroomError, extra, quoted
 from strongroom_proto.v1 import agent_pb2 as pb
 
@@ -64,7 +69,6 @@ def named_image(name: str, profile: str | None) -> Iterator[Manifest]:
 
 def local_store() -> "Store":
     require_linux()
-    from strongroom_host.image.store import Store
 
     return Store(default_home() / "images")
 
@@ -95,7 +99,6 @@ def _brokers_images() -> Blobs:
 
 def obtain_base(store: "Store", wanted: str, profile: str | None) -> str:
     """An exported file, or a digest. By default the local broker's, or else this machine's."""
-    from strongroom_host.gramine import find_gramine
 
     brokers_images = cache(_brokers_images)
     if wanted and Path(wanted).is_file():
@@ -122,8 +125,6 @@ def obtain_base(store: "Store", wanted: str, profile: str | None) -> str:
 def build_here(
     store: "Store", upload: dict[str, str], base: str, jail: "JailKind"
 ) -> tuple["Image", Manifest]:
-    from strongroom_host.image.build import build
-    from strongroom_host.jail import walls
 
     with progress.bar("Building and measuring"):
         image = build(upload, base, store.blobs, walls.Jail.prepare(jail))
@@ -131,7 +132,6 @@ def build_here(
 
 
 def store_project(store: "Store", folder: Path, base: Callable[[], str]) -> dict[str, str]:
-    from strongroom_host.image.base import Base
 
     def target() -> pb.Base:
         return Base.load(store.blobs, digest := base()).message(digest)

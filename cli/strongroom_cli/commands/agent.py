@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from strongroom import _uploads
 from strongroom._connection import pages
+from strongroom._source import first_few
 from strongroom._witness import Witness
 from strongroom_cli import output, progress, rebuilds
 from strongroom_cli.inputs import read_bytes
@@ -39,7 +41,6 @@ def add(
         strongroom agent add ./aml
         strongroom agent add ./aml --json
     """
-    from strongroom import _uploads
     from strongroom_cli.projects import gather
     from strongroom_host.image.secret_scan import refuse_secrets
 
@@ -220,7 +221,6 @@ def delete(
     Examples:
         strongroom agent delete aml@4025fd54
     """
-    from strongroom._source import first_few
 
     with connect(profile) as broker:
         done = broker.agents.DeleteAgentVersion(DeleteAgentVersionRequest(agent=agent))

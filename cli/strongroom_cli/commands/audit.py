@@ -11,8 +11,11 @@ from strongroom_attestation.dcap.pki import iso
 from strongroom_attestation.log.fold import ends_a_receipt
 from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.manifest import read_manifest, sgx_table
+from strongroom_attestation.receipt import bundle, findings
 from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, write_document
+from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_cli import evidence, output, progress
+from strongroom_cli import report as pages
 from strongroom_cli.inputs import read_bytes
 from strongroom_cli.options import Json, Profile, connect
 from strongroom_cli.rows import to_csv
@@ -39,7 +42,6 @@ def export(
     Examples:
         strongroom audit export q1.zip --from 2027-01-01 --to 2027-03-31
     """
-    from strongroom_attestation.receipt import bundle
     from strongroom_cli.images import downloader
 
     wanted = bundle.Period(*period(since, until))
@@ -95,9 +97,6 @@ def report(
         strongroom audit report receipt.json --trust trust.json --out run.html
         strongroom audit report --dataset ledger --from 30d --trust trust.json --out ledger.csv
     """
-    from strongroom_attestation.receipt import findings
-    from strongroom_attestation.receipt.verify import verify_receipt
-    from strongroom_cli import report as pages
 
     if bool(receipt) == bool(dataset) or (receipt and (since or until)):
         raise StrongroomError(Code.INVALID_ARGUMENT, "Give a receipt, or --dataset and its period.")
@@ -133,7 +132,6 @@ def _verify_all(
     dataset: str, within: tuple[datetime, datetime], trust: Trust, profile: str | None
 ) -> tuple[list["Verified"], dict[str, str], list[str]]:
     """The receipts that end in the period, and the runs that were active in it and had not."""
-    from strongroom_attestation.receipt.verify import verify_receipt
 
     valid, invalid, ended = [], {}, dict[str, bool]()
     with connect(profile) as broker, progress.bar("Verifying", "entries") as bar:

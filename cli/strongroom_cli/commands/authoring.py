@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from strongroom import _downloads, _running, _uploads
 from strongroom._connection import Connection
 from strongroom_cli import machine, output, progress, results
 from strongroom_cli.commands.destination import add_headers
@@ -83,7 +84,6 @@ def dev(
         strongroom dev . --allow https://api.example.com/v1 --header 'X-Key: {secret:API_KEY}'
     """
     machine.require_linux()
-    from strongroom import _downloads, _running, _uploads
     from strongroom_cli.projects import gather
 
     paths = {check_name(it.partition("=")[0], "input"): it.partition("=")[2] for it in inputs or ()}

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from strongroom import _uploads
 from strongroom._connection import pages
 from strongroom_cli import age_keys, ledgers, output, progress, proposing
 from strongroom_cli.commands import owners, pipelines, retention
@@ -53,7 +54,6 @@ def add(
         strongroom dataset add ledger 2027/ --append
         strongroom dataset add ledger ledger.csv --recovery @own-key.pub
     """
-    from strongroom import _uploads
 
     check_name(name, "dataset")
     source = Path("/dev/stdin") if str(source) == "-" else source

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from strongroom_attestation import measurement
 from strongroom_attestation.manifest import read_manifest
 from strongroom_cli import output
 from strongroom_cli.commands import signing
 from strongroom_cli.inputs import read_bytes
 from strongroom_cli.machine import BestJail, chosen_jail
 from strongroom_cli.options import BaseName, ImageName, Json, Profile, Project
+from strongroom_manifests.lint import lint as findings_in
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.text import visible
 
@@ -93,7 +95,6 @@ def measure(
     Examples:
         strongroom image measure --manifest app.manifest.sgx --loader libpal.so
     """
-    from strongroom_attestation import measurement
 
     measurement.require_known(gramine)
     mrenclave = measurement.measure(read_bytes(manifest), read_bytes(loader)).hex()
@@ -197,7 +198,6 @@ def lint(
         strongroom image lint ./aml-image
         strongroom image lint app.manifest.sgx
     """
-    from strongroom_manifests.lint import lint as findings_in
 
     paths = [manifest]
     if manifest.is_dir():  # gramine-direct reads the first, and gramine-sgx the second

@@ -195,8 +195,6 @@ def verify(
         kept = [evidence.read_checkpoint(it, key) for it in checkpoints or ()]
         last = evidence.replay_file(Replay(key, kept, saved=True), file)
     else:
-        from strongroom._witness import Witness
-
         with dial(profile) as broker:
             witness = Witness(broker)
             key = key or witness.key

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from strongroom import _review
 from strongroom_attestation.mandate import sha256
 from strongroom_cli import output, proposing
 from strongroom_cli.options import Json, OnlyDataset, Profile, connect
@@ -20,7 +21,6 @@ def list_(dataset: OnlyDataset = "", profile: Profile = None, as_json: Json = Fa
     Examples:
         strongroom proposals list --as bob
     """
-    from strongroom import _review
 
     with connect(profile) as broker:
         found = _review.proposals(broker, dataset)
@@ -39,7 +39,6 @@ def show(proposal: ProposalId, profile: Profile = None, as_json: Json = False) -
     Examples:
         strongroom proposals show PROPOSAL
     """
-    from strongroom import _review
     from strongroom_cli.reviewing import Reader
 
     with connect(profile) as broker:
@@ -59,7 +58,6 @@ def sign(
     Examples:
         strongroom proposals sign DIGEST
     """
-    from strongroom import _review
 
     digest = proposing.check_digest(digest)
     with connect(profile) as broker:

@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from strongroom import _review
 from strongroom._connection import Connection
+from strongroom._review import Review
 from strongroom_cli import output, proposing
 from strongroom_cli.options import Json, OnlyDataset, Profile, connect
 from strongroom_proto.errors import Code, StrongroomError
@@ -36,7 +38,6 @@ def list_(
         strongroom requests list
         strongroom requests list --all --dataset ledger
     """
-    from strongroom import _review
 
     with connect(profile) as broker:
         rows = rows_of(_review.requests(broker, dataset=dataset, closed=closed))
@@ -89,7 +90,6 @@ def approve(
         strongroom requests approve DIGEST
         strongroom requests approve --base-only
     """
-    from strongroom import _review
 
     wanted = {proposing.check_digest(it) for it in digests or ()}
     if not wanted and not base_only:
@@ -155,7 +155,6 @@ def withdraw(request: RequestId, profile: Profile = None, as_json: Json = False)
 
 def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
     """With no digest: that comes from reading the review."""
-    from strongroom._review import Review
 
     rows = [output.plain(it) for it in requests]
     for row in rows:
@@ -165,7 +164,6 @@ def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
 
 
 def _reviews(broker: Connection, base_only: bool, **which: str) -> list["Review"]:
-    from strongroom import _review
 
     found = [_review.Review(it.review) for it in _review.requests(broker, **which) if it.review]
     if found := [it for it in found if it.fields["base_only"] or not base_only]:

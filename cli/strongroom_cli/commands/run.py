@@ -8,6 +8,7 @@ import typer
 from strongroom import _running
 from strongroom._connection import Connection
 from strongroom_cli import age_keys, names, output, results
+from strongroom_cli.conversation import converse
 from strongroom_cli.inputs import read_task
 from strongroom_cli.options import AgentName, Json, Profile, Task, connect, parsed
 from strongroom_proto.errors import Code, StrongroomError
@@ -85,8 +86,6 @@ def run(
     results.require_places(out, receipt, disclosure)
     with connect(profile) as broker:
         if interactive:
-            from strongroom_cli.conversation import converse
-
             with _telling_of_pauses(broker, agent):
                 raise typer.Exit(converse(broker, spec, seconds, as_json))
         if detach:

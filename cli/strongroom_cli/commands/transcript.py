@@ -7,6 +7,7 @@ import typer
 from strongroom import _log, _running
 from strongroom_attestation.receipt.cage import unproved
 from strongroom_attestation.receipt.documents import Disclosure
+from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_cli import evidence, output
 from strongroom_cli.options import Json, Profile, RunId, connect
 from strongroom_proto.private import write_private
@@ -29,7 +30,6 @@ def open_(
         strongroom transcript open RUN
         strongroom transcript open RUN --trust trust.json --out transcript.json
     """
-    from strongroom_attestation.receipt.verify import verify_receipt
 
     with connect(profile) as broker:
         pinned = evidence.read_trust(trust) if trust else _log.brokers_trust(broker)

@@ -54,8 +54,6 @@ def show(
     if file:
         trust = evidence.read_trust(file)
     else:
-        from strongroom import _log
-
         with connect(profile) as broker:
             trust = _log.brokers_trust(broker)
     fields = {

@@ -12,6 +12,9 @@ from strongroom_attestation.dcap.pki import iso
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
+from strongroom_attestation.receipt import findings, mandates
+from strongroom_attestation.receipt.beyond import measure_image, valid_now
+from strongroom_attestation.receipt.bundle import verify_bundle
 from strongroom_attestation.receipt.documents import (
     MAX_DISCLOSURE,
     MAX_RECEIPT,
@@ -19,6 +22,8 @@ from strongroom_attestation.receipt.documents import (
     Trust,
     invalid,
 )
+from strongroom_attestation.receipt.lineage import link, opened_output
+from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_cli import evidence, output, progress
 from strongroom_cli.inputs import read_bytes, read_collateral
 from strongroom_cli.options import Json
@@ -61,10 +66,6 @@ def verify(
         strongroom verify receipt.json --trust trust.json --disclosure disclosure.json
         strongroom verify q1.zip --trust trust.json --checkpoint april.txt
     """
-    from strongroom_attestation.receipt import findings
-    from strongroom_attestation.receipt.beyond import valid_now
-    from strongroom_attestation.receipt.lineage import link
-    from strongroom_attestation.receipt.verify import verify_receipt
 
     trust = evidence.read_trust(trust_file)
     kept = [evidence.read_checkpoint(it, trust.log_key) for it in checkpoints or ()]
@@ -134,7 +135,6 @@ def _disclosure(file: Path | None, result: Path | None) -> Disclosure | None:
 
 
 def _output(found: "Verified", disclosure: Path | None, top: Path) -> str:
-    from strongroom_attestation.receipt.lineage import opened_output
 
     def digest(path: Path) -> str:
         with path.open("rb") as file:
@@ -149,7 +149,6 @@ def _output(found: "Verified", disclosure: Path | None, top: Path) -> str:
 
 
 def _image(found: "Verified", folder: Path) -> str:
-    from strongroom_attestation.receipt.beyond import measure_image
 
     def read(path: str, _: str) -> bytes:
         return (folder / path).read_bytes() if (folder / path).is_file() else b""
@@ -175,8 +174,6 @@ def _history(
 ) -> list[str]:
     own, entries, said = found.logged.checkpoint, found.logged.entries, []
     if log:
-        from strongroom_attestation.receipt import mandates
-
         last = evidence.replay_file(replay := Replay(trust.log_key, [own, *kept], saved=True), log)
         for mandate in mandates.claims(found.logged):
             mandates.require_logged(mandate, replay.history)
@@ -207,7 +204,6 @@ def _require_hardware(required: bool, simulated: bool) -> None:
 def _bundle(
     file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool, as_json: bool
 ) -> None:
-    from strongroom_attestation.receipt.bundle import verify_bundle
 
     with file.open("rb") as opened, progress.bar("Verifying the bundle"):
         found = verify_bundle(opened, trust, kept)
