@@ -86,10 +86,20 @@ def bystander(site: Site, client: Client) -> None:
     large = site.dataset({f"{number}.csv": b"data" for number in range(FILES)})
     (site.folder / "large.cedar").write_text(large_policy(POLICIES))
     (site.folder / "new.csv").write_text("data")
+    # As 100,000 runs would have left them. A destruction rewrites their table.
+    site.sql(
+        "WITH RECURSIVE runs (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM runs WHERE n < 100000) "
+        "INSERT INTO run_contents SELECT 'run-' || n, 'result', randomblob(2048) FROM runs"
+    )
     heavy = {
         "storing a policy of 36 KiB": ("policy", "set", site.dataset(), "large.cedar"),
         f"an append to {FILES:,} files": ("dataset", "add", large, "new.csv", "--append"),
-        f"destroying {FILES:,} files": ("dataset", "destroy", large, "--yes"),
+        f"destroying {FILES:,} files, beside 200 MB of results": (
+            "dataset",
+            "destroy",
+            large,
+            "--yes",
+        ),
     }
     with (
         client.session(agent.name, inputs={"data": data}) as session,
@@ -101,7 +111,7 @@ def bystander(site: Site, client: Client) -> None:
             while not request.done():
                 times += timed(call)
             request.result()
-            basis = f"{max(times) * 1e3:.0f} ms; {median * 1e3:.1f}"
+            basis = f"{max(times) * 1e3:.0f} ms; {median * 1e3:.1f}. It took {sum(times):.1f} s"
             report(f"The slowest call during {what}", max(times) / median, 20, basis, at_most=True)
 
 

@@ -1,6 +1,7 @@
 """Brokers, workers and stores as real processes, with a relay on every link between them."""
 
 import subprocess
+import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ import psutil
 from strongroom import StrongroomError
 from strongroom._profiles import Profiles
 from tests.cluster.services import S3, Postgres
+from tests.faults import mortal
 from tests.faults.disks import Disk
 from tests.faults.links import Link
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, free_port
@@ -22,11 +24,13 @@ class Program:
 
     def __init__(self, name, site, log, *arguments):
         self.name, self.site, self.log, self._arguments = name, site, log, arguments
-        self.process = None
+        self.process, self.order = None, log.with_suffix(".order")
 
     def start(self):
         with self.log.open("ab") as log:
-            argv = [*COMMAND, *self._arguments]
+            is_broker = self._arguments[0] == "serve"
+            command = [sys.executable, "-P", mortal.__file__, self.order] if is_broker else COMMAND
+            argv = [*command, *self._arguments]
             self.process = subprocess.Popen(argv, env=self.site.env, stdout=log, stderr=log)
         return self
 

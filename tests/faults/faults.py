@@ -4,10 +4,12 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import cycle
 
 import psutil
 
 from strongroom import StrongroomError
+from tests.faults.mortal import STEPS
 from tests.faults.onlookers import at_work
 from tests.site import gone
 
@@ -18,6 +20,7 @@ def possible(deployment, load, history):
     """By name. Each takes a source of chance."""
     found = {
         "kill broker": partial(_kill, deployment.brokers, history),
+        "kill broker in a batch": partial(_kill_in_a_batch, deployment.brokers, cycle(STEPS)),
         "kill worker": partial(_kill, deployment.workers, history),
         "kill enclave": _kill_enclave,
     }
@@ -70,6 +73,28 @@ def _kill(programs, history, chance):
         return
     _kill_with_its_own(psutil.Process(program.process.pid), history)
     program.process.wait()
+    try:
+        yield True
+    finally:
+        program.start()
+
+
+@contextmanager
+def _kill_in_a_batch(brokers, steps, chance):
+    """Between each two steps in turn."""
+    program = chance.choice(brokers)
+    if not (_busy(chance) and program.process.poll() is None):
+        yield False
+        return
+    program.order.write_text(next(steps))
+    soon(lambda: not program.order.exists())
+    try:
+        program.order.unlink()
+    except FileNotFoundError:  # the broker has taken it
+        program.process.wait()
+    else:
+        yield False
+        return
     try:
         yield True
     finally:

@@ -57,7 +57,8 @@ def test_every_invariant_holds_through_each_kind_of_fault(trial, store):
     history = History.load(done.history)
     links = LINKS + ["broker-broker", "broker-postgresql", "broker-s3"] * (store == "cluster")
     cuts = [f"{how} {it}" for how in ("reset", "black-hole") for it in links]
-    assert hit(history) >= {"kill broker", "kill worker", "kill enclave", *cuts, *KINDS[store]}
+    kills = "kill broker", "kill broker in a batch", "kill worker", "kill enclave"
+    assert hit(history) >= {*kills, *cuts, *KINDS[store]}
     assert all(report.evidence(history).values()), done.stdout
 
 
