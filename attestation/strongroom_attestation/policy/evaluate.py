@@ -109,12 +109,14 @@ class Policy:
 
     def tests(self, facts: frozenset[str], request: Request) -> bool:
         """Whether a statement whose scope covers the request looks at any of these facts."""
-        scopes = {
-            name: syntax.with_conditions(statement, []) | {"effect": "permit"}
-            for name, statement in self.statements.items()
-            if not facts.isdisjoint(syntax.facts_used(statement))
-        }
-        return bool(scopes and self.ask(syntax.compile_all(scopes), request).deciding)
+        if facts not in self.derived:
+            scopes = {
+                name: syntax.with_conditions(statement, []) | {"effect": "permit"}
+                for name, statement in self.statements.items()
+                if not facts.isdisjoint(syntax.facts_used(statement))
+            }
+            self.derived[facts] = syntax.compile_all(scopes)
+        return bool(self.ask_once(self.derived[facts], request).deciding)
 
     def measurements_permitted(self, caller: str, resource_type: str) -> set[str] | None:
         """All that its permits name for that caller's runs, or None if one fits any measurement."""
@@ -229,8 +231,10 @@ def _must_be_named(request: Request) -> bool:
 def load(text: str, schema: str = SCHEMA_TEXT) -> Policy:
     """A receipt brings the schema of its day."""
     pieces = statements(text)
+    is_long = len(text) > _LEAST_SIZE  # so other threads go on meanwhile
     try:
-        if not cedarpy.validate_policies(text, schema).validation_passed:
+        checked = cedarpy.validate_policies(text, _schema(schema), release_gil=is_long)
+        if not checked.validation_passed:
             raise ValueError(_first_problem(pieces, schema))
         parsed = {f"policy{n}": statement for n, statement in enumerate(syntax.parse(text))}
     except ValueError as error:
@@ -239,14 +243,14 @@ def load(text: str, schema: str = SCHEMA_TEXT) -> Policy:
             f"The policy is not valid: {error}.",
             "`strongroom policy show --schema` lists what a policy can test.",
         ) from None
-    return Policy(text, schema, parsed, cedarpy.PolicySet.from_str(text))
+    return Policy(text, schema, parsed, cedarpy.PolicySet.from_str(text, release_gil=is_long))
 
 
 def _first_problem(pieces: list[str], schema: str) -> str:
     """Cedar's messages give no position, so find the statement by trying each."""
     line = 1
     for piece in pieces:
-        if errors := cedarpy.validate_policies(piece, schema).errors:
+        if errors := cedarpy.validate_policies(piece, _schema(schema)).errors:
             lines = [raw.strip() for raw in piece.split("\n")]
             line += next(n for n, text in enumerate(lines) if text and not text.startswith("//"))
             problem = errors[0].error.removeprefix("for policy `policy0`, ")

@@ -135,6 +135,12 @@ def allow_destination(policy: str, grant_id: str, destination: str, name: str) -
 
 def find_grants(policy: str) -> list[Grant]:
     """Exceptions and rules too, as they are listed and revoked alike."""
+    if find_grants not in (derived := load(policy).derived):
+        derived[find_grants] = _find_grants(policy)
+    return [*derived[find_grants]]
+
+
+def _find_grants(policy: str) -> list[Grant]:
     grants: dict[str, Grant] = {}
     pieces = statements(policy)
     for position, statement in enumerate(load(policy).statements.values()):

@@ -14,7 +14,7 @@ def held(logged: Logged, index: int | None = None) -> list[Input]:
     """As of that entry, or else at the end."""
     first = logged.entries[0]
     given = [Input(dataset, "", number) for _, (dataset, number) in sorted(first["inputs"].items())]
-    for entry in (first, *logged.every("run.joined")):
+    for entry in (first, *logged.joins):
         if index is None or entry["index"] <= index:
             more = (
                 Input(dataset_id, "", number)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from strongroom_attestation.log import merkle, replay
@@ -34,6 +35,11 @@ class Logged:
     @property
     def own(self) -> Activity:
         return Activity.of_one_run(self.id, self.entries)
+
+    @cached_property
+    def joins(self) -> list[Entry]:
+        """Each decision looks at these, and a run can have thousands of decisions."""
+        return self.every("run.joined")
 
     def every(self, *kinds: str) -> list[Entry]:
         return [entry for entry in self.entries if entry["kind"] in kinds]

@@ -89,6 +89,7 @@ class Transaction(Authority):
         super().__init__(authority)
         self.process, self.settings, self.actor, self.now = process, process.settings, actor, now
         self.effects: list[effects.Effect] = []
+        self.seed, self._drawn = "", 0  # the store gives each try of one request the same seed
         self._loaded, self._has_master_key = loaded, has_master_key
         self._archived: dict[tuple[type[Record], Key], Record] = {}
 
@@ -110,6 +111,11 @@ class Transaction(Authority):
 
     def last_number(self, name: str) -> int:
         return serial.last if (serial := self.find(Serial, name)) else 0
+
+    def new_statement_id(self, prefix: str) -> str:
+        """A second try writes the same policy as the first, and so finds it parsed already."""
+        self.seed, self._drawn = self.seed or secrets.token_hex(), self._drawn + 1
+        return prefix + hashlib.sha256(f"{self.seed} {self._drawn}".encode()).hexdigest()[:12]
 
     def log(self, kind: str, **facts: Any) -> None:
         """Commits with the change that it records, or neither does. Never give it data."""

@@ -8,6 +8,7 @@ and the stop button are exact. Nobody hears an outcome before that commit is on 
 """
 
 import asyncio
+import secrets
 import threading
 import time
 from collections import deque
@@ -118,10 +119,15 @@ class Store:
 
         The first time does what is slow and can be cached, such as parsing a policy.
         """
+        seed = secrets.token_hex()
+
+        def seeded(tx: StoreTransaction) -> _T:
+            tx.seed = seed
+            return work(tx, *arguments, **options)
+
         with suppress(NeedsLock):
-            reading = self._readers.submit(lambda: self.read(actor, work, *arguments, **options))
-            return await asyncio.wrap_future(reading)
-        return await self.transact(actor, work, *arguments, **options)
+            return await asyncio.wrap_future(self._readers.submit(self.read, actor, seeded))
+        return await self.transact(actor, seeded)
 
     def read(
         self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs

@@ -1,6 +1,5 @@
 """From what `grant` or `grant request` was told, to the terms of a grant."""
 
-import os
 import re
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -31,10 +30,6 @@ _ABILITIES = {
     Action.DELEGATE: "call other agents",
     Action.DIAGNOSTICS: "read diagnostics",
 }
-
-
-def new_statement_id(prefix: str) -> str:
-    return prefix + os.urandom(6).hex()
 
 
 def draft(

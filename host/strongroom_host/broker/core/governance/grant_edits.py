@@ -4,7 +4,7 @@ from strongroom_attestation.policy import exceptions, grants, limits, rules
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import agents, destinations, identities
 from strongroom_host.broker.core.governance import grant_effects
-from strongroom_host.broker.core.governance.grant_drafts import draft, expiry, new_statement_id
+from strongroom_host.broker.core.governance.grant_drafts import draft, expiry
 from strongroom_host.broker.core.governance.grant_terms import require_among
 from strongroom_host.broker.core.policy import grant_overlaps, policies
 from strongroom_host.broker.core.policy.policies import grant_message, store, writable_scope
@@ -16,7 +16,7 @@ from strongroom_proto.v1.destination_pb2 import AllowDestinationRequest, AllowDe
 
 
 def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse:
-    scope, grant_id = writable_scope(tx, request.dataset), new_statement_id(grants.ID_PREFIX)
+    scope, grant_id = writable_scope(tx, request.dataset), tx.new_statement_id(grants.ID_PREFIX)
     drafted, comment = draft(tx, request, scope, by_owner=True)
     cedar = policies.current(tx, scope).cedar
     (new,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", grant_id, drafted, comment))
@@ -63,7 +63,10 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
 def allow_destination(
     tx: Transaction, request: AllowDestinationRequest
 ) -> AllowDestinationResponse:
-    destination, grant_id = destinations.named(tx, request.name), new_statement_id(grants.ID_PREFIX)
+    destination, grant_id = (
+        destinations.named(tx, request.name),
+        tx.new_statement_id(grants.ID_PREFIX),
+    )
     cedar = grants.allow_destination(
         policies.current(tx, OPERATOR).cedar, grant_id, destination.id, destination.name
     )
@@ -72,7 +75,7 @@ def allow_destination(
 
 
 def create_rule(tx: Transaction, request: pb.CreateRuleRequest) -> pb.CreateRuleResponse:
-    scope, rule_id = writable_scope(tx, request.dataset), new_statement_id(rules.ID_PREFIX)
+    scope, rule_id = writable_scope(tx, request.dataset), tx.new_statement_id(rules.ID_PREFIX)
     cedar = policies.current(tx, scope).cedar
     if not request.suspend_on:
         cedar = rules.add_scan(cedar, rule_id, request.detect, request.pattern, request.redact)
@@ -91,7 +94,7 @@ def create_exception(
     scope = writable_scope(tx, request.dataset)
     cedar = exceptions.add_exception(
         policies.current(tx, scope).cedar,
-        new_statement_id(exceptions.ID_PREFIX),
+        tx.new_statement_id(exceptions.ID_PREFIX),
         request.findings,
         request.reason,
         expiry(tx, request.expire_time),

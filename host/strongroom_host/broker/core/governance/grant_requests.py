@@ -51,7 +51,7 @@ def request_grant(tx: Transaction, request: pb.RequestGrantRequest) -> pb.Reques
         asked = CreateGrantRequest(dataset=name)
         asked.MergeFrom(request.terms)
         terms, comment = grant_drafts.draft(tx, asked, dataset.id, by_owner=False)
-        grant_id = grant_drafts.new_statement_id(grants.ID_PREFIX)
+        grant_id = tx.new_statement_id(grants.ID_PREFIX)
         cedar = grants.add_grant("", grant_id, terms, comment)
         if terms.failures and not asked.HasField("failures"):
             # The default alone must not turn a change of base into a request for wider terms.
