@@ -79,10 +79,11 @@ def unique(prefix):
 
 def eventually(condition, seconds=20):
     """For what happens soon but not at once. The limit only stops a hang."""
-    give_up = time.monotonic() + seconds
+    give_up, pause = time.monotonic() + seconds, 0.02
     while not (value := condition()):
         assert time.monotonic() < give_up, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.2)  # asking takes time from what is awaited
     return value
 
 

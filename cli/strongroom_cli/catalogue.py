@@ -1,6 +1,7 @@
 """Every command, and where it is. Only the one that is asked for is imported."""
 
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -144,6 +145,7 @@ class _Top(_Group):
         formatter.write("\nFor options and examples: strongroom COMMAND --help\n")
 
 
+@cache
 def top() -> "_click.Command":
     """It has a stand-in for each command, which is enough for help, suggestions and Tab."""
     summary = "Run AI agents on sensitive data in attested enclaves. Try: strongroom demo"
@@ -153,6 +155,7 @@ def top() -> "_click.Command":
     return get_group(app)
 
 
+@cache
 def load(words: str) -> "_click.Command":
     """Such as "run", "dataset" or "dataset add"."""
     name, _, verb = words.partition(" ")

@@ -1,7 +1,7 @@
 """Passes the application's current OpenTelemetry span on to the broker, and nothing more of it."""
 
 import sys
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import grpc
@@ -19,7 +19,12 @@ class TracedChannel:
 
 class _Method:
     def __init__(self, make: Any, *given: Any, **named: Any) -> None:
-        self._method = make(*given, **named)
+        self._make = partial(make, *given, **named)
+
+    @cached_property
+    def _method(self) -> Any:
+        """A connection has a hundred methods, and most use one or two."""
+        return self._make()
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         return _invoke(self._method, *given, **named)
