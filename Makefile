@@ -8,6 +8,7 @@ UV := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate
 	--no-header --no-annotate
 # Under a memory cap, and leaving no process or folder. MEMORY=6GiB sets the cap.
 CONTAINED := $(BIN)/python -m tests.contained $(if $(MEMORY),--memory $(MEMORY))
+PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 LOCK := $(UV) pyproject.toml --group build
 
 # The tests start hundreds of processes, which would each compile our source again.
@@ -19,10 +20,10 @@ demo: $(VENV)/.runtime
 	@$(BIN)/strongroom demo
 
 test: $(VENV)/.dev $(VENV)/.wheels
-	$(CONTAINED) $(BIN)/pytest -n 3 --dist loadfile -m "not slow" $(ARGS)
+	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model
-	$(CONTAINED) $(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
+	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # For a machine with SGX. COLLATERAL is a JSON file of Intel's collateral for it.
 test-sgx: $(VENV)/.dev $(VENV)/.wheels

@@ -26,6 +26,14 @@ pytest_plugins = ["tests.folders"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Any other test that needs a broker counts as slow.
+QUICK_WITH_A_BROKER = (
+    "tests/release/",
+    "tests/broker/test_runs.py",
+    "tests/cli/test_main_job.py",
+    "tests/gateway/test_calls.py",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["process", "direct", "sgx"], help="Use only this one.")
@@ -38,6 +46,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     Site.out_of_date, Site.forks = config.getoption("out_of_date"), True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Files with the heaviest tests go first, so that no core is idle at the end."""
+    heavy = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in heavy)
+    for item in items:
+        if "template" in item.fixturenames and not item.nodeid.startswith(QUICK_WITH_A_BROKER):
+            item.add_marker("slow")
 
 
 def pytest_generate_tests(metafunc):
