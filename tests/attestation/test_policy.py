@@ -2,6 +2,7 @@
 
 import pytest
 
+from strongroom_attestation.policy import syntax
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.request import Action, EnclaveFacts, Request
 from tests.spoils import NOW
@@ -75,3 +76,14 @@ def test_remembered_answer_is_never_given_for_a_count_that_differs_to_the_policy
 
     assert [count for count in range(8) if permits({"runs_in_day/a": count})] == permitted
     assert not permits({"runs_in_day/b": 0})
+
+
+def test_answer_of_a_set_that_was_dropped_is_never_given_for_another():
+    """Two threads may each compile a set, and a later one may get the address of the loser's."""
+    policy = load(statement(when="context.svn > 9"))
+    enclave = EnclaveFacts("agent", "m", "s", 0, 4, False, True)
+    request = Request("ana", Action.RUN, "data", 1, "ana", NOW, 1, 0, enclave, None, True)
+    lenient = {"policy0": syntax.with_conditions(policy.statements["policy0"], [])}
+    for _ in range(20):
+        assert policy.ask_once(syntax.compile_all(lenient), request).permitted
+        assert not policy.ask_once(syntax.compile_all(policy.statements), request).permitted

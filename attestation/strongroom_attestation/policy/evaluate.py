@@ -46,7 +46,8 @@ class Policy:
     statements: dict[str, syntax.Node]
     _compiled: cedarpy.PolicySet
     derived: dict[object, Any] = field(default_factory=dict)  # what has been worked out from it
-    _answers: dict[object, Answer] = field(default_factory=dict)
+    # Each with the set that gave it, which must stay alive for as long as its `id` is in a key.
+    _answers: dict[object, tuple[Answer, cedarpy.PolicySet]] = field(default_factory=dict)
 
     def decide(self, request: Request) -> Answer:
         """Without a machine, this only says whether some machine might be permitted."""
@@ -61,18 +62,18 @@ class Policy:
     def ask_once(self, policies: cedarpy.PolicySet, request: Request) -> Answer:
         """Cedar is a pure function, and requests often differ in nothing that a policy tests.
 
-        `policies` must be made of this policy's conditions, and be kept for as long as it is.
+        `policies` must be made of this policy's conditions.
         """
         if request.call and request.call.tool:
             return self.ask(policies, request)
         facts = [*map(request.context.get, self._facts), self._as_tested(request.counters)]
         tested = hashlib.sha256(ascii(facts).encode()).digest()
         key = id(policies), request.principal, request.action, request.dataset, tested
-        if not (answer := self._answers.get(key)):
+        if not (known := self._answers.get(key)):
             if len(self._answers) >= _REMEMBERED:
                 self._answers.clear()
-            answer = self._answers[key] = self.ask(policies, request)
-        return answer
+            known = self._answers[key] = self.ask(policies, request), policies
+        return known[0]
 
     def _as_tested(self, counters: dict[str, int]) -> object:
         """Where counters are only held against limits, all counts between two limits are alike."""
