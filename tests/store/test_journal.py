@@ -3,16 +3,19 @@
 import asyncio
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
 from sqlalchemy import func, select
 
+from strongroom import StrongroomError
 from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker.core.effects import Changed
 from strongroom_host.broker.core.records import JournalKeys, LoggedRead, Suspension
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.operations import master_key_rotation
+from strongroom_host.broker.store import rewriting
 from strongroom_host.broker.store.database import Statement
 from strongroom_host.broker.store.journal import Journal, Position
 from tests.site import fails
@@ -155,3 +158,36 @@ def test_old_master_key_forges_nothing_after_a_rotation(own_site, forged):
             running.run(lambda tx: tx.recall(LoggedRead, "read-1"))
     with fails("STORAGE_FAILED", "no broker wrote"):
         own_site.transact(lambda tx: tx.recall(LoggedRead, "read-1"))
+
+
+def test_broker_that_missed_a_rotation_asks_custody_again_after_a_failure(own_site):
+    own_site.configure(custody={"lease_seconds": 1})
+    keys = own_site.home / "broker/master-keys.json"
+    with own_site.opened() as away, own_site.opened() as busy:
+        suspend(busy, "a")
+        rotate(busy)
+        aside = keys.rename(keys.with_suffix(".aside"))
+        with pytest.raises(StrongroomError):
+            suspended(away)
+        aside.rename(keys)
+        time.sleep(0.3)  # a quarter of a lease, for which it does not ask
+        assert suspended(away) == ["a"]
+
+
+def test_rotation_in_the_middle_of_a_scrub_loses_nothing(own_site, monkeypatch):
+    def in_steps(table, *rest, real=rewriting._in_steps):
+        with own_site.opened() as other:
+            rotate(other)
+        real(table, *rest)
+        with own_site.opened() as other:
+            rotate(other)
+        rotated.add(table)
+
+    rotated = set()
+    monkeypatch.setattr(rewriting, "_in_steps", in_steps)
+    with own_site.opened() as opened:
+        opened.run(lambda tx: tx.keep(("result", "run-1"), b"kept"))
+        opened.store.database.scrub()
+    assert rotated >= {"spare_pages", "run_contents", "spare_run_contents"}
+    with own_site.opened() as opened:
+        assert opened.run(opened.keys.open, ("result", "run-1")) == b"kept"

@@ -64,7 +64,7 @@ class Keyring:
         self.rotation_begun = asyncio.Event()
         self.lapses: asyncio.Queue[bool] = asyncio.Queue()  # true as one begins, false as it ends
         self._journal_keys: dict[int, bytes] = {}  # they outlast a lease, so that a lapse is logged
-        self._asked_for: set[int] = set()  # in vain, since custody last answered
+        self._next_try = -math.inf  # for a journal key that custody did not give
         self._masters, self._keys = masters, self._recover(masters)
         self._until = math.inf  # a command that opens the state and ends needs no lease
         self._expiry: asyncio.TimerHandle | None = None
@@ -101,16 +101,16 @@ class Keyring:
     def journal_key(self, version: int, stored: Callable[[], Sequence[Master]] = list) -> bytes:
         """A broker that was away may meet a newer key before it can read the batch that names it.
 
-        It then asks custody for that row of `stored`, once, and wraps nothing on its strength.
+        It then asks custody for that row of `stored`, and wraps nothing on its strength.
         """
         if version not in self._journal_keys:
-            if version in self._asked_for:
+            if time.monotonic() < self._next_try:  # as it may be holding the lock that all need
                 raise StrongroomError(Code.CUSTODY_UNAVAILABLE, LAPSED)
             if wanted := [master for master in stored() if master.version == version]:
                 try:
                     self._recover(wanted)
                 except StrongroomError:
-                    self._asked_for.add(version)
+                    self._next_try = time.monotonic() + self.custodies.settings.lease_seconds / 4
                     raise
         return self._journal_keys[version]
 
@@ -128,7 +128,6 @@ class Keyring:
             if not self._expiry:
                 self._lease(asked)  # on what `open` got, in case this fails
             keys = await aside(lambda: self._recover(wanted))
-            self._asked_for.clear()
             if not self._keys:
                 self.lapses.put_nowait(False)
             with self._changing:

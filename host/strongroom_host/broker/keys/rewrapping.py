@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, MetaData, Table, func, inspect, select, tuple_
 
+from strongroom_host.broker.store.rewriting import SPARE
 from strongroom_proto.errors import Code, StrongroomError
 
 _ROWS, _BYTES = 100, 1 << 20  # of a batch, which always has at least one value
@@ -24,7 +25,8 @@ def wrapped_columns(connection: Connection) -> list[Column[bytes]]:
     """As the database has them, so that no table is missed for not having been imported."""
     found = []
     for (_, name), columns in inspect(connection).get_multi_columns().items():
-        if names := [column["name"] for column in columns if column["name"].startswith("wrapped")]:
+        names = [column["name"] for column in columns if column["name"].startswith("wrapped")]
+        if names and not name.startswith(SPARE):  # which follows its table, or is being deleted
             table = Table(name, MetaData(), autoload_with=connection, resolve_fks=False)
             if not table.primary_key:
                 raise StrongroomError(Code.INTERNAL, f"The table {name} has no primary key.")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from sqlite3 import Connection
 
+SPARE = "spare_"  # begins the name of each table that is here only for a rewrite
 _ROWS, _BYTES = 500, 1 << 20  # in one step, which always has at least one row
 _SQL_OF = "SELECT name, sql FROM sqlite_master WHERE type = ? AND tbl_name = ? AND sql IS NOT NULL"
 _EVENTS = "INSERT", "UPDATE", "DELETE"
@@ -19,7 +20,7 @@ Step = Callable[[], AbstractContextManager[Connection]]  # gives a transaction t
 
 def rewrite(table: str, step: Step) -> None:
     """It can be cut short anywhere. The next clears away what is left."""
-    spare = f"spare_{table}"
+    spare = SPARE + table
     _clear(spare, step)
     with step() as own:
         ((_, definition),) = own.execute(_SQL_OF, ["table", table])
