@@ -121,8 +121,9 @@ def translate(error: grpc.RpcError, address: str) -> StrongroomError:
     # In TLS 1.3 a client's certificate is judged after its side of the handshake is over.
     dropped = any(it in details.lower() for it in ("socket closed", "reset by peer", "broken pipe"))
     hint = (
-        "It hung up. If it is running, this certificate has expired, or is from a CA that it "
-        "does not accept or has retired."
+        "It hung up. If it has stopped, it may have carried out the request first. If it is "
+        "running, this certificate has expired, or is from a CA that it does not accept "
+        "or has retired."
     )
     message = f"The broker at {address} cannot be reached."
     return StrongroomError(Code.BROKER_UNREACHABLE, message, hint * dropped)
