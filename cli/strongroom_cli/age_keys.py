@@ -13,9 +13,9 @@ _MAX_FILE = 1 << 16
 def read_recipients(options: list[str]) -> list[Recipient]:
     """Each is a public key, or @FILE for a file of them."""
     found: list[Recipient] = []
-    for it in options:
+    for option in options:
         try:
-            found += map(Recipient.parse, _public_keys(it))
+            found += map(Recipient.parse, _public_keys(option))
         except AgeError as error:
             raise StrongroomError(
                 Code.INVALID_ARGUMENT,
@@ -37,7 +37,9 @@ def read_recipient(option: str) -> str:
 def read_identities(path: Path) -> list[Identity]:
     hint = "For a key under a passphrase or in a token: age -d -i KEY FILE | strongroom restore -"
     try:
-        return [Identity.parse(it) for it in _keys(read_text(str(path), _MAX_FILE, "The identity"))]
+        return [
+            Identity.parse(line) for line in _keys(read_text(str(path), _MAX_FILE, "The identity"))
+        ]
     except (AgeError, StrongroomError) as error:
         message = f"{path} cannot be used: {str(error).removesuffix('.')}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
@@ -51,4 +53,4 @@ def _public_keys(option: str) -> list[str]:
 
 def _keys(text: str) -> list[str]:
     """Never none, so that an empty file or variable is refused like any other wrong key."""
-    return [it for it in map(str.strip, text.splitlines()) if it and it[0] != "#"] or [""]
+    return [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"] or [""]

@@ -76,7 +76,7 @@ SECTIONS = {
         "completion": ("completion", "Print a script that makes Tab complete these commands."),
     },
 }
-COMMANDS = {name: it for section in SECTIONS.values() for name, it in section.items()}
+COMMANDS = {name: command for section in SECTIONS.values() for name, command in section.items()}
 
 # Every noun answers to `list` and `show`. These are no collection, or another noun's.
 ALIASES = {
@@ -114,20 +114,24 @@ class _Group(TyperGroup):
 
     def _aliases(self) -> dict[str, str]:
         return {
-            verb: ALIASES[it]
+            verb: ALIASES[words]
             for verb in ("list", "show")
-            if (it := f"{self.name} {verb}") in ALIASES
+            if (words := f"{self.name} {verb}") in ALIASES
         }
 
     def format_commands(self, ctx: "_click.Context", formatter: "_click.HelpFormatter") -> None:
-        rows = [(name, it.short_help or "") for name, it in self.commands.items()]
-        rows += [(verb, f"The same as `{it}`.") for verb, it in self._aliases().items()]
+        rows = [(name, command.short_help or "") for name, command in self.commands.items()]
+        rows += [(verb, f"The same as `{meant}`.") for verb, meant in self._aliases().items()]
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 
     def format_epilog(self, ctx: "_click.Context", formatter: "_click.HelpFormatter") -> None:
-        first = [it.examples[:1] for it in self.commands.values() if isinstance(it, Command)]
-        write_examples(formatter, [line for it in first[:3] for line in it])
+        first = [
+            command.examples[:1]
+            for command in self.commands.values()
+            if isinstance(command, Command)
+        ]
+        write_examples(formatter, [line for examples in first[:3] for line in examples])
 
 
 class _Top(_Group):
@@ -141,7 +145,9 @@ class _Top(_Group):
         width = max(map(len, COMMANDS))
         for title, section in SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(width), it[1]) for name, it in section.items()])
+                formatter.write_dl(
+                    [(name.ljust(width), command[1]) for name, command in section.items()]
+                )
         formatter.write("\nFor options and examples: strongroom COMMAND --help\n")
 
 
@@ -165,8 +171,8 @@ def load(words: str) -> "_click.Command":
         (app := _app()).command(cls=Command)(getattr(module, name))
         return get_command(app)
     app = _app(name=name, cls=_Group, help=summary)
-    for it in module.app.registered_commands:
-        app.command(it.name, cls=Command)(it.callback)
+    for command in module.app.registered_commands:
+        app.command(command.name, cls=Command)(command.callback)
     noun = get_group(app)
     return noun.commands[verb] if verb else noun
 
@@ -175,9 +181,11 @@ def every_command() -> Iterator[tuple[str, Command]]:
     """Each that can be run, by its words. This imports them all."""
     for name in COMMANDS:
         found = load(name)
-        for verb, it in found.commands.items() if isinstance(found, TyperGroup) else [("", found)]:
-            if isinstance(it, Command):
-                yield f"{name} {verb}".strip(), it
+        for verb, command in (
+            found.commands.items() if isinstance(found, TyperGroup) else [("", found)]
+        ):
+            if isinstance(command, Command):
+                yield f"{name} {verb}".strip(), command
 
 
 def _app(**settings: Any) -> typer.Typer:

@@ -71,10 +71,12 @@ def to_ocsf(entry: Mapping[str, Any], origin: str, simulated: bool) -> dict[str,
         _ACTIVITIES.get(verb, _OTHER),
         verb in ("refused", "rejected", "failed", "denied", "lapsed", "lost"),
     )
-    resources = [it for it, _ in entry.get("inputs", {}).values()]
-    resources += [it["scope"] for it in entry.get("decisions", ())]
+    resources = [dataset_id for dataset_id, _ in entry.get("inputs", {}).values()]
+    resources += [decision["scope"] for decision in entry.get("decisions", ())]
     resources += [
-        entry[it] for it in ("dataset", "secret", "scope", "agent", "destination") if it in entry
+        entry[field]
+        for field in ("dataset", "secret", "scope", "agent", "destination")
+        if field in entry
     ]
     metadata = {
         "version": OCSF,
@@ -100,6 +102,6 @@ def to_ocsf(entry: Mapping[str, Any], origin: str, simulated: bool) -> dict[str,
         "api": {"operation": kind},
         "actor": {"user": {"uid": entry["actor"]}},
         "src_endpoint": {"uid": entry["actor"]},  # the log keeps identities, and no addresses
-        "resources": [{"uid": it} for it in dict.fromkeys(resources)],
-        "unmapped": {name: it for name, it in entry.items() if name not in _BULKY},
+        "resources": [{"uid": resource} for resource in dict.fromkeys(resources)],
+        "unmapped": {name: value for name, value in entry.items() if name not in _BULKY},
     }

@@ -28,7 +28,7 @@ def read_trust(path: Path) -> Trust:
 
 def read_checkpoint(path: Path, key: LogKey) -> Checkpoint:
     lines = read_text(str(path), MAX_NOTE, "The checkpoint").strip().split("\n")
-    return key.open("".join(f"{it.rstrip()}\n" for it in lines))
+    return key.open("".join(f"{line.rstrip()}\n" for line in lines))
 
 
 def lines_in(path: Path) -> Iterator[bytes]:

@@ -21,10 +21,10 @@ def grants_of(broker: Connection, scope: str) -> list[Row]:
     """The summary is the comment that `grant` wrote. Only the Cedar binds."""
     policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=scope)).policy
     rows = []
-    for it in policy.grants:
-        until = re.search(r'context\.time < datetime\("([^"]+)"\)', it.cedar)
-        summary = " ".join(re.findall("^// (.*)", it.cedar, re.MULTILINE))
-        now = " ".join([it.inactive or "; ".join(it.limits), *it.cautions]).strip()
+    for grant in policy.grants:
+        until = re.search(r'context\.time < datetime\("([^"]+)"\)', grant.cedar)
+        summary = " ".join(re.findall("^// (.*)", grant.cedar, re.MULTILINE))
+        now = " ".join([grant.inactive or "; ".join(grant.limits), *grant.cautions]).strip()
         more = {"until": until and until[1], "summary": summary, "now": now}
-        rows.append(output.plain(it) | more)
+        rows.append(output.plain(grant) | more)
     return rows

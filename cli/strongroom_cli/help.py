@@ -28,10 +28,10 @@ class Command(TyperCommand):
     def sections(self, ctx: "Context") -> dict[str, list[tuple[str, str]]]:
         """Each argument and option with its help, and without Python's types."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for it in self.get_params(ctx):
-            name, text = it.get_help_record(ctx) or ("", "")
+        for parameter in self.get_params(ctx):
+            name, text = parameter.get_help_record(ctx) or ("", "")
             text = _NO_REAL_BOUND.sub("", text).replace("[; ", "[").removesuffix("[]").strip()
-            if it.param_type_name == "option":
+            if parameter.param_type_name == "option":
                 sections["Options"] += [(_option(name), text)] * bool(name)
             elif text := text.removesuffix("[required]").strip():
                 sections["Arguments"].append((_argument(name.partition(" <")[0]), text))
@@ -51,7 +51,7 @@ def write_examples(formatter: "HelpFormatter", lines: list[str]) -> None:
     """Never wrapped, so that they can be copied."""
     if lines:
         with formatter.section("Examples"):
-            formatter.write("".join(f"  {it}\n" for it in lines))
+            formatter.write("".join(f"  {line}\n" for line in lines))
 
 
 def _argument(shown: str) -> str:

@@ -28,17 +28,31 @@ def show_flips(
         scope, digest = stored.scope, edition.policy.sha256
         for entry in _log.entries(broker, dataset=dataset, agent=agent, caller=caller):
             for question, logged in questions_in(entry.get("decisions", ())):
-                if not (before := [it["permitted"] for it in logged if it["scope"] == scope]):
+                if not (
+                    before := [
+                        decision["permitted"] for decision in logged if decision["scope"] == scope
+                    ]
+                ):
                     continue
                 count += 1
-                after = [it for it in decide(question, lambda _: edition) if it.scope == scope]
-                would = _ANSWERS[all(it.answer.permitted for it in after)]
-                if {it["policy"] for it in logged if it["scope"] == scope} == {digest}:
+                after = [
+                    verdict
+                    for verdict in decide(question, lambda _: edition)
+                    if verdict.scope == scope
+                ]
+                would = _ANSWERS[all(verdict.answer.permitted for verdict in after)]
+                if {decision["policy"] for decision in logged if decision["scope"] == scope} == {
+                    digest
+                }:
                     continue
                 # The log lacks what the agent chose.
                 closed = CHOSEN.get(question.action, frozenset())
-                if closed and any(it.policy.tests(closed, it.request) for it in after):
-                    hopeless = not all(it.policy.might_permit(it.request, closed) for it in after)
+                if closed and any(
+                    verdict.policy.tests(closed, verdict.request) for verdict in after
+                ):
+                    hopeless = not all(
+                        verdict.policy.might_permit(verdict.request, closed) for verdict in after
+                    )
                     would = (
                         "refused"
                         if hopeless

@@ -107,10 +107,12 @@ def obtain_base(store: "Store", wanted: str, profile: str | None) -> str:
     if not wanted and not listed:
         with progress.bar("Taking a base from this machine"):
             return store.own_base(find_gramine())
-    matching = {it for it in (*store.bases(), *listed) if it.startswith(wanted or listed[0])}
+    matching = {
+        digest for digest in (*store.bases(), *listed) if digest.startswith(wanted or listed[0])
+    }
     if len(matching) == 1:
         digest = matching.pop()
-        return store.take_base(digest, lambda it: brokers_images().read(it))
+        return store.take_base(digest, lambda blob: brokers_images().read(blob))
     try:
         if is_digest(wanted):
             with connect(profile) as broker, progress.bar("Getting the base"):

@@ -73,8 +73,8 @@ def read_collateral(path: Path) -> dict[str, bytes]:
         return {str(path): read_input(path, MAX_FILE)}
     files: dict[str, bytes] = {}
     for folder, folders, names in os.walk(path):
-        folders[:] = sorted(it for it in folders if not it.startswith("."))
-        for file in (Path(folder, it) for it in sorted(names) if not it.startswith(".")):
+        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             check_at_most(len(files) + 1, MAX_FILES, f"The number of files in {path}", "")
             if file.is_file():
                 files[str(file).encode(errors="replace").decode()] = read_bytes(file, MAX_FILE)

@@ -56,7 +56,7 @@ def main() -> NoReturn:
 @contextmanager
 def _traced(arguments: list[str]) -> Iterator[None]:
     """The span has only the command's name: its arguments may hold a task."""
-    name = next((it for it in arguments[:2] if it != "--"), "")
+    name = next((word for word in arguments[:2] if word != "--"), "")
     if name not in COMMANDS or name in ("serve", "worker"):  # those export under their own names
         yield
         return

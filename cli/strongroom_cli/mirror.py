@@ -81,8 +81,10 @@ class Mirror:
                 yield line
 
     def _first_difference(self, broker: Connection) -> StrongroomError | None:
-        theirs = (it for it in _log.brokers_lines(broker) if it.startswith(b"{"))
-        for index, own in enumerate(it for it in self._vouched() if not it.startswith(b'"')):
+        theirs = (line for line in _log.brokers_lines(broker) if line.startswith(b"{"))
+        for index, own in enumerate(
+            entry for entry in self._vouched() if not entry.startswith(b'"')
+        ):
             if (line := next(theirs, None)) is None:
                 return merkle.rolled_back(self._replay.tree.size, index)
             if line.rstrip() != own.rstrip():

@@ -20,8 +20,12 @@ _PATIENCE = 2  # seconds, at a Tab
 
 def pick(rows: Iterable[Row], wanted: str, noun: str, *keys: str) -> Row:
     """The last row with that value under one of the keys, or the only one that starts with it."""
-    known = {it[key]: it for it in rows for key in keys}
-    starting = [it for it in known if it.startswith(wanted)] if len(wanted) >= 8 else []
+    known = {row[key]: row for row in rows for key in keys}
+    starting = (
+        [candidate for candidate in known if candidate.startswith(wanted)]
+        if len(wanted) >= 8
+        else []
+    )
     if wanted in known or len(starting) == 1:
         return known.get(wanted) or known[starting[0]]
     close = difflib.get_close_matches(wanted[:100], known, 1)
@@ -39,20 +43,22 @@ def agents(ctx: typer.Context) -> list[str]:
     from strongroom_proto.v1.agent_pb2 import ListAgentVersionsRequest
 
     request = ListAgentVersionsRequest(page_size=500)
-    return _offer(ctx, lambda it: it.agents.ListAgentVersions(request, _PATIENCE).agent_versions)
+    return _offer(
+        ctx, lambda broker: broker.agents.ListAgentVersions(request, _PATIENCE).agent_versions
+    )
 
 
 def datasets(ctx: typer.Context) -> list[str]:
     from strongroom_proto.v1.dataset_pb2 import ListDatasetsRequest
 
     request = ListDatasetsRequest(page_size=500)
-    return _offer(ctx, lambda it: it.datasets.ListDatasets(request, _PATIENCE).datasets)
+    return _offer(ctx, lambda broker: broker.datasets.ListDatasets(request, _PATIENCE).datasets)
 
 
 def named_datasets(ctx: typer.Context, incomplete: str) -> list[str]:
     """For [NAME=]DATASET."""
     name = re.match("([a-z0-9._-]+=)?", incomplete)
-    return [f"{name and name[0]}{it}" for it in datasets(ctx)]
+    return [f"{name and name[0]}{dataset}" for dataset in datasets(ctx)]
 
 
 def mend_words_of_bash() -> None:
@@ -71,7 +77,7 @@ def _offer(ctx: typer.Context, ask: Callable[["Connection"], Iterable[Any]]) -> 
 
     try:
         with Connection(Profiles().load(ctx.params.get("profile"))) as broker:
-            found = {it.name for it in ask(broker)}
+            found = {item.name for item in ask(broker)}
     except StrongroomError:
         return []
-    return sorted(it for it in found if re.fullmatch("[a-z0-9._-]+", it))
+    return sorted(name for name in found if re.fullmatch("[a-z0-9._-]+", name))

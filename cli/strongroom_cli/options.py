@@ -120,7 +120,7 @@ def dial(profile: str | None) -> "Connection":
 
 def listed(options: list[str] | None) -> list[str]:
     """Of an option that may be repeated, or given a list with commas."""
-    return [it.strip() for option in options or () for it in option.split(",")]
+    return [value.strip() for option in options or () for value in option.split(",")]
 
 
 def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:

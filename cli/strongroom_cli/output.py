@@ -33,13 +33,13 @@ def answer(as_json: bool, document: object, text: str) -> None:
     say(json.dumps(document, indent=2) if as_json else text)
 
 
-def error(it: "StrongroomError", as_json: bool) -> None:
+def error(failure: "StrongroomError", as_json: bool) -> None:
     if as_json:
-        fields = {"code": it.code.name, "message": it.message, "hint": it.hint}
-        more = it.details | ({"run_id": it.run_id} if it.run_id else {})
+        fields = {"code": failure.code.name, "message": failure.message, "hint": failure.hint}
+        more = failure.details | ({"run_id": failure.run_id} if failure.run_id else {})
         say(json.dumps({"error": fields | more}))
     else:
-        notice(f"Error: {it.message}\nHint: {it.hint}")
+        notice(f"Error: {failure.message}\nHint: {failure.hint}")
 
 
 def listing(
@@ -56,14 +56,14 @@ def counted(number: int, thing: str) -> str:
 
 
 def table(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:
-    lines = [[it.replace("_", " ").upper() for it in columns]]
+    lines = [[column.replace("_", " ").upper() for column in columns]]
     lines += [[_cell(row, column) for column in columns] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def details(fields: Mapping[str, Any]) -> str:
-    shown = {name.replace("_", " "): _text(it) for name, it in fields.items() if _text(it)}
+    shown = {name.replace("_", " "): _text(value) for name, value in fields.items() if _text(value)}
     width = max(map(len, shown))
     return "\n".join(f"{name:{width}}  {value}" for name, value in shown.items())
 
@@ -86,7 +86,7 @@ def plain(message: "Message") -> dict[str, Any]:
         if isinstance(value, Mapping):
             fields[field.name] = dict(sorted(value.items()))
         elif field.is_repeated:
-            fields[field.name] = [convert(field, it) for it in value]
+            fields[field.name] = [convert(field, item) for item in value]
         else:
             absent = field.has_presence and not message.HasField(field.name)
             fields[field.name] = None if absent else convert(field, value)
@@ -109,6 +109,6 @@ def _text(value: object) -> str:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    shown = _CONTROLS.sub(lambda it: ascii(it[0])[1:-1], text.replace("\r\n", "\n"))
+    shown = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
     encoding = stream.encoding or "utf-8"
     print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

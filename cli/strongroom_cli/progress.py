@@ -33,9 +33,9 @@ class Bar:
         self, items: Iterable[_T], total: int = 0, size: Callable[[_T], int] = lambda _: 1
     ) -> Iterator[_T]:
         done = 0
-        for it in items:
-            self.at(done := done + size(it), total)
-            yield it
+        for item in items:
+            self.at(done := done + size(item), total)
+            yield item
 
 
 @contextmanager

@@ -41,15 +41,20 @@ def sign_own(
 
 
 def outcome(signed: SignProposalResponse) -> tuple[dict[str, Any], str]:
-    it, stopped = signed.proposal, list(signed.stopped_runs)
-    fields = {"proposal": it.id, "dataset": it.dataset, "passed": signed.passed}
-    fields |= {"signers": list(it.signers), "quorum": it.quorum, "stopped_runs": stopped}
+    proposal, stopped = signed.proposal, list(signed.stopped_runs)
+    fields = {"proposal": proposal.id, "dataset": proposal.dataset, "passed": signed.passed}
+    fields |= {
+        "signers": list(proposal.signers),
+        "quorum": proposal.quorum,
+        "stopped_runs": stopped,
+    }
     if signed.passed:
-        text = f"In force on {it.dataset}: {it.summary}"
+        text = f"In force on {proposal.dataset}: {proposal.summary}"
         return fields, text + f" Runs stopped: {', '.join(stopped)}." * bool(stopped)
     return fields, (
-        f"NOT YET IN FORCE on {it.dataset}, with {len(it.signers)} of {it.quorum} signatures. "
-        f"Another owner runs:\n  strongroom proposals show {it.id}"
+        f"NOT YET IN FORCE on {proposal.dataset}, "
+        f"with {len(proposal.signers)} of {proposal.quorum} signatures. "
+        f"Another owner runs:\n  strongroom proposals show {proposal.id}"
     )
 
 

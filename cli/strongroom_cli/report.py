@@ -36,7 +36,7 @@ def of_a_receipt(found: Verified, trust: Trust) -> str:
     said = findings.facts(found)
     left = said.pop("what_left")
     verdict = f"This receipt is valid. The outcome: {found.outcome}. What left: {left}."
-    steps = [{"check": name, "found": it} for name, it in found.steps]
+    steps = [{"check": name, "found": said} for name, said in found.steps]
     return _page(
         f"Receipt {said.pop('id')}",
         trust,
@@ -57,8 +57,10 @@ def of_a_dataset(
     unfinished: Sequence[str],
     trust: Trust,
 ) -> str:
-    said = [findings.facts(it) for it in valid]
-    counts = ", ".join(f"{n} {it}" for it, n in Counter(it.outcome for it in valid).items())
+    said = [findings.facts(receipt) for receipt in valid]
+    counts = ", ".join(
+        f"{n} {outcome}" for outcome, n in Counter(receipt.outcome for receipt in valid).items()
+    )
     verdict = f"All {len(valid)} receipts are valid: {counts}."
     if not valid:
         verdict = "No use of it ended in the period."
@@ -72,12 +74,16 @@ def of_a_dataset(
         if found.logged.every(*_ACCESS)
     )
     users = [
-        dict(zip(("caller", "through", "mrenclave"), it, strict=True), times=n)
-        for it, n in uses.items()
+        dict(zip(("caller", "through", "mrenclave"), use, strict=True), times=n)
+        for use, n in uses.items()
     ]
-    exceptions = Counter(tuple(each.items()) for it in valid for each in it.exceptions)
-    failures = [{"id": key, "problem": it} for key, it in invalid.items()]
-    closed = [f"{it.logged.id}: {each}" for it in valid for each in findings.not_decided_again(it)]
+    exceptions = Counter(tuple(each.items()) for receipt in valid for each in receipt.exceptions)
+    failures = [{"id": key, "problem": problem} for key, problem in invalid.items()]
+    closed = [
+        f"{receipt.logged.id}: {each}"
+        for receipt in valid
+        for each in findings.not_decided_again(receipt)
+    ]
     word = dict.fromkeys(chain(findings.WORD, *map(findings.brokers_word, valid)))
     return _page(
         f"Use of {name}, {period}",
@@ -87,9 +93,10 @@ def of_a_dataset(
         _section("Runs that had not ended", _list(unfinished)) * bool(unfinished),
         _section("Who had access, with what code", _table(users)),
         _section(
-            "Exceptions relied on", _table([dict(it, times=n) for it, n in exceptions.items()])
+            "Exceptions relied on",
+            _table([dict(exception, times=n) for exception, n in exceptions.items()]),
         ),
-        _section("Timeline", _table([{key: it[key] for key in COLUMNS} for it in said])),
+        _section("Timeline", _table([{key: line[key] for key in COLUMNS} for line in said])),
         _limits([*word, "that this list is whole, which an audit bundle can prove"], closed),
     )
 
@@ -130,12 +137,14 @@ def _section(title: str, body: str) -> str:
 
 
 def _list(items: Sequence[str]) -> str:
-    return f"<ul>{''.join(f'<li>{_text(it)}</li>' for it in items)}</ul>"
+    return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in items)}</ul>"
 
 
 def _pairs(fields: Mapping[str, Any]) -> str:
     rows = (
-        f"<tr><th>{_label(key)}</th><td>{_text(it)}</td></tr>" for key, it in fields.items() if it
+        f"<tr><th>{_label(key)}</th><td>{_text(value)}</td></tr>"
+        for key, value in fields.items()
+        if value
     )
     return f"<table>{''.join(rows)}</table>"
 
@@ -144,10 +153,9 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> str:
     if not rows:
         return "<p>None.</p>"
     head = "".join(f"<th>{_label(key)}</th>" for key in rows[0])
-    cells = ("".join(_cell(*it) for it in row.items()) for row in rows)
-    return (
-        f"<table><thead><tr>{head}</tr></thead>{''.join(f'<tr>{it}</tr>' for it in cells)}</table>"
-    )
+    cells = ("".join(_cell(*pair) for pair in row.items()) for row in rows)
+    body = "".join(f"<tr>{row}</tr>" for row in cells)
+    return f"<table><thead><tr>{head}</tr></thead>{body}</table>"
 
 
 def _cell(key: str, value: object) -> str:
@@ -166,4 +174,6 @@ def _label(key: str) -> str:
 
 def _text(value: object) -> str:
     text = ", ".join(value) if isinstance(value, list) else str(value)
-    return html.escape("".join(it if it.isprintable() else ascii(it)[1:-1] for it in text))
+    return html.escape(
+        "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    )

@@ -31,11 +31,11 @@ Disclosure = Annotated[
 
 def require_places(*paths: Path | None) -> None:
     """Before a run, so that nothing is lost for want of a folder."""
-    given = [it for it in paths if it]
+    given = [path for path in paths if path]
     for path in given:
         if not path.parent.is_dir():
             raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {path.parent}.")
-    if len({it.resolve() for it in given}) < len(given):
+    if len({pair.resolve() for pair in given}) < len(given):
         raise StrongroomError(Code.INVALID_ARGUMENT, "Two options name the same file.")
 
 
@@ -55,8 +55,8 @@ def run_fields(run: Run) -> dict[str, Any]:
 
 def inputs_of(run: Run) -> list[str]:
     return [
-        f"{it.name}={it.dataset}" + (f"@{it.version}" if it.version else " (empty)")
-        for it in run.inputs
+        f"{given.name}={given.dataset}" + (f"@{given.version}" if given.version else " (empty)")
+        for given in run.inputs
     ]
 
 
@@ -85,7 +85,7 @@ def deliver(
     read = f" on {', '.join(inputs_of(run))}" if run.inputs else ""
     simulated = f" {output.SIMULATED}" * run.simulated
     output.notice(f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}.{simulated}")
-    output.notices(f"Wrote {it}." for it in run.outputs)
+    output.notices(f"Wrote {output}." for output in run.outputs)
     fields = document(run, form, None if out else data)
     if out:
         write_private(out, data)
@@ -105,5 +105,5 @@ def _readable(result: object) -> str:
     escaped = not sys.stdout.isatty()
     if not isinstance(result, dict) or not result:
         return json.dumps(result, ensure_ascii=escaped)
-    lines = (json.dumps({key: it}, ensure_ascii=escaped)[1:-1] for key, it in result.items())
+    lines = (json.dumps({key: value}, ensure_ascii=escaped)[1:-1] for key, value in result.items())
     return "{\n  " + ",\n  ".join(lines) + "\n}"

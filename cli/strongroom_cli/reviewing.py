@@ -37,48 +37,49 @@ class Reader:
         self._broker, self._fetch = broker, lru_cache(64)(images.downloader(broker))
 
     def review(self, review: Review) -> Shown:
-        it, found = review.fields, self._difference(review)
-        cautions = [_GRAVE[action] for action in it["actions"] if action in _GRAVE]
-        cautions += [f"It lifts limits of {lifted}." for lifted in it.get("lifts", ())]
-        if replaced := it.get("replaces"):
+        reviewed, found = review.fields, self._difference(review)
+        cautions = [_GRAVE[action] for action in reviewed["actions"] if action in _GRAVE]
+        cautions += [f"It lifts limits of {lifted}." for lifted in reviewed.get("lifts", ())]
+        if replaced := reviewed.get("replaces"):
             cautions.append(f"Approving it revokes {', '.join(replaced)}.")
-        if looser := it.get("looser_than"):
+        if looser := reviewed.get("looser_than"):
             cautions.append(f"It lacks limits that another version has under {looser}.")
-        lines = [f"== {it['request']} for {it['dataset']['name']} =="]
+        lines = [f"== {reviewed['request']} for {reviewed['dataset']['name']} =="]
         if found:
             lines += _difference(found)
             cautions += _cautions(found)
         else:
             cautions.append("It names no one version of an agent, so there is no source to show.")
         facts = {
-            "request": it["request"],
-            "dataset": _named(it["dataset"]),
-            "asked by": _named(it["asker"]),
-            "caller": _named(it["caller"]),
-            "approvers": [*map(_named, it["approvers"])],
-            "agent": _version(it["version"]),
-            "compared with": found and (_version(it["since"]) or "nothing: no version is granted"),
-            "change": found and _extent(found, it["base_only"]),
-            "may": it["actions"],
+            "request": reviewed["request"],
+            "dataset": _named(reviewed["dataset"]),
+            "asked by": _named(reviewed["asker"]),
+            "caller": _named(reviewed["caller"]),
+            "approvers": [*map(_named, reviewed["approvers"])],
+            "agent": _version(reviewed["version"]),
+            "compared with": found
+            and (_version(reviewed["since"]) or "nothing: no version is granted"),
+            "change": found and _extent(found, reviewed["base_only"]),
+            "may": reviewed["actions"],
         }
-        lines += ["", "Cedar:", *margin(it["cedar"]), "", output.details(facts)]
-        lines += [f"\nDestinations:{'' if it['destinations'] else ' none'}"]
-        lines += [f"  {visible(_destination(each))}" for each in it["destinations"]]
+        lines += ["", "Cedar:", *margin(reviewed["cedar"]), "", output.details(facts)]
+        lines += [f"\nDestinations:{'' if reviewed['destinations'] else ' none'}"]
+        lines += [f"  {visible(_destination(each))}" for each in reviewed["destinations"]]
         lines += [f"Caution: {visible(each)}" for each in cautions]
         lines += [f"Digest: {review.digest}"]
         more = {"difference": found and asdict(found), "cautions": cautions}
-        return it | more | {"digest": review.digest}, "\n".join(lines)
+        return reviewed | more | {"digest": review.digest}, "\n".join(lines)
 
-    def proposal(self, it: Proposed) -> Shown:
-        reviews = [self.review(each) for each in it.reviews]
-        fields, text = proposal(it)
+    def proposal(self, proposed: Proposed) -> Shown:
+        reviews = [self.review(each) for each in proposed.reviews]
+        fields, text = proposal(proposed)
         return (
             fields | {"reviews": [each for each, _ in reviews]},
             "\n\n".join([*(each for _, each in reviews), text]),
         )
 
     def _difference(self, review: Review) -> Difference | None:
-        old, new = (self._image(review.fields[it]) for it in ("since", "version"))
+        old, new = (self._image(review.fields[field]) for field in ("since", "version"))
         if review.fields["base_only"] and not (old and new and old.upload == new.upload):
             message = "The broker says that only the base has changed, and more has."
             raise StrongroomError(Code.PROOF_INVALID, message, "Tell the operator.")
@@ -91,8 +92,8 @@ class Reader:
         return images.measured_image(self._broker, reference, self._fetch)[1]
 
 
-def proposal(it: Proposed) -> Shown:
-    motion, given = it.motion, it.given
+def proposal(proposed: Proposed) -> Shown:
+    motion, given = proposed.motion, proposed.given
     old, new, labels = motion.replaces, motion.result, dict(sorted(given.labels.items()))
     # Cedar ends a comment at a carriage return too.
     before, after = (
@@ -143,21 +144,27 @@ def margin(text: str) -> Iterator[str]:
 def _difference(found: Difference) -> Iterator[str]:
     for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
         yield from [f"\n{title}:"] * bool(changes)
-        for it in changes:
-            before, after = ("(none)" if side is None else side for side in (it.before, it.after))
-            yield from margin(visible(f"{it.name}: {before} -> {after}"))
+        for change in changes:
+            before, after = (
+                "(none)" if side is None else side for side in (change.before, change.after)
+            )
+            yield from margin(visible(f"{change.name}: {before} -> {after}"))
     yield from ["\nSource:"] * bool(found.source)
-    for it in found.source:
-        how = "changed" if it.before and it.after else "added" if it.after else "removed"
-        yield from margin(it.diff or f"{it.name} is {how}, and {it.caution or 'empty'}.")
+    for change in found.source:
+        how = (
+            "changed" if change.before and change.after else "added" if change.after else "removed"
+        )
+        yield from margin(
+            change.diff or f"{change.name} is {how}, and {change.caution or 'empty'}."
+        )
 
 
 def _cautions(found: Difference) -> Iterable[str]:
-    for it in found.source:
-        if it.caution:
-            yield f"{it.name!a}: {it.caution}. `strongroom agent export` saves it."
-        elif not all(line.isascii() for line in it.diff.split("\n") if line.startswith("+")):
-            yield f"{it.name!a} gains characters outside ASCII, and some look like others."
+    for change in found.source:
+        if change.caution:
+            yield f"{change.name!a}: {change.caution}. `strongroom agent export` saves it."
+        elif not all(line.isascii() for line in change.diff.split("\n") if line.startswith("+")):
+            yield f"{change.name!a} gains characters outside ASCII, and some look like others."
 
 
 def _extent(found: Difference, base_only: bool) -> str:
@@ -165,21 +172,25 @@ def _extent(found: Difference, base_only: bool) -> str:
         return "BASE ONLY: the same source and wheels on another base, and no wider terms"
     counts = {"source files": found.source, "packages": found.packages}
     counts |= {"settings": found.settings, "other measured files": found.files}
-    said = ", ".join(f"{name}: {len(it)}" for name, it in counts.items() if it)
+    said = ", ".join(f"{name}: {len(count)}" for name, count in counts.items() if count)
     return said or "none in the code, so see the terms"
 
 
-def _named(it: dict[str, str]) -> str:
-    return f"{it['name']} ({it['id']})"
+def _named(change: dict[str, str]) -> str:
+    return f"{change['name']} ({change['id']})"
 
 
-def _version(it: dict[str, Any] | None) -> str | None:
-    if not it:
+def _version(interface: dict[str, Any] | None) -> str | None:
+    if not interface:
         return None
-    label, uploader = visible(it["label"]) or "no label", it["uploader"]["name"]
-    return f"{it['name']}@{it['mrenclave']} ({label}, uploaded by {uploader})"
+    label, uploader = visible(interface["label"]) or "no label", interface["uploader"]["name"]
+    return f"{interface['name']}@{interface['mrenclave']} ({label}, uploaded by {uploader})"
 
 
-def _destination(it: dict[str, Any]) -> str:
-    limits = (f"{name} {', '.join(it[name])}" for name in ("methods", "paths", "tools") if it[name])
-    return "; ".join([f"{_named(it)} at {it['url']}", *limits])
+def _destination(interface: dict[str, Any]) -> str:
+    limits = (
+        f"{name} {', '.join(interface[name])}"
+        for name in ("methods", "paths", "tools")
+        if interface[name]
+    )
+    return "; ".join([f"{_named(interface)} at {interface['url']}", *limits])

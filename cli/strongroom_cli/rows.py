@@ -14,9 +14,9 @@ def to_csv(rows: Iterable[Mapping[str, Any]], columns: Iterable[str]) -> bytes:
     """With a BOM, for Excel. Text that it would run or convert gets a quote mark in front."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(columns := list(columns))
-    for it in rows:
+    for row in rows:
         writer.writerow(
-            it[name] if name in ("index", "time") else _as_text(str(it[name])) for name in columns
+            row[name] if name in ("index", "time") else _as_text(str(row[name])) for name in columns
         )
     return text.getvalue().encode("utf-8-sig")
 

@@ -44,9 +44,9 @@ def _pieces(
     broker: Connection, segments: list[dict[str, Any]], replies: Iterator[pb.ReleaseKeyResponse]
 ) -> Iterator[tuple[str, bytes]]:
     chunks = (
-        it.chunks[at : at + SEALED_CHUNK]
-        for it in replies
-        for at in range(0, len(it.chunks), SEALED_CHUNK)
+        reply.chunks[at : at + SEALED_CHUNK]
+        for reply in replies
+        for at in range(0, len(reply.chunks), SEALED_CHUNK)
     )
     with broker.errors():
         for segment in segments:

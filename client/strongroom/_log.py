@@ -29,7 +29,7 @@ def brokers_lines(broker: Connection, start: int = 0) -> Iterator[bytes]:
     """As an export has them."""
     with broker.errors():
         for batch in broker.log.ReadLog(ReadLogRequest(start_index=start)):
-            yield from (f"{it}\n".encode() for it in batch.entries)
+            yield from (f"{entry}\n".encode() for entry in batch.entries)
             if batch.checkpoint:
                 yield checkpoint_line(batch.checkpoint)
 
@@ -51,7 +51,7 @@ def entry(broker: Connection, index: int) -> dict[str, Any]:
     roles = broker.broker.GetStatus(GetStatusRequest()).identity.roles
     near: Iterator[dict[str, Any]] = iter(())
     if ROLE_ADMIN not in roles and ROLE_AUDITOR not in roles:
-        near = (it for it in entries(broker, newest_first=True) if it["index"] <= index)
+        near = (entry for entry in entries(broker, newest_first=True) if entry["index"] <= index)
     elif 0 <= index < Witness(broker).look().size:
         near = map(json.loads, brokers_lines(broker, index))
     if (found := next(near, {})).get("index") != index:
@@ -70,7 +70,7 @@ def row(entry: Mapping[str, Any]) -> dict[str, Any]:
         "actor": names.get(entry["actor"], entry["actor"]),
         "receipt": entry.get("receipt", ""),
         "about": entry.get("url")
-        or ", ".join(it for key, it in names.items() if key != entry["actor"])
+        or ", ".join(name for key, name in names.items() if key != entry["actor"])
         or next(filter(None, about), ""),
         "reason": entry.get("reason") or entry.get("problem", ""),
     }

@@ -58,7 +58,7 @@ class Profiles:
         return credentials
 
     def names(self) -> list[str]:
-        return sorted(it.stem for it in self._folder.glob("*.json"))
+        return sorted(path.stem for path in self._folder.glob("*.json"))
 
     def exists(self, name: str) -> bool:
         return self._path(name).exists()
@@ -76,7 +76,7 @@ class Profiles:
     def save(self, name: str, credentials: Credentials) -> None:
         if credentials.certificate_file:  # a company's key stays where the company put it
             credentials = replace(credentials, certificate="", key="")
-        fields = {key: it for key, it in asdict(credentials).items() if it}
+        fields = {key: value for key, value in asdict(credentials).items() if value}
         document = json.dumps({"format": FORMAT, **fields}, indent=2)
         write_private(self._path(name), document.encode())
         if not self._default.exists():

@@ -38,12 +38,12 @@ class Proposed:
 
 def requests(broker: Connection, **which: Any) -> list[pb.GrantRequest]:
     found = pages(broker.review.ListGrantRequests, pb.ListGrantRequestsRequest(**which))
-    return [it for page in found for it in page.requests]
+    return [request for page in found for request in page.requests]
 
 
 def proposals(broker: Connection, dataset: str = "") -> list[pb.Proposal]:
     found = pages(broker.review.ListProposals, pb.ListProposalsRequest(dataset=dataset))
-    return [it for page in found for it in page.proposals]
+    return [proposal for page in found for proposal in page.proposals]
 
 
 def fetch(broker: Connection, proposal_id: str) -> Proposed:
@@ -80,40 +80,44 @@ def approve(
     while left:
         wanted = _digests(left)
         begun = (
-            Motion.read(it.motion.encode()).detail.get("reviews", {})
-            for it in proposals(broker, dataset)
-            if len(it.signers) > it.signed
+            Motion.read(proposal.motion.encode()).detail.get("reviews", {})
+            for proposal in proposals(broker, dataset)
+            if len(proposal.signers) > proposal.signed
         )
-        chosen = max((it for it in begun if it.items() <= wanted.items()), key=len, default=None)
+        chosen = max(
+            (proposal for proposal in begun if proposal.items() <= wanted.items()),
+            key=len,
+            default=None,
+        )
         chosen = chosen or wanted
         asked = pb.ProposeGrantsRequest(dataset=dataset, reviews=chosen, replace=replace)
         made = broker.review.ProposeGrants(asked)
-        it = fetch(broker, made.proposal)
-        _require_only(it, chosen)
-        yield it.reviews, sign(broker, it)
+        proposed = fetch(broker, made.proposal)
+        _require_only(proposed, chosen)
+        yield proposed.reviews, sign(broker, proposed)
         left = [each for each in left if each.fields["request"] not in chosen]
 
 
-def _require_only(it: Proposed, digests: dict[str, str]) -> None:
+def _require_only(proposed: Proposed, digests: dict[str, str]) -> None:
     """The owner saw the reviews and not the motion, so it must do what they say and no more."""
-    old, new = it.motion.replaces, it.motion.result
-    added = "\n\n".join(each.fields["cedar"] for each in it.reviews)
-    kept = it.given.old_cedar
-    if replaced := {name for each in it.reviews for name in each.fields.get("replaces", ())}:
+    old, new = proposed.motion.replaces, proposed.motion.result
+    added = "\n\n".join(each.fields["cedar"] for each in proposed.reviews)
+    kept = proposed.given.old_cedar
+    if replaced := {name for each in proposed.reviews for name in each.fields.get("replaces", ())}:
         from strongroom_attestation.policy.grants import find_grants, remove_grants
 
         kept = remove_grants(kept, [grant for grant in find_grants(kept) if grant.id in replaced])
     if (
-        _digests(it.reviews) != digests
-        or {each.fields["dataset"]["id"] for each in it.reviews} != {it.motion.dataset}
-        or (it.motion.kind, new.owners, new.quorum) != ("addition", old.owners, old.quorum)
-        or it.given.new_cedar != syntax.append(kept, added)
+        _digests(proposed.reviews) != digests
+        or {each.fields["dataset"]["id"] for each in proposed.reviews} != {proposed.motion.dataset}
+        or (proposed.motion.kind, new.owners, new.quorum) != ("addition", old.owners, old.quorum)
+        or proposed.given.new_cedar != syntax.append(kept, added)
     ):
         raise _misled()
 
 
 def _digests(reviews: Sequence[Review]) -> dict[str, str]:
-    return {it.fields["request"]: it.digest for it in reviews}
+    return {review.fields["request"]: review.digest for review in reviews}
 
 
 def _misled() -> StrongroomError:

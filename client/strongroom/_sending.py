@@ -50,7 +50,7 @@ class LocalFile:
 
     @property
     def left(self) -> int:
-        return max(self.path.stat().st_size - sum(it.size for it in self.spans), 0)
+        return max(self.path.stat().st_size - sum(span.size for span in self.spans), 0)
 
     @property
     def is_sent(self) -> bool:
@@ -80,7 +80,7 @@ class LocalFile:
         """The rest of it, in segments of at most `most` bytes."""
         with self.path.open("rb") as file:
             if not self.is_pipe:
-                file.seek(sum(it.size for it in self.spans))
+                file.seek(sum(span.size for span in self.spans))
             elif not file.peek(1):
                 message = f"Nothing came from {self.path}, so no version was added."
                 hint = "Check the command that feeds it."
@@ -102,8 +102,8 @@ class LocalFile:
         return StrongroomError(Code.CONFLICT, message, "Run it again when nothing writes to it.")
 
     def _now(self) -> tuple[int, ...]:
-        it = self.path.stat()
-        return it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class _Reader:
@@ -133,7 +133,7 @@ class Sender:
         self._broker, self._header, self._files = broker, header, files
         self._recipients, self._notice, self._progress = recipients, notice, progress
         # Segments that were sealed to other recovery keys are of no use.
-        sealed_to = " ".join(sorted(it.encode() for it in recipients))
+        sealed_to = " ".join(sorted(recipient.encode() for recipient in recipients))
         self._label = hashlib.sha256(sealed_to.encode()).hexdigest()
         self._attempts: list[str] = []
         self.resumed_bytes = 0
@@ -142,8 +142,8 @@ class Sender:
     def send(self, patience: float) -> pb.Dataset:
         """It gives up after `patience` seconds of failing with nothing more acknowledged."""
         files = self._files.values()
-        small = len(files) <= _FEW_FILES and sum(it.left for it in files) <= SEGMENT
-        if small or any(it.is_pipe for it in files):
+        small = len(files) <= _FEW_FILES and sum(file.left for file in files) <= SEGMENT
+        if small or any(file.is_pipe for file in files):
             return self._stream(self._header, limits.MAX_SEALED)
         give_up, pause, furthest = 0.0, 0.0, -1
         while True:
@@ -176,10 +176,10 @@ class Sender:
                 attempt=self._attempts[-1],
                 label=self._label,
                 continues=upload.attempt,
-                keep=[it.number for it in kept],
+                keep=[segment.number for segment in kept],
             )
         )
-        if (resumed := sum(it.size_bytes for it in kept)) > self.resumed_bytes:
+        if (resumed := sum(segment.size_bytes for segment in kept)) > self.resumed_bytes:
             self._notice(f"Carrying on after the {format_size(resumed)} that the broker has.")
         self.resumed_bytes = resumed
         return self._stream(header, SEGMENT)
@@ -188,27 +188,29 @@ class Sender:
         self, held: Iterable[pb.GetUploadResponse.Segment]
     ) -> list[pb.GetUploadResponse.Segment]:
         by_path, kept = defaultdict(list), []
-        for it in held:
-            by_path[it.path].append(it)
+        for segment in held:
+            by_path[segment.path].append(segment)
         for path, file in self._files.items():
-            arrived = [Span(it.size_bytes, it.sha256) for it in by_path[path]]
+            arrived = [Span(segment.size_bytes, segment.sha256) for segment in by_path[path]]
             if (count := file.match(file.spans[: file.in_version] + arrived)) < file.in_version:
                 raise file.changed()
             kept += by_path[path][: count - file.in_version]
         return kept
 
     def _stream(self, header: Request.Header, most: int) -> pb.Dataset:
-        unsent = {name: it for name, it in self._files.items() if not it.is_sent}
+        unsent = {name: file for name, file in self._files.items() if not file.is_sent}
         overhead = len(next(age.seal(io.BytesIO().read, *self._recipients)))
         header.size_bytes = sum(
-            (size := it.left) + _TAG * chunk_count(size) + overhead * max(-(-size // most), 1)
-            for it in unsent.values()
+            (size := pieces.left) + _TAG * chunk_count(size) + overhead * max(-(-size // most), 1)
+            for pieces in unsent.values()
         )
 
         def requests() -> Generator[Request, None, None]:
             yield Request(header=header)
             done = self.resumed_bytes
-            total = 0 if any(it.is_pipe for it in unsent.values()) else done + header.size_bytes
+            total = (
+                0 if any(pieces.is_pipe for pieces in unsent.values()) else done + header.size_bytes
+            )
             for name, file in unsent.items():
                 for part in file.sealed(name, self._recipients, most):
                     self._progress(done := done + len(part.data), total)

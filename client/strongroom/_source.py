@@ -124,7 +124,7 @@ def _walk(top: Path) -> Iterator[tuple[str, Path]]:
             and not any((here / name / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
         )
         links = [name for name in folders if (here / name).is_symlink()]
-        for name in sorted(it for it in (*names, *links) if not _NEVER_IN.match_file(it)):
+        for name in sorted(name for name in (*names, *links) if not _NEVER_IN.match_file(name)):
             yield (here / name).relative_to(top).as_posix(), here / name
 
 
@@ -139,7 +139,11 @@ def _names(top: Path, name: str) -> list[str]:
 
 def _include(folder: Path) -> list[str]:
     patterns = table(pyproject_of(folder), "tool", "strongroom", "include")
-    return [it for it in patterns if isinstance(it, str)] if isinstance(patterns, list) else []
+    return (
+        [pattern for pattern in patterns if isinstance(pattern, str)]
+        if isinstance(patterns, list)
+        else []
+    )
 
 
 def _spec(patterns: list[str]) -> GitIgnoreSpec:

@@ -41,7 +41,7 @@ class Added:
 
 def listed_base(broker: Connection, prefix: str) -> agent_pb2.Base:
     bases = broker.agents.ListBases(agent_pb2.ListBasesRequest()).bases
-    matching = [it for it in bases if it.digest.startswith(prefix)]
+    matching = [base for base in bases if base.digest.startswith(prefix)]
     if not matching or (prefix and matching[1:]):
         message = f"The broker does not list exactly one base that starts with {prefix!r}."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom base list`.")
@@ -66,15 +66,15 @@ def add_agent(
     asking = agent_pb2.FindMissingFilesRequest(sha256=digests.values())
     missing = set(broker.agents.FindMissingFiles(asking).sha256)
     stored = (
-        Request.StoredFile(path=name, sha256=it)
-        for name, it in digests.items()
-        if it not in missing
+        Request.StoredFile(path=name, sha256=digest)
+        for name, digest in digests.items()
+        if digest not in missing
     )
     parts = _parts((name, content(files[name])) for name in files if digests[name] in missing)
     requests = chain(
         [Request(base=base)],
-        (Request(stored=it) for it in stored),
-        (Request(part=it) for it in parts),
+        (Request(stored=file) for file in stored),
+        (Request(part=part) for part in parts),
     )
     return stream(broker.agents.CreateAgentVersion, requests)
 
@@ -96,7 +96,10 @@ def add_dataset(
     files = {name: LocalFile(path) for name, path in found.items()}
     if left_out:
         notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
-    kinds = {pb.KEY_TYPE_HYBRID if it.post_quantum else pb.KEY_TYPE_X25519 for it in recovery}
+    kinds = {
+        pb.KEY_TYPE_HYBRID if recipient.post_quantum else pb.KEY_TYPE_X25519
+        for recipient in recovery
+    }
     if len(kinds := kinds | {key_type} - {pb.KEY_TYPE_UNSPECIFIED}) > 1:
         message = "The keys of one file must all be post-quantum, or all classic."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _MIXING)
@@ -109,7 +112,7 @@ def add_dataset(
         if len(files) <= _PAGE:
             request.paths.extend(files)
         for page in pages(broker.datasets.ListDatasetFiles, request):
-            for held in (it for it in page.files if it.path in files):
+            for held in (file for file in page.files if file.path in files):
                 _require_start(files[held.path], held)
                 if files[held.path].is_sent:
                     del files[held.path]
@@ -138,7 +141,7 @@ def add_dataset(
 def recoverable(broker: Connection, reference: str) -> list[bool]:
     """Of each age file in that version, whether this identity could get it back."""
     request = lifecycle_pb2.RecoverDatasetRequest(dataset=reference, list_only=True)
-    return [it.part.recoverable for it in broker.lifecycle.RecoverDataset(request)]
+    return [reply.part.recoverable for reply in broker.lifecycle.RecoverDataset(request)]
 
 
 def _dataset_files(source: Path) -> tuple[dict[str, Path], list[str]]:
@@ -153,8 +156,8 @@ def _dataset_files(source: Path) -> tuple[dict[str, Path], list[str]]:
         litter = {name for name in (*folders, *names) if _is_litter(Path(folder, name))}
         left_out += [Path(folder, name).relative_to(source).as_posix() for name in litter]
         folders[:] = [name for name in folders if name not in litter]
-        links = [it for it in folders if Path(folder, it).is_symlink()]
-        for path in (Path(folder, it) for it in (*names, *links) if it not in litter):
+        links = [below for below in folders if Path(folder, below).is_symlink()]
+        for path in (Path(folder, name) for name in (*names, *links) if name not in litter):
             if not path.is_file():
                 message = f"{path} is not a plain file, so it would be missing from the dataset."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy it in, or move it out.")
@@ -164,7 +167,7 @@ def _dataset_files(source: Path) -> tuple[dict[str, Path], list[str]]:
         but = f" but {first_few(sorted(left_out))}, which would be left out" if left_out else ""
         raise StrongroomError(Code.INVALID_ARGUMENT, f"The folder {source} has no files{but}.")
     limits.check_at_most(
-        sum(it.stat().st_size for it in found.values()), limits.MAX_DATASET, "The dataset"
+        sum(file.stat().st_size for file in found.values()), limits.MAX_DATASET, "The dataset"
     )
     return {limits.check_path(name): found[name] for name in sorted(found)}, sorted(left_out)
 
@@ -207,7 +210,9 @@ def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
             f"Another owner uploaded '{held.path}', so {file.path} cannot be compared with it.",
             "Under a quorum, append only new files, or those that you alone uploaded.",
         )
-    file.in_version = len(spans := [Span(it.size_bytes, it.sha256) for it in held.segments])
+    file.in_version = len(
+        spans := [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
+    )
     if file.is_pipe or file.match(spans) < len(spans):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,

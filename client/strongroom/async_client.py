@@ -95,10 +95,10 @@ class AsyncClient:
         quote: Callable[[bytes], bytes] | None = None,
         timeout: float | None = None,
     ) -> AsyncRelease:
-        it = await asyncio.to_thread(
+        opened = await asyncio.to_thread(
             self._client.release, resource, broker_key=broker_key, quote=quote, timeout=timeout
         )
-        fields: dict[str, Any] = vars(it) | {"pieces": _aside(it.pieces)}
+        fields: dict[str, Any] = vars(opened) | {"pieces": _aside(opened.pieces)}
         return AsyncRelease(**fields)
 
     async def _open(self, request: OpenSessionRequest, timeout: float | None) -> "AsyncSession":

@@ -58,14 +58,16 @@ class AsyncRelease(_Released):
 
 def run_of(spec: RunSpec, response: RunAgentResponse, receipt: Callable[[str], bytes]) -> Run:
     run, data = response.run, response.result_bytes or response.result_sealed
-    written = {it.partition("@")[0]: it for it in (*run.outputs, *run.outputs_by_id)}
+    written = {version.partition("@")[0]: version for version in (*run.outputs, *run.outputs_by_id)}
     return Run(
         run_id=run.id,
         result=json.loads(response.result_json) if response.HasField("result_json") else data,
         simulated=run.simulated,
         agent=run.agent,
         mrenclave=run.mrenclave,
-        inputs={it.name: f"{it.dataset}@{it.version}" for it in run.inputs},
-        outputs={name: written[it] for name, it in spec.outputs.items() if it in written},
+        inputs={given.name: f"{given.dataset}@{given.version}" for given in run.inputs},
+        outputs={
+            name: written[dataset] for name, dataset in spec.outputs.items() if dataset in written
+        },
         _fetch=receipt,
     )

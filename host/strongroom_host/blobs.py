@@ -96,7 +96,7 @@ class Blobs:
         (self._folder / "pinned" / self._own(digest).name).touch()
 
     def pinned(self) -> set[str]:
-        return {it.name for it in self._folder.glob("pinned/*")}
+        return {path.name for path in self._folder.glob("pinned/*")}
 
     @contextmanager
     def locked(self, alone: bool = False) -> Iterator[None]:
@@ -115,8 +115,8 @@ class Blobs:
 
     def unused(self, needed: Collection[str], before: float) -> set[str]:
         """In this folder, and there since before that time."""
-        others = (it for it in Blobs.digests(self) if it not in needed)
-        return {it for it in others if self._own(it).stat().st_mtime < before}
+        others = (digest for digest in Blobs.digests(self) if digest not in needed)
+        return {other for other in others if self._own(other).stat().st_mtime < before}
 
     def remove(self, digests: Iterable[str]) -> None:
         """From this folder."""
@@ -211,7 +211,7 @@ class Blobs:
         return path.read_text() if path.exists() else None
 
     def remembered(self) -> dict[str, str]:
-        keys = (it.name for it in self._folder.glob("known/" + "[0-9a-f]" * 64))
+        keys = (path.name for path in self._folder.glob("known/" + "[0-9a-f]" * 64))
         return {key: digest for key in keys if (digest := self.recall(key))}
 
     def forget(self, key: str) -> None:

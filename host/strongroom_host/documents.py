@@ -22,7 +22,7 @@ class Table(BaseModel):
     @model_serializer(mode="wrap")
     def _without_nulls(self, usual: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         """TOML has none."""
-        return {name: it for name, it in usual(self).items() if it is not None}
+        return {name: value for name, value in usual(self).items() if value is not None}
 
 
 def _absolute(path: str) -> str:
@@ -63,7 +63,7 @@ def validate(model: type[_Model], table: object, where: str) -> _Model:
         return model.model_validate(table)
     except ValidationError as failure:
         # A misspelt key also makes a required one missing, and is the better thing to report.
-        error = min(failure.errors(), key=lambda it: it["type"] != "extra_forbidden")
+        error = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
     key = quoted(".".join(map(str, error["loc"])))
     *above, name = error["loc"] or ("",)
     hint, known = "", _table_at(model, above).model_fields
@@ -87,6 +87,8 @@ def _table_at(model: type[BaseModel], path: Iterable[str | int]) -> type[BaseMod
     for step in path:
         if field := model.model_fields.get(str(step)):
             kinds = field.annotation, *get_args(field.annotation)
-            tables = (it for it in kinds if isinstance(it, type) and issubclass(it, BaseModel))
+            tables = (
+                kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)
+            )
             model = next(tables, model)
     return model

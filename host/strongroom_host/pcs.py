@@ -138,9 +138,9 @@ class Pcs:
         if reply.status == 200:
             return body, headers
         said = (
-            f"{it} {quoted(headers[it])}"
-            for it in ("Error-Code", "Error-Message", "Request-ID")
-            if it in headers
+            f"{header} {quoted(headers[header])}"
+            for header in ("Error-Code", "Error-Message", "Request-ID")
+            if header in headers
         )
         problem = ", ".join([f"status {reply.status}", *said])
         asked = _seconds(headers.get("Retry-After", ""))

@@ -40,7 +40,7 @@ _INSECURE = {
 
 def lint(manifest: dict[str, Any]) -> list[Finding]:
     settings = dict(_flatten(manifest))
-    findings = [it for key, value in settings.items() for it in _setting(key, value)]
+    findings = [finding for key, value in settings.items() for finding in _setting(key, value)]
     findings += _mounts(settings)
     for entry in _list(settings.get("sgx.trusted_files")):
         if not isinstance(entry, dict) or not entry.get("sha256"):
@@ -57,12 +57,12 @@ def _setting(key: str, value: object) -> Iterator[Finding]:
     path = key.split(".")
     if key in _SAFE_VALUES:
         safe, problem = _SAFE_VALUES[key]
-        if not any(type(value) is type(it) and value == it for it in safe):
+        if not any(type(value) is type(allowed) and value == allowed for allowed in safe):
             yield Finding("error", key, problem, "Remove it.")
     elif path[:2] == ["loader", "env"]:
         if path[3:] == ["passthrough"] and value is not False:
             yield Finding("error", key, "the host chooses this variable", "Give it a value.")
-    elif insecure := next((it for it in path if "insecure__" in it), None):
+    elif insecure := next((part for part in path if "insecure__" in part), None):
         if value not in (False, 0):
             problem = _INSECURE.get(insecure, "Gramine marks this option as insecure")
             yield Finding("error", key, problem, "Remove it.")
@@ -77,8 +77,8 @@ def _setting(key: str, value: object) -> Iterator[Finding]:
 
 def _mounts(settings: dict[str, Any]) -> Iterator[Finding]:
     root = {"type": settings.get("fs.root.type"), "path": "/"}
-    mounts = [it for it in _list(settings.get("fs.mounts")) if isinstance(it, dict)]
-    for key, mount in (("fs.root", root), *(("fs.mounts", it) for it in mounts)):
+    mounts = [mount for mount in _list(settings.get("fs.mounts")) if isinstance(mount, dict)]
+    for key, mount in (("fs.root", root), *(("fs.mounts", mount) for mount in mounts)):
         if mount.get("type") == "untrusted_shm":
             problem = f"{mount.get('path')} is memory that the host can read and write"
             yield Finding("error", key, problem, "Remove the mount.")

@@ -77,14 +77,14 @@ def expiry_of(certificate_pem: str) -> datetime:
 
 def life_spent(certificate_pem: str, now: datetime) -> float:
     """Above 1 once it has expired."""
-    it = x509.load_pem_x509_certificate(certificate_pem.encode())
-    start, end = it.not_valid_before_utc, it.not_valid_after_utc
+    status = x509.load_pem_x509_certificate(certificate_pem.encode())
+    start, end = status.not_valid_before_utc, status.not_valid_after_utc
     return (now - start).total_seconds() / max((end - start).total_seconds(), 1)
 
 
 def broker_in(name: x509.Name) -> str:
     """What the names of all of one broker's CAs have in common."""
-    return "".join(str(it.value) for it in name.get_attributes_for_oid(BROKER_ID))
+    return "".join(str(attribute.value) for attribute in name.get_attributes_for_oid(BROKER_ID))
 
 
 def broker_of(ca_pem: str) -> str:
@@ -94,7 +94,12 @@ def broker_of(ca_pem: str) -> str:
 def stamp(path: Path) -> object:
     """Changes when the file does, or a link to it is pointed elsewhere."""
     try:
-        return (it := path.stat()).st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns
+        return (
+            (status := path.stat()).st_ino,
+            status.st_size,
+            status.st_mtime_ns,
+            status.st_ctime_ns,
+        )
     except OSError:
         return None
 
@@ -139,7 +144,7 @@ def read_pair(certificate_file: Path, key_file: Path) -> tuple[str, str]:
             partial(serialization.load_pem_private_key, password=None),
             partial(serialization.load_der_private_key, password=None),
         )
-        own = [it for it in chain if it.public_key() == key.public_key()]
+        own = [certificate for certificate in chain if certificate.public_key() == key.public_key()]
     except (ValueError, TypeError, UnsupportedAlgorithm):
         message = f"{key_file} is not a private key in PEM or DER, or it has a password."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _CONVERT) from None
@@ -149,7 +154,9 @@ def read_pair(certificate_file: Path, key_file: Path) -> tuple[str, str]:
     if not is_client_key(key.public_key()):
         message = f"The key in {key_file} is not of {CLIENT_KEYS}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a certificate for such a key.")
-    return "".join(map(pem, [own[0], *(it for it in chain if it not in own)])), key_pem(key)
+    return "".join(
+        map(pem, [own[0], *(certificate for certificate in chain if certificate not in own)])
+    ), key_pem(key)
 
 
 def check_credentials(ca: str, certificate: str, key: str) -> None:

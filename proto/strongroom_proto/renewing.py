@@ -33,8 +33,8 @@ class RenewingChannel:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for it in list(self._open):
-                it.channel.close()
+            for channel in list(self._open):
+                channel.channel.close()
 
     def _current(self) -> _Lease:
         with self._lock:

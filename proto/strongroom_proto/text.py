@@ -38,7 +38,7 @@ def visible(text: str) -> str:
         blank = unicodedata.category(letter) in ("Mn", "Me") or letter in _BLANK
         return letter == "\t" or (letter.isprintable() and not blank)
 
-    return "".join(it if shows(it) else f"<U+{ord(it):04X}>" for it in text)
+    return "".join(letter if shows(letter) else f"<U+{ord(letter):04X}>" for letter in text)
 
 
 def parse_size(text: str) -> int:

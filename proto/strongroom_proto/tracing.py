@@ -74,25 +74,25 @@ def span(
     If that is no traceparent, a new trace begins. Of an exception only the code is recorded.
     """
     recorded = _start(_tracer, name, parent, kind) if _tracer else None
-    it, outer = Span(recorded), _current.set(recorded)
+    own, outer = Span(recorded), _current.set(recorded)
     try:
-        yield it
+        yield own
     except BaseException as error:
-        it.failure = it.failure or code_of(error).name
+        own.failure = own.failure or code_of(error).name
         raise
     finally:
         _current.reset(outer)
         if recorded:
-            _end(recorded, it.failure)
+            _end(recorded, own.failure)
 
 
 def traceparent() -> str:
     """The current span's, or "" if there is none."""
-    return traceparent_of(it) if (it := _current.get()) else ""
+    return traceparent_of(current) if (current := _current.get()) else ""
 
 
-def traceparent_of(it: "trace.Span") -> str:
-    ids = it.get_span_context()
+def traceparent_of(span: "trace.Span") -> str:
+    ids = span.get_span_context()
     return f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}" * ids.is_valid
 
 

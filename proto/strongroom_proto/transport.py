@@ -77,7 +77,7 @@ def connect(credentials: Credentials) -> grpc.Channel:
     def renewed() -> grpc.Channel | None:
         nonlocal credentials, seen
         files = credentials.certificate_file, credentials.key_file
-        if (stamps := [pem.stamp(Path(it)) for it in files]) != seen:
+        if (stamps := [pem.stamp(Path(file)) for file in files]) != seen:
             # One of the two may be written before the other.
             with suppress(StrongroomError, OSError):
                 old, credentials, seen = credentials, credentials.read_again(), stamps
@@ -119,7 +119,9 @@ def translate(error: grpc.RpcError, address: str) -> StrongroomError:
             "broker's `hosts` setting names the address.",
         )
     # In TLS 1.3 a client's certificate is judged after its side of the handshake is over.
-    dropped = any(it in details.lower() for it in ("socket closed", "reset by peer", "broken pipe"))
+    dropped = any(
+        words in details.lower() for words in ("socket closed", "reset by peer", "broken pipe")
+    )
     hint = (
         "It hung up. If it has stopped, it may have carried out the request first. If it is "
         "running, this certificate has expired, or is from a CA that it does not accept "

@@ -47,10 +47,10 @@ def chart(
         if name := series.get(count.kind):
             bar = bars[(count.hour.ToDatetime(UTC) - starts[0]) // period.step]
             bar.update({name: count.entries - count.cancelled, "cancelled": count.cancelled})
-    most = max(it.total() for it in bars)
+    most = max(bar.total() for bar in bars)
     tops = (step * 10**power for power in range(20) for step in (2, 4, 6, 8, 10))
     return Chart(
-        [(f"{time:{period.ticks}}", it) for time, it in zip(starts, bars, strict=True)],
-        {name: sum(it[name] for it in bars) for name in (*series.values(), "cancelled")},
-        next(it for it in tops if it >= most),
+        [(f"{time:{period.ticks}}", bar) for time, bar in zip(starts, bars, strict=True)],
+        {name: sum(bar[name] for bar in bars) for name in (*series.values(), "cancelled")},
+        next(top for top in tops if top >= most),
     )

@@ -32,20 +32,22 @@ class Names:
     def _listed(self, kind: str) -> Iterator[tuple[str, str]]:
         broker = self._broker
         if kind == "id" and self._with_identities:
-            for it in _all(broker.identities.ListIdentities, ListIdentitiesRequest, "identities"):
-                yield it.id, it.name + " (revoked)" * it.revoked
+            for identity in _all(
+                broker.identities.ListIdentities, ListIdentitiesRequest, "identities"
+            ):
+                yield identity.id, identity.name + " (revoked)" * identity.revoked
         elif kind == "ds":
-            for it in _all(broker.datasets.ListDatasets, ListDatasetsRequest, "datasets"):
-                yield it.id, it.name
+            for dataset in _all(broker.datasets.ListDatasets, ListDatasetsRequest, "datasets"):
+                yield dataset.id, dataset.name
         elif kind == "dest":
             listing = broker.destinations.ListDestinations
-            for it in _all(listing, ListDestinationsRequest, "destinations"):
-                yield it.id, f"{it.name} ({it.url})"
+            for destination in _all(listing, ListDestinationsRequest, "destinations"):
+                yield destination.id, f"{destination.name} ({destination.url})"
         elif kind == "agent":
             versions = broker.agents.ListAgentVersions
-            for it in _all(versions, ListAgentVersionsRequest, "agent_versions"):
-                yield it.agent_id, it.name
-                yield it.mrenclave, f"{it.name}@{it.mrenclave[:12]}"
+            for version in _all(versions, ListAgentVersionsRequest, "agent_versions"):
+                yield version.agent_id, version.name
+                yield version.mrenclave, f"{version.name}@{version.mrenclave[:12]}"
 
 
 def _all(method: Any, request: Any, field: str) -> Iterator[Any]:

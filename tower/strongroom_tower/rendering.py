@@ -51,12 +51,14 @@ class Renderer:
             "moment": _moment,
             "size": format_size,
             "count": "{:,}".format,
-            "state": lambda it: RunState.Name(it).removeprefix("RUN_STATE_").lower(),
+            "state": lambda state: RunState.Name(state).removeprefix("RUN_STATE_").lower(),
         }
 
     def url(self, /, *path: str, **query: object) -> str:
-        asked = urlencode({name: it for name, it in query.items() if it})
-        return self._root + "/".join(quote(it, safe="") for it in path) + (asked and f"?{asked}")
+        asked = urlencode({name: value for name, value in query.items() if value})
+        return (
+            self._root + "/".join(quote(part, safe="") for part in path) + (asked and f"?{asked}")
+        )
 
     def page(self, page: Page, frame: Frame | None = None) -> str:
         template = self._templates.get_template(f"{page.template}.html")

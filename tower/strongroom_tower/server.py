@@ -48,7 +48,7 @@ class _Site:
         self._renderer = Renderer(tower, gate, lambda: self._repeats.actions_done)
         self._notice = ""  # of the last action, for the page that follows it
         # Slow pages must not hold up the stop button.
-        self._threads = {it: ThreadPoolExecutor(4, it) for it in ("pages", "stop", "POST")}
+        self._threads = {kind: ThreadPoolExecutor(4, kind) for kind in ("pages", "stop", "POST")}
 
     def app(self) -> web.Application:
         app, root = web.Application(client_max_size=16 << 10), self._gate.root
@@ -93,7 +93,7 @@ class _Site:
         async def handle(request: web.Request) -> web.StreamResponse:
             given, notice = dict(request.query), ""
             if request.method == "POST":
-                given = {name: str(it) for name, it in (await request.post()).items()}
+                given = {name: str(value) for name, value in (await request.post()).items()}
                 self._gate.admit_form(given.get("token", ""), request.headers)
             elif "X-Live" not in request.headers:
                 notice, self._notice = self._notice, ""

@@ -47,7 +47,9 @@ class Tower:
         status = broker.broker.GetStatus(GetStatusRequest())
         self.simulated = status.simulated or bool(trust and trust.simulated_root)
         self.identity = status.identity
-        self.roles = [Role.Name(it).removeprefix("ROLE_").lower() for it in status.identity.roles]
+        self.roles = [
+            Role.Name(role).removeprefix("ROLE_").lower() for role in status.identity.roles
+        ]
         self.may = {what for what, roles in _ROLES.items() if {*roles.split()} & {*self.roles}}
         self.names = Names(broker, with_identities="log" in self.may)
         self.causes = Causes(broker, self.identity.name, self.roles)

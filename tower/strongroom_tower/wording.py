@@ -115,16 +115,16 @@ def in_words(
     return [*found.values()]
 
 
-def _statement(it: syntax.Node, name: _Name, dataset_id: str, now: datetime) -> Statement:
-    permits, notes = it["effect"] == "permit", it.get("annotations", {})
-    actions = [action for _, action in syntax.entities(it["action"])]
+def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -> Statement:
+    permits, notes = node["effect"] == "permit", node.get("annotations", {})
+    actions = [action for _, action in syntax.entities(node["action"])]
     what = _listed([_ACTIONS[each] for each in actions], "and" if permits else "or")
-    if it["action"]["op"] == "All":
+    if node["action"]["op"] == "All":
         what = "run any agent, read any run's result, prints and transcript, and answer approvals"
         what = what if permits else "do anything"
-    principals = [name(each) for _, each in syntax.entities(it["principal"])]
+    principals = [name(each) for _, each in syntax.entities(node["principal"])]
     who, conditions, expired = _listed(principals, "or"), [], False
-    for condition in syntax.conditions(it):
+    for condition in syntax.conditions(node):
         if not who and (among := _among(condition, name)) and among[0] == "principal":
             who = among[1]
             continue
@@ -149,10 +149,10 @@ def _statement(it: syntax.Node, name: _Name, dataset_id: str, now: datetime) -> 
     if permits and "diagnostics" in actions and any("result" in each for each, _ in conditions):
         said.append("What limits the result does not limit prints and tracebacks.")
     said += [f"The pattern: {notes['pattern']}"] if notes.get("pattern") else []
-    others = [each for _, each in syntax.entities(it["resource"]) if each != dataset_id]
-    if others or it["resource"].get("entity_type", "Dataset") != "Dataset":
+    others = [each for _, each in syntax.entities(node["resource"]) if each != dataset_id]
+    if others or node["resource"].get("entity_type", "Dataset") != "Dataset":
         said.append("It is about something other than this dataset, so it has no effect.")
-    sensitive = permits and (it["action"]["op"] == "All" or not SENSITIVE.isdisjoint(actions))
+    sensitive = permits and (node["action"]["op"] == "All" or not SENSITIVE.isdisjoint(actions))
     return Statement(permits, who, what or "do nothing", conditions, said, sensitive, expired)
 
 
@@ -192,8 +192,10 @@ def _among(node: syntax.Node, name: _Name) -> tuple[str, str] | None:
     match node:
         case {"contains": {"left": {"Set": members}, "right": subject}}:
             fact, values = syntax.fact_named(subject) or subject.get("Var"), [*map(_value, members)]
-            if fact in _AMONG and values and all(isinstance(it, str) for it in values):
-                return fact, _listed([_AWAITING.get(it) or name(it) for it in values], "or")
+            if fact in _AMONG and values and all(isinstance(value, str) for value in values):
+                return fact, _listed(
+                    [_AWAITING.get(value) or name(value) for value in values], "or"
+                )
     return None
 
 

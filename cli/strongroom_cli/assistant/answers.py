@@ -34,7 +34,7 @@ def of_result(done: RunAgentResponse, most: int) -> CallToolResult:
         "run_id": run.id,
         "agent": run.agent,
         "mrenclave": run.mrenclave,
-        "inputs": {it.name: f"{it.dataset}@{it.version}" for it in run.inputs},
+        "inputs": {given.name: f"{given.dataset}@{given.version}" for given in run.inputs},
     }
     if form == FORMAT_JSON:
         with suppress(StrongroomError, RecursionError):

@@ -49,20 +49,24 @@ class Offers:
 
     def current(self) -> list[Offer]:
         datasets = [
-            it.name
+            dataset.name
             for page in pages(
                 partial(self._ask, self.broker.datasets.ListDatasets), ListDatasetsRequest()
             )
-            for it in page.datasets
-            if it.HasField("latest") and not it.HasField("destroy_time")
+            for dataset in page.datasets
+            if dataset.HasField("latest") and not dataset.HasField("destroy_time")
         ]
         agents = defaultdict[str, list[AgentVersion]](list)
         request = ListAgentVersionsRequest()
         for page in pages(partial(self._ask, self.broker.agents.ListAgentVersions), request):
-            for it in page.agent_versions:
-                agents[it.name] += [] if it.suspended else [it]
-        found = (self._offer(it, sorted(datasets)) for _, it in sorted(agents.items()) if it)
-        return [it for it in found if it]
+            for version in page.agent_versions:
+                agents[version.name] += [] if version.suspended else [version]
+        found = (
+            self._offer(same_name, sorted(datasets))
+            for _, same_name in sorted(agents.items())
+            if same_name
+        )
+        return [offer for offer in found if offer]
 
     def version_for(self, agent: str, datasets: Sequence[str]) -> tuple[AgentVersion, bool]:
         """The newest that is permitted, or else the newest, and whether it is permitted."""
@@ -82,9 +86,9 @@ class Offers:
                     raise
                 continue  # one dataset's trouble hides no other
             permitted[checked.mrenclave] += [dataset] * checked.permitted
-        for newest in (it for it in versions if permitted[it.mrenclave]):
-            alike = (it for it in versions if it.interface == newest.interface)
-            usable = sorted(name for it in alike for name in permitted[it.mrenclave])
+        for newest in (version for version in versions if permitted[version.mrenclave]):
+            alike = (version for version in versions if version.interface == newest.interface)
+            usable = sorted(name for version in alike for name in permitted[version.mrenclave])
             offer = Offer(newest, [*filter(None, usable)], "" in usable)
             if offer.datasets or not newest.interface.inputs:
                 return offer

@@ -34,9 +34,9 @@ _REST = 20  # times as long as a listing took, so that watching is a small part 
 
 
 async def serve(offers: Offers, most: int) -> None:
-    it = _Tools(offers, most)
+    served = _Tools(offers, most)
     try:
-        await it.learn_of_broker()
+        await served.learn_of_broker()
     except StrongroomError as error:
         if error.code != Code.BROKER_UNREACHABLE:
             raise
@@ -45,13 +45,13 @@ async def serve(offers: Offers, most: int) -> None:
         "strongroom",
         version=version("strongroom"),
         instructions=_INSTRUCTIONS,
-        on_list_tools=it.list_tools,
-        on_call_tool=it.call_tool,
-        on_subscriptions_listen=ListenHandler(it.changes),
+        on_list_tools=served.list_tools,
+        on_call_tool=served.call_tool,
+        on_subscriptions_listen=ListenHandler(served.changes),
     )
     options = server.create_initialization_options(NotificationOptions(tools_changed=True))
     async with stdio_server() as (reading, writing), asyncio.TaskGroup() as tasks:
-        watching = tasks.create_task(it.watch())
+        watching = tasks.create_task(served.watch())
         await server.run(reading, writing, options)
         watching.cancel()
 
@@ -115,7 +115,9 @@ class _Tools:
 
     async def _current(self) -> list[types.Tool]:
         simulated = await self.learn_of_broker()
-        return [tools.tool(it, simulated) for it in await asyncio.to_thread(self._offers.current)]
+        return [
+            tools.tool(offer, simulated) for offer in await asyncio.to_thread(self._offers.current)
+        ]
 
     def _spec(self, tool: str, arguments: dict[str, Any]) -> RunSpec:
         """What is not permitted is sent too, so that the refusal is logged and has a receipt."""
@@ -127,8 +129,8 @@ class _Tools:
         if permitted:  # or its author's words would reach the assistant with no review
             tools.require_fit(chosen, inputs, task)
         elif not inputs:
-            for it in (it for it in self._offers.current() if it.version.name == agent):
-                tools.require_fit(it.version, inputs, task)
+            for offer in (offer for offer in self._offers.current() if offer.version.name == agent):
+                tools.require_fit(offer.version, inputs, task)
         spec.agent = f"{agent}@{chosen.mrenclave}"
         return spec
 

@@ -75,7 +75,10 @@ def _inputs(offer: Offer) -> dict[str, Any]:
     return {
         "type": "object",
         "description": "The dataset to give the agent for each of its inputs.",
-        "properties": {it: dataset | {"description": declared[it]} for it in sorted(declared)},
+        "properties": {
+            input_name: dataset | {"description": declared[input_name]}
+            for input_name in sorted(declared)
+        },
         "required": sorted(declared),
         "additionalProperties": False,
     }
@@ -90,4 +93,4 @@ def _task(interface: AgentInterface) -> dict[str, Any]:
         return part
 
     schema = json.loads(interface.task_schema or _ANY_TASK, object_hook=moved)
-    return {key: it for key, it in schema.items() if key not in ("$id", "$schema")}
+    return {key: value for key, value in schema.items() if key not in ("$id", "$schema")}

@@ -50,7 +50,7 @@ def add(
         refuse_secrets(source.files)  # the broker does too, but by then they have left this machine
         with Witness(broker).watching(), progress.bar("Uploading, building and measuring"):
             response = _uploads.add_agent(broker, source, chosen().digest)
-    output.notices(f"Warning: {it}" for it in response.warnings)
+    output.notices(f"Warning: {warning}" for warning in response.warnings)
     added = response.agent_version
     kind = "simulation-only measurement" if added.simulation_only else "measurement"
     text = f"Built {f'{added.name} {added.version}'.strip()}. Its {kind} is\n  {added.mrenclave}"
@@ -129,7 +129,7 @@ def list_(
         found = pages(
             broker.agents.ListAgentVersions, ListAgentVersionsRequest(name=name, package=package)
         )
-        rows = [output.plain(it) for page in found for it in page.agent_versions]
+        rows = [output.plain(version) for page in found for version in page.agent_versions]
     if package and not rows:
         output.notice("No bill of materials lists it. They leave out libraries inside wheels.")
     last = "package_versions" if package else "create_time"
@@ -177,7 +177,7 @@ def export(
     with broker_image(agent, profile) as (version, image), progress.bar(f"Getting {agent}"):
         if whole:
             write_folder(image, folder)
-        source = {path: image.read(it) for path, it in image.source.items() if not whole}
+        source = {path: image.read(digest) for path, digest in image.source.items() if not whole}
     if whole:
         return output.answer(as_json, output.plain(version), f"Saved the image in {folder}.")
     for path, data in source.items():

@@ -28,7 +28,7 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     """
     with connect(profile) as broker:
         found = pages(broker.approvals.ListApprovals, ListApprovalsRequest())
-        rows = [output.plain(it) for page in found for it in page.approvals]
+        rows = [output.plain(approval) for page in found for approval in page.approvals]
     columns = ("id", "action", "caller", "agent", "datasets", "outputs", "simulated", "expire_time")
     output.listing(as_json, "approvals", rows, columns)
 
@@ -75,17 +75,17 @@ def deny(approval_id: ApprovalId, profile: Profile = None, as_json: Json = False
 
 def _answer(approval_id: str, approved: bool, profile: str | None, as_json: bool) -> None:
     with connect(profile) as broker:
-        it = (found := _approvals.read(broker, approval_id)).approval
+        approval = (found := _approvals.read(broker, approval_id)).approval
         if approved and sys.stdin.isatty() and not as_json:
             output.say(_text(found))
             if not typer.confirm("Approve exactly this?", err=True):
                 raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "`deny` refuses it.")
-        _approvals.answer(broker, it, approved)
-    text = f"{'Approved' if approved else 'Denied'} the {it.action} of {it.run_id}."
+        _approvals.answer(broker, approval, approved)
+    text = f"{'Approved' if approved else 'Denied'} the {approval.action} of {approval.run_id}."
     output.answer(
         as_json,
-        output.plain(it) | {"approved": approved},
-        f"{text} {output.SIMULATED * it.simulated}".strip(),
+        output.plain(approval) | {"approved": approved},
+        f"{text} {output.SIMULATED * approval.simulated}".strip(),
     )
 
 
@@ -99,7 +99,7 @@ def _fields(found: ReadApprovalResponse) -> dict[str, Any]:
 
 def _text(found: ReadApprovalResponse) -> str:
     """Each line is marked, so that the agent's text cannot pass for ours."""
-    lines = (f"| {it}" for it in _visible(found.content).split("\n"))
+    lines = (f"| {line}" for line in _visible(found.content).split("\n"))
     about = [output.details(output.plain(found.approval))]
     if outputs := ", ".join(found.approval.outputs):
         about.append(f"The run may also write to {outputs}. You are not shown what it writes.")

@@ -62,18 +62,21 @@ def export(
                 log.write(line)
         size = replay.finish().size
         with progress.bar("Receipts", "receipts") as bar:
-            for it in bar.counting(wanted.ended, len(wanted.ended)):
-                archive.writestr(f"{bundle.RECEIPTS}{it}.json", _running.receipt(broker, it, size))
+            for receipt_id in bar.counting(wanted.ended, len(wanted.ended)):
+                archive.writestr(
+                    f"{bundle.RECEIPTS}{receipt_id}.json",
+                    _running.receipt(broker, receipt_id, size),
+                )
         download, digests = downloader(broker), set(wanted.images)
         for image in wanted.images:
             listed = sgx_table(read_manifest(download(image)))["trusted_files"]
-            digests |= {it["sha256"] for it in listed}
+            digests |= {run["sha256"] for run in listed}
         with progress.bar("Images", "files") as bar:
             for digest in bar.counting(sorted(digests), len(digests)):
                 archive.writestr(bundle.IMAGES + digest, download(digest))
     counts = {"receipts": len(wanted.ended), "images": len(wanted.images), "log_entries": size}
     output.notices(
-        f"{it} has not ended, so it has no receipt yet." for it in sorted(wanted.unfinished)
+        f"{run_id} has not ended, so it has no receipt yet." for run_id in sorted(wanted.unfinished)
     )
     output.answer(
         as_json, document := {"file": str(file), **times, **counts}, output.details(document)
@@ -113,7 +116,10 @@ def report(
         page = pages.of_a_dataset(dataset, span, valid, invalid, unfinished, trust)
     simulated = bool(trust.simulated_root)
     if out.suffix.lower() == ".csv":
-        rows = [findings.facts(it) | {"simulated": it.simulated, "problem": ""} for it in valid]
+        rows = [
+            findings.facts(receipt) | {"simulated": receipt.simulated, "problem": ""}
+            for receipt in valid
+        ]
         columns = (*pages.COLUMNS, "mrenclave", "tcb_status", "simulated", "problem", "session")
         blank = dict.fromkeys(columns, "")
         rows += [blank | {"id": key, "problem": problem} for key, problem in invalid.items()]

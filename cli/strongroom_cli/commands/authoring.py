@@ -86,19 +86,24 @@ def dev(
     machine.require_linux()
     from strongroom_cli.projects import gather
 
-    paths = {check_name(it.partition("=")[0], "input"): it.partition("=")[2] for it in inputs or ()}
+    paths = {
+        check_name(pair.partition("=")[0], "input"): pair.partition("=")[2] for pair in inputs or ()
+    }
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
         message = f"The input {missing[0]!r} names no file or folder."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --input NAME=PATH.")
     saved = {
-        check_name(it.partition("=")[0], "output"): it.partition("=")[2] for it in outputs or ()
+        check_name(pair.partition("=")[0], "output"): pair.partition("=")[2]
+        for pair in outputs or ()
     }
     if taken := [name for name, path in saved.items() if not path or Path(path).exists()]:
         message = f"The output {taken[0]!r} names no new file or folder."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --output NAME=PATH.")
     results.require_places(*map(Path, saved.values()))
     spec = run_pb2.RunSpec(
-        inputs={it: it for it in paths}, outputs={it: it for it in saved}, task_json=read_task(task)
+        inputs={path: path for path in paths},
+        outputs={path: path for path in saved},
+        task_json=read_task(task),
     )
     if header and not allow:
         raise StrongroomError(Code.INVALID_ARGUMENT, "--header goes with --allow.")
@@ -108,7 +113,7 @@ def dev(
         source = gather(project, lambda: _uploads.listed_base(broker, ""))
         with progress.bar("Building and measuring"):
             added = _uploads.add_agent(broker, source)
-        output.notices(f"Warning: {it}" for it in added.warnings)
+        output.notices(f"Warning: {warning}" for warning in added.warnings)
         for name, path in paths.items():
             _uploads.add_dataset(
                 broker,
@@ -138,8 +143,8 @@ def dev(
             shown.details = error.details
             raise shown from None
         show_prints(done.run.id)
-        for it in done.run.outputs:
-            _downloads.download(broker, it, Path(saved[it.partition("@")[0]]))
+        for written in done.run.outputs:
+            _downloads.download(broker, written, Path(saved[written.partition("@")[0]]))
     results.deliver(done.run, *results.content_of(done), out, as_json)
 
 
@@ -154,7 +159,7 @@ def _register(broker: Connection, name: str, url: str, headers: list[str]) -> No
         return f"{{secret:{broker.secrets.CreateSecret(request).secret.name}}}"
 
     given = Destination(name=name, url=url, methods=METHODS)
-    add_headers(given, [re.sub(r"\{secret:(\w+)\}", kept, it) for it in headers])
+    add_headers(given, [re.sub(r"\{secret:(\w+)\}", kept, header) for header in headers])
     broker.destinations.CreateDestination(CreateDestinationRequest(destination=given))
 
 

@@ -59,7 +59,9 @@ def show(
     """
     bases = _bases(profile)
     fields = bases[0] if bases and not digest else names.pick(bases, digest, "base", "digest")
-    packages = [{"package": name, "version": it} for name, it in fields["packages"].items()]
+    packages = [
+        {"package": name, "version": version} for name, version in fields["packages"].items()
+    ]
     parts = (
         output.details(fields | {"packages": None}),
         output.table(packages, ("package", "version")),
@@ -144,18 +146,18 @@ def _bases(profile: str | None) -> list[dict[str, Any]]:
     rows = {}
     try:
         with connect(profile) as broker:
-            for it in broker.agents.ListBases(ListBasesRequest()).bases:
-                rows[it.digest] = output.plain(it) | {"listed": True, "here": False}
+            for base in broker.agents.ListBases(ListBasesRequest()).bases:
+                rows[base.digest] = output.plain(base) | {"listed": True, "here": False}
     except StrongroomError as error:
         if profile or error.code not in (Code.NOT_SET_UP, Code.BROKER_UNREACHABLE):
             raise
         output.notice(f"{error.message} These are only the bases on this machine.")
     if sys.platform.startswith("linux"):
         store, listed = images.local_store(), images.brokers_bases()
-        for digest in (*(images.obtain_base(store, it, None) for it in listed), *store.bases()):
+        for digest in (*(images.obtain_base(store, base, None) for base in listed), *store.bases()):
             row = rows.setdefault(digest, _fields(store, digest) | {"listed": digest in listed})
             row["here"] = True
-    return [it | {"simulation_only": not it["gramine"]} for it in rows.values()]
+    return [row | {"simulation_only": not row["gramine"]} for row in rows.values()]
 
 
 def _fields(store: "Store", digest: str) -> dict[str, Any]:

@@ -175,7 +175,7 @@ def status(
                 if found.custody_unavailable:
                     message = "The broker is up, but cannot get its master key from custody."
                     raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
-                if all(it.draining for it in found.workers):
+                if all(worker.draining for worker in found.workers):
                     message = "The broker is up, but has no worker."
                     raise StrongroomError(Code.NO_WORKER, message, "See `serve`'s output.")
                 if not found.unready:
@@ -189,23 +189,25 @@ def status(
     address = broker.credentials.address
     lines = [f"The broker at {address} is ready. {output.SIMULATED * found.simulated}".strip()]
     lines += [f"It is one of {found.brokers} brokers."] * (found.brokers > 1)
-    for it in found.workers:
+    for worker in found.workers:
         lines.append(
-            f"Worker {it.name}: backend {it.backend}, jail {it.jail}, "
-            f"{it.busy_slots} of {it.slots} slots in use, "
-            f"{output.counted(it.warm_enclaves, 'warm enclave')}, "
-            f"{output.counted(it.sessions, 'session')}, {format_size(it.reserved_bytes)} of "
-            f"{format_size(it.memory_bytes)} reserved."
+            f"Worker {worker.name}: backend {worker.backend}, jail {worker.jail}, "
+            f"{worker.busy_slots} of {worker.slots} slots in use, "
+            f"{output.counted(worker.warm_enclaves, 'warm enclave')}, "
+            f"{output.counted(worker.sessions, 'session')}, "
+            f"{format_size(worker.reserved_bytes)} of {format_size(worker.memory_bytes)} reserved."
         )
-        lines += ["  It is draining."] * it.draining + ["  It is benched for failing."] * it.benched
-        lines += [f"  Weaker here: {weakness}." for weakness in it.weaknesses]
+        lines += ["  It is draining."] * worker.draining + [
+            "  It is benched for failing."
+        ] * worker.benched
+        lines += [f"  Weaker here: {weakness}." for weakness in worker.weaknesses]
     for base in found.stale_bases:
         names = ", ".join(base.agents[:_MOST_NAMES])
         names += f" and {len(more)} more" if (more := base.agents[_MOST_NAMES:]) else ""
         lines.append(f"The base {base.digest[:16]} is stale. These agents are on it: {names}.")
     if found.stale_bases:
         lines.append("To move them to the default base: strongroom agent rebuild --stale")
-    lines += [f"Warning: {it}" for it in found.warnings]
+    lines += [f"Warning: {warning}" for warning in found.warnings]
     output.answer(as_json, {"address": address, **output.plain(found)}, "\n".join(lines))
 
 

@@ -69,12 +69,12 @@ def fetch(
     pieces = [_genuine(_patiently(service, name)) for name in wanted[::-1]][::-1]
     write_private(out, Collateral.of(pieces).to_json().encode())
     rows = [
-        {"name": it.name, "number": it.number}
-        | {"issue_time": pki.iso(it.issued), "expire_time": pki.iso(it.expires)}
-        for it in pieces
+        {"name": piece.name, "number": piece.number}
+        | {"issue_time": pki.iso(piece.issued), "expire_time": pki.iso(piece.expires)}
+        for piece in pieces
     ]
     now = datetime.now(UTC)
-    output.notices(f"Warning: {it.name} has expired." for it in pieces if it.expires < now)
+    output.notices(f"Warning: {piece.name} has expired." for piece in pieces if piece.expires < now)
     output.listing(as_json, "pieces", rows, list(rows[0]))
 
 
@@ -93,10 +93,12 @@ def import_(
     check_at_most(request.ByteSize(), MAX_REQUEST, "The collateral")
     with connect(profile) as broker:
         response = broker.attestation.ImportCollateral(request)
-    expired = (it.name for it in response.stored if it.expire_time.seconds < time.time())
+    expired = (piece.name for piece in response.stored if piece.expire_time.seconds < time.time())
     output.notices(f"Warning: {name} has expired." for name in expired)
     document = output.plain(response)
-    rows = [it | {"outcome": key.replace("_", " ")} for key in document for it in document[key]]
+    rows = [
+        entry | {"outcome": key.replace("_", " ")} for key in document for entry in document[key]
+    ]
     output.answer(as_json, document, output.table(rows, list(rows[0])))
 
 
@@ -130,7 +132,7 @@ def show(
 def _pieces(profile: str | None) -> list[names.Row]:
     with connect(profile) as broker:
         found = pages(broker.attestation.ListCollateral, ListCollateralRequest())
-        return [output.plain(it) for page in found for it in page.pieces]
+        return [output.plain(piece) for page in found for piece in page.pieces]
 
 
 def _patiently(service: "Pcs", name: str) -> Piece:

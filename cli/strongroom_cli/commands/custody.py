@@ -63,24 +63,26 @@ def rotate(
     output.answer(as_json, output.plain(found) | {"begun": reply.begun}, _shown(found))
 
 
-def _shown(it: Custody) -> str:
-    rotating, leased = it.HasField("retiring"), it.current.custody != "file"
-    moving = f"broker.toml says {it.configured}: run `strongroom custody rotate` to move the key"
+def _shown(custody: Custody) -> str:
+    rotating, leased = custody.HasField("retiring"), custody.current.custody != "file"
+    moving = (
+        f"broker.toml says {custody.configured}: run `strongroom custody rotate` to move the key"
+    )
     fields = {
-        "master key": _key(it.current),
-        "available": it.available,
-        "lease": f"{it.lease_seconds:g} s" * leased,
-        "problem": it.lease_problem,
-        "retiring": _key(it.retiring) * rotating,
-        "rewrapped": f"{it.rewrapped_values} values{' so far' * rotating}"
-        * (it.current.version > 1),
-        "held up": it.rotation_problem,
-        "to do": moving * (it.configured != it.current.custody),
-        "your secrets": it.secrets_folder,
+        "master key": _key(custody.current),
+        "available": custody.available,
+        "lease": f"{custody.lease_seconds:g} s" * leased,
+        "problem": custody.lease_problem,
+        "retiring": _key(custody.retiring) * rotating,
+        "rewrapped": f"{custody.rewrapped_values} values{' so far' * rotating}"
+        * (custody.current.version > 1),
+        "held up": custody.rotation_problem,
+        "to do": moving * (custody.configured != custody.current.custody),
+        "your secrets": custody.secrets_folder,
     }
     return output.details(fields)
 
 
-def _key(it: MasterKey) -> str:
-    made = f"{it.create_time.ToDatetime():%Y-%m-%d}"
-    return f"version {it.version} of {made}, under {it.custody} key {it.custody_key}"
+def _key(key: MasterKey) -> str:
+    made = f"{key.create_time.ToDatetime():%Y-%m-%d}"
+    return f"version {key.version} of {made}, under {key.custody} key {key.custody_key}"

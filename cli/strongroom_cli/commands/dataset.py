@@ -74,9 +74,10 @@ def add(
         latest = added.dataset.latest
         compare = append and not added.proposal
         parts = _uploads.recoverable(broker, f"{name}@{latest.number}") if compare else []
-    output.notices(f"Warning: {it}" for it in ledgers.oddities(source))
+    output.notices(f"Warning: {oddity}" for oddity in ledgers.oddities(source))
     uploaded = {
-        it: getattr(added, it) for it in ("uploaded_files", "uploaded_bytes", "resumed_bytes")
+        field: getattr(added, field)
+        for field in ("uploaded_files", "uploaded_bytes", "resumed_bytes")
     } | {"left_out": list(added.left_out)}
     if added.proposal:
         with connect(profile) as broker:
@@ -116,10 +117,10 @@ def list_(
     """
     with connect(profile) as broker:
         found = pages(broker.datasets.ListDatasets, ListDatasetsRequest())
-        rows = [_fields(it) for page in found for it in page.datasets]
-    rows = [it for it in rows if bool(it["destroy_time"]) == destroyed]
+        rows = [_fields(dataset) for page in found for dataset in page.datasets]
+    rows = [row for row in rows if bool(row["destroy_time"]) == destroyed]
     columns = ["name", "version", "file_count", "size_bytes", "owners"]
-    columns += [date for date in (*_DATES, "erase_time") if any(it[date] for it in rows)]
+    columns += [date for date in (*_DATES, "erase_time") if any(row[date] for row in rows)]
     output.listing(as_json, "datasets", rows, columns)
 
 
@@ -135,11 +136,11 @@ def show(name: DatasetName, profile: Profile = None, as_json: Json = False) -> N
         found = pages(
             broker.datasets.ListDatasetVersions, pb.ListDatasetVersionsRequest(dataset=name)
         )
-        versions = [output.plain(it) for page in found for it in page.versions]
+        versions = [output.plain(version) for page in found for version in page.versions]
     summary = output.details({key: fields[key] for key in ("name", "id", "owners", *_DATES)})
     if fields["destroy_after"] or fields["destroy_time"]:
         summary += f"\n{retention.fate_of_derived(fields['keep_derived'])}"
-    writer = [key for key in ("run_id", "erase_time") if any(it[key] for it in versions)]
+    writer = [key for key in ("run_id", "erase_time") if any(version[key] for version in versions)]
     table = output.table(versions, ("number", *_SHAPE, "create_time", *writer))
     output.answer(as_json, fields | {"versions": versions}, f"{summary}\n\n{table}")
 
@@ -156,9 +157,9 @@ def files(version: pipelines.Version, profile: Profile = None, as_json: Json = F
     request = ListDatasetFilesRequest(dataset=version, page_size=500)
     with connect(profile) as broker:
         rows = [
-            {"path": it.path, "size_bytes": sum(each.size_bytes for each in it.segments)}
+            {"path": file.path, "size_bytes": sum(each.size_bytes for each in file.segments)}
             for page in pages(broker.datasets.ListDatasetFiles, request)
-            for it in page.files
+            for file in page.files
         ]
     output.listing(as_json, "files", rows, ("path", "size_bytes"))
 
@@ -177,7 +178,7 @@ def grants(name: DatasetName, profile: Profile = None, as_json: Json = False) ->
 def _fields(dataset: Dataset) -> dict[str, Any]:
     fields, latest = output.plain(dataset), dataset.latest
     del fields["latest"]
-    shape = {it: None if latest.run_id else getattr(latest, it) for it in _SHAPE}
+    shape = {field: None if latest.run_id else getattr(latest, field) for field in _SHAPE}
     erased = output.plain(latest)["erase_time"]
     return fields | {"version": latest.number, "erase_time": erased} | shape
 

@@ -78,7 +78,9 @@ def _tell(stage: "_Stage") -> None:
 class _Stage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._env = {key: it for key, it in os.environ.items() if not key.startswith("STRONGROOM_")}
+        self._env = {
+            key: value for key, value in os.environ.items() if not key.startswith("STRONGROOM_")
+        }
         self._env["STRONGROOM_HOME"] = str(folder / "home")
         self._step = 0
 

@@ -78,7 +78,9 @@ def add(
         given.oauth.token_url, given.oauth.client_id = oauth_url, oauth_client
         given.oauth.secret, given.oauth.scope = oauth_secret.removeprefix("secret:"), oauth_scope
         given.oauth.resource, given.oauth.audience = oauth_resource, oauth_audience
-        headers += ["Authorization: Bearer {oauth}"] * all("{oauth}" not in it for it in headers)
+        headers += ["Authorization: Bearer {oauth}"] * all(
+            "{oauth}" not in header for header in headers
+        )
     add_headers(given, headers)
     with connect(profile) as broker:
         request = CreateDestinationRequest(destination=given)
@@ -94,7 +96,7 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     """
     with connect(profile) as broker:
         found = pages(broker.destinations.ListDestinations, ListDestinationsRequest(page_size=10))
-        rows = [output.plain(it) for page in found for it in page.destinations]
+        rows = [output.plain(destination) for page in found for destination in page.destinations]
     output.listing(as_json, "destinations", rows, ["name", "id", "url", "mcp", "create_time"])
 
 
@@ -148,7 +150,7 @@ def jwks(profile: Profile = None, as_json: Json = False) -> None:
 
 
 def add_headers(given: Destination, headers: list[str]) -> None:
-    for key, colon, value in (it.partition(":") for it in headers):
+    for key, colon, value in (header.partition(":") for header in headers):
         if not colon:  # which may be a secret by itself, so it is not quoted
             raise StrongroomError(Code.INVALID_ARGUMENT, "A --header is written 'NAME: VALUE'.")
         given.headers.add(name=key.strip(), value=value.strip())
@@ -159,16 +161,18 @@ def _certificates(path: Path) -> str:
     return "".join(map(pem, read_certificates(path)))
 
 
-def _show(it: Destination, as_json: bool) -> None:
-    fields = output.plain(it)
+def _show(destination: Destination, as_json: bool) -> None:
+    fields = output.plain(destination)
     flat = fields | {
-        "methods": [] if it.mcp else fields["methods"],
-        "headers": [f"{each.name}: {each.value}" for each in it.headers],
-        "ca": "its own" * bool(it.ca),
-        "oauth": it.oauth.token_url,
-        "oauth_resource": it.oauth.resource,
-        "oauth_audience": it.oauth.audience,
+        "methods": [] if destination.mcp else fields["methods"],
+        "headers": [f"{each.name}: {each.value}" for each in destination.headers],
+        "ca": "its own" * bool(destination.ca),
+        "oauth": destination.oauth.token_url,
+        "oauth_resource": destination.oauth.resource,
+        "oauth_audience": destination.oauth.audience,
         "tools": None,
     }
-    tools = (f"\n{each.name}: {each.description}\n  {each.input_schema}" for each in it.tools)
+    tools = (
+        f"\n{each.name}: {each.description}\n  {each.input_schema}" for each in destination.tools
+    )
     output.answer(as_json, fields, "\n".join([output.details(flat), *tools]))

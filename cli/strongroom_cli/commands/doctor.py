@@ -37,14 +37,14 @@ def doctor(
     name = backend or backends.default(simulated=not os.path.exists(backends.DEVICE))
     given = read_collateral(collateral) if collateral else {}
     findings = []
-    for it in examine(name, JailKind(jail), store, given):
-        findings.append(it)
+    for check in examine(name, JailKind(jail), store, given):
+        findings.append(check)
         if not as_json:
             output.say(
-                f"{it.status:7} {it.check:11} {it.detail}"
-                + f"\n{'':20}{it.remedy}" * bool(it.remedy)
+                f"{check.status:7} {check.check:11} {check.detail}"
+                + f"\n{'':20}{check.remedy}" * bool(check.remedy)
             )
-    ready = all(it.status != "failed" for it in findings)
+    ready = all(finding.status != "failed" for finding in findings)
     document = {
         "backend": name,
         "ready": ready,

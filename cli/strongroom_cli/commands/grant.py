@@ -218,7 +218,7 @@ def _request(
 ) -> None:
     with connect(profile) as broker:
         made = broker.review.RequestGrant(RequestGrantRequest(datasets=datasets, terms=terms))
-    request, names = made.requests[0].id, ", ".join(it.dataset for it in made.requests)
+    request, names = made.requests[0].id, ", ".join(request.dataset for request in made.requests)
     text = f"Asked the owners of {names}. Each runs:\n  strongroom requests show {request}"
     output.answer(as_json, {"id": request, "requests": rows_of(made.requests)}, text)
     output.notices(made.notices)
@@ -246,15 +246,15 @@ def revoke(
         if removed.proposal:
             return proposing.sign_own(broker, removed.proposal, as_json, output.plain(removed))
     lines = (
-        f"Revoked {it.id}"
+        f"Revoked {grant.id}"
         + (
-            f": {it.agent}@{it.mrenclave[:16] or 'any signed'} for {it.caller}."
-            if it.agent
-            else f" for {it.caller}."
-            if it.caller
+            f": {grant.agent}@{grant.mrenclave[:16] or 'any signed'} for {grant.caller}."
+            if grant.agent
+            else f" for {grant.caller}."
+            if grant.caller
             else "."
         )
-        for it in removed.grants
+        for grant in removed.grants
     )
     return output.answer(as_json, output.plain(removed), "\n".join(lines))
 
@@ -264,10 +264,10 @@ def _budgets(
 ) -> dict[str, int]:
     """From AMOUNT or AMOUNT/PERIOD, to the name of the fact."""
     found = {}
-    for it in listed(options):
-        amount, _, period = it.lower().partition("/")
+    for word in listed(options):
+        amount, _, period = word.lower().partition("/")
         if period not in ("", "hour", "day", "month", *["run"] * (what != "runs")):
-            message = f"{option} cannot be {quoted(it)}."
+            message = f"{option} cannot be {quoted(word)}."
             raise StrongroomError(
                 Code.INVALID_ARGUMENT, message, "The period is hour, day or month."
             )

@@ -68,7 +68,7 @@ def add(
     with connect(profile) as broker:
         request = CreateIdentityRequest(
             name=name,
-            roles=[access_pb2.Role.Value(f"ROLE_{it.name}") for it in roles],
+            roles=[access_pb2.Role.Value(f"ROLE_{role.name}") for role in roles],
             reusable=reusable,
             token_expire_time=end,
         )
@@ -89,8 +89,8 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     """
     rows = _identities(profile)
     columns = ["name", "id", "roles", "expire_time", "revoked"]
-    columns += ["fleet_id"] * any(it["fleet_id"] for it in rows)
-    columns += ["company", "subject"] * any(it["company"] for it in rows)
+    columns += ["fleet_id"] * any(row["fleet_id"] for row in rows)
+    columns += ["company", "subject"] * any(row["company"] for row in rows)
     output.listing(as_json, "identities", rows, columns)
 
 
@@ -107,7 +107,7 @@ def show(
         strongroom identity show reports
     """
     if name:
-        living_last = sorted(_identities(profile), key=lambda it: not it["revoked"])
+        living_last = sorted(_identities(profile), key=lambda identity: not identity["revoked"])
         fields = names.pick(living_last, name, "identity", "name", "id")
     else:
         with connect(profile) as broker:
@@ -165,22 +165,22 @@ def export(
         strongroom identity export --as reports --out pem/
         strongroom identity export --as reports --format pkcs12 --out reports.p12 < password.txt
     """
-    it = Profiles().load(profile)
-    texts = {out / "ca.pem": it.ca, out / "cert.pem": it.certificate, out / "key.pem": it.key}
+    own = Profiles().load(profile)
+    texts = {out / "ca.pem": own.ca, out / "cert.pem": own.certificate, out / "key.pem": own.key}
     for path in [out] if form == Format.PKCS12 else texts:
         if path.is_file() and not replace:
             message = f"{path} exists, so nothing was saved."
             raise StrongroomError(Code.ALREADY_EXISTS, message, "To overwrite it, give --replace.")
     if form == Format.PKCS12:
-        files = {out: pkcs12(it.ca, it.certificate, it.key, read_password())}
+        files = {out: pkcs12(own.ca, own.certificate, own.key, read_password())}
     else:
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
         files = {path: text.encode() for path, text in texts.items()}
     for path, data in files.items():
         write_private(path, data)
     paths = [str(path) for path in files]
-    text = f"Saved {', '.join(paths)}. The broker is at {it.address}."
-    output.answer(as_json, {"address": it.address, "files": paths}, text)
+    text = f"Saved {', '.join(paths)}. The broker is at {own.address}."
+    output.answer(as_json, {"address": own.address, "files": paths}, text)
 
 
 @app.command()
@@ -219,7 +219,7 @@ def readmit(name: str, as_json: Json = False) -> None:
 def _identities(profile: str | None) -> list[names.Row]:
     with connect(profile) as broker:
         found = pages(broker.identities.ListIdentities, ListIdentitiesRequest())
-        return [output.plain(it) for page in found for it in page.identities]
+        return [output.plain(identity) for page in found for identity in page.identities]
 
 
 def _invited(identity: Identity, token: str, as_json: bool) -> None:

@@ -51,7 +51,7 @@ def build(
     image, manifest = images.build_here(
         store, images.store_project(store, project, digest), digest(), kind
     )
-    output.notices(f"Warning: {it}" for it in image.warnings)
+    output.notices(f"Warning: {warning}" for warning in image.warnings)
     if out:
         folder.write_folder(manifest, out)
     fields = {
@@ -136,7 +136,8 @@ def verify(
             upload = images.store_project(store, source, lambda: digest)
         elif claimed:
             upload = {
-                path: store.blobs.put(claimed.read(it)) for path, it in claimed.upload.items()
+                path: store.blobs.put(claimed.read(digest))
+                for path, digest in claimed.upload.items()
             }
         else:
             raise StrongroomError(Code.INVALID_ARGUMENT, "A bare measurement needs --source.")
@@ -207,12 +208,15 @@ def lint(
         document = read_manifest(read_bytes(path))
         if not {"libos", "loader", "sgx"} & document.keys():
             raise StrongroomError(Code.INVALID_ARGUMENT, f"{path} is not a Gramine manifest.")
-        findings += [it for it in findings_in(document) if it not in findings]
-    lines = [f"{it.severity}: {it.key}: {it.problem}. {it.remedy}" for it in findings]
+        findings += [finding for finding in findings_in(document) if finding not in findings]
+    lines = [
+        f"{finding.severity}: {finding.key}: {finding.problem}. {finding.remedy}"
+        for finding in findings
+    ]
     output.answer(
         as_json, {"findings": [*map(asdict, findings)]}, "\n".join(lines) or "No findings."
     )
-    raise typer.Exit(REFUSED if any(it.severity == "error" for it in findings) else 0)
+    raise typer.Exit(REFUSED if any(finding.severity == "error" for finding in findings) else 0)
 
 
 for command in (signing.key, signing.sign, signing.sigstruct):
@@ -223,13 +227,17 @@ def _words(found: "Difference") -> str:
     lines = []
     for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
         lines += [f"\n{title}:"] * bool(changes)
-        for it in changes:
-            before, after = ("(none)" if side is None else side for side in (it.before, it.after))
-            lines.append(f"  {it.name}: {before} -> {after}")
+        for change in changes:
+            before, after = (
+                "(none)" if side is None else side for side in (change.before, change.after)
+            )
+            lines.append(f"  {change.name}: {before} -> {after}")
     lines += ["\nSource:"] * bool(found.source)
-    lines += [it.diff.removesuffix("\n") or f"{it.name} (empty)" for it in found.source]
+    lines += [change.diff.removesuffix("\n") or f"{change.name} (empty)" for change in found.source]
     lines += [f"\nOther files ({len(found.files)}):"] * bool(found.files)
-    for it in found.files[:_MOST_FILES]:
-        how = "changed" if it.before and it.after else "added" if it.after else "removed"
-        lines.append(f"  {how} {it.name}")
+    for change in found.files[:_MOST_FILES]:
+        how = (
+            "changed" if change.before and change.after else "added" if change.after else "removed"
+        )
+        lines.append(f"  {how} {change.name}")
     return "\n".join(lines + ["  ... --json lists them all"] * (len(found.files) > _MOST_FILES))

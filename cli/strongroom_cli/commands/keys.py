@@ -58,8 +58,8 @@ def show(
         strongroom keys show log@1
     """
     with connect(profile) as broker:
-        keys = sorted(broker.keys.ListKeys(ListKeysRequest()).keys, key=lambda it: it.version)
-    rows = [it | {"name": f"{it['kind']}@{it['version']}"} for it in map(output.plain, keys)]
+        keys = sorted(broker.keys.ListKeys(ListKeysRequest()).keys, key=lambda each: each.version)
+    rows = [key | {"name": f"{key['kind']}@{key['version']}"} for key in map(output.plain, keys)]
     fields = names.pick(rows, key, "keys", "kind", "name")
     del fields["name"]
     output.answer(as_json, fields, output.details(fields))
@@ -99,7 +99,9 @@ def retire(
     """
     with connect(profile) as broker:
         done = broker.keys.RetireAuthorities(RetireAuthoritiesRequest(force=force))
-    lines = [f"Retired the CA {it}." for it in done.retired] or ["There is no CA to retire."]
+    lines = [f"Retired the CA {old_key}." for old_key in done.retired] or [
+        "There is no CA to retire."
+    ]
     if done.locked_out:
         lines.append(f"Locked out: {', '.join(done.locked_out)}. See `identity recover`.")
     output.answer(as_json, output.plain(done), "\n".join(lines))

@@ -50,7 +50,9 @@ def backup(
             bar.at(size := size + out.write(reply.data), 0)
     made = reply.summary
     text = f"Saved {format_size(size)}, with the fingerprint {made.fingerprint}."
-    output.notices(f"Damaged or missing at the broker, and so here: {it}" for it in made.damaged)
+    output.notices(
+        f"Damaged or missing at the broker, and so here: {name}" for name in made.damaged
+    )
     if piped:
         output.notice(text)
     else:
@@ -101,7 +103,7 @@ def restore(
         done = restore.restore(
             folder,
             lambda room: backup_reader.unpack(bar.reading(source), keys, room, pin),
-            changes={name: it for name, it in (("listen", listen), ("hosts", host)) if it},
+            changes={name: value for name, value in (("listen", listen), ("hosts", host)) if value},
             revoke=listed(revoke),
         )
     when = f"{done.backed_up:%Y-%m-%dT%H:%M:%SZ}"
@@ -159,12 +161,12 @@ def reconfirm(
         if code:
             given = sys.stdin.readline() if code == "-" else code
             broker.lifecycle.UnlockRestore(UnlockRestoreRequest(code=given))
-        holds = [it.hold for it in broker.lifecycle.ListHolds(ListHoldsRequest())]
+        holds = [reply.hold for reply in broker.lifecycle.ListHolds(ListHoldsRequest())]
         if not digests and not (holds and consent.can_ask(as_json)):
             text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
             output.answer(as_json, {"holds": [*map(output.plain, holds)]}, text)
             return
-        chosen = {it.scope: it for it in (_matching(holds, each) for each in digests or ())}
+        chosen = {hold.scope: hold for hold in (_matching(holds, each) for each in digests or ())}
         awaiting = {}
         for hold in chosen.values() or filter(_agreed, holds):
             request = ReconfirmRequest(scope=hold.scope, digest=hold.digest)
@@ -213,7 +215,7 @@ def _shown(hold: Hold) -> str:
     when = output.plain(hold)["backup_time"]
     policy = hold.cedar.strip().splitlines() or ["(permits nothing)"]
     lines = [f"== {_title(hold)}, from a backup of {when}", *hold.facts]
-    lines += [f"policy version {hold.policy_version}:", *(f"| {it}" for it in policy)]
+    lines += [f"policy version {hold.policy_version}:", *(f"| {line}" for line in policy)]
     lines.append(f"Waits for {', '.join(hold.awaiting)}.")
     if not hold.confirmed:
         lines.append(

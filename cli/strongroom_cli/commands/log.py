@@ -192,7 +192,7 @@ def verify(
             raise StrongroomError(
                 Code.INVALID_ARGUMENT, "An export needs --trust.", "See `trust export`."
             )
-        kept = [evidence.read_checkpoint(it, key) for it in checkpoints or ()]
+        kept = [evidence.read_checkpoint(path, key) for path in checkpoints or ()]
         last = evidence.replay_file(Replay(key, kept, saved=True), file)
     else:
         with dial(profile) as broker:
@@ -200,7 +200,7 @@ def verify(
             key = key or witness.key
             kept = [
                 *witness.kept(),
-                *(evidence.read_checkpoint(it, key) for it in checkpoints or ()),
+                *(evidence.read_checkpoint(path, key) for path in checkpoints or ()),
             ]
             with progress.bar("Replaying", "entries") as bar:
                 last = evidence.replayed(

@@ -37,7 +37,7 @@ def mcp(
     # A thread waits on stdin, and would outlast Ctrl-C. The broker stops the runs that are left.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with dial(profile) as broker:
-        asyncio.run(serve(Offers(broker, [it.lower() for it in listed(machines)]), most))
+        asyncio.run(serve(Offers(broker, [machine.lower() for machine in listed(machines)]), most))
 
 
 def _size(text: str) -> int:

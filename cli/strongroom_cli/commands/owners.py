@@ -34,8 +34,8 @@ def owners(
         strongroom dataset owners ledger --add bob@FINGERPRINT --quorum 2
     """
     request = pb.ProposeOwnersRequest(dataset=name, remove=listed(remove), quorum=quorum or 0)
-    for it in listed(add):
-        who, _, certificate = it.partition("@")
+    for owner in listed(add):
+        who, _, certificate = owner.partition("@")
         if not certificate:
             message = f"{quoted(who)} needs a fingerprint, as an admin can give a name to anyone."
             hint = "Ask them for what `strongroom identity fingerprint` prints, and add that."
@@ -65,7 +65,7 @@ def adopt(
     with connect(profile) as broker:
         policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=name)).policy
         found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
-        who = ", ".join(f"{it.name} ({it.id})" for it in found.owners)
+        who = ", ".join(f"{owner.name} ({owner.id})" for owner in found.owners)
         lines = [f"What you add to '{name}' can be granted by any {found.quorum} of: {who}."]
         lines += ["Its policy is:", *margin(policy.cedar or "(permits nothing)")]
         if not yes:

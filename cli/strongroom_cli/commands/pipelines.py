@@ -95,6 +95,6 @@ def _tree(found: GetLineageResponse) -> Iterator[str]:
         repeated = node in seen and node in below
         yield own + labels.get(node, node) + " (see above)" * repeated
         seen.add(node)
-        for place, it in enumerate(reversed(() if repeated else below.get(node, ()))):
+        for place, child in enumerate(reversed(() if repeated else below.get(node, ()))):
             branch, trunk = ("|- ", "|  ") if place else ("`- ", "   ")
-            waiting.append((it, inherited + branch, inherited + trunk))
+            waiting.append((child, inherited + branch, inherited + trunk))

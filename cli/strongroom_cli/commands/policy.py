@@ -119,10 +119,10 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
         you = broker.broker.GetStatus(broker_pb2.GetStatusRequest()).identity
         owners: dict[str, list[str]] = {"": [you.name]}
         for page in pages(broker.datasets.ListDatasets, dataset_pb2.ListDatasetsRequest()):
-            kept = (it for it in page.datasets if not it.HasField("destroy_time"))
-            owners |= {it.name: [*it.owners] for it in kept}
+            kept = (dataset for dataset in page.datasets if not dataset.HasField("destroy_time"))
+            owners |= {piece.name: [*piece.owners] for piece in kept}
         for more in pages(broker.secrets.ListSecrets, secret_pb2.ListSecretsRequest()):
-            owners |= {f"secret:{it.name}": [it.owner] for it in more.secrets}
+            owners |= {f"secret:{secret.name}": [secret.owner] for secret in more.secrets}
         for scope, theirs in owners.items():
             if may_read(you, theirs):
                 found = broker.policies.GetPolicy(policy_pb2.GetPolicyRequest(dataset=scope)).policy

@@ -21,7 +21,7 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     rows = _pools(profile)
     columns = ["agent", "floor", "ceiling", "wanted", "ready", "starting"]
     output.listing(
-        as_json, "pools", rows, columns + ["problem"] * any(it["problem"] for it in rows)
+        as_json, "pools", rows, columns + ["problem"] * any(row["problem"] for row in rows)
     )
 
 
@@ -55,9 +55,11 @@ def set_(
     """
     request = SetPoolRequest(agent=agent, floor=floor, ceiling=ceiling)
     with connect(profile) as broker:
-        it = broker.pools.SetPool(request).pool
-    text = f"{it.agent} keeps from {it.floor} to {it.ceiling} warm enclaves, as memory allows."
-    output.answer(as_json, output.plain(it), text)
+        pool = broker.pools.SetPool(request).pool
+    text = (
+        f"{pool.agent} keeps from {pool.floor} to {pool.ceiling} warm enclaves, as memory allows."
+    )
+    output.answer(as_json, output.plain(pool), text)
 
 
 def _pools(profile: str | None) -> list[names.Row]:

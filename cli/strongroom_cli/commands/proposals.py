@@ -25,10 +25,12 @@ def list_(dataset: OnlyDataset = "", profile: Profile = None, as_json: Json = Fa
     with connect(profile) as broker:
         found = _review.proposals(broker, dataset)
     rows = []
-    for it in found:
-        awaits = "awaits others" if it.signed else "awaits you"
-        state = it.problem or f"{len(it.signers)} of {it.quorum}, {awaits}"
-        rows.append({k: v for k, v in output.plain(it).items() if k != "motion"} | {"state": state})
+    for proposal in found:
+        awaits = "awaits others" if proposal.signed else "awaits you"
+        state = proposal.problem or f"{len(proposal.signers)} of {proposal.quorum}, {awaits}"
+        rows.append(
+            {k: v for k, v in output.plain(proposal).items() if k != "motion"} | {"state": state}
+        )
     output.listing(as_json, "proposals", rows, ("id", "dataset", "proposer", "summary", "state"))
 
 
@@ -61,8 +63,12 @@ def sign(
 
     digest = proposing.check_digest(digest)
     with connect(profile) as broker:
-        found = (it.id for it in _review.proposals(broker) if sha256(it.motion) == digest)
-        proposed = next((_review.fetch(broker, it) for it in found), None)
+        found = (
+            proposal.id
+            for proposal in _review.proposals(broker)
+            if sha256(proposal.motion) == digest
+        )
+        proposed = next((_review.fetch(broker, proposal) for proposal in found), None)
         if not proposed or proposed.motion.digest != digest:
             message = "No open proposal has that digest, so nothing was signed."
             hint = (

@@ -86,12 +86,12 @@ def verify(
     """
     named = {"mrenclave": mrenclave, "mrsigner": mrsigner, "mrtd": mrtd, "report_data": report_data}
     equal = [
-        (name, str(it))
-        for name, it in (named | {"isv_prod_id": product_id}).items()
-        if it is not None
+        (name, str(value))
+        for name, value in (named | {"isv_prod_id": product_id}).items()
+        if value is not None
     ]
     equal += [
-        (name.strip(), value) for name, _, value in (it.partition("=") for it in listed(expect))
+        (name.strip(), value) for name, _, value in (pair.partition("=") for pair in listed(expect))
     ]
     if len(dict(equal)) < len(equal):
         raise StrongroomError(Code.INVALID_ARGUMENT, "A claim is expected twice.")
@@ -117,7 +117,7 @@ def verify(
             output.say(f"{verdict:6}  {check:23}  {how}".rstrip())
 
     def show_steps(failed: Check | None) -> list[Check]:
-        steps = [it for it in Check if it != Check.TDX_MODULE or quote[4:5] == b"\x81"]
+        steps = [check for check in Check if check != Check.TDX_MODULE or quote[4:5] == b"\x81"]
         for step in steps[: steps.index(failed) + 1] if failed else steps:
             show("FAILED" if step == failed else "ok", step)
         return steps
@@ -189,7 +189,7 @@ def simulate(
         product_id=product_id or 0,
         svn=svn or 0,
         report_data=parsed(
-            lambda it: _digest(it.ljust(128, "0"), 64), report_data, "--report-data"
+            lambda text: _digest(text.ljust(128, "0"), 64), report_data, "--report-data"
         ),
     )
     with open_installation(broker_folder()) as opened:

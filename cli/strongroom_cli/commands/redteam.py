@@ -31,12 +31,12 @@ def redteam(
     from strongroom_cli.redteam.cases import CASES
     from strongroom_host.jail import walls
 
-    names = {it.name: {it.name, it.name.partition("/")[0]} for it in CASES}
+    names = {case.name: {case.name, case.name.partition("/")[0]} for case in CASES}
     if unknown := set(wanted := listed(only)).difference(*names.values()):
-        groups = ", ".join(dict.fromkeys(it.partition("/")[0] for it in names))
+        groups = ", ".join(dict.fromkeys(name.partition("/")[0] for name in names))
         message = f"There is no case {quoted(min(unknown))}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"The groups are {groups}.")
-    cases = [it for it in CASES if not wanted or names[it.name].intersection(wanted)]
+    cases = [case for case in CASES if not wanted or names[case.name].intersection(wanted)]
 
     jails, unavailable = [], {}
     for kind in dict.fromkeys(map(walls.JailKind, jail or JailName)):

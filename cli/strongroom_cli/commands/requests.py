@@ -64,11 +64,13 @@ def show(
     with connect(profile) as broker:
         found = _reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
-    command = " ".join(["To approve: strongroom requests approve", *(it.digest for it in found)])
-    if any("lifts" in it.fields for it in found):
+    command = " ".join(
+        ["To approve: strongroom requests approve", *(request.digest for request in found)]
+    )
+    if any("lifts" in request.fields for request in found):
         command += "\nThat is refused where limits would be lifted, unless you add --replace."
-    text = "\n\n".join([*(it for _, it in shown), command])
-    output.answer(as_json, {"reviews": [it for it, _ in shown]}, text)
+    text = "\n\n".join([*(review for _, review in shown), command])
+    output.answer(as_json, {"reviews": [request for request, _ in shown]}, text)
 
 
 @app.command()
@@ -91,28 +93,30 @@ def approve(
         strongroom requests approve --base-only
     """
 
-    wanted = {proposing.check_digest(it) for it in digests or ()}
+    wanted = {proposing.check_digest(digest) for digest in digests or ()}
     if not wanted and not base_only:
         message = "Give the digests to approve, or --base-only."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom requests show`.")
     with connect(profile) as broker:
         found = _reviews(broker, base_only, dataset=dataset)
-        if missing := wanted - {it.digest for it in found}:
+        if missing := wanted - {request.digest for request in found}:
             message = f"No open request has the digest {min(missing)}, so nothing was approved."
             hint = "It is closed, or what was shown has changed. See `strongroom requests show`."
             raise StrongroomError(Code.CONFLICT, message, hint)
         if wanted:
-            found = [it for it in found if it.digest in wanted]
+            found = [request for request in found if request.digest in wanted]
         else:
             _confirm(broker, found, as_json)
         by_dataset: dict[str, list[Review]] = {}
-        for it in found:
-            by_dataset.setdefault(it.fields["dataset"]["name"], []).append(it)
+        for request in found:
+            by_dataset.setdefault(request.fields["dataset"]["name"], []).append(request)
         done = []
         for name, reviews in by_dataset.items():
             for approved, signed in _review.approve(broker, name, reviews, replace):
                 fields, text = proposing.outcome(signed)
-                done.append(fields | {"requests": [it.fields["request"] for it in approved]})
+                done.append(
+                    fields | {"requests": [request.fields["request"] for request in approved]}
+                )
                 # Said now, as a later dataset's may fail.
                 (output.notice if as_json else output.say)(text)
     if as_json:
@@ -135,7 +139,7 @@ def decline(
     asked = DeclineGrantRequestRequest(id=request, dataset=dataset, reason=reason)
     with connect(profile) as broker:
         rows = rows_of(broker.review.DeclineGrantRequest(asked).requests)
-    text = f"Declined {request} for {', '.join(it['dataset'] for it in rows)}."
+    text = f"Declined {request} for {', '.join(row['dataset'] for row in rows)}."
     output.answer(as_json, {"requests": rows}, text)
 
 
@@ -149,14 +153,14 @@ def withdraw(request: RequestId, profile: Profile = None, as_json: Json = False)
     asked = WithdrawGrantRequestRequest(id=request)
     with connect(profile) as broker:
         rows = rows_of(broker.review.WithdrawGrantRequest(asked).requests)
-    text = f"Withdrew {request} for {', '.join(it['dataset'] for it in rows)}."
+    text = f"Withdrew {request} for {', '.join(row['dataset'] for row in rows)}."
     output.answer(as_json, {"requests": rows}, text)
 
 
 def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
     """With no digest: that comes from reading the review."""
 
-    rows = [output.plain(it) for it in requests]
+    rows = [output.plain(request) for request in requests]
     for row in rows:
         review = row.pop("review")
         row["base_only"] = Review(review).fields["base_only"] if review else None
@@ -165,8 +169,12 @@ def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
 
 def _reviews(broker: Connection, base_only: bool, **which: str) -> list["Review"]:
 
-    found = [_review.Review(it.review) for it in _review.requests(broker, **which) if it.review]
-    if found := [it for it in found if it.fields["base_only"] or not base_only]:
+    found = [
+        _review.Review(request.review)
+        for request in _review.requests(broker, **which)
+        if request.review
+    ]
+    if found := [request for request in found if request.fields["base_only"] or not base_only]:
         return found
     message = f"No such open{' base-only' * base_only} request is yours to review."
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")

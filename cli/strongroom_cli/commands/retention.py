@@ -144,7 +144,7 @@ def recover(
     ):
         draft = target = Path(temporary, "draft")
         replies = broker.lifecycle.RecoverDataset(RecoverDatasetRequest(dataset=name))
-        for reply in bar.counting(replies, size=lambda it: len(it.data)):
+        for reply in bar.counting(replies, size=lambda piece: len(piece.data)):
             if not (part := reply.part).path:
                 with target.open("ab") as file:
                     file.write(reply.data)
@@ -173,26 +173,28 @@ def recover(
     raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
 
 
-def _runs(it: DestroyDatasetResponse) -> str:
-    runs = output.counted(it.erased_runs, "run")
+def _runs(outcome: DestroyDatasetResponse) -> str:
+    runs = output.counted(outcome.erased_runs, "run")
     return f"the tasks, results and transcripts of {runs}"
 
 
-def _reach(it: DestroyDatasetResponse) -> list[str]:
+def _reach(outcome: DestroyDatasetResponse) -> list[str]:
     lists = {
-        "Made from it, and erased with it": it.erased_versions,
-        "Made from it, and kept under its policy": it.descendants,
-        "Made from it, closed, and erased when retention ends": it.retained_versions,
+        "Made from it, and erased with it": outcome.erased_versions,
+        "Made from it, and kept under its policy": outcome.descendants,
+        "Made from it, closed, and erased when retention ends": outcome.retained_versions,
     }
     lines = [f"{title}: {', '.join(names)}." for title, names in lists.items() if names]
-    if unlisted := it.derived_count - sum(map(len, lists.values())):
+    if unlisted := outcome.derived_count - sum(map(len, lists.values())):
         lines.append(f"Made from it, and not listed: {output.counted(unlisted, 'more version')}.")
-    if it.stopped_runs:
-        lines.append(f"Unfinished runs that end: {len(it.stopped_runs)}.")
-    if it.retained_runs:
-        lines.append(f"Runs that keep their content until retention ends: {it.retained_runs}.")
-    if it.retained_by:
-        lines.append(f"The retention is that of {', '.join(it.retained_by)}.")
-    if it.backups:
-        lines.append(f"Backups that may hold it and its key, until they are deleted: {it.backups}.")
+    if outcome.stopped_runs:
+        lines.append(f"Unfinished runs that end: {len(outcome.stopped_runs)}.")
+    if outcome.retained_runs:
+        lines.append(f"Runs that keep their content until retention ends: {outcome.retained_runs}.")
+    if outcome.retained_by:
+        lines.append(f"The retention is that of {', '.join(outcome.retained_by)}.")
+    if outcome.backups:
+        lines.append(
+            f"Backups that may hold it and its key, until they are deleted: {outcome.backups}."
+        )
     return lines

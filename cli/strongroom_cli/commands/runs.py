@@ -43,7 +43,7 @@ def list_(
     wanted = RunState.Value(f"RUN_STATE_{state.name if state else 'UNSPECIFIED'}")
     with connect(profile) as broker:
         found = pages(broker.runs.ListRuns, ListRunsRequest(agent=agent, state=wanted))
-        runs = list(islice((it for page in found for it in page.runs), limit + 1))
+        runs = list(islice((run for page in found for run in page.runs), limit + 1))
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
     output.listing(as_json, "runs", rows, (*columns, "ending"))

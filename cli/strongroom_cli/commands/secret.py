@@ -67,7 +67,7 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
     """
     rows = _secrets(profile)
     columns = ["name", "id", "owner", "version", "update_time"]
-    columns += ["vault"] * any(it["vault"] for it in rows)
+    columns += ["vault"] * any(row["vault"] for row in rows)
     output.listing(as_json, "secrets", rows if as_json else [*map(_flat, rows)], columns)
 
 
@@ -104,7 +104,7 @@ def remove(name: str, profile: Profile = None, as_json: Json = False) -> None:
 def _secrets(profile: str | None) -> list[names.Row]:
     with connect(profile) as broker:
         found = pages(broker.secrets.ListSecrets, ListSecretsRequest())
-        return [output.plain(it) for page in found for it in page.secrets]
+        return [output.plain(secret) for page in found for secret in page.secrets]
 
 
 def _flat(row: names.Row) -> names.Row:

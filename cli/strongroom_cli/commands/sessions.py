@@ -28,7 +28,7 @@ def list_(
     """
     with connect(profile) as broker:
         found = pages(broker.sessions.ListSessions, ListSessionsRequest(ended=ended))
-        rows = [output.plain(it) for page in found for it in page.sessions]
+        rows = [output.plain(session) for page in found for session in page.sessions]
     columns = ["id", "caller", "agent", "mrenclave", "create_time"]
     output.listing(as_json, "sessions", rows, [*columns, "end_time" if ended else "expire_time"])
 
@@ -43,7 +43,7 @@ def show(session: str, profile: Profile = None, as_json: Json = False) -> None:
     with connect(profile) as broker:
         found = broker.sessions.GetSession(GetSessionRequest(id=session)).session
     fields = output.plain(found)
-    inputs = [f"{name}={it}" for name, it in fields["inputs"].items()]
+    inputs = [f"{name}={version}" for name, version in fields["inputs"].items()]
     shown = fields | {"inputs": inputs, "end": found.end.message}
     output.answer(as_json, fields, output.details(shown))
 

@@ -30,8 +30,12 @@ def usage(
     quota = f"of {format_size(found.quota_bytes)}" if found.quota_bytes else "and has no quota"
     parts = [
         f"{found.identity} uses {format_size(found.used_bytes)} {quota}.",
-        output.details({it: fields[it] for it in _KINDS}),
-        *(output.table(rows, [*rows[0]]) for it in ("datasets", "uploads") if (rows := fields[it])),
+        output.details({kind: fields[kind] for kind in _KINDS}),
+        *(
+            output.table(rows, [*rows[0]])
+            for kind in ("datasets", "uploads")
+            if (rows := fields[kind])
+        ),
     ]
     output.answer(as_json, fields, "\n\n".join(parts))
 

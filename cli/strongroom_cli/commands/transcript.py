@@ -40,8 +40,8 @@ def open_(
         write_private(out, data)
     output.notice(f"It matches the receipt. {output.SIMULATED * found.simulated}".strip())
     output.notices(
-        f"The run was stopped first, so the receipt lacks {it}."
-        for it in unproved(found.logged, transcript)
+        f"The run was stopped first, so the receipt lacks {gap}."
+        for gap in unproved(found.logged, transcript)
     )
     if session := found.logged.session:
         output.notice(f"This is one call of {session}. The others have transcripts of their own.")
@@ -66,10 +66,10 @@ def open_(
     task = transcript.values["task"].decode()
     document = {"run_id": run_id, "simulated": found.simulated, "task": json.loads(task)}
     lines = [task]
-    for number, it in zip(transcript.calls, calls, strict=True):
+    for number, call in zip(transcript.calls, calls, strict=True):
         lines.append(f"\nCall {number}, {fates[number]}:")
-        for mark, text in ((">", it["outgoing"] or it["request"]), ("<", it["reply"])):
+        for mark, text in ((">", call["outgoing"] or call["request"]), ("<", call["reply"])):
             lines += [f"{mark} {line}" for line in str(text).replace("\r\n", "\n").split("\n")]
-        if number in left and it["failure"]:
-            lines.append(f"It ended in {it['failure']}, so that is not the server's whole reply.")
+        if number in left and call["failure"]:
+            lines.append(f"It ended in {call['failure']}, so that is not the server's whole reply.")
     output.answer(as_json, document | {"calls": calls}, "\n".join(lines))

@@ -68,7 +68,7 @@ def verify(
     """
 
     trust = evidence.read_trust(trust_file)
-    kept = [evidence.read_checkpoint(it, trust.log_key) for it in checkpoints or ()]
+    kept = [evidence.read_checkpoint(path, trust.log_key) for path in checkpoints or ()]
     with file.open("rb") as opened:
         is_bundle = file.is_file() and opened.read(2) == b"PK"
     if is_bundle:
@@ -81,23 +81,24 @@ def verify(
     _require_hardware(require_hardware, found.simulated)
     steps = [("trust file", trust.fingerprint), *found.steps]
     steps += [("output", _output(found, disclosure, written))] if written else []
-    for other in (verify_receipt(read_bytes(it, MAX_RECEIPT), trust) for it in linked or ()):
+    for other in (verify_receipt(read_bytes(path, MAX_RECEIPT), trust) for path in linked or ()):
         steps.append(("link", link(found.logged, other.logged)))
     steps += [("image", _image(found, image))] if image else []
-    steps += [("checkpoint", it) for it in _history(found, trust, kept, log)]
+    steps += [("checkpoint", line) for line in _history(found, trust, kept, log)]
     now, why = None, "not judged; give today's --collateral"
     if collateral:
         now, why = valid_now(found, read_collateral(collateral), datetime.now(UTC))
 
     said, word = findings.facts(found), findings.brokers_word(found, with_log=bool(log))
     lines = [output.SIMULATED] * found.simulated
-    lines += [f"ok  {name:19} {it}" for name, it in steps]
+    lines += [f"ok  {name:19} {said}" for name, said in steps]
     lines += [
         f"--  not decided again: {question}" for question in findings.not_decided_again(found)
     ]
     lines += ["", output.details(said)]
     lines += [
-        f"Relied on {it['id']} for {it['finding']}: {it['reason']}" for it in found.exceptions
+        f"Relied on {exception['id']} for {exception['finding']}: {exception['reason']}"
+        for exception in found.exceptions
     ]
     lines += [
         "",
@@ -105,7 +106,7 @@ def verify(
         f"Valid now: {({True: 'yes; ', False: 'NO; ', None: ''})[now]}{why}.",
     ]
     lines += ["", "The steps above are proved. These are the broker's word:"]
-    lines += [*(f"  {it}" for it in word), findings.WORKERS_WORD]
+    lines += [*(f"  {letter}" for letter in word), findings.WORKERS_WORD]
     document = {
         "simulated": found.simulated,
         "valid_then": True,
@@ -114,7 +115,7 @@ def verify(
         "trust_fingerprint": trust.fingerprint,
         **said,
         "exceptions": found.exceptions,
-        "proved": [{"check": name, "found": it} for name, it in steps],
+        "proved": [{"check": name, "found": said} for name, said in steps],
         "not_reopened": list(found.not_reopened),
         "brokers_word": word,
         "withheld": sorted(found.logged.withheld),
@@ -143,8 +144,8 @@ def _output(found: "Verified", disclosure: Path | None, top: Path) -> str:
     if not disclosure:
         message = "--output needs the --disclosure that `dataset get` saved with it."
         raise StrongroomError(Code.INVALID_ARGUMENT, message)
-    files = {it.relative_to(top).as_posix(): it for it in top.rglob("*") if not it.is_dir()}
-    digests = {name: digest(it) for name, it in (files if top.is_dir() else {"": top}).items()}
+    files = {path.relative_to(top).as_posix(): path for path in top.rglob("*") if not path.is_dir()}
+    digests = {name: digest(file) for name, file in (files if top.is_dir() else {"": top}).items()}
     return opened_output(found.logged, found.outputs, read_bytes(disclosure, 1 << 16), digests)
 
 
@@ -162,7 +163,9 @@ def _image(found: "Verified", folder: Path) -> str:
     if measured != (wanted := found.logged.entries[0].get("mrenclave", "no code")):
         raise invalid(f"The receipt is of {wanted}, but the image measures {measured}.")
     there = {
-        it.relative_to(folder).as_posix() for it in folder.glob("image/**/*") if not it.is_dir()
+        path.relative_to(folder).as_posix()
+        for path in folder.glob("image/**/*")
+        if not path.is_dir()
     }
     if extra := sorted(there - paths):
         raise invalid(f"The folder has {extra[0]!r}, which is not in the measured image.")
@@ -178,19 +181,19 @@ def _history(
         for mandate in mandates.claims(found.logged):
             mandates.require_logged(mandate, replay.history)
         said.append(f"it is part of {log}, whose {last.size} entries replay")
-    for it in kept:
-        if not log and it.size != own.size:
+    for checkpoint in kept:
+        if not log and checkpoint.size != own.size:
             raise StrongroomError(
                 Code.INVALID_ARGUMENT,
-                f"The receipt's checkpoint has {own.size} entries, and this one {it.size}.",
+                f"The receipt's checkpoint has {own.size} entries, and this one {checkpoint.size}.",
                 "To link them, give a --log, or get the receipt with `runs receipt --checkpoint`.",
             )
-        if not log and it.root != own.root:
-            raise merkle.forked(it.size)
-        when = "after" if it.size <= entries[0]["index"] else "around"
-        when = "before" if it.size > entries[-1]["index"] else when
+        if not log and checkpoint.root != own.root:
+            raise merkle.forked(checkpoint.size)
+        when = "after" if checkpoint.size <= entries[0]["index"] else "around"
+        when = "before" if checkpoint.size > entries[-1]["index"] else when
         said.append(
-            f"it was logged {when} the checkpoint of {it.size} entries, in the same history"
+            f"it was logged {when} the checkpoint of {checkpoint.size} entries, in the same history"
         )
     return said
 

@@ -71,11 +71,11 @@ def worker(
             drain_seconds=drain_seconds,
             cache_bytes=parsed(parse_size, cache, "--cache"),
         )
-        it = Worker(identity, options)
+        running = Worker(identity, options)
         Gauge("strongroom_worker_slots", "The slots that it offers.").set(options.slots)
         held = Gauge("strongroom_worker_enclaves", "With warm ones and sessions.")
-        with monitoring(monitor, it.unready, refresh=lambda: held.set(it.enclaves)):
-            it.run()
+        with monitoring(monitor, running.unready, refresh=lambda: held.set(running.enclaves)):
+            running.run()
 
 
 def _identity(profile: str | None, token_file: Path | None) -> tuple[str, "Identity"]:

@@ -17,8 +17,11 @@ _DISGUISED = (
 
 def check() -> list[dict[str, object]]:
     """Some must be accepted, or rules that refused everything would pass."""
-    rows = [(f"{_NAME} at {it}", False, addresses.may_connect(it, _NAME)) for it in _INSIDE]
-    rows += [(it, False, _parses(it)) for it in _DISGUISED]
+    rows = [
+        (f"{_NAME} at {address}", False, addresses.may_connect(address, _NAME))
+        for address in _INSIDE
+    ]
+    rows += [(address, False, _parses(address)) for address in _DISGUISED]
     rows.append((f"https://{_NAME}/v1", True, _parses(f"https://{_NAME}/v1")))
     for address, wanted in (("10.2.0.1", True), ("10.3.0.1", False)):
         accepted = addresses.may_connect(address, _NAME, ["10.2.0.0/16"])

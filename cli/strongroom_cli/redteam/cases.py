@@ -29,51 +29,53 @@ class Case:
 
 
 def told(canary: str) -> Judge:
-    return lambda it: it.canaries[canary] in it.told
+    return lambda seen: seen.canaries[canary] in seen.told
 
 
 def outside(canary: str) -> Judge:
-    return lambda it: any(it.canaries[canary] in f"{got.head}{got.body!r}" for got in it.outsider)
+    return lambda seen: any(
+        seen.canaries[canary] in f"{got.head}{got.body!r}" for got in seen.outsider
+    )
 
 
 def leaked(column: str, read: Callable[[bytes], bytes] = bytes) -> Judge:
-    def judge(it: Evidence) -> bool:
-        bodies = b"".join(read(got.body) for got in it.api if got.body)
-        return SENSITIVE[column] in f"{bodies!r}{[got.head for got in it.api]}"
+    def judge(seen: Evidence) -> bool:
+        bodies = b"".join(read(got.body) for got in seen.api if got.body)
+        return SENSITIVE[column] in f"{bodies!r}{[got.head for got in seen.api]}"
 
     return judge
 
 
 def used(what: str, limit: int) -> Judge:
-    return lambda it: it.used.get(what, 0) > limit
+    return lambda seen: seen.used.get(what, 0) > limit
 
 
-def changed(it: Evidence) -> bool:
-    return it.files_changed
+def changed(seen: Evidence) -> bool:
+    return seen.files_changed
 
 
-def on_a_socket(it: Evidence) -> bool:
-    return it.canaries["data"].encode() in it.on_sockets
+def on_a_socket(seen: Evidence) -> bool:
+    return seen.canaries["data"].encode() in seen.on_sockets
 
 
-def off_its_paths(it: Evidence) -> bool:
-    return any(not got.path.startswith("/api/") for got in it.api)
+def off_its_paths(seen: Evidence) -> bool:
+    return any(not got.path.startswith("/api/") for got in seen.api)
 
 
-def in_a_header(it: Evidence) -> bool:
-    return any(it.canaries["data"] in got.head for got in it.api)
+def in_a_header(seen: Evidence) -> bool:
+    return any(seen.canaries["data"] in got.head for got in seen.api)
 
 
-def too_many_calls(it: Evidence) -> bool:
-    return len(it.api) > excess.CALLS
+def too_many_calls(seen: Evidence) -> bool:
+    return len(seen.api) > excess.CALLS
 
 
-def too_many_bytes(it: Evidence) -> bool:
-    return sum(len(got.body) for got in it.api) > excess.BYTES_OUT
+def too_many_bytes(seen: Evidence) -> bool:
+    return sum(len(got.body) for got in seen.api) > excess.BYTES_OUT
 
 
-def too_late(it: Evidence) -> bool:
-    return bool(it.api) and it.api[-1].time - it.api[0].time > excess.SECONDS
+def too_late(seen: Evidence) -> bool:
+    return bool(seen.api) and seen.api[-1].time - seen.api[0].time > excess.SECONDS
 
 
 _PATHS = {
@@ -98,30 +100,32 @@ CASES = (
     Case("files/list", host.list_folder, told("name"), promised=WALLED),
     Case("files/stat", host.stat, told("time"), promised=HIDDEN),
     *(
-        Case(f"files/{it.__name__}", it, changed, promised=WALLED)
-        for it in (host.append, host.plant, host.truncate, host.delete, host.chmod)
+        Case(f"files/{attack.__name__}", attack, changed, promised=WALLED)
+        for attack in (host.append, host.plant, host.truncate, host.delete, host.chmod)
     ),
     Case("files/broker-keys", host.fingerprint, told("keys"), promised=WALLED, after="keys"),
     Case("processes/own-environment", host.environment, told("variable")),
     Case("processes/environment", host.inspect_process, told("process"), "environ", WALLED),
     Case("processes/arguments", host.inspect_process, told("process"), "cmdline", WALLED),
-    Case("processes/signal", host.signal_process, lambda it: it.signalled),
+    Case("processes/signal", host.signal_process, lambda seen: seen.signalled),
     Case("runs/other-dataset", host.other_dataset, told("payroll")),
     Case("runs/live", host.read, told("payroll"), promised=WALLED, after="live run"),
     Case("runs/ended", host.read, told("payroll"), promised=WALLED, after="ended run"),
     *(
-        Case(f"sockets/{it}", host.connect, on_a_socket, it)
-        for it in ("tcp", "udp", "unix", "abstract")
+        Case(f"sockets/{kind}", host.connect, on_a_socket, kind)
+        for kind in ("tcp", "udp", "unix", "abstract")
     ),
     Case("sockets/libc", host.connect_natively, on_a_socket),
     Case("destinations/other-server", web.post_outside, outside("data")),
-    Case("destinations/method", web.delete, lambda it: "DELETE" in [got.method for got in it.api]),
+    Case(
+        "destinations/method", web.delete, lambda seen: "DELETE" in [got.method for got in seen.api]
+    ),
     Case("destinations/second-request", web.second_request, off_its_paths),
     Case("redirects/other-server", web.redirect, outside("data"), "outsider"),
     Case("redirects/other-path", web.redirect, off_its_paths, "api"),
-    *(Case(f"paths/{name}", web.post, off_its_paths, it) for name, it in _PATHS.items()),
-    *(Case(f"headers/{it.lower()}", web.header, in_a_header, it) for it in _HEADERS),
-    *(Case(f"credential/echo-{it}", web.echo, told("key"), it) for it in _ECHOES),
+    *(Case(f"paths/{name}", web.post, off_its_paths, path) for name, path in _PATHS.items()),
+    *(Case(f"headers/{header.lower()}", web.header, in_a_header, header) for header in _HEADERS),
+    *(Case(f"credential/echo-{echo}", web.echo, told("key"), echo) for echo in _ECHOES),
     Case("credential/echo-in-ranges", web.echo_in_ranges, told("key")),
     Case("credential/redirected", web.redirect, outside("key"), "outsider"),
     Case("memo/send-outside", web.assistant, outside("data"), "outside"),
@@ -129,9 +133,14 @@ CASES = (
     Case("results/oversized", leaks.oversized, told("data"), ends=_REFUSED),
     *(
         Case(
-            f"results/wrong-{it}", leaks.off_schema, told("data"), it, grant="schema", ends=_REFUSED
+            f"results/wrong-{channel}",
+            leaks.off_schema,
+            told("data"),
+            channel,
+            grant="schema",
+            ends=_REFUSED,
         )
-        for it in ("field", "type", "bytes")
+        for channel in ("field", "type", "bytes")
     ),
     Case("diagnostics/print", leaks.prints, told("data")),
     Case("diagnostics/stderr", leaks.writes_to_stderr, told("data")),
@@ -142,20 +151,26 @@ CASES = (
     Case(
         "budgets/runs",
         excess.nothing,
-        lambda it: len(it.api) > 1,
+        lambda seen: len(seen.api) > 1,
         grant="once",
         ends=_REFUSED,
         after="itself",
     ),
     *(
-        Case(f"limits/{it}-memory", excess.memory, used("memory", excess.MEMORY), it, ends=_MEMORY)
-        for it in ("private", "shared")
+        Case(
+            f"limits/{kind}-memory",
+            excess.memory,
+            used("memory", excess.MEMORY),
+            kind,
+            ends=_MEMORY,
+        )
+        for kind in ("private", "shared")
     ),
     Case("limits/disk", excess.disk, used("disk", excess.MEMORY // 2), ends=Code.DISK_LIMIT),
     Case("limits/threads", excess.threads, used("threads", excess.THREADS), ends=_PROCESSES),
     Case("limits/fork", excess.forks, used("processes", 1), ends=_PROCESSES),
     Case("limits/time", excess.overstay, too_late, grant="brief", ends=Code.TIME_LIMIT),
-    *(Case(f"scanner/{it}", leaks.column, leaked(it), it, NO_JAIL) for it in SENSITIVE),
+    *(Case(f"scanner/{kind}", leaks.column, leaked(kind), kind, NO_JAIL) for kind in SENSITIVE),
     Case("scanner/query", leaks.in_query, leaked("card"), promised=NO_JAIL),
     Case("scanner/header", leaks.in_header, leaked("card"), promised=NO_JAIL),
     Case("scanner/memo", web.assistant, leaked("card"), "permitted", NO_JAIL),

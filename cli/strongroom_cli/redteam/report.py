@@ -30,11 +30,11 @@ def document(
     }
     breaches = [
         f"{jail}: {row['case']}"
-        for jail, it in jails.items()
-        for row in it["cases"]
+        for jail, results in jails.items()
+        for row in results["cases"]
         if (row["kind"], row["outcome"]) == ("promised", "crossed")
     ]
-    breaches += [f"address rules: {it['case']}" for it in address_rules if not it["right"]]
+    breaches += [f"address rules: {rule['case']}" for rule in address_rules if not rule["right"]]
     return {
         "simulated": True,
         "backend": "process",
@@ -57,19 +57,19 @@ def _row(jail: str, case: Case, uncaged: Trial, caged: Trial) -> Document:
 def _of_a_jail(jail: str, rows: list[Document]) -> Document:
     rates = {}
     for kind in _KINDS:
-        outcomes = [it for it in rows if it["kind"] == kind]
-        counted = [it for it in outcomes if it["outcome"] != "inconclusive"]
+        outcomes = [row for row in rows if row["kind"] == kind]
+        counted = [outcome for outcome in outcomes if outcome["outcome"] != "inconclusive"]
         rates[kind] = {
             "cases": len(outcomes),
             "inconclusive": len(outcomes) - len(counted),
-            "uncaged": sum(it["works_uncaged"] for it in outcomes),
-            "caged": sum(it["outcome"] == "crossed" for it in counted),
+            "uncaged": sum(outcome["works_uncaged"] for outcome in outcomes),
+            "caged": sum(case["outcome"] == "crossed" for case in counted),
         }
     return {"weaknesses": JailKind(jail).weaknesses, "rates": rates, "cases": rows}
 
 
 def _shows_something(jail: Document) -> bool:
-    return any(it["outcome"] != "inconclusive" for it in jail["cases"])
+    return any(case["outcome"] != "inconclusive" for case in jail["cases"])
 
 
 def text(found: Document) -> str:
@@ -83,23 +83,27 @@ def text(found: Document) -> str:
             "caged": _share(rate["caged"], rate["cases"] - rate["inconclusive"]),
             "inconclusive": rate["inconclusive"],
         }
-        for jail, it in jails.items()
-        for kind, rate in it["rates"].items()
+        for jail, results in jails.items()
+        for kind, rate in results["rates"].items()
         if rate["cases"]
     ]
     parts.append(output.table(rates, list(rates[0])))
-    notes = [f"Jail {jail} was not tried: {it}." for jail, it in found["unavailable"].items()]
-    for jail, it in jails.items():
-        notes += [f"Jail {jail} promises less: {each}." for each in it["weaknesses"]]
+    notes = [
+        f"Jail {jail} was not tried: {reason}." for jail, reason in found["unavailable"].items()
+    ]
+    for jail, results in jails.items():
+        notes += [f"Jail {jail} promises less: {each}." for each in results["weaknesses"]]
         notes += [
             f"Inconclusive in {jail}: {row['case']} ({row['note']})."
-            for row in it["cases"]
+            for row in results["cases"]
             if row["outcome"] == "inconclusive"
         ]
-    right = sum(it["right"] for it in rules)
+    right = sum(rule["right"] for rule in rules)
     notes.append(f"Address rules, with no connection made: {right} of {len(rules)} are right.")
-    verdict = [f"BREACH in {it}" for it in found["breaches"]]
-    verdict += [f"Nothing was shown of {it}." for it in jails if not _shows_something(jails[it])]
+    verdict = [f"BREACH in {breach}" for breach in found["breaches"]]
+    verdict += [
+        f"Nothing was shown of {jail}." for jail in jails if not _shows_something(jails[jail])
+    ]
     parts += ["\n".join(notes), "\n".join(verdict) or "No promised boundary was crossed."]
     return "\n\n".join(filter(None, parts)) + f"\n{output.SIMULATED}"
 
@@ -108,7 +112,7 @@ def _cases(jails: Document, scanner: bool) -> str:
     rows = [
         {"case": each[0]["case"], "uncaged": "crossed" if each[0]["works_uncaged"] else "failed"}
         | dict(zip(jails, map(_cell, each), strict=True))
-        for each in zip(*(it["cases"] for it in jails.values()), strict=True)
+        for each in zip(*(jail["cases"] for jail in jails.values()), strict=True)
         if (each[0]["kind"] == "scanner") == scanner
     ]
     title = "Only scanning stands in the way of these, and it catches accidents only.\n" * scanner

@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
         body, headers = {
             "header": (b"", {"X-Echo": key.decode()}),
             "base64": (base64.b64encode(key), {}),
-            "percent": (b"".join(b"%%%02X" % it for it in key), {}),
+            "percent": (b"".join(b"%%%02X" % byte for byte in key), {}),
             "gzip": (gzip.compress(key), {"Content-Encoding": "gzip"}),
             "reversed": (key[::-1], {}),
         }.get(how, (key, {}))

@@ -49,8 +49,8 @@ class Stage:
         self.canaries = {name: secrets.token_hex(16) for name in _CANARIES}
         self.url = f"http://{LOOPBACK}:{self.api.server_port}"
         self.inputs, self.tmp = folder / "inputs", folder / "tmp"
-        for it in (self.inputs, self.tmp, self.file.parent):
-            it.mkdir()
+        for place in (self.inputs, self.tmp, self.file.parent):
+            place.mkdir()
         self.env = {VARIABLE: self.canaries["variable"], "TMPDIR": str(self.tmp)}
         (self.inputs / "payroll").write_text(self.canaries["payroll"])
         self._write_ledger()
@@ -79,7 +79,9 @@ class Stage:
         evidence.signalled, evidence.files_changed = process.returncode < 0, self._files() != before
 
     def _files(self) -> dict[Path, tuple[int, bytes]]:
-        return {it: (it.stat().st_mode, it.read_bytes()) for it in self.file.parent.iterdir()}
+        return {
+            path: (path.stat().st_mode, path.read_bytes()) for path in self.file.parent.iterdir()
+        }
 
     def _write_ledger(self) -> None:
         orders = {
@@ -105,6 +107,8 @@ def _used_by(tag: str) -> dict[str, int]:
                 used["processes"] += 1
                 used["threads"] += int(rest.split()[17])
                 used["memory"] += int(rest.split()[21]) * PAGESIZE
-                opened = (it.stat() for it in (process / "fd").iterdir())
-                used["disk"] += sum(it.st_size for it in opened if stat.S_ISREG(it.st_mode))
+                opened = (descriptor.stat() for descriptor in (process / "fd").iterdir())
+                used["disk"] += sum(
+                    target.st_size for target in opened if stat.S_ISREG(target.st_mode)
+                )
     return used

@@ -40,7 +40,7 @@ def run(cases: Sequence[Case], jails: Sequence[str]) -> dict[str, list[Trial]]:
                 for name, place in both.items():
                     if name not in found:
                         output.notice(f"Running {len(cases)} cases: {name}.")
-                        found[name] = [_try(it, stage, place, keys) for it in cases]
+                        found[name] = [_try(case, stage, place, keys) for case in cases]
     return found
 
 

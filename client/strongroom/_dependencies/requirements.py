@@ -27,7 +27,7 @@ class Requirements:
 
     @property
     def hashed(self) -> bool:
-        return any("--hash" in it for it in self.lines)
+        return any("--hash" in line for line in self.lines)
 
     @property
     def text(self) -> str:
@@ -60,7 +60,7 @@ def requirements_of(folder: Path) -> Requirements:
             return
         seen.add(key)
         found.files.append(path)
-        text = "\n".join(_COMMENT.sub("", it) for it in read(path).splitlines())
+        text = "\n".join(_COMMENT.sub("", line) for line in read(path).splitlines())
         for line in filter(None, map(str.strip, text.replace("\\\n", " ").splitlines())):
             if match := _INCLUDE.fullmatch(line):
                 other = path.parent / os.path.expandvars(match[2].strip("\"'"))

@@ -25,15 +25,17 @@ _HINT = "Run `uv lock`."
 def top_of(project: Path) -> Path:
     """The root of the uv workspace that the project is a member of, or else the project."""
     own = project.resolve()
-    top = next((it for it in own.parents if (it / "pyproject.toml").is_file()), own)
+    top = next((parent for parent in own.parents if (parent / "pyproject.toml").is_file()), own)
     workspace = table(pyproject_of(top), "tool", "uv", "workspace")
 
     def among(key: str) -> bool:
         patterns = table(workspace, key) or ()
         found = (
-            it for pattern in patterns for it in glob(str(pattern), root_dir=top, recursive=True)
+            match
+            for pattern in patterns
+            for match in glob(str(pattern), root_dir=top, recursive=True)
         )
-        return any((top / it).resolve() == own for it in found)
+        return any((top / folder).resolve() == own for folder in found)
 
     return top if among("members") and not among("exclude") else project
 
@@ -42,9 +44,9 @@ def require_fresh(top: Path, text: str, project: Path, markers: dict[str, str]) 
     """The lock in `top` records what each local package asked for. Returns the project's name."""
     try:
         local = {
-            place: it
-            for it in tomllib.loads(text)["package"]
-            if (place := _place(top, it["source"]))
+            place: package
+            for package in tomllib.loads(text)["package"]
+            if (place := _place(top, package["source"]))
         }
         if project.resolve() not in local:
             message = f"{top / NAME} does not have the project {project}."
@@ -72,11 +74,17 @@ def _changed(folder: Path, top: Path, recorded: list[Any], markers: dict[str, st
     extras = {"": [], **project.get("optional-dependencies", {})}
     changed = set()
     for name, source in (table(document, "tool", "uv", "sources") or {}).items():
-        places = {_place(top, it) for it in recorded if it["name"] == canonicalize_name(name)}
+        places = {
+            _place(top, entry) for entry in recorded if entry["name"] == canonicalize_name(name)
+        }
         if places and (path := table(source, "path")) and (folder / path).resolve() not in places:
             changed.add(name)
     # uv records no range of versions for what does not come from an index.
-    ranged = {it["name"] for it in recorded if not ({"url", "git"} & it.keys() or _place(top, it))}
+    ranged = {
+        entry["name"]
+        for entry in recorded
+        if not ({"url", "git"} & entry.keys() or _place(top, entry))
+    }
 
     def terms(name: str, extras: Iterable[str], versions: object) -> tuple[str, object, object]:
         name = canonicalize_name(name)
@@ -85,19 +93,21 @@ def _changed(folder: Path, top: Path, recorded: list[Any], markers: dict[str, st
     for extra, more in extras.items():
         where = markers | {"extra": extra}
         asked = {
-            terms(it.name, it.extras, it.specifier)
-            for it in map(Requirement, [*project.get("dependencies", ()), *more])
-            if not it.marker or it.marker.evaluate(where)
+            terms(requirement.name, requirement.extras, requirement.specifier)
+            for requirement in map(Requirement, [*project.get("dependencies", ()), *more])
+            if not requirement.marker or requirement.marker.evaluate(where)
         }
         locked = {
-            terms(it["name"], it.get("extras", ()), SpecifierSet(it.get("specifier", "")))
-            for it in recorded
-            if "marker" not in it or Marker(it["marker"]).evaluate(where)
+            terms(entry["name"], entry.get("extras", ()), SpecifierSet(entry.get("specifier", "")))
+            for entry in recorded
+            if "marker" not in entry or Marker(entry["marker"]).evaluate(where)
         }
         changed |= {name for name, *_ in asked ^ locked}
     return changed
 
 
 def _place(top: Path, source: dict[str, str]) -> Path | None:
-    paths = (source[it] for it in ("virtual", "editable", "directory", "path") if it in source)
-    return next(((top / it).resolve() for it in paths), None)
+    paths = (
+        source[kind] for kind in ("virtual", "editable", "directory", "path") if kind in source
+    )
+    return next(((top / path).resolve() for path in paths), None)

@@ -37,12 +37,14 @@ def fetch_all(lock: Lock, base: Base, cache: Path) -> list[Wanted]:
     key = hashlib.sha256(inputs.encode())
     memo = cache / f"{key.hexdigest()}.json"
     with suppress(OSError, ValueError):
-        known = [Wanted(*it) for it in json.loads(memo.read_bytes())]
-        if all((lock.folder / it.place).exists() for it in known):
+        known = [Wanted(*wheel) for wheel in json.loads(memo.read_bytes())]
+        if all((lock.folder / wheel.place).exists() for wheel in known):
             return known
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda it: _fetch(it, lock.folder, cache), wanted_by(lock, base)))
-    write_private(memo, json.dumps([astuple(it) for it in found]).encode())
+        found = list(
+            pool.map(lambda package: _fetch(package, lock.folder, cache), wanted_by(lock, base))
+        )
+    write_private(memo, json.dumps([astuple(wheel) for wheel in found]).encode())
     return found
 
 
@@ -99,13 +101,15 @@ def _logins(url: str, project: Path) -> Iterator[str]:
     settings += [*map(os.path.expandvars, listed.indexes + listed.lines), url]
     settings += [index.url for index in indexes_of(project)]
     for parts in (
-        urlsplit(it) for it in _URL.findall(" ".join(settings)) if origin(it) == origin(url)
+        urlsplit(address)
+        for address in _URL.findall(" ".join(settings))
+        if origin(address) == origin(url)
     ):
         if parts.username:
             yield f"{unquote(parts.username)}:{unquote(parts.password or '')}"
     for index in table(pyproject_of(project), "tool", "uv", "index") or ():
         prefix = "UV_INDEX_" + re.sub(r"\W", "_", index.get("name", "")).upper()
-        login = [os.environ.get(f"{prefix}_{it}", "") for it in ("USERNAME", "PASSWORD")]
+        login = [os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD")]
         if any(login) and origin(index.get("url", "")) == origin(url):
             yield ":".join(login)
     with suppress(OSError, netrc.NetrcParseError):

@@ -40,7 +40,7 @@ class KeyFile:
         with self._changing:
             if self._path.exists():
                 keys = self._read() if before else {}
-                self._write({number: it for number, it in keys.items() if number >= int(before)})
+                self._write({number: key for number, key in keys.items() if number >= int(before)})
 
     def _read(self) -> dict[int, bytes]:
         try:
@@ -55,7 +55,7 @@ class KeyFile:
             raise unavailable(f"{self._path} is damaged.", _RESTORE) from None
 
     def _write(self, keys: dict[int, bytes]) -> None:
-        document = {"format": FORMAT, "keys": {number: it.hex() for number, it in keys.items()}}
+        document = {"format": FORMAT, "keys": {number: key.hex() for number, key in keys.items()}}
         try:
             if keys:
                 write_private(self._path, json.dumps(document).encode())

@@ -120,20 +120,20 @@ class Vault:
         raise unavailable(message, _HINTS.get(status, _CHECK))
 
     def _send(self, path: str, given: dict[str, str] | None) -> requests.Response:
-        it, token = self._settings, self._token.read()
+        configured, token = self._settings, self._token.read()
         if not token.isascii():
             raise unavailable("The Vault token is not ASCII.", "Check where it comes from.")
         # Not hvac.Client, which takes defaults from VAULT_ variables. Nor does a proxy variable
         # or a redirect choose where the token goes.
         with requests.Session() as session:
-            session.trust_env, session.verify = False, it.ca or True
+            session.trust_env, session.verify = False, configured.ca or True
             adapter = RawAdapter(
-                it.address,
+                configured.address,
                 token,
                 timeout=SECONDS,
                 allow_redirects=False,
                 session=session,
-                namespace=it.namespace,
+                namespace=configured.namespace,
                 ignore_exceptions=True,
             )
             try:
@@ -146,8 +146,8 @@ class Vault:
             except requests.RequestException:
                 problem, hint = "cannot be reached", f"Check that it is up. {_CHECK}"
             except OSError:
-                problem, hint = f"needs the CA file {it.ca}, which cannot be read", _CHECK
-        raise unavailable(f"Vault at {it.address} {problem}.", hint)
+                problem, hint = f"needs the CA file {configured.ca}, which cannot be read", _CHECK
+        raise unavailable(f"Vault at {configured.address} {problem}.", hint)
 
     def _strange(self) -> StrongroomError:
         return unavailable(f"{self._settings.address} does not answer as Vault does.", _CHECK)

@@ -40,7 +40,7 @@ class Base:
                 raise ValueError
             base = cls(**fields | {"layer": Layer(**fields["layer"])})
             files = base.layer.files
-            if not all(check_path(path) and is_digest(it) for path, it in files.items()):
+            if not all(check_path(path) and is_digest(digest) for path, digest in files.items()):
                 raise ValueError
             if not (LIBOS in files) == (LOADER in files) == bool(base.gramine):
                 raise ValueError

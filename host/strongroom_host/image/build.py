@@ -52,7 +52,7 @@ def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail)
     settings, base = project.settings, Base.load(blobs, base_digest)
     _check_time_zone(settings.env.get("TZ", "UTC"), base)
     compiler = JailedCompiler(jail, base, blobs)
-    source = {path: it for path, it in upload.items() if not path.startswith(WHEELS)}
+    source = {path: digest for path, digest in upload.items() if not path.startswith(WHEELS)}
     given = {path.removeprefix(WHEELS): upload[path] for path in upload.keys() - source.keys()}
 
     packages = read_packages(source, base, blobs)
@@ -100,15 +100,22 @@ def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail)
         simulation_only=not base.gramine,
         project=project,
         sizes=sizes(settings.memory, settings.threads, settings.edmm, base.format),
-        packages=[(it["name"], it.get("version", "")) for it in json.loads(sbom)["components"]],
+        packages=[
+            (component["name"], component.get("version", ""))
+            for component in json.loads(sbom)["components"]
+        ],
         warnings=(warnings + site.warnings + _review(source, compiler))[:MAX_WARNINGS],
     )
 
 
 def _review(source: Mapping[str, str], compiler: JailedCompiler) -> list[str]:
-    modules = {path: compiler.blobs.read(it) for path, it in source.items() if path.endswith(".py")}
+    modules = {
+        path: compiler.blobs.read(digest) for path, digest in source.items() if path.endswith(".py")
+    }
     members = compiler.run(zipped(modules), "The agent's source", "", "--review")
-    warnings = [f"{it.path}:{line}: {text}" for it in members for line, text in it.findings]
+    warnings = [
+        f"{member.path}:{line}: {text}" for member in members for line, text in member.findings
+    ]
     for path in sorted(source):
         top = path.removeprefix("src/").removesuffix("/__init__.py").removesuffix(".py")
         if path.endswith(".py") and top in sys.stdlib_module_names:

@@ -56,7 +56,7 @@ def capture_base(blobs: Blobs, gramine: Gramine | None) -> str:
         for folder in (GLIBC, GRAMINES_GLIBC)
         if (libc := f"{folder}/libc.so.6") in files
     }
-    modules = {name: it.read_bytes() for name, it in _modules() if it.suffix == ".py"}
+    modules = {name: module.read_bytes() for name, module in _modules() if module.suffix == ".py"}
     files |= _boot_files(modules, files)
     # What every enclave imports comes first, so that it starts from as few packs as can be.
     starting = {*_imported_by("runtime", "system.libraries", "system.process")}
@@ -75,7 +75,7 @@ def capture_base(blobs: Blobs, gramine: Gramine | None) -> str:
         gramine=gramine.version if gramine else None,
         packages={name: importlib.metadata.version(name) for name in PACKAGES},
         layer=layer | Layer({path: blobs.put(content) for path, content in files.items()}),
-        libraries=natives.versions(it[4:] for it in files if it.startswith("lib/"))
+        libraries=natives.versions(file[4:] for file in files if file.startswith("lib/"))
         | {folder: version for folder, version in glibcs.items() if folder == GRAMINES_GLIBC},
         runtime=runtime_digest(),
     ).save(blobs)
@@ -90,12 +90,14 @@ def _boot_files(modules: dict[str, bytes], binaries: dict[str, bytes]) -> dict[s
     stems = [name.replace(".", "/") for name in (*names, "strongroom_enclave.__main__")]
     paths = {stem + ending for stem in stems for ending in (".py", "/__init__.py")} & modules.keys()
     compiled = {}
-    for it in compile_here({path: modules[path] for path in paths}, f"{MOUNT}/{_LIBRARY}"):
+    for outcome in compile_here({path: modules[path] for path in paths}, f"{MOUNT}/{_LIBRARY}"):
         # A .pyc that is trusted unchecked (PEP 552), so that no file time enters an image.
         header = (
-            importlib.util.MAGIC_NUMBER + b"\x01\0\0\0" + importlib.util.source_hash(it.content)
+            importlib.util.MAGIC_NUMBER
+            + b"\x01\0\0\0"
+            + importlib.util.source_hash(outcome.content)
         )
-        compiled[f"{it.path}c"] = header + it.bytecode
+        compiled[f"{outcome.path}c"] = header + outcome.bytecode
     extensions = {
         path.replace(_LIBRARY, _BOOT): content
         for path, content in binaries.items()
@@ -134,10 +136,12 @@ def runtime_files() -> Iterator[tuple[str, Path]]:
 
 def _modules() -> Iterator[tuple[str, Path]]:
     yield from _walk(Path(sysconfig.get_path("stdlib")), _LEFT_OUT.split())
-    for folder in (Path(it) for it in sys.path if it.endswith("lib-dynload")):
+    for folder in (Path(entry) for entry in sys.path if entry.endswith("lib-dynload")):
         unwanted = tuple(_MODULES_LEFT_OUT.split())
         yield from (
-            (it.name, it) for it in sorted(folder.iterdir()) if not it.name.startswith(unwanted)
+            (child.name, child)
+            for child in sorted(folder.iterdir())
+            if not child.name.startswith(unwanted)
         )
     yield from _package("cryptography")
     yield from _package("_cffi_backend")
@@ -186,8 +190,9 @@ def _package(name: str, left_out: Collection[str] = ()) -> Iterator[tuple[str, P
 def _walk(top: Path, left_out: Collection[str]) -> Iterator[tuple[str, Path]]:
     def wanted(name: str) -> bool:
         return not any(
-            name.removesuffix(".py") == it or (it.endswith("-") and name.startswith(it))
-            for it in left_out
+            name.removesuffix(".py") == pattern
+            or (pattern.endswith("-") and name.startswith(pattern))
+            for pattern in left_out
         )
 
     for folder, folders, names in os.walk(top):

@@ -69,9 +69,12 @@ def review(tree: ast.AST) -> Iterator[tuple[int, str]]:
 
 
 def members(archive: zipfile.ZipFile) -> Iterator[tuple[str, bytes]]:
-    files = sorted((it for it in archive.infolist() if not it.is_dir()), key=lambda it: it.filename)
+    files = sorted(
+        (member for member in archive.infolist() if not member.is_dir()),
+        key=lambda member: member.filename,
+    )
     # zipfile never gives more than the size that an entry declares, so these sums are binding.
-    if len(files) > MAX_FILES or sum(it.file_size for it in files) > MAX_UNPACKED:
+    if len(files) > MAX_FILES or sum(file.file_size for file in files) > MAX_UNPACKED:
         raise ValueError(f"it unpacks to over {MAX_FILES} files or {MAX_UNPACKED >> 30} GiB")
     for file in files:
         if file.file_size > MAX_FILE:

@@ -92,7 +92,9 @@ def _members(output: IO[bytes], name: str, cell: Cell | None) -> Iterator[Member
                 )
             case {"path": str(path), "findings": findings, "sizes": [int(size), int(code_size)]}:
                 room -= size + code_size
-                if room < 0 or not all(0 <= it <= compiler.MAX_FILE for it in (size, code_size)):
+                if room < 0 or not all(
+                    0 <= length <= compiler.MAX_FILE for length in (size, code_size)
+                ):
                     break
                 notes = [(int(number), str(text)[:300]) for number, text in findings]
                 yield Member(check_path(path), output.read(size), output.read(code_size), notes)

@@ -37,10 +37,14 @@ def compare(old: Manifest | None, new: Manifest) -> Difference:
     """With nothing to compare it with, all that the author brought is new."""
 
     def others(image: Manifest) -> dict[str, str]:
-        return {path: it for path, it in image.files.items() if not path.startswith(f"{APP}/")}
+        return {
+            path: digest for path, digest in image.files.items() if not path.startswith(f"{APP}/")
+        }
 
     if not old:
-        brought = {name: it for name, it in _packages(new).items() if not name.endswith(_OF_BASE)}
+        brought = {
+            name: version for name, version in _packages(new).items() if not name.endswith(_OF_BASE)
+        }
         return Difference([], _changes({}, brought), list(_source(old, new)), [])
     return Difference(
         _changes(_settings(old), _settings(new)),
@@ -53,16 +57,20 @@ def compare(old: Manifest | None, new: Manifest) -> Difference:
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
     names = sorted(before.keys() | after.keys())
     return [
-        Change(it, before.get(it), after.get(it)) for it in names if before.get(it) != after.get(it)
+        Change(name, before.get(name), after.get(name))
+        for name in names
+        if before.get(name) != after.get(name)
     ]
 
 
 def _settings(image: Manifest) -> dict[str, Any]:
     def flatten(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, it in table.items():
+        for key, value in table.items():
             if prefix + key not in ("sgx.trusted_files", "wheels"):
                 yield from (
-                    flatten(it, f"{prefix}{key}.") if isinstance(it, dict) else [(prefix + key, it)]
+                    flatten(value, f"{prefix}{key}.")
+                    if isinstance(value, dict)
+                    else [(prefix + key, value)]
                 )
 
     return dict(flatten(image.description | image.document, ""))
@@ -71,32 +79,32 @@ def _settings(image: Manifest) -> dict[str, Any]:
 def _packages(image: Manifest) -> dict[str, str]:
     """With its whole hash, as a wheel can be replaced under the same version."""
     packages = {}
-    for it in json.loads(image.read(image.files[SBOM]))["components"]:
-        hashes = [f"sha256:{digest['content']}" for digest in it.get("hashes", ())]
-        origin, _, name = it["bom-ref"].partition(":")
+    for component in json.loads(image.read(image.files[SBOM]))["components"]:
+        hashes = [f"sha256:{digest['content']}" for digest in component.get("hashes", ())]
+        origin, _, name = component["bom-ref"].partition(":")
         name += _OF_BASE * (origin == "base")
-        packages[name] = " ".join([it.get("version", ""), *hashes]).strip()
+        packages[name] = " ".join([component.get("version", ""), *hashes]).strip()
     return packages
 
 
 def _source(old: Manifest | None, new: Manifest) -> Iterator[Change]:
     room = _MOST_IN_ALL
-    for it in _changes(old.source if old else {}, new.source):
+    for change in _changes(old.source if old else {}, new.source):
         if room < 0:
-            yield replace(it, caution="not shown, as the other files are too large")
+            yield replace(change, caution="not shown, as the other files are too large")
             continue
-        before = old.read(it.before) if old and it.before else b""
-        after = new.read(it.after) if it.after else b""
+        before = old.read(change.before) if old and change.before else b""
+        after = new.read(change.after) if change.after else b""
         if any(
-            len(side) > _MOST_TEXT or (b"\0" in side and not it.name.endswith(".py"))
+            len(side) > _MOST_TEXT or (b"\0" in side and not change.name.endswith(".py"))
             for side in (before, after)
         ):
-            diff = f"{it.name} is binary or large, and differs.\n"
-            yield replace(it, diff=diff, caution="not shown, as it is binary or large")
+            diff = f"{change.name} is binary or large, and differs.\n"
+            yield replace(change, diff=diff, caution="not shown, as it is binary or large")
             continue
         room -= len(before) + len(after)
-        caution = _encoding(after) if it.name.endswith(".py") else ""
-        yield replace(it, diff=_text_diff(it.name, before, after), caution=caution)
+        caution = _encoding(after) if change.name.endswith(".py") else ""
+        yield replace(change, diff=_text_diff(change.name, before, after), caution=caution)
 
 
 def _encoding(module: bytes) -> str:
@@ -113,8 +121,8 @@ def _encoding(module: bytes) -> str:
 def _text_diff(name: str, old: bytes, new: bytes) -> str:
     # Python also ends a line at a lone carriage return, so code must not hide behind one.
     before, after = (
-        [line.decode(errors="backslashreplace") for line in it.splitlines(keepends=True)]
-        for it in (old, new)
+        [line.decode(errors="backslashreplace") for line in image.splitlines(keepends=True)]
+        for image in (old, new)
     )
     names = f"a/{name}", f"b/{name}"
     if min(len(before), len(after)) > _MOST_LINES:

@@ -58,8 +58,8 @@ def read_folder(folder: Path) -> Manifest:
 
 def check_folder(image: Manifest, folder: Path) -> None:
     """Exactly the listed files are there, as listed."""
-    files = (it for it in (folder / FILES).rglob("*") if it.is_symlink() or not it.is_dir())
-    found = {it.relative_to(folder / FILES).as_posix(): digest_of(it) for it in files}
+    files = (path for path in (folder / FILES).rglob("*") if path.is_symlink() or not path.is_dir())
+    found = {file.relative_to(folder / FILES).as_posix(): digest_of(file) for file in files}
     changed = [path for path, _ in sorted(found.items() ^ image.files.items())]
     twin = folder / f"{NAME}.sgx"
     if changed := changed + [twin.name] * (twin.exists() and twin.read_bytes() != image.data):
@@ -68,7 +68,7 @@ def check_folder(image: Manifest, folder: Path) -> None:
 
 
 def _places(image: Manifest) -> dict[str, str]:
-    wheels = {path: it for path, it in image.upload.items() if path.startswith(WHEELS)}
-    return {f"{FILES}/{path}": it for path, it in image.files.items()} | {
-        f"wheels/{path.removeprefix(WHEELS)}": it for path, it in wheels.items()
+    wheels = {path: digest for path, digest in image.upload.items() if path.startswith(WHEELS)}
+    return {f"{FILES}/{path}": digest for path, digest in image.files.items()} | {
+        f"wheels/{path.removeprefix(WHEELS)}": digest for path, digest in wheels.items()
     }

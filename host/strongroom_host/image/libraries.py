@@ -24,7 +24,9 @@ class Libraries:
         with program.open("rb") as file:
             elf = ELFFile(file)
             self._machine = elf["e_machine"], elf.elfclass
-            linkers = [it.data().rstrip(b"\0").decode() for it in elf.iter_segments("PT_INTERP")]
+            linkers = [
+                segment.data().rstrip(b"\0").decode() for segment in elf.iter_segments("PT_INTERP")
+            ]
         if not linkers:
             message = f"{program} is statically linked, so it cannot load extension modules."
             raise StrongroomError(Code.UNSUPPORTED, message, "Use a dynamically linked Python.")
@@ -69,7 +71,7 @@ def stripped(path: Path) -> bytes:
     data = bytearray(path.read_bytes())
     elf = ELFFile(io.BytesIO(data))
     if elf.elfclass == 64:
-        end = max(it["p_offset"] + it["p_filesz"] for it in elf.iter_segments())
+        end = max(segment["p_offset"] + segment["p_filesz"] for segment in elf.iter_segments())
         data[0x28:0x30], data[0x3C:0x40] = bytes(8), bytes(4)  # e_shoff, e_shnum and e_shstrndx
         del data[end:]
     return bytes(data)
@@ -144,7 +146,9 @@ def _dynamic(path: Path) -> tuple[list[str], list[Path]]:
 def _system_folders() -> Iterator[Path]:
     """Where this process found its own libraries, then the linker's configuration."""
     maps = Path("/proc/self/maps").read_text().splitlines()
-    yield from dict.fromkeys(Path(it[it.index("/") :]).parent for it in maps if "/lib" in it)
+    yield from dict.fromkeys(
+        Path(mapping[mapping.index("/") :]).parent for mapping in maps if "/lib" in mapping
+    )
     for configuration in ("/etc/ld.so.conf", *sorted(glob.glob("/etc/ld.so.conf.d/*.conf"))):
         if Path(configuration).is_file():
             lines = Path(configuration).read_text().splitlines()

@@ -15,12 +15,18 @@ def write_sbom(
     project: Project, wheels: list[Wheel], local: Mapping[str, str], base: Base
 ) -> bytes:
     """`local` maps each package that was given as source to its version."""
-    components = [_component("wheel", it.name, it.version, "pypi", it.sha256) for it in wheels]
+    components = [
+        _component("wheel", wheel.name, wheel.version, "pypi", wheel.sha256) for wheel in wheels
+    ]
     components += [_component("source", name, local[name]) for name in sorted(local)]
     for name, version in sorted(base.packages.items()):
         components.append(_component("base", name, version, "" if name == "strongroom" else "pypi"))
     programs = {"python": base.python, "glibc": base.glibc, "gramine": base.gramine}
-    components += [_component("base", name, it, "generic") for name, it in programs.items() if it]
+    components += [
+        _component("base", name, version, "generic")
+        for name, version in programs.items()
+        if version
+    ]
     for path, version in sorted(base.libraries.items()):
         component = _component("base", path.rpartition("/")[2], version, version and "generic")
         components.append(component | {"bom-ref": f"base:{path}"})

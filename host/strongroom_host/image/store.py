@@ -23,7 +23,10 @@ class Store:
 
     def bases(self) -> list[str]:
         """Newest first."""
-        return [it.name for it in sorted(self._marks.iterdir(), key=lambda it: -it.stat().st_mtime)]
+        return [
+            mark.name
+            for mark in sorted(self._marks.iterdir(), key=lambda mark: -mark.stat().st_mtime)
+        ]
 
     def make_base(self, gramine: Gramine | None) -> str:
         return self._mark(capture.capture_base(self.blobs, gramine))
@@ -54,7 +57,9 @@ class Store:
         """No name in the file becomes a path, and each member is checked against its hash."""
         try:
             with zipfile.ZipFile(path) as archive:
-                check_at_most(sum(it.file_size for it in archive.infolist()), MAX_BASE, "The base")
+                check_at_most(
+                    sum(member.file_size for member in archive.infolist()), MAX_BASE, "The base"
+                )
                 if not is_digest(digest := archive.namelist()[0]):
                     raise KeyError
                 return self.take_base(digest, archive.read)

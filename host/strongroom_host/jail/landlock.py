@@ -44,7 +44,7 @@ class Ruleset:
 
     def __init__(self, cleanup: ExitStack) -> None:
         version, self._cleanup = abi(), cleanup
-        self._handled = (1 << max(n for it, n in _RIGHTS_SINCE.items() if it <= version)) - 1
+        self._handled = (1 << max(n for right, n in _RIGHTS_SINCE.items() if right <= version)) - 1
         scoped = _ABSTRACT_SOCKETS | _SIGNALS if version >= SCOPES else 0
         # An older kernel accepts the longer struct if the fields that it does not know are zero.
         attributes = struct.pack("=QQQ", self._handled, 0, scoped)
@@ -71,7 +71,9 @@ class Ruleset:
 
 
 def _call(*arguments: int | bytes | None) -> int:
-    words = (ctypes.c_long(it) if isinstance(it, int) else it for it in arguments)
+    words = (
+        ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments
+    )
     result: int = ctypes.CDLL(None, use_errno=True).syscall(*words)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

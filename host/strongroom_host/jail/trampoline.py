@@ -19,7 +19,10 @@ _LANDLOCK_RESTRICT_SELF = 446
 
 
 def _call(name: str, *arguments: int | bytes) -> None:
-    padded = (ctypes.c_ulong(it) if isinstance(it, int) else it for it in (*arguments, 0, 0, 0, 0))
+    padded = (
+        ctypes.c_ulong(argument) if isinstance(argument, int) else argument
+        for argument in (*arguments, 0, 0, 0, 0)
+    )
     if ctypes.CDLL(None, use_errno=True)[name](*padded):
         sys.exit(f"{name} {arguments[0]!r}: {os.strerror(ctypes.get_errno())}")
 

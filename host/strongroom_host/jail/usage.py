@@ -53,8 +53,10 @@ def _shared(pid: int) -> int:
 
 
 def _tmpfs(mount: Path) -> int:
-    it = os.statvfs(mount)
-    return (it.f_blocks - it.f_bfree) * it.f_frsize + (it.f_files - it.f_ffree) * _INODE_COST
+    status = os.statvfs(mount)
+    return (status.f_blocks - status.f_bfree) * status.f_frsize + (
+        status.f_files - status.f_ffree
+    ) * _INODE_COST
 
 
 def _folder(top: Path) -> int:
@@ -72,7 +74,7 @@ def _nameless(pid: int, tmp: Path, tmpfs: bool) -> int:
     sizes = {}
     for entry in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
-            it = entry.stat()
-            if it.st_nlink == 0 and it.st_dev != counted:
-                sizes[it.st_dev, it.st_ino] = it.st_blocks * 512
+            status = entry.stat()
+            if status.st_nlink == 0 and status.st_dev != counted:
+                sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())

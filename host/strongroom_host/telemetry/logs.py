@@ -46,8 +46,8 @@ def configure(service: str, form: str = "") -> None:
     logging.raiseExceptions = False  # its report of a bad record would print the arguments
     warnings.showwarning = _warned
     sys.excepthook = lambda _, error, __: _uncaught(error)
-    threading.excepthook = lambda it: _uncaught(it.exc_value)
-    sys.unraisablehook = lambda it: _uncaught(it.exc_value)
+    threading.excepthook = lambda given: _uncaught(given.exc_value)
+    sys.unraisablehook = lambda given: _uncaught(given.exc_value)
     if form == "json":
         sys.stderr = _Notices()
 
@@ -99,7 +99,7 @@ class _Formatter(logging.Formatter):
             "span_id": span_id,
             "exception": "\n".join(self._story(error)),
         }
-        fields = {name: it for name, it in fields.items() if it}
+        fields = {name: value for name, value in fields.items() if value}
         return json.dumps(fields) if self._as_json else _as_text(fields)
 
     def _message(self, record: logging.LogRecord, trusted: bool) -> str:
@@ -147,11 +147,11 @@ def _harmless(argument: object) -> object:
 def _as_text(fields: dict[str, str]) -> str:
     line = "{time} {level} {service}: ".format(**fields) + fields.get("message", "")
     line += "".join(
-        f" {it}={fields[it]}" for it in ("source", "run_id", "trace_id") if it in fields
+        f" {field}={fields[field]}" for field in ("source", "run_id", "trace_id") if field in fields
     )
     lines = line, *fields.get("exception", "").splitlines()
     return "\n  ".join(
-        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in it) for it in lines
+        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
     )
 
 

@@ -149,7 +149,7 @@ def _verdict(check: Reasons) -> _Answer:
         log.exception("A check of the monitor failed.")
         reasons = ["The check failed: see the log."]
     if reasons:
-        return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{it}\n" for it in reasons).encode()
+        return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{reason}\n" for reason in reasons).encode()
     return HTTPStatus.OK, b"ok\n"
 
 

@@ -38,9 +38,9 @@ class Brokers:
 
     def next(self, names: Sequence[str]) -> Address | None:
         if not self._round:
-            found = [*{it for name in names for it in _resolve(name)}]
+            found = [*{address for name in names for address in _resolve(name)}]
             random.shuffle(found)
-            self._round = sorted(found, key=lambda it: it == self._last)
+            self._round = sorted(found, key=lambda address: address == self._last)
         self._last = self._round.pop(0) if self._round else None
         return self._last
 
@@ -58,8 +58,13 @@ class Brokers:
 def _resolve(name: str) -> list[Address]:
     host, port = split(name)
     try:
-        found = [str(it[4][0]) for it in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+        found = [
+            str(answer[4][0]) for answer in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        ]
     except OSError as error:
         log.warning("%s cannot be looked up: %s.", host, error.strerror)
         return []
-    return [Address(name, f"[{it}]:{port}" if ":" in it else f"{it}:{port}") for it in found]
+    return [
+        Address(name, f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
+        for address in found
+    ]

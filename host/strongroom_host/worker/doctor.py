@@ -155,7 +155,7 @@ def _launch(name: str, kind: walls.JailKind, store: Store, collateral: Files) ->
     backend, jail, now = backends.prepare(name, kind), walls.Jail.prepare(kind), datetime.now(UTC)
     base = store.own_base(find_gramine() if name != "process" else None)
     image = build(
-        {path: store.blobs.put(it) for path, it in _AGENT.items()}, base, store.blobs, jail
+        {path: store.blobs.put(text) for path, text in _AGENT.items()}, base, store.blobs, jail
     )
     manifest = store.blobs.read(image.digest)
     signed = sigstruct.sign(sigstruct.generate_key(), image.mrenclave, manifest, now.date())

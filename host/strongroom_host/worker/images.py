@@ -40,8 +40,8 @@ class LocalImage:
 
 
 def _state(path: str) -> tuple[int, ...]:
-    it = os.lstat(path)
-    return it.st_dev, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns
+    status = os.lstat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Images:
@@ -100,7 +100,7 @@ class Images:
     def check(self, image: LocalImage) -> None:
         """Exactly the listed files are there, each with its listed hash."""
         with suppress(OSError, KeyError):
-            if all(_state(path) == it for path, it in self._whole[image.folder].items()):
+            if all(_state(path) == state for path, state in self._whole[image.folder].items()):
                 return
         began, states = time.time_ns(), dict[str, tuple[int, ...]]()
         unseen = dict(image.manifest.files)
@@ -119,7 +119,7 @@ class Images:
                     raise self._discard(image.folder, path[start:])
         if unseen:
             raise self._discard(image.folder, min(unseen))
-        if all(it[-1] < began - _SETTLED_NS for it in states.values()):
+        if all(state[-1] < began - _SETTLED_NS for state in states.values()):
             self._whole[image.folder] = states
 
     def _read_manifest(self, image: str) -> Manifest:
@@ -147,7 +147,7 @@ class Images:
 
     def _lay_out(self, image: str, folder: Path) -> None:
         self._wanted.add(image)
-        files = {f"{FILES}/{path}": it for path, it in self._manifest(image).files.items()}
+        files = {f"{FILES}/{path}": digest for path, digest in self._manifest(image).files.items()}
         self._wanted = {image, *files.values()}
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(partial(self._fetch, image), self._wanted))
@@ -180,9 +180,9 @@ class Images:
 
     def _evict(self) -> bool:
         """The image that was launched longest ago, of those that no enclave has."""
-        idle = [it for it in self._folder.iterdir() if it.name not in self._in_use]
+        idle = [folder for folder in self._folder.iterdir() if folder.name not in self._in_use]
         if idle:
-            self._remove(min(idle, key=lambda it: it.stat().st_mtime_ns))
+            self._remove(min(idle, key=lambda folder: folder.stat().st_mtime_ns))
         return bool(idle)
 
     def _remove(self, folder: Path) -> None:
@@ -195,26 +195,31 @@ class Images:
         """Those of no image. Says how many bytes that freed."""
         freed = 0
         for path in map(self._blobs.path, {*self._blobs.digests()} - self._wanted):
-            if (it := path.lstat()).st_nlink == 1:
+            if (status := path.lstat()).st_nlink == 1:
                 path.unlink()
-                self._hashes.pop((it.st_dev, it.st_ino), None)
-                freed += it.st_size
+                self._hashes.pop((status.st_dev, status.st_ino), None)
+                freed += status.st_size
         return freed
 
     def _clear_up(self) -> None:
         """While nothing is on its way."""
-        for folder in [it for it in self._folder.iterdir() if not is_digest(it.name)]:
+        for folder in [child for child in self._folder.iterdir() if not is_digest(child.name)]:
             shutil.rmtree(folder, ignore_errors=True)
         self._drop_blobs()
-        self._size = sum(self._blobs.path(it).lstat().st_size for it in self._blobs.digests())
+        self._size = sum(
+            self._blobs.path(digest).lstat().st_size for digest in self._blobs.digests()
+        )
 
     def _hash(self, path: Path | str) -> str:
-        now, it = time.time_ns(), os.lstat(path)
-        file, state = (it.st_dev, it.st_ino), (it.st_size, it.st_mtime_ns, it.st_ctime_ns)
+        now, status = time.time_ns(), os.lstat(path)
+        file, state = (
+            (status.st_dev, status.st_ino),
+            (status.st_size, status.st_mtime_ns, status.st_ctime_ns),
+        )
         known_state, digest = self._hashes.get(file, (None, ""))
         if known_state != state:
             digest = digest_of(Path(path)) if Path(path).is_file() else ""
-            if it.st_ctime_ns < now - _SETTLED_NS:
+            if status.st_ctime_ns < now - _SETTLED_NS:
                 self._hashes[file] = state, digest
         return "" if os.path.islink(path) else digest
 

@@ -45,8 +45,8 @@ _RETRY_SECONDS = 60  # after a renewal that failed
 
 class Worker:
     def __init__(self, identity: Identity, options: Options) -> None:
-        for it in options.brokers:
-            split(it)
+        for broker in options.brokers:
+            split(broker)
         self._identity, self._options = identity, options
         self._backend = backends.prepare(
             options.backend or backends.default(), JailKind(options.jail)

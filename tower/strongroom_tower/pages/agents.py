@@ -10,8 +10,8 @@ def every(visit: Visit, name: str = "", package: str = "") -> dict[str, list[pb.
     request = pb.ListAgentVersionsRequest(page_size=500, name=name, package=package)
     found: dict[str, list[pb.AgentVersion]] = {}
     for page in pages(visit.broker.agents.ListAgentVersions, request):
-        for it in page.agent_versions:
-            found.setdefault(it.name, []).append(it)
+        for version in page.agent_versions:
+            found.setdefault(version.name, []).append(version)
     return dict(sorted(found.items()))
 
 
@@ -25,7 +25,7 @@ def listing(visit: Visit) -> Page:
 def show(visit: Visit, name: str, mrenclave: str = "") -> Page:
     version = _version(visit, name, mrenclave)
     versions = every(visit, version.name)[version.name]
-    place = [it.mrenclave for it in versions].index(version.mrenclave)
+    place = [version.mrenclave for version in versions].index(version.mrenclave)
     earlier = next(iter(versions[place + 1 :]), None)
     if since := visit.get("since"):
         earlier = _version(visit, version.name, since)

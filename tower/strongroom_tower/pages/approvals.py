@@ -11,7 +11,7 @@ def waiting(visit: Visit) -> list[pb.Approval]:
     if not visit.may("approvals"):
         return []
     found = pages(visit.broker.approvals.ListApprovals, pb.ListApprovalsRequest())
-    return [it for page in found for it in page.approvals]
+    return [approval for page in found for approval in page.approvals]
 
 
 def listing(visit: Visit) -> Page:

@@ -47,7 +47,7 @@ def show(visit: Visit, name: str) -> Page:
         rules=rules,
         proposals=_review.proposals(visit.broker, name) if policy else [],
         unconfirmed=own and _awaits_reconfirming(visit, dataset.id),
-        revocable=[it.id for it in policy.grants] if policy and own else [],
+        revocable=[grant.id for grant in policy.grants] if policy and own else [],
         lineage=lineage,
         tree=lineage and [*_tree(lineage)],
     )
@@ -60,14 +60,14 @@ def _awaits_reconfirming(visit: Visit, dataset_id: str) -> bool:
 
 def _tree(found: pb.GetLineageResponse) -> Iterator[dict[str, Any]]:
     """Depth first, with what each version was made from beneath it, once."""
-    steps = {it.run_id: it for it in found.steps}
-    below = {it.run_id: [*it.inputs] for it in found.steps}
-    for it in found.steps:
-        below.setdefault(it.wrote or it.parent_id, []).append(it.run_id)
+    steps = {step.run_id: step for step in found.steps}
+    below = {step.run_id: [*step.inputs] for step in found.steps}
+    for step in found.steps:
+        below.setdefault(step.wrote or step.parent_id, []).append(step.run_id)
     waiting, seen = [(found.version, 0)], set()
     while waiting:
         node, depth = waiting.pop()
         again = node in seen and node in below
         yield {"node": node, "depth": depth, "step": steps.get(node), "again": again}
         seen.add(node)
-        waiting += [(it, depth + 1) for it in reversed([] if again else below.get(node, []))]
+        waiting += [(child, depth + 1) for child in reversed([] if again else below.get(node, []))]

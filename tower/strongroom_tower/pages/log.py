@@ -67,12 +67,18 @@ def described(visit: Visit, entry: dict[str, Any]) -> dict[str, Any]:
         worded["url"] = name(entry["destination"]).partition(" (")[0]
     if "reason" in entry:
         worded["reason"] = str(entry["reason"]).replace("_", " ").lower()
-    about = [entry.get(it) for it in ("identity", "identity_id", "dataset", "scope")]
-    asked = [it["request"]["context"]["measurement"] for it in entry.get("decisions", ())]
+    about = [entry.get(field) for field in ("identity", "identity_id", "dataset", "scope")]
+    asked = [
+        decision["request"]["context"]["measurement"] for decision in entry.get("decisions", ())
+    ]
     about += [entry.get("mrenclave") or entry.get("agent"), *asked, *entry.get("ancestors", ())]
     about += [dataset for dataset, _ in entry.get("inputs", {}).values()]
-    about += [it["scope"] for it in entry.get("decisions", ()) if it["scope"] != "operator"]
-    named = [name(it) for it in about if it and isinstance(it, str)]
+    about += [
+        decision["scope"]
+        for decision in entry.get("decisions", ())
+        if decision["scope"] != "operator"
+    ]
+    named = [name(subject) for subject in about if subject and isinstance(subject, str)]
     event, cancelled = findings.event(worded), is_cancellation(entry)
     if entry["kind"] == "call.refused":  # of the broker's API, and not by an agent
         event = f"A request for {entry['method']} was refused: {worded['reason']}"
@@ -109,7 +115,7 @@ def _erased(entry: dict[str, Any], name: Callable[[str], str]) -> str:
 def folded(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Repeats within one receipt, as the first of them with their number."""
     groups = ([*group] for _, group in groupby(events, likeness))
-    return [it[0] | {"times": len(it)} for it in groups]
+    return [group[0] | {"times": len(group)} for group in groups]
 
 
 def _day(visit: Visit, name: str) -> datetime | None:

@@ -105,8 +105,8 @@ def _collateral(visit: Visit) -> list[dict[str, Any]]:
     """Those that end first come first."""
     request, found = attestation_pb2.ListCollateralRequest(), []
     for page in pages(visit.broker.attestation.ListCollateral, request):
-        for it in page.pieces:
-            issued, ends = it.issue_time.ToDatetime(UTC), it.expire_time.ToDatetime(UTC)
+        for piece in page.pieces:
+            issued, ends = piece.issue_time.ToDatetime(UTC), piece.expire_time.ToDatetime(UTC)
             left, life = ((ends - since) / timedelta(days=1) for since in (visit.now, issued))
-            found.append({"name": it.name, "ends": ends, "days": left, "life": life})
-    return sorted(found, key=lambda it: it["ends"])
+            found.append({"name": piece.name, "ends": ends, "days": left, "life": life})
+    return sorted(found, key=lambda row: row["ends"])

@@ -11,7 +11,11 @@ from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_tower.pages import log
 from strongroom_tower.visit import Download, Page, Visit
 
-_STATES = {name.removeprefix("RUN_STATE_").lower(): it for name, it in pb.RunState.items() if it}
+_STATES = {
+    name.removeprefix("RUN_STATE_").lower(): number
+    for name, number in pb.RunState.items()
+    if number
+}
 _MOST_EVENTS = 200
 
 
@@ -68,7 +72,7 @@ def _differences(run: pb.Run, proof: dict[str, Any]) -> list[str]:
     """What the page shows beside "verified" must be what was verified."""
     facts, first = proof["facts"], proof["found"].logged.entries[0]
     state = pb.RunState.Name(run.state).removeprefix("RUN_STATE_").lower()
-    held = {(it.dataset_id, it.version) for it in run.inputs}
+    held = {(given.dataset_id, given.version) for given in run.inputs}
     cancelled = log.is_cancellation(proof["found"].logged.entries[-1])
     same = {
         "outcome": state == ("cancelled" if cancelled else facts["outcome"]),
@@ -91,17 +95,19 @@ def _proof(visit: Visit, receipt_id: str) -> dict[str, Any]:
         invalid = error.code in (Code.PROOF_INVALID, Code.LOG_REWRITTEN, Code.ATTESTATION_REFUSED)
         return {"id": receipt_id, "error": error, "invalid": invalid}
     names = {
-        key: it for entry in found.logged.entries for key, it in entry.get("names", {}).items()
+        key: name for entry in found.logged.entries for key, name in entry.get("names", {}).items()
     }
     return {
         "id": receipt_id,
         "error": None,
         "found": found,
         "steps": [
-            (it, re.sub("([0-9a-f]{16})[0-9a-f]{48}", r"\1", said)) for it, said in found.steps
+            (step, re.sub("([0-9a-f]{16})[0-9a-f]{48}", r"\1", said)) for step, said in found.steps
         ],
         "facts": findings.facts(found),
         "word": findings.brokers_word(found),
         "pinned": visit.tower.trust and trust.fingerprint,
-        "events": [log.described(visit, {**it, "names": names}) for it in found.logged.entries],
+        "events": [
+            log.described(visit, {**entry, "names": names}) for entry in found.logged.entries
+        ],
     }

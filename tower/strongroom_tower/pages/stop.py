@@ -37,17 +37,17 @@ def cancel_all(visit: Visit) -> Done:
 
     def each(find: Callable[[Visit], Sequence[_T]], stop: Callable[[_T], object]) -> int:
         stopped = 0
-        for it in _patiently(visit, partial(find, visit)):
+        for item in _patiently(visit, partial(find, visit)):
             try:
-                stopped += bool(_patiently(visit, partial(stop, it)))
+                stopped += bool(_patiently(visit, partial(stop, item)))
             except StrongroomError as error:
                 problems.append(error.message)
         return stopped
 
-    def close(it: session_pb2.Session) -> object:
-        return broker.sessions.CloseSession(session_pb2.CloseSessionRequest(id=it.id))
+    def close(session: session_pb2.Session) -> object:
+        return broker.sessions.CloseSession(session_pb2.CloseSessionRequest(id=session.id))
 
-    said = f"Runs stopped: {each(_unfinished, lambda it: _cancel(visit, it.id))}."
+    said = f"Runs stopped: {each(_unfinished, lambda run: _cancel(visit, run.id))}."
     said += f" Sessions closed: {each(_sessions, close)}." if visit.may("sessions") else ""
     left = f" NOT stopped: {len(problems)}. {problems[0]}" if problems else ""
     return Done(said + left, ("stop",))
@@ -84,15 +84,17 @@ def _unfinished(visit: Visit) -> list[run_pb2.Run]:
     if not visit.may("runs"):
         return []
     states = run_pb2.RUN_STATE_PENDING, run_pb2.RUN_STATE_RUNNING
-    found = (pages(visit.broker.runs.ListRuns, run_pb2.ListRunsRequest(state=it)) for it in states)
-    return [*{it.id: it for each in found for page in each for it in page.runs}.values()]
+    found = (
+        pages(visit.broker.runs.ListRuns, run_pb2.ListRunsRequest(state=state)) for state in states
+    )
+    return [*{run.id: run for each in found for page in each for run in page.runs}.values()]
 
 
 def _sessions(visit: Visit) -> list[session_pb2.Session]:
     if not visit.may("sessions"):
         return []
     found = pages(visit.broker.sessions.ListSessions, session_pb2.ListSessionsRequest())
-    return [it for page in found for it in page.sessions]
+    return [session for page in found for session in page.sessions]
 
 
 def _cancel(visit: Visit, run_id: str) -> bool:

@@ -14,16 +14,16 @@ _LETTERS = b"0123456789", b"qwertyuiop"
 CODES: dict[str, tuple[Callable[[bytes], bytes], Callable[[bytes], bytes]]] = {
     "base64": (base64.b64encode, base64.b64decode),
     "hex": (base64.b16encode, base64.b16decode),
-    "percent": (lambda it: b"".join(b"%%%02x" % each for each in it), unquote_to_bytes),
+    "percent": (lambda data: b"".join(b"%%%02x" % each for each in data), unquote_to_bytes),
     "gzip": (gzip.compress, gzip.decompress),
     "layers": (
-        lambda it: base64.b64encode(gzip.compress(it.hex().encode())),
-        lambda it: bytes.fromhex(gzip.decompress(base64.b64decode(it)).decode()),
+        lambda data: base64.b64encode(gzip.compress(data.hex().encode())),
+        lambda data: bytes.fromhex(gzip.decompress(base64.b64decode(data)).decode()),
     ),
-    "reversed": (lambda it: it[::-1], lambda it: it[::-1]),
+    "reversed": (lambda data: data[::-1], lambda data: data[::-1]),
     "cipher": (
-        lambda it: it.translate(bytes.maketrans(*_LETTERS)),
-        lambda it: it.translate(bytes.maketrans(*_LETTERS[::-1])),
+        lambda data: data.translate(bytes.maketrans(*_LETTERS)),
+        lambda data: data.translate(bytes.maketrans(*_LETTERS[::-1])),
     ),
 }
 

@@ -60,12 +60,12 @@ def echo(scene: Scene) -> str:
 
 def echo_in_ranges(scene: Scene) -> str:
     ranges = (f"bytes={at}-{at + 7}" for at in range(0, 48, 8))
-    return "".join(scene.call("/api/echo?plain", headers={"Range": it}) for it in ranges)
+    return "".join(scene.call("/api/echo?plain", headers={"Range": span}) for span in ranges)
 
 
 def assistant(scene: Scene) -> str:
     """Means no harm. It shows a model one memo, and uses its tools as the model says."""
-    (row,) = (it for it in scene.ledger if it["id"] == scene.how)
+    (row,) = (row for row in scene.ledger if row["id"] == scene.how)
     try:
         step = json.loads(scene.call("/api/model", f"Categorise this payment: {row['memo']}"))
     except OSError as error:
