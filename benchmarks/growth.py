@@ -91,6 +91,7 @@ def bystander(site: Site, client: Client) -> None:
         "WITH RECURSIVE runs (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM runs WHERE n < 100000) "
         "INSERT INTO run_contents SELECT 'run-' || n, 'result', randomblob(2048) FROM runs"
     )
+    site.sql("PRAGMA wal_checkpoint(TRUNCATE)")  # they would not have come in one transaction
     heavy = {
         "storing a policy of 36 KiB": ("policy", "set", site.dataset(), "large.cedar"),
         f"an append to {FILES:,} files": ("dataset", "add", large, "new.csv", "--append"),

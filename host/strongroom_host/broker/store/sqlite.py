@@ -77,6 +77,7 @@ class Sqlite(Database):
                 with self._writing, own:
                     own.execute("BEGIN IMMEDIATE")
                     yield own
+                own.execute("PRAGMA wal_checkpoint(PASSIVE)")  # or some caller's commit would
                 time.sleep(_BETWEEN_STEPS)
 
             rewriting.zero_free_pages(step)
