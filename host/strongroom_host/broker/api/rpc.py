@@ -70,6 +70,14 @@ class Rpc:
     ) -> _T:
         return await asyncio.wrap_future(self.broker.slow_work.submit(work, *arguments, **options))
 
+    async def send_headers(self) -> None:
+        """For a stream whose writes may be cancelled.
+
+        Headers otherwise go with the first write. If that is cancelled, gRPC sends them again with
+        the status, which fails, and the stream stays open.
+        """
+        await self.context.send_initial_metadata(())
+
     async def read(self) -> Any:
         """The next request of a stream, or None at its end."""
         request = await self.context.read()

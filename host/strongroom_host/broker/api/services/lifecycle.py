@@ -66,6 +66,7 @@ async def end_backups(why: tuple[Code, str, str] = backup.RACED) -> None:
 
 
 async def create_backup(rpc: Rpc, _: object) -> None:
+    await rpc.send_headers()
     async with _erasing:  # so that it waits for one that is under way
         if any(time.monotonic() < other.unread_since + _STALL_IF_WANTED for other in _backups):
             raise StrongroomError(Code.BUSY, "Another backup is being made.")

@@ -133,6 +133,8 @@ async def relay(rpc: Rpc, _: object) -> None:
     worker, stream = rpc.broker.workers.of(rpc.actor), Relay(read, write)
     with worker.opening():
         first = await _promptly(rpc, rpc.read())
+    with suppress(*_GONE):
+        await rpc.send_headers()
     worker.arrive(first.enclave_id if first else "", stream)
     await stream.done.wait()
 
