@@ -42,6 +42,7 @@ MASTER_KEYS = file.NAME
 
 _HEADER = struct.Struct(">BI40s")  # format, master key's version, wrapped data key
 _NONCE = bytes(12)  # each value has a key of its own, so there is no limit on their number
+_LONGEST_PAUSE = 5  # seconds, before custody is asked again for a journal key
 _UNOPENED = InvalidTag, InvalidUnwrap, KeyError, struct.error, TypeError
 
 
@@ -110,7 +111,8 @@ class Keyring:
                 try:
                     self._recover(wanted)
                 except StrongroomError:
-                    self._next_try = time.monotonic() + self.custodies.settings.lease_seconds / 4
+                    pause = min(self.custodies.settings.lease_seconds / 4, _LONGEST_PAUSE)
+                    self._next_try = time.monotonic() + pause
                     raise
         return self._journal_keys[version]
 
