@@ -16,7 +16,7 @@ from strongroom._profiles import Profiles
 from strongroom_attestation.log import merkle
 from strongroom_host.broker.core.catalog import datasets
 from strongroom_host.broker.core.governance import destruction
-from strongroom_host.broker.core.records import Dataset, Hold
+from strongroom_host.broker.core.records import Dataset, Erasure, Hold
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 from tests.lifecycle.tools import (
     described,
@@ -144,6 +144,7 @@ def test_backup_is_given_up_if_only_the_database_tells_of_a_destruction(site):
         site.transact(lambda tx: destruction.destroy(tx, datasets.named(tx, name), False))
         with fails("CONFLICT"), broker.errors():
             list(replies)
+    eventually(lambda: not site.records(Erasure))  # until then, the next backup would be refused
 
 
 def test_backup_is_given_up_if_an_agent_is_deleted_meanwhile(site, do):
