@@ -36,7 +36,7 @@ def of_a_receipt(found: Verified, trust: Trust) -> str:
     said = findings.facts(found)
     left = said.pop("what_left")
     verdict = f"This receipt is valid. The outcome: {found.outcome}. What left: {left}."
-    steps = [{"check": name, "found": said} for name, said in found.steps]
+    steps = [{"check": name, "found": finding} for name, finding in found.steps]
     return _page(
         f"Receipt {said.pop('id')}",
         trust,

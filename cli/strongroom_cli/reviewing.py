@@ -172,25 +172,25 @@ def _extent(found: Difference, base_only: bool) -> str:
         return "BASE ONLY: the same source and wheels on another base, and no wider terms"
     counts = {"source files": found.source, "packages": found.packages}
     counts |= {"settings": found.settings, "other measured files": found.files}
-    said = ", ".join(f"{name}: {len(count)}" for name, count in counts.items() if count)
+    said = ", ".join(f"{name}: {len(changes)}" for name, changes in counts.items() if changes)
     return said or "none in the code, so see the terms"
 
 
-def _named(change: dict[str, str]) -> str:
-    return f"{change['name']} ({change['id']})"
+def _named(thing: dict[str, str]) -> str:
+    return f"{thing['name']} ({thing['id']})"
 
 
-def _version(interface: dict[str, Any] | None) -> str | None:
-    if not interface:
+def _version(version: dict[str, Any] | None) -> str | None:
+    if not version:
         return None
-    label, uploader = visible(interface["label"]) or "no label", interface["uploader"]["name"]
-    return f"{interface['name']}@{interface['mrenclave']} ({label}, uploaded by {uploader})"
+    label, uploader = visible(version["label"]) or "no label", version["uploader"]["name"]
+    return f"{version['name']}@{version['mrenclave']} ({label}, uploaded by {uploader})"
 
 
-def _destination(interface: dict[str, Any]) -> str:
+def _destination(destination: dict[str, Any]) -> str:
     limits = (
-        f"{name} {', '.join(interface[name])}"
+        f"{name} {', '.join(destination[name])}"
         for name in ("methods", "paths", "tools")
-        if interface[name]
+        if destination[name]
     )
-    return "; ".join([f"{_named(interface)} at {interface['url']}", *limits])
+    return "; ".join([f"{_named(destination)} at {destination['url']}", *limits])

@@ -85,7 +85,7 @@ def approve(
             if len(proposal.signers) > proposal.signed
         )
         chosen = max(
-            (proposal for proposal in begun if proposal.items() <= wanted.items()),
+            (digests for digests in begun if digests.items() <= wanted.items()),
             key=len,
             default=None,
         )

@@ -70,7 +70,7 @@ def export(
         download, digests = downloader(broker), set(wanted.images)
         for image in wanted.images:
             listed = sgx_table(read_manifest(download(image)))["trusted_files"]
-            digests |= {run["sha256"] for run in listed}
+            digests |= {file["sha256"] for file in listed}
         with progress.bar("Images", "files") as bar:
             for digest in bar.counting(sorted(digests), len(digests)):
                 archive.writestr(bundle.IMAGES + digest, download(digest))

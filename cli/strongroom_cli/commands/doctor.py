@@ -37,12 +37,12 @@ def doctor(
     name = backend or backends.default(simulated=not os.path.exists(backends.DEVICE))
     given = read_collateral(collateral) if collateral else {}
     findings = []
-    for check in examine(name, JailKind(jail), store, given):
-        findings.append(check)
+    for finding in examine(name, JailKind(jail), store, given):
+        findings.append(finding)
         if not as_json:
             output.say(
-                f"{check.status:7} {check.check:11} {check.detail}"
-                + f"\n{'':20}{check.remedy}" * bool(check.remedy)
+                f"{finding.status:7} {finding.check:11} {finding.detail}"
+                + f"\n{'':20}{finding.remedy}" * bool(finding.remedy)
             )
     ready = all(finding.status != "failed" for finding in findings)
     document = {

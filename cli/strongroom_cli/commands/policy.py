@@ -120,7 +120,7 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
         owners: dict[str, list[str]] = {"": [you.name]}
         for page in pages(broker.datasets.ListDatasets, dataset_pb2.ListDatasetsRequest()):
             kept = (dataset for dataset in page.datasets if not dataset.HasField("destroy_time"))
-            owners |= {piece.name: [*piece.owners] for piece in kept}
+            owners |= {dataset.name: [*dataset.owners] for dataset in kept}
         for more in pages(broker.secrets.ListSecrets, secret_pb2.ListSecretsRequest()):
             owners |= {f"secret:{secret.name}": [secret.owner] for secret in more.secrets}
         for scope, theirs in owners.items():

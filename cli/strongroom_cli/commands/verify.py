@@ -91,7 +91,7 @@ def verify(
 
     said, word = findings.facts(found), findings.brokers_word(found, with_log=bool(log))
     lines = [output.SIMULATED] * found.simulated
-    lines += [f"ok  {name:19} {said}" for name, said in steps]
+    lines += [f"ok  {name:19} {finding}" for name, finding in steps]
     lines += [
         f"--  not decided again: {question}" for question in findings.not_decided_again(found)
     ]
@@ -106,7 +106,7 @@ def verify(
         f"Valid now: {({True: 'yes; ', False: 'NO; ', None: ''})[now]}{why}.",
     ]
     lines += ["", "The steps above are proved. These are the broker's word:"]
-    lines += [*(f"  {letter}" for letter in word), findings.WORKERS_WORD]
+    lines += [*(f"  {claim}" for claim in word), findings.WORKERS_WORD]
     document = {
         "simulated": found.simulated,
         "valid_then": True,
@@ -115,7 +115,7 @@ def verify(
         "trust_fingerprint": trust.fingerprint,
         **said,
         "exceptions": found.exceptions,
-        "proved": [{"check": name, "found": said} for name, said in steps],
+        "proved": [{"check": name, "found": finding} for name, finding in steps],
         "not_reopened": list(found.not_reopened),
         "brokers_word": word,
         "withheld": sorted(found.logged.withheld),
