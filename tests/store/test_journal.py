@@ -15,9 +15,9 @@ from strongroom_host.broker.core.effects import Changed
 from strongroom_host.broker.core.records import JournalKeys, LoggedRead, Suspension
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.operations import master_key_rotation
-from strongroom_host.broker.store import rewriting
 from strongroom_host.broker.store.database import Statement
 from strongroom_host.broker.store.journal import Journal, Position
+from strongroom_host.broker.store.rewriting import sqlite as rewriting
 from tests.site import fails
 
 

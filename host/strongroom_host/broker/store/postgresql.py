@@ -15,20 +15,16 @@ from sqlalchemy import Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_host.broker.settings.cluster import DatabaseSettings, read_credential
-from strongroom_host.broker.store import copying, schema
+from strongroom_host.broker.store import copying, schema, tables
 from strongroom_host.broker.store.columns import HasNul
 from strongroom_host.broker.store.database import Database, Rows, Statement, cursor_of
+from strongroom_host.broker.store.rewriting.postgresql import rewrite
 from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_proto.errors import Code, StrongroomError
 
 log = logging.getLogger("strongroom.store")
 
 _MOST_SKEW = 60  # seconds
-_KEYS = "wrapped_keys", "segments"
-# A rewrite freezes all that it may, so relfrozenxid is the oldest snapshot that it kept rows for.
-_KEPT_OLD_ROWS = (
-    "SELECT FROM pg_class WHERE oid = ANY(%s::regclass[]) AND age(relfrozenxid) > age(%s::xid)"
-)
 _LINK = {
     "application_name": "strongroom",
     "connect_timeout": 3,
@@ -46,11 +42,9 @@ WHERE current_setting('synchronous_commit') IN ('off', 'local')
 """
 _PATIENT = "SET LOCAL idle_in_transaction_session_timeout = 0"
 _NEEDED = {"fsync": "on", "server_encoding": "UTF8"}
+_WRITERS_LOCK = "SELECT pg_advisory_xact_lock(1937011311)"
 # At any stricter level the snapshot would be taken before the lock, and miss its last holder.
-_LOCK = (
-    Statement("BEGIN ISOLATION LEVEL READ COMMITTED"),
-    Statement("SELECT pg_advisory_xact_lock(1937011311)"),
-)
+_LOCK = Statement("BEGIN ISOLATION LEVEL READ COMMITTED"), Statement(_WRITERS_LOCK)
 _READ = (Statement("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"),)
 _STANDING = Statement("SELECT max(version_num), clock_timestamp() FROM alembic_version")
 _VALUES = re.compile(r"(?<=VALUES )\([^)]*\)")
@@ -94,21 +88,14 @@ class Postgresql(Database):
             copying.copy(source.connection, copy.connection)
 
     def scrub(self) -> None:
-        """Tables of results can be too large to lock, so their space is only freed for reuse."""
+        """The table of results can be too large to copy, so its space is only freed for reuse."""
         try:
             with closing(self._connect()) as own:
-                own.execute("SET lock_timeout = '1s'")  # all other work queues behind it
-                ((now,),) = own.execute("SELECT pg_current_xact_id()::xid::text")
-                for pause in (0.02, 0.1, 0.5):
-                    time.sleep(pause)
-                    own.execute(f"VACUUM (FULL) {', '.join(_KEYS)}".encode())
-                    if not own.execute(_KEPT_OLD_ROWS, [[*_KEYS], now]).rowcount:
-                        own.execute("VACUUM run_contents")
-                        return
+                for table in tables.wrapped_keys, tables.segments:
+                    rewrite(psycopg.ClientCursor(own), table, _WRITERS_LOCK)
+                own.execute("VACUUM run_contents")
         except psycopg.Error as error:
             raise self.failure(DBAPIError(None, None, error)) from error
-        message = "A transaction or a replica of PostgreSQL can still see deleted keys."
-        raise StrongroomError(Code.STORAGE_FAILED, message)
 
     def empty_journal(self) -> None:
         """The server's write-ahead log is its operator's to keep or to drop."""

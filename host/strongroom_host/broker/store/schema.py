@@ -4,7 +4,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.util import CommandError
-from sqlalchemy import Connection, inspect
+from sqlalchemy import Connection, Table, inspect
 
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.store import tables
@@ -42,7 +42,16 @@ def revision_of(connection: Connection) -> str:
 def create(connection: Connection) -> None:
     """Those of today's tables that it lacks."""
     tables.log.metadata.create_all(connection)
+    if connection.dialect.name == "postgresql":
+        for table in tables.wrapped_keys, tables.segments, tables.run_contents:
+            connection.exec_driver_sql(unsampled(table, table.name))
     command.stamp(_config(connection), "head")
+
+
+def unsampled(table: Table, name: str) -> str:
+    """PostgreSQL's ANALYZE would copy wrapped values to pg_statistic, where no erasure reaches."""
+    (wrapped,) = (column.name for column in table.columns if column.name.startswith("wrapped"))
+    return f"ALTER TABLE {name} ALTER {wrapped} SET STATISTICS 0;"
 
 
 def migrate(connection: Connection, to: str = "head") -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
-from strongroom_host.broker.store import rewriting, tables
+from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Database, Link, Rows, Statement, cursor_of
+from strongroom_host.broker.store.rewriting.sqlite import rewrite, zero_free_pages
 from strongroom_proto.errors import Code, StrongroomError
 
 _TRIES = 15
@@ -80,9 +81,9 @@ class Sqlite(Database):
                 own.execute("PRAGMA wal_checkpoint(PASSIVE)")  # or some caller's commit would
                 time.sleep(_BETWEEN_STEPS)
 
-            rewriting.zero_free_pages(step)
+            zero_free_pages(step)
             for table in tables.wrapped_keys, tables.segments, tables.run_contents:
-                rewriting.rewrite(table.name, step)
+                rewrite(table.name, step)
         self.empty_journal()
 
     def empty_journal(self) -> None:

@@ -1,8 +1,4 @@
-"""Moves a table of SQLite to new pages, while others go on reading and writing it.
-
-`VACUUM` would do that too, but to every table and under one lock. Here triggers keep a copy up to
-date while it is filled. It then takes the table's name, and `secure_delete` zeroes the old pages.
-"""
+"""Rewrites a table of SQLite, where `secure_delete` then zeroes the old pages."""
 # ruff: noqa: S608 - every name is from our own schema
 
 import re
@@ -10,7 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from sqlite3 import Connection
 
-SPARE = "spare_"  # begins the name of each table that is here only for a rewrite
+from strongroom_host.broker.store.rewriting import SPARE
+
 _ROWS, _BYTES = 500, 1 << 20  # in one step, which always has at least one row
 _SQL_OF = "SELECT name, sql FROM sqlite_master WHERE type = ? AND tbl_name = ? AND sql IS NOT NULL"
 _EVENTS = "INSERT", "UPDATE", "DELETE"
@@ -19,7 +16,6 @@ Step = Callable[[], AbstractContextManager[Connection]]  # gives a transaction t
 
 
 def rewrite(table: str, step: Step) -> None:
-    """It can be cut short anywhere. The next clears away what is left."""
     spare = SPARE + table
     _clear(spare, step)
     with step() as own:

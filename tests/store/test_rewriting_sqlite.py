@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 
-from strongroom_host.broker.store import rewriting
+from strongroom_host.broker.store.rewriting import sqlite as rewriting
 
 
 class Killed(Exception):
