@@ -40,9 +40,8 @@ def _add_dependencies(source: Source, folder: Path, base: Base, cache: Path) -> 
     _source.refuse_passwords(source.files[lock.name])
 
     folders = lock.declared.folders if lock.declared else {}
-    wanted = [
-        file for file in wheels.fetch_all(lock, base, cache) if file.release[0] not in folders
-    ]
+    fetched = wheels.fetch_all(lock, base, cache)
+    wanted = [file for file in fetched if file.release[0] not in folders]
     wanted += [Wanted(name, "", str((folder / path).resolve())) for name, path in folders.items()]
     installed = dict(file.release for file in wanted)
     agreement.require_fresh(lock, wanted, base)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from strongroom._dependencies.indexes import refuse_written_passwords
-from strongroom._dependencies.requirements import pyproject_of, read, table
+from strongroom._dependencies.indexes import MOVE_THE_PASSWORD, refuse_written_passwords
+from strongroom._dependencies.requirements import listed_in, pyproject_of, read
 from strongroom._ignoring import Rules
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
@@ -59,9 +59,7 @@ def first_few(paths: Sequence[str]) -> str:
 
 def select(folder: Path) -> Source:
     if not (folder / "pyproject.toml").is_file():
-        message = (
-            f"{folder} has no pyproject.toml." if folder.exists() else f"{folder} does not exist."
-        )
+        message = f"{folder} {'has no pyproject.toml' if folder.exists() else 'does not exist'}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give the folder of an agent.")
     for name in ("pyproject.toml", *filter(is_lock, os.listdir(folder))):
         refuse_passwords(folder / name)
@@ -109,9 +107,7 @@ def check_size(files: Mapping[str, Path]) -> None:
 def refuse_passwords(path: Path) -> None:
     if _PASSWORD_IN_URL.search(read(path)):
         message = f"{path} has a token or password in a URL, and would go into the image."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "Move it to ~/.netrc or ${A_VARIABLE}."
-        )
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, MOVE_THE_PASSWORD)
 
 
 def _walk(top: Path) -> Iterator[tuple[str, Path]]:
@@ -138,21 +134,16 @@ def _names(top: Path, name: str) -> list[str]:
 
 
 def _include(folder: Path) -> list[str]:
-    patterns = table(pyproject_of(folder), "tool", "strongroom", "include")
-    return (
-        [pattern for pattern in patterns if isinstance(pattern, str)]
-        if isinstance(patterns, list)
-        else []
-    )
+    patterns = listed_in(pyproject_of(folder), "tool", "strongroom", "include")
+    return [pattern for pattern in patterns if isinstance(pattern, str)]
 
 
 def _spec(patterns: list[str]) -> GitIgnoreSpec:
     try:
         return GitIgnoreSpec.from_lines(patterns)
     except (ValueError, re.error) as error:
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, f"`include` has a bad pattern: {error}."
-        ) from None
+        message = f"`include` has a bad pattern: {error}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message) from None
 
 
 def _holds_a_key(path: Path) -> bool:

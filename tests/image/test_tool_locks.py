@@ -35,11 +35,11 @@ def index():
 
 
 @pytest.fixture
-def gather(index, tmp_path, monkeypatch):
+def gather(index, tmp_path, tmp_path_factory, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("UV_", "PIP_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "uv-of-tool-locks"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "no-config"))
     return lambda files: _project.gather(
         write_files(tmp_path / "a", files), lambda: BASE, tmp_path / "wheels"
@@ -199,6 +199,8 @@ REFUSED = [
     (standard() | pylock(**{"requires-python": ">=3.12"}), "does not suit the base"),
     (standard("right") | lock("pdm", lock_version="9.0"), "newer than Strongroom knows"),
     (standard("right") | {"poetry.lock": "<<<<<<< HEAD"}, "poetry.lock cannot be read"),
+    (standard("right") | {"pdm.lock": "a = " + "[" * 9999}, "pdm.lock cannot be read"),
+    (standard("right") | {"uv.lock": "a = " + "[" * 9999}, "was made from, cannot be read"),
     (standard("right") | {"pylock.toml": "packages = 1"}, "pylock.toml cannot be read"),
     (standard() | pylock(name="pylock.a.toml") | pylock(name="pylock.b.toml"), "which of"),
     (

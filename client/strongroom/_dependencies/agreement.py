@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name, canonicalize_version
 
 from strongroom._dependencies.declared import in_requirements_txt, parse
 from strongroom._dependencies.lock import Lock, Wanted, require_satisfied, tool_locks
-from strongroom._dependencies.requirements import read
+from strongroom._dependencies.requirements import read, reading
 from strongroom_proto import target
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.poetry import Dependency
@@ -70,12 +70,9 @@ def require_agreement(project: Path, lock: Lock, installed: dict[str, str]) -> N
 
 def _versions_in(path: Path) -> dict[str, set[str]]:
     versions: dict[str, set[str]] = {}
-    try:
+    with reading(f"{path.name} cannot be read.", "Delete it, or lock again."):
         document = tomllib.loads(read(path))
         for entry in document.get("package") or document.get("packages") or ():
             if version := entry.get("version"):
                 versions.setdefault(canonicalize_name(entry["name"]), set()).add(str(version))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        message = f"{path.name} cannot be read."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Delete it, or lock again.") from None
     return versions

@@ -58,14 +58,12 @@ def declared_by(project: Path, markers: Mapping[str, str]) -> Declared:
         places = {dependency.name: dependency.place for dependency in asked if dependency.place}
         own_name = canonicalize_name(str(_name_of(folder)))
         for dependency in asked:
-            place = places.get(dependency.name, "")
+            name, place = dependency.name, places.get(dependency.name, "")
             if place.startswith(("git+", "hg+", "svn+", "bzr+")):
-                message = (
-                    f"{dependency.name} comes from a repository, so it would have to be built."
-                )
+                message = f"{name} comes from a repository, so it would have to be built."
                 hint = "Build a wheel of it, or clone it, and depend on that file or folder."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
-            if dependency.name == own_name and dependency.extras:
+            if name == own_name and dependency.extras:
                 visit(folder, dependency.extras)
             elif not place or place.startswith(("http://", "https://")):
                 declared.dependencies.append(replace(dependency, place=place))
@@ -74,16 +72,12 @@ def declared_by(project: Path, markers: Mapping[str, str]) -> Declared:
                 declared.dependencies.append(replace(dependency, place=f"./{relative}"))
             else:
                 _require_static(path)
-                declared.folders[dependency.name] = os.path.relpath(path, project)
+                declared.folders[name] = os.path.relpath(path, project)
                 visit(path, dependency.extras)
 
     visit(project, ())
-    declared.dependencies = [
-        dependency
-        for dependency in declared.dependencies
-        if dependency.name not in declared.folders
-    ]
-    return declared
+    wheels = [asked for asked in declared.dependencies if asked.name not in declared.folders]
+    return Declared(wheels, declared.folders)
 
 
 def in_requirements_txt(folder: Path, markers: Mapping[str, str]) -> list[Dependency]:
@@ -119,10 +113,8 @@ def _asked_by(
 
     document, in_poetry = pyproject_of(folder), applying(poetry_dependencies(folder))
     standard = applying(_standard(folder, extras))
-    names = {dependency.name for dependency in standard}
-    names |= set(
-        map(canonicalize_name, _chosen(table(document, "tool", "poetry", "extras"), extras))
-    )
+    optional = _chosen(table(document, "tool", "poetry", "extras"), extras)
+    names = {dependency.name for dependency in standard} | set(map(canonicalize_name, optional))
     if not table(document, "project", "dependencies"):
         names |= {dependency.name for dependency in in_poetry if not dependency.optional}
     return standard + [dependency for dependency in in_poetry if dependency.name in names]

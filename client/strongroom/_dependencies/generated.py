@@ -101,10 +101,7 @@ def _inputs(folder: Path, listed: Requirements, translated: Declared | None, bas
         visit(local_path(folder, match[1]), True)
     requirements = listed.lines + [f"-c {line}" for line in listed.constraints]
     sources = (table(pyproject_of(folder), "tool", tool, "source") for tool in ("poetry", "pdm"))
-    platform = (
-        base.python.rpartition(".")[0],
-        base.machine,
-        [base.packages[name] for name in target.SHARED],
-    )
+    shared = [base.packages[name] for name in target.SHARED]
+    platform = base.python.rpartition(".")[0], base.machine, shared
     inputs = [[*seen.values()], requirements, platform, *filter(None, sources)]
     return hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()[:16]

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from strongroom._dependencies.requirements import pyproject_of, table
+from strongroom._dependencies.requirements import listed_in, pyproject_of, reading, table
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
 DEFAULT, EXTRA, LINKS, EXPLICIT = "--index-url", "--extra-index-url", "--find-links", "explicit"
+MOVE_THE_PASSWORD = "Move it to ~/.netrc or ${A_VARIABLE}."  # noqa: S105 - a hint
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,10 @@ class Index:
 
 def indexes_of(folder: Path, *, locked: bool = False) -> list[Index]:
     """In the order in which they are searched. If `locked`, the usual index is always kept."""
-    document = pyproject_of(folder)
-    try:
+    document, file = pyproject_of(folder), folder / "pyproject.toml"
+    with reading(f"A source in {file} cannot be read.", "Give it a name and a url."):
         poetry = _poetry_indexes(table(document, "tool", "poetry", "source") or [], locked)
         return [*poetry, *map(_pdm_index, table(document, "tool", "pdm", "source") or [])]
-    except (KeyError, TypeError, AttributeError):
-        message = f"A source in {folder / 'pyproject.toml'} cannot be read."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give it a name and a url.") from None
 
 
 def _poetry_indexes(sources: list[dict[str, Any]], locked: bool) -> list[Index]:
@@ -42,8 +40,7 @@ def _poetry_indexes(sources: list[dict[str, Any]], locked: bool) -> list[Index]:
     replaces_usual = not locked and own == sources and any(map(is_primary, own))
     indexes = []
     for source in (*searched, *(source for source in own if source not in searched)):
-        prefix = "POETRY_HTTP_BASIC_" + re.sub(r"\W", "_", source["name"]).upper()
-        login = (os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD"))
+        login = login_in_environment("POETRY_HTTP_BASIC", source["name"])
         kind = EXTRA if source in searched else EXPLICIT
         kind = DEFAULT if replaces_usual and source is searched[-1] else kind
         indexes.append(Index(source["name"], _with_login(source["url"], *login), kind))
@@ -57,18 +54,22 @@ def _pdm_index(source: dict[str, Any]) -> Index:
     return Index(source["name"], _with_login(os.path.expandvars(source["url"]), *login), kind)
 
 
+def login_in_environment(prefix: str, index_name: str) -> list[str]:
+    """The user name and the password, as Poetry and uv both name their variables."""
+    name = re.sub(r"\W", "_", index_name).upper()
+    return [os.environ.get(f"{prefix}_{name}_{part}", "") for part in ("USERNAME", "PASSWORD")]
+
+
 def _with_login(url: str, user: str, password: str) -> str:
     login = f"{quote(user, safe='')}:{quote(password, safe='')}@" if user or password else ""
     return url.replace("://", f"://{login}", 1)
 
 
 def refuse_written_passwords(folder: Path) -> None:
-    sources = table(pyproject_of(folder), "tool", "pdm", "source")
-    for source in sources if isinstance(sources, list) else ():
+    for source in listed_in(pyproject_of(folder), "tool", "pdm", "source"):
         if (password := table(source, "password")) and not str(password).startswith("${"):
             message = (
                 f"The source {quoted(source.get('name'))} in {folder / 'pyproject.toml'} has a "
                 "password, which would go into the image."
             )
-            hint = "Move it to ~/.netrc or ${A_VARIABLE}."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, MOVE_THE_PASSWORD)

@@ -120,9 +120,8 @@ def find_lock(folder: Path, base: Base) -> Lock:
             hint = "Name that one pylock.toml or pylock.strongroom.toml."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     written = generated.refresh(folder, listed, declared, base)
-    return Lock(
-        folder, generated.NAME, read(folder / generated.NAME), declared, written_now=written
-    )
+    text = read(folder / generated.NAME)
+    return Lock(folder, generated.NAME, text, declared, written_now=written)
 
 
 def require_satisfied(lock: Lock, asked: list[Dependency], versions: dict[str, str]) -> None:

@@ -4,15 +4,16 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import InvalidSpecifier
 from packaging.utils import canonicalize_name
 
-from strongroom._dependencies.requirements import read
+from strongroom._dependencies.requirements import read, reading
+from strongroom._source import first_few
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.poetry import in_any
 
 _LIST_THEM = "List the packages under [project] dependencies in pyproject.toml."
 _EXPORT = "Run `pipenv requirements --hash > requirements.txt`."
@@ -83,16 +84,9 @@ _LAST_RESORTS = {
 _FOR_DEVELOPERS = re.compile(r"(?<![a-z])(dev|test|doc|lint|ci(?![a-z]))")
 
 
-@dataclass(frozen=True)
-class _Listing:
-    file: str
-    ranges: dict[str, str]  # from a package's name to its versions
-    hint: str
-
-
 def refuse_if_only_there(folder: Path) -> None:
     """For a project that lists no dependencies in a form that can be installed."""
-    found = [(listing.file, listing.hint) for listing in _listings(folder) if listing.ranges]
+    found = [(file, hint) for file, (_, hint) in _LISTS.items() if _ranges_in(folder, file)]
     for pattern, (sign, hint) in _LAST_RESORTS.items():
         names = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(pattern)))
         needed = (name for name in names if not _FOR_DEVELOPERS.search(name))
@@ -106,37 +100,34 @@ def refuse_if_only_there(folder: Path) -> None:
 
 def compare(folder: Path, installed: Mapping[str, str]) -> Iterator[str]:
     """Refuses a version that one of these files rules out, and yields notices of the rest."""
-    for listing in _listings(folder):
-        for name in sorted(listing.ranges.keys() & installed.keys()):
-            if not _allows(wanted := listing.ranges[name], installed[name]):
+    for file in _LISTS:
+        ranges = _ranges_in(folder, file)
+        for name in sorted(ranges.keys() & installed.keys()):
+            if not _allows(ranges[name], installed[name]):
                 message = (
-                    f"{listing.file} asks for {name}{wanted}, but the agent would get "
-                    f"{installed[name]}. Strongroom cannot install from {listing.file}."
+                    f"{file} asks for {name}{ranges[name]}, but the agent would get "
+                    f"{installed[name]}. Strongroom cannot install from {file}."
                 )
-                hint = f"Ask for the same version in pyproject.toml, or remove {listing.file}."
+                hint = f"Ask for the same version in pyproject.toml, or remove {file}."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
-        if missing := sorted(listing.ranges.keys() - installed.keys()):
-            named = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" * (len(missing) > 5))
-            yield f"Nothing is installed from {listing.file}, so the agent does not have {named}."
+        if missing := first_few(sorted(ranges.keys() - installed.keys())):
+            yield f"Nothing is installed from {file}, so the agent does not have {missing}."
 
 
 def _allows(versions: str, version: str) -> bool:
     """Conda has forms that pip has not, and those say nothing about a wheel."""
     try:
-        return not version or SpecifierSet(versions).contains(version, prereleases=True)
+        return not version or in_any((versions,), version)
     except InvalidSpecifier:
         return True
 
 
-def _listings(folder: Path) -> Iterator[_Listing]:
-    for file, (reader, hint) in _LISTS.items():
-        if text := read(folder / file):
-            try:
-                matches = [*filter(None, map(_SPECIFICATION.match, reader(text)))]
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                message = f"{file} cannot be read, and Strongroom cannot install from it."
-                raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
-            ranges = {str(canonicalize_name(match[1])): match[2].strip() for match in matches}
-            yield _Listing(
-                file, {name: ranges[name] for name in ranges.keys() - _NOT_PACKAGES}, hint
-            )
+def _ranges_in(folder: Path, file: str) -> dict[str, str]:
+    """From the name of each package that the file lists, to its versions."""
+    if not (text := read(folder / file)):
+        return {}
+    reader, hint = _LISTS[file]
+    with reading(f"{file} cannot be read, and Strongroom cannot install from it.", hint):
+        matches = [*filter(None, map(_SPECIFICATION.match, reader(text)))]
+    ranges = {str(canonicalize_name(match[1])): match[2].strip() for match in matches}
+    return {name: ranges[name] for name in ranges.keys() - _NOT_PACKAGES}

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from strongroom._dependencies.declared import parse
-from strongroom._dependencies.requirements import file_name_in, table
+from strongroom._dependencies.requirements import file_name_in, reading, table
 from strongroom_proto import poetry, target
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.poetry import Dependency
@@ -33,13 +33,10 @@ class Pins:
 
 def read_pins(name: str, text: str, asked: list[Dependency], base: Base) -> Pins:
     """`asked` is what the project itself needs."""
-    try:
+    with reading(f"{name} cannot be read.", RELOCK[name]):
         document = tomllib.loads(text)
         _require_usable(name, document.get("metadata", {}), base)
         return _pins(document.get("package", []), asked, target.markers(base))
-    except (ValueError, KeyError, TypeError, AttributeError):
-        message = f"{name} cannot be read."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, RELOCK[name]) from None
 
 
 def _require_usable(name: str, metadata: _Entry, base: Base) -> None:

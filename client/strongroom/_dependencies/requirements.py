@@ -3,6 +3,8 @@
 import os
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,10 +40,24 @@ def read(path: Path) -> str:
     return decode(path.read_bytes(), str(path)) if path.is_file() else ""
 
 
+@contextmanager
+def reading(message: str, hint: str) -> Iterator[None]:
+    """Around the use of a file that may have any text, and tables of any shape."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
+
+
 def table(document: object, *keys: str) -> Any:
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document
+
+
+def listed_in(document: object, *keys: str) -> list[Any]:
+    """Empty, if there is no list in that place."""
+    return found if isinstance(found := table(document, *keys), list) else []
 
 
 def pyproject_of(folder: Path) -> dict[str, Any]:
@@ -83,9 +99,8 @@ def requirements_of(folder: Path) -> Requirements:
 
 def is_dynamic(document: dict[str, Any]) -> bool:
     """Whether only a build backend, which is never run, could say what the dependencies are."""
-    dynamic = table(document, "project", "dynamic")
     in_poetry = table(document, "tool", "poetry", "dependencies") is not None
-    return isinstance(dynamic, list) and "dependencies" in dynamic and not in_poetry
+    return "dependencies" in listed_in(document, "project", "dynamic") and not in_poetry
 
 
 def local_path(folder: Path, place: str) -> Path:

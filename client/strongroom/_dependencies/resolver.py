@@ -25,10 +25,8 @@ _ITSELF = re.compile(r"(-e|--editable)?[\s=]*(file:)?\./?")
 class Unresolved(StrongroomError):
     def __init__(self, said: str, base: Base) -> None:
         """`said` is uv's explanation, which does not know that some pins are the base's."""
-        message, hint = (
-            f"The dependencies cannot be resolved: {said}.",
-            "Each needs a wheel for Linux.",
-        )
+        message = f"The dependencies cannot be resolved: {said}."
+        hint = "Each needs a wheel for Linux."
         pins = (f"{name}=={base.packages[name]}" for name in target.SHARED)
         if conflicting := " and ".join(pin for pin in pins if pin in said):
             message += (

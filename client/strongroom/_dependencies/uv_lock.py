@@ -6,6 +6,7 @@
 import tomllib
 from collections.abc import Iterable
 from glob import glob
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from strongroom._dependencies.requirements import pyproject_of, table
+from strongroom._dependencies.requirements import pyproject_of, reading, table
 from strongroom_proto.errors import Code, StrongroomError
 
 NAME = "uv.lock"
@@ -29,20 +30,17 @@ def top_of(project: Path) -> Path:
     workspace = table(pyproject_of(top), "tool", "uv", "workspace")
 
     def among(key: str) -> bool:
-        patterns = table(workspace, key) or ()
-        found = (
-            match
-            for pattern in patterns
-            for match in glob(str(pattern), root_dir=top, recursive=True)
-        )
-        return any((top / folder).resolve() == own for folder in found)
+        patterns = map(str, table(workspace, key) or ())
+        found = (glob(pattern, root_dir=top, recursive=True) for pattern in patterns)
+        return any((top / folder).resolve() == own for folder in chain.from_iterable(found))
 
     return top if among("members") and not among("exclude") else project
 
 
 def require_fresh(top: Path, text: str, project: Path, markers: dict[str, str]) -> str:
     """The lock in `top` records what each local package asked for. Returns the project's name."""
-    try:
+    unreadable = f"{top / NAME}, or the dependencies that it was made from, cannot be read."
+    with reading(unreadable, _HINT):
         local = {
             place: package
             for package in tomllib.loads(text)["package"]
@@ -60,9 +58,6 @@ def require_fresh(top: Path, text: str, project: Path, markers: dict[str, str]) 
                 )
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, _HINT)
         return str(local[project.resolve()]["name"])
-    except (ValueError, KeyError, TypeError, AttributeError):
-        message = f"{top / NAME}, or the dependencies that it was made from, cannot be read."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, _HINT) from None
 
 
 def _changed(folder: Path, top: Path, recorded: list[Any], markers: dict[str, str]) -> set[str]:
@@ -107,7 +102,7 @@ def _changed(folder: Path, top: Path, recorded: list[Any], markers: dict[str, st
 
 
 def _place(top: Path, source: dict[str, str]) -> Path | None:
-    paths = (
-        source[kind] for kind in ("virtual", "editable", "directory", "path") if kind in source
-    )
-    return next(((top / path).resolve() for path in paths), None)
+    for kind in ("virtual", "editable", "directory", "path"):
+        if kind in source:
+            return (top / source[kind]).resolve()
+    return None

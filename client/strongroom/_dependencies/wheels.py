@@ -6,8 +6,6 @@ import json
 import netrc
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,12 +14,12 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
-from strongroom._dependencies.indexes import indexes_of
+from strongroom._dependencies.indexes import indexes_of, login_in_environment
 from strongroom._dependencies.lock import Lock, Wanted, wanted_by
 from strongroom._dependencies.requirements import local_path, pyproject_of, requirements_of, table
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.limits import check_path
-from strongroom_proto.private import write_private
+from strongroom_proto.limits import PIECE, check_path
+from strongroom_proto.private import write_private, writing
 from strongroom_proto.v1.agent_pb2 import Base
 
 _URL = re.compile(r"https?://[^\s\"']+")
@@ -34,16 +32,14 @@ def fetch_all(lock: Lock, base: Base, cache: Path) -> list[Wanted]:
     inputs = f"{base.python} {base.machine} {base.glibc} {lock.member} {lock.text}"
     if lock.declared:  # one poetry.lock or pdm.lock gives whichever of its wheels are asked for
         inputs += f"{lock.declared} {requirements_of(lock.folder).lines}"
-    key = hashlib.sha256(inputs.encode())
-    memo = cache / f"{key.hexdigest()}.json"
+    memo = cache / f"{hashlib.sha256(inputs.encode()).hexdigest()}.json"
     with suppress(OSError, ValueError):
         known = [Wanted(*wheel) for wheel in json.loads(memo.read_bytes())]
         if all((lock.folder / wheel.place).exists() for wheel in known):
             return known
+    wanted = wanted_by(lock, base)
     with ThreadPoolExecutor(4) as pool:
-        found = list(
-            pool.map(lambda package: _fetch(package, lock.folder, cache), wanted_by(lock, base))
-        )
+        found = list(pool.map(lambda file: _fetch(file, lock.folder, cache), wanted))
     write_private(memo, json.dumps([astuple(wheel) for wheel in found]).encode())
     return found
 
@@ -52,25 +48,21 @@ def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
     if not wanted.sha256:
         return wanted
     if not (path := cache / check_path(wanted.sha256)).exists():
-        with (
-            tempfile.TemporaryDirectory(dir=cache) as scratch,
-            open(Path(scratch, "w"), "w+b") as file,
-        ):
+        with writing(path) as file:  # which appears only if all of this succeeds
+            digest = hashlib.sha256()
             try:
                 with _open(wanted.place, project) as source:
-                    shutil.copyfileobj(source, file)
+                    while piece := source.read(PIECE):
+                        digest.update(piece)
+                        file.write(piece)
             except OSError as error:
                 message = f"{wanted.name} cannot be fetched: {error}."
                 hint = "For a private index, see docs/dependencies.md."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
-            file.seek(0)
-            if hashlib.file_digest(file, "sha256").hexdigest() != wanted.sha256:
+            if digest.hexdigest() != wanted.sha256:
                 message = f"{wanted.name} does not have the SHA-256 that the lock gives it."
-                raise StrongroomError(
-                    Code.MEASUREMENT_MISMATCH, message, "Find out who changed it."
-                )
-            file.close()
-            os.replace(file.name, path)
+                hint = "Find out who changed it."
+                raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
     return replace(wanted, place=str(path))
 
 
@@ -83,9 +75,8 @@ def _open(place: str, project: Path) -> IO[bytes]:
     request = Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())  # noqa: S310
     if login := next(_logins(place, project), None):
         # Not passed on if the index redirects to another host.
-        request.add_unredirected_header(
-            "Authorization", f"Basic {base64.b64encode(login.encode()).decode()}"
-        )
+        encoded = base64.b64encode(login.encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
     response: IO[bytes] = urlopen(request, timeout=60)  # noqa: S310 - http or https, checked above
     return response
 
@@ -100,20 +91,15 @@ def _logins(url: str, project: Path) -> Iterator[str]:
     settings = [value for name, value in os.environ.items() if _VARIABLE.fullmatch(name)]
     settings += [*map(os.path.expandvars, listed.indexes + listed.lines), url]
     settings += [index.url for index in indexes_of(project)]
-    for parts in (
-        urlsplit(address)
-        for address in _URL.findall(" ".join(settings))
-        if origin(address) == origin(url)
-    ):
-        if parts.username:
+    for address in _URL.findall(" ".join(settings)):
+        parts = urlsplit(address)
+        if origin(address) == origin(url) and parts.username:
             yield f"{unquote(parts.username)}:{unquote(parts.password or '')}"
     for index in table(pyproject_of(project), "tool", "uv", "index") or ():
-        prefix = "UV_INDEX_" + re.sub(r"\W", "_", index.get("name", "")).upper()
-        login = [os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD")]
+        login = login_in_environment("UV_INDEX", index.get("name", ""))
         if any(login) and origin(index.get("url", "")) == origin(url):
             yield ":".join(login)
     with suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(
-            urlsplit(url).hostname or ""
-        ):
+        logins = netrc.netrc(os.environ.get("NETRC"))
+        if entry := logins.authenticators(urlsplit(url).hostname or ""):
             yield f"{entry[0]}:{entry[2]}"
