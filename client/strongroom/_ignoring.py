@@ -69,9 +69,8 @@ class Rules:
     def _specs_for(self, folder: Path) -> list[tuple[Path, PathSpec[Any]]]:
         if folder not in self._specs:
             own = [(folder, _read(folder / NAME))] if (folder / NAME).is_file() else []
-            self._specs[folder] = own + (
-                self._specs_for(folder.parent) if folder != self._top else []
-            )
+            above = self._specs_for(folder.parent) if folder != self._top else []
+            self._specs[folder] = own + above
         return self._specs[folder]
 
 

@@ -67,8 +67,7 @@ def sign(broker: Connection, proposed: Proposed) -> pb.SignProposalResponse:
     request = pb.SignProposalRequest(
         id=motion.proposal, digest=motion.digest, signature=motion.sign(broker.credentials.key)
     )
-    signed: pb.SignProposalResponse = broker.review.SignProposal(request)
-    return signed
+    return broker.review.SignProposal(request)
 
 
 def approve(
@@ -84,12 +83,8 @@ def approve(
             for proposal in proposals(broker, dataset)
             if len(proposal.signers) > proposal.signed
         )
-        chosen = max(
-            (digests for digests in begun if digests.items() <= wanted.items()),
-            key=len,
-            default=None,
-        )
-        chosen = chosen or wanted
+        within = (digests for digests in begun if digests and digests.items() <= wanted.items())
+        chosen = max(within, key=len, default=wanted)
         asked = pb.ProposeGrantsRequest(dataset=dataset, reviews=chosen, replace=replace)
         made = broker.review.ProposeGrants(asked)
         proposed = fetch(broker, made.proposal)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from strongroom._connection import Connection, stream
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import stamp
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
@@ -33,6 +34,7 @@ _PASSING = Code.BROKER_UNREACHABLE, Code.STORAGE_FAILED, Code.CANCELLED, Code.BU
 _TAG = SEALED_CHUNK - CHUNK
 
 Request = pb.CreateDatasetVersionRequest
+Segment = pb.GetUploadResponse.Segment
 Progress = Callable[[int, int], None]  # the bytes so far, of how many, or of 0 if that is unknown
 
 
@@ -46,7 +48,7 @@ class LocalFile:
         self.path, self.is_pipe = path, not path.is_file()
         self.spans: list[Span] = []  # from its start, all that the broker has been given
         self.in_version = 0  # how many of those are in the version that is appended to
-        self._stamp = self._now()
+        self._stamp = stamp(path)
 
     @property
     def left(self) -> int:
@@ -58,8 +60,9 @@ class LocalFile:
 
     def match(self, held: Sequence[Span]) -> int:
         """How many of them it starts with. What is known and unchanged is not read again."""
-        known, self._stamp = self.spans if self._stamp == (now := self._now()) else [], now
-        self.spans = []
+        now = stamp(self.path)
+        known = self.spans if self._stamp == now else []
+        self.spans, self._stamp = [], now
         if not held:
             return 0
         with self.path.open("rb") as file:
@@ -94,16 +97,12 @@ class LocalFile:
 
     def require_unchanged(self, spans: Sequence[Span]) -> None:
         """It may have grown, as a log does."""
-        if not self.is_pipe and self._stamp != self._now() and self.match(spans) < len(spans):
+        if not self.is_pipe and self._stamp != stamp(self.path) and self.match(spans) < len(spans):
             raise self.changed()
 
     def changed(self) -> StrongroomError:
         message = f"{self.path} changed during the upload, so no version was added."
         return StrongroomError(Code.CONFLICT, message, "Run it again when nothing writes to it.")
-
-    def _now(self) -> tuple[int, ...]:
-        status = self.path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class _Reader:
@@ -169,24 +168,21 @@ class Sender:
             self.proposal = upload.proposal  # only the answer was lost
             return datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset
         self._attempts.append(secrets.token_hex(16))
-        (header := Request.Header()).CopyFrom(self._header)
         kept = self._usable(upload.segments if upload.label == self._label else ())
-        header.resumable.CopyFrom(
-            Request.Resumable(
-                attempt=self._attempts[-1],
-                label=self._label,
-                continues=upload.attempt,
-                keep=[segment.number for segment in kept],
-            )
+        resumable = Request.Resumable(
+            attempt=self._attempts[-1],
+            label=self._label,
+            continues=upload.attempt,
+            keep=[segment.number for segment in kept],
         )
+        header = Request.Header(resumable=resumable)
+        header.MergeFrom(self._header)
         if (resumed := sum(segment.size_bytes for segment in kept)) > self.resumed_bytes:
             self._notice(f"Carrying on after the {format_size(resumed)} that the broker has.")
         self.resumed_bytes = resumed
         return self._stream(header, SEGMENT)
 
-    def _usable(
-        self, held: Iterable[pb.GetUploadResponse.Segment]
-    ) -> list[pb.GetUploadResponse.Segment]:
+    def _usable(self, held: Iterable[Segment]) -> list[Segment]:
         by_path, kept = defaultdict(list), []
         for segment in held:
             by_path[segment.path].append(segment)
@@ -201,16 +197,15 @@ class Sender:
         unsent = {name: file for name, file in self._files.items() if not file.is_sent}
         overhead = len(next(age.seal(io.BytesIO().read, *self._recipients)))
         header.size_bytes = sum(
-            (size := pieces.left) + _TAG * chunk_count(size) + overhead * max(-(-size // most), 1)
-            for pieces in unsent.values()
+            size + _TAG * chunk_count(size) + overhead * max(-(-size // most), 1)
+            for size in (file.left for file in unsent.values())
         )
+        is_piped = any(file.is_pipe for file in unsent.values())
+        total = 0 if is_piped else self.resumed_bytes + header.size_bytes
 
         def requests() -> Generator[Request, None, None]:
             yield Request(header=header)
             done = self.resumed_bytes
-            total = (
-                0 if any(pieces.is_pipe for pieces in unsent.values()) else done + header.size_bytes
-            )
             for name, file in unsent.items():
                 for part in file.sealed(name, self._recipients, most):
                     self._progress(done := done + len(part.data), total)

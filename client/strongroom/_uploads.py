@@ -96,11 +96,9 @@ def add_dataset(
     files = {name: LocalFile(path) for name, path in found.items()}
     if left_out:
         notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
-    kinds = {
-        pb.KEY_TYPE_HYBRID if recipient.post_quantum else pb.KEY_TYPE_X25519
-        for recipient in recovery
-    }
-    if len(kinds := kinds | {key_type} - {pb.KEY_TYPE_UNSPECIFIED}) > 1:
+    kinds = {pb.KEY_TYPE_HYBRID if key.post_quantum else pb.KEY_TYPE_X25519 for key in recovery}
+    kinds |= {key_type} - {pb.KEY_TYPE_UNSPECIFIED}
+    if len(kinds) > 1:
         message = "The keys of one file must all be post-quantum, or all classic."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _MIXING)
     hint = _MIXING if recovery else "Leave out --key-type."
@@ -124,18 +122,10 @@ def add_dataset(
     after = sender.send(patience)
     if sender.proposal:
         sent = sum(span.size for file in files.values() for span in file.spans[file.in_version :])
-        return Added(
-            after, len(files), sent, False, sender.resumed_bytes, sender.proposal, left_out
-        )
-    before = dataset.latest.size_bytes if header.append_to else 0
-    return Added(
-        after,
-        len(files),
-        after.latest.size_bytes - before,
-        dataset.HasField("latest") and not dataset.latest.folder,
-        sender.resumed_bytes,
-        left_out=left_out,
-    )
+    else:
+        sent = after.latest.size_bytes - (dataset.latest.size_bytes if header.append_to else 0)
+    was_file = not sender.proposal and dataset.HasField("latest") and not dataset.latest.folder
+    return Added(after, len(files), sent, was_file, sender.resumed_bytes, sender.proposal, left_out)
 
 
 def recoverable(broker: Connection, reference: str) -> list[bool]:
@@ -166,9 +156,8 @@ def _dataset_files(source: Path) -> tuple[dict[str, Path], list[str]]:
     if not found:
         but = f" but {first_few(sorted(left_out))}, which would be left out" if left_out else ""
         raise StrongroomError(Code.INVALID_ARGUMENT, f"The folder {source} has no files{but}.")
-    limits.check_at_most(
-        sum(file.stat().st_size for file in found.values()), limits.MAX_DATASET, "The dataset"
-    )
+    size = sum(file.stat().st_size for file in found.values())
+    limits.check_at_most(size, limits.MAX_DATASET, "The dataset")
     return {limits.check_path(name): found[name] for name in sorted(found)}, sorted(left_out)
 
 
@@ -210,9 +199,8 @@ def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
             f"Another owner uploaded '{held.path}', so {file.path} cannot be compared with it.",
             "Under a quorum, append only new files, or those that you alone uploaded.",
         )
-    file.in_version = len(
-        spans := [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
-    )
+    spans = [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
+    file.in_version = len(spans)
     if file.is_pipe or file.match(spans) < len(spans):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,

@@ -140,7 +140,7 @@ class Witness:
     def _ask(self, old_size: int) -> GetCheckpointResponse:
         with self._broker.errors():
             request = GetCheckpointRequest(old_size=old_size)
-            reply: GetCheckpointResponse = self._broker.log.GetCheckpoint(request, _SECONDS)
+            reply = self._broker.log.GetCheckpoint(request, _SECONDS)
         self._key = self._key or _claimed(reply)
         return reply
 

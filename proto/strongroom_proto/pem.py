@@ -77,8 +77,8 @@ def expiry_of(certificate_pem: str) -> datetime:
 
 def life_spent(certificate_pem: str, now: datetime) -> float:
     """Above 1 once it has expired."""
-    status = x509.load_pem_x509_certificate(certificate_pem.encode())
-    start, end = status.not_valid_before_utc, status.not_valid_after_utc
+    certificate = x509.load_pem_x509_certificate(certificate_pem.encode())
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return (now - start).total_seconds() / max((end - start).total_seconds(), 1)
 
 
@@ -94,14 +94,10 @@ def broker_of(ca_pem: str) -> str:
 def stamp(path: Path) -> object:
     """Changes when the file does, or a link to it is pointed elsewhere."""
     try:
-        return (
-            (status := path.stat()).st_ino,
-            status.st_size,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-        )
+        status = path.stat()
     except OSError:
         return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _read(path: Path, from_pem: Callable[[bytes], _T], from_der: Callable[[bytes], _T]) -> _T:
@@ -154,9 +150,8 @@ def read_pair(certificate_file: Path, key_file: Path) -> tuple[str, str]:
     if not is_client_key(key.public_key()):
         message = f"The key in {key_file} is not of {CLIENT_KEYS}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a certificate for such a key.")
-    return "".join(
-        map(pem, [own[0], *(certificate for certificate in chain if certificate not in own)])
-    ), key_pem(key)
+    others = [certificate for certificate in chain if certificate not in own]
+    return "".join(map(pem, [own[0], *others])), key_pem(key)
 
 
 def check_credentials(ca: str, certificate: str, key: str) -> None:

@@ -160,9 +160,8 @@ def project_table(document: Mapping[str, Any], where: str) -> Any:
         return project
     dependencies = main_dependencies(document, where)
     try:
-        return _translate(poetry, dependencies) | {
-            key: value for key, value in project.items() if value != []
-        }
+        given = {key: value for key, value in project.items() if value != []}
+        return _translate(poetry, dependencies) | given
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise _unreadable(where, error) from None
 
@@ -173,9 +172,8 @@ def _translate(poetry: Mapping[str, Any], dependencies: list[Dependency]) -> dic
     python = _python_ranges(poetry.get("dependencies", {}).get("python", "*"))
     if len(python) == 1:
         table["requires-python"] = python[0]
-    table["dependencies"] = [
-        dependency.requirement for dependency in dependencies if not dependency.optional
-    ]
+    required = (dependency for dependency in dependencies if not dependency.optional)
+    table["dependencies"] = [dependency.requirement for dependency in required]
     table["optional-dependencies"] = {
         extra: [
             dependency.requirement

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import grpc
@@ -33,8 +34,8 @@ class RenewingChannel:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for channel in list(self._open):
-                channel.channel.close()
+            for lease in list(self._open):
+                lease.channel.close()
 
     def _current(self) -> _Lease:
         with self._lock:
@@ -46,10 +47,7 @@ class RenewingChannel:
 
 class _Method:
     def __init__(self, current: Callable[[], _Lease], shape: str, *given: Any, **named: Any):
-        self._current = current
-        self._on: Callable[[grpc.Channel], Any] = lambda channel: getattr(channel, shape)(
-            *given, **named
-        )
+        self._current, self._on = current, methodcaller(shape, *given, **named)
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         return self._invoke("__call__", *given, **named)

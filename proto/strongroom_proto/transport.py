@@ -89,9 +89,8 @@ def connect(credentials: Credentials) -> grpc.Channel:
 
 def connect_at(credentials: Credentials, target: str) -> grpc.Channel:
     """To one of the addresses of a name, which the broker's certificate must still have."""
-    return _dial(
-        replace(credentials, address=target), ("grpc.ssl_target_name_override", credentials.address)
-    )
+    name = "grpc.ssl_target_name_override", credentials.address
+    return _dial(replace(credentials, address=target), name)
 
 
 def _dial(credentials: Credentials, *options: tuple[str, str]) -> grpc.Channel:
