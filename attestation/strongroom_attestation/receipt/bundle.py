@@ -41,10 +41,8 @@ class Period:
             self.images.pop(entry["image"], None)  # none of its runs had a task or a key
         if not entry or not (receipt := entry.get("receipt")):
             return
-        if (
-            entry["after"] is None
-            and self.start <= datetime.fromisoformat(entry["time"]) < self.end
-        ):
+        begins = entry["after"] is None
+        if begins and self.start <= datetime.fromisoformat(entry["time"]) < self.end:
             self.unfinished.add(receipt)
             if "image" in entry:
                 self.images[entry["image"]] = entry["mrenclave"]
@@ -100,11 +98,9 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         raise invalid(f"A bundle has {PERIOD} and {LOG} at its top, and no file twice.")
     given = read_document(read(PERIOD, 4096), "bundle", {"from": str, "to": str})
     try:
-        start, end = (
-            datetime.strptime(given[bound], "%Y-%m-%dT%H:%M:%S%z") for bound in ("from", "to")
-        )
-        period = Period(start, end)
-        if start >= end:
+        start = datetime.strptime(given["from"], "%Y-%m-%dT%H:%M:%S%z")
+        period = Period(start, datetime.strptime(given["to"], "%Y-%m-%dT%H:%M:%S%z"))
+        if period.start >= period.end:
             raise ValueError
     except ValueError:
         raise invalid("The bundle's period cannot be read.") from None

@@ -39,10 +39,8 @@ def opened(calls: Mapping[int, Mapping[str, str]], given: Disclosure | None) -> 
     for number, committed in calls.items():
         for name, commitment in committed.items():
             value = given.calls.get(number, {}).get(name)
-            if (
-                value is None
-                or statement.commit(statement.call_salt(salt, number, name), value) != commitment
-            ):
+            own_salt = statement.call_salt(salt, number, name)
+            if value is None or statement.commit(own_salt, value) != commitment:
                 raise invalid(f"That is not the {name} of call {number} of this run.")
     return {n: json.loads(given.calls[n]["facts"]) for n, call in calls.items() if "facts" in call}
 
@@ -66,14 +64,13 @@ def approvals(logged: Logged) -> dict[tuple[str, str], Entry]:
     asked, found = {entry["approval"]: entry for entry in logged.every("approval.requested")}, {}
     for entry in logged.every("approval.granted", "approval.denied"):
         request, granted = asked.pop(entry["approval"]), entry["kind"] == "approval.granted"
-        answer = Answer(
-            entry["approval"], logged.id, request["action"], request["commitment"], granted
-        )
+        action, commitment = request["action"], request["commitment"]
+        answer = Answer(entry["approval"], logged.id, action, commitment, granted)
         signature = from_base64(entry["envelope"]["signatures"][0]["sig"])
         if answer.verified_envelope(entry["certificate"], signature) != entry["envelope"]:
             raise invalid("An approver's answer is in another envelope.")
         if entry["actor"] == logged.entries[0]["actor"]:
             raise invalid("The caller approved their own run.")
         if granted:
-            found[answer.action, answer.commitment] = entry
+            found[action, commitment] = entry
     return found

@@ -24,6 +24,7 @@ from strongroom_attestation.policy.request import CHOSEN, NO_AGENT, Action, Call
 from strongroom_attestation.receipt import lineage
 from strongroom_attestation.receipt.documents import invalid
 from strongroom_attestation.receipt.logged import Logged
+from strongroom_attestation.receipt.story import is_refusal
 
 _MUST_PERMIT = {
     "run.released": [Action.RUN],
@@ -53,51 +54,44 @@ class Rehearing:
 
     def hear(self, entry: Entry) -> Iterator[tuple[Action, bool, int, int]]:
         """For each question: its answer, and how many of its decisions were made again."""
-        asked, cited = list(questions_in(entry.get("decisions", []))), self.logged.cited
+        decisions = entry.get("decisions", [])
+        asked = list(questions_in(decisions))
         self._require_support(entry, [question for question, _ in asked])
+        # A receipt need not have all the policies of a refusal.
+        is_withheld = any(decision["policy"] in self.logged.withheld for decision in decisions)
         for question, group in asked:
-            editions = {
-                decision["scope"]: Edition(
-                    decision["policy_version"],
-                    load(cited[decision["policy"]], cited[entry["schema"]]),
-                )
-                for decision in group
-            }
-            disclosed, closed = self._disclosed(question, entry)
-            proved = self._proved(disclosed, entry)
-            scopes = {
-                given.dataset_id for each in (proved, *proved.parents) for given in each.inputs
-            }
-            if editions.keys() != {OPERATOR, *scopes}:
-                raise invalid(f"Entry {entry['index']} does not have a decision from each policy.")
-            again = list(self._compared(entry, decide(proved, editions.__getitem__), group, closed))
+            again = [] if is_withheld else self._decided_again(entry, question, group)
             self.verdicts += again
-            yield (
-                question.action,
-                all(decision["permitted"] for decision in group),
-                len(again),
-                len(group),
-            )
+            permitted = all(decision["permitted"] for decision in group)
+            yield question.action, permitted, len(again), len(group)
+
+    def _decided_again(self, entry: Entry, question: Question, group: list[Entry]) -> list[Verdict]:
+        cited, editions = self.logged.cited, {}
+        for decision in group:
+            policy = load(cited[decision["policy"]], cited[entry["schema"]])
+            editions[decision["scope"]] = Edition(decision["policy_version"], policy)
+        disclosed, closed = self._disclosed(question, entry)
+        proved = self._proved(disclosed, entry)
+        scopes = {given.dataset_id for each in (proved, *proved.parents) for given in each.inputs}
+        if editions.keys() != {OPERATOR, *scopes}:
+            raise invalid(f"Entry {entry['index']} does not have a decision from each policy.")
+        return list(self._compared(entry, decide(proved, editions.__getitem__), group, closed))
 
     def _require_support(self, entry: Entry, asked: list[Question]) -> None:
         kind, decisions = entry["kind"], entry.get("decisions")
         if actions := _MUST_PERMIT.get(kind):
             time = datetime.fromisoformat(entry["time"]).replace(microsecond=0)
             exact = all(member.machine for each in asked for member in (each, *each.parents))
-            attested = actions == [Action.APPROVE] or (
-                exact and (self.quote or Action.GET in actions)
-            )
-            wanted = [(action, time) for action in actions]
-            lacking = [
-                (question.action, question.time) for question in asked
-            ] != wanted or not attested
+            quoted = self.quote or Action.GET in actions
+            attested = actions == [Action.APPROVE] or (exact and quoted)
+            given = [(question.action, question.time) for question in asked]
+            lacking = given != [(action, time) for action in actions] or not attested
         else:
             needed = {entry.get("part")} & {Action.RESULT, Action.TRANSCRIPT, Action.FAILURE}
             lacking = kind == "run.read" and bool(needed - {question.action for question in asked})
         if lacking:
             raise invalid(f"Entry {entry['index']} lacks the decision that it needs.")
-        refused = kind.endswith(".refused") or kind == "gateway.denied"
-        if decisions and all(decision["permitted"] for decision in decisions) == refused:
+        if decisions and all(decision["permitted"] for decision in decisions) == is_refusal(entry):
             raise invalid(f"The decisions of entry {entry['index']} do not support its outcome.")
 
     def _proved(self, question: Question, entry: Entry) -> Question:
@@ -113,38 +107,27 @@ class Rehearing:
             "session" in first and not first["inputs"]
         ):
             question = replace(question, run_numbers={OPERATOR: 0, **question.run_numbers})
+        action, caller, agent = question.action, first["actor"], first.get("agent", NO_AGENT)
+        above = first.get("parents", ()) if action in SPENT else ()
         parents = [
             replace(
                 asked,
-                caller=first["actor"],
+                caller=caller,
                 run_approved=self._run_approved(asked, entry),
                 inputs=bound_by(asked.inputs, inputs),
-                enclave=replace(
-                    asked.enclave, measurement=parent["mrenclave"], agent=parent["agent"]
-                ),
+                enclave=replace(asked.enclave, measurement=run["mrenclave"], agent=run["agent"]),
             )
-            for parent, asked in zip(
-                first.get("parents", ()) if question.action in SPENT else (),
-                question.parents,
-                strict=True,
-            )
+            for run, asked in zip(above, question.parents, strict=True)
         ]
-        caller, agent = first["actor"], first.get("agent", NO_AGENT)
-        enclave, machine = (
-            replace(question.enclave, measurement=first["mrenclave"], agent=agent),
-            None,
-        )
+        enclave = replace(question.enclave, measurement=first["mrenclave"], agent=agent)
+        machine = None
         if self.quote:
             enclave, machine = facts_of(*self.quote, agent)
-        action = question.action
-        subject = entry.get("outgoing") or self.committed.get(
-            "task" if action == Action.RUN else action, ""
-        )
+        part = "task" if action == Action.RUN else action
+        subject = entry.get("outgoing") or self.committed.get(part, "")
         if action == Action.APPROVE:
-            asked = {
-                request["approval"]: request["action"]
-                for request in self.logged.every("approval.requested")
-            }
+            requests = self.logged.every("approval.requested")
+            asked = {request["approval"]: request["action"] for request in requests}
             question = replace(question, finding=asked[entry["approval"]])
         approval = self.approvals.get((action, subject))
         if question.approved and not subject and entry["kind"] == "run.refused":
@@ -182,21 +165,13 @@ class Rehearing:
             opened = replace(question, result_bytes=self.result_bytes, result_fits=fits)
             return opened, CHOSEN[Action.RESULT] - {"result_bytes", "result_fits"}
         if question.call and (facts := self.calls.get(entry["call"])):
+            members = question, *question.parents
             own, *parents = (
                 replace(member, call=CallFacts(**facts["call"]), counts=counts)
-                for member, counts in zip(
-                    (question, *question.parents), facts["counts"], strict=True
-                )
+                for member, counts in zip(members, facts["counts"], strict=True)
             )
             return replace(own, parents=parents), frozenset()
         return question, CHOSEN.get(question.action, frozenset())
-
-    def pass_over(self, entry: Entry) -> Iterator[tuple[Action, bool, int, int]]:
-        """In place of `hear`, for a refusal whose policies the receipt does not all have."""
-        asked = list(questions_in(entry["decisions"]))
-        self._require_support(entry, [question for question, _ in asked])
-        for question, group in asked:
-            yield question.action, all(decision["permitted"] for decision in group), 0, len(group)
 
     def _compared(
         self, entry: Entry, verdicts: list[Verdict], logged: list[Entry], closed: frozenset[str]

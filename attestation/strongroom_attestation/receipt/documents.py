@@ -83,9 +83,8 @@ class Trust:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(
-            "".join(f"{value}\n" for value in self._fields().values()).encode()
-        ).hexdigest()
+        lines = "".join(f"{value}\n" for value in self._fields().values())
+        return hashlib.sha256(lines.encode()).hexdigest()
 
     @property
     def roots(self) -> list[str]:

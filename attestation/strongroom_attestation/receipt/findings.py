@@ -1,5 +1,6 @@
 """A verified receipt in words, for the terminal and for reports alike."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from strongroom_attestation.log.activity import Activity
@@ -54,13 +55,15 @@ def facts(found: Verified) -> dict[str, Any]:
     first, earlier = entries[0], found.logged.earlier
     held = dict.fromkeys(map(tuple, first.get("inputs", {}).values()))
     names = {key: value for entry in entries for key, value in entry.get("names", {}).items()}
-    bound = (
-        [dataset for dataset in lineage.held(found.logged) if dataset.derived]
-        if "inputs" in first
-        else []
-    )
+    bound = lineage.held(found.logged) if "inputs" in first else []
+    derived_from = [dataset.dataset_id for dataset in bound if dataset.derived]
+    approvals = found.logged.every("approval.granted")
     written = (found.logged.find("outputs.written") or {}).get("versions", {})
     worker = (found.logged.find("run.released") or {}).get("worker") or {}
+
+    def described(versions: Iterable[Any]) -> list[str]:
+        return [f"{names[dataset]}@{version} ({dataset})" for dataset, version in versions]
+
     return {
         "id": found.logged.id,
         "outcome": found.outcome,
@@ -72,45 +75,32 @@ def facts(found: Verified) -> dict[str, Any]:
         "caller_id": first["actor"],
         "agent": names.get(first.get("agent"), "an outside enclave" * ("resource" in first)),
         "mrenclave": first.get("mrenclave", ""),
-        "data": [f"{names[dataset_id]}@{version} ({dataset_id})" for dataset_id, version in held],
-        "also_bound_by": [
-            f"{names[dataset_id.dataset_id]} ({dataset_id.dataset_id})" for dataset_id in bound
-        ],
+        "data": described(held),
+        "also_bound_by": [f"{names[dataset]} ({dataset})" for dataset in derived_from],
         "data_written_by": list(dict.fromkeys(first.get("sources", {}).values())),
         "session": found.logged.session,
         "earlier_calls": earlier.runs if earlier else None,
         "latest_earlier_calls": list(earlier.latest) if earlier else [],
         "called_by": [parent["run"] for parent in first.get("parents", ())[:1]],
         "called": [entry["child"] for entry in found.logged.every("gateway.delegated")],
-        "wrote": [
-            f"{names[dataset_id]}@{version} ({dataset_id})"
-            for dataset_id, version in written.values()
-        ],
+        "wrote": described(written.values()),
         "machine": quote.platform.ppid.hex() if quote else "",
         "tcb_status": quote.tcb.status if quote else "",
         "advisory_ids": list(quote.tcb.advisories) if quote else [],
         "backend": worker.get("backend", ""),
         "jail": worker.get("jail", ""),
         "permitted_by": permits(found),
-        "approved_by": list(
-            dict.fromkeys(
-                entry["names"][entry["actor"]] for entry in found.logged.every("approval.granted")
-            )
-        ),
+        "approved_by": list(dict.fromkeys(entry["names"][entry["actor"]] for entry in approvals)),
         "alerts": [entry["problem"] for entry in found.logged.every("alert.raised")],
         "what_left": what_left(found),
     }
 
 
 def permits(found: Verified) -> list[str]:
-    kept = [
-        entry for entry in found.logged.entries if entry["kind"].endswith((".released", ".read"))
-    ]
-    return list(
-        dict.fromkeys(
-            by for entry in kept for decision in entry["decisions"] for by in decision["by"]
-        )
-    )
+    entries = found.logged.entries
+    releases = (entry for entry in entries if entry["kind"].endswith((".released", ".read")))
+    decisions = (decision for entry in releases for decision in entry["decisions"])
+    return list(dict.fromkeys(by for decision in decisions for by in decision["by"]))
 
 
 def what_left(found: Verified) -> str:
@@ -148,11 +138,9 @@ def _last_to_leave(found: Verified) -> str:
     if found.outcome == "succeeded":
         called = "parents" in found.logged.entries[0]
         return f"a result, to the {'agent that called it' if called else 'caller'}"
-    return (
-        "an error code; the enclave had held the data"
-        if found.logged.find("run.released")
-        else "nothing"
-    )
+    if found.logged.find("run.released"):
+        return "an error code; the enclave had held the data"
+    return "nothing"
 
 
 def event(entry: Entry) -> str:

@@ -16,19 +16,15 @@ def held(logged: Logged, index: int | None = None) -> list[Input]:
     given = [Input(dataset, "", number) for _, (dataset, number) in sorted(first["inputs"].items())]
     for entry in (first, *logged.joins):
         if index is None or entry["index"] <= index:
-            more = (
-                Input(dataset_id, "", number)
-                for dataset_id, number in entry.get("ancestors", {}).items()
-            )
-            given = bound_by(given, more)
+            ancestors = entry.get("ancestors", {}).items()
+            given = bound_by(given, (Input(dataset, "", number) for dataset, number in ancestors))
     return given
 
 
 def require_written_as_signed(logged: Logged, signed: Mapping[str, str]) -> None:
     written, asked = _written(logged), logged.entries[0].get("outputs", {})
-    if {name: asked.get(name) for name in signed} != {
-        name: version[0] for name, version in written.items()
-    }:
+    kept = {name: version[0] for name, version in written.items()}
+    if {name: asked.get(name) for name in signed} != kept:
         raise invalid("The enclave signed for other outputs than were kept.")
 
 
@@ -51,11 +47,9 @@ def opened_output(
 def relatives(logged: Logged) -> set[str]:
     """The runs that wrote its inputs, its parent and its children."""
     first = logged.entries[0]
-    found = {
-        *first.get("sources", {}).values(),
-        *(parent["run"] for parent in first.get("parents", ())[:1]),
-    }
-    return found | {entry["child"] for entry in logged.every("gateway.delegated")}
+    parents = [parent["run"] for parent in first.get("parents", ())[:1]]
+    children = [entry["child"] for entry in logged.every("gateway.delegated")]
+    return {*first.get("sources", {}).values(), *parents, *children}
 
 
 def link(one: Logged, other: Logged) -> str:
@@ -76,15 +70,9 @@ def link(one: Logged, other: Logged) -> str:
 
 
 def _read_from(reader: Logged, writer: Logged) -> bool:
-    first = reader.entries[0]
-    read = [
-        name
-        for name, given in first.get("inputs", {}).items()
-        if given in _written(writer).values()
-    ]
-    if set(read) != {
-        name for name, source in first.get("sources", {}).items() if source == writer.id
-    }:
+    first, written = reader.entries[0], _written(writer).values()
+    read = {name for name, version in first.get("inputs", {}).items() if version in written}
+    if read != {name for name, source in first.get("sources", {}).items() if source == writer.id}:
         raise invalid(f"{reader.id} and {writer.id} disagree on what the one wrote for the other.")
     if read:
         _require_bound(reader, held(reader, first["index"]), held(writer))

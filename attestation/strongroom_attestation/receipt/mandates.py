@@ -39,10 +39,8 @@ def _checked(
     if signed_text is None:
         follows, which = (version, policy) == (signed.version, signed.policy), ""
     else:
-        old, new = (
-            load(text, logged.cited[entry["schema"]])
-            for text in (signed_text, logged.cited[policy])
-        )
+        schema = logged.cited[entry["schema"]]
+        old, new = load(signed_text, schema), load(logged.cited[policy], schema)
         follows = version > signed.version and narrows(old, new)
         which = f" only narrows version {signed.version}, which"
     if not follows:

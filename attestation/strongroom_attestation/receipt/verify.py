@@ -54,16 +54,12 @@ class Verified:
     @property
     def exceptions(self) -> list[dict[str, str]]:
         """Those that were relied on. The operator's going along with an owner's is not one."""
-        relied = (
-            verdict
-            for verdict in self.verdicts
-            if verdict.request.finding and verdict.answer.permitted
-        )
         found = {
             (verdict.request.finding, verdict.policy.label(name)): reason
-            for verdict in relied
+            for verdict in self.verdicts
+            if verdict.request.finding and verdict.answer.permitted
             for name in verdict.answer.deciding
-            if (reason := verdict.policy.statements[name].get("annotations", {}).get("reason"))
+            if (reason := verdict.policy.annotations[name].get("reason"))
         }
         return [{"finding": key[0], "id": key[1], "reason": value} for key, value in found.items()]
 
@@ -73,9 +69,8 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
         # 1
         found = Verified(logged := read_receipt(data, trust.log_key))
         count, size = len(logged.entries), logged.checkpoint.size
-        found.steps.append(
-            ("log", f"{count} of its {size} entries, signed by {trust.log_key.origin}")
-        )
+        origin = trust.log_key.origin
+        found.steps.append(("log", f"{count} of its {size} entries, signed by {origin}"))
         if len(logged.checkpoint.signer.history) < len(trust.log_key.history):
             found.steps.append(("log key", "since retired; if it may be stolen, give --log too"))
 
@@ -86,18 +81,13 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
         found.steps.append(("root", "simulated" if found.simulated else "Intel's"))
 
         # 3, 4
-        quotes = {
-            entry["index"]: _quote(found, entry)
-            for entry in logged.entries
-            if "collateral" in entry
-        }
+        appraised = (entry for entry in logged.entries if "collateral" in entry)
+        quotes = {entry["index"]: _quote(found, entry) for entry in appraised}
         # 5, 6
         calls = cage.commitments(logged)
         committed = _statement(found, trust, calls)
-        result_bytes, facts = (
-            _disclosed(found, committed, disclosure),
-            cage.opened(calls, disclosure),
-        )
+        result_bytes = _disclosed(found, committed, disclosure)
+        facts = cage.opened(calls, disclosure)
         if disclosure and disclosure.calls:
             beyond = "".join(f", but for {item}" for item in cage.unproved(logged, disclosure))
             found.steps.append(("transcript", f"is of these {len(calls)} calls{beyond}"))
@@ -137,9 +127,8 @@ def _quote(found: Verified, entry: Entry) -> tuple[VerifiedQuote, Report]:
     if report.mrenclave.hex() != first["mrenclave"]:
         raise invalid("The quote is of other code than was asked for.")
     if not found.quote:
-        found.steps.append(
-            ("quote", f"genuine at {pki.iso(at)}, on a machine that was {quote.tcb.status}")
-        )
+        genuine = f"genuine at {pki.iso(at)}, on a machine that was {quote.tcb.status}"
+        found.steps.append(("quote", genuine))
         found.steps.append(("binding", f"to the nonce, the keys and {first['mrenclave']}"))
     found.quote, found.quote_bytes = quote, data
     return quote, report
@@ -158,9 +147,8 @@ def _statement(found: Verified, trust: Trust, calls: dict[int, dict[str, str]]) 
     if statement.verified_envelope(key, payload, envelope["signatures"][0]["sig"]) != envelope:
         raise invalid("The enclave's statement is in another envelope.")
     said = json.loads(payload)
-    inputs = statement.commit(
-        bytes.fromhex(released["inputs_salt"]), statement.canonical(first["inputs"])
-    )
+    salt = bytes.fromhex(released["inputs_salt"])
+    inputs = statement.commit(salt, statement.canonical(first["inputs"]))
     expected = {"run_id": logged.id, "broker_key": trust.broker_key, "task": released["task"]}
     for name, value in (expected | {"inputs": inputs}).items():
         if said[name] != value:
@@ -214,16 +202,13 @@ def _decisions(
     sums: dict[tuple[str, str], tuple[int, int]] = {}
     for entry in found.logged.entries:
         hearing.quote = quotes.get(entry["index"], hearing.quote)
-        policies = (decision["policy"] for decision in entry.get("decisions", ()))
-        hear = hearing.hear if found.logged.withheld.isdisjoint(policies) else hearing.pass_over
-        for action, permitted, again, of in hear(entry):
+        for action, permitted, again, of in hearing.hear(entry):
             key = f"policy: {action}", "permitted" if permitted else "refused"
             before = sums.get(key, (0, 0))
             sums[key] = before[0] + again, before[1] + of
-    others = {entry["cedar"] for entry in found.logged.entries if "cedar" in entry} - {
-        version("cedarpy")
-    }
-    cedar = "".join(f", first by cedarpy {other}" for other in sorted(others))
+    versions = {entry["cedar"] for entry in found.logged.entries if "cedar" in entry}
+    others = sorted(versions - {version("cedarpy")})
+    cedar = "".join(f", first by cedarpy {other}" for other in others)
     for (step, answer), (again, of) in sums.items():
         found.steps.append((step, f"{answer}; {again} of {of} decisions made again{cedar}"))
     found.verdicts, found.not_reopened = hearing.verdicts, hearing.not_reopened
