@@ -59,7 +59,7 @@ def tags_for(policy: Policy, caller: str, measurement: str, only: Action | None 
     return {
         tag
         for name, tags in _counting(policy, caller, measurement).items()
-        if not only or only in _actions(policy.statements[name])
+        if not only or only in syntax.actions_of(policy.statements[name])
         for tag in tags
     }
 
@@ -76,23 +76,15 @@ def charged(policy: Policy, request: Request) -> set[str]:
         probes = {}
         for name in counting:
             statement = policy.statements[name]
-            if request.action == Action.RUN and _actions(statement) != {Action.WRITE}:
+            if request.action == Action.RUN and syntax.actions_of(statement) != {Action.WRITE}:
                 statement = statement | {"action": syntax.ANY}
             conditions = syntax.conditions(statement)
             known = [each for each in conditions if ignored.isdisjoint(syntax.facts_used(each))]
             probes[name] = syntax.with_conditions(statement, known)
         policy.derived[key] = syntax.compile_all(probes)
     met = policy.ask_once(policy.derived[key], request).deciding if counting else []
-    return {
-        tag
-        for name in met
-        for tag in counting[name]
-        if tag.startswith("runs") != bool(request.call)
-    }
-
-
-def _actions(statement: syntax.Node) -> set[str]:
-    return {action for _, action in syntax.entities(statement["action"])}
+    tags = {tag for name in met for tag in counting[name]}
+    return {tag for tag in tags if tag.startswith("runs") != bool(request.call)}
 
 
 def _counting(policy: Policy, caller: str, measurement: str) -> dict[str, set[str]]:

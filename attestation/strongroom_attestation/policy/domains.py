@@ -13,13 +13,7 @@ from typing import Any, NamedTuple
 
 from strongroom_attestation.dcap.tcb import TcbStatus
 from strongroom_attestation.policy import exceptions, rules, syntax
-from strongroom_attestation.policy.request import (
-    AUTHOR,
-    CALL_COUNTS,
-    NO_AGENT,
-    RUN_COUNTS,
-    Action,
-)
+from strongroom_attestation.policy.request import AUTHOR, CALL_COUNTS, NO_AGENT, RUN_COUNTS, Action
 from strongroom_attestation.policy.syntax import Node
 from strongroom_proto.errors import quoted
 
@@ -58,10 +52,8 @@ _IDS = {
     "Destination": "dest-[0-9a-f]{20}",
 }
 _COUNTS = "version", "run_number", "tcb_evaluation_number", "result_bytes", "request_bytes"
-_LARGEST = dict.fromkeys((*_COUNTS, *RUN_COUNTS, *CALL_COUNTS), 2**63 - 1) | {
-    "product_id": 0xFFFF,
-    "svn": 0xFFFF,
-}
+_LARGEST = dict.fromkeys((*_COUNTS, *RUN_COUNTS, *CALL_COUNTS), 2**63 - 1)
+_LARGEST |= {"product_id": 0xFFFF, "svn": 0xFFFF}
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _EQUALITIES = "==", "!=", "contains", "containsAny", "containsAll"
 _COMPARISONS = frozenset({*_EQUALITIES, *_ORDERS, "like"})

@@ -67,7 +67,7 @@ def add_exception(
         f"@id({syntax.string(exception_id)})",
         f"@reason({syntax.string(reason)})",
         'permit (principal, action == Action::"accept", resource) when {',
-        f"  [{', '.join(map(syntax.string, findings))}].contains(context.finding) &&",
+        f"  {syntax.strings(findings)}.contains(context.finding) &&",
         f"  context.time < datetime({syntax.string(cedar_time(expires))})",
         "};",
     )
@@ -76,9 +76,8 @@ def add_exception(
 def require_bounded(policy: Policy) -> None:
     """However an exception was written, it has a reason and an expiry."""
     for name, statement in policy.statements.items():
-        named = ("Action", Action.ACCEPT) in syntax.entities(statement["action"])
-        if named and statement["effect"] == "permit":
-            reason = statement.get("annotations", {}).get("reason") or ""
+        if statement["effect"] == "permit" and Action.ACCEPT in syntax.actions_of(statement):
+            reason = policy.annotations[name].get("reason") or ""
             if not reason.strip() or not any(map(_is_expiry, syntax.conditions(statement))):
                 raise StrongroomError(
                     Code.INVALID_ARGUMENT,

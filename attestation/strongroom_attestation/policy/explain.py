@@ -89,17 +89,13 @@ def explain(policy: Policy, request: Request, answer: Answer) -> Refusal:
         }
     if not failures:
         return Refusal(f'nothing permits this identity the action "{request.action}"', Remedy.GRANT)
+
+    def distance(permit: str) -> tuple[bool, bool, bool, int]:
+        facts = set(syntax.facts_used(failed := failures[permit]))
+        return "measurement" in facts, "destination" in facts, "version" in facts, len(failed)
+
     # The nearest permit is one for this very code, then one with fewest failures, then the latest.
-    name = min(
-        reversed(failures),
-        key=lambda permit: (
-            *(
-                fact in syntax.facts_used(failures[permit])
-                for fact in ("measurement", "destination", "version")
-            ),
-            len(failures[permit]),
-        ),
-    )
+    name = min(reversed(failures), key=distance)
     failed = failures[name]
     reasons = "; ".join(dict.fromkeys(_describe(condition, request) for condition in failed))
     remedy = Remedy.MACHINE if _tests(failed, MACHINE_FACTS) else Remedy.GRANT
@@ -114,11 +110,8 @@ def _tests(conditions: list[syntax.Node], facts: frozenset[str]) -> bool:
 
 def _failures(policy: Policy, request: Request) -> dict[str, list[syntax.Node]]:
     """The conditions that fail, for each permit in scope. Cedar tries each as a permit."""
-    permits = {
-        name: statement
-        for name, statement in policy.relevant(request).items()
-        if statement["effect"] == "permit"
-    }
+    relevant = policy.relevant(request).items()
+    permits = {name: statement for name, statement in relevant if statement["effect"] == "permit"}
     scopes = {name: syntax.with_conditions(statement, []) for name, statement in permits.items()}
     in_scope = set(policy.ask(syntax.compile_all(scopes), request).deciding)
     latest = [name for name in permits if name in in_scope][-_MOST_PERMITS:]
@@ -130,10 +123,8 @@ def _failures(policy: Policy, request: Request) -> dict[str, list[syntax.Node]]:
     }
     held = set(policy.ask(syntax.compile_all(probes), request).deciding)
     return {
-        name: [
-            condition for n, condition in enumerate(conditions[name]) if f"{name}/{n}" not in held
-        ]
-        for name in conditions
+        name: [condition for n, condition in enumerate(listed) if f"{name}/{n}" not in held]
+        for name, listed in conditions.items()
     }
 
 

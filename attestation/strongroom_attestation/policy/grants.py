@@ -19,7 +19,7 @@ from strongroom_attestation.policy.request import (
     cedar_time,
     resource_of,
 )
-from strongroom_attestation.policy.syntax import string
+from strongroom_attestation.policy.syntax import string, strings
 from strongroom_attestation.policy.text import statements
 
 ID_PREFIX = "grant-"
@@ -109,7 +109,7 @@ def add_grant(policy: str, grant_id: str, draft: Draft, comment: str) -> str:
         whose += [f"context.caller == {caller}"]
         whose += [_BEFORE_OR_APPROVED if each == _APPROVED else each for each in of_the_run]
         if draft.need_approval:  # or another policy could have more shown to them
-            whose.append(f"{_strings(draft.need_approval)}.contains(context.finding)")
+            whose.append(f"{strings(draft.need_approval)}.contains(context.finding)")
         written = _permit(written, head, "principal", [Action.APPROVE], resource, whose)
     return policy + written
 
@@ -119,7 +119,7 @@ def add_calls(policy: str, grant_id: str, draft: Draft) -> str:
     conditions = _run_conditions(grant_id, draft)
     conditions.append(f"{_set('Destination', draft.destinations)}.contains(context.destination)")
     if draft.blocked:
-        conditions.append(f"!context.detected.containsAny({_strings(draft.blocked)})")
+        conditions.append(f"!context.detected.containsAny({strings(draft.blocked)})")
     conditions += _budgets(grant_id, draft, of_calls=True)
     conditions += ["context.approved"] * (Action.CALL in draft.need_approval)
     head, principal = [f"@id({string(grant_id)})"], f"principal == Caller::{string(draft.caller)}"
@@ -146,9 +146,8 @@ def _find_grants(policy: str) -> list[Grant]:
     for position, statement in enumerate(load(policy).statements.values()):
         grant_id, text = statement.get("annotations", {}).get("id") or "", pieces[position].strip()
         permits = statement["effect"] == "permit"
-        if not grant_id.startswith(
-            (ID_PREFIX, exceptions.ID_PREFIX) if permits else rules.ID_PREFIX
-        ):
+        prefixes = (ID_PREFIX, exceptions.ID_PREFIX) if permits else rules.ID_PREFIX
+        if not grant_id.startswith(prefixes):
             continue
         caller = syntax.caller_of(statement)
         facts = (syntax.pinned(statement, fact) for fact in ("measurement", "agent", "signer"))
@@ -166,9 +165,8 @@ def _find_grants(policy: str) -> list[Grant]:
 
 def remove_grants(policy: str, grants: list[Grant]) -> str:
     positions = {position for grant in grants for position in grant.positions}
-    return "".join(
-        piece for n, piece in enumerate(statements(policy)) if n not in positions
-    ).lstrip()
+    kept = (piece for n, piece in enumerate(statements(policy)) if n not in positions)
+    return "".join(kept).lstrip()
 
 
 def _permit(
@@ -196,10 +194,6 @@ def _set(kind: str, ids: Iterable[str]) -> str:
     return f"[{', '.join(f'{kind}::{string(identifier)}' for identifier in ids)}]"
 
 
-def _strings(values: Iterable[str]) -> str:
-    return f"[{', '.join(map(string, values))}]"
-
-
 def _resource(draft: Draft) -> str:
     kind, resource = resource_of(draft.dataset)
     return f"resource == {kind}::{string(resource)}"
@@ -208,7 +202,7 @@ def _resource(draft: Draft) -> str:
 def _run_conditions(grant_id: str, draft: Draft) -> list[str]:
     conditions = _code_conditions(draft.code)
     if draft.machines:
-        conditions.append(f"{_strings(draft.machines)}.contains(context.machine)")
+        conditions.append(f"{strings(draft.machines)}.contains(context.machine)")
     if draft.min_evaluation_number is not None:
         conditions.append(f"context.tcb_evaluation_number >= {draft.min_evaluation_number:d}")
     if draft.derived:
@@ -226,7 +220,7 @@ def _result_conditions(draft: Draft) -> list[str]:
     if draft.max_result_bytes is not None:
         conditions.append(f"context.result_bytes <= {draft.max_result_bytes:d}")
     if draft.blocked_in_results:
-        kinds = _strings(draft.blocked_in_results)
+        kinds = strings(draft.blocked_in_results)
         conditions.append(f"!context.result_detected.containsAny({kinds})")
     if Action.RESULT in draft.need_approval:
         conditions.append('(action != Action::"result" || context.approved)')

@@ -28,6 +28,10 @@ OF_CALLS = {*CALL_COUNTS, "detected", "call approval"}
 _OF_RUNS = {"time", "version", "derived", "machine", "svn", "tcb_evaluation_number", "run approval"}
 _OF_RUNS |= {TOTAL_RUNS, *RUN_COUNTS}
 OF_RESULTS = {"result_bytes", "result_detected", "result_schema", "result approval"}
+_AT_MOST = {*BUDGETS, "run_number", "result_bytes"}
+_AT_LEAST = {"svn", "tcb_evaluation_number"}
+_FLAGS = {"derived": "derived", "run_approved": "run approval", "approved": "call approval"}
+_SCANNED = {"detected"}, {"result_detected"}
 # Whether the first value of a limit is as strict as the second. Other limits must be equal.
 _AS_STRICT: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(("time", "result_bytes", "machine", "approvers", *BUDGETS), le),
@@ -72,7 +76,7 @@ def read(grant: grants.Grant, statements: Sequence[syntax.Node]) -> Terms:
     first = statements[grant.positions[0]]
     product = syntax.pinned(first, "product_id")
     for statement in (statements[position] for position in grant.positions):
-        actions = {action for _, action in syntax.entities(statement["action"])} or {*Action}
+        actions = syntax.actions_of(statement) or {*Action}
         abilities |= actions - {Action.CALL, Action.APPROVE}
         for condition in syntax.conditions(statement):
             for tested, value in _limits_in(condition):
@@ -163,7 +167,7 @@ def calls_outlast_runs(terms: Terms, statements: Sequence[syntax.Node]) -> bool:
     return bool(of_runs) and any(
         {"run_counts", "run_approved"}.isdisjoint(syntax.facts_used(statements[position]))
         for position in terms.grant.positions
-        if ("Action", Action.CALL) in syntax.entities(statements[position]["action"])
+        if Action.CALL in syntax.actions_of(statements[position])
     )
 
 
@@ -189,15 +193,9 @@ def _limits_in(condition: syntax.Node) -> Iterator[tuple[str, Any]]:
             "<=": {"left": {"getTag": {"right": {"Value": tag}}}, "right": {"Value": int(most)}}
         } if fact in COUNTER_FACTS.values():
             yield tag, most
-        case {"<=": {"left": {".": _}, "right": {"Value": int(most)}}} if fact in (
-            *BUDGETS,
-            *("run_number", "result_bytes"),
-        ):
+        case {"<=": {"left": {".": _}, "right": {"Value": int(most)}}} if fact in _AT_MOST:
             yield fact, most
-        case {">=": {"left": {".": _}, "right": {"Value": int(least)}}} if fact in (
-            "svn",
-            "tcb_evaluation_number",
-        ):
+        case {">=": {"left": {".": _}, "right": {"Value": int(least)}}} if fact in _AT_LEAST:
             yield fact, least
         case {"==": {"left": {".": _}, "right": {"Value": int(version)}}} if fact == "version":
             yield fact, version
@@ -205,19 +203,13 @@ def _limits_in(condition: syntax.Node) -> Iterator[tuple[str, Any]]:
             time.endswith("Z")
         ):
             yield "time", datetime.fromisoformat(time)
-        case {".": _} if fact in ("derived", "run_approved", "approved"):
-            yield (
-                {"run_approved": "run approval", "approved": "call approval"}.get(fact, fact),
-                True,
-            )
+        case {".": _} if fact in _FLAGS:
+            yield _FLAGS[fact], True
         case {"||": {"left": {"!=": action}, "right": {".": _}}} if facts == {"approved"}:
             yield f"{_literal(action['right'])} approval", True
         case {"||": {"left": {"!=": _}, "right": {"contains": test}}} if facts == {"result_fits"}:
             yield fact, _literal(test["right"])
-        case {"!": {"arg": {"containsAny": {"right": {"Set": kinds}}}}} if facts in (
-            {"detected"},
-            {"result_detected"},
-        ):
+        case {"!": {"arg": {"containsAny": {"right": {"Set": kinds}}}}} if facts in _SCANNED:
             yield fact, frozenset(map(_literal, kinds))
         case {"contains": {"left": {"Set": members}}} if fact in ("", "machine", "destination"):
             yield fact or "approvers", frozenset(map(_literal, members))

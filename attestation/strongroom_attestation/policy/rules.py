@@ -17,9 +17,7 @@ ALERTS = ("refusals", "calls", "bytes")
 
 
 def patterns(policies: Iterable[Policy]) -> tuple[tuple[str, str], ...]:
-    found = (
-        notes for policy in policies for notes in policy.annotations.values() if PATTERN in notes
-    )
+    found = _annotations_with(PATTERN, policies)
     return tuple(sorted({(notes.get(DETECT) or "", notes[PATTERN] or "") for notes in found}))
 
 
@@ -35,13 +33,12 @@ def redactions(verdicts: Iterable[Verdict]) -> set[str]:
 
 
 def schemas(policies: Iterable[Policy]) -> dict[str, str]:
-    found = (
-        notes
-        for policy in policies
-        for notes in policy.annotations.values()
-        if RESULT_SCHEMA in notes
-    )
-    return {name_of(text): text for text in (notes[RESULT_SCHEMA] or "" for notes in found)}
+    texts = (notes[RESULT_SCHEMA] or "" for notes in _annotations_with(RESULT_SCHEMA, policies))
+    return {name_of(text): text for text in texts}
+
+
+def _annotations_with(key: str, policies: Iterable[Policy]) -> list[dict[str, str]]:
+    return [notes for policy in policies for notes in policy.annotations.values() if key in notes]
 
 
 def name_of(schema: str) -> str:
@@ -64,5 +61,5 @@ def add_suspension(policy: str, rule_id: str, alerts: Sequence[str]) -> str:
         policy,
         f"@id({string(rule_id)})",
         'forbid (principal, action == Action::"continue", resource)',
-        f"when {{ [{', '.join(map(string, alerts))}].contains(context.finding) }};",
+        f"when {{ {syntax.strings(alerts)}.contains(context.finding) }};",
     )

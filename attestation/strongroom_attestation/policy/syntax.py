@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cedarpy
@@ -25,8 +25,7 @@ def parse(text: str) -> list[Node]:
 
 
 def compile_all(statements: dict[str, Node]) -> cedarpy.PolicySet:
-    policies = {"templates": {}, "staticPolicies": statements, "templateLinks": []}
-    return cedarpy.PolicySet.from_json_str(json.dumps(policies))
+    return cedarpy.PolicySet.from_json_str(_as_json(statements))
 
 
 def conditions(statement: Node) -> list[Node]:
@@ -39,9 +38,7 @@ def conditions(statement: Node) -> list[Node]:
 
 
 def with_conditions(statement: Node, expressions: list[Node]) -> Node:
-    return statement | {
-        "conditions": [{"kind": "when", "body": expression} for expression in expressions]
-    }
+    return statement | {"conditions": [{"kind": "when", "body": body} for body in expressions]}
 
 
 def fact_named(expression: Node) -> str | None:
@@ -88,9 +85,13 @@ def pinned(statement: Node, fact: str) -> str:
 
 def caller_of(statement: Node) -> str:
     """The one caller whose runs the statement is about, if there is one."""
-    return pinned(statement, "caller") or str(
-        statement["principal"].get("entity", {}).get("id", "")
-    )
+    principal = statement["principal"].get("entity", {})
+    return pinned(statement, "caller") or str(principal.get("id", ""))
+
+
+def actions_of(statement: Node) -> set[str]:
+    """Those that it names. Empty, if it is for any action."""
+    return {action for _, action in entities(statement["action"])}
 
 
 def entities(node: object) -> Iterator[tuple[str, str]]:
@@ -104,10 +105,7 @@ def entities(node: object) -> Iterator[tuple[str, str]]:
 
 def render(expression: Node) -> str:
     scope = {"effect": "permit", "principal": ANY, "action": ANY, "resource": ANY}
-    policies = {"p": with_conditions(scope, [expression])}
-    text = cedarpy.policies_from_json_str(
-        json.dumps({"templates": {}, "staticPolicies": policies, "templateLinks": []})
-    )
+    text = cedarpy.policies_from_json_str(_as_json({"p": with_conditions(scope, [expression])}))
     text = text[text.index("{") + 1 : text.rindex("}")].strip()
     return _NEEDLESS_BRACKETS.sub(r"\1", text)
 
@@ -115,16 +113,22 @@ def render(expression: Node) -> str:
 def string(text: str) -> str:
     """A Cedar string that holds exactly this text."""
     plain = (
-        character
-        if character.isprintable() and character not in '"\\'
-        else f"\\u{{{ord(character):x}}}"
-        for character in text
+        letter if letter.isprintable() and letter not in '"\\' else f"\\u{{{ord(letter):x}}}"
+        for letter in text
     )
     return f'"{"".join(plain)}"'
 
 
+def strings(texts: Iterable[str]) -> str:
+    return f"[{', '.join(map(string, texts))}]"
+
+
 def append(policy: str, *lines: str) -> str:
     return f"{policy.rstrip()}\n\n".lstrip() + "\n".join(lines) + "\n"
+
+
+def _as_json(statements: dict[str, Node]) -> str:
+    return json.dumps({"templates": {}, "staticPolicies": statements, "templateLinks": []})
 
 
 def _takes_the_context_whole(node: object) -> bool:
