@@ -4,10 +4,12 @@ import pytest
 
 from strongroom_attestation.policy import syntax
 from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy.narrowing import no_wider
 from strongroom_attestation.policy.request import Action, EnclaveFacts, Request
 from tests.spoils import NOW
 
 ANA = 'principal == Caller::"ana"'
+RUN = 'action == Action::"run"'
 
 
 def statement(principal="principal", action="action", resource="resource", when="true"):
@@ -37,6 +39,13 @@ def pinned(measurement, **scope):
 )
 def test_measurements_are_listed_only_if_no_permit_fits_another(statements, permitted):
     assert load("\n".join(statements)).measurements_permitted("ana", "Dataset") == permitted
+
+
+def test_permit_for_any_action_is_wider_than_one_that_names_its_actions():
+    run, anything = (syntax.parse(statement(action=action)) for action in (RUN, "action"))
+    assert no_wider(run, run)
+    assert no_wider(anything, anything)
+    assert not no_wider(anything, run)
 
 
 def test_many_large_policies_are_each_parsed_once():

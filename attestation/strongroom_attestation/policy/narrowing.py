@@ -22,15 +22,14 @@ def narrows(old: Policy, new: Policy) -> bool:
     before, after = _by_content(old), _by_content(new)
     added = [statement for key, statement in after.items() if key not in before]
     removed = [statement for key, statement in before.items() if key not in after]
-    if any(
-        statement["effect"] != "forbid" or _ACTIVE & statement.get("annotations", {}).keys()
-        for statement in added
-    ):
+    if any(statement["effect"] != "forbid" for statement in added):
+        return False
+    if any(statement["effect"] != "permit" for statement in removed):
+        return False
+    if any(_ACTIVE & statement.get("annotations", {}).keys() for statement in added):
         return False
     # To ask for an approval is to show something to an approver.
-    if "approved" in syntax.facts_used(added) or any(
-        statement["effect"] != "permit" for statement in removed
-    ):
+    if "approved" in syntax.facts_used(added):
         return False
     # A permit may declare a pattern or a schema on which a statement that stays relies.
     lost = rules.schemas([old]).keys() - rules.schemas([new]).keys()
@@ -44,13 +43,12 @@ def no_wider(asked: Sequence[Node], granted: Sequence[Node]) -> bool:
     # Runs are numbered for each measurement, so the same number would be a new allowance.
     if "run_number" in syntax.facts_used([*granted]):
         return False
-    return all(any(_within(action, other) for other in granted) for action in asked)
+    return all(any(_within(permit, other) for other in granted) for permit in asked)
 
 
 def _by_content(policy: Policy) -> dict[str, Node]:
-    return {
-        json.dumps(statement, sort_keys=True): statement for statement in policy.statements.values()
-    }
+    statements = policy.statements.values()
+    return {json.dumps(statement, sort_keys=True): statement for statement in statements}
 
 
 def _schemas_asked(node: object) -> Iterator[str | None]:
@@ -70,7 +68,8 @@ def _schemas_asked(node: object) -> Iterator[str | None]:
 def _within(asked: Node, granted: Node) -> bool:
     if any(asked[part] != granted[part] for part in ("effect", "principal", "resource")):
         return False
-    if not {*syntax.entities(asked["action"])} <= {*syntax.entities(granted["action"])}:
+    actions, permitted = syntax.actions_of(asked), syntax.actions_of(granted)
+    if not actions <= permitted or (permitted and not actions):  # to name none is to ask for all
         return False
     own = syntax.conditions(asked)
     return all(
