@@ -13,10 +13,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    PublicFormat,
-)
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from strongroom_attestation import dsse
 from strongroom_attestation.receipt.documents import from_base64, invalid, to_base64
@@ -60,9 +57,8 @@ class Motion:
         """Only in its one spelling, so that no two readers can differ."""
         try:
             fields = json.loads(payload)
-            motion = cls(
-                **fields | {side: Charter(**fields[side]) for side in ("replaces", "result")}
-            )
+            charters = {side: Charter(**fields[side]) for side in ("replaces", "result")}
+            motion = cls(**fields | charters)
             if motion.payload != payload:
                 raise ValueError
         except (ValueError, TypeError, LookupError):
@@ -108,17 +104,14 @@ class Mandate:
     signatures: Sequence[Signature]
 
     def __post_init__(self) -> None:
-        before, signers = (
-            self.motion.replaces,
-            [signature.identity for signature in self.signatures],
-        )
-        for earlier in self.signatures:
-            earlier.verify(self.motion)
+        before = self.motion.replaces
+        signers = [signature.identity for signature in self.signatures]
+        for signature in self.signatures:
+            signature.verify(self.motion)
         if not set(signers) <= set(before.owners):
             raise invalid("A change was signed by someone who was not an owner.")
-        if min(len(set(signers)), len({signature.key for signature in self.signatures})) < len(
-            signers
-        ):
+        keys = {signature.key for signature in self.signatures}
+        if len(set(signers)) < len(signers) or len(keys) < len(signers):
             raise invalid("One owner, or one key, is counted twice.")
         if len(signers) < max(before.quorum, 1):
             raise invalid(f"A change has {len(signers)} of the {before.quorum} signatures needed.")
@@ -149,12 +142,8 @@ class Mandate:
         )
         envelope = dsse.envelope(PAYLOAD_TYPE, self.motion.payload, *signed)
         signers = [
-            {
-                "identity": signature.identity,
-                "name": signature.name,
-                "certificate": signature.certificate,
-            }
-            for signature in self.signatures
+            {"identity": identity, "name": name, "certificate": certificate}
+            for identity, name, certificate, _ in self.signatures
         ]
         document = {"format": 1, "envelope": envelope, "signers": signers, "policy": policy}
         return canonical(document).decode()

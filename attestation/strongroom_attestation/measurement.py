@@ -27,6 +27,7 @@ _PAGE = 4096
 _R, _W, _X, _TCS, _REG = 1, 2, 4, 0x100, 0x200
 _ELF_FLAGS = {4: _R, 2: _W, 1: _X}
 _ENCLU = b"\x0f\x01\xd7"  # the instruction
+_GIVE_THE_LOADER = "Give Gramine's sgx/libpal.so."
 
 # Gramine 1.9's layout.
 _HEAP_START = 0x10000
@@ -70,9 +71,8 @@ def measure(manifest: bytes, loader: bytes | None) -> bytes:
     tls_at = tcs_at - threads * _PAGE
     stacks_at = tls_at - threads * _STACK
     signal_stacks_at = stacks_at - threads * _SIGNAL_STACK
-    loader_at = signal_stacks_at - _round_up(
-        max(segment.address + segment.size for segment in segments)
-    )
+    loader_size = _round_up(max(segment.address + segment.size for segment in segments))
+    loader_at = signal_stacks_at - loader_size
     if loader_at < _HEAP_START:
         raise _wrong(f"sgx.enclave_size is too small for {threads} threads")
 
@@ -98,9 +98,8 @@ def measure(manifest: bytes, loader: bytes | None) -> bytes:
             log.add(top - (thread + 1) * length, top - thread * length, _REG | _R | _W)
     for part in segments:
         start, skipped = loader_at + part.address, part.address % _PAGE
-        log.add(
-            start - skipped, _round_up(start + part.size), part.flags, bytes(skipped) + part.content
-        )
+        content = bytes(skipped) + part.content
+        log.add(start - skipped, _round_up(start + part.size), part.flags, content)
     if not edmm:
         log.add_unmeasured(_HEAP_START, loader_at, _REG | _R | _W | _X)
     return log.digest()
@@ -148,22 +147,8 @@ def _geometry(sgx: dict[str, Any]) -> tuple[int, int, bool]:
 def _read_loader(loader: bytes) -> tuple[int, list[_Segment]]:
     try:
         elf = ELFFile(io.BytesIO(loader))
-        segments = [
-            _Segment(
-                segment["p_vaddr"],
-                segment["p_memsz"],
-                _REG
-                | sum(ours for theirs, ours in _ELF_FLAGS.items() if segment["p_flags"] & theirs),
-                loader[segment["p_offset"] :][: segment["p_filesz"]],
-            )
-            for segment in elf.iter_segments("PT_LOAD")
-        ]
-        whole = sum(segment["p_filesz"] for segment in elf.iter_segments("PT_LOAD"))
+        segments = [_segment(header, loader) for header in elf.iter_segments("PT_LOAD")]
         if elf["e_machine"] != "EM_X86_64" or min(segment.address for segment in segments) >= _PAGE:
-            raise ValueError
-        if whole != sum(len(segment.content) for segment in segments) or any(
-            segment.size >> 28 for segment in segments
-        ):
             raise ValueError
         tags = {
             tag["d_tag"]
@@ -172,14 +157,20 @@ def _read_loader(loader: bytes) -> tuple[int, list[_Segment]]:
         }
     except (ELFError, ValueError, OverflowError):
         message = "The loader is not a whole, position-independent x86-64 ELF file."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "Give Gramine's sgx/libpal.so."
-        ) from None
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, _GIVE_THE_LOADER) from None
     # Nothing links a loader, and a named library that never leaves an enclave is some other one.
     if "DT_NEEDED" in tags or ("DT_SONAME" in tags and _ENCLU not in loader):
         message = "The loader is a program or library that is not made for SGX."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give Gramine's sgx/libpal.so.")
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, _GIVE_THE_LOADER)
     return elf["e_entry"], segments
+
+
+def _segment(header: Any, loader: bytes) -> _Segment:
+    content = loader[header["p_offset"] :][: header["p_filesz"]]
+    if len(content) != header["p_filesz"] or header["p_memsz"] >> 28:
+        raise ValueError
+    flags = sum(ours for theirs, ours in _ELF_FLAGS.items() if header["p_flags"] & theirs)
+    return _Segment(header["p_vaddr"], header["p_memsz"], _REG | flags, content)
 
 
 def _round_up(size: int) -> int:

@@ -62,9 +62,8 @@ def sign(key: rsa.RSAPrivateKey, mrenclave: bytes, manifest: bytes, day: date) -
     numbers = key.public_key().public_numbers()
     if (key.key_size, numbers.e) != (_KEY_SIZE * 8, _EXPONENT):
         message = "SGX signs only with RSA-3072 keys whose exponent is 3."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "Make one with `strongroom image key`."
-        )
+        hint = "Make one with `strongroom image key`."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     head = _HEAD.pack(_HEADERS[0], int(f"{day:%Y%m%d}", 16), _HEADERS[1])
     body = _body(mrenclave, manifest)
     signature = int.from_bytes(key.sign(head + body, padding.PKCS1v15(), hashes.SHA256()))
@@ -75,18 +74,16 @@ def read_for(data: bytes, mrenclave: bytes, manifest: bytes) -> Sigstruct:
     """Also check that it is for this image, with exactly the attributes that its manifest asks."""
     found = read(data)
     if _WHOLE.unpack(data)[4] != _body(mrenclave, manifest):
-        problem = (
-            "with other attributes" if found.mrenclave == mrenclave else f"not {mrenclave.hex()}"
-        )
+        is_same_code = found.mrenclave == mrenclave
+        problem = "with other attributes" if is_same_code else f"not {mrenclave.hex()}"
         message = f"The SIGSTRUCT is for {found.mrenclave.hex()}, {problem}."
         raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Sign this very image.")
     return found
 
 
 def signer_of(key: rsa.RSAPrivateKey) -> bytes:
-    return hashlib.sha256(
-        key.public_key().public_numbers().n.to_bytes(_KEY_SIZE, "little")
-    ).digest()
+    modulus = key.public_key().public_numbers().n
+    return hashlib.sha256(modulus.to_bytes(_KEY_SIZE, "little")).digest()
 
 
 @lru_cache(256)
@@ -124,7 +121,6 @@ def _body(mrenclave: bytes, manifest: bytes) -> bytes:
 def _assemble(head: bytes, body: bytes, modulus: int, signature: int) -> bytes:
     q1 = signature**2 // modulus  # these two spare the processor its divisions
     q2 = (signature**3 - q1 * signature * modulus) // modulus
-    n, s, *helpers = (
-        number.to_bytes(_KEY_SIZE, "little") for number in (modulus, signature, q1, q2)
-    )
+    numbers = modulus, signature, q1, q2
+    n, s, *helpers = (number.to_bytes(_KEY_SIZE, "little") for number in numbers)
     return _WHOLE.pack(head, n, _EXPONENT, s, body, *helpers)

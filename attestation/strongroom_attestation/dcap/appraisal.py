@@ -39,10 +39,8 @@ class Expectations:
                 message = f"{quoted(status)} is not a status that can be accepted."
                 hint = f"Use any, or some of {', '.join(ACCEPTABLE)}."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
-        for name, value in (
-            *self.equal.items(),
-            *(("machine", machine) for machine in self.machines),
-        ):
+        machines = [("machine", machine) for machine in self.machines]
+        for name, value in [*self.equal.items(), *machines]:
             if name not in _WORDS and not re.fullmatch("[0-9a-f]+", _plain(value)):
                 message = f"The expected {quoted(name)} is not hexadecimal: {quoted(value)}."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message)
@@ -82,21 +80,18 @@ def _points(quote: VerifiedQuote, wanted: Expectations) -> Iterator[tuple[str, s
     named = {advisory.upper() for advisory in wanted.advisories}
     excused = tcb.explained and named.issuperset(tcb.advisories)
     if accepted.isdisjoint(("any", tcb.status.lower())) and not excused:
+        message = f"The machine's TCB status is {status}, which is not accepted."
         hint = f"Update the machine, or accept the risk: --accept-tcb {tcb.status}"
-        raise _refusal(
-            "TCB status", f"The machine's TCB status is {status}, which is not accepted.", hint
-        )
+        raise _refusal("TCB status", message, hint)
     yield "TCB status", status
 
     # The other bits of a TD's first byte open it to its host's profiling.
-    exposed = quote.report.debug or (
-        isinstance(quote.report, TdReport) and quote.report.td_attributes[0]
-    )
+    profiled = isinstance(quote.report, TdReport) and quote.report.td_attributes[0]
+    exposed = quote.report.debug or profiled
     if exposed and not wanted.allow_debug:
         message = "It is in debug or profiling mode, which lets its host look inside."
-        raise _refusal(
-            "debug", message, "Use a production build, or accept the risk: --allow-debug"
-        )
+        hint = "Use a production build, or accept the risk: --allow-debug"
+        raise _refusal("debug", message, hint)
     yield "debug", "on, and allowed" if exposed else "off"
 
     for what, actual, floor in (
@@ -110,9 +105,8 @@ def _points(quote: VerifiedQuote, wanted: Expectations) -> Iterator[tuple[str, s
 
     if wanted.machines:
         if said["machine"] not in map(_plain, wanted.machines):
-            raise _refusal(
-                "machine", f"The machine {said['machine']} is not one of those expected."
-            )
+            message = f"The machine {said['machine']} is not one of those expected."
+            raise _refusal("machine", message)
         yield "machine", "is one of those expected"
 
     for name, given in wanted.equal.items():

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
+from datetime import datetime
 from urllib.parse import unquote
 
 from cryptography import x509
@@ -49,10 +50,8 @@ def collateral_for(files: Files, quote: bytes) -> Collateral:
     for name in names_claimed_by(quote):
         matching = {piece.content: (file, piece) for file, piece in found if piece.name == name}
         if not matching:
-            held = (
-                ", ".join(sorted({piece.name for _, piece in found}))
-                or "nothing that is collateral"
-            )
+            names = sorted({piece.name for _, piece in found})
+            held = ", ".join(names) or "nothing that is collateral"
             message = f"The quote needs {name}, but what was given holds {held}."
             raise _unreadable(message + _damage(files))
         (first, piece), *others = matching.values()
@@ -90,9 +89,7 @@ def pieces_in_reply(body: bytes, chain: str) -> list[Piece]:
 def _pieces(files: Files) -> Iterator[tuple[str, Piece]]:
     contents = {name: list(_contents(data)) for name, data in files.items()}
     certificates = {name: _certificates(content) for name, content in contents.items()}
-    anywhere = {
-        certificate: role for own in certificates.values() for certificate, role in own.items()
-    }
+    anywhere = dict(pair for own in certificates.values() for pair in own.items())
     check_at_most(len(anywhere), MAX_CERTIFICATES, "The number of issuers' certificates", "")
     count = itertools.count(1)
     for name, data in files.items():
@@ -113,9 +110,10 @@ def _whole(name: str, data: bytes) -> Collateral | None:
         return None
     if not isinstance(document, dict) or not {"tcb_info", "qe_identity"} <= document.keys():
         return None
-    given = {key: leaf for key in _FIELDS for _, leaf in leaves(document.get(key))}
     values = {
-        key: value.hex() if isinstance(value, bytes) else value for key, value in given.items()
+        key: leaf.hex() if isinstance(leaf, bytes) else leaf
+        for key in _FIELDS
+        for _, leaf in leaves(document.get(key))
     }
     for key in ("tcb_info", "qe_identity"):
         if isinstance(document[key], dict):
@@ -193,22 +191,16 @@ def _chain(piece: Piece, certificates: Mapping[x509.Certificate, str]) -> str:
     roles = [pki.TCB_SIGNER, pki.ROOT_CA]
     if piece.kind == PCK_CRL:
         roles[0] = pki.PLATFORM_CA if piece.name.endswith("platform") else pki.PROCESSOR_CA
+
+    def preference(certificate: x509.Certificate) -> tuple[bool, datetime]:
+        return certificate.not_valid_before_utc <= piece.issued, certificate.not_valid_before_utc
+
     chain = ""
     for role in roles[piece.kind == ROOT_CRL :]:
-        if not (
-            fit := [
-                certificate for certificate, name in certificates.items() if name.endswith(role)
-            ]
-        ):
+        fitting = [certificate for certificate, name in certificates.items() if name.endswith(role)]
+        if not fitting:
             return ""
-        best = max(
-            fit,
-            key=lambda certificate: (
-                certificate.not_valid_before_utc <= piece.issued,
-                certificate.not_valid_before_utc,
-            ),
-        )
-        chain += best.public_bytes(Encoding.PEM).decode()
+        chain += max(fitting, key=preference).public_bytes(Encoding.PEM).decode()
     return chain
 
 

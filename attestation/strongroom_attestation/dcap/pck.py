@@ -54,18 +54,11 @@ def read_platform(certificate: x509.Certificate, ca_name: str) -> Platform:
         entries = asn1.decode_der(list[asn1.TLV], extension.public_bytes())
         ppid, pce_id, fmspc = (entries[place].parse(_Octets) for place in (0, 2, 3))
         listed = (tcb := entries[1].parse(_Tcb)).svns[:17]
-        svns = [extension.value for extension in listed if isinstance(extension.value, int)]
-        if [
-            ppid.oid,
-            tcb.oid,
-            pce_id.oid,
-            fmspc.oid,
-            *(extension.oid for extension in listed),
-        ] != _OIDS:
+        svns = [svn.value for svn in listed if isinstance(svn.value, int)]
+        if [ppid.oid, tcb.oid, pce_id.oid, fmspc.oid, *(svn.oid for svn in listed)] != _OIDS:
             raise ValueError("an entry is out of place")
-        return Platform(
-            ppid.value, tuple(svns[:16]), svns[16], pce_id.value, fmspc.value, pki.ca_kind(ca_name)
-        )
+        ca = pki.ca_kind(ca_name)
+        return Platform(ppid.value, tuple(svns[:16]), svns[16], pce_id.value, fmspc.value, ca)
 
 
 def claimed_platform(quote: Quote) -> Platform:
@@ -80,18 +73,18 @@ def write_platform(platform: Platform) -> x509.UnrecognizedExtension:
     tcb = (_entry(f"2.{arc}", asn1.encode_der(svn)) for arc, svn in enumerate(svns, 1))
     entries = (
         _entry("1", asn1.encode_der(platform.ppid)),
-        _entry("2", _sequence(b"".join(tcb))),
+        _entry("2", der_sequence(b"".join(tcb))),
         _entry("3", asn1.encode_der(platform.pce_id)),
         _entry("4", asn1.encode_der(platform.fmspc)),
         _entry("5", _STANDARD_SGX),
     )
-    return x509.UnrecognizedExtension(SGX_EXTENSION, _sequence(b"".join(entries)))
+    return x509.UnrecognizedExtension(SGX_EXTENSION, der_sequence(b"".join(entries)))
 
 
 def _entry(arc: str, value: bytes) -> bytes:
-    return _sequence(asn1.encode_der(x509.ObjectIdentifier(f"{_PREFIX}.{arc}")) + value)
+    return der_sequence(asn1.encode_der(x509.ObjectIdentifier(f"{_PREFIX}.{arc}")) + value)
 
 
-def _sequence(contents: bytes) -> bytes:
+def der_sequence(contents: bytes) -> bytes:
     """A SEQUENCE is framed as an OCTET STRING is, under another tag."""
     return b"\x30" + asn1.encode_der(contents)[1:]

@@ -65,9 +65,8 @@ class Crl(Signed):
     crl: x509.CertificateRevocationList
 
     def require_unrevoked(self, certified: Certified) -> None:
-        entry = self.crl.get_revoked_certificate_by_serial_number(
-            certified.certificate.serial_number
-        )
+        serial_number = certified.certificate.serial_number
+        entry = self.crl.get_revoked_certificate_by_serial_number(serial_number)
         require(entry is None, Check.REVOCATION, f"the {certified.name} is revoked")
 
 
@@ -109,9 +108,8 @@ def verified_chain(
                 raise QuoteError(check, f"the chain has no {names[0]} where it should")
             if certified.root not in roots:
                 trusted = " or ".join(one.hex() + " (Intel)" * (one == INTEL_ROOT) for one in roots)
-                raise QuoteError(
-                    check, f"its root is {certified.root.hex()}, but only {trusted} is trusted"
-                )
+                problem = f"its root is {certified.root.hex()}, but only {trusted} is trusted"
+                raise QuoteError(check, problem)
             chain.insert(0, certified)
         return chain
 

@@ -11,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat import asn1
 
 from strongroom_attestation.dcap.errors import QuoteError
+from strongroom_attestation.dcap.pck import der_sequence
 from strongroom_attestation.dcap.quote import INTEL_QE_VENDOR, MAX_QUOTE, parse_quote
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_at_most
@@ -146,17 +147,14 @@ def _extensions(der: bytes) -> dict[str, bytes]:
     """Not by `x509`, which refuses the NULL parameter in the signature of Gramine's."""
 
     def items(contents: memoryview) -> list[asn1.TLV]:
-        # A SEQUENCE is framed as an OCTET STRING is, under another tag.
-        return asn1.decode_der(list[asn1.TLV], b"\x30" + asn1.encode_der(bytes(contents))[1:])
+        return asn1.decode_der(list[asn1.TLV], der_sequence(bytes(contents)))
 
     try:
         last = items(asn1.decode_der(list[asn1.TLV], der)[0].data)[-1]
-        listed = (
-            items(element.data) for element in asn1.decode_der(list[asn1.TLV], bytes(last.data))
-        )
+        listed = asn1.decode_der(list[asn1.TLV], bytes(last.data))
         return {
-            element[0].parse(x509.ObjectIdentifier).dotted_string: bytes(element[-1].data)
-            for element in listed
+            parts[0].parse(x509.ObjectIdentifier).dotted_string: bytes(parts[-1].data)
+            for parts in (items(extension.data) for extension in listed)
         }
     except (ValueError, IndexError):
         return {}

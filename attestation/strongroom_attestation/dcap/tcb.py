@@ -114,16 +114,14 @@ def parse_tcb_info(text: str) -> TcbInfo:
         tdx = _components(tcb["tdxtcbcomponents"]) if tee == "TDX" else []
         return [*_components(tcb["sgxtcbcomponents"]), tcb["pcesvn"], *tdx]
 
-    modules = {
-        module["id"].upper(): _module(module) for module in info.get("tdxModuleIdentities", ())
-    }
+    identities = info.get("tdxModuleIdentities", ())
+    modules = {module["id"].upper(): _module(module) for module in identities}
+    levels = (_level(level, svns(level["tcb"]), _OF_A_PLATFORM) for level in info["tcbLevels"])
     return TcbInfo(
         "TCB info",
         *_issue(info),
         id=tee,
-        levels=_in_order(
-            _level(level, svns(level["tcb"]), _OF_A_PLATFORM) for level in info["tcbLevels"]
-        ),
+        levels=_in_order(levels),
         fmspc=bytes.fromhex(info["fmspc"]),
         pce_id=bytes.fromhex(info["pceId"]),
         modules=modules | ({"": _module(info["tdxModule"])} if tee == "TDX" else {}),
@@ -155,7 +153,7 @@ def _module(module: dict[str, Any]) -> TdxModule:
 def _components(listed: list[dict[str, int]]) -> list[int]:
     if len(listed) != 16:
         raise ValueError("not 16 components")
-    return [level["svn"] for level in listed]
+    return [component["svn"] for component in listed]
 
 
 def _issue(document: dict[str, Any]) -> tuple[datetime, datetime, int]:

@@ -34,10 +34,9 @@ class Activity:
 
     def __add__(self, later: "Activity") -> "Activity":
         latest = (*self.latest, *later.latest)[-LATEST:]
-        sent = {url: self.sent.get(url, 0) + calls for url, calls in later.sent.items()}
-        return Activity(
-            self.runs + later.runs, latest, {**self.sent, **sent}, self.shown + later.shown
-        )
+        added = {url: self.sent.get(url, 0) + calls for url, calls in later.sent.items()}
+        sent = {**self.sent, **added}
+        return Activity(self.runs + later.runs, latest, sent, self.shown + later.shown)
 
     @classmethod
     def of_one_run(cls, run_id: str, entries: Sequence[Mapping[str, Any]]) -> "Activity":

@@ -71,10 +71,8 @@ class LogKey:
     def line(self) -> list["LogKey"]:
         """Each key of the log, from the first to this one."""
         history = self.history
-        return [
-            *(LogKey(self.origin, handover.old, history[:n]) for n, handover in enumerate(history)),
-            self,
-        ]
+        earlier = [LogKey(self.origin, step.old, history[:n]) for n, step in enumerate(history)]
+        return [*earlier, self]
 
     def later(self, other: "LogKey") -> "LogKey":
         """Of two keys of one log."""
@@ -106,9 +104,8 @@ class LogKey:
             signatures, latest = {signature[:4]: signature[4:] for signature in own}, self
             if history := verified_history(self.origin, signatures.get(self._history_id(), b"")):
                 latest = self.later(replace(self, public=history[-1].new, history=history))
-            if not (
-                signer := next((key for key in latest.line[::-1] if key.id in signatures), None)
-            ):
+            signer = next((key for key in latest.line[::-1] if key.id in signatures), None)
+            if not signer:
                 raise _refused(f"it is not signed by the log {self.origin}")
             signature = signatures[signer.id]
             Ed25519PublicKey.from_public_bytes(signer.public).verify(signature, body.encode())

@@ -53,9 +53,8 @@ class History:
     def follow(self, entry: Facts, time: datetime) -> None:
         """Raises Contradiction. For a malformed entry, it raises what reading that does."""
         kind = entry["kind"]
-        if kind in _CREATING and self.authority.find(
-            _CREATING[kind], entry[kind.partition(".")[0]]
-        ):
+        subject = kind.partition(".")[0]
+        if kind in _CREATING and self.authority.find(_CREATING[kind], entry[subject]):
             raise Contradiction("creates an identity or a dataset that exists already")
         if kind in _LETTING_OUT:
             self._check_actor(entry)
@@ -86,12 +85,10 @@ class History:
             in_force = self._policies.get(decision["scope"])
             if (decision["policy_version"], decision["policy"]) != in_force:
                 raise Contradiction("was decided by a policy that was not in force")
-        asked = {decision["scope"] for decision in entry["decisions"]}
-        if (
-            entry["kind"] == "run.released"
-            and {OPERATOR, *self._bound_by[entry["receipt"]]} - asked
-        ):
-            raise Contradiction("releases a run without asking each of its policies")
+        if entry["kind"] == "run.released":
+            asked = {decision["scope"] for decision in entry["decisions"]}
+            if {OPERATOR, *self._bound_by[entry["receipt"]]} - asked:
+                raise Contradiction("releases a run without asking each of its policies")
 
     def _check_owner(self, entry: Facts) -> None:
         dataset_id = entry["scope" if entry["kind"] == "policy.changed" else "dataset"]
@@ -122,10 +119,9 @@ class History:
 
     def _check_sources(self, entry: Facts) -> None:
         if entry["kind"] in ("run.created", "dataset.read", "key.released"):
-            read = {
-                name: self._writers.get(tuple(given)) for name, given in entry["inputs"].items()
-            }
-            if {name: given for name, given in read.items() if given} != entry.get("sources", {}):
+            inputs = entry["inputs"].items()
+            writers = {name: self._writers.get(tuple(version)) for name, version in inputs}
+            if {name: run for name, run in writers.items() if run} != entry.get("sources", {}):
                 raise Contradiction("hides or invents the run that wrote its input")
 
     def _check_receipt(self, entry: Facts) -> None:
@@ -136,13 +132,11 @@ class History:
             if (named := self.authority.find(Identity, named_id)) and name not in named.names:
                 raise Contradiction("calls an identity by a name that it never had")
         session = self.authority.find(SessionActivity, entry.get("session", ""))
+        earlier = session.so_far if session else Activity()
+        children = receipt.children if receipt else Activity()
         for field, true, is_its_place in (
-            (EARLIER, session.so_far if session else Activity(), entry["kind"] == "run.created"),
-            (
-                CHILDREN,
-                receipt.children if receipt else Activity(),
-                fold.ends_a_receipt(entry["kind"]),
-            ),
+            (EARLIER, earlier, entry["kind"] == "run.created"),
+            (CHILDREN, children, fold.ends_a_receipt(entry["kind"])),
         ):
             is_due = self._states_charges and is_its_place and true != Activity()
             if (field in entry or is_due) and entry.get(field) != true.for_the_log():
@@ -166,9 +160,8 @@ class History:
             case "proposal.passed":
                 self._signers.pop(entry["digest"], None)
             case "outputs.written":
-                self._writers |= {
-                    tuple(version): entry["run"] for version in entry["versions"].values()
-                }
+                for version in entry["versions"].values():
+                    self._writers[tuple(version)] = entry["run"]
 
     def _signers_of_last_motion(self, dataset_id: str) -> dict[str, str]:
         return self._signers.get(self._last_motion.get(dataset_id, ""), {})

@@ -16,7 +16,6 @@ MAX_LINE = 16 << 20
 FORMAT = 1
 LOG_KEY_ROTATED = "log_key.rotated"
 
-
 Entry = dict[str, Any]
 
 
@@ -62,9 +61,8 @@ class Replay:
 
     def finish(self) -> Checkpoint:
         if not self.last or self.last.size != self.tree.size:
-            raise _rewritten(
-                f"The log is cut short: no checkpoint follows entry {self.tree.size - 1}."
-            )
+            message = f"The log is cut short: no checkpoint follows entry {self.tree.size - 1}."
+            raise _rewritten(message)
         if self._roots:
             raise self._shorter(max(self._roots))
         return self.last
@@ -104,17 +102,14 @@ class Replay:
             message = f"Entry {index} is in a later format, or was edited."
             raise StrongroomError(Code.PROOF_INVALID, message, "Upgrade Strongroom.")
         if entry["index"] != index:
-            raise _rewritten(
-                f"Entry {index} was dropped or moved: entry {entry['index']:d} is there."
-            )
+            message = f"Entry {index} was dropped or moved: entry {entry['index']:d} is there."
+            raise _rewritten(message)
         if entry["previous"] != self._previous:
-            raise _rewritten(
-                f"Entry {index - 1} was edited: the next entry has another hash for it."
-            )
-        texts = [entry[field_name] for field_name in ("image", "mrenclave") if "image" in entry]
-        if not (time := datetime.fromisoformat(entry["time"])).tzinfo or {*map(type, texts)} - {
-            str
-        }:
+            message = f"Entry {index - 1} was edited: the next entry has another hash for it."
+            raise _rewritten(message)
+        time = datetime.fromisoformat(entry["time"])
+        texts = [entry["image"], entry["mrenclave"]] if "image" in entry else []
+        if not time.tzinfo or not all(isinstance(text, str) for text in texts):
             raise ValueError
         if entry["kind"] == LOG_KEY_ROTATED:
             self._rotations.append((index, self.tree.root(), entry["envelope"]))

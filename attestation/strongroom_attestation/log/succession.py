@@ -33,9 +33,8 @@ class Succession:
     def sign(
         cls, origin: str, old: Ed25519PrivateKey, new: Ed25519PrivateKey, size: int, root: bytes
     ) -> "Succession":
-        handover = cls(
-            old.public_key().public_bytes_raw(), new.public_key().public_bytes_raw(), size, root
-        )
+        old_key, new_key = (key.public_key().public_bytes_raw() for key in (old, new))
+        handover = cls(old_key, new_key, size, root)
         signed = pae(handover.payload(origin), PAYLOAD_TYPE)
         return replace(handover, by_old=old.sign(signed), by_new=new.sign(signed))
 

@@ -4,8 +4,9 @@ import hashlib
 import struct
 from dataclasses import dataclass, replace
 
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, utils
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from strongroom_attestation.dcap.quote import (
     BODIES,
@@ -44,9 +45,7 @@ class Processor:
 
     def quote(self, report: Report | TdReport, version: int = 3) -> bytes:
         key = ec.generate_private_key(ec.SECP256R1())
-        point = key.public_key().public_bytes(
-            serialization.Encoding.X962, serialization.PublicFormat.UncompressedPoint
-        )[1:]
+        point = key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)[1:]
         binding = hashlib.sha256(point + _AUTH_DATA).digest()
         qe_report = replace(self.quoting_enclave, report_data=binding).encode()
         tee, body = SGX if isinstance(report, Report) else TDX, report.encode()
@@ -57,14 +56,9 @@ class Processor:
             signed += struct.pack("<HI", body_type, len(body))
         signed += body
         chain = self.pck_chain + b"\0"
-        certification = b"".join(
-            (
-                qe_report,
-                sign_raw(self.pck_key, qe_report),
-                struct.pack("<H", len(_AUTH_DATA)) + _AUTH_DATA,
-                struct.pack("<HI", PCK_CHAIN, len(chain)) + chain,
-            )
-        )
+        certification = qe_report + sign_raw(self.pck_key, qe_report)
+        certification += struct.pack("<H", len(_AUTH_DATA)) + _AUTH_DATA
+        certification += struct.pack("<HI", PCK_CHAIN, len(chain)) + chain
         if version > 3:
             certification = struct.pack("<HI", QE_REPORT_DATA, len(certification)) + certification
         proof = sign_raw(key, signed) + point + certification

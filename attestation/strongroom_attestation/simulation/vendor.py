@@ -20,6 +20,7 @@ from strongroom_attestation.simulation.processor import (
     Processor,
     sign_raw,
 )
+from strongroom_proto.pem import pem
 
 FMSPC = b"SIMSGX"
 PCE_ID = bytes(2)
@@ -116,9 +117,7 @@ class Vendor:
 
 
 def chain_of(*signers: Signer) -> str:
-    return "".join(
-        signer.certificate.public_bytes(serialization.Encoding.PEM).decode() for signer in signers
-    )
+    return "".join(pem(signer.certificate) for signer in signers)
 
 
 def _tcb_info(now: datetime) -> dict[str, Any]:
