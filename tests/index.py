@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import re
 import threading
 import zipfile
 from contextlib import contextmanager
@@ -33,6 +34,18 @@ def pin(name, *wheels):
     return f"{name} {' '.join(hashes)}\n"
 
 
+def link_to(name, data):
+    """A large wheel's metadata is offered apart, as PyPI does, or uv would unpack it all."""
+    apart = ' data-core-metadata="true"' if len(data) > 1 << 20 else ""
+    return f'<a href="/files/{name}#sha256={hashlib.sha256(data).hexdigest()}"{apart}>{name}</a>'
+
+
+def metadata_of(data):
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        (name,) = filter(re.compile(r"[^/]+\.dist-info/METADATA").fullmatch, archive.namelist())
+        return archive.read(name)
+
+
 class Index(BaseHTTPRequestHandler):
     def do_GET(self):
         server, name = self.server, self.path.strip("/").rpartition("/")[2]
@@ -42,8 +55,10 @@ class Index(BaseHTTPRequestHandler):
             return self.reply(401, b"")
         if name in server.files:
             return self.reply(200, server.swapped.get(name) or server.files[name])
+        if (wheel_name := name.removesuffix(".metadata")) in server.files:
+            return self.reply(200, metadata_of(server.files[wheel_name]))
         links = [
-            f'<a href="/files/{it}#sha256={hashlib.sha256(data).hexdigest()}">{it}</a>'
+            link_to(it, data)
             for it, data in server.files.items()
             if (parse_wheel_filename(it)[0] if it.endswith(".whl") else it.partition("-")[0])
             == name
