@@ -17,6 +17,7 @@ from alembic.migration import MigrationContext
 from strongroom import Client
 from strongroom_attestation.log.fold import Count
 from strongroom_host.broker.store.columns import metadata
+from tests.bases import lend_to_broker
 from tests.formats.sums import digest_of
 from tests.lifecycle.tools import failing
 from tests.shared import program
@@ -129,7 +130,9 @@ def old(request, tmp_path_factory):
         assert "strongroom upgrade" in site.cli("serve", code=2).text
         site.cli("upgrade")
     site.address = f"127.0.0.1:{free_port()}"
-    site.configure(listen=site.address, follow_upgrades=True)  # since its own base cannot run
+    site.configure(listen=site.address)
+    # Its own base cannot run. An upgrade that makes a new one is in tests/upgrades.
+    lend_to_broker(site, request.getfixturevalue("template"))
     site.take_profiles(SimpleNamespace(home=FILES))
     try:
         yield site.start()

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from strongroom_host.broker.core.records import Name
+from tests.bases import lend_to_broker
 from tests.formats.sums import digest_of
 from tests.outside import script, serving
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, pinned
@@ -70,14 +71,14 @@ def test_backup_restores(command, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def old(tmp_path_factory):
+def old(request, tmp_path_factory):
     """The old broker, as its operator would bring it up on this machine today."""
     site = Site(tmp_path_factory.mktemp("format-1"))
     shutil.copytree(FILES / "home", site.home)
     site.address = f"127.0.0.1:{free_port()}"
     site.configure(listen=site.address)
     site.take_profiles(SimpleNamespace(home=FILES / "home"))
-    site.cli("base", "use", site.json("base", "make", "--no-gramine")["digest"])
+    lend_to_broker(site, request.getfixturevalue("template"))
     tokens = [site.json("identity", "recover", it)["token"] for it in ("admin", "analyst")]
     with (site.folder / "serve.log").open("wb") as log:  # `start` would need a live profile
         argv = [*COMMAND, "serve", "--jail", BEST_JAIL]

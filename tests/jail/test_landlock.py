@@ -18,6 +18,7 @@ from strongroom_host.image.project import Limits
 from strongroom_host.jail import landlock, walls
 from strongroom_host.jail.cell import Cell
 from strongroom_host.jail.walls import Jail, JailKind, Program
+from tests.bases import lend_to_machine
 from tests.site import Site, eventually, project, unique, write_files
 
 pytestmark = pytest.mark.skipif(bool(walls.landlock_problem()), reason="no Landlock here")
@@ -213,9 +214,10 @@ def test_no_command_falls_back_to_no_jail(monkeypatch, command, tmp_path, words)
 
 
 @pytest.mark.slow
-def test_dev_runs_with_no_jail_when_asked(tmp_path):
+def test_dev_runs_with_no_jail_when_asked(template, tmp_path):
     folder = project(tmp_path / "agent", "def main(ctx): return 'ran'")
-    said = Site(tmp_path).cli("dev", folder, "--jail", "none").text
+    lend_to_machine(machine := Site(tmp_path), template)
+    said = machine.cli("dev", folder, "--jail", "none").text
     assert '"ran"' in said
     assert "can read and change this user's files" in said
 

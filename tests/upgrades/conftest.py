@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -71,19 +72,39 @@ def gramine_without_its_glibc(folder):
     return folder / "bin"
 
 
+@pytest.fixture(scope="session")
+def released_site(released_source, tmp_path_factory):
+    """Gives a site that runs the release. Its `init` takes seconds, so each is a copy of one."""
+    top = tmp_path_factory.mktemp("released-init")
+
+    @cache
+    def initialised(backend):
+        (first := Site(top / backend, backend)).folder.mkdir()
+        first.env["PYTHONPATH"] = released_source
+        if backend != "process":
+            launchers = gramine_without_its_glibc(first.folder / "gramine")
+            first.env["PATH"] = f"{launchers}{os.pathsep}{first.env['PATH']}"
+        first.cli("init", "--simulation", "--no-gramine" if backend == "process" else "--gramine")
+        return first
+
+    def make(folder, backend):
+        first, site = initialised(backend), Site(folder, backend)
+        site.env |= {name: first.env[name] for name in ("PYTHONPATH", "PATH")}
+        shutil.copytree(first.home, site.home)
+        site.address = f"127.0.0.1:{free_port()}"
+        site.configure(listen=site.address)
+        site.take_profiles(first)
+        return site
+
+    return make
+
+
 @pytest.fixture(scope="module")
-def upgraded(released_source, tmp_path_factory, backend):
+def upgraded(released_site, tmp_path_factory, backend):
     """`site` runs today's code. `agent` was built and granted on `ledger` by the release."""
     if backend == "sgx":
         pytest.skip("The release cannot build with the glibc that Gramine's packages have")
-    folder = tmp_path_factory.mktemp("upgraded")
-    old = Site(folder, backend)
-    old.env["PYTHONPATH"] = released_source
-    if backend != "process":
-        launchers = gramine_without_its_glibc(folder / "gramine")
-        old.env["PATH"] = f"{launchers}{os.pathsep}{old.env['PATH']}"
-    choice = "--no-gramine" if backend == "process" else "--gramine"
-    old.cli("init", "--simulation", choice, "--listen", f"127.0.0.1:{free_port()}")
+    old = released_site(folder := tmp_path_factory.mktemp("upgraded"), backend)
     write_files(folder / "rules", LOCAL_PACKAGE)
     write_files(folder, {"ledger.csv": "a,b\n"})
     project(

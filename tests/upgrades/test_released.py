@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from strongroom import Client
-from tests.site import COMMAND, Site, eventually, free_port, project, write_files
+from tests.site import COMMAND, Site, eventually, project
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_backend]
 
@@ -76,19 +76,13 @@ def test_base_that_the_operator_chose_stays_with_a_warning(upgraded, command):
     assert site.output.count("Making a base") == 1
 
 
-def test_run_that_was_cut_short_after_its_child_ended_gets_an_ending(released_source, tmp_path):
-    (old := Site(tmp_path, "process")).env["PYTHONPATH"] = released_source
-    old.cli("init", "--simulation", "--no-gramine", "--listen", f"127.0.0.1:{free_port()}")
-    write_files(tmp_path, {"ledger.csv": "a,b\n"})
+def test_run_that_was_cut_short_after_its_child_ended_gets_an_ending(released_site, tmp_path):
+    old = released_site(tmp_path, "process")
     waits = "import time\ndef main(ctx):\n    ctx.call_agent('child', {})\n    time.sleep(60)"
     try:
-        old.start().cli("dataset", "add", "ledger", "ledger.csv")
-        for name, code, option in (
-            ("lead", waits, "--delegate"),
-            ("child", "def main(ctx): return 1", "--derived"),
-        ):
-            old.cli("agent", "add", project(tmp_path / name, code, name))
-            old.cli("grant", "ledger", "--agent", name, option)
+        old.start().dataset(name="ledger")
+        old.grant("ledger", old.agent(waits, name="lead"), delegate=True)
+        old.grant("ledger", old.agent("def main(ctx): return 1", name="child"), derived=True)
         argv = [*COMMAND, "run", "lead", "--input", "data=ledger"]
         with subprocess.Popen(argv, env=old.env, stderr=subprocess.DEVNULL):
             eventually(lambda: any(entry["kind"] == "run.succeeded" for entry in old.log()), 30)
@@ -96,6 +90,7 @@ def test_run_that_was_cut_short_after_its_child_ended_gets_an_ending(released_so
     finally:
         old.stop()
 
+    old.configure(follow_upgrades=False)  # as no new base is needed
     try:
         (site := Site(tmp_path, "process")).start("--no-worker").cli("log", "verify")
         (last,) = (entry for entry in site.log() if entry["kind"] == "run.failed")
