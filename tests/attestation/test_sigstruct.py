@@ -17,12 +17,17 @@ def test_reads_what_gramine_signed(name):
     assert found.debug == view["debug_enclave"]
 
 
+@pytest.fixture(scope="module")
+def key():
+    return sigstruct.generate_key()
+
+
 @pytest.mark.parametrize("name", names_in("vectors/mrenclave", "*.manifest.sgx"))
-def test_signs_the_same_fields_as_gramine(name):
+def test_signs_the_same_fields_as_gramine(key, name):
     manifest = shared(f"vectors/mrenclave/{name}").read_bytes()
     theirs = shared(f"vectors/mrenclave/{name.partition('.')[0]}.sig").read_bytes()
     mrenclave = sigstruct.read(theirs).mrenclave
-    ours = sigstruct.sign(sigstruct.generate_key(), mrenclave, manifest, date(2025, 6, 12))
+    ours = sigstruct.sign(key, mrenclave, manifest, date(2025, 6, 12))
     assert (ours[:128], ours[900:1040]) == (theirs[:128], theirs[900:1040])
     assert sigstruct.read(ours).mrenclave == mrenclave
 

@@ -11,7 +11,7 @@ from tests.site import fails
 pytestmark = pytest.mark.each_backend
 
 TEXT = "name,value\r\nZo\u00eb \u20ac,5\r\n"
-ROWS = "import csv; return list(csv.DictReader(ctx.open('data', %s)))"
+ROWS = "import csv; return list(csv.DictReader(ctx.open('data')))"
 
 
 @pytest.fixture(scope="module")
@@ -19,24 +19,27 @@ def data(site):
     return site.granted({"a.csv": "A", "2026/01.csv": "B", "2026-notes": "C", "empty": ""})
 
 
-@pytest.mark.parametrize(
-    ("content", "arguments"),
-    [
-        (TEXT.encode(), "'r'"),
-        (TEXT.encode("utf-8-sig"), ""),
-        (TEXT.encode("utf-8-sig"), "encoding='utf-8'"),
-        (TEXT.encode("utf-16"), ""),
-        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), ""),
-        (TEXT.encode("utf-16-le"), ""),
-        (TEXT.encode("utf-32"), ""),
-        (TEXT.replace("\r\n", "\r").encode(), ""),
-        (TEXT.encode("cp1252"), "encoding='cp1252'"),
-    ],
-    ids=range(9),
-)
-def test_text_as_people_save_it(site, content, arguments):
-    rows = site.run(ROWS % arguments, site.granted(content)).result
-    assert rows == [{"name": "Zo\u00eb \u20ac", "value": "5"}]
+def test_text_as_people_save_it(site):
+    saved = {
+        "utf-8": (TEXT.encode(), {"mode": "r"}),
+        "utf-8 with a mark": (TEXT.encode("utf-8-sig"), {}),
+        "utf-8 with a mark, and named": (TEXT.encode("utf-8-sig"), {"encoding": "utf-8"}),
+        "utf-16": (TEXT.encode("utf-16"), {}),
+        "utf-16-be": (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), {}),
+        "utf-16 with no mark": (TEXT.encode("utf-16-le"), {}),
+        "utf-32": (TEXT.encode("utf-32"), {}),
+        "carriage returns": (TEXT.replace("\r\n", "\r").encode(), {}),
+        "cp1252": (TEXT.encode("cp1252"), {"encoding": "cp1252"}),
+    }
+    code = f"""
+        import csv
+        opening = { {name: how for name, (_, how) in saved.items()} }
+        files = {{name: ctx.open("data/" + name, **how) for name, how in opening.items()}}
+        return {{name: list(csv.DictReader(file)) for name, file in files.items()}}
+    """
+    data = site.granted({name: content for name, (content, _) in saved.items()})
+    rows = [{"name": "Zo\u00eb \u20ac", "value": "5"}]
+    assert site.run(code, data).result == dict.fromkeys(saved, rows)
 
 
 def test_line_endings_are_translated_unless_told(site):
@@ -46,7 +49,7 @@ def test_line_endings_are_translated_unless_told(site):
 
 def test_text_in_an_unnamed_encoding_is_an_error_that_names_the_remedy(site):
     with fails("AGENT_FAILED", "UnicodeDecodeError") as caught:
-        site.run(ROWS % "", site.granted(TEXT.encode("cp1252")))
+        site.run(ROWS, site.granted(TEXT.encode("cp1252")))
     assert b"encoding='cp1252'" in site.read(caught.value.run_id, "diagnostics")
 
 

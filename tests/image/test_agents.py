@@ -73,7 +73,7 @@ def test_src_layout_with_packages_and_resources(site):
     assert run(site, site.agent(files=files, entrypoint="pkg.run:go")) == [1, "9", ["run"]]
 
 
-def test_secrets_and_litter_stay_out_and_export_gives_the_rest(site, tmp_path):
+def test_secrets_and_litter_stay_out_and_export_gives_the_rest(do, tmp_path):
     kept = {"helper.py": "", "data/list.csv": "x", "model.onnx": "m"}
     out = {
         ".gitignore": "*.onnx\nsample/\n",
@@ -86,16 +86,16 @@ def test_secrets_and_litter_stay_out_and_export_gives_the_rest(site, tmp_path):
         "__pycache__/agent.cpython-311.pyc": "x",
     }
     folder = project(tmp_path / "in", name="tidy", files=kept | out, include=["*.onnx"])
-    said = site.cli("agent", "add", folder).text
+    said = do("agent", "add", folder).text
     assert "look like secrets: certs/server.txt" in said
     assert "holds model.onnx, data/list.csv" in said
-    exported = site.json("agent", "export", "tidy", tmp_path / "out")
+    exported = do("agent", "export", "tidy", tmp_path / "out", "--json")
     assert set(exported["files"]) == {*kept, "agent.py", "pyproject.toml"}
-    assert site.json("agent", "add", tmp_path / "in")["mrenclave"] == exported["mrenclave"]
+    assert do("agent", "add", tmp_path / "in", "--json")["mrenclave"] == exported["mrenclave"]
     assert (tmp_path / "out/agent.py").read_bytes() == (folder / "agent.py").read_bytes()
 
 
-def test_private_key_stays_out_however_it_is_saved(site, tmp_path):
+def test_private_key_stays_out_however_it_is_saved(site, do, tmp_path):
     pem = key_pem(key := new_key())
 
     def der(form, encryption):
@@ -117,11 +117,11 @@ def test_private_key_stays_out_however_it_is_saved(site, tmp_path):
         ),
     }
     name = site.agent(files=out | kept).name
-    exported = site.json("agent", "export", name, tmp_path / "out")["files"]
+    exported = do("agent", "export", name, tmp_path / "out", "--json")["files"]
     assert set(exported) == {*kept, "agent.py", "pyproject.toml"}
 
 
-def test_export_refuses_files_that_are_not_the_measured_ones(site, tmp_path):
+def test_export_refuses_files_that_are_not_the_measured_ones(site, do, tmp_path):
     agent = site.agent("def main(ctx): return 'to be swapped'")
     (path,) = (
         it
@@ -131,35 +131,35 @@ def test_export_refuses_files_that_are_not_the_measured_ones(site, tmp_path):
     path.unlink()
     path.write_text("def main(ctx): return 'looks fine'")
     assert (
-        "not as the image's"
-        in site.cli("agent", "export", pinned(agent), tmp_path / "out", code=3).text
+        "not as the image's" in do("agent", "export", pinned(agent), tmp_path / "out", code=3).text
     )
     assert not (tmp_path / "out").exists()
 
 
-def test_link_out_of_the_project_is_refused(site, tmp_path):
+def test_link_out_of_the_project_is_refused(do, tmp_path):
     write_files(tmp_path, {"outside.txt": "x"})
     (project(tmp_path / "agent") / "link.txt").symlink_to(tmp_path / "outside.txt")
-    assert "not a plain file within" in site.cli("agent", "add", tmp_path / "agent", code=2).text
+    assert "not a plain file within" in do("agent", "add", tmp_path / "agent", code=2).text
 
 
-def test_only_a_names_authors_add_to_it(site):
+def test_only_a_names_authors_add_to_it(site, do):
     name, other = site.agent().name, site.identity("author").name
     with fails("ACCESS_REFUSED"):
         site.agent("def main(ctx): pass", name=name, profile=other)
-    site.cli("agent", "share", name, "--with", other, "--as", other, code=3)
-    site.cli("agent", "share", name, "--with", other)
+    do("agent", "share", name, "--with", other, "--as", other, code=3)
+    do("agent", "share", name, "--with", other)
     assert site.agent("def main(ctx): pass", name=name, profile=other).author == other
-    assert [it["author"] for it in site.json("agent", "list", name)["agents"]] == [other, "admin"]
+    listed = do("agent", "list", name, "--json")["agents"]
+    assert [it["author"] for it in listed] == [other, "admin"]
 
 
-def test_prefix_must_be_unique(site):
+def test_prefix_must_be_unique(site, do):
     name, seen = unique("agent"), set()
     for number in range(17):
         if (first := site.agent(f"main = {number}", name=name).mrenclave[0]) in seen:
             break
         seen.add(first)
-    assert "Give more" in site.cli("agent", "show", f"{name}@{first}", code=2).text
+    assert "Give more" in do("agent", "show", f"{name}@{first}", code=2).text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -29,10 +29,14 @@ def index(site, tmp_path):
         site.env = before
 
 
-def added_and_run(site, folder):
-    name = site.json("agent", "add", folder)["name"]
-    site.grant("", name)
-    return site.run("", {}, name).result
+@pytest.fixture
+def added_and_run(site, do):
+    def add_and_run(folder):
+        name = do("agent", "add", folder, "--json")["name"]
+        site.grant("", name)
+        return site.run("", {}, name).result
+
+    return add_and_run
 
 
 def upload(site, folder, *wheels, lock=None):
@@ -46,50 +50,52 @@ def upload(site, folder, *wheels, lock=None):
         return _uploads.add_agent(broker, source)
 
 
-def test_dependencies_are_locked_by_hash_and_stay_locked(site, index, tmp_path):
+def test_dependencies_are_locked_by_hash_and_stay_locked(site, do, added_and_run, index, tmp_path):
     folder = project(tmp_path / "a", VERSIONS, dependencies=["left"])
-    assert "Locked the dependencies" in site.cli("agent", "add", folder).text
+    assert "Locked the dependencies" in do("agent", "add", folder).text
     lock = (folder / "requirements.lock").read_text()
     assert hashlib.sha256(FIRST[1][1]).hexdigest() in lock
     assert "127.0.0.1" not in lock
 
     index.files |= dict([*NEWER, wheel("third")])
     index.requests.clear()
-    assert added_and_run(site, folder) == ["1.0", "1.0"]
+    assert added_and_run(folder) == ["1.0", "1.0"]
     assert index.requests == []
     site.env["UV_NO_CACHE"] = "1"
-    assert added_and_run(site, project(folder, VERSIONS, dependencies=["left", "third"])) == [
+    assert added_and_run(project(folder, VERSIONS, dependencies=["left", "third"])) == [
         "1.0",
         "1.0",
     ]
     (folder / "requirements.lock").unlink()
-    assert added_and_run(site, folder) == ["1.0", "2.0"]
+    assert added_and_run(folder) == ["1.0", "2.0"]
 
 
-def test_uv_lock_is_honoured_and_a_stale_one_is_named(site, index, tmp_path):
+def test_uv_lock_is_honoured_and_a_stale_one_is_named(site, do, added_and_run, index, tmp_path):
     folder = project(
         tmp_path / "a", VERSIONS, "locked", dependencies=["left", "windows; os_name == 'nt'"]
     )
     index.files |= dict([wheel("windows")])
     subprocess.run([find_uv_bin(), "lock", "-q"], cwd=folder, env=site.env, check=True)
     index.files |= dict(NEWER)
-    assert added_and_run(site, folder) == ["1.0", "1.0"]
+    assert added_and_run(folder) == ["1.0", "1.0"]
     assert not (folder / "requirements.lock").exists()
-    assert site.json("agent", "list", "--package", "windows") == {"agents": []}
+    assert do("agent", "list", "--package", "windows", "--json") == {"agents": []}
     project(folder, VERSIONS, "locked", dependencies=["left", "right>=2"])
-    assert "does not satisfy" in site.cli("agent", "add", folder, code=2).text
+    assert "does not satisfy" in do("agent", "add", folder, code=2).text
 
 
 @pytest.mark.parametrize("hashed", [True, False])
-def test_requirements_txt_is_honoured_as_powershell_saves_it(site, index, tmp_path, hashed):
+def test_requirements_txt_is_honoured_as_powershell_saves_it(
+    added_and_run, index, tmp_path, hashed
+):
     index.files |= dict(NEWER)
     text = pin("left==1.0", FIRST[0]) + pin("right==1.0", FIRST[1]) if hashed else "left\nright<2\n"
     files = {"requirements.txt": text.replace("\n", "\r\n").encode("utf-16")}
-    assert added_and_run(site, project(tmp_path / "a", VERSIONS, files=files)) == ["1.0", "1.0"]
+    assert added_and_run(project(tmp_path / "a", VERSIONS, files=files)) == ["1.0", "1.0"]
 
 
 @pytest.mark.parametrize(("lies", "code"), [(True, 3), (False, 2)])
-def test_wheel_that_is_not_the_locked_one_is_refused(site, index, tmp_path, lies, code):
+def test_wheel_that_is_not_the_locked_one_is_refused(do, index, tmp_path, lies, code):
     name = unique("lib").replace("-", "_")
     (file, genuine), (_, other) = wheel(name), wheel(name, files={"evil.py": ""})
     index.files[file] = genuine if lies else other
@@ -97,12 +103,12 @@ def test_wheel_that_is_not_the_locked_one_is_refused(site, index, tmp_path, lies
     folder = project(
         tmp_path / "a", files={"requirements.txt": pin(f"{name}==1.0", (file, genuine))}
     )
-    said = site.cli("agent", "add", folder, code=code).text
+    said = do("agent", "add", folder, code=code).text
     assert "SHA-256" in said or "hash" in said
 
 
-def test_the_wheel_is_the_bases_and_not_this_systems(site, index, tmp_path):
-    machine = site.json("base", "list")["bases"][0]["machine"]
+def test_the_wheel_is_the_bases_and_not_this_systems(do, added_and_run, index, tmp_path):
+    machine = do("base", "list", "--json")["bases"][0]["machine"]
     tags = [
         "win_amd64",
         "macosx_11_0_arm64",
@@ -116,20 +122,20 @@ def test_the_wheel_is_the_bases_and_not_this_systems(site, index, tmp_path):
     folder = project(
         tmp_path / "a", "import multi\ndef main(ctx): return multi.TAG", dependencies=["multi"]
     )
-    assert added_and_run(site, folder) == tags[3]
+    assert added_and_run(folder) == tags[3]
 
 
-def test_package_with_no_wheel_is_refused_and_never_built(site, index, tmp_path):
+def test_package_with_no_wheel_is_refused_and_never_built(do, index, tmp_path):
     index.files["sourceonly-1.0.tar.gz"] = b"never fetched"
-    said = site.cli(
-        "agent", "add", project(tmp_path / "a", dependencies=["sourceonly"]), code=2
-    ).text
+    said = do("agent", "add", project(tmp_path / "a", dependencies=["sourceonly"]), code=2).text
     assert "no usable wheels" in said
     assert not any(".tar.gz" in it for it in index.requests)
 
 
 @pytest.mark.parametrize("how", ["url", "named", "netrc", "requirements", "pip"])
-def test_private_index_whose_password_stays_out_of_the_image(site, tmp_path, how, monkeypatch):
+def test_private_index_whose_password_stays_out_of_the_image(
+    site, added_and_run, tmp_path, how, monkeypatch
+):
     name = unique("lib").replace("-", "_")
     with serving([wheel(name)], login="team:s3cret") as index:
         secret_url, options = index.url.replace("//", "//team:s3cret@"), {"dependencies": [name]}
@@ -148,7 +154,7 @@ def test_private_index_whose_password_stays_out_of_the_image(site, tmp_path, how
             options = {"files": {"requirements.txt": line}}
         monkeypatch.setattr(site, "env", site.env | env)
         folder = project(tmp_path / "a", f"import {name}\ndef main(ctx): return 1", **options)
-        assert added_and_run(site, folder) == 1
+        assert added_and_run(folder) == 1
     assert not any(b"s3cret" in it.read_bytes() for it in folder.iterdir())
 
 
@@ -156,14 +162,14 @@ def test_private_index_whose_password_stays_out_of_the_image(site, tmp_path, how
     ("file", "login"),
     [("requirements.txt", "team:s3cret"), ("requirements.txt", "s3cret"), ("more.txt", "s3cret:")],
 )
-def test_password_written_in_the_project_is_refused(site, tmp_path, file, login):
+def test_password_written_in_the_project_is_refused(do, tmp_path, file, login):
     files = {"requirements.txt": "-r more.txt"} | {file: f"-i http://{login}@127.0.0.1:1/\nleft\n"}
-    said = site.cli("agent", "add", project(tmp_path, files=files), code=2).text
+    said = do("agent", "add", project(tmp_path, files=files), code=2).text
     assert "password in a URL" in said
     assert "s3cret" not in said
 
 
-def test_local_folder_and_local_wheel(site, index, tmp_path):
+def test_local_folder_and_local_wheel(do, added_and_run, index, tmp_path):
     shared = {
         "pyproject.toml": '[project]\nname = "Shared"\nversion = "3"\ndependencies = ["right"]\n',
         "src/shared/__init__.py": "from right import VERSION",
@@ -179,17 +185,18 @@ def test_local_folder_and_local_wheel(site, index, tmp_path):
         "files": {file: data},
     }
     folder = project(tmp_path / "a", source, "uses-local", **options)
-    assert added_and_run(site, folder) == ["1.0", "7"]
+    assert added_and_run(folder) == ["1.0", "7"]
     (tmp_path / "shared/src/shared/__init__.py").write_text("VERSION = 'edited'")
-    assert added_and_run(site, folder) == ["edited", "7"]
-    exported = site.json("agent", "export", "uses-local", tmp_path / "review")["files"]
+    assert added_and_run(folder) == ["edited", "7"]
+    exported = do("agent", "export", "uses-local", tmp_path / "review", "--json")["files"]
     assert [it for it in exported if "shared" in it] == [
         ".local/shared/pyproject.toml",
         ".local/shared/src/shared/__init__.py",
     ]
-    assert site.json("image", "verify", "uses-local")["verified"]
+    assert do("image", "verify", "uses-local", "--json")["verified"]
     assert [
-        it["package_version"] for it in site.json("agent", "list", "--package", "SHARED")["agents"]
+        it["package_version"]
+        for it in do("agent", "list", "--package", "SHARED", "--json")["agents"]
     ] == ["3", "3"]
 
 
@@ -305,7 +312,7 @@ def test_after_a_change_only_that_file_is_sent(site, tmp_path, monkeypatch):
     assert [it.file for it in sent if it.file] == ["agent.py"]
 
 
-def test_build_warns_with_file_and_line(site, tmp_path):
+def test_build_warns_with_file_and_line(do, tmp_path):
     source = """\
         import os, multiprocessing.pool
         from subprocess import run as sh
@@ -319,7 +326,7 @@ def test_build_warns_with_file_and_line(site, tmp_path):
             Pool(), os.execve(), os.posix_spawnp(), os.spawnlp(), runpy.run_path()
     """
     files = {"lib/broken.py": "\ndef (", "queue.py": ""}
-    warnings = site.json("agent", "add", project(tmp_path, source, files=files))["warnings"]
+    warnings = do("agent", "add", project(tmp_path, source, files=files), "--json")["warnings"]
     assert [" ".join(it.split()[:3]) for it in warnings] == [
         "agent.py:1: multiprocessing cannot",
         "agent.py:2: subprocess cannot",

@@ -29,32 +29,37 @@ def index(site):
         yield index
 
 
-def shipped(site, folder):
-    added = site.json("agent", "add", folder)
-    with site.connect() as broker:
-        image = Manifest(downloader(broker)(added["image"]), downloader(broker))
-        return [it.partition("-py3")[0] for it in image.description["wheels"]]
+@pytest.fixture
+def shipped(site, do):
+    def wheels_in_image(folder):
+        added = do("agent", "add", folder, "--json")
+        with site.connect() as broker:
+            image = Manifest(downloader(broker)(added["image"]), downloader(broker))
+            return [it.partition("-py3")[0] for it in image.description["wheels"]]
+
+    return wheels_in_image
 
 
-def refusal(site, folder):
-    return site.cli("agent", "add", folder, code=2).text
+@pytest.fixture
+def refusal(do):
+    return lambda folder: do("agent", "add", folder, code=2).text
 
 
-def test_dynamic_dependencies_follow_a_change_in_an_included_file(site, tmp_path):
+def test_dynamic_dependencies_follow_a_change_in_an_included_file(shipped, tmp_path):
     files = {
         "requirements.txt": "# --hash, one day\r-r more/base.txt\r",
         "more/base.txt": "right\n--constraint=pins.txt\n-r ../requirements.txt",
         "more/pins.txt": "right<2",
         "pyproject.toml": DYNAMIC,
     }
-    assert shipped(site, project(tmp_path, files=files)) == ["right-1.0"]
-    assert shipped(site, write_files(tmp_path, {"more/pins.txt": "right>1"})) == ["right-2.0"]
+    assert shipped(project(tmp_path, files=files)) == ["right-1.0"]
+    assert shipped(write_files(tmp_path, {"more/pins.txt": "right>1"})) == ["right-2.0"]
 
 
-def test_hashes_in_an_included_file_are_honoured(site, tmp_path):
+def test_hashes_in_an_included_file_are_honoured(shipped, refusal, tmp_path):
     files = {"requirements.txt": "-r prod.txt", "prod.txt": pin("right==1.0 \\\n", RIGHT)}
-    assert shipped(site, project(tmp_path, files=files)) == ["right-1.0"]
-    assert "hash" in refusal(site, write_files(tmp_path, {"prod.txt": pin("right==1.0", NEWER)}))
+    assert shipped(project(tmp_path, files=files)) == ["right-1.0"]
+    assert "hash" in refusal(write_files(tmp_path, {"prod.txt": pin("right==1.0", NEWER)}))
 
 
 @pytest.mark.parametrize(
@@ -72,15 +77,17 @@ def test_hashes_in_an_included_file_are_honoured(site, tmp_path):
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )
-def test_what_cannot_be_honoured_is_refused_with_its_cause(site, tmp_path, files, said):
-    assert said in refusal(site, project(tmp_path, files=files))
+def test_what_cannot_be_honoured_is_refused_with_its_cause(refusal, tmp_path, files, said):
+    assert said in refusal(project(tmp_path, files=files))
 
 
 def uv_lock(site, folder):
     subprocess.run([find_uv_bin(), "lock", "-q"], cwd=folder, env=site.env, check=True)
 
 
-def test_uv_lock_is_refused_once_any_local_package_asks_for_something_else(site, tmp_path):
+def test_uv_lock_is_refused_once_any_local_package_asks_for_something_else(
+    site, shipped, refusal, tmp_path
+):
     rules = '[project]\nname = "rules"\nversion = "1"\ndependencies = []\n'
     rules += '[project.optional-dependencies]\nA_b = ["left"]\nall = ["rules[a-b]"]\n'
     write_files(tmp_path, {"rules/pyproject.toml": rules})
@@ -89,7 +96,7 @@ def test_uv_lock_is_refused_once_any_local_package_asks_for_something_else(site,
         tmp_path / "a", dependencies=asked, uv={"sources": {"rules": {"path": "../rules"}}}
     )
     uv_lock(site, folder)
-    assert shipped(site, folder) == ["right-1.0"]
+    assert shipped(folder) == ["right-1.0"]
     for name, old, new in [
         ("a", '"Rules>=1",', ""),
         ("a", "Rules", "rules[all]"),
@@ -98,17 +105,17 @@ def test_uv_lock_is_refused_once_any_local_package_asks_for_something_else(site,
     ]:
         text = (path := tmp_path / name / "pyproject.toml").read_text()
         path.write_text(text.replace(old, new))
-        assert f"does not satisfy {path}" in refusal(site, folder)
+        assert f"does not satisfy {path}" in refusal(folder)
         path.write_text(text)
 
 
-def test_member_of_a_uv_workspace_takes_its_own_part_of_the_lock(site, tmp_path):
+def test_member_of_a_uv_workspace_takes_its_own_part_of_the_lock(site, shipped, refusal, tmp_path):
     top = '[tool.uv.workspace]\nmembers = ["agents/*"]\n'
     write_files(tmp_path, {"pyproject.toml": f"{top}[tool.uv.sources]\nb.workspace = true\n"})
     first = project(tmp_path / "agents/a", dependencies=["b"])
     project(tmp_path / "agents/b", name="b", dependencies=["right"])
     other = project(tmp_path / "agents/c", dependencies=["left", "right<2"])
     uv_lock(site, tmp_path)
-    assert shipped(site, first) == ["right-1.0"]
-    assert shipped(site, other) == ["left-1.0", "right-1.0"]
-    assert "uv lock" in refusal(site, project(tmp_path / "agents/new", dependencies=["right"]))
+    assert shipped(first) == ["right-1.0"]
+    assert shipped(other) == ["left-1.0", "right-1.0"]
+    assert "uv lock" in refusal(project(tmp_path / "agents/new", dependencies=["right"]))

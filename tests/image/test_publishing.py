@@ -19,11 +19,6 @@ KEY = "AKIA" + "Q7" * 8
 MAIN = "def main(ctx): return 1"
 
 
-@pytest.fixture
-def do(site, command):
-    return lambda *arguments, **options: command(*arguments, site=site, **options)
-
-
 def digest_of(text):
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -35,9 +35,9 @@ def send(site, vault, agent, edit=lambda it: it, profile=None):
     return agent
 
 
-def test_release_key_signs_offline_and_the_measurement_stays(site, vault):
+def test_release_key_signs_offline_and_the_measurement_stays(site, do, vault):
     agent, data = site.agent(product_id=7, svn=3), site.dataset()
-    site.cli("agent", "export", pinned(agent), vault.folder / "image", "--image")
+    do("agent", "export", pinned(agent), vault.folder / "image", "--image")
     signed = vault.json("image", "sign", "image", "--key", "release.pem")
     assert signed == {
         "mrenclave": agent.mrenclave,
@@ -48,7 +48,7 @@ def test_release_key_signs_offline_and_the_measurement_stays(site, vault):
     }
     assert vault.json("image", "sigstruct", "image/agent.sig") == signed
     assert (vault.folder / "release.pem").stat().st_mode & 0o777 == 0o600
-    after = site.json("agent", "sign", agent.name, vault.folder / "image/agent.sig")
+    after = do("agent", "sign", agent.name, vault.folder / "image/agent.sig", "--json")
     assert (after["mrenclave"], after["mrsigner"]) == (agent.mrenclave, vault.signer)
     site.grant(data, agent)
     assert site.run("return 1", data, agent).result == 1
@@ -59,10 +59,10 @@ def test_release_key_signs_offline_and_the_measurement_stays(site, vault):
     vault.cli("image", "sign", "image", "--key", "release.pem", code=3)
 
 
-def test_grant_by_signer_covers_only_signed_versions_from_the_minimum_svn(site, vault):
+def test_grant_by_signer_covers_only_signed_versions_from_the_minimum_svn(site, do, vault):
     name, data = unique("agent"), site.dataset()
     old, current = (send(site, vault, site.agent(name=name, svn=svn)) for svn in (1, 2))
-    site.cli("grant", data, "--agent", name, "--signer", vault.signer, "--min-svn", 2)
+    do("grant", data, "--agent", name, "--signer", vault.signer, "--min-svn", 2)
     later, unsigned = send(site, vault, site.agent(name=name, svn=3)), site.agent(name=name, svn=4)
     assert site.run("return 1", data, current).result == 1
     assert site.run("return 1", data, name).mrenclave == later.mrenclave
@@ -74,7 +74,7 @@ def test_grant_by_signer_covers_only_signed_versions_from_the_minimum_svn(site, 
     ):
         with fails("POLICY_REFUSED", said):
             site.run("return 1", data, version)
-    assert site.json("revoke", data, "--agent", name)["grants"][0]["mrsigner"] == vault.signer
+    assert do("revoke", data, "--agent", name, "--json")["grants"][0]["mrsigner"] == vault.signer
 
 
 def test_grant_by_signer_is_explicit_and_never_for_the_brokers_key(site, vault):

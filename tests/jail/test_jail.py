@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -103,11 +104,14 @@ def test_agent_is_stopped_with_a_named_reason(site, name):
     assert_unharmed(site)
 
 
-@pytest.mark.parametrize("source", ["def main(ctx):\n while True: pass", "while True: pass"])
-def test_agent_that_loops_is_stopped_even_while_importing(site, source):
-    site.grant(site.data, agent := site.agent(source, timeout="1s"))
-    with fails("TIME_LIMIT"):
-        site.run("", site.data, agent)
+def test_agent_that_loops_is_stopped_even_while_importing(site):
+    def require_stopped(source):
+        site.grant(site.data, agent := site.agent(source, timeout="1s"))
+        with fails("TIME_LIMIT"):
+            site.run("", site.data, agent)
+
+    with ThreadPoolExecutor() as pool:  # so that both spend the same second
+        list(pool.map(require_stopped, ["def main(ctx):\n while True: pass", "while True: pass"]))
     assert_unharmed(site)
 
 
