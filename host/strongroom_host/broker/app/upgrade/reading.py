@@ -47,6 +47,13 @@ class OldTables:
             found[getattr(row, column)].append(row)
         return found
 
+    def ids(self, column: str, wanted: str, name: str) -> dict[Any, tuple[str, ...]]:
+        """`by`, with only one column of each row."""
+        found: dict[Any, tuple[str, ...]] = defaultdict(tuple)
+        for row in self.rows(name):
+            found[getattr(row, column)] += (getattr(row, wanted),)
+        return found
+
     def entries(self, **among: Collection[object]) -> list[dict[str, Any]]:
         return [json.loads(row.entry) for row in self.rows("log", **among)]
 

@@ -1,7 +1,7 @@
 """The records of runs, sessions and versions, from the old tables. There can be millions."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -43,9 +43,8 @@ _CALLS = (
 
 def steps(old: OldTables) -> Iterator[Callable[..., None]]:
     """Each is one transaction, of a size that fits in memory."""
-    for numbers in batches(
-        [seq for (seq,) in old.link.rows("SELECT seq FROM old_runs ORDER BY seq")]
-    ):
+    every = [seq for (seq,) in old.link.rows("SELECT seq FROM old_runs ORDER BY seq")]
+    for numbers in batches(every):
         yield partial(_runs, numbers=numbers)
     for dataset in old.rows("datasets"):
         yield partial(_versions, dataset_id=dataset.id)
@@ -56,16 +55,11 @@ def steps(old: OldTables) -> Iterator[Callable[..., None]]:
 def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
     rows = old.rows("old_runs", seq=numbers)
     ids = [row.id for row in rows]
-    inputs, bound, erased, approvals, written = (
-        old.by("run_id", name, run_id=ids)
-        for name in (
-            "run_inputs",
-            "old_run_datasets",
-            "erased_runs",
-            "approvals",
-            "dataset_versions",
-        )
-    )
+    inputs = old.by("run_id", "run_inputs", run_id=ids)
+    bound = old.by("run_id", "old_run_datasets", run_id=ids)
+    erased = old.by("run_id", "erased_runs", run_id=ids)
+    approvals = old.by("run_id", "approvals", run_id=ids)
+    written = old.by("run_id", "dataset_versions", run_id=ids)
     children = old.by("parent_id", "old_runs", parent_id=ids)
     created = {entry["run"]: entry for entry in old.entries(receipt=ids, kind=["run.created"])}
     parts = {(run_id, part): rest for run_id, part, *rest in _of_runs(tx, _PARTS, ids)}
@@ -75,9 +69,9 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
         requests, replies, sent, size = calls.get(row.id, (0, 0, 0, 0))
         if kept := parts.get((row.id, RESULT)):
             detected = row.release.get("result_detected", [scanning.UNSCANNED])
-            result = KeptResult(
-                kept[0], kept[1], tuple(row.release["result_fits"]), tuple(detected)
-            )
+            form, length = kept
+            result = KeptResult(form, length, tuple(row.release["result_fits"]), tuple(detected))
+        approved = [each.action for each in asked if each.approved and each.action != Action.CALL]
         run = Run(
             id=row.id,
             seq=first["index"],
@@ -95,9 +89,7 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
             state=row.state,
             worker=row.worker or {},
             asked=_question(asked[0].facts, row.created) if asked and not row.release else None,
-            approved=tuple(
-                each.action for each in asked if each.approved and each.action != Action.CALL
-            ),
+            approved=tuple(approved),
             release=_question(row.release, row.created) if row.release else None,
             tally=Tally(sent, size),
             kept_requests=requests,
@@ -111,10 +103,9 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
             ended=row.ended,
         )
         left_something = run.release or erased[row.id] or (row.id, DIAGNOSTICS) in parts
-        cohort = _cohort_of(
-            tx, run, run.datasets if left_something else (), erased[row.id], row.collected
-        )
-        _keep_run(tx, run.replace(cohort=cohort))
+        binding = run.datasets if left_something else ()
+        erased_by = erased[row.id][0].dataset_id if erased[row.id] else ""
+        _keep_run(tx, run.replace(cohort=_cohort_of(tx, run, binding, erased_by, row.collected)))
         for each in asked:
             approval = Approval(
                 each.id, each.seq, run.id, each.action, each.commitment, each.expires, each.approved
@@ -138,27 +129,19 @@ def _keep_run(tx: Transaction, run: Run) -> None:
 
 
 def _cohort_of(
-    tx: Transaction,
-    run: Run,
-    dataset_ids: Sequence[str],
-    erased: list[Row],
-    collected: datetime | None,
+    tx: Transaction, run: Run, binding: tuple[str, ...], erased_by: str, collected: datetime | None
 ) -> str:
-    bound = [tx.get(Dataset, dataset_id) for dataset_id in dataset_ids]
+    bound = [tx.get(Dataset, dataset_id) for dataset_id in binding]
     destroyed = tuple(each.id for each in bound if each.destroyed and each.destroyed < run.created)
-    cohort = Cohort(
-        "", tuple(each.id for each in bound), destroyed, 0, erased[0].dataset_id if erased else ""
-    )
-    cohort = _like(tx, cohort, bool(collected))
+    cohort = _like(tx, Cohort("", binding, destroyed, 0, erased_by), bool(collected))
     until = max(cohort.collected_until or run.ended, run.ended) if collected and run.ended else None
     return tx.put(cohort.replace(runs=cohort.runs + 1, collected_until=until)).id
 
 
 def _like(tx: Transaction, cohort: Cohort, apart: object) -> Cohort:
     """The cohort that has the same datasets and the same fate."""
-    cohort_id = sha256(repr((cohort.datasets, cohort.destroyed_before, cohort.erased_by, apart)))[
-        :32
-    ]
+    fate = cohort.datasets, cohort.destroyed_before, cohort.erased_by, apart
+    cohort_id = sha256(repr(fate))[:32]
     return tx.find(Cohort, cohort_id) or cohort.replace(id=cohort_id)
 
 
@@ -181,13 +164,7 @@ def _question(kept: Mapping[str, Any], time: datetime) -> Question:
 
 def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
     ancestors, before = old.by("version", "ancestors", dataset_id=[dataset_id]), None
-    rows = old.rows("dataset_versions", dataset_id=[dataset_id])
-    uploaders = {
-        entry["version"]: entry["actor"]
-        for entry in (json.loads(text) for (text,) in _uploads_to(tx, rows))
-        if entry["dataset"] == dataset_id
-    }
-    for row in rows:
+    for row in old.rows("dataset_versions", dataset_id=[dataset_id]):
         before = before if row.first < row.number else None
         is_gone = row.erased or tx.get(Dataset, dataset_id).destroyed
         added = row.size - (before.size if before else 0)
@@ -204,32 +181,28 @@ def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
             size=row.size,
             digest=dataset_versions.digest_of(own, before.digest if before else ""),
             created=row.created,
-            uploader_id=uploaders.get(row.number, ""),
+            uploader_id="" if row.run_id else _uploader_of(tx, row),
             run_id=row.run_id or "",
             ancestors={each.ancestor_id: each.ancestor_version for each in ancestors[row.number]},
         )
         if row.run_id:
-            cohort = tx.put(
-                _like(tx, Cohort("", tuple(version.ancestors)), ("written", row.erased))
-            )
-            version = version.replace(cohort=cohort.id)
+            cohort = _like(tx, Cohort("", tuple(version.ancestors)), ("written", row.erased))
+            version = version.replace(cohort=tx.put(cohort).id)
             ((payer,),) = tx.rows("SELECT caller_id FROM old_runs WHERE id = ?", row.run_id)
-            derived = outputs.note_derived(
-                tx, version, payer, quotas.of_an_output(sum(each.stored for each in own))
-            )
+            charge = quotas.of_an_output(sum(each.stored for each in own))
+            derived = outputs.note_derived(tx, version, payer, charge)
             tx.update(derived, erased=row.erased)
         tx.update(tx.get(Dataset, dataset_id), latest=(before := tx.archive(version)))
 
 
-def _uploads_to(tx: StoreTransaction, versions: list[Row]) -> Rows:
-    """Who uploaded a version is in the entry of the same transaction, and so of the same time."""
+def _uploader_of(tx: StoreTransaction, version: Row) -> str:
+    """It is in the entry of the same transaction, and so of the same time."""
     query = "SELECT entry FROM log WHERE kind = 'dataset.added' AND time = ?"
-    return [
-        row
-        for each in versions
-        if not each.run_id
-        for row in tx.rows(query, stored_time(each.created))
-    ]
+    for (text,) in tx.rows(query, stored_time(version.created)):
+        entry = json.loads(text)
+        if entry["dataset"] == version.dataset_id and entry["version"] == version.number:
+            return str(entry["actor"])
+    return ""
 
 
 def _sessions(tx: StoreTransaction, old: OldTables) -> None:
