@@ -45,10 +45,10 @@ class Moved:
 
 
 def move(folder: Path, to: Stores, progress: Callable[[str], None]) -> Moved:
-    chosen = Settings.load(folder)
-    if chosen.database and not (folder / stores.DATABASE).exists():
+    chosen, own = Settings.load(folder), folder / stores.DATABASE
+    if chosen.database and not own.exists():
         raise StrongroomError(Code.CONFLICT, "This broker is in a cluster already.", "Start it.")
-    if (own := folder / stores.DATABASE).exists():
+    if own.exists():
         with open_installation(folder, moving=True):
             pass  # any upgrade takes the folder's lock itself
     with exclusively(folder):

@@ -48,17 +48,14 @@ def initialise(
     make_base: Callable[[Path], str],
     *,
     simulation: bool,
-    listen: str,
-    hosts: list[str],
     first_identity: str,
-    **more: object,
+    **options: object,
 ) -> Credentials:
     """Returns the credentials of a first identity that has every human role.
 
-    `make_base` is given the folder for images, puts a base there and returns its digest. `more`
-    are further settings.
+    `make_base` is given the folder for images, puts a base there and returns its digest. `options`
+    are its settings.
     """
-    options = {"listen": listen, "hosts": hosts, **more}
     chosen = validate(Settings, options, "the options")
     if folder.exists():
         raise StrongroomError(

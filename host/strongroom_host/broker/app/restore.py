@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -86,16 +86,13 @@ def _damaged(tx: StoreTransaction, sums: Path) -> list[str]:
     """A blob's name is its SHA-256, and `sums` has been checked against what was unpacked."""
     listed = set(sums.read_text(encoding="utf-8").splitlines())
     unfinished = {upload.waiting for upload in tx.every(Upload)}
-    return sorted(
-        {
-            f"{blocks.name_of(tx, dataset_id)}@{version}"
-            for dataset_id, version, blob in tx.rows(
-                "SELECT dataset_id, version, blob FROM segments"
-            )
-            if version not in unfinished
-            and f"{blob}  {backup.FOLDER}/{stores.DATASETS}/{blob}" not in listed
-        }
-    )
+    damaged = {
+        f"{blocks.name_of(tx, dataset_id)}@{version}"
+        for dataset_id, version, blob in tx.rows("SELECT dataset_id, version, blob FROM segments")
+        if version not in unfinished
+        and f"{blob}  {backup.FOLDER}/{stores.DATASETS}/{blob}" not in listed
+    }
+    return sorted(damaged)
 
 
 def _mark(
@@ -118,24 +115,19 @@ def _workroom(folder: Path) -> Iterator[Path]:
     """Always the same one, so that each restore clears away what a killed one left."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     room, lock = folder.parent / ".restoring", os.open(folder.parent, os.O_RDONLY)
-    try:
+    with ExitStack() as afterwards:
+        afterwards.callback(os.close, lock)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             message = f"Another restore is under way in {folder.parent}."
             raise StrongroomError(Code.CONFLICT, message, "Wait for it.") from None
         if os.path.lexists(folder):
-            raise StrongroomError(
-                Code.ALREADY_EXISTS,
-                f"There is already a broker in {folder}.",
-                "Stop it and move that folder away, or set STRONGROOM_HOME to another.",
-            )
+            message = f"There is already a broker in {folder}."
+            hint = "Stop it and move that folder away, or set STRONGROOM_HOME to another."
+            raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
         shutil.rmtree(room, ignore_errors=True)
         room.mkdir(mode=0o700)
-        try:
-            yield room
-        finally:
-            shutil.rmtree(room)
-            os.fsync(lock)
-    finally:
-        os.close(lock)
+        afterwards.callback(os.fsync, lock)
+        afterwards.callback(shutil.rmtree, room)
+        yield room

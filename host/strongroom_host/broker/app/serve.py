@@ -13,18 +13,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+from aiohttp import web
+
 from strongroom_host.broker.api.rates import Rates
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.server import start_server
-from strongroom_host.broker.app import (
-    chores,
-    default_base,
-    heartbeat,
-    key_refresh,
-    master_key_upkeep,
-    monitor,
-    peer_events,
-)
+from strongroom_host.broker.app import chores, cluster_upkeep, default_base, key_upkeep, monitor
 from strongroom_host.broker.app.installation import Installation, exclusively, open_installation
 from strongroom_host.broker.core.runs import orphans
 from strongroom_host.broker.core.transaction import BROKER
@@ -32,21 +26,35 @@ from strongroom_host.broker.execution import collateral_supply
 from strongroom_host.broker.execution.enclave import Attester
 from strongroom_host.broker.execution.runner import Runner
 from strongroom_host.broker.execution.workers import Workers
-from strongroom_host.broker.keys import certificates
+from strongroom_host.broker.keys import certificates, tokens
 from strongroom_host.broker.operations.members import BEAT_SECONDS, Members
 from strongroom_host.broker.operations.peers import Peers
 from strongroom_host.broker.operations.readiness import Readiness
+from strongroom_host.broker.settings.broker import split_address
 from strongroom_host.broker.store.store import Store
 from strongroom_host.jail import walls
 from strongroom_host.telemetry import logs
 from strongroom_host.worker import backends
 from strongroom_host.worker.options import Options
-from strongroom_proto.errors import StrongroomError
+from strongroom_proto.errors import Code, StrongroomError
 
 log = logging.getLogger("strongroom.broker")
 
 _GRACE_SECONDS = 2
 _RESTART_SECONDS = 1
+_DUTIES: list[Callable[[Broker], Awaitable[None]]] = [  # each runs until the server stops
+    key_upkeep.renew_lease,
+    key_upkeep.renew_token,
+    key_upkeep.finish_rotations,
+    key_upkeep.log_lapses,
+    key_upkeep.follow_changes,
+    cluster_upkeep.keep_beating,
+    cluster_upkeep.follow_peers,
+    chores.tend,
+    lambda broker: collateral_supply.keep_current(broker.store, broker.supply),
+    lambda broker: broker.readiness.watch(),
+    lambda broker: broker.runner.follower.follow(),
+]
 
 
 @dataclass(frozen=True)
@@ -64,18 +72,21 @@ def serve(folder: Path, how: Serving, on_ready: Callable[[Store], None]) -> None
             how = replace(how, advertise=store.settings.advertised(how.advertise))
         installation = default_base.with_default_base(installation)
         if how.with_worker:
-            has_gramine = all(base.gramine for base in [*installation.bases.values()][:1])
-            backend = how.options.backend or backends.default(
-                store.constants.simulated, has_gramine
-            )
-            how = replace(how, options=replace(how.options, backend=backend))
-            backends.require_fit(backend, store.constants.simulated)
-            backends.prepare(backend, walls.JailKind(how.options.jail))
-            walls.check(walls.JailKind(how.options.jail))
+            how = replace(how, options=_with_a_ready_backend(installation, how.options))
         store.images.sweep()
         store.datasets.sweep()
         installation.run(orphans.end)
         asyncio.run(_serve(installation, how, on_ready))
+
+
+def _with_a_ready_backend(installation: Installation, options: Options) -> Options:
+    simulated, jail = installation.store.constants.simulated, walls.JailKind(options.jail)
+    has_gramine = all(base.gramine for base in [*installation.bases.values()][:1])
+    backend = options.backend or backends.default(simulated, has_gramine)
+    backends.require_fit(backend, simulated)
+    backends.prepare(backend, jail)
+    walls.check(jail)
+    return replace(options, backend=backend)
 
 
 async def _serve(
@@ -90,23 +101,11 @@ async def _serve(
     async with AsyncExitStack() as stack:
         stack.enter_context(monitor.monitor(how.monitor, broker))
         if store.settings.jwks_listen:
-            from strongroom_host.broker.app.jwks import publish
-
-            stack.push_async_callback((await publish(store.settings, broker.keys)).cleanup)
-        await heartbeat.beat(broker)  # before any run, which would be an orphan
+            stack.push_async_callback((await _publish_token_keys(broker)).cleanup)
+        await cluster_upkeep.beat(broker)  # before any run, which would be an orphan
         stack.push_async_callback(broker.members.leave)
         server = await start_server(broker)
-        duties: list[Callable[[], Awaitable[None]]] = [
-            partial(master_key_upkeep.tend, broker),
-            partial(key_refresh.tend, broker),
-            partial(heartbeat.tend, broker),
-            partial(chores.tend, broker),
-            partial(peer_events.tend, broker),
-            partial(collateral_supply.keep_current, store, broker.supply),
-            broker.readiness.watch,
-            broker.runner.follower.follow,
-        ]
-        tasks = [asyncio.create_task(keep_running(duty)) for duty in duties]
+        tasks = [asyncio.create_task(keep_running(partial(duty, broker))) for duty in _DUTIES]
         own = [asyncio.create_task(_keep_worker(broker, how.options))] if how.with_worker else []
         gc.freeze()  # or each full collection would stall calls to walk every loaded module
         on_ready(store)
@@ -144,6 +143,25 @@ def _assemble(installation: Installation, how: Serving) -> Broker:
     )
 
 
+async def _publish_token_keys(broker: Broker) -> web.AppRunner:
+    """The gateway's public keys over plain HTTP, for services that have no identity here."""
+
+    async def keys(_: web.Request) -> web.Response:
+        text = tokens.jwks(broker.keys.committed)
+        return web.Response(text=text, content_type="application/json")
+
+    app, address = web.Application(), broker.store.settings.jwks_listen
+    app.router.add_get("/.well-known/jwks.json", keys)
+    await (runner := web.AppRunner(app, access_log=None)).setup()
+    try:
+        await web.TCPSite(runner, *split_address(address)).start()
+    except OSError:
+        hint = "Change `jwks_listen` in broker.toml."
+        message = f"The broker cannot listen on {address}."
+        raise StrongroomError(Code.UNSUPPORTED, message, hint) from None
+    return runner
+
+
 async def keep_running(duty: Callable[[], Awaitable[None]]) -> None:
     """Nothing awaits a background task, so a bug in one would otherwise end it unseen, for good."""
     while True:
@@ -160,7 +178,7 @@ async def _drain(broker: Broker, hurry: asyncio.Event) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(broker.store.settings.drain_seconds):
             with suppress(StrongroomError):
-                await heartbeat.beat(broker)
+                await cluster_upkeep.beat(broker)
             if broker.members.peers:  # until they have seen that, they may send more
                 await asyncio.sleep(1.5 * BEAT_SECONDS)
             while not hurry.is_set():

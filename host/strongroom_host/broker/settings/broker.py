@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -30,7 +31,7 @@ def _host(host: str) -> str:
     return host
 
 
-def _split(address: str) -> tuple[str, int]:
+def split_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"(\[[^\]]+\]|[^:]+):([0-9]{1,5})", address)
     if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("expected HOST:PORT, like 127.0.0.1:7443")
@@ -50,7 +51,11 @@ def _recipients(texts: list[str]) -> list[str]:
 
 
 def check_address(address: str) -> str:
-    return _join(*_split(address))
+    return _join(*split_address(address))
+
+
+def _optional(check: Callable[[str], str]) -> AfterValidator:
+    return AfterValidator(lambda value: value and check(value))
 
 
 class Quotas(Table):
@@ -81,14 +86,10 @@ class Settings(Table):
     """How long an enclave has to answer its challenge."""
     attestation_seconds: float = Field(600, gt=0, le=86400)
     """The greatest age of a quote at release, and so of a session."""
-    collateral_source: Annotated[
-        str, AfterValidator(lambda value: value and pcs.check_source(value))
-    ] = ""
+    collateral_source: Annotated[str, _optional(pcs.check_source)] = ""
     """`intel` for Intel's PCS, version 4, or the URL of a PCCS. With none, the broker fetches no
     collateral. See docs/collateral.md."""
-    collateral_root_crl: Annotated[
-        str, AfterValidator(lambda value: value and pcs.check_url(value))
-    ] = ""
+    collateral_root_crl: Annotated[str, _optional(pcs.check_url)] = ""
     """The root CRL's URL, for a mirror of the PCS, which has no route for it."""
     collateral_ca: str = ""
     """A PEM file of CAs to trust for the source's TLS besides the system's, relative to the
@@ -102,7 +103,7 @@ class Settings(Table):
     gateway_proxy: Annotated[str, Field(pattern=r"^(http://[!-~]+)?$")] = ""
     """A proxy for outside calls, like `http://user:password@proxy:3128`. See
     docs/gateway.md#what-happens-to-a-request."""
-    jwks_listen: Annotated[str, AfterValidator(lambda value: value and check_address(value))] = ""
+    jwks_listen: Annotated[str, _optional(check_address)] = ""
     """`HOST:PORT` at which to publish the gateway's keys. See docs/gateway.md#credentials."""
     backup_recipients: Annotated[list[str], AfterValidator(_recipients)] = []
     """The age recipients that backups are sealed to. See docs/lifecycle.md#backups."""
@@ -143,11 +144,7 @@ class Settings(Table):
 
     @property
     def host_and_port(self) -> tuple[str, int]:
-        return _split(self.listen)
-
-    @property
-    def jwks_host_and_port(self) -> tuple[str, int]:
-        return _split(self.jwks_listen)
+        return split_address(self.listen)
 
     @property
     def local_address(self) -> str:
@@ -161,7 +158,7 @@ class Settings(Table):
     def advertised(self, given: str) -> str:
         """Where the other brokers of a cluster reach this one."""
         try:
-            host, port = _split(given or self.listen)
+            host, port = split_address(given or self.listen)
         except ValueError as error:
             raise StrongroomError(Code.INVALID_ARGUMENT, f"--advertise: {error}.") from None
         if host in ("0.0.0.0", "::"):  # noqa: S104
@@ -172,4 +169,5 @@ class Settings(Table):
     @property
     def names(self) -> list[str]:
         """What the broker's certificate is good for."""
-        return list(dict.fromkeys([*self.hosts, _split(self.local_address)[0], "localhost"]))
+        local_host, _ = split_address(self.local_address)
+        return list(dict.fromkeys([*self.hosts, local_host, "localhost"]))

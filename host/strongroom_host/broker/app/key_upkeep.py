@@ -1,4 +1,4 @@
-"""Renews the master key's lease, and finishes its rotations."""
+"""The loops that keep the broker's keys current, and renew and rotate its master key."""
 
 import asyncio
 import logging
@@ -6,42 +6,45 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.core.transaction import BROKER, Transaction
+from strongroom_host.broker.core.catalog import company_identities
+from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.keys.keyring import Keyring
 from strongroom_host.broker.operations import master_key_rotation
-from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 
 log = logging.getLogger("strongroom.custody")
 
-_RETRY_SECONDS = 2
+_REFRESH_SECONDS, _RETRY_SECONDS = 1, 2
 
 
-async def tend(broker: Broker) -> None:
-    """Runs beside the server until it stops."""
-    keyring = broker.keys.keyring
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(_renew(keyring))
-        tasks.create_task(_renew_token(keyring))
-        tasks.create_task(_rotate(broker))
-        tasks.create_task(_log_lapses(broker.store, keyring))
+async def follow_changes(broker: Broker) -> None:
+    """Those that other processes make: to the broker's keys, and to companies' files."""
+    with suppress(StrongroomError):  # each is also made by its first call
+        for problem in await broker.store.transact(BROKER, company_identities.enrol_named):
+            logging.getLogger("strongroom.broker").warning("%s", problem)
+    while True:
+        await asyncio.sleep(_REFRESH_SECONDS)
+        await asyncio.to_thread(broker.companies.refresh)
+        with suppress(StrongroomError):  # calls report a store that has failed
+            await broker.keys.refresh(broker.store)
 
 
-async def _renew(keyring: Keyring) -> None:
+async def renew_lease(broker: Broker) -> None:
     """Never waits for the database, which a backup may hold for longer than a lease."""
+    keyring = broker.keys.keyring
     usual = keyring.custodies.settings.lease_seconds / 4
     while True:
         renewed = await _tried(keyring, "lease", keyring.hold())
         await asyncio.sleep(usual if renewed else min(usual, _RETRY_SECONDS))
 
 
-async def _renew_token(keyring: Keyring) -> None:
+async def renew_token(broker: Broker) -> None:
     """A failure is only printed, as something else may keep the token's file current."""
-    settings, said = keyring.custodies.settings, ""
+    custodies, settings, said = broker.keys.keyring.custodies, broker.store.settings.custody, ""
     while settings.vault:
         pause = settings.lease_seconds / 4  # at most, so that a new token is seen
         try:
-            pause, said = min(pause, await keyring.custodies.renew_token()), ""
+            pause, said = min(pause, await custodies.renew_token()), ""
         except StrongroomError as error:
             if error.message != said:
                 log.warning("The Vault token was not renewed. %s %s", error.message, error.hint)
@@ -49,7 +52,7 @@ async def _renew_token(keyring: Keyring) -> None:
         await asyncio.sleep(pause)
 
 
-async def _rotate(broker: Broker) -> None:
+async def finish_rotations(broker: Broker) -> None:
     store, keyring = broker.store, broker.keys.keyring
     while True:
         keyring.rotation_begun.clear()
@@ -62,15 +65,11 @@ async def _rotate(broker: Broker) -> None:
             await asyncio.sleep(min(keyring.custodies.settings.lease_seconds / 4, _RETRY_SECONDS))
 
 
-async def _log_lapses(store: Store, keyring: Keyring) -> None:
+async def log_lapses(broker: Broker) -> None:
     while True:
-        kind = "custody.lost" if await keyring.lapses.get() else "custody.regained"
+        kind = "custody.lost" if await broker.keys.keyring.lapses.get() else "custody.regained"
         with suppress(StrongroomError):
-            await store.transact(BROKER, _log, kind)
-
-
-def _log(tx: Transaction, kind: str) -> None:
-    tx.log(kind)
+            await broker.store.transact(BROKER, lambda tx, kind: tx.log(kind), kind)
 
 
 async def _tried(keyring: Keyring, what: str, work: Awaitable[None]) -> bool:
