@@ -85,10 +85,10 @@ def validate(model: type[_Model], table: object, where: str) -> _Model:
 def _table_at(model: type[BaseModel], path: Iterable[str | int]) -> type[BaseModel]:
     """Steps that are no field, such as the place in a list, are passed over."""
     for step in path:
-        if field := model.model_fields.get(str(step)):
-            kinds = field.annotation, *get_args(field.annotation)
-            tables = (
-                kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)
-            )
-            model = next(tables, model)
+        # A RootModel's keys are people's own, and each leads to the same kind of table.
+        name = "root" if "root" in model.model_fields else str(step)
+        if field := model.model_fields.get(name):
+            for kind in (field.annotation, *get_args(field.annotation)):
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    model = kind
     return model

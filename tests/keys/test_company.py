@@ -450,13 +450,17 @@ def test_settings_that_cannot_be_enforced_are_refused(own_site, cas):
         ("in both", rules(rule("x", "caller", uri=f"{A}/*"))),
         ("in both", rules(rule("*", "caller", uri=f"{A}/*"))),
         ("no other role", rules(rule("x", "worker", "owner", uri=BOSS))),
-        ("it has no 'clr'", rules(rule("x", "caller", uri=BOSS), clr="a.crl")),
+        ("no setting 'company.x.clr'", rules(rule("x", "caller", uri=BOSS), clr="a.crl")),
         ("same name", COMPANIES | rules(rule("a-eu-*", "caller", uri=f"{A}/*"))),
         ("No such file", rules(rule("x", "caller", uri=BOSS), crl="missing")),
         ("could speak for", COMPANIES | rules(rule("x", "caller", uri=BOSS))),
     ]:
         prepare(own_site, cas, company)
         assert said in refusal(start)
+    prepare(own_site, cas, rules(rule("x", "caller", uri=BOSS, role="owner")))
+    with fails("INVALID_ARGUMENT", "company.x.identities.0.role") as misspelt:
+        start()
+    assert misspelt.value.hint == "Did you mean 'roles'?"
     for said, text in [
         ("south could speak for north", cas.group.pem),
         ("no self-signed root", cas.south.pem),

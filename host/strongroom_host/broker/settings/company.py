@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
+from pydantic import ConfigDict, Field, RootModel, model_validator
 
+from strongroom_host.documents import Table
 from strongroom_proto.v1.access_pb2 import Role
 
 _SEGMENT = r"(?!\.\.?(?:/|\Z))[A-Za-z0-9._-]+"
@@ -31,19 +32,7 @@ _RoleName = Literal["admin", "owner", "author", "caller", "approver", "auditor",
 NAME_HINT = "Get a new certificate, or have the operator check [company] in broker.toml."
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"it has no {key!r}, only {', '.join(cls.model_fields)}")
-        return given
-
-
-class Rule(_Table):
+class Rule(Table):
     uri: str = ""
     """A URI name, such as a SPIFFE id. In `spiffe://bank.example/risk/*`, the `*` is one or more
     path segments."""
@@ -97,7 +86,7 @@ class Rule(_Table):
         return name.startswith(self.name[:-1]) if "*" in self.name else name == self.name
 
 
-class Company(_Table):
+class Company(Table):
     ca: str = Field(min_length=1)
     """A file with the company's root or roots. If it has intermediates too, a certificate must come
     through one of the lowest. That is how two companies share a root."""
