@@ -1,7 +1,6 @@
 """What a broker counts and times. Every label's values are a closed set that no client adds to."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -60,7 +59,7 @@ def run(run_id: str) -> Iterator[tracing.Span]:
 
 @contextmanager
 def phase(name: Literal["approving", "waiting", "attesting", "working"]) -> Iterator[None]:
-    with tracing.span(name) as span, _timed(span, _PHASE_SECONDS.labels(name)):
+    with tracing.span(name), _PHASE_SECONDS.labels(name).time():
         yield
 
 
@@ -83,14 +82,13 @@ def transaction() -> Iterator[None]:
 
 @contextmanager
 def _timed(span: tracing.Span, seconds: Histogram) -> Iterator[None]:
-    start = time.perf_counter()
+    """Also sets the span's failure, in time for it to be counted."""
     try:
-        yield
+        with seconds.time():
+            yield
     except BaseException as error:
         span.failure = span.failure or tracing.code_of(error).name
         raise
-    finally:
-        seconds.observe(time.perf_counter() - start)
 
 
 def _state(failure: str) -> str:

@@ -5,17 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import (
-    JSON,
-    ColumnElement,
-    Text,
-    case,
-    cast,
-    exists,
-    func,
-    literal_column,
-    select,
-)
+from sqlalchemy import JSON, ColumnElement, Text, case, cast, func, literal_column, select, true
 
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.fold import Identity, ends_a_receipt
@@ -38,7 +28,6 @@ from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store import log, tables
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.columns import among
-from strongroom_host.broker.store.database import Query
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import log_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR, ROLE_OWNER
@@ -177,7 +166,7 @@ def begin_export(tx: StoreTransaction, keys: Keys, start: int) -> tuple[range, s
 def list_entries(
     tx: StoreTransaction, request: pb.ListLogEntriesRequest
 ) -> pb.ListLogEntriesResponse:
-    query = _visible(tx)
+    query = select(_LOG.seq, _LOG.entry).where(_visible(tx))
     if request.dataset:
         own = not tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR)
         query = query.where(_tagged([policies.scope_named(tx, request.dataset, own=own)]))
@@ -192,9 +181,8 @@ def list_entries(
     if request.outcome:
         if request.outcome not in OUTCOMES:
             message = f"There is no outcome {quoted(request.outcome)}."
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, message, f"Use one of {', '.join(OUTCOMES)}."
-            )
+            hint = f"Use one of {', '.join(OUTCOMES)}."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         query = query.where(_LOG.kind.endswith(f".{request.outcome}"))
     if request.receipt:
         query = query.where(_LOG.receipt == request.receipt)
@@ -224,9 +212,7 @@ def count_entries(
     may_be_cancelled = _LOG.kind.in_(["run.failed", "gateway.denied"])
     cancelled = case((may_be_cancelled & _LOG.entry.contains('"reason":"CANCELLED"'), 1))
     query = select(hour, _LOG.kind, func.count(), func.count(cancelled))
-    query = query.where(_LOG.time >= start, _LOG.time < end)
-    if not tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR):
-        query = query.where(_tagged(_owned_scopes(tx)))
+    query = query.where(_visible(tx), _LOG.time >= start, _LOG.time < end)
     response = pb.CountLogEntriesResponse()
     for row in tx.connection.execute(query.group_by(literal_column("hour"), _LOG.kind)):
         start = datetime.fromisoformat(f"{row.hour}:00Z")
@@ -234,11 +220,8 @@ def count_entries(
     return response
 
 
-def _visible(tx: StoreTransaction) -> Query:
-    query = select(_LOG.seq, _LOG.entry)
-    return (
-        query if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) else query.where(_tagged(_owned_scopes(tx)))
-    )
+def _visible(tx: Transaction) -> ColumnElement[bool]:
+    return true() if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) else _tagged(_owned_scopes(tx))
 
 
 def _about_agent(tx: StoreTransaction, reference: str) -> ColumnElement[bool]:
@@ -246,9 +229,8 @@ def _about_agent(tx: StoreTransaction, reference: str) -> ColumnElement[bool]:
     versions = agents.versions(tx, reference, deleted_too=True)
     measurements = [version.mrenclave for version in versions]
     whole = _LOG.kind.in_(_OF_A_WHOLE_AGENT) & _tagged([versions[0].agent_id])
-    return (
-        _tagged(measurements) | whole | _of_sessions(tables.sessions.c.mrenclave.in_(measurements))
-    )
+    in_sessions = _of_sessions(tables.sessions.c.mrenclave.in_(measurements))
+    return _tagged(measurements) | whole | in_sessions
 
 
 def _about_identity(tx: StoreTransaction, name: str) -> ColumnElement[bool]:
@@ -298,7 +280,8 @@ def _field(name: str, *kinds: str) -> ColumnElement[str]:
 
 
 def _tagged(tags: Iterable[str]) -> ColumnElement[bool]:
-    return exists().where(tables.log_tags.c.seq == _LOG.seq, among(tables.log_tags.c.tag, tags))
+    tagging = tables.log_tags.c
+    return select(tagging.seq).where(tagging.seq == _LOG.seq, among(tagging.tag, tags)).exists()
 
 
 def _owned_scopes(tx: Transaction) -> list[str]:
@@ -307,4 +290,5 @@ def _owned_scopes(tx: Transaction) -> list[str]:
 
 
 def _first(tx: StoreTransaction, which: ColumnElement[bool]) -> Any:
-    return tx.connection.execute(_visible(tx).where(which).order_by(_LOG.seq).limit(1)).first()
+    query = select(_LOG.seq).where(_visible(tx), which).order_by(_LOG.seq).limit(1)
+    return tx.connection.execute(query).first()

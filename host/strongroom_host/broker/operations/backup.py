@@ -8,10 +8,10 @@ import hashlib
 import io
 import os
 import tarfile
+import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +19,7 @@ import tomli_w
 
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.mandate import sha256
 from strongroom_attestation.receipt.documents import to_base64, write_document
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Tail, Upload
@@ -37,8 +38,8 @@ from strongroom_host.broker.store.stores import DATABASE, DATASETS, IMAGES
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE, check_path
 from strongroom_proto.v1 import lifecycle_pb2 as pb
-from strongroom_wire.age import AgeError, files
-from strongroom_wire.age.keys import Recipient, require_alike
+from strongroom_wire.age import files
+from strongroom_wire.age.keys import Recipient
 
 # The database is kept apart, so that unpacking by hand does not give a broker with no holds.
 FOLDER, SNAPSHOT, INDEX = "broker", "snapshot.db", "files.tsv"
@@ -58,16 +59,12 @@ class _Moment:
     files: dict[str, bytes | Path]
 
 
-def recipients_of(texts: list[str]) -> list[Recipient]:
-    hint = "Set `backup_recipients` in broker.toml to what `age-keygen -y` prints, and restart."
-    if not texts:
+def _recipients_of(settings: Settings) -> list[Recipient]:
+    """They were checked when the settings were read."""
+    if not settings.backup_recipients:
+        hint = "Set `backup_recipients` in broker.toml to what `age-keygen -y` prints, and restart."
         raise StrongroomError(Code.NOT_SET_UP, "The broker has no backup recipients.", hint)
-    try:
-        require_alike(*(recipients := [Recipient.parse(text.strip()) for text in texts]))
-    except AgeError as error:
-        message = f"The broker's backup recipients cannot be used: {error}."
-        raise StrongroomError(Code.NOT_SET_UP, message, hint) from None
-    return recipients
+    return [Recipient.parse(text.strip()) for text in settings.backup_recipients]
 
 
 class Backup:
@@ -80,7 +77,7 @@ class Backup:
 
     def replies(self) -> Generator[pb.CreateBackupResponse, None, None]:
         """Blocks, so it is for a thread. Closing it deletes its copy of the database."""
-        recipients = recipients_of(self._store.settings.backup_recipients)
+        recipients = _recipients_of(self._store.settings)
         with self._store.datasets.staging() as staging:
             tar = self.pieces(staging / SNAPSHOT, recipients)
             sealed = reader_of(files.seal(reader_of(tar).read, *recipients))
@@ -107,9 +104,7 @@ class Backup:
 
     def pieces(self, snapshot: Path, recipients: list[Recipient]) -> Iterator[bytes]:
         store, summary = self._store, self._summary
-        sealed_to = [
-            hashlib.sha256(recipient.encode().encode()).hexdigest() for recipient in recipients
-        ]
+        sealed_to = [sha256(recipient.encode()) for recipient in recipients]
         store.submit(self._actor, _begin, summary.id, sealed_to).result()
         moment = self._snapshot(snapshot)
         try:
@@ -144,7 +139,7 @@ class Backup:
         with content.open("rb") if isinstance(content, Path) else content as source:
             info, digest = tarfile.TarInfo(check_path(name)), hashlib.sha256()
             info.size = left = source.seek(0, os.SEEK_END)
-            info.mode, info.mtime = 0o600, int(datetime.now(UTC).timestamp())
+            info.mode, info.mtime = 0o600, int(time.time())
             yield info.tobuf(tarfile.PAX_FORMAT)
             source.seek(0)
             while left:

@@ -58,12 +58,9 @@ def collect_old_results(tx: StoreTransaction, after: int) -> int | None:
     due = retention.collect_results(tx, _sound_runs(tx, [row.id for row in old]))
     if due:
         # `dataset get` needs a run's salts, to tie what it wrote to its receipt.
-        cited = (_CONTENT.name == SALTS) & _CONTENT.owner.in_(
-            [run.id for run in due if run.written]
-        )
-        tx.execute(
-            tables.run_contents.delete().where(_CONTENT.owner.in_([run.id for run in due]), ~cited)
-        )
+        writers, owners = [run.id for run in due if run.written], [run.id for run in due]
+        cited = (_CONTENT.name == SALTS) & _CONTENT.owner.in_(writers)
+        tx.execute(tables.run_contents.delete().where(_CONTENT.owner.in_(owners), ~cited))
         marking = tables.runs.update().where(_RUN.seq.in_([run.seq for run in due]))
         tx.execute(marking.values(collected=True))
     return old[-1].seq if old else None
@@ -89,16 +86,14 @@ def _ended_among(tx: Transaction, run_ids: Collection[str], pending: Sequence[Er
 
 def _discard_segments(tx: StoreTransaction, which: ColumnElement[bool]) -> bool:
     key = tuple(tables.segments.primary_key)
-    rows = tx.connection.execute(
-        select(_SEGMENT.blob, *key).where(which).limit(_SEGMENTS_AT_ONCE)
-    ).all()
+    query = select(_SEGMENT.blob, *key).where(which).limit(_SEGMENTS_AT_ONCE)
+    rows = tx.connection.execute(query).all()
     if rows:
         blobs, discarded = {row.blob for row in rows}, tables.discarded_blobs
         tx.execute(discarded.delete().where(discarded.c.sha256.in_(blobs)))
         tx.execute(discarded.insert(), [{"sha256": blob} for blob in blobs])
-        tx.execute(
-            tables.segments.delete().where(which, tuple_(*key).in_([row[1:] for row in rows]))
-        )
+        these = tuple_(*key).in_([row[1:] for row in rows])
+        tx.execute(tables.segments.delete().where(which, these))
     return bool(rows)
 
 

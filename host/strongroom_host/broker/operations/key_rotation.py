@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections.abc import Iterator
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
@@ -27,15 +28,18 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint, key_bytes, new_key, pem
 from strongroom_proto.v1 import keys_pb2 as pb
 
-_NAMES = {pb.KEY_KIND_LOG: LOG, pb.KEY_KIND_CA: CA, pb.KEY_KIND_TOKEN: TOKEN}
 _NAMED_IN_A_MESSAGE = 10
 
 
 def rotate(tx: StoreTransaction, keys: Keys, request: pb.RotateKeyRequest) -> None:
-    if request.kind not in _NAMES:
+    steps = {
+        pb.KEY_KIND_LOG: _rotate_log,
+        pb.KEY_KIND_CA: _rotate_ca,
+        pb.KEY_KIND_TOKEN: _rotate_token,
+    }
+    if request.kind not in steps:
         raise StrongroomError(Code.INVALID_ARGUMENT, "Say which key: log, ca or token.")
-    step = {LOG: _rotate_log, CA: _rotate_ca, TOKEN: _rotate_token}[_NAMES[request.kind]]
-    step(tx, keys.signing(tx))
+    steps[request.kind](tx, keys.signing(tx))
 
 
 def retire(
@@ -66,7 +70,15 @@ def retire(
 
 
 def list_keys(tx: StoreTransaction, keys: Keys, _: object = None) -> pb.ListKeysResponse:
-    listed = [version for kind in _NAMES for version in _versions(tx, keys.signing(tx), kind)]
+    own = keys.signing(tx)
+    cas = [*(rotation.old for rotation in own.past[CA]), pem(own.authority.certificate)]
+    jwks = [*(json.loads(rotation.old) for rotation in own.past[TOKEN]), tokens.jwk(own.token_key)]
+    token_ids, lapsing = [jwk["kid"] for jwk in jwks], tokens.lapsing(own, tx.now)
+    listed = [
+        *_versions(pb.KEY_KIND_LOG, own.past[LOG], [*map(str, own.log_key.line)], accepted=[]),
+        *_versions(pb.KEY_KIND_CA, own.past[CA], [*map(fingerprint, cas)], own.unretired),
+        *_versions(pb.KEY_KIND_TOKEN, own.past[TOKEN], token_ids, lapsing),
+    ]
     return pb.ListKeysResponse(keys=listed, on_old_ca=_on_old_ca(tx))
 
 
@@ -88,7 +100,6 @@ def _rotate_ca(tx: Transaction, keys: SigningKeys) -> None:
     new, cross_signed = keys.authority.successor(len(keys.past[CA]) + 2, tx.now)
     old, proof, own = map(pem, (keys.authority.certificate, cross_signed, new.certificate))
     _replace(tx, CA, new.key, old, proof, own)
-
     tx.log("ca.rotated", old=fingerprint(old), new=fingerprint(own), certificate=proof)
 
 
@@ -114,38 +125,16 @@ def _of_earlier_cas(tx: Transaction) -> list[Certificate]:
 def _on_old_ca(tx: Transaction) -> list[str]:
     """Not the embedded worker, which is given a certificate each time that it starts."""
     holders = {each.identity_id for each in _of_earlier_cas(tx) if each.expires > tx.now}
-    names = (
-        tx.get(Identity, holder).live_name for holder in holders - {tx.constants.embedded_worker}
-    )
-    return sorted(filter(None, names))
+    holders.discard(tx.constants.embedded_worker)
+    return sorted(filter(None, (tx.get(Identity, holder).live_name for holder in holders)))
 
 
-def _versions(tx: Transaction, keys: SigningKeys, kind: "pb.KeyKind.ValueType") -> list[pb.Key]:
-    name = _NAMES[kind]
-    past = keys.past[name]
-    if name == LOG:
-        ids, accepted = [*map(str, keys.log_key.line)], []
-    elif name == CA:
-        ids = [
-            *map(
-                fingerprint, [*(rotation.old for rotation in past), pem(keys.authority.certificate)]
-            )
-        ]
-        accepted = keys.unretired
-    else:
-        ids = [
-            *(json.loads(rotation.old)["kid"] for rotation in past),
-            tokens.jwk(keys.token_key)["kid"],
-        ]
-        accepted = tokens.lapsing(keys, tx.now)
-    found = [
-        pb.Key(
-            state=pb.KEY_STATE_ACCEPTED if rotation.old in accepted else pb.KEY_STATE_RETIRED,
-            end_time=timestamp(rotation.time),
-        )
-        for rotation in past
-    ]
-    found.append(pb.Key(state=pb.KEY_STATE_CURRENT))
-    for version, (key, id_) in enumerate(zip(found, ids, strict=True), 1):
-        key.kind, key.version, key.id = kind, version, id_
-    return found
+def _versions(
+    kind: "pb.KeyKind.ValueType", past: tuple[Rotation, ...], ids: list[str], accepted: list[str]
+) -> Iterator[pb.Key]:
+    """`ids` has those of the earlier keys, and then that of the current one."""
+    for version, (rotation, key_id) in enumerate(zip(past, ids[:-1], strict=True), 1):
+        state = pb.KEY_STATE_ACCEPTED if rotation.old in accepted else pb.KEY_STATE_RETIRED
+        ended = timestamp(rotation.time)
+        yield pb.Key(kind=kind, version=version, id=key_id, state=state, end_time=ended)
+    yield pb.Key(kind=kind, version=len(ids), id=ids[-1], state=pb.KEY_STATE_CURRENT)

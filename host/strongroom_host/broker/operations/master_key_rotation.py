@@ -15,13 +15,19 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 from sqlalchemy import Column
 
 from strongroom_host.broker.core.records import JournalKeys, MasterKeys
 from strongroom_host.broker.core.transaction import BROKER, Actor, timestamp
-from strongroom_host.broker.keys import rewrapping
 from strongroom_host.broker.keys.keyring import Keyring, Master, checked_masters, new_master, pin
+from strongroom_host.broker.keys.rewrapping import (
+    PrimaryKey,
+    Progress,
+    rewrap_some,
+    wrapped_columns,
+)
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.store import Store
@@ -65,7 +71,6 @@ async def finish_rotation(store: Store, keyring: Keyring) -> None:
 
 
 def describe(tx: StoreTransaction, keyring: Keyring) -> pb.Custody:
-
     *old, current = map(_message, masters := _masters(tx))
     folder = keyring.custodies.secrets_folder
     return pb.Custody(
@@ -98,17 +103,15 @@ def _add(tx: StoreTransaction, before: Sequence[Master], new: Master) -> bool:
         return False
     tx.execute(tables.master_keys.insert(), [asdict(new)])
     tx.put(pin([*before, new]))
-    tx.log(
-        "custody.rotating", version=new.version, custody=new.custody, custody_key=new.custody_key
-    )
+    tx.log("custody.rotating", **_facts(new))
     return True
 
 
 async def _one_pass(store: Store, keyring: Keyring, new: Master) -> tuple[bool, int]:
     """Whether it changed a value, and how many are under no master key at all."""
     changed, damaged = False, 0
-    for column in await store.consult(BROKER, lambda tx: rewrapping.wrapped_columns(tx.connection)):
-        after: rewrapping.PrimaryKey = ()
+    for column in await store.consult(BROKER, lambda tx: wrapped_columns(tx.connection)):
+        after: PrimaryKey = ()
         while batch := await store.transact(BROKER, _rewrap, keyring, new, column, after):
             after, damaged = batch.last, damaged + batch.damaged
             if batch.changed:
@@ -118,18 +121,13 @@ async def _one_pass(store: Store, keyring: Keyring, new: Master) -> tuple[bool, 
 
 
 def _rewrap(
-    tx: StoreTransaction,
-    keyring: Keyring,
-    new: Master,
-    column: Column[bytes],
-    after: rewrapping.PrimaryKey,
-) -> rewrapping.Progress | None:
-    batch = rewrapping.rewrap_some(tx.connection, column, after, keyring.rewrap)
+    tx: StoreTransaction, keyring: Keyring, new: Master, column: Column[bytes], after: PrimaryKey
+) -> Progress | None:
+    batch = rewrap_some(tx.connection, column, after, keyring.rewrap)
     if batch and batch.changed:
         total = tables.master_keys.c.rewrapped + batch.changed
-        tx.execute(
-            tables.master_keys.update().filter_by(version=new.version).values(rewrapped=total)
-        )
+        its_row = tables.master_keys.update().filter_by(version=new.version)
+        tx.execute(its_row.values(rewrapped=total))
     return batch
 
 
@@ -138,14 +136,12 @@ async def _move_the_journal(store: Store, version: int) -> None:
         keys = tx.get(JournalKeys)
         tx.update(keys, current=max(keys.current, version))
 
-    def restamp(tx: StoreTransaction, after: rewrapping.PrimaryKey) -> rewrapping.Progress | None:
-        under_the_new_key = partial(tx.batch.journal.restamp, tx)
-        return rewrapping.rewrap_some(
-            tx.connection, tables.archive.c.sealed, after, under_the_new_key
-        )
+    def restamp(tx: StoreTransaction, after: PrimaryKey) -> Progress | None:
+        column, under_the_new_key = tables.archive.c.sealed, partial(tx.batch.journal.restamp, tx)
+        return rewrap_some(tx.connection, column, after, under_the_new_key)
 
     await store.transact(BROKER, begin)  # so no broker adds a row that one pass would miss
-    after: rewrapping.PrimaryKey = ()
+    after: PrimaryKey = ()
     while batch := await store.transact(BROKER, restamp, after):
         after = batch.last
     if not await asyncio.to_thread(store.compact, 0, keep_recent=False):
@@ -156,14 +152,8 @@ def _erase(tx: StoreTransaction, old: Master) -> None:
     masters, keys = _masters(tx), tx.get(JournalKeys)
     tx.update(keys, oldest=max(keys.oldest, old.version + 1))
     tx.execute(tables.master_keys.update().filter_by(version=old.version).values(protected=None))
-    tx.put(
-        pin(
-            [
-                replace(each, protected=None) if each.version == old.version else each
-                for each in masters
-            ]
-        )
-    )
+    erased = replace(old, protected=None)
+    tx.put(pin([erased if each.version == old.version else each for each in masters]))
 
 
 def _end(tx: StoreTransaction, old: Master, damaged: int) -> None:
@@ -172,18 +162,17 @@ def _end(tx: StoreTransaction, old: Master, damaged: int) -> None:
         return  # another broker has
     tx.execute(tables.master_keys.delete().filter_by(version=old.version))
     tx.put(pin([new]))
-    retired = {"version": old.version, "custody": old.custody, "custody_key": old.custody_key}
     facts = {"version": new.version, "rewrapped": new.rewrapped, "damaged": damaged}
-    tx.log("custody.rotated", **facts, retired=retired)
+    tx.log("custody.rotated", **facts, retired=_facts(old))
+
+
+def _facts(master: Master) -> dict[str, Any]:
+    """What the log and the status say of it."""
+    return {"version": master.version, "custody": master.custody, "custody_key": master.custody_key}
 
 
 def _message(master: Master) -> pb.MasterKey:
-    return pb.MasterKey(
-        version=master.version,
-        custody=master.custody,
-        custody_key=master.custody_key,
-        create_time=timestamp(master.created),
-    )
+    return pb.MasterKey(**_facts(master), create_time=timestamp(master.created))
 
 
 def _masters(tx: StoreTransaction) -> list[Master]:

@@ -36,10 +36,10 @@ _DOUBTED, _DROPPED = 3, 8  # after missing so many beats
 class Peer:
     id: str
     address: str
-    room: int | None
-    workers: bytes
-    pools: bytes
-    beats: int
+    room: int | None = None
+    workers: bytes = b""
+    pools: bytes = b""
+    beats: int = 0
     missed: int = 0
 
 
@@ -58,11 +58,8 @@ class Members:
 
     @property
     def peers(self) -> list[Peer]:
-        return [
-            member
-            for member in self._others.values()
-            if member.missed < _DOUBTED and self._in_touch
-        ]
+        heard = self._others.values() if self._in_touch else ()
+        return [member for member in heard if member.missed < _DOUBTED]
 
     @property
     def _in_touch(self) -> bool:
@@ -72,20 +69,15 @@ class Members:
         self._beats += 1
         row = {"beats": self._beats, "room": room, "workers": workers, "pools": pools}
         # What it knew before it lost touch may be as old as the outage.
-        known = {member.id: member for member in self._others.values() if self._in_touch}
-        silent = {
-            member.id: member.beats for member in known.values() if member.missed + 1 >= _DROPPED
-        }
+        known = self._others if self._in_touch else {}
+        silent = {peer.id: peer.beats for peer in known.values() if peer.missed + 1 >= _DROPPED}
         rows = await self._store.transact(BROKER, self._beat, row, silent)
         self._heard, self._oldest = time.monotonic(), rows[0].id == self._store.process.id
-        self._others = {}
-        for heard in rows:
-            if (peer := known.get(heard.id)) and peer.beats == heard.beats:
+        self._others = {peer.id: peer for peer in rows if peer.id != self._store.process.id}
+        for peer in known.values():
+            if peer.id in self._others and self._others[peer.id].beats == peer.beats:
                 peer.missed += 1
-            else:
-                peer = heard
-            self._others[heard.id] = peer
-        del self._others[self._store.process.id]
+                self._others[peer.id] = peer  # with what forwarding has learnt of its room
 
     async def leave(self) -> None:
         with suppress(StrongroomError):  # the others will drop it
@@ -106,11 +98,9 @@ class Members:
             tx.execute(table.insert().values(id=own, **row))
         beats, found = {beat.id: beat for beat in tx.connection.execute(select(table))}, []
         for member in sorted(tx.every(ClusterMember), key=attrgetter("seq")):
-            peer = Peer(member.id, member.address, None, b"", b"", 0)
+            peer = Peer(member.id, member.address)
             if beat := beats.get(member.id):
-                peer = Peer(
-                    member.id, member.address, beat.room, beat.workers, beat.pools, beat.beats
-                )
+                peer = Peer(peer.id, peer.address, beat.room, beat.workers, beat.pools, beat.beats)
             if silent.get(member.id) == peer.beats:
                 log.warning("The broker at %s has gone silent. Its runs are ended.", member.address)
                 _drop(tx, member.id)
