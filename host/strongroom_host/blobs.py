@@ -134,9 +134,8 @@ class Blobs:
     def staging(self) -> Iterator[Path]:
         """A folder for files that may become blobs. What is not adopted is deleted."""
         self._incoming.mkdir(parents=True, exist_ok=True)  # a cache may be emptied at any time
-        with tempfile.TemporaryDirectory(
-            dir=self._incoming, prefix=_process(os.getpid())
-        ) as folder:
+        owner = _process(os.getpid())
+        with tempfile.TemporaryDirectory(dir=self._incoming, prefix=owner) as folder:
             yield Path(folder)
 
     def adopt(self, staged: Path, digest: str = "") -> str:

@@ -45,7 +45,7 @@ _MEANINGS = {
 
 
 class Unavailable(StrongroomError):
-    retry_after: float | None = None  # seconds, if the service said
+    """Its `retry_after` is set if the service said when to return."""
 
 
 def check_url(url: str) -> str:
@@ -92,9 +92,8 @@ class Pcs:
                 route, query = "tcb", {"fmspc": which[1], **query}
             elif kind == PCK_CRL:
                 tee, route, query = "sgx", "pckcrl", {"ca": which[0], "encoding": "der"}
-            body, headers = await self._get(
-                name, f"{self.url}/{tee}/certification/v4/{route}", query
-            )
+            url = f"{self.url}/{tee}/certification/v4/{route}"
+            body, headers = await self._get(name, url, query)
             names = _CHAIN_HEADERS[kind]
             if not (chain := unquote(next(filter(None, map(headers.get, names)), ""))):
                 raise self._failed(name, f"its reply lacks the header {names[0]}")
@@ -164,9 +163,8 @@ def _proxy_for(url: str) -> str | None:
     parts, proxies = urlsplit(url), getproxies()
     if not (proxy := proxies.get(parts.scheme) or proxies.get("all")) or proxy_bypass(parts.netloc):
         return None
-    if not (proxy := proxy if "://" in proxy else f"http://{proxy}").startswith(
-        ("http:", "https:")
-    ):
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not proxy.startswith(("http:", "https:")):
         message = "The proxy that the environment names is not an HTTP or an HTTPS one."
         raise StrongroomError(Code.UNSUPPORTED, message, "Set HTTPS_PROXY to one that is.")
     return proxy

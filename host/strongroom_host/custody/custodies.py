@@ -44,9 +44,8 @@ class Custodies:
     def require_secrets(self) -> "Vault":
         if not self._vault or not self.secrets_folder:
             hint = "The operator sets kv_mount and kv_prefix under [custody.vault] in broker.toml."
-            raise StrongroomError(
-                Code.UNSUPPORTED, "This broker reads no secrets from Vault.", hint
-            )
+            message = "This broker reads no secrets from Vault."
+            raise StrongroomError(Code.UNSUPPORTED, message, hint)
         return self._vault
 
     async def renew_token(self) -> float:

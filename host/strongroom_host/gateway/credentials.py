@@ -56,15 +56,13 @@ class AccessTokens:
             data = b"".join([piece async for piece in Body(response, 1 << 16)])
         try:
             reply = json.loads(data)
-            if response.status == 200 and _FIT_FOR_A_HEADER.fullmatch(
-                token := reply["access_token"].encode()
-            ):
+            token = reply["access_token"].encode()
+            if response.status == 200 and _FIT_FOR_A_HEADER.fullmatch(token):
                 return token, min(int(reply.get("expires_in") or _UNSTATED_LIFE), _LONGEST_LIFE)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
             pass
-        message = (
-            f"The token server of {self._settings.name} gave no token (HTTP {response.status})."
-        )
+        name, status = self._settings.name, response.status
+        message = f"The token server of {name} gave no token (HTTP {status})."
         raise StrongroomError(Code.DESTINATION_FAILED, message)
 
 

@@ -49,15 +49,12 @@ class Destination:
 
     @cached_property
     def placeholders(self) -> set[str]:
-        return {
-            each for header in self.settings.headers for each in PLACEHOLDER.findall(header.value)
-        }
+        values = (header.value for header in self.settings.headers)
+        return {name for value in values for name in PLACEHOLDER.findall(value)}
 
     @cached_property
     def secret_names(self) -> set[str]:
-        named = {
-            placeholder.partition(":")[2] for placeholder in self.placeholders if ":" in placeholder
-        }
+        named = {name.partition(":")[2] for name in self.placeholders if ":" in name}
         return named | {self.settings.oauth.secret} if "oauth" in self.placeholders else named
 
     def holds(self, origin: Origin, path: str) -> bool:
@@ -100,14 +97,13 @@ def checked(given: pb.Destination) -> Destination:
             raise _invalid(f"{quoted(network)} is not a network like 10.2.0.0/16.") from None
     _check_headers(settings)
     _check_ca(settings.ca)
-    if (wanted := "oauth" in Destination(settings).placeholders) != settings.HasField("oauth") or (
-        wanted and not (settings.oauth.client_id and settings.oauth.secret)
-    ):
+    wanted, oauth = "oauth" in Destination(settings).placeholders, settings.oauth
+    if wanted != settings.HasField("oauth") or (wanted and not (oauth.client_id and oauth.secret)):
         raise _invalid("OAuth needs a token URL, a client id, a secret and a header with {oauth}.")
     if wanted:
-        settings.oauth.token_url = _url(settings.oauth.token_url, settings)
-    if settings.oauth.resource and not _ABSOLUTE_URI.fullmatch(settings.oauth.resource):
-        message = f"The OAuth resource {quoted(settings.oauth.resource)} is not an absolute URI."
+        oauth.token_url = _url(oauth.token_url, settings)
+    if oauth.resource and not _ABSOLUTE_URI.fullmatch(oauth.resource):
+        message = f"The OAuth resource {quoted(oauth.resource)} is not an absolute URI."
         raise _invalid(message, "Give the server's URL, with no fragment, or use --oauth-audience.")
     return Destination(settings)
 

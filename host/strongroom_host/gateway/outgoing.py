@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -112,9 +113,8 @@ def locate(method: str, origin: str, path: str, destinations: Sequence[Destinati
         where, path = addresses.split_url(origin)[0], addresses.normalise(path)
     except ValueError as error:
         raise _refused(f"The URL is refused: {error}.") from None
-    if not (
-        holding := [destination for destination in destinations if destination.holds(where, path)]
-    ):
+    holding = [destination for destination in destinations if destination.holds(where, path)]
+    if not holding:
         raise _refused(f"{quoted(f'{where}{path}')} is not under any registered destination.")
     found = max(holding, key=lambda candidate: len(candidate.base[1]))
     name, methods = found.settings.name, found.settings.methods
@@ -123,28 +123,23 @@ def locate(method: str, origin: str, path: str, destinations: Sequence[Destinati
     if method not in methods:
         raise _refused(f"The destination {name} takes only {', '.join(methods)}.")
     if not found.takes(path):
-        raise _refused(
-            f"The destination {name} has only the paths {', '.join(found.settings.paths)}."
-        )
+        paths = ", ".join(found.settings.paths)
+        raise _refused(f"The destination {name} has only the paths {paths}.")
     return Outgoing(found, b"", method, path)
 
 
 def _parse(data: bytes) -> tuple[h11.Request, bytes]:
     parser, pieces = h11.Connection(h11.SERVER), []
     parser.receive_data(data)
-    try:
-        if b"\r\n\r\n" in data[:MAX_HEAD] and isinstance(
-            request := parser.next_event(), h11.Request
-        ):
+    with suppress(h11.RemoteProtocolError):
+        request = parser.next_event() if b"\r\n\r\n" in data[:MAX_HEAD] else None
+        if isinstance(request, h11.Request):
             while isinstance(event := parser.next_event(), h11.Data):
                 pieces.append(event.data)
             if isinstance(event, h11.EndOfMessage) and not parser.trailing_data[0]:
                 return request, b"".join(pieces)
-    except h11.RemoteProtocolError:
-        pass
-    raise _refused(
-        f"The gateway takes one HTTP/1.1 request, with up to {MAX_HEAD >> 10} KiB of headers."
-    )
+    message = f"The gateway takes one HTTP/1.1 request, with up to {MAX_HEAD >> 10} KiB of headers."
+    raise _refused(message)
 
 
 def _to_a_tool(destination: Destination, tool: pb.Destination.Tool, data: bytes) -> Outgoing:

@@ -61,9 +61,7 @@ async def relayed(
 ) -> AsyncIterator[tuple[bytes, bool]]:
     """Each piece as it comes, and whether it is the last."""
     body = Body(response, MAX_REPLY)
-    headers = [
-        (name, value) for name, value in response.raw_headers if not _DROPPED.fullmatch(name)
-    ]
+    headers = [header for header in response.raw_headers if not _DROPPED.fullmatch(header[0])]
     if chunked := body.size is None and not body.absent:
         headers.append((b"Transfer-Encoding", b"chunked"))
     elif body.size is not None:

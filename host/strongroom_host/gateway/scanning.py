@@ -108,9 +108,8 @@ def _redacted(data: bytes, text: bytes, wanted: _Wanted, budget: Budget) -> byte
     for start, end in _merged(spans):
         index = bisect_right(numbers, (start, len(text))) - 1
         bare = index >= 0 and end <= numbers[index][1]
-        places.append(
-            (encodings.source_span(numbers[index] if bare else (start, end), rounds), bare)
-        )
+        span = numbers[index] if bare else (start, end)
+        places.append((encodings.source_span(span, rounds), bare))
 
     pieces, done, quotes = [], 0, _Quotes(data)
     for (start, end), bare in places:

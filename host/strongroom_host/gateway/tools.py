@@ -52,9 +52,8 @@ class Server(httpx2.AsyncBaseTransport):
 
     async def call(self, tool: pb.Destination.Tool, arguments: bytes, thread: Executor) -> bytes:
         async def checked_call(client: Client) -> object:
-            if [
-                listed.sha256 for listed in await self._list(client) if listed.name == tool.name
-            ] != [tool.sha256]:
+            listed = await self._list(client)
+            if [other.sha256 for other in listed if other.name == tool.name] != [tool.sha256]:
                 message = f"The tool {tool.name} has changed or gone since it was registered."
                 hint = "The operator can review it, and register the destination again."
                 raise StrongroomError(Code.DESTINATION_REFUSED, message, hint)
@@ -70,18 +69,14 @@ class Server(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         own = ("mcp-", "content-type")
-        headers = [
-            header
-            for header in request.headers.items()
-            if header[0].startswith(own) or header[0] == "accept"
-        ]
-        opened = AsyncExitStack()
+        given = request.headers.items()
+        headers = [header for header in given if header[0].startswith(own) or header[0] == "accept"]
         # Always to the registered URL, so a redirect leads nowhere.
-        response = await opened.enter_async_context(
-            self.upstream.request(
-                request.method, self.settings.url, [*headers, *self.headers], await request.aread()
-            )
+        sending = self.upstream.request(
+            request.method, self.settings.url, [*headers, *self.headers], await request.aread()
         )
+        opened = AsyncExitStack()
+        response = await opened.enter_async_context(sending)
         self.status = response.status if response.status >= 300 else self.status
         kept = [header for header in response.headers.items() if header[0].lower().startswith(own)]
         return httpx2.Response(response.status, headers=kept, stream=_Body(response, opened))
@@ -99,10 +94,8 @@ class Server(httpx2.AsyncBaseTransport):
                 error = error.exceptions[0]
             if isinstance(error, StrongroomError):
                 raise error from None
-            status = f" (HTTP {self.status})" * bool(self.status)
-            message = (
-                f"The destination {self.settings.name} did not answer as MCP servers do{status}."
-            )
+            name, status = self.settings.name, f" (HTTP {self.status})" * bool(self.status)
+            message = f"The destination {name} did not answer as MCP servers do{status}."
             raise StrongroomError(Code.DESTINATION_FAILED, message) from None
 
     async def _list(self, client: Client) -> list[pb.Destination.Tool]:

@@ -92,15 +92,12 @@ def _certify(
     invitation: bool = False,
     supersedes: bool = False,
 ) -> x509.Certificate:
-    usual, signing = (
-        identities.life_of_a_certificate(tx, identity_id, invitation=invitation),
-        keys.signing(tx),
-    )
+    usual = identities.life_of_a_certificate(tx, identity_id, invitation=invitation)
+    signing = keys.signing(tx)
     issued = signing.authority.for_client(identity_id, key, tx.now, life or usual)
     facts = pem.fingerprint(pem.pem(issued)), identity_id, issued.not_valid_after_utc
-    identities.record_certificate(
-        tx, Certificate(*facts, len(signing.past[CA]), invitation, supersedes)
-    )
+    record = Certificate(*facts, len(signing.past[CA]), invitation, supersedes)
+    identities.record_certificate(tx, record)
     return issued
 
 

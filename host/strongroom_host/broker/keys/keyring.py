@@ -148,17 +148,12 @@ class Keyring:
         if _stage(masters) <= _stage(self._masters):
             self._followed = pin(masters)
             return
-        keys = {
-            master.version: self._keys.get(master.version, b"")
-            for master in masters
-            if master.protected
-        }
+        usable = {master.version for master in masters if master.protected}
+        keys = {version: key for version, key in self._keys.items() if version in usable}
         with suppress(StrongroomError):
-            keys |= self._recover(
-                [master for master in masters if master.version not in self._keys]
-            )
+            keys |= self._recover([master for master in masters if master.version not in keys])
         with self._changing:
-            self._masters, self._keys = masters, {at: key for at, key in keys.items() if key}
+            self._masters, self._keys = masters, keys
 
     def _lease(self, since: float) -> None:
         if self._expiry:
@@ -180,13 +175,11 @@ class Keyring:
             return keys
 
     def _recover(self, masters: Sequence[Master]) -> dict[int, bytes]:
-        keys = {
-            master.version: self.custodies[master.custody].recover(
-                Protected(master.custody_key, master.protected)
-            )
-            for master in masters
-            if master.protected
-        }
+        keys = {}
+        for master in masters:
+            if master.protected:
+                protected = Protected(master.custody_key, master.protected)
+                keys[master.version] = self.custodies[master.custody].recover(protected)
         for version, key in keys.items():
             purpose = f"strongroom journal key {version}".encode()
             self._journal_keys[version] = HKDF(SHA256(), KEY_SIZE, None, purpose).derive(key)

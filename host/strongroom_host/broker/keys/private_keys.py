@@ -142,13 +142,10 @@ def stored_segments(
     Their keys are genuine, but only a digest shows that they are the right ones, and all there.
     """
     query = _SEGMENTS + f" AND path IN ({placeholders(paths)})" * bool(paths)
-    found = []
-    for version, path, part, blob, offset, size, wrapped in read(
-        query, dataset_id, first, last, *paths
-    ):
-        secrets = keyring.unwrap(
-            wrapped, *place_of_a_segment(dataset_id, version, path, part, size)
-        )
+    rows, found = read(query, dataset_id, first, last, *paths), []
+    for version, path, part, blob, offset, size, wrapped in rows:
+        place = place_of_a_segment(dataset_id, version, path, part, size)
+        secrets = keyring.unwrap(wrapped, *place)
         chosen = secrets[64:].decode()  # by an agent, so the table has only an alias
         facts = blob, offset, size, secrets[:64], version, part
         found.append(Segment(chosen or path, *facts, alias=path if chosen else ""))

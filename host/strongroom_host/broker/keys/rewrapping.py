@@ -43,10 +43,9 @@ def rewrap_some(
     """None at the column's end."""
     key = tuple(column.table.primary_key)
     query = select(func.length(column), *key).order_by(*key).limit(_ROWS)
+    query = query.where(tuple_(*key) > after) if after else query
     last, size, changed, damaged = after, 0, 0, 0
-    for length, *position in connection.execute(
-        query.where(tuple_(*key) > after) if after else query
-    ).all():
+    for length, *position in connection.execute(query).all():
         last = tuple(position)
         if length is None:
             continue

@@ -21,12 +21,8 @@ _PUBLISHED = 2 * LIFE  # after a rotation, with room for a destination's clock
 
 def mint(keys: SigningKeys, simulated: bool, audience: str, claims: dict[str, Any]) -> bytes:
     now = datetime.now(UTC)
-    fixed = {
-        "iss": keys.log_key.origin,
-        "aud": audience.removesuffix("/"),
-        "jti": os.urandom(16).hex(),
-    }
-    payload = claims | fixed | {"iat": now, "exp": now + LIFE, "simulated": simulated}
+    payload = claims | {"iss": keys.log_key.origin, "aud": audience.removesuffix("/")}
+    payload |= {"jti": os.urandom(16).hex(), "iat": now, "exp": now + LIFE, "simulated": simulated}
     key = keys.token_key
     return jwt.encode(payload, key, "ES256", {"kid": jwk(key)["kid"]}).encode()
 

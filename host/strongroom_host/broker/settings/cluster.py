@@ -20,12 +20,8 @@ def _database_url(url: str) -> str:
     if ":" in user or options.keys() & {"password", "sslpassword"}:
         raise ValueError("expected no password in it: name a password_file")
     hosts = [unquote(re.sub(r":\d*$", "", host)).strip("[]") for host in named.split(",") if host]
-    hosts += [
-        value
-        for name in ("host", "hostaddr")
-        for value in options.get(name, "").split(",")
-        if value
-    ]
+    for name in ("host", "hostaddr"):
+        hosts += filter(None, options.get(name, "").split(","))
     if not hosts:
         raise ValueError("expected a host, or ?host=/the/folder/of/its/socket")
     local = all(host.startswith("/") or is_loopback(host) for host in hosts)
@@ -64,9 +60,8 @@ class BucketSettings(Table):
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
-        if {bool(self.access_key_file), bool(self.secret_key_file)} != {
-            not self.ambient_credentials
-        }:
+        files = self.access_key_file, self.secret_key_file
+        if any(files) if self.ambient_credentials else not all(files):
             raise ValueError("expected access_key_file and secret_key_file, or ambient_credentials")
         return self
 

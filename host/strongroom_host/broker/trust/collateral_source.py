@@ -14,11 +14,12 @@ log = logging.getLogger("strongroom.collateral")
 
 _PAUSE, _DAY = 10, 86400
 
+Fetch = Callable[[str], Awaitable[Piece]]
 Admit = Callable[[Piece], Awaitable[str]]  # stores a piece, or gives "older"
 
 
 class Supply:
-    def __init__(self, fetch: Callable[[str], Awaitable[Piece]] | None, refresh: float) -> None:
+    def __init__(self, fetch: Fetch | None, refresh: float) -> None:
         self._fetch, self._refresh = fetch, refresh
         # For each name its latest fetch, which gives why it failed, and when the next may begin.
         self._fetches: dict[str, asyncio.Task[str]] = {}
@@ -33,14 +34,11 @@ class Supply:
         latest = self._fetches.get(name)
         stale = self._ended.get(name, 0) < lacking_since
         if not latest or (latest.done() and stale and time.monotonic() >= self._next.get(name, 0)):
-            latest = self._fetches[name] = asyncio.create_task(
-                self._renew(name, admit, self._fetch)
-            )
+            renewal = self._renew(name, admit, self._fetch)
+            latest = self._fetches[name] = asyncio.create_task(renewal)
         return await asyncio.shield(latest)
 
-    async def _renew(
-        self, name: str, admit: Admit, fetch: Callable[[str], Awaitable[Piece]]
-    ) -> str:
+    async def _renew(self, name: str, admit: Admit, fetch: Fetch) -> str:
         try:
             piece, problem = await fetch(name), ""
             if await admit(piece) == "older":

@@ -17,7 +17,6 @@ from strongroom_proto.v1.access_pb2 import ROLE_OWNER
 
 log = logging.getLogger("strongroom.broker")
 
-
 _REMEMBERED = 4096
 _UNREADABLE = (
     *(ValueError, UnsupportedAlgorithm, x509.InvalidVersion),
@@ -84,9 +83,8 @@ class Companies:
             member = self._match(company, vouched)
         except (UnfitError, *_UNREADABLE) as error:
             problem = error if isinstance(error, UnfitError) else "is malformed"
-            raise StrongroomError(
-                Code.UNAUTHENTICATED, f"The certificate {problem}.", NAME_HINT
-            ) from None
+            message = f"The certificate {problem}."
+            raise StrongroomError(Code.UNAUTHENTICATED, message, NAME_HINT) from None
         if len(loaded.known) >= _REMEMBERED:
             del loaded.known[next(iter(loaded.known))]
         loaded.known[key] = member, vouched.until
@@ -108,11 +106,8 @@ class Companies:
 
     def _match(self, company: str, vouched: Vouched) -> Member:
         for rule in self._settings.root[company].identities:
-            names = {
-                subject: name
-                for subject in vouched.subjects[rule.kind]
-                if (name := rule.name_for(subject))
-            }
+            subjects = vouched.subjects[rule.kind]
+            names = {subject: name for subject in subjects if (name := rule.name_for(subject))}
             if len(names) > 1:
                 raise UnfitError(f"has more than one name that fits {rule.pattern}")
             for value, name in names.items():
@@ -122,16 +117,13 @@ class Companies:
 
     def _use(self, loaded: _Loaded) -> None:
         # TLS keeps the roots of a company that is shut out, so that its people are told why.
-        self._roots |= {
-            name: "".join(map(pem.pem, ca.certificates)) for name, ca in loaded.cas.items()
-        }
+        for name, ca in loaded.cas.items():
+            self._roots[name] = "".join(map(pem.pem, ca.certificates))
         self._loaded, self.roots = loaded, "".join(self._roots.values())
 
     def _stamp(self) -> list[object]:
-        files = (
-            path for each in self._settings.root.values() for path in (each.ca, each.crl) if path
-        )
-        return [pem.stamp(self._folder / path) for path in files]
+        files = (path for each in self._settings.root.values() for path in (each.ca, each.crl))
+        return [pem.stamp(self._folder / path) for path in files if path]
 
     def _read(self) -> _Loaded:
         cas, problems = {}, {}
@@ -140,9 +132,8 @@ class Companies:
                 certificates = pem.read_certificates(self._folder / company.ca)
                 if any(pem.broker_in(each.subject) == self._broker for each in certificates):
                     raise ValueError("it has this broker's own CA")
-                cas[name] = CompanyCa(
-                    certificates, _crls(self._folder / company.crl) if company.crl else []
-                )
+                crls = _crls(self._folder / company.crl) if company.crl else []
+                cas[name] = CompanyCa(certificates, crls)
             except (StrongroomError, OSError, *_UNREADABLE) as error:
                 cause = str(error).rstrip(".")
                 problems[name] = f"The CA of the company {name} cannot be used: {cause}."

@@ -60,9 +60,7 @@ class CompanyCa:
         self.issuers = [
             ca
             for ca in certificates
-            if not any(
-                certificate.issuer == ca.subject for certificate in below if certificate != ca
-            )
+            if not any(other.issuer == ca.subject for other in below if other != ca)
         ]
         if not all(map(_is_ca, certificates)):
             raise ValueError("it has a certificate that is not a CA's")
@@ -120,14 +118,11 @@ def _require_client(path: list[x509.Certificate]) -> None:
     leaf, usage = path[0], _extension(path[0], x509.KeyUsage)
     if _is_ca(leaf) or (usage and (usage.key_cert_sign or usage.crl_sign)):
         raise UnfitError("is a CA's")
-    purposes = filter(
-        None, (_extension(certificate, x509.ExtendedKeyUsage) for certificate in path)
-    )
+    purposes = filter(None, (_extension(each, x509.ExtendedKeyUsage) for each in path))
     if (usage and not usage.digital_signature) or any(map(_FOR_CLIENTS.isdisjoint, purposes)):
         raise UnfitError("is not for a TLS client")
-    if not all(
-        key_usage.key_cert_sign for ca in path[1:] if (key_usage := _extension(ca, x509.KeyUsage))
-    ):
+    ca_usages = filter(None, (_extension(ca, x509.KeyUsage) for ca in path[1:]))
+    if not all(ca_usage.key_cert_sign for ca_usage in ca_usages):
         raise UnfitError("is from a CA that may not sign certificates")
     if not is_client_key(leaf.public_key()):
         raise UnfitError(f"needs a key of {CLIENT_KEYS}")
@@ -156,14 +151,10 @@ def _subjects(leaf: x509.Certificate) -> dict[str, list[str]]:
 
 
 def _extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:
-    return next(
-        (
-            extension.value
-            for extension in certificate.extensions
-            if isinstance(extension.value, kind)
-        ),
-        None,
-    )
+    try:
+        return certificate.extensions.get_extension_for_class(kind).value
+    except x509.ExtensionNotFound:
+        return None
 
 
 def _is_ca(certificate: x509.Certificate) -> bool:
