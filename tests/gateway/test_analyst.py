@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from collections import Counter
+from itertools import islice
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.site import fails
 pytestmark = pytest.mark.slow
 
 KEY = "key-90c2f6e1b7d5"
+SAMPLE = 500  # rows, for the tests that do not need all of a ledger
 COUNT = "SELECT count(*) FROM ledger"
 ONE_SELECT, NO_FILES = "Only one SELECT", "file system operations are disabled"
 # Each list is one run, whose last attempt then counts the rows.
@@ -74,11 +76,23 @@ def model(site):
         yield server
 
 
+@pytest.fixture(scope="module")
+def session(site, model):
+    """On the start of the ledger. Each call loads it afresh, but imports nothing again."""
+    with shared("data/amlsim/transactions.csv").open("rb") as file:
+        sample = site.dataset(b"".join(islice(file, 1 + SAMPLE)))
+    site.cli("grant", sample, "--agent", "analyst", "--allow", "model", "--max-calls", 9)
+    with Client(home=site.home) as client:
+        yield client.session("analyst", inputs={"ledger": sample})
+
+
 @pytest.fixture
-def ask(site, model):
-    def ask(*says, ledger="ledger", **task):
+def ask(site, model, session):
+    def ask(*says, ledger=None, **task):
         model.says, model.seen = list(says), []
         task = {"question": "Who is paid most often?", "base_url": f"{model.url}/v1"} | task
+        if not ledger:
+            return session.call(task).result
         with Client(home=site.home) as client:
             return client.run("analyst", inputs={"ledger": ledger}, task=task).result
 
@@ -88,7 +102,7 @@ def ask(site, model):
 def test_model_is_shown_the_columns_and_the_caller_gets_the_rows(ask, model, transfers):
     sql = "SELECT targetNodeId, count(*) AS n FROM ledger GROUP BY 1 ORDER BY n DESC, 1 LIMIT 3"
     counts = Counter(int(it["targetNodeId"]) for it in transfers)
-    assert ask(f"Here it is:\n```sql\n{sql}\n```", model="small") == {
+    assert ask(f"Here it is:\n```sql\n{sql}\n```", ledger="ledger", model="small") == {
         "sql": sql,
         "columns": ["targetNodeId", "n"],
         "rows": sorted(map(list, counts.items()), key=lambda it: (-it[1], it[0]))[:3],
@@ -106,7 +120,7 @@ def test_model_is_shown_the_columns_and_the_caller_gets_the_rows(ask, model, tra
 
 def test_model_hears_of_its_mistakes_but_no_value_that_an_error_quotes(ask, model, transfers):
     found = ask("SELECT amount FROM ledger", "SELECT error('is ' || value) FROM ledger", COUNT)
-    assert found["rows"] == [[len(transfers)]]
+    assert found["rows"] == [[SAMPLE]]
     heard = [it["content"] for it in json.loads(model.seen[-1].body)["messages"][3::2]]
     assert '"amount" not found' in heard[0]
     assert heard[1].startswith("The query is valid, but it failed on the rows.\n")
@@ -114,16 +128,16 @@ def test_model_hears_of_its_mistakes_but_no_value_that_an_error_quotes(ask, mode
 
 
 @pytest.mark.parametrize("attempt", REFUSED)
-def test_sql_can_only_read_the_ledger(ask, transfers, attempt):
+def test_sql_can_only_read_the_ledger(ask, attempt):
     found = ask(*(sql for sql, _ in REFUSED[attempt]), COUNT)
-    assert found["rows"] == [[len(transfers)]]
+    assert found["rows"] == [[SAMPLE]]
     for failed, (sql, why) in zip(found["failed"], REFUSED[attempt], strict=True):
         assert failed["sql"] == sql
         assert why in failed["error"]
 
 
 def test_rows_are_bounded_and_always_json(ask):
-    found = ask("SELECT 1 / 0, INTERVAL 1 DAY, NULL FROM ledger a, ledger b")
+    found = ask("SELECT 1 / 0, INTERVAL 1 DAY, NULL FROM ledger a, ledger b", ledger="ledger")
     assert (found["rows"], found["truncated"]) == ([["inf", "1 day, 0:00:00", None]] * 100, True)
 
 

@@ -156,7 +156,13 @@ def test_run_has_limits_whatever_policy_says(cage, server):
     )
     with fails("CALL_LIMIT", "50 of its calls"):
         cage.run('while True: call("http://nowhere.invalid")')
+    # Calls made together share commits. The last go singly, so that the end cuts none short.
     with fails("CALL_LIMIT", "2000 calls") as stopped:
-        cage.run(f'while True: call("{server.url}/ok")')
+        cage.run(f"""
+            from concurrent.futures import ThreadPoolExecutor
+            with ThreadPoolExecutor(12) as pool:
+                list(pool.map(call, ["{server.url}/ok"] * 1990))
+            while True: call("{server.url}/ok")
+        """)
     assert sum(request.path == "/ok" for request in server.seen) == 2000
     assert cage.verify(stopped.value.run_id)["reason"] == "CALL_LIMIT"

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import socket
 import struct
 import zlib
@@ -11,7 +12,7 @@ import pytest
 
 from tests.outside import serving
 
-TEXT = b"".join(b"row %d\n" % number for number in range(100_000))
+TEXT = random.Random(0).randbytes(450_000).hex("\n", 100).encode()  # 900 KB, in long lines
 GZIP, ZLIB = gzip.compress(TEXT), zlib.compress(TEXT)
 BODIES = {
     "gzip": ("gzip", GZIP),

@@ -7,9 +7,12 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 
+from strongroom import Client
+from strongroom_proto.v1.approval_pb2 import ListApprovalsRequest
 from tests import index
 from tests.meddler import Meddler
 from tests.outside import serving
@@ -131,8 +134,16 @@ def add_agent(site, libraries):
 
 
 @pytest.fixture(scope="module")
-def agent(site):
+def session_of(site):
+    """Each library has an enclave and a dataset of its own, and is imported once."""
     add_agent(site, LIBRARIES)
+
+    @cache
+    def opened(library):
+        return client.session(site.script_agent, inputs={"data": site.granted()})
+
+    with Client(home=site.home) as client:
+        yield opened
 
 
 @pytest.fixture
@@ -144,15 +155,17 @@ def server(tmp_path):
 
 
 @pytest.fixture
-def run(agent, cage, server):
+def run(session_of, cage, server):
     """Runs code with `url`, which is permitted and has the gateway's credential."""
 
-    def run(code, client=None, terms=()):
+    def run(code, client, terms=()):
+        session = session_of(client.lower().removeprefix("async").strip())
+        cage.data = session.inputs["data"].partition("@")[0]
         secret = f"{{secret:{cage.secret(KEY.encode())}}}"
         headers = "--header", f"Authorization: Bearer {secret}", "--header", f"X-Api-Key: {secret}"
         cage.allow(url := f"{server.url}/v1", "--ca", server.ca, *headers, terms=terms)
         source = f"url = {url!r}\n{CLIENTS.get(client, '')}\n{textwrap.dedent(code)}"
-        result = cage.site.run(source, cage.data).result
+        result = session.call({"code": source}).result
         assert {it.headers["authorization"] for it in server.seen} == {f"Bearer {KEY}"}
         assert {it.headers["x-api-key"] for it in server.seen} == {KEY}
         return result
@@ -175,6 +188,7 @@ def test_one_connection_carries_calls_uploads_and_refusals(run, server, client):
             await done(client.post(url + "/ok", **{raw: body})),
             zipped := await done(client.get(url + "/gzip")),
         ]
+        Connection._take = take
         return [len({*used}), [it.status_code for it in replies], refused.json(), zipped.json()]
     """
     connections, statuses, refused, zipped = run(code, client)
@@ -246,12 +260,12 @@ def test_pause_for_approval_outlasts_the_read_timeout(run, site, do, server, cli
     approver, timeout = site.identity("approver").name, 2
 
     def approve():
-        (waiting,) = eventually(
-            lambda: site.json("approvals", "list", "--as", approver)["approvals"], 60
-        )
+        with site.connect(approver) as broker:
+            listing = broker.approvals.ListApprovals
+            (waiting,) = eventually(lambda: listing(ListApprovalsRequest()).approvals, 60)
         time.sleep(timeout)  # the pause under test: a slow machine only makes it longer
         assert server.seen == []
-        site.cli("approvals", "approve", waiting["id"], "--as", approver)
+        do("approvals", "approve", waiting.id, "--as", approver, "--json")
 
     code = f'return (await done(client.post(url + "/ok", json=1, timeout={timeout}))).text'
     with ThreadPoolExecutor() as pool:
@@ -293,7 +307,7 @@ def test_model_sdk_asks_streams_and_is_told_why_it_is_refused(run, server, sdk):
         except sdk.PermissionDeniedError as error:
             return [*found, error.message]
     """
-    *found, refusal = run(SDKS[sdk.removeprefix("Async")].format(sdk) + code)
+    *found, refusal = run(SDKS[sdk.removeprefix("Async")].format(sdk) + code, sdk)
     assert found == ["heard hi", "one", "two"]
     assert "not under any registered destination" in refusal
     assert ("anthropic-version" in server.seen[0].headers) == ("Anthropic" in sdk)
@@ -319,7 +333,7 @@ def test_langgraph_agent_calls_a_tool(run, server):
         ends = agent.invoke(asked), await agent.ainvoke(asked)
         return [it["messages"][-1].content for it in ends]
     """
-    assert run(code) == ["heard 4 bytes"] * 2
+    assert run(code, "langgraph") == ["heard 4 bytes"] * 2
     assert len(server.seen) == 4
 
 
