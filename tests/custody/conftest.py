@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.custody.tools import Token, Vault
+from tests.custody.tools import Token, Vault, with_the_workers_cache
 from tests.gateway.conftest import cage, server  # noqa: F401
 from tests.lifecycle.conftest import do, key  # noqa: F401
 from tests.site import Site, free_port
@@ -28,7 +28,7 @@ def token(tmp_path_factory):
 
 
 @pytest.fixture
-def restore(site, do, key, tmp_path):  # noqa: F811
+def restore(site, template, do, key, tmp_path):  # noqa: F811
     """Restores a backup of `site` elsewhere. Unless that fails, starts it and lifts the holds."""
     (tmp_path / "new").mkdir()
     new, address = Site(tmp_path / "new"), f"127.0.0.1:{free_port()}"
@@ -42,6 +42,8 @@ def restore(site, do, key, tmp_path):  # noqa: F811
         profile = shutil.copytree(site.home / "profiles", new.home / "profiles") / "admin.json"
         profile.write_text(json.dumps(json.loads(profile.read_text()) | {"address": address}))
         new.script_agent = site.script_agent
+        if "--no-worker" not in serving:
+            with_the_workers_cache(new, template)
         unlock = "--code", re.search(r"--code (\w+)", said.out)[1]
         for hold in do("reconfirm", *unlock, "--json", site=new.start(*serving))["holds"]:
             do("reconfirm", hold["digest"][:16], site=new)

@@ -1,18 +1,35 @@
 """One broker that was made with its master key in SoftHSM."""
 
+import os
+import shutil
+
 import pytest
 from pkcs11 import Attribute, ObjectClass
 
-from tests.custody.tools import LEASE, READ, initialised, on_disk, status, versions
-from tests.site import eventually, fails
+from strongroom._profiles import Profiles
+from strongroom_host.broker.app.initialise import initialise
+from strongroom_host.broker.settings.broker import Settings
+from tests.custody.tools import LEASE, READ, on_disk, status, versions, with_the_workers_cache
+from tests.site import Site, eventually, fails, free_port
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, token):
+def site(template, tmp_path_factory, token):
+    """As `init` makes it, but with a base that has been made already."""
+
+    def share_the_base(images):
+        shutil.copytree(template / "broker/images", images, copy_function=os.link)
+        return Settings.load(template / "broker").bases[0]
+
+    site, listen = Site(tmp_path_factory.mktemp("site")), f"127.0.0.1:{free_port()}"
     custody = {"master_key": "pkcs11", "lease_seconds": LEASE, "pkcs11": token.settings()}
-    site = initialised(tmp_path_factory.mktemp("site"), custody)
+    options = {"simulation": True, "first_identity": "admin", "listen": listen, "custody": custody}
+    (profiles := Profiles(site.home)).reserve("admin")
+    with token.found():  # so that this process lets go of the module afterwards
+        profiles.save("admin", initialise(site.home / "broker", share_the_base, **options))
+    with_the_workers_cache(site, template)
     try:
         site.data = site.start().granted()
         yield site

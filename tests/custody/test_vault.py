@@ -6,16 +6,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from strongroom import Client
 from strongroom_host.custody.settings import VaultSettings
 from strongroom_host.custody.vault import Vault
 from strongroom_proto.limits import MAX_SECRET
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
-from tests.custody.tools import LEASE, POLICY, READ, initialised, on_disk, status, versions
+from tests.custody.tools import (
+    LEASE,
+    POLICY,
+    READ,
+    on_disk,
+    status,
+    versions,
+    with_the_workers_cache,
+)
 from tests.lifecycle.tools import logged, members, opened
 from tests.outside import script
-from tests.site import eventually, fails, unique
+from tests.site import Site, eventually, fails, free_port, unique
 from tests.spoils import REPORT, World
 
 pytestmark = pytest.mark.slow
@@ -24,11 +33,13 @@ ENCLAVE = "--release", "--mrenclave", REPORT.mrenclave.hex()
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, vault, key):
+def site(template, tmp_path_factory, vault, key):
     own = vault.settings(kv_mount="secret", kv_prefix="strongroom")
     custody = {"master_key": "vault", "lease_seconds": LEASE, "vault": own}
-    site = initialised(tmp_path_factory.mktemp("site"), custody)
-    site.configure(backup_recipients=[key.recipient])
+    site, listen = Site(tmp_path_factory.mktemp("site")), f"127.0.0.1:{free_port()}"
+    (site.folder / "custody.toml").write_text(tomli_w.dumps({"custody": custody}))
+    site.cli("init", "--simulation", "--listen", listen, "--custody", "custody.toml")
+    with_the_workers_cache(site, template).configure(backup_recipients=[key.recipient])
     site.token_file, site.simulated = Path(own["token_file"]), site.vendor()
     try:
         yield site.start()

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pkcs11
 import requests
-import tomli_w
 
 from strongroom_proto.v1.custody_pb2 import GetCustodyRequest
 from tests.shared import CHECKOUT, lacking, program
-from tests.site import Site, eventually, free_port, unique
+from tests.site import eventually, free_port, unique
 
 LEASE = 3  # any less, and a busy machine could miss a renewal
 READ = "return ctx.open('data').read()"
@@ -103,12 +102,9 @@ class Token:
             return bool(token.flags & pkcs11.TokenFlag.USER_PIN_COUNT_LOW)
 
 
-def initialised(folder, custody, **env):
-    site = Site(folder)
-    site.env |= env
-    (folder / "custody.toml").write_text(tomli_w.dumps({"custody": custody}))
-    listen = f"127.0.0.1:{free_port()}"
-    site.cli("init", "--simulation", "--listen", listen, "--custody", "custody.toml")
+def with_the_workers_cache(site, template):
+    """It has the base, which the site's first run would otherwise fetch."""
+    subprocess.run(["cp", "-a", template / "workers", site.home], check=True)
     return site
 
 

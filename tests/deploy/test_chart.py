@@ -37,6 +37,91 @@ def settings(**them):
     return {"broker": {"settings": them}}
 
 
+def test_device_plugins_names_and_the_aesm_folder_are_values(tmp_path):
+    def pod(*values):
+        return render(tmp_path, BASES, *values)["Deployment", "worker"]["spec"]["template"]["spec"]
+
+    def devices(*values):
+        spec = pod(SIDECAR, *values)
+        limits = (
+            part["resources"]["limits"] for part in spec["containers"] + spec["initContainers"]
+        )
+        return [{name: limit[name] for name in limit if "/" in name} for limit in limits]
+
+    enclave, provision, epc = (f"sgx.intel.com/{name}" for name in ("enclave", "provision", "epc"))
+    assert devices() == [{enclave: 1, epc: "8Gi"}, {enclave: 1, provision: 1, epc: "1Mi"}]
+    assert devices(AZURE) == [{AZURE_EPC: "8192"}, {AZURE_EPC: "1"}]
+    names = {"epcResource": "a.io/epc", "enclaveResource": "a.io/e", "provisionResource": "a.io/p"}
+    assert devices({"worker": {"sgx": names}}) == [
+        {"a.io/e": 1, "a.io/epc": "8Gi"},
+        {"a.io/e": 1, "a.io/p": 1, "a.io/epc": "1Mi"},
+    ]
+    moved = pod({"worker": {"aesmd": {"hostPath": "/run/other"}}})
+    assert moved["volumes"][-1]["hostPath"] == {"path": "/run/other", "type": "Directory"}
+    assert moved["containers"][0]["volumeMounts"][-1]["mountPath"] == "/var/run/aesmd"
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ([{"image": ""}], "/image"),
+        ([{"worker": {"replica": 3}}], "'replica' not allowed"),
+        ([{"worker": {"enclaveMemory": "4GB"}}], "/worker/enclaveMemory"),
+        ([{"worker": {"egress": [{"ports": [{"port": 443}]}]}}], "missing property 'to'"),
+        ([{"worker": {"backend": "process"}}], "either a simulated root or Intel's"),
+        ([{"worker": {"jail": "landlock"}}], "needs worker.jail bubblewrap"),
+        (["simulation.yaml", {"worker": {"jail": "none"}}], "needs a worker.sandbox"),
+        (["kata.yaml", {"worker": {"runtimeClassName": ""}}], "needs worker.runtimeClassName"),
+        (["kata.yaml"], "Set worker.aesmd.image"),
+        ([{"worker": {"sandbox": "gvisor", "runtimeClassName": "a"}}], "gVisor has no SGX"),
+        ([{"worker": {"aesmd": {"image": "aesmd:1"}}}], "worker.aesmd.configMap"),
+        ([{"worker": {"sgx": {"epcResource": ""}}}], "/worker/sgx/epcResource"),
+        ([{"worker": {"sgx": {"enclaveResource": "memory"}}}], "/worker/sgx/enclaveResource"),
+        ([{"worker": {"sgx": {"epcResource": AZURE_EPC}}}], "Set worker.sgx.epcUnit"),
+        ([{"worker": {"aesmd": {"hostPath": "/run/aesm.socket"}}}], "is the folder"),
+        ([{"worker": {"envSecret": "strongroom-s3"}}], "cannot share a Secret"),
+        ([SCALING, {"worker": {"replicas": 21}}], "cannot be above"),
+        ([settings(listen="0.0.0.0:1")], "The chart sets listen"),
+        ([settings(custody={"master_key": "file"})], "need broker.masterKeysSecret"),
+        ([settings(database={"url": "postgresql://a:b@db/c"})], "has a password"),
+        ([settings(gateway_proxy="http://a:b@proxy:3128")], "has a password"),
+        ([settings(hosts=["a'; reboot '"])], "/broker/settings/hosts/0"),
+    ],
+)
+def test_bad_values_are_refused(tmp_path, values, reason):
+    assert reason in helm(tmp_path, "template", values=[BASES, *values], code=1)
+
+
+def test_settings_reach_the_broker_as_they_were_given(tmp_path):
+    given = {"output_bytes": 1 << 40, "nonce_seconds": 0.5, "collateral_ca": 'é "\\\x7f<{{'}
+    found = render(tmp_path, BASES, settings(**given), {"ipFamily": "IPv6"})
+    document = tomllib.loads(found["ConfigMap", "broker"]["data"]["broker.toml"])
+    read = Settings.model_validate(document).model_dump()
+    assert read.items() >= (given | {"listen": "[::]:7443", "drain_seconds": 300}).items()
+    assert read["hosts"] == ["strongroom.example.com", "bank-broker.strongroom.svc.cluster.local"]
+    before = render(tmp_path, BASES, {"ipFamily": "IPv6"})
+    assert found["Deployment", "broker"] != before["Deployment", "broker"]
+
+
+def test_a_worker_reaches_only_brokers_and_dns_and_no_rule_is_open_to_all(tmp_path):
+    def policies(*values):
+        found = render(tmp_path, BASES, *values).items()
+        return {name: it["spec"] for (kind, name), it in found if kind == "NetworkPolicy"}
+
+    usual = policies()
+    assert usual["deny"].keys() == {"podSelector", "policyTypes"}
+    assert "ingress" not in usual["worker"]
+    to_brokers, to_dns = usual["worker"]["egress"]
+    assert to_brokers["to"] == [{"podSelector": usual["broker"]["podSelector"]}]
+    assert [it["port"] for it in to_brokers["ports"] + to_dns["ports"]] == [7443, 53, 53]
+    assert policies(MONITORS)["worker"]["ingress"][0]["ports"][0]["port"] == 9464
+    for spec in policies({"networkPolicy": {"clients": [], "dns": []}}).values():
+        assert spec["policyTypes"] == ["Ingress", "Egress"]
+        assert all(it["from"] for it in spec.get("ingress", []))
+        assert all(it["to"] for it in spec.get("egress", []))
+
+
+# The tests that need it come last, as it uses the processor for as long as it runs.
 @pytest.fixture(scope="module")
 def kube(tmp_path_factory):
     with closing(ControlPlane(tmp_path_factory.mktemp("kube"))) as plane:
@@ -137,87 +222,3 @@ def test_workers_are_placed_by_azures_resource_with_the_values_on_its_page(kube)
         return sorted(pod["spec"].get("nodeName", "") for pod in kube.pods(namespace, "worker"))
 
     eventually(lambda: nodes() == ["", "azure", "azure"], 60)  # 8192 MiB of EPC each
-
-
-def test_device_plugins_names_and_the_aesm_folder_are_values(tmp_path):
-    def pod(*values):
-        return render(tmp_path, BASES, *values)["Deployment", "worker"]["spec"]["template"]["spec"]
-
-    def devices(*values):
-        spec = pod(SIDECAR, *values)
-        limits = (
-            part["resources"]["limits"] for part in spec["containers"] + spec["initContainers"]
-        )
-        return [{name: limit[name] for name in limit if "/" in name} for limit in limits]
-
-    enclave, provision, epc = (f"sgx.intel.com/{name}" for name in ("enclave", "provision", "epc"))
-    assert devices() == [{enclave: 1, epc: "8Gi"}, {enclave: 1, provision: 1, epc: "1Mi"}]
-    assert devices(AZURE) == [{AZURE_EPC: "8192"}, {AZURE_EPC: "1"}]
-    names = {"epcResource": "a.io/epc", "enclaveResource": "a.io/e", "provisionResource": "a.io/p"}
-    assert devices({"worker": {"sgx": names}}) == [
-        {"a.io/e": 1, "a.io/epc": "8Gi"},
-        {"a.io/e": 1, "a.io/p": 1, "a.io/epc": "1Mi"},
-    ]
-    moved = pod({"worker": {"aesmd": {"hostPath": "/run/other"}}})
-    assert moved["volumes"][-1]["hostPath"] == {"path": "/run/other", "type": "Directory"}
-    assert moved["containers"][0]["volumeMounts"][-1]["mountPath"] == "/var/run/aesmd"
-
-
-@pytest.mark.parametrize(
-    ("values", "reason"),
-    [
-        ([{"image": ""}], "/image"),
-        ([{"worker": {"replica": 3}}], "'replica' not allowed"),
-        ([{"worker": {"enclaveMemory": "4GB"}}], "/worker/enclaveMemory"),
-        ([{"worker": {"egress": [{"ports": [{"port": 443}]}]}}], "missing property 'to'"),
-        ([{"worker": {"backend": "process"}}], "either a simulated root or Intel's"),
-        ([{"worker": {"jail": "landlock"}}], "needs worker.jail bubblewrap"),
-        (["simulation.yaml", {"worker": {"jail": "none"}}], "needs a worker.sandbox"),
-        (["kata.yaml", {"worker": {"runtimeClassName": ""}}], "needs worker.runtimeClassName"),
-        (["kata.yaml"], "Set worker.aesmd.image"),
-        ([{"worker": {"sandbox": "gvisor", "runtimeClassName": "a"}}], "gVisor has no SGX"),
-        ([{"worker": {"aesmd": {"image": "aesmd:1"}}}], "worker.aesmd.configMap"),
-        ([{"worker": {"sgx": {"epcResource": ""}}}], "/worker/sgx/epcResource"),
-        ([{"worker": {"sgx": {"enclaveResource": "memory"}}}], "/worker/sgx/enclaveResource"),
-        ([{"worker": {"sgx": {"epcResource": AZURE_EPC}}}], "Set worker.sgx.epcUnit"),
-        ([{"worker": {"aesmd": {"hostPath": "/run/aesm.socket"}}}], "is the folder"),
-        ([{"worker": {"envSecret": "strongroom-s3"}}], "cannot share a Secret"),
-        ([SCALING, {"worker": {"replicas": 21}}], "cannot be above"),
-        ([settings(listen="0.0.0.0:1")], "The chart sets listen"),
-        ([settings(custody={"master_key": "file"})], "need broker.masterKeysSecret"),
-        ([settings(database={"url": "postgresql://a:b@db/c"})], "has a password"),
-        ([settings(gateway_proxy="http://a:b@proxy:3128")], "has a password"),
-        ([settings(hosts=["a'; reboot '"])], "/broker/settings/hosts/0"),
-    ],
-)
-def test_bad_values_are_refused(tmp_path, values, reason):
-    assert reason in helm(tmp_path, "template", values=[BASES, *values], code=1)
-
-
-def test_settings_reach_the_broker_as_they_were_given(tmp_path):
-    given = {"output_bytes": 1 << 40, "nonce_seconds": 0.5, "collateral_ca": 'é "\\\x7f<{{'}
-    found = render(tmp_path, BASES, settings(**given), {"ipFamily": "IPv6"})
-    document = tomllib.loads(found["ConfigMap", "broker"]["data"]["broker.toml"])
-    read = Settings.model_validate(document).model_dump()
-    assert read.items() >= (given | {"listen": "[::]:7443", "drain_seconds": 300}).items()
-    assert read["hosts"] == ["strongroom.example.com", "bank-broker.strongroom.svc.cluster.local"]
-    before = render(tmp_path, BASES, {"ipFamily": "IPv6"})
-    assert found["Deployment", "broker"] != before["Deployment", "broker"]
-
-
-def test_a_worker_reaches_only_brokers_and_dns_and_no_rule_is_open_to_all(tmp_path):
-    def policies(*values):
-        found = render(tmp_path, BASES, *values).items()
-        return {name: it["spec"] for (kind, name), it in found if kind == "NetworkPolicy"}
-
-    usual = policies()
-    assert usual["deny"].keys() == {"podSelector", "policyTypes"}
-    assert "ingress" not in usual["worker"]
-    to_brokers, to_dns = usual["worker"]["egress"]
-    assert to_brokers["to"] == [{"podSelector": usual["broker"]["podSelector"]}]
-    assert [it["port"] for it in to_brokers["ports"] + to_dns["ports"]] == [7443, 53, 53]
-    assert policies(MONITORS)["worker"]["ingress"][0]["ports"][0]["port"] == 9464
-    for spec in policies({"networkPolicy": {"clients": [], "dns": []}}).values():
-        assert spec["policyTypes"] == ["Ingress", "Egress"]
-        assert all(it["from"] for it in spec.get("ingress", []))
-        assert all(it["to"] for it in spec.get("egress", []))

@@ -95,18 +95,13 @@ def test_a_worker_runs_an_agent_in_its_jail_and_drains(release, values, jail, er
     eventually(lambda: not site.workers())
 
 
-def test_a_second_broker_joins_and_leaves(release):
-    other = release.start("broker").ready()
+def test_a_second_broker_upgrades_the_database_joins_adds_its_base_and_leaves(release):
+    other = release.start("broker", {"broker": {"upgradeDatabase": True}}).ready()
+    assert "The database is up to date" in other.output
     assert json.loads(other.exec("sh", "/setup/add-base")) == release.bases
     other.terminate()
     assert other.process.wait(60) == 0, other.output
     assert release.broker.probe("readiness") == 200
-
-
-def test_a_broker_can_upgrade_the_database_before_it_starts(release):
-    other = release.start("broker", {"broker": {"upgradeDatabase": True}}).ready()
-    other.terminate()
-    assert (other.process.wait(60), "The database is up to date" in other.output) == (0, True)
 
 
 def test_a_misspelt_setting_stops_a_broker_from_starting(release):

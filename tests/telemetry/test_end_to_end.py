@@ -93,7 +93,7 @@ def test_one_trace_spans_command_broker_and_worker(site, data, collector, monkey
     ]
 
 
-def test_each_caller_keeps_their_own_trace_and_gauges_follow(site, data, collector):
+def test_each_caller_keeps_their_own_trace_and_gauges_follow(site, data, collector, command):
     """The second run is launched as the first frees the only slot."""
 
     async def run(client):
@@ -106,7 +106,7 @@ def test_each_caller_keeps_their_own_trace_and_gauges_follow(site, data, collect
             runs = asyncio.gather(run(client), run(client))
             await asyncio.to_thread(eventually, lambda: gauge("runs_waiting") == 2)
             assert [*map(gauge, ("runs_active", "workers", "slots", "slots_busy"))] == [3, 1, 1, 1]
-            await asyncio.to_thread(site.cli, "runs", "cancel", holder)
+            command("runs", "cancel", holder, site=site)
             return await runs
 
     def gauge(name, **labels):
@@ -129,7 +129,7 @@ def test_each_caller_keeps_their_own_trace_and_gauges_follow(site, data, collect
     assert get(site.monitor, "/readyz") == get(site.monitor, "/livez") == (200, "ok\n")
     assert [*map(gauge, ("ready", "custody_available", "transaction_failures_total"))] == [1, 1, 0]
     assert gauge("transaction_seconds_count") > 0
-    pieces = site.json("collateral", "list")["pieces"]
+    pieces = command("collateral", "list", "--json", site=site)["pieces"]
     first = min(datetime.fromisoformat(it["expire_time"]) for it in pieces)
     assert int(gauge("collateral_expiry_timestamp_seconds")) == first.timestamp()
 

@@ -3,13 +3,13 @@
 import os
 import select
 import socket
-import subprocess
 import threading
 from contextlib import suppress
 
 from strongroom._profiles import Profiles
 from strongroom_proto.v1 import identity_pb2
-from tests.site import BEST_JAIL, COMMAND, eventually, free_port, unique
+from tests import forks
+from tests.site import BEST_JAIL, eventually, free_port, unique
 from tests.telemetry.watchers import get
 
 
@@ -27,11 +27,10 @@ class Pod:
     def __init__(self, site, *options, home=None):
         self.home, self.monitor = home or site.folder / unique("pod"), f"127.0.0.1:{free_port()}"
         self._log = site.folder / unique("log")
-        argv = [*COMMAND, "worker", "--jail", BEST_JAIL, "--monitor", self.monitor]
-        argv += ["--memory", "32GiB", *options]
+        arguments = ["worker", "--jail", BEST_JAIL, "--monitor", self.monitor, "--memory", "32GiB"]
         env = site.env | {"STRONGROOM_HOME": str(self.home)}
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen([*map(os.fspath, argv)], env=env, stderr=log)
+        self._log.touch()
+        self.process = forks.Fork([*arguments, *options], env, [os.devnull, os.devnull, self._log])
 
     def __enter__(self):
         return self

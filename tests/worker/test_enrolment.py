@@ -83,13 +83,14 @@ def test_fleet_has_a_greatest_size(bare, fleet, command):
             Certificate(name, name, LONG_AGO.replace(year=2999), 0),
         )
     ]
-    bare.transact(lambda tx: [*map(tx.put, crowd)])
-    try:
-        join(bare, fleet)
-        with fails("TOO_LARGE", str(MAX_FLEET)):
+    with bare.opened() as opened:
+        opened.run(lambda tx: [*map(tx.put, crowd)])
+        try:
             join(bare, fleet)
-    finally:
-        bare.transact(lambda tx: tx.drop(*crowd))
+            with fails("TOO_LARGE", str(MAX_FLEET)):
+                join(bare, fleet)
+        finally:
+            opened.run(lambda tx: tx.drop(*crowd))
 
 
 @pytest.mark.parametrize(

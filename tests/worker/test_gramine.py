@@ -77,8 +77,9 @@ def test_gramines_signer_changes_nothing_and_agrees(author, settings):
 
 
 @pytest.mark.slow
-def test_our_manifest_has_no_finding(author):
-    assert author.json("image", "lint", build(author, "linted")[1]) == {"findings": []}
+def test_our_manifest_has_no_finding(own_site):
+    """On the broker's base. The test of one base, below, lints an image that has a Gramine."""
+    assert own_site.json("image", "lint", build(own_site, "linted")[1]) == {"findings": []}
 
 
 def test_sgx_loader_gets_as_far_as_the_device_in_the_jail(author, tmp_path):
@@ -161,6 +162,7 @@ def test_one_base_builds_and_runs_natively_and_gives_gramine_its_own_glibc(own_s
     assert site.start("--backend", "process").run("return 1", site.granted()).result == 1
 
     site.cli("agent", "export", pinned(site.scripted()), "exported", "--image")
+    assert site.json("image", "lint", site.folder / "exported") == {"findings": []}
     image = read_folder(site.folder / "exported")
     mounts = {mount["path"]: mount.get("uri") for mount in image.document["fs"]["mounts"]}
     linker = Path(image.document["libos"]["entrypoint"])

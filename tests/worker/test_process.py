@@ -22,6 +22,13 @@ def names(site):
     return [it.name for it in site.workers()]
 
 
+@pytest.fixture(scope="module")
+def veteran(bare):
+    """Starts workers that share a home, so that only the first of them fetches an image."""
+    token, home = token_file(bare), bare.folder / "veteran"
+    return lambda *options: Pod(bare, "--token-file", token, *options, home=home)
+
+
 def test_worker_enrols_serves_drains_and_returns_as_itself(vacant):
     site, token, data = vacant, token_file(vacant, "pods"), vacant.granted()
     nobody = f"127.0.0.1:{free_port()}"
@@ -58,10 +65,10 @@ def test_worker_enrols_serves_drains_and_returns_as_itself(vacant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["deadline", "second signal"])
-def test_draining_takes_no_new_run_and_is_cut_short(vacant, how):
+def test_draining_takes_no_new_run_and_is_cut_short(vacant, veteran, how):
     site, data = vacant, vacant.granted()
     seconds = "2" if how == "deadline" else "600"
-    with Pod(site, "--token-file", token_file(site), "--drain-seconds", seconds) as pod:
+    with veteran("--drain-seconds", seconds) as pod:
         pod.ready()
         run_id = site.begin(FOREVER, data)
         pod.process.terminate()
@@ -78,7 +85,7 @@ def test_draining_takes_no_new_run_and_is_cut_short(vacant, how):
 
 
 @pytest.mark.slow
-def test_each_end_gives_up_on_a_silent_other_and_the_worker_moves(vacant):
+def test_each_end_gives_up_on_a_silent_other_and_the_worker_moves(vacant, veteran):
     def once(claims, over):
         yield claims
         over.wait()
@@ -87,7 +94,7 @@ def test_each_end_gives_up_on_a_silent_other_and_the_worker_moves(vacant):
     mute = Fake(site, reports=once)
     with mute, Balancer(site.address) as one, Balancer(site.address) as two:
         brokers = "--broker", one.address, "--broker", two.address
-        with Pod(site, "--token-file", token_file(site), *brokers) as pod:
+        with veteran(*brokers) as pod:
             pod.ready()
             used, other = (one, two) if one.open else (two, one)
             used.freeze()
