@@ -24,6 +24,7 @@ from tests.site import Site, unique
 
 CLIENTS, MANY, SECONDS, DELAYS = 8, 32, 3, (0, 1, 2, 5)
 KINDS = "session call", "cold run"
+READY_FOR_QUERY = b"Z\0\0\0\5"  # with one byte more, it ends the answer of each round trip
 Work = Callable[[], object]
 
 # It samples from inside the server, so that it does not look only when the clients are idle.
@@ -57,12 +58,10 @@ class Tap(Link):
         self._delay, self._counts = delay, counts
 
     def _look_at(self, piece: bytes, is_reply: bool) -> None:
-        if is_reply:
-            return
         with self._lock:
             self._counts[0] += b"pg_advisory_xact_lock" in piece
-            self._counts[1] += 1
-        if self._delay.value:
+            self._counts[1] += is_reply and piece[:-1].endswith(READY_FOR_QUERY)
+        if self._delay.value and not is_reply:
             time.sleep(self._delay.value)
 
 
