@@ -1,12 +1,13 @@
 """All that someone who can write to a broker's database might do to its tables."""
 
 from contextlib import closing, contextmanager
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
-from sqlalchemy import MetaData, select, tuple_
+from sqlalchemy import MetaData, select
 
 from strongroom_host.broker.settings.broker import Settings
-from strongroom_host.broker.store.database import batches
+from strongroom_host.broker.store.columns import stored_time
+from strongroom_host.broker.store.database import Statement, batches, placeholders
 from strongroom_host.broker.store.stores import open_stores
 
 
@@ -81,12 +82,18 @@ def _rows(link, table):
 
 def _replace(link, table, old, new):
     """Each table's key is its first columns."""
-    key = [*table.primary_key]
-    for keys in batches([row[: len(key)] for row in old]):
-        link.connection.execute(table.delete().where(tuple_(*key).in_(keys)))
+    key = table.primary_key.columns.keys()
+    for rows in batches(old):
+        keys = ",".join([f"({placeholders(key)})"] * len(rows))
+        values = [value for row in rows for value in row[: len(key)]]
+        link.rows(f"DELETE FROM {table.name} WHERE ({', '.join(key)}) IN (VALUES{keys})", *values)
     if new:
-        names = table.columns.keys()
-        link.connection.execute(table.insert(), [dict(zip(names, row, strict=True)) for row in new])
+        rows = [[_stored(value) for value in row] for row in new]
+        link.send(Statement(f"INSERT INTO {table.name} VALUES ({placeholders(rows[0])})", rows))
+
+
+def _stored(value):
+    return stored_time(value.replace(tzinfo=UTC)) if isinstance(value, datetime) else value
 
 
 def _editing(at):

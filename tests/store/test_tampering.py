@@ -8,8 +8,10 @@ import asyncio
 import json
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import SimpleNamespace
 
+import botocore.session
 import pytest
 
 from strongroom import Client, StrongroomError
@@ -272,7 +274,10 @@ def loop():
     loop.close()
 
 
-def test_stopped_broker(story, loop):
+def test_stopped_broker(story, loop, monkeypatch):
+    # Or each start would parse the description of every AWS service again.
+    monkeypatch.setattr(botocore.session, "create_loader", cache(botocore.session.create_loader))
+
     def start_and_ask():
         with ExitStack() as stack:
             try:
