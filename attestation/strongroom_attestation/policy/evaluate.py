@@ -175,7 +175,7 @@ class Policy:
         """Of the permits to run, by caller and type of resource. "" stands for any of the three."""
         found: dict[tuple[str, str], set[str]] = {}
         for statement in self.statements.values():
-            actions = {action for _, action in syntax.entities(statement["action"])}
+            actions = syntax.actions_of(statement)
             if statement["effect"] == "permit" and (Action.RUN in actions or not actions):
                 key = syntax.caller_of(statement), statement["resource"].get("entity_type", "")
                 found.setdefault(key, set()).add(syntax.pinned(statement, "measurement"))
