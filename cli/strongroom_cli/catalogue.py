@@ -14,63 +14,63 @@ from strongroom_cli.help import Command, write_examples
 if TYPE_CHECKING:
     from typer import _click
 
-# A verb is a function in the module that is named. A noun is the `app` of its own module.
+# Each names its module in `commands`. A verb is a function there, and a noun is its `app`.
 SECTIONS = {
     "The main job, in order": {
-        "demo": ("demo", "See an agent refused, granted and run on a sealed ledger."),
-        "init": ("broker", "Make a broker, and a first profile."),
-        "serve": ("broker", "Run the broker in the foreground."),
-        "status": ("broker", "Succeed if the broker and a worker are ready."),
-        "dataset": ("", "Seal, list, share, retain and destroy datasets."),
-        "agent": ("", "Add, list and review agents."),
-        "grant": ("grant", "Permit a caller to run one measurement, or ask to."),
-        "run": ("run", "Run an agent in an attested enclave."),
-        "trust": ("", "The broker's public keys, which an auditor pins."),
-        "verify": ("verify", "Check a receipt, with no broker."),
+        "demo": ("operations.demo", "See an agent refused, granted and run on a sealed ledger."),
+        "init": ("operations.broker", "Make a broker, and a first profile."),
+        "serve": ("operations.broker", "Run the broker in the foreground."),
+        "status": ("operations.broker", "Succeed if the broker and a worker are ready."),
+        "dataset": ("data.dataset", "Seal, list, share, retain and destroy datasets."),
+        "agent": ("agents.agent", "Add, list and review agents."),
+        "grant": ("policy.grant", "Permit a caller to run one measurement, or ask to."),
+        "run": ("runs.run", "Run an agent in an attested enclave."),
+        "trust": ("audit.trust", "The broker's public keys, which an auditor pins."),
+        "verify": ("audit.verify", "Check a receipt, with no broker."),
     },
     "Writing agents": {
-        "new": ("authoring", "Make a working agent, with a test and sample data."),
-        "dev": ("authoring", "Run a project on a throwaway broker."),
-        "image": ("", "Build, measure, compare and sign images."),
+        "new": ("agents.authoring", "Make a working agent, with a test and sample data."),
+        "dev": ("agents.authoring", "Run a project on a throwaway broker."),
+        "image": ("agents.image", "Build, measure, compare and sign images."),
     },
     "Calling agents": {
-        "login": ("login", "Save a profile for someone else's broker."),
-        "runs": ("", "List, follow, read and cancel runs."),
-        "sessions": ("", "List and close sessions. `run --interactive` opens one."),
-        "mcp": ("mcp", "Offer the agents that you may run as MCP tools."),
+        "login": ("operations.login", "Save a profile for someone else's broker."),
+        "runs": ("runs.runs", "List, follow, read and cancel runs."),
+        "sessions": ("runs.sessions", "List and close sessions. `run --interactive` opens one."),
+        "mcp": ("runs.mcp", "Offer the agents that you may run as MCP tools."),
     },
     "Governing data": {
-        "tower": ("tower", "Serve web pages for those who govern agents."),
-        "policy": ("", "Read, replace and try out Cedar policy."),
-        "revoke": ("grant", "Remove grants, and stop their runs."),
-        "requests": ("", "Review the grants that authors have asked for."),
-        "proposals": ("", "Sign the changes that wait for a dataset's owners."),
-        "approvals": ("", "Answer the requests on which runs have paused."),
-        "secret": ("", "Keep secrets for destinations and enclaves."),
-        "storage": ("", "What an identity stores, and unfinished uploads."),
+        "tower": ("policy.tower", "Serve web pages for those who govern agents."),
+        "policy": ("policy.policy", "Read, replace and try out Cedar policy."),
+        "revoke": ("policy.grant", "Remove grants, and stop their runs."),
+        "requests": ("policy.requests", "Review the grants that authors have asked for."),
+        "proposals": ("policy.proposals", "Sign the changes that wait for a dataset's owners."),
+        "approvals": ("policy.approvals", "Answer the requests on which runs have paused."),
+        "secret": ("data.secret", "Keep secrets for destinations and enclaves."),
+        "storage": ("data.storage", "What an identity stores, and unfinished uploads."),
     },
     "Auditing": {
-        "log": ("", "Read, export and verify the transparency log."),
-        "audit": ("", "Bundles and reports for auditors."),
-        "transcript": ("", "What went into a run, and its outside calls."),
-        "quote": ("", "Read and verify SGX and TDX quotes, with no broker."),
+        "log": ("audit.log", "Read, export and verify the transparency log."),
+        "audit": ("audit.audit", "Bundles and reports for auditors."),
+        "transcript": ("audit.transcript", "What went into a run, and its outside calls."),
+        "quote": ("audit.quote", "Read and verify SGX and TDX quotes, with no broker."),
     },
     "Operating": {
-        "identity": ("", "Add, renew, revoke and export identities."),
-        "destination": ("", "The servers that agents may call."),
-        "worker": ("worker", "Run a worker for a broker."),
-        "doctor": ("doctor", "Check this machine, and launch an enclave on it."),
-        "redteam": ("redteam", "Check this machine's cage with misbehaving agents."),
-        "pool": ("", "The warm enclaves that are kept for each agent."),
-        "base": ("", "The bases that images are built on."),
-        "collateral": ("", "Fetch Intel's collateral, and give it to a broker."),
-        "keys": ("", "Rotate the log key, the CA and the token key."),
-        "custody": ("", "Where the master key is kept, and rotating it."),
-        "cluster": ("", "Move a broker to PostgreSQL and S3."),
-        "upgrade": ("broker", "Bring a cluster's database up to this release."),
-        "backup": ("lifecycle", "Save the whole of a running broker."),
-        "restore": ("lifecycle", "Make a broker from a backup."),
-        "reconfirm": ("lifecycle", "After a restore, confirm what is in force."),
+        "identity": ("operations.identity", "Add, renew, revoke and export identities."),
+        "destination": ("policy.destination", "The servers that agents may call."),
+        "worker": ("operations.worker", "Run a worker for a broker."),
+        "doctor": ("operations.checks", "Check this machine, and launch an enclave on it."),
+        "redteam": ("operations.checks", "Check this machine's cage with misbehaving agents."),
+        "pool": ("runs.pool", "The warm enclaves that are kept for each agent."),
+        "base": ("agents.base", "The bases that images are built on."),
+        "collateral": ("audit.collateral", "Fetch Intel's collateral, and give it to a broker."),
+        "keys": ("operations.keys", "Rotate the log key, the CA and the token key."),
+        "custody": ("operations.custody", "Where the master key is kept, and rotating it."),
+        "cluster": ("operations.cluster", "Move a broker to PostgreSQL and S3."),
+        "upgrade": ("operations.broker", "Bring a cluster's database up to this release."),
+        "backup": ("operations.backups", "Save the whole of a running broker."),
+        "restore": ("operations.backups", "Make a broker from a backup."),
+        "reconfirm": ("operations.backups", "After a restore, confirm what is in force."),
     },
     "Your shell": {
         "completion": ("completion", "Print a script that makes Tab complete these commands."),
@@ -166,8 +166,8 @@ def load(words: str) -> "_click.Command":
     """Such as "run", "dataset" or "dataset add"."""
     name, _, verb = words.partition(" ")
     place, summary = COMMANDS[name]
-    module = import_module(f"strongroom_cli.commands.{place or name}")
-    if place:
+    module = import_module(f"strongroom_cli.commands.{place}")
+    if not hasattr(module, "app"):
         (app := _app()).command(cls=Command)(getattr(module, name))
         return get_command(app)
     app = _app(name=name, cls=_Group, help=summary)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strongroom_cli import output
-from strongroom_cli.options import parsed
+from strongroom_cli.arguments.options import parsed
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import parse_size
 

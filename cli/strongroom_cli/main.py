@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import typer
 
-from strongroom_cli import names, output
+from strongroom_cli import output
+from strongroom_cli.arguments import names
 from strongroom_cli.catalogue import COMMANDS, top
 from strongroom_proto import tracing
 from strongroom_proto.errors import Code, StrongroomError

@@ -7,8 +7,8 @@ import sys
 import pyrage
 import pytest
 
-from strongroom_cli import catalogue
 from strongroom_host.broker.core.records import Dataset
+from tests.cli.test_help import nouns
 from tests.site import Site, write_files
 
 
@@ -318,8 +318,7 @@ def test_tab_completes_the_dataset_after_an_inputs_name(site, command, monkeypat
 
 
 def test_every_noun_lists_what_it_has(site, command):
-    nouns = {name for name, (module, _) in catalogue.COMMANDS.items() if not module}
-    for noun in nouns - {"quote"}:  # quotes are files, of which the broker keeps no list
+    for noun in nouns() - {"quote"}:  # quotes are files, of which the broker keeps no list
         assert "\n  list " in command(noun, "--help").out
         assert command(noun, "list", "--json", site=site)
 

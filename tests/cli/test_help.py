@@ -9,7 +9,9 @@ import pytest
 from strongroom_cli import catalogue
 from tests.site import COMMAND
 
-NOUNS = [name for name, (module, _) in catalogue.COMMANDS.items() if not module]
+
+def nouns():
+    return {words.split()[0] for words, _ in catalogue.every_command() if " " in words}
 
 
 def parse(words):
@@ -39,7 +41,7 @@ def test_every_option_says_what_it_is_for():
 
 @pytest.mark.parametrize("verb", ["list", "show"])
 def test_every_noun_has_list_and_show(command, verb):
-    for noun in NOUNS:
+    for noun in nouns():
         assert command(noun, verb, "--help").out.startswith(f"Usage: strongroom {noun} {verb} ")
 
 

@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from strongroom_cli.ledgers import oddities
+from strongroom_cli.commands.data.ledgers import oddities
 from strongroom_enclave.testing import FakeContext
 from tests.shared import CHECKOUT, shared
 

@@ -13,8 +13,8 @@ from mcp.types import (
     TextContent,
 )
 
+from strongroom_cli.commands.runs.results import content_of
 from strongroom_cli.output import SIMULATED
-from strongroom_cli.results import content_of
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_task
 from strongroom_proto.v1.run_pb2 import FORMAT_JSON, RunAgentResponse

@@ -1,0 +1,1 @@
+"""Reading what is typed: options that commands share, files, keys, names and times."""

@@ -1,0 +1,132 @@
+"""Options that commands share, and reading what they name."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from strongroom_cli import output
+from strongroom_cli.arguments import names
+from strongroom_proto.errors import Code, StrongroomError, quoted
+
+if TYPE_CHECKING:
+    from strongroom._connection import Connection
+
+_T = TypeVar("_T")
+
+Profile = Annotated[
+    str | None,
+    typer.Option(
+        "--as", metavar="NAME", help="The profile to act as.", autocompletion=names.profiles
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+AgentName = Annotated[
+    str, typer.Argument(help="NAME or NAME@MRENCLAVE.", autocompletion=names.agents)
+]
+DatasetName = Annotated[str, typer.Argument(metavar="DATASET", autocompletion=names.datasets)]
+Scope = Annotated[
+    str,
+    typer.Argument(
+        help="A dataset, or secret:NAME. Without one, the operator's policy is meant.",
+        autocompletion=names.datasets,
+    ),
+]
+Agent = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME[@MRENCLAVE]",
+        help="An agent, or one version of it.",
+        autocompletion=names.agents,
+    ),
+]
+To = Annotated[str, typer.Option("--to", metavar="NAME", help="The caller. [default: you]")]
+OnlyAgent = Annotated[
+    str, typer.Option(metavar="NAME", help="Only for this agent.", autocompletion=names.agents)
+]
+OnlyDataset = Annotated[
+    str, typer.Option(metavar="NAME", help="Only for this dataset.", autocompletion=names.datasets)
+]
+Project = Annotated[Path, typer.Argument(help="A folder with a pyproject.toml.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="Its id, from `runs list`.")]
+Task = Annotated[
+    str, typer.Option(metavar="JSON|@FILE|-", help="What the agent gets as ctx.task. - is stdin.")
+]
+Repeated = list[str] | None
+
+ImageName = Annotated[str, typer.Argument(help="An image's folder, or an agent at the broker.")]
+BaseName = Annotated[
+    str, typer.Option("--base", metavar="DIGEST|FILE", help="The base to build on.")
+]
+WithGramine = Annotated[
+    bool | None,
+    typer.Option("--gramine/--no-gramine", help="Put Gramine in the base. [default: if installed]"),
+]
+
+Machines = Annotated[
+    list[str] | None, typer.Option("--machine", metavar="PPID,...", help="Only these machines.")
+]
+MinEvaluation = Annotated[
+    int | None, typer.Option(min=1, max=2**31 - 1, help="A floor on the TCB evaluation number.")
+]
+
+
+INT32 = 2**31 - 1
+
+
+class LogFormatName(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+LogFormat = Annotated[
+    LogFormatName, typer.Option(envvar="STRONGROOM_LOG_FORMAT", help="Of each line on stderr.")
+]
+Monitor = Annotated[
+    str,
+    typer.Option(
+        envvar="STRONGROOM_MONITOR",
+        metavar="HOST:PORT",
+        help="Serve /livez, /readyz and /metrics there, over plain HTTP.",
+    ),
+]
+
+
+@contextmanager
+def connect(profile: str | None) -> Iterator["Connection"]:
+    from strongroom._witness import Witness
+
+    with dial(profile) as broker, Witness(broker).watching():
+        yield broker
+
+
+def dial(profile: str | None) -> "Connection":
+    """Without checking the log: for a broker that may be down, or whose log is being examined."""
+    from strongroom._connection import Connection
+    from strongroom._profiles import Profiles
+    from strongroom_proto.pem import expiry_of
+
+    credentials = Profiles().load(profile)
+    expiry = expiry_of(credentials.certificate)
+    if not credentials.certificate_file and expiry - datetime.now(UTC) < timedelta(days=30):
+        output.notice(
+            f"This certificate ends on {expiry:%Y-%m-%d}: run `strongroom identity renew`."
+        )
+    return Connection(credentials)
+
+
+def listed(options: list[str] | None) -> list[str]:
+    """Of an option that may be repeated, or given a list with commas."""
+    return [value.strip() for option in options or () for value in option.split(",")]
+
+
+def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
+    try:
+        return parse(text)
+    except (ValueError, OverflowError) as error:
+        message = f"{option} cannot be {quoted(text)}: {error}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message) from None

@@ -1,0 +1,1 @@
+"""Writing, building and signing agents, and the bases that they are built on."""

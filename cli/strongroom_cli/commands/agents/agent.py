@@ -1,0 +1,307 @@
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom import _uploads
+from strongroom._connection import pages
+from strongroom._source import first_few
+from strongroom._witness import Witness
+from strongroom_cli import output, progress
+from strongroom_cli.arguments.inputs import read_bytes
+from strongroom_cli.arguments.options import AgentName, Json, Profile, Project, connect, dial
+from strongroom_cli.output import counted
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.agent_pb2 import (
+    AddAgentAuthorRequest,
+    AgentVersion,
+    DeleteAgentVersionRequest,
+    GetAgentVersionRequest,
+    ListAgentVersionsRequest,
+    RebuildAgentsRequest,
+    RebuildAgentsResponse,
+    ResumeAgentRequest,
+    SignAgentVersionRequest,
+    SuspendAgentRequest,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def add(
+    folder: Project,
+    base: Annotated[
+        str, typer.Option(metavar="DIGEST", help="A listed base, if not the default.")
+    ] = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Upload a project and its locked wheels, for the broker to build and measure.
+
+    Examples:
+        strongroom agent add ./aml
+        strongroom agent add ./aml --json
+    """
+    from strongroom_cli.commands.agents.projects import gather
+    from strongroom_host.image.secret_scan import refuse_secrets
+
+    with dial(profile) as broker:  # a project that cannot be sent needs no broker to say so
+        chosen = cache(lambda: _uploads.listed_base(broker, base))
+        source = gather(folder, chosen)
+        refuse_secrets(source.files)  # the broker does too, but by then they have left this machine
+        with Witness(broker).watching(), progress.bar("Uploading, building and measuring"):
+            response = _uploads.add_agent(broker, source, chosen().digest)
+    output.notices(f"Warning: {warning}" for warning in response.warnings)
+    added = response.agent_version
+    kind = "simulation-only measurement" if added.simulation_only else "measurement"
+    text = f"Built {f'{added.name} {added.version}'.strip()}. Its {kind} is\n  {added.mrenclave}"
+    output.answer(as_json, output.plain(added) | {"warnings": list(response.warnings)}, text)
+
+
+@app.command()
+def rebuild(
+    agents: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="AGENT", help="NAME for its versions in use, or NAME@MRENCLAVE."),
+    ] = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="All your agents, or for an admin everyone's.")
+    ] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Move agents from a stale base to the default one, and request the grants that they had.
+
+    Examples:
+        strongroom agent rebuild --stale
+        strongroom agent rebuild aml triage@4025fd54
+    """
+    if stale == bool(agents):
+        message = "Name the agents to rebuild, or give --stale for all of them, but not both."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom agent list`.")
+    with connect(profile) as broker, Witness(broker).watching(), progress.bar("Rebuilding"):
+        outcomes = list(broker.agents.RebuildAgents(RebuildAgentsRequest(agents=agents)))
+    document = {"rebuilds": [output.plain(outcome) for outcome in outcomes]}
+    output.answer(as_json, document, "\n".join(_rebuild_report(outcomes)))
+    if any(outcome.problem for outcome in outcomes):
+        raise typer.Exit(1)
+
+
+@app.command()
+def sign(
+    name: str,
+    sigstruct: Annotated[Path, typer.Argument(help="The agent.sig that `image sign` wrote.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Have a version run under a release key's signature, in place of the broker's.
+
+    Examples:
+        strongroom agent sign aml aml-image/agent.sig
+    """
+    request = SignAgentVersionRequest(
+        name=name.partition("@")[0], sigstruct=read_bytes(sigstruct, 1 << 16)
+    )
+    with connect(profile) as broker:
+        signed = broker.agents.SignAgentVersion(request).agent_version
+    text = f"{signed.name}@{signed.mrenclave[:16]} now has the signer {signed.mrsigner}."
+    output.answer(as_json, output.plain(signed), text)
+
+
+@app.command("list")
+def list_(
+    name: Annotated[str, typer.Argument(help="Only this agent.")] = "",
+    package: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="Only images that hold this package: six, or 'six<1.17'."
+        ),
+    ] = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """List versions, newest first, and say which are on a stale base.
+
+    Examples:
+        strongroom agent list
+        strongroom agent list --package 'openssl<3.0.14'
+    """
+    with connect(profile) as broker:
+        found = pages(
+            broker.agents.ListAgentVersions, ListAgentVersionsRequest(name=name, package=package)
+        )
+        rows = [output.plain(version) for page in found for version in page.agent_versions]
+    if package and not rows:
+        output.notice("No bill of materials lists it. They leave out libraries inside wheels.")
+    last = "package_versions" if package else "create_time"
+    for row in () if as_json else rows:
+        row["base"] = row["base"][:16] + " (stale)" * row["stale"]
+        row["version"] += " (suspended)" * row["suspended"]
+        row["package_versions"] = [version or "unknown" for version in row["package_versions"]]
+    output.listing(
+        as_json, "agents", rows, ("name", "version", "mrenclave", "base", "author", last)
+    )
+
+
+@app.command()
+def show(agent: AgentName, profile: Profile = None, as_json: Json = False) -> None:
+    """Show one version.
+
+    Examples:
+        strongroom agent show aml
+        strongroom agent show aml@4025fd54 --json
+    """
+    with connect(profile) as broker:
+        found = broker.agents.GetAgentVersion(GetAgentVersionRequest(agent=agent))
+    fields = output.plain(found.agent_version)
+    output.answer(as_json, fields, output.details(fields))
+
+
+@app.command()
+def export(
+    agent: AgentName,
+    folder: Annotated[Path, typer.Argument(help="A folder to create.")],
+    whole: Annotated[bool, typer.Option("--image", help="Save the whole image.")] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save a version's source for review, checked against its measurement.
+
+    Examples:
+        strongroom agent export aml@4025fd54 aml-source
+        strongroom agent export aml@4025fd54 aml-image --image
+    """
+    from strongroom_cli.images import broker_image
+    from strongroom_host.image.folder import require_free, write_folder
+
+    require_free(folder)
+    with broker_image(agent, profile) as (version, image), progress.bar(f"Getting {agent}"):
+        if whole:
+            write_folder(image, folder)
+        source = {path: image.read(digest) for path, digest in image.source.items() if not whole}
+    if whole:
+        return output.answer(as_json, output.plain(version), f"Saved the image in {folder}.")
+    for path, data in source.items():
+        # Exclusive, as two names might be one file here, and one would hide the other.
+        if not (target := folder / path).resolve().is_relative_to(folder.resolve()):
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, f"{path!r} cannot be saved on this system."
+            )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as file:
+            file.write(data)
+    text = f"Saved the {len(source)} files of {version.name}@{version.mrenclave} in {folder}."
+    return output.answer(as_json, output.plain(version) | {"files": list(source)}, text)
+
+
+@app.command()
+def share(
+    name: str,
+    author: Annotated[str, typer.Option("--with", metavar="NAME", help="Another author.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Let another author add versions of an agent.
+
+    Examples:
+        strongroom agent share aml --with bob
+    """
+    with connect(profile) as broker:
+        broker.agents.AddAgentAuthor(AddAgentAuthorRequest(name=name, author=author))
+    output.answer(as_json, {"name": name, "author": author}, f"{author} may now add to {name}.")
+
+
+@app.command()
+def delete(
+    agent: Annotated[str, typer.Argument(metavar="NAME@MRENCLAVE", help="One version.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Delete a version and its files, if it has never been given a task or a key.
+
+    Examples:
+        strongroom agent delete aml@4025fd54
+    """
+
+    with connect(profile) as broker:
+        done = broker.agents.DeleteAgentVersion(DeleteAgentVersionRequest(agent=agent))
+    if done.kept_files:
+        output.notice(f"These stay, as other images have them too: {first_few(done.kept_files)}.")
+    output.notice("Someone may already have read it. Replace any secret that it held.")
+    output.answer(as_json, output.plain(done), f"Deleted {done.name}@{done.mrenclave[:16]}.")
+
+
+@app.command()
+def suspend(agent: AgentName, profile: Profile = None, as_json: Json = False) -> None:
+    """Stop an agent's runs now, and refuse new ones.
+
+    Examples:
+        strongroom agent suspend aml
+        strongroom agent suspend aml@4025fd54
+    """
+    with connect(profile) as broker:
+        done = broker.agents.SuspendAgent(SuspendAgentRequest(agent=agent))
+    text = f"Suspended {agent}. Runs stopped: {', '.join(done.stopped_runs) or 'none'}."
+    output.answer(as_json, output.plain(done), text)
+
+
+@app.command()
+def resume(agent: AgentName, profile: Profile = None, as_json: Json = False) -> None:
+    """Lift an agent's suspension, or one version's own.
+
+    Examples:
+        strongroom agent resume aml
+        strongroom agent resume aml@4025fd54
+    """
+    with connect(profile) as broker:
+        done = broker.agents.ResumeAgent(ResumeAgentRequest(agent=agent))
+    text = f"{agent} may run again."
+    if others := ", ".join(done.still_suspended):
+        text = f"Lifted the suspension of {agent}. Still suspended separately: {others}."
+    output.answer(as_json, {"agent": agent} | output.plain(done), text)
+
+
+def _rebuild_report(outcomes: Sequence[RebuildAgentsResponse]) -> Iterator[str]:
+    """What was done, and what is left for people to do."""
+    if not outcomes:
+        yield "There is nothing to rebuild."
+    for outcome in outcomes:
+        old, new = _reference(outcome.old_version), _reference(outcome.new_version)
+        if outcome.problem:
+            yield f"{old} was NOT rebuilt. {outcome.problem}"
+        else:
+            yield f"Rebuilt {old} as {new}." if outcome.built else f"{old} is already {new}."
+            yield from (f"  {line}" for line in _rebuild_details(outcome))
+    if any(outcome.grants_requested for outcome in outcomes):
+        yield "Callers keep the old versions until the datasets' owners approve the new ones with:"
+        yield "  strongroom requests approve --base-only"
+
+
+def _rebuild_details(outcome: RebuildAgentsResponse) -> Iterator[str]:
+    yield from (f"Warning: {warning}" for warning in outcome.warnings)
+    if count := outcome.grants_requested:
+        yield f"Requested {counted(count, 'grant')} with the same terms as before."
+    if count := outcome.operator_grants_copied:
+        yield f"Copied {counted(count, 'grant')} in the operator's policy, with immediate effect."
+    if count := outcome.operator_grants_left:
+        yield (
+            f"Left {counted(count, 'grant')} in the operator's policy, for outside calls or runs "
+            "without data. Ask an admin to run this command too, before the owners approve."
+        )
+    if count := outcome.grants_left:
+        yield (
+            f"Left {counted(count, 'grant')} for the owners to give anew. A grant is not copied if "
+            "it tests run_number, is written by hand, or is for a version that a forbid names."
+        )
+    if outcome.needs_signing:
+        yield (
+            "A release key signed the old version. Grants by signer cover the new one only once "
+            "you have signed it too: see `strongroom image sign`."
+        )
+
+
+def _reference(version: AgentVersion) -> str:
+    return f"{version.name}@{version.mrenclave[:16]}"

@@ -1,0 +1,181 @@
+"""An author's loop: start a project, and try it with nothing to set up."""
+
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom import _downloads, _running, _uploads
+from strongroom._connection import Connection
+from strongroom_cli import machine, output, progress
+from strongroom_cli.arguments.inputs import read_task
+from strongroom_cli.arguments.options import Json, Project, Task
+from strongroom_cli.commands.policy.destination import add_headers
+from strongroom_cli.commands.runs import results
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_name
+from strongroom_proto.v1 import policy_pb2, run_pb2
+from strongroom_proto.v1.dataset_pb2 import KEY_TYPE_UNSPECIFIED, CreateDatasetRequest
+from strongroom_proto.v1.destination_pb2 import CreateDestinationRequest, Destination
+from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
+
+_ANYTHING = """
+permit (principal, action, resource);
+permit (principal, action in [Action::"call", Action::"derive", Action::"write", Action::"get",
+  Action::"failure"], resource);
+"""
+_TEMPLATE = Path(__file__).parents[2] / "template"
+
+
+def new(
+    folder: Annotated[Path, typer.Argument(help="Its name names the agent.")], as_json: Json = False
+) -> None:
+    """Make a working agent, with a unit test and sample data.
+
+    Examples:
+        strongroom new screen
+    """
+    name = check_name(folder.resolve().name.lower(), "agent")
+    if folder.exists() and any(folder.iterdir()):
+        raise StrongroomError(Code.ALREADY_EXISTS, f"{folder} already has files in it.")
+    made = []
+    for source in sorted(_TEMPLATE.rglob("*.in")):
+        path = source.relative_to(_TEMPLATE).with_suffix("").as_posix().replace("dot-", ".")
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(source.read_bytes().replace(b"@NAME@", name.encode()))
+        made.append(path)
+    text = f"""Made {folder}. In that folder, try:
+  python -m unittest
+  strongroom dev . --input ledger=sample/ledger.csv --task '{{"over": 500}}'"""
+    output.answer(as_json, {"name": name, "files": made}, text)
+
+
+def dev(
+    project: Project,
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="NAME=PATH", help="A file or a folder.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option("--output", metavar="NAME=PATH", help="Save it there.")
+    ] = None,
+    task: Task = "{}",
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A base URL that it may really call.")
+    ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'NAME: VALUE'", help="For the first. {secret:VAR} reads $VAR."),
+    ] = None,
+    backend: machine.Backend = None,
+    jail: machine.BestJail = None,
+    out: results.Out = None,
+    as_json: Json = False,
+) -> None:
+    """Build and run a project on a throwaway simulated broker, showing prints and tracebacks.
+
+    Examples:
+        strongroom dev . --input ledger=sample/ledger.csv --task '{"over": 500}'
+        strongroom dev . --allow https://api.example.com/v1 --header 'X-Key: {secret:API_KEY}'
+    """
+    machine.require_linux()
+    from strongroom_cli.commands.agents.projects import gather
+
+    paths = {
+        check_name(pair.partition("=")[0], "input"): pair.partition("=")[2] for pair in inputs or ()
+    }
+    if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
+        message = f"The input {missing[0]!r} names no file or folder."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --input NAME=PATH.")
+    saved = {
+        check_name(pair.partition("=")[0], "output"): pair.partition("=")[2]
+        for pair in outputs or ()
+    }
+    if taken := [name for name, path in saved.items() if not path or Path(path).exists()]:
+        message = f"The output {taken[0]!r} names no new file or folder."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --output NAME=PATH.")
+    results.require_places(*map(Path, saved.values()))
+    spec = run_pb2.RunSpec(
+        inputs={path: path for path in paths},
+        outputs={path: path for path in saved},
+        task_json=read_task(task),
+    )
+    if header and not allow:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "--header goes with --allow.")
+    with _throwaway_broker(backend or "", machine.chosen_jail(jail)) as broker:
+        for number, url in enumerate(allow or ()):
+            _register(broker, f"allowed-{number}", url, (header or []) * (number == 0))
+        source = gather(project, lambda: _uploads.listed_base(broker, ""))
+        with progress.bar("Building and measuring"):
+            added = _uploads.add_agent(broker, source)
+        output.notices(f"Warning: {warning}" for warning in added.warnings)
+        for name, path in paths.items():
+            _uploads.add_dataset(
+                broker,
+                name,
+                Path(path),
+                append=False,
+                key_type=KEY_TYPE_UNSPECIFIED,
+                notice=output.notice,
+            )
+        for name in saved.keys() - paths.keys():
+            broker.datasets.CreateDataset(CreateDatasetRequest(name=name))
+        for name in {"", *paths, *saved}:
+            broker.policies.SetPolicy(policy_pb2.SetPolicyRequest(dataset=name, cedar=_ANYTHING))
+        spec.agent = added.agent_version.name
+
+        def show_prints(run_id: str) -> None:
+            with suppress(StrongroomError):  # an enclave that was killed leaves none
+                if printed := _running.read(broker, run_id, run_pb2.RUN_PART_DIAGNOSTICS)[1]:
+                    output.notice(printed.decode(errors="replace").removesuffix("\n"))
+
+        try:
+            done = _running.run(broker, spec, None)
+        except StrongroomError as error:
+            show_prints(error.run_id)
+            hint = "See the traceback above." if "runs logs" in error.hint else error.hint
+            shown = StrongroomError(error.code, error.message, hint)
+            shown.details = error.details
+            raise shown from None
+        show_prints(done.run.id)
+        for written in done.run.outputs:
+            _downloads.download(broker, written, Path(saved[written.partition("@")[0]]))
+    results.deliver(done.run, *results.content_of(done), out, as_json)
+
+
+def _register(broker: Connection, name: str, url: str, headers: list[str]) -> None:
+    from strongroom_host.gateway.destination import METHODS
+
+    def kept(found: re.Match[str]) -> str:
+        if not (value := os.environ.get(found[1], "")):
+            message = f"The variable {found[1]} is not set."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Export it, with the secret.")
+        request = CreateSecretRequest(name=found[1].lower(), value=os.fsencode(value), replace=True)
+        return f"{{secret:{broker.secrets.CreateSecret(request).secret.name}}}"
+
+    given = Destination(name=name, url=url, methods=METHODS)
+    add_headers(given, [re.sub(r"\{secret:(\w+)\}", kept, header) for header in headers])
+    broker.destinations.CreateDestination(CreateDestinationRequest(destination=given))
+
+
+@contextmanager
+def _throwaway_broker(backend: str, jail: str) -> Iterator[Connection]:
+    """Its keys and data go with it. Bases and unpacked wheels stay, so the next start is quick."""
+    from strongroom_cli.commands.agents import building
+    from strongroom_cli.throwaway import throwaway_broker
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    store, gramine = building.local_store(), machine.chosen_gramine(None)
+    with (
+        tempfile.TemporaryDirectory(prefix="strongroom-dev-") as home,
+        throwaway_broker(
+            Path(home), store, gramine=gramine, backend=backend, jail=jail, log=sys.stderr
+        ) as broker,
+    ):
+        yield broker

@@ -1,0 +1,308 @@
+import json
+from contextlib import nullcontext
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from strongroom_attestation import measurement
+from strongroom_attestation import sigstruct as format_
+from strongroom_attestation.manifest import read_manifest
+from strongroom_attestation.sigstruct import Sigstruct, generate_key, read, signer_of
+from strongroom_cli import output
+from strongroom_cli.arguments.inputs import read_bytes, read_password
+from strongroom_cli.arguments.options import BaseName, ImageName, Json, Profile, Project
+from strongroom_cli.machine import BestJail, chosen_jail
+from strongroom_manifests.lint import lint as findings_in
+from strongroom_proto.errors import REFUSED, Code, StrongroomError
+from strongroom_proto.pem import key_pem
+from strongroom_proto.private import write_private
+from strongroom_proto.text import visible
+
+if TYPE_CHECKING:
+    from strongroom_host.image.diff import Difference
+
+app = typer.Typer()
+
+_MOST_FILES = 12
+
+
+@app.command()
+def build(
+    project: Project,
+    out: Annotated[Path | None, typer.Option(help="Save the image in this new folder.")] = None,
+    base: BaseName = "",
+    jail: BestJail = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Build a project here, exactly as a broker would.
+
+    Examples:
+        strongroom image build ./aml --out aml-image
+        strongroom image build ./aml --base base.zip --json
+    """
+    from strongroom_cli.commands.agents import building
+    from strongroom_host.image import folder
+
+    if out:
+        folder.require_free(out)
+    store, kind = building.local_store(), chosen_jail(jail)
+    digest = cache(lambda: building.obtain_base(store, base, profile))
+    image, manifest = building.build_here(
+        store, building.store_project(store, project, digest), digest(), kind
+    )
+    output.notices(f"Warning: {warning}" for warning in image.warnings)
+    if out:
+        folder.write_folder(manifest, out)
+    fields = {
+        "name": image.project.name,
+        "version": image.project.version,
+        "mrenclave": image.mrenclave.hex(),
+        "image": image.digest,
+        "base": image.base,
+        "simulation_only": image.simulation_only,
+    }
+    output.answer(as_json, fields | {"warnings": image.warnings}, output.details(fields))
+
+
+@app.command()
+def show(image: ImageName, profile: Profile = None, as_json: Json = False) -> None:
+    """Measure an image, and show its base, settings, wheels and source files.
+
+    Examples:
+        strongroom image show aml@4025fd54
+        strongroom image show ./aml-image
+    """
+    from strongroom_cli import images
+
+    with images.named_image(image, profile) as found:
+        said = found.description
+        fields = {"mrenclave": found.mrenclave.hex(), "simulation_only": not said["gramine"]}
+        fields |= {key: said[key] for key in ("base", "gramine", "entrypoint", "limits")}
+        fields |= {"wheels": [*said["wheels"]], "source": [*found.source]}
+    output.answer(as_json, fields, output.details(fields))
+
+
+@app.command()
+def measure(
+    manifest: Annotated[Path, typer.Option(help="A NAME.manifest.sgx, ours or not.")],
+    loader: Annotated[Path, typer.Option(help="Gramine's sgx/libpal.so.")],
+    gramine: Annotated[str, typer.Option(help="The version that the loader is from.")] = "1.9",
+    as_json: Json = False,
+) -> None:
+    """Compute MRENCLAVE, with no SGX and no Gramine.
+
+    Examples:
+        strongroom image measure --manifest app.manifest.sgx --loader libpal.so
+    """
+
+    measurement.require_known(gramine)
+    mrenclave = measurement.measure(read_bytes(manifest), read_bytes(loader)).hex()
+    output.answer(as_json, {"mrenclave": mrenclave}, mrenclave)
+
+
+@app.command()
+def verify(
+    target: Annotated[
+        str, typer.Argument(help="An image's folder, an agent at the broker, or a bare MRENCLAVE.")
+    ],
+    source: Annotated[
+        Path | None,
+        typer.Option(help="Rebuild from this project. [default: the image's own source]"),
+    ] = None,
+    base: BaseName = "",
+    jail: BestJail = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Rebuild an image, and succeed only if it comes out the same, bit for bit.
+
+    Examples:
+        strongroom image verify aml@4025fd54
+        strongroom image verify aml@4025fd54 --source ./aml
+    """
+    from strongroom_cli import images
+    from strongroom_cli.commands.agents import building
+    from strongroom_host.blobs import is_digest
+    from strongroom_host.image import diff
+
+    store, bare = building.local_store(), is_digest(target.lower())
+    kind = chosen_jail(jail)
+    with nullcontext(None) if bare else images.named_image(target, profile) as claimed:
+        wanted = claimed.mrenclave.hex() if claimed else target.lower()
+        digest = building.obtain_base(
+            store, base or (claimed.description["base"] if claimed else ""), profile
+        )
+        if source:
+            upload = building.store_project(store, source, lambda: digest)
+        elif claimed:
+            upload = {
+                path: store.blobs.put(claimed.read(digest))
+                for path, digest in claimed.upload.items()
+            }
+        else:
+            raise StrongroomError(Code.INVALID_ARGUMENT, "A bare measurement needs --source.")
+        image, rebuilt = building.build_here(store, upload, digest, kind)
+        if image.mrenclave.hex() != wanted:
+            if claimed:
+                output.notice(_words(diff.compare(claimed, rebuilt)))
+            message = f"The rebuild has the measurement {image.mrenclave.hex()}, not {wanted}."
+            raise StrongroomError(
+                Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
+            )
+    fields = {"mrenclave": wanted, "base": digest, "simulation_only": image.simulation_only}
+    output.answer(
+        as_json, fields | {"verified": True}, f"Rebuilt bit for bit.\n{output.details(fields)}"
+    )
+
+
+@app.command()
+def diff(old: ImageName, new: ImageName, profile: Profile = None, as_json: Json = False) -> None:
+    """Say which settings, packages and files changed the measurement.
+
+    Examples:
+        strongroom image diff aml@4025fd54 aml@909cbd84
+    """
+    from strongroom_cli import images
+    from strongroom_host.image.diff import compare
+
+    with images.named_image(old, profile) as before, images.named_image(new, profile) as after:
+        found = compare(before, after)
+        ends = {"before": before.mrenclave.hex(), "after": after.mrenclave.hex()}
+    same = ends["before"] == ends["after"]
+    lines = map(visible, _words(found).replace("\r\n", "\n").split("\n"))
+    text = "The images are the same." if same else "\n".join([output.details(ends), *lines])
+    output.answer(as_json, ends | {"same": same} | asdict(found), text)
+
+
+@app.command()
+def sbom(image: ImageName, profile: Profile = None, as_json: Json = False) -> None:
+    """Print an image's CycloneDX bill of materials, which is always JSON.
+
+    Examples:
+        strongroom image sbom aml@4025fd54 > aml.cdx.json
+    """
+    from strongroom_cli import images
+    from strongroom_host.image.manifest import SBOM
+
+    with images.named_image(image, profile) as found:
+        output.answer(True, json.loads(found.read(found.files[SBOM])), "")
+
+
+@app.command()
+def lint(
+    manifest: Annotated[Path, typer.Argument(help="Any Gramine manifest, or an image's folder.")],
+    as_json: Json = False,
+) -> None:
+    """Explain what makes a manifest unfit for production. Errors make the exit code 3.
+
+    Examples:
+        strongroom image lint ./aml-image
+        strongroom image lint app.manifest.sgx
+    """
+
+    paths = [manifest]
+    if manifest.is_dir():  # gramine-direct reads the first, and gramine-sgx the second
+        paths = [manifest / "agent.manifest", *manifest.glob("agent.manifest.sgx")]
+    findings = []
+    for path in paths:
+        document = read_manifest(read_bytes(path))
+        if not {"libos", "loader", "sgx"} & document.keys():
+            raise StrongroomError(Code.INVALID_ARGUMENT, f"{path} is not a Gramine manifest.")
+        findings += [finding for finding in findings_in(document) if finding not in findings]
+    lines = [
+        f"{finding.severity}: {finding.key}: {finding.problem}. {finding.remedy}"
+        for finding in findings
+    ]
+    output.answer(
+        as_json, {"findings": [*map(asdict, findings)]}, "\n".join(lines) or "No findings."
+    )
+    raise typer.Exit(REFUSED if any(finding.severity == "error" for finding in findings) else 0)
+
+
+@app.command()
+def key(file: Path, as_json: Json = False) -> None:
+    """Make a release key.
+
+    Examples:
+        strongroom image key release.pem
+    """
+    if file.exists():
+        raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
+    write_private(file, key_pem(made := generate_key()).encode())
+    mrsigner = signer_of(made).hex()
+    output.answer(as_json, {"mrsigner": mrsigner}, f"Saved {file}. Its MRSIGNER is\n  {mrsigner}")
+
+
+@app.command()
+def sign(
+    image: Annotated[Path, typer.Argument(help="An image's folder.")],
+    key_file: Annotated[Path, typer.Option("--key", help="PEM. A password is read from stdin.")],
+    as_json: Json = False,
+) -> None:
+    """Check an image's files, measure it, and write its agent.sig.
+
+    Examples:
+        strongroom image sign ./aml-image --key release.pem
+    """
+    from strongroom_host.image import folder
+
+    manifest, pem = folder.read_folder(image), read_bytes(key_file)
+    folder.check_folder(manifest, image)
+    try:
+        signer = load_pem_private_key(pem, read_password() if b"ENCRYPTED" in pem else None)
+    except (ValueError, TypeError):
+        signer = None
+    if not isinstance(signer, RSAPrivateKey):
+        message = f"{key_file} is not an RSA private key in PEM, or its password is wrong."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom image key`.")
+    signed = format_.sign(signer, manifest.mrenclave, manifest.data, datetime.now(UTC).date())
+    (image / folder.SIGSTRUCT).write_bytes(signed)
+    _show_sigstruct(format_.read(signed), as_json)
+
+
+@app.command()
+def sigstruct(file: Path, as_json: Json = False) -> None:
+    """Check a SIGSTRUCT's signature, and show what it says.
+
+    Examples:
+        strongroom image sigstruct aml-image/agent.sig
+    """
+    _show_sigstruct(read(read_bytes(file)), as_json)
+
+
+def _show_sigstruct(signed: Sigstruct, as_json: bool) -> None:
+    fields = {
+        "mrenclave": signed.mrenclave.hex(),
+        "mrsigner": signed.mrsigner.hex(),
+        "product_id": signed.product_id,
+        "svn": signed.svn,
+        "debug": signed.debug,
+    }
+    output.answer(as_json, fields, output.details(fields))
+
+
+def _words(found: "Difference") -> str:
+    lines = []
+    for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
+        lines += [f"\n{title}:"] * bool(changes)
+        for change in changes:
+            before, after = (
+                "(none)" if side is None else side for side in (change.before, change.after)
+            )
+            lines.append(f"  {change.name}: {before} -> {after}")
+    lines += ["\nSource:"] * bool(found.source)
+    lines += [change.diff.removesuffix("\n") or f"{change.name} (empty)" for change in found.source]
+    lines += [f"\nOther files ({len(found.files)}):"] * bool(found.files)
+    for change in found.files[:_MOST_FILES]:
+        how = (
+            "changed" if change.before and change.after else "added" if change.after else "removed"
+        )
+        lines.append(f"  {how} {change.name}")
+    return "\n".join(lines + ["  ... --json lists them all"] * (len(found.files) > _MOST_FILES))

@@ -1,0 +1,284 @@
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from strongroom import _log
+from strongroom._witness import Witness
+from strongroom_attestation.log.checkpoint import Checkpoint
+from strongroom_attestation.log.replay import Replay
+from strongroom_cli import output, progress
+from strongroom_cli.arguments.options import (
+    INT32,
+    Json,
+    OnlyAgent,
+    OnlyDataset,
+    Profile,
+    connect,
+    dial,
+)
+from strongroom_cli.arguments.times import Since, Until, period
+from strongroom_cli.commands.audit import evidence
+from strongroom_cli.commands.audit.events import Feed
+from strongroom_cli.commands.audit.mirror import Mirror
+from strongroom_cli.rows import COLUMNS, to_csv
+from strongroom_proto.errors import FAILED, Code, StrongroomError
+from strongroom_proto.private import writing
+
+app = typer.Typer()
+
+Interval = Annotated[
+    float, typer.Option(min=0.05, max=86400, metavar="SECONDS", help="Between looks.")
+]
+
+
+@app.command("list")
+def list_(
+    dataset: OnlyDataset = "",
+    agent: OnlyAgent = "",
+    caller: Annotated[str, typer.Option(metavar="NAME", help="Only for this identity.")] = "",
+    run: Annotated[str, typer.Option(metavar="ID", help="Only of this run, or receipt.")] = "",
+    session: Annotated[
+        str, typer.Option(metavar="ID", help="Only of this session, its calls and their children.")
+    ] = "",
+    outcome: Annotated[
+        str,
+        typer.Option(
+            help="succeeded, failed, refused, released, read, permitted, granted, denied or raised."
+        ),
+    ] = "",
+    since: Since = "",
+    until: Until = "",
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, max=INT32, help="The most to list. [default: 100, or all to --csv]"),
+    ] = None,
+    csv: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Save it for a spreadsheet.")
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """List entries, newest first.
+
+    Examples:
+        strongroom log list --limit 20
+        strongroom log list --run RUN
+        strongroom log list --dataset ledger --outcome refused --from 7d --csv refusals.csv
+    """
+    filters = {"dataset": dataset, "agent": agent, "caller": caller, "outcome": outcome}
+    filters |= {"run": run, "session": session}
+    most = limit or (INT32 if csv else 100)
+    with connect(profile) as broker:
+        within = period(since, until) if since or until else None
+        entries = _log.entries(broker, within, newest_first=True, **filters)
+        found = list(islice(entries, most + 100))  # only a receipt's first entry has its names
+    names = {_story(entry): entry["names"] for entry in found if "names" in entry}
+    rows = [_log.row({"names": names.get(_story(entry), {})} | entry) for entry in found[:most]]
+    if csv:
+        csv.write_bytes(to_csv(rows, COLUMNS))
+        output.answer(
+            as_json,
+            {"file": str(csv), "rows": len(rows)},
+            f"Saved {len(rows)} row{'s' * (len(rows) != 1)}.",
+        )
+    elif as_json:
+        output.answer(as_json, {"entries": found[:most]}, "")
+    else:
+        output.listing(as_json, "entries", rows, COLUMNS)
+    if found[most:]:
+        output.notice("There are older entries: raise --limit to see them.")
+
+
+@app.command()
+def show(
+    index: Annotated[int, typer.Argument(help="From `log list`.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Print one entry whole, on the broker's word.
+
+    Examples:
+        strongroom log show 42
+    """
+    with connect(profile) as broker:
+        entry = _log.entry(broker, index)
+    output.answer(as_json, entry, output.details(entry))
+
+
+@app.command()
+def checkpoint(
+    file: Annotated[Path, typer.Argument(dir_okay=False)],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save the latest checkpoint. Keep it, with the date, where the broker cannot reach.
+
+    Examples:
+        strongroom log checkpoint april.txt
+    """
+    with dial(profile) as broker:
+        latest = Witness(broker).look()
+    file.write_bytes(latest.note.encode())
+    _say(latest, f"Saved in {file}", as_json)
+
+
+@app.command()
+def accept(
+    file: Annotated[
+        Path, typer.Argument(dir_okay=False, help="A new file, for the checkpoint that was kept.")
+    ],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """After a restore, keep the evidence of what the log was, and go on from what it now is.
+
+    Examples:
+        strongroom log accept before-restore.txt
+    """
+    with dial(profile) as broker:
+        latest, problem = Witness(broker).accept(file)
+    if not problem:
+        text = "The log extends what this machine saw of it, so there is nothing to accept."
+    else:
+        text = (
+            f"{problem}\nAccepted it as it is, with {latest.size} entries. {file} has the "
+            "checkpoint from before: give it to an auditor."
+        )
+    document = {"accepted": bool(problem), "problem": problem, "size": latest.size}
+    output.answer(as_json, document | {"file": str(file) if problem else None}, text)
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(dir_okay=False)],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save every entry and a checkpoint, as the broker has them, for `log verify`.
+
+    Examples:
+        strongroom log export log.jsonl
+    """
+    with (
+        dial(profile) as broker,
+        writing(file) as saved,
+        progress.bar("Exporting", "entries") as bar,
+    ):
+        saved.writelines(bar.counting(_log.brokers_lines(broker)))
+    output.answer(as_json, {"file": str(file)}, f"Saved the log in {file}.")
+
+
+@app.command()
+def verify(
+    file: Annotated[
+        Path | None, typer.Argument(help="An export. [default: the broker's log]")
+    ] = None,
+    trust: evidence.OptionalTrust = None,
+    checkpoints: evidence.Checkpoints = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Replay a whole log, and name any entry that was edited, dropped or rolled back.
+
+    Examples:
+        strongroom log verify
+        strongroom log verify log.jsonl --trust trust.json --checkpoint april.txt
+    """
+    key = evidence.read_trust(trust).log_key if trust else None
+    if file:
+        if not key:
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, "An export needs --trust.", "See `trust export`."
+            )
+        kept = [evidence.read_checkpoint(path, key) for path in checkpoints or ()]
+        last = evidence.replay_file(Replay(key, kept, saved=True), file)
+    else:
+        with dial(profile) as broker:
+            witness = Witness(broker)
+            key = key or witness.key
+            kept = [
+                *witness.kept(),
+                *(evidence.read_checkpoint(path, key) for path in checkpoints or ()),
+            ]
+            with progress.bar("Replaying", "entries") as bar:
+                last = evidence.replayed(
+                    Replay(key, kept), bar.counting(_log.brokers_lines(broker))
+                )
+    _say(
+        last, f"It replays, and extends {output.counted(len(kept), 'earlier checkpoint')}", as_json
+    )
+
+
+@app.command()
+def watch(
+    mirror: Annotated[
+        Path, typer.Argument(dir_okay=False, help="An export, which is kept current.")
+    ],
+    trust: evidence.TrustFile,
+    interval: Interval = 10,
+    once: Annotated[bool, typer.Option("--once", help="Catch up, and end.")] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Follow the log as an independent monitor. It ends with 3 if the log is ever rewritten.
+
+    Examples:
+        strongroom log watch mirror.jsonl --trust trust.json
+    """
+    kept, shown = Mirror(mirror, Replay(evidence.read_trust(trust).log_key)), None
+    with dial(profile) as broker:
+        while True:
+            try:
+                if (latest := kept.catch_up(broker)) != shown:
+                    _say(shown := latest, "Consistent", as_json and once)
+            except StrongroomError as error:
+                _outlast(error, not once)
+            if once:
+                return
+            time.sleep(interval)
+
+
+@app.command("events")
+def events_(
+    cursor: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Where it keeps its place.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until it is stopped.")] = False,
+    interval: Interval = 2,
+    profile: Profile = None,
+) -> None:
+    """Print entries as OCSF JSON lines. After a crash some may repeat, but none is skipped.
+
+    Examples:
+        strongroom log events --cursor siem.cursor --follow >> events.jsonl
+    """
+    with dial(profile) as broker:
+        feed = Feed(broker, cursor)
+        while True:
+            try:
+                feed.print_new()
+            except StrongroomError as error:
+                _outlast(error, follow)
+            if not follow:
+                return
+            time.sleep(interval)
+
+
+def _story(entry: dict[str, Any]) -> object:
+    """What it shares with the entries whose names it can use."""
+    return entry.get("receipt") or entry.get("session") or entry["index"]
+
+
+def _outlast(error: StrongroomError, following: bool) -> None:
+    """A follower waits for a broker that is down, but not for one that refuses it or lies."""
+    if not following or error.code.exit_code != FAILED:
+        raise error
+    output.notice(f"{error.message} Trying again.")
+
+
+def _say(latest: Checkpoint, verdict: str, as_json: bool) -> None:
+    document = {"size": latest.size, "root": latest.root.hex(), "checkpoint": latest.note}
+    output.answer(as_json, document, f"{verdict}: {latest.size} entries, root {latest.root.hex()}.")

@@ -1,0 +1,211 @@
+import textwrap
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom_attestation.dcap import pki
+from strongroom_attestation.dcap.appraisal import Expectations, Unacceptable, appraise, claims
+from strongroom_attestation.dcap.collateral_files import collateral_for
+from strongroom_attestation.dcap.errors import Check, QuoteError
+from strongroom_attestation.dcap.pck import claimed_platform
+from strongroom_attestation.dcap.quote import Report, parse_quote
+from strongroom_attestation.dcap.verify import verify_quote
+from strongroom_cli import output
+from strongroom_cli.arguments.inputs import read_collateral, read_quote
+from strongroom_cli.arguments.options import Json, Machines, MinEvaluation, listed, parsed
+from strongroom_cli.arguments.times import parse_moment
+from strongroom_cli.machine import broker_folder, require_linux
+from strongroom_proto.errors import Code, StrongroomError
+
+app = typer.Typer()
+
+QuoteFile = Annotated[Path, typer.Argument(help="Raw, hex, base64, JSON or RA-TLS. - is stdin.")]
+Expected = Annotated[str | None, typer.Option(metavar="HEX", help="Expect this.")]
+Number = Annotated[int | None, typer.Option(min=0, max=65535, help="As in its SIGSTRUCT.")]
+
+
+@app.command()
+def inspect(file: QuoteFile, as_json: Json = False) -> None:
+    """Print what a quote claims, without verifying it.
+
+    Examples:
+        strongroom quote inspect quote.bin
+    """
+    platform = None
+    try:
+        quote = parse_quote(read_quote(file))
+    except QuoteError as error:
+        message = f"The quote in {file} cannot be read: {error.problem}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, error.hint) from None
+    try:
+        platform = claimed_platform(quote)
+    except QuoteError as error:
+        output.notice(f"This quote cannot be verified: {error.problem}.")
+    said = claims(quote.version, quote.report, platform)
+    text = f"UNVERIFIED: anyone could have written this.\n{output.details(said)}"
+    output.answer(as_json, {"verified": False} | said, text)
+
+
+@app.command()
+def verify(
+    file: QuoteFile,
+    collateral: Annotated[Path, typer.Option(help="A JSON file, or a folder of PCS replies.")],
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="[default: now]")] = None,
+    accept_tcb: Annotated[
+        list[str] | None, typer.Option(metavar="STATUS,...", help="any admits all but Revoked.")
+    ] = None,
+    accept_advisory: Annotated[
+        list[str] | None, typer.Option(metavar="ID,...", help="Admit a status that these explain.")
+    ] = None,
+    allow_debug: Annotated[
+        bool, typer.Option("--allow-debug", help="Admit one that its host can read.")
+    ] = False,
+    mrenclave: Expected = None,
+    mrsigner: Expected = None,
+    product_id: Number = None,
+    min_svn: Number = None,
+    mrtd: Expected = None,
+    report_data: Expected = None,
+    expect: Annotated[
+        list[str] | None, typer.Option(metavar="CLAIM=HEX", help="Any other claim, like rtmr1.")
+    ] = None,
+    machines: Machines = None,
+    min_evaluation: MinEvaluation = None,
+    simulated_root: Annotated[
+        str | None, typer.Option(metavar="SHA256", help="Trust this root, and not Intel's.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Verify a quote to Intel's root, and judge it. By default only UpToDate passes.
+
+    Examples:
+        strongroom quote verify quote.bin --collateral collateral.json --mrenclave HEX
+        strongroom quote verify quote.bin --collateral pcs/ --accept-tcb any --at 2025-07-04
+    """
+    named = {"mrenclave": mrenclave, "mrsigner": mrsigner, "mrtd": mrtd, "report_data": report_data}
+    equal = [
+        (name, str(value))
+        for name, value in (named | {"isv_prod_id": product_id}).items()
+        if value is not None
+    ]
+    equal += [
+        (name.strip(), value) for name, _, value in (pair.partition("=") for pair in listed(expect))
+    ]
+    if len(dict(equal)) < len(equal):
+        raise StrongroomError(Code.INVALID_ARGUMENT, "A claim is expected twice.")
+    wanted = Expectations(
+        statuses=listed(accept_tcb),
+        advisories=listed(accept_advisory),
+        allow_debug=allow_debug,
+        min_evaluation_number=min_evaluation or 0,
+        min_svn=min_svn,
+        machines=listed(machines),
+        equal=dict(equal),
+    )
+    time = datetime.now(UTC) if at is None else parsed(parse_moment, at, "--at")
+    root = (
+        pki.INTEL_ROOT
+        if simulated_root is None
+        else parsed(_digest, simulated_root, "--simulated-root")
+    )
+    quote, files = read_quote(file), read_collateral(collateral)
+
+    def show(verdict: str, check: str, how: str = "") -> None:
+        if not as_json:
+            output.say(f"{verdict:6}  {check:23}  {how}".rstrip())
+
+    def show_steps(failed: Check | None) -> list[Check]:
+        steps = [check for check in Check if check != Check.TDX_MODULE or quote[4:5] == b"\x81"]
+        for step in steps[: steps.index(failed) + 1] if failed else steps:
+            show("FAILED" if step == failed else "ok", step)
+        return steps
+
+    if root != pki.INTEL_ROOT:
+        output.notice(output.SIMULATED)
+    try:
+        verified = verify_quote(quote, collateral_for(files, quote), [root], time)
+    except QuoteError as error:
+        show_steps(error.check)
+        raise
+    steps = show_steps(None)
+    try:
+        points = appraise(verified, wanted)
+    except Unacceptable as refusal:
+        for check, how in refusal.passed.items():
+            show("ok", check, how)
+        show("FAILED", str(refusal.details["check"]))
+        raise
+    for check, how in points.items():
+        show("ok", check, how)
+    said = claims(verified.version, verified.report, verified.platform)
+    said |= {
+        "tcb_status": verified.tcb.status,
+        "advisory_ids": list(verified.tcb.advisories),
+        "tcb_date": pki.iso(verified.tcb.date),
+        "tcb_evaluation_number": verified.evaluation_number,
+        "verified_at": pki.iso(verified.at),
+        "valid_until": pki.iso(verified.valid_until),
+    }
+    verdict = (
+        f"The quote is genuine and acceptable. {output.SIMULATED * verified.simulated}".strip()
+    )
+    if not wanted.equal:
+        verdict += "\nNothing was expected of its measurement or its report data: see --help."
+    document = {
+        "verified": True,
+        "simulated": verified.simulated,
+        **said,
+        "checks": [*steps, *points],
+    }
+    output.answer(as_json, document, f"\n{output.details(said)}\n\n{verdict}")
+
+
+@app.command()
+def simulate(
+    mrenclave: Annotated[str, typer.Option(metavar="HEX", help="To claim.")],
+    report_data: Annotated[str, typer.Option(metavar="HEX", help="To claim.")] = "",
+    mrsigner: Annotated[str, typer.Option(metavar="HEX", help="To claim.")] = "00" * 32,
+    product_id: Number = 0,
+    svn: Number = 0,
+    collateral: Annotated[Path | None, typer.Option(help="Save its collateral here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print, in hex, a quote that a simulated broker trusts. Only on that broker's machine.
+
+    Examples:
+        strongroom quote simulate --mrenclave HEX --collateral collateral.json > quote.hex
+    """
+    require_linux()
+    from strongroom_host.broker.app.installation import open_installation
+
+    report = Report(
+        cpu_svn=bytes(16),
+        misc_select=0,
+        attributes=b"\x05".ljust(16, b"\0"),  # initialised, and 64-bit
+        mrenclave=parsed(_digest, mrenclave, "--mrenclave"),
+        mrsigner=parsed(_digest, mrsigner, "--mrsigner"),
+        product_id=product_id or 0,
+        svn=svn or 0,
+        report_data=parsed(
+            lambda text: _digest(text.ljust(128, "0"), 64), report_data, "--report-data"
+        ),
+    )
+    with open_installation(broker_folder()) as opened:
+        if not (simulation := opened.keys.simulation):
+            message = "This broker trusts Intel's root, under which nothing can be simulated."
+            raise StrongroomError(Code.UNSUPPORTED, message, "Use `init --simulation` elsewhere.")
+    now, root = datetime.now(UTC), opened.store.constants.root.hex()
+    quote = simulation.processor("quote simulate", now).quote(report).hex()
+    if collateral:
+        collateral.write_text(simulation.vendor(now).collateral(now).to_json())
+    output.notice(f"{output.SIMULATED} Its root is {root}.")
+    document = {"quote": quote, "simulated": True, "root": root}
+    output.answer(as_json, document, textwrap.fill(quote, 64))
+
+
+def _digest(text: str, size: int = 32) -> bytes:
+    if len(digest := bytes.fromhex(text)) != size:
+        raise ValueError(f"expected {2 * size} hexadecimal digits")
+    return digest

@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom import _log, _running
+from strongroom_attestation.receipt.cage import unproved
+from strongroom_attestation.receipt.documents import Disclosure
+from strongroom_attestation.receipt.verify import verify_receipt
+from strongroom_cli import output
+from strongroom_cli.arguments.options import Json, Profile, RunId, connect
+from strongroom_cli.commands.audit import evidence
+from strongroom_proto.private import write_private
+from strongroom_proto.v1.run_pb2 import RUN_PART_TRANSCRIPT
+
+app = typer.Typer()
+
+
+@app.command("open")
+def open_(
+    run_id: RunId,
+    trust: evidence.OptionalTrust = None,
+    out: Annotated[Path | None, typer.Option(help="Save it, for `verify --disclosure`.")] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Print a run's task and calls, if every dataset held permits, once they match the receipt.
+
+    Examples:
+        strongroom transcript open RUN
+        strongroom transcript open RUN --trust trust.json --out transcript.json
+    """
+
+    with connect(profile) as broker:
+        pinned = evidence.read_trust(trust) if trust else _log.brokers_trust(broker)
+        receipt = _running.receipt(broker, run_id)
+        _, data = _running.read(broker, run_id, RUN_PART_TRANSCRIPT)
+    found = verify_receipt(receipt, pinned, transcript := Disclosure.read(data))
+    if out:
+        write_private(out, data)
+    output.notice(f"It matches the receipt. {output.SIMULATED * found.simulated}".strip())
+    output.notices(
+        f"The run was stopped first, so the receipt lacks {gap}."
+        for gap in unproved(found.logged, transcript)
+    )
+    if session := found.logged.session:
+        output.notice(f"This is one call of {session}. The others have transcripts of their own.")
+    children = {entry["call"]: entry["child"] for entry in found.logged.every("gateway.delegated")}
+    fates = dict.fromkeys(transcript.calls, "which the receipt does not have")
+    fates |= {entry["call"]: "which was refused" for entry in found.logged.every("gateway.denied")}
+    fates |= {number: f"to another agent, as {child}" for number, child in children.items()}
+    left = {entry["call"] for entry in found.logged.every("gateway.permitted")}
+    fates |= dict.fromkeys(left, "as it left")
+    failures = {
+        entry["call"]: entry.get("reason") for entry in found.logged.every("gateway.answered")
+    }
+    calls = [
+        {"number": number, "permitted": number in left or number in children}
+        | {"child": children.get(number), "failure": failures.get(number)}
+        | {
+            name: parts.get(name, b"").decode(errors="backslashreplace")
+            for name in ("request", "outgoing", "reply")
+        }
+        for number, parts in transcript.calls.items()
+    ]
+    task = transcript.values["task"].decode()
+    document = {"run_id": run_id, "simulated": found.simulated, "task": json.loads(task)}
+    lines = [task]
+    for number, call in zip(transcript.calls, calls, strict=True):
+        lines.append(f"\nCall {number}, {fates[number]}:")
+        for mark, text in ((">", call["outgoing"] or call["request"]), ("<", call["reply"])):
+            lines += [f"{mark} {line}" for line in str(text).replace("\r\n", "\n").split("\n")]
+        if number in left and call["failure"]:
+            lines.append(f"It ended in {call['failure']}, so that is not the server's whole reply.")
+    output.answer(as_json, document | {"calls": calls}, "\n".join(lines))

@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom import _log
+from strongroom_cli import output
+from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_cli.commands.audit import evidence
+
+app = typer.Typer()
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(dir_okay=False)],
+    extends: Annotated[
+        Path | None,
+        typer.Option(help="A trust file that you pinned. Refuse keys that do not follow."),
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save all that `verify` needs. Compare its fingerprint with the operator's own.
+
+    Examples:
+        strongroom trust export trust.json
+        strongroom trust export trust.json --extends trust.json
+    """
+    with connect(profile) as broker:
+        trust = _log.brokers_trust(broker)
+    if extends:
+        trust.require_extends(evidence.read_trust(extends))
+    file.write_bytes(trust.write())
+    simulated = bool(trust.simulated_root)
+    text = f"Saved {file}, whose fingerprint is {trust.fingerprint}. {output.SIMULATED * simulated}"
+    document = {"file": str(file), "fingerprint": trust.fingerprint, "simulated": simulated}
+    output.answer(as_json, document, text.strip())
+
+
+@app.command()
+def show(
+    file: Annotated[
+        Path | None, typer.Argument(help="From `trust export`. [default: ask the broker]")
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Show the keys in a trust file, or the broker's, and the fingerprint to compare.
+
+    Examples:
+        strongroom trust show
+        strongroom trust show trust.json
+    """
+    if file:
+        trust = evidence.read_trust(file)
+    else:
+        with connect(profile) as broker:
+            trust = _log.brokers_trust(broker)
+    fields = {
+        "fingerprint": trust.fingerprint,
+        "log_key": str(trust.log_key),
+        "broker_key": trust.broker_key,
+        "simulated": bool(trust.simulated_root),
+        "simulated_root": trust.simulated_root,
+    }
+    output.answer(as_json, fields, output.details(fields))

@@ -1,0 +1,234 @@
+"""`verify`. It loads neither gRPC nor the host package, and contacts nobody."""
+
+import hashlib
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from strongroom_attestation.dcap.pki import iso
+from strongroom_attestation.log import merkle
+from strongroom_attestation.log.checkpoint import Checkpoint
+from strongroom_attestation.log.replay import Replay
+from strongroom_attestation.receipt import findings, mandates
+from strongroom_attestation.receipt.beyond import measure_image, valid_now
+from strongroom_attestation.receipt.bundle import verify_bundle
+from strongroom_attestation.receipt.documents import (
+    MAX_DISCLOSURE,
+    MAX_RECEIPT,
+    Disclosure,
+    Trust,
+    invalid,
+)
+from strongroom_attestation.receipt.lineage import link, opened_output
+from strongroom_attestation.receipt.verify import verify_receipt
+from strongroom_cli import output, progress
+from strongroom_cli.arguments.inputs import read_bytes, read_collateral
+from strongroom_cli.arguments.options import Json
+from strongroom_cli.commands.audit import evidence
+from strongroom_proto.errors import REFUSED, Code, StrongroomError
+
+if TYPE_CHECKING:
+    from strongroom_attestation.receipt.verify import Verified
+
+
+def verify(
+    file: Annotated[Path, typer.Argument(help="A receipt, or a bundle from `audit export`.")],
+    trust_file: evidence.TrustFile,
+    disclosure: Annotated[Path | None, typer.Option(help="Tie it to a task and a result.")] = None,
+    result: Annotated[Path | None, typer.Option(help="A sealed result, once opened.")] = None,
+    written: Annotated[
+        Path | None, typer.Option("--output", help="From `dataset get`, with its --disclosure.")
+    ] = None,
+    linked: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="The receipt of its parent, its child, another call of its session, or a run "
+            "that wrote its input."
+        ),
+    ] = None,
+    image: Annotated[Path | None, typer.Option(help="Tie it to this image's folder.")] = None,
+    collateral: Annotated[
+        Path | None, typer.Option(help="Today's. It ends with 3 if the machine now falls short.")
+    ] = None,
+    checkpoints: evidence.Checkpoints = None,
+    log: Annotated[Path | None, typer.Option(help="From `log export` or `log watch`.")] = None,
+    require_hardware: Annotated[
+        bool, typer.Option("--require-hardware", help="Refuse a simulation.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Decide a release again from its receipt, with no broker and no network.
+
+    Examples:
+        strongroom verify receipt.json --trust trust.json
+        strongroom verify receipt.json --trust trust.json --disclosure disclosure.json
+        strongroom verify q1.zip --trust trust.json --checkpoint april.txt
+    """
+
+    trust = evidence.read_trust(trust_file)
+    kept = [evidence.read_checkpoint(path, trust.log_key) for path in checkpoints or ()]
+    with file.open("rb") as opened:
+        is_bundle = file.is_file() and opened.read(2) == b"PK"
+    if is_bundle:
+        if disclosure or result or written or linked or image or collateral or log:
+            raise StrongroomError(Code.INVALID_ARGUMENT, "A bundle takes only --checkpoint.")
+        return _bundle(file, trust, kept, require_hardware, as_json)
+
+    opens = _disclosure(None if written else disclosure, result)
+    found = verify_receipt(read_bytes(file, MAX_RECEIPT), trust, opens)
+    _require_hardware(require_hardware, found.simulated)
+    steps = [("trust file", trust.fingerprint), *found.steps]
+    steps += [("output", _output(found, disclosure, written))] if written else []
+    for other in (verify_receipt(read_bytes(path, MAX_RECEIPT), trust) for path in linked or ()):
+        steps.append(("link", link(found.logged, other.logged)))
+    steps += [("image", _image(found, image))] if image else []
+    steps += [("checkpoint", line) for line in _history(found, trust, kept, log)]
+    now, why = None, "not judged; give today's --collateral"
+    if collateral:
+        now, why = valid_now(found, read_collateral(collateral), datetime.now(UTC))
+
+    said, word = findings.facts(found), findings.brokers_word(found, with_log=bool(log))
+    lines = [output.SIMULATED] * found.simulated
+    lines += [f"ok  {name:19} {finding}" for name, finding in steps]
+    lines += [
+        f"--  not decided again: {question}" for question in findings.not_decided_again(found)
+    ]
+    lines += ["", output.details(said)]
+    lines += [
+        f"Relied on {exception['id']} for {exception['finding']}: {exception['reason']}"
+        for exception in found.exceptions
+    ]
+    lines += [
+        "",
+        "Valid then: yes.",
+        f"Valid now: {({True: 'yes; ', False: 'NO; ', None: ''})[now]}{why}.",
+    ]
+    lines += ["", "The steps above are proved. These are the broker's word:"]
+    lines += [*(f"  {claim}" for claim in word), findings.WORKERS_WORD]
+    document = {
+        "simulated": found.simulated,
+        "valid_then": True,
+        "valid_now": now,
+        "valid_now_because": why,
+        "trust_fingerprint": trust.fingerprint,
+        **said,
+        "exceptions": found.exceptions,
+        "proved": [{"check": name, "found": finding} for name, finding in steps],
+        "not_reopened": list(found.not_reopened),
+        "brokers_word": word,
+        "withheld": sorted(found.logged.withheld),
+        "earlier": found.logged.earlier and found.logged.earlier.for_the_log(),
+        "children": found.logged.children and found.logged.children.for_the_log(),
+    }
+    output.answer(as_json, document, "\n".join(lines))
+    raise typer.Exit(REFUSED if now is False else 0)
+
+
+def _disclosure(file: Path | None, result: Path | None) -> Disclosure | None:
+    if result and not file:
+        raise StrongroomError(Code.INVALID_ARGUMENT, "--result needs the salt in a --disclosure.")
+    given = Disclosure.read(read_bytes(file, MAX_DISCLOSURE)) if file else None
+    if given and result:
+        return replace(given, values={**given.values, "result": read_bytes(result, MAX_DISCLOSURE)})
+    return given
+
+
+def _output(found: "Verified", disclosure: Path | None, top: Path) -> str:
+
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    if not disclosure:
+        message = "--output needs the --disclosure that `dataset get` saved with it."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+    files = {path.relative_to(top).as_posix(): path for path in top.rglob("*") if not path.is_dir()}
+    digests = {name: digest(file) for name, file in (files if top.is_dir() else {"": top}).items()}
+    return opened_output(found.logged, found.outputs, read_bytes(disclosure, 1 << 16), digests)
+
+
+def _image(found: "Verified", folder: Path) -> str:
+
+    def read(path: str, _: str) -> bytes:
+        return (folder / path).read_bytes() if (folder / path).is_file() else b""
+
+    if not (folder / "agent.manifest").is_file():
+        message = f"{folder} is not an image: it has no agent.manifest."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "See `image build` or `agent export`."
+        )
+    measured, paths = measure_image(read_bytes(folder / "agent.manifest"), read)
+    if measured != (wanted := found.logged.entries[0].get("mrenclave", "no code")):
+        raise invalid(f"The receipt is of {wanted}, but the image measures {measured}.")
+    there = {
+        path.relative_to(folder).as_posix()
+        for path in folder.glob("image/**/*")
+        if not path.is_dir()
+    }
+    if extra := sorted(there - paths):
+        raise invalid(f"The folder has {extra[0]!r}, which is not in the measured image.")
+    return f"{folder} has that measurement"
+
+
+def _history(
+    found: "Verified", trust: Trust, kept: list[Checkpoint], log: Path | None
+) -> list[str]:
+    own, entries, said = found.logged.checkpoint, found.logged.entries, []
+    if log:
+        last = evidence.replay_file(replay := Replay(trust.log_key, [own, *kept], saved=True), log)
+        for mandate in mandates.claims(found.logged):
+            mandates.require_logged(mandate, replay.history)
+        said.append(f"it is part of {log}, whose {last.size} entries replay")
+    for checkpoint in kept:
+        if not log and checkpoint.size != own.size:
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT,
+                f"The receipt's checkpoint has {own.size} entries, and this one {checkpoint.size}.",
+                "To link them, give a --log, or get the receipt with `runs receipt --checkpoint`.",
+            )
+        if not log and checkpoint.root != own.root:
+            raise merkle.forked(checkpoint.size)
+        when = "after" if checkpoint.size <= entries[0]["index"] else "around"
+        when = "before" if checkpoint.size > entries[-1]["index"] else when
+        said.append(
+            f"it was logged {when} the checkpoint of {checkpoint.size} entries, in the same history"
+        )
+    return said
+
+
+def _require_hardware(required: bool, simulated: bool) -> None:
+    if required and simulated:
+        message = f"{output.SIMULATED} Hardware was required."
+        raise StrongroomError(Code.PROOF_INVALID, message, "Use a broker that trusts Intel's root.")
+
+
+def _bundle(
+    file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool, as_json: bool
+) -> None:
+
+    with file.open("rb") as opened, progress.bar("Verifying the bundle"):
+        found = verify_bundle(opened, trust, kept)
+    _require_hardware(hardware, found.simulated)
+    period = found.period
+    document = {
+        "simulated": found.simulated,
+        "trust_fingerprint": trust.fingerprint,
+        "from": iso(period.start),
+        "to": iso(period.end),
+        "receipts": len(period.ended),
+        "unfinished": sorted(period.unfinished),
+        "images": len(period.images),
+        "log_entries": found.checkpoint.size,
+        "last_logged": found.last_time,
+        "checkpoints_matched": len(kept),
+        "not_reopened": found.not_reopened,
+    }
+    last = min(period.end, datetime.fromisoformat(found.last_time))
+    span = f"from {iso(period.start)} to {iso(last)}"
+    verdict = f"Valid then: every receipt that the log has {span} is here, and verifies."
+    word = "The times, and that the log has every run and ends here, are the broker's word."
+    lines = [*[output.SIMULATED] * found.simulated, output.details(document), "", verdict, word]
+    output.answer(as_json, document, "\n".join(lines))

@@ -1,0 +1,77 @@
+"""The commands of `dataset` that are about owners."""
+
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output
+from strongroom_cli.arguments import consent
+from strongroom_cli.arguments.consent import Yes
+from strongroom_cli.arguments.options import INT32, DatasetName, Json, Profile, connect, listed
+from strongroom_cli.commands.policy import proposing
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.v1 import review_pb2 as pb
+from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
+
+
+def owners(
+    name: DatasetName,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME@FINGERPRINT", help="As their `identity fingerprint` gave it."),
+    ] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Or an id.")] = None,
+    quorum: Annotated[
+        int | None, typer.Option(min=1, max=INT32, help="How many owners must sign a change.")
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Show a dataset's owners and quorum, or propose and sign a change of them.
+
+    Examples:
+        strongroom dataset owners ledger
+        strongroom dataset owners ledger --add bob@FINGERPRINT --quorum 2
+    """
+    request = pb.ProposeOwnersRequest(dataset=name, remove=listed(remove), quorum=quorum or 0)
+    for owner in listed(add):
+        who, _, certificate = owner.partition("@")
+        if not certificate:
+            message = f"{quoted(who)} needs a fingerprint, as an admin can give a name to anyone."
+            hint = "Ask them for what `strongroom identity fingerprint` prints, and add that."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        request.add[who] = certificate
+    with connect(profile) as broker:
+        if add or remove or quorum:
+            proposal = broker.review.ProposeOwners(request).proposal
+            return proposing.sign_own(broker, proposal, as_json)
+        found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
+    fields = output.plain(found)
+    rule = f"A change of {name} needs {found.quorum} of its {len(found.owners)} owners."
+    table = output.table(fields["owners"], ("name", "id", "revoked"))
+    return output.answer(as_json, fields, f"{rule}\n\n{table}")
+
+
+def adopt(
+    name: DatasetName, yes: Yes = False, profile: Profile = None, as_json: Json = False
+) -> None:
+    """Read the policy of a dataset that others made you an owner of, so that you can add to it.
+
+    Examples:
+        strongroom dataset adopt ledger --as bob
+    """
+    from strongroom_cli.reviewing import margin
+
+    with connect(profile) as broker:
+        policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=name)).policy
+        found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
+        who = ", ".join(f"{owner.name} ({owner.id})" for owner in found.owners)
+        lines = [f"What you add to '{name}' can be granted by any {found.quorum} of: {who}."]
+        lines += ["Its policy is:", *margin(policy.cedar or "(permits nothing)")]
+        if not yes:
+            output.notices(lines)
+            consent.require("All of that would apply to your data.", "yes", as_json)
+        asked = pb.AdoptDatasetRequest(dataset=name, id=policy.scope, version=policy.version)
+        broker.review.AdoptDataset(asked)
+    fields = {"name": name, "id": policy.scope, "version": policy.version, "cedar": policy.cedar}
+    output.answer(as_json, fields, "\n".join([*lines * yes, f"Adopted '{name}'."]))

@@ -1,0 +1,202 @@
+"""The commands of `dataset` that keep it, end it, and get it back."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output, progress
+from strongroom_cli.arguments import consent
+from strongroom_cli.arguments.consent import Yes
+from strongroom_cli.arguments.options import DatasetName, Json, Profile, connect, parsed
+from strongroom_cli.arguments.times import parse_time
+from strongroom_cli.commands.policy import proposing
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_path
+from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
+from strongroom_proto.v1.lifecycle_pb2 import (
+    DestroyDatasetRequest,
+    DestroyDatasetResponse,
+    RecoverDatasetRequest,
+    SetRetentionRequest,
+)
+
+_LONGEST_NAME = 255
+
+KeepDerived = Annotated[
+    bool,
+    typer.Option("--keep-derived", help="Let versions that runs made from it outlive it."),
+]
+
+
+def retain(
+    name: DatasetName,
+    keep_until: Annotated[
+        str, typer.Option(metavar="TIME", help="Nobody can destroy it sooner. Only moves later.")
+    ] = "",
+    destroy_after: Annotated[
+        str, typer.Option(metavar="TIME|never", help="The broker destroys it then.")
+    ] = "",
+    keep_derived: KeepDerived = False,
+    yes: Yes = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Set how long a dataset must, and may, be kept. A TIME is like 90d or 2033-01-31.
+
+    Examples:
+        strongroom dataset retain ledger --keep-until 2033-01-31 --destroy-after 2034-01-31
+        strongroom dataset retain ledger --destroy-after never
+    """
+    if not keep_until and not destroy_after:
+        message = "Say which date to set."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Use --keep-until or --destroy-after."
+        )
+    request = SetRetentionRequest(dataset=name, keep_derived=keep_derived)
+    if destroy_after == "never":
+        request.never_destroy = True
+    elif destroy_after:
+        request.destroy_after.CopyFrom(parsed(parse_time, destroy_after, "--destroy-after"))
+    if keep_until:
+        request.keep_until.CopyFrom(parsed(parse_time, keep_until, "--keep-until"))
+        if not yes:
+            until = parsed(
+                lambda _: output.plain(request)["keep_until"], keep_until, "--keep-until"
+            )
+            consent.require(
+                f"Nobody will be able to destroy '{name}' until {until}.", "yes", as_json
+            )
+    with connect(profile) as broker:
+        if proposal := broker.lifecycle.SetRetention(request).proposal:
+            proposing.sign_own(broker, proposal, as_json)
+            return
+        now = output.plain(broker.datasets.GetDataset(GetDatasetRequest(name=name)).dataset)
+    dates = {key: now[key] for key in ("name", "keep_until", "destroy_after")}
+    text = output.details(dates | {"destroy_after": now["destroy_after"] or "never"})
+    if now["destroy_after"]:
+        text += f"\n{fate_of_derived(now['keep_derived'])}"
+    output.answer(as_json, dates | {"keep_derived": now["keep_derived"]}, text)
+
+
+def fate_of_derived(keep_derived: bool) -> str:
+    return f"Versions that runs made from it {'outlive it' if keep_derived else 'go with it'}."
+
+
+def destroy(
+    name: DatasetName,
+    keep_derived: KeepDerived = False,
+    yes: Yes = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Erase a dataset's key, its files, and all that runs made from it, for good.
+
+    Examples:
+        strongroom dataset destroy ledger
+        strongroom dataset destroy ledger --keep-derived
+    """
+    request = DestroyDatasetRequest(dataset=name, keep_derived=keep_derived)
+    with connect(profile) as broker:
+        if not yes:
+            plan = broker.lifecycle.DestroyDataset(
+                DestroyDatasetRequest(dataset=name, keep_derived=keep_derived, dry_run=True)
+            )
+            warning = f"This erases every version of '{name}' for good, and {_runs(plan)}."
+            lines = [warning, *_reach(plan)]
+            if plan.derived_count and not keep_derived:
+                lines.append("To keep the versions that were made from it, give --keep-derived.")
+            consent.require("\n".join(lines), name, as_json)
+            request.id = plan.id
+            request.shown.CopyFrom(plan.shown)
+        if (done := broker.lifecycle.DestroyDataset(request)).proposal:
+            proposing.sign_own(broker, done.proposal, as_json)
+            return
+    lines = [f"Destroyed '{name}', and {_runs(done)}. Its record is now '{done.name}'."]
+    if not done.erased:
+        output.notice(
+            "Some bytes are still in the broker's files. It keeps trying, says why in its output, "
+            "and logs dataset.erased when they are gone."
+        )
+    output.answer(as_json, output.plain(done), "\n".join(lines + _reach(done)))
+
+
+def recover(
+    name: Annotated[str, typer.Argument(help="NAME or NAME@VERSION.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder, for VERSION/PATH.age.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Download the age files that you sealed with --recovery.
+
+    Examples:
+        strongroom dataset recover ledger sealed/
+    """
+    if os.path.lexists(folder):
+        raise StrongroomError(Code.ALREADY_EXISTS, f"{folder} already exists.")
+    saved: dict[str, list[str]] = {}
+    withheld: dict[str, list[int]] = {}
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        connect(profile) as broker,
+        tempfile.TemporaryDirectory(dir=folder.parent) as temporary,
+        progress.bar(f"Recovering {name}", "bytes") as bar,
+    ):
+        draft = target = Path(temporary, "draft")
+        replies = broker.lifecycle.RecoverDataset(RecoverDatasetRequest(dataset=name))
+        for reply in bar.counting(replies, size=lambda piece: len(piece.data)):
+            if not (part := reply.part).path:
+                with target.open("ab") as file:
+                    file.write(reply.data)
+            elif part.recoverable:
+                segment = f".{part.segment:05}" if part.segment else ""
+                place = Path(f"{part.version:06}{segment}", check_path(part.path))
+                if len(f"{place.name}.age".encode()) <= _LONGEST_NAME:
+                    place = place.with_name(f"{place.name}.age")
+                (target := draft / place).parent.mkdir(parents=True, exist_ok=True)
+                target.touch(exist_ok=False)
+                saved.setdefault(part.path, []).append(str(folder / place))
+            elif part.segment <= 1:
+                withheld.setdefault(part.path, []).append(part.version)
+        draft.rename(folder)
+    output.notices(
+        f"Not yours to recover: {path}, as added in version {', '.join(map(str, versions))}."
+        for path, versions in withheld.items()
+    )
+    lines = [f"Saved in {folder}. Open each file with: age -d -i KEYFILE FILE"]
+    for path, parts in saved.items():
+        if path in withheld:
+            lines.append(f"{path} is NOT WHOLE. These are its only parts here: {' '.join(parts)}")
+        elif len(parts) > 1:
+            lines.append(f"{path} is these, joined: {' '.join(parts)}")
+    output.answer(as_json, {"files": saved, "withheld": withheld}, "\n".join(lines))
+    raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
+
+
+def _runs(outcome: DestroyDatasetResponse) -> str:
+    runs = output.counted(outcome.erased_runs, "run")
+    return f"the tasks, results and transcripts of {runs}"
+
+
+def _reach(outcome: DestroyDatasetResponse) -> list[str]:
+    lists = {
+        "Made from it, and erased with it": outcome.erased_versions,
+        "Made from it, and kept under its policy": outcome.descendants,
+        "Made from it, closed, and erased when retention ends": outcome.retained_versions,
+    }
+    lines = [f"{title}: {', '.join(names)}." for title, names in lists.items() if names]
+    if unlisted := outcome.derived_count - sum(map(len, lists.values())):
+        lines.append(f"Made from it, and not listed: {output.counted(unlisted, 'more version')}.")
+    if outcome.stopped_runs:
+        lines.append(f"Unfinished runs that end: {len(outcome.stopped_runs)}.")
+    if outcome.retained_runs:
+        lines.append(f"Runs that keep their content until retention ends: {outcome.retained_runs}.")
+    if outcome.retained_by:
+        lines.append(f"The retention is that of {', '.join(outcome.retained_by)}.")
+    if outcome.backups:
+        lines.append(
+            f"Backups that may hold it and its key, until they are deleted: {outcome.backups}."
+        )
+    return lines

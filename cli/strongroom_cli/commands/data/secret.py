@@ -1,0 +1,127 @@
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom._connection import pages
+from strongroom_cli import output
+from strongroom_cli.arguments import names
+from strongroom_cli.arguments.inputs import read_input
+from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_cli.commands.policy import grants
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import MAX_SECRET, check_name
+from strongroom_proto.text import decode
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+from strongroom_proto.v1.secret_pb2 import (
+    CreateSecretRequest,
+    DeleteSecretRequest,
+    ListSecretsRequest,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def add(
+    name: str,
+    replace: Annotated[bool, typer.Option("--replace", help="Keeping its grants.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Keep even one line's ending.")] = False,
+    vault: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH#FIELD", help="Refer to your folder in Vault, and read no stdin."
+        ),
+    ] = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Add a secret from stdin. One line of text loses its ending; all else is kept as it is.
+
+    Examples:
+        strongroom secret add openai-key < key.txt
+        strongroom secret add payments --vault 'payments#api_key'
+    """
+    check_name(name, "secret")
+    request = CreateSecretRequest(name=name, replace=replace)
+    if vault is None:
+        request.value = _given() if exact else _line(_given())
+    elif exact or "#" not in vault:
+        message = "--vault takes PATH#FIELD, like payments#api_key, and does not go with --exact."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+    else:
+        request.vault.path, _, request.vault.field = vault.partition("#")
+    with connect(profile) as broker:
+        added = broker.secrets.CreateSecret(request).secret
+    what = f"{len(request.value)} bytes" if vault is None else f"a reference to {vault}"
+    text = f"Kept {what} as version {added.version} of secret:{name}."
+    output.answer(as_json, output.plain(added), text)
+
+
+@app.command("list")
+def list_(profile: Profile = None, as_json: Json = False) -> None:
+    """List secrets, without their values.
+
+    Examples:
+        strongroom secret list
+    """
+    rows = _secrets(profile)
+    columns = ["name", "id", "owner", "version", "update_time"]
+    columns += ["vault"] * any(row["vault"] for row in rows)
+    output.listing(as_json, "secrets", rows if as_json else [*map(_flat, rows)], columns)
+
+
+@app.command()
+def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
+    """Show a secret, but never its value. Its owner and auditors also see its grants.
+
+    Examples:
+        strongroom secret show openai-key
+    """
+    fields = names.pick(_secrets(profile), name.removeprefix("secret:"), "secret", "name", "id")
+    with connect(profile) as broker:
+        you, granted = broker.broker.GetStatus(GetStatusRequest()).identity, None
+        if grants.may_read(you, [fields["owner"]]):
+            granted = grants.grants_of(broker, f"secret:{fields['name']}")
+    text = output.details(_flat(fields))
+    if granted:
+        text += f"\n\n{output.table(granted, grants.COLUMNS)}"
+    output.answer(as_json, fields | {"grants": granted}, text)
+
+
+@app.command()
+def remove(name: str, profile: Profile = None, as_json: Json = False) -> None:
+    """Erase a secret, and with it the force of its grants.
+
+    Examples:
+        strongroom secret remove openai-key
+    """
+    with connect(profile) as broker:
+        broker.secrets.DeleteSecret(DeleteSecretRequest(name=name))
+    output.answer(as_json, {"name": name}, f"Removed the secret {name}.")
+
+
+def _secrets(profile: str | None) -> list[names.Row]:
+    with connect(profile) as broker:
+        found = pages(broker.secrets.ListSecrets, ListSecretsRequest())
+        return [output.plain(secret) for page in found for secret in page.secrets]
+
+
+def _flat(row: names.Row) -> names.Row:
+    return row | {"vault": row["vault"] and "{path}#{field}".format(**row["vault"])}
+
+
+def _given() -> bytes:
+    if sys.stdin.isatty():
+        return str(typer.prompt("Value", hide_input=True, err=True)).encode()
+    return read_input(Path("-"), MAX_SECRET)
+
+
+def _line(value: bytes) -> bytes:
+    """Only ASCII counts as a line, so that no binary key is taken for UTF-16 and changed."""
+    with suppress(StrongroomError):
+        if (text := decode(value, "").rstrip("\r\n")).isascii() and text.isprintable():
+            return text.encode()
+    return value

@@ -1,0 +1,53 @@
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output
+from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_proto.text import format_size
+from strongroom_proto.v1.dataset_pb2 import AbandonUploadRequest, GetStorageUsageRequest
+
+app = typer.Typer()
+
+_KINDS = "dataset_bytes", "output_bytes", "agent_bytes", "unfinished_bytes"
+
+
+@app.command()
+def usage(
+    identity: Annotated[str, typer.Argument(help="Another's, for an admin or an auditor.")] = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Show what counts against an identity's storage quota.
+
+    Examples:
+        strongroom storage usage
+        strongroom storage usage alice
+    """
+    with connect(profile) as broker:
+        found = broker.datasets.GetStorageUsage(GetStorageUsageRequest(identity=identity))
+    fields = output.plain(found)
+    quota = f"of {format_size(found.quota_bytes)}" if found.quota_bytes else "and has no quota"
+    parts = [
+        f"{found.identity} uses {format_size(found.used_bytes)} {quota}.",
+        output.details({kind: fields[kind] for kind in _KINDS}),
+        *(
+            output.table(rows, [*rows[0]])
+            for kind in ("datasets", "uploads")
+            if (rows := fields[kind])
+        ),
+    ]
+    output.answer(as_json, fields, "\n\n".join(parts))
+
+
+@app.command()
+def abandon(dataset: str, profile: Profile = None, as_json: Json = False) -> None:
+    """Delete your unfinished upload to a dataset. Its versions stay.
+
+    Examples:
+        strongroom storage abandon ledger
+    """
+    with connect(profile) as broker:
+        done = broker.datasets.AbandonUpload(AbandonUploadRequest(dataset=dataset))
+    text = f"Abandoned the upload to '{dataset}', which frees {format_size(done.freed_bytes)}."
+    output.answer(as_json, output.plain(done), text)

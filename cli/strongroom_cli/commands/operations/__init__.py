@@ -1,0 +1,1 @@
+"""Running a broker and its workers."""

@@ -1,0 +1,227 @@
+"""Commands for backups, restoring one, and reconfirming what it brought back."""
+
+import re
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output, progress
+from strongroom_cli.arguments import age_keys, consent
+from strongroom_cli.arguments.options import Json, Profile, connect, listed
+from strongroom_cli.commands.audit import evidence
+from strongroom_cli.machine import broker_folder, require_linux
+from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.private import writing
+from strongroom_proto.text import format_size
+from strongroom_proto.v1.lifecycle_pb2 import (
+    CreateBackupRequest,
+    Hold,
+    ListHoldsRequest,
+    ReconfirmRequest,
+    UnlockRestoreRequest,
+)
+
+_SHORT = 16  # digits of a digest
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="A new file, or - for stdout.")],
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save the whole of a running broker, sealed to its backup recipients.
+
+    Examples:
+        strongroom backup backup.age
+    """
+    if (piped := str(file) == "-") and (as_json or sys.stdout.isatty()):
+        message = "A backup on stdout needs a pipe, and leaves no room for --json."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a file.")
+    if not piped and file.is_file():
+        raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
+    size = 0
+    with (
+        connect(profile) as broker,
+        nullcontext(sys.stdout.buffer) if piped else writing(file) as out,
+        progress.bar("Backing up", "bytes") as bar,
+    ):
+        for reply in broker.lifecycle.CreateBackup(CreateBackupRequest()):
+            bar.at(size := size + out.write(reply.data), 0)
+    made = reply.summary
+    text = f"Saved {format_size(size)}, with the fingerprint {made.fingerprint}."
+    output.notices(
+        f"Damaged or missing at the broker, and so here: {name}" for name in made.damaged
+    )
+    if piped:
+        output.notice(text)
+    else:
+        output.answer(as_json, {"file": str(file), "size_bytes": size} | output.plain(made), text)
+    raise typer.Exit(1 if made.damaged else 0)
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="A backup, or - for stdin.")],
+    identity: Annotated[
+        Path | None,
+        typer.Option(metavar="KEYFILE", help="A recovery identity. Without it, FILE is a tar."),
+    ] = None,
+    trust: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The broker's, from `trust export`.")
+    ] = None,
+    fingerprint: Annotated[str, typer.Option(help="Or what `backup` printed.")] = "",
+    revoke: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Identities revoked since.")
+    ] = None,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="[default: as it was]")] = "",
+    host: Annotated[list[str] | None, typer.Option(help="As for `init`.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a broker from a backup. It prints the code with which an admin unlocks it.
+
+    Examples:
+        strongroom restore backup.age --identity recovery.key --trust trust.json
+    """
+    require_linux()
+    from strongroom_host.broker.app import restore
+    from strongroom_host.broker.operations import backup_reader
+
+    fingerprint = fingerprint.strip().lower()
+    if not re.fullmatch("" if trust else "[0-9a-f]{64}", fingerprint):
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Anyone can seal a file to a recovery recipient, so say how to know the broker's own.",
+            "Give either --trust FILE, or the whole --fingerprint that `backup` printed.",
+        )
+    pin = evidence.read_trust(trust) if trust else fingerprint
+    keys = age_keys.read_identities(identity) if identity else []
+    folder = broker_folder()
+    with (
+        nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as source,
+        progress.bar("Restoring", "bytes") as bar,
+    ):
+        done = restore.restore(
+            folder,
+            lambda room: backup_reader.unpack(bar.reading(source), keys, room, pin),
+            changes={name: value for name, value in (("listen", listen), ("hosts", host)) if value},
+            revoke=listed(revoke),
+        )
+    when = f"{done.backed_up:%Y-%m-%dT%H:%M:%SZ}"
+    lines = [
+        f"Restored the broker in {folder} as it was at {when}. Later changes are lost.",
+        "Next: strongroom serve",
+        _unlocking(done.code),
+        "After that admin, each owner: strongroom reconfirm",
+        "For a profile on this machine: strongroom identity recover NAME",
+    ]
+    document = {
+        "folder": str(folder),
+        "address": done.address,
+        "simulated": done.simulated,
+        "fingerprint": done.fingerprint,
+        "backup_time": when,
+        "log_size": done.log_size,
+        "code": done.code,
+        "damaged": done.damaged,
+    }
+    output.notices(f"A file of {version} is damaged or missing." for version in done.damaged)
+    output.answer(as_json, document, "\n".join(lines))
+    raise typer.Exit(1 if done.damaged else 0)
+
+
+def reconfirm(
+    digests: Annotated[
+        list[str] | None, typer.Argument(metavar="DIGEST", help="Of what you have read.")
+    ] = None,
+    code: Annotated[
+        str, typer.Option(help="What `restore` printed, or - for stdin. One admin gives it first.")
+    ] = "",
+    new_code: Annotated[
+        bool,
+        typer.Option("--new-code", help="Replace a lost code. Only on the broker's own machine."),
+    ] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """After a restore, see what is in force over all that is yours, and confirm it.
+
+    Examples:
+        strongroom reconfirm --code 7c1e0b9a52d84f36a0c47be19d2f6e83
+        strongroom reconfirm
+        strongroom reconfirm 3f9a1c0de2b47788
+    """
+    if new_code:
+        if digests or code:
+            message, hint = "--new-code only prints a code.", "Give it alone."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        code = _replace_code()
+        output.answer(as_json, {"code": code}, _unlocking(code))
+        return
+    with connect(profile) as broker:
+        if code:
+            given = sys.stdin.readline() if code == "-" else code
+            broker.lifecycle.UnlockRestore(UnlockRestoreRequest(code=given))
+        holds = [reply.hold for reply in broker.lifecycle.ListHolds(ListHoldsRequest())]
+        if not digests and not (holds and consent.can_ask(as_json)):
+            text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
+            output.answer(as_json, {"holds": [*map(output.plain, holds)]}, text)
+            return
+        chosen = {hold.scope: hold for hold in (_matching(holds, each) for each in digests or ())}
+        awaiting = {}
+        for hold in chosen.values() or filter(_agreed, holds):
+            request = ReconfirmRequest(scope=hold.scope, digest=hold.digest)
+            awaiting[hold.scope] = others = list(broker.lifecycle.Reconfirm(request).awaiting)
+            if not as_json:
+                rest = f" It still waits for {', '.join(others)}." if others else ""
+                output.say(f"Reconfirmed {_title(hold)}.{rest}")
+    if as_json:
+        output.answer(as_json, {"awaiting": awaiting}, "")
+
+
+def _replace_code() -> str:
+    require_linux()
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.core.governance import restore_lock
+
+    with open_installation(broker_folder()) as opened:
+        return opened.run(restore_lock.new_code)
+
+
+def _agreed(hold: Hold) -> bool:
+    output.say(f"\n{_shown(hold)}")
+    return not hold.confirmed and typer.confirm("Is all of this still wanted?", err=True)
+
+
+def _matching(holds: list[Hold], digest: str) -> Hold:
+    for hold in holds:
+        if len(digest) >= _SHORT and hold.digest.startswith(digest.lower()):
+            return hold
+    message = f"Nothing of yours that waits has the digest {quoted(digest)}. It may have changed."
+    raise StrongroomError(Code.NOT_FOUND, message, "Read it again with `strongroom reconfirm`.")
+
+
+def _unlocking(code: str) -> str:
+    return (
+        "Give this only to someone whom you know to be an admin still: "
+        f"strongroom reconfirm --code {code}"
+    )
+
+
+def _title(hold: Hold) -> str:
+    return hold.name or "the operator's policy and the identities"
+
+
+def _shown(hold: Hold) -> str:
+    when = output.plain(hold)["backup_time"]
+    policy = hold.cedar.strip().splitlines() or ["(permits nothing)"]
+    lines = [f"== {_title(hold)}, from a backup of {when}", *hold.facts]
+    lines += [f"policy version {hold.policy_version}:", *(f"| {line}" for line in policy)]
+    lines.append(f"Waits for {', '.join(hold.awaiting)}.")
+    if not hold.confirmed:
+        lines.append(
+            "Revoke or destroy again whatever was revoked or destroyed since. If all is right: "
+            f"strongroom reconfirm {hold.digest[:_SHORT]}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,230 @@
+"""Making, serving and asking after a broker."""
+
+import json
+import logging
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from strongroom._profiles import Profiles
+from strongroom._witness import Witness
+from strongroom_cli import output, progress
+from strongroom_cli.arguments.inputs import read_bytes
+from strongroom_cli.arguments.options import (
+    Json,
+    LogFormat,
+    LogFormatName,
+    Monitor,
+    Profile,
+    WithGramine,
+    dial,
+)
+from strongroom_cli.machine import (
+    Backend,
+    Jail,
+    JailName,
+    Memory,
+    Slots,
+    broker_folder,
+    chosen_gramine,
+    require_linux,
+    worker_options,
+)
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import fingerprint
+from strongroom_proto.text import format_size
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+
+if TYPE_CHECKING:
+    from strongroom_host.broker.store.store import Store
+
+_MOST_NAMES = 10
+
+
+def init(
+    simulation: Annotated[
+        bool,
+        typer.Option("--simulation", help="Trust a simulated root, for good, and not Intel's."),
+    ] = False,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where it will serve.")
+    ] = "127.0.0.1:7443",
+    host: Annotated[
+        list[str] | None, typer.Option(help="A name by which other machines reach this one.")
+    ] = None,
+    profile: Annotated[
+        str, typer.Option("--as", metavar="NAME", help="The first identity's name.")
+    ] = "admin",
+    gramine: WithGramine = None,
+    custody: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="TOML with a [custody] table: where the master key goes."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a broker, and a first profile with every human role.
+
+    Examples:
+        strongroom init --simulation
+        strongroom init --listen 0.0.0.0:7443 --host broker.example.com --custody custody.toml
+    """
+    require_linux()
+    from strongroom_host.blobs import Blobs
+    from strongroom_host.broker.app.initialise import initialise
+    from strongroom_host.custody.settings import read_custody
+    from strongroom_host.image.capture import capture_base
+
+    if not (found := chosen_gramine(gramine)) and not simulation:
+        output.notice("Without Gramine this broker has no base that it can use: see `base make`.")
+    folder, profiles = broker_folder(), Profiles()
+    if not folder.exists():
+        profiles.reserve(profile)
+    with progress.bar("Making keys and a base"):
+        credentials = initialise(
+            folder,
+            lambda images: capture_base(Blobs(images), found),
+            simulation=simulation,
+            listen=listen,
+            hosts=host or [],
+            first_identity=profile,
+            **{"custody": read_custody(read_bytes(custody), str(custody))} if custody else {},
+        )
+    profiles.save(profile, credentials)
+    if host and listen.startswith(("127.", "localhost:", "[::1]")):
+        output.notice(f"Other machines cannot reach {listen}: change `listen` in broker.toml.")
+    document = {
+        "folder": str(folder),
+        "address": credentials.address,
+        "profile": profile,
+        "simulated": simulation,
+        "ca_fingerprint": fingerprint(credentials.ca),
+    }
+    kind = "a simulated broker" if simulation else "a broker that trusts Intel's root"
+    text = f"Made {kind} in {folder}, and the profile '{profile}'.\nNext: strongroom serve"
+    output.answer(as_json, document, text)
+
+
+def serve(
+    backend: Backend = None,
+    jail: Jail = JailName.BUBBLEWRAP,
+    slots: Slots = None,
+    memory: Memory = "",
+    with_worker: Annotated[
+        bool, typer.Option("--worker/--no-worker", help="Run a worker on this machine too.")
+    ] = True,
+    advertise: Annotated[
+        str,
+        typer.Option(
+            envvar="STRONGROOM_ADVERTISE",
+            metavar="HOST:PORT",
+            help="In a cluster, where other brokers reach this one. [default: `listen`]",
+        ),
+    ] = "",
+    monitor: Monitor = "",
+    log_format: LogFormat = LogFormatName.TEXT,
+    as_json: Json = False,
+) -> None:
+    """Run the broker in the foreground, until SIGTERM or Ctrl-C.
+
+    Examples:
+        strongroom serve
+        strongroom serve --no-worker --monitor 127.0.0.1:9464 --log-format json
+    """
+    require_linux()
+    from strongroom_host.broker.app import serve as host
+    from strongroom_host.telemetry.process import observed
+
+    def announce(store: "Store") -> None:
+        address, simulated = store.settings.listen, store.constants.simulated
+        if as_json:
+            output.say(json.dumps({"address": address, "simulated": simulated}))
+        else:
+            text = f"Listening on {address}. {output.SIMULATED * simulated}".strip()
+            logging.getLogger("strongroom.broker").info("%s", text)
+
+    options = worker_options("embedded-worker", backend, jail, slots, memory)
+    with observed("broker", log_format):
+        how = host.Serving(options, with_worker, advertise, monitor)
+        host.serve(broker_folder(), how, announce)
+
+
+def status(
+    wait: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Keep trying for this long.")
+    ] = 0,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Succeed if the broker and a worker are ready.
+
+    Examples:
+        strongroom status --wait 30
+        strongroom status --as reports --json
+    """
+    give_up = time.monotonic() + wait
+    with dial(profile) as broker:
+        while True:
+            try:
+                with broker.errors():
+                    found = broker.broker.GetStatus(GetStatusRequest(), timeout=10)
+                Witness(broker).look()
+                if found.custody_unavailable:
+                    message = "The broker is up, but cannot get its master key from custody."
+                    raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
+                if all(worker.draining for worker in found.workers):
+                    message = "The broker is up, but has no worker."
+                    raise StrongroomError(Code.NO_WORKER, message, "See `serve`'s output.")
+                if not found.unready:
+                    break
+                message = f"The broker is up, but not ready. {' '.join(found.unready)}"
+                raise StrongroomError(Code.BUSY, message, "See `serve`'s output.")
+            except StrongroomError as error:
+                if error.code.exit_code != 1 or time.monotonic() > give_up:
+                    raise
+            time.sleep(0.05)
+    address = broker.credentials.address
+    lines = [f"The broker at {address} is ready. {output.SIMULATED * found.simulated}".strip()]
+    lines += [f"It is one of {found.brokers} brokers."] * (found.brokers > 1)
+    for worker in found.workers:
+        lines.append(
+            f"Worker {worker.name}: backend {worker.backend}, jail {worker.jail}, "
+            f"{worker.busy_slots} of {worker.slots} slots in use, "
+            f"{output.counted(worker.warm_enclaves, 'warm enclave')}, "
+            f"{output.counted(worker.sessions, 'session')}, "
+            f"{format_size(worker.reserved_bytes)} of {format_size(worker.memory_bytes)} reserved."
+        )
+        lines += ["  It is draining."] * worker.draining + [
+            "  It is benched for failing."
+        ] * worker.benched
+        lines += [f"  Weaker here: {weakness}." for weakness in worker.weaknesses]
+    for base in found.stale_bases:
+        names = ", ".join(base.agents[:_MOST_NAMES])
+        names += f" and {len(more)} more" if (more := base.agents[_MOST_NAMES:]) else ""
+        lines.append(f"The base {base.digest[:16]} is stale. These agents are on it: {names}.")
+    if found.stale_bases:
+        lines.append("To move them to the default base: strongroom agent rebuild --stale")
+    lines += [f"Warning: {warning}" for warning in found.warnings]
+    output.answer(as_json, {"address": address, **output.plain(found)}, "\n".join(lines))
+
+
+def upgrade(as_json: Json = False) -> None:
+    """Bring a cluster's database up to this release. Stop every broker first, and run this once.
+
+    It trusts the tables as they are, so run it only when you upgrade. A broker with a database of
+    its own does this itself, when it first starts.
+
+    Examples:
+        strongroom upgrade
+    """
+    require_linux()
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.core.records import Tail
+
+    with progress.bar("Upgrading"), open_installation(broker_folder(), may_upgrade=True) as opened:
+        tail = opened.store.last_seen.get(Tail)
+    text = f"The database is up to date, with {tail.size} log entries. Start the brokers."
+    output.answer(as_json, {"log_size": tail.size, "log_root": tail.root.hex()}, text)

@@ -1,0 +1,43 @@
+"""Moving a broker to PostgreSQL and S3."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output, progress
+from strongroom_cli.arguments.inputs import read_bytes
+from strongroom_cli.arguments.options import Json
+from strongroom_cli.machine import broker_folder, require_linux
+
+app = typer.Typer()
+
+
+@app.command()
+def move(
+    stores: Annotated[
+        Path, typer.Argument(metavar="FILE", help="TOML with a [database] and an [s3] table.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Move this machine's broker, which must be stopped, into an empty database and a bucket.
+
+    Examples:
+        strongroom cluster move stores.toml
+    """
+    require_linux()
+    from strongroom_host.broker.app import cluster_move
+    from strongroom_host.broker.settings.cluster import Stores
+    from strongroom_host.documents import read_toml, validate
+
+    to = validate(Stores, read_toml(read_bytes(stores), str(stores)), str(stores))
+    with progress.bar("Moving"):
+        moved = cluster_move.move(folder := broker_folder(), to, output.notice)
+    needed = ["broker.toml"] + ["master-keys.json"] * moved.file_custody
+    text = (
+        f"Moved the broker, with all {moved.log_size} entries of its log.\n"
+        f"Each broker needs {' and '.join(needed)} from {folder}, and the files named there.\n"
+        "Once the cluster works, delete broker.db.moved and datasets/ in that folder: destroying "
+        "a dataset will not reach them."
+    )
+    output.answer(as_json, {"log_size": moved.log_size, "log_root": moved.log_root}, text)

@@ -1,0 +1,88 @@
+"""Commands for the master key."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from strongroom_cli import output
+from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.custody_pb2 import (
+    Custody,
+    GetCustodyRequest,
+    MasterKey,
+    RotateMasterKeyRequest,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def status(profile: Profile = None, as_json: Json = False) -> None:
+    """Say where the master key is. Fails if the broker cannot get it.
+
+    Examples:
+        strongroom custody status
+    """
+    with connect(profile) as broker:
+        found = broker.custody.GetCustody(GetCustodyRequest()).custody
+    output.answer(as_json, output.plain(found), _shown(found))
+    raise typer.Exit(0 if found.available else 1)
+
+
+@app.command()
+def rotate(
+    wait: Annotated[bool, typer.Option(help="Until the old key is gone.")] = True,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Replace the master key while the broker serves. The new one goes where broker.toml says.
+
+    Examples:
+        strongroom custody rotate
+        strongroom custody rotate --no-wait
+    """
+    with connect(profile) as broker:
+        reply = broker.custody.RotateMasterKey(RotateMasterKeyRequest())
+        found, told = reply.custody, time.monotonic()
+        if not reply.begun:
+            output.notice("A rotation was under way already, so no other was begun.")
+        while wait and found.HasField("retiring"):
+            if found.rotation_problem:
+                raise StrongroomError(
+                    Code.INTERRUPTED,
+                    f"The rotation is held up. {found.rotation_problem}",
+                    "Nothing is lost. The broker keeps trying: see `strongroom custody status`.",
+                )
+            if time.monotonic() > told + 5:
+                output.notice(f"Rewrapped {found.rewrapped_values} values so far.")
+                told = time.monotonic()
+            time.sleep(0.1)
+            found = broker.custody.GetCustody(GetCustodyRequest()).custody
+    output.answer(as_json, output.plain(found) | {"begun": reply.begun}, _shown(found))
+
+
+def _shown(custody: Custody) -> str:
+    rotating, leased = custody.HasField("retiring"), custody.current.custody != "file"
+    moving = (
+        f"broker.toml says {custody.configured}: run `strongroom custody rotate` to move the key"
+    )
+    fields = {
+        "master key": _key(custody.current),
+        "available": custody.available,
+        "lease": f"{custody.lease_seconds:g} s" * leased,
+        "problem": custody.lease_problem,
+        "retiring": _key(custody.retiring) * rotating,
+        "rewrapped": f"{custody.rewrapped_values} values{' so far' * rotating}"
+        * (custody.current.version > 1),
+        "held up": custody.rotation_problem,
+        "to do": moving * (custody.configured != custody.current.custody),
+        "your secrets": custody.secrets_folder,
+    }
+    return output.details(fields)
+
+
+def _key(key: MasterKey) -> str:
+    made = f"{key.create_time.ToDatetime():%Y-%m-%d}"
+    return f"version {key.version} of {made}, under {key.custody} key {key.custody_key}"

@@ -1,0 +1,258 @@
+from enum import StrEnum
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom import _enrolment
+from strongroom._connection import pages
+from strongroom._profiles import Profiles
+from strongroom_cli import output
+from strongroom_cli.arguments import names
+from strongroom_cli.arguments.inputs import read_password
+from strongroom_cli.arguments.options import Json, Profile, connect, parsed
+from strongroom_cli.arguments.times import parse_time
+from strongroom_cli.commands.operations.login import say_saved
+from strongroom_cli.machine import broker_folder, require_linux
+from strongroom_proto import pem
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.private import write_private
+from strongroom_proto.transport import Credentials
+from strongroom_proto.v1 import access_pb2
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+from strongroom_proto.v1.identity_pb2 import (
+    CreateIdentityRequest,
+    Identity,
+    ListIdentitiesRequest,
+    RevokeIdentityRequest,
+)
+
+app = typer.Typer()
+
+Role = StrEnum("Role", "ADMIN OWNER AUTHOR CALLER APPROVER AUDITOR WORKER")
+Format = StrEnum("Format", "PEM PKCS12")
+
+
+@app.command()
+def add(
+    name: str,
+    roles: Annotated[list[Role], typer.Option("--role", help="May be repeated.")],
+    invite: Annotated[
+        bool, typer.Option("--invite", help="Print a token for `login`, and make no profile here.")
+    ] = False,
+    reusable: Annotated[
+        bool,
+        typer.Option("--reusable", help="Let any number of workers enrol with the token."),
+    ] = False,
+    expires: Annotated[
+        str,
+        typer.Option(metavar="TIME", help="When the token ends. [default: 7d, or 90d if reusable]"),
+    ] = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Make an identity, with a profile on this machine or an invitation for another.
+
+    Examples:
+        strongroom identity add reports --role caller
+        strongroom identity add alice --role owner --role author --invite > token.txt
+        strongroom identity add fleet --role worker --invite --reusable > token.txt
+    """
+    if (reusable or expires) and not invite:
+        message = "--reusable and --expires describe a token."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Add --invite.")
+    end = parsed(parse_time, expires, "--expires") if expires else None
+    if not invite:
+        _enrolment.make_room(Profiles(), name)
+    with connect(profile) as broker:
+        request = CreateIdentityRequest(
+            name=name,
+            roles=[access_pb2.Role.Value(f"ROLE_{role.name}") for role in roles],
+            reusable=reusable,
+            token_expire_time=end,
+        )
+        created = broker.identities.CreateIdentity(request)
+    if invite:
+        return _invited(created.identity, created.token, as_json)
+    invitation = pem.read_token(created.token)
+    invitation.address = broker.credentials.address
+    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation), as_json)
+
+
+@app.command("list")
+def list_(profile: Profile = None, as_json: Json = False) -> None:
+    """List identities.
+
+    Examples:
+        strongroom identity list
+    """
+    rows = _identities(profile)
+    columns = ["name", "id", "roles", "expire_time", "revoked"]
+    columns += ["fleet_id"] * any(row["fleet_id"] for row in rows)
+    columns += ["company", "subject"] * any(row["company"] for row in rows)
+    output.listing(as_json, "identities", rows, columns)
+
+
+@app.command()
+def show(
+    name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Show an identity, or who you are and which profiles this machine has.
+
+    Examples:
+        strongroom identity show
+        strongroom identity show reports
+    """
+    if name:
+        living_last = sorted(_identities(profile), key=lambda identity: not identity["revoked"])
+        fields = names.pick(living_last, name, "identity", "name", "id")
+    else:
+        with connect(profile) as broker:
+            fields = output.plain(broker.broker.GetStatus(GetStatusRequest()).identity)
+        fields |= {"address": broker.credentials.address, "profile": Profiles().resolve(profile)}
+        fields["profiles"] = Profiles().names()
+    output.answer(as_json, fields, output.details(fields))
+
+
+@app.command()
+def renew(
+    keep_old: Annotated[
+        bool, typer.Option("--keep-old", help="Let exported copies work until they expire.")
+    ] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Replace this profile's key and certificate, unless a company's, and pin the present CA.
+
+    Examples:
+        strongroom identity renew --as reports
+    """
+    name = Profiles().resolve(profile)
+    identity = _enrolment.renew(Profiles(), name, keep_old)
+    with connect(name) as broker:
+        broker.broker.GetStatus(GetStatusRequest())  # this first use ends the old certificate
+    say_saved(name, identity, as_json)
+
+
+@app.command()
+def revoke(name: str, profile: Profile = None, as_json: Json = False) -> None:
+    """End an identity for good. Nobody can then change the policy of datasets that it owns.
+
+    Examples:
+        strongroom identity revoke reports
+    """
+    with connect(profile) as broker:
+        identity = broker.identities.RevokeIdentity(RevokeIdentityRequest(name=name)).identity
+    output.answer(as_json, output.plain(identity), f"Revoked {identity.name} ({identity.id}).")
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(help="A folder for PEM, or a file for PKCS#12.")],
+    form: Annotated[
+        Format, typer.Option("--format", help="PKCS#12 is for Java and .NET.")
+    ] = Format.PEM,
+    replace: Annotated[bool, typer.Option("--replace", help="Overwrite what is there.")] = False,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Save a profile's key and certificates for other tools. PKCS#12 reads a password on stdin.
+
+    Examples:
+        strongroom identity export --as reports --out pem/
+        strongroom identity export --as reports --format pkcs12 --out reports.p12 < password.txt
+    """
+    own = Profiles().load(profile)
+    texts = {out / "ca.pem": own.ca, out / "cert.pem": own.certificate, out / "key.pem": own.key}
+    for path in [out] if form == Format.PKCS12 else texts:
+        if path.is_file() and not replace:
+            message = f"{path} exists, so nothing was saved."
+            raise StrongroomError(Code.ALREADY_EXISTS, message, "To overwrite it, give --replace.")
+    if form == Format.PKCS12:
+        files = {out: pem.pkcs12(own.ca, own.certificate, own.key, read_password())}
+    else:
+        out.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files = {path: text.encode() for path, text in texts.items()}
+    for path, data in files.items():
+        write_private(path, data)
+    paths = [str(path) for path in files]
+    text = f"Saved {', '.join(paths)}. The broker is at {own.address}."
+    output.answer(as_json, {"address": own.address, "files": paths}, text)
+
+
+@app.command()
+def recover(name: str, as_json: Json = False) -> None:
+    """Invite again an identity whose key is lost or expired. Only on the broker's own machine.
+
+    Examples:
+        strongroom identity recover admin
+    """
+    require_linux()
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.keys import certificates
+
+    with open_installation(broker_folder()) as opened:
+        identity, token = opened.run(certificates.invite_again, opened.keys, name)
+    _invited(identity, token, as_json)
+
+
+@app.command()
+def readmit(name: str, as_json: Json = False) -> None:
+    """Let a revoked company subject return as a new identity. Only on the broker's own machine.
+
+    Examples:
+        strongroom identity readmit risk-scorer
+    """
+    require_linux()
+    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.core.catalog import company_identities
+
+    with open_installation(broker_folder()) as opened:
+        subjects = opened.run(company_identities.readmit, name)
+    text = f"The next call by {', '.join(subjects)} makes a new identity, which inherits nothing."
+    output.answer(as_json, {"name": name, "subjects": subjects}, text)
+
+
+@app.command()
+def fingerprint(profile: Profile = None, as_json: Json = False) -> None:
+    """Print what tells you from anyone else of your name. Hand it over by a way that you trust.
+
+    Examples:
+        strongroom identity fingerprint --as bob
+    """
+    with connect(profile) as broker:
+        own = broker.broker.GetStatus(GetStatusRequest()).identity
+        certificate = pem.fingerprint(broker.credentials.certificate)
+    if own.company:
+        certificate = pem.subject_fingerprint(own.company, own.subject)
+    fields = {"name": own.name, "id": own.id, "fingerprint": certificate}
+    output.answer(as_json, fields, f"{own.name}@{certificate}")
+
+
+def _identities(profile: str | None) -> list[names.Row]:
+    with connect(profile) as broker:
+        found = pages(broker.identities.ListIdentities, ListIdentitiesRequest())
+        return [output.plain(identity) for page in found for identity in page.identities]
+
+
+def _invited(identity: Identity, token: str, as_json: bool) -> None:
+
+    invitation = pem.read_token(token)
+    end = pem.expiry_of(Credentials.of(invitation).certificate)
+    when = f"before {end:%Y-%m-%d %H:%M} UTC"
+    use = (
+        f"Each `strongroom worker --token-file` with this token, {when}, joins"
+        if identity.fleet_id == identity.id
+        else f"Whoever first runs `strongroom login` with this token, {when}, becomes"
+    )
+    ca = sha256(invitation.ca_certificate).hexdigest()
+    output.notice(
+        f"{use} {identity.name}.\n"
+        f"It points to {invitation.address}, whose CA has the fingerprint {ca}."
+    )
+    facts = {"token": token, "address": invitation.address, "ca_fingerprint": ca}
+    facts["token_expire_time"] = f"{end:%Y-%m-%dT%H:%M:%SZ}"
+    output.answer(as_json, output.plain(identity) | facts, token)

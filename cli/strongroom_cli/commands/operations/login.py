@@ -1,0 +1,73 @@
+"""`login`: a profile for a broker that someone else runs."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom import _enrolment
+from strongroom._profiles import Profiles
+from strongroom_cli import output
+from strongroom_cli.arguments.inputs import read_text
+from strongroom_cli.arguments.options import Json
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import fingerprint, read_token
+from strongroom_proto.v1.identity_pb2 import Identity
+
+
+def login(
+    token: Annotated[
+        str, typer.Argument(help="An invitation, a file that holds one, or - for stdin.")
+    ] = "",
+    cert: Annotated[
+        Path | None, typer.Option(help="Or your company's certificate, with any intermediates.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(help="Its key. [default: in the same file]")] = None,
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="With --cert: the broker.")
+    ] = "",
+    ca: Annotated[
+        Path | None, typer.Option(help="With --cert: the broker's CA, from `keys export-ca`.")
+    ] = None,
+    profile: Annotated[
+        str,
+        typer.Option("--as", metavar="NAME", help="Name the profile. [default: the identity's]"),
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """Save a profile, by invitation or for a company's certificate. The key stays here.
+
+    Examples:
+        strongroom login token.txt
+        strongroom login --address broker.example.com:7443 --ca broker-ca.pem --cert me.pem
+    """
+    if cert and address and ca and not token:
+        if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
+            raise StrongroomError(Code.INVALID_ARGUMENT, "--address is like broker.example:7443.")
+        identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
+        return say_saved(profile or identity.name, identity, as_json)
+    if not token or cert or key or address or ca:
+        message = "Give either an invitation, or --cert, --address and --ca."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom login --help`.")
+    if token == "-" or os.path.isfile(token):  # noqa: S105
+        token = read_text(token, 1 << 16, "The token")
+    invitation = read_token(token)
+    name = profile or invitation.name
+    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation), as_json)
+
+
+def say_saved(profile: str, identity: Identity, as_json: bool) -> None:
+    credentials, fields = Profiles().load(profile), output.plain(identity)
+    facts = {"profile": profile, "address": credentials.address}
+    facts["ca_fingerprint"] = fingerprint(credentials.ca)
+    use = (
+        "It is the default"
+        if Profiles().resolve(None) == profile
+        else f"Use it with --as {profile}"
+    )
+    text = f"Saved the profile '{profile}'. {use}.\n"
+    keys = "id", "roles", "expire_time", "company", "subject"
+    shown = {key: fields[key] for key in keys} | facts | {"profile": ""}
+    output.answer(as_json, fields | facts, text + output.details(shown))

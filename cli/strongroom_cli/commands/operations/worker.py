@@ -1,0 +1,109 @@
+"""Serving a worker."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from prometheus_client import Gauge
+
+from strongroom._profiles import Profiles
+from strongroom_cli.arguments.inputs import read_text
+from strongroom_cli.arguments.options import (
+    LogFormat,
+    LogFormatName,
+    Monitor,
+    Profile,
+    listed,
+    parsed,
+)
+from strongroom_cli.machine import (
+    Backend,
+    Jail,
+    JailName,
+    Memory,
+    Slots,
+    require_linux,
+    worker_options,
+)
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.pem import read_token
+from strongroom_proto.text import parse_size
+from strongroom_proto.transport import Credentials
+
+if TYPE_CHECKING:
+    from strongroom_host.worker.identity import Identity
+
+
+def worker(
+    token_file: Annotated[
+        Path | None, typer.Option(help="An invitation, to enrol with if it has no profile.")
+    ] = None,
+    brokers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--broker", metavar="HOST:PORT", help="May be repeated. [default: the profile's]"
+        ),
+    ] = None,
+    backend: Backend = None,
+    jail: Jail = JailName.BUBBLEWRAP,
+    slots: Slots = None,
+    memory: Memory = "",
+    cache: Annotated[str, typer.Option(metavar="SIZE", help="For its images.")] = "10GiB",
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, max=86400, help="How long runs may go on after SIGTERM.")
+    ] = 25,
+    monitor: Monitor = "",
+    log_format: LogFormat = LogFormatName.TEXT,
+    profile: Profile = None,
+) -> None:
+    """Run a worker in the foreground. SIGTERM or Ctrl-C drains it, and a second ends it.
+
+    Examples:
+        strongroom worker --token-file token.txt
+        strongroom worker --as worker-1 --broker brokers.example.com:7443 --slots 8
+    """
+    require_linux()
+
+    from strongroom_host.telemetry.monitor import monitoring
+    from strongroom_host.telemetry.process import observed
+    from strongroom_host.worker.service import Worker
+
+    with observed("worker", log_format):
+        name, identity = _identity(profile, token_file)
+        options = replace(
+            worker_options(name, backend, jail, slots, memory),
+            brokers=listed(brokers),
+            drain_seconds=drain_seconds,
+            cache_bytes=parsed(parse_size, cache, "--cache"),
+        )
+        running = Worker(identity, options)
+        Gauge("strongroom_worker_slots", "The slots that it offers.").set(options.slots)
+        held = Gauge("strongroom_worker_enclaves", "With warm ones and sessions.")
+        with monitoring(monitor, running.unready, refresh=lambda: held.set(running.enclaves)):
+            running.run()
+
+
+def _identity(profile: str | None, token_file: Path | None) -> tuple[str, "Identity"]:
+    """A token's file may be deleted once it has been used."""
+    from strongroom_host.worker.identity import Identity
+
+    profiles, invitation = Profiles(), None
+    if token_file and not token_file.exists():
+        try:
+            profiles.load(profile)
+            token_file = None
+        except StrongroomError:
+            pass  # reading it will say that it is missing
+    if token_file:
+        token = read_token(read_text(str(token_file), 1 << 16, "The token"))
+        profile, invitation = profile or token.name, Credentials.of(token)
+        profiles.reserve(profile, replacing=True)
+    name = profiles.resolve(profile)
+
+    def load() -> Credentials | None:
+        return profiles.load(name) if profiles.exists(name) or not invitation else None
+
+    load()
+    return name, Identity(load, partial(profiles.save, name), invitation)

@@ -1,0 +1,1 @@
+"""Who may do what: grants, policies, reviews, approvals and destinations."""

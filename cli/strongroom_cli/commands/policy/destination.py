@@ -1,0 +1,178 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom._connection import pages
+from strongroom_cli import output
+from strongroom_cli.arguments.options import Json, Profile, Repeated, connect, listed
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_name
+from strongroom_proto.pem import pem, read_certificates
+from strongroom_proto.v1.destination_pb2 import (
+    AllowDestinationRequest,
+    CreateDestinationRequest,
+    DeleteDestinationRequest,
+    Destination,
+    GetJwksRequest,
+    ListDestinationsRequest,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def add(
+    name: str,
+    url: Annotated[str, typer.Argument(help="The base URL, as the agent will call it.")],
+    header: Annotated[
+        Repeated,
+        typer.Option(metavar="'NAME: VALUE'", help="With {secret:NAME}, {oauth} or {jwt}."),
+    ] = None,
+    method: Annotated[Repeated, typer.Option(help="[default: GET and POST]")] = None,
+    path: Annotated[Repeated, typer.Option(help="Like '/models/*'. [default: any]")] = None,
+    pass_header: Annotated[
+        Repeated, typer.Option(metavar="NAME", help="One more that agents may set.")
+    ] = None,
+    ca: Annotated[Path | None, typer.Option(help="Trust these, and not the system's.")] = None,
+    network: Annotated[
+        Repeated, typer.Option(metavar="CIDR", help="A private one that the name may resolve to.")
+    ] = None,
+    mcp: Annotated[
+        bool, typer.Option("--mcp", help="An MCP server. Its tools are pinned.")
+    ] = False,
+    oauth_url: Annotated[
+        str, typer.Option(help="The token endpoint, for client credentials.")
+    ] = "",
+    oauth_client: Annotated[str, typer.Option(metavar="ID", help="With --oauth-url.")] = "",
+    oauth_secret: Annotated[str, typer.Option(metavar="NAME", help="From `secret add`.")] = "",
+    oauth_scope: Annotated[str, typer.Option(metavar="SCOPE", help="To ask for.")] = "",
+    oauth_resource: Annotated[
+        str, typer.Option(metavar="URI", help="The server that the token is for, as MCP needs.")
+    ] = "",
+    oauth_audience: Annotated[
+        str, typer.Option(metavar="API", help="The API that the token is for, as Auth0 needs.")
+    ] = "",
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Register a destination. Then permit it, with `grant --allow`.
+
+    Examples:
+        strongroom destination add pay https://pay.example.com --header 'X-Key: {secret:payments}'
+        strongroom destination add crm https://crm.example.com/mcp --mcp --header 'X-Token: {jwt}'
+    """
+    given = Destination(
+        name=name,
+        url=url,
+        methods=listed(method),
+        paths=path,
+        pass_headers=listed(pass_header),
+        ca=_certificates(ca) if ca else "",
+        networks=listed(network),
+        mcp=mcp,
+    )
+    headers = header or []
+    if oauth_url or oauth_client or oauth_secret or oauth_scope or oauth_resource or oauth_audience:
+        given.oauth.token_url, given.oauth.client_id = oauth_url, oauth_client
+        given.oauth.secret, given.oauth.scope = oauth_secret.removeprefix("secret:"), oauth_scope
+        given.oauth.resource, given.oauth.audience = oauth_resource, oauth_audience
+        headers += ["Authorization: Bearer {oauth}"] * all(
+            "{oauth}" not in header for header in headers
+        )
+    add_headers(given, headers)
+    with connect(profile) as broker:
+        request = CreateDestinationRequest(destination=given)
+        _show(broker.destinations.CreateDestination(request).destination, as_json)
+
+
+@app.command("list")
+def list_(profile: Profile = None, as_json: Json = False) -> None:
+    """List destinations.
+
+    Examples:
+        strongroom destination list
+    """
+    with connect(profile) as broker:
+        found = pages(broker.destinations.ListDestinations, ListDestinationsRequest(page_size=10))
+        rows = [output.plain(destination) for page in found for destination in page.destinations]
+    output.listing(as_json, "destinations", rows, ["name", "id", "url", "mcp", "create_time"])
+
+
+@app.command()
+def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
+    """Show one, with the tools that were pinned.
+
+    Examples:
+        strongroom destination show crm
+    """
+    request = ListDestinationsRequest(name=check_name(name, "destination"))
+    with connect(profile) as broker:
+        _show(broker.destinations.ListDestinations(request).destinations[0], as_json)
+
+
+@app.command()
+def allow(name: str, profile: Profile = None, as_json: Json = False) -> None:
+    """As the operator, leave it to owners who calls it. `revoke --grant` undoes it.
+
+    Examples:
+        strongroom destination allow crm
+    """
+    with connect(profile) as broker:
+        made = broker.destinations.AllowDestination(AllowDestinationRequest(name=name))
+    output.answer(as_json, output.plain(made), made.cedar)
+
+
+@app.command()
+def remove(name: str, profile: Profile = None, as_json: Json = False) -> None:
+    """Remove a destination, and with it the force of its grants.
+
+    Examples:
+        strongroom destination remove crm
+    """
+    with connect(profile) as broker:
+        broker.destinations.DeleteDestination(DeleteDestinationRequest(name=name))
+    output.answer(as_json, {"name": name}, f"Removed the destination {name}.")
+
+
+@app.command()
+def jwks(profile: Profile = None, as_json: Json = False) -> None:
+    """Print the keys with which a destination verifies {jwt}.
+
+    Examples:
+        strongroom destination jwks > jwks.json
+    """
+    with connect(profile) as broker:
+        found = broker.destinations.GetJwks(GetJwksRequest())
+    output.notice(f"The issuer is {found.issuer}.")
+    output.answer(True, json.loads(found.jwks), "")
+
+
+def add_headers(given: Destination, headers: list[str]) -> None:
+    for key, colon, value in (header.partition(":") for header in headers):
+        if not colon:  # which may be a secret by itself, so it is not quoted
+            raise StrongroomError(Code.INVALID_ARGUMENT, "A --header is written 'NAME: VALUE'.")
+        given.headers.add(name=key.strip(), value=value.strip())
+
+
+def _certificates(path: Path) -> str:
+    """Only these, so that a private key in the same file is never sent."""
+    return "".join(map(pem, read_certificates(path)))
+
+
+def _show(destination: Destination, as_json: bool) -> None:
+    fields = output.plain(destination)
+    flat = fields | {
+        "methods": [] if destination.mcp else fields["methods"],
+        "headers": [f"{each.name}: {each.value}" for each in destination.headers],
+        "ca": "its own" * bool(destination.ca),
+        "oauth": destination.oauth.token_url,
+        "oauth_resource": destination.oauth.resource,
+        "oauth_audience": destination.oauth.audience,
+        "tools": None,
+    }
+    tools = (
+        f"\n{each.name}: {each.description}\n  {each.input_schema}" for each in destination.tools
+    )
+    output.answer(as_json, fields, "\n".join([output.details(flat), *tools]))

@@ -1,0 +1,30 @@
+"""A policy's grants, as rows."""
+
+import re
+
+from strongroom._connection import Connection
+from strongroom_cli import output
+from strongroom_cli.arguments.names import Row
+from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR
+from strongroom_proto.v1.identity_pb2 import Identity
+from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
+
+COLUMNS = "id", "caller", "agent", "mrenclave", "until", "summary", "now"
+
+
+def may_read(you: Identity, owners: list[str]) -> bool:
+    """Asked first, as the broker would log a refusal."""
+    return you.name in owners or ROLE_AUDITOR in you.roles
+
+
+def grants_of(broker: Connection, scope: str) -> list[Row]:
+    """The summary is the comment that `grant` wrote. Only the Cedar binds."""
+    policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=scope)).policy
+    rows = []
+    for grant in policy.grants:
+        until = re.search(r'context\.time < datetime\("([^"]+)"\)', grant.cedar)
+        summary = " ".join(re.findall("^// (.*)", grant.cedar, re.MULTILINE))
+        now = " ".join([grant.inactive or "; ".join(grant.limits), *grant.cautions]).strip()
+        more = {"until": until and until[1], "summary": summary, "now": now}
+        rows.append(output.plain(grant) | more)
+    return rows

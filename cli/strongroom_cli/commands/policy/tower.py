@@ -1,0 +1,90 @@
+import asyncio
+import signal
+from dataclasses import asdict
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from strongroom._connection import Connection
+from strongroom_cli import output
+from strongroom_cli.arguments.options import Json, Profile, dial
+from strongroom_cli.commands.audit import evidence
+from strongroom_proto.errors import extra
+
+if TYPE_CHECKING:
+    from strongroom_host.image.manifest import Manifest
+
+
+def tower(
+    port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65535, help="On 127.0.0.1. [default: any that is free]", show_default=False
+        ),
+    ] = 0,
+    trust: evidence.OptionalTrust = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Serve web pages for those who govern agents, on this machine and as your profile.
+
+    Examples:
+      strongroom tower
+      strongroom tower --as risk --trust trust.json --port 8443
+    """
+    with extra("tower", "The tower"):
+        from strongroom_tower import gate, server
+        from strongroom_tower.visit import Tower
+
+    def ready(link: str) -> None:
+        output.notice(
+            f"Open this link within {gate.LINK_SECONDS // 60} minutes. It works once, and acts as "
+            f"'{opened.identity.name}' until Ctrl-C. {output.SIMULATED * opened.simulated}".strip()
+        )
+        output.answer(as_json, {"link": link, "simulated": opened.simulated}, link)
+
+    async def serve() -> None:
+        # An exception raised by a signal handler can cost the loop a wake-up, and it then never
+        # ends. So SIGTERM cancels the task, as asyncio itself does for Ctrl-C.
+        loop = asyncio.get_running_loop()
+        serving = asyncio.create_task(server.serve(opened, port, ready))
+        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(serving.cancel))
+        await serving
+
+    pinned = evidence.read_trust(trust) if trust else None
+    with dial(profile) as broker:
+        opened = Tower(broker, _Images(broker), pinned)
+        try:
+            asyncio.run(serve())
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            return
+    output.notice(f"The tower has closed, after {gate.HOURS} hours.")
+
+
+class _Images:
+    def __init__(self, broker: Connection) -> None:
+        from strongroom_cli.images import downloader
+
+        self._broker, self._fetch = broker, lru_cache(64)(downloader(broker))
+
+    def contents(self, agent: str) -> dict[str, Any]:
+        from strongroom_host.image.manifest import SBOM
+
+        image = self._image(agent)
+        return {
+            "sbom": image.read(image.files[SBOM]),
+            "limits": image.description["limits"],
+            "source": image.source,
+            "files": len(image.files),
+        }
+
+    def difference(self, old: str, new: str) -> dict[str, Any]:
+        from strongroom_host.image.diff import compare
+
+        return asdict(compare(self._image(old), self._image(new)))
+
+    def _image(self, agent: str) -> "Manifest":
+        from strongroom_cli.images import measured_image
+
+        return measured_image(self._broker, agent, self._fetch)[1]

@@ -1,0 +1,73 @@
+"""`run --interactive`: a session that takes a task from each line of stdin."""
+
+import codecs
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import cast
+
+from strongroom import _running
+from strongroom._connection import Connection
+from strongroom_cli import output
+from strongroom_cli.commands.runs import results
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import MAX_TASK
+from strongroom_proto.v1 import session_pb2 as pb
+from strongroom_proto.v1.run_pb2 import RunSpec
+
+
+def converse(broker: Connection, spec: RunSpec, seconds: float | None, as_json: bool) -> int:
+    """The exit code of the last call that failed, or 0."""
+    request = pb.OpenSessionRequest(
+        agent=spec.agent, inputs=spec.inputs, expected_mrenclave=spec.expected_mrenclave
+    )
+    opened, code = broker.sessions.OpenSession(request).session, 0
+    try:
+        simulated = f" {output.SIMULATED}" * opened.simulated
+        output.notice(f"Opened {opened.id} with {opened.agent}@{opened.mrenclave[:16]}.{simulated}")
+        for task in _tasks():
+            call = RunSpec(
+                session_id=opened.id, task_json=task, outputs=spec.outputs, recipient=spec.recipient
+            )
+            try:
+                done = _running.run(broker, call, seconds)
+                shown = results.document(done.run, *results.content_of(done))
+                output.say(json.dumps(shown if as_json else shown["result"]))
+            except StrongroomError as error:
+                code = error.code.exit_code
+                output.error(error, as_json)
+                if broker.sessions.GetSession(
+                    pb.GetSessionRequest(id=opened.id)
+                ).session.end.reason:
+                    break
+    finally:
+        with suppress(StrongroomError), broker.errors():
+            broker.sessions.CloseSession(pb.CloseSessionRequest(id=opened.id), 5)
+    return code
+
+
+def _tasks() -> Iterator[str]:
+    source, asking = cast(io.BufferedReader, sys.stdin.buffer), sys.stdin.isatty()
+    wide = not asking and source.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    lines = io.TextIOWrapper(source, "utf-16" if wide else "utf-8-sig")
+    if asking:
+        output.notice("Type a task in JSON on each line. Ctrl-D ends the session.")
+    try:
+        while line := _next(lines, asking):
+            if len(line) > MAX_TASK and not line.endswith("\n"):
+                raise StrongroomError(Code.TOO_LARGE, "A line is longer than a task may be, 1 MiB.")
+            if line.strip():
+                yield line.strip()
+    except UnicodeError:
+        message = "The tasks are not UTF-8, nor UTF-16 with a byte-order mark."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Save them as UTF-8.") from None
+    finally:
+        lines.detach()
+
+
+def _next(lines: io.TextIOWrapper, asking: bool) -> str:
+    if asking:
+        print("> ", end="", file=sys.stderr, flush=True)
+    return lines.readline(MAX_TASK + 2)

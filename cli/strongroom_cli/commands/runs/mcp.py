@@ -1,0 +1,46 @@
+import asyncio
+import signal
+from typing import Annotated
+
+import typer
+
+from strongroom_cli.arguments.options import Profile, dial, listed, parsed
+from strongroom_proto.errors import extra
+from strongroom_proto.limits import MAX_TASK
+from strongroom_proto.text import parse_size
+
+
+def mcp(
+    max_result: Annotated[
+        str, typer.Option(metavar="SIZE", help="Keep a larger result from the assistant.")
+    ] = "32KiB",
+    machines: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--machine", metavar="PPID,...", help="Also offer what is granted on these alone."
+        ),
+    ] = None,
+    profile: Profile = None,
+) -> None:
+    """Offer each agent that the profile may run as an MCP tool, on stdin and stdout.
+
+    An assistant starts this itself. Give it an identity of its own, with only the caller role.
+
+    Examples:
+        strongroom mcp --as assistant
+    """
+    most = parsed(_size, max_result, "--max-result")
+    with extra("mcp", "`strongroom mcp`"):
+        from strongroom_cli.assistant.server import serve
+    from strongroom_cli.assistant.offers import Offers
+
+    # A thread waits on stdin, and would outlast Ctrl-C. The broker stops the runs that are left.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with dial(profile) as broker:
+        asyncio.run(serve(Offers(broker, [machine.lower() for machine in listed(machines)]), most))
+
+
+def _size(text: str) -> int:
+    if not 0 < (size := parse_size(text)) <= MAX_TASK:
+        raise ValueError("expected at most 1MiB")
+    return size

@@ -1,0 +1,145 @@
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import typer
+
+from strongroom import _running
+from strongroom._connection import Connection
+from strongroom_cli import output
+from strongroom_cli.arguments import age_keys, names
+from strongroom_cli.arguments.inputs import read_task
+from strongroom_cli.arguments.options import AgentName, Json, Profile, Task, connect, parsed
+from strongroom_cli.commands.runs import results
+from strongroom_cli.commands.runs.conversation import converse
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.text import parse_seconds
+from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_proto.v1.run_pb2 import ListRunsRequest
+
+_LONGEST_WAIT = 7 * 86400
+
+
+def run(
+    agent: AgentName,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="[NAME=]DATASET[@VERSION]",
+            help="What it opens under NAME. May be repeated.",
+            autocompletion=names.named_datasets,
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--output", metavar="[NAME=]DATASET", help="Where what it creates is kept."),
+    ] = None,
+    task: Task = "{}",
+    timeout: Annotated[str, typer.Option(metavar="DURATION", help="Stop the run after this.")] = "",
+    expect: Annotated[str, typer.Option(metavar="MRENCLAVE", help="Run nothing else.")] = "",
+    recipient: Annotated[
+        str, typer.Option(metavar="AGE_KEY|@FILE", help="Seal the result to this age recipient.")
+    ] = "",
+    idempotency_key: Annotated[
+        str, typer.Option(metavar="KEY", help="Repeating the command gives the first outcome.")
+    ] = "",
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Print the run's id and return.")
+    ] = False,
+    interactive: Annotated[
+        bool,
+        typer.Option("--interactive", help="Open a session, and call it with each line of stdin."),
+    ] = False,
+    out: results.Out = None,
+    receipt: results.Receipt = None,
+    disclosure: results.Disclosure = None,
+    profile: Profile = None,
+    as_json: Json = False,
+) -> None:
+    """Run an agent in an attested enclave, and print its result.
+
+    Examples:
+        strongroom run aml --input ledger=ledger --task '{"over": 500}' --receipt receipt.json
+        strongroom run aml --input ledger=ledger@2 --task @task.json --json
+        strongroom run screen --input ledger --output flagged --detach
+        strongroom run aml --input ledger --interactive < tasks.jsonl
+    """
+    seconds = min(parsed(parse_seconds, timeout, "--timeout"), _LONGEST_WAIT) if timeout else None
+    if interactive and (task != "{}" or idempotency_key or detach or out or receipt or disclosure):
+        message = "--interactive reads its tasks from stdin and prints each result."
+        hint = "It takes no --task, --idempotency-key or --detach. For files, see `runs receipt`."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+    spec = pb.RunSpec(
+        agent=agent,
+        inputs=_by_name(inputs or [], "input"),
+        outputs=_by_name(outputs or [], "output"),
+        task_json=read_task(task),
+        expected_mrenclave=expect,
+        recipient=age_keys.read_recipient(recipient) if recipient else "",
+        idempotency_key=idempotency_key,
+    )
+    if detach and (out or timeout or receipt or disclosure):
+        message = "--detach waits for nothing, so it takes no --timeout and saves no file."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "See `runs result` and `runs receipt`."
+        )
+    results.require_places(out, receipt, disclosure)
+    with connect(profile) as broker:
+        if interactive:
+            with _telling_of_pauses(broker, agent):
+                raise typer.Exit(converse(broker, spec, seconds, as_json))
+        if detach:
+            started = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
+            _running.raise_if_failed(started)
+            return output.answer(as_json, results.run_fields(started), started.id)
+        try:
+            with _telling_of_pauses(broker, agent):
+                done = _running.run(broker, spec, seconds)
+        except StrongroomError as error:
+            for files in ((receipt, None), (None, disclosure)):
+                try:
+                    results.save_proofs(broker, error.run_id, *files)
+                except StrongroomError:
+                    output.notice(f"Nothing was saved in {files[0] or files[1]}.")
+            raise
+        try:
+            results.save_proofs(broker, done.run.id, receipt, disclosure)
+        except (StrongroomError, OSError) as error:
+            message = f"{done.run.id} succeeded, but its proofs were not saved: {error}"
+            hint = "See `runs result` and `runs receipt`."
+            raise StrongroomError(Code.STORAGE_FAILED, message, hint, done.run.id) from None
+    return results.deliver(done.run, *results.content_of(done), out, as_json)
+
+
+@contextmanager
+def _telling_of_pauses(broker: Connection, agent: str) -> Iterator[None]:
+    """Or a run that waits for a person would look hung. Its id is not known until it ends."""
+    ended, told = threading.Event(), set[str]()
+
+    def tell() -> None:
+        with suppress(StrongroomError, ValueError), broker.errors():  # the channel may close first
+            while not ended.wait(3):
+                for run in broker.runs.ListRuns(ListRunsRequest(agent=agent, page_size=10)).runs:
+                    for approval in set(run.awaiting) - told:
+                        told.add(approval)
+                        output.notice(f"{run.id} is waiting for an approver: {approval}.")
+
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def _by_name(options: list[str], what: str) -> dict[str, str]:
+    inputs = {}
+    for option in options:
+        name, given, dataset = option.partition("=")
+        if not given:
+            name, dataset = option.partition("@")[0], option
+        if name in inputs:
+            raise StrongroomError(Code.INVALID_ARGUMENT, f"The {what} {name!r} is given twice.")
+        inputs[name] = dataset
+    return inputs
