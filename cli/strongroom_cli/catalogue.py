@@ -10,11 +10,12 @@ from typer.core import TyperGroup
 from typer.main import get_command, get_group
 
 from strongroom_cli.help import Command, write_examples
+from strongroom_cli.invocation import declared
 
 if TYPE_CHECKING:
     from typer import _click
 
-# Each names its module in `commands`. A verb is a function there, and a noun is its `app`.
+# Each names its module in `commands`. A verb is one command there, and a noun is all of them.
 SECTIONS = {
     "The main job, in order": {
         "demo": ("operations.demo", "See an agent refused, granted and run on a sealed ledger."),
@@ -77,6 +78,7 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: command for section in SECTIONS.values() for name, command in section.items()}
+_MORE_MODULES = {"dataset": ("data.pipelines", "data.owners", "data.retention")}
 
 # Every noun answers to `list` and `show`. These are no collection, or another noun's.
 ALIASES = {
@@ -166,13 +168,15 @@ def load(words: str) -> "_click.Command":
     """Such as "run", "dataset" or "dataset add"."""
     name, _, verb = words.partition(" ")
     place, summary = COMMANDS[name]
-    module = import_module(f"strongroom_cli.commands.{place}")
-    if not hasattr(module, "app"):
-        (app := _app()).command(cls=Command)(getattr(module, name))
+    callbacks = {}
+    for module in (place, *_MORE_MODULES.get(name, ())):
+        callbacks |= declared[import_module(f"strongroom_cli.commands.{module}").__name__]
+    if name in callbacks:
+        (app := _app()).command(name, cls=Command)(callbacks[name])
         return get_command(app)
     app = _app(name=name, cls=_Group, help=summary)
-    for command in module.app.registered_commands:
-        app.command(command.name, cls=Command)(command.callback)
+    for word, callback in callbacks.items():
+        app.command(word, cls=Command)(callback)
     noun = get_group(app)
     return noun.commands[verb] if verb else noun
 

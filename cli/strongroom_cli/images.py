@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from strongroom._connection import Connection
-from strongroom_cli.arguments.options import connect
+from strongroom_cli.invocation import connect
 from strongroom_host.image.folder import check_folder, read_folder
 from strongroom_host.image.manifest import Manifest
 from strongroom_proto.errors import Code, StrongroomError
@@ -22,8 +22,8 @@ def downloader(broker: Connection) -> Callable[[str], bytes]:
 
 
 @contextmanager
-def broker_image(agent: str, profile: str | None) -> Iterator[tuple[pb.AgentVersion, Manifest]]:
-    with connect(profile) as broker:
+def broker_image(agent: str) -> Iterator[tuple[pb.AgentVersion, Manifest]]:
+    with connect() as broker:
         yield measured_image(broker, agent, downloader(broker))
 
 
@@ -40,11 +40,11 @@ def measured_image(
 
 
 @contextmanager
-def named_image(name: str, profile: str | None) -> Iterator[Manifest]:
+def named_image(name: str) -> Iterator[Manifest]:
     """An image's folder, which must be as its manifest says, or else an agent at the broker."""
     if "/" in name or (Path(name) / "agent.manifest").exists():
         check_folder(image := read_folder(Path(name)), Path(name))
         yield image
     else:
-        with broker_image(name, profile) as (_, image):
+        with broker_image(name) as (_, image):
             yield image

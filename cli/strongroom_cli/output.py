@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 SIMULATED = "SIMULATED: no hardware protects the data."
 
+as_json = False  # whether this command was given --json
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -29,12 +31,19 @@ def notices(lines: Iterable[str]) -> None:
         notice(line)
 
 
-def answer(as_json: bool, document: object, text: str) -> None:
-    say(json.dumps(document, indent=2) if as_json else text)
+def document(fields: object) -> None:
+    say(json.dumps(fields, indent=2))
 
 
-def error(failure: "StrongroomError", as_json: bool) -> None:
+def answer(fields: object, text: str) -> None:
     if as_json:
+        document(fields)
+    else:
+        say(text)
+
+
+def error(failure: "StrongroomError", in_json: bool) -> None:
+    if in_json:
         fields = {"code": failure.code.name, "message": failure.message, "hint": failure.hint}
         more = failure.details | ({"run_id": failure.run_id} if failure.run_id else {})
         say(json.dumps({"error": fields | more}))
@@ -42,11 +51,9 @@ def error(failure: "StrongroomError", as_json: bool) -> None:
         notice(f"Error: {failure.message}\nHint: {failure.hint}")
 
 
-def listing(
-    as_json: bool, key: str, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]
-) -> None:
+def listing(key: str, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
     if as_json or rows:
-        answer(as_json, {key: rows}, table(rows, columns))
+        answer({key: rows}, table(rows, columns))
     else:
         notice(f"There are no {key}.")
 

@@ -11,12 +11,12 @@ from strongroom_proto.errors import Code, StrongroomError
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
 
 
-def can_ask(as_json: bool) -> bool:
-    return sys.stdin.isatty() and not as_json
+def can_ask() -> bool:
+    return sys.stdin.isatty() and not output.as_json
 
 
-def require(consequence: str, word: str, as_json: bool) -> None:
-    if not can_ask(as_json):
+def require(consequence: str, word: str) -> None:
+    if not can_ask():
         raise StrongroomError(Code.INVALID_ARGUMENT, consequence, "To go ahead, give --yes.")
     output.notice(consequence)
     if str(typer.prompt(f"To go ahead, type {word}", err=True)).strip() != word:

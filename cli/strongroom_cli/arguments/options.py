@@ -1,30 +1,17 @@
 """Options that commands share, and reading what they name."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
-from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
-if TYPE_CHECKING:
-    from strongroom._connection import Connection
-
 _T = TypeVar("_T")
 
-Profile = Annotated[
-    str | None,
-    typer.Option(
-        "--as", metavar="NAME", help="The profile to act as.", autocompletion=names.profiles
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 AgentName = Annotated[
     str, typer.Argument(help="NAME or NAME@MRENCLAVE.", autocompletion=names.agents)
 ]
@@ -94,29 +81,6 @@ Monitor = Annotated[
         help="Serve /livez, /readyz and /metrics there, over plain HTTP.",
     ),
 ]
-
-
-@contextmanager
-def connect(profile: str | None) -> Iterator["Connection"]:
-    from strongroom._witness import Witness
-
-    with dial(profile) as broker, Witness(broker).watching():
-        yield broker
-
-
-def dial(profile: str | None) -> "Connection":
-    """Without checking the log: for a broker that may be down, or whose log is being examined."""
-    from strongroom._connection import Connection
-    from strongroom._profiles import Profiles
-    from strongroom_proto.pem import expiry_of
-
-    credentials = Profiles().load(profile)
-    expiry = expiry_of(credentials.certificate)
-    if not credentials.certificate_file and expiry - datetime.now(UTC) < timedelta(days=30):
-        output.notice(
-            f"This certificate ends on {expiry:%Y-%m-%d}: run `strongroom identity renew`."
-        )
-    return Connection(credentials)
 
 
 def listed(options: list[str] | None) -> list[str]:

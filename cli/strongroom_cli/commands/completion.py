@@ -5,8 +5,10 @@ from typing import Annotated, Literal
 import typer
 
 from strongroom_cli import output
+from strongroom_cli.invocation import command
 
 
+@command()
 def completion(
     shell: Annotated[
         Literal["bash", "zsh", "fish", "powershell"],

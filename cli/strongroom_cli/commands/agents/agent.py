@@ -11,7 +11,8 @@ from strongroom._source import first_few
 from strongroom._witness import Witness
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
-from strongroom_cli.arguments.options import AgentName, Json, Profile, Project, connect, dial
+from strongroom_cli.arguments.options import AgentName, Project
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
 from strongroom_cli.output import counted
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.agent_pb2 import (
@@ -27,17 +28,13 @@ from strongroom_proto.v1.agent_pb2 import (
     SuspendAgentRequest,
 )
 
-app = typer.Typer()
 
-
-@app.command()
+@command(PROFILE, JSON)
 def add(
     folder: Project,
     base: Annotated[
         str, typer.Option(metavar="DIGEST", help="A listed base, if not the default.")
     ] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Upload a project and its locked wheels, for the broker to build and measure.
 
@@ -48,7 +45,7 @@ def add(
     from strongroom_cli.commands.agents.projects import gather
     from strongroom_host.image.secret_scan import refuse_secrets
 
-    with dial(profile) as broker:  # a project that cannot be sent needs no broker to say so
+    with dial() as broker:  # a project that cannot be sent needs no broker to say so
         chosen = cache(lambda: _uploads.listed_base(broker, base))
         source = gather(folder, chosen)
         refuse_secrets(source.files)  # the broker does too, but by then they have left this machine
@@ -58,10 +55,10 @@ def add(
     added = response.agent_version
     kind = "simulation-only measurement" if added.simulation_only else "measurement"
     text = f"Built {f'{added.name} {added.version}'.strip()}. Its {kind} is\n  {added.mrenclave}"
-    output.answer(as_json, output.plain(added) | {"warnings": list(response.warnings)}, text)
+    output.answer(output.plain(added) | {"warnings": list(response.warnings)}, text)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def rebuild(
     agents: Annotated[
         list[str] | None,
@@ -70,8 +67,6 @@ def rebuild(
     stale: Annotated[
         bool, typer.Option("--stale", help="All your agents, or for an admin everyone's.")
     ] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Move agents from a stale base to the default one, and request the grants that they had.
 
@@ -82,20 +77,18 @@ def rebuild(
     if stale == bool(agents):
         message = "Name the agents to rebuild, or give --stale for all of them, but not both."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom agent list`.")
-    with connect(profile) as broker, Witness(broker).watching(), progress.bar("Rebuilding"):
+    with connect() as broker, Witness(broker).watching(), progress.bar("Rebuilding"):
         outcomes = list(broker.agents.RebuildAgents(RebuildAgentsRequest(agents=agents)))
     document = {"rebuilds": [output.plain(outcome) for outcome in outcomes]}
-    output.answer(as_json, document, "\n".join(_rebuild_report(outcomes)))
+    output.answer(document, "\n".join(_rebuild_report(outcomes)))
     if any(outcome.problem for outcome in outcomes):
         raise typer.Exit(1)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def sign(
     name: str,
     sigstruct: Annotated[Path, typer.Argument(help="The agent.sig that `image sign` wrote.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Have a version run under a release key's signature, in place of the broker's.
 
@@ -105,13 +98,13 @@ def sign(
     request = SignAgentVersionRequest(
         name=name.partition("@")[0], sigstruct=read_bytes(sigstruct, 1 << 16)
     )
-    with connect(profile) as broker:
+    with connect() as broker:
         signed = broker.agents.SignAgentVersion(request).agent_version
     text = f"{signed.name}@{signed.mrenclave[:16]} now has the signer {signed.mrsigner}."
-    output.answer(as_json, output.plain(signed), text)
+    output.answer(output.plain(signed), text)
 
 
-@app.command("list")
+@command(PROFILE, JSON)
 def list_(
     name: Annotated[str, typer.Argument(help="Only this agent.")] = "",
     package: Annotated[
@@ -120,8 +113,6 @@ def list_(
             metavar="NAME", help="Only images that hold this package: six, or 'six<1.17'."
         ),
     ] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """List versions, newest first, and say which are on a stale base.
 
@@ -129,7 +120,7 @@ def list_(
         strongroom agent list
         strongroom agent list --package 'openssl<3.0.14'
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = pages(
             broker.agents.ListAgentVersions, ListAgentVersionsRequest(name=name, package=package)
         )
@@ -137,36 +128,32 @@ def list_(
     if package and not rows:
         output.notice("No bill of materials lists it. They leave out libraries inside wheels.")
     last = "package_versions" if package else "create_time"
-    for row in () if as_json else rows:
+    for row in () if output.as_json else rows:
         row["base"] = row["base"][:16] + " (stale)" * row["stale"]
         row["version"] += " (suspended)" * row["suspended"]
         row["package_versions"] = [version or "unknown" for version in row["package_versions"]]
-    output.listing(
-        as_json, "agents", rows, ("name", "version", "mrenclave", "base", "author", last)
-    )
+    output.listing("agents", rows, ("name", "version", "mrenclave", "base", "author", last))
 
 
-@app.command()
-def show(agent: AgentName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(agent: AgentName) -> None:
     """Show one version.
 
     Examples:
         strongroom agent show aml
         strongroom agent show aml@4025fd54 --json
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.agents.GetAgentVersion(GetAgentVersionRequest(agent=agent))
     fields = output.plain(found.agent_version)
-    output.answer(as_json, fields, output.details(fields))
+    output.answer(fields, output.details(fields))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def export(
     agent: AgentName,
     folder: Annotated[Path, typer.Argument(help="A folder to create.")],
     whole: Annotated[bool, typer.Option("--image", help="Save the whole image.")] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save a version's source for review, checked against its measurement.
 
@@ -178,12 +165,12 @@ def export(
     from strongroom_host.image.folder import require_free, write_folder
 
     require_free(folder)
-    with broker_image(agent, profile) as (version, image), progress.bar(f"Getting {agent}"):
+    with broker_image(agent) as (version, image), progress.bar(f"Getting {agent}"):
         if whole:
             write_folder(image, folder)
         source = {path: image.read(digest) for path, digest in image.source.items() if not whole}
     if whole:
-        return output.answer(as_json, output.plain(version), f"Saved the image in {folder}.")
+        return output.answer(output.plain(version), f"Saved the image in {folder}.")
     for path, data in source.items():
         # Exclusive, as two names might be one file here, and one would hide the other.
         if not (target := folder / path).resolve().is_relative_to(folder.resolve()):
@@ -194,31 +181,27 @@ def export(
         with target.open("xb") as file:
             file.write(data)
     text = f"Saved the {len(source)} files of {version.name}@{version.mrenclave} in {folder}."
-    return output.answer(as_json, output.plain(version) | {"files": list(source)}, text)
+    return output.answer(output.plain(version) | {"files": list(source)}, text)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def share(
     name: str,
     author: Annotated[str, typer.Option("--with", metavar="NAME", help="Another author.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Let another author add versions of an agent.
 
     Examples:
         strongroom agent share aml --with bob
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         broker.agents.AddAgentAuthor(AddAgentAuthorRequest(name=name, author=author))
-    output.answer(as_json, {"name": name, "author": author}, f"{author} may now add to {name}.")
+    output.answer({"name": name, "author": author}, f"{author} may now add to {name}.")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def delete(
     agent: Annotated[str, typer.Argument(metavar="NAME@MRENCLAVE", help="One version.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Delete a version and its files, if it has never been given a task or a key.
 
@@ -226,42 +209,42 @@ def delete(
         strongroom agent delete aml@4025fd54
     """
 
-    with connect(profile) as broker:
+    with connect() as broker:
         done = broker.agents.DeleteAgentVersion(DeleteAgentVersionRequest(agent=agent))
     if done.kept_files:
         output.notice(f"These stay, as other images have them too: {first_few(done.kept_files)}.")
     output.notice("Someone may already have read it. Replace any secret that it held.")
-    output.answer(as_json, output.plain(done), f"Deleted {done.name}@{done.mrenclave[:16]}.")
+    output.answer(output.plain(done), f"Deleted {done.name}@{done.mrenclave[:16]}.")
 
 
-@app.command()
-def suspend(agent: AgentName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def suspend(agent: AgentName) -> None:
     """Stop an agent's runs now, and refuse new ones.
 
     Examples:
         strongroom agent suspend aml
         strongroom agent suspend aml@4025fd54
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         done = broker.agents.SuspendAgent(SuspendAgentRequest(agent=agent))
     text = f"Suspended {agent}. Runs stopped: {', '.join(done.stopped_runs) or 'none'}."
-    output.answer(as_json, output.plain(done), text)
+    output.answer(output.plain(done), text)
 
 
-@app.command()
-def resume(agent: AgentName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def resume(agent: AgentName) -> None:
     """Lift an agent's suspension, or one version's own.
 
     Examples:
         strongroom agent resume aml
         strongroom agent resume aml@4025fd54
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         done = broker.agents.ResumeAgent(ResumeAgentRequest(agent=agent))
     text = f"{agent} may run again."
     if others := ", ".join(done.still_suspended):
         text = f"Lifted the suspension of {agent}. Still suspended separately: {others}."
-    output.answer(as_json, {"agent": agent} | output.plain(done), text)
+    output.answer({"agent": agent} | output.plain(done), text)
 
 
 def _rebuild_report(outcomes: Sequence[RebuildAgentsResponse]) -> Iterator[str]:

@@ -16,9 +16,10 @@ from strongroom import _downloads, _running, _uploads
 from strongroom._connection import Connection
 from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_task
-from strongroom_cli.arguments.options import Json, Project, Task
+from strongroom_cli.arguments.options import Project, Task
 from strongroom_cli.commands.policy.destination import add_headers
 from strongroom_cli.commands.runs import results
+from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
 from strongroom_proto.v1 import policy_pb2, run_pb2
@@ -34,9 +35,8 @@ permit (principal, action in [Action::"call", Action::"derive", Action::"write",
 _TEMPLATE = Path(__file__).parents[2] / "template"
 
 
-def new(
-    folder: Annotated[Path, typer.Argument(help="Its name names the agent.")], as_json: Json = False
-) -> None:
+@command(JSON)
+def new(folder: Annotated[Path, typer.Argument(help="Its name names the agent.")]) -> None:
     """Make a working agent, with a unit test and sample data.
 
     Examples:
@@ -54,9 +54,10 @@ def new(
     text = f"""Made {folder}. In that folder, try:
   python -m unittest
   strongroom dev . --input ledger=sample/ledger.csv --task '{{"over": 500}}'"""
-    output.answer(as_json, {"name": name, "files": made}, text)
+    output.answer({"name": name, "files": made}, text)
 
 
+@command(JSON)
 def dev(
     project: Project,
     inputs: Annotated[
@@ -76,7 +77,6 @@ def dev(
     backend: machine.Backend = None,
     jail: machine.BestJail = None,
     out: results.Out = None,
-    as_json: Json = False,
 ) -> None:
     """Build and run a project on a throwaway simulated broker, showing prints and tracebacks.
 
@@ -146,7 +146,7 @@ def dev(
         show_prints(done.run.id)
         for written in done.run.outputs:
             _downloads.download(broker, written, Path(saved[written.partition("@")[0]]))
-    results.deliver(done.run, *results.content_of(done), out, as_json)
+    results.deliver(done.run, *results.content_of(done), out)
 
 
 def _register(broker: Connection, name: str, url: str, headers: list[str]) -> None:

@@ -6,7 +6,8 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import names
-from strongroom_cli.arguments.options import Json, Profile, WithGramine, connect
+from strongroom_cli.arguments.options import WithGramine
+from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, connect
 from strongroom_cli.machine import broker_folder, chosen_gramine, require_linux
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.agent_pb2 import ListBasesRequest
@@ -14,13 +15,12 @@ from strongroom_proto.v1.agent_pb2 import ListBasesRequest
 if TYPE_CHECKING:
     from strongroom_host.image.store import Store
 
-app = typer.Typer()
 
 Digest = Annotated[str, typer.Argument(help="A base's digest, or a unique start of it.")]
 
 
-@app.command()
-def make(gramine: WithGramine = None, as_json: Json = False) -> None:
+@command(JSON)
+def make(gramine: WithGramine = None) -> None:
     """Make a base from this machine's Python, its libraries and its Gramine.
 
     Examples:
@@ -32,25 +32,23 @@ def make(gramine: WithGramine = None, as_json: Json = False) -> None:
     store = building.local_store()
     with progress.bar("Making a base"):
         digest = store.make_base(chosen_gramine(gramine))
-    _show(store, digest, as_json)
+    _show(store, digest)
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List the bases of the profile's broker, its default first, and those on this machine.
 
     Examples:
         strongroom base list
     """
     columns = "digest", "python", "gramine", "simulation_only", "listed", "stale", "here"
-    output.listing(as_json, "bases", _bases(profile), columns)
+    output.listing("bases", _bases(), columns)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     digest: Annotated[str, typer.Argument(help="Or its start. [default: the first listed]")] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show a base, and the packages in it.
 
@@ -58,7 +56,7 @@ def show(
         strongroom base show
         strongroom base show 7be1c04a
     """
-    bases = _bases(profile)
+    bases = _bases()
     fields = bases[0] if bases and not digest else names.pick(bases, digest, "base", "digest")
     packages = [
         {"package": name, "version": version} for name, version in fields["packages"].items()
@@ -67,11 +65,11 @@ def show(
         output.details(fields | {"packages": None}),
         output.table(packages, ("package", "version")),
     )
-    output.answer(as_json, fields, "\n\n".join(parts))
+    output.answer(fields, "\n\n".join(parts))
 
 
-@app.command()
-def export(digest: Digest, file: Path, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def export(digest: Digest, file: Path) -> None:
     """Save a base as one file, from this machine or from the broker.
 
     Examples:
@@ -80,16 +78,14 @@ def export(digest: Digest, file: Path, profile: Profile = None, as_json: Json = 
     from strongroom_cli.commands.agents import building
 
     store = building.local_store()
-    digest = building.obtain_base(store, digest, profile)
+    digest = building.obtain_base(store, digest)
     with progress.bar("Saving the base"):
         store.export_base(digest, file)
-    output.answer(
-        as_json, _fields(store, digest) | {"file": str(file)}, f"Saved {digest} in {file}."
-    )
+    output.answer(_fields(store, digest) | {"file": str(file)}, f"Saved {digest} in {file}.")
 
 
-@app.command("import")
-def import_(file: Path, as_json: Json = False) -> None:
+@command(JSON)
+def import_(file: Path) -> None:
     """Take in an exported base. It is a program that builds will run: check its digest.
 
     Examples:
@@ -100,13 +96,12 @@ def import_(file: Path, as_json: Json = False) -> None:
     store = building.local_store()
     with progress.bar("Importing the base"):
         digest = store.import_base(file)
-    _show(store, digest, as_json)
+    _show(store, digest)
 
 
-@app.command()
+@command(JSON)
 def use(
     digest: Annotated[str, typer.Argument(help="A base's digest or its start, or a base's file.")],
-    as_json: Json = False,
 ) -> None:
     """Make a base the default of this machine's broker from its next start, even after upgrades.
 
@@ -118,16 +113,16 @@ def use(
     store = building.local_store()
     from strongroom_host.broker.app.initialise import list_base
 
-    list_base(broker_folder(), digest := building.obtain_base(store, digest, None), store.blobs)
+    list_base(broker_folder(), digest := building.obtain_base(store, digest), store.blobs)
     text = (
         f"Listed {digest}. Restart the broker to use it.\n"
         "It stays the default after an upgrade too, until you run `strongroom base follow`."
     )
-    output.answer(as_json, _fields(store, digest), text)
+    output.answer(_fields(store, digest), text)
 
 
-@app.command()
-def follow(as_json: Json = False) -> None:
+@command(JSON)
+def follow() -> None:
     """Have this machine's broker make its own default base again, as it did before `base use`.
 
     Examples:
@@ -138,25 +133,25 @@ def follow(as_json: Json = False) -> None:
 
     follow_upgrades(broker_folder())
     text = "From its next start, the broker builds on the base of its own installation."
-    output.answer(as_json, {"follow_upgrades": True}, text)
+    output.answer({"follow_upgrades": True}, text)
 
 
-def _bases(profile: str | None) -> list[dict[str, Any]]:
+def _bases() -> list[dict[str, Any]]:
     from strongroom_cli.commands.agents import building
 
     rows = {}
     try:
-        with connect(profile) as broker:
+        with connect() as broker:
             for base in broker.agents.ListBases(ListBasesRequest()).bases:
                 rows[base.digest] = output.plain(base) | {"listed": True, "here": False}
     except StrongroomError as error:
-        if profile or error.code not in (Code.NOT_SET_UP, Code.BROKER_UNREACHABLE):
+        if chosen_profile.get() or error.code not in (Code.NOT_SET_UP, Code.BROKER_UNREACHABLE):
             raise
         output.notice(f"{error.message} These are only the bases on this machine.")
     if sys.platform.startswith("linux"):
         store, listed = building.local_store(), building.brokers_bases()
         for digest in (
-            *(building.obtain_base(store, base, None) for base in listed),
+            *(building.obtain_base(store, base) for base in listed),
             *store.bases(),
         ):
             row = rows.setdefault(digest, _fields(store, digest) | {"listed": digest in listed})
@@ -172,6 +167,6 @@ def _fields(store: "Store", digest: str) -> dict[str, Any]:
     return output.plain(message) | {"simulation_only": not message.gramine, "stale": None}
 
 
-def _show(store: "Store", digest: str, as_json: bool) -> None:
+def _show(store: "Store", digest: str) -> None:
     fields = _fields(store, digest)
-    output.answer(as_json, fields, output.details(fields | {"packages": None}))
+    output.answer(fields, output.details(fields | {"packages": None}))

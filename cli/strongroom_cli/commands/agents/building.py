@@ -6,9 +6,9 @@ from pathlib import Path
 
 from strongroom._profiles import default_home
 from strongroom_cli import progress
-from strongroom_cli.arguments.options import connect
 from strongroom_cli.commands.agents.projects import gather
 from strongroom_cli.images import downloader
+from strongroom_cli.invocation import connect
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_host.blobs import Blobs, is_digest
 from strongroom_host.gramine import find_gramine
@@ -50,7 +50,7 @@ def _brokers_images() -> Blobs:
     return stores.blobs_in(folder, Bucket(s3))[0]
 
 
-def obtain_base(store: Store, wanted: str, profile: str | None) -> str:
+def obtain_base(store: Store, wanted: str) -> str:
     """An exported file, or a digest. By default the local broker's, or else this machine's."""
     brokers_images = cache(_brokers_images)
     if wanted and Path(wanted).is_file():
@@ -67,7 +67,7 @@ def obtain_base(store: Store, wanted: str, profile: str | None) -> str:
         return store.take_base(digest, lambda blob: brokers_images().read(blob))
     try:
         if is_digest(wanted):
-            with connect(profile) as broker, progress.bar("Getting the base"):
+            with connect() as broker, progress.bar("Getting the base"):
                 return store.take_base(wanted, downloader(broker))
     except StrongroomError as error:
         if error.code not in (Code.NOT_FOUND, Code.NOT_SET_UP):

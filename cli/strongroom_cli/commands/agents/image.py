@@ -16,7 +16,8 @@ from strongroom_attestation.manifest import read_manifest
 from strongroom_attestation.sigstruct import Sigstruct, generate_key, read, signer_of
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_bytes, read_password
-from strongroom_cli.arguments.options import BaseName, ImageName, Json, Profile, Project
+from strongroom_cli.arguments.options import BaseName, ImageName, Project
+from strongroom_cli.invocation import JSON, PROFILE, command
 from strongroom_cli.machine import BestJail, chosen_jail
 from strongroom_manifests.lint import lint as findings_in
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
@@ -27,19 +28,16 @@ from strongroom_proto.text import visible
 if TYPE_CHECKING:
     from strongroom_host.image.diff import Difference
 
-app = typer.Typer()
 
 _MOST_FILES = 12
 
 
-@app.command()
+@command(PROFILE, JSON)
 def build(
     project: Project,
     out: Annotated[Path | None, typer.Option(help="Save the image in this new folder.")] = None,
     base: BaseName = "",
     jail: BestJail = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Build a project here, exactly as a broker would.
 
@@ -53,7 +51,7 @@ def build(
     if out:
         folder.require_free(out)
     store, kind = building.local_store(), chosen_jail(jail)
-    digest = cache(lambda: building.obtain_base(store, base, profile))
+    digest = cache(lambda: building.obtain_base(store, base))
     image, manifest = building.build_here(
         store, building.store_project(store, project, digest), digest(), kind
     )
@@ -68,11 +66,11 @@ def build(
         "base": image.base,
         "simulation_only": image.simulation_only,
     }
-    output.answer(as_json, fields | {"warnings": image.warnings}, output.details(fields))
+    output.answer(fields | {"warnings": image.warnings}, output.details(fields))
 
 
-@app.command()
-def show(image: ImageName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(image: ImageName) -> None:
     """Measure an image, and show its base, settings, wheels and source files.
 
     Examples:
@@ -81,20 +79,19 @@ def show(image: ImageName, profile: Profile = None, as_json: Json = False) -> No
     """
     from strongroom_cli import images
 
-    with images.named_image(image, profile) as found:
+    with images.named_image(image) as found:
         said = found.description
         fields = {"mrenclave": found.mrenclave.hex(), "simulation_only": not said["gramine"]}
         fields |= {key: said[key] for key in ("base", "gramine", "entrypoint", "limits")}
         fields |= {"wheels": [*said["wheels"]], "source": [*found.source]}
-    output.answer(as_json, fields, output.details(fields))
+    output.answer(fields, output.details(fields))
 
 
-@app.command()
+@command(JSON)
 def measure(
     manifest: Annotated[Path, typer.Option(help="A NAME.manifest.sgx, ours or not.")],
     loader: Annotated[Path, typer.Option(help="Gramine's sgx/libpal.so.")],
     gramine: Annotated[str, typer.Option(help="The version that the loader is from.")] = "1.9",
-    as_json: Json = False,
 ) -> None:
     """Compute MRENCLAVE, with no SGX and no Gramine.
 
@@ -104,10 +101,10 @@ def measure(
 
     measurement.require_known(gramine)
     mrenclave = measurement.measure(read_bytes(manifest), read_bytes(loader)).hex()
-    output.answer(as_json, {"mrenclave": mrenclave}, mrenclave)
+    output.answer({"mrenclave": mrenclave}, mrenclave)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def verify(
     target: Annotated[
         str, typer.Argument(help="An image's folder, an agent at the broker, or a bare MRENCLAVE.")
@@ -118,8 +115,6 @@ def verify(
     ] = None,
     base: BaseName = "",
     jail: BestJail = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Rebuild an image, and succeed only if it comes out the same, bit for bit.
 
@@ -134,10 +129,10 @@ def verify(
 
     store, bare = building.local_store(), is_digest(target.lower())
     kind = chosen_jail(jail)
-    with nullcontext(None) if bare else images.named_image(target, profile) as claimed:
+    with nullcontext(None) if bare else images.named_image(target) as claimed:
         wanted = claimed.mrenclave.hex() if claimed else target.lower()
         digest = building.obtain_base(
-            store, base or (claimed.description["base"] if claimed else ""), profile
+            store, base or (claimed.description["base"] if claimed else "")
         )
         if source:
             upload = building.store_project(store, source, lambda: digest)
@@ -157,13 +152,11 @@ def verify(
                 Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
             )
     fields = {"mrenclave": wanted, "base": digest, "simulation_only": image.simulation_only}
-    output.answer(
-        as_json, fields | {"verified": True}, f"Rebuilt bit for bit.\n{output.details(fields)}"
-    )
+    output.answer(fields | {"verified": True}, f"Rebuilt bit for bit.\n{output.details(fields)}")
 
 
-@app.command()
-def diff(old: ImageName, new: ImageName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def diff(old: ImageName, new: ImageName) -> None:
     """Say which settings, packages and files changed the measurement.
 
     Examples:
@@ -172,17 +165,17 @@ def diff(old: ImageName, new: ImageName, profile: Profile = None, as_json: Json 
     from strongroom_cli import images
     from strongroom_host.image.diff import compare
 
-    with images.named_image(old, profile) as before, images.named_image(new, profile) as after:
+    with images.named_image(old) as before, images.named_image(new) as after:
         found = compare(before, after)
         ends = {"before": before.mrenclave.hex(), "after": after.mrenclave.hex()}
     same = ends["before"] == ends["after"]
     lines = map(visible, _words(found).replace("\r\n", "\n").split("\n"))
     text = "The images are the same." if same else "\n".join([output.details(ends), *lines])
-    output.answer(as_json, ends | {"same": same} | asdict(found), text)
+    output.answer(ends | {"same": same} | asdict(found), text)
 
 
-@app.command()
-def sbom(image: ImageName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def sbom(image: ImageName) -> None:
     """Print an image's CycloneDX bill of materials, which is always JSON.
 
     Examples:
@@ -191,14 +184,13 @@ def sbom(image: ImageName, profile: Profile = None, as_json: Json = False) -> No
     from strongroom_cli import images
     from strongroom_host.image.manifest import SBOM
 
-    with images.named_image(image, profile) as found:
-        output.answer(True, json.loads(found.read(found.files[SBOM])), "")
+    with images.named_image(image) as found:
+        output.document(json.loads(found.read(found.files[SBOM])))
 
 
-@app.command()
+@command(JSON)
 def lint(
     manifest: Annotated[Path, typer.Argument(help="Any Gramine manifest, or an image's folder.")],
-    as_json: Json = False,
 ) -> None:
     """Explain what makes a manifest unfit for production. Errors make the exit code 3.
 
@@ -220,14 +212,12 @@ def lint(
         f"{finding.severity}: {finding.key}: {finding.problem}. {finding.remedy}"
         for finding in findings
     ]
-    output.answer(
-        as_json, {"findings": [*map(asdict, findings)]}, "\n".join(lines) or "No findings."
-    )
+    output.answer({"findings": [*map(asdict, findings)]}, "\n".join(lines) or "No findings.")
     raise typer.Exit(REFUSED if any(finding.severity == "error" for finding in findings) else 0)
 
 
-@app.command()
-def key(file: Path, as_json: Json = False) -> None:
+@command(JSON)
+def key(file: Path) -> None:
     """Make a release key.
 
     Examples:
@@ -237,14 +227,13 @@ def key(file: Path, as_json: Json = False) -> None:
         raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
     write_private(file, key_pem(made := generate_key()).encode())
     mrsigner = signer_of(made).hex()
-    output.answer(as_json, {"mrsigner": mrsigner}, f"Saved {file}. Its MRSIGNER is\n  {mrsigner}")
+    output.answer({"mrsigner": mrsigner}, f"Saved {file}. Its MRSIGNER is\n  {mrsigner}")
 
 
-@app.command()
+@command(JSON)
 def sign(
     image: Annotated[Path, typer.Argument(help="An image's folder.")],
     key_file: Annotated[Path, typer.Option("--key", help="PEM. A password is read from stdin.")],
-    as_json: Json = False,
 ) -> None:
     """Check an image's files, measure it, and write its agent.sig.
 
@@ -264,20 +253,20 @@ def sign(
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom image key`.")
     signed = format_.sign(signer, manifest.mrenclave, manifest.data, datetime.now(UTC).date())
     (image / folder.SIGSTRUCT).write_bytes(signed)
-    _show_sigstruct(format_.read(signed), as_json)
+    _show_sigstruct(format_.read(signed))
 
 
-@app.command()
-def sigstruct(file: Path, as_json: Json = False) -> None:
+@command(JSON)
+def sigstruct(file: Path) -> None:
     """Check a SIGSTRUCT's signature, and show what it says.
 
     Examples:
         strongroom image sigstruct aml-image/agent.sig
     """
-    _show_sigstruct(read(read_bytes(file)), as_json)
+    _show_sigstruct(read(read_bytes(file)))
 
 
-def _show_sigstruct(signed: Sigstruct, as_json: bool) -> None:
+def _show_sigstruct(signed: Sigstruct) -> None:
     fields = {
         "mrenclave": signed.mrenclave.hex(),
         "mrsigner": signed.mrsigner.hex(),
@@ -285,7 +274,7 @@ def _show_sigstruct(signed: Sigstruct, as_json: bool) -> None:
         "svn": signed.svn,
         "debug": signed.debug,
     }
-    output.answer(as_json, fields, output.details(fields))
+    output.answer(fields, output.details(fields))
 
 
 def _words(found: "Difference") -> str:

@@ -16,10 +16,10 @@ from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, write_d
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
-from strongroom_cli.arguments.options import Json, Profile, connect
 from strongroom_cli.arguments.times import Since, Until, period
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.commands.audit import report as pages
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_cli.rows import to_csv
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.private import writing
@@ -27,16 +27,12 @@ from strongroom_proto.private import writing
 if TYPE_CHECKING:
     from strongroom_attestation.receipt.verify import Verified
 
-app = typer.Typer()
 
-
-@app.command()
+@command(PROFILE, JSON)
 def export(
     file: Annotated[Path, typer.Argument(dir_okay=False, help="The zip file to write.")],
     since: Since = "",
     until: Until = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Bundle the log, the receipts of a period and the images that they cite, for `verify`.
 
@@ -47,7 +43,7 @@ def export(
 
     wanted = bundle.Period(*period(since, until))
     with (
-        connect(profile) as broker,
+        connect() as broker,
         writing(file) as saved,
         zipfile.ZipFile(saved, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
@@ -79,12 +75,10 @@ def export(
     output.notices(
         f"{run_id} has not ended, so it has no receipt yet." for run_id in sorted(wanted.unfinished)
     )
-    output.answer(
-        as_json, document := {"file": str(file), **times, **counts}, output.details(document)
-    )
+    output.answer(document := {"file": str(file), **times, **counts}, output.details(document))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def report(
     out: Annotated[Path, typer.Option(dir_okay=False, help="The page to write, or a .csv file.")],
     trust_file: evidence.TrustFile,
@@ -92,8 +86,6 @@ def report(
     dataset: Annotated[str, typer.Option(metavar="NAME", help="Or each use of this.")] = "",
     since: Since = "",
     until: Until = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Verify a receipt, or all of a dataset's over a period, and write a page to read and print.
 
@@ -112,7 +104,7 @@ def report(
         page = pages.of_a_receipt(valid[0], trust)
     else:
         start, end = period(since, until)
-        valid, invalid, unfinished = _verify_all(dataset, (start, end), trust, profile)
+        valid, invalid, unfinished = _verify_all(dataset, (start, end), trust)
         span = f"{f'from {start:%Y-%m-%d %H:%M} ' * bool(since)}until {end:%Y-%m-%d %H:%M} UTC"
         page = pages.of_a_dataset(dataset, span, valid, invalid, unfinished, trust)
     simulated = bool(trust.simulated_root)
@@ -131,17 +123,17 @@ def report(
     document = {"file": str(out), "valid": len(valid), "invalid": invalid, "simulated": simulated}
     text = f"Saved {out}: {len(valid)} valid, {len(invalid)} not. {output.SIMULATED * simulated}"
     output.notices(f"{run_id} had not ended, so it is only named." for run_id in unfinished)
-    output.answer(as_json, document | {"unfinished": unfinished}, text.strip())
+    output.answer(document | {"unfinished": unfinished}, text.strip())
     raise typer.Exit(REFUSED if invalid else 0)
 
 
 def _verify_all(
-    dataset: str, within: tuple[datetime, datetime], trust: Trust, profile: str | None
+    dataset: str, within: tuple[datetime, datetime], trust: Trust
 ) -> tuple[list["Verified"], dict[str, str], list[str]]:
     """The receipts that end in the period, and the runs that were active in it and had not."""
 
     valid, invalid, ended = [], {}, dict[str, bool]()
-    with connect(profile) as broker, progress.bar("Verifying", "entries") as bar:
+    with connect() as broker, progress.bar("Verifying", "entries") as bar:
         for entry in bar.counting(_log.entries(broker, within, dataset=dataset)):
             if "receipt" not in entry:
                 continue

@@ -15,7 +15,8 @@ from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_collateral, read_quote
-from strongroom_cli.arguments.options import Json, Profile, connect, parsed
+from strongroom_cli.arguments.options import parsed
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_REQUEST, check_at_most
 from strongroom_proto.private import write_private
@@ -24,12 +25,11 @@ from strongroom_proto.v1.attestation_pb2 import ImportCollateralRequest, ListCol
 if TYPE_CHECKING:
     from strongroom_host.pcs import Pcs
 
-app = typer.Typer()
 
 _TRIES, _LONGEST_WAIT = 3, 120
 
 
-@app.command()
+@command(JSON)
 def fetch(
     source: Annotated[str, typer.Option("--from", metavar="intel|URL", help="A PCS or a PCCS.")],
     out: Annotated[Path, typer.Option(help="The JSON file to write.")],
@@ -42,7 +42,6 @@ def fetch(
     early: Annotated[bool, typer.Option("--early", help="Intel's newest evaluation.")] = False,
     ca: Annotated[str, typer.Option(metavar="FILE", help="Also trust this CA for TLS.")] = "",
     root_crl: Annotated[str, typer.Option(metavar="URL", help="If it is somewhere else.")] = "",
-    as_json: Json = False,
 ) -> None:
     """Save one platform's collateral, for `quote verify` or `collateral import`.
 
@@ -76,14 +75,12 @@ def fetch(
     ]
     now = datetime.now(UTC)
     output.notices(f"Warning: {piece.name} has expired." for piece in pieces if piece.expires < now)
-    output.listing(as_json, "pieces", rows, list(rows[0]))
+    output.listing("pieces", rows, list(rows[0]))
 
 
-@app.command("import")
+@command(PROFILE, JSON)
 def import_(
     path: Annotated[Path, typer.Argument(help="A JSON file, or a folder of them or of replies.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Give the broker collateral. It keeps what is genuine and newer than its own.
 
@@ -92,7 +89,7 @@ def import_(
     """
     request = ImportCollateralRequest(files=read_collateral(path))
     check_at_most(request.ByteSize(), MAX_REQUEST, "The collateral")
-    with connect(profile) as broker:
+    with connect() as broker:
         response = broker.attestation.ImportCollateral(request)
     expired = (piece.name for piece in response.stored if piece.expire_time.seconds < time.time())
     output.notices(f"Warning: {name} has expired." for name in expired)
@@ -100,38 +97,36 @@ def import_(
     rows = [
         entry | {"outcome": key.replace("_", " ")} for key in document for entry in document[key]
     ]
-    output.answer(as_json, document, output.table(rows, list(rows[0])))
+    output.answer(document, output.table(rows, list(rows[0])))
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List what the broker holds, and when each piece expires.
 
     Examples:
         strongroom collateral list
     """
     columns = "name", "number", "issue_time", "expire_time"
-    output.listing(as_json, "pieces", _pieces(profile), columns)
+    output.listing("pieces", _pieces(), columns)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     name: Annotated[str, typer.Argument(help="As `collateral list` gives it.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show one piece that the broker holds.
 
     Examples:
         strongroom collateral show pck-crl/platform
     """
-    fields = names.pick(_pieces(profile), name, "collateral", "name")
+    fields = names.pick(_pieces(), name, "collateral", "name")
     fields["expired"] = datetime.fromisoformat(fields["expire_time"]) < datetime.now(UTC)
-    output.answer(as_json, fields, output.details(fields))
+    output.answer(fields, output.details(fields))
 
 
-def _pieces(profile: str | None) -> list[names.Row]:
-    with connect(profile) as broker:
+def _pieces() -> list[names.Row]:
+    with connect() as broker:
         found = pages(broker.attestation.ListCollateral, ListCollateralRequest())
         return [output.plain(piece) for page in found for piece in page.pieces]
 

@@ -10,31 +10,22 @@ from strongroom._witness import Witness
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
 from strongroom_cli import output, progress
-from strongroom_cli.arguments.options import (
-    INT32,
-    Json,
-    OnlyAgent,
-    OnlyDataset,
-    Profile,
-    connect,
-    dial,
-)
+from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset
 from strongroom_cli.arguments.times import Since, Until, period
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.commands.audit.events import Feed
 from strongroom_cli.commands.audit.mirror import Mirror
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
 from strongroom_cli.rows import COLUMNS, to_csv
 from strongroom_proto.errors import FAILED, Code, StrongroomError
 from strongroom_proto.private import writing
-
-app = typer.Typer()
 
 Interval = Annotated[
     float, typer.Option(min=0.05, max=86400, metavar="SECONDS", help="Between looks.")
 ]
 
 
-@app.command("list")
+@command(PROFILE, JSON)
 def list_(
     dataset: OnlyDataset = "",
     agent: OnlyAgent = "",
@@ -58,8 +49,6 @@ def list_(
     csv: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Save it for a spreadsheet.")
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """List entries, newest first.
 
@@ -71,7 +60,7 @@ def list_(
     filters = {"dataset": dataset, "agent": agent, "caller": caller, "outcome": outcome}
     filters |= {"run": run, "session": session}
     most = limit or (INT32 if csv else 100)
-    with connect(profile) as broker:
+    with connect() as broker:
         within = period(since, until) if since or until else None
         entries = _log.entries(broker, within, newest_first=True, **filters)
         found = list(islice(entries, most + 100))  # only a receipt's first entry has its names
@@ -80,65 +69,58 @@ def list_(
     if csv:
         csv.write_bytes(to_csv(rows, COLUMNS))
         output.answer(
-            as_json,
             {"file": str(csv), "rows": len(rows)},
             f"Saved {len(rows)} row{'s' * (len(rows) != 1)}.",
         )
-    elif as_json:
-        output.answer(as_json, {"entries": found[:most]}, "")
+    elif output.as_json:
+        output.document({"entries": found[:most]})
     else:
-        output.listing(as_json, "entries", rows, COLUMNS)
+        output.listing("entries", rows, COLUMNS)
     if found[most:]:
         output.notice("There are older entries: raise --limit to see them.")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     index: Annotated[int, typer.Argument(help="From `log list`.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Print one entry whole, on the broker's word.
 
     Examples:
         strongroom log show 42
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         entry = _log.entry(broker, index)
-    output.answer(as_json, entry, output.details(entry))
+    output.answer(entry, output.details(entry))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def checkpoint(
     file: Annotated[Path, typer.Argument(dir_okay=False)],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save the latest checkpoint. Keep it, with the date, where the broker cannot reach.
 
     Examples:
         strongroom log checkpoint april.txt
     """
-    with dial(profile) as broker:
+    with dial() as broker:
         latest = Witness(broker).look()
     file.write_bytes(latest.note.encode())
-    _say(latest, f"Saved in {file}", as_json)
+    _say(latest, f"Saved in {file}")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def accept(
     file: Annotated[
         Path, typer.Argument(dir_okay=False, help="A new file, for the checkpoint that was kept.")
     ],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """After a restore, keep the evidence of what the log was, and go on from what it now is.
 
     Examples:
         strongroom log accept before-restore.txt
     """
-    with dial(profile) as broker:
+    with dial() as broker:
         latest, problem = Witness(broker).accept(file)
     if not problem:
         text = "The log extends what this machine saw of it, so there is nothing to accept."
@@ -148,14 +130,12 @@ def accept(
             "checkpoint from before: give it to an auditor."
         )
     document = {"accepted": bool(problem), "problem": problem, "size": latest.size}
-    output.answer(as_json, document | {"file": str(file) if problem else None}, text)
+    output.answer(document | {"file": str(file) if problem else None}, text)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def export(
     file: Annotated[Path, typer.Argument(dir_okay=False)],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save every entry and a checkpoint, as the broker has them, for `log verify`.
 
@@ -163,23 +143,21 @@ def export(
         strongroom log export log.jsonl
     """
     with (
-        dial(profile) as broker,
+        dial() as broker,
         writing(file) as saved,
         progress.bar("Exporting", "entries") as bar,
     ):
         saved.writelines(bar.counting(_log.brokers_lines(broker)))
-    output.answer(as_json, {"file": str(file)}, f"Saved the log in {file}.")
+    output.answer({"file": str(file)}, f"Saved the log in {file}.")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def verify(
     file: Annotated[
         Path | None, typer.Argument(help="An export. [default: the broker's log]")
     ] = None,
     trust: evidence.OptionalTrust = None,
     checkpoints: evidence.Checkpoints = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Replay a whole log, and name any entry that was edited, dropped or rolled back.
 
@@ -196,7 +174,7 @@ def verify(
         kept = [evidence.read_checkpoint(path, key) for path in checkpoints or ()]
         last = evidence.replay_file(Replay(key, kept, saved=True), file)
     else:
-        with dial(profile) as broker:
+        with dial() as broker:
             witness = Witness(broker)
             key = key or witness.key
             kept = [
@@ -208,11 +186,12 @@ def verify(
                     Replay(key, kept), bar.counting(_log.brokers_lines(broker))
                 )
     _say(
-        last, f"It replays, and extends {output.counted(len(kept), 'earlier checkpoint')}", as_json
+        last,
+        f"It replays, and extends {output.counted(len(kept), 'earlier checkpoint')}",
     )
 
 
-@app.command()
+@command(PROFILE, JSON)
 def watch(
     mirror: Annotated[
         Path, typer.Argument(dir_okay=False, help="An export, which is kept current.")
@@ -220,20 +199,19 @@ def watch(
     trust: evidence.TrustFile,
     interval: Interval = 10,
     once: Annotated[bool, typer.Option("--once", help="Catch up, and end.")] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Follow the log as an independent monitor. It ends with 3 if the log is ever rewritten.
 
     Examples:
         strongroom log watch mirror.jsonl --trust trust.json
     """
+    output.as_json &= once  # a follower never has one document to print
     kept, shown = Mirror(mirror, Replay(evidence.read_trust(trust).log_key)), None
-    with dial(profile) as broker:
+    with dial() as broker:
         while True:
             try:
                 if (latest := kept.catch_up(broker)) != shown:
-                    _say(shown := latest, "Consistent", as_json and once)
+                    _say(shown := latest, "Consistent")
             except StrongroomError as error:
                 _outlast(error, not once)
             if once:
@@ -241,21 +219,20 @@ def watch(
             time.sleep(interval)
 
 
-@app.command("events")
-def events_(
+@command(PROFILE)
+def events(
     cursor: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Where it keeps its place.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Go on until it is stopped.")] = False,
     interval: Interval = 2,
-    profile: Profile = None,
 ) -> None:
     """Print entries as OCSF JSON lines. After a crash some may repeat, but none is skipped.
 
     Examples:
         strongroom log events --cursor siem.cursor --follow >> events.jsonl
     """
-    with dial(profile) as broker:
+    with dial() as broker:
         feed = Feed(broker, cursor)
         while True:
             try:
@@ -279,6 +256,6 @@ def _outlast(error: StrongroomError, following: bool) -> None:
     output.notice(f"{error.message} Trying again.")
 
 
-def _say(latest: Checkpoint, verdict: str, as_json: bool) -> None:
+def _say(latest: Checkpoint, verdict: str) -> None:
     document = {"size": latest.size, "root": latest.root.hex(), "checkpoint": latest.note}
-    output.answer(as_json, document, f"{verdict}: {latest.size} entries, root {latest.root.hex()}.")
+    output.answer(document, f"{verdict}: {latest.size} entries, root {latest.root.hex()}.")

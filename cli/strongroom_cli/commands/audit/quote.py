@@ -14,20 +14,19 @@ from strongroom_attestation.dcap.quote import Report, parse_quote
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_collateral, read_quote
-from strongroom_cli.arguments.options import Json, Machines, MinEvaluation, listed, parsed
+from strongroom_cli.arguments.options import Machines, MinEvaluation, listed, parsed
 from strongroom_cli.arguments.times import parse_moment
+from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto.errors import Code, StrongroomError
-
-app = typer.Typer()
 
 QuoteFile = Annotated[Path, typer.Argument(help="Raw, hex, base64, JSON or RA-TLS. - is stdin.")]
 Expected = Annotated[str | None, typer.Option(metavar="HEX", help="Expect this.")]
 Number = Annotated[int | None, typer.Option(min=0, max=65535, help="As in its SIGSTRUCT.")]
 
 
-@app.command()
-def inspect(file: QuoteFile, as_json: Json = False) -> None:
+@command(JSON)
+def inspect(file: QuoteFile) -> None:
     """Print what a quote claims, without verifying it.
 
     Examples:
@@ -45,10 +44,10 @@ def inspect(file: QuoteFile, as_json: Json = False) -> None:
         output.notice(f"This quote cannot be verified: {error.problem}.")
     said = claims(quote.version, quote.report, platform)
     text = f"UNVERIFIED: anyone could have written this.\n{output.details(said)}"
-    output.answer(as_json, {"verified": False} | said, text)
+    output.answer({"verified": False} | said, text)
 
 
-@app.command()
+@command(JSON)
 def verify(
     file: QuoteFile,
     collateral: Annotated[Path, typer.Option(help="A JSON file, or a folder of PCS replies.")],
@@ -76,7 +75,6 @@ def verify(
     simulated_root: Annotated[
         str | None, typer.Option(metavar="SHA256", help="Trust this root, and not Intel's.")
     ] = None,
-    as_json: Json = False,
 ) -> None:
     """Verify a quote to Intel's root, and judge it. By default only UpToDate passes.
 
@@ -113,7 +111,7 @@ def verify(
     quote, files = read_quote(file), read_collateral(collateral)
 
     def show(verdict: str, check: str, how: str = "") -> None:
-        if not as_json:
+        if not output.as_json:
             output.say(f"{verdict:6}  {check:23}  {how}".rstrip())
 
     def show_steps(failed: Check | None) -> list[Check]:
@@ -159,10 +157,10 @@ def verify(
         **said,
         "checks": [*steps, *points],
     }
-    output.answer(as_json, document, f"\n{output.details(said)}\n\n{verdict}")
+    output.answer(document, f"\n{output.details(said)}\n\n{verdict}")
 
 
-@app.command()
+@command(JSON)
 def simulate(
     mrenclave: Annotated[str, typer.Option(metavar="HEX", help="To claim.")],
     report_data: Annotated[str, typer.Option(metavar="HEX", help="To claim.")] = "",
@@ -170,7 +168,6 @@ def simulate(
     product_id: Number = 0,
     svn: Number = 0,
     collateral: Annotated[Path | None, typer.Option(help="Save its collateral here.")] = None,
-    as_json: Json = False,
 ) -> None:
     """Print, in hex, a quote that a simulated broker trusts. Only on that broker's machine.
 
@@ -202,7 +199,7 @@ def simulate(
         collateral.write_text(simulation.vendor(now).collateral(now).to_json())
     output.notice(f"{output.SIMULATED} Its root is {root}.")
     document = {"quote": quote, "simulated": True, "root": root}
-    output.answer(as_json, document, textwrap.fill(quote, 64))
+    output.answer(document, textwrap.fill(quote, 64))
 
 
 def _digest(text: str, size: int = 32) -> bytes:

@@ -9,21 +9,18 @@ from strongroom_attestation.receipt.cage import unproved
 from strongroom_attestation.receipt.documents import Disclosure
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, RunId, connect
+from strongroom_cli.arguments.options import RunId
 from strongroom_cli.commands.audit import evidence
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.private import write_private
 from strongroom_proto.v1.run_pb2 import RUN_PART_TRANSCRIPT
 
-app = typer.Typer()
 
-
-@app.command("open")
+@command(PROFILE, JSON)
 def open_(
     run_id: RunId,
     trust: evidence.OptionalTrust = None,
     out: Annotated[Path | None, typer.Option(help="Save it, for `verify --disclosure`.")] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Print a run's task and calls, if every dataset held permits, once they match the receipt.
 
@@ -32,7 +29,7 @@ def open_(
         strongroom transcript open RUN --trust trust.json --out transcript.json
     """
 
-    with connect(profile) as broker:
+    with connect() as broker:
         pinned = evidence.read_trust(trust) if trust else _log.brokers_trust(broker)
         receipt = _running.receipt(broker, run_id)
         _, data = _running.read(broker, run_id, RUN_PART_TRANSCRIPT)
@@ -73,4 +70,4 @@ def open_(
             lines += [f"{mark} {line}" for line in str(text).replace("\r\n", "\n").split("\n")]
         if number in left and call["failure"]:
             lines.append(f"It ended in {call['failure']}, so that is not the server's whole reply.")
-    output.answer(as_json, document | {"calls": calls}, "\n".join(lines))
+    output.answer(document | {"calls": calls}, "\n".join(lines))

@@ -5,21 +5,17 @@ import typer
 
 from strongroom import _log
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, connect
 from strongroom_cli.commands.audit import evidence
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 
-app = typer.Typer()
 
-
-@app.command()
+@command(PROFILE, JSON)
 def export(
     file: Annotated[Path, typer.Argument(dir_okay=False)],
     extends: Annotated[
         Path | None,
         typer.Option(help="A trust file that you pinned. Refuse keys that do not follow."),
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save all that `verify` needs. Compare its fingerprint with the operator's own.
 
@@ -27,7 +23,7 @@ def export(
         strongroom trust export trust.json
         strongroom trust export trust.json --extends trust.json
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         trust = _log.brokers_trust(broker)
     if extends:
         trust.require_extends(evidence.read_trust(extends))
@@ -35,16 +31,14 @@ def export(
     simulated = bool(trust.simulated_root)
     text = f"Saved {file}, whose fingerprint is {trust.fingerprint}. {output.SIMULATED * simulated}"
     document = {"file": str(file), "fingerprint": trust.fingerprint, "simulated": simulated}
-    output.answer(as_json, document, text.strip())
+    output.answer(document, text.strip())
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     file: Annotated[
         Path | None, typer.Argument(help="From `trust export`. [default: ask the broker]")
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show the keys in a trust file, or the broker's, and the fingerprint to compare.
 
@@ -55,7 +49,7 @@ def show(
     if file:
         trust = evidence.read_trust(file)
     else:
-        with connect(profile) as broker:
+        with connect() as broker:
             trust = _log.brokers_trust(broker)
     fields = {
         "fingerprint": trust.fingerprint,
@@ -64,4 +58,4 @@ def show(
         "simulated": bool(trust.simulated_root),
         "simulated_root": trust.simulated_root,
     }
-    output.answer(as_json, fields, output.details(fields))
+    output.answer(fields, output.details(fields))

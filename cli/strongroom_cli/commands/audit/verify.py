@@ -26,14 +26,15 @@ from strongroom_attestation.receipt.lineage import link, opened_output
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes, read_collateral
-from strongroom_cli.arguments.options import Json
 from strongroom_cli.commands.audit import evidence
+from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 
 if TYPE_CHECKING:
     from strongroom_attestation.receipt.verify import Verified
 
 
+@command(JSON)
 def verify(
     file: Annotated[Path, typer.Argument(help="A receipt, or a bundle from `audit export`.")],
     trust_file: evidence.TrustFile,
@@ -58,7 +59,6 @@ def verify(
     require_hardware: Annotated[
         bool, typer.Option("--require-hardware", help="Refuse a simulation.")
     ] = False,
-    as_json: Json = False,
 ) -> None:
     """Decide a release again from its receipt, with no broker and no network.
 
@@ -75,7 +75,7 @@ def verify(
     if is_bundle:
         if disclosure or result or written or linked or image or collateral or log:
             raise StrongroomError(Code.INVALID_ARGUMENT, "A bundle takes only --checkpoint.")
-        return _bundle(file, trust, kept, require_hardware, as_json)
+        return _bundle(file, trust, kept, require_hardware)
 
     opens = _disclosure(None if written else disclosure, result)
     found = verify_receipt(read_bytes(file, MAX_RECEIPT), trust, opens)
@@ -123,7 +123,7 @@ def verify(
         "earlier": found.logged.earlier and found.logged.earlier.for_the_log(),
         "children": found.logged.children and found.logged.children.for_the_log(),
     }
-    output.answer(as_json, document, "\n".join(lines))
+    output.answer(document, "\n".join(lines))
     raise typer.Exit(REFUSED if now is False else 0)
 
 
@@ -205,9 +205,7 @@ def _require_hardware(required: bool, simulated: bool) -> None:
         raise StrongroomError(Code.PROOF_INVALID, message, "Use a broker that trusts Intel's root.")
 
 
-def _bundle(
-    file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool, as_json: bool
-) -> None:
+def _bundle(file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool) -> None:
 
     with file.open("rb") as opened, progress.bar("Verifying the bundle"):
         found = verify_bundle(opened, trust, kept)
@@ -231,4 +229,4 @@ def _bundle(
     verdict = f"Valid then: every receipt that the log has {span} is here, and verifies."
     word = "The times, and that the log has every run and ends here, are the broker's word."
     lines = [*[output.SIMULATED] * found.simulated, output.details(document), "", verdict, word]
-    output.answer(as_json, document, "\n".join(lines))
+    output.answer(document, "\n".join(lines))

@@ -8,16 +8,15 @@ from strongroom import _uploads
 from strongroom._connection import pages
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys
-from strongroom_cli.arguments.options import DatasetName, Json, Profile, connect
-from strongroom_cli.commands.data import ledgers, owners, pipelines, retention
+from strongroom_cli.arguments.options import DatasetName
+from strongroom_cli.commands.data import ledgers, pipelines, retention
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.grants import COLUMNS, grants_of
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.limits import check_name
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.dataset_pb2 import Dataset, ListDatasetFilesRequest, ListDatasetsRequest
-
-app = typer.Typer()
 
 _SHAPE = ("folder", "file_count", "size_bytes")  # not given for what a run wrote
 _DATES = ("keep_until", "destroy_after", "destroy_time")
@@ -28,7 +27,7 @@ class KeyType(StrEnum):
     X25519 = "x25519"
 
 
-@app.command()
+@command(PROFILE, JSON)
 def add(
     name: DatasetName,
     source: Annotated[Path, typer.Argument(help="A file, a folder, or - for stdin.")],
@@ -46,8 +45,6 @@ def add(
         float,
         typer.Option(min=0, metavar="SECONDS", help="How long a large upload waits out a failure."),
     ] = 60,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Seal files on this machine, and upload them as a new version. If cut, run it again.
 
@@ -61,7 +58,7 @@ def add(
     source = Path("/dev/stdin") if str(source) == "-" else source
     kind = pb.KeyType.Value(f"KEY_TYPE_{key_type.name if key_type else 'UNSPECIFIED'}")
     own = age_keys.read_recipients(recovery or [])
-    with connect(profile) as broker, progress.bar(f"Sealing {name}", "bytes") as bar:
+    with connect() as broker, progress.bar(f"Sealing {name}", "bytes") as bar:
         added = _uploads.add_dataset(
             broker,
             name,
@@ -82,9 +79,9 @@ def add(
         for field in ("uploaded_files", "uploaded_bytes", "resumed_bytes")
     } | {"left_out": list(added.left_out)}
     if added.proposal:
-        with connect(profile) as broker:
+        with connect() as broker:
             fields = _fields(added.dataset) | uploaded
-            return proposing.sign_own(broker, added.proposal, as_json, fields)
+            return proposing.sign_own(broker, added.proposal, fields)
     if not all(parts) and (own or any(parts)):
         output.notice(
             f"You could recover only {sum(parts)} of this version's {len(parts)} parts. For all, "
@@ -102,14 +99,12 @@ def add(
         output.notice(f"It is a folder: agents open '{name}/FILE', and no longer '{name}'.")
     if append and latest.number == 1 and added.uploaded_files:
         output.notice(f"There was no '{name}' to append to, so this is a new dataset.")
-    return output.answer(as_json, _fields(added.dataset) | uploaded, text)
+    return output.answer(_fields(added.dataset) | uploaded, text)
 
 
-@app.command("list")
+@command(PROFILE, JSON)
 def list_(
     destroyed: Annotated[bool, typer.Option("--destroyed", help="List those instead.")] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """List datasets.
 
@@ -117,23 +112,23 @@ def list_(
         strongroom dataset list
         strongroom dataset list --destroyed
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = pages(broker.datasets.ListDatasets, ListDatasetsRequest())
         rows = [_fields(dataset) for page in found for dataset in page.datasets]
     rows = [row for row in rows if bool(row["destroy_time"]) == destroyed]
     columns = ["name", "version", "file_count", "size_bytes", "owners"]
     columns += [date for date in (*_DATES, "erase_time") if any(row[date] for row in rows)]
-    output.listing(as_json, "datasets", rows, columns)
+    output.listing("datasets", rows, columns)
 
 
-@app.command()
-def show(name: DatasetName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(name: DatasetName) -> None:
     """Show a dataset and its versions. With --json, also its age recipient.
 
     Examples:
         strongroom dataset show ledger
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         fields = _fields(broker.datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset)
         found = pages(
             broker.datasets.ListDatasetVersions, pb.ListDatasetVersionsRequest(dataset=name)
@@ -144,11 +139,11 @@ def show(name: DatasetName, profile: Profile = None, as_json: Json = False) -> N
         summary += f"\n{retention.fate_of_derived(fields['keep_derived'])}"
     writer = [key for key in ("run_id", "erase_time") if any(version[key] for version in versions)]
     table = output.table(versions, ("number", *_SHAPE, "create_time", *writer))
-    output.answer(as_json, fields | {"versions": versions}, f"{summary}\n\n{table}")
+    output.answer(fields | {"versions": versions}, f"{summary}\n\n{table}")
 
 
-@app.command()
-def files(version: pipelines.Version, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def files(version: pipelines.Version) -> None:
     """List the uploaded files of a version, by default the latest, or of a proposal.
 
     Examples:
@@ -157,24 +152,24 @@ def files(version: pipelines.Version, profile: Profile = None, as_json: Json = F
         strongroom dataset files ledger@PROPOSAL
     """
     request = ListDatasetFilesRequest(dataset=version, page_size=500)
-    with connect(profile) as broker:
+    with connect() as broker:
         rows = [
             {"path": file.path, "size_bytes": sum(each.size_bytes for each in file.segments)}
             for page in pages(broker.datasets.ListDatasetFiles, request)
             for file in page.files
         ]
-    output.listing(as_json, "files", rows, ("path", "size_bytes"))
+    output.listing("files", rows, ("path", "size_bytes"))
 
 
-@app.command()
-def grants(name: DatasetName, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def grants(name: DatasetName) -> None:
     """List what `grant` has permitted on a dataset. `policy show` has the whole policy.
 
     Examples:
         strongroom dataset grants ledger
     """
-    with connect(profile) as broker:
-        output.listing(as_json, "grants", grants_of(broker, name), COLUMNS)
+    with connect() as broker:
+        output.listing("grants", grants_of(broker, name), COLUMNS)
 
 
 def _fields(dataset: Dataset) -> dict[str, Any]:
@@ -183,11 +178,3 @@ def _fields(dataset: Dataset) -> dict[str, Any]:
     shape = {field: None if latest.run_id else getattr(latest, field) for field in _SHAPE}
     erased = output.plain(latest)["erase_time"]
     return fields | {"version": latest.number, "erase_time": erased} | shape
-
-
-for command in (
-    *(pipelines.create, pipelines.get, pipelines.lineage),
-    *(owners.owners, owners.adopt),
-    *(retention.retain, retention.destroy, retention.recover),
-):
-    app.command()(command)

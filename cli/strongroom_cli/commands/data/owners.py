@@ -7,13 +7,15 @@ import typer
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
-from strongroom_cli.arguments.options import INT32, DatasetName, Json, Profile, connect, listed
+from strongroom_cli.arguments.options import INT32, DatasetName, listed
 from strongroom_cli.commands.policy import proposing
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 
 
+@command(PROFILE, JSON)
 def owners(
     name: DatasetName,
     add: Annotated[
@@ -24,8 +26,6 @@ def owners(
     quorum: Annotated[
         int | None, typer.Option(min=1, max=INT32, help="How many owners must sign a change.")
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show a dataset's owners and quorum, or propose and sign a change of them.
 
@@ -41,20 +41,19 @@ def owners(
             hint = "Ask them for what `strongroom identity fingerprint` prints, and add that."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         request.add[who] = certificate
-    with connect(profile) as broker:
+    with connect() as broker:
         if add or remove or quorum:
             proposal = broker.review.ProposeOwners(request).proposal
-            return proposing.sign_own(broker, proposal, as_json)
+            return proposing.sign_own(broker, proposal)
         found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
     fields = output.plain(found)
     rule = f"A change of {name} needs {found.quorum} of its {len(found.owners)} owners."
     table = output.table(fields["owners"], ("name", "id", "revoked"))
-    return output.answer(as_json, fields, f"{rule}\n\n{table}")
+    return output.answer(fields, f"{rule}\n\n{table}")
 
 
-def adopt(
-    name: DatasetName, yes: Yes = False, profile: Profile = None, as_json: Json = False
-) -> None:
+@command(PROFILE, JSON)
+def adopt(name: DatasetName, yes: Yes = False) -> None:
     """Read the policy of a dataset that others made you an owner of, so that you can add to it.
 
     Examples:
@@ -62,7 +61,7 @@ def adopt(
     """
     from strongroom_cli.reviewing import margin
 
-    with connect(profile) as broker:
+    with connect() as broker:
         policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=name)).policy
         found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
         who = ", ".join(f"{owner.name} ({owner.id})" for owner in found.owners)
@@ -70,8 +69,8 @@ def adopt(
         lines += ["Its policy is:", *margin(policy.cedar or "(permits nothing)")]
         if not yes:
             output.notices(lines)
-            consent.require("All of that would apply to your data.", "yes", as_json)
+            consent.require("All of that would apply to your data.", "yes")
         asked = pb.AdoptDatasetRequest(dataset=name, id=policy.scope, version=policy.version)
         broker.review.AdoptDataset(asked)
     fields = {"name": name, "id": policy.scope, "version": policy.version, "cedar": policy.cedar}
-    output.answer(as_json, fields, "\n".join([*lines * yes, f"Adopted '{name}'."]))
+    output.answer(fields, "\n".join([*lines * yes, f"Adopted '{name}'."]))

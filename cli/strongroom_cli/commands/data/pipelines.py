@@ -9,8 +9,8 @@ import typer
 from strongroom._downloads import download
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import names
-from strongroom_cli.arguments.options import Json, Profile, connect
 from strongroom_cli.commands.runs import results
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 from strongroom_proto.v1.dataset_pb2 import (
@@ -22,18 +22,20 @@ from strongroom_proto.v1.dataset_pb2 import (
 Version = Annotated[str, typer.Argument(metavar="DATASET[@VERSION]", autocompletion=names.datasets)]
 
 
-def create(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def create(name: str) -> None:
     """Make an empty dataset, for runs to write to.
 
     Examples:
         strongroom dataset create flagged
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         made = broker.datasets.CreateDataset(CreateDatasetRequest(name=name)).dataset
     text = f"Made {name}. To let an agent write it: strongroom grant {name} --agent AGENT --write"
-    output.answer(as_json, {"name": made.name, "id": made.id}, text)
+    output.answer({"name": made.name, "id": made.id}, text)
 
 
+@command(PROFILE, JSON)
 def get(
     version: Version,
     path: Annotated[Path, typer.Argument(help="A new file or folder.")],
@@ -41,8 +43,6 @@ def get(
         Path | None,
         typer.Option(dir_okay=False, help="Save what ties it to the run that wrote it."),
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Download a version in the clear, if every policy behind it permits.
 
@@ -54,7 +54,7 @@ def get(
     if disclosure and disclosure.exists():
         message = f"{disclosure} exists, and nothing is overwritten."
         raise StrongroomError(Code.ALREADY_EXISTS, message, "Name a new file.")
-    with connect(profile) as broker, progress.bar(f"Getting {version}", "bytes") as bar:
+    with connect() as broker, progress.bar(f"Getting {version}", "bytes") as bar:
         header = download(broker, version, path, lambda done: bar.at(done, 0))
     if disclosure and header.disclosure:
         write_private(disclosure, header.disclosure)
@@ -64,21 +64,20 @@ def get(
     del fields["disclosure"]
     written = f", which {header.run_id} wrote," * bool(header.run_id)
     text = f"Saved {version.partition('@')[0]}@{header.version}{written} in {path}."
-    output.answer(as_json, fields, text + f" {output.SIMULATED}" * header.simulated)
+    output.answer(fields, text + f" {output.SIMULATED}" * header.simulated)
 
 
-def lineage(version: Version, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def lineage(version: Version) -> None:
     """Show the runs and datasets that a version was made from.
 
     Examples:
         strongroom dataset lineage flagged@2
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.datasets.GetLineage(GetLineageRequest(dataset=version))
     said = {"bound by": list(found.bound_by), "binds": list(found.descendants)}
-    output.answer(
-        as_json, output.plain(found), "\n".join([*_tree(found), "", output.details(said)])
-    )
+    output.answer(output.plain(found), "\n".join([*_tree(found), "", output.details(said)]))
     if found.cut_short:
         output.notice("There is more: ask for the lineage of a version at the edge.")
 

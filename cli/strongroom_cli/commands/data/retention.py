@@ -10,9 +10,10 @@ import typer
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
-from strongroom_cli.arguments.options import DatasetName, Json, Profile, connect, parsed
+from strongroom_cli.arguments.options import DatasetName, parsed
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_path
 from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
@@ -31,6 +32,7 @@ KeepDerived = Annotated[
 ]
 
 
+@command(PROFILE, JSON)
 def retain(
     name: DatasetName,
     keep_until: Annotated[
@@ -41,8 +43,6 @@ def retain(
     ] = "",
     keep_derived: KeepDerived = False,
     yes: Yes = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Set how long a dataset must, and may, be kept. A TIME is like 90d or 2033-01-31.
 
@@ -66,31 +66,28 @@ def retain(
             until = parsed(
                 lambda _: output.plain(request)["keep_until"], keep_until, "--keep-until"
             )
-            consent.require(
-                f"Nobody will be able to destroy '{name}' until {until}.", "yes", as_json
-            )
-    with connect(profile) as broker:
+            consent.require(f"Nobody will be able to destroy '{name}' until {until}.", "yes")
+    with connect() as broker:
         if proposal := broker.lifecycle.SetRetention(request).proposal:
-            proposing.sign_own(broker, proposal, as_json)
+            proposing.sign_own(broker, proposal)
             return
         now = output.plain(broker.datasets.GetDataset(GetDatasetRequest(name=name)).dataset)
     dates = {key: now[key] for key in ("name", "keep_until", "destroy_after")}
     text = output.details(dates | {"destroy_after": now["destroy_after"] or "never"})
     if now["destroy_after"]:
         text += f"\n{fate_of_derived(now['keep_derived'])}"
-    output.answer(as_json, dates | {"keep_derived": now["keep_derived"]}, text)
+    output.answer(dates | {"keep_derived": now["keep_derived"]}, text)
 
 
 def fate_of_derived(keep_derived: bool) -> str:
     return f"Versions that runs made from it {'outlive it' if keep_derived else 'go with it'}."
 
 
+@command(PROFILE, JSON)
 def destroy(
     name: DatasetName,
     keep_derived: KeepDerived = False,
     yes: Yes = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Erase a dataset's key, its files, and all that runs made from it, for good.
 
@@ -99,7 +96,7 @@ def destroy(
         strongroom dataset destroy ledger --keep-derived
     """
     request = DestroyDatasetRequest(dataset=name, keep_derived=keep_derived)
-    with connect(profile) as broker:
+    with connect() as broker:
         if not yes:
             plan = broker.lifecycle.DestroyDataset(
                 DestroyDatasetRequest(dataset=name, keep_derived=keep_derived, dry_run=True)
@@ -108,11 +105,11 @@ def destroy(
             lines = [warning, *_reach(plan)]
             if plan.derived_count and not keep_derived:
                 lines.append("To keep the versions that were made from it, give --keep-derived.")
-            consent.require("\n".join(lines), name, as_json)
+            consent.require("\n".join(lines), name)
             request.id = plan.id
             request.shown.CopyFrom(plan.shown)
         if (done := broker.lifecycle.DestroyDataset(request)).proposal:
-            proposing.sign_own(broker, done.proposal, as_json)
+            proposing.sign_own(broker, done.proposal)
             return
     lines = [f"Destroyed '{name}', and {_runs(done)}. Its record is now '{done.name}'."]
     if not done.erased:
@@ -120,14 +117,13 @@ def destroy(
             "Some bytes are still in the broker's files. It keeps trying, says why in its output, "
             "and logs dataset.erased when they are gone."
         )
-    output.answer(as_json, output.plain(done), "\n".join(lines + _reach(done)))
+    output.answer(output.plain(done), "\n".join(lines + _reach(done)))
 
 
+@command(PROFILE, JSON)
 def recover(
     name: Annotated[str, typer.Argument(help="NAME or NAME@VERSION.")],
     folder: Annotated[Path, typer.Argument(help="A new folder, for VERSION/PATH.age.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Download the age files that you sealed with --recovery.
 
@@ -140,7 +136,7 @@ def recover(
     withheld: dict[str, list[int]] = {}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with (
-        connect(profile) as broker,
+        connect() as broker,
         tempfile.TemporaryDirectory(dir=folder.parent) as temporary,
         progress.bar(f"Recovering {name}", "bytes") as bar,
     ):
@@ -171,7 +167,7 @@ def recover(
             lines.append(f"{path} is NOT WHOLE. These are its only parts here: {' '.join(parts)}")
         elif len(parts) > 1:
             lines.append(f"{path} is these, joined: {' '.join(parts)}")
-    output.answer(as_json, {"files": saved, "withheld": withheld}, "\n".join(lines))
+    output.answer({"files": saved, "withheld": withheld}, "\n".join(lines))
     raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
 
 

@@ -9,8 +9,8 @@ from strongroom._connection import pages
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_input
-from strongroom_cli.arguments.options import Json, Profile, connect
 from strongroom_cli.commands.policy import grants
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_SECRET, check_name
 from strongroom_proto.text import decode
@@ -21,10 +21,8 @@ from strongroom_proto.v1.secret_pb2 import (
     ListSecretsRequest,
 )
 
-app = typer.Typer()
 
-
-@app.command()
+@command(PROFILE, JSON)
 def add(
     name: str,
     replace: Annotated[bool, typer.Option("--replace", help="Keeping its grants.")] = False,
@@ -35,8 +33,6 @@ def add(
             metavar="PATH#FIELD", help="Refer to your folder in Vault, and read no stdin."
         ),
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Add a secret from stdin. One line of text loses its ending; all else is kept as it is.
 
@@ -53,58 +49,58 @@ def add(
         raise StrongroomError(Code.INVALID_ARGUMENT, message)
     else:
         request.vault.path, _, request.vault.field = vault.partition("#")
-    with connect(profile) as broker:
+    with connect() as broker:
         added = broker.secrets.CreateSecret(request).secret
     what = f"{len(request.value)} bytes" if vault is None else f"a reference to {vault}"
     text = f"Kept {what} as version {added.version} of secret:{name}."
-    output.answer(as_json, output.plain(added), text)
+    output.answer(output.plain(added), text)
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List secrets, without their values.
 
     Examples:
         strongroom secret list
     """
-    rows = _secrets(profile)
+    rows = _secrets()
     columns = ["name", "id", "owner", "version", "update_time"]
     columns += ["vault"] * any(row["vault"] for row in rows)
-    output.listing(as_json, "secrets", rows if as_json else [*map(_flat, rows)], columns)
+    output.listing("secrets", rows if output.as_json else [*map(_flat, rows)], columns)
 
 
-@app.command()
-def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(name: str) -> None:
     """Show a secret, but never its value. Its owner and auditors also see its grants.
 
     Examples:
         strongroom secret show openai-key
     """
-    fields = names.pick(_secrets(profile), name.removeprefix("secret:"), "secret", "name", "id")
-    with connect(profile) as broker:
+    fields = names.pick(_secrets(), name.removeprefix("secret:"), "secret", "name", "id")
+    with connect() as broker:
         you, granted = broker.broker.GetStatus(GetStatusRequest()).identity, None
         if grants.may_read(you, [fields["owner"]]):
             granted = grants.grants_of(broker, f"secret:{fields['name']}")
     text = output.details(_flat(fields))
     if granted:
         text += f"\n\n{output.table(granted, grants.COLUMNS)}"
-    output.answer(as_json, fields | {"grants": granted}, text)
+    output.answer(fields | {"grants": granted}, text)
 
 
-@app.command()
-def remove(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def remove(name: str) -> None:
     """Erase a secret, and with it the force of its grants.
 
     Examples:
         strongroom secret remove openai-key
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         broker.secrets.DeleteSecret(DeleteSecretRequest(name=name))
-    output.answer(as_json, {"name": name}, f"Removed the secret {name}.")
+    output.answer({"name": name}, f"Removed the secret {name}.")
 
 
-def _secrets(profile: str | None) -> list[names.Row]:
-    with connect(profile) as broker:
+def _secrets() -> list[names.Row]:
+    with connect() as broker:
         found = pages(broker.secrets.ListSecrets, ListSecretsRequest())
         return [output.plain(secret) for page in found for secret in page.secrets]
 

@@ -3,20 +3,16 @@ from typing import Annotated
 import typer
 
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.text import format_size
 from strongroom_proto.v1.dataset_pb2 import AbandonUploadRequest, GetStorageUsageRequest
-
-app = typer.Typer()
 
 _KINDS = "dataset_bytes", "output_bytes", "agent_bytes", "unfinished_bytes"
 
 
-@app.command()
+@command(PROFILE, JSON)
 def usage(
     identity: Annotated[str, typer.Argument(help="Another's, for an admin or an auditor.")] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show what counts against an identity's storage quota.
 
@@ -24,7 +20,7 @@ def usage(
         strongroom storage usage
         strongroom storage usage alice
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.datasets.GetStorageUsage(GetStorageUsageRequest(identity=identity))
     fields = output.plain(found)
     quota = f"of {format_size(found.quota_bytes)}" if found.quota_bytes else "and has no quota"
@@ -37,17 +33,17 @@ def usage(
             if (rows := fields[kind])
         ),
     ]
-    output.answer(as_json, fields, "\n\n".join(parts))
+    output.answer(fields, "\n\n".join(parts))
 
 
-@app.command()
-def abandon(dataset: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def abandon(dataset: str) -> None:
     """Delete your unfinished upload to a dataset. Its versions stay.
 
     Examples:
         strongroom storage abandon ledger
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         done = broker.datasets.AbandonUpload(AbandonUploadRequest(dataset=dataset))
     text = f"Abandoned the upload to '{dataset}', which frees {format_size(done.freed_bytes)}."
-    output.answer(as_json, output.plain(done), text)
+    output.answer(output.plain(done), text)

@@ -10,8 +10,9 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys, consent
-from strongroom_cli.arguments.options import Json, Profile, connect, listed
+from strongroom_cli.arguments.options import listed
 from strongroom_cli.commands.audit import evidence
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.private import writing
@@ -27,24 +28,23 @@ from strongroom_proto.v1.lifecycle_pb2 import (
 _SHORT = 16  # digits of a digest
 
 
+@command(PROFILE, JSON)
 def backup(
     file: Annotated[Path, typer.Argument(dir_okay=False, help="A new file, or - for stdout.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save the whole of a running broker, sealed to its backup recipients.
 
     Examples:
         strongroom backup backup.age
     """
-    if (piped := str(file) == "-") and (as_json or sys.stdout.isatty()):
+    if (piped := str(file) == "-") and (output.as_json or sys.stdout.isatty()):
         message = "A backup on stdout needs a pipe, and leaves no room for --json."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a file.")
     if not piped and file.is_file():
         raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
     size = 0
     with (
-        connect(profile) as broker,
+        connect() as broker,
         nullcontext(sys.stdout.buffer) if piped else writing(file) as out,
         progress.bar("Backing up", "bytes") as bar,
     ):
@@ -58,10 +58,11 @@ def backup(
     if piped:
         output.notice(text)
     else:
-        output.answer(as_json, {"file": str(file), "size_bytes": size} | output.plain(made), text)
+        output.answer({"file": str(file), "size_bytes": size} | output.plain(made), text)
     raise typer.Exit(1 if made.damaged else 0)
 
 
+@command(JSON)
 def restore(
     file: Annotated[Path, typer.Argument(dir_okay=False, help="A backup, or - for stdin.")],
     identity: Annotated[
@@ -77,7 +78,6 @@ def restore(
     ] = None,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="[default: as it was]")] = "",
     host: Annotated[list[str] | None, typer.Option(help="As for `init`.")] = None,
-    as_json: Json = False,
 ) -> None:
     """Make a broker from a backup. It prints the code with which an admin unlocks it.
 
@@ -127,10 +127,11 @@ def restore(
         "damaged": done.damaged,
     }
     output.notices(f"A file of {version} is damaged or missing." for version in done.damaged)
-    output.answer(as_json, document, "\n".join(lines))
+    output.answer(document, "\n".join(lines))
     raise typer.Exit(1 if done.damaged else 0)
 
 
+@command(PROFILE, JSON)
 def reconfirm(
     digests: Annotated[
         list[str] | None, typer.Argument(metavar="DIGEST", help="Of what you have read.")
@@ -142,8 +143,6 @@ def reconfirm(
         bool,
         typer.Option("--new-code", help="Replace a lost code. Only on the broker's own machine."),
     ] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """After a restore, see what is in force over all that is yours, and confirm it.
 
@@ -157,27 +156,27 @@ def reconfirm(
             message, hint = "--new-code only prints a code.", "Give it alone."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         code = _replace_code()
-        output.answer(as_json, {"code": code}, _unlocking(code))
+        output.answer({"code": code}, _unlocking(code))
         return
-    with connect(profile) as broker:
+    with connect() as broker:
         if code:
             given = sys.stdin.readline() if code == "-" else code
             broker.lifecycle.UnlockRestore(UnlockRestoreRequest(code=given))
         holds = [reply.hold for reply in broker.lifecycle.ListHolds(ListHoldsRequest())]
-        if not digests and not (holds and consent.can_ask(as_json)):
+        if not digests and not (holds and consent.can_ask()):
             text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
-            output.answer(as_json, {"holds": [*map(output.plain, holds)]}, text)
+            output.answer({"holds": [*map(output.plain, holds)]}, text)
             return
         chosen = {hold.scope: hold for hold in (_matching(holds, each) for each in digests or ())}
         awaiting = {}
         for hold in chosen.values() or filter(_agreed, holds):
             request = ReconfirmRequest(scope=hold.scope, digest=hold.digest)
             awaiting[hold.scope] = others = list(broker.lifecycle.Reconfirm(request).awaiting)
-            if not as_json:
+            if not output.as_json:
                 rest = f" It still waits for {', '.join(others)}." if others else ""
                 output.say(f"Reconfirmed {_title(hold)}.{rest}")
-    if as_json:
-        output.answer(as_json, {"awaiting": awaiting}, "")
+    if output.as_json:
+        output.document({"awaiting": awaiting})
 
 
 def _replace_code() -> str:

@@ -12,15 +12,8 @@ from strongroom._profiles import Profiles
 from strongroom._witness import Witness
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
-from strongroom_cli.arguments.options import (
-    Json,
-    LogFormat,
-    LogFormatName,
-    Monitor,
-    Profile,
-    WithGramine,
-    dial,
-)
+from strongroom_cli.arguments.options import LogFormat, LogFormatName, Monitor, WithGramine
+from strongroom_cli.invocation import JSON, PROFILE, command, dial
 from strongroom_cli.machine import (
     Backend,
     Jail,
@@ -43,6 +36,7 @@ if TYPE_CHECKING:
 _MOST_NAMES = 10
 
 
+@command(JSON)
 def init(
     simulation: Annotated[
         bool,
@@ -64,7 +58,6 @@ def init(
             metavar="FILE", help="TOML with a [custody] table: where the master key goes."
         ),
     ] = None,
-    as_json: Json = False,
 ) -> None:
     """Make a broker, and a first profile with every human role.
 
@@ -105,9 +98,10 @@ def init(
     }
     kind = "a simulated broker" if simulation else "a broker that trusts Intel's root"
     text = f"Made {kind} in {folder}, and the profile '{profile}'.\nNext: strongroom serve"
-    output.answer(as_json, document, text)
+    output.answer(document, text)
 
 
+@command(JSON)
 def serve(
     backend: Backend = None,
     jail: Jail = JailName.BUBBLEWRAP,
@@ -126,7 +120,6 @@ def serve(
     ] = "",
     monitor: Monitor = "",
     log_format: LogFormat = LogFormatName.TEXT,
-    as_json: Json = False,
 ) -> None:
     """Run the broker in the foreground, until SIGTERM or Ctrl-C.
 
@@ -140,7 +133,7 @@ def serve(
 
     def announce(store: "Store") -> None:
         address, simulated = store.settings.listen, store.constants.simulated
-        if as_json:
+        if output.as_json:
             output.say(json.dumps({"address": address, "simulated": simulated}))
         else:
             text = f"Listening on {address}. {output.SIMULATED * simulated}".strip()
@@ -152,12 +145,11 @@ def serve(
         host.serve(broker_folder(), how, announce)
 
 
+@command(PROFILE, JSON)
 def status(
     wait: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Keep trying for this long.")
     ] = 0,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Succeed if the broker and a worker are ready.
 
@@ -166,7 +158,7 @@ def status(
         strongroom status --as reports --json
     """
     give_up = time.monotonic() + wait
-    with dial(profile) as broker:
+    with dial() as broker:
         while True:
             try:
                 with broker.errors():
@@ -208,10 +200,11 @@ def status(
     if found.stale_bases:
         lines.append("To move them to the default base: strongroom agent rebuild --stale")
     lines += [f"Warning: {warning}" for warning in found.warnings]
-    output.answer(as_json, {"address": address, **output.plain(found)}, "\n".join(lines))
+    output.answer({"address": address, **output.plain(found)}, "\n".join(lines))
 
 
-def upgrade(as_json: Json = False) -> None:
+@command(JSON)
+def upgrade() -> None:
     """Bring a cluster's database up to this release. Stop every broker first, and run this once.
 
     It trusts the tables as they are, so run it only when you upgrade. A broker with a database of
@@ -227,4 +220,4 @@ def upgrade(as_json: Json = False) -> None:
     with progress.bar("Upgrading"), open_installation(broker_folder(), may_upgrade=True) as opened:
         tail = opened.store.last_seen.get(Tail)
     text = f"The database is up to date, with {tail.size} log entries. Start the brokers."
-    output.answer(as_json, {"log_size": tail.size, "log_root": tail.root.hex()}, text)
+    output.answer({"log_size": tail.size, "log_root": tail.root.hex()}, text)

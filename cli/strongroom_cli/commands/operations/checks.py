@@ -10,18 +10,19 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_collateral
-from strongroom_cli.arguments.options import Json, listed
+from strongroom_cli.arguments.options import listed
+from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import Backend, Jail, JailName, require_linux
 from strongroom_proto.errors import FAILED, Code, StrongroomError, quoted
 
 
+@command(JSON)
 def doctor(
     backend: Backend = None,
     jail: Jail = JailName.BUBBLEWRAP,
     collateral: Annotated[
         Path | None, typer.Option(help="Intel's, to verify a hardware quote.")
     ] = None,
-    as_json: Json = False,
 ) -> None:
     """Check this machine, then launch an enclave and verify its quote.
 
@@ -41,7 +42,7 @@ def doctor(
     findings = []
     for finding in examine(name, JailKind(jail), store, given):
         findings.append(finding)
-        if not as_json:
+        if not output.as_json:
             output.say(
                 f"{finding.status:7} {finding.check:11} {finding.detail}"
                 + f"\n{'':20}{finding.remedy}" * bool(finding.remedy)
@@ -54,10 +55,11 @@ def doctor(
         "checks": [*map(asdict, findings)],
     }
     verdict = f"This machine {'can' if ready else 'cannot'} run the {name} backend."
-    output.answer(as_json, document, f"\n{verdict} {output.SIMULATED * (name != 'sgx')}".rstrip())
+    output.answer(document, f"\n{verdict} {output.SIMULATED * (name != 'sgx')}".rstrip())
     raise typer.Exit(0 if ready else 1)
 
 
+@command(JSON)
 def redteam(
     jail: Annotated[
         list[JailName] | None, typer.Option(help="May be repeated. [default: all that work here]")
@@ -65,7 +67,6 @@ def redteam(
     only: Annotated[
         list[str] | None, typer.Option(metavar="CASE,...", help="Like files, or files/read.")
     ] = None,
-    as_json: Json = False,
 ) -> None:
     """Check this machine's cage with harmless misbehaving agents, on a throwaway broker.
 
@@ -98,5 +99,5 @@ def redteam(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the folder is removed
     with progress.bar(f"Trying {len(cases)} cases"):
         found = report.document(cases, trials.run(cases, jails), unavailable, addresses.check())
-    output.answer(as_json, found, report.text(found))
+    output.answer(found, report.text(found))
     raise typer.Exit(0 if found["passed"] else FAILED)

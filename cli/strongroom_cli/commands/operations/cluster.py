@@ -7,18 +7,15 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
-from strongroom_cli.arguments.options import Json
+from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import broker_folder, require_linux
 
-app = typer.Typer()
 
-
-@app.command()
+@command(JSON)
 def move(
     stores: Annotated[
         Path, typer.Argument(metavar="FILE", help="TOML with a [database] and an [s3] table.")
     ],
-    as_json: Json = False,
 ) -> None:
     """Move this machine's broker, which must be stopped, into an empty database and a bucket.
 
@@ -40,4 +37,4 @@ def move(
         "Once the cluster works, delete broker.db.moved and datasets/ in that folder: destroying "
         "a dataset will not reach them."
     )
-    output.answer(as_json, {"log_size": moved.log_size, "log_root": moved.log_root}, text)
+    output.answer({"log_size": moved.log_size, "log_root": moved.log_root}, text)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.custody_pb2 import (
     Custody,
@@ -15,27 +15,23 @@ from strongroom_proto.v1.custody_pb2 import (
     RotateMasterKeyRequest,
 )
 
-app = typer.Typer()
 
-
-@app.command()
-def status(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def status() -> None:
     """Say where the master key is. Fails if the broker cannot get it.
 
     Examples:
         strongroom custody status
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.custody.GetCustody(GetCustodyRequest()).custody
-    output.answer(as_json, output.plain(found), _shown(found))
+    output.answer(output.plain(found), _shown(found))
     raise typer.Exit(0 if found.available else 1)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def rotate(
     wait: Annotated[bool, typer.Option(help="Until the old key is gone.")] = True,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Replace the master key while the broker serves. The new one goes where broker.toml says.
 
@@ -43,7 +39,7 @@ def rotate(
         strongroom custody rotate
         strongroom custody rotate --no-wait
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         reply = broker.custody.RotateMasterKey(RotateMasterKeyRequest())
         found, told = reply.custody, time.monotonic()
         if not reply.begun:
@@ -60,7 +56,7 @@ def rotate(
                 told = time.monotonic()
             time.sleep(0.1)
             found = broker.custody.GetCustody(GetCustodyRequest()).custody
-    output.answer(as_json, output.plain(found) | {"begun": reply.begun}, _shown(found))
+    output.answer(output.plain(found) | {"begun": reply.begun}, _shown(found))
 
 
 def _shown(custody: Custody) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import typer
 
+from strongroom_cli.invocation import command
 from strongroom_cli.machine import COMMAND, BestJail, chosen_jail, free_port, require_linux
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 
@@ -21,6 +22,7 @@ _HONEST_LINE = '    return {"transfers": read, "fan_ins": fan_ins, "cycles": cyc
 _LEAKING_LINE = '    return {"transfers": read, "fan_ins": fan_ins, "everything": paid}'
 
 
+@command()
 def demo(jail: BestJail = None) -> None:
     """Seal a ledger, then see an agent refused, granted, changed and refused again.
 

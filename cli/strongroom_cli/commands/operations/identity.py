@@ -11,9 +11,10 @@ from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_password
-from strongroom_cli.arguments.options import Json, Profile, connect, parsed
+from strongroom_cli.arguments.options import parsed
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.operations.login import say_saved
+from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, connect
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError
@@ -28,13 +29,11 @@ from strongroom_proto.v1.identity_pb2 import (
     RevokeIdentityRequest,
 )
 
-app = typer.Typer()
-
 Role = StrEnum("Role", "ADMIN OWNER AUTHOR CALLER APPROVER AUDITOR WORKER")
 Format = StrEnum("Format", "PEM PKCS12")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def add(
     name: str,
     roles: Annotated[list[Role], typer.Option("--role", help="May be repeated.")],
@@ -49,8 +48,6 @@ def add(
         str,
         typer.Option(metavar="TIME", help="When the token ends. [default: 7d, or 90d if reusable]"),
     ] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Make an identity, with a profile on this machine or an invitation for another.
 
@@ -65,7 +62,7 @@ def add(
     end = parsed(parse_time, expires, "--expires") if expires else None
     if not invite:
         _enrolment.make_room(Profiles(), name)
-    with connect(profile) as broker:
+    with connect() as broker:
         request = CreateIdentityRequest(
             name=name,
             roles=[access_pb2.Role.Value(f"ROLE_{role.name}") for role in roles],
@@ -74,31 +71,29 @@ def add(
         )
         created = broker.identities.CreateIdentity(request)
     if invite:
-        return _invited(created.identity, created.token, as_json)
+        return _invited(created.identity, created.token)
     invitation = pem.read_token(created.token)
     invitation.address = broker.credentials.address
-    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation), as_json)
+    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List identities.
 
     Examples:
         strongroom identity list
     """
-    rows = _identities(profile)
+    rows = _identities()
     columns = ["name", "id", "roles", "expire_time", "revoked"]
     columns += ["fleet_id"] * any(row["fleet_id"] for row in rows)
     columns += ["company", "subject"] * any(row["company"] for row in rows)
-    output.listing(as_json, "identities", rows, columns)
+    output.listing("identities", rows, columns)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show an identity, or who you are and which profiles this machine has.
 
@@ -107,57 +102,56 @@ def show(
         strongroom identity show reports
     """
     if name:
-        living_last = sorted(_identities(profile), key=lambda identity: not identity["revoked"])
+        living_last = sorted(_identities(), key=lambda identity: not identity["revoked"])
         fields = names.pick(living_last, name, "identity", "name", "id")
     else:
-        with connect(profile) as broker:
+        with connect() as broker:
             fields = output.plain(broker.broker.GetStatus(GetStatusRequest()).identity)
-        fields |= {"address": broker.credentials.address, "profile": Profiles().resolve(profile)}
+        fields |= {
+            "address": broker.credentials.address,
+            "profile": Profiles().resolve(chosen_profile.get()),
+        }
         fields["profiles"] = Profiles().names()
-    output.answer(as_json, fields, output.details(fields))
+    output.answer(fields, output.details(fields))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def renew(
     keep_old: Annotated[
         bool, typer.Option("--keep-old", help="Let exported copies work until they expire.")
     ] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Replace this profile's key and certificate, unless a company's, and pin the present CA.
 
     Examples:
         strongroom identity renew --as reports
     """
-    name = Profiles().resolve(profile)
+    name = Profiles().resolve(chosen_profile.get())
     identity = _enrolment.renew(Profiles(), name, keep_old)
-    with connect(name) as broker:
+    with connect() as broker:
         broker.broker.GetStatus(GetStatusRequest())  # this first use ends the old certificate
-    say_saved(name, identity, as_json)
+    say_saved(name, identity)
 
 
-@app.command()
-def revoke(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def revoke(name: str) -> None:
     """End an identity for good. Nobody can then change the policy of datasets that it owns.
 
     Examples:
         strongroom identity revoke reports
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         identity = broker.identities.RevokeIdentity(RevokeIdentityRequest(name=name)).identity
-    output.answer(as_json, output.plain(identity), f"Revoked {identity.name} ({identity.id}).")
+    output.answer(output.plain(identity), f"Revoked {identity.name} ({identity.id}).")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def export(
     out: Annotated[Path, typer.Option(help="A folder for PEM, or a file for PKCS#12.")],
     form: Annotated[
         Format, typer.Option("--format", help="PKCS#12 is for Java and .NET.")
     ] = Format.PEM,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite what is there.")] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save a profile's key and certificates for other tools. PKCS#12 reads a password on stdin.
 
@@ -165,7 +159,7 @@ def export(
         strongroom identity export --as reports --out pem/
         strongroom identity export --as reports --format pkcs12 --out reports.p12 < password.txt
     """
-    own = Profiles().load(profile)
+    own = Profiles().load(chosen_profile.get())
     texts = {out / "ca.pem": own.ca, out / "cert.pem": own.certificate, out / "key.pem": own.key}
     for path in [out] if form == Format.PKCS12 else texts:
         if path.is_file() and not replace:
@@ -180,11 +174,11 @@ def export(
         write_private(path, data)
     paths = [str(path) for path in files]
     text = f"Saved {', '.join(paths)}. The broker is at {own.address}."
-    output.answer(as_json, {"address": own.address, "files": paths}, text)
+    output.answer({"address": own.address, "files": paths}, text)
 
 
-@app.command()
-def recover(name: str, as_json: Json = False) -> None:
+@command(JSON)
+def recover(name: str) -> None:
     """Invite again an identity whose key is lost or expired. Only on the broker's own machine.
 
     Examples:
@@ -196,11 +190,11 @@ def recover(name: str, as_json: Json = False) -> None:
 
     with open_installation(broker_folder()) as opened:
         identity, token = opened.run(certificates.invite_again, opened.keys, name)
-    _invited(identity, token, as_json)
+    _invited(identity, token)
 
 
-@app.command()
-def readmit(name: str, as_json: Json = False) -> None:
+@command(JSON)
+def readmit(name: str) -> None:
     """Let a revoked company subject return as a new identity. Only on the broker's own machine.
 
     Examples:
@@ -213,32 +207,32 @@ def readmit(name: str, as_json: Json = False) -> None:
     with open_installation(broker_folder()) as opened:
         subjects = opened.run(company_identities.readmit, name)
     text = f"The next call by {', '.join(subjects)} makes a new identity, which inherits nothing."
-    output.answer(as_json, {"name": name, "subjects": subjects}, text)
+    output.answer({"name": name, "subjects": subjects}, text)
 
 
-@app.command()
-def fingerprint(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def fingerprint() -> None:
     """Print what tells you from anyone else of your name. Hand it over by a way that you trust.
 
     Examples:
         strongroom identity fingerprint --as bob
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         own = broker.broker.GetStatus(GetStatusRequest()).identity
         certificate = pem.fingerprint(broker.credentials.certificate)
     if own.company:
         certificate = pem.subject_fingerprint(own.company, own.subject)
     fields = {"name": own.name, "id": own.id, "fingerprint": certificate}
-    output.answer(as_json, fields, f"{own.name}@{certificate}")
+    output.answer(fields, f"{own.name}@{certificate}")
 
 
-def _identities(profile: str | None) -> list[names.Row]:
-    with connect(profile) as broker:
+def _identities() -> list[names.Row]:
+    with connect() as broker:
         found = pages(broker.identities.ListIdentities, ListIdentitiesRequest())
         return [output.plain(identity) for page in found for identity in page.identities]
 
 
-def _invited(identity: Identity, token: str, as_json: bool) -> None:
+def _invited(identity: Identity, token: str) -> None:
 
     invitation = pem.read_token(token)
     end = pem.expiry_of(Credentials.of(invitation).certificate)
@@ -255,4 +249,4 @@ def _invited(identity: Identity, token: str, as_json: bool) -> None:
     )
     facts = {"token": token, "address": invitation.address, "ca_fingerprint": ca}
     facts["token_expire_time"] = f"{end:%Y-%m-%dT%H:%M:%SZ}"
-    output.answer(as_json, output.plain(identity) | facts, token)
+    output.answer(output.plain(identity) | facts, token)

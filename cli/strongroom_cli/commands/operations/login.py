@@ -11,12 +11,13 @@ from strongroom import _enrolment
 from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
-from strongroom_cli.arguments.options import Json
+from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint, read_token
 from strongroom_proto.v1.identity_pb2 import Identity
 
 
+@command(JSON)
 def login(
     token: Annotated[
         str, typer.Argument(help="An invitation, a file that holds one, or - for stdin.")
@@ -35,7 +36,6 @@ def login(
         str,
         typer.Option("--as", metavar="NAME", help="Name the profile. [default: the identity's]"),
     ] = "",
-    as_json: Json = False,
 ) -> None:
     """Save a profile, by invitation or for a company's certificate. The key stays here.
 
@@ -47,7 +47,7 @@ def login(
         if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
             raise StrongroomError(Code.INVALID_ARGUMENT, "--address is like broker.example:7443.")
         identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
-        return say_saved(profile or identity.name, identity, as_json)
+        return say_saved(profile or identity.name, identity)
     if not token or cert or key or address or ca:
         message = "Give either an invitation, or --cert, --address and --ca."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom login --help`.")
@@ -55,10 +55,10 @@ def login(
         token = read_text(token, 1 << 16, "The token")
     invitation = read_token(token)
     name = profile or invitation.name
-    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation), as_json)
+    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
 
 
-def say_saved(profile: str, identity: Identity, as_json: bool) -> None:
+def say_saved(profile: str, identity: Identity) -> None:
     credentials, fields = Profiles().load(profile), output.plain(identity)
     facts = {"profile": profile, "address": credentials.address}
     facts["ca_fingerprint"] = fingerprint(credentials.ca)
@@ -70,4 +70,4 @@ def say_saved(profile: str, identity: Identity, as_json: bool) -> None:
     text = f"Saved the profile '{profile}'. {use}.\n"
     keys = "id", "roles", "expire_time", "company", "subject"
     shown = {key: fields[key] for key in keys} | facts | {"profile": ""}
-    output.answer(as_json, fields | facts, text + output.details(shown))
+    output.answer(fields | facts, text + output.details(shown))

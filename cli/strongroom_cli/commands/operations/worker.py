@@ -10,14 +10,8 @@ from prometheus_client import Gauge
 
 from strongroom._profiles import Profiles
 from strongroom_cli.arguments.inputs import read_text
-from strongroom_cli.arguments.options import (
-    LogFormat,
-    LogFormatName,
-    Monitor,
-    Profile,
-    listed,
-    parsed,
-)
+from strongroom_cli.arguments.options import LogFormat, LogFormatName, Monitor, listed, parsed
+from strongroom_cli.invocation import PROFILE, chosen_profile, command
 from strongroom_cli.machine import (
     Backend,
     Jail,
@@ -36,6 +30,7 @@ if TYPE_CHECKING:
     from strongroom_host.worker.identity import Identity
 
 
+@command(PROFILE)
 def worker(
     token_file: Annotated[
         Path | None, typer.Option(help="An invitation, to enrol with if it has no profile.")
@@ -56,7 +51,6 @@ def worker(
     ] = 25,
     monitor: Monitor = "",
     log_format: LogFormat = LogFormatName.TEXT,
-    profile: Profile = None,
 ) -> None:
     """Run a worker in the foreground. SIGTERM or Ctrl-C drains it, and a second ends it.
 
@@ -71,7 +65,7 @@ def worker(
     from strongroom_host.worker.service import Worker
 
     with observed("worker", log_format):
-        name, identity = _identity(profile, token_file)
+        name, identity = _identity(chosen_profile.get(), token_file)
         options = replace(
             worker_options(name, backend, jail, slots, memory),
             brokers=listed(brokers),

@@ -6,7 +6,8 @@ import typer
 
 from strongroom._connection import pages
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, Repeated, connect, listed
+from strongroom_cli.arguments.options import Repeated, listed
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
 from strongroom_proto.pem import pem, read_certificates
@@ -19,10 +20,8 @@ from strongroom_proto.v1.destination_pb2 import (
     ListDestinationsRequest,
 )
 
-app = typer.Typer()
 
-
-@app.command()
+@command(PROFILE, JSON)
 def add(
     name: str,
     url: Annotated[str, typer.Argument(help="The base URL, as the agent will call it.")],
@@ -54,8 +53,6 @@ def add(
     oauth_audience: Annotated[
         str, typer.Option(metavar="API", help="The API that the token is for, as Auth0 needs.")
     ] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Register a destination. Then permit it, with `grant --allow`.
 
@@ -82,71 +79,71 @@ def add(
             "{oauth}" not in header for header in headers
         )
     add_headers(given, headers)
-    with connect(profile) as broker:
+    with connect() as broker:
         request = CreateDestinationRequest(destination=given)
-        _show(broker.destinations.CreateDestination(request).destination, as_json)
+        _show(broker.destinations.CreateDestination(request).destination)
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List destinations.
 
     Examples:
         strongroom destination list
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = pages(broker.destinations.ListDestinations, ListDestinationsRequest(page_size=10))
         rows = [output.plain(destination) for page in found for destination in page.destinations]
-    output.listing(as_json, "destinations", rows, ["name", "id", "url", "mcp", "create_time"])
+    output.listing("destinations", rows, ["name", "id", "url", "mcp", "create_time"])
 
 
-@app.command()
-def show(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(name: str) -> None:
     """Show one, with the tools that were pinned.
 
     Examples:
         strongroom destination show crm
     """
     request = ListDestinationsRequest(name=check_name(name, "destination"))
-    with connect(profile) as broker:
-        _show(broker.destinations.ListDestinations(request).destinations[0], as_json)
+    with connect() as broker:
+        _show(broker.destinations.ListDestinations(request).destinations[0])
 
 
-@app.command()
-def allow(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def allow(name: str) -> None:
     """As the operator, leave it to owners who calls it. `revoke --grant` undoes it.
 
     Examples:
         strongroom destination allow crm
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         made = broker.destinations.AllowDestination(AllowDestinationRequest(name=name))
-    output.answer(as_json, output.plain(made), made.cedar)
+    output.answer(output.plain(made), made.cedar)
 
 
-@app.command()
-def remove(name: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def remove(name: str) -> None:
     """Remove a destination, and with it the force of its grants.
 
     Examples:
         strongroom destination remove crm
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         broker.destinations.DeleteDestination(DeleteDestinationRequest(name=name))
-    output.answer(as_json, {"name": name}, f"Removed the destination {name}.")
+    output.answer({"name": name}, f"Removed the destination {name}.")
 
 
-@app.command()
-def jwks(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def jwks() -> None:
     """Print the keys with which a destination verifies {jwt}.
 
     Examples:
         strongroom destination jwks > jwks.json
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.destinations.GetJwks(GetJwksRequest())
     output.notice(f"The issuer is {found.issuer}.")
-    output.answer(True, json.loads(found.jwks), "")
+    output.document(json.loads(found.jwks))
 
 
 def add_headers(given: Destination, headers: list[str]) -> None:
@@ -161,7 +158,7 @@ def _certificates(path: Path) -> str:
     return "".join(map(pem, read_certificates(path)))
 
 
-def _show(destination: Destination, as_json: bool) -> None:
+def _show(destination: Destination) -> None:
     fields = output.plain(destination)
     flat = fields | {
         "methods": [] if destination.mcp else fields["methods"],
@@ -175,4 +172,4 @@ def _show(destination: Destination, as_json: bool) -> None:
     tools = (
         f"\n{each.name}: {each.description}\n  {each.input_schema}" for each in destination.tools
     )
-    output.answer(as_json, fields, "\n".join([output.details(flat), *tools]))
+    output.answer(fields, "\n".join([output.details(flat), *tools]))

@@ -11,20 +11,18 @@ from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (
     INT32,
     Agent,
-    Json,
     Machines,
     MinEvaluation,
-    Profile,
     Repeated,
     Scope,
     To,
-    connect,
     listed,
     parsed,
 )
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.requests import rows_of
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_POLICY
 from strongroom_proto.text import parse_size
@@ -32,6 +30,7 @@ from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, RevokeGrantsReque
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
 
 
+@command(PROFILE, JSON)
 def grant(
     arguments: Annotated[
         list[str] | None,
@@ -130,8 +129,6 @@ def grant(
     replace: Annotated[
         bool, typer.Option("--replace", help="In place of the caller's grant, and of its limits.")
     ] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Permit a caller to run one measurement, on a dataset or on a task alone.
 
@@ -191,9 +188,9 @@ def grant(
         release=enclave if release else None,
     )
     if asked:
-        return _request(asked, request, profile, as_json)
+        return _request(asked, request)
     try:
-        with connect(profile) as broker:
+        with connect() as broker:
             made = broker.policies.CreateGrant(request)
             replaced = [old.id for old in made.replaced]
             fields = output.plain(made.grant) | {"replaced": replaced}
@@ -203,7 +200,7 @@ def grant(
                 "unlimited": "; ".join(made.grant.unlimited) or "nothing",
             } | ({"replaces": replaced} if replaced else {})
             text = f"{made.grant.cedar}\n\n{output.details(summary)}"
-            proposing.conclude(broker, made.proposal, as_json, fields, text)
+            proposing.conclude(broker, made.proposal, fields, text)
     except StrongroomError as error:
         if dataset == "request" and error.code in (Code.NOT_FOUND, Code.ROLE_REFUSED):
             error.hint = (
@@ -215,17 +212,16 @@ def grant(
     return output.notices(made.notices)
 
 
-def _request(
-    datasets: list[str], terms: CreateGrantRequest, profile: str | None, as_json: bool
-) -> None:
-    with connect(profile) as broker:
+def _request(datasets: list[str], terms: CreateGrantRequest) -> None:
+    with connect() as broker:
         made = broker.review.RequestGrant(RequestGrantRequest(datasets=datasets, terms=terms))
     request, names = made.requests[0].id, ", ".join(request.dataset for request in made.requests)
     text = f"Asked the owners of {names}. Each runs:\n  strongroom requests show {request}"
-    output.answer(as_json, {"id": request, "requests": rows_of(made.requests)}, text)
+    output.answer({"id": request, "requests": rows_of(made.requests)}, text)
     output.notices(made.notices)
 
 
+@command(PROFILE, JSON)
 def revoke(
     dataset: Scope = "",
     agent: Agent = "",
@@ -233,8 +229,6 @@ def revoke(
     grant_id: Annotated[
         str, typer.Option("--grant", metavar="ID", help="From `dataset grants`.")
     ] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Remove the grants that match every option given, and stop the runs that needed them.
 
@@ -243,10 +237,10 @@ def revoke(
         strongroom revoke ledger --grant grant-15121e8aa747
     """
     request = RevokeGrantsRequest(dataset=dataset, agent=agent, caller=to, grant=grant_id)
-    with connect(profile) as broker:
+    with connect() as broker:
         removed = broker.policies.RevokeGrants(request)
         if removed.proposal:
-            return proposing.sign_own(broker, removed.proposal, as_json, output.plain(removed))
+            return proposing.sign_own(broker, removed.proposal, output.plain(removed))
     lines = (
         f"Revoked {grant.id}"
         + (
@@ -258,7 +252,7 @@ def revoke(
         )
         for grant in removed.grants
     )
-    return output.answer(as_json, output.plain(removed), "\n".join(lines))
+    return output.answer(output.plain(removed), "\n".join(lines))
 
 
 def _budgets(

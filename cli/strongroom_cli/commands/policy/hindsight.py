@@ -5,7 +5,7 @@ from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import Edition, decide, questions_in
 from strongroom_attestation.policy.request import CHOSEN
 from strongroom_cli import output
-from strongroom_cli.arguments.options import connect
+from strongroom_cli.invocation import connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
@@ -14,11 +14,9 @@ from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 _ANSWERS = {True: "permitted", False: "refused"}
 
 
-def show_flips(
-    dataset: str, proposed: str | None, agent: str, caller: str, profile: str | None, as_json: bool
-) -> None:
+def show_flips(dataset: str, proposed: str | None, agent: str, caller: str) -> None:
     flips, count = [], 0
-    with connect(profile) as broker:
+    with connect() as broker:
         stored = broker.policies.GetPolicy(GetPolicyRequest(dataset=dataset)).policy
         roles = broker.broker.GetStatus(GetStatusRequest()).identity.roles
         if not dataset and {ROLE_ADMIN, ROLE_AUDITOR}.isdisjoint(roles):
@@ -64,4 +62,4 @@ def show_flips(
                     flips.append(where | what | {"was": was, "would_be": would})
     summary = f"Of {count} past decisions, {len(flips)} would or could be different."
     table = f"{output.table(flips, list(flips[0]))}\n" if flips else ""
-    output.answer(as_json, {"decisions": count, "flips": flips}, table + summary)
+    output.answer({"decisions": count, "flips": flips}, table + summary)

@@ -5,20 +5,11 @@ import typer
 from strongroom._connection import pages
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
-from strongroom_cli.arguments.options import (
-    INT32,
-    Agent,
-    Json,
-    Profile,
-    Scope,
-    To,
-    connect,
-    listed,
-    parsed,
-)
+from strongroom_cli.arguments.options import INT32, Agent, Scope, To, listed, parsed
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.grants import may_read
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.limits import MAX_POLICY, check_at_most
 from strongroom_proto.text import parse_size
@@ -31,10 +22,8 @@ from strongroom_proto.v1.policy_pb2 import (
     SetPolicyRequest,
 )
 
-app = typer.Typer()
 
-
-@app.command()
+@command(PROFILE, JSON)
 def accept(
     reason: Annotated[str, typer.Option(help="Why the risk is bearable, for auditors.")],
     expires: Annotated[str, typer.Option(metavar="WHEN", help="Like 30d or 2027-01-31.")],
@@ -48,8 +37,6 @@ def accept(
     debug: Annotated[
         bool, typer.Option("--debug", help="Enclaves that their host can read.")
     ] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Let keys go, for a time, to machines that are not up to date. `revoke --grant` undoes it.
 
@@ -62,15 +49,15 @@ def accept(
         reason=reason,
         expire_time=parsed(parse_time, expires, "--expires"),
     )
-    with connect(profile) as broker:
+    with connect() as broker:
         made = broker.policies.CreateException(request)
         fields = output.plain(made.exception)
-        proposing.conclude(broker, made.proposal, as_json, fields, made.exception.cedar)
+        proposing.conclude(broker, made.proposal, fields, made.exception.cedar)
     if not dataset:
         output.notice("This covers runs on a task alone. Each dataset's owner decides for it.")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def scan(
     dataset: Scope = "",
     block: Annotated[
@@ -79,8 +66,6 @@ def scan(
     redact: Annotated[
         str, typer.Option(metavar="KIND[=PATTERN]", help="Take it out of them.")
     ] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Block or redact a card, iban, secret, email, ssn or pattern. `revoke --grant` undoes it.
 
@@ -92,41 +77,39 @@ def scan(
         hint = "Like --redact card, or --block 'account=ACC-[0-9]{8}'."
         raise StrongroomError(Code.INVALID_ARGUMENT, "Give one --block or one --redact.", hint)
     kind, _, pattern = (block or redact).partition("=")
-    _add_rule(profile, as_json, dataset=dataset, detect=kind, pattern=pattern, redact=bool(redact))
+    _add_rule(dataset=dataset, detect=kind, pattern=pattern, redact=bool(redact))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def suspend(
     dataset: Scope = "",
     on: Annotated[
         str, typer.Option(metavar="ALERT,...", help="Which alerts.")
     ] = "refusals,calls,bytes",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Have a run stopped when it raises an alert. `revoke --grant` undoes it.
 
     Examples:
         strongroom policy suspend ledger --on refusals
     """
-    _add_rule(profile, as_json, dataset=dataset, suspend_on=listed([on]))
+    _add_rule(dataset=dataset, suspend_on=listed([on]))
 
 
-def _add_rule(profile: str | None, as_json: bool, **fields: Any) -> None:
-    with connect(profile) as broker:
+def _add_rule(**fields: Any) -> None:
+    with connect() as broker:
         made = broker.policies.CreateRule(CreateRuleRequest(**fields))
-        proposing.conclude(broker, made.proposal, as_json, output.plain(made.rule), made.rule.cedar)
+        proposing.conclude(broker, made.proposal, output.plain(made.rule), made.rule.cedar)
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List the policies that you may read: the operator's, and each dataset's and secret's.
 
     Examples:
         strongroom policy list
     """
     rows = []
-    with connect(profile) as broker:
+    with connect() as broker:
         you = broker.broker.GetStatus(broker_pb2.GetStatusRequest()).identity
         owners: dict[str, list[str]] = {"": [you.name]}
         for page in pages(broker.datasets.ListDatasets, dataset_pb2.ListDatasetsRequest()):
@@ -139,18 +122,16 @@ def list_(profile: Profile = None, as_json: Json = False) -> None:
                 found = broker.policies.GetPolicy(policy_pb2.GetPolicyRequest(dataset=scope)).policy
                 fields = {key: output.plain(found)[key] for key in ("version", "update_time")}
                 rows.append({"of": scope or "(operator)", "grants": len(found.grants)} | fields)
-    output.listing(as_json, "policies", rows, ("of", "version", "grants", "update_time"))
+    output.listing("policies", rows, ("of", "version", "grants", "update_time"))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     dataset: Scope = "",
     schema: Annotated[bool, typer.Option("--schema", help="Show what a policy can test.")] = False,
     version: Annotated[
         int, typer.Option(min=0, max=INT32, show_default=False, help="An earlier version.")
     ] = 0,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Print a policy, ready to edit and `set`.
 
@@ -158,16 +139,16 @@ def show(
         strongroom policy show ledger > ledger.cedar
         strongroom policy show --schema
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         policy = broker.policies.GetPolicy(
             GetPolicyRequest(dataset=dataset, version=version)
         ).policy
     text = policy.schema if schema else policy.cedar.strip() or "// Nothing is permitted."
-    output.answer(as_json, output.plain(policy), text.rstrip())
+    output.answer(output.plain(policy), text.rstrip())
     output.notices(f"Warning: {warning}" for warning in policy.warnings if not schema)
 
 
-@app.command("set")
+@command(PROFILE, JSON)
 def set_(
     arguments: Annotated[
         list[str], typer.Argument(metavar="[DATASET] FILE", help="The file may be - for stdin.")
@@ -179,8 +160,6 @@ def set_(
             min=0, max=INT32, show_default=False, help="Fail unless this is the current version."
         ),
     ] = 0,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Replace a policy, grants and all.
 
@@ -192,14 +171,14 @@ def set_(
         raise StrongroomError(Code.INVALID_ARGUMENT, "Give a dataset or --operator, and one file.")
     dataset, file = ["", *arguments][-2:]
     request = SetPolicyRequest(dataset=dataset, cedar=_read(file), replaces_version=replaces)
-    with connect(profile) as broker:
+    with connect() as broker:
         made = broker.policies.SetPolicy(request)
         whose = f"policy of {dataset}" if dataset else "operator's policy"
         text = f"The {whose} is now at version {made.policy.version}."
-        proposing.conclude(broker, made.proposal, as_json, output.plain(made.policy), text)
+        proposing.conclude(broker, made.proposal, output.plain(made.policy), text)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def check(
     datasets: Annotated[list[str] | None, typer.Argument(help="Each NAME or NAME@VERSION.")] = None,
     agent: Agent = "",
@@ -225,8 +204,6 @@ def check(
         list[str] | None, typer.Option(metavar="ID", help="That affects it.")
     ] = None,
     machine: Annotated[str, typer.Option(metavar="PPID", help="Suppose this machine.")] = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Say what would be decided and why, without running anything.
 
@@ -244,7 +221,7 @@ def check(
             message = "--against-log takes its facts from the log, and tries one policy."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --file, --agent and --to.")
         proposed = _read(file) if file else None
-        return show_flips("".join(datasets or ()), proposed, agent, to, profile, as_json)
+        return show_flips("".join(datasets or ()), proposed, agent, to)
     if not agent and not release_to:
         raise StrongroomError(Code.INVALID_ARGUMENT, "Give --agent, --release-to or --against-log.")
     request = CheckPolicyRequest(
@@ -263,12 +240,12 @@ def check(
         advisories=listed(advisory),
         machine=machine,
     )
-    with connect(profile) as broker:
+    with connect() as broker:
         checked = broker.policies.CheckPolicy(request)
     lines = ["Permitted." if checked.permitted else "Refused."]
     for verdict in checked.verdicts:
         lines += [f"  {verdict.explanation}", *[f"    {verdict.hint}"] * bool(verdict.hint)]
-    output.answer(as_json, output.plain(checked), "\n".join(lines))
+    output.answer(output.plain(checked), "\n".join(lines))
     raise typer.Exit(0 if checked.permitted else REFUSED)
 
 

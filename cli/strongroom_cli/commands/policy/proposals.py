@@ -5,25 +5,24 @@ import typer
 from strongroom import _review
 from strongroom_attestation.mandate import sha256
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, OnlyDataset, Profile, connect
+from strongroom_cli.arguments.options import OnlyDataset
 from strongroom_cli.commands.policy import proposing
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.review_pb2 import MergeProposalsRequest, WithdrawProposalRequest
-
-app = typer.Typer()
 
 ProposalId = Annotated[str, typer.Argument(metavar="PROPOSAL")]
 
 
-@app.command("list")
-def list_(dataset: OnlyDataset = "", profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_(dataset: OnlyDataset = "") -> None:
     """List the open proposals for your datasets.
 
     Examples:
         strongroom proposals list --as bob
     """
 
-    with connect(profile) as broker:
+    with connect() as broker:
         found = _review.proposals(broker, dataset)
     rows = []
     for proposal in found:
@@ -32,11 +31,11 @@ def list_(dataset: OnlyDataset = "", profile: Profile = None, as_json: Json = Fa
         rows.append(
             {k: v for k, v in output.plain(proposal).items() if k != "motion"} | {"state": state}
         )
-    output.listing(as_json, "proposals", rows, ("id", "dataset", "proposer", "summary", "state"))
+    output.listing("proposals", rows, ("id", "dataset", "proposer", "summary", "state"))
 
 
-@app.command()
-def show(proposal: ProposalId, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(proposal: ProposalId) -> None:
     """Show exactly what would change, and the digest to sign.
 
     Examples:
@@ -44,17 +43,15 @@ def show(proposal: ProposalId, profile: Profile = None, as_json: Json = False) -
     """
     from strongroom_cli.reviewing import Reader
 
-    with connect(profile) as broker:
+    with connect() as broker:
         fields, text = Reader(broker).proposal(_review.fetch(broker, proposal))
-    command = f"To sign: strongroom proposals sign {fields['digest']}"
-    output.answer(as_json, fields, f"{text}\n\n{command}")
+    advice = f"To sign: strongroom proposals sign {fields['digest']}"
+    output.answer(fields, f"{text}\n\n{advice}")
 
 
-@app.command()
+@command(PROFILE, JSON)
 def sign(
     digest: Annotated[str, typer.Argument(help="As `show` gave it.")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Sign for exactly what was shown. The last signature needed makes the change.
 
@@ -63,7 +60,7 @@ def sign(
     """
 
     digest = proposing.check_digest(digest)
-    with connect(profile) as broker:
+    with connect() as broker:
         found = (
             proposal.id
             for proposal in _review.proposals(broker)
@@ -77,33 +74,31 @@ def sign(
             )
             raise StrongroomError(Code.CONFLICT, message, hint)
         signed = _review.sign(broker, proposed)
-    output.answer(as_json, *proposing.outcome(signed))
+    output.answer(*proposing.outcome(signed))
 
 
-@app.command()
+@command(PROFILE, JSON)
 def merge(
     proposals: Annotated[list[str], typer.Argument(metavar="PROPOSAL")],
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Make one proposal of several additions to a policy, so that each owner signs once.
 
     Examples:
         strongroom proposals merge PROPOSAL ANOTHER
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         made = broker.review.MergeProposals(MergeProposalsRequest(ids=proposals)).proposal
-    show(made, profile, as_json)  # not signed unseen, as the parts may be other owners'
+    show(made)  # not signed unseen, as the parts may be other owners'
 
 
-@app.command()
-def withdraw(proposal: ProposalId, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def withdraw(proposal: ProposalId) -> None:
     """Close your own proposal, or take your signature off another's.
 
     Examples:
         strongroom proposals withdraw PROPOSAL
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         closed = broker.review.WithdrawProposal(WithdrawProposalRequest(id=proposal)).closed
     text = f"Withdrew {proposal}." if closed else f"Your signature is off {proposal}."
-    output.answer(as_json, {"proposal": proposal, "closed": closed}, text)
+    output.answer({"proposal": proposal, "closed": closed}, text)

@@ -9,19 +9,15 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1.review_pb2 import SignProposalResponse
 
 
-def conclude(
-    broker: Connection, proposal: str, as_json: bool, fields: dict[str, Any], text: str
-) -> None:
+def conclude(broker: Connection, proposal: str, fields: dict[str, Any], text: str) -> None:
     """Prints the usual answer, unless there is a proposal."""
     if proposal:
-        sign_own(broker, proposal, as_json, fields)
+        sign_own(broker, proposal, fields)
     else:
-        output.answer(as_json, fields, text)
+        output.answer(fields, text)
 
 
-def sign_own(
-    broker: Connection, proposal: str, as_json: bool, more: Mapping[str, Any] = {}
-) -> None:
+def sign_own(broker: Connection, proposal: str, more: Mapping[str, Any] = {}) -> None:
     """Signs it for its proposer, and prints what was signed. `more` goes into the JSON."""
     from strongroom import _review
     from strongroom_cli import reviewing
@@ -37,7 +33,7 @@ def sign_own(
     proposed.given.proposal.CopyFrom(signed.proposal)
     shown, text = reviewing.proposal(proposed)
     fields, said = outcome(signed)
-    output.answer(as_json, {**more, **fields, "digest": shown["digest"]}, f"{text}\n\n{said}")
+    output.answer({**more, **fields, "digest": shown["digest"]}, f"{text}\n\n{said}")
 
 
 def outcome(signed: SignProposalResponse) -> tuple[dict[str, Any], str]:

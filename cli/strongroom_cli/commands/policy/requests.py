@@ -8,8 +8,9 @@ from strongroom import _review
 from strongroom._connection import Connection
 from strongroom._review import Review
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, OnlyDataset, Profile, connect
+from strongroom_cli.arguments.options import OnlyDataset
 from strongroom_cli.commands.policy import proposing
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.review_pb2 import (
     DeclineGrantRequestRequest,
@@ -20,18 +21,15 @@ from strongroom_proto.v1.review_pb2 import (
 if TYPE_CHECKING:
     from strongroom._review import Review
 
-app = typer.Typer()
 
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
 BaseOnly = Annotated[bool, typer.Option("--base-only", help="Those that change the base alone.")]
 
 
-@app.command("list")
+@command(PROFILE, JSON)
 def list_(
     closed: Annotated[bool, typer.Option("--all", help="Also those that are closed.")] = False,
     dataset: OnlyDataset = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """List your requests, and those for your datasets.
 
@@ -40,19 +38,17 @@ def list_(
         strongroom requests list --all --dataset ledger
     """
 
-    with connect(profile) as broker:
+    with connect() as broker:
         rows = rows_of(_review.requests(broker, dataset=dataset, closed=closed))
     columns = ["id", "dataset", "asker", "caller", "agent", "mrenclave", "base_only", "state"]
-    output.listing(as_json, "requests", rows, columns + ["reason"] * closed)
+    output.listing("requests", rows, columns + ["reason"] * closed)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def show(
     request: Annotated[str, typer.Argument(help="[default: all]")] = "",
     base_only: BaseOnly = False,
     dataset: OnlyDataset = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Show who asks for what, and what changed since the version last granted.
 
@@ -62,19 +58,19 @@ def show(
     """
     from strongroom_cli.reviewing import Reader
 
-    with connect(profile) as broker:
+    with connect() as broker:
         found = _reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
-    command = " ".join(
+    advice = " ".join(
         ["To approve: strongroom requests approve", *(request.digest for request in found)]
     )
     if any("lifts" in request.fields for request in found):
-        command += "\nThat is refused where limits would be lifted, unless you add --replace."
-    text = "\n\n".join([*(review for _, review in shown), command])
-    output.answer(as_json, {"reviews": [request for request, _ in shown]}, text)
+        advice += "\nThat is refused where limits would be lifted, unless you add --replace."
+    text = "\n\n".join([*(review for _, review in shown), advice])
+    output.answer({"reviews": [request for request, _ in shown]}, text)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def approve(
     digests: Annotated[
         list[str] | None, typer.Argument(metavar="DIGEST", help="As `show` gave them.")
@@ -84,8 +80,6 @@ def approve(
         bool, typer.Option("--replace", help="Revoke the grants whose limits they lift.")
     ] = False,
     dataset: OnlyDataset = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Sign for exactly what was shown. Those for one dataset take effect together.
 
@@ -98,7 +92,7 @@ def approve(
     if not wanted and not base_only:
         message = "Give the digests to approve, or --base-only."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom requests show`.")
-    with connect(profile) as broker:
+    with connect() as broker:
         found = _reviews(broker, base_only, dataset=dataset)
         if missing := wanted - {request.digest for request in found}:
             message = f"No open request has the digest {min(missing)}, so nothing was approved."
@@ -107,7 +101,7 @@ def approve(
         if wanted:
             found = [request for request in found if request.digest in wanted]
         else:
-            _confirm(broker, found, as_json)
+            _confirm(broker, found)
         by_dataset: dict[str, list[Review]] = {}
         for request in found:
             by_dataset.setdefault(request.fields["dataset"]["name"], []).append(request)
@@ -119,18 +113,16 @@ def approve(
                     fields | {"requests": [request.fields["request"] for request in approved]}
                 )
                 # Said now, as a later dataset's may fail.
-                (output.notice if as_json else output.say)(text)
-    if as_json:
-        output.answer(True, {"proposals": done}, "")
+                (output.notice if output.as_json else output.say)(text)
+    if output.as_json:
+        output.document({"proposals": done})
 
 
-@app.command()
+@command(PROFILE, JSON)
 def decline(
     request: RequestId,
     reason: Annotated[str, typer.Option(help="For the author.")] = "",
     dataset: OnlyDataset = "",
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Refuse a request for your datasets.
 
@@ -138,24 +130,24 @@ def decline(
         strongroom requests decline REQUEST --reason 'It returns whole rows'
     """
     asked = DeclineGrantRequestRequest(id=request, dataset=dataset, reason=reason)
-    with connect(profile) as broker:
+    with connect() as broker:
         rows = rows_of(broker.review.DeclineGrantRequest(asked).requests)
     text = f"Declined {request} for {', '.join(row['dataset'] for row in rows)}."
-    output.answer(as_json, {"requests": rows}, text)
+    output.answer({"requests": rows}, text)
 
 
-@app.command()
-def withdraw(request: RequestId, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def withdraw(request: RequestId) -> None:
     """Take back what is still open of your own request.
 
     Examples:
         strongroom requests withdraw REQUEST
     """
     asked = WithdrawGrantRequestRequest(id=request)
-    with connect(profile) as broker:
+    with connect() as broker:
         rows = rows_of(broker.review.WithdrawGrantRequest(asked).requests)
     text = f"Withdrew {request} for {', '.join(row['dataset'] for row in rows)}."
-    output.answer(as_json, {"requests": rows}, text)
+    output.answer({"requests": rows}, text)
 
 
 def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
@@ -181,11 +173,15 @@ def _reviews(broker: Connection, base_only: bool, **which: str) -> list["Review"
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")
 
 
-def _confirm(broker: Connection, reviews: list["Review"], as_json: bool) -> None:
+def _confirm(broker: Connection, reviews: list["Review"]) -> None:
     """Reading them also checks the broker's label against the images."""
     from strongroom_cli.reviewing import Reader
 
     for _, text in map(Reader(broker).review, reviews):
-        (output.notice if as_json else output.say)(f"{text}\n")
-    if sys.stdin.isatty() and not as_json and not typer.confirm("Approve all these?", err=True):
+        (output.notice if output.as_json else output.say)(f"{text}\n")
+    if (
+        sys.stdin.isatty()
+        and not output.as_json
+        and not typer.confirm("Approve all these?", err=True)
+    ):
         raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "Approve some by digest.")

@@ -8,14 +8,15 @@ import typer
 
 from strongroom._connection import Connection
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, dial
 from strongroom_cli.commands.audit import evidence
+from strongroom_cli.invocation import JSON, PROFILE, command, dial
 from strongroom_proto.errors import extra
 
 if TYPE_CHECKING:
     from strongroom_host.image.manifest import Manifest
 
 
+@command(PROFILE, JSON)
 def tower(
     port: Annotated[
         int,
@@ -24,8 +25,6 @@ def tower(
         ),
     ] = 0,
     trust: evidence.OptionalTrust = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Serve web pages for those who govern agents, on this machine and as your profile.
 
@@ -42,7 +41,7 @@ def tower(
             f"Open this link within {gate.LINK_SECONDS // 60} minutes. It works once, and acts as "
             f"'{opened.identity.name}' until Ctrl-C. {output.SIMULATED * opened.simulated}".strip()
         )
-        output.answer(as_json, {"link": link, "simulated": opened.simulated}, link)
+        output.answer({"link": link, "simulated": opened.simulated}, link)
 
     async def serve() -> None:
         # An exception raised by a signal handler can cost the loop a wake-up, and it then never
@@ -53,7 +52,7 @@ def tower(
         await serving
 
     pinned = evidence.read_trust(trust) if trust else None
-    with dial(profile) as broker:
+    with dial() as broker:
         opened = Tower(broker, _Images(broker), pinned)
         try:
             asyncio.run(serve())

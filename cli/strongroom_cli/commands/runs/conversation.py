@@ -18,7 +18,7 @@ from strongroom_proto.v1 import session_pb2 as pb
 from strongroom_proto.v1.run_pb2 import RunSpec
 
 
-def converse(broker: Connection, spec: RunSpec, seconds: float | None, as_json: bool) -> int:
+def converse(broker: Connection, spec: RunSpec, seconds: float | None) -> int:
     """The exit code of the last call that failed, or 0."""
     request = pb.OpenSessionRequest(
         agent=spec.agent, inputs=spec.inputs, expected_mrenclave=spec.expected_mrenclave
@@ -34,10 +34,10 @@ def converse(broker: Connection, spec: RunSpec, seconds: float | None, as_json: 
             try:
                 done = _running.run(broker, call, seconds)
                 shown = results.document(done.run, *results.content_of(done))
-                output.say(json.dumps(shown if as_json else shown["result"]))
+                output.say(json.dumps(shown if output.as_json else shown["result"]))
             except StrongroomError as error:
                 code = error.code.exit_code
-                output.error(error, as_json)
+                output.error(error, output.as_json)
                 if broker.sessions.GetSession(
                     pb.GetSessionRequest(id=opened.id)
                 ).session.end.reason:

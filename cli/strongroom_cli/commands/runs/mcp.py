@@ -4,12 +4,14 @@ from typing import Annotated
 
 import typer
 
-from strongroom_cli.arguments.options import Profile, dial, listed, parsed
+from strongroom_cli.arguments.options import listed, parsed
+from strongroom_cli.invocation import PROFILE, command, dial
 from strongroom_proto.errors import extra
 from strongroom_proto.limits import MAX_TASK
 from strongroom_proto.text import parse_size
 
 
+@command(PROFILE)
 def mcp(
     max_result: Annotated[
         str, typer.Option(metavar="SIZE", help="Keep a larger result from the assistant.")
@@ -20,7 +22,6 @@ def mcp(
             "--machine", metavar="PPID,...", help="Also offer what is granted on these alone."
         ),
     ] = None,
-    profile: Profile = None,
 ) -> None:
     """Offer each agent that the profile may run as an MCP tool, on stdin and stdout.
 
@@ -36,7 +37,7 @@ def mcp(
 
     # A thread waits on stdin, and would outlast Ctrl-C. The broker stops the runs that are left.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with dial(profile) as broker:
+    with dial() as broker:
         asyncio.run(serve(Offers(broker, [machine.lower() for machine in listed(machines)]), most))
 
 

@@ -4,40 +4,37 @@ import typer
 
 from strongroom_cli import output
 from strongroom_cli.arguments import names
-from strongroom_cli.arguments.options import INT32, Json, Profile, connect
+from strongroom_cli.arguments.options import INT32
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.v1.pool_pb2 import ListPoolsRequest, SetPoolRequest
-
-app = typer.Typer()
 
 PoolAgent = Annotated[str, typer.Argument(autocompletion=names.agents)]
 
 
-@app.command("list")
-def list_(profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def list_() -> None:
     """List the agents that have bounds of their own, or warm enclaves.
 
     Examples:
         strongroom pool list
     """
-    rows = _pools(profile)
+    rows = _pools()
     columns = ["agent", "floor", "ceiling", "wanted", "ready", "starting"]
-    output.listing(
-        as_json, "pools", rows, columns + ["problem"] * any(row["problem"] for row in rows)
-    )
+    output.listing("pools", rows, columns + ["problem"] * any(row["problem"] for row in rows))
 
 
-@app.command()
-def show(agent: PoolAgent, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(agent: PoolAgent) -> None:
     """Show an agent's pool, if it has bounds of its own or warm enclaves.
 
     Examples:
         strongroom pool show aml
     """
-    fields = names.pick(_pools(profile), agent, "pool", "agent")
-    output.answer(as_json, fields, output.details(fields))
+    fields = names.pick(_pools(), agent, "pool", "agent")
+    output.answer(fields, output.details(fields))
 
 
-@app.command("set")
+@command(PROFILE, JSON)
 def set_(
     agent: PoolAgent,
     floor: Annotated[
@@ -46,8 +43,6 @@ def set_(
     ceiling: Annotated[
         int | None, typer.Option(min=0, max=INT32, help="And no more. [default: pool_ceiling]")
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Set the bounds between which an agent's pool follows demand.
 
@@ -55,14 +50,14 @@ def set_(
         strongroom pool set aml --floor 2 --ceiling 8
     """
     request = SetPoolRequest(agent=agent, floor=floor, ceiling=ceiling)
-    with connect(profile) as broker:
+    with connect() as broker:
         pool = broker.pools.SetPool(request).pool
     text = (
         f"{pool.agent} keeps from {pool.floor} to {pool.ceiling} warm enclaves, as memory allows."
     )
-    output.answer(as_json, output.plain(pool), text)
+    output.answer(output.plain(pool), text)
 
 
-def _pools(profile: str | None) -> list[names.Row]:
-    with connect(profile) as broker:
+def _pools() -> list[names.Row]:
+    with connect() as broker:
         return [*map(output.plain, broker.pools.ListPools(ListPoolsRequest()).pools)]

@@ -79,9 +79,7 @@ def document(run: Run, form: "Format.ValueType", data: bytes | None) -> dict[str
     return fields | {"result": armor(data) if sealed else base64.b64encode(data).decode()}
 
 
-def deliver(
-    run: Run, form: "Format.ValueType", data: bytes, out: Path | None, as_json: bool
-) -> None:
+def deliver(run: Run, form: "Format.ValueType", data: bytes, out: Path | None) -> None:
     read = f" on {', '.join(inputs_of(run))}" if run.inputs else ""
     simulated = f" {output.SIMULATED}" * run.simulated
     output.notice(f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}.{simulated}")
@@ -89,13 +87,13 @@ def deliver(
     fields = document(run, form, None if out else data)
     if out:
         write_private(out, data)
-        output.answer(as_json, fields | {"result_file": str(out)}, f"Saved the result in {out}.")
+        output.answer(fields | {"result_file": str(out)}, f"Saved the result in {out}.")
     elif form == pb.FORMAT_JSON:
-        output.answer(as_json, fields, _readable(fields["result"]))
+        output.answer(fields, _readable(fields["result"]))
     elif form == pb.FORMAT_SEALED:
-        output.answer(as_json, fields, fields["result"].rstrip())
-    elif as_json or sys.stdout.isatty():
-        output.answer(as_json, fields, data.decode(errors="backslashreplace"))
+        output.answer(fields, fields["result"].rstrip())
+    elif output.as_json or sys.stdout.isatty():
+        output.answer(fields, data.decode(errors="backslashreplace"))
     else:
         sys.stdout.buffer.write(data)
 

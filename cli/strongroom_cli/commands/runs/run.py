@@ -10,9 +10,10 @@ from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments import age_keys, names
 from strongroom_cli.arguments.inputs import read_task
-from strongroom_cli.arguments.options import AgentName, Json, Profile, Task, connect, parsed
+from strongroom_cli.arguments.options import AgentName, Task, parsed
 from strongroom_cli.commands.runs import results
 from strongroom_cli.commands.runs.conversation import converse
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import parse_seconds
 from strongroom_proto.v1 import run_pb2 as pb
@@ -21,6 +22,7 @@ from strongroom_proto.v1.run_pb2 import ListRunsRequest
 _LONGEST_WAIT = 7 * 86400
 
 
+@command(PROFILE, JSON)
 def run(
     agent: AgentName,
     inputs: Annotated[
@@ -55,8 +57,6 @@ def run(
     out: results.Out = None,
     receipt: results.Receipt = None,
     disclosure: results.Disclosure = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Run an agent in an attested enclave, and print its result.
 
@@ -86,14 +86,14 @@ def run(
             Code.INVALID_ARGUMENT, message, "See `runs result` and `runs receipt`."
         )
     results.require_places(out, receipt, disclosure)
-    with connect(profile) as broker:
+    with connect() as broker:
         if interactive:
             with _telling_of_pauses(broker, agent):
-                raise typer.Exit(converse(broker, spec, seconds, as_json))
+                raise typer.Exit(converse(broker, spec, seconds))
         if detach:
             started = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
             _running.raise_if_failed(started)
-            return output.answer(as_json, results.run_fields(started), started.id)
+            return output.answer(results.run_fields(started), started.id)
         try:
             with _telling_of_pauses(broker, agent):
                 done = _running.run(broker, spec, seconds)
@@ -110,7 +110,7 @@ def run(
             message = f"{done.run.id} succeeded, but its proofs were not saved: {error}"
             hint = "See `runs result` and `runs receipt`."
             raise StrongroomError(Code.STORAGE_FAILED, message, hint, done.run.id) from None
-    return results.deliver(done.run, *results.content_of(done), out, as_json)
+    return results.deliver(done.run, *results.content_of(done), out)
 
 
 @contextmanager

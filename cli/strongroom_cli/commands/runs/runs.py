@@ -9,9 +9,10 @@ from strongroom import _running
 from strongroom._connection import pages
 from strongroom._witness import Witness
 from strongroom_cli import output
-from strongroom_cli.arguments.options import INT32, Json, OnlyAgent, Profile, RunId, connect
+from strongroom_cli.arguments.options import INT32, OnlyAgent, RunId
 from strongroom_cli.commands.audit.evidence import read_checkpoint
 from strongroom_cli.commands.runs import results
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1.run_pb2 import (
     CancelRunRequest,
@@ -22,18 +23,14 @@ from strongroom_proto.v1.run_pb2 import (
 )
 from strongroom_wire.channel import MAX_DIAGNOSTICS
 
-app = typer.Typer()
-
 State = StrEnum("State", "PENDING RUNNING SUCCEEDED FAILED REFUSED CANCELLED")
 
 
-@app.command("list")
+@command(PROFILE, JSON)
 def list_(
     agent: OnlyAgent = "",
     state: Annotated[State | None, typer.Option(help="Only these.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=INT32, help="At most this many.")] = 100,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """List runs, newest first. An author also sees how the runs of their agents ended.
 
@@ -42,45 +39,43 @@ def list_(
         strongroom runs list --agent aml --state failed --limit 10
     """
     wanted = RunState.Value(f"RUN_STATE_{state.name if state else 'UNSPECIFIED'}")
-    with connect(profile) as broker:
+    with connect() as broker:
         found = pages(broker.runs.ListRuns, ListRunsRequest(agent=agent, state=wanted))
         runs = list(islice((run for page in found for run in page.runs), limit + 1))
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
-    output.listing(as_json, "runs", rows, (*columns, "ending"))
+    output.listing("runs", rows, (*columns, "ending"))
     if runs[limit:]:
         output.notice("There are older runs: raise --limit to see them.")
 
 
-@app.command()
-def show(run_id: RunId, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(run_id: RunId) -> None:
     """Show a run's record.
 
     Examples:
         strongroom runs show RUN
     """
-    with connect(profile) as broker:
-        _show(broker.runs.GetRun(GetRunRequest(id=run_id)).run, as_json)
+    with connect() as broker:
+        _show(broker.runs.GetRun(GetRunRequest(id=run_id)).run)
 
 
-@app.command()
-def result(
-    run_id: RunId, out: results.Out = None, profile: Profile = None, as_json: Json = False
-) -> None:
+@command(PROFILE, JSON)
+def result(run_id: RunId, out: results.Out = None) -> None:
     """Wait for a run to end, and print its result.
 
     Examples:
         strongroom runs result RUN
         strongroom runs result RUN --out result.json
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         *_, last = broker.runs.WatchRun(pb.WatchRunRequest(id=run_id))
         _running.raise_if_failed(last.run)
         form, data = _running.read(broker, run_id, pb.RUN_PART_RESULT)
-    results.deliver(last.run, form, data, out, as_json)
+    results.deliver(last.run, form, data, out)
 
 
-@app.command()
+@command(PROFILE, JSON)
 def receipt(
     receipt_id: Annotated[str, typer.Argument(metavar="RUN", help="Or an id from `log list`.")],
     file: Annotated[Path, typer.Argument(dir_okay=False)],
@@ -88,8 +83,6 @@ def receipt(
     checkpoint: Annotated[
         Path | None, typer.Option(help="Prove it under this checkpoint, which was kept since.")
     ] = None,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """Save the receipt of a run, a key release or a refusal.
 
@@ -98,20 +91,20 @@ def receipt(
         strongroom runs receipt RUN receipt.json --disclosure disclosure.json
     """
     results.require_places(file, disclosure)
-    with connect(profile) as broker:
+    with connect() as broker:
         size = read_checkpoint(checkpoint, Witness(broker).key).size if checkpoint else 0
         results.save_proofs(broker, receipt_id, file, disclosure, size)
-    output.answer(as_json, {"id": receipt_id, "file": str(file)}, f"Saved the receipt in {file}.")
+    output.answer({"id": receipt_id, "file": str(file)}, f"Saved the receipt in {file}.")
 
 
-@app.command()
-def logs(run_id: RunId, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def logs(run_id: RunId) -> None:
     """Print a finished run's prints and traceback, if policy permits.
 
     Examples:
         strongroom runs logs RUN
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         run = broker.runs.GetRun(pb.GetRunRequest(id=run_id)).run
         _, printed = _running.read(broker, run_id, pb.RUN_PART_DIAGNOSTICS)
     if run.simulated:
@@ -120,18 +113,18 @@ def logs(run_id: RunId, profile: Profile = None, as_json: Json = False) -> None:
         output.notice(f"Only the last {MAX_DIAGNOSTICS >> 10} KiB of what it printed were kept.")
     text = printed.decode(errors="replace")
     document = {"run_id": run.id, "simulated": run.simulated, "logs": text}
-    output.answer(as_json, document, text.removesuffix("\n"))
+    output.answer(document, text.removesuffix("\n"))
 
 
-@app.command()
-def cancel(run_id: RunId, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def cancel(run_id: RunId) -> None:
     """Stop a run and its enclave.
 
     Examples:
         strongroom runs cancel RUN
     """
-    with connect(profile) as broker:
-        _show(broker.runs.CancelRun(CancelRunRequest(id=run_id)).run, as_json)
+    with connect() as broker:
+        _show(broker.runs.CancelRun(CancelRunRequest(id=run_id)).run)
 
 
 def _ending(run: Run) -> str:
@@ -141,9 +134,9 @@ def _ending(run: Run) -> str:
     return " ".join(filter(None, (run.error.reason, failure.exception, place)))
 
 
-def _show(run: Run, as_json: bool) -> None:
+def _show(run: Run) -> None:
     fields = results.run_fields(run)
     flat = fields | {"inputs": results.inputs_of(run), "attestation": None, "error": None}
     flat |= (fields["attestation"] or {}) | (fields["error"] or {})
     del flat["failure"]  # the message says it
-    output.answer(as_json, fields, output.details(flat))
+    output.answer(fields, output.details(flat))

@@ -4,21 +4,17 @@ import typer
 
 from strongroom._connection import pages
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Json, Profile, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.v1.session_pb2 import (
     CloseSessionRequest,
     GetSessionRequest,
     ListSessionsRequest,
 )
 
-app = typer.Typer()
 
-
-@app.command("list")
+@command(PROFILE, JSON)
 def list_(
     ended: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False,
-    profile: Profile = None,
-    as_json: Json = False,
 ) -> None:
     """List open sessions, newest first.
 
@@ -26,35 +22,35 @@ def list_(
         strongroom sessions list
         strongroom sessions list --all
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = pages(broker.sessions.ListSessions, ListSessionsRequest(ended=ended))
         rows = [output.plain(session) for page in found for session in page.sessions]
     columns = ["id", "caller", "agent", "mrenclave", "create_time"]
-    output.listing(as_json, "sessions", rows, [*columns, "end_time" if ended else "expire_time"])
+    output.listing("sessions", rows, [*columns, "end_time" if ended else "expire_time"])
 
 
-@app.command()
-def show(session: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def show(session: str) -> None:
     """Show a session, and why it ended.
 
     Examples:
         strongroom sessions show SESSION
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.sessions.GetSession(GetSessionRequest(id=session)).session
     fields = output.plain(found)
     inputs = [f"{name}={version}" for name, version in fields["inputs"].items()]
     shown = fields | {"inputs": inputs, "end": found.end.message}
-    output.answer(as_json, fields, output.details(shown))
+    output.answer(fields, output.details(shown))
 
 
-@app.command()
-def close(session: str, profile: Profile = None, as_json: Json = False) -> None:
+@command(PROFILE, JSON)
+def close(session: str) -> None:
     """End a session, and any call that it is in.
 
     Examples:
         strongroom sessions close SESSION
     """
-    with connect(profile) as broker:
+    with connect() as broker:
         found = broker.sessions.CloseSession(CloseSessionRequest(id=session)).session
-    output.answer(as_json, output.plain(found), f"{found.id} has ended. {found.end.message}")
+    output.answer(output.plain(found), f"{found.id} has ended. {found.end.message}")
