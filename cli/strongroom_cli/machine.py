@@ -34,6 +34,11 @@ class JailName(StrEnum):
     NONE = "none"
 
 
+class LogFormatName(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 Backend = Annotated[
     BackendName | None,
     typer.Option(
@@ -59,6 +64,23 @@ Memory = Annotated[
     str,
     typer.Option(
         metavar="SIZE", help="For all enclaves. [default: most of the machine's, or its EPC]"
+    ),
+]
+
+WithGramine = Annotated[
+    bool | None,
+    typer.Option("--gramine/--no-gramine", help="Put Gramine in the base. [default: if installed]"),
+]
+
+LogFormat = Annotated[
+    LogFormatName, typer.Option(envvar="STRONGROOM_LOG_FORMAT", help="Of each line on stderr.")
+]
+Monitor = Annotated[
+    str,
+    typer.Option(
+        envvar="STRONGROOM_MONITOR",
+        metavar="HOST:PORT",
+        help="Serve /livez, /readyz and /metrics there, over plain HTTP.",
     ),
 ]
 

@@ -42,6 +42,14 @@ def answer(fields: object, text: str) -> None:
         say(text)
 
 
+def show(fields: Mapping[str, Any]) -> None:
+    answer(fields, details(fields))
+
+
+def marked(text: str, simulated: bool) -> str:
+    return f"{text} {SIMULATED}" if simulated else text
+
+
 def error(failure: "StrongroomError", in_json: bool) -> None:
     if in_json:
         fields = {"code": failure.code.name, "message": failure.message, "hint": failure.hint}

@@ -7,7 +7,6 @@ come last, so that they are what stays on the screen.
 import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from functools import lru_cache
 from typing import Any
 
 from strongroom._connection import Connection
@@ -34,7 +33,7 @@ _GRAVE = {
 
 class Reader:
     def __init__(self, broker: Connection) -> None:
-        self._broker, self._fetch = broker, lru_cache(64)(images.downloader(broker))
+        self._images = images.BrokerImages(broker)
 
     def review(self, review: Review) -> Shown:
         reviewed, found = review.fields, self._difference(review)
@@ -88,8 +87,7 @@ class Reader:
     def _image(self, version: dict[str, Any] | None) -> Manifest | None:
         if not version:
             return None
-        reference = f"{version['name']}@{version['mrenclave']}"
-        return images.measured_image(self._broker, reference, self._fetch)[1]
+        return self._images.manifest(f"{version['name']}@{version['mrenclave']}")
 
 
 def proposal(proposed: Proposed) -> Shown:
@@ -129,9 +127,8 @@ def proposal(proposed: Proposed) -> Shown:
             f"  strongroom dataset files {motion.dataset_name}@{motion.proposal}",
         ]
     fields = output.plain(given.proposal) | {"motion": asdict(motion), "digest": motion.digest}
-    return fields | {"diff": diff, "labels": labels}, "\n".join(
-        [*lines, f"Digest: {motion.digest}"]
-    )
+    lines.append(f"Digest: {motion.digest}")
+    return fields | {"diff": diff, "labels": labels}, "\n".join(lines)
 
 
 def margin(text: str) -> Iterator[str]:
@@ -145,18 +142,11 @@ def _difference(found: Difference) -> Iterator[str]:
     for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
         yield from [f"\n{title}:"] * bool(changes)
         for change in changes:
-            before, after = (
-                "(none)" if side is None else side for side in (change.before, change.after)
-            )
-            yield from margin(visible(f"{change.name}: {before} -> {after}"))
+            yield from margin(visible(images.before_and_after(change)))
     yield from ["\nSource:"] * bool(found.source)
     for change in found.source:
-        how = (
-            "changed" if change.before and change.after else "added" if change.after else "removed"
-        )
-        yield from margin(
-            change.diff or f"{change.name} is {how}, and {change.caution or 'empty'}."
-        )
+        how = f"{change.name} is {images.kind_of(change)}, and {change.caution or 'empty'}."
+        yield from margin(change.diff or how)
 
 
 def _cautions(found: Difference) -> Iterable[str]:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from strongroom_cli.arguments.inputs import read_text
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_cli.arguments.options import wrong_usage
+from strongroom_proto.errors import StrongroomError
 from strongroom_wire.age import AgeError
 from strongroom_wire.age.keys import Identity, Recipient
 
@@ -17,8 +18,7 @@ def read_recipients(options: list[str]) -> list[Recipient]:
         try:
             found += map(Recipient.parse, _public_keys(option))
         except AgeError as error:
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT,
+            raise wrong_usage(
                 f"A recovery recipient cannot be used: {error}.",
                 "Give what `age-keygen -y KEYFILE` prints, or @FILE for a file that holds it.",
             ) from None
@@ -30,7 +30,7 @@ def read_recipient(option: str) -> str:
     key, *more = _public_keys(option)
     if more or not key.startswith("age1"):
         message = "The recipient must be one public key that starts with age1."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "`age-keygen -y KEYFILE` prints it.")
+        raise wrong_usage(message, "`age-keygen -y KEYFILE` prints it.")
     return key
 
 
@@ -41,8 +41,7 @@ def read_identities(path: Path) -> list[Identity]:
             Identity.parse(line) for line in _keys(read_text(str(path), _MAX_FILE, "The identity"))
         ]
     except (AgeError, StrongroomError) as error:
-        message = f"{path} cannot be used: {str(error).removesuffix('.')}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
+        raise wrong_usage(f"{path} cannot be used: {str(error).removesuffix('.')}.", hint) from None
 
 
 def _public_keys(option: str) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from strongroom_cli import output
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_TASK, check_at_most, check_task
 from strongroom_proto.text import decode
@@ -98,5 +99,5 @@ def read_password() -> bytes:
     else:
         text = read_text("-", 1024, "The password").rstrip("\r\n")
     if not text:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "A password is needed.", "Give it on stdin.")
+        raise wrong_usage("A password is needed.", "Give it on stdin.")
     return str(text).encode()

@@ -21,13 +21,11 @@ _PATIENCE = 2  # seconds, at a Tab
 def pick(rows: Iterable[Row], wanted: str, noun: str, *keys: str) -> Row:
     """The last row with that value under one of the keys, or the only one that starts with it."""
     known = {row[key]: row for row in rows for key in keys}
-    starting = (
-        [candidate for candidate in known if candidate.startswith(wanted)]
-        if len(wanted) >= 8
-        else []
-    )
-    if wanted in known or len(starting) == 1:
-        return known.get(wanted) or known[starting[0]]
+    if wanted in known:
+        return known[wanted]
+    starting = [candidate for candidate in known if candidate.startswith(wanted)]
+    if len(wanted) >= 8 and len(starting) == 1:
+        return known[starting[0]]
     close = difflib.get_close_matches(wanted[:100], known, 1)
     hint = f"Did you mean '{close[0]}'?" if close else f"See `strongroom {noun} list`."
     raise StrongroomError(Code.NOT_FOUND, f"There is no {quoted(wanted)} in `{noun} list`.", hint)

@@ -1,7 +1,6 @@
 """Options that commands share, and reading what they name."""
 
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -11,6 +10,8 @@ from strongroom_cli.arguments import names
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
 _T = TypeVar("_T")
+
+INT32 = 2**31 - 1
 
 AgentName = Annotated[
     str, typer.Argument(help="NAME or NAME@MRENCLAVE.", autocompletion=names.agents)
@@ -45,42 +46,16 @@ Task = Annotated[
 ]
 Repeated = list[str] | None
 
-ImageName = Annotated[str, typer.Argument(help="An image's folder, or an agent at the broker.")]
-BaseName = Annotated[
-    str, typer.Option("--base", metavar="DIGEST|FILE", help="The base to build on.")
-]
-WithGramine = Annotated[
-    bool | None,
-    typer.Option("--gramine/--no-gramine", help="Put Gramine in the base. [default: if installed]"),
-]
-
 Machines = Annotated[
     list[str] | None, typer.Option("--machine", metavar="PPID,...", help="Only these machines.")
 ]
 MinEvaluation = Annotated[
-    int | None, typer.Option(min=1, max=2**31 - 1, help="A floor on the TCB evaluation number.")
+    int | None, typer.Option(min=1, max=INT32, help="A floor on the TCB evaluation number.")
 ]
 
 
-INT32 = 2**31 - 1
-
-
-class LogFormatName(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
-LogFormat = Annotated[
-    LogFormatName, typer.Option(envvar="STRONGROOM_LOG_FORMAT", help="Of each line on stderr.")
-]
-Monitor = Annotated[
-    str,
-    typer.Option(
-        envvar="STRONGROOM_MONITOR",
-        metavar="HOST:PORT",
-        help="Serve /livez, /readyz and /metrics there, over plain HTTP.",
-    ),
-]
+def wrong_usage(message: str, hint: str = "") -> StrongroomError:
+    return StrongroomError(Code.INVALID_ARGUMENT, message, hint)
 
 
 def listed(options: list[str] | None) -> list[str]:
@@ -92,5 +67,4 @@ def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
     try:
         return parse(text)
     except (ValueError, OverflowError) as error:
-        message = f"{option} cannot be {quoted(text)}: {error}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message) from None
+        raise wrong_usage(f"{option} cannot be {quoted(text)}: {error}.") from None

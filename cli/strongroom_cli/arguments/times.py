@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from strongroom_cli.arguments.options import parsed
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_cli.arguments.options import parsed, wrong_usage
 from strongroom_proto.text import parse_seconds
 
 Since = Annotated[str, typer.Option("--from", metavar="TIME", help="Like 2027-01-01, or 7d ago.")]
@@ -35,7 +34,7 @@ def period(since: str, until: str) -> tuple[datetime, datetime]:
         end = min(parsed(past, until, "--to"), soon)
         end += timedelta(days=bool(re.fullmatch(r"\d{4}-?\d\d-?\d\d", until)))
     if (end := min(end, soon).replace(microsecond=0)) <= (start := start.replace(microsecond=0)):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "--from is not before --to and the present.")
+        raise wrong_usage("--from is not before --to and the present.")
     return start, end
 
 

@@ -11,22 +11,10 @@ from strongroom._source import first_few
 from strongroom._witness import Witness
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
-from strongroom_cli.arguments.options import AgentName, Project
+from strongroom_cli.arguments.options import AgentName, Project, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
 from strongroom_cli.output import counted
-from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.agent_pb2 import (
-    AddAgentAuthorRequest,
-    AgentVersion,
-    DeleteAgentVersionRequest,
-    GetAgentVersionRequest,
-    ListAgentVersionsRequest,
-    RebuildAgentsRequest,
-    RebuildAgentsResponse,
-    ResumeAgentRequest,
-    SignAgentVersionRequest,
-    SuspendAgentRequest,
-)
+from strongroom_proto.v1 import agent_pb2 as pb
 
 
 @command(PROFILE, JSON)
@@ -76,9 +64,9 @@ def rebuild(
     """
     if stale == bool(agents):
         message = "Name the agents to rebuild, or give --stale for all of them, but not both."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom agent list`.")
-    with connect() as broker, Witness(broker).watching(), progress.bar("Rebuilding"):
-        outcomes = list(broker.agents.RebuildAgents(RebuildAgentsRequest(agents=agents)))
+        raise wrong_usage(message, "See `strongroom agent list`.")
+    with connect() as broker, progress.bar("Rebuilding"):
+        outcomes = list(broker.agents.RebuildAgents(pb.RebuildAgentsRequest(agents=agents)))
     document = {"rebuilds": [output.plain(outcome) for outcome in outcomes]}
     output.answer(document, "\n".join(_rebuild_report(outcomes)))
     if any(outcome.problem for outcome in outcomes):
@@ -95,7 +83,7 @@ def sign(
     Examples:
         strongroom agent sign aml aml-image/agent.sig
     """
-    request = SignAgentVersionRequest(
+    request = pb.SignAgentVersionRequest(
         name=name.partition("@")[0], sigstruct=read_bytes(sigstruct, 1 << 16)
     )
     with connect() as broker:
@@ -122,7 +110,7 @@ def list_(
     """
     with connect() as broker:
         found = pages(
-            broker.agents.ListAgentVersions, ListAgentVersionsRequest(name=name, package=package)
+            broker.agents.ListAgentVersions, pb.ListAgentVersionsRequest(name=name, package=package)
         )
         rows = [output.plain(version) for page in found for version in page.agent_versions]
     if package and not rows:
@@ -144,9 +132,8 @@ def show(agent: AgentName) -> None:
         strongroom agent show aml@4025fd54 --json
     """
     with connect() as broker:
-        found = broker.agents.GetAgentVersion(GetAgentVersionRequest(agent=agent))
-    fields = output.plain(found.agent_version)
-    output.answer(fields, output.details(fields))
+        found = broker.agents.GetAgentVersion(pb.GetAgentVersionRequest(agent=agent))
+    output.show(output.plain(found.agent_version))
 
 
 @command(PROFILE, JSON)
@@ -174,9 +161,7 @@ def export(
     for path, data in source.items():
         # Exclusive, as two names might be one file here, and one would hide the other.
         if not (target := folder / path).resolve().is_relative_to(folder.resolve()):
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, f"{path!r} cannot be saved on this system."
-            )
+            raise wrong_usage(f"{path!r} cannot be saved on this system.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("xb") as file:
             file.write(data)
@@ -195,7 +180,7 @@ def share(
         strongroom agent share aml --with bob
     """
     with connect() as broker:
-        broker.agents.AddAgentAuthor(AddAgentAuthorRequest(name=name, author=author))
+        broker.agents.AddAgentAuthor(pb.AddAgentAuthorRequest(name=name, author=author))
     output.answer({"name": name, "author": author}, f"{author} may now add to {name}.")
 
 
@@ -208,9 +193,8 @@ def delete(
     Examples:
         strongroom agent delete aml@4025fd54
     """
-
     with connect() as broker:
-        done = broker.agents.DeleteAgentVersion(DeleteAgentVersionRequest(agent=agent))
+        done = broker.agents.DeleteAgentVersion(pb.DeleteAgentVersionRequest(agent=agent))
     if done.kept_files:
         output.notice(f"These stay, as other images have them too: {first_few(done.kept_files)}.")
     output.notice("Someone may already have read it. Replace any secret that it held.")
@@ -226,7 +210,7 @@ def suspend(agent: AgentName) -> None:
         strongroom agent suspend aml@4025fd54
     """
     with connect() as broker:
-        done = broker.agents.SuspendAgent(SuspendAgentRequest(agent=agent))
+        done = broker.agents.SuspendAgent(pb.SuspendAgentRequest(agent=agent))
     text = f"Suspended {agent}. Runs stopped: {', '.join(done.stopped_runs) or 'none'}."
     output.answer(output.plain(done), text)
 
@@ -240,14 +224,14 @@ def resume(agent: AgentName) -> None:
         strongroom agent resume aml@4025fd54
     """
     with connect() as broker:
-        done = broker.agents.ResumeAgent(ResumeAgentRequest(agent=agent))
+        done = broker.agents.ResumeAgent(pb.ResumeAgentRequest(agent=agent))
     text = f"{agent} may run again."
     if others := ", ".join(done.still_suspended):
         text = f"Lifted the suspension of {agent}. Still suspended separately: {others}."
     output.answer({"agent": agent} | output.plain(done), text)
 
 
-def _rebuild_report(outcomes: Sequence[RebuildAgentsResponse]) -> Iterator[str]:
+def _rebuild_report(outcomes: Sequence[pb.RebuildAgentsResponse]) -> Iterator[str]:
     """What was done, and what is left for people to do."""
     if not outcomes:
         yield "There is nothing to rebuild."
@@ -263,7 +247,7 @@ def _rebuild_report(outcomes: Sequence[RebuildAgentsResponse]) -> Iterator[str]:
         yield "  strongroom requests approve --base-only"
 
 
-def _rebuild_details(outcome: RebuildAgentsResponse) -> Iterator[str]:
+def _rebuild_details(outcome: pb.RebuildAgentsResponse) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in outcome.warnings)
     if count := outcome.grants_requested:
         yield f"Requested {counted(count, 'grant')} with the same terms as before."
@@ -286,5 +270,5 @@ def _rebuild_details(outcome: RebuildAgentsResponse) -> Iterator[str]:
         )
 
 
-def _reference(version: AgentVersion) -> str:
+def _reference(version: pb.AgentVersion) -> str:
     return f"{version.name}@{version.mrenclave[:16]}"

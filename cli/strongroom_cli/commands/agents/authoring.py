@@ -16,7 +16,7 @@ from strongroom import _downloads, _running, _uploads
 from strongroom._connection import Connection
 from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_task
-from strongroom_cli.arguments.options import Project, Task
+from strongroom_cli.arguments.options import Project, Task, wrong_usage
 from strongroom_cli.commands.policy.destination import add_headers
 from strongroom_cli.commands.runs import results
 from strongroom_cli.invocation import JSON, command
@@ -87,19 +87,14 @@ def dev(
     machine.require_linux()
     from strongroom_cli.commands.agents.projects import gather
 
-    paths = {
-        check_name(pair.partition("=")[0], "input"): pair.partition("=")[2] for pair in inputs or ()
-    }
+    paths = _paths_by_name(inputs, "input")
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
         message = f"The input {missing[0]!r} names no file or folder."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --input NAME=PATH.")
-    saved = {
-        check_name(pair.partition("=")[0], "output"): pair.partition("=")[2]
-        for pair in outputs or ()
-    }
+        raise wrong_usage(message, "Write --input NAME=PATH.")
+    saved = _paths_by_name(outputs, "output")
     if taken := [name for name, path in saved.items() if not path or Path(path).exists()]:
         message = f"The output {taken[0]!r} names no new file or folder."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write --output NAME=PATH.")
+        raise wrong_usage(message, "Write --output NAME=PATH.")
     results.require_places(*map(Path, saved.values()))
     spec = run_pb2.RunSpec(
         inputs={path: path for path in paths},
@@ -107,7 +102,7 @@ def dev(
         task_json=read_task(task),
     )
     if header and not allow:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "--header goes with --allow.")
+        raise wrong_usage("--header goes with --allow.")
     with _throwaway_broker(backend or "", machine.chosen_jail(jail)) as broker:
         for number, url in enumerate(allow or ()):
             _register(broker, f"allowed-{number}", url, (header or []) * (number == 0))
@@ -149,13 +144,17 @@ def dev(
     results.deliver(done.run, *results.content_of(done), out)
 
 
+def _paths_by_name(options: list[str] | None, what: str) -> dict[str, str]:
+    pairs = (option.partition("=") for option in options or ())
+    return {check_name(name, what): path for name, _, path in pairs}
+
+
 def _register(broker: Connection, name: str, url: str, headers: list[str]) -> None:
     from strongroom_host.gateway.destination import METHODS
 
     def kept(found: re.Match[str]) -> str:
         if not (value := os.environ.get(found[1], "")):
-            message = f"The variable {found[1]} is not set."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Export it, with the secret.")
+            raise wrong_usage(f"The variable {found[1]} is not set.", "Export it, with the secret.")
         request = CreateSecretRequest(name=found[1].lower(), value=os.fsencode(value), replace=True)
         return f"{{secret:{broker.secrets.CreateSecret(request).secret.name}}}"
 

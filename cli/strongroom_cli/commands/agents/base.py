@@ -6,9 +6,8 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import names
-from strongroom_cli.arguments.options import WithGramine
 from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, connect
-from strongroom_cli.machine import broker_folder, chosen_gramine, require_linux
+from strongroom_cli.machine import WithGramine, broker_folder, chosen_gramine, require_linux
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.agent_pb2 import ListBasesRequest
 
@@ -150,10 +149,8 @@ def _bases() -> list[dict[str, Any]]:
         output.notice(f"{error.message} These are only the bases on this machine.")
     if sys.platform.startswith("linux"):
         store, listed = building.local_store(), building.brokers_bases()
-        for digest in (
-            *(building.obtain_base(store, base) for base in listed),
-            *store.bases(),
-        ):
+        taken = [building.obtain_base(store, base) for base in listed]
+        for digest in (*taken, *store.bases()):
             row = rows.setdefault(digest, _fields(store, digest) | {"listed": digest in listed})
             row["here"] = True
     return [row | {"simulation_only": not row["gramine"]} for row in rows.values()]

@@ -90,9 +90,8 @@ def store_project(store: Store, folder: Path, base: Callable[[], str]) -> dict[s
         return Base.load(store.blobs, digest := base()).message(digest)
 
     source = gather(folder, target)
-    return {
-        path: known
-        if store.blobs.has(known := source.digests.get(path, ""))
-        else store.blobs.put(file.read_bytes())
-        for path, file in source.files.items()
-    }
+    digests = {}
+    for path, file in source.files.items():
+        known = source.digests.get(path, "")
+        digests[path] = known if store.blobs.has(known) else store.blobs.put(file.read_bytes())
+    return digests

@@ -4,19 +4,18 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from strongroom_attestation import measurement
-from strongroom_attestation import sigstruct as format_
+from strongroom_attestation import sigstruct as sigstructs
 from strongroom_attestation.manifest import read_manifest
-from strongroom_attestation.sigstruct import Sigstruct, generate_key, read, signer_of
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_bytes, read_password
-from strongroom_cli.arguments.options import BaseName, ImageName, Project
+from strongroom_cli.arguments.options import Project, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command
 from strongroom_cli.machine import BestJail, chosen_jail
 from strongroom_manifests.lint import lint as findings_in
@@ -25,11 +24,10 @@ from strongroom_proto.pem import key_pem
 from strongroom_proto.private import write_private
 from strongroom_proto.text import visible
 
-if TYPE_CHECKING:
-    from strongroom_host.image.diff import Difference
-
-
-_MOST_FILES = 12
+ImageName = Annotated[str, typer.Argument(help="An image's folder, or an agent at the broker.")]
+BaseName = Annotated[
+    str, typer.Option("--base", metavar="DIGEST|FILE", help="The base to build on.")
+]
 
 
 @command(PROFILE, JSON)
@@ -84,7 +82,7 @@ def show(image: ImageName) -> None:
         fields = {"mrenclave": found.mrenclave.hex(), "simulation_only": not said["gramine"]}
         fields |= {key: said[key] for key in ("base", "gramine", "entrypoint", "limits")}
         fields |= {"wheels": [*said["wheels"]], "source": [*found.source]}
-    output.answer(fields, output.details(fields))
+    output.show(fields)
 
 
 @command(JSON)
@@ -98,7 +96,6 @@ def measure(
     Examples:
         strongroom image measure --manifest app.manifest.sgx --loader libpal.so
     """
-
     measurement.require_known(gramine)
     mrenclave = measurement.measure(read_bytes(manifest), read_bytes(loader)).hex()
     output.answer({"mrenclave": mrenclave}, mrenclave)
@@ -142,11 +139,11 @@ def verify(
                 for path, digest in claimed.upload.items()
             }
         else:
-            raise StrongroomError(Code.INVALID_ARGUMENT, "A bare measurement needs --source.")
+            raise wrong_usage("A bare measurement needs --source.")
         image, rebuilt = building.build_here(store, upload, digest, kind)
         if image.mrenclave.hex() != wanted:
             if claimed:
-                output.notice(_words(diff.compare(claimed, rebuilt)))
+                output.notice(images.in_words(diff.compare(claimed, rebuilt)))
             message = f"The rebuild has the measurement {image.mrenclave.hex()}, not {wanted}."
             raise StrongroomError(
                 Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
@@ -169,7 +166,7 @@ def diff(old: ImageName, new: ImageName) -> None:
         found = compare(before, after)
         ends = {"before": before.mrenclave.hex(), "after": after.mrenclave.hex()}
     same = ends["before"] == ends["after"]
-    lines = map(visible, _words(found).replace("\r\n", "\n").split("\n"))
+    lines = map(visible, images.in_words(found).replace("\r\n", "\n").split("\n"))
     text = "The images are the same." if same else "\n".join([output.details(ends), *lines])
     output.answer(ends | {"same": same} | asdict(found), text)
 
@@ -198,7 +195,6 @@ def lint(
         strongroom image lint ./aml-image
         strongroom image lint app.manifest.sgx
     """
-
     paths = [manifest]
     if manifest.is_dir():  # gramine-direct reads the first, and gramine-sgx the second
         paths = [manifest / "agent.manifest", *manifest.glob("agent.manifest.sgx")]
@@ -206,7 +202,7 @@ def lint(
     for path in paths:
         document = read_manifest(read_bytes(path))
         if not {"libos", "loader", "sgx"} & document.keys():
-            raise StrongroomError(Code.INVALID_ARGUMENT, f"{path} is not a Gramine manifest.")
+            raise wrong_usage(f"{path} is not a Gramine manifest.")
         findings += [finding for finding in findings_in(document) if finding not in findings]
     lines = [
         f"{finding.severity}: {finding.key}: {finding.problem}. {finding.remedy}"
@@ -225,8 +221,8 @@ def key(file: Path) -> None:
     """
     if file.exists():
         raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
-    write_private(file, key_pem(made := generate_key()).encode())
-    mrsigner = signer_of(made).hex()
+    write_private(file, key_pem(made := sigstructs.generate_key()).encode())
+    mrsigner = sigstructs.signer_of(made).hex()
     output.answer({"mrsigner": mrsigner}, f"Saved {file}. Its MRSIGNER is\n  {mrsigner}")
 
 
@@ -250,10 +246,10 @@ def sign(
         signer = None
     if not isinstance(signer, RSAPrivateKey):
         message = f"{key_file} is not an RSA private key in PEM, or its password is wrong."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom image key`.")
-    signed = format_.sign(signer, manifest.mrenclave, manifest.data, datetime.now(UTC).date())
+        raise wrong_usage(message, "See `strongroom image key`.")
+    signed = sigstructs.sign(signer, manifest.mrenclave, manifest.data, datetime.now(UTC).date())
     (image / folder.SIGSTRUCT).write_bytes(signed)
-    _show_sigstruct(format_.read(signed))
+    _show_sigstruct(sigstructs.read(signed))
 
 
 @command(JSON)
@@ -263,10 +259,10 @@ def sigstruct(file: Path) -> None:
     Examples:
         strongroom image sigstruct aml-image/agent.sig
     """
-    _show_sigstruct(read(read_bytes(file)))
+    _show_sigstruct(sigstructs.read(read_bytes(file)))
 
 
-def _show_sigstruct(signed: Sigstruct) -> None:
+def _show_sigstruct(signed: sigstructs.Sigstruct) -> None:
     fields = {
         "mrenclave": signed.mrenclave.hex(),
         "mrsigner": signed.mrsigner.hex(),
@@ -274,24 +270,4 @@ def _show_sigstruct(signed: Sigstruct) -> None:
         "svn": signed.svn,
         "debug": signed.debug,
     }
-    output.answer(fields, output.details(fields))
-
-
-def _words(found: "Difference") -> str:
-    lines = []
-    for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
-        lines += [f"\n{title}:"] * bool(changes)
-        for change in changes:
-            before, after = (
-                "(none)" if side is None else side for side in (change.before, change.after)
-            )
-            lines.append(f"  {change.name}: {before} -> {after}")
-    lines += ["\nSource:"] * bool(found.source)
-    lines += [change.diff.removesuffix("\n") or f"{change.name} (empty)" for change in found.source]
-    lines += [f"\nOther files ({len(found.files)}):"] * bool(found.files)
-    for change in found.files[:_MOST_FILES]:
-        how = (
-            "changed" if change.before and change.after else "added" if change.after else "removed"
-        )
-        lines.append(f"  {how} {change.name}")
-    return "\n".join(lines + ["  ... --json lists them all"] * (len(found.files) > _MOST_FILES))
+    output.show(fields)

@@ -1,7 +1,7 @@
 import zipfile
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,19 +13,17 @@ from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.manifest import read_manifest, sgx_table
 from strongroom_attestation.receipt import bundle, findings
 from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, write_document
-from strongroom_attestation.receipt.verify import verify_receipt
+from strongroom_attestation.receipt.verify import Verified, verify_receipt
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.arguments.times import Since, Until, period
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.commands.audit import report as pages
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_cli.rows import to_csv
-from strongroom_proto.errors import REFUSED, Code, StrongroomError
+from strongroom_proto.errors import REFUSED, StrongroomError
 from strongroom_proto.private import writing
-
-if TYPE_CHECKING:
-    from strongroom_attestation.receipt.verify import Verified
 
 
 @command(PROFILE, JSON)
@@ -75,7 +73,7 @@ def export(
     output.notices(
         f"{run_id} has not ended, so it has no receipt yet." for run_id in sorted(wanted.unfinished)
     )
-    output.answer(document := {"file": str(file), **times, **counts}, output.details(document))
+    output.show({"file": str(file), **times, **counts})
 
 
 @command(PROFILE, JSON)
@@ -93,9 +91,8 @@ def report(
         strongroom audit report receipt.json --trust trust.json --out run.html
         strongroom audit report --dataset ledger --from 30d --trust trust.json --out ledger.csv
     """
-
     if bool(receipt) == bool(dataset) or (receipt and (since or until)):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Give a receipt, or --dataset and its period.")
+        raise wrong_usage("Give a receipt, or --dataset and its period.")
     trust = evidence.read_trust(trust_file)
     invalid: dict[str, str] = {}
     unfinished: list[str] = []
@@ -121,31 +118,31 @@ def report(
     else:
         out.write_bytes(page.encode())
     document = {"file": str(out), "valid": len(valid), "invalid": invalid, "simulated": simulated}
-    text = f"Saved {out}: {len(valid)} valid, {len(invalid)} not. {output.SIMULATED * simulated}"
+    text = f"Saved {out}: {len(valid)} valid, {len(invalid)} not."
     output.notices(f"{run_id} had not ended, so it is only named." for run_id in unfinished)
-    output.answer(document | {"unfinished": unfinished}, text.strip())
+    output.answer(document | {"unfinished": unfinished}, output.marked(text, simulated))
     raise typer.Exit(REFUSED if invalid else 0)
 
 
 def _verify_all(
     dataset: str, within: tuple[datetime, datetime], trust: Trust
-) -> tuple[list["Verified"], dict[str, str], list[str]]:
+) -> tuple[list[Verified], dict[str, str], list[str]]:
     """The receipts that end in the period, and the runs that were active in it and had not."""
-
     valid, invalid, ended = [], {}, dict[str, bool]()
     with connect() as broker, progress.bar("Verifying", "entries") as bar:
         for entry in bar.counting(_log.entries(broker, within, dataset=dataset)):
-            if "receipt" not in entry:
+            if not (receipt_id := entry.get("receipt")):
                 continue
-            ended[entry["receipt"]] = ends_a_receipt(entry["kind"])
-            if ended[entry["receipt"]]:
-                data = _running.receipt(broker, entry["receipt"])
+            ended[receipt_id] = ends_a_receipt(entry["kind"])
+            if ended[receipt_id]:
+                data = _running.receipt(broker, receipt_id)
                 try:
-                    valid.append(found := verify_receipt(data, trust))
-                    if found.logged.id != entry["receipt"]:
-                        invalid[entry["receipt"]] = (
-                            f"The broker gave {valid.pop().logged.id} for it."
-                        )
+                    found = verify_receipt(data, trust)
                 except StrongroomError as error:
-                    invalid[entry["receipt"]] = error.message
+                    invalid[receipt_id] = error.message
+                    continue
+                if found.logged.id == receipt_id:
+                    valid.append(found)
+                else:
+                    invalid[receipt_id] = f"The broker gave {found.logged.id} for it."
     return valid, invalid, [run_id for run_id in ended if not ended[run_id]]

@@ -15,7 +15,7 @@ from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_collateral, read_quote
-from strongroom_cli.arguments.options import parsed
+from strongroom_cli.arguments.options import parsed, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_REQUEST, check_at_most
@@ -53,7 +53,7 @@ def fetch(
 
     if bool(quote) == bool(fmspc) or not re.fullmatch("([0-9a-fA-F]{12})?", fmspc):
         message = "Give either --quote, or --fmspc with 12 hexadecimal digits."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "`quote inspect` shows an FMSPC.")
+        raise wrong_usage(message, "`quote inspect` shows an FMSPC.")
     wanted = (
         names_claimed_by(read_quote(quote))
         if quote
@@ -112,9 +112,7 @@ def list_() -> None:
 
 
 @command(PROFILE, JSON)
-def show(
-    name: Annotated[str, typer.Argument(help="As `collateral list` gives it.")],
-) -> None:
+def show(name: Annotated[str, typer.Argument(help="As `collateral list` gives it.")]) -> None:
     """Show one piece that the broker holds.
 
     Examples:
@@ -122,7 +120,7 @@ def show(
     """
     fields = names.pick(_pieces(), name, "collateral", "name")
     fields["expired"] = datetime.fromisoformat(fields["expire_time"]) < datetime.now(UTC)
-    output.answer(fields, output.details(fields))
+    output.show(fields)
 
 
 def _pieces() -> list[names.Row]:

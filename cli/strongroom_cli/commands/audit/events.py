@@ -25,6 +25,7 @@ _ACTIVITIES = {
     **dict.fromkeys(("revoked", "deleted", "destroyed", "erased", "collected"), _DELETE),
 }
 _SEVERITIES = {"failed": 2, "refused": 3, "denied": 3, "rejected": 4, "raised": 4, "lost": 4}
+_RESOURCES = ("dataset", "secret", "scope", "agent", "destination")
 _BULKY = ("quote", "kem_key", "public_key", "signing_key", "statement", "decisions", "envelope")
 
 
@@ -67,17 +68,11 @@ class Feed:
 
 def to_ocsf(entry: Mapping[str, Any], origin: str, simulated: bool) -> dict[str, Any]:
     kind, verb = entry["kind"], entry["kind"].partition(".")[2]
-    activity, failed = (
-        _ACTIVITIES.get(verb, _OTHER),
-        verb in ("refused", "rejected", "failed", "denied", "lapsed", "lost"),
-    )
+    activity = _ACTIVITIES.get(verb, _OTHER)
+    failed = verb in ("refused", "rejected", "failed", "denied", "lapsed", "lost")
     resources = [dataset_id for dataset_id, _ in entry.get("inputs", {}).values()]
     resources += [decision["scope"] for decision in entry.get("decisions", ())]
-    resources += [
-        entry[field]
-        for field in ("dataset", "secret", "scope", "agent", "destination")
-        if field in entry
-    ]
+    resources += [entry[field] for field in _RESOURCES if field in entry]
     metadata = {
         "version": OCSF,
         "product": {"name": "Strongroom", "vendor_name": "Strongroom"},

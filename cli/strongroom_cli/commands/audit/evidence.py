@@ -1,5 +1,6 @@
 """Reading what auditors keep."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,7 @@ from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.receipt.documents import Trust
 from strongroom_cli import progress
 from strongroom_cli.arguments.inputs import read_bytes, read_text
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_cli.arguments.options import wrong_usage
 
 TrustFile = Annotated[Path, typer.Option("--trust", help="From `trust export`.")]
 OptionalTrust = Annotated[
@@ -31,16 +32,18 @@ def read_checkpoint(path: Path, key: LogKey) -> Checkpoint:
     return key.open("".join(f"{line.rstrip()}\n" for line in lines))
 
 
+def read_checkpoints(paths: list[Path] | None, key: LogKey) -> list[Checkpoint]:
+    return [read_checkpoint(path, key) for path in paths or ()]
+
+
 def lines_in(path: Path) -> Iterator[bytes]:
     from strongroom_attestation.receipt.bundle import lines_of
 
     with path.open("rb") as file:
-        if (
-            not (start := file.peek(4).removeprefix(b"\xef\xbb\xbf")).startswith(b"{")
-            or b"\0" in start[:2]
-        ):
+        start = file.peek(4).removeprefix(BOM_UTF8)
+        if not start.startswith(b"{") or b"\0" in start[:2]:
             message = f"{path} is not a log in UTF-8, as `log export` writes it."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Export it again.")
+            raise wrong_usage(message, "Export it again.")
         yield from lines_of(file)
 
 

@@ -1,4 +1,5 @@
 import time
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,14 +11,14 @@ from strongroom._witness import Witness
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
 from strongroom_cli import output, progress
-from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset
+from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset, wrong_usage
 from strongroom_cli.arguments.times import Since, Until, period
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.commands.audit.events import Feed
 from strongroom_cli.commands.audit.mirror import Mirror
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
 from strongroom_cli.rows import COLUMNS, to_csv
-from strongroom_proto.errors import FAILED, Code, StrongroomError
+from strongroom_proto.errors import FAILED, StrongroomError
 from strongroom_proto.private import writing
 
 Interval = Annotated[
@@ -69,8 +70,7 @@ def list_(
     if csv:
         csv.write_bytes(to_csv(rows, COLUMNS))
         output.answer(
-            {"file": str(csv), "rows": len(rows)},
-            f"Saved {len(rows)} row{'s' * (len(rows) != 1)}.",
+            {"file": str(csv), "rows": len(rows)}, f"Saved {output.counted(len(rows), 'row')}."
         )
     elif output.as_json:
         output.document({"entries": found[:most]})
@@ -81,9 +81,7 @@ def list_(
 
 
 @command(PROFILE, JSON)
-def show(
-    index: Annotated[int, typer.Argument(help="From `log list`.")],
-) -> None:
+def show(index: Annotated[int, typer.Argument(help="From `log list`.")]) -> None:
     """Print one entry whole, on the broker's word.
 
     Examples:
@@ -91,13 +89,11 @@ def show(
     """
     with connect() as broker:
         entry = _log.entry(broker, index)
-    output.answer(entry, output.details(entry))
+    output.show(entry)
 
 
 @command(PROFILE, JSON)
-def checkpoint(
-    file: Annotated[Path, typer.Argument(dir_okay=False)],
-) -> None:
+def checkpoint(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
     """Save the latest checkpoint. Keep it, with the date, where the broker cannot reach.
 
     Examples:
@@ -134,19 +130,13 @@ def accept(
 
 
 @command(PROFILE, JSON)
-def export(
-    file: Annotated[Path, typer.Argument(dir_okay=False)],
-) -> None:
+def export(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
     """Save every entry and a checkpoint, as the broker has them, for `log verify`.
 
     Examples:
         strongroom log export log.jsonl
     """
-    with (
-        dial() as broker,
-        writing(file) as saved,
-        progress.bar("Exporting", "entries") as bar,
-    ):
+    with dial() as broker, writing(file) as saved, progress.bar("Exporting", "entries") as bar:
         saved.writelines(bar.counting(_log.brokers_lines(broker)))
     output.answer({"file": str(file)}, f"Saved the log in {file}.")
 
@@ -168,27 +158,18 @@ def verify(
     key = evidence.read_trust(trust).log_key if trust else None
     if file:
         if not key:
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, "An export needs --trust.", "See `trust export`."
-            )
-        kept = [evidence.read_checkpoint(path, key) for path in checkpoints or ()]
+            raise wrong_usage("An export needs --trust.", "See `trust export`.")
+        kept = evidence.read_checkpoints(checkpoints, key)
         last = evidence.replay_file(Replay(key, kept, saved=True), file)
     else:
         with dial() as broker:
             witness = Witness(broker)
             key = key or witness.key
-            kept = [
-                *witness.kept(),
-                *(evidence.read_checkpoint(path, key) for path in checkpoints or ()),
-            ]
+            kept = witness.kept() + evidence.read_checkpoints(checkpoints, key)
             with progress.bar("Replaying", "entries") as bar:
-                last = evidence.replayed(
-                    Replay(key, kept), bar.counting(_log.brokers_lines(broker))
-                )
-    _say(
-        last,
-        f"It replays, and extends {output.counted(len(kept), 'earlier checkpoint')}",
-    )
+                lines = bar.counting(_log.brokers_lines(broker))
+                last = evidence.replayed(Replay(key, kept), lines)
+    _say(last, f"It replays, and extends {output.counted(len(kept), 'earlier checkpoint')}")
 
 
 @command(PROFILE, JSON)
@@ -207,16 +188,14 @@ def watch(
     """
     output.as_json &= once  # a follower never has one document to print
     kept, shown = Mirror(mirror, Replay(evidence.read_trust(trust).log_key)), None
+
+    def catch_up() -> None:
+        nonlocal shown
+        if (latest := kept.catch_up(broker)) != shown:
+            _say(shown := latest, "Consistent")
+
     with dial() as broker:
-        while True:
-            try:
-                if (latest := kept.catch_up(broker)) != shown:
-                    _say(shown := latest, "Consistent")
-            except StrongroomError as error:
-                _outlast(error, not once)
-            if once:
-                return
-            time.sleep(interval)
+        _follow(catch_up, interval, once)
 
 
 @command(PROFILE)
@@ -233,15 +212,7 @@ def events(
         strongroom log events --cursor siem.cursor --follow >> events.jsonl
     """
     with dial() as broker:
-        feed = Feed(broker, cursor)
-        while True:
-            try:
-                feed.print_new()
-            except StrongroomError as error:
-                _outlast(error, follow)
-            if not follow:
-                return
-            time.sleep(interval)
+        _follow(Feed(broker, cursor).print_new, interval, once=not follow)
 
 
 def _story(entry: dict[str, Any]) -> object:
@@ -249,11 +220,18 @@ def _story(entry: dict[str, Any]) -> object:
     return entry.get("receipt") or entry.get("session") or entry["index"]
 
 
-def _outlast(error: StrongroomError, following: bool) -> None:
+def _follow(look: Callable[[], None], interval: float, once: bool) -> None:
     """A follower waits for a broker that is down, but not for one that refuses it or lies."""
-    if not following or error.code.exit_code != FAILED:
-        raise error
-    output.notice(f"{error.message} Trying again.")
+    if once:
+        return look()
+    while True:
+        try:
+            look()
+        except StrongroomError as error:
+            if error.code.exit_code != FAILED:
+                raise
+            output.notice(f"{error.message} Trying again.")
+        time.sleep(interval)
 
 
 def _say(latest: Checkpoint, verdict: str) -> None:

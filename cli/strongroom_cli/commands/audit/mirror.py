@@ -82,9 +82,8 @@ class Mirror:
 
     def _first_difference(self, broker: Connection) -> StrongroomError | None:
         theirs = (line for line in _log.brokers_lines(broker) if line.startswith(b"{"))
-        for index, own in enumerate(
-            entry for entry in self._vouched() if not entry.startswith(b'"')
-        ):
+        ours = (line for line in self._vouched() if not line.startswith(b'"'))
+        for index, own in enumerate(ours):
             if (line := next(theirs, None)) is None:
                 return merkle.rolled_back(self._replay.tree.size, index)
             if line.rstrip() != own.rstrip():

@@ -14,7 +14,13 @@ from strongroom_attestation.dcap.quote import Report, parse_quote
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_collateral, read_quote
-from strongroom_cli.arguments.options import Machines, MinEvaluation, listed, parsed
+from strongroom_cli.arguments.options import (
+    Machines,
+    MinEvaluation,
+    listed,
+    parsed,
+    wrong_usage,
+)
 from strongroom_cli.arguments.times import parse_moment
 from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import broker_folder, require_linux
@@ -37,7 +43,7 @@ def inspect(file: QuoteFile) -> None:
         quote = parse_quote(read_quote(file))
     except QuoteError as error:
         message = f"The quote in {file} cannot be read: {error.problem}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, error.hint) from None
+        raise wrong_usage(message, error.hint) from None
     try:
         platform = claimed_platform(quote)
     except QuoteError as error:
@@ -92,7 +98,7 @@ def verify(
         (name.strip(), value) for name, _, value in (pair.partition("=") for pair in listed(expect))
     ]
     if len(dict(equal)) < len(equal):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "A claim is expected twice.")
+        raise wrong_usage("A claim is expected twice.")
     wanted = Expectations(
         statuses=listed(accept_tcb),
         advisories=listed(accept_advisory),
@@ -146,9 +152,7 @@ def verify(
         "verified_at": pki.iso(verified.at),
         "valid_until": pki.iso(verified.valid_until),
     }
-    verdict = (
-        f"The quote is genuine and acceptable. {output.SIMULATED * verified.simulated}".strip()
-    )
+    verdict = output.marked("The quote is genuine and acceptable.", verified.simulated)
     if not wanted.equal:
         verdict += "\nNothing was expected of its measurement or its report data: see --help."
     document = {

@@ -28,7 +28,6 @@ def open_(
         strongroom transcript open RUN
         strongroom transcript open RUN --trust trust.json --out transcript.json
     """
-
     with connect() as broker:
         pinned = evidence.read_trust(trust) if trust else _log.brokers_trust(broker)
         receipt = _running.receipt(broker, run_id)
@@ -36,7 +35,7 @@ def open_(
     found = verify_receipt(receipt, pinned, transcript := Disclosure.read(data))
     if out:
         write_private(out, data)
-    output.notice(f"It matches the receipt. {output.SIMULATED * found.simulated}".strip())
+    output.notice(output.marked("It matches the receipt.", found.simulated))
     output.notices(
         f"The run was stopped first, so the receipt lacks {gap}."
         for gap in unproved(found.logged, transcript)

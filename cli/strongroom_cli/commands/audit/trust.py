@@ -29,9 +29,9 @@ def export(
         trust.require_extends(evidence.read_trust(extends))
     file.write_bytes(trust.write())
     simulated = bool(trust.simulated_root)
-    text = f"Saved {file}, whose fingerprint is {trust.fingerprint}. {output.SIMULATED * simulated}"
+    text = f"Saved {file}, whose fingerprint is {trust.fingerprint}."
     document = {"file": str(file), "fingerprint": trust.fingerprint, "simulated": simulated}
-    output.answer(document, text.strip())
+    output.answer(document, output.marked(text, simulated))
 
 
 @command(PROFILE, JSON)
@@ -58,4 +58,4 @@ def show(
         "simulated": bool(trust.simulated_root),
         "simulated_root": trust.simulated_root,
     }
-    output.answer(fields, output.details(fields))
+    output.show(fields)

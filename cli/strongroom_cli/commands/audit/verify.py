@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -23,15 +23,13 @@ from strongroom_attestation.receipt.documents import (
     invalid,
 )
 from strongroom_attestation.receipt.lineage import link, opened_output
-from strongroom_attestation.receipt.verify import verify_receipt
+from strongroom_attestation.receipt.verify import Verified, verify_receipt
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes, read_collateral
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
-
-if TYPE_CHECKING:
-    from strongroom_attestation.receipt.verify import Verified
 
 
 @command(JSON)
@@ -67,14 +65,13 @@ def verify(
         strongroom verify receipt.json --trust trust.json --disclosure disclosure.json
         strongroom verify q1.zip --trust trust.json --checkpoint april.txt
     """
-
     trust = evidence.read_trust(trust_file)
-    kept = [evidence.read_checkpoint(path, trust.log_key) for path in checkpoints or ()]
+    kept = evidence.read_checkpoints(checkpoints, trust.log_key)
     with file.open("rb") as opened:
         is_bundle = file.is_file() and opened.read(2) == b"PK"
     if is_bundle:
         if disclosure or result or written or linked or image or collateral or log:
-            raise StrongroomError(Code.INVALID_ARGUMENT, "A bundle takes only --checkpoint.")
+            raise wrong_usage("A bundle takes only --checkpoint.")
         return _bundle(file, trust, kept, require_hardware)
 
     opens = _disclosure(None if written else disclosure, result)
@@ -129,37 +126,34 @@ def verify(
 
 def _disclosure(file: Path | None, result: Path | None) -> Disclosure | None:
     if result and not file:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "--result needs the salt in a --disclosure.")
+        raise wrong_usage("--result needs the salt in a --disclosure.")
     given = Disclosure.read(read_bytes(file, MAX_DISCLOSURE)) if file else None
     if given and result:
         return replace(given, values={**given.values, "result": read_bytes(result, MAX_DISCLOSURE)})
     return given
 
 
-def _output(found: "Verified", disclosure: Path | None, top: Path) -> str:
+def _output(found: Verified, disclosure: Path | None, top: Path) -> str:
 
     def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     if not disclosure:
-        message = "--output needs the --disclosure that `dataset get` saved with it."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+        raise wrong_usage("--output needs the --disclosure that `dataset get` saved with it.")
     files = {path.relative_to(top).as_posix(): path for path in top.rglob("*") if not path.is_dir()}
     digests = {name: digest(file) for name, file in (files if top.is_dir() else {"": top}).items()}
     return opened_output(found.logged, found.outputs, read_bytes(disclosure, 1 << 16), digests)
 
 
-def _image(found: "Verified", folder: Path) -> str:
+def _image(found: Verified, folder: Path) -> str:
 
     def read(path: str, _: str) -> bytes:
         return (folder / path).read_bytes() if (folder / path).is_file() else b""
 
     if not (folder / "agent.manifest").is_file():
         message = f"{folder} is not an image: it has no agent.manifest."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "See `image build` or `agent export`."
-        )
+        raise wrong_usage(message, "See `image build` or `agent export`.")
     measured, paths = measure_image(read_bytes(folder / "agent.manifest"), read)
     if measured != (wanted := found.logged.entries[0].get("mrenclave", "no code")):
         raise invalid(f"The receipt is of {wanted}, but the image measures {measured}.")
@@ -173,9 +167,7 @@ def _image(found: "Verified", folder: Path) -> str:
     return f"{folder} has that measurement"
 
 
-def _history(
-    found: "Verified", trust: Trust, kept: list[Checkpoint], log: Path | None
-) -> list[str]:
+def _history(found: Verified, trust: Trust, kept: list[Checkpoint], log: Path | None) -> list[str]:
     own, entries, said = found.logged.checkpoint, found.logged.entries, []
     if log:
         last = evidence.replay_file(replay := Replay(trust.log_key, [own, *kept], saved=True), log)
@@ -184,8 +176,7 @@ def _history(
         said.append(f"it is part of {log}, whose {last.size} entries replay")
     for checkpoint in kept:
         if not log and checkpoint.size != own.size:
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT,
+            raise wrong_usage(
                 f"The receipt's checkpoint has {own.size} entries, and this one {checkpoint.size}.",
                 "To link them, give a --log, or get the receipt with `runs receipt --checkpoint`.",
             )
@@ -206,7 +197,6 @@ def _require_hardware(required: bool, simulated: bool) -> None:
 
 
 def _bundle(file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool) -> None:
-
     with file.open("rb") as opened, progress.bar("Verifying the bundle"):
         found = verify_bundle(opened, trust, kept)
     _require_hardware(hardware, found.simulated)

@@ -16,7 +16,6 @@ from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.limits import check_name
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import dataset_pb2 as pb
-from strongroom_proto.v1.dataset_pb2 import Dataset, ListDatasetFilesRequest, ListDatasetsRequest
 
 _SHAPE = ("folder", "file_count", "size_bytes")  # not given for what a run wrote
 _DATES = ("keep_until", "destroy_after", "destroy_time")
@@ -74,13 +73,14 @@ def add(
         compare = append and not added.proposal
         parts = _uploads.recoverable(broker, f"{name}@{latest.number}") if compare else []
     output.notices(f"Warning: {oddity}" for oddity in ledgers.oddities(source))
-    uploaded = {
-        field: getattr(added, field)
-        for field in ("uploaded_files", "uploaded_bytes", "resumed_bytes")
-    } | {"left_out": list(added.left_out)}
+    fields = _fields(added.dataset) | {
+        "uploaded_files": added.uploaded_files,
+        "uploaded_bytes": added.uploaded_bytes,
+        "resumed_bytes": added.resumed_bytes,
+        "left_out": list(added.left_out),
+    }
     if added.proposal:
         with connect() as broker:
-            fields = _fields(added.dataset) | uploaded
             return proposing.sign_own(broker, added.proposal, fields)
     if not all(parts) and (own or any(parts)):
         output.notice(
@@ -99,7 +99,7 @@ def add(
         output.notice(f"It is a folder: agents open '{name}/FILE', and no longer '{name}'.")
     if append and latest.number == 1 and added.uploaded_files:
         output.notice(f"There was no '{name}' to append to, so this is a new dataset.")
-    return output.answer(_fields(added.dataset) | uploaded, text)
+    return output.answer(fields, text)
 
 
 @command(PROFILE, JSON)
@@ -113,7 +113,7 @@ def list_(
         strongroom dataset list --destroyed
     """
     with connect() as broker:
-        found = pages(broker.datasets.ListDatasets, ListDatasetsRequest())
+        found = pages(broker.datasets.ListDatasets, pb.ListDatasetsRequest())
         rows = [_fields(dataset) for page in found for dataset in page.datasets]
     rows = [row for row in rows if bool(row["destroy_time"]) == destroyed]
     columns = ["name", "version", "file_count", "size_bytes", "owners"]
@@ -151,7 +151,7 @@ def files(version: pipelines.Version) -> None:
         strongroom dataset files ledger@2 --json
         strongroom dataset files ledger@PROPOSAL
     """
-    request = ListDatasetFilesRequest(dataset=version, page_size=500)
+    request = pb.ListDatasetFilesRequest(dataset=version, page_size=500)
     with connect() as broker:
         rows = [
             {"path": file.path, "size_bytes": sum(each.size_bytes for each in file.segments)}
@@ -172,7 +172,7 @@ def grants(name: DatasetName) -> None:
         output.listing("grants", grants_of(broker, name), COLUMNS)
 
 
-def _fields(dataset: Dataset) -> dict[str, Any]:
+def _fields(dataset: pb.Dataset) -> dict[str, Any]:
     fields, latest = output.plain(dataset), dataset.latest
     del fields["latest"]
     shape = {field: None if latest.run_id else getattr(latest, field) for field in _SHAPE}

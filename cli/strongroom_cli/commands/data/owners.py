@@ -7,10 +7,10 @@ import typer
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
-from strongroom_cli.arguments.options import INT32, DatasetName, listed
+from strongroom_cli.arguments.options import INT32, DatasetName, listed, wrong_usage
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 
@@ -39,7 +39,7 @@ def owners(
         if not certificate:
             message = f"{quoted(who)} needs a fingerprint, as an admin can give a name to anyone."
             hint = "Ask them for what `strongroom identity fingerprint` prints, and add that."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+            raise wrong_usage(message, hint)
         request.add[who] = certificate
     with connect() as broker:
         if add or remove or quorum:

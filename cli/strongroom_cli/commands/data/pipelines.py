@@ -13,11 +13,7 @@ from strongroom_cli.commands.runs import results
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
-from strongroom_proto.v1.dataset_pb2 import (
-    CreateDatasetRequest,
-    GetLineageRequest,
-    GetLineageResponse,
-)
+from strongroom_proto.v1 import dataset_pb2 as pb
 
 Version = Annotated[str, typer.Argument(metavar="DATASET[@VERSION]", autocompletion=names.datasets)]
 
@@ -30,7 +26,7 @@ def create(name: str) -> None:
         strongroom dataset create flagged
     """
     with connect() as broker:
-        made = broker.datasets.CreateDataset(CreateDatasetRequest(name=name)).dataset
+        made = broker.datasets.CreateDataset(pb.CreateDatasetRequest(name=name)).dataset
     text = f"Made {name}. To let an agent write it: strongroom grant {name} --agent AGENT --write"
     output.answer({"name": made.name, "id": made.id}, text)
 
@@ -64,7 +60,7 @@ def get(
     del fields["disclosure"]
     written = f", which {header.run_id} wrote," * bool(header.run_id)
     text = f"Saved {version.partition('@')[0]}@{header.version}{written} in {path}."
-    output.answer(fields, text + f" {output.SIMULATED}" * header.simulated)
+    output.answer(fields, output.marked(text, header.simulated))
 
 
 @command(PROFILE, JSON)
@@ -75,14 +71,14 @@ def lineage(version: Version) -> None:
         strongroom dataset lineage flagged@2
     """
     with connect() as broker:
-        found = broker.datasets.GetLineage(GetLineageRequest(dataset=version))
+        found = broker.datasets.GetLineage(pb.GetLineageRequest(dataset=version))
     said = {"bound by": list(found.bound_by), "binds": list(found.descendants)}
     output.answer(output.plain(found), "\n".join([*_tree(found), "", output.details(said)]))
     if found.cut_short:
         output.notice("There is more: ask for the lineage of a version at the edge.")
 
 
-def _tree(found: GetLineageResponse) -> Iterator[str]:
+def _tree(found: pb.GetLineageResponse) -> Iterator[str]:
     below: dict[str, list[str]] = {}
     labels = {}
     for step in found.steps:

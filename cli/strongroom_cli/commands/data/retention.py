@@ -10,25 +10,19 @@ import typer
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
-from strongroom_cli.arguments.options import DatasetName, parsed
+from strongroom_cli.arguments.options import DatasetName, parsed, wrong_usage
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_path
+from strongroom_proto.v1 import lifecycle_pb2 as pb
 from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
-from strongroom_proto.v1.lifecycle_pb2 import (
-    DestroyDatasetRequest,
-    DestroyDatasetResponse,
-    RecoverDatasetRequest,
-    SetRetentionRequest,
-)
 
 _LONGEST_NAME = 255
 
 KeepDerived = Annotated[
-    bool,
-    typer.Option("--keep-derived", help="Let versions that runs made from it outlive it."),
+    bool, typer.Option("--keep-derived", help="Let versions that runs made from it outlive it.")
 ]
 
 
@@ -51,11 +45,8 @@ def retain(
         strongroom dataset retain ledger --destroy-after never
     """
     if not keep_until and not destroy_after:
-        message = "Say which date to set."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "Use --keep-until or --destroy-after."
-        )
-    request = SetRetentionRequest(dataset=name, keep_derived=keep_derived)
+        raise wrong_usage("Say which date to set.", "Use --keep-until or --destroy-after.")
+    request = pb.SetRetentionRequest(dataset=name, keep_derived=keep_derived)
     if destroy_after == "never":
         request.never_destroy = True
     elif destroy_after:
@@ -84,22 +75,18 @@ def fate_of_derived(keep_derived: bool) -> str:
 
 
 @command(PROFILE, JSON)
-def destroy(
-    name: DatasetName,
-    keep_derived: KeepDerived = False,
-    yes: Yes = False,
-) -> None:
+def destroy(name: DatasetName, keep_derived: KeepDerived = False, yes: Yes = False) -> None:
     """Erase a dataset's key, its files, and all that runs made from it, for good.
 
     Examples:
         strongroom dataset destroy ledger
         strongroom dataset destroy ledger --keep-derived
     """
-    request = DestroyDatasetRequest(dataset=name, keep_derived=keep_derived)
+    request = pb.DestroyDatasetRequest(dataset=name, keep_derived=keep_derived)
     with connect() as broker:
         if not yes:
             plan = broker.lifecycle.DestroyDataset(
-                DestroyDatasetRequest(dataset=name, keep_derived=keep_derived, dry_run=True)
+                pb.DestroyDatasetRequest(dataset=name, keep_derived=keep_derived, dry_run=True)
             )
             warning = f"This erases every version of '{name}' for good, and {_runs(plan)}."
             lines = [warning, *_reach(plan)]
@@ -141,7 +128,7 @@ def recover(
         progress.bar(f"Recovering {name}", "bytes") as bar,
     ):
         draft = target = Path(temporary, "draft")
-        replies = broker.lifecycle.RecoverDataset(RecoverDatasetRequest(dataset=name))
+        replies = broker.lifecycle.RecoverDataset(pb.RecoverDatasetRequest(dataset=name))
         for reply in bar.counting(replies, size=lambda piece: len(piece.data)):
             if not (part := reply.part).path:
                 with target.open("ab") as file:
@@ -171,12 +158,12 @@ def recover(
     raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
 
 
-def _runs(outcome: DestroyDatasetResponse) -> str:
+def _runs(outcome: pb.DestroyDatasetResponse) -> str:
     runs = output.counted(outcome.erased_runs, "run")
     return f"the tasks, results and transcripts of {runs}"
 
 
-def _reach(outcome: DestroyDatasetResponse) -> list[str]:
+def _reach(outcome: pb.DestroyDatasetResponse) -> list[str]:
     lists = {
         "Made from it, and erased with it": outcome.erased_versions,
         "Made from it, and kept under its policy": outcome.descendants,

@@ -9,17 +9,14 @@ from strongroom._connection import pages
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_input
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.policy import grants
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.errors import StrongroomError
 from strongroom_proto.limits import MAX_SECRET, check_name
 from strongroom_proto.text import decode
+from strongroom_proto.v1 import secret_pb2 as pb
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
-from strongroom_proto.v1.secret_pb2 import (
-    CreateSecretRequest,
-    DeleteSecretRequest,
-    ListSecretsRequest,
-)
 
 
 @command(PROFILE, JSON)
@@ -41,12 +38,12 @@ def add(
         strongroom secret add payments --vault 'payments#api_key'
     """
     check_name(name, "secret")
-    request = CreateSecretRequest(name=name, replace=replace)
+    request = pb.CreateSecretRequest(name=name, replace=replace)
     if vault is None:
         request.value = _given() if exact else _line(_given())
     elif exact or "#" not in vault:
         message = "--vault takes PATH#FIELD, like payments#api_key, and does not go with --exact."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+        raise wrong_usage(message)
     else:
         request.vault.path, _, request.vault.field = vault.partition("#")
     with connect() as broker:
@@ -95,13 +92,13 @@ def remove(name: str) -> None:
         strongroom secret remove openai-key
     """
     with connect() as broker:
-        broker.secrets.DeleteSecret(DeleteSecretRequest(name=name))
+        broker.secrets.DeleteSecret(pb.DeleteSecretRequest(name=name))
     output.answer({"name": name}, f"Removed the secret {name}.")
 
 
 def _secrets() -> list[names.Row]:
     with connect() as broker:
-        found = pages(broker.secrets.ListSecrets, ListSecretsRequest())
+        found = pages(broker.secrets.ListSecrets, pb.ListSecretsRequest())
         return [output.plain(secret) for page in found for secret in page.secrets]
 
 

@@ -10,20 +10,14 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys, consent
-from strongroom_cli.arguments.options import listed
+from strongroom_cli.arguments.options import listed, wrong_usage
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.private import writing
 from strongroom_proto.text import format_size
-from strongroom_proto.v1.lifecycle_pb2 import (
-    CreateBackupRequest,
-    Hold,
-    ListHoldsRequest,
-    ReconfirmRequest,
-    UnlockRestoreRequest,
-)
+from strongroom_proto.v1 import lifecycle_pb2 as pb
 
 _SHORT = 16  # digits of a digest
 
@@ -39,7 +33,7 @@ def backup(
     """
     if (piped := str(file) == "-") and (output.as_json or sys.stdout.isatty()):
         message = "A backup on stdout needs a pipe, and leaves no room for --json."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a file.")
+        raise wrong_usage(message, "Name a file.")
     if not piped and file.is_file():
         raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
     size = 0
@@ -48,7 +42,7 @@ def backup(
         nullcontext(sys.stdout.buffer) if piped else writing(file) as out,
         progress.bar("Backing up", "bytes") as bar,
     ):
-        for reply in broker.lifecycle.CreateBackup(CreateBackupRequest()):
+        for reply in broker.lifecycle.CreateBackup(pb.CreateBackupRequest()):
             bar.at(size := size + out.write(reply.data), 0)
     made = reply.summary
     text = f"Saved {format_size(size)}, with the fingerprint {made.fingerprint}."
@@ -90,8 +84,7 @@ def restore(
 
     fingerprint = fingerprint.strip().lower()
     if not re.fullmatch("" if trust else "[0-9a-f]{64}", fingerprint):
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT,
+        raise wrong_usage(
             "Anyone can seal a file to a recovery recipient, so say how to know the broker's own.",
             "Give either --trust FILE, or the whole --fingerprint that `backup` printed.",
         )
@@ -153,16 +146,15 @@ def reconfirm(
     """
     if new_code:
         if digests or code:
-            message, hint = "--new-code only prints a code.", "Give it alone."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+            raise wrong_usage("--new-code only prints a code.", "Give it alone.")
         code = _replace_code()
         output.answer({"code": code}, _unlocking(code))
         return
     with connect() as broker:
         if code:
             given = sys.stdin.readline() if code == "-" else code
-            broker.lifecycle.UnlockRestore(UnlockRestoreRequest(code=given))
-        holds = [reply.hold for reply in broker.lifecycle.ListHolds(ListHoldsRequest())]
+            broker.lifecycle.UnlockRestore(pb.UnlockRestoreRequest(code=given))
+        holds = [reply.hold for reply in broker.lifecycle.ListHolds(pb.ListHoldsRequest())]
         if not digests and not (holds and consent.can_ask()):
             text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
             output.answer({"holds": [*map(output.plain, holds)]}, text)
@@ -170,7 +162,7 @@ def reconfirm(
         chosen = {hold.scope: hold for hold in (_matching(holds, each) for each in digests or ())}
         awaiting = {}
         for hold in chosen.values() or filter(_agreed, holds):
-            request = ReconfirmRequest(scope=hold.scope, digest=hold.digest)
+            request = pb.ReconfirmRequest(scope=hold.scope, digest=hold.digest)
             awaiting[hold.scope] = others = list(broker.lifecycle.Reconfirm(request).awaiting)
             if not output.as_json:
                 rest = f" It still waits for {', '.join(others)}." if others else ""
@@ -188,12 +180,12 @@ def _replace_code() -> str:
         return opened.run(restore_lock.new_code)
 
 
-def _agreed(hold: Hold) -> bool:
+def _agreed(hold: pb.Hold) -> bool:
     output.say(f"\n{_shown(hold)}")
     return not hold.confirmed and typer.confirm("Is all of this still wanted?", err=True)
 
 
-def _matching(holds: list[Hold], digest: str) -> Hold:
+def _matching(holds: list[pb.Hold], digest: str) -> pb.Hold:
     for hold in holds:
         if len(digest) >= _SHORT and hold.digest.startswith(digest.lower()):
             return hold
@@ -208,11 +200,11 @@ def _unlocking(code: str) -> str:
     )
 
 
-def _title(hold: Hold) -> str:
+def _title(hold: pb.Hold) -> str:
     return hold.name or "the operator's policy and the identities"
 
 
-def _shown(hold: Hold) -> str:
+def _shown(hold: pb.Hold) -> str:
     when = output.plain(hold)["backup_time"]
     policy = hold.cedar.strip().splitlines() or ["(permits nothing)"]
     lines = [f"== {_title(hold)}, from a backup of {when}", *hold.facts]

@@ -10,21 +10,9 @@ import typer
 
 from strongroom._profiles import Profiles
 from strongroom._witness import Witness
-from strongroom_cli import output, progress
+from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_bytes
-from strongroom_cli.arguments.options import LogFormat, LogFormatName, Monitor, WithGramine
 from strongroom_cli.invocation import JSON, PROFILE, command, dial
-from strongroom_cli.machine import (
-    Backend,
-    Jail,
-    JailName,
-    Memory,
-    Slots,
-    broker_folder,
-    chosen_gramine,
-    require_linux,
-    worker_options,
-)
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint
 from strongroom_proto.text import format_size
@@ -51,7 +39,7 @@ def init(
     profile: Annotated[
         str, typer.Option("--as", metavar="NAME", help="The first identity's name.")
     ] = "admin",
-    gramine: WithGramine = None,
+    gramine: machine.WithGramine = None,
     custody: Annotated[
         Path | None,
         typer.Option(
@@ -65,15 +53,15 @@ def init(
         strongroom init --simulation
         strongroom init --listen 0.0.0.0:7443 --host broker.example.com --custody custody.toml
     """
-    require_linux()
+    machine.require_linux()
     from strongroom_host.blobs import Blobs
     from strongroom_host.broker.app.initialise import initialise
     from strongroom_host.custody.settings import read_custody
     from strongroom_host.image.capture import capture_base
 
-    if not (found := chosen_gramine(gramine)) and not simulation:
+    if not (found := machine.chosen_gramine(gramine)) and not simulation:
         output.notice("Without Gramine this broker has no base that it can use: see `base make`.")
-    folder, profiles = broker_folder(), Profiles()
+    folder, profiles = machine.broker_folder(), Profiles()
     if not folder.exists():
         profiles.reserve(profile)
     with progress.bar("Making keys and a base"):
@@ -103,10 +91,10 @@ def init(
 
 @command(JSON)
 def serve(
-    backend: Backend = None,
-    jail: Jail = JailName.BUBBLEWRAP,
-    slots: Slots = None,
-    memory: Memory = "",
+    backend: machine.Backend = None,
+    jail: machine.Jail = machine.JailName.BUBBLEWRAP,
+    slots: machine.Slots = None,
+    memory: machine.Memory = "",
     with_worker: Annotated[
         bool, typer.Option("--worker/--no-worker", help="Run a worker on this machine too.")
     ] = True,
@@ -118,8 +106,8 @@ def serve(
             help="In a cluster, where other brokers reach this one. [default: `listen`]",
         ),
     ] = "",
-    monitor: Monitor = "",
-    log_format: LogFormat = LogFormatName.TEXT,
+    monitor: machine.Monitor = "",
+    log_format: machine.LogFormat = machine.LogFormatName.TEXT,
 ) -> None:
     """Run the broker in the foreground, until SIGTERM or Ctrl-C.
 
@@ -127,7 +115,7 @@ def serve(
         strongroom serve
         strongroom serve --no-worker --monitor 127.0.0.1:9464 --log-format json
     """
-    require_linux()
+    machine.require_linux()
     from strongroom_host.broker.app import serve as host
     from strongroom_host.telemetry.process import observed
 
@@ -136,13 +124,13 @@ def serve(
         if output.as_json:
             output.say(json.dumps({"address": address, "simulated": simulated}))
         else:
-            text = f"Listening on {address}. {output.SIMULATED * simulated}".strip()
+            text = output.marked(f"Listening on {address}.", simulated)
             logging.getLogger("strongroom.broker").info("%s", text)
 
-    options = worker_options("embedded-worker", backend, jail, slots, memory)
+    options = machine.worker_options("embedded-worker", backend, jail, slots, memory)
     with observed("broker", log_format):
         how = host.Serving(options, with_worker, advertise, monitor)
-        host.serve(broker_folder(), how, announce)
+        host.serve(machine.broker_folder(), how, announce)
 
 
 @command(PROFILE, JSON)
@@ -179,7 +167,7 @@ def status(
                     raise
             time.sleep(0.05)
     address = broker.credentials.address
-    lines = [f"The broker at {address} is ready. {output.SIMULATED * found.simulated}".strip()]
+    lines = [output.marked(f"The broker at {address} is ready.", found.simulated)]
     lines += [f"It is one of {found.brokers} brokers."] * (found.brokers > 1)
     for worker in found.workers:
         lines.append(
@@ -189,9 +177,8 @@ def status(
             f"{output.counted(worker.sessions, 'session')}, "
             f"{format_size(worker.reserved_bytes)} of {format_size(worker.memory_bytes)} reserved."
         )
-        lines += ["  It is draining."] * worker.draining + [
-            "  It is benched for failing."
-        ] * worker.benched
+        lines += ["  It is draining."] * worker.draining
+        lines += ["  It is benched for failing."] * worker.benched
         lines += [f"  Weaker here: {weakness}." for weakness in worker.weaknesses]
     for base in found.stale_bases:
         names = ", ".join(base.agents[:_MOST_NAMES])
@@ -213,11 +200,14 @@ def upgrade() -> None:
     Examples:
         strongroom upgrade
     """
-    require_linux()
+    machine.require_linux()
     from strongroom_host.broker.app.installation import open_installation
     from strongroom_host.broker.core.records import Tail
 
-    with progress.bar("Upgrading"), open_installation(broker_folder(), may_upgrade=True) as opened:
+    with (
+        progress.bar("Upgrading"),
+        open_installation(machine.broker_folder(), may_upgrade=True) as opened,
+    ):
         tail = opened.store.last_seen.get(Tail)
     text = f"The database is up to date, with {tail.size} log entries. Start the brokers."
     output.answer({"log_size": tail.size, "log_root": tail.root.hex()}, text)

@@ -10,10 +10,10 @@ import typer
 
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_collateral
-from strongroom_cli.arguments.options import listed
+from strongroom_cli.arguments.options import listed, wrong_usage
 from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import Backend, Jail, JailName, require_linux
-from strongroom_proto.errors import FAILED, Code, StrongroomError, quoted
+from strongroom_proto.errors import FAILED, StrongroomError, quoted
 
 
 @command(JSON)
@@ -55,7 +55,7 @@ def doctor(
         "checks": [*map(asdict, findings)],
     }
     verdict = f"This machine {'can' if ready else 'cannot'} run the {name} backend."
-    output.answer(document, f"\n{verdict} {output.SIMULATED * (name != 'sgx')}".rstrip())
+    output.answer(document, output.marked(f"\n{verdict}", name != "sgx"))
     raise typer.Exit(0 if ready else 1)
 
 
@@ -82,8 +82,7 @@ def redteam(
     names = {case.name: {case.name, case.name.partition("/")[0]} for case in CASES}
     if unknown := set(wanted := listed(only)).difference(*names.values()):
         groups = ", ".join(dict.fromkeys(name.partition("/")[0] for name in names))
-        message = f"There is no case {quoted(min(unknown))}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, f"The groups are {groups}.")
+        raise wrong_usage(f"There is no case {quoted(min(unknown))}.", f"The groups are {groups}.")
     cases = [case for case in CASES if not wanted or names[case.name].intersection(wanted)]
 
     jails, unavailable = [], {}

@@ -8,12 +8,7 @@ import typer
 from strongroom_cli import output
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.custody_pb2 import (
-    Custody,
-    GetCustodyRequest,
-    MasterKey,
-    RotateMasterKeyRequest,
-)
+from strongroom_proto.v1 import custody_pb2 as pb
 
 
 @command(PROFILE, JSON)
@@ -24,15 +19,13 @@ def status() -> None:
         strongroom custody status
     """
     with connect() as broker:
-        found = broker.custody.GetCustody(GetCustodyRequest()).custody
+        found = broker.custody.GetCustody(pb.GetCustodyRequest()).custody
     output.answer(output.plain(found), _shown(found))
     raise typer.Exit(0 if found.available else 1)
 
 
 @command(PROFILE, JSON)
-def rotate(
-    wait: Annotated[bool, typer.Option(help="Until the old key is gone.")] = True,
-) -> None:
+def rotate(wait: Annotated[bool, typer.Option(help="Until the old key is gone.")] = True) -> None:
     """Replace the master key while the broker serves. The new one goes where broker.toml says.
 
     Examples:
@@ -40,7 +33,7 @@ def rotate(
         strongroom custody rotate --no-wait
     """
     with connect() as broker:
-        reply = broker.custody.RotateMasterKey(RotateMasterKeyRequest())
+        reply = broker.custody.RotateMasterKey(pb.RotateMasterKeyRequest())
         found, told = reply.custody, time.monotonic()
         if not reply.begun:
             output.notice("A rotation was under way already, so no other was begun.")
@@ -55,11 +48,11 @@ def rotate(
                 output.notice(f"Rewrapped {found.rewrapped_values} values so far.")
                 told = time.monotonic()
             time.sleep(0.1)
-            found = broker.custody.GetCustody(GetCustodyRequest()).custody
+            found = broker.custody.GetCustody(pb.GetCustodyRequest()).custody
     output.answer(output.plain(found) | {"begun": reply.begun}, _shown(found))
 
 
-def _shown(custody: Custody) -> str:
+def _shown(custody: pb.Custody) -> str:
     rotating, leased = custody.HasField("retiring"), custody.current.custody != "file"
     moving = (
         f"broker.toml says {custody.configured}: run `strongroom custody rotate` to move the key"
@@ -79,6 +72,6 @@ def _shown(custody: Custody) -> str:
     return output.details(fields)
 
 
-def _key(key: MasterKey) -> str:
+def _key(key: pb.MasterKey) -> str:
     made = f"{key.create_time.ToDatetime():%Y-%m-%d}"
     return f"version {key.version} of {made}, under {key.custody} key {key.custody_key}"

@@ -11,7 +11,7 @@ from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_password
-from strongroom_cli.arguments.options import parsed
+from strongroom_cli.arguments.options import parsed, wrong_usage
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.operations.login import say_saved
 from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, connect
@@ -21,13 +21,8 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1 import access_pb2
+from strongroom_proto.v1 import identity_pb2 as pb
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
-from strongroom_proto.v1.identity_pb2 import (
-    CreateIdentityRequest,
-    Identity,
-    ListIdentitiesRequest,
-    RevokeIdentityRequest,
-)
 
 Role = StrEnum("Role", "ADMIN OWNER AUTHOR CALLER APPROVER AUDITOR WORKER")
 Format = StrEnum("Format", "PEM PKCS12")
@@ -41,8 +36,7 @@ def add(
         bool, typer.Option("--invite", help="Print a token for `login`, and make no profile here.")
     ] = False,
     reusable: Annotated[
-        bool,
-        typer.Option("--reusable", help="Let any number of workers enrol with the token."),
+        bool, typer.Option("--reusable", help="Let any number of workers enrol with the token.")
     ] = False,
     expires: Annotated[
         str,
@@ -57,13 +51,12 @@ def add(
         strongroom identity add fleet --role worker --invite --reusable > token.txt
     """
     if (reusable or expires) and not invite:
-        message = "--reusable and --expires describe a token."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Add --invite.")
+        raise wrong_usage("--reusable and --expires describe a token.", "Add --invite.")
     end = parsed(parse_time, expires, "--expires") if expires else None
     if not invite:
         _enrolment.make_room(Profiles(), name)
     with connect() as broker:
-        request = CreateIdentityRequest(
+        request = pb.CreateIdentityRequest(
             name=name,
             roles=[access_pb2.Role.Value(f"ROLE_{role.name}") for role in roles],
             reusable=reusable,
@@ -92,9 +85,7 @@ def list_() -> None:
 
 
 @command(PROFILE, JSON)
-def show(
-    name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] = "",
-) -> None:
+def show(name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] = "") -> None:
     """Show an identity, or who you are and which profiles this machine has.
 
     Examples:
@@ -112,7 +103,7 @@ def show(
             "profile": Profiles().resolve(chosen_profile.get()),
         }
         fields["profiles"] = Profiles().names()
-    output.answer(fields, output.details(fields))
+    output.show(fields)
 
 
 @command(PROFILE, JSON)
@@ -141,7 +132,7 @@ def revoke(name: str) -> None:
         strongroom identity revoke reports
     """
     with connect() as broker:
-        identity = broker.identities.RevokeIdentity(RevokeIdentityRequest(name=name)).identity
+        identity = broker.identities.RevokeIdentity(pb.RevokeIdentityRequest(name=name)).identity
     output.answer(output.plain(identity), f"Revoked {identity.name} ({identity.id}).")
 
 
@@ -228,12 +219,11 @@ def fingerprint() -> None:
 
 def _identities() -> list[names.Row]:
     with connect() as broker:
-        found = pages(broker.identities.ListIdentities, ListIdentitiesRequest())
+        found = pages(broker.identities.ListIdentities, pb.ListIdentitiesRequest())
         return [output.plain(identity) for page in found for identity in page.identities]
 
 
-def _invited(identity: Identity, token: str) -> None:
-
+def _invited(identity: pb.Identity, token: str) -> None:
     invitation = pem.read_token(token)
     end = pem.expiry_of(Credentials.of(invitation).certificate)
     when = f"before {end:%Y-%m-%d %H:%M} UTC"

@@ -8,13 +8,7 @@ from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.pem import fingerprint
-from strongroom_proto.v1.keys_pb2 import (
-    GetAuthorityRequest,
-    KeyKind,
-    ListKeysRequest,
-    RetireAuthoritiesRequest,
-    RotateKeyRequest,
-)
+from strongroom_proto.v1 import keys_pb2 as pb
 
 Kind = StrEnum("Kind", "LOG CA TOKEN")
 Retirable = StrEnum("Retirable", "CA")
@@ -37,7 +31,7 @@ def list_() -> None:
         strongroom keys list
     """
     with connect() as broker:
-        found = output.plain(broker.keys.ListKeys(ListKeysRequest()))
+        found = output.plain(broker.keys.ListKeys(pb.ListKeysRequest()))
     text = output.table(found["keys"], ("kind", "version", "state", "end_time", "id"))
     if found["on_old_ca"]:
         text += f"\n\nStill on an earlier CA: {', '.join(found['on_old_ca'])}."
@@ -45,9 +39,7 @@ def list_() -> None:
 
 
 @command(PROFILE, JSON)
-def show(
-    key: Annotated[str, typer.Argument(metavar="log|ca|token[@VERSION]")],
-) -> None:
+def show(key: Annotated[str, typer.Argument(metavar="log|ca|token[@VERSION]")]) -> None:
     """Show the present key of a kind, or an earlier one.
 
     Examples:
@@ -55,24 +47,23 @@ def show(
         strongroom keys show log@1
     """
     with connect() as broker:
-        keys = sorted(broker.keys.ListKeys(ListKeysRequest()).keys, key=lambda each: each.version)
+        found = broker.keys.ListKeys(pb.ListKeysRequest())
+    keys = sorted(found.keys, key=lambda each: each.version)
     rows = [key | {"name": f"{key['kind']}@{key['version']}"} for key in map(output.plain, keys)]
     fields = names.pick(rows, key, "keys", "kind", "name")
     del fields["name"]
-    output.answer(fields, output.details(fields))
+    output.show(fields)
 
 
 @command(PROFILE, JSON)
-def rotate(
-    kind: Annotated[Kind, typer.Argument(metavar="log|ca|token")],
-) -> None:
+def rotate(kind: Annotated[Kind, typer.Argument(metavar="log|ca|token")]) -> None:
     """Replace a key while the broker runs. It happens whole or not at all.
 
     Examples:
         strongroom keys rotate log
     """
     with connect() as broker:
-        request = RotateKeyRequest(kind=KeyKind.Value(f"KEY_KIND_{kind.name}"))
+        request = pb.RotateKeyRequest(kind=pb.KeyKind.Value(f"KEY_KIND_{kind.name}"))
         key = broker.keys.RotateKey(request).key
     text = f"The {kind} key is now version {key.version}: {key.id}\n{_AFTERWARDS[kind]}"
     output.answer(output.plain(key), text)
@@ -91,7 +82,7 @@ def retire(
         strongroom keys retire ca
     """
     with connect() as broker:
-        done = broker.keys.RetireAuthorities(RetireAuthoritiesRequest(force=force))
+        done = broker.keys.RetireAuthorities(pb.RetireAuthoritiesRequest(force=force))
     lines = [f"Retired the CA {old_key}." for old_key in done.retired] or [
         "There is no CA to retire."
     ]
@@ -101,16 +92,14 @@ def retire(
 
 
 @command(PROFILE, JSON)
-def export_ca(
-    file: Annotated[Path, typer.Argument(dir_okay=False)],
-) -> None:
+def export_ca(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
     """Save the CA's certificate, by which a client knows the broker. It is not secret.
 
     Examples:
         strongroom keys export-ca broker-ca.pem
     """
     with connect() as broker:
-        ca = broker.keys.GetAuthority(GetAuthorityRequest()).ca_certificate
+        ca = broker.keys.GetAuthority(pb.GetAuthorityRequest()).ca_certificate
     file.write_bytes(ca.encode())
     document = {"file": str(file), "ca_fingerprint": fingerprint(ca)}
     output.answer(document, f"Saved {file}, whose fingerprint is {fingerprint(ca)}.")

@@ -11,8 +11,8 @@ from strongroom import _enrolment
 from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.invocation import JSON, command
-from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint, read_token
 from strongroom_proto.v1.identity_pb2 import Identity
 
@@ -45,12 +45,12 @@ def login(
     """
     if cert and address and ca and not token:
         if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
-            raise StrongroomError(Code.INVALID_ARGUMENT, "--address is like broker.example:7443.")
+            raise wrong_usage("--address is like broker.example:7443.")
         identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
         return say_saved(profile or identity.name, identity)
     if not token or cert or key or address or ca:
         message = "Give either an invitation, or --cert, --address and --ca."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom login --help`.")
+        raise wrong_usage(message, "See `strongroom login --help`.")
     if token == "-" or os.path.isfile(token):  # noqa: S105
         token = read_text(token, 1 << 16, "The token")
     invitation = read_token(token)

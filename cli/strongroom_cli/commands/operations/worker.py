@@ -9,18 +9,13 @@ import typer
 from prometheus_client import Gauge
 
 from strongroom._profiles import Profiles
+from strongroom_cli import machine
 from strongroom_cli.arguments.inputs import read_text
-from strongroom_cli.arguments.options import LogFormat, LogFormatName, Monitor, listed, parsed
-from strongroom_cli.invocation import PROFILE, chosen_profile, command
-from strongroom_cli.machine import (
-    Backend,
-    Jail,
-    JailName,
-    Memory,
-    Slots,
-    require_linux,
-    worker_options,
+from strongroom_cli.arguments.options import (
+    listed,
+    parsed,
 )
+from strongroom_cli.invocation import PROFILE, chosen_profile, command
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.pem import read_token
 from strongroom_proto.text import parse_size
@@ -41,16 +36,16 @@ def worker(
             "--broker", metavar="HOST:PORT", help="May be repeated. [default: the profile's]"
         ),
     ] = None,
-    backend: Backend = None,
-    jail: Jail = JailName.BUBBLEWRAP,
-    slots: Slots = None,
-    memory: Memory = "",
+    backend: machine.Backend = None,
+    jail: machine.Jail = machine.JailName.BUBBLEWRAP,
+    slots: machine.Slots = None,
+    memory: machine.Memory = "",
     cache: Annotated[str, typer.Option(metavar="SIZE", help="For its images.")] = "10GiB",
     drain_seconds: Annotated[
         int, typer.Option(min=0, max=86400, help="How long runs may go on after SIGTERM.")
     ] = 25,
-    monitor: Monitor = "",
-    log_format: LogFormat = LogFormatName.TEXT,
+    monitor: machine.Monitor = "",
+    log_format: machine.LogFormat = machine.LogFormatName.TEXT,
 ) -> None:
     """Run a worker in the foreground. SIGTERM or Ctrl-C drains it, and a second ends it.
 
@@ -58,7 +53,7 @@ def worker(
         strongroom worker --token-file token.txt
         strongroom worker --as worker-1 --broker brokers.example.com:7443 --slots 8
     """
-    require_linux()
+    machine.require_linux()
 
     from strongroom_host.telemetry.monitor import monitoring
     from strongroom_host.telemetry.process import observed
@@ -67,7 +62,7 @@ def worker(
     with observed("worker", log_format):
         name, identity = _identity(chosen_profile.get(), token_file)
         options = replace(
-            worker_options(name, backend, jail, slots, memory),
+            machine.worker_options(name, backend, jail, slots, memory),
             brokers=listed(brokers),
             drain_seconds=drain_seconds,
             cache_bytes=parsed(parse_size, cache, "--cache"),

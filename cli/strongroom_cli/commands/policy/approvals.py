@@ -1,5 +1,4 @@
 import base64
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import typer
 from strongroom import _approvals
 from strongroom._connection import pages
 from strongroom_cli import output
+from strongroom_cli.arguments import consent
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
@@ -72,15 +72,14 @@ def deny(approval_id: ApprovalId) -> None:
 def _answer(approval_id: str, approved: bool) -> None:
     with connect() as broker:
         approval = (found := _approvals.read(broker, approval_id)).approval
-        if approved and sys.stdin.isatty() and not output.as_json:
+        if approved and consent.can_ask():
             output.say(_text(found))
             if not typer.confirm("Approve exactly this?", err=True):
                 raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "`deny` refuses it.")
         _approvals.answer(broker, approval, approved)
     text = f"{'Approved' if approved else 'Denied'} the {approval.action} of {approval.run_id}."
     output.answer(
-        output.plain(approval) | {"approved": approved},
-        f"{text} {output.SIMULATED * approval.simulated}".strip(),
+        output.plain(approval) | {"approved": approved}, output.marked(text, approval.simulated)
     )
 
 

@@ -6,19 +6,11 @@ import typer
 
 from strongroom._connection import pages
 from strongroom_cli import output
-from strongroom_cli.arguments.options import Repeated, listed
+from strongroom_cli.arguments.options import Repeated, listed, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
-from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
 from strongroom_proto.pem import pem, read_certificates
-from strongroom_proto.v1.destination_pb2 import (
-    AllowDestinationRequest,
-    CreateDestinationRequest,
-    DeleteDestinationRequest,
-    Destination,
-    GetJwksRequest,
-    ListDestinationsRequest,
-)
+from strongroom_proto.v1 import destination_pb2 as pb
 
 
 @command(PROFILE, JSON)
@@ -60,7 +52,7 @@ def add(
         strongroom destination add pay https://pay.example.com --header 'X-Key: {secret:payments}'
         strongroom destination add crm https://crm.example.com/mcp --mcp --header 'X-Token: {jwt}'
     """
-    given = Destination(
+    given = pb.Destination(
         name=name,
         url=url,
         methods=listed(method),
@@ -80,7 +72,7 @@ def add(
         )
     add_headers(given, headers)
     with connect() as broker:
-        request = CreateDestinationRequest(destination=given)
+        request = pb.CreateDestinationRequest(destination=given)
         _show(broker.destinations.CreateDestination(request).destination)
 
 
@@ -92,7 +84,9 @@ def list_() -> None:
         strongroom destination list
     """
     with connect() as broker:
-        found = pages(broker.destinations.ListDestinations, ListDestinationsRequest(page_size=10))
+        found = pages(
+            broker.destinations.ListDestinations, pb.ListDestinationsRequest(page_size=10)
+        )
         rows = [output.plain(destination) for page in found for destination in page.destinations]
     output.listing("destinations", rows, ["name", "id", "url", "mcp", "create_time"])
 
@@ -104,7 +98,7 @@ def show(name: str) -> None:
     Examples:
         strongroom destination show crm
     """
-    request = ListDestinationsRequest(name=check_name(name, "destination"))
+    request = pb.ListDestinationsRequest(name=check_name(name, "destination"))
     with connect() as broker:
         _show(broker.destinations.ListDestinations(request).destinations[0])
 
@@ -117,7 +111,7 @@ def allow(name: str) -> None:
         strongroom destination allow crm
     """
     with connect() as broker:
-        made = broker.destinations.AllowDestination(AllowDestinationRequest(name=name))
+        made = broker.destinations.AllowDestination(pb.AllowDestinationRequest(name=name))
     output.answer(output.plain(made), made.cedar)
 
 
@@ -129,7 +123,7 @@ def remove(name: str) -> None:
         strongroom destination remove crm
     """
     with connect() as broker:
-        broker.destinations.DeleteDestination(DeleteDestinationRequest(name=name))
+        broker.destinations.DeleteDestination(pb.DeleteDestinationRequest(name=name))
     output.answer({"name": name}, f"Removed the destination {name}.")
 
 
@@ -141,15 +135,15 @@ def jwks() -> None:
         strongroom destination jwks > jwks.json
     """
     with connect() as broker:
-        found = broker.destinations.GetJwks(GetJwksRequest())
+        found = broker.destinations.GetJwks(pb.GetJwksRequest())
     output.notice(f"The issuer is {found.issuer}.")
     output.document(json.loads(found.jwks))
 
 
-def add_headers(given: Destination, headers: list[str]) -> None:
+def add_headers(given: pb.Destination, headers: list[str]) -> None:
     for key, colon, value in (header.partition(":") for header in headers):
         if not colon:  # which may be a secret by itself, so it is not quoted
-            raise StrongroomError(Code.INVALID_ARGUMENT, "A --header is written 'NAME: VALUE'.")
+            raise wrong_usage("A --header is written 'NAME: VALUE'.")
         given.headers.add(name=key.strip(), value=value.strip())
 
 
@@ -158,7 +152,7 @@ def _certificates(path: Path) -> str:
     return "".join(map(pem, read_certificates(path)))
 
 
-def _show(destination: Destination) -> None:
+def _show(destination: pb.Destination) -> None:
     fields = output.plain(destination)
     flat = fields | {
         "methods": [] if destination.mcp else fields["methods"],

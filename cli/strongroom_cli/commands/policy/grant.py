@@ -18,6 +18,7 @@ from strongroom_cli.arguments.options import (
     To,
     listed,
     parsed,
+    wrong_usage,
 )
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
@@ -26,14 +27,14 @@ from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_POLICY
 from strongroom_proto.text import parse_size
-from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, RevokeGrantsRequest
+from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, Grant, RevokeGrantsRequest
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
 
 
 @command(PROFILE, JSON)
 def grant(
     arguments: Annotated[
-        list[str] | None,
+        Repeated,
         typer.Argument(
             metavar="[request] DATASET",
             help="A dataset, or secret:NAME. Without one, the operator's policy is meant.",
@@ -47,9 +48,7 @@ def grant(
     passed: Annotated[
         Repeated,
         typer.Option(
-            "--pass",
-            metavar="KIND",
-            help="Like card, card:calls or email:results: let it out.",
+            "--pass", metavar="KIND", help="Like card, card:calls or email:results: let it out."
         ),
     ] = None,
     max_runs: Annotated[
@@ -114,8 +113,7 @@ def grant(
         bool, typer.Option("--derived", help="Only on what other runs made from this dataset.")
     ] = False,
     get: Annotated[
-        str,
-        typer.Option(metavar="outputs|uploads", help="Only download these, in the clear."),
+        str, typer.Option(metavar="outputs|uploads", help="Only download these, in the clear.")
     ] = "",
     machines: Machines = None,
     min_evaluation: MinEvaluation = None,
@@ -147,12 +145,10 @@ def grant(
     dataset, *asked = arguments or [""]
     if asked and dataset != "request":
         hint = "An author can ask for several: strongroom grant request DATASET..."
-        raise StrongroomError(Code.INVALID_ARGUMENT, "A grant is for one dataset.", hint)
+        raise wrong_usage("A grant is for one dataset.", hint)
     if not release and (mrenclave or product_id is not None):
         message = "--mrenclave and --product-id go with --release."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "For an agent: --agent NAME@MRENCLAVE."
-        )
+        raise wrong_usage(message, "For an agent: --agent NAME@MRENCLAVE.")
     enclave = CreateGrantRequest.Release(mrenclave=mrenclave, product_id=product_id)
     budgets = _budgets("runs", max_runs, _count, "--max-runs")
     budgets |= _budgets("calls", max_calls, _count, "--max-calls")
@@ -241,18 +237,14 @@ def revoke(
         removed = broker.policies.RevokeGrants(request)
         if removed.proposal:
             return proposing.sign_own(broker, removed.proposal, output.plain(removed))
-    lines = (
-        f"Revoked {grant.id}"
-        + (
-            f": {grant.agent}@{grant.mrenclave[:16] or 'any signed'} for {grant.caller}."
-            if grant.agent
-            else f" for {grant.caller}."
-            if grant.caller
-            else "."
-        )
-        for grant in removed.grants
-    )
-    return output.answer(output.plain(removed), "\n".join(lines))
+    return output.answer(output.plain(removed), "\n".join(map(_revoked, removed.grants)))
+
+
+def _revoked(grant: Grant) -> str:
+    if grant.agent:
+        code = f"{grant.agent}@{grant.mrenclave[:16] or 'any signed'}"
+        return f"Revoked {grant.id}: {code} for {grant.caller}."
+    return f"Revoked {grant.id} for {grant.caller}." if grant.caller else f"Revoked {grant.id}."
 
 
 def _budgets(
@@ -264,11 +256,9 @@ def _budgets(
         amount, _, period = word.lower().partition("/")
         if period not in ("", "hour", "day", "month", *["run"] * (what != "runs")):
             message = f"{option} cannot be {quoted(word)}."
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, message, "The period is hour, day or month."
-            )
+            raise wrong_usage(message, "The period is hour, day or month.")
         if (fact := f"{what}_in_{period or 'run'}") in found:
-            raise StrongroomError(Code.INVALID_ARGUMENT, f"{option} is given twice for one period.")
+            raise wrong_usage(f"{option} is given twice for one period.")
         found[fact] = parsed(parse, amount, option)
     return found
 

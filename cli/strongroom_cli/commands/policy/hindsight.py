@@ -2,7 +2,7 @@
 
 from strongroom import _log
 from strongroom_attestation.policy.evaluate import load
-from strongroom_attestation.policy.question import Edition, decide, questions_in
+from strongroom_attestation.policy.question import Edition, Question, decide, questions_in
 from strongroom_attestation.policy.request import CHOSEN
 from strongroom_cli import output
 from strongroom_cli.invocation import connect
@@ -26,40 +26,26 @@ def show_flips(dataset: str, proposed: str | None, agent: str, caller: str) -> N
         scope, digest = stored.scope, edition.policy.sha256
         for entry in _log.entries(broker, dataset=dataset, agent=agent, caller=caller):
             for question, logged in questions_in(entry.get("decisions", ())):
-                if not (
-                    before := [
-                        decision["permitted"] for decision in logged if decision["scope"] == scope
-                    ]
-                ):
+                before = [decision for decision in logged if decision["scope"] == scope]
+                count += bool(before)
+                if all(decision["policy"] == digest for decision in before):
                     continue
-                count += 1
-                after = [
-                    verdict
-                    for verdict in decide(question, lambda _: edition)
-                    if verdict.scope == scope
-                ]
-                would = _ANSWERS[all(verdict.answer.permitted for verdict in after)]
-                if {decision["policy"] for decision in logged if decision["scope"] == scope} == {
-                    digest
-                }:
-                    continue
-                # The log lacks what the agent chose.
-                closed = CHOSEN.get(question.action, frozenset())
-                if closed and any(
-                    verdict.policy.tests(closed, verdict.request) for verdict in after
-                ):
-                    hopeless = not all(
-                        verdict.policy.might_permit(verdict.request, closed) for verdict in after
-                    )
-                    would = (
-                        "refused"
-                        if hopeless
-                        else f"depends on its {'content' if question.call else 'size'}"
-                    )
-                if would != (was := _ANSWERS[all(before)]):
+                was = _ANSWERS[all(decision["permitted"] for decision in before)]
+                if (would := _answer(question, edition, scope)) != was:
                     where = {name: entry.get(name) for name in ("index", "time", "receipt")}
                     what = {"action": question.action, "principal": question.principal}
                     flips.append(where | what | {"was": was, "would_be": would})
     summary = f"Of {count} past decisions, {len(flips)} would or could be different."
     table = f"{output.table(flips, list(flips[0]))}\n" if flips else ""
     output.answer({"decisions": count, "flips": flips}, table + summary)
+
+
+def _answer(question: Question, edition: Edition, scope: str) -> str:
+    verdicts = [each for each in decide(question, lambda _: edition) if each.scope == scope]
+    # The log lacks what the agent chose.
+    closed = CHOSEN.get(question.action, frozenset())
+    if not closed or not any(each.policy.tests(closed, each.request) for each in verdicts):
+        return _ANSWERS[all(verdict.answer.permitted for verdict in verdicts)]
+    if all(verdict.policy.might_permit(verdict.request, closed) for verdict in verdicts):
+        return f"depends on its {'content' if question.call else 'size'}"
+    return "refused"

@@ -5,22 +5,24 @@ import typer
 from strongroom._connection import pages
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
-from strongroom_cli.arguments.options import INT32, Agent, Scope, To, listed, parsed
+from strongroom_cli.arguments.options import (
+    INT32,
+    Agent,
+    Scope,
+    To,
+    listed,
+    parsed,
+    wrong_usage,
+)
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.grants import may_read
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
-from strongroom_proto.errors import REFUSED, Code, StrongroomError
+from strongroom_proto.errors import REFUSED
 from strongroom_proto.limits import MAX_POLICY, check_at_most
 from strongroom_proto.text import parse_size
-from strongroom_proto.v1 import broker_pb2, dataset_pb2, policy_pb2, secret_pb2
-from strongroom_proto.v1.policy_pb2 import (
-    CheckPolicyRequest,
-    CreateExceptionRequest,
-    CreateRuleRequest,
-    GetPolicyRequest,
-    SetPolicyRequest,
-)
+from strongroom_proto.v1 import broker_pb2, dataset_pb2, secret_pb2
+from strongroom_proto.v1 import policy_pb2 as pb
 
 
 @command(PROFILE, JSON)
@@ -43,7 +45,7 @@ def accept(
     Examples:
         strongroom policy accept ledger --advisory INTEL-SA-00615 --reason Mitigated --expires 90d
     """
-    request = CreateExceptionRequest(
+    request = pb.CreateExceptionRequest(
         dataset=dataset,
         findings=[*listed(tcb), *map(str.upper, listed(advisory)), *["debug"] * debug],
         reason=reason,
@@ -75,7 +77,7 @@ def scan(
     """
     if bool(block) == bool(redact):
         hint = "Like --redact card, or --block 'account=ACC-[0-9]{8}'."
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Give one --block or one --redact.", hint)
+        raise wrong_usage("Give one --block or one --redact.", hint)
     kind, _, pattern = (block or redact).partition("=")
     _add_rule(dataset=dataset, detect=kind, pattern=pattern, redact=bool(redact))
 
@@ -97,7 +99,7 @@ def suspend(
 
 def _add_rule(**fields: Any) -> None:
     with connect() as broker:
-        made = broker.policies.CreateRule(CreateRuleRequest(**fields))
+        made = broker.policies.CreateRule(pb.CreateRuleRequest(**fields))
         proposing.conclude(broker, made.proposal, output.plain(made.rule), made.rule.cedar)
 
 
@@ -119,7 +121,7 @@ def list_() -> None:
             owners |= {f"secret:{secret.name}": [secret.owner] for secret in more.secrets}
         for scope, theirs in owners.items():
             if may_read(you, theirs):
-                found = broker.policies.GetPolicy(policy_pb2.GetPolicyRequest(dataset=scope)).policy
+                found = broker.policies.GetPolicy(pb.GetPolicyRequest(dataset=scope)).policy
                 fields = {key: output.plain(found)[key] for key in ("version", "update_time")}
                 rows.append({"of": scope or "(operator)", "grants": len(found.grants)} | fields)
     output.listing("policies", rows, ("of", "version", "grants", "update_time"))
@@ -139,10 +141,9 @@ def show(
         strongroom policy show ledger > ledger.cedar
         strongroom policy show --schema
     """
+    request = pb.GetPolicyRequest(dataset=dataset, version=version)
     with connect() as broker:
-        policy = broker.policies.GetPolicy(
-            GetPolicyRequest(dataset=dataset, version=version)
-        ).policy
+        policy = broker.policies.GetPolicy(request).policy
     text = policy.schema if schema else policy.cedar.strip() or "// Nothing is permitted."
     output.answer(output.plain(policy), text.rstrip())
     output.notices(f"Warning: {warning}" for warning in policy.warnings if not schema)
@@ -168,9 +169,9 @@ def set_(
         strongroom policy set --operator operator.cedar
     """
     if len(arguments) + operator != 2:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Give a dataset or --operator, and one file.")
+        raise wrong_usage("Give a dataset or --operator, and one file.")
     dataset, file = ["", *arguments][-2:]
-    request = SetPolicyRequest(dataset=dataset, cedar=_read(file), replaces_version=replaces)
+    request = pb.SetPolicyRequest(dataset=dataset, cedar=_read(file), replaces_version=replaces)
     with connect() as broker:
         made = broker.policies.SetPolicy(request)
         whose = f"policy of {dataset}" if dataset else "operator's policy"
@@ -219,12 +220,12 @@ def check(
         )
         if supposed or (action, result_size, tcb_status) != ("run", "0", "UpToDate"):
             message = "--against-log takes its facts from the log, and tries one policy."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --file, --agent and --to.")
+            raise wrong_usage(message, "Use --file, --agent and --to.")
         proposed = _read(file) if file else None
         return show_flips("".join(datasets or ()), proposed, agent, to)
     if not agent and not release_to:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Give --agent, --release-to or --against-log.")
-    request = CheckPolicyRequest(
+        raise wrong_usage("Give --agent, --release-to or --against-log.")
+    request = pb.CheckPolicyRequest(
         release_to_mrenclave=release_to,
         agent=agent,
         datasets=datasets,
@@ -253,8 +254,6 @@ def _read(file: str) -> str:
     text = read_text(file, MAX_POLICY, "The policy").replace("\r\n", "\n")
     if not text.strip():
         message = "The policy is empty, as it is when the command that feeds it fails."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "To permit nothing, give a // comment."
-        )
+        raise wrong_usage(message, "To permit nothing, give a // comment.")
     check_at_most(len(text.encode()), MAX_POLICY, "The policy")
     return text

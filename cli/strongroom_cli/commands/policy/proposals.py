@@ -21,16 +21,15 @@ def list_(dataset: OnlyDataset = "") -> None:
     Examples:
         strongroom proposals list --as bob
     """
-
     with connect() as broker:
         found = _review.proposals(broker, dataset)
     rows = []
     for proposal in found:
         awaits = "awaits others" if proposal.signed else "awaits you"
         state = proposal.problem or f"{len(proposal.signers)} of {proposal.quorum}, {awaits}"
-        rows.append(
-            {k: v for k, v in output.plain(proposal).items() if k != "motion"} | {"state": state}
-        )
+        row = output.plain(proposal) | {"state": state}
+        del row["motion"]
+        rows.append(row)
     output.listing("proposals", rows, ("id", "dataset", "proposer", "summary", "state"))
 
 
@@ -50,23 +49,16 @@ def show(proposal: ProposalId) -> None:
 
 
 @command(PROFILE, JSON)
-def sign(
-    digest: Annotated[str, typer.Argument(help="As `show` gave it.")],
-) -> None:
+def sign(digest: Annotated[str, typer.Argument(help="As `show` gave it.")]) -> None:
     """Sign for exactly what was shown. The last signature needed makes the change.
 
     Examples:
         strongroom proposals sign DIGEST
     """
-
     digest = proposing.check_digest(digest)
     with connect() as broker:
-        found = (
-            proposal.id
-            for proposal in _review.proposals(broker)
-            if sha256(proposal.motion) == digest
-        )
-        proposed = next((_review.fetch(broker, proposal) for proposal in found), None)
+        found = [each.id for each in _review.proposals(broker) if sha256(each.motion) == digest]
+        proposed = _review.fetch(broker, found[0]) if found else None
         if not proposed or proposed.motion.digest != digest:
             message = "No open proposal has that digest, so nothing was signed."
             hint = (
@@ -78,9 +70,7 @@ def sign(
 
 
 @command(PROFILE, JSON)
-def merge(
-    proposals: Annotated[list[str], typer.Argument(metavar="PROPOSAL")],
-) -> None:
+def merge(proposals: Annotated[list[str], typer.Argument(metavar="PROPOSAL")]) -> None:
     """Make one proposal of several additions to a policy, so that each owner signs once.
 
     Examples:

@@ -5,7 +5,8 @@ from typing import Any
 
 from strongroom._connection import Connection
 from strongroom_cli import output
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_cli.arguments.options import wrong_usage
+from strongroom_proto.errors import StrongroomError, quoted
 from strongroom_proto.v1.review_pb2 import SignProposalResponse
 
 
@@ -60,5 +61,5 @@ def check_digest(text: str) -> str:
 
     if not is_digest(text := text.strip().lower()):
         message = f"{quoted(text)} is not a digest of 64 hexadecimal digits."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "`show` ends with the digest.")
+        raise wrong_usage(message, "`show` ends with the digest.")
     return text

@@ -1,6 +1,5 @@
-import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -8,19 +7,12 @@ from strongroom import _review
 from strongroom._connection import Connection
 from strongroom._review import Review
 from strongroom_cli import output
-from strongroom_cli.arguments.options import OnlyDataset
+from strongroom_cli.arguments import consent
+from strongroom_cli.arguments.options import OnlyDataset, wrong_usage
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.review_pb2 import (
-    DeclineGrantRequestRequest,
-    GrantRequest,
-    WithdrawGrantRequestRequest,
-)
-
-if TYPE_CHECKING:
-    from strongroom._review import Review
-
+from strongroom_proto.v1 import review_pb2 as pb
 
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
 BaseOnly = Annotated[bool, typer.Option("--base-only", help="Those that change the base alone.")]
@@ -37,7 +29,6 @@ def list_(
         strongroom requests list
         strongroom requests list --all --dataset ledger
     """
-
     with connect() as broker:
         rows = rows_of(_review.requests(broker, dataset=dataset, closed=closed))
     columns = ["id", "dataset", "asker", "caller", "agent", "mrenclave", "base_only", "state"]
@@ -61,9 +52,7 @@ def show(
     with connect() as broker:
         found = _reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
-    advice = " ".join(
-        ["To approve: strongroom requests approve", *(request.digest for request in found)]
-    )
+    advice = f"To approve: strongroom requests approve {' '.join(each.digest for each in found)}"
     if any("lifts" in request.fields for request in found):
         advice += "\nThat is refused where limits would be lifted, unless you add --replace."
     text = "\n\n".join([*(review for _, review in shown), advice])
@@ -87,11 +76,10 @@ def approve(
         strongroom requests approve DIGEST
         strongroom requests approve --base-only
     """
-
     wanted = {proposing.check_digest(digest) for digest in digests or ()}
     if not wanted and not base_only:
         message = "Give the digests to approve, or --base-only."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `strongroom requests show`.")
+        raise wrong_usage(message, "See `strongroom requests show`.")
     with connect() as broker:
         found = _reviews(broker, base_only, dataset=dataset)
         if missing := wanted - {request.digest for request in found}:
@@ -129,7 +117,7 @@ def decline(
     Examples:
         strongroom requests decline REQUEST --reason 'It returns whole rows'
     """
-    asked = DeclineGrantRequestRequest(id=request, dataset=dataset, reason=reason)
+    asked = pb.DeclineGrantRequestRequest(id=request, dataset=dataset, reason=reason)
     with connect() as broker:
         rows = rows_of(broker.review.DeclineGrantRequest(asked).requests)
     text = f"Declined {request} for {', '.join(row['dataset'] for row in rows)}."
@@ -143,16 +131,15 @@ def withdraw(request: RequestId) -> None:
     Examples:
         strongroom requests withdraw REQUEST
     """
-    asked = WithdrawGrantRequestRequest(id=request)
+    asked = pb.WithdrawGrantRequestRequest(id=request)
     with connect() as broker:
         rows = rows_of(broker.review.WithdrawGrantRequest(asked).requests)
     text = f"Withdrew {request} for {', '.join(row['dataset'] for row in rows)}."
     output.answer({"requests": rows}, text)
 
 
-def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
+def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
     """With no digest: that comes from reading the review."""
-
     rows = [output.plain(request) for request in requests]
     for row in rows:
         review = row.pop("review")
@@ -160,12 +147,9 @@ def rows_of(requests: Iterable[GrantRequest]) -> list[dict[str, Any]]:
     return rows
 
 
-def _reviews(broker: Connection, base_only: bool, **which: str) -> list["Review"]:
-
+def _reviews(broker: Connection, base_only: bool, **which: str) -> list[Review]:
     found = [
-        _review.Review(request.review)
-        for request in _review.requests(broker, **which)
-        if request.review
+        Review(request.review) for request in _review.requests(broker, **which) if request.review
     ]
     if found := [request for request in found if request.fields["base_only"] or not base_only]:
         return found
@@ -173,15 +157,11 @@ def _reviews(broker: Connection, base_only: bool, **which: str) -> list["Review"
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")
 
 
-def _confirm(broker: Connection, reviews: list["Review"]) -> None:
+def _confirm(broker: Connection, reviews: list[Review]) -> None:
     """Reading them also checks the broker's label against the images."""
     from strongroom_cli.reviewing import Reader
 
     for _, text in map(Reader(broker).review, reviews):
         (output.notice if output.as_json else output.say)(f"{text}\n")
-    if (
-        sys.stdin.isatty()
-        and not output.as_json
-        and not typer.confirm("Approve all these?", err=True)
-    ):
+    if consent.can_ask() and not typer.confirm("Approve all these?", err=True):
         raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "Approve some by digest.")

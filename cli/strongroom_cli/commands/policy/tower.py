@@ -1,19 +1,13 @@
 import asyncio
 import signal
-from dataclasses import asdict
-from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, PROFILE, command, dial
 from strongroom_proto.errors import extra
-
-if TYPE_CHECKING:
-    from strongroom_host.image.manifest import Manifest
 
 
 @command(PROFILE, JSON)
@@ -35,6 +29,7 @@ def tower(
     with extra("tower", "The tower"):
         from strongroom_tower import gate, server
         from strongroom_tower.visit import Tower
+    from strongroom_cli.images import BrokerImages
 
     def ready(link: str) -> None:
         output.notice(
@@ -53,37 +48,9 @@ def tower(
 
     pinned = evidence.read_trust(trust) if trust else None
     with dial() as broker:
-        opened = Tower(broker, _Images(broker), pinned)
+        opened = Tower(broker, BrokerImages(broker), pinned)
         try:
             asyncio.run(serve())
         except (KeyboardInterrupt, asyncio.CancelledError):
             return
     output.notice(f"The tower has closed, after {gate.HOURS} hours.")
-
-
-class _Images:
-    def __init__(self, broker: Connection) -> None:
-        from strongroom_cli.images import downloader
-
-        self._broker, self._fetch = broker, lru_cache(64)(downloader(broker))
-
-    def contents(self, agent: str) -> dict[str, Any]:
-        from strongroom_host.image.manifest import SBOM
-
-        image = self._image(agent)
-        return {
-            "sbom": image.read(image.files[SBOM]),
-            "limits": image.description["limits"],
-            "source": image.source,
-            "files": len(image.files),
-        }
-
-    def difference(self, old: str, new: str) -> dict[str, Any]:
-        from strongroom_host.image.diff import compare
-
-        return asdict(compare(self._image(old), self._image(new)))
-
-    def _image(self, agent: str) -> "Manifest":
-        from strongroom_cli.images import measured_image
-
-        return measured_image(self._broker, agent, self._fetch)[1]

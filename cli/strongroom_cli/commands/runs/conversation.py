@@ -11,6 +11,7 @@ from typing import cast
 from strongroom import _running
 from strongroom._connection import Connection
 from strongroom_cli import output
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.runs import results
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_TASK
@@ -25,8 +26,8 @@ def converse(broker: Connection, spec: RunSpec, seconds: float | None) -> int:
     )
     opened, code = broker.sessions.OpenSession(request).session, 0
     try:
-        simulated = f" {output.SIMULATED}" * opened.simulated
-        output.notice(f"Opened {opened.id} with {opened.agent}@{opened.mrenclave[:16]}.{simulated}")
+        text = f"Opened {opened.id} with {opened.agent}@{opened.mrenclave[:16]}."
+        output.notice(output.marked(text, opened.simulated))
         for task in _tasks():
             call = RunSpec(
                 session_id=opened.id, task_json=task, outputs=spec.outputs, recipient=spec.recipient
@@ -38,9 +39,8 @@ def converse(broker: Connection, spec: RunSpec, seconds: float | None) -> int:
             except StrongroomError as error:
                 code = error.code.exit_code
                 output.error(error, output.as_json)
-                if broker.sessions.GetSession(
-                    pb.GetSessionRequest(id=opened.id)
-                ).session.end.reason:
+                session = broker.sessions.GetSession(pb.GetSessionRequest(id=opened.id)).session
+                if session.end.reason:
                     break
     finally:
         with suppress(StrongroomError), broker.errors():
@@ -62,7 +62,7 @@ def _tasks() -> Iterator[str]:
                 yield line.strip()
     except UnicodeError:
         message = "The tasks are not UTF-8, nor UTF-16 with a byte-order mark."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Save them as UTF-8.") from None
+        raise wrong_usage(message, "Save them as UTF-8.") from None
     finally:
         lines.detach()
 

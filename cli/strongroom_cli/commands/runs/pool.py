@@ -30,8 +30,7 @@ def show(agent: PoolAgent) -> None:
     Examples:
         strongroom pool show aml
     """
-    fields = names.pick(_pools(), agent, "pool", "agent")
-    output.answer(fields, output.details(fields))
+    output.show(names.pick(_pools(), agent, "pool", "agent"))
 
 
 @command(PROFILE, JSON)

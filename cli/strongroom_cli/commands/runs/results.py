@@ -11,10 +11,9 @@ import typer
 from strongroom import _running
 from strongroom._connection import Connection
 from strongroom_cli import output
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.private import write_private
 from strongroom_proto.v1 import run_pb2 as pb
-from strongroom_proto.v1.run_pb2 import RUN_PART_DISCLOSURE, Format, Run, RunAgentResponse
 from strongroom_wire.age.armor import armor
 
 Out = Annotated[
@@ -34,9 +33,9 @@ def require_places(*paths: Path | None) -> None:
     given = [path for path in paths if path]
     for path in given:
         if not path.parent.is_dir():
-            raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {path.parent}.")
+            raise wrong_usage(f"There is no folder {path.parent}.")
     if len({pair.resolve() for pair in given}) < len(given):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Two options name the same file.")
+        raise wrong_usage("Two options name the same file.")
 
 
 def save_proofs(
@@ -45,22 +44,22 @@ def save_proofs(
     if receipt:
         write_private(receipt, _running.receipt(broker, run_id, size))
     if disclosure:
-        write_private(disclosure, _running.read(broker, run_id, RUN_PART_DISCLOSURE)[1])
+        write_private(disclosure, _running.read(broker, run_id, pb.RUN_PART_DISCLOSURE)[1])
 
 
-def run_fields(run: Run) -> dict[str, Any]:
+def run_fields(run: pb.Run) -> dict[str, Any]:
     fields = output.plain(run)
     return {"run_id": fields.pop("id"), **fields}
 
 
-def inputs_of(run: Run) -> list[str]:
+def inputs_of(run: pb.Run) -> list[str]:
     return [
         f"{given.name}={given.dataset}" + (f"@{given.version}" if given.version else " (empty)")
         for given in run.inputs
     ]
 
 
-def content_of(done: RunAgentResponse) -> tuple["Format.ValueType", bytes]:
+def content_of(done: pb.RunAgentResponse) -> tuple["pb.Format.ValueType", bytes]:
     if done.HasField("result_json"):
         return pb.FORMAT_JSON, done.result_json.encode()
     if done.HasField("result_sealed"):
@@ -68,7 +67,7 @@ def content_of(done: RunAgentResponse) -> tuple["Format.ValueType", bytes]:
     return pb.FORMAT_BYTES, done.result_bytes
 
 
-def document(run: Run, form: "Format.ValueType", data: bytes | None) -> dict[str, Any]:
+def document(run: pb.Run, form: "pb.Format.ValueType", data: bytes | None) -> dict[str, Any]:
     """In JSON, bytes are base64 and an age file is its armor."""
     fields = run_fields(run) | {"result_format": pb.Format.Name(form).partition("_")[2].lower()}
     if data is None:
@@ -79,11 +78,11 @@ def document(run: Run, form: "Format.ValueType", data: bytes | None) -> dict[str
     return fields | {"result": armor(data) if sealed else base64.b64encode(data).decode()}
 
 
-def deliver(run: Run, form: "Format.ValueType", data: bytes, out: Path | None) -> None:
+def deliver(run: pb.Run, form: "pb.Format.ValueType", data: bytes, out: Path | None) -> None:
     read = f" on {', '.join(inputs_of(run))}" if run.inputs else ""
-    simulated = f" {output.SIMULATED}" * run.simulated
-    output.notice(f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}.{simulated}")
-    output.notices(f"Wrote {output}." for output in run.outputs)
+    ran = f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}."
+    output.notice(output.marked(ran, run.simulated))
+    output.notices(f"Wrote {version}." for version in run.outputs)
     fields = document(run, form, None if out else data)
     if out:
         write_private(out, data)

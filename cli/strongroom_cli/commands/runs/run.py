@@ -10,14 +10,13 @@ from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments import age_keys, names
 from strongroom_cli.arguments.inputs import read_task
-from strongroom_cli.arguments.options import AgentName, Task, parsed
+from strongroom_cli.arguments.options import AgentName, Task, parsed, wrong_usage
 from strongroom_cli.commands.runs import results
 from strongroom_cli.commands.runs.conversation import converse
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import parse_seconds
 from strongroom_proto.v1 import run_pb2 as pb
-from strongroom_proto.v1.run_pb2 import ListRunsRequest
 
 _LONGEST_WAIT = 7 * 86400
 
@@ -70,7 +69,7 @@ def run(
     if interactive and (task != "{}" or idempotency_key or detach or out or receipt or disclosure):
         message = "--interactive reads its tasks from stdin and prints each result."
         hint = "It takes no --task, --idempotency-key or --detach. For files, see `runs receipt`."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        raise wrong_usage(message, hint)
     spec = pb.RunSpec(
         agent=agent,
         inputs=_by_name(inputs or [], "input"),
@@ -82,9 +81,7 @@ def run(
     )
     if detach and (out or timeout or receipt or disclosure):
         message = "--detach waits for nothing, so it takes no --timeout and saves no file."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "See `runs result` and `runs receipt`."
-        )
+        raise wrong_usage(message, "See `runs result` and `runs receipt`.")
     results.require_places(out, receipt, disclosure)
     with connect() as broker:
         if interactive:
@@ -121,7 +118,7 @@ def _telling_of_pauses(broker: Connection, agent: str) -> Iterator[None]:
     def tell() -> None:
         with suppress(StrongroomError, ValueError), broker.errors():  # the channel may close first
             while not ended.wait(3):
-                for run in broker.runs.ListRuns(ListRunsRequest(agent=agent, page_size=10)).runs:
+                for run in broker.runs.ListRuns(pb.ListRunsRequest(agent=agent, page_size=10)).runs:
                     for approval in set(run.awaiting) - told:
                         told.add(approval)
                         output.notice(f"{run.id} is waiting for an approver: {approval}.")
@@ -140,6 +137,6 @@ def _by_name(options: list[str], what: str) -> dict[str, str]:
         if not given:
             name, dataset = option.partition("@")[0], option
         if name in inputs:
-            raise StrongroomError(Code.INVALID_ARGUMENT, f"The {what} {name!r} is given twice.")
+            raise wrong_usage(f"The {what} {name!r} is given twice.")
         inputs[name] = dataset
     return inputs

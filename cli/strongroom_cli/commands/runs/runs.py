@@ -14,13 +14,6 @@ from strongroom_cli.commands.audit.evidence import read_checkpoint
 from strongroom_cli.commands.runs import results
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.v1 import run_pb2 as pb
-from strongroom_proto.v1.run_pb2 import (
-    CancelRunRequest,
-    GetRunRequest,
-    ListRunsRequest,
-    Run,
-    RunState,
-)
 from strongroom_wire.channel import MAX_DIAGNOSTICS
 
 State = StrEnum("State", "PENDING RUNNING SUCCEEDED FAILED REFUSED CANCELLED")
@@ -38,9 +31,9 @@ def list_(
         strongroom runs list
         strongroom runs list --agent aml --state failed --limit 10
     """
-    wanted = RunState.Value(f"RUN_STATE_{state.name if state else 'UNSPECIFIED'}")
+    wanted = pb.RunState.Value(f"RUN_STATE_{state.name if state else 'UNSPECIFIED'}")
     with connect() as broker:
-        found = pages(broker.runs.ListRuns, ListRunsRequest(agent=agent, state=wanted))
+        found = pages(broker.runs.ListRuns, pb.ListRunsRequest(agent=agent, state=wanted))
         runs = list(islice((run for page in found for run in page.runs), limit + 1))
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
@@ -57,7 +50,7 @@ def show(run_id: RunId) -> None:
         strongroom runs show RUN
     """
     with connect() as broker:
-        _show(broker.runs.GetRun(GetRunRequest(id=run_id)).run)
+        _show(broker.runs.GetRun(pb.GetRunRequest(id=run_id)).run)
 
 
 @command(PROFILE, JSON)
@@ -124,17 +117,17 @@ def cancel(run_id: RunId) -> None:
         strongroom runs cancel RUN
     """
     with connect() as broker:
-        _show(broker.runs.CancelRun(CancelRunRequest(id=run_id)).run)
+        _show(broker.runs.CancelRun(pb.CancelRunRequest(id=run_id)).run)
 
 
-def _ending(run: Run) -> str:
+def _ending(run: pb.Run) -> str:
     """Why it gave no result, in a few words."""
     failure = run.failure
     place = f"{failure.file}:{failure.line}" if failure.file else ""
     return " ".join(filter(None, (run.error.reason, failure.exception, place)))
 
 
-def _show(run: Run) -> None:
+def _show(run: pb.Run) -> None:
     fields = results.run_fields(run)
     flat = fields | {"inputs": results.inputs_of(run), "attestation": None, "error": None}
     flat |= (fields["attestation"] or {}) | (fields["error"] or {})

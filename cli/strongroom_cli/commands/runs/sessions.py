@@ -5,11 +5,7 @@ import typer
 from strongroom._connection import pages
 from strongroom_cli import output
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
-from strongroom_proto.v1.session_pb2 import (
-    CloseSessionRequest,
-    GetSessionRequest,
-    ListSessionsRequest,
-)
+from strongroom_proto.v1 import session_pb2 as pb
 
 
 @command(PROFILE, JSON)
@@ -23,7 +19,7 @@ def list_(
         strongroom sessions list --all
     """
     with connect() as broker:
-        found = pages(broker.sessions.ListSessions, ListSessionsRequest(ended=ended))
+        found = pages(broker.sessions.ListSessions, pb.ListSessionsRequest(ended=ended))
         rows = [output.plain(session) for page in found for session in page.sessions]
     columns = ["id", "caller", "agent", "mrenclave", "create_time"]
     output.listing("sessions", rows, [*columns, "end_time" if ended else "expire_time"])
@@ -37,7 +33,7 @@ def show(session: str) -> None:
         strongroom sessions show SESSION
     """
     with connect() as broker:
-        found = broker.sessions.GetSession(GetSessionRequest(id=session)).session
+        found = broker.sessions.GetSession(pb.GetSessionRequest(id=session)).session
     fields = output.plain(found)
     inputs = [f"{name}={version}" for name, version in fields["inputs"].items()]
     shown = fields | {"inputs": inputs, "end": found.end.message}
@@ -52,5 +48,5 @@ def close(session: str) -> None:
         strongroom sessions close SESSION
     """
     with connect() as broker:
-        found = broker.sessions.CloseSession(CloseSessionRequest(id=session)).session
+        found = broker.sessions.CloseSession(pb.CloseSessionRequest(id=session)).session
     output.answer(output.plain(found), f"{found.id} has ended. {found.end.message}")
