@@ -1,6 +1,6 @@
 """Every command, and where it is. Only the one that is asked for is imported."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -168,7 +168,7 @@ def load(words: str) -> "_click.Command":
     """Such as "run", "dataset" or "dataset add"."""
     name, _, verb = words.partition(" ")
     place, summary = COMMANDS[name]
-    callbacks = {}
+    callbacks: dict[str, Callable[..., None]] = {}
     for module in (place, *_MORE_MODULES.get(name, ())):
         callbacks |= declared[import_module(f"strongroom_cli.commands.{module}").__name__]
     if name in callbacks:
