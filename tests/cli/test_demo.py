@@ -2,11 +2,13 @@ import os
 import re
 import shutil
 import subprocess
+from itertools import takewhile
 
+import psutil
 import pytest
 
 from strongroom_host.jail.walls import landlock_problem
-from tests.site import BEST_JAIL, COMMAND
+from tests.site import BEST_JAIL, COMMAND, gone
 
 pytestmark = pytest.mark.slow
 
@@ -21,27 +23,47 @@ UNPRIVILEGED = (
 def demo(folder, jail, *prefix):
     env = os.environ | {"TMPDIR": str(folder), "STRONGROOM_HOME": str(folder / "untouched")}
     argv = [*prefix, *COMMAND, "demo", *["--jail", "none"] * (jail == "none")]
-    said = subprocess.check_output(argv, env=env, text=True, stderr=subprocess.STDOUT)
-    said = " ".join(said.split())
+    return subprocess.Popen(
+        argv, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def test_demo_tells_the_story_and_without_privilege_says_what_is_weaker(tmp_path):
+    """scripts/check-wheel runs the whole demo in the best jail."""
+    prefix, jail = (*UNPRIVILEGED, "--disable-userns"), NEXT_BEST
+    if not shutil.which("bwrap") or subprocess.run([*prefix, "true"]).returncode:
+        prefix, jail = (), BEST_JAIL
+    with demo(tmp_path, jail, *prefix) as process:
+        said = " ".join(process.stdout.read().split())
+    assert process.returncode == 0, said
     first, second = re.findall(r"measurement is (\w{64}) \d\.", said)
     assert '"cycles": [["1414", "1732", "2236", "2449"]]' in said
     assert f"permitted measurement is {first}, but the actual is {second}" in said
-    assert list(folder.iterdir()) == []
-    return said
-
-
-def test_demo_tells_the_story_and_leaves_nothing(tmp_path):
-    assert f"jail {BEST_JAIL}" in demo(tmp_path, BEST_JAIL)
-
-
-def test_demo_without_privilege_or_namespaces_says_what_is_weaker(tmp_path):
-    prefix = (*UNPRIVILEGED, "--disable-userns")
-    if not shutil.which("bwrap") or subprocess.run([*prefix, "true"]).returncode:
+    assert f"jail {jail}," in said
+    assert list(tmp_path.iterdir()) == []
+    if not prefix:
         pytest.skip("forbidding namespaces takes a working bubblewrap 0.8 or later")
-    said = demo(tmp_path, NEXT_BEST, *prefix)
-    assert f"jail {NEXT_BEST}," in said
     assert "Weaker here: no namespaces" in said
     assert "Weaker here: no writable cgroup" in said
+
+
+def test_demo_takes_the_best_jail_and_if_interrupted_outlasts_its_broker(tmp_path):
+    with demo(tmp_path, BEST_JAIL) as process:
+        said = "".join(takewhile(lambda line: "Seal a ledger" not in line, process.stdout))
+        assert f"jail {BEST_JAIL}," in said
+        (broker,) = (
+            child for child in psutil.Process(process.pid).children() if "serve" in child.cmdline()
+        )
+        broker.suspend()  # so that it is slow to stop
+        try:
+            process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(1.5)
+        finally:
+            broker.resume()
+        process.communicate()
+    assert (process.returncode, gone(broker)) == (130, True)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_serve_never_falls_back_to_a_weaker_jail(own_site):

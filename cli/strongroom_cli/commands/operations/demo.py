@@ -42,6 +42,7 @@ def demo(jail: BestJail = None) -> None:
                 _tell(stage)
             finally:
                 broker.terminate()
+                broker.wait()  # after Ctrl-C, Popen would not, and the folder would go first
     typer.echo("\nThe temporary folder is gone. To write an agent of your own, see the README.")
 
 
