@@ -4,6 +4,7 @@ Import the fixture `every_kind` into a conftest. When the broker gains a kind, a
 that causes it: `tests/audit/test_every_kind.py` fails until then.
 """
 
+import fcntl
 import io
 import json
 import sys
@@ -18,6 +19,7 @@ from strongroom._profiles import Profiles
 from strongroom_cli.main import main
 from strongroom_host.broker.core.records import Dataset, Proposal
 from strongroom_proto.pem import fingerprint
+from strongroom_proto.v1.agent_pb2 import ListAgentVersionsRequest
 from strongroom_proto.v1.run_pb2 import CreateRunRequest
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
 from tests.keys import pki
@@ -44,17 +46,38 @@ APPENDED = {
 
 @pytest.fixture(scope="session")
 def every_kind(template, tmp_path_factory):
-    """A running broker. Beside `admin`, it has the profiles `auditor`, `ann` and `app`."""
+    """A running broker. Beside `admin`, it has the profiles `auditor`, `ann` and `app`.
+
+    The first of pytest's processes to need it makes its history, and each runs a copy.
+    """
+    kept = Site(template.parent / "every-kind")
+    kept.folder.mkdir(exist_ok=True)
+    with (kept.folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not kept.home.exists():
+            make(template, tmp_path_factory).home.rename(kept.home)
+    site = Site.copy_of(kept.home, tmp_path_factory.mktemp("every-kind"), "process")
+    site.take_profiles(kept)
+    try:
+        with site.start("--no-worker").connect() as broker:
+            listed = broker.agents.ListAgentVersions(ListAgentVersionsRequest())
+        (site.script_agent,) = listed.agent_versions
+        yield site
+    finally:
+        site.stop()
+
+
+def make(template, tmp_path_factory):
     first = Site.copy_of(template, tmp_path_factory.mktemp("before-restore"), "process")
-    history = History(first, Site(tmp_path_factory.mktemp("every-kind")))
+    restored = Site(tmp_path_factory.mktemp("restored"))
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(first.folder)
-            history.make()
-        yield history.restored
+            History(first, restored).make()
     finally:
         first.stop()
-        history.restored.stop()
+        restored.stop()
+    return restored
 
 
 class History:
@@ -263,7 +286,7 @@ class History:
         do("trust", "export", "trust.json")
         do("backup", "backup.age")
         old.stop()
-        self.site, new.address, new.script_agent = new, old.address, old.script_agent
+        self.site, new.address = new, old.address
         done = do("restore", "backup.age", "--identity", "recovery.key", "--trust", "trust.json")
         new.take_profiles(old)
         new.start("--no-worker")
