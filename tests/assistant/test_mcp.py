@@ -82,8 +82,9 @@ def running(site):
         return eventually(lambda: broker.runs.ListRuns(request).runs)[0].id
 
 
-def test_assistant_asks_of_a_ledger_and_the_run_has_a_receipt(site, assistant):
-    aml = site.json("agent", "add", CHECKOUT / "examples/aml")["mrenclave"]
+def test_assistant_asks_of_a_ledger_and_the_run_has_a_receipt(site, assistant, command):
+    do = partial(command, site=site)
+    aml = do("agent", "add", CHECKOUT / "examples/aml", "--json")["mrenclave"]
     ledger = site.dataset(b"sourceNodeId,targetNodeId,value\n1,9,5\n2,9,6\n3,8,7\n")
     site.grant(site.dataset(), "aml")  # to someone else
     assert "aml" not in assistant.tools()
@@ -101,9 +102,9 @@ def test_assistant_asks_of_a_ledger_and_the_run_has_a_receipt(site, assistant):
     assert (answer["mrenclave"], answer["inputs"]) == (aml, {"ledger": f"{ledger}@1"})
     assert answer["simulated"]
     assert "SIMULATED" in answer["warning"]
-    site.cli("runs", "receipt", answer["run_id"], "receipt.json", "--as", "assistant")
-    site.cli("trust", "export", "trust.json")
-    site.cli("verify", "receipt.json", "--trust", "trust.json")
+    do("runs", "receipt", answer["run_id"], "receipt.json", "--as", "assistant")
+    do("trust", "export", "trust.json")
+    do("verify", "receipt.json", "--trust", "trust.json")
 
     revoke(site, ledger)
     assert "aml" not in assistant.tools()
@@ -114,7 +115,7 @@ def test_assistant_asks_of_a_ledger_and_the_run_has_a_receipt(site, assistant):
     assert site.record(refused["run_id"]).state == run_pb2.RUN_STATE_REFUSED
 
 
-def test_interface_is_measured_and_anyone_can_read_it(site):
+def test_interface_is_measured_and_anyone_can_read_it(site, command):
     declared = {
         "description": "Counts rows.",
         "inputs": {"ledger": "A CSV file."},
@@ -124,7 +125,8 @@ def test_interface_is_measured_and_anyone_can_read_it(site):
     second = site.agent(name="counter", interface=declared | {"description": "Counts rows!"})
     assert first.mrenclave != second.mrenclave
     site.identity("caller", name="reader")
-    shown = site.json("agent", "show", f"counter@{first.mrenclave}", "--as", "reader")["interface"]
+    asked = "agent", "show", pinned(first), "--as", "reader", "--json"
+    shown = command(*asked, site=site)["interface"]
     assert json.loads(shown.pop("task_schema")) == declared["task"]
     assert shown == {"description": "Counts rows.", "inputs": {"ledger": "A CSV file."}}
     assert not site.agent().HasField("interface")
@@ -243,14 +245,14 @@ def test_long_call_reports_progress_and_cancelling_it_stops_the_run(site, assist
     assert site.ended(run_id).state == run_pb2.RUN_STATE_CANCELLED
 
 
-def test_run_that_needs_approval_is_offered_and_waits(site, assistant):
+def test_run_that_needs_approval_is_offered_and_waits(site, assistant, command):
     dataset = site.granted(caller="assistant", need_approval=["run"])
     tool = assistant.tools()[site.scripted().name]
     assert dataset in tool.input_schema["properties"]["inputs"]["additionalProperties"]["enum"]
     call = assistant.begin(tool.name, inputs={"data": dataset}, task={"code": "return 1"})
-    (asked,) = eventually(lambda: site.json("approvals", "list")["approvals"])
+    (asked,) = eventually(lambda: command("approvals", "list", "--json", site=site)["approvals"])
     assert not call.done()
-    site.cli("approvals", "approve", asked["id"])
+    command("approvals", "approve", asked["id"], site=site)
     assert call.result().structured_content["result"] == 1
 
 

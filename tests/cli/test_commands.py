@@ -1,8 +1,10 @@
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pyrage
 import pytest
@@ -30,16 +32,17 @@ RUN = ("run", "echo", "--input", "ledger")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-def test_task_from_a_file_or_stdin(site, encoding):
+def test_task_from_a_file_or_stdin(site, command, monkeypatch, tmp_path, encoding):
     task = {"name": "Zo\u00eb", "big": 2**70}
     data = f"{json.dumps(task, ensure_ascii=False)}\r\n".encode(encoding)
-    write_files(site.folder, {"task.json": data})
-    assert site.json(*RUN, "--task", "@task.json")["result"] == task
-    assert site.json(*RUN, "--task", "-", stdin=data)["result"] == task
+    write_files(tmp_path, {"task.json": data})
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    for source in ("@task.json", "-"):
+        assert command(*RUN, "--task", source, "--json", site=site)["result"] == task
 
 
 def test_result_goes_to_stdout_and_notices_to_stderr(site):
-    done = site.cli(*RUN, "--task", '{"a": [1], "b": {}}')
+    done = site.cli(*RUN, "--task", "-", stdin=b'{"a": [1], "b": {}}')
     assert json.loads(done.stdout) == {"a": [1], "b": {}}
     assert b"ledger@1" in done.stderr
     assert b"SIMULATED" in done.stderr
@@ -71,19 +74,17 @@ def test_out_writes_through_a_link_or_a_pipe(site):
 
 
 @pytest.mark.slow
-def test_detached_run_is_listed_shown_and_collected(site):
-    run_id = site.cli(*RUN, "--task", "[2]", "--detach").stdout.decode().strip()
-    assert site.json("runs", "result", run_id)["result"] == [2]
-    assert run_id in site.cli("runs", "list", "--state", "succeeded", "--agent", "echo").text
-    assert site.json("runs", "list", "--state", "cancelled") == {"runs": []}
-    shown = site.json("runs", "show", run_id)
-    assert (shown["state"], shown["simulated"], shown["backend"]) == (
-        "succeeded",
-        True,
-        site.backend,
-    )
-    assert "UpToDate" in site.cli("runs", "show", run_id).text
-    assert site.cli("runs", "logs", run_id).stdout == b"\\x1b[2Jcleared\n"
+def test_detached_run_is_listed_shown_and_collected(site, command):
+    runs = partial(command, "runs", site=site)
+    run_id = command(*RUN, "--task", "[2]", "--detach", site=site).out.strip()
+    assert runs("result", run_id, "--json")["result"] == [2]
+    assert run_id in runs("list", "--state", "succeeded", "--agent", "echo").text
+    assert runs("list", "--state", "cancelled", "--json") == {"runs": []}
+    shown = runs("show", run_id, "--json")
+    assert (shown["state"], shown["backend"]) == ("succeeded", site.backend)
+    assert shown["simulated"] is True
+    assert "UpToDate" in runs("show", run_id).text
+    assert runs("logs", run_id).out == "\\x1b[2Jcleared\n"
 
 
 @pytest.mark.parametrize(
@@ -138,12 +139,13 @@ def test_show_finds_what_was_just_made(site, command):
     assert command("trust", "show", "trust.json", "--json")["fingerprint"] == pinned
 
 
-def test_owner_is_shown_only_their_own_policies_and_entries(site, command):
+def test_owner_is_shown_only_their_own_policies_and_entries(site, command, monkeypatch):
     def ask(*words, **options):
         return command(*words, "--as", "olga", "--json", site=site, **options)
 
     command("identity", "add", "olga", "--role", "owner", site=site)
-    site.cli("secret", "add", "hers", "--as", "olga", stdin=b"x")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"x")))
+    ask("secret", "add", "hers")
     assert [it["of"] for it in ask("policy", "list")["policies"]] == ["(operator)", "secret:hers"]
     command("identity", "add", "ops", "--role", "admin", site=site)
     assert command("secret", "show", "hers", "--as", "ops", "--json", site=site)["grants"] is None
@@ -328,3 +330,9 @@ def test_logs_that_lost_their_start_say_so(site, command):
     short, long = (site.run(f"print('x' * {size})", data).run_id for size in (10, 300_000))
     assert "Only the last" not in command("runs", "logs", short, site=site).text
     assert "Only the last 256 KiB" in command("runs", "logs", long, site=site).text
+
+
+def test_profile_and_json_hold_for_one_command_only(site, command):
+    name = site.identity("auditor").name
+    assert command("identity", "show", "--as", name, "--json", site=site)["name"] == name
+    assert re.search(r"^name +admin$", command("identity", "show", site=site).out, re.MULTILINE)

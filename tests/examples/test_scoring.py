@@ -29,7 +29,8 @@ def smallest_transfers(path):
     }
 
 
-def test_model_from_one_run_ranks_unseen_accounts_in_another(site):
+def test_model_from_one_run_ranks_unseen_accounts_in_another(site, command, monkeypatch):
+    monkeypatch.chdir(site.folder)
     for name in ("transactions.csv", "nodes.csv"):
         shutil.copyfile(shared(f"data/amlsim/{name}"), site.folder / name)
     # A copy, since `agent add` writes a lock beside the source.
@@ -43,7 +44,10 @@ def test_model_from_one_run_ranks_unseen_accounts_in_another(site):
             if program != "strongroom":
                 subprocess.run(line, shell=True, cwd=site.folder, check=True)
                 continue
-            site.cli(*arguments)
+            if arguments[:2] == ["agent", "add"]:  # which needs the site's own settings for uv
+                site.cli(*arguments)
+            else:
+                command(*arguments, site=site)
             runs += [arguments] * (arguments[0] == "run")
 
     fraud = column(site.folder / "nodes.csv", "nodeid", "isFraud")
@@ -58,5 +62,5 @@ def test_model_from_one_run_ranks_unseen_accounts_in_another(site):
         assert f"| {method} | {found} of {planted} |" in readme
     assert f"| Chance | {round(planted * planted / len(unseen))} of {planted} |" in readme
 
-    site.cli("revoke", "labels", "--agent", "risk")
-    assert "dataset 'labels' refuses" in site.cli(*runs[-1], code=3).text
+    command("revoke", "labels", "--agent", "risk", site=site)
+    assert "dataset 'labels' refuses" in command(*runs[-1], code=3, site=site).text

@@ -87,10 +87,10 @@ def test_one_changed_bit_of_the_model_is_another_measurement_and_gets_no_key(sit
     assert add() == reviewed
 
 
-def test_its_grant_lets_no_call_out_even_if_the_code_tries(site, add):
+def test_its_grant_lets_no_call_out_even_if_the_code_tries(site, add, command):
     with outside.serving() as server:
-        site.cli("destination", "add", "lookup", server.url)
-        site.cli("destination", "allow", "lookup")
+        command("destination", "add", "lookup", server.url, site=site)
+        command("destination", "allow", "lookup", site=site)
         calling = f"""
 def main(ctx):
     import urllib.error, urllib.request

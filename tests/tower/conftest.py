@@ -1,12 +1,13 @@
 import json
-import subprocess
+import os
 from contextlib import contextmanager
 
 import pytest
 
+from tests import forks
 from tests.gateway.conftest import cage, do, server  # noqa: F401
 from tests.shared import program
-from tests.site import COMMAND
+from tests.site import eventually, unique
 
 OFFLINE = [
     "--disable-background-networking",
@@ -18,16 +19,19 @@ OFFLINE = [
 @contextmanager
 def tower(site, *options):
     """Gives its link. It must stop cleanly."""
-    argv = [*COMMAND, "tower", "--json", *map(str, options)]
-    with subprocess.Popen(argv, env=site.env, stdout=-1, stderr=-1, text=True) as process:
-        try:
-            said = [process.stdout.readline() for _ in range(4)]
-            assert said[0], process.stderr.read()
-            yield json.loads("".join(said))["link"]
-        finally:
-            process.terminate()
+    out, err = (site.folder / unique(stream) for stream in ("tower-out", "tower-err"))
+    out.touch()
+    process = forks.Fork(["tower", "--json", *options], site.env, [os.devnull, out, err])
+    try:
+        eventually(lambda: out.read_text().endswith("}\n") or process.poll() is not None, 60)
+        assert process.poll() is None, out.read_text() + err.read_text()
+        yield json.loads(out.read_text())["link"]
+        process.terminate()
         assert process.wait(30) == 0
-        assert "Traceback" not in (printed := process.stderr.read()), printed
+    finally:
+        process.kill()
+        process.wait()
+    assert "Traceback" not in err.read_text(), err.read_text()
 
 
 @pytest.fixture(scope="module")

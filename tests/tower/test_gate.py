@@ -4,6 +4,7 @@ import http.client
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from urllib.parse import urlencode, urlsplit
 
@@ -95,9 +96,10 @@ def test_wrong_key_does_not_spend_the_link_and_time_does(monkeypatch):
 )
 def test_every_address_is_shut_to_others(visitor, headers):
     headers = {key: it.replace("NAME", visitor.cookie.split("=")[0]) for key, it in headers.items()}
-    for ask, paths in ((visitor.get, [*PAGES, "tower.css"]), (visitor.post, ACTIONS)):
-        assert {ask(re.sub("{.*?}", "x", it), **headers).text.count("<") for it in paths} == {0}
-        assert {ask(re.sub("{.*?}", "x", it), **headers).status for it in paths} == {403}
+    post = partial(visitor.post, form={"token": visitor.token})
+    for ask, paths in ((visitor.get, [*PAGES, "tower.css"]), (post, ACTIONS)):
+        replies = [ask(re.sub("{.*?}", "x", path), **headers) for path in paths]
+        assert {(reply.status, reply.text.count("<")) for reply in replies} == {(403, 0)}
 
 
 def test_action_needs_a_post_from_this_origin_with_the_token(visitor, site, do):
@@ -163,11 +165,16 @@ def test_bad_input_is_explained_as_text(visitor, path, status, said):
     assert (reply.status, said in reply.text, "SIMULATED" in reply.text) == (status, True, True)
 
 
+@pytest.fixture(scope="module")
+def a_run(site):
+    site.run("", site.granted())
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("a_run")
 @pytest.mark.parametrize("role", ["admin", "owner", "author", "caller", "approver", "auditor"])
 def test_each_role_is_offered_only_what_works(site, role):
-    name, data = site.identity(role).name, site.granted()
-    site.run("", data)
+    name = site.identity(role).name
     with tower(site, "--as", name) as link:
         it, seen, waiting, before = Visitor(link), set(), [""], len(site.log())
         while waiting:
