@@ -4,7 +4,7 @@ It is a set of immutable records in persistent maps. So a copy costs almost noth
 has one sees no later change. That is all that a transaction, or a read without a lock, needs.
 """
 
-from collections.abc import Hashable, Set
+from collections.abc import Hashable, Iterable, Set
 from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -50,6 +50,10 @@ class Authority:
         """For a record that must exist."""
         record: R = self._maps[kind][key]
         return record
+
+    def values(self, kind: type[R]) -> Iterable[R]:
+        """In no order."""
+        return self._maps.get(kind, _NO_MAP).values()
 
     def every(self, kind: type[R]) -> list[R]:
         """In the order of their keys, as `where` gives them too."""
