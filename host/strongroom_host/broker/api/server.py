@@ -1,84 +1,23 @@
 """The gRPC server, which speaks only mTLS."""
 
+import pkgutil
 import socket
+from importlib import import_module
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from strongroom_host.broker.api import health, tls
+from strongroom_host.broker.api import health, services, tls
 from strongroom_host.broker.api.dispatch import route
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
-from strongroom_host.broker.api.services import (
-    agent,
-    approval,
-    custody,
-    dataset,
-    destination,
-    identity,
-    lifecycle,
-    policy,
-    pool,
-    review,
-    run,
-    secret,
-    session,
-    worker,
-)
-from strongroom_host.broker.api.services import attestation as attestation_service
-from strongroom_host.broker.api.services import broker as broker_service
-from strongroom_host.broker.api.services import key_release as key_release_service
-from strongroom_host.broker.api.services import keys as keys_service
-from strongroom_host.broker.api.services import log as log_service
 from strongroom_host.broker.core.catalog import identities
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_REQUEST
-from strongroom_proto.v1 import (
-    access_pb2,
-    agent_pb2,
-    approval_pb2,
-    attestation_pb2,
-    broker_pb2,
-    custody_pb2,
-    dataset_pb2,
-    destination_pb2,
-    identity_pb2,
-    key_release_pb2,
-    keys_pb2,
-    lifecycle_pb2,
-    log_pb2,
-    policy_pb2,
-    pool_pb2,
-    review_pb2,
-    run_pb2,
-    secret_pb2,
-    session_pb2,
-    worker_pb2,
-)
+from strongroom_proto.v1 import access_pb2
 
-_SERVICES = (
-    (agent_pb2, agent.HANDLERS),
-    (approval_pb2, approval.HANDLERS),
-    (attestation_pb2, attestation_service.HANDLERS),
-    (broker_pb2, broker_service.HANDLERS),
-    (custody_pb2, custody.HANDLERS),
-    (dataset_pb2, dataset.HANDLERS),
-    (destination_pb2, destination.HANDLERS),
-    (identity_pb2, identity.HANDLERS),
-    (key_release_pb2, key_release_service.HANDLERS),
-    (keys_pb2, keys_service.HANDLERS),
-    (lifecycle_pb2, lifecycle.HANDLERS),
-    (log_pb2, log_service.HANDLERS),
-    (policy_pb2, policy.HANDLERS),
-    (pool_pb2, pool.HANDLERS),
-    (review_pb2, review.HANDLERS),
-    (run_pb2, run.HANDLERS),
-    (secret_pb2, secret.HANDLERS),
-    (session_pb2, session.HANDLERS),
-    (worker_pb2, worker.HANDLERS),
-)
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second broker would quietly share the port
     ("grpc.max_receive_message_length", MAX_REQUEST),
@@ -93,30 +32,35 @@ _OPTIONS = [
 ]
 
 
+def _services() -> dict[ServiceDescriptor, dict[str, Handler]]:
+    """Each module of `services` handles the .proto file of the same name."""
+    found = {}
+    for module in pkgutil.iter_modules(services.__path__):
+        file = import_module(f"strongroom_proto.v1.{module.name}_pb2").DESCRIPTOR
+        (service,) = file.services_by_name.values()
+        found[service] = import_module(f"{services.__name__}.{module.name}").HANDLERS
+    return found
+
+
+_SERVICES = _services()
+
+
 async def start_server(broker: Broker) -> grpc.aio.Server:
-    services = {
-        service: handlers
-        for file, handlers in _SERVICES
-        for service in file.DESCRIPTOR.services_by_name.values()
-    }
-    names = [service.full_name for service in services]
+    names = [service.full_name for service in _SERVICES]
     mirror: Any = reflection.aio.ReflectionServicer([*names, health.SERVICE])
 
     async def reflect(rpc: Rpc, requests: Any) -> None:
         async for response in mirror.ServerReflectionInfo(requests, rpc.context):
             await rpc.context.write(response)
 
-    standard: dict[str, Handler] = {
-        **health.handlers(names),
-        "ServerReflectionInfo": reflect,
-    }
+    standard = health.handlers(names) | {"ServerReflectionInfo": reflect}
 
     def anyone(method: MethodDescriptor) -> access_pb2.Access:
         """But a worker gets no stream that it could keep open without end."""
         roles = identities.HUMAN_ROLES if method.server_streaming else identities.ROLES
         return access_pb2.Access(roles=roles)
 
-    routes = [route(broker, service, handlers) for service, handlers in services.items()]
+    routes = [route(broker, service, handlers) for service, handlers in _SERVICES.items()]
     for file in (health_pb2, reflection_pb2):
         routes += [
             route(broker, service, standard, anyone)
