@@ -17,7 +17,7 @@ def leave_during(handler, broker, outcome):
             await committed.wait()
             return outcome
 
-        call = asyncio.create_task(
+        call = asyncio.ensure_future(
             handler(MagicMock(broker=broker, transact=transact), MagicMock())
         )
         await begun.wait()

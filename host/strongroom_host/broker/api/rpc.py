@@ -59,6 +59,12 @@ class Rpc:
     context: "grpc.aio.ServicerContext[Any, Any]"
     forwarded: bool  # by another broker, and so never again
 
+    @property
+    def certificate(self) -> str:
+        """The connection's, in PEM."""
+        (certificate,) = self.context.auth_context()["x509_pem_cert"]
+        return certificate.decode()
+
     async def transact(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
         return await self.broker.store.transact(self.actor, work, *arguments, **options)
 
@@ -104,3 +110,8 @@ def transactional(work: Callable[[StoreTransaction, Any], Any]) -> Handler:
 
 def with_keys(work: Callable[[StoreTransaction, Keys, Any], Any]) -> Handler:
     return lambda rpc, request: rpc.consult(work, rpc.broker.keys, request)
+
+
+def uninterrupted(handler: Handler) -> Handler:
+    """A change commits even if its client leaves, so what must follow it has to run too."""
+    return lambda rpc, request: asyncio.shield(handler(rpc, request))

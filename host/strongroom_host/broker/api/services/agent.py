@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from strongroom_attestation import sigstruct
 from strongroom_host.blobs import Blobs, at_once, digest_of, is_digest
-from strongroom_host.broker.api.revocation import change_and_stop_runs
-from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
+from strongroom_host.broker.api.revocation import change_and_stop_runs, close_channels
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, uninterrupted
 from strongroom_host.broker.api.uploads import Allowed, receive
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import agent_deletion, rebuilds, stop_button
@@ -28,7 +28,7 @@ from strongroom_host.image.secret_scan import refuse_secrets
 from strongroom_host.image.upload import check_source
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError, quoted
-from strongroom_proto.v1 import agent_pb2
+from strongroom_proto.v1 import agent_pb2 as pb
 
 _T = TypeVar("_T")
 _WORTH_KEEPING = 1 << 20
@@ -40,7 +40,7 @@ class _Build(NamedTuple):
     sizes: Mapping[str, int]  # of the blobs that it adds to its base
 
 
-async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVersionResponse:
+async def create_agent_version(rpc: Rpc, _: object) -> pb.CreateAgentVersionResponse:
     images, stored, chosen = rpc.broker.store.images, dict[str, str](), list[str]()
     staged, left = dict[str, Path](), threading.Event()
     unsent = dict[str, str]()  # what the client only named
@@ -50,7 +50,7 @@ async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVers
             raise StrongroomError(Code.CANCELLED, "The client left during the build.")
         return rpc.broker.store.submit(rpc.actor, work, *given).result()
 
-    def other(request: agent_pb2.CreateAgentVersionRequest) -> None:
+    def other(request: pb.CreateAgentVersionRequest) -> None:
         if request.HasField("base"):
             chosen[:] = [request.base]
         else:
@@ -73,7 +73,7 @@ async def create_agent_version(rpc: Rpc, _: object) -> agent_pb2.CreateAgentVers
         else:
             staged[file.path] = file.file
 
-    def make(base: str) -> agent_pb2.CreateAgentVersionResponse:
+    def make(base: str) -> pb.CreateAgentVersionResponse:
         """One thread does it all, so that the lock lasts even if the client leaves."""
         with images.locked():
             project = check_source(files := dict(at_once(held, stored)) | staged)
@@ -102,29 +102,23 @@ def _no_file_for(path: str) -> StrongroomError:
     return StrongroomError(Code.NOT_FOUND, message, "Upload it.")
 
 
+@uninterrupted
 async def delete_agent_version(
-    rpc: Rpc, request: agent_pb2.DeleteAgentVersionRequest
-) -> agent_pb2.DeleteAgentVersionResponse:
-    async def delete(version: AgentVersion) -> agent_pb2.DeleteAgentVersionResponse:
-        store, bases, stopped = rpc.broker.store, rpc.broker.bases, None
-        while stopped is None:
-            files = await rpc.at_length(unused_images.files_of, store, bases, version)
-            stopped = await rpc.transact(_delete, version, files)
-        for run_id, reason in stopped.items():
-            rpc.broker.runner.stop(run_id, reason)
-        await rpc.broker.runner.follower.catch_up()  # so that its sessions and its pool have ended
-        await rpc.at_length(unused_images.remove_at_once, store, bases, files.own)
-        return agent_pb2.DeleteAgentVersionResponse(
-            name=version.name,
-            mrenclave=version.mrenclave,
-            kept_files=files.kept,
-            stopped_runs=stopped,
-        )
-
-    return await asyncio.shield(delete(await rpc.consult(agent_deletion.choose, request.agent)))
+    rpc: Rpc, request: pb.DeleteAgentVersionRequest
+) -> pb.DeleteAgentVersionResponse:
+    store, bases, stopped = rpc.broker.store, rpc.broker.bases, None
+    version = await rpc.consult(agent_deletion.choose, request.agent)
+    while stopped is None:
+        files = await rpc.at_length(unused_images.files_of, store, bases, version)
+        stopped = await rpc.transact(_delete, version, files)
+    await close_channels(rpc, stopped)
+    await rpc.at_length(unused_images.remove_at_once, store, bases, files.own)
+    return pb.DeleteAgentVersionResponse(
+        name=version.name, mrenclave=version.mrenclave, kept_files=files.kept, stopped_runs=stopped
+    )
 
 
-async def rebuild_agents(rpc: Rpc, request: agent_pb2.RebuildAgentsRequest) -> None:
+async def rebuild_agents(rpc: Rpc, request: pb.RebuildAgentsRequest) -> None:
     base = _listed_base(rpc.broker)
     for old in await rpc.consult(rebuilds.choose, request.agents):
         try:
@@ -136,7 +130,7 @@ async def rebuild_agents(rpc: Rpc, request: agent_pb2.RebuildAgentsRequest) -> N
                 response.built = True
                 response.warnings.extend(warnings)
         except StrongroomError as error:
-            response = agent_pb2.RebuildAgentsResponse(
+            response = pb.RebuildAgentsResponse(
                 old_version=await rpc.transact(agents.describe, old),
                 problem=f"{error.message} {error.hint}",
             )
@@ -188,9 +182,9 @@ def _build(broker: Broker, upload: dict[str, str], base: str) -> _Build:
     return _Build(image, facts, {digest: images.path(digest).stat().st_size for digest in own})
 
 
-def _register(tx: StoreTransaction, built: _Build) -> agent_pb2.CreateAgentVersionResponse:
+def _register(tx: StoreTransaction, built: _Build) -> pb.CreateAgentVersionResponse:
     added = agents.describe(tx, _indexed(tx, agents.register(tx, built.facts), built, tx.actor.id))
-    return agent_pb2.CreateAgentVersionResponse(agent_version=added, warnings=built.image.warnings)
+    return pb.CreateAgentVersionResponse(agent_version=added, warnings=built.image.warnings)
 
 
 def _record_rebuild(tx: StoreTransaction, old: AgentVersion, built: _Build) -> AgentVersion:
@@ -224,26 +218,26 @@ def _keep_image_file(images: Blobs, file: Path, digest: str) -> None:
 
 
 async def sign_agent_version(
-    rpc: Rpc, request: agent_pb2.SignAgentVersionRequest
-) -> agent_pb2.SignAgentVersionResponse:
+    rpc: Rpc, request: pb.SignAgentVersionRequest
+) -> pb.SignAgentVersionResponse:
     version = await rpc.consult(agents.to_be_signed, request)
     manifest = await rpc.at_length(rpc.broker.store.images.read, version.image)
     return await rpc.transact(agents.sign_agent_version, request, manifest)
 
 
 async def find_missing_files(
-    rpc: Rpc, request: agent_pb2.FindMissingFilesRequest
-) -> agent_pb2.FindMissingFilesResponse:
+    rpc: Rpc, request: pb.FindMissingFilesRequest
+) -> pb.FindMissingFilesResponse:
     limits.check_at_most(len(request.sha256), limits.MAX_UPLOADED_FILES, "The number of files", "")
     held = await rpc.at_length(at_once, rpc.broker.store.images.offer, [*request.sha256])
     offered = {digest for digest, is_held in zip(request.sha256, held, strict=True) if is_held}
     offered -= await rpc.consult(agents.deleted_among, offered)
     missing = [digest for digest in request.sha256 if digest not in offered]
-    return agent_pb2.FindMissingFilesResponse(sha256=missing)
+    return pb.FindMissingFilesResponse(sha256=missing)
 
 
-async def list_bases(rpc: Rpc, _: object) -> agent_pb2.ListBasesResponse:
-    response = agent_pb2.ListBasesResponse()
+async def list_bases(rpc: Rpc, _: object) -> pb.ListBasesResponse:
+    response = pb.ListBasesResponse()
     for digest, base in rpc.broker.bases.items():
         response.bases.append(base.message(digest))
         response.bases[-1].stale = digest != rpc.broker.store.process.fresh_base
@@ -260,13 +254,12 @@ def _listed_base(broker: Broker, digest: str = "") -> str:
     return digest
 
 
-async def download_image_file(rpc: Rpc, request: agent_pb2.DownloadImageFileRequest) -> None:
+async def download_image_file(rpc: Rpc, request: pb.DownloadImageFileRequest) -> None:
     broker, digest = rpc.broker, request.sha256
     try:
         in_a_base = any(digest in base.layer.files.values() for base in broker.bases.values())
         asked = [digest] if is_digest(digest) and not in_a_base else []
-        deleted = await rpc.consult(agents.deleted_among, asked)
-        if deleted:
+        if await rpc.consult(agents.deleted_among, asked):
             raise FileNotFoundError
         file = await asyncio.to_thread(broker.store.images.open, digest)
     except FileNotFoundError:
@@ -274,22 +267,21 @@ async def download_image_file(rpc: Rpc, request: agent_pb2.DownloadImageFileRequ
         raise StrongroomError(Code.NOT_FOUND, message) from None
     with file:
         while piece := await asyncio.to_thread(file.read, limits.PIECE):
-            await rpc.context.write(agent_pb2.DownloadImageFileResponse(data=piece))
+            await rpc.context.write(pb.DownloadImageFileResponse(data=piece))
 
 
-async def suspend_agent(rpc: Rpc, request: agent_pb2.SuspendAgentRequest) -> Any:
-    def change(tx: Transaction, agent: str) -> tuple[Any, stop_button.Stopped]:
-        stopped = stop_button.suspend(tx, agent)
-        return agent_pb2.SuspendAgentResponse(stopped_runs=stopped), stopped
+@uninterrupted
+async def suspend_agent(rpc: Rpc, request: pb.SuspendAgentRequest) -> pb.SuspendAgentResponse:
+    def change(tx: Transaction) -> tuple[pb.SuspendAgentResponse, stop_button.Stopped]:
+        stopped = stop_button.suspend(tx, request.agent)
+        return pb.SuspendAgentResponse(stopped_runs=stopped), stopped
 
-    return await asyncio.shield(change_and_stop_runs(rpc, change, request.agent))
+    return await change_and_stop_runs(rpc, change)
 
 
-async def resume_agent(
-    rpc: Rpc, request: agent_pb2.ResumeAgentRequest
-) -> agent_pb2.ResumeAgentResponse:
+async def resume_agent(rpc: Rpc, request: pb.ResumeAgentRequest) -> pb.ResumeAgentResponse:
     others = await rpc.transact(stop_button.resume, request.agent)
-    return agent_pb2.ResumeAgentResponse(still_suspended=others)
+    return pb.ResumeAgentResponse(still_suspended=others)
 
 
 HANDLERS: dict[str, Handler] = {

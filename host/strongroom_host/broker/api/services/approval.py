@@ -1,22 +1,16 @@
 """ApprovalService: the requests on which runs have paused."""
 
-import asyncio
-
-from strongroom_host.broker.api.rpc import Handler, Rpc, transactional, with_keys
+from strongroom_host.broker.api.rpc import Handler, Rpc, transactional, uninterrupted, with_keys
 from strongroom_host.broker.core.runs import approvals
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.v1 import approval_pb2 as pb
 
 
+@uninterrupted
 async def answer_approval(rpc: Rpc, request: pb.AnswerApprovalRequest) -> pb.AnswerApprovalResponse:
-    (certificate,) = rpc.context.auth_context()["x509_pem_cert"]
-
-    async def answer() -> None:
-        await rpc.transact(approvals.answer, request, certificate.decode())
-        rpc.broker.runner.desk.wake(request.id)
-
-    await asyncio.shield(answer())
+    await rpc.transact(approvals.answer, request, rpc.certificate)
+    rpc.broker.runner.desk.wake(request.id)
     return pb.AnswerApprovalResponse()
 
 

@@ -1,26 +1,21 @@
 """CustodyService: where the master key is kept, and rotating it."""
 
-import asyncio
-
-from strongroom_host.broker.api.rpc import Handler, Rpc
+from strongroom_host.broker.api.rpc import Handler, Rpc, uninterrupted
 from strongroom_host.broker.operations import master_key_rotation
 from strongroom_proto.v1 import custody_pb2 as pb
 
 
 async def get_custody(rpc: Rpc, _: object) -> pb.GetCustodyResponse:
-    return pb.GetCustodyResponse(
-        custody=await rpc.consult(master_key_rotation.describe, rpc.broker.keys.keyring)
-    )
+    custody = await rpc.consult(master_key_rotation.describe, rpc.broker.keys.keyring)
+    return pb.GetCustodyResponse(custody=custody)
 
 
+@uninterrupted
 async def rotate_master_key(rpc: Rpc, _: object) -> pb.RotateMasterKeyResponse:
-    begun = await asyncio.shield(
-        master_key_rotation.begin_rotation(rpc.broker.store, rpc.broker.keys.keyring, rpc.actor)
-    )
-    return pb.RotateMasterKeyResponse(
-        begun=begun,
-        custody=await rpc.consult(master_key_rotation.describe, rpc.broker.keys.keyring),
-    )
+    keyring = rpc.broker.keys.keyring
+    begun = await master_key_rotation.begin_rotation(rpc.broker.store, keyring, rpc.actor)
+    custody = await rpc.consult(master_key_rotation.describe, keyring)
+    return pb.RotateMasterKeyResponse(begun=begun, custody=custody)
 
 
 HANDLERS: dict[str, Handler] = {

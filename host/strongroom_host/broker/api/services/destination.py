@@ -2,7 +2,7 @@
 
 import asyncio
 
-from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, uninterrupted
 from strongroom_host.broker.core.catalog import destinations
 from strongroom_host.broker.core.governance import grant_edits
 from strongroom_host.broker.data import secret_values
@@ -41,13 +41,11 @@ async def create_destination(
     return await rpc.transact(destinations.register, destination)
 
 
+@uninterrupted
 async def delete_destination(
     rpc: Rpc, request: pb.DeleteDestinationRequest
 ) -> pb.DeleteDestinationResponse:
-    async def delete() -> None:
-        drop_calls_to(rpc.broker, await rpc.transact(destinations.delete, request.name))
-
-    await asyncio.shield(delete())  # it commits even if its client leaves
+    drop_calls_to(rpc.broker, await rpc.transact(destinations.delete, request.name))
     return pb.DeleteDestinationResponse()
 
 

@@ -1,26 +1,27 @@
 """IdentityService: identities, their certificates and their invitations."""
 
-import asyncio
-
-from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, with_keys
+from strongroom_host.broker.api.rpc import (
+    Broker,
+    Handler,
+    Rpc,
+    transactional,
+    uninterrupted,
+    with_keys,
+)
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.keys import certificates
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1 import identity_pb2
+from strongroom_proto.v1 import identity_pb2 as pb
 
 
-async def revoke_identity(
-    rpc: Rpc, request: identity_pb2.RevokeIdentityRequest
-) -> identity_pb2.RevokeIdentityResponse:
-    async def revoke() -> identity_pb2.RevokeIdentityResponse:
-        response = await rpc.transact(identities.revoke_identity, request)
-        cut_off(rpc.broker, response.identity)
-        return response
-
-    return await asyncio.shield(revoke())  # it commits even if its client leaves
+@uninterrupted
+async def revoke_identity(rpc: Rpc, request: pb.RevokeIdentityRequest) -> pb.RevokeIdentityResponse:
+    response = await rpc.transact(identities.revoke_identity, request)
+    cut_off(rpc.broker, response.identity)
+    return response
 
 
-def cut_off(broker: Broker, identity: identity_pb2.Identity) -> None:
+def cut_off(broker: Broker, identity: pb.Identity) -> None:
     broker.workers.dismiss(identity.id)
     message = f"The identity '{identity.name}' has been revoked."
     broker.runner.stop_all_of(identity.id, StrongroomError(Code.UNAUTHENTICATED, message))

@@ -1,11 +1,11 @@
 """PolicyService: policies, and the grants, exceptions and rules in them."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from strongroom_host.broker.api.revocation import change_and_stop_runs
-from strongroom_host.broker.api.rpc import Handler, transactional
+from strongroom_host.broker.api.rpc import Handler, transactional, uninterrupted
 from strongroom_host.broker.core.governance import (
     grant_edits,
     grant_effects,
@@ -19,12 +19,11 @@ from strongroom_host.broker.core.transaction import Transaction
 def narrowing(work: Callable[[Transaction, Any], Any]) -> Handler:
     """For a change of policy that live runs may not survive."""
 
-    def change(tx: Transaction, request: Any) -> tuple[Any, stop_button.Stopped]:
-        return work(tx, request), stop_button.unpermitted(
-            tx, policies.writable_scope(tx, request.dataset)
-        )
+    def change(request: Any, tx: Transaction) -> tuple[Any, stop_button.Stopped]:
+        response = work(tx, request)
+        return response, stop_button.unpermitted(tx, policies.writable_scope(tx, request.dataset))
 
-    return lambda rpc, request: asyncio.shield(change_and_stop_runs(rpc, change, request))
+    return uninterrupted(lambda rpc, request: change_and_stop_runs(rpc, partial(change, request)))
 
 
 HANDLERS: dict[str, Handler] = {

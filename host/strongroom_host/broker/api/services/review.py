@@ -1,27 +1,25 @@
 """ReviewService: owners, requests and proposals."""
 
-import asyncio
-from typing import Any
-
 from strongroom_host.broker.api.revocation import change_and_stop_runs
-from strongroom_host.broker.api.rpc import Handler, Rpc, transactional
+from strongroom_host.broker.api.rpc import Handler, Rpc, transactional, uninterrupted
 from strongroom_host.broker.core.catalog import proposals
 from strongroom_host.broker.core.governance import grant_requests, owners, quorum, stop_button
 from strongroom_host.broker.store.batch import StoreTransaction
-from strongroom_proto.v1.review_pb2 import SignProposalRequest
+from strongroom_proto.v1.review_pb2 import SignProposalRequest, SignProposalResponse
 
 
-async def sign_proposal(rpc: Rpc, request: SignProposalRequest) -> Any:
-    (certificate,) = rpc.context.auth_context()["x509_pem_cert"]
+@uninterrupted
+async def sign_proposal(rpc: Rpc, request: SignProposalRequest) -> SignProposalResponse:
+    certificate = rpc.certificate
 
-    def sign(tx: StoreTransaction, _: object) -> tuple[Any, stop_button.Stopped]:
+    def sign(tx: StoreTransaction) -> tuple[SignProposalResponse, stop_button.Stopped]:
         proposal, waiting = proposals.get(tx, request.id), []
         if proposal.kind == proposals.UPLOAD:
             span = proposal.dataset_id, proposal.waiting, proposal.waiting
             waiting = rpc.broker.keys.segments(tx, *span)
-        return quorum.sign(tx, request, certificate.decode(), waiting)
+        return quorum.sign(tx, request, certificate, waiting)
 
-    return await asyncio.shield(change_and_stop_runs(rpc, sign, request))
+    return await change_and_stop_runs(rpc, sign)
 
 
 HANDLERS: dict[str, Handler] = {
