@@ -78,9 +78,8 @@ async def _to_its_holder(rpc: Rpc, method: MethodDescriptor, request: Any, sessi
     broker = rpc.broker
     if not broker.store.bucket or broker.runner.sessions.has(session_id):
         return None
-    if not (
-        address := sessions.holder(broker.store.last_seen, session_id, broker.store.process.id)
-    ):
+    address = sessions.holder(broker.store.last_seen, session_id, broker.store.process.id)
+    if not address:
         return None
     if channel := await broker.peers.reach(address):
         return await _send(rpc, method, request, channel)

@@ -1,5 +1,6 @@
 """A stream of replies ends when its caller's identity or certificate is revoked."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -10,18 +11,14 @@ from strongroom_host.broker.core.catalog import identities
 from strongroom_proto.errors import Code, StrongroomError
 
 
+@dataclass(frozen=True)
 class CheckedContext:
     """A call's context, which checks the caller again before each reply."""
 
-    def __init__(
-        self,
-        context: "grpc.aio.ServicerContext[Any, Any]",
-        broker: Broker,
-        caller: Caller,
-        method: str,
-    ) -> None:
-        self._context, self._broker, self._caller = context, broker, caller
-        self._method = method
+    _context: "grpc.aio.ServicerContext[Any, Any]"
+    _broker: Broker
+    _caller: Caller
+    _method: str
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
+from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.catalog import dataset_versions, datasets, resumable_uploads
+from strongroom_host.broker.core.catalog.dataset_versions import Header
 from strongroom_host.broker.core.records import Segment, Upload
 from strongroom_host.broker.core.transaction import lost
-from strongroom_host.broker.data import files, usage
+from strongroom_host.broker.data import files, unused_blobs, usage
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age.keys import Identity
-
-Header = dataset_versions.Header
 
 
 def begin(tx: StoreTransaction, keys: Keys, header: Header) -> Identity:
@@ -20,8 +21,11 @@ def begin(tx: StoreTransaction, keys: Keys, header: Header) -> Identity:
 
 
 def commit(
-    tx: StoreTransaction, header: Header, added: list[Segment]
+    tx: StoreTransaction, header: Header, key: Identity, added: list[Segment]
 ) -> pb.CreateDatasetVersionResponse:
+    if datasets.named(tx, header.dataset).recipient != key.recipient().encode():
+        message = f"'{header.dataset}' was destroyed during the upload, and its name reused."
+        raise StrongroomError(Code.DESTROYED, message)
     return dataset_versions.commit(tx, header, added, _earlier_paths(tx, header), usage.room(tx))
 
 
@@ -36,11 +40,13 @@ def record(tx: StoreTransaction, dataset_id: str, attempt: str, added: Sequence[
 
 
 def finish(
-    tx: StoreTransaction, keys: Keys, dataset_id: str, header: Header
-) -> tuple[pb.CreateDatasetVersionResponse, list[Segment]]:
+    tx: StoreTransaction, keys: Keys, blobs: Blobs, dataset_id: str, header: Header
+) -> pb.CreateDatasetVersionResponse:
     upload = resumable_uploads.current(tx, dataset_id, header.resumable.attempt)
     added, earlier = files.waiting(tx, keys, upload), _earlier_paths(tx, header)
-    return resumable_uploads.finish(tx, upload, header, added, earlier, usage.room(tx)), added
+    response = resumable_uploads.finish(tx, upload, header, added, earlier, usage.room(tx))
+    unused_blobs.require_stored(tx, blobs, added)
+    return response
 
 
 def get_upload(

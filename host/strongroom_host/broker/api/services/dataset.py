@@ -17,32 +17,21 @@ from strongroom_host.broker.api.rpc import (
     with_keys,
 )
 from strongroom_host.broker.api.uploads import Allowed, outlast, receive
-from strongroom_host.broker.core.catalog import (
-    dataset_versions,
-    datasets,
-    quotas,
-    resumable_uploads,
-)
+from strongroom_host.broker.core.catalog import datasets, quotas, resumable_uploads
+from strongroom_host.broker.core.catalog.dataset_versions import Header
 from strongroom_host.broker.core.records import Segment
 from strongroom_host.broker.core.runs import downloads, lineage
-from strongroom_host.broker.data import dataset_uploads, run_parts, unused_blobs, usage
-from strongroom_host.broker.data.files import (
-    list_dataset_files,
-    list_dataset_versions,
-    of_version,
-    plaintext_of,
-)
+from strongroom_host.broker.data import dataset_uploads, files, run_parts, unused_blobs, usage
 from strongroom_host.broker.data.intake import Sealed
-from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1 import dataset_pb2
+from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age.keys import Identity
 
 _BATCH, _BEHIND = 256, 100 << 20  # how many files, and bytes, may wait to be stored
 
 
-async def create_dataset_version(rpc: Rpc, _: object) -> dataset_pb2.CreateDatasetVersionResponse:
+async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersionResponse:
     first = await rpc.read()
     if not first or not first.HasField("header"):
         raise StrongroomError(Code.INVALID_ARGUMENT, "The upload does not start with a header.")
@@ -54,23 +43,18 @@ async def create_dataset_version(rpc: Rpc, _: object) -> dataset_pb2.CreateDatas
 
 
 async def _whole(
-    rpc: Rpc, header: dataset_versions.Header, key: Identity, folder: Path
-) -> dataset_pb2.CreateDatasetVersionResponse:
-    def commit(tx: StoreTransaction) -> dataset_pb2.CreateDatasetVersionResponse:
-        if datasets.named(tx, header.dataset).recipient != key.recipient().encode():
-            message = f"'{header.dataset}' was destroyed during the upload, and its name reused."
-            raise StrongroomError(Code.DESTROYED, message)
-        return dataset_uploads.commit(tx, header, added)
-
+    rpc: Rpc, header: Header, key: Identity, folder: Path
+) -> pb.CreateDatasetVersionResponse:
     quotas.require_within(room := await rpc.consult(usage.room), header.size_bytes, "The upload")
     allowed = Allowed("The upload", limits.MAX_SEALED, room)
     added = await _adopt(rpc, await receive(rpc, partial(Sealed, key), folder, allowed))
+    commit = partial(dataset_uploads.commit, header=header, key=key, added=added)
     return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
 
 
 async def _in_segments(
-    rpc: Rpc, header: dataset_versions.Header, key: Identity, folder: Path
-) -> dataset_pb2.CreateDatasetVersionResponse:
+    rpc: Rpc, header: Header, key: Identity, folder: Path
+) -> pb.CreateDatasetVersionResponse:
     """Files are stored and recorded while later ones arrive, as many together as have waited."""
     store, attempt, waiting = rpc.broker.store, header.resumable.attempt, list[Sealed]()
     dataset_id = await rpc.transact(dataset_uploads.take_over, rpc.broker.keys, header)
@@ -90,19 +74,11 @@ async def _in_segments(
 
     async def keep(file: Sealed) -> None:
         nonlocal storing
-        if (
-            storing.done()
-            or len(waiting) > _BATCH
-            or sum(upload.size for upload in waiting) > _BEHIND
-        ):
+        is_behind = len(waiting) > _BATCH or sum(upload.size for upload in waiting) > _BEHIND
+        if storing.done() or is_behind:
             await asyncio.shield(storing)
             storing = asyncio.ensure_future(store_waiting())
         waiting.append(file)
-
-    def commit(tx: StoreTransaction) -> dataset_pb2.CreateDatasetVersionResponse:
-        response, added = dataset_uploads.finish(tx, rpc.broker.keys, dataset_id, header)
-        unused_blobs.require_stored(tx, store.datasets, added)
-        return response
 
     try:
         allowed = Allowed("The upload", limits.MAX_SEALED, room, segmented=True)
@@ -110,31 +86,30 @@ async def _in_segments(
     finally:
         await outlast(storing)
     storing.result()
-    return await rpc.transact(commit)
-
-
-async def _adopt(rpc: Rpc, files: Sequence[Sealed]) -> list[Segment]:
-    return await rpc.at_length(
-        at_once, lambda sealed: sealed.adopt(rpc.broker.store.datasets), files
+    return await rpc.transact(
+        dataset_uploads.finish, rpc.broker.keys, store.datasets, dataset_id, header
     )
 
 
-async def abandon_upload(
-    rpc: Rpc, request: dataset_pb2.AbandonUploadRequest
-) -> dataset_pb2.AbandonUploadResponse:
+async def _adopt(rpc: Rpc, staged: Sequence[Sealed]) -> list[Segment]:
+    blobs = rpc.broker.store.datasets
+    return await rpc.at_length(at_once, lambda sealed: sealed.adopt(blobs), staged)
+
+
+async def abandon_upload(rpc: Rpc, request: pb.AbandonUploadRequest) -> pb.AbandonUploadResponse:
     response = await rpc.transact(resumable_uploads.abandon, request)
     with suppress(StrongroomError, OSError):  # `chores` will try again
         await unused_blobs.drop_discarded(rpc.broker.store)
     return response
 
 
-async def read_dataset(rpc: Rpc, request: dataset_pb2.ReadDatasetRequest) -> None:
+async def read_dataset(rpc: Rpc, request: pb.ReadDatasetRequest) -> None:
     async def send(**step: Any) -> None:
         await rpc.consult(downloads.require_still_permitted, question)
-        await rpc.context.write(dataset_pb2.ReadDatasetResponse(**step))
+        await rpc.context.write(pb.ReadDatasetResponse(**step))
 
     header, version, question = await rpc.transact(downloads.begin, request.dataset)
-    parts = await rpc.consult(of_version, rpc.broker.keys, version)
+    parts = await rpc.consult(files.of_version, rpc.broker.keys, version)
     header.disclosure = await rpc.consult(
         run_parts.disclosure_of_an_output, rpc.broker.keys, version
     )
@@ -142,7 +117,7 @@ async def read_dataset(rpc: Rpc, request: dataset_pb2.ReadDatasetRequest) -> Non
     for path, own in groupby(parts, lambda segment: segment.path):
         await send(file=path)
         for segment in own:
-            pieces = plaintext_of(segment, rpc.broker.store.datasets)
+            pieces = files.plaintext_of(segment, rpc.broker.store.datasets)
             while (data := await asyncio.to_thread(next, pieces, None)) is not None:
                 await send(data=data)
 
@@ -155,8 +130,8 @@ HANDLERS: dict[str, Handler] = {
     "GetUpload": with_keys(dataset_uploads.get_upload),
     "AbandonUpload": abandon_upload,
     "GetStorageUsage": transactional(usage.get_usage),
-    "ListDatasetVersions": transactional(list_dataset_versions),
-    "ListDatasetFiles": with_keys(list_dataset_files),
+    "ListDatasetVersions": transactional(files.list_dataset_versions),
+    "ListDatasetFiles": with_keys(files.list_dataset_files),
     "ReadDataset": read_dataset,
     "GetLineage": transactional(lineage.get_lineage),
 }
