@@ -36,16 +36,13 @@ def record(tx: StoreTransaction, mrenclave: str, packages: Iterable[tuple[str, s
 def list_agent_versions(
     tx: StoreTransaction, request: pb.ListAgentVersionsRequest
 ) -> pb.ListAgentVersionsResponse:
+    listed = tx.values(AgentVersion)
     if request.name:
         listed = tx.where(AgentVersion, agent_id=agents.named(tx, request.name).id)
-    else:
-        listed = tx.every(AgentVersion)
     shipped = _ships(tx, request.package) if request.package else None
-    live = (
-        each
-        for each in listed
-        if not each.deleted and (shipped is None or each.mrenclave in shipped)
-    )
+    if shipped is not None:
+        listed = (version for version in listed if version.mrenclave in shipped)
+    live = (version for version in listed if not version.deleted)
     found, token = paging.page(live, request, attrgetter("position"), newest_first=True)
     messages = [agents.describe(tx, version) for version in found]
     for message in messages:

@@ -38,7 +38,7 @@ def get_run(tx: StoreTransaction, keys: Keys, request: pb.GetRunRequest) -> pb.G
 def list_runs(tx: StoreTransaction, keys: Keys, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
     query = select(_RUN.seq, _RUN.id).where(_may_be_visible(tx))
     if request.state in (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING):
-        query = query.where(_RUN.seq.in_([run.seq for run in tx.every(Run)]))
+        query = query.where(_RUN.seq.in_([run.seq for run in tx.values(Run)]))
     if request.state:
         query = query.where(_RUN.state == request.state)
     if request.agent:
@@ -63,7 +63,7 @@ def list_sessions(
         rows, token = tx.page(query, tables.sessions.c.seq, request, newest_first=True)
         found = tx.recall_all(SessionRecord, [(row.id,) for row in rows])
     else:
-        own = (each for each in tx.every(SessionRecord) if sessions.is_visible(tx, each))
+        own = (each for each in tx.values(SessionRecord) if sessions.is_visible(tx, each))
         found, token = paging.page(own, request, newest_first=True)
     shown = [sessions.to_message(tx, each) for each in found if sessions.is_visible(tx, each)]
     return session_pb2.ListSessionsResponse(sessions=shown, next_page_token=token)

@@ -6,15 +6,9 @@ from dataclasses import dataclass
 
 from strongroom_attestation import sigstruct
 from strongroom_attestation.mandate import sha256
-from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.catalog import identities, names
 from strongroom_host.broker.core.records import Agent, AgentVersion, DeletedFile, Suspension
-from strongroom_host.broker.core.transaction import (
-    Transaction,
-    new_id,
-    not_found,
-    require_room,
-    timestamp,
-)
+from strongroom_host.broker.core.transaction import Transaction, new_id, require_room, timestamp
 from strongroom_host.image.project import Interface, Project
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import agent_pb2 as pb
@@ -205,7 +199,7 @@ def add_agent_author(
 def named(tx: Transaction, name: str) -> Agent:
     if agent := tx.find_by(Agent, name=name):
         return agent
-    raise not_found("agent", name, (agent.name for agent in tx.every(Agent)))
+    raise names.unknown(tx, Agent, "agent", name)
 
 
 def _newest_first(found: Iterable[AgentVersion]) -> list[AgentVersion]:

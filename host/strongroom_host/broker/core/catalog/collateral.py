@@ -99,7 +99,7 @@ def admit_all(tx: Transaction, pieces: list[Piece]) -> pb.ImportCollateralRespon
 def list_collateral(
     tx: Transaction, request: pb.ListCollateralRequest
 ) -> pb.ListCollateralResponse:
-    found, token = paging.page(tx.every(HeldCollateral), request)
+    found, token = paging.page(tx.values(HeldCollateral), request)
     pieces = [_message(held.piece) for held in found]
     return pb.ListCollateralResponse(pieces=pieces, next_page_token=token)
 

@@ -11,7 +11,6 @@ from strongroom_host.broker.core.transaction import (
     Transaction,
     lost,
     new_id,
-    not_found,
     require_room,
     timestamp,
 )
@@ -21,8 +20,6 @@ from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age.keys import Identity
 
 MAX_DATASETS = 100_000  # that one identity has made
-_SUGGESTED_AMONG = 1000  # among more, the search for a like name would hold up other callers
-
 _KIND = names.Kind.DATASET
 
 
@@ -30,8 +27,7 @@ def named(tx: Transaction, name: str) -> Dataset:
     """The dataset with that id, or whichever has that name today. To use one, see `meant`."""
     if dataset := tx.find(Dataset, name) or tx.find_by(Dataset, name=name):
         return dataset
-    known = tx.every(Dataset) if tx.count(Dataset) <= _SUGGESTED_AMONG else ()
-    raise not_found("dataset", name, (dataset.name for dataset in known))
+    raise names.unknown(tx, Dataset, "dataset", name)
 
 
 def meant(tx: Transaction, name: str) -> Dataset:
@@ -150,7 +146,7 @@ def get_dataset(tx: Transaction, request: pb.GetDatasetRequest) -> pb.GetDataset
 
 
 def list_datasets(tx: Transaction, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
-    found, token = paging.page(tx.every(Dataset), request)
+    found, token = paging.page(tx.values(Dataset), request)
     messages = [describe(tx, dataset.id) for dataset in found]
     return pb.ListDatasetsResponse(datasets=messages, next_page_token=token)
 

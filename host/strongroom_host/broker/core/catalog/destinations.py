@@ -6,7 +6,7 @@ from functools import lru_cache
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, names, secrets
 from strongroom_host.broker.core.records import Secret, StoredDestination
-from strongroom_host.broker.core.transaction import Transaction, new_id, not_found, require_room
+from strongroom_host.broker.core.transaction import Transaction, new_id, require_room
 from strongroom_host.gateway import credentials
 from strongroom_host.gateway.destination import Destination, checked
 from strongroom_proto.errors import Code, StrongroomError
@@ -29,14 +29,13 @@ def named(tx: Transaction, name: str) -> StoredDestination:
 
 
 def _find(tx: Transaction, name: str) -> StoredDestination:
-    by_id = names.is_id(_KIND, name)
-    if (
-        found := tx.find(StoredDestination, name)
-        if by_id
-        else tx.find_by(StoredDestination, name=name)
-    ):
+    if names.is_id(_KIND, name):
+        found = tx.find(StoredDestination, name)
+    else:
+        found = tx.find_by(StoredDestination, name=name)
+    if found:
         return found
-    raise not_found("destination", name, (each.name for each in tx.every(StoredDestination)))
+    raise names.unknown(tx, StoredDestination, "destination", name)
 
 
 def name_of(tx: Transaction, destination_id: str) -> str:
@@ -50,7 +49,7 @@ def for_a_command(tx: Transaction, destination_id: str) -> str:
 
 
 def every(tx: Transaction) -> list[Destination]:
-    stored = sorted(tx.every(StoredDestination), key=lambda destination: destination.seq)
+    stored = sorted(tx.values(StoredDestination), key=lambda destination: destination.seq)
     return [_load(destination.settings) for destination in stored]
 
 
@@ -102,7 +101,7 @@ def delete(tx: Transaction, name: str) -> str:
 def list_destinations(
     tx: Transaction, request: pb.ListDestinationsRequest
 ) -> pb.ListDestinationsResponse:
-    listed = [_find(tx, request.name)] if request.name else tx.every(StoredDestination)
+    listed = [_find(tx, request.name)] if request.name else tx.values(StoredDestination)
     found, token = paging.page(listed, request)
     settings = [_load(stored.settings).settings for stored in found]
     return pb.ListDestinationsResponse(destinations=settings, next_page_token=token)

@@ -286,7 +286,7 @@ def list_identities(
     tx: Transaction, request: pb.ListIdentitiesRequest
 ) -> pb.ListIdentitiesResponse:
     shown = (
-        each for each in tx.every(Identity) if not each.revoked or each.fleet_id in ("", each.id)
+        each for each in tx.values(Identity) if not each.revoked or each.fleet_id in ("", each.id)
     )
     found, token = paging.page(shown, request)
     messages = [describe(tx, identity.id) for identity in found]

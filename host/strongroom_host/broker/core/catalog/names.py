@@ -8,9 +8,11 @@ before. So a name that has changed its meaning is no longer enough, and an id mu
 import re
 from enum import StrEnum
 
-from strongroom_host.broker.core.records import Name
-from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.broker.core.records import Agent, Dataset, Name, StoredDestination
+from strongroom_host.broker.core.transaction import Transaction, not_found
 from strongroom_proto.errors import Code, StrongroomError
+
+_SUGGESTED_AMONG = 1000  # among more, the search for a like name would hold up other callers
 
 
 class Kind(StrEnum):
@@ -46,6 +48,13 @@ def record(tx: Transaction, kind: Kind, name: str, meaning: str) -> None:
 
 def is_reused(tx: Transaction, kind: Kind, name: str) -> bool:
     return bool((known := tx.find(Name, kind.value, name)) and len(known.meanings) > 1)
+
+
+def unknown(
+    tx: Transaction, kind: type[Agent | Dataset | StoredDestination], noun: str, name: str
+) -> StrongroomError:
+    known = tx.values(kind) if tx.count(kind) <= _SUGGESTED_AMONG else ()
+    return not_found(noun, name, (record.name for record in known))
 
 
 def reused(kind: Kind, name: str, hint: str) -> StrongroomError:

@@ -106,7 +106,7 @@ def delete_secret(tx: Transaction, request: pb.DeleteSecretRequest) -> pb.Delete
 
 
 def list_secrets(tx: Transaction, request: pb.ListSecretsRequest) -> pb.ListSecretsResponse:
-    found, token = paging.page(tx.every(Secret), request)
+    found, token = paging.page(tx.values(Secret), request)
     messages = [_message(tx, secret) for secret in found]
     return pb.ListSecretsResponse(secrets=messages, next_page_token=token)
 

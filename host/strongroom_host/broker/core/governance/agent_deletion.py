@@ -45,7 +45,7 @@ def record(tx: Transaction, version: AgentVersion, files: Files) -> Stopped | No
     """None if a version has been added since `files` were found, as it may share some of them."""
     mrenclave = choose(tx, f"{version.name}@{version.mrenclave}").mrenclave
     others = [
-        each for each in tx.every(AgentVersion) if not each.deleted and each.mrenclave != mrenclave
+        each for each in tx.values(AgentVersion) if not each.deleted and each.mrenclave != mrenclave
     ]
     if {other.image for other in others}.difference(files.other_images):
         return None

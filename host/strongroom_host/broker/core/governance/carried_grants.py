@@ -27,12 +27,9 @@ from strongroom_proto.v1.agent_pb2 import RebuildAgentsResponse
 
 def policies_naming(tx: Transaction, version: AgentVersion) -> list[StoredPolicy]:
     """The policies in force, of datasets and of the operator, that name its measurement."""
-    return [
-        policy
-        for policy in tx.every(StoredPolicy)
-        if version.mrenclave in policy.cedar
-        and (policy.id == OPERATOR or tx.find(Dataset, policy.id))
-    ]
+    naming = (policy for policy in tx.values(StoredPolicy) if version.mrenclave in policy.cedar)
+    found = (policy for policy in naming if policy.id == OPERATOR or tx.find(Dataset, policy.id))
+    return sorted(found, key=lambda policy: policy.id)
 
 
 def carry_over(tx: Transaction, old: AgentVersion, new: AgentVersion) -> RebuildAgentsResponse:

@@ -1,7 +1,7 @@
 """Authors' requests for grants. An author learns their outcome, and nothing of the policy."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from strongroom_attestation.mandate import sha256
@@ -86,16 +86,28 @@ def list_requests(
     dataset_id = datasets.named(tx, request.dataset).id if request.dataset else ""
     listed = (
         each
-        for each in (
-            tx.where(GrantRequest, id=request.id) if request.id else tx.every(GrantRequest)
-        )
-        if (_may_review(tx, each) or each.writer_id == tx.actor.id)
+        for each in _candidates(tx, request.id, dataset_id)
+        if (request.closed or each.state == "open")
         and dataset_id in ("", each.dataset_id)
-        and (request.closed or each.state == "open")
+        and (each.writer_id == tx.actor.id or _may_review(tx, each))
     )
     found, token = paging.page(listed, request)
     messages = [_message(tx, each) for each in found]
     return pb.ListGrantRequestsResponse(requests=messages, next_page_token=token)
+
+
+def _candidates(tx: Transaction, request_id: str, dataset_id: str) -> Iterable[GrantRequest]:
+    """At least those that the actor may see, by the narrowest index."""
+    if request_id:
+        return tx.where(GrantRequest, id=request_id)
+    if dataset_id:
+        return tx.where(GrantRequest, dataset_id=dataset_id)
+    if tx.actor.has(ROLE_AUDITOR):
+        return tx.values(GrantRequest)
+    found = set(tx.where(GrantRequest, writer_id=tx.actor.id))
+    for owned in datasets.owned_by(tx, tx.actor.id):
+        found.update(tx.where(GrantRequest, dataset_id=owned))
+    return found
 
 
 def withdraw(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from strongroom_attestation.log.fold import Ownership
+from strongroom_attestation.log.fold import Identity, Ownership
 from strongroom_attestation.policy.leaving import without_caller
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.catalog.proposals import Detail
@@ -23,10 +23,8 @@ def get_owners(tx: Transaction, request: pb.GetOwnersRequest) -> pb.GetOwnersRes
     policies.readable_scope(tx, (dataset := datasets.named(tx, request.dataset)).name)
     now = policies.governance(tx, dataset.id)
     response = pb.GetOwnersResponse(quorum=now.quorum, version=now.version)
-    for owner in sorted(
-        (identities.describe(tx, owner_id) for owner_id in now.owners),
-        key=lambda identity: identity.name,
-    ):
+    owners = (tx.get(Identity, owner_id) for owner_id in now.owners)
+    for owner in sorted(owners, key=lambda owner: owner.name):
         response.owners.add(id=owner.id, name=owner.name, revoked=owner.revoked)
     return response
 
@@ -107,7 +105,7 @@ def _newcomer(tx: Transaction, name: str, certificate: str) -> dict[str, str]:
 
 
 def _leaver(tx: Transaction, now: Governance, given: str) -> dict[str, str]:
-    owners = (identities.describe(tx, owner_id) for owner_id in now.owners)
+    owners = (tx.get(Identity, owner_id) for owner_id in now.owners)
     found = [
         {"id": owner.id, "name": owner.name} for owner in owners if given in (owner.id, owner.name)
     ]

@@ -87,10 +87,11 @@ def merge(tx: Transaction, request: pb.MergeProposalsRequest) -> pb.MergeProposa
 def list_proposals(tx: Transaction, request: pb.ListProposalsRequest) -> pb.ListProposalsResponse:
     if request.dataset:
         listed = tx.where(Proposal, dataset_id=policies.readable_scope(tx, request.dataset))
+    elif tx.actor.has(ROLE_AUDITOR):
+        listed = [*tx.values(Proposal)]
     else:
-        own = {*datasets.owned_by(tx, tx.actor.id)}
-        everyones = tx.actor.has(ROLE_AUDITOR)
-        listed = [each for each in tx.every(Proposal) if everyones or each.dataset_id in own]
+        own = datasets.owned_by(tx, tx.actor.id)
+        listed = [each for dataset_id in own for each in tx.where(Proposal, dataset_id=dataset_id)]
     found, token = paging.page((each for each in listed if each.expires > tx.now), request)
     messages = [_message(tx, proposal) for proposal in found]
     return pb.ListProposalsResponse(proposals=messages, next_page_token=token)

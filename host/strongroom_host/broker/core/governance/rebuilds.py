@@ -17,16 +17,17 @@ from strongroom_proto.v1.broker_pb2 import StaleBase
 def stale_bases(tx: Transaction) -> list[StaleBase]:
     """Each stale base that the newest version of an agent is on, with the names of those agents."""
     names = defaultdict[str, list[str]](list)
-    for agent in sorted(tx.every(Agent), key=lambda agent: agent.name):
+    for agent in tx.values(Agent):
         if (newest := agents.measured(tx, agent.newest)) and agents.is_stale(tx, newest):
             names[newest.base].append(agent.name)
-    return [StaleBase(digest=digest, agents=listed) for digest, listed in names.items()]
+    found = [StaleBase(digest=digest, agents=sorted(listed)) for digest, listed in names.items()]
+    return sorted(found, key=lambda base: base.agents[0])
 
 
 def choose(tx: Transaction, references: Sequence[str]) -> list[AgentVersion]:
     """The versions to rebuild, each agent's oldest first. No references means every agent."""
     is_admin, chosen = tx.actor.has(ROLE_ADMIN), dict[str, AgentVersion]()
-    own = tx.every(Agent) if is_admin else tx.where(Agent, authors=tx.actor.id)
+    own = tx.values(Agent) if is_admin else tx.where(Agent, authors=tx.actor.id)
     for reference in references or sorted(agent.name for agent in own if agent.newest):
         versions = agents.versions(tx, reference)
         if not is_admin:

@@ -125,7 +125,7 @@ def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResp
 def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> None:
     """Or an owner whom the restore revived could expel the one who would object."""
     if hold := show(tx, scope):
-        for owner in (identities.describe(tx, each) for each in leavers):
+        for owner in (tx.get(Identity, each) for each in leavers):
             if not owner.revoked and owner.name in hold.awaiting:
                 message = (
                     f"The broker was restored, and {owner.name} has yet to reconfirm {hold.name}."
@@ -171,15 +171,15 @@ def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
 
 def _of_the_broker(tx: Transaction) -> list[str]:
     facts, in_order = [], attrgetter("seq")
-    for identity in sorted(tx.every(Identity), key=in_order):
+    for identity in sorted(tx.values(Identity), key=in_order):
         roles = ", ".join(identities.role_names(identity.roles)).replace("ROLE_", "").lower()
         if not identity.revoked:
             facts.append(f"identity {identity.name} ({identity.id}): {roles}")
-    for dataset in sorted(tx.every(Dataset), key=in_order):
+    for dataset in sorted(tx.values(Dataset), key=in_order):
         owners = sorted(identities.name_of(tx, owner) for owner in _owners(tx, dataset.id))
         if not dataset.destroyed:
             facts.append(f"dataset {dataset.name}: owned by {', '.join(owners)}")
-    for each in sorted(tx.every(StoredDestination), key=in_order):
+    for each in sorted(tx.values(StoredDestination), key=in_order):
         facts.append(f"destination {each.name} ({each.id}): {each.url}")
     suspended = (suspension.id for suspension in tx.every(Suspension))
     return facts + [f"suspended {agents.name_of(tx, target) or target}" for target in suspended]

@@ -120,15 +120,14 @@ def _baseline(
     """The version to compare with, and whether only the base is new. It is never a revoked one."""
     if old := same_but_for_base(tx, policy, asked, version):
         return old, True
-    versions = {other.mrenclave: other for other in agents.versions(tx, version.name)}
     statements = _statements(policy)
-    granted = [
-        grant
-        for grant in _grants_in(policy)
-        if grant.measurement in versions
-        and ("Action", Action.RUN) in syntax.entities(statements[grant.positions[0]]["action"])
-    ]
-    return versions[granted[-1].measurement] if granted else None, False
+    for grant in reversed(_grants_in(policy)):
+        old = agents.measured(tx, grant.measurement)
+        actions = syntax.entities(statements[grant.positions[0]]["action"])
+        to_run = ("Action", Action.RUN) in actions
+        if to_run and old and old.agent_id == version.agent_id and not old.deleted:
+            return old, False
+    return None, False
 
 
 def _statements(cedar: str) -> list[syntax.Node]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from strongroom_attestation.policy.question import Verdict
+from strongroom_attestation.policy.question import OPERATOR, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, identities
 from strongroom_host.broker.core.policy import decisions, policies
@@ -34,6 +34,9 @@ def unpermitted(tx: Transaction, scope: str) -> Stopped:
 
 def _require_permitted(tx: Transaction, run: Run, scope: str) -> None:
     if not (facts := run.release or run.asked):
+        return
+    binding = {held.dataset_id for question in (facts, *facts.parents) for held in question.inputs}
+    if scope != OPERATOR and scope not in binding:  # that policy would not be asked
         return
     approved = not run.release or Action.RUN in run.approved
     question = decisions.about(tx, facts, Action.RUN, approved=approved)
