@@ -11,13 +11,13 @@ from datetime import datetime
 from strongroom_attestation.log.fold import Identity
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import grants, limits, syntax
-from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.grants import Grant
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import blocks
 from strongroom_host.broker.core.governance import grant_requests, reviews
 from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.policy.grant_overlaps import statements_in
 from strongroom_host.broker.core.records import AgentVersion, CopiedGrant, Dataset, StoredPolicy
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import StrongroomError
@@ -80,7 +80,7 @@ def _request(tx: Transaction, dataset_id: str, copy: Grant) -> bool:
 
 def _can_apply(tx: Transaction, scope: str, grant: Grant) -> bool:
     """False once a grant has expired, or its caller is revoked, or its dataset is destroyed."""
-    first = _statements(grant.text)[0]
+    first = statements_in(grant.text)[0]
     if first["effect"] != "permit":
         return False
     for condition in syntax.conditions(first):
@@ -92,7 +92,8 @@ def _can_apply(tx: Transaction, scope: str, grant: Grant) -> bool:
     if (caller := tx.find(Identity, grant.caller)) and caller.revoked:
         return False
     # What was made from a dataset outlives it.
-    if "derived" in syntax.facts_used(first) or Action.GET in _actions(first):
+    is_a_download = ("Action", Action.GET) in syntax.entities(first["action"])
+    if is_a_download or "derived" in syntax.facts_used(first):
         return True
     try:
         blocks.require_intact(tx, scope)
@@ -103,7 +104,7 @@ def _can_apply(tx: Transaction, scope: str, grant: Grant) -> bool:
 
 def _overlap(copy: Grant, other: Grant) -> bool:
     """Grants add up, so the old terms would lift any that were since chosen for the new version."""
-    first, second = _statements(copy.text)[0], _statements(other.text)[0]
+    first, second = statements_in(copy.text)[0], statements_in(other.text)[0]
     same_parties = all(first[part] == second[part] for part in ("principal", "resource"))
     # A grant to run and a grant of tracebacks may both give diagnostics, for different runs.
     shared = _abilities(copy) & _abilities(other)
@@ -111,7 +112,7 @@ def _overlap(copy: Grant, other: Grant) -> bool:
 
 
 def _abilities(grant: Grant) -> frozenset[str]:
-    return limits.read(grants.find_grants(grant.text)[0], _statements(grant.text)).abilities
+    return limits.read(grants.find_grants(grant.text)[0], statements_in(grant.text)).abilities
 
 
 def _was_made(tx: Transaction, scope: str, copy: Grant) -> bool:
@@ -132,7 +133,7 @@ def _count_other_permits(cedar: str, found: list[Grant], old: str, new: str) -> 
     }
     permits = {
         statement.get("annotations", {}).get("id") or position
-        for position, statement in enumerate(_statements(cedar))
+        for position, statement in enumerate(statements_in(cedar))
         if position not in of_grants
         and statement["effect"] == "permit"
         and old in str(statement)
@@ -142,12 +143,4 @@ def _count_other_permits(cedar: str, found: list[Grant], old: str, new: str) -> 
 
 
 def _terms(cedar: str) -> list[syntax.Node]:
-    return [statement | {"annotations": {}} for statement in _statements(cedar)]
-
-
-def _actions(statement: syntax.Node) -> set[str]:
-    return {action for _, action in syntax.entities(statement["action"])}
-
-
-def _statements(cedar: str) -> list[syntax.Node]:
-    return list(load(cedar).statements.values())
+    return [statement | {"annotations": {}} for statement in statements_in(cedar)]

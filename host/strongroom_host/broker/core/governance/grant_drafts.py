@@ -8,28 +8,19 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from strongroom_attestation import sigstruct
 from strongroom_attestation.policy import grants, syntax
-from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import TOTAL_RUNS, Action
 from strongroom_host.blobs import is_digest
 from strongroom_host.broker.core.catalog import agents, datasets, identities, secrets
-from strongroom_host.broker.core.governance.grant_terms import (
-    caged,
-    passes_only_into,
-    require_coherent,
-)
-from strongroom_host.broker.core.policy import grant_overlaps, policies
+from strongroom_host.broker.core.governance import grant_terms
+from strongroom_host.broker.core.governance.grant_terms import invalid
+from strongroom_host.broker.core.policy import grant_overlaps, grant_wording, policies
 from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import policy_pb2 as pb
 
 _FURTHER = {"outputs": Action.DERIVE, "write": Action.WRITE, "delegate": Action.DELEGATE}
-_ABILITIES = {
-    Action.DERIVE: "keep outputs",
-    Action.WRITE: "write new versions",
-    Action.DELEGATE: "call other agents",
-    Action.DIAGNOSTICS: "read diagnostics",
-}
+_ABILITIES = grant_wording.ABILITIES | {Action.DIAGNOSTICS: "read diagnostics"}
 
 
 def draft(
@@ -37,7 +28,7 @@ def draft(
 ) -> tuple[grants.Draft, str]:
     """With the comment that goes above it."""
     caller = identities.named(tx, request.caller or tx.actor.name)
-    require_coherent(request)
+    grant_terms.require_coherent(request)
     agent_id = label = ""
     if request.HasField("release"):
         code, actions = _enclave(tx, request), [Action.RELEASE]
@@ -57,17 +48,14 @@ def draft(
         if request.get:
             actions, comment = [Action.GET], f"may download what {label} writes, in the clear."
         if request.transcripts:
-            if (
-                request.diagnostics
-                or request.HasField("max_runs")
-                or request.HasField("max_result_bytes")
-            ):
-                raise _invalid("A grant of transcripts gives no runs, results or diagnostics.")
+            has_limits = request.HasField("max_runs") or request.HasField("max_result_bytes")
+            if request.diagnostics or has_limits:
+                raise invalid("A grant of transcripts gives no runs, results or diagnostics.")
             actions, comment = [Action.TRANSCRIPT], f"may open the transcripts of {label}."
         if request.tracebacks:
             actions = [Action.INSPECT, Action.DIAGNOSTICS, Action.FAILURE]
             comment = f"may read the prints and tracebacks of {label}, whoever called it."
-    drafted = caged(tx, request, _terms(tx, request, scope, caller.id, code, actions))
+    drafted = grant_terms.caged(tx, request, _terms(tx, request, scope, caller.id, code, actions))
     drafted = replace(drafted, agent=agent_id)
     if Action.RUN in actions:
         drafted = _beside_other_grants(tx, request, scope, drafted)
@@ -126,7 +114,7 @@ def _limits_results(request: pb.CreateGrantRequest) -> bool:
         request.HasField("max_result_bytes")
         or request.result_schema
         or Action.RESULT in request.need_approval
-        or passes_only_into(request, "results")
+        or grant_terms.passes_only_into(request, "results")
         or (request.passed and not request.destinations)
     )
 
@@ -148,21 +136,21 @@ def _is_permitted_by_hand(policy: str, scope: str, grant: grants.Grant) -> bool:
         )
         and syntax.caller_of(statement) in ("", grant.caller)
         and syntax.pinned(statement, "measurement") in ("", grant.measurement)
-        for position, statement in enumerate(load(policy).statements.values())
+        for position, statement in enumerate(grant_overlaps.statements_in(policy))
     )
 
 
 def _agent(tx: Transaction, request: pb.CreateGrantRequest) -> tuple[str | grants.Signed, str]:
     if request.dataset.startswith(secrets.PREFIX):
-        raise _invalid("An agent is never given a secret.", "For another enclave, use --release.")
+        raise invalid("An agent is never given a secret.", "For another enclave, use --release.")
     if not request.agent:
-        raise _invalid("Say what may run.", "Use --agent, or for another enclave, --release.")
+        raise invalid("Say what may run.", "Use --agent, or for another enclave, --release.")
     version = agents.one_version(tx, request.agent)
     if request.mrsigner or request.HasField("min_svn"):
         product_id = sigstruct.read(version.sigstruct).product_id
         return _signed(tx, request, version.agent_id, product_id), f"{version.name} as signed"
     if "@" not in request.agent and version.author_id != tx.actor.id:
-        raise _invalid(
+        raise invalid(
             f"Someone else uploaded the newest '{version.name}', so name the version to permit.",
             f"Review it with `strongroom agent export {version.name} DIR`, then grant "
             f"--agent {version.name}@MRENCLAVE.",
@@ -173,20 +161,16 @@ def _agent(tx: Transaction, request: pb.CreateGrantRequest) -> tuple[str | grant
 def _enclave(tx: Transaction, request: pb.CreateGrantRequest) -> str | grants.Signed:
     release = request.release
     if not request.dataset:
-        raise _invalid("A release needs a dataset or a secret.", "Name it, like secret:NAME.")
-    if (
-        request.agent
-        or request.transcripts
-        or request.diagnostics
-        or request.HasField("max_result_bytes")
-    ):
-        raise _invalid("A release has no agent, no diagnostics and no result.")
+        raise invalid("A release needs a dataset or a secret.", "Name it, like secret:NAME.")
+    of_a_run = request.agent or request.transcripts or request.diagnostics
+    if of_a_run or request.HasField("max_result_bytes"):
+        raise invalid("A release has no agent, no diagnostics and no result.")
     if release.HasField("product_id") and release.product_id >= 0:
         return _signed(tx, request, None, release.product_id)
     mrenclave = release.mrenclave.lower().removeprefix("0x")
     if not is_digest(mrenclave) or request.mrsigner or request.HasField("min_svn"):
         message = "A release needs a whole MRENCLAVE, or else a signer, a product id and an SVN."
-        raise _invalid(message, "`strongroom quote inspect` shows them.")
+        raise invalid(message, "`strongroom quote inspect` shows them.")
     return mrenclave
 
 
@@ -202,7 +186,7 @@ def _signed(
         problem = "covers many versions, so it takes neither a measurement nor a number of runs"
     else:
         return grants.Signed(agent_id, signer, product_id, request.min_svn)
-    raise _invalid(f"A grant by signer {problem}.")
+    raise invalid(f"A grant by signer {problem}.")
 
 
 def _terms(
@@ -217,18 +201,18 @@ def _terms(
         if not request.HasField(field):  # type: ignore[arg-type]
             return None
         if (value := int(getattr(request, field))) < 1:
-            raise _invalid(f"{field} must be at least 1.")
+            raise invalid(f"{field} must be at least 1.")
         return value
 
     if number := given("version"):
         if not request.dataset or request.dataset.startswith(secrets.PREFIX):
-            raise _invalid("A version needs a dataset.")
+            raise invalid("A version needs a dataset.")
         datasets.resolve(tx, f"{request.dataset}@{number}")
     default_size = grants.DEFAULT_MAX_RESULT if Action.RESULT in actions else None
     for machine in request.machines:
         if not re.fullmatch("[0-9a-fA-F]{32}", machine):
             hint = "It has 32 hexadecimal digits. `runs show` and `quote inspect` give it."
-            raise _invalid(f"{quoted(machine)} is not a machine's PPID.", hint)
+            raise invalid(f"{quoted(machine)} is not a machine's PPID.", hint)
     return grants.Draft(
         caller=caller_id,
         dataset=scope if request.dataset else None,
@@ -247,9 +231,5 @@ def _terms(
 
 def expiry(tx: Transaction, time: Timestamp) -> datetime:
     if not tx.now.timestamp() < time.seconds < LAST_SECOND:
-        raise _invalid("The expiry is not in the future.")
+        raise invalid("The expiry is not in the future.")
     return datetime.fromtimestamp(time.seconds, UTC)
-
-
-def _invalid(message: str, hint: str = "") -> StrongroomError:
-    return StrongroomError(Code.INVALID_ARGUMENT, message, hint)

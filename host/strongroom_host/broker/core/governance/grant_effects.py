@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from strongroom_attestation.policy import grants, limits
-from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy import limits
 from strongroom_attestation.policy.limits import Terms
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import (
@@ -61,7 +60,7 @@ def describe(
     into.unlimited.extend(grant_wording.unlimited(terms))
     into.inactive = _why_inactive(tx, terms)
     into.cautions.extend(
-        f"{other.grant.id} lifts these limits: {_listed(tx, terms, names)}."
+        f"{other.grant.id} lifts these limits: {grant_wording.listed(tx, terms, names)}."
         for other, names in lifting
     )
     into.cautions.extend(_needs_of_other_grants(tx, terms, others))
@@ -153,10 +152,10 @@ def _warnings(
             options = grant_wording.options(tx, replace(other, abilities=further, limits=kept))
             commands.append(_grant_command(tx, policy.dataset, other, options))
         yield (
-            f"{other.grant.id} lifts limits of {terms.grant.id}: {_listed(tx, terms, names)}. "
-            f"To have them hold: {' && '.join(commands)}"
+            f"{other.grant.id} lifts limits of {terms.grant.id}: "
+            f"{grant_wording.listed(tx, terms, names)}. To have them hold: {' && '.join(commands)}"
         )
-    statements = [*load(policy.cedar).statements.values()]
+    statements = grant_overlaps.statements_in(policy.cedar)
     if limits.calls_outlast_runs(terms, statements) and not terms.has_expired(tx.now):
         command = _command("revoke", policy.dataset, "--grant", terms.grant.id)
         if grant_wording.can_be_written(terms) and not terms.is_spent:
@@ -169,15 +168,10 @@ def _warnings(
 
 
 def _grant_command(tx: Transaction, dataset: str, terms: Terms, options: list[str]) -> str:
-    grant: grants.Grant = terms.grant
-    code = f"{agents.name_of(tx, terms.agent)}@{grant.measurement}"
-    caller = identities.for_a_command(tx, grant.caller)
+    code = f"{agents.name_of(tx, terms.agent)}@{terms.grant.measurement}"
+    caller = identities.for_a_command(tx, terms.grant.caller)
     return _command("grant", dataset, "--agent", code, "--to", caller, *options)
 
 
 def _command(*words: str) -> str:
     return " ".join(filter(None, ("strongroom", *words)))
-
-
-def _listed(tx: Transaction, terms: Terms, names: list[str]) -> str:
-    return "; ".join(grant_wording.limit(tx, terms, name) for name in names)

@@ -27,15 +27,15 @@ def caged(tx: Transaction, request: pb.CreateGrantRequest, terms: Draft) -> Draf
     passed = {where: _passed(request, where) for where in _SCANNED}
     require_among(request.need_approval, _APPROVED, "thing to approve")
     if any(budget < 0 for budget in request.budgets.values()):
-        raise _invalid("A budget cannot be negative.")
+        raise invalid("A budget cannot be negative.")
     of_calls = {*request.budgets} & {*CALL_COUNTS} or "call" in request.need_approval
     if (of_calls or passes_only_into(request, "calls")) and not request.destinations:
-        raise _invalid("Those terms are for calls, and the grant permits none.", "Add --allow.")
+        raise invalid("Those terms are for calls, and the grant permits none.", "Add --allow.")
     of_calls_or_results = request.destinations or request.result_schema or request.passed
     of_runs = of_calls_or_results or request.need_approval or request.approvers
     is_other_kind = request.transcripts or request.HasField("release")
     if (of_runs and is_other_kind) or (request.budgets and request.transcripts):
-        raise _invalid("Destinations, approvals and schemas are for a grant to run an agent.")
+        raise invalid("Destinations, approvals and schemas are for a grant to run an agent.")
     if schema := request.result_schema:
         schemas.load(schema)
         schema = json.dumps(json.loads(schema), separators=(",", ":"))
@@ -62,30 +62,30 @@ def require_coherent(request: pb.CreateGrantRequest) -> None:
     given = {field.name for field, _ in request.ListFields()}
     of_a_dataset = given & {"write", "derived", "get"}
     if of_a_dataset and (not request.dataset or request.dataset.startswith(secrets.PREFIX)):
-        raise _invalid(f"--{min(of_a_dataset)} needs a dataset.")
+        raise invalid(f"--{min(of_a_dataset)} needs a dataset.")
     if request.write and (request.derived or "version" in given):
-        raise _invalid("--write is for the dataset itself, and for versions yet to come.")
+        raise invalid("--write is for the dataset itself, and for versions yet to come.")
     if given & {"outputs", "write", "delegate"} and given & {"release", "transcripts"}:
-        raise _invalid("--outputs, --write and --delegate are for a grant to run an agent.")
+        raise invalid("--outputs, --write and --delegate are for a grant to run an agent.")
     if request.derived and "release" in given:
-        raise _invalid("What was made from a dataset is never released outside the jail.")
+        raise invalid("What was made from a dataset is never released outside the jail.")
     if "failures" in given and given & {"release", "transcripts"}:
-        raise _invalid("--failures and --no-failures are for a grant to run an agent.")
+        raise invalid("--failures and --no-failures are for a grant to run an agent.")
     if request.tracebacks and given - _OF_TRACEBACKS:
         hint = "It takes --agent, --to, --expires, --version, --derived and --signer."
-        raise _invalid("A grant of --tracebacks gives no runs, and has no other terms.", hint)
+        raise invalid("A grant of --tracebacks gives no runs, and has no other terms.", hint)
     if request.get:
         require_among([request.get], ("outputs", "uploads"), "thing to get")
         of_code = {"agent", "mrsigner", "min_svn"} if request.get == "outputs" else set()
         if given - {"get", "dataset", "caller", "expire_time", "version", "replace"} - of_code:
             hint = "It takes --to, --expires and --version, and for outputs, --agent."
-            raise _invalid("A grant of --get gives no runs, and has no other terms.", hint)
+            raise invalid("A grant of --get gives no runs, and has no other terms.", hint)
 
 
 def require_among(given: Iterable[str], known: Sequence[str], what: str) -> None:
     for name in given:
         if name not in known:
-            raise _invalid(f"{quoted(name)} is not a {what}.", f"Use {', '.join(known)}.")
+            raise invalid(f"{quoted(name)} is not a {what}.", f"Use {', '.join(known)}.")
 
 
 def passes_only_into(request: pb.CreateGrantRequest, where: str) -> bool:
@@ -109,9 +109,9 @@ def _approvers(tx: Transaction, request: pb.CreateGrantRequest, caller: str) -> 
                 "nobody approves their own run" if identity.id == caller else "that needs the role"
             )
             hint = "Name someone else who has the approver role: --approver NAME."
-            raise _invalid(f"{identity.name} cannot be the approver: {why}.", hint)
+            raise invalid(f"{identity.name} cannot be the approver: {why}.", hint)
     return tuple(approver.id for approver in found)
 
 
-def _invalid(message: str, hint: str = "") -> StrongroomError:
+def invalid(message: str, hint: str = "") -> StrongroomError:
     return StrongroomError(Code.INVALID_ARGUMENT, message, hint)

@@ -4,26 +4,23 @@ The two measurements fix the differences in source and packages, which the clien
 """
 
 import json
-from functools import lru_cache
 from typing import Any
 
 from strongroom_attestation.policy import grants, syntax
-from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.narrowing import no_wider
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, blocks, identities
 from strongroom_host.broker.core.policy import grant_overlaps, policies
+from strongroom_host.broker.core.policy.grant_overlaps import statements_in
 from strongroom_host.broker.core.records import AgentVersion, GrantRequest, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.v1.destination_pb2 import Destination
 from strongroom_wire.statement import canonical
 
-_grants_in = lru_cache(4)(grants.find_grants)  # a list of requests asks about one policy often
-
 
 def write(tx: Transaction, request: GrantRequest) -> str:
-    (asked,), statements = grants.find_grants(request.cedar), _statements(request.cedar)
+    (asked,), statements = grants.find_grants(request.cedar), statements_in(request.cedar)
     named = list(dict.fromkeys(syntax.entities(statements)))
     version = agents.measured(tx, asked.measurement)
     policy = policies.current(tx, request.dataset_id).cedar
@@ -77,7 +74,8 @@ def is_base_only(tx: Transaction, dataset_id: str, cedar: str) -> bool:
 def labels(tx: Transaction, new: str, old: str) -> dict[str, str]:
     """For the ids and measurements in the statements that differ."""
     before, after = (
-        {json.dumps(statement): statement for statement in _statements(text)} for text in (old, new)
+        {json.dumps(statement): statement for statement in statements_in(text)}
+        for text in (old, new)
     )
     changed = [(before | after)[key] for key in before.keys() ^ after.keys()]
     found = {}
@@ -97,10 +95,10 @@ def same_but_for_base(
     tx: Transaction, policy: str, asked: grants.Grant, version: AgentVersion
 ) -> AgentVersion | None:
     """The version, if any, that the caller is granted on no tighter terms and on another base."""
-    statements = _statements(policy)
-    in_force = *statements, *_statements(policies.current(tx, OPERATOR).cedar)
+    statements = statements_in(policy)
+    in_force = *statements, *statements_in(policies.current(tx, OPERATOR).cedar)
     forbids = json.dumps([statement for statement in in_force if statement["effect"] == "forbid"])
-    for grant in reversed(_grants_in(policy)):
+    for grant in reversed(grants.find_grants(policy)):
         if (
             grant.caller == asked.caller
             and (old := agents.measured(tx, grant.measurement))
@@ -108,7 +106,7 @@ def same_but_for_base(
             # What holds the old measurement back would not hold the new one.
             and old.mrenclave not in forbids
             and not agents.is_suspended(tx, old)
-            and no_wider(_statements(asked.text), [statements[n] for n in grant.positions])
+            and no_wider(statements_in(asked.text), [statements[n] for n in grant.positions])
         ):
             return old
     return None
@@ -120,18 +118,14 @@ def _baseline(
     """The version to compare with, and whether only the base is new. It is never a revoked one."""
     if old := same_but_for_base(tx, policy, asked, version):
         return old, True
-    statements = _statements(policy)
-    for grant in reversed(_grants_in(policy)):
+    statements = statements_in(policy)
+    for grant in reversed(grants.find_grants(policy)):
         old = agents.measured(tx, grant.measurement)
         actions = syntax.entities(statements[grant.positions[0]]["action"])
         to_run = ("Action", Action.RUN) in actions
         if to_run and old and old.agent_id == version.agent_id and not old.deleted:
             return old, False
     return None, False
-
-
-def _statements(cedar: str) -> list[syntax.Node]:
-    return list(load(cedar).statements.values())
 
 
 def _person(tx: Transaction, identity_id: str) -> dict[str, str]:

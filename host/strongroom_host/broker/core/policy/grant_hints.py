@@ -11,13 +11,7 @@ from strongroom_host.broker.core.policy import grant_overlaps, grant_wording
 from strongroom_host.broker.core.transaction import Transaction
 
 _RENEWABLE = {"time", TOTAL_RUNS, "version"}  # a further grant for these lifts nothing
-_FLAGS = {
-    Action.FAILURE: "--failures",
-    Action.DERIVE: "--outputs",
-    Action.WRITE: "--write",
-    Action.DELEGATE: "--delegate",
-    Action.TRANSCRIPT: "--transcripts",
-}
+_FLAGS = grant_wording.FLAGS | {Action.FAILURE: "--failures", Action.TRANSCRIPT: "--transcripts"}
 
 
 def options(

@@ -13,9 +13,14 @@ from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 
 
+def statements_in(cedar: str) -> list[syntax.Node]:
+    """A grant's `positions` count in these."""
+    return [*load(cedar).statements.values()]
+
+
 def terms_in(tx: Transaction, scope: str, cedar: str, caller_id: str = "") -> list[Terms]:
     """The grants in that text, or one caller's, with what is left of their counts."""
-    statements = [*load(cedar).statements.values()]
+    statements = statements_in(cedar)
     return [
         _with_counts(tx, scope, limits.read(grant, statements))
         for grant in grants.find_grants(cedar)
@@ -49,7 +54,7 @@ def replaced_by(new: Terms, existing: Sequence[Terms]) -> list[Terms]:
 def lifted_by(tx: Transaction, new: Terms, existing: Sequence[Terms]) -> list[str]:
     """In words, each grant whose limits the new one would lift, with those limits."""
     return [
-        f"{old.grant.id} ({'; '.join(grant_wording.limit(tx, old, name) for name in names)})"
+        f"{old.grant.id} ({grant_wording.listed(tx, old, names)})"
         for old, names in limits.lifts(new, existing, tx.now)
     ]
 

@@ -1,6 +1,6 @@
 """A grant's terms in words, and as the options of `strongroom grant` that would write them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from strongroom_attestation.policy.limits import BUDGETS, OF_CALLS, OTHER, Terms
@@ -12,7 +12,7 @@ from strongroom_proto.text import format_size
 
 SCANNED = {"detected": "calls", "result_detected": "results"}
 
-_ABILITIES = {
+ABILITIES = {
     Action.RUN: "run the agent",
     Action.RESULT: "have its results",
     Action.DIAGNOSTICS: "read its prints and tracebacks",
@@ -25,12 +25,12 @@ _ABILITIES = {
     Action.GET: "download in the clear",
     Action.DELEGATE: "call other agents",
 }
-_FLAGS = {Action.DERIVE: "--outputs", Action.WRITE: "--write", Action.DELEGATE: "--delegate"}
+FLAGS = {Action.DERIVE: "--outputs", Action.WRITE: "--write", Action.DELEGATE: "--delegate"}
 _BUDGET_OPTIONS = {"runs": "--max-runs", "calls": "--max-calls", "bytes": "--max-bytes-out"}
 
 
 def permits(tx: Transaction, terms: Terms) -> list[str]:
-    actions = [words for action, words in _ABILITIES.items() if action in terms.abilities]
+    actions = [words for action, words in ABILITIES.items() if action in terms.abilities]
     names = sorted(destinations.name_of(tx, destination) for destination in terms.destinations)
     return actions + [f"call {name or 'a destination that was removed'}" for name in names]
 
@@ -56,7 +56,8 @@ def limit(tx: Transaction, terms: Terms, name: str) -> str:
         case "run approval" | "call approval" | "result approval":
             return f"each {name.split()[0]} approved by a person"
         case "approvers":
-            return f"approved only by {', '.join(_approvers(tx, terms))}"
+            names = sorted(identities.name_of(tx, approver) for approver in value)
+            return f"approved only by {', '.join(names)}"
         case "version":
             return f"only version {value}"
         case "derived":
@@ -68,6 +69,10 @@ def limit(tx: Transaction, terms: Terms, name: str) -> str:
         case "tcb_evaluation_number":
             return f"collateral of at least evaluation {value}"
     return f"only when {name.removeprefix(OTHER)}"
+
+
+def listed(tx: Transaction, terms: Terms, names: Iterable[str]) -> str:
+    return "; ".join(limit(tx, terms, name) for name in names)
 
 
 def limit_with_what_is_left(tx: Transaction, terms: Terms, name: str) -> str:
@@ -93,27 +98,10 @@ def unlimited(terms: Terms) -> list[str]:
     return [words for words, is_lacking in lacking.items() if is_lacking]
 
 
-def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
-    """Those beyond running the agent."""
-    options = sorted(
-        f"--allow {destinations.for_a_command(tx, destination)}"
-        for destination in terms.destinations
-    )
-    return options + [flag for action, flag in _FLAGS.items() if action in terms.abilities]
-
-
 def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> list[str]:
     """For a grant with the same terms, but with `instead` as the values of some limits."""
     terms = without_removed_destinations(tx, terms)
     found = _ability_options(tx, terms) if terms.kind == Action.RUN else []
-    if Action.RUN in terms.abilities:
-        found += ["--no-failures"] * (Action.FAILURE not in terms.abilities)
-        found += ["--no-diagnostics"] * (Action.DIAGNOSTICS not in terms.abilities)
-    elif terms.kind == Action.RUN:
-        found += ["--failures"] * (Action.FAILURE in terms.abilities)
-    found += ["--diagnostics"] * (
-        terms.kind == Action.RUN and Action.DIAGNOSTICS in terms.abilities
-    )
     for name, where in SCANNED.items():
         if terms.destinations if where == "calls" else Action.RESULT in terms.abilities:
             passed = _passed(terms, name) if name in terms.limits or where == "calls" else []
@@ -121,6 +109,19 @@ def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> l
             found += [f"--pass {kind}:{where}" for kind in passed]
     limited = (name for name in terms.limits if name not in SCANNED)
     return found + [_option(tx, terms, name, instead.get(name, "")) for name in limited]
+
+
+def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
+    """Those beyond running the agent."""
+    names = sorted(destinations.for_a_command(tx, each) for each in terms.destinations)
+    found = [f"--allow {name}" for name in names]
+    found += [flag for action, flag in FLAGS.items() if action in terms.abilities]
+    if Action.RUN in terms.abilities:
+        found += ["--no-failures"] * (Action.FAILURE not in terms.abilities)
+        found += ["--no-diagnostics"] * (Action.DIAGNOSTICS not in terms.abilities)
+    else:
+        found += ["--failures"] * (Action.FAILURE in terms.abilities)
+    return found + ["--diagnostics"] * (Action.DIAGNOSTICS in terms.abilities)
 
 
 def without_removed_destinations(tx: Transaction, terms: Terms) -> Terms:
@@ -171,7 +172,3 @@ def _option(tx: Transaction, terms: Terms, name: str, instead: str) -> str:
 
 def _passed(terms: Terms, name: str) -> list[str]:
     return [kind for kind in KINDS if kind not in terms.limits.get(name, ())]
-
-
-def _approvers(tx: Transaction, terms: Terms) -> list[str]:
-    return sorted(identities.name_of(tx, approver) for approver in terms.limits["approvers"])
