@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from strongroom_attestation.log.fold import Count
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import grant_requests
-from strongroom_host.broker.core.governance.stop_button import Stopped
+from strongroom_host.broker.core.governance.stop_button import Stopped, stop
 from strongroom_host.broker.core.records import Agent, AgentVersion, DeletedFile, PoolSize, Run
-from strongroom_host.broker.core.runs import run_records, sessions
+from strongroom_host.broker.core.runs import sessions
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
@@ -50,9 +50,7 @@ def record(tx: Transaction, version: AgentVersion, files: Files) -> Stopped | No
     if {other.image for other in others}.difference(files.other_images):
         return None
     error = StrongroomError(Code.NOT_FOUND, f"The version was deleted by {tx.actor.name}.")
-    stopped = {run.id: error for run in tx.every(Run) if run.mrenclave == mrenclave}
-    for run_id in stopped:
-        run_records.fail(tx, run_id, error)
+    stopped = stop(tx, [run.id for run in tx.every(Run) if run.mrenclave == mrenclave], error)
     grant_requests.withdraw_all_for(tx, mrenclave)
     tx.next_number("deletion")
     tx.update(version, deleted=tx.now, interface=None, upload="")

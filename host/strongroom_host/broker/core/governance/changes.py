@@ -15,7 +15,7 @@ from strongroom_host.broker.core.governance import (
 )
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Dataset, Proposal
+from strongroom_host.broker.core.records import Proposal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -65,32 +65,13 @@ def _plan_replacement(tx: Transaction, proposal: Proposal, now: Governance) -> G
     return replace(now, cedar=proposal.cedar)
 
 
-def _plan_retention(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
-    retention.dates_after(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
-    return now
-
-
-def _apply_retention(tx: Transaction, proposal: Proposal) -> None:
-    retention.set_dates(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
-
-
-def _plan_destruction(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
-    destruction.require_possible(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
-    return now
-
-
-def _apply_destruction(tx: Transaction, proposal: Proposal) -> None:
-    keep_derived = retention.keeps_derived(proposal.detail)
-    destruction.destroy(tx, tx.get(Dataset, proposal.dataset_id), keep_derived)
-
-
 KINDS = {
     proposals.ADDITION: Kind(_describe_addition, _plan_addition, _apply_addition),
     proposals.REPLACEMENT: Kind(lambda detail: "Change the policy.", _plan_replacement),
     proposals.OWNERS: Kind(owners.describe, owners.plan, owners.apply),
     proposals.UPLOAD: Kind(proposed_versions.describe, proposed_versions.plan),
-    proposals.RETENTION: Kind(retention.describe, _plan_retention, _apply_retention),
-    proposals.DESTRUCTION: Kind(destruction.describe, _plan_destruction, _apply_destruction),
+    proposals.RETENTION: Kind(retention.describe, retention.plan, retention.apply),
+    proposals.DESTRUCTION: Kind(destruction.describe, destruction.plan, destruction.apply),
 }
 
 

@@ -8,10 +8,18 @@ from itertools import islice
 
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.catalog.proposals import Detail
-from strongroom_host.broker.core.governance import leftovers, retention
+from strongroom_host.broker.core.governance import leftovers, retention, stop_button
 from strongroom_host.broker.core.governance.leftovers import Leftovers
-from strongroom_host.broker.core.records import Charge, Dataset, Derived, Erasure, Run, Upload
-from strongroom_host.broker.core.runs import run_records
+from strongroom_host.broker.core.policy.policies import Governance
+from strongroom_host.broker.core.records import (
+    Charge,
+    Dataset,
+    Derived,
+    Erasure,
+    Proposal,
+    Run,
+    Upload,
+)
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
@@ -48,13 +56,18 @@ def describe(detail: Detail) -> str:
     return f"{said} {leftovers.describe(detail['derived'], detail['keep_derived'])}"
 
 
-def require_possible(tx: Transaction, dataset: Dataset, detail: Detail) -> None:
-    """Of a proposal."""
+def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+    dataset, detail = tx.get(Dataset, proposal.dataset_id), proposal.detail
     blocks.require_no_other_owner_waits(tx, dataset.id)
     _foresee(tx, dataset, retention.keeps_derived(detail))
     if "derived" in detail:
         shown = [entry["id"] for entry in detail["derived"]]
         _require_shown(leftovers.for_signers(tx, dataset.id), shown)
+    return now
+
+
+def apply(tx: Transaction, proposal: Proposal) -> None:
+    destroy(tx, tx.get(Dataset, proposal.dataset_id), retention.keeps_derived(proposal.detail))
 
 
 def destroy_one_that_is_due(tx: Transaction) -> bool:
@@ -80,9 +93,8 @@ def destroy(tx: Transaction, dataset: Dataset, keep_derived: bool) -> pb.Destroy
     outcome, found = _foresee(tx, dataset, keep_derived)
     if tx.find(Erasure, dataset.id):
         raise StrongroomError(Code.BUSY, f"'{dataset.name}' is still being erased.")
-    for run_id in outcome.stopped_runs:
-        error = StrongroomError(Code.DESTROYED, f"The dataset '{dataset.name}' was destroyed.")
-        run_records.fail(tx, run_id, error)
+    error = StrongroomError(Code.DESTROYED, f"The dataset '{dataset.name}' was destroyed.")
+    stop_button.stop(tx, outcome.stopped_runs, error)
     leftovers.erase(tx, dataset, found)
     tx.discard(dataset.place)
     tx.drop(*tx.where(Upload, dataset_id=dataset.id), *tx.where(Charge, dataset_id=dataset.id))

@@ -10,7 +10,8 @@ from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.catalog.proposals import Detail
 from strongroom_host.broker.core.governance import leftovers
-from strongroom_host.broker.core.records import Cohort, Dataset, Hold, Run
+from strongroom_host.broker.core.policy.policies import Governance
+from strongroom_host.broker.core.records import Cohort, Dataset, Hold, Proposal, Run
 from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
@@ -39,9 +40,9 @@ def set_retention(tx: Transaction, request: pb.SetRetentionRequest) -> pb.SetRet
     if not detail:
         raise StrongroomError(Code.INVALID_ARGUMENT, "The request sets no date.")
     if datasets.quorum_of(tx, dataset.id) == 1:
-        set_dates(tx, dataset, detail)
+        _set_dates(tx, dataset, detail)
         return pb.SetRetentionResponse()
-    dates_after(tx, dataset, detail)
+    _dates_after(tx, dataset, detail)
     proposal = proposals.propose(tx, dataset.id, proposals.RETENTION, detail)
     return pb.SetRetentionResponse(proposal=proposal)
 
@@ -59,21 +60,30 @@ def describe(detail: Detail) -> str:
     return " ".join(said)
 
 
+def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+    _dates_after(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
+    return now
+
+
+def apply(tx: Transaction, proposal: Proposal) -> None:
+    _set_dates(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
+
+
 def keeps_derived(detail: Detail) -> bool:
     """A proposal that does not say was made by a release that always kept it."""
     return bool(detail.get("keep_derived", True))
 
 
-def set_dates(tx: Transaction, dataset: Dataset, detail: Detail) -> None:
+def _set_dates(tx: Transaction, dataset: Dataset, detail: Detail) -> None:
     """Whoever calls this has checked that enough owners want it."""
-    dates: dict[str, object] = {**dates_after(tx, dataset, detail)}
+    dates: dict[str, object] = {**_dates_after(tx, dataset, detail)}
     if "destroy_after" in detail:
         dates["keep_derived"] = bool(dates["destroy_after"]) and keeps_derived(detail)
     tx.update(dataset, **dates)
     tx.log("retention.changed", dataset=dataset.id, **dates)
 
 
-def dates_after(tx: Transaction, dataset: Dataset, detail: Detail) -> dict[str, datetime | None]:
+def _dates_after(tx: Transaction, dataset: Dataset, detail: Detail) -> dict[str, datetime | None]:
     """Raises if the dataset cannot have them."""
     given = {
         date: None if detail[date] == _NEVER else datetime.fromisoformat(detail[date])

@@ -16,6 +16,12 @@ from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_APPROVER
 Stopped = dict[str, StrongroomError]  # by run. Their channels are still to be closed
 
 
+def stop(tx: Transaction, run_ids: Sequence[str], error: StrongroomError) -> Stopped:
+    for run_id in run_ids:
+        run_records.fail(tx, run_id, error)
+    return dict.fromkeys(run_ids, error)
+
+
 def unpermitted(tx: Transaction, scope: str) -> Stopped:
     """After a change to that policy, ends each run that it no longer permits.
 
@@ -77,10 +83,7 @@ def suspend(tx: Transaction, reference: str) -> Stopped:
         tx.log("agent.suspended", name=versions[0].name, **{noun: target})
     live = [run.id for run in tx.every(Run) if target in (run.agent_id, run.mrenclave)]
     error = StrongroomError(Code.SUSPENDED, f"The agent was suspended by {tx.actor.name}.")
-    stopped = dict.fromkeys(live, error)
-    for run_id in stopped:
-        run_records.fail(tx, run_id, error)
-    return stopped
+    return stop(tx, live, error)
 
 
 def resume(tx: Transaction, reference: str) -> list[str]:
