@@ -170,10 +170,8 @@ def has_a_second_recipient(blob: str, blobs: Blobs) -> bool:
 
 def checked(blob: str, blobs: Blobs) -> IO[bytes]:
     """For a file that leaves as it is stored. Anyone can seal another to an owner's recipient."""
-    if (
-        hashlib.file_digest(file := cast(io.BufferedReader, blobs.open(blob)), "sha256").hexdigest()
-        != blob
-    ):
+    file = cast(io.BufferedReader, blobs.open(blob))
+    if hashlib.file_digest(file, "sha256").hexdigest() != blob:
         file.close()
         raise lost(f"the file {blob}")
     file.seek(0)

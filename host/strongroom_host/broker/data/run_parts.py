@@ -35,10 +35,8 @@ def opened(tx: StoreTransaction, keys: Keys, reading: run_content.Reading) -> Co
     result_format = pb.Format.ValueType(run.result.format if run.result else 0)
     if reading.part == RESULT:
         return Content(result_format, keys.open(tx, (RESULT, run.id)))
-    salts, names = (
-        json.loads(keys.open(tx, (SALTS, run.id))),
-        [TASK] + [RESULT] * reading.with_result,
-    )
+    salts = json.loads(keys.open(tx, (SALTS, run.id)))
+    names = [TASK] + [RESULT] * reading.with_result
     in_the_clear = [name for name in names if name == TASK or result_format != pb.FORMAT_SEALED]
     values = {name: keys.open(tx, (name, run.id)) for name in in_the_clear}
     calls = _calls(tx, keys, run) if reading.part == "transcript" else {}

@@ -87,11 +87,8 @@ def finish(
 def abandon(tx: Transaction, request: pb.AbandonUploadRequest) -> pb.AbandonUploadResponse:
     """Even by one who has since stopped owning the dataset."""
     dataset = datasets.named(tx, request.dataset)
-    if (
-        not (upload := tx.find(Upload, tx.actor.id, dataset.id))
-        or upload.version
-        or upload.proposal
-    ):
+    upload = tx.find(Upload, tx.actor.id, dataset.id)
+    if not upload or upload.version or upload.proposal:
         message = f"This identity has no unfinished upload to '{dataset.name}'."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom storage usage`.")
     end(tx, upload)

@@ -63,13 +63,9 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
 def allow_destination(
     tx: Transaction, request: AllowDestinationRequest
 ) -> AllowDestinationResponse:
-    destination, grant_id = (
-        destinations.named(tx, request.name),
-        tx.new_statement_id(grants.ID_PREFIX),
-    )
-    cedar = grants.allow_destination(
-        policies.current(tx, OPERATOR).cedar, grant_id, destination.id, destination.name
-    )
+    destination = destinations.named(tx, request.name)
+    before, grant_id = policies.current(tx, OPERATOR).cedar, tx.new_statement_id(grants.ID_PREFIX)
+    cedar = grants.allow_destination(before, grant_id, destination.id, destination.name)
     store(tx, OPERATOR, cedar)
     return AllowDestinationResponse(grant=grant_id, cedar=grants.find_grants(cedar)[-1].text)
 

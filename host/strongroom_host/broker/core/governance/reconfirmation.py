@@ -140,9 +140,8 @@ def _lift(tx: Transaction, scope: str) -> None:
 
 
 def _owners(tx: Transaction, scope: str) -> list[str]:
-    return (
-        [secret.owner_id] if (secret := tx.find(Secret, scope)) else datasets.owners_of(tx, scope)
-    )
+    secret = tx.find(Secret, scope)
+    return [secret.owner_id] if secret else datasets.owners_of(tx, scope)
 
 
 def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
