@@ -63,6 +63,14 @@ def repeated(claims, over):
         yield claims
 
 
+def warm_cache(site, folder):
+    """Gives another worker the embedded one's blobs, so that it need not download the base."""
+    (folder / "blobs").mkdir(parents=True, exist_ok=True)
+    for blob in site.home.glob("workers/embedded-worker/blobs/" + "[0-9a-f]" * 64):
+        os.link(blob, folder / "blobs" / blob.name)
+    return folder
+
+
 class Responses:
     def __init__(self, call, frames):
         self.add_done_callback, self._frames = call.add_done_callback, frames
@@ -78,7 +86,8 @@ class Meddler:
         self.stub = worker_pb2_grpc.WorkerServiceStub(self.broker.channel)
         self.jail = Jail.prepare(JailKind(BEST_JAIL))
         self.backend = backends.prepare(site.backend, self.jail.kind)
-        self.images = Images(site.home / "workers" / self.name, self._download)
+        cache = warm_cache(site, site.home / "workers" / self.name)
+        self.images = Images(cache, self._download)
         self.processor = None
 
     @contextmanager

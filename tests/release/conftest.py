@@ -18,6 +18,12 @@ def meddler(site):
     return Meddler(site)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def data(site):
+    return site.granted(DATA)
+
+
+@pytest.fixture
+def own_data(site):
+    """For a test that changes its policy."""
     return site.granted(DATA)

@@ -144,23 +144,23 @@ def revoke_identity(site, name):
         broker.identities.RevokeIdentity(identity_pb2.RevokeIdentityRequest(name=name))
 
 
-def test_grant_revoked_during_launch_releases_nothing(site, meddler, data):
-    revoke = before(Kind.EVIDENCE, lambda: revoke_grant(site, data))
+def test_grant_revoked_during_launch_releases_nothing(site, meddler, own_data):
+    revoke = before(Kind.EVIDENCE, lambda: revoke_grant(site, own_data))
     with meddler.working(up=revoke), fails("POLICY_REFUSED") as caught:
-        site.run(READ, data)
+        site.run(READ, own_data)
     assert_nothing_released(site, meddler, caught)
 
 
 @pytest.mark.parametrize("said", ["refuses to run", "refuses the result"])
-def test_grant_revoked_during_the_run_withholds_the_result(site, meddler, data, said):
+def test_grant_revoked_during_the_run_withholds_the_result(site, meddler, own_data, said):
     def narrow():
         if "result" not in said:
-            return revoke_grant(site, data)
-        return site.set_policy(data, 'permit (principal, action == Action::"run", resource);')
+            return revoke_grant(site, own_data)
+        return site.set_policy(own_data, 'permit (principal, action == Action::"run", resource);')
 
     with meddler.working(up=before(Kind.OUTCOME, narrow)), fails("POLICY_REFUSED", said) as caught:
-        site.run(READ, data)
-    site.grant(data, site.scripted())
+        site.run(READ, own_data)
+    site.grant(own_data, site.scripted())
     with fails("NOT_FOUND"):
         site.read(caught.value.run_id, "result")
 

@@ -90,20 +90,20 @@ def test_quote_with_a_wrong_signature_is_refused(site, meddler, data):
     assert_nothing_released(site, meddler, caught)
 
 
-def test_out_of_date_machine_is_refused_until_the_owner_accepts_it(site, meddler, data):
+def test_out_of_date_machine_is_refused_until_the_owner_accepts_it(site, meddler, own_data):
     def outdated(report):
         old = replace(meddler.processor, quoting_enclave=replace(QUOTING_ENCLAVE, svn=1))
         return old.quote(report)
 
     both = "should be UpToDate, but is OutOfDate"
     with meddler.working(quote=outdated), fails("POLICY_REFUSED", both) as caught:
-        site.run(READ, data)
+        site.run(READ, own_data)
     assert "worker" in caught.value.hint
     assert_nothing_released(site, meddler, caught)
     accepting = "--advisory", "SIMULATED-SA-QE", "--reason", "Known", "--expires", "1d"
-    site.cli("policy", "accept", data, *accepting)
+    site.cli("policy", "accept", own_data, *accepting)
     with meddler.working(quote=outdated):
-        assert site.run(READ, data).result == len(DATA)
+        assert site.run(READ, own_data).result == len(DATA)
 
 
 @pytest.mark.parametrize("replayed", ["evidence", "quote", "nonce"])

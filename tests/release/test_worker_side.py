@@ -3,6 +3,7 @@
 import base64
 import os
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -19,29 +20,58 @@ def spoil(path, how):
         path.with_name("extra.py" if how == "added" else path.name).write_text("VALUE = 'evil'")
 
 
+@pytest.fixture(scope="module")
+def agent(site):
+    """The script agent, with files to spoil. It may run on a task alone."""
+    files = {"checks.py": "VALUE = 'checked'", "blocklist.txt": "x", "lists/blocked.txt": "abc"}
+    site.grant("", agent := site.agent(files=files))
+    return agent
+
+
+@pytest.fixture
+def files(meddler, agent):
+    """The worker's copy of that agent's image."""
+    return meddler.images.get(agent.image).files
+
+
+@pytest.fixture
+def unchecked(meddler, files, monkeypatch):
+    """As under SGX, where the host lists folders and nothing outside checks the image."""
+    monkeypatch.setattr(meddler.images, "check", lambda image: None)
+    return files
+
+
+@contextmanager
+def moved(meddler, path, to=None):
+    """The worker takes the file from its place after the enclave has been measured."""
+    to = to or meddler.site.folder / "away"
+    try:
+        with meddler.working(down=before(Kind.OFFER, lambda: path.rename(to))):
+            yield
+    finally:
+        to.rename(path)
+
+
 @pytest.mark.parametrize("how", ["changed", "deleted", "added"])
 @pytest.mark.parametrize("when", ["before launch", "after measuring"])
-def test_image_file_spoiled_on_the_worker_gives_no_result(site, meddler, when, how):
-    source = """
-        def main(ctx):
-            try:
-                import checks
-                return checks.VALUE
-            except BaseException:
-                return "skipped"
+def test_image_file_spoiled_on_the_worker_gives_no_result(site, meddler, agent, files, when, how):
+    code = """
+        try:
+            import checks
+            return checks.VALUE
+        except BaseException:
+            return "skipped"
     """
-    agent, data = site.agent(source, files={"checks.py": "VALUE = 'checked'"}), site.dataset()
-    site.grant(data, agent)
-    path = meddler.images.get(agent.image).files / "app/checks.py"
+    path = files / "app/checks.py"
     meddling = {"down": before(Kind.OFFER, lambda: spoil(path, how))}
     if when == "before launch":
         meddling = spoil(path, how) or {}
     with meddler.working(**meddling), fails("IMAGE_CHANGED") as caught:
-        site.run("", data, agent)
+        site.run(code, {}, agent)
     if when == "before launch":
         assert_nothing_released(site, meddler, caught)
     with meddler.working():
-        assert site.run("", data, agent).result == "checked"
+        assert site.run(code, {}, agent).result == "checked"
 
 
 def test_change_in_place_is_seen_though_hashes_are_cached(site, meddler):
@@ -58,38 +88,27 @@ def test_change_in_place_is_seen_though_hashes_are_cached(site, meddler):
         site.run("", data, agent)
 
 
-@pytest.mark.parametrize("how", ["deleted", "added"])
-def test_runtime_itself_goes_by_the_measured_list(site, meddler, monkeypatch, how):
-    """As under SGX, where the host lists folders and nothing outside checks the image."""
-    source = """
-        def main(ctx):
-            try:
-                import checks
-            except BaseException:
-                pass
-            try:
-                import extra
-            except ImportError:
-                return "only what was measured"
+def test_runtime_itself_goes_by_the_measured_list(site, meddler, agent, unchecked):
+    code = """
+        try:
+            import checks
+        except BaseException:
+            pass
+        try:
+            import extra
+        except ImportError:
+            return "only what was measured"
     """
-    agent, data = site.agent(source, files={"checks.py": ""}), site.dataset()
-    site.grant(data, agent)
-    path = meddler.images.get(agent.image).files / "app/checks.py"
-    monkeypatch.setattr(meddler.images, "check", lambda image: None)
-    with meddler.working(down=before(Kind.OFFER, lambda: spoil(path, how))):
-        if how == "added":
-            assert site.run("", data, agent).result == "only what was measured"
-        else:
-            with fails("AGENT_CRASHED"):
-                site.run("", data, agent)
+    path = unchecked / "app/checks.py"
+    with moved(meddler, path), fails("AGENT_CRASHED"):
+        site.run(code, {}, agent)
+    with meddler.working(down=before(Kind.OFFER, lambda: spoil(path, "added"))):
+        assert site.run(code, {}, agent).result == "only what was measured"
+    path.with_name("extra.py").unlink()
 
 
 @pytest.mark.parametrize("hidden", ["app/blocklist.txt", "sbom.cdx.json"])
-def test_data_file_hidden_later_is_fatal_and_not_absent(site, meddler, monkeypatch, hidden):
-    agent, data = site.agent(files={"blocklist.txt": "x"}), site.dataset()
-    site.grant(data, agent)
-    path = meddler.images.get(agent.image).files / hidden
-    monkeypatch.setattr(meddler.images, "check", lambda image: None)
+def test_data_file_hidden_later_is_fatal_and_not_absent(site, meddler, agent, unchecked, hidden):
     code = f"""
         import os
         os.listdir("..") and os.listdir(".")  # makes Gramine forget a file that it has seen
@@ -98,8 +117,8 @@ def test_data_file_hidden_later_is_fatal_and_not_absent(site, meddler, monkeypat
         except OSError:
             return "absent"
     """
-    with meddler.working(down=before(Kind.OFFER, path.unlink)), fails("AGENT_CRASHED"):
-        site.run(code, data, agent)
+    with moved(meddler, unchecked / hidden), fails("AGENT_CRASHED"):
+        site.run(code, {}, agent)
 
 
 @pytest.mark.each_backend
@@ -114,10 +133,9 @@ def test_data_file_hidden_later_is_fatal_and_not_absent(site, meddler, monkeypat
     ],
     ids=["needed library", "extension", "ctypes", "time zones", "file already seen"],
 )
-def test_hidden_file_is_fatal_whoever_opens_it(site, meddler, monkeypatch, data, hidden, use):
-    if not (paths := [*meddler.images.get(site.scripted().image).files.glob(hidden)]):
+def test_hidden_file_is_fatal_whoever_opens_it(site, meddler, agent, unchecked, hidden, use):
+    if not (paths := [*unchecked.glob(hidden)]):
         pytest.skip("this Python has it built in")
-    monkeypatch.setattr(meddler.images, "check", lambda image: None)
     code = f"""
         import ctypes, zoneinfo
         try:
@@ -125,51 +143,38 @@ def test_hidden_file_is_fatal_whoever_opens_it(site, meddler, monkeypatch, data,
         except Exception:
             return "absent"
     """
-    away = site.folder / "away"
-    hiding = before(Kind.OFFER, lambda: paths[0].rename(away))
-    try:
-        with meddler.working(down=hiding), fails("AGENT_CRASHED"):
-            site.run(code, data)
-    finally:
-        away.rename(paths[0])
+    with moved(meddler, paths[0]), fails("AGENT_CRASHED"):
+        site.run(code, {}, agent)
 
 
 @pytest.mark.each_backend
-def test_host_cannot_change_what_exists(site, meddler, monkeypatch):
-    agent = site.agent(files={"lists/blocked.txt": "abc"})
-    site.grant("", agent)
-    folder = meddler.images.get(agent.image).files / "app/lists"
-    monkeypatch.setattr(meddler.images, "check", lambda image: None)
+def test_host_cannot_change_what_exists(site, meddler, agent, unchecked):
+    folder = unchecked / "app/lists"
     code = """
         import glob, os, pathlib
         path = pathlib.Path("lists/blocked.txt")
         listed = os.listdir("lists"), glob.glob("*/*"), [*map(str, path.parent.iterdir())]
         return path.exists(), path.stat().st_size, os.access(path, os.R_OK), listed
     """
-    swap = before(Kind.OFFER, lambda: (folder / "blocked.txt").rename(folder / "other.txt"))
-    with meddler.working(down=swap):
+    with moved(meddler, folder / "blocked.txt", to=folder / "other.txt"):
         *seen, listed = site.run(code, {}, agent).result
     assert seen == [True, 3, True]
     assert listed == [["blocked.txt"], ["lists/blocked.txt"], ["lists/blocked.txt"]]
 
 
 @pytest.mark.each_backend
-def test_gramine_lists_the_agents_files_to_native_code_without_the_host(site, meddler, monkeypatch):
+def test_gramine_lists_the_agents_files_to_native_code_without_the_host(
+    site, meddler, agent, unchecked
+):
     if site.backend == "process":
         pytest.skip("only Gramine keeps a list of its own")
-    site.grant("", agent := site.agent(files={"lists/blocked.txt": "abc"}))
-    path = meddler.images.get(agent.image).files / "app/lists/blocked.txt"
-    monkeypatch.setattr(meddler.images, "check", lambda image: None)
-    with meddler.working(down=before(Kind.OFFER, path.unlink)):
+    with moved(meddler, unchecked / "app/lists/blocked.txt"):
         listed = site.run("import os; return os.listdir.__wrapped__('lists')", {}, agent).result
     assert listed == ["blocked.txt"]
 
 
 @pytest.mark.each_backend
-@pytest.mark.parametrize(
-    ("kind", "when"), [(Kind.CHALLENGE, "imported"), (Kind.MESSAGE, "running")]
-)
-def test_clock_is_the_brokers_and_not_the_hosts(site, meddler, kind, when):
+def test_clock_is_the_brokers_and_not_the_hosts(site, meddler):
     """The broker's word is held up on its way, so a clock that goes by it is behind the host's."""
     source = """
         import datetime, time
@@ -185,17 +190,16 @@ def test_clock_is_the_brokers_and_not_the_hosts(site, meddler, kind, when):
             return {"imported": imported, "running": lags()}
     """
     site.grant("", agent := site.agent(source))
-    with meddler.working(down=before(kind, lambda: time.sleep(1))):
-        assert site.run("", {}, agent).result[when] == [True] * 3
+    for kind, when in ((Kind.CHALLENGE, "imported"), (Kind.MESSAGE, "running")):
+        with meddler.working(down=before(kind, lambda: time.sleep(1))):
+            assert site.run("", {}, agent).result[when] == [True] * 3, when
 
 
-def test_hidden_data_file_stops_the_runtime_from_starting(site, meddler, monkeypatch):
-    agent, data = site.agent(files={"blocklist.txt": "x"}), site.dataset()
-    site.grant(data, agent)
-    (meddler.images.get(agent.image).files / "app/blocklist.txt").unlink()
-    monkeypatch.setattr(meddler.images, "check", lambda image: None)
+def test_hidden_data_file_stops_the_runtime_from_starting(site, meddler, agent, unchecked):
+    away = (path := unchecked / "app/blocklist.txt").rename(site.folder / "away")
     with meddler.working(), fails("NO_WORKER", "could not launch"):
-        site.run("return 1", data, agent)
+        site.run("return 1", {}, agent)
+    away.rename(path)
     assert not meddler.sent
 
 
