@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -30,9 +31,10 @@ from tests.lifecycle.tools import (
     tar_of,
     traces_of,
 )
+from tests.meddler import warm_cache
 from tests.outside import script
 from tests.shared import program
-from tests.site import COMMAND, LONG_AGO, Site, eventually, fails, free_port
+from tests.site import COMMAND, LONG_AGO, Site, eventually, fails, free_port, pinned
 from tests.spoils import REPORT, World
 from tests.streams import read_slowly
 
@@ -344,6 +346,7 @@ def restored(site, do, key, made, new):
     options = "--identity", key.path, "--trust", made["trust"], "--listen", new.address
     code = do("restore", "b.age", *options, "--json", site=new)["code"]
     new.take_profiles(site)
+    warm_cache(site, new.home / "workers/embedded-worker")
     new.start()
     return code
 
@@ -441,3 +444,80 @@ def test_revived_owner_can_only_narrow_until_every_owner_has_reconfirmed(site, d
     confirm("admin")
     assert new.run(READ, ledger).result == "data"
     there("dataset", "destroy", ledger, "--yes", "--as", removed.name, code=3)
+
+
+def test_budgets_refusals_and_receipts_hold_through_a_session_a_revocation_and_a_restore(
+    site, do, key, made, new
+):
+    app, ledger = site.identity("caller").name, site.dataset(b"rows")
+    parent, child = site.scripted(), site.agent(f"def main(ctx): {READ}")
+    childs = site.grant(ledger, child, caller=app, max_runs=9).id
+    first = site.grant(ledger, parent, caller=app, max_runs=6, delegate=True).id
+    reading = {"code": READ}
+    delegating = {
+        "code": f"try: return ctx.call_agent({pinned(child)!r}, 0, inputs={{'data': 'data'}})\n"
+        "except PermissionError as refusal: return str(refusal)"
+    }
+
+    def runs_left(where):
+        grants = do("policy", "show", ledger, "--json", site=where)["grants"]
+        return {it["id"]: int(re.search(r"(\d+) left", str(it["limits"]))[1]) for it in grants}
+
+    def verified(client, run_id, *linked):
+        for name in (run_id, *linked):
+            Path(name).write_bytes(client.receipt(name))
+        links = (part for name in linked for part in ("--linked", name))
+        return do("verify", run_id, "--trust", made["trust"], *links, "--json")
+
+    with Client(app, home=site.home) as client:
+        session = client.session(pinned(parent), inputs={"data": ledger})
+        assert runs_left(site) == {childs: 9, first: 6}
+
+        # A child spends its own grant, and its parent's too.
+        delegated = session.call(delegating)
+        (child_run,) = site.record(delegated.run_id).child_ids
+        assert (delegated.result, runs_left(site)) == ("rows", {childs: 8, first: 4})
+        assert verified(client, delegated.run_id, child_run)["called"] == [child_run]
+
+        # A second grant may not add to the first one's runs. One call then spends both.
+        with fails("INVALID_ARGUMENT", f"would lift limits of {first}"):
+            site.grant(ledger, parent, caller=app, max_runs=5)
+        second = site.grant(ledger, parent, caller=app, max_runs=4).id
+        assert session.call(reading).result == "rows"
+        assert runs_left(site) == {childs: 8, first: 3, second: 3}
+
+        # The session outlives the first grant, but the right to delegate does not.
+        do("revoke", ledger, "--grant", first)
+        denied = session.call(delegating)
+        assert "refuses calls to other agents" in denied.result
+        assert runs_left(site) == {childs: 8, second: 2}
+        assert verified(client, denied.run_id)["called"] == []
+
+        do("backup", "b.age")
+        lost = [session.call(reading).run_id for _ in range(2)]
+        assert runs_left(site) == {childs: 8, second: 0}
+        with fails("POLICY_REFUSED"):
+            session.call(reading)
+        assert verified(client, lost[-1])["outcome"] == "succeeded"
+
+    code = restored(site, do, key, made, new)
+    with fails("UNCONFIRMED"):
+        new.run(READ, ledger, profile=app)
+    holds = do("reconfirm", "--code", code, "--json", site=new)["holds"]
+    do("reconfirm", *(it["digest"] for it in holds if it["name"] in ("", ledger)), site=new)
+
+    # All is as at the backup: the first grant stays revoked, and the last two runs are unspent.
+    assert runs_left(new) == {childs: 8, second: 2}
+    assert do("sessions", "show", session.id, "--json", site=new)["end_time"]
+    with Client(app, home=new.home) as client:
+        assert verified(client, delegated.run_id, child_run)["called"] == [child_run]
+        with fails("NOT_FOUND"):
+            client.receipt(lost[-1])
+        with client.session(pinned(parent), inputs={"data": ledger}) as again:
+            assert "refuses calls to other agents" in again.call(delegating).result
+            assert verified(client, again.call(reading).run_id)["outcome"] == "succeeded"
+        with fails("POLICY_REFUSED", "up to number 4 .* this is number 5") as spent:
+            new.run(READ, ledger, profile=app)
+        assert verified(client, spent.value.run_id)["outcome"] == "refused"
+    assert runs_left(new) == {childs: 8, second: 0}
+    do("log", "verify", "--trust", made["trust"], site=new)
