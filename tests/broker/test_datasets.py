@@ -66,16 +66,16 @@ def test_versions_are_immutable_and_a_run_names_the_one_it_read(site):
         site.run(EVERYTHING, f"{name}@3")
 
 
-def test_append_uploads_only_new_files_and_new_rows(site, tmp_path):
+def test_append_uploads_only_new_files_and_new_rows(site, command, tmp_path):
     name, held = site.granted({"jan": "1\n" * 50_000, "feb": "2\n", "gone": "0"}), blobs(site)
     write_files(tmp_path, {"jan": "1\n" * 50_000, "feb": "2\n22\n", "mar": "3\n", ".DS_Store": "x"})
-    added = site.json("dataset", "add", name, tmp_path, "--append")
+    added = command("dataset", "add", name, tmp_path, "--append", "--json", site=site)
     assert (added["version"], added["uploaded_files"], added["uploaded_bytes"]) == (2, 2, 5)
     assert sum(path.stat().st_size for path in blobs(site) - held) < 5000
     after = {"feb": "2\n22\n", "gone": "0", "jan": "1\n" * 50_000, "mar": "3\n"}
     assert site.run(EVERYTHING, name).result == {f"data/{path}": it for path, it in after.items()}
     assert site.run(EVERYTHING, f"{name}@1").result["data/feb"] == "2\n"
-    assert "Nothing is new" in site.cli("dataset", "add", name, tmp_path, "--append").text
+    assert "Nothing is new" in command("dataset", "add", name, tmp_path, "--append", site=site).text
 
 
 def test_only_what_programs_leave_beside_data_is_left_out_and_it_is_named(site, tmp_path):

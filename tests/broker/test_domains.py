@@ -63,7 +63,7 @@ def test_condition_that_can_never_hold_is_refused_with_a_remedy(site, data, cond
     assert remedy in caught.value.hint
 
 
-def test_conditions_that_can_hold_are_taken_with_no_warning(site, data):
+def test_conditions_that_can_hold_are_taken_with_no_warning(site, command, data):
     of_calls = [
         f'[context.measurement, context.machine].contains("{DIGEST[:32]}")',
         'context.measurement like "ab*" && context.signer like "*0*f"',
@@ -83,17 +83,17 @@ def test_conditions_that_can_hold_are_taken_with_no_warning(site, data):
     cedar += forbid('["debug", "INTEL-SA-00615"].contains(context.finding)', "accept")
     cedar += forbid('["bytes", "author", "diagnostics", "call"].contains(context.finding)', "")
     site.set_policy(data, cedar)
-    assert site.json("policy", "show", data)["warnings"] == []
+    assert command("policy", "show", data, "--json", site=site)["warnings"] == []
 
 
-def test_dataset_may_test_a_kind_that_the_operator_defines(site, data):
+def test_dataset_may_test_a_kind_that_the_operator_defines(site, command, data):
     cedar = forbid('context.detected.contains("staff")')
     with fails("INVALID_ARGUMENT", "never"):
         site.set_policy(data, cedar)
-    rule = site.json("policy", "scan", "--block", "staff=EMP-[0-9]+")
+    rule = command("policy", "scan", "--block", "staff=EMP-[0-9]+", "--json", site=site)
     site.set_policy(data, cedar)
-    site.cli("revoke", "--grant", rule["id"])
-    assert "'staff'" in site.json("policy", "show", data)["warnings"][0]
+    command("revoke", "--grant", rule["id"], site=site)
+    assert "'staff'" in command("policy", "show", data, "--json", site=site)["warnings"][0]
 
 
 def test_stored_mistake_still_decides_and_is_pointed_out_but_stops_no_other_change(site, command):

@@ -215,7 +215,7 @@ def test_owner_follows_the_hint_to_a_traceback_and_gains_nothing_else(
     assert "no other terms" in do(*hinted, "--max-runs", 1, code=2).text
 
 
-def test_session_tells_its_caller_and_does_not_keep_it(site, agent, caller, granted):
+def test_session_tells_its_caller_and_does_not_keep_it(site, command, agent, caller, granted):
     with (
         Client(caller, home=site.home) as client,
         client.session(pinned(agent), inputs={"data": granted()}) as session,
@@ -224,7 +224,9 @@ def test_session_tells_its_caller_and_does_not_keep_it(site, agent, caller, gran
             session.call({"code": "parse(row)"})
         with fails("MEMORY_LIMIT", "MemoryError at agent.py"):
             session.call({"code": "bytearray(64 << 40)"})
-    stored = repr(site.json("sessions", "list", "--all"))  # which admins and auditors can see
+    stored = repr(
+        command("sessions", "list", "--all", "--json", site=site)
+    )  # which admins and auditors can see
     assert "memory limit" in stored
     assert "MemoryError" not in stored
 

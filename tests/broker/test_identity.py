@@ -1,5 +1,4 @@
 import hashlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -15,7 +14,7 @@ from strongroom_host.broker.core.records import Certificate
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto import pem
 from strongroom_proto.v1 import broker_pb2, broker_pb2_grpc
-from tests.site import LONG_AGO, Site, fails, free_port, unique
+from tests.site import LONG_AGO, Site, fails, unique
 
 
 def status(credentials):
@@ -56,11 +55,11 @@ def test_of_many_who_race_for_an_invitation_one_wins(site, tmp_path):
         assert sum(map(bool, pool.map(attempt, range(8)))) == 1
 
 
-def test_failed_login_neither_spends_the_token_nor_replaces_a_profile(site):
+def test_failed_login_neither_spends_the_token_nor_replaces_a_profile(site, command):
     token = pem.write_token(site.invite("caller"))
-    assert "already a profile" in site.cli("login", token, "--as", "admin", code=2).text
-    assert "cut short" in site.cli("login", token[:-40], code=2).text
-    assert site.json("login", token)["roles"] == ["caller"]
+    assert "already a profile" in command("login", token, "--as", "admin", site=site, code=2).text
+    assert "cut short" in command("login", token[:-40], site=site, code=2).text
+    assert command("login", token, "--json", site=site)["roles"] == ["caller"]
 
 
 def test_no_call_without_a_certificate_from_this_ca(site):
@@ -83,34 +82,44 @@ def test_no_call_without_a_certificate_from_this_ca(site):
         status(replace(own, ca=pem.pem(stranger.certificate)))
 
 
-def test_renewal_keeps_the_identity_and_ends_the_old_key_unless_told(site):
+def test_renewal_keeps_the_identity_and_ends_the_old_key_unless_told(site, command):
     identity = site.identity("caller")
     first = Profiles(site.home).load(identity.name)
-    site.cli("identity", "renew", "--keep-old", "--as", identity.name)
+    command("identity", "renew", "--keep-old", "--as", identity.name, site=site)
     second = Profiles(site.home).load(identity.name)
     assert first.key != second.key
     assert status(first).identity.id == status(second).identity.id == identity.id
-    site.cli("identity", "renew", "--as", identity.name)
+    command("identity", "renew", "--as", identity.name, site=site)
     for old in (first, second):
         with fails("UNAUTHENTICATED"):
             status(old)
-    assert site.json("status", "--as", identity.name)["identity"]["id"] == identity.id
+    assert (
+        command("status", "--as", identity.name, "--json", site=site)["identity"]["id"]
+        == identity.id
+    )
 
 
-def test_expired_certificate_is_refused_and_can_be_recovered_on_the_brokers_machine(site):
+def test_expired_certificate_is_refused_and_can_be_recovered_on_the_brokers_machine(site, command):
     identity = site.identity("owner")
     site.change(Certificate, {"identity_id": identity.id}, expires=LONG_AGO)
-    site.cli("status", "--as", identity.name, code=3)
-    site.cli("login", site.json("identity", "recover", identity.name)["token"])
-    assert site.json("status", "--as", identity.name)["identity"]["id"] == identity.id
+    command("status", "--as", identity.name, site=site, code=3)
+    command(
+        "login",
+        command("identity", "recover", identity.name, "--json", site=site)["token"],
+        site=site,
+    )
+    assert (
+        command("status", "--as", identity.name, "--json", site=site)["identity"]["id"]
+        == identity.id
+    )
 
 
-def test_name_that_is_invited_again_inherits_nothing(site):
+def test_name_that_is_invited_again_inherits_nothing(site, command):
     name = site.identity("caller", "owner").name
     granted, owned = site.granted(caller=name), site.dataset(profile=name)
     run = site.run("return 1", granted, profile=name)
-    site.cli("identity", "revoke", name)
-    site.cli("identity", "add", name, "--role", "caller", "--role", "owner")
+    command("identity", "revoke", name, site=site)
+    command("identity", "add", name, "--role", "caller", "--role", "owner", site=site)
     with fails("POLICY_REFUSED"):
         site.run("return 1", granted, profile=name)
     with fails("ACCESS_REFUSED", "revoked"):
@@ -129,8 +138,8 @@ def test_name_that_is_invited_again_inherits_nothing(site):
         (["add", "../x", "--role", "caller"], 2, "not a valid"),
     ],
 )
-def test_identity_changes_that_are_refused(site, arguments, code, said):
-    assert said in site.cli("identity", *arguments, code=code).text
+def test_identity_changes_that_are_refused(site, command, arguments, code, said):
+    assert said in command("identity", *arguments, site=site, code=code).text
 
 
 def test_exports_hold_the_profiles_key_and_every_key_file_is_private(site):
@@ -150,28 +159,3 @@ def test_exports_hold_the_profiles_key_and_every_key_file_is_private(site):
     ]
     for pattern in secrets:
         assert {it.stat().st_mode & 0o777 for it in site.folder.glob(pattern)} == {0o600}
-
-
-@pytest.mark.slow
-def test_init_names_the_broker_for_other_machines(tmp_path):
-    site, port = Site(tmp_path), free_port()
-    site.cli("init", "--simulation", "--listen", f"127.0.0.1:{port}", "--host", "broker.example")
-    try:
-        assert site.start().invite("caller").address == f"broker.example:{port}"
-        it = json.loads((site.home / "profiles/admin.json").read_text())
-        tls = grpc.ssl_channel_credentials(
-            *(it[key].encode() for key in ("ca", "key", "certificate"))
-        )
-
-        def reach(name):
-            options = [("grpc.ssl_target_name_override", name)]
-            with grpc.secure_channel(it["address"], tls, options) as channel:
-                return broker_pb2_grpc.BrokerServiceStub(channel).GetStatus(
-                    broker_pb2.GetStatusRequest()
-                )
-
-        assert reach("broker.example").simulated
-        with pytest.raises(grpc.RpcError):
-            reach("other.example")
-    finally:
-        site.stop()

@@ -36,13 +36,14 @@ DEBUG = replace(REPORT, attributes=b"\x07" + bytes(15))
 def site(template, tmp_path_factory, backend):
     site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend)
     site.simulated = site.vendor()
-    yield site.start("--no-worker")
+    with site.opened() as site.installation:  # once, as nearly every test changes the collateral
+        yield site.start("--no-worker")
     site.stop()
 
 
 @pytest.fixture
 def world(site):
-    site.forget(HeldCollateral)
+    site.installation.run(lambda tx: tx.drop(*tx.every(HeldCollateral)))
     return World(site.simulated)
 
 
@@ -89,7 +90,7 @@ def plant(site, world):
                 name, 1, Piece(name, 1, LONG_AGO, never, given[field], signature, chain), never
             )
         )
-    site.transact(lambda tx: [*map(tx.put, held)])
+    site.installation.run(lambda tx: [*map(tx.put, held)])
 
 
 def test_secret_goes_only_to_the_granted_enclave_of_the_granted_caller(site, world, do):
@@ -335,9 +336,8 @@ def test_forbidden_status_is_not_excused_by_its_advisories(site, world, do, secr
         release(site, world, secret)
 
 
-def test_debug_enclave_needs_an_exception_and_exceptions_end(site, do, secret):
-    site.forget(HeldCollateral)
-    world = World(site.simulated, DEBUG)
+def test_debug_enclave_needs_an_exception_and_exceptions_end(site, world, do, secret):
+    world.report = DEBUG
     site.set_policy(
         secret, do("policy", "show", secret).out + "permit (principal, action, resource);"
     )

@@ -5,12 +5,16 @@ import socket
 import subprocess
 from datetime import UTC, datetime, timedelta
 
+import grpc
 import pytest
 
+from strongroom._profiles import Profiles
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_attestation.simulation.processor import QUOTING_ENCLAVE
 from strongroom_host.broker.core.records import Constants, PrivateKey
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+from strongroom_proto.v1.broker_pb2_grpc import BrokerServiceStub
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, gone
 
 pytestmark = pytest.mark.slow
@@ -23,27 +27,36 @@ FOREVER = """
 JAILS = sorted({BEST_JAIL, "none"})
 
 
-@pytest.mark.parametrize("jail", JAILS)
+@pytest.fixture(scope="module", params=JAILS)
+def jailed(request, template, tmp_path_factory, backend, stores):
+    """A broker with that jail. A test that stops it starts it again."""
+    site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend).moved(*stores)
+    site.options = "--jail", request.param
+    try:
+        yield site.start(*site.options)
+    finally:
+        site.stop()
+
+
 @pytest.mark.parametrize("how", ["terminate", "kill"])
-def test_no_process_outlives_the_broker_and_nothing_is_lost(own_site, jail, how):
-    site = own_site.start("--jail", jail)
+def test_no_process_outlives_the_broker_and_nothing_is_lost(jailed, how):
+    site = jailed
     data = site.granted(b"kept")
-    done = site.run("return 'first'", data, idempotency_key="k")
+    done = site.run("return 'first'", data, idempotency_key=how)
     run_id, processes = site.begin(FOREVER, data), site.descendants()
     assert site.enclaves()
     getattr(site.process, how)()
     assert site.process.wait(30) == (0 if how == "terminate" else -9)
     eventually(lambda: all(map(gone, processes)))
 
-    site.start()
+    site.start(*site.options)
     assert site.record(run_id).error.reason == "INTERRUPTED"
     assert site.run("return ctx.open('data').read()", data).result == "kept"
-    assert site.run("return 'first'", data, idempotency_key="k") == done
+    assert site.run("return 'first'", data, idempotency_key=how) == done
 
 
-@pytest.mark.parametrize("jail", JAILS)
-def test_enclave_dies_with_its_worker_and_another_worker_takes_over(own_site, jail):
-    site = own_site.start("--jail", jail)
+def test_enclave_dies_with_its_worker_and_another_worker_takes_over(jailed):
+    site = jailed
     data = site.granted()
     run_id = site.begin(FOREVER, data)
     worker, *others = site.descendants()
@@ -53,8 +66,16 @@ def test_enclave_dies_with_its_worker_and_another_worker_takes_over(own_site, ja
     assert site.run("return 1", data).result == 1
 
 
-def test_agent_cannot_untie_itself_from_its_worker(own_site):
-    if (BEST_JAIL, own_site.backend) != ("bubblewrap", "process"):
+def test_second_broker_on_the_same_state_is_refused_and_harms_no_run(site, command):
+    run_id = site.begin(FOREVER, site.granted())
+    assert "already serving" in site.cli("serve", code=1).text
+    assert not site.record(run_id).HasField("end_time")
+    command("runs", "cancel", run_id, site=site)
+    eventually(lambda: not site.enclaves())
+
+
+def test_agent_cannot_untie_itself_from_its_worker(site):
+    if (BEST_JAIL, site.backend) != ("bubblewrap", "process"):
         pytest.skip("it takes bubblewrap, and an exec that reaches the kernel")
     # An exec from another thread clears the signal that a process gets when its parent dies.
     code = """
@@ -66,7 +87,6 @@ def test_agent_cannot_untie_itself_from_its_worker(own_site):
         threading.Thread(target=os.execv, args=[argv[0], argv]).start()
         time.sleep(60)
     """
-    site = own_site.start()
     site.begin(code, site.granted())
     eventually(lambda: any("-c" in it.cmdline() for it in site.enclaves()))
     worker, *others = site.descendants()
@@ -100,29 +120,46 @@ def test_taken_port_is_named(own_site):
     assert f"cannot listen on {own_site.address}: address already in use" in said
 
 
-def test_second_broker_on_the_same_state_is_refused_and_harms_no_run(own_site):
-    run_id = own_site.start().begin(FOREVER, own_site.granted())
-    assert "already serving" in own_site.cli("serve", code=1).text
-    assert not own_site.record(run_id).HasField("end_time")
+def test_init_never_overwrites(site):
+    before = (site.home / "broker/master-keys.json").read_bytes()
+    assert "already a broker" in site.cli("init", "--simulation", code=2).text
+    assert (site.home / "broker/master-keys.json").read_bytes() == before
 
 
-def test_init_never_overwrites(own_site):
-    before = (own_site.home / "broker/master-keys.json").read_bytes()
-    assert "already a broker" in own_site.cli("init", "--simulation", code=2).text
-    assert (own_site.home / "broker/master-keys.json").read_bytes() == before
+@pytest.fixture(scope="module")
+def production(tmp_path_factory):
+    """Made by its own `init`, and not started."""
+    site = Site(tmp_path_factory.mktemp("production"))
+    site.port = free_port()
+    site.cli(
+        "init", "--no-gramine", "--listen", f"127.0.0.1:{site.port}", "--host", "broker.example"
+    )
+    return site
 
 
-def test_production_broker_trusts_intel_alone_and_runs_no_simulation(tmp_path):
-    site = Site(tmp_path)
-    site.cli("init", "--no-gramine", "--listen", f"127.0.0.1:{free_port()}")
+def test_production_broker_trusts_intel_alone_and_runs_no_simulation(production, request):
+    request.addfinalizer((site := production).stop)
     assert [constants.root for constants in site.records(Constants)] == [INTEL_ROOT]
     assert not [key for key in site.records(PrivateKey) if key.id.startswith("simulated")]
     assert "only Intel's root" in site.cli("serve", "--backend", "process", code=1).text
-    try:
-        with fails("UNSUPPORTED", "simulation only"):
-            site.start("--no-worker").agent()
-    finally:
-        site.stop()
+    with fails("UNSUPPORTED", "simulation only"):
+        site.start("--no-worker").agent()
+
+
+def test_init_names_the_broker_for_other_machines(production, request):
+    request.addfinalizer((site := production).stop)
+    assert site.start("--no-worker").invite("caller").address == f"broker.example:{site.port}"
+    own = Profiles(site.home).load(None)
+    tls = grpc.ssl_channel_credentials(own.ca.encode(), own.key.encode(), own.certificate.encode())
+
+    def reach(name):
+        options = [("grpc.ssl_target_name_override", name)]
+        with grpc.secure_channel(own.address, tls, options) as channel:
+            return BrokerServiceStub(channel).GetStatus(GetStatusRequest())
+
+    assert reach("broker.example").root == INTEL_ROOT.hex()
+    with pytest.raises(grpc.RpcError):
+        reach("other.example")
 
 
 def test_misspelt_setting_is_refused(own_site):
@@ -137,7 +174,7 @@ def test_newer_database_is_refused_and_left_alone(own_site):
 
 
 def test_database_is_useless_without_its_master_key_and_old_versions_still_open(own_site):
-    data = own_site.start().granted(b"old")
+    data = own_site.start("--no-worker").granted(b"old")
     own_site.stop()
     path = own_site.home / "broker/master-keys.json"
     keys = json.loads(path.read_text())["keys"]
@@ -147,9 +184,9 @@ def test_database_is_useless_without_its_master_key_and_old_versions_still_open(
     assert own_site.start().run("return ctx.open('data').read()", data).result == "old"
 
 
-def test_simulated_platform_is_renewed_before_it_expires(own_site):
+def test_simulated_platform_is_renewed_before_it_expires(site):
     start = datetime.now(UTC)
-    with own_site.opened() as opened:
+    with site.opened() as opened:
         simulation, root, machines = opened.keys.simulation, opened.store.constants.root, set()
         for days in (0, 29, 31, 400, 4000):
             now = start + timedelta(days)

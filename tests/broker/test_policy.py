@@ -1,18 +1,25 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
 from strongroom import StrongroomError
+from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 from tests.site import eventually, fails, pinned, unique
 
 ANYTHING = "permit (principal, action, resource);\n"
 
 
+def policy_of(site, dataset):
+    with site.connect() as broker:
+        return broker.policies.GetPolicy(GetPolicyRequest(dataset=dataset)).policy.cedar
+
+
 @contextmanager
 def operator_policy(site, cedar):
-    before = site.json("policy", "show")["cedar"]
+    before = policy_of(site, "")
     site.set_policy("", cedar)
     try:
         yield
@@ -57,7 +64,7 @@ def test_operator_can_refuse_what_an_owner_permits_but_not_the_reverse(site):
         site.run("return 1", granted)
 
 
-def test_admin_cannot_touch_an_owners_dataset(site):
+def test_admin_cannot_touch_an_owners_dataset(site, command):
     data = site.dataset(profile=site.identity("owner").name)
     for attempt in (
         lambda: site.grant(data, site.scripted()),
@@ -66,32 +73,29 @@ def test_admin_cannot_touch_an_owners_dataset(site):
     ):
         with fails("ACCESS_REFUSED"):
             attempt()
-    site.cli("revoke", data, "--to", "admin", code=3)
+    command("revoke", data, "--to", "admin", site=site, code=3)
 
 
-def test_run_on_a_task_alone_needs_the_operators_grant(site):
+def test_run_on_a_task_alone_needs_the_operators_grant(site, command):
     caller, owner = site.identity("caller").name, site.identity("owner").name
     with fails("POLICY_REFUSED", "operator's policy"):
         site.run("return 1", {}, profile=caller)
     grant = ("grant", "--agent", pinned(site.scripted()), "--to", caller)
-    site.cli(*grant, "--as", owner, code=3)
-    site.cli(*grant)
+    command(*grant, "--as", owner, site=site, code=3)
+    command(*grant, site=site)
     assert site.run("return 1", {}, profile=caller).result == 1
 
 
-def test_bare_name_runs_the_newest_permitted_version(site):
+def test_bare_name_runs_the_newest_permitted_version_even_if_no_permit_pins_it(site):
     name, data = unique("agent"), site.dataset()
-    first, second, _ = (site.agent(f"def main(ctx): return {n}", name=name) for n in (1, 2, 3))
+    first, second, third = (site.agent(f"def main(ctx): return {n}", name=name) for n in (1, 2, 3))
     for version, result in ((first, 1), (second, 2)):
         site.grant(data, version)
         run = site.run("", data, name)
         assert (run.result, run.mrenclave) == (result, version.mrenclave)
     assert site.run("", data, f"{name}@{first.mrenclave[:10].upper()}").result == 1
 
-
-def test_bare_name_finds_an_older_version_that_a_permit_does_not_pin(site):
-    name, data = unique("agent"), site.dataset()
-    first, second, third = (site.agent(f"def main(ctx): return {n}", name=name) for n in (1, 2, 3))
+    data = site.dataset()
     condition = f'context.measurement != "{third.mrenclave}"'
     site.set_policy(data, f"permit (principal, action, resource) when {{ {condition} }};")
     site.grant(data, first)
@@ -105,7 +109,7 @@ def test_bare_name_is_granted_only_by_its_uploader(site):
     assert site.grant(data, agent).mrenclave == agent.mrenclave
 
 
-def test_max_runs_is_exact_under_concurrency_and_counts_from_the_grant(site):
+def test_max_runs_is_exact_under_concurrency_and_counts_from_the_grant(site, command):
     data = site.granted(max_runs=2)
 
     def attempt(_):
@@ -117,15 +121,15 @@ def test_max_runs_is_exact_under_concurrency_and_counts_from_the_grant(site):
 
     with ThreadPoolExecutor(6) as pool:
         assert sum(pool.map(attempt, range(6))) == 2
-    site.cli("grant", data, "--agent", site.scripted().name, "--max-runs", 1)
+    command("grant", data, "--agent", site.scripted().name, "--max-runs", 1, site=site)
     assert site.run("return 1", data).result == 1
     with fails("POLICY_REFUSED", "up to number 1 are permitted, and this is number 2"):
         site.run("return 1", data)
 
 
-def test_max_result(site):
+def test_max_result(site, command):
     data = site.dataset()
-    site.cli("grant", data, "--agent", site.scripted().name, "--max-result", "1KiB")
+    command("grant", data, "--agent", site.scripted().name, "--max-result", "1KiB", site=site)
     assert len(site.run("return bytes(1024)", data).result) == 1024
     with fails("POLICY_REFUSED", "results may have up to 1024 bytes") as caught:
         site.run("return bytes(4321)", data)
@@ -143,14 +147,13 @@ def test_stored_result_is_held_to_todays_size_limit(site):
         site.read(run.run_id, "result")
 
 
-def test_slips_that_would_wipe_a_policy_are_refused_and_old_versions_can_be_had(site):
+def test_slips_that_would_wipe_a_policy_are_refused_and_old_versions_can_be_had(site, command):
     data = site.granted()
     assert "empty" in site.cli("policy", "set", data, "-", code=2).text
     assert "--operator" in site.cli("policy", "set", "-", stdin=b"// none", code=2).text
-    site.cli("policy", "set", data, "-", stdin=b"// none")
-    site.cli(
-        "policy", "set", data, "-", stdin=site.cli("policy", "show", data, "--version", 1).stdout
-    )
+    site.set_policy(data, "// none")
+    first = command("policy", "show", data, "--version", 1, site=site).out
+    site.cli("policy", "set", data, "-", stdin=first.encode())
     assert site.run("return 1", data).result == 1
 
 
@@ -176,35 +179,37 @@ def test_grant_covers_later_versions_unless_it_names_one(site):
         site.run(read, {"data": f"{fixed}@1", "also": fixed})
 
 
-def test_diagnostics_go_only_to_the_owner_unless_told(site):
+def test_diagnostics_go_only_to_the_owner_unless_told(site, command):
     caller = site.identity("caller").name
     data = site.granted(caller=caller)
     with fails(
         "AGENT_FAILED", r"^The agent raised an exception \(KeyError at [^:]*\)\.$"
     ) as caught:
         site.run("print('row'); raise KeyError('cell')", data, profile=caller)
-    site.cli("runs", "logs", caught.value.run_id, "--as", caller, code=3)
-    site.cli("grant", data, "--agent", site.scripted().name, "--to", caller, "--diagnostics")
-    logs = site.json("runs", "logs", caught.value.run_id, "--as", caller)["logs"]
+    command("runs", "logs", caught.value.run_id, "--as", caller, site=site, code=3)
+    command(
+        "grant", data, "--agent", site.scripted().name, "--to", caller, "--diagnostics", site=site
+    )
+    logs = command("runs", "logs", caught.value.run_id, "--as", caller, "--json", site=site)["logs"]
     assert logs.startswith("row\nTraceback")
     assert logs.endswith("KeyError: 'cell'\n")
 
 
-def test_revoke_removes_only_the_matching_grants(site):
+def test_revoke_removes_only_the_matching_grants(site, command):
     own = '// keep; "this"\n@note("a;b") forbid (principal, action, resource) when { "a;b" == "" };'
     data, caller = site.dataset(), site.identity("caller").name
     site.set_policy(data, own)
     mine, _ = (site.grant(data, site.scripted(), caller=it) for it in ("admin", caller))
-    site.cli("revoke", data, code=2)
-    assert len(site.json("revoke", data, "--to", caller)["grants"]) == 1
+    command("revoke", data, site=site, code=2)
+    assert len(command("revoke", data, "--to", caller, "--json", site=site)["grants"]) == 1
     assert site.run("return 1", data).result == 1
     with fails("POLICY_REFUSED"):
         site.run("return 1", data, profile=caller)
     # A grant is still found after the policy has been saved by Notepad and set again.
     shown = site.cli("policy", "show", data).stdout.decode().replace("\n", "\r\n")
     site.cli("policy", "set", data, "-", stdin=shown.encode("utf-16"))
-    site.cli("revoke", data, "--grant", mine.id)
-    assert site.json("policy", "show", data)["cedar"].strip() == own
+    command("revoke", data, "--grant", mine.id, site=site)
+    assert command("policy", "show", data, "--json", site=site)["cedar"].strip() == own
 
 
 def test_policy_sees_every_fact(site):
@@ -236,29 +241,30 @@ def when(condition):
     return f"permit (principal, action, resource) when {{ {condition} }};"
 
 
-@pytest.mark.parametrize(
-    ("cedar", "code", "said"),
-    [
-        (f"{ANYTHING}\n// note\n{when('context.debgu')}", "INVALID_ARGUMENT", "line 4.*debgu"),
-        (f"{ANYTHING}permit (", "INVALID_ARGUMENT", "line 2"),
-        ("permit (principal == ?principal, action, resource);", "INVALID_ARGUMENT", "template"),
-        (when("(" * 5000 + "true" + ")" * 5000), "TOO_LARGE", "nesting"),
-        (when("if true then true else " * 5000 + "true"), "TOO_LARGE", "operators"),
-        (when("true && " * 50_000 + "true"), "TOO_LARGE", "operators"),
-        ("//" + "x" * (1 << 20), "TOO_LARGE", "policy"),
-        (when("false && " * 140 + "true") * 200, "TOO_LARGE", "statements and operators"),
-        (
-            'permit (principal == Caller::"bob", action, resource);',
-            "INVALID_ARGUMENT",
-            "ids, not names",
-        ),
-    ],
-    ids=range(9),
-)
-def test_bad_policy_is_refused_and_the_old_one_stays(site, cedar, code, said):
+BAD_POLICIES = [
+    (f"{ANYTHING}\n// note\n{when('context.debgu')}", "INVALID_ARGUMENT", "line 4.*debgu"),
+    (f"{ANYTHING}permit (", "INVALID_ARGUMENT", "line 2"),
+    ("permit (principal == ?principal, action, resource);", "INVALID_ARGUMENT", "template"),
+    (when("(" * 5000 + "true" + ")" * 5000), "TOO_LARGE", "nesting"),
+    (when("if true then true else " * 5000 + "true"), "TOO_LARGE", "operators"),
+    (when("true && " * 50_000 + "true"), "TOO_LARGE", "operators"),
+    ("//" + "x" * (1 << 20), "TOO_LARGE", "policy"),
+    (when("false && " * 140 + "true") * 200, "TOO_LARGE", "statements and operators"),
+    (
+        'permit (principal == Caller::"bob", action, resource);',
+        "INVALID_ARGUMENT",
+        "ids, not names",
+    ),
+]
+
+
+def test_bad_policy_is_refused_and_the_old_one_stays(site):
     data = site.granted()
-    with fails(code, said):
-        site.set_policy(data, cedar)
+    before = policy_of(site, data)
+    for cedar, code, said in BAD_POLICIES:
+        with fails(code, said):
+            site.set_policy(data, cedar)
+        assert policy_of(site, data) == before
     assert site.run("return 1", data).result == 1
 
 
@@ -279,20 +285,26 @@ def test_long_statement_within_the_limits_is_decided_and_explained(site, conditi
         site.run("return 1", data)
 
 
-def test_set_can_refuse_to_overwrite_a_change_it_has_not_seen(site):
+def test_set_can_refuse_to_overwrite_a_change_it_has_not_seen(site, command):
     data = site.granted()
     site.grant(data, site.scripted())
-    site.cli("policy", "set", data, "-", "--replaces", 1, code=1, stdin=b"//")
-    assert site.json("policy", "set", data, "-", "--replaces", 2, stdin=b"//")["version"] == 3
+    Path("empty").write_text("//")
+    command("policy", "set", data, "empty", "--replaces", 1, site=site, code=1)
+    assert (
+        command("policy", "set", data, "empty", "--replaces", 2, "--json", site=site)["version"]
+        == 3
+    )
 
 
-def test_check_explains_without_running(site):
+def test_check_explains_without_running(site, command):
     data = site.granted(max_runs=1, expire_time=datetime.now(UTC) + timedelta(1))
     check = ("policy", "check", data, "--agent", site.scripted().name)
-    assert "permits it, by grant-" in site.cli(*check).text
-    assert "expired at" in site.cli(*check, "--at", "2d", code=3).text
-    assert "but is OutOfDate" in site.cli(*check, "--tcb-status", "OutOfDate", code=3).text
+    assert "permits it, by grant-" in command(*check, site=site).text
+    assert "expired at" in command(*check, "--at", "2d", site=site, code=3).text
+    assert (
+        "but is OutOfDate" in command(*check, "--tcb-status", "OutOfDate", site=site, code=3).text
+    )
     assert not site.json(*check, "--file", "-", stdin=b"//", code=3)["permitted"]
     nosy = site.identity("caller").name
-    assert "belongs to" in site.cli(*check, "--to", "admin", "--as", nosy, code=3).text
+    assert "belongs to" in command(*check, "--to", "admin", "--as", nosy, site=site, code=3).text
     assert site.run("return 1", data).result == 1

@@ -171,17 +171,17 @@ def test_every_rpc_against_every_role(site, methods, role):
     assert not {"INTERNAL", "UNAUTHENTICATED"} & set(outcomes.values())
 
 
-def test_revoked_identity_is_refused_everywhere_even_on_an_open_connection(site, methods):
+def test_revoked_identity_is_refused_everywhere_even_on_an_open_connection(site, command, methods):
     name = site.identity(*PEOPLE.split()).name
     with site.connect(name) as broker:
         assert outcome(broker, next(it for it in methods if it.name == "GetStatus")) == "OK"
-        site.cli("identity", "revoke", name)
+        command("identity", "revoke", name, site=site)
         assert {outcome(broker, method) for method in methods} == {"UNAUTHENTICATED"}
 
 
-def test_refusal_by_role_is_logged(site):
+def test_refusal_by_role_is_logged(site, command):
     caller = site.identity("caller")
-    site.cli("identity", "list", "--as", caller.name, code=3)
+    command("identity", "list", "--as", caller.name, site=site, code=3)
     entry = site.log()[-1]
     assert (entry["kind"], entry["actor"]) == ("call.refused", caller.id)
 

@@ -98,17 +98,17 @@ def test_run_outlives_its_caller_only_with_a_key(site, data, key, state):
     assert pb.RunState.Name(site.ended(newest(site).id).state) == f"RUN_STATE_{state}"
 
 
-def test_watch_follows_a_run_until_it_is_cancelled(site, data):
+def test_watch_follows_a_run_until_it_is_cancelled(site, command, data):
     run_id = site.begin(FOREVER, data)
     with site.connect() as broker:
         watch = broker.runs.WatchRun(pb.WatchRunRequest(id=run_id))
         assert next(watch).run.state == pb.RUN_STATE_RUNNING
-        assert site.json("runs", "cancel", run_id)["state"] == "cancelled"
+        assert command("runs", "cancel", run_id, "--json", site=site)["state"] == "cancelled"
         assert [it.run.state for it in watch] == [pb.RUN_STATE_CANCELLED]
     eventually(lambda: not site.enclaves())
 
 
-def test_cancel_kills_an_enclave_that_has_stopped_reading(site):
+def test_cancel_kills_an_enclave_that_has_stopped_reading(site, command):
     code = """
         import time
         from strongroom_wire.channel import Message
@@ -117,7 +117,7 @@ def test_cancel_kills_an_enclave_that_has_stopped_reading(site):
         time.sleep(600)
     """
     run_id = site.begin(code, site.granted(bytes(2 << 20)))
-    site.cli("runs", "cancel", run_id)
+    command("runs", "cancel", run_id, site=site)
     eventually(lambda: not site.enclaves())
 
 
@@ -131,9 +131,9 @@ def test_one_caller_fills_at_most_half_of_the_queue(own_site):
     assert site.sql("SELECT count(*) FROM runs") == [(128,)]
 
 
-def test_cancelling_a_finished_run_changes_nothing(site, data):
+def test_cancelling_a_finished_run_changes_nothing(site, command, data):
     run = site.run("return 7", data)
-    assert site.json("runs", "cancel", run.run_id)["state"] == "succeeded"
+    assert command("runs", "cancel", run.run_id, "--json", site=site)["state"] == "succeeded"
     assert site.read(run.run_id, "result") == b"7"
 
 
@@ -200,7 +200,7 @@ def test_broker_itself_refuses_a_bad_spec(site, fields, code):
         broker.runs.RunAgent(pb.RunAgentRequest(spec=spec))
 
 
-def test_nobody_reads_another_callers_run_unless_policy_permits(site):
+def test_nobody_reads_another_callers_run_unless_policy_permits(site, command):
     alice, bob = (site.identity("caller").name for _ in range(2))
     auditor, outsider = site.identity("auditor"), site.identity("owner").name
     data = site.granted(caller=alice, diagnostics=True)
@@ -219,8 +219,8 @@ def test_nobody_reads_another_callers_run_unless_policy_permits(site):
     for overseer in (auditor.name, "admin"):
         with fails("ACCESS_REFUSED"):
             site.read(run_id, "disclosure", overseer)
-    assert site.json("runs", "list", "--as", bob) == {"runs": []}
-    site.cli("runs", "cancel", run_id, "--as", bob, code=2)
+    assert command("runs", "list", "--as", bob, "--json", site=site) == {"runs": []}
+    command("runs", "cancel", run_id, "--as", bob, site=site, code=2)
     assert site.record(run_id, auditor.name).caller == alice
 
     actions = 'action in [Action::"inspect", Action::"result"]'
@@ -230,10 +230,12 @@ def test_nobody_reads_another_callers_run_unless_policy_permits(site):
         site.read(run_id, "diagnostics", auditor.name)
 
 
-def test_auditor_who_is_also_a_caller_cannot_cancel_others_runs(site, data):
+def test_auditor_who_is_also_a_caller_cannot_cancel_others_runs(site, command, data):
     name, run_id = site.identity("auditor", "caller").name, site.run("", data).run_id
     assert (
-        site.json("runs", "cancel", run_id, "--as", name, code=3)["error"]["code"]
+        command("runs", "cancel", run_id, "--as", name, "--json", site=site, code=3)["error"][
+            "code"
+        ]
         == "ACCESS_REFUSED"
     )
 

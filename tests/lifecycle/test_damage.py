@@ -71,7 +71,7 @@ def test_backup_notices_a_log_entry_that_has_rotted(broker, command):
 
 
 def test_backup_is_refused_if_a_broker_could_not_start_from_it(broker, command):
-    broker.start().sql("DELETE FROM log_batches WHERE number = 2")
+    broker.start("--no-worker").sql("DELETE FROM log_batches WHERE number = 2")
     assert "will not use it" in command("backup", "b.age", site=broker, code=1).text
     assert not logged(broker, "backup.finished")
 
@@ -81,7 +81,7 @@ def test_damaged_record_of_a_run_holds_up_no_erasure(broker, command):
     first, _ = (broker.run("return 1", data).run_id for _ in range(2))
     broker.stop()
     broker.sql("UPDATE archive SET sealed = x'00' WHERE name = ?", f"Run {first}")
-    command("dataset", "destroy", data, "--yes", site=broker.start())
+    command("dataset", "destroy", data, "--yes", site=broker.start("--no-worker"))
     assert not broker.sql("SELECT 1 FROM run_contents")
 
 

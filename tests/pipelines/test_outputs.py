@@ -251,6 +251,16 @@ def test_memory_keeps_the_policy_of_what_it_once_read(site, do, target):
         site.run("", notes)
 
 
+@pytest.fixture(scope="module")
+def never_written(site):
+    """A ledger, and an empty dataset that runs on it may write."""
+    with site.connect() as broker:
+        broker.datasets.CreateDataset(dataset_pb2.CreateDatasetRequest(name=(out := unique("out"))))
+    site.accept_machine(out)
+    site.grant(out, site.scripted(), write=True, outputs=True)
+    return site.granted(outputs=True, max_result_bytes=50), out
+
+
 @pytest.mark.parametrize(
     ("ending", "code"),
     [
@@ -267,8 +277,8 @@ def test_memory_keeps_the_policy_of_what_it_once_read(site, do, target):
         ("[ctx.create(f'out/{n}').close() for n in range(1000)]", "DISK_LIMIT"),
     ],
 )
-def test_run_that_does_not_succeed_keeps_nothing(site, do, target, ending, code):
-    ledger, out = site.granted(outputs=True, max_result_bytes=50), target()
+def test_run_that_does_not_succeed_keeps_nothing(site, do, never_written, ending, code):
+    ledger, out = never_written
     before = sorted((site.home / "broker/datasets").glob("?" * 64))
     with fails(code):
         site.run(

@@ -10,10 +10,13 @@ from strongroom import _review
 from strongroom._connection import Connection
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy.narrowing import narrows
+from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import Dataset, Proposal, StoredPolicy
 from strongroom_proto import pem
 from strongroom_proto.v1 import identity_pb2, policy_pb2, run_pb2
 from strongroom_proto.v1 import review_pb2 as pb
+from tests.lifecycle.tools import failing
 from tests.site import LONG_AGO, eventually, fails, pinned, unique
 
 pytestmark = pytest.mark.slow
@@ -78,7 +81,7 @@ PATTERN = f'@detect("x") @pattern("x+") {ANYTHING}'
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "at_once"),
+    ("old", "new", "is_narrower"),
     [
         (ANYTHING + FORBID, FORBID, True),
         (ANYTHING, f"// why\n{FORBID} permit(principal,action,resource);", True),
@@ -96,6 +99,15 @@ PATTERN = f'@detect("x") @pattern("x+") {ANYTHING}'
         ),
     ],
     ids=range(12),
+)
+def test_what_counts_as_narrowing(old, new, is_narrower):
+    assert narrows(policies.validate(old), policies.validate(new)) == is_narrower
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "at_once"),
+    [(ANYTHING + FORBID, FORBID, True), (ANYTHING + FORBID, ANYTHING, False)],
+    ids=["narrower", "wider"],
 )
 def test_one_owner_may_only_narrow(site, shared, old, new, at_once):
     data = shared()
@@ -256,8 +268,9 @@ def test_proposal_that_passes_stops_the_runs_it_no_longer_permits(site, shared, 
 
 def test_proposals_are_bounded_and_lapse(site, shared, do):
     data = shared()
-    for _ in range(50):
-        site.grant(data.name, site.scripted(), "cy")
+    with site.connect("cy") as broker:
+        for _ in range(50):
+            broker.review.ProposeOwners(pb.ProposeOwnersRequest(dataset=data.name, quorum=3))
     with fails("TOO_LARGE", "50 open"):
         site.grant(data.name, site.scripted(), "cy")
     made = data.grant()
@@ -268,29 +281,24 @@ def test_proposals_are_bounded_and_lapse(site, shared, do):
 
 
 def everything(site):
-    return site.log(), [site.records(kind) for kind in (StoredPolicy, Ownership, Proposal)]
+    kinds = StoredPolicy, Ownership, Proposal
+    return site.log(), site.transact(lambda tx: [*map(tx.every, kinds)])
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
+def test_failure_at_any_step_leaves_the_old_state(site, shared, do):
+    data = shared()
+    made = do("ann", "dataset", "owners", data.name, "--remove", "cy", "--quorum", 1)
+    before = everything(site)
+    for step in (
         "INSERT ON cited",
         "INSERT ON archive",
         "INSERT ON log_batches",
         "UPDATE ON log_head",
         "INSERT ON log WHEN NEW.kind = 'proposal.passed'",
-    ],
-)
-def test_failure_at_any_step_leaves_the_old_state(site, shared, do, step):
-    data = shared()
-    made = do("ann", "dataset", "owners", data.name, "--remove", "cy", "--quorum", 1)
-    before = everything(site)
-    site.sql(f"CREATE TRIGGER failing BEFORE {step} BEGIN SELECT RAISE(FAIL, 'no room'); END")
-    try:
-        assert do("bob", "proposals", "sign", made["digest"], code=1)["code"] == "STORAGE_FAILED"
-    finally:
-        site.sql("DROP TRIGGER failing")
-    assert everything(site) == before
+    ):
+        with failing(site, step):
+            error = do("bob", "proposals", "sign", made["digest"], code=1)
+        assert (error["code"], everything(site)) == ("STORAGE_FAILED", before), step
     assert do("bob", "proposals", "sign", made["digest"])["passed"]
 
 
