@@ -1,7 +1,7 @@
 """A client that leaves while its change is committing."""
 
 import asyncio
-from unittest.mock import MagicMock
+from unittest.mock import AsyncMock, MagicMock
 
 from strongroom_host.broker.api.services.destination import delete_destination
 from strongroom_host.broker.api.services.identity import revoke_identity
@@ -37,6 +37,6 @@ def test_revoked_identity_still_loses_its_runs():
 
 def test_deleted_destination_still_loses_its_calls():
     broker, run = MagicMock(), MagicMock()
-    broker.runner.active = {"run-1": run}
+    broker.runner.active, broker.runner.senders = {"run-1": run}, AsyncMock()
     leave_during(delete_destination, broker, "dest-1")
     run.drop_calls_to.assert_called_once_with("dest-1")

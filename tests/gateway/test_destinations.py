@@ -11,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 import jwt
+import psutil
 import pytest
 
 from strongroom import Client
@@ -199,6 +200,18 @@ def test_removing_a_destination_drops_its_calls_and_the_run_goes_on(cage, site, 
     eventually(lambda: server.seen)
     do("destination", "remove", name)
     assert "removed" in do("runs", "result", run_id).out
+
+
+def test_removing_a_destination_closes_its_idle_connections(cage, site, do, server):
+    def connections():
+        broker = psutil.Process((site.behind or site).process.pid)
+        return [each for each in broker.net_connections() if server.server_port in each.raddr]
+
+    name = cage.allow(server.url)
+    cage.run(f"call('{server.url}/ok')")
+    assert connections()
+    do("destination", "remove", name)
+    eventually(lambda: not connections(), 2)  # the pool itself would keep one for 4 s
 
 
 def test_odd_replies_pass_and_no_request_is_sent_twice(cage):

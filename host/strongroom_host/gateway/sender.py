@@ -83,6 +83,11 @@ class Senders:
             self._by_id[key] = Sender(destination, self._proxy)
         return self._by_id[key]
 
-    async def close(self) -> None:
-        for sender in self._by_id.values():
+    async def drop(self, destination_id: str) -> None:
+        """With it go its connections, and the credentials that it holds."""
+        if sender := self._by_id.pop(destination_id, None):
             await sender.close()
+
+    async def close(self) -> None:
+        for destination_id in list(self._by_id):
+            await self.drop(destination_id)

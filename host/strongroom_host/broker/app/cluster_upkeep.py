@@ -83,6 +83,6 @@ async def _heed(broker: Broker, entry: dict[str, Any]) -> None:
             identity = await store.consult(BROKER, identities.describe, entry["identity"])
             cut_off(broker, identity)
         case "destination.deleted":
-            drop_calls_to(broker, entry["destination"])
+            await drop_calls_to(broker, entry["destination"])
         case "dataset.destroyed":
             await end_backups()

@@ -45,13 +45,14 @@ async def create_destination(
 async def delete_destination(
     rpc: Rpc, request: pb.DeleteDestinationRequest
 ) -> pb.DeleteDestinationResponse:
-    drop_calls_to(rpc.broker, await rpc.transact(destinations.delete, request.name))
+    await drop_calls_to(rpc.broker, await rpc.transact(destinations.delete, request.name))
     return pb.DeleteDestinationResponse()
 
 
-def drop_calls_to(broker: Broker, destination_id: str) -> None:
+async def drop_calls_to(broker: Broker, destination_id: str) -> None:
     for active in broker.runner.active.values():
         active.drop_calls_to(destination_id)
+    await broker.runner.senders.drop(destination_id)
 
 
 async def get_jwks(rpc: Rpc, _: object) -> pb.GetJwksResponse:
