@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import psycopg
 
-from benchmarks.baselines import bench, in_turns, medians, per_second, timed
+from benchmarks.baselines import bench, in_turns, medians, per_second, report, timed
 from benchmarks.latency import AGENT, TASK
 from strongroom import Client
 from tests.cluster.services import S3, Postgres
@@ -23,6 +23,7 @@ from tests.faults.links import Link
 from tests.site import Site, unique
 
 CLIENTS, MANY, SECONDS, DELAYS = 8, 32, 3, (0, 1, 2, 5)
+KEYS = 1_000_000
 KINDS = "session call", "cold run"
 READY_FOR_QUERY = b"Z\0\0\0\5"  # with one byte more, it ends the answer of each round trip
 Work = Callable[[], object]
@@ -194,10 +195,38 @@ def distance(source: Site, stores: tuple[Postgres, S3]) -> None:
         delay.value = 0
 
 
+def destruction(source: Site, stores: tuple[Postgres, S3]) -> None:
+    """Uploads go on too, as a batch that had to wait for their table would hold up every call."""
+    with ExitStack() as stack, ThreadPoolExecutor(2) as others:
+        site = (one := Installation(stack, source, 1, stores)).site
+        site.sql(
+            "INSERT INTO segments SELECT 'ds-' || n / 100, 1, 'file-' || n, 0, md5(n::text), 0, 0, "
+            "decode(repeat(md5(n::text), 8), 'hex') FROM generate_series(1, ?) n",
+            KEYS,
+        )
+        site.sql("CHECKPOINT")
+        (call,) = stack.enter_context(one.clients("session call", 1))
+        median, times = statistics.median(timed(call, 500)), []
+        request = others.submit(site.cli, "dataset", "destroy", site.dataset(), "--yes")
+
+        def keep_uploading() -> None:
+            while not request.done():
+                site.dataset()
+                time.sleep(0.2)
+
+        uploads = others.submit(keep_uploading)
+        while not request.done():
+            times += timed(call)
+        request.result(), uploads.result()
+    basis = f"{max(times) * 1e3:.0f} ms; {median * 1e3:.1f}. It took {sum(times):.1f} s"
+    what = f"The slowest call during a destruction, beside the keys of {KEYS:,} files"
+    report(what, max(times) / median, 20, basis, at_most=True)
+
+
 if __name__ == "__main__":
     with bench() as (site, _), closing(Postgres()) as postgres, closing(S3()) as s3:
         site.stop()
         stores = postgres.start(), s3.start()
-        for measure in (throughput, lock, distance):
+        for measure in (throughput, lock, distance, destruction):
             if measure.__name__ in sys.argv or not sys.argv[1:]:
                 measure(site, stores)
