@@ -1,4 +1,4 @@
-"""That a request does not pay for policies, files or versions that it does not use.
+"""That a request does not pay for policies, files, versions or tools that it does not use.
 
 Run: make bench
 """
@@ -6,18 +6,21 @@ Run: make bench
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import count, cycle
 
 from benchmarks.baselines import bench, in_turns, medians, report, timed
 from benchmarks.latency import AGENT, TASK
 from strongroom import Client
-from strongroom_host.broker.core.catalog import agents
+from strongroom_host.broker.core.catalog import agents, destinations
 from strongroom_host.broker.core.records import AgentVersion
-from strongroom_host.broker.core.transaction import Transaction
-from tests.site import Site
+from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_host.gateway.destination import Destination
+from strongroom_proto.v1 import destination_pb2
+from tests.site import Site, unique
 
-POLICIES, FILES, VERSIONS = 8, 5000, 500
+POLICIES, FILES, VERSIONS, SERVERS = 8, 5000, 500, 1000
 
 
 def compare(what: str, times: dict[str, list[float]]) -> None:
@@ -73,6 +76,31 @@ def versions(site: Site, client: Client) -> None:
     compare(f"A run by name, past {VERSIONS} newer versions, over past none", in_turns(20, work))
 
 
+def tools(site: Site, client: Client) -> None:
+    """They are registered as records, since no server of theirs is ever called."""
+
+    def register(tx: Transaction, first: int) -> None:
+        offered = [{"name": f"tool{number}", "input_schema": "{}"} for number in range(10)]
+        for name in (f"server{number}" for number in range(first, first + SERVERS // 10)):
+            fields = {"id": new_id("dest"), "name": name, "url": f"https://{name}.example"}
+            settings = destination_pb2.Destination(**fields, mcp=True, tools=offered)
+            destinations.register(tx, Destination(settings))
+
+    with ExitStack() as stack:
+        work = {}
+        for count in (0, SERVERS):
+            own = Site.copy_of(site.home, site.folder / unique("site"), site.backend)
+            for first in range(0, count, SERVERS // 10):
+                own.transact(register, first)
+            stack.callback(own.stop)
+            own.start().grant(data := own.dataset(), agent := own.agent(AGENT))
+            caller = stack.enter_context(Client(home=own.home))
+            session = stack.enter_context(caller.session(agent.name, inputs={"data": data}))
+            work[own.address] = partial(timed, partial(session.call, TASK), 20)
+        what = f"A session call beside {SERVERS:,} MCP servers of 10 tools, over beside none"
+        compare(what, in_turns(10, work))
+
+
 def large_policy(number: int) -> str:
     return "".join(
         f'forbid (principal == Caller::"id-{number:010}{other:010}", action, resource);\n'
@@ -118,6 +146,6 @@ def bystander(site: Site, client: Client) -> None:
 
 if __name__ == "__main__":
     with bench() as (site, _), Client(home=site.home) as client:
-        for measure in (appends, versions, policies, bystander):
+        for measure in (tools, appends, versions, policies, bystander):
             if measure.__name__ in sys.argv or not sys.argv[1:]:
                 measure(site, client)

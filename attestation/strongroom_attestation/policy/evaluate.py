@@ -106,7 +106,7 @@ class Policy:
         if (key := (unknown, named)) not in self.derived:
             kept = _without(self._naming_actions if named else self.statements, unknown)
             self.derived[key] = syntax.compile_all(kept)
-        return self.ask(self.derived[key], request).permitted
+        return self.ask_once(self.derived[key], request).permitted
 
     def tests(self, facts: frozenset[str], request: Request) -> bool:
         """Whether a statement whose scope covers the request looks at any of these facts."""
@@ -136,6 +136,11 @@ class Policy:
         return {
             name: statement.get("annotations", {}) for name, statement in self.statements.items()
         }
+
+    @cached_property
+    def destinations(self) -> set[str]:
+        """The ids of all that it names."""
+        return {name for kind, name in syntax.entities(self.statements) if kind == "Destination"}
 
     @cached_property
     def undeclared(self) -> frozenset[str]:

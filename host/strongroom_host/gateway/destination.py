@@ -57,6 +57,11 @@ class Destination:
         named = {name.partition(":")[2] for name in self.placeholders if ":" in name}
         return named | {self.settings.oauth.secret} if "oauth" in self.placeholders else named
 
+    @cached_property
+    def tools(self) -> dict[str, pb.Destination.Tool]:
+        """By the names that an agent calls."""
+        return {f"{self.settings.name}__{tool.name}": tool for tool in self.settings.tools}
+
     def holds(self, origin: Origin, path: str) -> bool:
         return origin == self.base[0] and f"{path}/".startswith(f"{self.base[1]}/")
 

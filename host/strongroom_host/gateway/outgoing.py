@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import h11
 
@@ -79,21 +80,21 @@ class Outgoing:
         )
 
 
-def tools_of(destinations: Sequence[Destination]) -> Mapping[str, Outgoing]:
-    return {
-        f"{destination.settings.name}__{tool.name}": Outgoing(destination, b"{}", tool=tool)
-        for destination in destinations
-        for tool in destination.settings.tools
-    }
+class Directory(Protocol):
+    """The registered destinations."""
+
+    def at(self, origin: addresses.Origin) -> list[Destination]: ...
+
+    def with_tool(self, name: str) -> Destination | None: ...
 
 
-def prepare(sent: bytes, destinations: Sequence[Destination]) -> Outgoing:
+def prepare(sent: bytes, destinations: Directory) -> Outgoing:
     first, _, rest = sent.partition(b"\n")
     target = first[:3000].decode(errors="replace")
     if target.startswith("tool "):
-        if not (known := tools_of(destinations).get(target[5:])) or not known.tool:
-            raise _refused(f"There is no tool {quoted(target[5:])}.")
-        return _to_a_tool(known.destination, known.tool, rest)
+        if not (server := destinations.with_tool(name := target[5:])):
+            raise _refused(f"There is no tool {quoted(name)}.")
+        return _to_a_tool(server, server.tools[name], rest)
     request, body = _parse(rest)
     path, _, query = request.target.decode().partition("?")
     outgoing = locate(request.method.decode(), target, path, destinations)
@@ -106,14 +107,16 @@ def prepare(sent: bytes, destinations: Sequence[Destination]) -> Outgoing:
     return replace(outgoing, query=query, headers=headers, body=body)
 
 
-def locate(method: str, origin: str, path: str, destinations: Sequence[Destination]) -> Outgoing:
+def locate(method: str, origin: str, path: str, destinations: Directory) -> Outgoing:
     try:
         if not path.startswith("/"):
             raise ValueError("the gateway is not a proxy, so ask for the real URL")
         where, path = addresses.split_url(origin)[0], addresses.normalise(path)
     except ValueError as error:
         raise _refused(f"The URL is refused: {error}.") from None
-    holding = [destination for destination in destinations if destination.holds(where, path)]
+    holding = [
+        destination for destination in destinations.at(where) if destination.holds(where, path)
+    ]
     if not holding:
         raise _refused(f"{quoted(f'{where}{path}')} is not under any registered destination.")
     found = max(holding, key=lambda candidate: len(candidate.base[1]))

@@ -13,6 +13,7 @@ from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.authority import Record, Value
 from strongroom_attestation.policy.question import Input, Question
+from strongroom_proto.v1.destination_pb2 import Destination
 from strongroom_proto.v1.run_pb2 import RUN_STATE_PENDING, RUN_STATE_RUNNING
 from strongroom_wire.age.payload import CHUNK, SEALED_CHUNK, chunk_count
 
@@ -355,7 +356,7 @@ class Secret(Record, frozen=True):
 
 
 class StoredDestination(Record, frozen=True):
-    INDEXES = "name", "url", "secret_ids"
+    INDEXES = "name", "url", "origin", "has_tools", "secret_ids"
 
     id: str
     seq: int
@@ -363,6 +364,14 @@ class StoredDestination(Record, frozen=True):
     url: str
     settings: bytes  # the API's own message
     secret_ids: tuple[str, ...]
+
+    @property
+    def origin(self) -> str:
+        return "/".join(self.url.split("/")[:3])
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(Destination.FromString(self.settings).tools)
 
 
 class HeldCollateral(Record, frozen=True):

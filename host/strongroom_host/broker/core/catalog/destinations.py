@@ -1,13 +1,17 @@
 """Destinations as stored. They never change: one that is registered again has a new id."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import lru_cache
+from operator import attrgetter
 
+from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, names, secrets
 from strongroom_host.broker.core.records import Secret, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction, new_id, require_room
 from strongroom_host.gateway import credentials
+from strongroom_host.gateway.addresses import Origin
 from strongroom_host.gateway.destination import Destination, checked
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import destination_pb2 as pb
@@ -48,9 +52,32 @@ def for_a_command(tx: Transaction, destination_id: str) -> str:
     return destination_id if names.is_reused(tx, _KIND, name) else name
 
 
-def every(tx: Transaction) -> list[Destination]:
-    stored = sorted(tx.values(StoredDestination), key=lambda destination: destination.seq)
-    return [_load(destination.settings) for destination in stored]
+class Registered:
+    """The destinations as they are now. Finding one costs no more for there being others."""
+
+    def __init__(self, authority: Authority) -> None:
+        self._authority = Authority(authority)
+
+    def at(self, origin: Origin) -> list[Destination]:
+        return _oldest_first(self._authority.where(StoredDestination, origin=str(origin)))
+
+    def with_tool(self, name: str) -> Destination | None:
+        """A destination's own name may have "__" in it too. If two fit, the newer has the tool."""
+        starts = (name[:end] for end in range(len(name)) if name.startswith("__", end))
+        found = (self._authority.find_by(StoredDestination, name=start) for start in starts)
+        fitting = [server for server in _oldest_first(found) if name in server.tools]
+        return fitting[-1] if fitting else None
+
+    def with_tools(self, among: Iterable[str] | None = None) -> list[Destination]:
+        """`among` has ids."""
+        if among is None:
+            return _oldest_first(self._authority.where(StoredDestination, has_tools=True))
+        found = _oldest_first(self._authority.find(StoredDestination, each) for each in among)
+        return [server for server in found if server.tools]
+
+
+def _oldest_first(found: Iterable[StoredDestination | None]) -> list[Destination]:
+    return [_load(stored.settings) for stored in sorted(filter(None, found), key=attrgetter("seq"))]
 
 
 def secrets_of(tx: Transaction, destination_id: str) -> list[Secret]:

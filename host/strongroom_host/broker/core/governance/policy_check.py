@@ -112,7 +112,7 @@ def _first_call(tx: Transaction, run: Question, url: str, method: str) -> Questi
     except ValueError:
         raise StrongroomError(Code.INVALID_ARGUMENT, f"{quoted(url)} is not a URL.") from None
     origin = f"{parts.scheme}://{parts.netloc}"
-    facts = locate(method, origin, parts.path or "/", destinations.every(tx)).facts(())
+    facts = locate(method, origin, parts.path or "/", destinations.Registered(tx)).facts(())
     kept, size = to_keep(run), facts.request_bytes
     spent = {scope: calls.counts_after(tx, kept, scope, Tally(), size) for scope in run.run_numbers}
     return replace(run, action=Action.CALL, call=facts, counts=spent)

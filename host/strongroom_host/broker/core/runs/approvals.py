@@ -61,7 +61,7 @@ def lapse(tx: Transaction, run_id: str, approval_id: str = "") -> None:
 
 def list_approvals(tx: Transaction, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
     found, token = paging.page(
-        (each for each in tx.every(Approval) if each.expires > tx.now), request
+        (each for each in tx.values(Approval) if each.expires > tx.now), request
     )
     own = (
         approval

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from strongroom_attestation.policy.question import Input
 from strongroom_attestation.policy.request import EnclaveFacts
-from strongroom_host.gateway.destination import Destination
+from strongroom_host.gateway.outgoing import Directory
 from strongroom_wire import statement
 
 
@@ -15,7 +15,7 @@ class Cage:
     enclave: EnclaveFacts
     inputs: Mapping[str, Input]  # by the names that the agent opens
     salt: bytes = field(repr=False)
-    destinations: Sequence[Destination]
+    destinations: Directory
     parents: "Sequence[Cage]"  # nearest first
     closed: bool = False  # its enclave has had its last word
 

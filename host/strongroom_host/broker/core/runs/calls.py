@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from strongroom_attestation.policy import rules
+from strongroom_attestation.policy.evaluate import Policy
 from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import CALL_COUNTS, CHOSEN, Action, CallFacts
 from strongroom_host.broker.core.catalog import destinations, identities
@@ -14,8 +15,7 @@ from strongroom_host.broker.core.records import Run, Secret, StoredDestination, 
 from strongroom_host.broker.core.runs import alerts, approvals, run_records
 from strongroom_host.broker.core.runs.cage import Cage
 from strongroom_host.broker.core.transaction import Transaction
-from strongroom_host.gateway.destination import Destination
-from strongroom_host.gateway.outgoing import Outgoing, tools_of
+from strongroom_host.gateway.outgoing import Outgoing
 from strongroom_host.gateway.scanning import Patterns
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_wire import statement
@@ -24,6 +24,7 @@ MAX_REFUSALS = 50  # each says a few bits to whoever reads the log
 REMOVED = Code.DESTINATION_REFUSED, "The destination has been removed."
 
 _NOT_YET_KNOWN = (CHOSEN[Action.CALL] - {"tool"}) | {"approved", "call_counts", *CALL_COUNTS}
+_UNNAMED = CallFacts("dest-none")
 
 
 @dataclass(repr=False)
@@ -66,20 +67,32 @@ class Denial:
         return self.error
 
 
-def permitted_tools(
-    tx: Transaction, run: Question, known: Sequence[Destination]
-) -> list[dict[str, object]]:
+def permitted_tools(tx: Transaction, run: Question) -> list[dict[str, object]]:
     """Those that some arguments might be permitted for. Each call is still decided."""
-    found: list[dict[str, object]] = []
-    for name, tool in tools_of(known).items():
-        verdicts = decisions.decide(tx, replace(run, action=Action.CALL, call=tool.facts(())))
-        if tool.tool and all(
-            each.policy.might_permit(each.request, _NOT_YET_KNOWN) for each in verdicts
-        ):
-            schema = json.loads(tool.tool.input_schema)
-            found.append(
-                {"name": name, "description": tool.tool.description, "input_schema": schema}
-            )
+
+    def refusing(call: CallFacts, unknown: frozenset[str]) -> list[Policy]:
+        verdicts = decisions.decide(tx, replace(run, action=Action.CALL, call=call))
+        return [
+            each.policy for each in verdicts if not each.policy.might_permit(each.request, unknown)
+        ]
+
+    if not tx.count(StoredDestination, has_tools=True):
+        return []
+    # A policy treats alike all the destinations that it does not name. If it refuses one of those,
+    # only the destinations that it names are worth asking about.
+    named = [policy.destinations for policy in refusing(_UNNAMED, _NOT_YET_KNOWN | {"tool"})]
+    known, found = destinations.Registered(tx), list[dict[str, object]]()
+    for server in known.with_tools(among=min(named, key=len, default=None)):
+        if refusing(call := CallFacts(server.settings.id), _NOT_YET_KNOWN | {"tool"}):
+            continue
+        for name, tool in server.tools.items():
+            if known.with_tool(name) == server and not refusing(
+                replace(call, tool=tool.name), _NOT_YET_KNOWN
+            ):
+                schema = json.loads(tool.input_schema)
+                found.append(
+                    {"name": name, "description": tool.description, "input_schema": schema}
+                )
     return found
 
 

@@ -177,7 +177,7 @@ def _release(
         delegation.join(tx, plan.id, plan.parents, question.parents)
 
     named = {name: plan.inputs[logged] for name, logged in plan.names.items()}
-    known = destinations.every(tx)
+    known = destinations.Registered(tx)
     fields = {
         "run_id": plan.id,
         "now": tx.now.isoformat(),
@@ -189,7 +189,7 @@ def _release(
         "session": bool(plan.session),
         "names": plan.names,
         "outputs": [*plan.outputs],
-        "tools": permitted_tools(tx, kept, known),
+        "tools": permitted_tools(tx, kept),
     }
     cage = Cage(plan.id, kept.enclave, named, plan.salts["transcript"], known, plan.parents)
     return Release(fields, plan.task, cage, outputs.recipients(tx, plan.outputs))
