@@ -88,9 +88,9 @@ def tools(site: Site, client: Client) -> None:
 
     with ExitStack() as stack:
         work = {}
-        for count in (0, SERVERS):
+        for servers in (0, SERVERS):
             own = Site.copy_of(site.home, site.folder / unique("site"), site.backend)
-            for first in range(0, count, SERVERS // 10):
+            for first in range(0, servers, SERVERS // 10):
                 own.transact(register, first)
             stack.callback(own.stop)
             own.start().grant(data := own.dataset(), agent := own.agent(AGENT))
