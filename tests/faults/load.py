@@ -59,7 +59,8 @@ class Load:
     def new_agent(self):
         """For all but budgets, which are for one agent. Workers have yet to fetch it."""
         site, source = self._deployment.site, Path(__file__).with_name("agent.py").read_text()
-        agent = pinned(site.agent(source, memory="256MiB"))
+        files = {"ballast.txt": os.urandom(150 << 10).hex()}  # more than a filled disk has left
+        agent = pinned(site.agent(source, files=files, memory="256MiB"))
         site.grant(self._plain, agent, outputs=True, **_CALLING)
         site.grant(WRITTEN, agent, write=True)
         for it in (WRITTEN, self._plain):

@@ -12,7 +12,7 @@ from tests.faults.onlookers import Lookout, outside_api
 from tests.outside import serving
 
 _RECOVERY = 120  # seconds. It only stops a hang
-_TRIES = 4
+_TRIES = 6  # which outlast the 30 s for which a broker may give a worker no runs
 # How long faults last, and how often. The second outlasts a broker's lease and PostgreSQL's
 # timeouts, and the third gRPC's keepalive.
 _SPELLS = {(0, 2): 80, (12, 18): 17, (55, 60): 3}
