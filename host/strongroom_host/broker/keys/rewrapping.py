@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Column, Connection, MetaData, Table, func, inspect, select, tuple_
+from sqlalchemy import Column, Connection, func, select, tuple_
 
-from strongroom_host.broker.store.rewriting import SPARE
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_host.broker.store import tables
 
 _ROWS, _BYTES = 100, 1 << 20  # of a batch, which always has at least one value
 
@@ -21,17 +20,10 @@ class Progress:
     damaged: int
 
 
-def wrapped_columns(connection: Connection) -> list[Column[bytes]]:
-    """As the database has them, so that no table is missed for not having been imported."""
-    found = []
-    for (_, name), columns in inspect(connection).get_multi_columns().items():
-        names = [column["name"] for column in columns if column["name"].startswith("wrapped")]
-        if names and not name.startswith(SPARE):  # which follows its table, or is being deleted
-            table = Table(name, MetaData(), autoload_with=connection, resolve_fks=False)
-            if not table.primary_key:
-                raise StrongroomError(Code.INTERNAL, f"The table {name} has no primary key.")
-            found += [table.c[name] for name in names]
-    return found
+def wrapped_columns() -> list[Column[bytes]]:
+    """From our own schema. The database's catalog can miss a table while that is rewritten."""
+    every = (column for table in tables.log.metadata.sorted_tables for column in table.columns)
+    return [column for column in every if column.name.startswith("wrapped")]
 
 
 def rewrap_some(

@@ -110,7 +110,7 @@ def _add(tx: StoreTransaction, before: Sequence[Master], new: Master) -> bool:
 async def _one_pass(store: Store, keyring: Keyring, new: Master) -> tuple[bool, int]:
     """Whether it changed a value, and how many are under no master key at all."""
     changed, damaged = False, 0
-    for column in await store.consult(BROKER, lambda tx: wrapped_columns(tx.connection)):
+    for column in wrapped_columns():
         after: PrimaryKey = ()
         while batch := await store.transact(BROKER, _rewrap, keyring, new, column, after):
             after, damaged = batch.last, damaged + batch.damaged
