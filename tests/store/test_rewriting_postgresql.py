@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 import psycopg
 import pytest
 
+from strongroom_host.broker.keys.rewrapping import wrapped_columns
 from strongroom_host.broker.settings.cluster import DatabaseSettings
 from strongroom_host.broker.store import schema, tables
 from strongroom_host.broker.store.postgresql import Postgresql
@@ -23,7 +24,8 @@ UPSERT = (
 ROWS = "SELECT path, wrapped_secrets FROM segments"
 SHAPE = """
 SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'
-UNION ALL SELECT concat(relname, relacl) FROM pg_class WHERE relnamespace = 'public'::regnamespace
+UNION ALL SELECT concat(relname, relacl, relrowsecurity, reltablespace) FROM pg_class
+    WHERE relnamespace = 'public'::regnamespace
 UNION ALL SELECT tgname FROM pg_trigger
 UNION ALL SELECT proname FROM pg_proc WHERE pronamespace = 'public'::regnamespace ORDER BY 1
 """
@@ -67,7 +69,13 @@ def rewrite(postgres, name, before_each):
 
 
 def test_writes_between_steps_are_kept_whenever_it_is_cut_short(postgres, name, other):
-    other.execute("GRANT SELECT ON segments TO PUBLIC, pg_monitor")
+    other.execute("SET allow_in_place_tablespaces = on")
+    other.execute("CREATE TABLESPACE vault LOCATION ''")
+    other.execute(
+        "GRANT SELECT ON segments TO PUBLIC, pg_monitor;"
+        "ALTER DEFAULT PRIVILEGES GRANT INSERT ON TABLES TO PUBLIC, pg_read_all_stats;"
+        "ALTER TABLE segments ENABLE ROW LEVEL SECURITY, SET TABLESPACE vault"
+    )
     chance, expected = random.Random(1), dict(other.execute(ROWS).fetchall())
     shape = other.execute(SHAPE).fetchall()
 
@@ -126,3 +134,9 @@ def test_no_copy_of_a_deleted_row_is_left_in_the_databases_files(postgres, datab
         assert left()
         database.scrub()
         assert not left()
+
+
+def test_every_wrapped_column_is_known_to_a_rotation(other):
+    query = "SELECT table_name, column_name FROM information_schema.columns"
+    known = {(column.table.name, column.name) for column in wrapped_columns()}
+    assert known == {row for row in other.execute(query) if "wrapped" in row[1]}

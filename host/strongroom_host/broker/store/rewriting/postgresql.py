@@ -22,9 +22,17 @@ _LOCK = """
 LOCK {0} IN SHARE UPDATE EXCLUSIVE MODE; SET LOCAL lock_timeout = '50ms';
 LOCK {0} IN ACCESS EXCLUSIVE MODE;
 """
+_ROLE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END"
 _BEGIN = """
 DROP FUNCTION IF EXISTS {spare} CASCADE; DROP TABLE IF EXISTS {spare};
+SELECT set_config('default_tablespace', coalesce(tablespace, ''), true) FROM pg_tables
+    WHERE (schemaname, tablename) = (current_schema, '{table}');
 CREATE TABLE {spare} (LIKE {table} INCLUDING ALL);
+DO $$ DECLARE role text; BEGIN  -- which the database's default privileges have let in
+    FOR role IN SELECT DISTINCT {role} FROM pg_class, aclexplode(relacl)
+        WHERE oid = '{spare}'::regclass AND grantee <> relowner
+    LOOP EXECUTE 'REVOKE ALL ON {spare} FROM ' || role; END LOOP;
+END $$;
 CREATE FUNCTION {spare}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     DELETE FROM {spare} WHERE ({key}) = ({old_key});
     INSERT INTO {spare} SELECT NEW.* WHERE TG_OP <> 'DELETE';
@@ -47,9 +55,11 @@ FROM pg_indexes new JOIN pg_indexes old USING (schemaname)
 WHERE (schemaname, new.tablename, old.tablename) = (current_schema, '{spare}', '{table}')
     AND split_part(new.indexdef, ' USING ', 2) = split_part(old.indexdef, ' USING ', 2)
 UNION ALL
-SELECT format('GRANT %s ON {table} TO %s;', privilege_type,
-    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+SELECT format('GRANT %s ON {table} TO %s;', privilege_type, {role})
 FROM pg_class, aclexplode(relacl) WHERE oid = '{table}'::regclass
+UNION ALL
+SELECT 'ALTER TABLE {table} ENABLE ROW LEVEL SECURITY;'
+FROM pg_class WHERE oid = '{table}'::regclass AND relrowsecurity
 """
 _WITH_A_SNAPSHOT = """
 SELECT virtualxid FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -61,7 +71,7 @@ WHERE locktype = 'virtualxid' AND granted AND backend_xmin IS NOT NULL
 def rewrite(own: ClientCursor[Any], table: Table, writers_lock: str) -> None:
     """`own` is on a connection of its own, where each `execute` is one transaction."""
     key = table.primary_key.columns.keys()
-    names = {"table": table.name, "spare": SPARE + table.name, "key": ", ".join(key)}
+    names = {"table": table.name, "spare": SPARE + table.name, "key": ", ".join(key), "role": _ROLE}
     own.execute(_SESSION)
     while own.execute(_TURN).fetchall() != [(True,)]:
         time.sleep(_PAUSE)
