@@ -18,6 +18,7 @@ _SPECIAL = [
     ip_network(network)
     for network in ("192.0.0.0/24", "2001::/23", "2002::/16", "168.63.129.16/32")
 ]
+MAX_URL = 2000
 
 
 class Origin(NamedTuple):
@@ -32,7 +33,7 @@ class Origin(NamedTuple):
 
 def split_url(url: str) -> tuple[Origin, str]:
     """Its origin and its normalised path. Raises ValueError."""
-    if not re.fullmatch(r"[!-~]{1,2000}", url):
+    if not re.fullmatch(f"[!-~]{{1,{MAX_URL}}}", url):
         raise ValueError("it is empty or too long, or has a space or a letter outside ASCII")
     parts = urlsplit(url)
     if parts.scheme not in _PORTS or not parts.hostname or parts.port == 0:

@@ -62,9 +62,6 @@ class Destination:
         """By the names that an agent calls."""
         return {f"{self.settings.name}__{tool.name}": tool for tool in self.settings.tools}
 
-    def holds(self, origin: Origin, path: str) -> bool:
-        return origin == self.base[0] and f"{path}/".startswith(f"{self.base[1]}/")
-
     def takes(self, path: str) -> bool:
         forms = path, path.removeprefix(self.base[1]) or "/"
         patterns = self.settings.paths or ["*"]

@@ -83,7 +83,7 @@ class Outgoing:
 class Directory(Protocol):
     """The registered destinations."""
 
-    def at(self, origin: addresses.Origin) -> list[Destination]: ...
+    def holding(self, origin: addresses.Origin, path: str) -> Destination | None: ...
 
     def with_tool(self, name: str) -> Destination | None: ...
 
@@ -114,12 +114,8 @@ def locate(method: str, origin: str, path: str, destinations: Directory) -> Outg
         where, path = addresses.split_url(origin)[0], addresses.normalise(path)
     except ValueError as error:
         raise _refused(f"The URL is refused: {error}.") from None
-    holding = [
-        destination for destination in destinations.at(where) if destination.holds(where, path)
-    ]
-    if not holding:
+    if not (found := destinations.holding(where, path)):
         raise _refused(f"{quoted(f'{where}{path}')} is not under any registered destination.")
-    found = max(holding, key=lambda candidate: len(candidate.base[1]))
     name, methods = found.settings.name, found.settings.methods
     if found.settings.mcp:
         raise _refused(f"The destination {name} is an MCP server: use ctx.tools.")

@@ -356,7 +356,7 @@ class Secret(Record, frozen=True):
 
 
 class StoredDestination(Record, frozen=True):
-    INDEXES = "name", "url", "origin", "has_tools", "secret_ids"
+    INDEXES = "name", "url", "has_tools", "secret_ids"
 
     id: str
     seq: int
@@ -364,10 +364,6 @@ class StoredDestination(Record, frozen=True):
     url: str
     settings: bytes  # the API's own message
     secret_ids: tuple[str, ...]
-
-    @property
-    def origin(self) -> str:
-        return "/".join(self.url.split("/")[:3])
 
     @property
     def has_tools(self) -> bool:

@@ -11,7 +11,7 @@ from strongroom_host.broker.core.catalog import blocks, names, secrets
 from strongroom_host.broker.core.records import Secret, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction, new_id, require_room
 from strongroom_host.gateway import credentials
-from strongroom_host.gateway.addresses import Origin
+from strongroom_host.gateway.addresses import MAX_URL, Origin
 from strongroom_host.gateway.destination import Destination, checked
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import destination_pb2 as pb
@@ -58,8 +58,12 @@ class Registered:
     def __init__(self, authority: Authority) -> None:
         self._authority = Authority(authority)
 
-    def at(self, origin: Origin) -> list[Destination]:
-        return _oldest_first(self._authority.where(StoredDestination, origin=str(origin)))
+    def holding(self, origin: Origin, path: str) -> Destination | None:
+        """The one with the longest URL that this is under."""
+        url = f"{origin}{path}/"[: MAX_URL + 1]
+        starts = (url[:end] for end in reversed(range(len(url))) if url[end] == "/")
+        found = (self._authority.find_by(StoredDestination, url=start) for start in starts)
+        return next((_load(stored.settings) for stored in found if stored), None)
 
     def with_tool(self, name: str) -> Destination | None:
         """A destination's own name may have "__" in it too. If two fit, the newer has the tool."""
