@@ -6,8 +6,16 @@ from datetime import timedelta
 from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import blocks, datasets, identities
+from strongroom_host.broker.core.effects import Changed
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import AgentVersion, ClusterMember, Run, SessionRecord
+from strongroom_host.broker.core.records import (
+    AgentVersion,
+    ClusterMember,
+    Run,
+    SessionRecord,
+    StoredPolicy,
+    Suspension,
+)
 from strongroom_host.broker.core.runs import idempotency, lineage, plans, release, run_records
 from strongroom_host.broker.core.runs.plans import SessionPlan
 from strongroom_host.broker.core.transaction import Transaction, new_id, timestamp
@@ -124,7 +132,16 @@ def end_all(tx: Transaction) -> None:
 
 
 def end_unpermitted_elsewhere(tx: Transaction) -> None:
-    """Idle ones of other brokers, which may not look until the permission has been given back."""
+    """Idle ones of other brokers, which may not look until the permission has been given back.
+
+    Only those are decided again whose policies or agent this transaction has changed.
+    """
+    changed = {
+        str(part)
+        for effect in tx.effects
+        if isinstance(effect, Changed) and effect.kind in (StoredPolicy, Suspension, AgentVersion)
+        for part in effect.key
+    }
     in_a_call = {run.session_id for run in tx.every(Run)}
     for session in tx.every(SessionRecord):
         if session.broker == tx.process.id or session.id in in_a_call:
@@ -133,7 +150,7 @@ def end_unpermitted_elsewhere(tx: Transaction) -> None:
         facts = version, session.inputs, session.binding_datasets, session.created
         try:
             with tx.acting_as(session.caller_id):
-                require_permitted(tx, SessionPlan(session.id, *facts))
+                review(tx, SessionPlan(session.id, *facts), changed)
         except StrongroomError as error:
             end(tx, session.id, error)
 
