@@ -3,10 +3,12 @@
 Run: make bench
 """
 
+import re
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import count, cycle
 
@@ -20,7 +22,7 @@ from strongroom_host.gateway.destination import Destination
 from strongroom_proto.v1 import destination_pb2
 from tests.site import Site, unique
 
-POLICIES, FILES, VERSIONS, SERVERS = 8, 5000, 500, 1000
+POLICIES, FILES, VERSIONS, SERVERS, GRANTS = 8, 5000, 500, 1000, 700
 
 
 def compare(what: str, times: dict[str, list[float]]) -> None:
@@ -120,7 +122,12 @@ def bystander(site: Site, client: Client) -> None:
         "INSERT INTO run_contents SELECT 'run-' || n, 'result', randomblob(2048) FROM runs"
     )
     site.sql("PRAGMA wal_checkpoint(TRUNCATE)")  # they would not have come in one transaction
+    site.grant(crowded := site.dataset(), agent, expire_time=datetime.now(UTC) + timedelta(days=9))
+    one = site.json("policy", "show", crowded)["cedar"]
+    copies = (re.sub(r"\b(id-|grant-)\w{4}", rf"\g<1>{n:04}", one) for n in range(GRANTS))
+    site.set_policy(crowded, "".join(copies))
     heavy = {
+        f"a grant beside {GRANTS} others": ("grant", crowded, "--agent", agent.name),
         "storing a policy of 36 KiB": ("policy", "set", site.dataset(), "large.cedar"),
         f"an append to {FILES:,} files": ("dataset", "add", large, "new.csv", "--append"),
         f"destroying {FILES:,} files, beside 200 MB of results": (

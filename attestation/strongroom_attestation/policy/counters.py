@@ -87,16 +87,21 @@ def charged(policy: Policy, request: Request) -> set[str]:
     return {tag for tag in tags if tag.startswith("runs") != bool(request.call)}
 
 
-def _counting(policy: Policy, caller: str, measurement: str) -> dict[str, set[str]]:
+def permits_with_counters(policy: Policy) -> list[tuple[str, str, str, set[str]]]:
+    """Each one's name, caller, measurement and tags. Raises as `tags_in` does."""
     if __name__ not in policy.derived:
         policy.derived[__name__] = [
             (name, syntax.caller_of(statement), syntax.pinned(statement, "measurement"), tags)
             for name, statement in policy.statements.items()
             if (tags := tags_in(statement))
         ]
+    return list(policy.derived[__name__])
+
+
+def _counting(policy: Policy, caller: str, measurement: str) -> dict[str, set[str]]:
     return {
         name: tags
-        for name, its_caller, its_measurement, tags in policy.derived[__name__]
+        for name, its_caller, its_measurement, tags in permits_with_counters(policy)
         if its_caller in ("", caller) and its_measurement in ("", measurement)
     }
 

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from importlib import resources
@@ -13,15 +14,23 @@ import cachetools
 import cedarpy
 
 from strongroom_attestation.policy import syntax
-from strongroom_attestation.policy.request import LATER_FACTS, Action, MachineFacts, Request
+from strongroom_attestation.policy.request import (
+    LATER_FACTS,
+    Action,
+    MachineFacts,
+    Request,
+    resource_of,
+)
 from strongroom_attestation.policy.text import statements
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_wire.statement import canonical
 
 SCHEMA_TEXT = resources.files(__package__).joinpath("schema.cedarschema").read_text()
 
-_REMEMBERED = 128  # answers, for each policy
+_REMEMBERED = 128  # answers, for each part of a policy
 # A parsed policy takes some 50 times the memory of its text, so the cache is bounded by the text.
 _CACHED_TEXT, _LEAST_SIZE = 8 << 20, 2 << 10
+_PARSED_AT_ONCE = 16  # statements, as no other thread runs meanwhile
 _schema = lru_cache(4)(cedarpy.Schema.from_str)
 MACHINE_FACTS = frozenset(field.name for field in fields(MachineFacts))
 _NAMED = {
@@ -44,7 +53,6 @@ class Policy:
     text: str
     schema: str
     statements: dict[str, syntax.Node]
-    _compiled: cedarpy.PolicySet
     derived: dict[object, Any] = field(default_factory=dict)  # what has been worked out from it
     # Each with the set that gave it, which must stay alive for as long as its `id` is in a key.
     _answers: dict[object, tuple[Answer, cedarpy.PolicySet]] = field(default_factory=dict)
@@ -53,11 +61,29 @@ class Policy:
         """Without a machine, this only says whether some machine might be permitted."""
         if request.action == Action.FAILURE and (forbids := self._forbids_of_tracebacks(request)):
             return Answer(False, forbids, [])
+        return self._joined(part._decide(request) for part in self._in_scope(request))
+
+    def _decide(self, request: Request) -> Answer:
         if _must_be_named(request):
-            policies = self._explicit
-        else:
-            policies = self._compiled if request.machine else self._hopeful
-        return self.ask_once(policies, request)
+            return self.ask_once(self._explicit, request)
+        return self.ask_once(self._compiled if request.machine else self._hopeful, request)
+
+    def _in_scope(self, request: Request) -> "list[Policy]":
+        """Its parts, without those that are for some other principal, action or resource.
+
+        Cedar would pass over those, but every caller would then pay for every other's grants.
+        """
+        _, resource = resource_of(request.dataset)
+        scopes = product((request.principal, ""), (request.action, ""), (resource, ""))
+        return [self._parts[scope] for scope in scopes if scope in self._parts]
+
+    def _joined(self, of_parts: Iterable[Answer]) -> Answer:
+        """What Cedar says of the parts together: a forbid in any overrides the permits of all."""
+        answers = list(of_parts)
+        deciding = [name for answer in answers for name in answer.deciding]
+        errors = [error for answer in answers for error in answer.errors]
+        forbids = [name for name in deciding if self.statements[name]["effect"] == "forbid"]
+        return Answer(bool(deciding) and not forbids and not errors, forbids or deciding, errors)
 
     def ask_once(self, policies: cedarpy.PolicySet, request: Request) -> Answer:
         """Cedar is a pure function, and requests often differ in nothing that a policy tests.
@@ -102,14 +128,21 @@ class Policy:
         return Answer(result.allowed and not errors, result.diagnostics.reasons, errors)
 
     def might_permit(self, request: Request, unknown: frozenset[str]) -> bool:
+        parts = self._in_scope(request)
+        return self._joined(part._without_facts(request, unknown) for part in parts).permitted
+
+    def _without_facts(self, request: Request, unknown: frozenset[str]) -> Answer:
         named = _must_be_named(request)
         if (key := (unknown, named)) not in self.derived:
             kept = _without(self._naming_actions if named else self.statements, unknown)
             self.derived[key] = syntax.compile_all(kept)
-        return self.ask_once(self.derived[key], request).permitted
+        return self.ask_once(self.derived[key], request)
 
     def tests(self, facts: frozenset[str], request: Request) -> bool:
         """Whether a statement whose scope covers the request looks at any of these facts."""
+        return any(part._tests(facts, request) for part in self._in_scope(request))
+
+    def _tests(self, facts: frozenset[str], request: Request) -> bool:
         if facts not in self.derived:
             scopes = {
                 name: syntax.with_conditions(statement, []) | {"effect": "permit"}
@@ -164,7 +197,35 @@ class Policy:
     def for_any_version(self) -> "Policy":
         """Permits only what it would permit of every version."""
         kept = _without(self.statements, frozenset({"version"}), assumed="forbid")
-        return Policy(self.text, self.schema, kept, syntax.compile_all(kept))
+        return Policy(self.text, self.schema, kept)
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """The text of each statement with the comments before it, and then the rest."""
+        return statements(self.text)
+
+    @cached_property
+    def contents(self) -> dict[str, bytes]:
+        """Each statement, in a form that its place and its layout do not change."""
+        return {name: canonical(statement) for name, statement in self.statements.items()}
+
+    @cached_property
+    def _parts(self) -> "dict[tuple[str, ...], Policy]":
+        """Its statements, by the ids of a principal, an action and a resource. "" is for any."""
+        found: dict[tuple[str, ...], dict[str, syntax.Node]] = {}
+        for name, statement in self.statements.items():
+            principal, resource = (
+                scope["entity"]["id"] if scope["op"] == "==" else ""
+                for scope in (statement["principal"], statement["resource"])
+            )
+            actions = syntax.actions_of(statement)
+            for action in actions if actions and actions <= {*Action} else [""]:
+                found.setdefault((principal, action, resource), {})[name] = statement
+        return {scope: Policy(self.text, self.schema, own) for scope, own in found.items()}
+
+    @cached_property
+    def _compiled(self) -> cedarpy.PolicySet:
+        return syntax.compile_all(self.statements)
 
     @cached_property
     def _facts(self) -> set[str]:
@@ -242,14 +303,18 @@ def load(text: str, schema: str = SCHEMA_TEXT) -> Policy:
         checked = cedarpy.validate_policies(text, _schema(schema), release_gil=is_long)
         if not checked.validation_passed:
             raise ValueError(_first_problem(pieces, schema))
-        parsed = {f"policy{n}": statement for n, statement in enumerate(syntax.parse(text))}
+        parsed = [
+            statement
+            for start in range(0, len(pieces), _PARSED_AT_ONCE)
+            for statement in syntax.parse("".join(pieces[start : start + _PARSED_AT_ONCE]))
+        ]
     except ValueError as error:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"The policy is not valid: {error}.",
             "`strongroom policy show --schema` lists what a policy can test.",
         ) from None
-    return Policy(text, schema, parsed, cedarpy.PolicySet.from_str(text, release_gil=is_long))
+    return Policy(text, schema, {f"policy{n}": statement for n, statement in enumerate(parsed)})
 
 
 def _first_problem(pieces: list[str], schema: str) -> str:

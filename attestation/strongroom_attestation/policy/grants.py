@@ -20,7 +20,6 @@ from strongroom_attestation.policy.request import (
     resource_of,
 )
 from strongroom_attestation.policy.syntax import string, strings
-from strongroom_attestation.policy.text import statements
 
 ID_PREFIX = "grant-"
 CALLER_OR_AUTHOR = f'(principal == context.caller || context.finding == "{AUTHOR}")'
@@ -142,7 +141,7 @@ def find_grants(policy: str) -> list[Grant]:
 
 def _find_grants(policy: str) -> list[Grant]:
     grants: dict[str, Grant] = {}
-    pieces = statements(policy)
+    pieces = load(policy).pieces
     for position, statement in enumerate(load(policy).statements.values()):
         grant_id, text = statement.get("annotations", {}).get("id") or "", pieces[position].strip()
         permits = statement["effect"] == "permit"
@@ -165,7 +164,7 @@ def _find_grants(policy: str) -> list[Grant]:
 
 def remove_grants(policy: str, grants: list[Grant]) -> str:
     positions = {position for grant in grants for position in grant.positions}
-    kept = (piece for n, piece in enumerate(statements(policy)) if n not in positions)
+    kept = (piece for n, piece in enumerate(load(policy).pieces) if n not in positions)
     return "".join(kept).lstrip()
 
 

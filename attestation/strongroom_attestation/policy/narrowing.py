@@ -3,7 +3,6 @@
 Both judgements are cautious: "no" only means that people must look.
 """
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -46,9 +45,8 @@ def no_wider(asked: Sequence[Node], granted: Sequence[Node]) -> bool:
     return all(any(_within(permit, other) for other in granted) for permit in asked)
 
 
-def _by_content(policy: Policy) -> dict[str, Node]:
-    statements = policy.statements.values()
-    return {json.dumps(statement, sort_keys=True): statement for statement in statements}
+def _by_content(policy: Policy) -> dict[bytes, Node]:
+    return {content: policy.statements[name] for name, content in policy.contents.items()}
 
 
 def _schemas_asked(node: object) -> Iterator[str | None]:

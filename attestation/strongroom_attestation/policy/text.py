@@ -10,7 +10,9 @@ from strongroom_proto.limits import MAX_POLICY, check_at_most
 
 MAX_NESTING = 24
 MAX_OPERATORS = 150
-MAX_IN_ALL = 20_000  # some two thousand grants; the time to parse grows with it
+MAX_IN_ALL = (
+    20_000  # some 800 grants as `strongroom grant` writes them; the time to parse grows with it
+)
 
 _TOKEN = re.compile(
     r'//[^\r\n]*+|"(?:[^"\\]|\\.)*+"?|(?P<open>[(\[{])|(?P<close>[)\]}])|(?P<end>;)'

@@ -23,7 +23,6 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_at_most, check_name
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR, ROLE_OWNER
-from strongroom_wire.statement import canonical
 
 MAX_PATTERNS = 32
 MAX_WARNINGS = 100
@@ -95,17 +94,14 @@ def enact(tx: Transaction, mandate: Mandate, cedar: str) -> None:
 def validate(cedar: str) -> Policy:
     exceptions.require_bounded(policy := load(cedar))
     _check_annotations(policy)
-    for statement in policy.statements.values():
-        counters.tags_in(statement)
+    counters.permits_with_counters(policy)
     return policy
 
 
 def refuse_new_mistakes(tx: Transaction, scope: str, policy: Policy) -> None:
     """A statement that is in force may stay, or its mistake would stop every grant and revoke."""
-    stored = {canonical(statement) for statement in in_force(tx, scope).policy.statements.values()}
-    new = [
-        name for name, statement in policy.statements.items() if canonical(statement) not in stored
-    ]
+    stored = set(in_force(tx, scope).policy.contents.values())
+    new = [name for name, content in policy.contents.items() if content not in stored]
     for name, mistake in _mistakes(tx, policy, new):
         message = f"In {policy.label(name)}, {mistake.problem}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, mistake.remedy)
