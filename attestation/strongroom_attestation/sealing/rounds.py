@@ -1,0 +1,180 @@
+"""Witnessed first: when a sealed broker may send what it has decided.
+
+Whatever is to leave takes a `Ticket`, once what it rests on has committed. A steward vouches for it
+when all of these hold, and it leaves when a quorum does:
+
+1. The steward has cosigned a round that began after the ticket was taken. So its word is live.
+2. That round covers the ticket's batch.
+3. The steward had not been shown a later batch by anyone else. Otherwise the decision was made on a
+   state that the host had kept stale, even if this broker has caught up since.
+4. Its cosignature is within a minute of the decision. So the host has not stopped the clock.
+
+There is no lease: the host could stretch one for ever.
+
+A steward that has accepted an earlier checkpoint is sent no round until either the others have
+vouched for the state without it, or the broker has logged a restore, with its holds.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from strongroom_attestation.log import merkle
+from strongroom_attestation.log.checkpoint import Checkpoint
+from strongroom_attestation.sealing import messages
+from strongroom_attestation.sealing.clock import Clock
+from strongroom_attestation.sealing.council import Council
+from strongroom_attestation.sealing.greeting import Arrival
+from strongroom_attestation.sealing.messages import Cosigned, Round, Standing, Witnessed
+from strongroom_proto.errors import StrongroomError
+
+MOST_SKEW = timedelta(minutes=1)
+MOST_UNANSWERED = 256  # rounds, after which a steward is sent no more until it has caught up
+
+_ANSWER: Any = Cosigned | Standing
+
+
+@dataclass(frozen=True)
+class History:
+    """What has committed, as of one batch."""
+
+    checkpoint: Checkpoint
+    batch: int
+    writer: str
+    has_committed: Callable[[int, str], bool]  # an earlier batch, given with its writer
+    hashes: Callable[[list[merkle.Range]], Sequence[bytes]]  # of the log. Stewards check them
+
+
+class Ticket(NamedTuple):
+    round: int  # the first that can vouch for it
+    batch: int  # the head that its decision saw, or made
+    decided: datetime
+
+
+class _Answer(NamedTuple):
+    round: int
+    batch: int
+    time: datetime
+
+
+@dataclass(eq=False)
+class Link:
+    """One steward's connection."""
+
+    arrival: Arrival
+    expected: Witnessed = field(default_factory=Witnessed)  # once it has answered every round
+    size: int | None = None  # of that checkpoint, if this broker sent it
+    seen_elsewhere: int = 0  # the latest batch that it has had from anyone else
+    accepted_at: int = 0  # the first round since it said that it had accepted, while it is held
+    unanswered: dict[int, History] = field(default_factory=dict)
+    answer: _Answer | None = None
+
+    @property
+    def name(self) -> str:
+        return self.arrival.steward.name
+
+
+class Rounds:
+    def __init__(self, council: Council, clock: Clock) -> None:
+        self._council, self._clock = council, clock
+        self._links: dict[str, Link] = {}
+        self._next = 1
+
+    def attach(self, arrival: Arrival, ticks: float) -> Link:
+        """In place of any earlier connection of that steward."""
+        link = self._links[arrival.steward.name] = Link(arrival)
+        self._resume(link, arrival.standing, ticks)
+        return link
+
+    def detach(self, link: Link) -> None:
+        if self._links.get(link.name) is link:
+            del self._links[link.name]
+
+    def ticket(self, batch: int, decided: datetime) -> Ticket:
+        return Ticket(self._next, batch, decided)
+
+    def begin(self, history: History) -> list[tuple[Link, bytes]]:
+        """The frames to send. Earlier rounds need not have been answered.
+
+        `history` must have been read after the last frame was received, or a steward that another
+        broker has taken further would see a fork.
+        """
+        checkpoint, number = history.checkpoint, self._next
+        head = Witnessed(
+            str(checkpoint.signer.line[0]), checkpoint.note, history.batch, history.writer
+        )
+        self._next, frames = number + 1, []
+        for link in self._links.values():
+            if (
+                link.accepted_at
+                and len(self._answering(link.accepted_at)) >= self._council.threshold
+            ):
+                link.accepted_at = 0
+            if link.accepted_at or len(link.unanswered) >= MOST_UNANSWERED:
+                continue
+            last = link.expected
+            follows = not last.batch or history.has_committed(last.batch, last.writer)
+            asked = Round(number, last.digest, follows, _proof(link, history), head)
+            link.expected, link.size, link.unanswered[number] = head, checkpoint.size, history
+            frames.append((link, link.arrival.channel.seal(asked)))
+        return frames
+
+    def receive(self, link: Link, frame: bytes, ticks: float) -> None:
+        """If it raises, the link must be detached."""
+        answer = messages.decode(link.arrival.channel.open(frame), _ANSWER)
+        if not (history := link.unanswered.pop(answer.round, None)):
+            return  # it was sent before `_resume`
+        if isinstance(answer, Standing):
+            self._resume(link, answer, ticks)
+        else:
+            time = link.arrival.steward.verify(answer.cosignature, history.checkpoint)
+            link.answer = _Answer(answer.round, history.batch, time)
+            self._clock.hear(link.name, time, ticks)
+
+    def require_witnessed(self, ticket: Ticket) -> None:
+        self._council.require_quorum(
+            link.name
+            for link in self._answering(ticket.round)
+            if link.answer
+            and link.answer.batch >= ticket.batch >= link.seen_elsewhere
+            and abs(link.answer.time - ticket.decided) <= MOST_SKEW
+        )
+
+    def restore_due(self) -> list[Link]:
+        """Those that have accepted a checkpoint, if only with them can there be a quorum.
+
+        Give the other stewards some seconds before acting on it, as a restore troubles every owner.
+        """
+        held = [link for link in self._links.values() if link.accepted_at]
+        others = self._answering(max((link.accepted_at for link in held), default=self._next))
+        return held if len(others) < self._council.threshold <= len(others) + len(held) else []
+
+    def restored(self, due: Sequence[Link], batch: int) -> None:
+        """That batch, made after `restore_due` gave them, has logged a restore."""
+        for link in due:
+            link.accepted_at = 0
+            link.seen_elsewhere = batch  # so that nothing which was decided before the holds leaves
+
+    def _answering(self, first: int) -> list[Link]:
+        links = self._links.values()
+        return [link for link in links if link.answer and link.answer.round >= first]
+
+    def _resume(self, link: Link, standing: Standing, ticks: float) -> None:
+        link.expected, link.size, link.answer = standing.witnessed, None, None
+        link.seen_elsewhere = max(link.seen_elsewhere, standing.witnessed.batch)
+        link.accepted_at = self._next if standing.witnessed.acceptance else 0
+        link.unanswered.clear()
+        self._clock.hear(link.name, standing.time, ticks)
+
+
+def _proof(link: Link, history: History) -> tuple[bytes, ...]:
+    """Empty if there can be none. The steward is asked even so, and keeps the evidence."""
+    old, new = link.size or 0, history.checkpoint
+    if link.size is None:
+        with suppress(StrongroomError):
+            old = new.signer.line[0].open(link.expected.note).size
+    if not 0 < old < new.size:
+        return ()
+    return tuple(history.hashes(merkle.consistency_ranges(old, new.size)))
