@@ -1,9 +1,11 @@
 """A policy is decided in parts, by scope. It must say what Cedar says of the whole text."""
 
 import random
+from dataclasses import replace
 from itertools import product
 
 import cedarpy
+import pytest
 
 from strongroom_attestation.policy.evaluate import SCHEMA_TEXT, load
 from strongroom_attestation.policy.request import Action, EnclaveFacts, MachineFacts, Request
@@ -15,11 +17,12 @@ ACTIONS = "action", 'action == Action::"run"', 'action in [Action::"run", Action
 ACTIONS += 'action in Action::"result"', 'action == Action::"inspect"'
 RESOURCES = "resource", 'resource == Dataset::"x"', 'resource == Dataset::"y"', "resource is Task"
 RESOURCES += 'resource in Dataset::"x"', 'resource == Task::"alone"'
+OVERFLOW = "context.version * 9223372036854775807 > 0"  # an error, from version 2 on
 CONDITIONS = [
     *[""] * 3,
     "when { context.version == -1 || context.run_number < 2 }",
     'unless { context.measurement like "a\\*;*" } // ; permit\n',
-    "when { context.version * 9223372036854775807 > 0 }",  # an overflow, and so an error
+    f"when {{ {OVERFLOW} }}",
 ]
 
 
@@ -50,6 +53,24 @@ def test_parts_together_answer_as_the_whole_would():
             assert sorted(answer.deciding) == sorted(said.diagnostics.reasons), (text, facts)
             seen.add((said.allowed, failed, bool(answer.deciding)))
     assert len(seen) == 6
+
+
+@pytest.mark.parametrize(
+    ("operator", "terms", "permitted"),
+    [
+        ("&&", ["true"] * 140, True),
+        ("&&", ["true"] * 139 + ["context.debug"], False),
+        ("||", ["false"] * 139 + ["context.simulated"], True),
+        ("||", ["false"] * 70 + ["context.simulated", OVERFLOW] + ["false"] * 70, True),
+        ("||", ["false"] * 70 + [OVERFLOW, "context.simulated"] + ["false"] * 70, False),
+        ("||", ['{"&&": context.simulated}["&&"]'], True),
+    ],
+)
+def test_longest_chains_are_decided_from_left_to_right(operator, terms, permitted):
+    policy = load(f"permit (principal, action, resource) when {{ {operator.join(terms)} }};")
+    asked = request("a", Action.RUN, "x")
+    for each in asked, replace(asked, machine=None):
+        assert policy.decide(each).permitted == permitted
 
 
 def test_others_grants_are_not_put_to_cedar(monkeypatch):

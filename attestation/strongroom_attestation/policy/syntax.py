@@ -25,7 +25,7 @@ def parse(text: str) -> list[Node]:
 
 
 def compile_all(statements: dict[str, Node]) -> cedarpy.PolicySet:
-    return cedarpy.PolicySet.from_json_str(_as_json(statements))
+    return cedarpy.PolicySet.from_json_str(_as_json(_balanced(statements)))
 
 
 def conditions(statement: Node) -> list[Node]:
@@ -140,6 +140,26 @@ def _takes_the_context_whole(node: object) -> bool:
     return node == _CONTEXT or any(map(_takes_the_context_whole, children))
 
 
-def _operands(expression: Node) -> list[Node]:
-    both = expression.get("&&")
-    return _operands(both["left"]) + _operands(both["right"]) if both else [expression]
+def _operands(expression: Node, operator: str = "&&") -> list[Node]:
+    if both := expression.get(operator):
+        return [*_operands(both["left"], operator), *_operands(both["right"], operator)]
+    return [expression]
+
+
+def _balanced(node: Any) -> Any:
+    """With each chain of && or || as a shallow tree. Cedar reads JSON only to a depth of 128."""
+    if isinstance(node, list):
+        return [*map(_balanced, node)]
+    if not isinstance(node, dict) or "Value" in node:
+        return node
+    for operator in ("&&", "||"):
+        if "left" in node.get(operator, ()):  # and not a record's field of that name
+            return _joined([*map(_balanced, _operands(node, operator))], operator)
+    return {key: _balanced(child) for key, child in node.items()}
+
+
+def _joined(operands: list[Node], operator: str) -> Node:
+    if not (half := len(operands) // 2):
+        return operands[0]
+    left, right = _joined(operands[:half], operator), _joined(operands[half:], operator)
+    return {operator: {"left": left, "right": right}}
