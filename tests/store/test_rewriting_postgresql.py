@@ -139,4 +139,4 @@ def test_no_copy_of_a_deleted_row_is_left_in_the_databases_files(postgres, datab
 def test_every_wrapped_column_is_known_to_a_rotation(other):
     query = "SELECT table_name, column_name FROM information_schema.columns"
     known = {(column.table.name, column.name) for column in wrapped_columns()}
-    assert known == {row for row in other.execute(query) if "wrapped" in row[1]}
+    assert known == {row for row in other.execute(query) if row[1].startswith("wrapped")}

@@ -25,14 +25,14 @@ LOCK {0} IN ACCESS EXCLUSIVE MODE;
 _ROLE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END"
 _BEGIN = """
 DROP FUNCTION IF EXISTS {spare} CASCADE; DROP TABLE IF EXISTS {spare};
-SELECT set_config('default_tablespace', coalesce(tablespace, ''), true) FROM pg_tables
-    WHERE (schemaname, tablename) = (current_schema, '{table}');
 CREATE TABLE {spare} (LIKE {table} INCLUDING ALL);
-DO $$ DECLARE role text; BEGIN  -- which the database's default privileges have let in
-    FOR role IN SELECT DISTINCT {role} FROM pg_class, aclexplode(relacl)
-        WHERE oid = '{spare}'::regclass AND grantee <> relowner
-    LOOP EXECUTE 'REVOKE ALL ON {spare} FROM ' || role; END LOOP;
-END $$;
+DO $$ DECLARE statement text; BEGIN FOR statement IN
+    SELECT 'REVOKE ALL ON {spare} FROM ' || {role}  -- whom default privileges have let in
+    FROM pg_class, aclexplode(relacl) WHERE oid = '{spare}'::regclass AND grantee <> relowner
+    UNION SELECT format('ALTER TABLE {spare} SET TABLESPACE %I', spcname)
+    FROM pg_class JOIN pg_tablespace space ON space.oid = reltablespace
+    WHERE pg_class.oid = '{table}'::regclass
+LOOP EXECUTE statement; END LOOP; END $$;
 CREATE FUNCTION {spare}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     DELETE FROM {spare} WHERE ({key}) = ({old_key});
     INSERT INTO {spare} SELECT NEW.* WHERE TG_OP <> 'DELETE';
