@@ -115,10 +115,10 @@ class Enclave:
             require_first_start(self.arrivals.values())
             self.store.wrapped = council.wrap(os.urandom(32), shares)
             self.commit("created")
-        self._signer = Ed25519PrivateKey.from_private_bytes(
+        self.signer = Ed25519PrivateKey.from_private_bytes(
             council.unwrap(self.store.wrapped, shares)
         )
-        self.log_key = LogKey("log", self._signer.public_key().public_bytes_raw())
+        self.log_key = LogKey("log", self.signer.public_key().public_bytes_raw())
         return self
 
     def catch_up(self):
@@ -146,7 +146,7 @@ class Enclave:
                 tree.add(leaf)
             return tree.root()
 
-        note = self.log_key.sign(self._signer, len(leaves), root(0, len(leaves)))
+        note = self.log_key.sign(self.signer, len(leaves), root(0, len(leaves)))
         return History(
             self.log_key.open(note),
             len(batches),
@@ -180,7 +180,7 @@ class Enclave:
     def restore_if_due(self):
         if due := self.rounds.restore_due():
             self.commit("restore")
-            self.rounds.restored(due, len(self.batches))
+            self.rounds.admit(due, len(self.batches))
         return bool(due)
 
     def missing(self, ticket):

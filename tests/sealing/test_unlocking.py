@@ -100,6 +100,7 @@ def test_share_goes_only_to_the_approved_enclave(report, code, words):
         ({"root": World().root}, 0, "PCK chain"),
         ({"machines": Expectations(machines=["ab" * 16])}, 0, "not one of those expected"),
         ({"machines": Expectations(min_evaluation_number=999)}, 0, "at least 999"),
+        ({"machines": Expectations(equal={"fmspc": "ab" * 6})}, 0, "fmspc should be"),
         ({}, 400, "validity period"),
     ],
 )

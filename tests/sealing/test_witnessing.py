@@ -6,10 +6,14 @@ from copy import copy
 from datetime import timedelta
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from strongroom_attestation.log.checkpoint import LogKey
+from strongroom_attestation.log.succession import Succession
 from strongroom_attestation.sealing import rounds
 from strongroom_attestation.sealing.clock import Clock
 from strongroom_attestation.sealing.cosignature import StewardKey
+from strongroom_attestation.sealing.messages import Standing, Witnessed
 from tests.sealing.parties import Parties
 from tests.site import fails
 from tests.spoils import NOW
@@ -171,9 +175,72 @@ def test_standby_takes_over_and_what_it_was_kept_from_voids_its_decisions(partie
     assert broker.serves("logged")
     stale = standby.decide()
     standby.store = broker.store
-    standby.begin()  # so that two rounds find the stewards elsewhere
     assert standby.round().round().missing(stale) == "ab"
     assert standby.serves("logged")
+
+
+def test_late_answer_does_not_undo_catching_up_with_another_broker(parties, broker):
+    assert parties.start(broker.store).unlock().serves("logged")
+    broker.commit("logged"), broker.begin(), broker.begin()
+    for name, wire in broker.wires.items():
+        broker.send(name)
+        broker.rounds.receive(wire.link, wire.back.popleft(), 0)
+    broker.decide("logged"), broker.begin()
+    broker.hear("a"), broker.hear("b")
+    assert broker.serves("logged")
+
+
+def test_end_of_an_old_connection_leaves_the_new_one(broker):
+    old = broker.wires["a"].link
+    broker.connect("a")
+    broker.rounds.detach(old)
+    assert broker.serves()
+
+
+def test_log_key_is_followed_when_it_rotates_and_the_old_one_is_done(parties, broker):
+    history, old, new = broker.history(), broker.signer, Ed25519PrivateKey.generate()
+    step = Succession.sign("log", old, new, history.checkpoint.size, history.checkpoint.root)
+    first_key = broker.log_key
+    broker.signer, broker.log_key = new, LogKey("log", step.new, (step,))
+    assert broker.serves("logged")
+    broker.signer, broker.log_key = old, first_key
+    with fails("LOG_REWRITTEN", "retired"):
+        broker.serves("logged")
+
+
+def test_round_for_one_acceptance_does_not_serve_the_next(parties, broker):
+    note = broker.history().checkpoint.note
+    parties.stewards["a"].accept(note)
+    assert broker.round().round().restore_if_due()
+    parties.stewards["a"].accept(note)
+    assert not broker.serves()
+
+
+def test_stewards_that_accepted_are_shown_no_history_from_before_the_holds(parties, broker):
+    earlier = broker.history()
+    for steward in parties.stewards.values():
+        steward.accept(earlier.checkpoint.note)
+    assert broker.round().restore_if_due()
+    assert broker.rounds.begin(earlier) == []
+
+
+@pytest.mark.parametrize(
+    ("batch", "time"), [(-1, 0), (0, -1), (0, 2**60), (0, "2026-01-01T00:00:00-23:00")]
+)
+def test_steward_cannot_state_a_batch_or_a_time_that_there_cannot_be(broker, batch, time):
+    wire = broker.wires["a"]
+    frame = wire.attested.channel.seal(Standing(Witnessed(batch=batch), time))
+    with fails("CHANNEL_BROKEN", "malformed"):
+        broker.rounds.receive(wire.link, frame, 0)
+
+
+def test_steward_that_rejoins_vouches_for_nothing_from_before():
+    broker = (parties := Parties("abcd", 3)).start().unlock().round()
+    stale = broker.decide()
+    assert parties.start(broker.store).unlock().serves("logged", "abd")
+    parties.stewards["a"].accept(broker.history().checkpoint.note)
+    assert broker.round().round().round().serves("logged", "abc")
+    assert broker.missing(stale) == "abd"
 
 
 def test_restore_takes_acceptance_and_nothing_from_before_its_holds_leaves(parties, broker):

@@ -11,7 +11,6 @@ steward                                      broker's enclave
 
 import hashlib
 import hmac
-from datetime import datetime
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -24,7 +23,8 @@ NONCE_SIZE = CHANNEL_KEY_SIZE = 32
 
 _MAC_SIZE = 32
 _Nonce = Annotated[bytes, msgspec.Meta(min_length=NONCE_SIZE, max_length=NONCE_SIZE)]
-_Time = Annotated[datetime, msgspec.Meta(tz=True)]
+_Number = Annotated[int, msgspec.Meta(ge=0)]
+_Seconds = Annotated[int, msgspec.Meta(ge=0, le=2**37)]  # since 1970, up to the year 6325
 _Message = TypeVar("_Message")
 
 
@@ -39,7 +39,7 @@ class Witnessed(Message, frozen=True):
     log_key: str = ""  # the log's first, which it has pinned for good. Empty until then
     note: str = ""
     # The journal's head at that checkpoint, since a batch can change the state and log nothing.
-    batch: int = 0
+    batch: _Number = 0
     writer: str = ""
     acceptance: str = ""  # random, if a person accepted this checkpoint in place of the last
 
@@ -69,7 +69,7 @@ class Offer(Message, frozen=True):
 
 class Standing(Message, frozen=True):
     witnessed: Witnessed
-    time: _Time
+    time: _Seconds
     round: int = 0  # the one that it answers, which began from something else
 
 

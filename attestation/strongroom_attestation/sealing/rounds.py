@@ -11,14 +11,20 @@ when all of these hold, and it leaves when a quorum does:
 
 There is no lease: the host could stretch one for ever.
 
+A ticket holds back only what leaves. A change that has committed is cosigned by a later round,
+whatever became of its own ticket. So where the change is itself the effect, as with a grant or an
+approval, the broker must have a ticket witnessed before it decides too. Otherwise a host that had
+stopped its clock could have a certificate accepted long after it had ended.
+
 A steward that has accepted an earlier checkpoint is sent no round until either the others have
-vouched for the state without it, or the broker has logged a restore, with its holds.
+vouched for the state without it, or the broker has logged a restore, with its holds. So
+a steward that could halt the broker can also put owners to the trouble of confirming their grants.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from strongroom_attestation.log import merkle
@@ -111,10 +117,11 @@ class Rounds:
                 link.accepted_at
                 and len(self._answering(link.accepted_at)) >= self._council.threshold
             ):
-                link.accepted_at = 0
+                self.admit([link], history.batch)
             if link.accepted_at or len(link.unanswered) >= MOST_UNANSWERED:
                 continue
-            last = link.expected
+            if (last := link.expected).acceptance and history.batch < link.seen_elsewhere:
+                continue  # this history was read before the restore, and has no holds
             follows = not last.batch or history.has_committed(last.batch, last.writer)
             asked = Round(number, last.digest, follows, _proof(link, history), head)
             link.expected, link.size, link.unanswered[number] = head, checkpoint.size, history
@@ -151,22 +158,24 @@ class Rounds:
         others = self._answering(max((link.accepted_at for link in held), default=self._next))
         return held if len(others) < self._council.threshold <= len(others) + len(held) else []
 
-    def restored(self, due: Sequence[Link], batch: int) -> None:
-        """That batch, made after `restore_due` gave them, has logged a restore."""
-        for link in due:
-            link.accepted_at = 0
-            link.seen_elsewhere = batch  # so that nothing which was decided before the holds leaves
+    def admit(self, held: Sequence[Link], batch: int) -> None:
+        """Call it with what `restore_due` gave, and the batch that has since logged a restore.
+
+        They have forgotten what they saw, so they vouch for nothing from before that batch.
+        """
+        for link in held:
+            link.accepted_at, link.seen_elsewhere = 0, batch
 
     def _answering(self, first: int) -> list[Link]:
         links = self._links.values()
         return [link for link in links if link.answer and link.answer.round >= first]
 
     def _resume(self, link: Link, standing: Standing, ticks: float) -> None:
-        link.expected, link.size, link.answer = standing.witnessed, None, None
-        link.seen_elsewhere = max(link.seen_elsewhere, standing.witnessed.batch)
+        link.expected, link.size = standing.witnessed, None
+        link.seen_elsewhere = standing.witnessed.batch
         link.accepted_at = self._next if standing.witnessed.acceptance else 0
         link.unanswered.clear()
-        self._clock.hear(link.name, standing.time, ticks)
+        self._clock.hear(link.name, datetime.fromtimestamp(standing.time, UTC), ticks)
 
 
 def _proof(link: Link, history: History) -> tuple[bytes, ...]:

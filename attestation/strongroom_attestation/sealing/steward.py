@@ -78,13 +78,13 @@ class Steward:
         bound = messages.report_data(hello, evidence.nonce, evidence.public_key)
         quote = verify_quote(evidence.quote, evidence.collateral, [self.root], now)
         self._require_approved(getattr(quote.report, "mrenclave", b""))
-        expected = replace(self.machines, allow_debug=False, equal={"report_data": bound.hex()})
-        appraise(quote, expected)
+        equal = {**self.machines.equal, "report_data": bound.hex()}
+        appraise(quote, replace(self.machines, allow_debug=False, equal=equal))
 
         key = os.urandom(messages.CHANNEL_KEY_SIZE)
         sealed = key_release.seal(self.share + key, evidence.public_key, bound, self.private_key)
         channel = Channel(key, "steward")
-        standing = channel.seal(Standing(self.witnessed, now))
+        standing = channel.seal(Standing(self.witnessed, int(now.timestamp())))
         return Attested(self.approved, channel), Offer(sealed.sealed, sealed.signature, standing)
 
     def answer(self, broker: Attested, frame: bytes, now: datetime) -> bytes:
@@ -92,7 +92,7 @@ class Steward:
         self._require_approved(broker.measurement)
         asked = messages.decode(broker.channel.open(frame), Round)
         if asked.previous != self.witnessed.digest:  # another broker was here, or a person
-            return broker.channel.seal(Standing(self.witnessed, now, asked.number))
+            return broker.channel.seal(Standing(self.witnessed, int(now.timestamp()), asked.number))
         checkpoint = self._extension(asked)
         self._keep(asked.next)
         cosignature = self.key.cosign(self.private_key, checkpoint, now)
