@@ -18,7 +18,7 @@ from strongroom_host.broker.store.sqlite import Sqlite
 from tests.site import Site, free_port
 
 ROUNDS = 100
-CACHES = (*FORGOTTEN["cold"], evaluate.load, evaluate._schema)
+CACHES = (*FORGOTTEN["cold"], evaluate.load, evaluate._parse, evaluate._schema)
 
 
 def cold(work: Callable[[], object]) -> float:

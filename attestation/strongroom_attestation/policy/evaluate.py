@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from importlib import resources
 from itertools import product
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import cachetools
 import cedarpy
@@ -29,8 +29,7 @@ SCHEMA_TEXT = resources.files(__package__).joinpath("schema.cedarschema").read_t
 
 _REMEMBERED = 128  # answers, for each part of a policy
 # A parsed policy takes some 50 times the memory of its text, so the cache is bounded by the text.
-_CACHED_TEXT, _LEAST_SIZE = 8 << 20, 2 << 10
-_PARSED_AT_ONCE = 16  # statements, as no other thread runs meanwhile
+_CACHED_TEXT, _LEAST_SIZE, _LEAST_PIECE = 8 << 20, 2 << 10, 256
 _schema = lru_cache(4)(cedarpy.Schema.from_str)
 MACHINE_FACTS = frozenset(field.name for field in fields(MachineFacts))
 _NAMED = {
@@ -297,34 +296,49 @@ def _must_be_named(request: Request) -> bool:
 )
 def load(text: str, schema: str = SCHEMA_TEXT) -> Policy:
     """A receipt brings the schema of its day."""
-    pieces = statements(text)
-    is_long = len(text) > _LEAST_SIZE  # so other threads go on meanwhile
+    parsed, line = [], 1
     try:
-        checked = cedarpy.validate_policies(text, _schema(schema), release_gil=is_long)
-        if not checked.validation_passed:
-            raise ValueError(_first_problem(pieces, schema))
-        parsed = [
-            statement
-            for start in range(0, len(pieces), _PARSED_AT_ONCE)
-            for statement in syntax.parse("".join(pieces[start : start + _PARSED_AT_ONCE]))
-        ]
-    except ValueError as error:
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT,
-            f"The policy is not valid: {error}.",
-            "`strongroom policy show --schema` lists what a policy can test.",
+        for piece in statements(text):
+            parsed += _parse(piece, schema).statements
+            line += piece.count("\n")
+    except _NotValid as error:
+        raise _invalid(
+            f"in the statement at line {line + error.lines_before}, {error.problem}"
         ) from None
+    except ValueError as error:
+        raise _invalid(str(error)) from None
     return Policy(text, schema, {f"policy{n}": statement for n, statement in enumerate(parsed)})
 
 
-def _first_problem(pieces: list[str], schema: str) -> str:
-    """Cedar's messages give no position, so find the statement by trying each."""
-    line = 1
-    for piece in pieces:
-        if errors := cedarpy.validate_policies(piece, _schema(schema)).errors:
-            lines = [raw.strip() for raw in piece.split("\n")]
-            line += next(n for n, text in enumerate(lines) if text and not text.startswith("//"))
-            problem = errors[0].error.removeprefix("for policy `policy0`, ")
-            return f"in the statement at line {line}, {problem.removeprefix('Policy ')}"
-        line += piece.count("\n")
-    return "Cedar refuses it"
+class _Piece(NamedTuple):
+    statements: list[syntax.Node]  # one, or none after the last
+    size: int
+
+
+class _NotValid(Exception):
+    def __init__(self, lines_before: int, problem: str) -> None:
+        self.lines_before, self.problem = lines_before, problem
+
+
+@cachetools.cached(
+    cachetools.LRUCache(_CACHED_TEXT, lambda parsed: parsed.size), lock=threading.Lock()
+)
+def _parse(piece: str, schema: str) -> _Piece:
+    """One statement, so that a policy's next version costs only what is new in it.
+
+    Cedar's messages give no position, and no other thread runs while it parses.
+    """
+    checked = cedarpy.validate_policies(piece, _schema(schema))
+    if not checked.validation_passed:
+        lines = [raw.strip() for raw in piece.split("\n")]
+        first = next((n for n, text in enumerate(lines) if text and not text.startswith("//")), 0)
+        problem = checked.errors[0].error if checked.errors else "Cedar refuses it"
+        raise _NotValid(
+            first, problem.removeprefix("for policy `policy0`, ").removeprefix("Policy ")
+        )
+    return _Piece(syntax.parse(piece), max(len(piece), _LEAST_PIECE))
+
+
+def _invalid(problem: str) -> StrongroomError:
+    hint = "`strongroom policy show --schema` lists what a policy can test."
+    return StrongroomError(Code.INVALID_ARGUMENT, f"The policy is not valid: {problem}.", hint)
