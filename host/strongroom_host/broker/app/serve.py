@@ -108,6 +108,8 @@ async def _serve(
         tasks = [asyncio.create_task(keep_running(partial(duty, broker))) for duty in _DUTIES]
         own = [asyncio.create_task(_keep_worker(broker, how.options))] if how.with_worker else []
         gc.freeze()  # or each full collection would stall calls to walk every loaded module
+        # A call passes between threads many times, and would wait 5 ms each time for a busy one.
+        sys.setswitchinterval(0.001)
         on_ready(store)
 
         await broker.draining.wait()
