@@ -60,7 +60,7 @@ class Tap(Link):
 
     def _look_at(self, piece: bytes, is_reply: bool) -> None:
         with self._lock:
-            self._counts[0] += b"pg_advisory_xact_lock" in piece
+            self._counts[0] += not is_reply and b"pg_advisory_xact_lock" in piece
             self._counts[1] += is_reply and piece[:-1].endswith(READY_FOR_QUERY)
         if self._delay.value and not is_reply:
             time.sleep(self._delay.value)
