@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 SABOTAGE = """
 from strongroom_attestation.policy import grants
 from strongroom_attestation import schemas
+from strongroom_host.broker.core.catalog import destinations
 from strongroom_host.gateway import destination, scrubbing
 from strongroom_host.jail import cell, seccomp, walls
 from strongroom_manifests import syscalls
@@ -33,7 +34,8 @@ syscalls.ALLOWED += ["socket", "connect"]
 scrubbing._forms = lambda secret: ()
 schemas.fits = lambda schema, document: True
 destination.USUAL_HEADERS |= {"cookie"}
-destination.Destination.holds = lambda self, origin, path: self.settings.name == "api"
+holding = destinations.Registered.holding
+destinations.Registered.holding = lambda self, origin, path: holding(self, origin, "/api")
 grants.add_calls = lambda policy, *_: (
     policy + 'permit (principal, action == Action::"call", resource);'
 )
