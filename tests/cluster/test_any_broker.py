@@ -9,7 +9,7 @@ import pytest
 from strongroom import Client, StrongroomError
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
-from strongroom_host.broker.core.records import SessionRecord
+from strongroom_host.broker.core.records import ClusterMember, SessionRecord
 from strongroom_proto.pem import key_pem
 from strongroom_proto.v1 import approval_pb2, broker_pb2, run_pb2, session_pb2
 from tests.keys import pki
@@ -207,3 +207,20 @@ def test_calls_still_cross_when_the_ca_is_replaced_and_retired(site, do, data):
 
 def test_a_key_file_is_not_rotated_on_one_broker_alone(do):
     assert "Vault or an HSM" in do("custody", "rotate", code=1).text
+
+
+def test_caller_of_a_broker_that_was_taken_for_dead_is_told_to_try_again(site, data):
+    def told():
+        """The broker rejoins at its next beat, which may come before the call."""
+        site.forget(ClusterMember, address=site.address)
+        try:
+            site.run("", data)
+        except StrongroomError as error:
+            return error
+        return None
+
+    error = eventually(told)
+    assert (error.code.name, error.run_id) == ("BROKER_UNREACHABLE", "")
+    assert "rejoining" in error.message
+    eventually(lambda: len(site.records(ClusterMember)) == 2)
+    assert site.run("return 1", data).result == 1

@@ -17,6 +17,8 @@ from strongroom_host.broker.operations import members
 from strongroom_host.broker.settings.company import Member
 from strongroom_proto.errors import Code, StrongroomError
 
+NOT_A_BROKER = "Only a broker of this cluster can call for someone else."
+
 _FOR = "strongroom-caller-bin", "strongroom-caller-chain-bin"
 
 
@@ -37,8 +39,8 @@ class Caller:
     async def authenticate(self, broker: Broker, authority: Authority, forwardable: bool) -> Actor:
         if self.forwarded:
             if not forwardable or not _is_a_broker(authority, self._shown[0]):
-                message = "Only a broker of this cluster can call for someone else."
-                raise StrongroomError(Code.ACCESS_REFUSED, message, "Use your own certificate.")
+                hint = "Use your own certificate."
+                raise StrongroomError(Code.ACCESS_REFUSED, NOT_A_BROKER, hint)
             self._shown = self.metadata[_FOR[0]], self.metadata.get(_FOR[1], b"")
             self.actor = _unknown(self._shown[0])
         digest, self.member = self.actor.certificate, broker.companies.member(*self._shown)

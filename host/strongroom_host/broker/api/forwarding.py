@@ -28,6 +28,11 @@ _UNREACHABLE = (
     "The broker that has this session cannot be reached. Nothing was sent to it.",
     "Try again, or open another session.",
 )
+_TAKEN_FOR_DEAD = (
+    Code.BROKER_UNREACHABLE,
+    "This broker is rejoining its cluster, which had taken it for dead. Nothing was carried out.",
+    "Try again.",
+)
 _LOST = (
     Code.BROKER_UNREACHABLE,
     "The broker to which this call was passed has not answered. It may have carried it out.",
@@ -118,7 +123,10 @@ async def _send(rpc: Rpc, method: MethodDescriptor, request: Any, channel: grpc.
     except grpc.aio.AioRpcError as failure:
         answered = status.TRAILER in failure.trailing_metadata()
         if answered or failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise translate(failure, "") from None
+            error = translate(failure, "")
+            if error.message == callers.NOT_A_BROKER:  # which is no refusal of the caller
+                error = StrongroomError(*_TAKEN_FOR_DEAD)
+            raise error from None
         raise StrongroomError(*_LOST) from None
     finally:
         rpc.broker.passed_on.remove(token)
