@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import sqlite3
+import threading
 import time
 from contextlib import closing
 
@@ -11,14 +12,16 @@ from sqlalchemy import func, select
 
 from strongroom import StrongroomError
 from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.policy import evaluate
 from strongroom_host.broker.core.effects import Changed
-from strongroom_host.broker.core.records import JournalKeys, LoggedRead, Suspension
+from strongroom_host.broker.core.policy import policies
+from strongroom_host.broker.core.records import JournalKeys, LoggedRead, StoredPolicy, Suspension
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.operations import master_key_rotation
 from strongroom_host.broker.store.database import Statement
 from strongroom_host.broker.store.journal import Journal, Position
 from strongroom_host.broker.store.rewriting import sqlite as rewriting
-from tests.site import fails
+from tests.site import fails, unique
 
 
 def suspend(opened, *names):
@@ -191,3 +194,23 @@ def test_rotation_in_the_middle_of_a_scrub_loses_nothing(own_site, monkeypatch):
     assert rotated >= {"spare_pages", "run_contents", "spare_run_contents"}
     with own_site.opened() as opened:
         assert opened.run(opened.keys.open, ("result", "run-1")) == b"kept"
+
+
+def test_others_commit_while_a_large_policy_is_parsed(own_site, monkeypatch):
+    cedar = f"// {unique('never seen')}\n" + "forbid (principal, action, resource);\n" * 200
+    parsing, may_go_on = threading.Event(), threading.Event()
+
+    def slowly(text, load=evaluate.load):
+        parsing.set()
+        assert may_go_on.wait(20)
+        return load(text)
+
+    with own_site.opened() as opened:
+        opened.run(lambda tx: tx.put(StoredPolicy("data", 1, cedar)))
+        monkeypatch.setattr(evaluate, "load", slowly)
+        needing_it = opened.store.submit(BROKER, policies.in_force, "data")
+        assert parsing.wait(20)
+        suspend(opened, "meanwhile")
+        assert not needing_it.done()
+        may_go_on.set()
+        assert len(needing_it.result().policy.statements) == 200

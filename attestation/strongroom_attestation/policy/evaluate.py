@@ -289,11 +289,16 @@ def _must_be_named(request: Request) -> bool:
     return request.own_policy and request.action in _NAMED
 
 
-@cachetools.cached(
-    cachetools.LRUCache(_CACHED_TEXT, lambda policy: max(len(policy.text), _LEAST_SIZE)),
-    key=lambda text, schema=SCHEMA_TEXT: (text, schema),
-    lock=threading.Lock(),
+_loaded: "cachetools.LRUCache[tuple[str, str], Policy]" = cachetools.LRUCache(
+    _CACHED_TEXT, lambda policy: max(len(policy.text), _LEAST_SIZE)
 )
+
+
+def is_loaded(text: str) -> bool:
+    return (text, SCHEMA_TEXT) in _loaded
+
+
+@cachetools.cached(_loaded, lambda text, schema=SCHEMA_TEXT: (text, schema), threading.Lock())
 def load(text: str, schema: str = SCHEMA_TEXT) -> Policy:
     """A receipt brings the schema of its day."""
     parsed, line = [], 1

@@ -17,6 +17,7 @@ from strongroom_attestation.log import fold, merkle
 from strongroom_attestation.log.authority import Authority, Key, R, Record
 from strongroom_attestation.log.fold import Identity, OpenReceipt
 from strongroom_attestation.log.replay import FORMAT
+from strongroom_attestation.policy import evaluate
 from strongroom_host.broker.core import effects
 from strongroom_host.broker.core.records import Constants, Place, Run, Segment, Serial, Tail
 from strongroom_host.broker.settings.broker import Settings
@@ -154,6 +155,10 @@ class Transaction(Authority):
             if (kind, key) in known:
                 return cast("R | None", known[kind, key])
         raise NotLoaded(kind, key)
+
+    def parsed(self, cedar: str) -> evaluate.Policy:
+        """For a stored policy, which the store may choose to parse outside its lock."""
+        return evaluate.load(cedar)
 
     def keep(self, place: Place, value: bytes) -> None:
         """Has the store wrap it under the master key. Only `keys` can open it again."""

@@ -9,7 +9,6 @@ from typing import Any
 
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import pool_bounds
-from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import Tail
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.execution.open_sessions import OpenSessions
@@ -69,8 +68,6 @@ def _since(
 ) -> tuple[int, list[dict[str, Any]], list[pool_bounds.Bounds] | None]:
     entries = [] if start is None else log.entries_since(tx.rows, start, _KINDS)
     for entry in entries:
-        if entry["kind"] == "policy.changed":  # parsed here, so that no run does it under the lock
-            policies.in_force(tx, entry["scope"])
         if "agent" not in entry and (version := agents.measured(tx, entry.get("mrenclave", ""))):
             entry["agent"] = version.agent_id
     stale = start is None or any("agent" in logged for logged in entries)

@@ -11,6 +11,7 @@ from sqlalchemy import Column, Connection, Executable
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_attestation.log.authority import Authority, Key, R, Record
+from strongroom_attestation.policy import evaluate
 from strongroom_host.broker.core import effects, paging
 from strongroom_host.broker.core.transaction import Actor, NotLoaded, Process, Transaction
 from strongroom_host.broker.store.database import (
@@ -26,6 +27,7 @@ from strongroom_host.broker.store.rows import Writes
 from strongroom_proto.errors import StrongroomError
 
 _T = TypeVar("_T")
+_QUICK_TO_PARSE = 4 << 10  # characters of a policy
 _SAVE, _UNDO, _KEEP = map(Statement, ("SAVEPOINT work", "ROLLBACK TO work", "RELEASE work"))
 _ARCHIVE = (  # a row that is there already is not a broker's, and must not fail the batch
     "INSERT INTO archive VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET sealed = excluded.sealed"
@@ -47,6 +49,13 @@ class NeedsLock(Exception):
     """A transaction that was tried without the lock has something to write."""
 
 
+class NotParsed(Exception):
+    """A transaction needs a large policy, and everyone would wait while it was parsed."""
+
+    def __init__(self, cedar: str) -> None:
+        self.cedar = cedar
+
+
 class StoreTransaction(Transaction):
     """For code outside the core, which can also use the tables.
 
@@ -54,6 +63,14 @@ class StoreTransaction(Transaction):
     """
 
     batch: "Batch"
+    # Policies that were parsed for it while it stood aside. None if it cannot stand aside.
+    waited_for: Container[str] | None = None
+
+    def parsed(self, cedar: str) -> evaluate.Policy:
+        is_slow = len(cedar) > _QUICK_TO_PARSE and not evaluate.is_loaded(cedar)
+        if is_slow and self.waited_for is not None and cedar not in self.waited_for:
+            raise NotParsed(cedar)
+        return super().parsed(cedar)
 
     @property
     def connection(self) -> Connection:

@@ -23,12 +23,20 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.policy import evaluate
 from strongroom_host.broker import metrics
 from strongroom_host.broker.core.records import Constants
 from strongroom_host.broker.core.transaction import BROKER, Actor, Process, new_id
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.store import stores, tables
-from strongroom_host.broker.store.batch import Batch, Loaded, NeedsLock, StoreTransaction, Wrapper
+from strongroom_host.broker.store.batch import (
+    Batch,
+    Loaded,
+    NeedsLock,
+    NotParsed,
+    StoreTransaction,
+    Wrapper,
+)
 from strongroom_host.broker.store.database import Database, Link, Statement
 from strongroom_host.broker.store.journal import Behind, Journal, Position, Untrusted, has_committed
 
@@ -48,6 +56,11 @@ class _Queued(NamedTuple):
     actor: Actor
     work: Callable[[StoreTransaction], Any]
     done: Future[Any]
+    waited_for: frozenset[str] = frozenset()
+
+    def run(self, tx: StoreTransaction) -> Any:
+        tx.waited_for = self.waited_for
+        return self.work(tx)
 
 
 class Store:
@@ -75,6 +88,7 @@ class Store:
         self._serial = ThreadPoolExecutor(1, "database")
         self._readers = ThreadPoolExecutor(_READERS, "reader")
         self._peeker = ThreadPoolExecutor(1, "peeker")  # so that no long read holds up a login
+        self._parser = ThreadPoolExecutor(1, "parser")
 
     @property
     def settings(self) -> Settings:
@@ -100,7 +114,10 @@ class Store:
     async def transact(
         self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs
     ) -> _T:
-        """Work runs in the order asked. Once begun, it outlives a cancellation."""
+        """Once begun, work outlives a cancellation.
+
+        It runs in the order asked, but stands aside while a large policy that it needs is parsed.
+        """
         return await asyncio.wrap_future(self.submit(actor, work, *arguments, **options))
 
     def submit(
@@ -108,8 +125,7 @@ class Store:
     ) -> Future[_T]:
         """Queues the transaction at once, from any thread."""
         done: Future[_T] = Future()
-        self._waiting.append(_Queued(actor, lambda tx: work(tx, *arguments, **options), done))
-        self._serial.submit(self._run_waiting)
+        self._queue(_Queued(actor, lambda tx: work(tx, *arguments, **options), done))
         return done
 
     async def consult(
@@ -175,7 +191,7 @@ class Store:
         return self.submit(BROKER, replace_the_last).result()
 
     def close(self) -> None:
-        for threads in (self._readers, self._peeker, self._serial):
+        for threads in (self._readers, self._peeker, self._serial, self._parser):
             threads.shutdown()
 
     def _peek(self) -> Authority:
@@ -198,6 +214,17 @@ class Store:
             facts = self._journal, self._wrapper, self.process, position
             yield Batch(link, *facts, writer, self._recent, self._stored_texts)
 
+    def _queue(self, queued: _Queued) -> None:
+        self._waiting.append(queued)
+        self._serial.submit(self._run_waiting)
+
+    def _parse_and_queue(self, cedar: str, queued: _Queued) -> None:
+        try:
+            evaluate.load(cedar)
+            self._queue(queued._replace(waited_for=queued.waited_for | {cedar}))
+        except Exception as error:
+            queued.done.set_exception(error)
+
     def _run_waiting(self) -> None:
         if not self._waiting:
             return
@@ -206,8 +233,8 @@ class Store:
             with metrics.transaction(), self._batch(self._writer) as batch:
                 enough = time.monotonic() + _LONGEST_BATCH
                 for queued in group:
-                    if queued.done.set_running_or_notify_cancel():
-                        outcomes.append(_outcome(batch, queued))
+                    if queued.waited_for or queued.done.set_running_or_notify_cancel():
+                        outcomes.append(self._outcome(batch, queued))
                     if self._waiting and time.monotonic() < enough:
                         group.append(self._waiting.popleft())
                 position = batch.close()
@@ -232,11 +259,13 @@ class Store:
         self._recent |= batch.archived
         self._stored_texts |= batch.cited
 
-
-def _outcome(batch: Batch, queued: _Queued) -> Callable[[], None]:
-    try:
-        return partial(queued.done.set_result, batch.run(queued.actor, queued.work))
-    except DBAPIError:
-        raise
-    except Exception as error:
-        return partial(queued.done.set_exception, error)
+    def _outcome(self, batch: Batch, queued: _Queued) -> Callable[[], object]:
+        """What to do once the batch has committed."""
+        try:
+            return partial(queued.done.set_result, batch.run(queued.actor, queued.run))
+        except DBAPIError:
+            raise
+        except NotParsed as needed:
+            return partial(self._parser.submit, self._parse_and_queue, needed.cedar, queued)
+        except Exception as error:
+            return partial(queued.done.set_exception, error)

@@ -59,7 +59,7 @@ def as_of(tx: Transaction, scope: str, version: int) -> StoredPolicy:
 
 def in_force(tx: Transaction, scope: str) -> Edition:
     stored = current(tx, scope)
-    return Edition(stored.version, load(stored.cedar))
+    return Edition(stored.version, tx.parsed(stored.cedar))
 
 
 def governance(tx: Transaction, dataset_id: str) -> Governance:
