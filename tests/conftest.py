@@ -6,8 +6,10 @@ os.environ.pop("STRONGROOM_PROFILE", None)
 
 import fcntl
 import json
+import shutil
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +22,7 @@ pytest.register_assert_rewrite("tests.site", "tests.meddler", "tests.outside")
 
 from tests.shared import gramine  # noqa: E402
 from tests.site import Site, free_port  # noqa: E402
+from tests.stewards import seal  # noqa: E402
 
 pytest_plugins = ["tests.folders"]
 
@@ -38,6 +41,7 @@ QUICK_WITH_A_BROKER = (
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["process", "direct", "sgx"], help="Use only this one.")
     parser.addoption("--store", choices=["embedded", "cluster"], help="Use only this one.")
+    parser.addoption("--sealed", action="store_true", help="Seal each broker, with two stewards.")
     parser.addoption("--collateral", help="For sgx: a JSON file of collateral for this machine.")
     parser.addoption(
         "--out-of-date", action="store_true", help="Simulate a machine that lacks Intel's patches."
@@ -54,7 +58,10 @@ def pytest_collection_modifyitems(items):
     heavy = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in heavy)
     for item in items:
-        if "template" in item.fixturenames and not item.nodeid.startswith(QUICK_WITH_A_BROKER):
+        is_quick = "template" not in item.fixturenames or item.nodeid.startswith(
+            QUICK_WITH_A_BROKER
+        )
+        if not is_quick or "sealed_template" in item.fixturenames:
             item.add_marker("slow")
 
 
@@ -98,32 +105,65 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
-def template(tmp_path_factory, pytestconfig):
-    """What `init` makes. The first of pytest's processes to need it makes it for all."""
+def template(request, tmp_path_factory, pytestconfig):
+    """What `init` makes."""
+    if pytestconfig.getoption("sealed"):
+        return request.getfixturevalue("sealed_template")
+    return made_once("ordinary", partial(initialised, pytestconfig), tmp_path_factory, pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def sealed_template(tmp_path_factory, pytestconfig):
+    """A sealed broker after its first start, with two stewards who are both needed."""
+    return made_once("sealed", unlocked_once, tmp_path_factory, pytestconfig)
+
+
+def made_once(name, make, tmp_path_factory, pytestconfig):
+    """The first of pytest's processes to need a template makes it for all."""
     top = tmp_path_factory.getbasetemp()
-    top = top.parent if hasattr(pytestconfig, "workerinput") else top
-    with (top / "template.lock").open("w") as lock:
+    top = (top.parent if hasattr(pytestconfig, "workerinput") else top) / f"template-{name}"
+    top.mkdir(exist_ok=True)
+    with (top / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        site = Site(top)
-        return site.home if site.home.exists() else initialised(site, pytestconfig)
+        if not (top / "made").exists():
+            make(Site(top))
+            (top / "made").touch()
+    return top / "home"
 
 
-def initialised(site, pytestconfig):
+def unlocked_once(site):
+    site.address = f"127.0.0.1:{free_port()}"
+    made = seal(site, 2, 2)
+    try:
+        site.launch()
+        for steward in site.stewards:
+            steward.start(made["steward_token"], "--approve", made["measurement"])
+        site.wait_until_ready()
+    finally:
+        site.stop()
+    keep_a_workers_cache(site)
+
+
+def keep_a_workers_cache(site):
+    """Each site's first run would otherwise spend seconds on fetching the base."""
+    used = Site.copy_of(site.home, site.folder / "first-run", "process").start()
+    try:
+        used.run("", used.granted())
+    finally:
+        used.stop()
+    shutil.rmtree(site.home / "workers", ignore_errors=True)
+    (used.home / "workers").rename(site.home / "workers")
+
+
+def initialised(pytestconfig, site):
     if pytestconfig.getoption("backend") != "sgx":
         site.cli("init", "--simulation")
-        # Its worker has the base already, which each site's first run would spend seconds on.
-        used = Site.copy_of(site.home, site.folder / "first-run", "process").start()
-        try:
-            used.run("", used.granted())
-        finally:
-            used.stop()
-        (used.home / "workers").rename(site.home / "workers")
-        return site.home
+        keep_a_workers_cache(site)
+        return
     site.cli("init", "--gramine", "--listen", f"127.0.0.1:{free_port()}")
     collateral = Path(pytestconfig.getoption("collateral")).absolute()
     site.start("--no-worker").cli("collateral", "import", collateral)
     site.stop()
-    return site.home
 
 
 @pytest.fixture(scope="module")

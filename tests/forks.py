@@ -12,6 +12,8 @@ from pathlib import Path
 
 from strongroom_cli.__main__ import start
 
+COMMAND = [sys.executable, "-m", "strongroom_cli"]
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [__name__, "strongroom_cli.main", "strongroom_host.broker.app.serve"]

@@ -15,6 +15,7 @@ import time
 import tomllib
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
 import psutil
 import pytest
@@ -30,15 +31,18 @@ from strongroom_host.broker.app import cluster_move
 from strongroom_host.broker.app.installation import open_installation
 from strongroom_host.broker.core.records import Constants, PrivateKey, Run
 from strongroom_host.broker.settings.cluster import Stores
+from strongroom_host.broker.settings.measured import OPERATORS
 from strongroom_host.broker.store.journal import row_name
 from strongroom_host.broker.store.tables import archive
+from strongroom_host.broker.trust.simulation import Simulation
 from strongroom_host.jail.walls import best_kind
 from strongroom_manifests.gramine import LIBOS, LOADER
 from strongroom_proto.pem import read_token
 from strongroom_proto.v1 import broker_pb2, identity_pb2, policy_pb2, run_pb2
 from tests import forks
+from tests.forks import COMMAND
+from tests.stewards import Steward
 
-COMMAND = [sys.executable, "-m", "strongroom_cli"]
 # The same, but the simulated processors that its broker hands out lack Intel's patches.
 OUT_OF_DATE_COMMAND = [
     sys.executable,
@@ -140,13 +144,20 @@ class Site:
         self.script_agent = None
         self.postgres = self.s3 = self.database = self.behind = None
 
+    @cached_property
+    def stewards(self):
+        """None, unless it is sealed."""
+        return [
+            Steward(home, self.env, self.forks) for home in sorted(self.home.glob("stewards/*"))
+        ]
+
     @classmethod
     def copy_of(cls, template, folder, backend, **settings):
         """`init` takes seconds, so most tests start from a copy of what it made."""
         site = cls(folder, backend)
 
         def link(source, target):
-            (os.link if "/images/" in source else shutil.copy2)(source, target)
+            (os.link if re.search("/(images|releases)/", source) else shutil.copy2)(source, target)
 
         shutil.copytree(
             template, site.home, copy_function=link, ignore=shutil.ignore_patterns("workers")
@@ -175,9 +186,13 @@ class Site:
         other.behind = None
         other.env = self.env | {"STRONGROOM_HOME": str(other.home)}
         (other.home / "broker").mkdir(parents=True)
-        for name in ("broker.toml", "master-keys.json"):
+        for name in ("broker.toml", "master-keys.json", "public-cas.pem", "simulation.json"):
             if (path := self.home / "broker" / name).exists():
                 shutil.copy(path, other.home / "broker")
+        if self.stewards:
+            releases = (site.home / "broker/releases" for site in (self, other))
+            shutil.copytree(*releases, copy_function=os.link)
+            other.stewards = []
         other.address = f"127.0.0.1:{free_port()}"
         other.configure(listen=other.address, **settings)
         other.take_profiles(self)
@@ -189,6 +204,11 @@ class Site:
             it.write_text(json.dumps(json.loads(it.read_text()) | {"address": self.address}))
 
     def configure(self, **settings):
+        if self.stewards and (measured := settings.keys() - OPERATORS):
+            pytest.skip(f"On a sealed broker, {min(measured)} changes only with a new release.")
+        self.write_settings(**settings)
+
+    def write_settings(self, **settings):
         path = self.home / "broker/broker.toml"
         path.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | settings))
 
@@ -208,6 +228,12 @@ class Site:
         return settings["bases"][0], blobs.put(json.dumps(fields).encode())
 
     def start(self, *options, prefix=()):
+        self.launch(*options, prefix=prefix)
+        for steward in self.stewards:
+            steward.start("--address", self.address)
+        return self.wait_until_ready("--no-worker" not in options)
+
+    def launch(self, *options, prefix=()):
         jail = [] if "--jail" in options else ["--jail", BEST_JAIL]
         # So that no test depends on this machine's size. The worker still caps what is really used.
         memory = [] if "--memory" in options or self.backend == "sgx" else ["--memory", "32GiB"]
@@ -218,11 +244,13 @@ class Site:
             argv = [*prefix, *(OUT_OF_DATE_COMMAND if self.out_of_date else COMMAND), *arguments]
             with log.open("ab") as output:
                 self.process = subprocess.Popen(argv, env=self.env, stdout=output, stderr=output)
+        return self
 
+    def wait_until_ready(self, with_worker=True):
         def ready():
             assert self.process.poll() is None, self.output
             try:
-                return self.workers() or "--no-worker" in options
+                return self.workers() or not with_worker
             except StrongroomError:
                 return False
 
@@ -249,6 +277,8 @@ class Site:
 
     def start_behind(self, *options):
         """This one gets no worker. `behind` is a second broker, which has one."""
+        if self.stewards:  # and so only one serves
+            return self.start(*options)
         self.behind = self.sibling(self.folder / "behind").start(*options)
         eventually(self.start("--no-worker").workers)
         return self
@@ -260,6 +290,8 @@ class Site:
                 assert self.process.wait(30) == 0, self.output
         finally:
             self._kill()
+            for steward in self.stewards:
+                steward.stop()
             if self.behind:
                 self.behind.stop()
         assert "Traceback" not in self.output, self.output
@@ -277,17 +309,23 @@ class Site:
         for process in self.descendants():
             try:
                 is_one = process.cmdline()[0].endswith(("ld.so", "libpal.so", "loader"))
-                found += [process] if is_one else []
+                is_the_broker = self.stewards and process.ppid() == self.process.pid
+                found += [process] if is_one and not is_the_broker else []
             except (psutil.Error, IndexError):
                 continue
         return found
 
     def vendor(self):
         """The simulated vendor, as only the broker's own machine can have it."""
+        if self.stewards:
+            stored = (self.home / "broker/simulation.json").read_bytes()
+            return Simulation.read(stored).vendor(datetime.now(UTC))
         with self.opened() as opened:
             return opened.keys.simulation.vendor(datetime.now(UTC))
 
     def opened(self):
+        if self.stewards:
+            pytest.skip("It opens the broker's state from outside, which a sealed broker forbids.")
         return open_installation(self.home / "broker")
 
     def transact(self, work, *arguments):

@@ -91,6 +91,12 @@ def broker_folder() -> Path:
     return default_home() / "broker"
 
 
+def is_sealed() -> bool:
+    from strongroom_host.broker.settings.broker import Settings
+
+    return bool(Settings.load(broker_folder()).sealed)
+
+
 def chosen_gramine(wanted: bool | None) -> "Gramine | None":
     from strongroom_host.gramine import INSTALL, find_gramine
 

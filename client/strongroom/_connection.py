@@ -62,14 +62,14 @@ class Connection:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self.channel.close()
         if isinstance(error, grpc.RpcError):
-            raise translate(error, self.credentials.address) from None
+            raise translate(error, self.credentials.address, self.credentials.sealed) from None
 
     @contextmanager
     def errors(self) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            raise translate(error, self.credentials.address) from None
+            raise translate(error, self.credentials.address, self.credentials.sealed) from None
 
 
 def pages(method: Callable[[_Request], _Response], request: _Request) -> Iterator[_Response]:

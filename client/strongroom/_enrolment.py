@@ -76,6 +76,6 @@ def renew(profiles: Profiles, name: str, keep_old: bool) -> pb.Identity:
 
 def _ask(credentials: Credentials) -> tuple[pb.Identity, Credentials]:
     with Connection(credentials) as broker:
-        identity = broker.broker.GetStatus(GetStatusRequest(), timeout=_SECONDS).identity
+        status = broker.broker.GetStatus(GetStatusRequest(), timeout=_SECONDS)
         ca = broker.keys.GetAuthority(GetAuthorityRequest(), timeout=_SECONDS).ca_certificate
-    return identity, credentials.trusting(ca)
+    return status.identity, replace(credentials.trusting(ca), sealed=status.sealed)

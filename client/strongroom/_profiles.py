@@ -47,7 +47,11 @@ class Profiles:
             fields = json.loads(decode(path.read_bytes(), str(path)))
             if fields.pop("format") != FORMAT:
                 raise ValueError
-            if "certificate_file" in fields:
+            if "measurement" in fields:
+                from strongroom._first_profile import complete
+
+                self.save(name, credentials := complete(**fields))
+            elif "certificate_file" in fields:
                 credentials = Credentials(certificate="", key="", **fields).read_again()
             else:
                 credentials = Credentials(**fields)
@@ -77,6 +81,15 @@ class Profiles:
         if credentials.certificate_file:  # a company's key stays where the company put it
             credentials = replace(credentials, certificate="", key="")
         fields = {key: value for key, value in asdict(credentials).items() if value}
+        self._write(name, fields)
+
+    def save_first(self, name: str, address: str, key: str, measurement: str, root: str) -> None:
+        """Of a sealed broker that has not yet started. Its first use completes it."""
+        self._write(
+            name, {"address": address, "key": key, "measurement": measurement, "root": root}
+        )
+
+    def _write(self, name: str, fields: dict[str, object]) -> None:
         document = json.dumps({"format": FORMAT, **fields}, indent=2)
         write_private(self._path(name), document.encode())
         if not self._default.exists():

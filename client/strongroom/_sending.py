@@ -30,7 +30,13 @@ SEGMENT = 64 << 20
 PATIENCE = 60.0  # seconds
 
 _FEW_FILES = 100
-_PASSING = Code.BROKER_UNREACHABLE, Code.STORAGE_FAILED, Code.CANCELLED, Code.BUSY
+_PASSING = (
+    Code.BROKER_UNREACHABLE,
+    Code.STORAGE_FAILED,
+    Code.STEWARDS_MISSING,
+    Code.CANCELLED,
+    Code.BUSY,
+)
 _TAG = SEALED_CHUNK - CHUNK
 
 Request = pb.CreateDatasetVersionRequest

@@ -5,6 +5,8 @@ from strongroom_enclave.image import Image
 
 try:
     image = Image()  # most modules can be found only through it
+    if image.is_a_broker:
+        image.run_broker()
 
     from strongroom_enclave.runtime import main
 

@@ -32,6 +32,21 @@ class Image:
 
         return dict(json.loads(self.index.read(f"{self.index.root}/image.json")))
 
+    @property
+    def is_a_broker(self) -> bool:
+        """An agent that claimed this would only miss its handshake, and so be given nothing."""
+        is_there = f"{self.index.root}/app/sealed_broker.py" in self.index.files
+        return is_there and self.description["entrypoint"] == "sealed_broker:main"
+
+    def run_broker(self) -> None:
+        """It keeps the network and the clock, and has a whole wire package in place of ours."""
+        from strongroom_enclave.system import process
+
+        root, description = self.index.root, self.description
+        process.install(self.index, description["limits"]["cpus"])
+        sys.path[:0] = [f"{root}/{folder}" for folder in description["import_path"]]
+        import_module("sealed_broker").main()
+
     def load_agent(self) -> Callable[[Any], object]:
         from strongroom_enclave.system import clock, libraries, process
 

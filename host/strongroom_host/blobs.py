@@ -1,6 +1,7 @@
 """Files in a folder, each named by its SHA-256."""
 
 import hashlib
+import io
 import os
 import re
 import shutil
@@ -9,9 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from strongroom_proto.private import write_private
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 AT_ONCE = 8
 
@@ -55,6 +59,8 @@ def _process(pid: int | str) -> str:
 
 
 class Blobs:
+    in_a_bucket = False  # so no transaction can wait for it
+
     def __init__(self, folder: Path, *, cache: bool = False) -> None:
         self._sync = (lambda path: None) if cache else sync
         self._folder = folder
@@ -77,6 +83,9 @@ class Blobs:
 
     def open(self, digest: str) -> IO[bytes]:
         return self.path(digest).open("rb")
+
+    def size(self, digest: str) -> int:
+        return self.path(digest).stat().st_size
 
     def piece(self, digest: str, start: int, size: int) -> bytes:
         with self.open(digest) as file:
@@ -123,6 +132,9 @@ class Blobs:
         for digest in digests:
             self._own(digest).unlink(missing_ok=True)
 
+    def collect(self, needed: Callable[[], Collection[str]], before: float) -> None:
+        """From wherever they are shared. A folder has only its `unused`."""
+
     def share(self, digests: Collection[str]) -> None:
         """Makes sure that other brokers can have these. A folder has no others."""
 
@@ -137,6 +149,24 @@ class Blobs:
         owner = _process(os.getpid())
         with tempfile.TemporaryDirectory(dir=self._incoming, prefix=owner) as folder:
             yield Path(folder)
+
+    def append(self, staged: Path, data: bytes) -> None:
+        with staged.open("ab") as file:
+            start = file.tell()
+            file.write(data)
+            # This starts the disk on it, so that the last flush has little left to do.
+            os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+
+    def read_back(self, staged: Path) -> IO[bytes]:
+        """All that is appended to it, before or later."""
+        return staged.open("rb")
+
+    def keep(self, staged: Path, digest: str) -> None:
+        """`adopt`, for a file that a later build may use. It is not collected for a while."""
+        with self.locked():
+            self.adopt(staged, digest)
+            os.utime(self.path(digest))
+            self.share([digest])
 
     def adopt(self, staged: Path, digest: str = "") -> str:
         """Move a staged file in. Unless this is a cache, it is on disk when this returns."""
@@ -227,3 +257,33 @@ class Blobs:
         if not is_digest(digest):
             raise FileNotFoundError("not a SHA-256 digest")
         return self._folder / digest
+
+
+class PiecewiseReader(io.RawIOBase):
+    """A blob that is a request away. `piece` is given a start and a size."""
+
+    def __init__(self, size: int, piece: Callable[[int, int], bytes]) -> None:
+        self._piece, self._size, self._at = piece, size, 0
+
+    def buffered(self) -> io.BufferedReader:
+        return io.BufferedReader(self, 4 << 20)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        size = min(len(view := memoryview(buffer)), self._size - self._at)
+        data = self._piece(self._at, size) if size > 0 else b""
+        view[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._at, 0)) or b""

@@ -1,6 +1,6 @@
 """Every way that Strongroom says no: one closed set of codes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, unique
 
@@ -67,6 +67,7 @@ class Code(Enum):
         "Set `collateral_source`, or use `collateral import`.",
     )
     CUSTODY_UNAVAILABLE = FAILED, "UNAVAILABLE", "See `strongroom custody status`, then try again."
+    STEWARDS_MISSING = FAILED, "UNAVAILABLE", "Try again, or ask those who run them."
     SESSION_ENDED = FAILED, "FAILED_PRECONDITION", "Open another session."
     QUOTA_EXCEEDED = (
         FAILED,
@@ -95,6 +96,15 @@ class StrongroomError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class StewardsMissing(StrongroomError):
+    """All that a sealed broker says without its stewards. It has nothing from the state."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = sorted(names)
+        message = f"The broker is waiting for its stewards: {', '.join(self.names)}."
+        super().__init__(Code.STEWARDS_MISSING, message)
 
 
 def quoted(text: object) -> str:

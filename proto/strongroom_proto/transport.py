@@ -13,6 +13,7 @@ from strongroom_proto import pem, status
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_RESPONSE
 from strongroom_proto.renewing import RenewingChannel
+from strongroom_proto.sealed import waiting_for
 from strongroom_proto.v1.identity_pb2 import Invitation
 
 _OPTIONS = [
@@ -47,6 +48,7 @@ class Credentials:
     # For a company's certificate: where the two are kept current by something else.
     certificate_file: str = ""
     key_file: str = ""
+    sealed: bool = False  # the broker is
 
     @classmethod
     def of(cls, invitation: Invitation) -> "Credentials":
@@ -55,6 +57,7 @@ class Credentials:
             pem.pem(x509.load_der_x509_certificate(invitation.ca_certificate)),
             pem.pem(x509.load_der_x509_certificate(invitation.certificate)),
             pem.key_pem(load_der_private_key(invitation.private_key, None)),
+            sealed=invitation.sealed,
         )
 
     def trusting(self, ca: str) -> "Credentials":
@@ -100,7 +103,7 @@ def _dial(credentials: Credentials, *options: tuple[str, str]) -> grpc.Channel:
     return grpc.secure_channel(credentials.address, tls, [*_OPTIONS, *options])
 
 
-def translate(error: grpc.RpcError, address: str) -> StrongroomError:
+def translate(error: grpc.RpcError, address: str, sealed: bool = False) -> StrongroomError:
     trailers: Any = error.trailing_metadata()
     for key, value in trailers or ():
         if key == status.TRAILER and isinstance(value, bytes):
@@ -110,6 +113,8 @@ def translate(error: grpc.RpcError, address: str) -> StrongroomError:
         return StrongroomError(*_CODES[error.code()])
     if error.code() != grpc.StatusCode.UNAVAILABLE:
         return StrongroomError(Code.INTERNAL, f"The call failed: {details}.")
+    if sealed and (missing := waiting_for(address)):
+        return missing
     if any(word in details.lower() for word in ("ssl", "tls", "certificate", "hostname")):
         return StrongroomError(
             Code.UNAUTHENTICATED,

@@ -14,10 +14,11 @@ from strongroom_attestation.log import merkle
 from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_attestation.sealing import messages
 from strongroom_attestation.sealing.clock import Clock
-from strongroom_attestation.sealing.council import Council, StewardsMissing
+from strongroom_attestation.sealing.council import Council
 from strongroom_attestation.sealing.greeting import Greeting, require_first_start
 from strongroom_attestation.sealing.rounds import History, Rounds
 from strongroom_attestation.sealing.steward import Steward
+from strongroom_proto.errors import StewardsMissing
 from tests.spoils import NOW, REPORT, World
 
 hardware = cache(World)
@@ -85,7 +86,7 @@ class Parties:
         def quote(report_data):
             return hardware().quote(**{"report_data": report_data} | report)
 
-        evidence = greeting.evidence(quote, hardware().collateral)
+        evidence = greeting.evidence(lambda bound: (quote(bound), hardware().collateral))
         return greeting, *steward.unlock(hello, evidence.encode(), self.now)
 
 

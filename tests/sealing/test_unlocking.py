@@ -59,18 +59,18 @@ def test_false_share_only_makes_it_wait_for_another():
     council = Council(keys(4), 3)
     shares = {name: os.urandom(32) for name in council.names}
     wrapped, shares["s0"], last = council.wrap(MASTER, shares), bytes(32), shares.pop("s3")
-    with fails("BUSY", "stewards: s3.$"):
+    with fails("STEWARDS_MISSING", "stewards: s3.$"):
         council.unwrap(wrapped, shares)
     assert council.unwrap(wrapped, shares | {"s3": last}) == MASTER
 
 
 def test_first_start_takes_every_steward_and_later_ones_a_quorum():
     parties = Parties("abcd", 3)
-    with fails("BUSY", "stewards: d.$"):
+    with fails("STEWARDS_MISSING", "stewards: d.$"):
         parties.start(names="abc").unlock()
     first = parties.start().unlock()
     assert parties.start(first.store, "bcd").unlock().log_key == first.log_key
-    with fails("BUSY", "stewards: a, b.$"):
+    with fails("STEWARDS_MISSING", "stewards: a, b.$"):
         parties.start(first.store, "cd").unlock()
 
 
@@ -116,7 +116,7 @@ def test_quote_serves_only_the_connection_that_it_was_made_for(swapped):
     def exchange(name):
         greeting = Greeting(parties.council, (hello := parties.stewards[name].hello()).encode())
         evidence = greeting.evidence(
-            lambda data: hardware().quote(report_data=data), hardware().collateral
+            lambda data: (hardware().quote(report_data=data), hardware().collateral)
         )
         return hello, evidence
 

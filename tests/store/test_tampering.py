@@ -18,7 +18,7 @@ from strongroom import Client, StrongroomError
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_host.broker.api.server import start_server
-from strongroom_host.broker.app import serve
+from strongroom_host.broker.app import process
 from strongroom_host.broker.core.records import Dataset
 from strongroom_proto.v1 import dataset_pb2, identity_pb2, log_pb2, policy_pb2, run_pb2, secret_pb2
 from tests.broker.test_key_release import exchange
@@ -252,7 +252,8 @@ def started_here(site, loop):
     """The real server without its worker, in this process, as a hundred starts must be quick."""
 
     async def start(installation):
-        return await start_server(serve._assemble(installation, serve.Serving(None, False)))
+        host = process.Host(None, None, None, None, installation.store.settings.listen)
+        return await start_server(process.assemble(installation, host), host.listen)
 
     def on_the_loop(work):
         return asyncio.run_coroutine_threadsafe(work, loop).result()

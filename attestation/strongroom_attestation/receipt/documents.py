@@ -65,21 +65,26 @@ class Trust:
     log_key: LogKey
     broker_key: str
     simulated_root: str  # or empty
+    ca: str = ""  # its SHA-256, if a steward made the file
 
     @classmethod
     def read(cls, data: bytes) -> "Trust":
         fields = "log_key", "successions", "broker_key", "simulated_root"
-        given = read_document(data, "trust", dict.fromkeys(fields, str))
-        key, root = given["broker_key"], given["simulated_root"]
+        shapes = dict.fromkeys(fields, str), dict.fromkeys([*fields, "ca"], str)
+        given = read_document(data, "trust", *shapes)
+        key, root, ca = given["broker_key"], given["simulated_root"], given.get("ca", "")
         try:
             if not re.fullmatch("[0-9a-f]{64} ([0-9a-f]{64})?", f"{key} {root}"):
                 raise ValueError
-            return cls(LogKey.parse(given["log_key"], from_base64(given["successions"])), key, root)
+            if "ca" in given and not re.fullmatch("[0-9a-f]{64}", ca):
+                raise ValueError
+            log_key = LogKey.parse(given["log_key"], from_base64(given["successions"]))
+            return cls(log_key, key, root, ca)
         except ValueError:
             raise invalid("The trust file has a damaged key.", "Export it again.") from None
 
     def write(self) -> bytes:
-        return write_document("trust", **self._fields())
+        return write_document("trust", format=2 if self.ca else 1, **self._fields())
 
     @property
     def fingerprint(self) -> str:
@@ -91,7 +96,7 @@ class Trust:
         return [INTEL_ROOT.hex(), *[self.simulated_root] * bool(self.simulated_root)]
 
     def require_extends(self, pinned: "Trust") -> None:
-        if replace(pinned, log_key=pinned.log_key.later(self.log_key)) != self:
+        if replace(pinned, log_key=pinned.log_key.later(self.log_key), ca=self.ca) != self:
             raise invalid("The broker's keys are not those of the trust file, or their successors.")
 
     def _fields(self) -> dict[str, str]:
@@ -100,6 +105,7 @@ class Trust:
             "successions": to_base64(self.log_key.successions),
             "broker_key": self.broker_key,
             "simulated_root": self.simulated_root,
+            **({"ca": self.ca} if self.ca else {}),
         }
 
 

@@ -23,6 +23,9 @@ class Clock:
             if not self._agreed or reached > self._agreed[0]:
                 self._agreed = reached, ticks
 
+    def not_before(self, last_logged: datetime) -> None:
+        self._now = max(self._now, last_logged)
+
     def now(self, ticks: float) -> datetime:
         """It never goes back."""
         if self._agreed:

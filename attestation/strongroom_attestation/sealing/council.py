@@ -10,21 +10,12 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap, aes_key_wrap
 
 from strongroom_attestation.sealing.cosignature import StewardKey
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.errors import Code, StewardsMissing, StrongroomError
 
 MAX_STEWARDS = 7  # so there are at most 35 quorums, and the key is simply wrapped for each
 SHARE_SIZE = 32
 
 _WRAPPED_SIZE = 40  # of a 32-byte key
-
-
-class StewardsMissing(StrongroomError):
-    """All that a sealed broker says without its stewards. It has nothing from the state."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = sorted(names)
-        message = f"The broker is waiting for its stewards: {', '.join(self.names)}."
-        super().__init__(Code.BUSY, message, "Try again, or ask those who run them.")
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,9 @@ class Greeting:
         self._private_key, self._public_key = hybrid.derive(os.urandom(32))
         self._bound = messages.report_data(self._hello, self._nonce, self._public_key)
 
-    def evidence(self, quote: Callable[[bytes], bytes], collateral: Collateral) -> Evidence:
+    def evidence(self, quote: Callable[[bytes], tuple[bytes, Collateral]]) -> Evidence:
         """`quote` is given the report data."""
-        return Evidence(self._nonce, self._public_key, quote(self._bound), collateral)
+        return Evidence(self._nonce, self._public_key, *quote(self._bound))
 
     def arrival(self, frame: bytes) -> Arrival:
         """Only once, or the host could start the channel again and replay its frames."""

@@ -41,6 +41,9 @@ class Witnessed(Message, frozen=True):
     # The journal's head at that checkpoint, since a batch can change the state and log nothing.
     batch: _Number = 0
     writer: str = ""
+    # For trust files: the SHA-256 of the broker's CA, and the key that signs its releases.
+    ca: str = ""
+    broker_key: str = ""
     acceptance: str = ""  # random, if a person accepted this checkpoint in place of the last
 
     @property

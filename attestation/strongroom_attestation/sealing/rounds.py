@@ -51,6 +51,13 @@ class History:
     writer: str
     has_committed: Callable[[int, str], bool]  # an earlier batch, given with its writer
     hashes: Callable[[list[merkle.Range]], Sequence[bytes]]  # of the log. Stewards check them
+    ca: str = ""
+    broker_key: str = ""
+
+
+class Cosignatures(NamedTuple):
+    checkpoint: Checkpoint
+    lines: dict[str, str]  # by steward
 
 
 class Ticket(NamedTuple):
@@ -87,6 +94,8 @@ class Rounds:
         self._council, self._clock = council, clock
         self._links: dict[str, Link] = {}
         self._next = 1
+        self._cosigning: dict[str, dict[str, str]] = {}  # by note and then by steward
+        self.cosignatures: Cosignatures | None = None  # of the latest that a quorum has cosigned
 
     def attach(self, arrival: Arrival, ticks: float) -> Link:
         """In place of any earlier connection of that steward."""
@@ -108,9 +117,9 @@ class Rounds:
         broker has taken further would see a fork.
         """
         checkpoint, number = history.checkpoint, self._next
-        head = Witnessed(
-            str(checkpoint.signer.line[0]), checkpoint.note, history.batch, history.writer
-        )
+        first_key, keys = str(checkpoint.signer.line[0]), (history.ca, history.broker_key)
+        head = Witnessed(first_key, checkpoint.note, history.batch, history.writer, *keys)
+        proofs = {link: _proof(link, history) for link in self._links.values()}  # which can fail
         self._next, frames = number + 1, []
         for link in self._links.values():
             if (
@@ -123,7 +132,7 @@ class Rounds:
             if (last := link.expected).acceptance and history.batch < link.seen_elsewhere:
                 continue  # this history was read before the restore, and has no holds
             follows = not last.batch or history.has_committed(last.batch, last.writer)
-            asked = Round(number, last.digest, follows, _proof(link, history), head)
+            asked = Round(number, last.digest, follows, proofs[link], head)
             link.expected, link.size, link.unanswered[number] = head, checkpoint.size, history
             frames.append((link, link.arrival.channel.seal(asked)))
         return frames
@@ -139,15 +148,19 @@ class Rounds:
             time = link.arrival.steward.verify(answer.cosignature, history.checkpoint)
             link.answer = _Answer(answer.round, history.batch, time)
             self._clock.hear(link.name, time, ticks)
+            self._collect(history.checkpoint, link.name, answer.cosignature)
 
     def require_witnessed(self, ticket: Ticket) -> None:
-        self._council.require_quorum(
+        self._council.require_quorum(self.vouching_for(ticket))
+
+    def vouching_for(self, ticket: Ticket) -> list[str]:
+        return [
             link.name
             for link in self._answering(ticket.round)
             if link.answer
             and link.answer.batch >= ticket.batch >= link.seen_elsewhere
             and abs(link.answer.time - ticket.decided) <= MOST_SKEW
-        )
+        ]
 
     def restore_due(self) -> list[Link]:
         """Those that have accepted a checkpoint, if only with them can there be a quorum.
@@ -165,6 +178,14 @@ class Rounds:
         """
         for link in held:
             link.accepted_at, link.seen_elsewhere = 0, batch
+
+    def _collect(self, checkpoint: Checkpoint, steward: str, cosignature: str) -> None:
+        (lines := self._cosigning.setdefault(checkpoint.note, {}))[steward] = cosignature
+        is_later = not self.cosignatures or self.cosignatures.checkpoint.size <= checkpoint.size
+        if is_later and len(lines) >= self._council.threshold:
+            self.cosignatures = Cosignatures(checkpoint, dict(lines))
+        if len(self._cosigning) > MOST_UNANSWERED:
+            del self._cosigning[next(iter(self._cosigning))]
 
     def _answering(self, first: int) -> list[Link]:
         links = self._links.values()

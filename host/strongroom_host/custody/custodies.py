@@ -15,9 +15,14 @@ if TYPE_CHECKING:
 
 
 class Custodies:
-    def __init__(self, folder: Path, settings: CustodySettings) -> None:
-        self.settings = settings
-        self._all: dict[str, Custody] = {"file": KeyFile(folder)}
+    def __init__(
+        self, folder: Path, settings: CustodySettings, stewards: Custody | None = None
+    ) -> None:
+        """A sealed broker has `stewards`, and no other."""
+        self.settings, self.chosen = settings, "stewards" if stewards else settings.master_key
+        self._all: dict[str, Custody] = (
+            {"stewards": stewards} if stewards else {"file": KeyFile(folder)}
+        )
         self._vault: Vault | None = None
         self._recent: dict[tuple[str, str], asyncio.Task[bytes]] = {}
         if settings.vault:

@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import tomli_w
 
@@ -12,18 +14,20 @@ from strongroom_attestation.measurement import measure
 from strongroom_host.blobs import Blobs
 from strongroom_host.image import wheels
 from strongroom_host.image.base import Base
+from strongroom_host.image.built import Image, packages_in
 from strongroom_host.image.compiling import JailedCompiler, zipped
 from strongroom_host.image.layer import INDEX, Layer
 from strongroom_host.image.lock import check_wheels
 from strongroom_host.image.manifest import DESCRIPTION, SBOM
 from strongroom_host.image.packages import install_metadata, read_packages
-from strongroom_host.image.project import Limits, Project
+from strongroom_host.image.project import Limits
 from strongroom_host.image.sbom import write_sbom
+from strongroom_host.image.secret_scan import refuse_secrets
 from strongroom_host.image.upload import check_source
-from strongroom_host.jail.walls import Jail
+from strongroom_host.jail.walls import Jail, JailKind
 from strongroom_manifests import gramine
 from strongroom_manifests.gramine import APP
-from strongroom_manifests.memory import Sizes, sizes
+from strongroom_manifests.memory import sizes
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.target import WHEELS, is_lock
 from strongroom_proto.text import decode
@@ -34,16 +38,26 @@ MAX_WARNINGS = 100
 _TIME_ZONE_RULE = re.compile(r"([A-Za-z]{3,}|<[\w+-]{3,}>)[+-]?\d[\w<>:,./+-]*")
 
 
-@dataclass(frozen=True)
-class Image:
-    digest: str  # of its manifest
-    mrenclave: bytes
-    base: str
-    simulation_only: bool
-    project: Project
-    sizes: Sizes
-    packages: list[tuple[str, str]]  # name and version
-    warnings: list[str]
+@dataclass
+class LocalBuilder:
+    """A `built.Builder` on this machine."""
+
+    blobs: Blobs
+    jail_kind: JailKind
+
+    @cached_property
+    def _jail(self) -> Jail:
+        """Looked at when first needed: a broker without a worker may never build."""
+        return Jail.prepare(self.jail_kind)
+
+    def name_of(self, files: Mapping[str, Path]) -> str:
+        return check_source(files).name
+
+    def refuse_secrets(self, files: Mapping[str, Path]) -> None:
+        refuse_secrets(files)
+
+    def build(self, upload: Mapping[str, str], base: str) -> Image:
+        return build(upload, base, self.blobs, self._jail)
 
 
 def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail) -> Image:
@@ -100,10 +114,7 @@ def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail)
         simulation_only=not base.gramine,
         project=project,
         sizes=sizes(settings.memory, settings.threads, settings.edmm, base.format),
-        packages=[
-            (component["name"], component.get("version", ""))
-            for component in json.loads(sbom)["components"]
-        ],
+        packages=packages_in(sbom),
         warnings=(warnings + site.warnings + _review(source, compiler))[:MAX_WARNINGS],
     )
 

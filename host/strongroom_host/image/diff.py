@@ -43,12 +43,12 @@ def compare(old: Manifest | None, new: Manifest) -> Difference:
 
     if not old:
         brought = {
-            name: version for name, version in _packages(new).items() if not name.endswith(_OF_BASE)
+            name: version for name, version in packages(new).items() if not name.endswith(_OF_BASE)
         }
         return Difference([], _changes({}, brought), list(_source(old, new)), [])
     return Difference(
         _changes(_settings(old), _settings(new)),
-        _changes(_packages(old), _packages(new)),
+        _changes(packages(old), packages(new)),
         list(_source(old, new)),
         _changes(others(old), others(new)),
     )
@@ -76,7 +76,7 @@ def _settings(image: Manifest) -> dict[str, Any]:
     return dict(flatten(image.description | image.document, ""))
 
 
-def _packages(image: Manifest) -> dict[str, str]:
+def packages(image: Manifest) -> dict[str, str]:
     """With its whole hash, as a wheel can be replaced under the same version."""
     packages = {}
     for component in json.loads(image.read(image.files[SBOM]))["components"]:

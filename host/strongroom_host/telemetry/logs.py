@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from strongroom_proto import tracing
 from strongroom_proto.errors import Code, StrongroomError
@@ -29,17 +29,23 @@ FORMAT = "STRONGROOM_LOG_FORMAT"
 # Ours, and the exporter's, which is given nothing but our spans.
 _TRUSTED = "strongroom.", "opentelemetry.exporter.", "opentelemetry.sdk."
 _WITHHELD = "A library's message is withheld."
+_PASSING = Code.STORAGE_FAILED, Code.STEWARDS_MISSING
 _MAX_CAUSES, _MAX_FRAMES = 8, 40
 
 _run_id = ContextVar("run", default="")
 log = logging.getLogger("strongroom.process")
 
 
-def configure(service: str, form: str = "") -> None:
-    """Once, as a process starts. With no `form`, that of the process that started it."""
+def configure(service: str, form: str = "", out_of_an_enclave: TextIO | None = None) -> None:
+    """Once, as a process starts. With no `form`, that of the process that started it.
+
+    What leaves an enclave has no traceback: only the type of an exception.
+    """
     form = os.environ[FORMAT] = str(form or os.environ.get(FORMAT, "text"))
-    handler = logging.StreamHandler(sys.__stderr__)
-    handler.setFormatter(_Formatter(service, form == "json"))
+    handler = logging.StreamHandler(out_of_an_enclave or sys.__stderr__)
+    handler.setFormatter(
+        _Formatter(service, form == "json", 0 if out_of_an_enclave else _MAX_FRAMES)
+    )
     handler.addFilter(_is_news)
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("strongroom").setLevel(logging.INFO)
@@ -55,7 +61,7 @@ def configure(service: str, form: str = "") -> None:
 def unheard(loop: "AbstractEventLoop", context: dict[str, Any]) -> None:
     """For an event loop's errors that nobody awaited. A store's failure is no bug."""
     error = context.get("exception")
-    if isinstance(error, StrongroomError) and error.code == Code.STORAGE_FAILED:
+    if isinstance(error, StrongroomError) and error.code in _PASSING:
         log.warning("Work that outlived its caller failed. %s", error)
     else:
         loop.default_exception_handler(context)
@@ -77,9 +83,9 @@ def about(run_id: str) -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, service: str, as_json: bool) -> None:
+    def __init__(self, service: str, as_json: bool, frames: int = _MAX_FRAMES) -> None:
         super().__init__()
-        self._service, self._as_json = service, as_json
+        self._service, self._as_json, self._frames = service, as_json, frames
         self._unguarded = bool(os.environ.get("STRONGROOM_TRACEBACK"))
 
     def format(self, record: logging.LogRecord) -> str:
@@ -116,8 +122,10 @@ class _Formatter(logging.Formatter):
             if error is None:
                 return
             told = f": {error}" if self._unguarded else ""
-            yield f"{'Caused by' if number else 'Traceback of'} {type(error).__qualname__}{told}"
-            for frame, line in [*traceback.walk_tb(error.__traceback__)][-_MAX_FRAMES:]:
+            opening = "Caused by" if number else "Traceback of" if self._frames else "Raised"
+            yield f"{opening} {type(error).__qualname__}{told}"
+            frames = [*traceback.walk_tb(error.__traceback__)]
+            for frame, line in frames[max(len(frames) - self._frames, 0) :]:
                 yield f"  {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
             error = error.__cause__ or error.__context__
 

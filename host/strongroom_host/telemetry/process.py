@@ -1,4 +1,4 @@
-"""What a broker or a worker does first."""
+"""What a server does first."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,9 @@ from strongroom_proto import tracing
 
 
 @contextmanager
-def observed(service: Literal["broker", "worker"], log_format: str = "") -> Iterator[None]:
+def observed(
+    service: Literal["broker", "launcher", "steward", "worker"], log_format: str = ""
+) -> Iterator[None]:
     """Sets up the log for good, and exports spans until the block ends."""
     logs.configure(service, log_format)
     with tracing.exporting(service):

@@ -7,7 +7,7 @@ is started as they would start it, `LOADER LIBPAL init NAME`, with nothing in it
 import os
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -15,8 +15,10 @@ from strongroom_attestation.measurement import require_known
 from strongroom_host.gramine import INSTALL, Gramine, find_gramine
 from strongroom_host.image.libraries import Libraries
 from strongroom_host.image.manifest import NAME
+from strongroom_host.jail import walls
 from strongroom_host.jail.walls import JailKind, Program
 from strongroom_host.worker.images import LocalImage
+from strongroom_host.worker.options import Options
 from strongroom_manifests.gramine import FILES, LOADER, MOUNT
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -111,6 +113,15 @@ def default(simulated: bool = True, base_has_gramine: bool = True) -> str:
     if not simulated:
         return "sgx"
     return "direct" if base_has_gramine and find_gramine() else "process"
+
+
+def made_ready(options: Options, simulated: bool, base_has_gramine: bool) -> Options:
+    """With a backend chosen, once that and the jail have been seen to work here."""
+    backend, jail = options.backend or default(simulated, base_has_gramine), JailKind(options.jail)
+    require_fit(backend, simulated)
+    prepare(backend, jail)
+    walls.check(jail)
+    return replace(options, backend=backend)
 
 
 def require_fit(name: str, broker_is_simulated: bool) -> None:

@@ -85,7 +85,8 @@ class Enclave:
 
     def _frames(self, cell: Cell, image: LocalImage) -> Iterator[Frame]:
         if self._processor:
-            report = self._report(image, read_frame(cell.stdout).expect(Kind.QUOTE_REQUEST))
+            bound = read_frame(cell.stdout).expect(Kind.QUOTE_REQUEST)
+            report = simulated_report(image.manifest.mrenclave, self._order.sigstruct, bound)
             write_frame(cell.stdin, Frame(Kind.QUOTE, self._processor.quote(report)))
         while True:
             # In simulation nothing guards these files while in use, so look again before answering.
@@ -93,20 +94,21 @@ class Enclave:
                 self._images.check(image)
             yield frame
 
-    def _report(self, image: LocalImage, report_data: bytes) -> Report:
-        """The measurement is the launcher's own. The enclave chooses only the report data."""
-        signed = sigstruct.read(self._order.sigstruct)
-        flags = signed.reported_flags
-        return Report(
-            cpu_svn=bytes(COMPONENTS),
-            misc_select=signed.misc_select,
-            attributes=flags.to_bytes(8, "little") + signed.xfrm.to_bytes(8, "little"),
-            mrenclave=image.manifest.mrenclave,
-            mrsigner=signed.mrsigner,
-            product_id=signed.product_id,
-            svn=signed.svn,
-            report_data=report_data,
-        )
+
+def simulated_report(mrenclave: bytes, signature: bytes, report_data: bytes) -> Report:
+    """The measurement is the launcher's own. The enclave chooses only the report data."""
+    signed = sigstruct.read(signature)
+    flags = signed.reported_flags
+    return Report(
+        cpu_svn=bytes(COMPONENTS),
+        misc_select=signed.misc_select,
+        attributes=flags.to_bytes(8, "little") + signed.xfrm.to_bytes(8, "little"),
+        mrenclave=mrenclave,
+        mrsigner=signed.mrsigner,
+        product_id=signed.product_id,
+        svn=signed.svn,
+        report_data=report_data,
+    )
 
 
 def _relayed(frame: Frame) -> pb.RelayRequest:

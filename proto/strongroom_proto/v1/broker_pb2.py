@@ -26,7 +26,7 @@ from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_acces
 from strongroom_proto.v1 import identity_pb2 as strongroom__proto_dot_v1_dot_identity__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/broker.proto\x12\rstrongroom.v1\x1a strongroom_proto/v1/access.proto\x1a\"strongroom_proto/v1/identity.proto\"\xe6\x01\n\x06Worker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x0c\n\x04jail\x18\x03 \x01(\t\x12\r\n\x05slots\x18\x04 \x01(\x05\x12\x12\n\nbusy_slots\x18\x05 \x01(\x05\x12\x12\n\nweaknesses\x18\x06 \x03(\t\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x03\x12\x16\n\x0ereserved_bytes\x18\x08 \x01(\x03\x12\x15\n\rwarm_enclaves\x18\t \x01(\x05\x12\x10\n\x08sessions\x18\n \x01(\x05\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x0f\n\x07\x62\x65nched\x18\x0c \x01(\x08\"+\n\tStaleBase\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06\x61gents\x18\x02 \x03(\t\"\x12\n\x10GetStatusRequest\"\xa5\x02\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\tsimulated\x18\x02 \x01(\x08\x12&\n\x07workers\x18\x03 \x03(\x0b\x32\x15.strongroom.v1.Worker\x12)\n\x08identity\x18\x04 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x0c\n\x04root\x18\x05 \x01(\t\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x1b\n\x13\x63ustody_unavailable\x18\x08 \x01(\x08\x12\x0f\n\x07unready\x18\t \x03(\t\x12\x0f\n\x07\x62rokers\x18\n \x01(\x05\x12-\n\x0bstale_bases\x18\x0b \x03(\x0b\x32\x18.strongroom.v1.StaleBase2n\n\rBrokerService\x12]\n\tGetStatus\x12\x1f.strongroom.v1.GetStatusRequest\x1a .strongroom.v1.GetStatusResponse\"\r\x9a\x8f\x19\t\n\x07\x01\x02\x03\x04\x05\x06\x07\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/broker.proto\x12\rstrongroom.v1\x1a strongroom_proto/v1/access.proto\x1a\"strongroom_proto/v1/identity.proto\"\xe6\x01\n\x06Worker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x0c\n\x04jail\x18\x03 \x01(\t\x12\r\n\x05slots\x18\x04 \x01(\x05\x12\x12\n\nbusy_slots\x18\x05 \x01(\x05\x12\x12\n\nweaknesses\x18\x06 \x03(\t\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x03\x12\x16\n\x0ereserved_bytes\x18\x08 \x01(\x03\x12\x15\n\rwarm_enclaves\x18\t \x01(\x05\x12\x10\n\x08sessions\x18\n \x01(\x05\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x0f\n\x07\x62\x65nched\x18\x0c \x01(\x08\"+\n\tStaleBase\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06\x61gents\x18\x02 \x03(\t\"5\n\x07Steward\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0f\n\x07missing\x18\x03 \x01(\x08\"\x12\n\x10GetStatusRequest\"\x87\x03\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\tsimulated\x18\x02 \x01(\x08\x12&\n\x07workers\x18\x03 \x03(\x0b\x32\x15.strongroom.v1.Worker\x12)\n\x08identity\x18\x04 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x0c\n\x04root\x18\x05 \x01(\t\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x1b\n\x13\x63ustody_unavailable\x18\x08 \x01(\x08\x12\x0f\n\x07unready\x18\t \x03(\t\x12\x0f\n\x07\x62rokers\x18\n \x01(\x05\x12-\n\x0bstale_bases\x18\x0b \x03(\x0b\x32\x18.strongroom.v1.StaleBase\x12\x0e\n\x06sealed\x18\x0c \x01(\x08\x12\x13\n\x0bmeasurement\x18\r \x01(\t\x12(\n\x08stewards\x18\x0e \x03(\x0b\x32\x16.strongroom.v1.Steward\x12\x11\n\tthreshold\x18\x0f \x01(\x05\x32n\n\rBrokerService\x12]\n\tGetStatus\x12\x1f.strongroom.v1.GetStatusRequest\x1a .strongroom.v1.GetStatusResponse\"\r\x9a\x8f\x19\t\n\x07\x01\x02\x03\x04\x05\x06\x07\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,10 +40,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKER']._serialized_end=352
   _globals['_STALEBASE']._serialized_start=354
   _globals['_STALEBASE']._serialized_end=397
-  _globals['_GETSTATUSREQUEST']._serialized_start=399
-  _globals['_GETSTATUSREQUEST']._serialized_end=417
-  _globals['_GETSTATUSRESPONSE']._serialized_start=420
-  _globals['_GETSTATUSRESPONSE']._serialized_end=713
-  _globals['_BROKERSERVICE']._serialized_start=715
-  _globals['_BROKERSERVICE']._serialized_end=825
+  _globals['_STEWARD']._serialized_start=399
+  _globals['_STEWARD']._serialized_end=452
+  _globals['_GETSTATUSREQUEST']._serialized_start=454
+  _globals['_GETSTATUSREQUEST']._serialized_end=472
+  _globals['_GETSTATUSRESPONSE']._serialized_start=475
+  _globals['_GETSTATUSRESPONSE']._serialized_end=866
+  _globals['_BROKERSERVICE']._serialized_start=868
+  _globals['_BROKERSERVICE']._serialized_end=978
 # @@protoc_insertion_point(module_scope)

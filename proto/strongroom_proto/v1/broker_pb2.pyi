@@ -111,6 +111,35 @@ class StaleBase(_message.Message):
 Global___StaleBase: _TypeAlias = StaleBase  # noqa: Y015
 
 @_typing.final
+class Steward(_message.Message):
+    """A party that holds a share of a sealed broker's master key, and witnesses its log."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    key: _builtins.str
+    """Its verifier key, as in c2sp.org/signed-note."""
+    missing: _builtins.bool
+    """It has not answered in the last few seconds."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        key: _builtins.str = ...,
+        missing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "missing", b"missing", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Steward: _TypeAlias = Steward  # noqa: Y015
+
+@_typing.final
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -140,6 +169,10 @@ class GetStatusResponse(_message.Message):
     UNREADY_FIELD_NUMBER: _builtins.int
     BROKERS_FIELD_NUMBER: _builtins.int
     STALE_BASES_FIELD_NUMBER: _builtins.int
+    SEALED_FIELD_NUMBER: _builtins.int
+    MEASUREMENT_FIELD_NUMBER: _builtins.int
+    STEWARDS_FIELD_NUMBER: _builtins.int
+    THRESHOLD_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The broker's release of Strongroom."""
     simulated: _builtins.bool
@@ -152,6 +185,12 @@ class GetStatusResponse(_message.Message):
     """The broker cannot get its master key, and releases nothing until it can."""
     brokers: _builtins.int
     """How many are serving. `workers` has those of all."""
+    sealed: _builtins.bool
+    """The broker is a measured image, which stewards unlock and witness."""
+    measurement: _builtins.str
+    """If it is sealed: the MRENCLAVE of its own image, in hex."""
+    threshold: _builtins.int
+    """How many of those must answer."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
@@ -170,6 +209,8 @@ class GetStatusResponse(_message.Message):
     def stale_bases(self) -> _containers.RepeatedCompositeFieldContainer[Global___StaleBase]:
         """Empty for a worker."""
 
+    @_builtins.property
+    def stewards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Steward]: ...
     def __init__(
         self,
         *,
@@ -184,10 +225,14 @@ class GetStatusResponse(_message.Message):
         unready: _abc.Iterable[_builtins.str] | None = ...,
         brokers: _builtins.int = ...,
         stale_bases: _abc.Iterable[Global___StaleBase] | None = ...,
+        sealed: _builtins.bool = ...,
+        measurement: _builtins.str = ...,
+        stewards: _abc.Iterable[Global___Steward] | None = ...,
+        threshold: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brokers", b"brokers", "custody_unavailable", b"custody_unavailable", "identity", b"identity", "key", b"key", "root", b"root", "simulated", b"simulated", "stale_bases", b"stale_bases", "unready", b"unready", "version", b"version", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brokers", b"brokers", "custody_unavailable", b"custody_unavailable", "identity", b"identity", "key", b"key", "measurement", b"measurement", "root", b"root", "sealed", b"sealed", "simulated", b"simulated", "stale_bases", b"stale_bases", "stewards", b"stewards", "threshold", b"threshold", "unready", b"unready", "version", b"version", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

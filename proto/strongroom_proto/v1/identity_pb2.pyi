@@ -86,6 +86,8 @@ class Invitation(_message.Message):
     CA_CERTIFICATE_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     PRIVATE_KEY_FIELD_NUMBER: _builtins.int
+    SEALED_FIELD_NUMBER: _builtins.int
+    NEEDS_TRUST_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     name: _builtins.str
     """The name of the identity that it claims."""
@@ -95,6 +97,10 @@ class Invitation(_message.Message):
     """DER. Good for AcceptInvitation alone: once, unless it is a fleet's."""
     private_key: _builtins.bytes
     """PKCS#8 DER, for that certificate."""
+    sealed: _builtins.bool
+    """The broker is sealed."""
+    needs_trust: _builtins.bool
+    """It is for an owner on a sealed broker, who logs in only with a steward's trust file."""
     def __init__(
         self,
         *,
@@ -103,10 +109,12 @@ class Invitation(_message.Message):
         ca_certificate: _builtins.bytes = ...,
         certificate: _builtins.bytes = ...,
         private_key: _builtins.bytes = ...,
+        sealed: _builtins.bool = ...,
+        needs_trust: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ca_certificate", b"ca_certificate", "certificate", b"certificate", "name", b"name", "private_key", b"private_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ca_certificate", b"ca_certificate", "certificate", b"certificate", "name", b"name", "needs_trust", b"needs_trust", "private_key", b"private_key", "sealed", b"sealed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

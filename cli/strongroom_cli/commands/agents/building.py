@@ -13,7 +13,8 @@ from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_host.blobs import Blobs, is_digest
 from strongroom_host.gramine import find_gramine
 from strongroom_host.image.base import Base
-from strongroom_host.image.build import Image, build
+from strongroom_host.image.build import build
+from strongroom_host.image.built import Image
 from strongroom_host.image.manifest import Manifest
 from strongroom_host.image.store import Store
 from strongroom_host.jail import walls

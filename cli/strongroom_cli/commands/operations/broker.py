@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,14 +12,12 @@ from strongroom._profiles import Profiles
 from strongroom._witness import Witness
 from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_bytes
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, dial
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint
 from strongroom_proto.text import format_size
-from strongroom_proto.v1.broker_pb2 import GetStatusRequest
-
-if TYPE_CHECKING:
-    from strongroom_host.broker.store.store import Store
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest, GetStatusResponse
 
 _MOST_NAMES = 10
 
@@ -46,14 +44,23 @@ def init(
             metavar="FILE", help="TOML with a [custody] table: where the master key goes."
         ),
     ] = None,
+    stewards: Annotated[
+        str, typer.Option(metavar="KEY,KEY", help="Seal it, for good, under these stewards.")
+    ] = "",
+    threshold: Annotated[
+        int | None, typer.Option(metavar="M", help="How many of them must answer. [default: all]")
+    ] = None,
+    jail: machine.BestJail = None,
 ) -> None:
     """Make a broker, and a first profile with every human role.
 
     Examples:
         strongroom init --simulation
         strongroom init --listen 0.0.0.0:7443 --host broker.example.com --custody custody.toml
+        strongroom init --simulation --stewards KEY_A,KEY_B --threshold 2
     """
     machine.require_linux()
+    from strongroom_cli.commands.operations import sealing
     from strongroom_host.blobs import Blobs
     from strongroom_host.broker.app.initialise import initialise
     from strongroom_host.custody.settings import read_custody
@@ -64,19 +71,25 @@ def init(
     folder, profiles = machine.broker_folder(), Profiles()
     if not folder.exists():
         profiles.reserve(profile)
-    with progress.bar("Making keys and a base"):
-        credentials = initialise(
-            folder,
-            lambda images: capture_base(Blobs(images), found),
-            simulation=simulation,
-            listen=listen,
-            hosts=host or [],
-            first_identity=profile,
-            **{"custody": read_custody(read_bytes(custody), str(custody))} if custody else {},
-        )
-    profiles.save(profile, credentials)
     if host and listen.startswith(("127.", "localhost:", "[::1]")):
         output.notice(f"Other machines cannot reach {listen}: change `listen` in broker.toml.")
+
+    def make_base(images: Path) -> str:
+        return capture_base(Blobs(images), found)
+
+    options: dict[str, Any] = {"listen": listen, "hosts": host or [], "simulation": simulation}
+    if stewards and custody:
+        raise wrong_usage("A sealed broker's custody is its stewards.", "Leave out --custody.")
+    if stewards:
+        sealing.init(make_base, stewards, threshold, jail, profile, options)
+        return
+    if threshold is not None:
+        raise wrong_usage("--threshold counts stewards.", "Give --stewards too.")
+    if custody:
+        options["custody"] = read_custody(read_bytes(custody), str(custody))
+    with progress.bar("Making keys and a base"):
+        credentials = initialise(folder, make_base, first_identity=profile, **options)
+    profiles.save(profile, credentials)
     document = {
         "folder": str(folder),
         "address": credentials.address,
@@ -119,8 +132,7 @@ def serve(
     from strongroom_host.broker.app import serve as host
     from strongroom_host.telemetry.process import observed
 
-    def announce(store: "Store") -> None:
-        address, simulated = store.settings.listen, store.constants.simulated
+    def announce(address: str, simulated: bool) -> None:
         if output.as_json:
             output.say(json.dumps({"address": address, "simulated": simulated}))
         else:
@@ -128,9 +140,15 @@ def serve(
             logging.getLogger("strongroom.broker").info("%s", text)
 
     options = machine.worker_options("embedded-worker", backend, jail, slots, memory)
-    with observed("broker", log_format):
-        how = host.Serving(options, with_worker, advertise, monitor)
-        host.serve(machine.broker_folder(), how, announce)
+    folder, how = machine.broker_folder(), host.Serving(options, with_worker, advertise, monitor)
+    if machine.is_sealed():
+        from strongroom_host.launcher.service import launch
+
+        with observed("launcher", log_format):
+            launch(folder, how, announce)
+    else:
+        with observed("broker", log_format):
+            host.serve(folder, how, announce)
 
 
 @command(PROFILE, JSON)
@@ -146,29 +164,20 @@ def status(
         strongroom status --as reports --json
     """
     give_up = time.monotonic() + wait
-    with dial() as broker:
-        while True:
-            try:
-                with broker.errors():
-                    found = broker.broker.GetStatus(GetStatusRequest(), timeout=10)
-                Witness(broker).look()
-                if found.custody_unavailable:
-                    message = "The broker is up, but cannot get its master key from custody."
-                    raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
-                if all(worker.draining for worker in found.workers):
-                    message = "The broker is up, but has no worker."
-                    raise StrongroomError(Code.NO_WORKER, message, "See `serve`'s output.")
-                if not found.unready:
-                    break
-                message = f"The broker is up, but not ready. {' '.join(found.unready)}"
-                raise StrongroomError(Code.BUSY, message, "See `serve`'s output.")
-            except StrongroomError as error:
-                if error.code.exit_code != 1 or time.monotonic() > give_up:
-                    raise
-            time.sleep(0.05)
-    address = broker.credentials.address
+    while True:
+        try:
+            address, found = _ready()
+            break
+        except StrongroomError as error:
+            if error.code.exit_code != 1 or time.monotonic() > give_up:
+                raise
+        time.sleep(0.1)
     lines = [output.marked(f"The broker at {address} is ready.", found.simulated)]
     lines += [f"It is one of {found.brokers} brokers."] * (found.brokers > 1)
+    if found.sealed:
+        names = (each.name + " (missing)" * each.missing for each in found.stewards)
+        lines.append(f"It is sealed, with the measurement {found.measurement}.")
+        lines.append(f"It needs {found.threshold} of its stewards: {', '.join(names)}.")
     for worker in found.workers:
         lines.append(
             f"Worker {worker.name}: backend {worker.backend}, jail {worker.jail}, "
@@ -181,29 +190,52 @@ def status(
         lines += ["  It is benched for failing."] * worker.benched
         lines += [f"  Weaker here: {weakness}." for weakness in worker.weaknesses]
     for base in found.stale_bases:
-        names = ", ".join(base.agents[:_MOST_NAMES])
-        names += f" and {len(more)} more" if (more := base.agents[_MOST_NAMES:]) else ""
-        lines.append(f"The base {base.digest[:16]} is stale. These agents are on it: {names}.")
+        agents = ", ".join(base.agents[:_MOST_NAMES])
+        agents += f" and {len(more)} more" if (more := base.agents[_MOST_NAMES:]) else ""
+        lines.append(f"The base {base.digest[:16]} is stale. These agents are on it: {agents}.")
     if found.stale_bases:
         lines.append("To move them to the default base: strongroom agent rebuild --stale")
     lines += [f"Warning: {warning}" for warning in found.warnings]
     output.answer({"address": address, **output.plain(found)}, "\n".join(lines))
 
 
+def _ready() -> tuple[str, GetStatusResponse]:
+    with dial() as broker:
+        found = broker.broker.GetStatus(GetStatusRequest(), timeout=10)
+        Witness(broker).look()
+    if found.custody_unavailable:
+        message = "The broker is up, but cannot get its master key from custody."
+        raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
+    if all(worker.draining for worker in found.workers):
+        message = "The broker is up, but has no worker."
+        raise StrongroomError(Code.NO_WORKER, message, "See `serve`'s output.")
+    if found.unready:
+        message = f"The broker is up, but not ready. {' '.join(found.unready)}"
+        raise StrongroomError(Code.BUSY, message, "See `serve`'s output.")
+    return broker.credentials.address, found
+
+
 @command(JSON)
-def upgrade() -> None:
+def upgrade(jail: machine.BestJail = None) -> None:
     """Bring a cluster's database up to this release. Stop every broker first, and run this once.
 
     It trusts the tables as they are, so run it only when you upgrade. A broker with a database of
     its own does this itself, when it first starts.
 
+    For a sealed broker, which can go on serving, it builds a release from this installation and
+    broker.toml. The next start launches that, once the stewards have approved it.
+
     Examples:
         strongroom upgrade
     """
     machine.require_linux()
+    from strongroom_cli.commands.operations import sealing
     from strongroom_host.broker.app.installation import open_installation
     from strongroom_host.broker.core.records import Tail
 
+    if machine.is_sealed():
+        sealing.upgrade(jail)
+        return
     with (
         progress.bar("Upgrading"),
         open_installation(machine.broker_folder(), may_upgrade=True) as opened,

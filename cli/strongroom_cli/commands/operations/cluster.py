@@ -30,10 +30,10 @@ def move(
     to = validate(Stores, read_toml(read_bytes(stores), str(stores)), str(stores))
     with progress.bar("Moving"):
         moved = cluster_move.move(folder := broker_folder(), to, output.notice)
-    needed = ["broker.toml"] + ["master-keys.json"] * moved.file_custody
+    needed = " and ".join(moved.needed)
     text = (
         f"Moved the broker, with all {moved.log_size} entries of its log.\n"
-        f"Each broker needs {' and '.join(needed)} from {folder}, and the files named there.\n"
+        f"Each broker needs {needed} from {folder}, and the files named there.\n"
         "Once the cluster works, delete broker.db.moved and datasets/ in that folder: destroying "
         "a dataset will not reach them."
     )

@@ -177,10 +177,10 @@ def recover(name: str) -> None:
     """
     require_linux()
     from strongroom_host.broker.app.installation import open_installation
-    from strongroom_host.broker.keys import certificates
+    from strongroom_host.broker.app.recovery import invite_again
 
     with open_installation(broker_folder()) as opened:
-        identity, token = opened.run(certificates.invite_again, opened.keys, name)
+        identity, token = opened.run(invite_again, opened.keys, name)
     _invited(identity, token)
 
 

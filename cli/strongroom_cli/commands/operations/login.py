@@ -12,8 +12,11 @@ from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import wrong_usage
+from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, command
-from strongroom_proto.pem import fingerprint, read_token
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import fingerprint, pem, read_certificates, read_token
+from strongroom_proto.transport import Credentials
 from strongroom_proto.v1.identity_pb2 import Identity
 
 
@@ -32,6 +35,10 @@ def login(
     ca: Annotated[
         Path | None, typer.Option(help="With --cert: the broker's CA, from `keys export-ca`.")
     ] = None,
+    trust: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For a sealed broker: from your own `steward trust`."),
+    ] = None,
     profile: Annotated[
         str,
         typer.Option("--as", metavar="NAME", help="Name the profile. [default: the identity's]"),
@@ -41,11 +48,14 @@ def login(
 
     Examples:
         strongroom login token.txt
+        strongroom login token.txt --trust trust.json
         strongroom login --address broker.example.com:7443 --ca broker-ca.pem --cert me.pem
     """
     if cert and address and ca and not token:
         if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
             raise wrong_usage("--address is like broker.example:7443.")
+        if trust:
+            _require_vouched_for(pem(read_certificates(ca)[0]), trust)
         identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
         return say_saved(profile or identity.name, identity)
     if not token or cert or key or address or ca:
@@ -55,7 +65,24 @@ def login(
         token = read_text(token, 1 << 16, "The token")
     invitation = read_token(token)
     name = profile or invitation.name
+    if trust:
+        _require_vouched_for(Credentials.of(invitation).ca, trust)
+        invitation.sealed = True
+    elif invitation.needs_trust:
+        message = "An owner logs in to a sealed broker only with a steward's trust file."
+        raise wrong_usage(message, "Ask your own steward for one, and give --trust FILE.")
     return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
+
+
+def _require_vouched_for(ca: str, trust: Path) -> None:
+    """The operator made the invitation, and could have made it for a broker of their own."""
+    if not (vouched_for := evidence.read_trust(trust).ca):
+        message = f"{trust} is from `trust export`, which only repeats what a broker says."
+        raise wrong_usage(message, "Ask your own steward for one from `steward trust`.")
+    if fingerprint(ca) != vouched_for:
+        message = "This is not the broker that the steward has attested."
+        hint = "If its CA was rotated, get a new trust file. Otherwise give it no data."
+        raise StrongroomError(Code.PROOF_INVALID, message, hint)
 
 
 def say_saved(profile: str, identity: Identity) -> None:

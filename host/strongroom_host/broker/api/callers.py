@@ -2,7 +2,6 @@
 
 import hashlib
 import ssl
-from datetime import UTC, datetime
 from typing import Any
 
 import grpc
@@ -10,6 +9,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
 from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker import clock
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.core.catalog import company_identities, identities
 from strongroom_host.broker.core.transaction import BROKER, Actor, Transaction
@@ -47,7 +47,7 @@ class Caller:
         if self.member:
             known = company_identities.recognise(authority, self.member, digest)
         else:
-            known = identities.recognise(authority, digest, datetime.now(UTC))
+            known = identities.recognise(authority, digest, clock.now())
         self.actor = known or await broker.store.transact(
             BROKER, _authenticate, self.member, digest
         )

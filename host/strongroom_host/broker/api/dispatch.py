@@ -13,6 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 from strongroom_host.broker import metrics
 from strongroom_host.broker.api import forwarding
 from strongroom_host.broker.api.callers import Caller
+from strongroom_host.broker.api.gate import Gate
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, require_understood
 from strongroom_host.broker.api.streams import CheckedContext
 from strongroom_host.broker.core.catalog import company_identities, identities
@@ -64,7 +65,9 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
     async def behaviour(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
         caller = Caller(context)
         with metrics.rpc(service, name, caller.metadata.get(tracing.HEADER, "")) as span:
+            gate = Gate(broker.stewards, name)
             try:
+                await gate.enter()
                 authority = await broker.store.current()
                 actor = await caller.authenticate(broker, authority, name in forwarding.SESSION_OF)
                 if not caller.forwarded:
@@ -75,10 +78,12 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                     require_understood(request)
                 replies: Any = context
                 if method.server_streaming and not actor.has(ROLE_WORKER):  # see `services.worker`
-                    replies = CheckedContext(context, broker, caller, name)
+                    replies = CheckedContext(context, broker, caller, name, gate)
                 rpc = Rpc(broker, actor, replies, caller.forwarded)
                 response = await forwarding.elsewhere(rpc, method, request)
-                return await handler(rpc, request) if response is None else response
+                response = await handler(rpc, request) if response is None else response
+                await gate.before_a_reply()
+                return response
             except StrongroomError as raised:
                 error = raised
             except OSError as raised:
@@ -93,6 +98,7 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                 error = StrongroomError(Code.INTERNAL, f"The broker failed in {name}.")
             if error.code.exit_code == REFUSED and not error.run_id:  # a run logs its own refusal
                 error = await _logged(broker, caller, name, request, error)
+            error = await gate.instead_of(error)
             span.failure = error.code.name
         trailers = ((status.TRAILER, status.encode(error)),)
         return await context.abort(

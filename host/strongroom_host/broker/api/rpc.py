@@ -18,12 +18,13 @@ from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations.members import Members
 from strongroom_host.broker.operations.peers import Peers
 from strongroom_host.broker.operations.readiness import Readiness
+from strongroom_host.broker.operations.stewards import Stewards
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.store import Store, Work
 from strongroom_host.broker.trust.collateral_source import Supply
 from strongroom_host.broker.trust.companies import Companies
 from strongroom_host.image.base import Base
-from strongroom_host.jail.walls import Jail
+from strongroom_host.image.built import Builder
 from strongroom_proto.errors import Code, StrongroomError
 
 _P = ParamSpec("_P")
@@ -40,12 +41,13 @@ class Broker:
     bases: dict[str, Base]  # that agents may be built on, with the default first
     workers: Workers
     runner: Runner
-    jail: Callable[[], Jail]  # for builds
+    builder: Builder
     rates: Rates
     members: Members
     peers: Peers
     readiness: Readiness
     draining: asyncio.Event  # it is about to stop, and takes no new work
+    stewards: Stewards | None = None  # if it is sealed
 
     passed_on: set[object] = field(default_factory=set)  # calls that other brokers are serving
     # Builds and checks of uploads take long, and must leave threads free for runs' reads.

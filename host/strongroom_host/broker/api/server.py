@@ -14,6 +14,7 @@ from strongroom_host.broker.api import health, services, tls
 from strongroom_host.broker.api.dispatch import route
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.settings.broker import split_address
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_REQUEST
 from strongroom_proto.v1 import access_pb2
@@ -45,7 +46,7 @@ def _services() -> dict[ServiceDescriptor, dict[str, Handler]]:
 _SERVICES = _services()
 
 
-async def start_server(broker: Broker) -> grpc.aio.Server:
+async def start_server(broker: Broker, listen: str) -> grpc.aio.Server:
     names = [service.full_name for service in _SERVICES]
     mirror: Any = reflection.aio.ReflectionServicer([*names, health.SERVICE])
 
@@ -68,25 +69,25 @@ async def start_server(broker: Broker) -> grpc.aio.Server:
         ]
 
     server = grpc.aio.server(handlers=routes, options=_OPTIONS)
-    _listen(server, broker)
+    _listen(server, broker, listen)
     await server.start()
     return server
 
 
-def _listen(server: grpc.aio.Server, broker: Broker) -> None:
+def _listen(server: grpc.aio.Server, broker: Broker, listen: str) -> None:
     settings = broker.store.settings
     try:
         # gRPC does not say why it could not bind, so ask the system first.
-        host, port = settings.host_and_port
+        host, port = split_address(listen)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
         server.add_secure_port(
-            settings.listen, tls.credentials(settings.names, broker.keys, broker.companies)
+            listen, tls.credentials(settings.names, broker.keys, broker.companies)
         )
     except (OSError, RuntimeError) as error:
         cause = (getattr(error, "strerror", "") or "it is in use").partition(" (")[0].lower()
         raise StrongroomError(
             Code.UNSUPPORTED,
-            f"The broker cannot listen on {settings.listen}: {cause}.",
+            f"The broker cannot listen on {listen}: {cause}.",
             "Stop what is using it, or change `listen` in broker.toml and `address` in profiles.",
         ) from None

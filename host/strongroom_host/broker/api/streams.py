@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 
 from strongroom_host.broker.api.callers import Caller
+from strongroom_host.broker.api.gate import Gate
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.core.catalog import identities
 from strongroom_proto.errors import Code, StrongroomError
@@ -19,6 +20,7 @@ class CheckedContext:
     _broker: Broker
     _caller: Caller
     _method: str
+    _gate: Gate
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
@@ -27,6 +29,7 @@ class CheckedContext:
         if not await self._caller_stands():
             message = "This identity or its certificate was revoked or replaced during the call."
             raise StrongroomError(Code.UNAUTHENTICATED, message)
+        await self._gate.before_a_reply()
         await self._context.write(reply)
 
     async def _caller_stands(self) -> bool:

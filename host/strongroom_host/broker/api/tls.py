@@ -1,10 +1,10 @@
 """The server's certificate, and whose certificates it takes."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 import grpc
 
+from strongroom_host.broker import clock
 from strongroom_host.broker.core.catalog.identities import CERTIFICATE_LIFE
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.trust.companies import Companies
@@ -17,7 +17,7 @@ def credentials(names: list[str], own_keys: Keys, vouching: Companies) -> grpc.S
     TLS lets in whoever any CA vouches for. Which CA may speak for whom is decided for each call.
     """
     vouching.load()
-    issued, keys, companies = datetime.now(UTC), own_keys.committed, vouching.roots
+    issued, keys, companies = clock.now(), own_keys.committed, vouching.roots
 
     def issue() -> grpc.ServerCertificateConfiguration:
         key = new_key()
@@ -29,7 +29,7 @@ def credentials(names: list[str], own_keys: Keys, vouching: Companies) -> grpc.S
     def renew() -> Any:
         """gRPC asks before each handshake."""
         nonlocal issued, keys, companies
-        now = datetime.now(UTC), own_keys.committed, vouching.roots
+        now = clock.now(), own_keys.committed, vouching.roots
         if now[0] - issued < CERTIFICATE_LIFE / 2 and now[1] is keys and now[2] == companies:
             return None
         issued, keys, companies = now

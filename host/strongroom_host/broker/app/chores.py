@@ -19,7 +19,6 @@ from strongroom_host.broker.operations import erasure
 from strongroom_host.broker.operations.unused_images import Needed, collect_folder
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction
-from strongroom_host.broker.store.shared_blobs import SharedImages
 from strongroom_host.broker.store.store import Store
 
 log = logging.getLogger("strongroom.broker")
@@ -59,8 +58,7 @@ class Chores:
         await asyncio.to_thread(collect_folder, images, self._needed, _unused_since())
 
     async def bucket(self) -> None:
-        if isinstance(images := self._store.images, SharedImages):
-            await asyncio.to_thread(images.collect, self._needed, _unused_since())
+        await asyncio.to_thread(self._store.images.collect, self._needed, _unused_since())
 
 
 async def tend(broker: Broker) -> None:
@@ -75,7 +73,7 @@ async def tend(broker: Broker) -> None:
         _every(min(store.settings.result_days * _DAY or _HOUR, _HOUR), chores.results, leads),
         _every(_HOUR, chores.expired, leads),
         _every(_SNAPSHOT_TICK, chores.journal, leads),
-        _every(_HOUR if store.bucket else 1, chores.unclaimed, leads),
+        _every(_HOUR if store.datasets.in_a_bucket else 1, chores.unclaimed, leads),
         _every(_HOUR, chores.folder, lambda: True),
         _every(6 * _HOUR, chores.bucket, leads),
     )

@@ -6,6 +6,9 @@
 4. broker.toml names the stores.
 
 From before step 2 commits, the embedded database has a mark with which no broker serves it.
+
+A sealed broker's stores are only copied. Nothing here can write to its log, and nothing need: its
+stewards would refuse whichever copy fell behind.
 """
 
 import hashlib
@@ -20,11 +23,14 @@ import tomli_w
 from sqlalchemy import Connection, inspect, select
 
 from strongroom_host.blobs import Blobs, at_once, sync
-from strongroom_host.broker.app.installation import Installation, exclusively, open_installation
+from strongroom_host.broker.app.assembly import Installation
+from strongroom_host.broker.app.installation import exclusively, open_installation
 from strongroom_host.broker.core.records import Leaving, Tail
 from strongroom_host.broker.core.runs import run_records, sessions
+from strongroom_host.broker.keys.keyring import MASTER_KEYS
 from strongroom_host.broker.settings.broker import NAME, Settings
 from strongroom_host.broker.settings.cluster import Stores
+from strongroom_host.broker.settings.sealed import SIMULATION, SealedSettings
 from strongroom_host.broker.store import copying, log, stores, tables
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.database import Database, Link
@@ -41,35 +47,85 @@ _SIZE = "SELECT max(seq) + 1 FROM log"
 class Moved:
     log_size: int
     log_root: str
-    file_custody: bool
+    needed: list[str]  # by each broker, of the folder's files
 
 
 def move(folder: Path, to: Stores, progress: Callable[[str], None]) -> Moved:
     chosen, own = Settings.load(folder), folder / stores.DATABASE
     if chosen.database and not own.exists():
         raise StrongroomError(Code.CONFLICT, "This broker is in a cluster already.", "Start it.")
-    if own.exists():
+    if own.exists() and not chosen.sealed:
         with open_installation(folder, moving=True):
             pass  # any upgrade takes the folder's lock itself
     with exclusively(folder):
         target, bucket = stores.open_shared(to.database, to.s3)
         with closing(target):
             if own.exists() or not (folder / stores.MOVED).exists():
-                with open_installation(folder, moving=True) as installation:
-                    _copy(installation, target, bucket, progress)
+                if chosen.sealed:
+                    _copy_sealed(folder, chosen.sealed, target, bucket, progress)
+                else:
+                    with open_installation(folder, moving=True) as installation:
+                        _copy(installation, target, bucket, progress)
                 own.rename(folder / stores.MOVED)
                 sync(folder)
             with closing(Sqlite(folder / stores.MOVED)) as old, old.begin(write=False) as source:
-                ((size,),) = source.rows(_SIZE)
-                (root,) = log.hashes(source.rows, [(0, size)])
+                size, root = _tree(source)
             with target.begin(write=False) as link:
-                if not _continues(link, size, root):
+                if not (
+                    _tree(link) == (size, root) if chosen.sealed else _continues(link, size, root)
+                ):
                     message = "That is not the database that this broker moved to."
                     raise StrongroomError(Code.CONFLICT, message, "Name that one.")
         document = chosen.model_dump() | to.model_dump()
         write_private(folder / NAME, tomli_w.dumps(document).encode())
         sync(folder)
-    return Moved(size, root.hex(), chosen.custody.master_key == "file")
+    if chosen.sealed:
+        own_files = (
+            name for name in (chosen.sealed.public_cas, SIMULATION) if (folder / name).exists()
+        )
+        return Moved(size, root.hex(), [NAME, *own_files])
+    return Moved(size, root.hex(), [NAME] + [MASTER_KEYS] * (chosen.custody.master_key == "file"))
+
+
+def _tree(link: Link) -> tuple[int, bytes]:
+    """Its log's size and root. A sealed broker's is empty until its first start."""
+    has_a_log = inspect(link.connection).has_table(tables.log_nodes.name)
+    size = has_a_log and link.rows(_SIZE)[0][0]
+    return (size, log.hashes(link.rows, [(0, size)])[0]) if size else (0, b"")
+
+
+def _copy_sealed(
+    folder: Path,
+    sealed: SealedSettings,
+    target: Database,
+    bucket: "Bucket",
+    say: Callable[[str], None],
+) -> None:
+    with closing(Sqlite(folder / stores.DATABASE)) as own, own.begin(write=False) as source:
+        with target.begin(write=False) as link:
+            if (tree := _tree(source))[0] and _tree(link) == tree:
+                return
+            _require_empty(link.connection)
+        named = {*source.connection.scalars(select(tables.segments.c.blob))}
+        _copy_blobs(folder, sealed.origin, named, bucket, say)
+        with target.begin() as link:
+            _require_empty(link.connection)
+            copying.copy(source.connection, link.connection)
+
+
+def _copy_blobs(
+    folder: Path, origin: str, named: set[str], bucket: "Bucket", say: Callable[[str], None]
+) -> None:
+    _claim(bucket, origin)
+    images, datasets = stores.blobs_in(folder, None)
+    for name, blobs, digests in (
+        (stores.IMAGES, images, images.digests()),
+        (stores.DATASETS, datasets, named),
+    ):
+        say(f"Copying {len(digests)} files of {name}.")
+        at_once(partial(_send, bucket, name, blobs), digests)
+    for digest in images.pinned():
+        stores.blobs_in(folder, bucket)[0].pin(digest)
 
 
 def _copy(
@@ -92,15 +148,7 @@ def _copy(
         if store.last_seen.find(Leaving) and _continues(link, tail.size, tail.root):
             return
         _require_empty(link.connection)
-    _claim(bucket, store.constants.origin)
-    for name, blobs, digests in (
-        (stores.IMAGES, store.images, store.images.digests()),
-        (stores.DATASETS, store.datasets, named),
-    ):
-        say(f"Copying {len(digests)} files of {name}.")
-        at_once(partial(_send, bucket, name, blobs), digests)
-    for digest in store.images.pinned():
-        stores.blobs_in(installation.folder, bucket)[0].pin(digest)
+    _copy_blobs(installation.folder, store.constants.origin, named, bucket, say)
     say(f"Copying the database, with {tail.size} log entries.")
     with target.begin() as link:
         _require_empty(link.connection)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import CalledProcessError
 
-from strongroom_host.broker.app.installation import Installation
+from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.core.records import OwnBase
 from strongroom_host.broker.core.transaction import BROKER, Transaction
 from strongroom_host.broker.settings.broker import Settings

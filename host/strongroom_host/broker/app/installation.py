@@ -1,46 +1,23 @@
-"""A broker's folder, opened. Only `app` has all of it, and gives each part what that needs."""
+"""A broker's folder, opened."""
 
 import fcntl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
+from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.upgrade.old_tables import import_old_tables
 from strongroom_host.broker.core.records import Leaving
-from strongroom_host.broker.core.transaction import BROKER, Process
-from strongroom_host.broker.keys.keyring import Keyring, keyring_for, stored_masters
-from strongroom_host.broker.keys.private_keys import Keys, open_journal
+from strongroom_host.broker.core.transaction import Process
+from strongroom_host.broker.keys.keyring import Custodies, Keyring, stored_masters
+from strongroom_host.broker.keys.private_keys import open_journal
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.store import schema, stores
 from strongroom_host.broker.store.database import Database
 from strongroom_host.broker.store.journal import Journal
-from strongroom_host.broker.store.store import Store, Work
-from strongroom_host.broker.trust.collateral_source import Supply
-from strongroom_host.broker.trust.companies import Companies
-from strongroom_host.broker.trust.simulation import Simulation
-from strongroom_host.image.base import Base
+from strongroom_host.broker.store.store import Store
 from strongroom_host.pcs import Pcs
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.pem import broker_in
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class Installation:
-    folder: Path
-    store: Store
-    keys: Keys
-    companies: Companies
-    supply: Supply
-    bases: dict[str, Base]  # that agents may be built on. Once it serves, the default is first
-
-    def run(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
-        """One transaction of the broker's own, from outside any event loop."""
-        return self.store.submit(BROKER, work, *arguments, **options).result()
 
 
 @contextmanager
@@ -49,10 +26,15 @@ def open_installation(
 ) -> Iterator[Installation]:
     """An embedded one is upgraded if need be, and a cluster only with `may_upgrade`."""
     settings = Settings.load(folder)
+    if settings.sealed:
+        message = "This broker is sealed, so nothing outside its enclave can open its state."
+        hint = "To replace a lost identity, add a new one. See docs/sealed.md."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
     database, bucket = stores.open_stores(folder, settings)
     with closing(database):
         keyring, journal = _unlock(folder, settings, database, may_upgrade or not bucket)
-        with closing(Store(database, bucket, folder, journal, keyring, Process(settings))) as store:
+        parts = database, *stores.blobs_in(folder, bucket), journal, keyring, Process(settings)
+        with closing(Store(*parts, bucket)) as store:
             if store.last_seen.find(Leaving) and not moving:
                 message = "A move of this broker to a cluster was cut short."
                 hint = "Run `strongroom cluster move` again."
@@ -60,13 +42,8 @@ def open_installation(
             if bucket:
                 stores.require_own(bucket, store.constants.origin)
                 store.on_begin = keyring.follow
-            keys = store.read(BROKER, Keys, keyring)
-            own_name = broker_in(keys.committed.authority.certificate.subject)
-            companies = Companies(folder, settings.company, own_name)
-            store.process = replace(store.process, still_an_owner=companies.still_an_owner)
-            bases = {digest: Base.load(store.images, digest) for digest in settings.bases}
-            supply = _supply(folder, settings, keys.simulation)
-            yield Installation(folder, store, keys, companies, supply, bases)
+            source = collateral_source(folder, settings)
+            yield Installation.around(store, folder, keyring, source.fetch if source else None)
 
 
 def _unlock(
@@ -82,7 +59,7 @@ def _unlock(
             "Stop every broker, and run `strongroom upgrade` once. If that was done before, do "
             "not: someone has put old tables back. See docs/deployment.md.",
         )
-    keyring = keyring_for(folder, settings.custody, masters)
+    keyring = Keyring(Custodies(folder, settings.custody), masters)
     with exclusively(folder) if is_old else nullcontext(), database.begin() as link:
         if is_old:
             import_old_tables(link, keyring, Process(settings))
@@ -103,13 +80,12 @@ def exclusively(folder: Path) -> Iterator[None]:
         yield
 
 
-def _supply(folder: Path, settings: Settings, simulation: Simulation | None) -> Supply:
-    source: Pcs | Simulation | None = simulation
-    if settings.collateral_source:
-        source = Pcs(
-            settings.collateral_source,
-            root_crl=settings.collateral_root_crl,
-            ca=settings.collateral_ca and str(folder / settings.collateral_ca),
-            early=settings.collateral_early,
-        )
-    return Supply(source.fetch if source else None, settings.collateral_refresh_seconds)
+def collateral_source(folder: Path, settings: Settings) -> Pcs | None:
+    if not settings.collateral_source:
+        return None
+    return Pcs(
+        settings.collateral_source,
+        root_crl=settings.collateral_root_crl,
+        ca=settings.collateral_ca and str(folder / settings.collateral_ca),
+        early=settings.collateral_early,
+    )

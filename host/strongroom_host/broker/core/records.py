@@ -128,6 +128,15 @@ class ClusterMember(Record, frozen=True):
     public_key: str  # the SHA-256 of the key with which it calls the others
 
 
+class FirstCertificate(Record, frozen=True):
+    """A sealed broker's first admin's, which `init` could not be given. Both are PEM."""
+
+    KEY = ()
+
+    certificate: str
+    ca: str
+
+
 class Leaving(Record, frozen=True):
     """Marks an embedded database of which a cluster may have a copy."""
 

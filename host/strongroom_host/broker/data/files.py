@@ -1,12 +1,10 @@
 """The files of datasets: their keys, their chunks, and lists of them."""
 
 import hashlib
-import io
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
-from typing import IO, cast
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.blobs import Blobs
@@ -168,11 +166,20 @@ def has_a_second_recipient(blob: str, blobs: Blobs) -> bool:
     return sum(not stanza.arguments[0].endswith(b"-grease") for stanza in stanzas) > 1
 
 
-def checked(blob: str, blobs: Blobs) -> IO[bytes]:
-    """For a file that leaves as it is stored. Anyone can seal another to an owner's recipient."""
-    file = cast(io.BufferedReader, blobs.open(blob))
-    if hashlib.file_digest(file, "sha256").hexdigest() != blob:
-        file.close()
-        raise lost(f"the file {blob}")
-    file.seek(0)
-    return file
+def checked(blob: str, blobs: Blobs) -> Iterator[bytes]:
+    """For a file that leaves as it is stored. Anyone can seal another to an owner's recipient.
+
+    It is read twice, and each piece must be the same both times.
+    """
+    whole, digests = hashlib.sha256(), []
+    with blobs.open(blob) as file:
+        while piece := file.read(limits.PIECE):
+            whole.update(piece)
+            digests.append(hashlib.sha256(piece).digest())
+        if whole.hexdigest() != blob:
+            raise lost(f"the file {blob}")
+        file.seek(0)
+        for digest in digests:
+            if hashlib.sha256(piece := file.read(limits.PIECE)).digest() != digest:
+                raise lost(f"the file {blob}")
+            yield piece

@@ -1,9 +1,9 @@
 """Files as they are uploaded. A dataset's are checked while the rest is still arriving."""
 
 import hashlib
-import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from strongroom_host.blobs import Blobs
@@ -15,20 +15,27 @@ from strongroom_wire.age.keys import Identity
 from strongroom_wire.age.payload import SEALED_CHUNK
 
 _HEAD_START = 4 << 20  # more than any header
+_LINES_AT_ONCE = 20_000  # of armor, which is about a megabyte
 
 
 class Staged:
     """Staged under a number, so that an uploaded path never touches the file system."""
 
-    def __init__(self, path: str, file: Path) -> None:
-        self.path, self.file, self.size = path, file, 0
-        file.touch()
+    def __init__(self, blobs: Blobs, path: str, file: Path) -> None:
+        self._blobs, self.path = blobs, path
+        self._begin(file)
+
+    def _begin(self, file: Path) -> None:
+        self.file, self.size, self._hash = file, 0, hashlib.sha256()
+        self.append(b"")
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
 
     def append(self, data: bytes) -> None:
-        with self.file.open("ab") as file:
-            file.write(data)
-            # This starts the disk on it, so that the last flush has little left to do.
-            os.posix_fadvise(file.fileno(), self.size, len(data), os.POSIX_FADV_DONTNEED)
+        self._blobs.append(self.file, data)
+        self._hash.update(data)
         self.size += len(data)
 
     def follow(self) -> None:
@@ -41,14 +48,9 @@ class Staged:
 class Sealed(Staged):
     """Must be whole, and open under this dataset's own key."""
 
-    def __init__(self, identity: Identity, path: str, file: Path) -> None:
-        super().__init__(path, file)
+    def __init__(self, identity: Identity, blobs: Blobs, path: str, file: Path) -> None:
+        super().__init__(blobs, path, file)
         self._identity, self._checking, self._checked = identity, self._check(), 0
-        self._digest = hashlib.sha256()
-
-    def append(self, data: bytes) -> None:
-        super().append(data)
-        self._digest.update(data)
 
     def follow(self) -> None:
         if (size := self.size) > _HEAD_START and (self._checked or not self._is_armored()):
@@ -59,23 +61,22 @@ class Sealed(Staged):
     def finish(self) -> None:
         with self._refusing():
             if not self._checked and self._is_armored():
-                binary, self._digest = self.file.with_suffix(".binary"), hashlib.sha256()
-                with self.file.open("rb") as source, binary.open("wb") as target:
-                    for piece in armor.dearmor(source):
-                        target.write(piece)
-                        self._digest.update(piece)
-                binary.replace(self.file)
+                with self._blobs.read_back(self.file) as source:
+                    self._begin(self.file.with_suffix(".binary"))
+                    lines = armor.dearmor(source)
+                    while piece := b"".join(islice(lines, _LINES_AT_ONCE)):
+                        self.append(piece)
             for _ in self._checking:
                 pass
 
-    def adopt(self, blobs: Blobs) -> Segment:
+    def adopt(self) -> Segment:
         """It is deleted again unless a version soon names it: see `unused_blobs`."""
-        blob = blobs.adopt_for_now(self.file, self._digest.hexdigest())
+        blob = self._blobs.adopt_for_now(self.file, self.digest)
         return Segment(self.path, blob, *self._found)
 
     def _check(self) -> Generator[int, None, None]:
         """Yields how far it has read."""
-        with self.file.open("rb") as source:
+        with self._blobs.read_back(self.file) as source:
             key = files.unlock(source, self._identity)
             offset, size, digest = source.tell(), 0, hashlib.sha256()
             for chunk in files.open_chunks(source, key):
@@ -85,7 +86,7 @@ class Sealed(Staged):
         self._found = offset, size, key.file_key + key.nonce + digest.digest()
 
     def _is_armored(self) -> bool:
-        with self.file.open("rb") as source:
+        with self._blobs.read_back(self.file) as source:
             return source.read(armor.MAX_SPACE).lstrip().startswith(armor.BEGIN)
 
     @contextmanager

@@ -29,7 +29,8 @@ _TOO_MUCH = (
 
 
 class SealedFile:
-    def __init__(self, staged: Path, recipient: Recipient) -> None:
+    def __init__(self, blobs: Blobs, staged: Path, recipient: Recipient) -> None:
+        self._blobs = blobs
         self._staged, self._key, self._nonce = staged, os.urandom(16), os.urandom(NONCE_SIZE)
         self._payload, self._chunks = Payload(self._key, self._nonce), 0
         self._pending, self._sealed = b"", hashlib.sha256()
@@ -45,9 +46,9 @@ class SealedFile:
         self._append(b"".join(self._seal(data[at : at + CHUNK]) for at in range(0, whole, CHUNK)))
         self._pending = data[whole:]
 
-    def finish(self, blobs: Blobs) -> None:
+    def finish(self) -> None:
         self._append(self._seal(self._pending, last=True))
-        blobs.prepare(self._staged, self._sealed.hexdigest())
+        self._blobs.prepare(self._staged, self._sealed.hexdigest())
 
     def _seal(self, chunk: bytes, last: bool = False) -> bytes:
         self._chunks += 1
@@ -55,11 +56,11 @@ class SealedFile:
 
     def _append(self, sealed: bytes) -> None:
         self._sealed.update(sealed)
-        with self._staged.open("ab") as file:
-            file.write(sealed)
+        if sealed:
+            self._blobs.append(self._staged, sealed)
 
-    def adopt(self, blobs: Blobs) -> None:
-        blobs.adopt_for_now(self._staged, self._sealed.hexdigest())
+    def adopt(self) -> None:
+        self._blobs.adopt_for_now(self._staged, self._sealed.hexdigest())
 
     def segment(self, path: str) -> Segment:
         secrets = self._key + self._nonce + self.digest.digest()
@@ -69,7 +70,10 @@ class SealedFile:
 class Drafts:
     """One run's outputs, until policy has let them be kept."""
 
-    def __init__(self, folder: Path, recipients: Mapping[str, Recipient], room: int) -> None:
+    def __init__(
+        self, blobs: Blobs, folder: Path, recipients: Mapping[str, Recipient], room: int
+    ) -> None:
+        self._blobs = blobs
         self._folder, self._recipients, self._room, self._count = folder, recipients, room, 0
         self.files: dict[str, dict[str, SealedFile]] = {}  # a lone file has an empty path
 
@@ -82,20 +86,21 @@ class Drafts:
             raise StrongroomError(*_TOO_MUCH)
         if path not in files:
             _require_tree([*files, path])
-            files[path] = SealedFile(self._folder / str(self._count), self._recipients[name])
+            staged = self._folder / str(self._count)
+            files[path] = SealedFile(self._blobs, staged, self._recipients[name])
         files[path].write(data)
 
-    def finish(self, blobs: Blobs) -> outputs.Written:
-        at_once(lambda draft: draft.finish(blobs), self._every())
+    def finish(self) -> outputs.Written:
+        at_once(SealedFile.finish, self._every())
         return {
             name: [draft.segment(path) for path, draft in sorted(files.items())]
             for name, files in self.files.items()
         }
 
-    def adopt(self, blobs: Blobs) -> None:
+    def adopt(self) -> None:
         """In the transaction that keeps them: see `unused_blobs`."""
         for draft in self._every():
-            draft.adopt(blobs)
+            draft.adopt()
 
     def _every(self) -> list[SealedFile]:
         return [draft for files in self.files.values() for draft in files.values()]

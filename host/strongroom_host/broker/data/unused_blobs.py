@@ -44,7 +44,7 @@ async def claim(
     except StrongroomError as error:
         # In a cluster, a note would stop the same files from being sent again. But nothing can be
         # sent again to a dataset that is destroyed.
-        if not store.bucket or error.code == Code.DESTROYED:
+        if not store.datasets.in_a_bucket or error.code == Code.DESTROYED:
             with suppress(StrongroomError):  # the store is failing, and `collect` will see to them
                 await drop(store, digests)
         raise
@@ -55,7 +55,7 @@ async def claim(
 
 def require_stored(tx: StoreTransaction, blobs: Blobs, added: Sequence[Segment]) -> None:
     digests = [segment.blob for segment in added]
-    if tx.process.clustered:
+    if blobs.in_a_bucket:
         noted = (
             select(tables.dropped_blobs).where(_DROPPED.in_(batch)) for batch in batches(digests)
         )
@@ -99,7 +99,7 @@ async def drop(store: Store, digests: Sequence[str]) -> None:
     def discard(tx: StoreTransaction, batch: Collection[str]) -> set[str]:
         for digest in (unnamed := set(batch) - _named(tx, batch)):
             store.datasets.discard(digest)
-        if store.bucket and unnamed:
+        if store.datasets.in_a_bucket and unnamed:
             stale = tables.dropped_blobs.c.time < tx.now - NOTED_FOR
             tx.execute(tables.dropped_blobs.delete().where(stale | _DROPPED.in_(unnamed)))
             notes = [{"sha256": blob, "time": tx.now} for blob in unnamed]

@@ -6,11 +6,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
 from strongroom_attestation.policy.question import Input
+from strongroom_host.broker import clock
 from strongroom_host.broker.core.records import Segment
 from strongroom_host.broker.core.runs import attestation
 from strongroom_host.broker.core.runs.attestation import Attested, Challenge
@@ -124,7 +124,7 @@ def explained(failure: BaseException) -> StrongroomError:
 
 def is_the_brokers(failure: Exception) -> bool:
     """So no worker is to blame for it, and no other could do better."""
-    own = Code.STORAGE_FAILED, Code.CUSTODY_UNAVAILABLE
+    own = Code.STORAGE_FAILED, Code.CUSTODY_UNAVAILABLE, Code.STEWARDS_MISSING
     return isinstance(failure, StrongroomError) and failure.code in own
 
 
@@ -179,7 +179,7 @@ class Enclave:
     @property
     def seconds_left(self) -> float:
         """Until its quote is too old for a release."""
-        age = datetime.now(UTC) - self._attested.challenge.issued
+        age = clock.now() - self._attested.challenge.issued
         return self._store.settings.attestation_seconds - age.total_seconds()
 
     @property
@@ -257,8 +257,8 @@ class Enclave:
         if (await self._read()).expect(Kind.HELLO) != handshake.VERSION:
             raise ProtocolError("the enclave speaks another version of the protocol")
         # The nonce lives only here, so it cannot be answered twice or on another stream.
-        nonce, worker_id = handshake.new_nonce(time.time()), self.place.worker.actor.id
-        challenge = Challenge(nonce, datetime.now(UTC), worker_id)
+        nonce = handshake.new_nonce((now := clock.now()).timestamp())
+        challenge = Challenge(nonce, now, self.place.worker.actor.id)
         await self._write(Frame(Kind.CHALLENGE, nonce))
         evidence = handshake.Evidence.decode((await self._read()).expect(Kind.EVIDENCE))
         shown = self.place.version, challenge, evidence

@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from strongroom_attestation.policy.request import CallFacts
-from strongroom_host.broker import metrics
+from strongroom_host.broker import clock, metrics
 from strongroom_host.broker.core.runs import calls, delegation
 from strongroom_host.broker.core.runs.cage import Cage
 from strongroom_host.broker.core.runs.calls import Attempt, Denial, Permit, Rescan, Wait
@@ -38,6 +37,7 @@ MAX_TRANSCRIPT = 128 << 20
 # Small requests are examined sooner than a thread could be woken, until one of a run's is not.
 _SMALL, _QUICK_SECONDS = 16 << 10, 0.005
 _UNRECORDED_SECONDS = 0.2
+_ENDS_THE_RUN = Code.STORAGE_FAILED, Code.STEWARDS_MISSING, Code.CALL_LIMIT, Code.SUSPENDED
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -139,7 +139,7 @@ class Gateway:
             else:
                 await self._forward(call, *await self._permit(call))
         except StrongroomError as error:
-            if error.code in (Code.STORAGE_FAILED, Code.CALL_LIMIT, Code.SUSPENDED):
+            if error.code in _ENDS_THE_RUN:
                 raise
             if not attempt.logged:
                 (
@@ -253,7 +253,7 @@ class Gateway:
     def _reply(self, call: _Call, data: bytes, end: str = "") -> None:
         self._count(len(data))
         call.reply += data
-        now = {"now": datetime.now(UTC).isoformat()} if end else {}  # for the enclave's clock
+        now = {"now": clock.now().isoformat()} if end else {}  # for the enclave's clock
         self.send(Message({"call": call.attempt.number, "end": end, **now}, data))
 
     def _ended(self, call: _Call, problem: str) -> None:

@@ -250,7 +250,8 @@ class Runner:
             active.released.set()
             if released.recipients:
                 folder = staging.enter_context(store.datasets.staging())
-                drafts = Drafts(folder, released.recipients, store.settings.output_bytes)
+                room = store.settings.output_bytes
+                drafts = Drafts(store.datasets, folder, released.recipients, room)
             active.clock = Clock(limit)
             gateway = Gateway(
                 *(store, self._keys, self.senders, self.desk, caller, plan.version.name),
@@ -264,7 +265,7 @@ class Runner:
     async def _conclude(
         self, caller: Actor, plan: Plan, active: ActiveRun, outcome: Outcome, drafts: Drafts | None
     ) -> None:
-        findings, result, blobs = release.Findings(), outcome.ending, self._store.datasets
+        findings, result = release.Findings(), outcome.ending
 
         async def step(work: Callable[..., _Ending], given: Outcome | Content) -> _Ending:
             def decide(tx: StoreTransaction) -> tuple[_Ending, pb.Run]:
@@ -273,7 +274,7 @@ class Runner:
                 )
                 record = run_records.describe(tx, plan.id)
                 if drafts and isinstance(ending, Content):
-                    drafts.adopt(blobs)
+                    drafts.adopt()
                 return ending, record
 
             ending, record = await self._store.transact(caller, decide)
@@ -282,7 +283,7 @@ class Runner:
 
         if isinstance(result, Content):
             if drafts:
-                findings.written = await asyncio.to_thread(drafts.finish, blobs)
+                findings.written = await asyncio.to_thread(drafts.finish)
             if plan.recipient:
                 pieces = age_files.seal(io.BytesIO(result.data).read, plan.recipient)
                 findings.sealed = await asyncio.to_thread(b"".join, pieces)

@@ -16,6 +16,7 @@ from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto import pem
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1 import identity_pb2 as pb
+from strongroom_proto.v1.access_pb2 import ROLE_OWNER
 
 
 def invite(
@@ -30,6 +31,8 @@ def invite(
         ca_certificate=keys.signing(tx).authority.certificate.public_bytes(Encoding.DER),
         certificate=certificate.public_bytes(Encoding.DER),
         private_key=pem.key_bytes(key),
+        sealed=bool(tx.settings.sealed),
+        needs_trust=bool(tx.settings.sealed) and ROLE_OWNER in identity.roles,
     )
     return pem.write_token(invitation)
 
@@ -41,6 +44,10 @@ def local_credentials(
     key = pem.new_key()
     certificate = pem.pem(_certify(tx, keys, identity_id, key.public_key(), supersedes=alone))
     return Credentials(tx.settings.local_address, ca_pem(tx, keys), certificate, pem.key_pem(key))
+
+
+def for_key(tx: StoreTransaction, keys: Keys, identity_id: str, key: EllipticCurvePublicKey) -> str:
+    return pem.pem(_certify(tx, keys, identity_id, key))
 
 
 def create_identity(
@@ -99,9 +106,3 @@ def _certify(
     record = Certificate(*facts, len(signing.past[CA]), invitation, supersedes)
     identities.record_certificate(tx, record)
     return issued
-
-
-def invite_again(tx: StoreTransaction, keys: Keys, name: str) -> tuple[pb.Identity, str]:
-    """Only for the broker's own machine, since it lets whoever asks become that identity."""
-    identity = identities.find(tx, name)
-    return identities.describe(tx, identity.id), invite(tx, keys, identity)

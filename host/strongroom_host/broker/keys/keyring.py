@@ -14,8 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
-from pathlib import Path
+from datetime import datetime
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -26,15 +25,15 @@ from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap
 from sqlalchemy import Connection, select
 
 from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker import clock
 from strongroom_host.broker.core.records import MasterKeys
 from strongroom_host.broker.core.transaction import LAPSED, lost
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Link
 from strongroom_host.broker.store.journal import KEY_SIZE
 from strongroom_host.custody import file
-from strongroom_host.custody.custodies import Custodies
+from strongroom_host.custody.custodies import Custodies as Custodies
 from strongroom_host.custody.interface import Protected, aside, unavailable
-from strongroom_host.custody.settings import CustodySettings
 from strongroom_proto.errors import Code, StrongroomError
 
 FORMAT = 2
@@ -42,6 +41,7 @@ MASTER_KEYS = file.NAME
 
 _HEADER = struct.Struct(">BI40s")  # format, master key's version, wrapped data key
 _NONCE = bytes(12)  # each value has a key of its own, so there is no limit on their number
+_UNLEASED = "file", "stewards"
 _LONGEST_PAUSE = 5  # seconds, before custody is asked again for a journal key
 _UNOPENED = InvalidTag, InvalidUnwrap, KeyError, struct.error, TypeError
 
@@ -159,7 +159,7 @@ class Keyring:
         if self._expiry:
             self._expiry.cancel()
         self._expiry, self._until = None, math.inf
-        if any(master.protected and master.custody != "file" for master in self._masters):
+        if any(master.protected and master.custody not in _UNLEASED for master in self._masters):
             self._until = since + self.custodies.settings.lease_seconds
             left = self._until - time.monotonic()
             self._expiry = asyncio.get_running_loop().call_later(left, self._lapse)
@@ -215,13 +215,13 @@ def _stage(masters: Sequence[Master]) -> tuple[int, int]:
 
 def new_master(custodies: Custodies, after: Master | None) -> Master:
     """A new master key, which custody has shown that it will give back."""
-    name, master = custodies.settings.master_key, os.urandom(32)
+    name, master = custodies.chosen, os.urandom(32)
     instead_of = after.custody_key if after and after.custody == name else ""
     protected = custodies[name].protect(master, instead_of)
     if custodies[name].recover(protected) != master:
         raise unavailable(f"The {name} custody gave back another key.", "Check its settings.")
     version = after.version + 1 if after else 1
-    return Master(version, name, protected.key, protected.ciphertext, datetime.now(UTC))
+    return Master(version, name, protected.key, protected.ciphertext, clock.now())
 
 
 def _header(keys: dict[int, bytes], data_key: bytes) -> bytes:
@@ -235,11 +235,7 @@ def _data_key(keys: dict[int, bytes], wrapped: bytes) -> bytes:
     return aes_key_unwrap(keys[version], data_key)
 
 
-def keyring_for(folder: Path, custody: CustodySettings, masters: Sequence[Master]) -> Keyring:
-    return Keyring(Custodies(folder, custody), masters)
-
-
-def first_keyring(folder: Path, custody: CustodySettings, connection: Connection) -> Keyring:
-    first = new_master(custodies := Custodies(folder, custody), None)
+def first_keyring(custodies: Custodies, connection: Connection) -> Keyring:
+    first = new_master(custodies, None)
     connection.execute(tables.master_keys.insert(), asdict(first))
     return Keyring(custodies, [first])

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import jwt
@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from jwt.algorithms import ECAlgorithm
 from jwt.utils import base64url_encode
 
+from strongroom_host.broker import clock
 from strongroom_host.broker.keys.signing_keys import TOKEN, SigningKeys
 from strongroom_wire.statement import canonical
 
@@ -20,7 +21,7 @@ _PUBLISHED = 2 * LIFE  # after a rotation, with room for a destination's clock
 
 
 def mint(keys: SigningKeys, simulated: bool, audience: str, claims: dict[str, Any]) -> bytes:
-    now = datetime.now(UTC)
+    now = clock.now()
     payload = claims | {"iss": keys.log_key.origin, "aud": audience.removesuffix("/")}
     payload |= {"jti": os.urandom(16).hex(), "iat": now, "exp": now + LIFE, "simulated": simulated}
     key = keys.token_key
@@ -28,7 +29,7 @@ def mint(keys: SigningKeys, simulated: bool, audience: str, claims: dict[str, An
 
 
 def jwks(keys: SigningKeys) -> str:
-    earlier = map(json.loads, lapsing(keys, datetime.now(UTC)))
+    earlier = map(json.loads, lapsing(keys, clock.now()))
     return json.dumps({"keys": [jwk(keys.token_key), *earlier]})
 
 

@@ -78,7 +78,7 @@ def describe(tx: StoreTransaction, keyring: Keyring) -> pb.Custody:
         current=current,
         retiring=old[0] if old else None,
         rewrapped_values=masters[-1].rewrapped,
-        configured=keyring.custodies.settings.master_key,
+        configured=keyring.custodies.chosen,
         lease_seconds=keyring.custodies.settings.lease_seconds,
         lease_problem=keyring.problems.get("lease", ""),
         rotation_problem=keyring.problems.get("rotation", ""),

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Container
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import grpc
 
+from strongroom_host.broker import clock
 from strongroom_host.broker.core.catalog.identities import CERTIFICATE_LIFE
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.keys.private_keys import Keys
@@ -53,7 +53,7 @@ class Peers:
         self._channels = {at: channel for at, channel in self._channels.items() if at in addresses}
 
     def _dial(self, address: str) -> grpc.aio.Channel:
-        keys, key, now = self._keys.committed, self._members.key, datetime.now(UTC)
+        keys, key, now = self._keys.committed, self._members.key, clock.now()
         own = keys.authority.for_client(BROKER.id, key.public_key(), now, CERTIFICATE_LIFE)
         roots = "".join([pem(keys.authority.certificate), *keys.unretired])
         tls = grpc.ssl_channel_credentials(roots.encode(), key_pem(key).encode(), pem(own).encode())

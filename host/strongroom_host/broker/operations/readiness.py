@@ -16,6 +16,7 @@ from pathlib import Path
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.execution.workers import Workers
 from strongroom_host.broker.keys.keyring import Keyring
+from strongroom_host.broker.operations.stewards import Stewards
 from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import StrongroomError
 
@@ -37,12 +38,13 @@ class Readiness:
         keyring: Keyring,
         draining: asyncio.Event,
         own: Workers | None,
+        stewards: Stewards | None = None,
     ) -> None:
         """`own` is given if one of them should be its embedded worker."""
         self._folder, self._database, self._keyring = folder, store.database, keyring
-        self._draining, self._own = draining, own
+        self._draining, self._own, self._stewards = draining, own, stewards
         self._checks: dict[str, Callable[[], Awaitable[object]]] = {
-            "database": lambda: store.transact(BROKER, lambda _: None)
+            "database": lambda: asyncio.wrap_future(store.submit(BROKER, lambda _: None))
         }
         if bucket := store.bucket:
             thread = ThreadPoolExecutor(1, "readiness")  # so that it waits behind no download
@@ -61,7 +63,9 @@ class Readiness:
             "It is stopping.": self._draining.is_set(),
             "It cannot get its master key from custody.": not self._keyring.available,
             "Its database is damaged: restore a backup.": bool(database.damage),
-            "Its disk is full.": shutil.disk_usage(self._folder).free < _LEAST_FREE,
+            "Too few of its stewards answer.": bool(self._stewards and self._stewards.are_too_few),
+            "Its disk is full.": not self._stewards
+            and shutil.disk_usage(self._folder).free < _LEAST_FREE,
             "Its database's disk is full.": now < database.was_full + _PATIENCE,
             "Its clock and the database's disagree.": database.skew > _MAX_SKEW,
             "Its worker has not started.": bool(self._own and not self._own.attached),

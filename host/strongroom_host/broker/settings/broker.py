@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from strongroom_host import pcs
 from strongroom_host.broker.settings.cluster import BucketSettings, DatabaseSettings
 from strongroom_host.broker.settings.company import CompanySettings
+from strongroom_host.broker.settings.sealed import SealedSettings
 from strongroom_host.custody.settings import CustodySettings
 from strongroom_host.documents import Table, read_toml, validate
 from strongroom_proto.errors import Code, StrongroomError
@@ -128,11 +129,16 @@ class Settings(Table):
     quotas: Quotas = Quotas()
     database: DatabaseSettings | None = None
     s3: BucketSettings | None = None
+    sealed: SealedSettings | None = None
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
         if bool(self.database) != bool(self.s3):
             raise ValueError("expected both [database] and [s3], or neither")
+        if self.sealed and (self.custody.vault or self.custody.pkcs11):
+            raise ValueError(
+                "expected no Vault or HSM, as a sealed broker's custody is its stewards"
+            )
         return self
 
     @classmethod

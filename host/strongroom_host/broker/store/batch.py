@@ -3,7 +3,6 @@
 from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +10,9 @@ from sqlalchemy import Column, Connection, Executable
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_attestation.log.authority import Authority, Key, R, Record
+from strongroom_attestation.log.merkle import Range
 from strongroom_attestation.policy import evaluate
+from strongroom_host.broker import clock
 from strongroom_host.broker.core import effects, paging
 from strongroom_host.broker.core.transaction import Actor, NotLoaded, Process, Transaction
 from strongroom_host.broker.store.database import (
@@ -120,6 +121,7 @@ class Batch:
         self.authority = self.position.authority
         self.archived: Loaded = {}
         self.cited: set[str] = set()
+        self.nodes: dict[Range, bytes] = {}
         self._loaded: Loaded = {}
         self._changes: dict[tuple[type[Record], Key], effects.Changed] = {}
         self._writes, self._saved = Writes(), False
@@ -175,7 +177,7 @@ class Batch:
 
     def _attempt(self, actor: Actor, work: Callable[[StoreTransaction], _T]) -> _T:
         loaded = ChainMap(self.archived, self.recent, self._loaded)
-        facts = self.authority, self.process, actor, datetime.now(UTC), loaded
+        facts = self.authority, self.process, actor, clock.now(), loaded
         tx = StoreTransaction(*facts, has_master_key=self.wrapper.available)
         tx.batch = self
         try:
@@ -214,6 +216,8 @@ class Batch:
                     self._changes[kind, key] = effect
                 case effects.Archived(record):
                     self.archived[type(record), record.key] = record
+                case effects.Logged(nodes=nodes):
+                    self.nodes |= nodes
                 case effects.Cited(sha256):
                     self.cited.add(sha256)
 

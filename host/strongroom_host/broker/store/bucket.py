@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import boto3
 from boto3.exceptions import Boto3Error
@@ -16,12 +16,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
-from strongroom_host.blobs import AT_ONCE, at_once
+from strongroom_host.blobs import AT_ONCE, PiecewiseReader, at_once
 from strongroom_host.broker.settings.cluster import BucketSettings, read_credential
 from strongroom_proto.errors import Code, StrongroomError
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 log = logging.getLogger("strongroom.store")
 
@@ -92,7 +89,7 @@ class Bucket:
             return self._read(key, start, size)
 
     def open(self, key: str) -> io.BufferedReader:
-        return io.BufferedReader(_Object(self, key), 4 << 20)
+        return PiecewiseReader(self.size(key), partial(self.piece, key)).buffered()
 
     def put(self, key: str, content: bytes | Path) -> None:
         """It is there whole, or not at all."""
@@ -158,28 +155,3 @@ class Bucket:
                 Code.STORAGE_FAILED, "The broker cannot use its S3 bucket.", hint
             ) from None
         self._said = ""
-
-
-class _Object(io.RawIOBase):
-    def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key, self._size, self._at = bucket, key, bucket.size(key), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        size = min(len(view := memoryview(buffer)), self._size - self._at)
-        data = self._bucket.piece(self._key, self._at, size) if size > 0 else b""
-        view[: len(data)] = data
-        self._at += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self.read(max(self._size - self._at, 0)) or b""

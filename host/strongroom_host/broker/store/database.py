@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +16,11 @@ from strongroom_proto.errors import Code, StrongroomError
 
 Rows = list[tuple[Any, ...]]
 Query = Select[*tuple[Any, ...]]
+NEWER = (
+    Code.UNSUPPORTED,
+    "The broker's database was written by a newer Strongroom.",
+    "Upgrade Strongroom.",
+)
 _BATCH = 1000
 _T = TypeVar("_T")
 
@@ -88,6 +93,10 @@ class Database(ABC):
     @abstractmethod
     def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
         """Begins a transaction, and gives the rows of the query, if there is one."""
+
+    def turn_to_serve(self) -> AbstractContextManager[object]:
+        """For a sealed broker's launcher. It raises if another has the turn."""
+        return nullcontext()
 
     def found_damaged(self, cause: str) -> Damaged:
         self.damage = cause

@@ -30,8 +30,7 @@ from strongroom_attestation.log.authority import Authority, Key, Record, Value
 from strongroom_host.broker.core import records
 from strongroom_host.broker.core.effects import Changed
 from strongroom_host.broker.core.records import JournalKeys, Tail, Writer
-from strongroom_host.broker.store import schema
-from strongroom_host.broker.store.database import Link, Rows, Statement
+from strongroom_host.broker.store.database import NEWER, Link, Rows, Statement
 from strongroom_proto.errors import Code, StrongroomError
 
 KINDS = {
@@ -214,7 +213,7 @@ class Journal:
         try:
             return _DECODERS[kind].decode(opened)
         except msgspec.ValidationError as error:
-            raise StrongroomError(*schema.NEWER) from error
+            raise StrongroomError(*NEWER) from error
 
 
 def _keys(authority: Authority) -> JournalKeys:

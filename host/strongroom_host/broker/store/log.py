@@ -1,7 +1,8 @@
 """The log's tree as stored. Each whole subtree's hash is kept, so a proof reads few rows."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from strongroom_attestation.log import merkle
@@ -14,11 +15,12 @@ from strongroom_proto.errors import Code, StrongroomError
 Read = Callable[..., Rows]  # given SQL, and then its values
 
 
-def hashes(read: Read, ranges: Sequence[Range]) -> list[bytes]:
-    """As the table has them, so they may be wrong."""
-    parts = [[position(subtree) for subtree in merkle.whole_subtrees(*each)] for each in ranges]
-    wanted, found = {at for each in parts for at in each}, dict[int, bytes]()
-    for batch in batches(wanted):
+def hashes(read: Read, ranges: Sequence[Range], known: Mapping[Range, bytes] = {}) -> list[bytes]:
+    """As the table has them, so they may be wrong. It is not asked for `known` subtrees."""
+    subtrees = [merkle.whole_subtrees(*each) for each in ranges]
+    parts = [[*map(position, each)] for each in subtrees]
+    found = {position(one): known[one] for each in subtrees for one in each if one in known}
+    for batch in batches((wanted := {at for each in parts for at in each}) - found.keys()):
         query = f"SELECT position, hash FROM log_nodes WHERE position IN ({placeholders(batch)})"  # noqa: S608
         found |= {at: node for at, node in read(query, *batch) if isinstance(node, bytes)}
     if len(found) < len(wanted):
@@ -37,6 +39,13 @@ def prefix(read: Read, tail: Tail, size: int) -> tuple[bytes, list[bytes]]:
         message = "The log's tree in the store is not the one that the broker built."
         raise StrongroomError(Code.LOG_REWRITTEN, message) from None
     return root, proof
+
+
+def time_of_the_last(read: Read, tail: Tail) -> datetime:
+    for (entry,) in read("SELECT entry FROM log WHERE seq = ?", tail.size - 1):
+        if merkle.leaf_hash(str(entry).encode()) == tail.leaf:
+            return datetime.fromisoformat(json.loads(entry)["time"])
+    raise lost("the last entry of its log")
 
 
 def position(subtree: Range) -> int:

@@ -3,8 +3,8 @@
 import logging
 import re
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from sqlalchemy import Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_host.broker.settings.cluster import DatabaseSettings, read_credential
-from strongroom_host.broker.store import copying, schema, tables
+from strongroom_host.broker.store import copying, tables
 from strongroom_host.broker.store.columns import HasNul
-from strongroom_host.broker.store.database import Database, Rows, Statement, cursor_of
+from strongroom_host.broker.store.database import NEWER, Database, Rows, Statement, cursor_of
 from strongroom_host.broker.store.rewriting.postgresql import rewrite
 from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_proto.errors import Code, StrongroomError
@@ -43,6 +43,8 @@ WHERE current_setting('synchronous_commit') IN ('off', 'local')
 _PATIENT = "SET LOCAL idle_in_transaction_session_timeout = 0"
 _NEEDED = {"fsync": "on", "server_encoding": "UTF8"}
 _WRITERS_LOCK = "SELECT pg_advisory_xact_lock(1937011311)"
+_TURN_TO_SERVE = "SELECT pg_try_advisory_lock(1937011312)"
+_NOTICE_SILENCE = "SET tcp_keepalives_idle = 3; SET tcp_keepalives_interval = 1"
 # At any stricter level the snapshot would be taken before the lock, and miss its last holder.
 _LOCK = Statement("BEGIN ISOLATION LEVEL READ COMMITTED"), Statement(_WRITERS_LOCK)
 _READ = (Statement("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"),)
@@ -97,6 +99,20 @@ class Postgresql(Database):
         except psycopg.Error as error:
             raise self.failure(DBAPIError(None, None, error)) from error
 
+    @contextmanager
+    def turn_to_serve(self) -> Iterator[None]:
+        """The server frees it some seconds after its holder's machine has gone silent."""
+        with ExitStack() as stack:
+            try:
+                own = stack.enter_context(closing(self._connect()))
+                own.execute(_NOTICE_SILENCE)
+                is_ours = own.execute(_TURN_TO_SERVE).fetchone() == (True,)
+            except psycopg.Error as error:
+                raise self.failure(DBAPIError(None, None, error)) from error
+            if not is_ours:
+                raise StrongroomError(Code.BUSY, "It is standing by while another broker serves.")
+            yield
+
     def empty_journal(self) -> None:
         """The server's write-ahead log is its operator's to keep or to drop."""
 
@@ -105,7 +121,7 @@ class Postgresql(Database):
 
     def _require_fit(self, asked: float, revision: str, now: datetime) -> None:
         if revision != self.revision:
-            raise StrongroomError(*schema.NEWER)
+            raise StrongroomError(*NEWER)
         # Any time between the question and the answer is right.
         self.skew = max(asked - now.timestamp(), now.timestamp() - time.time(), 0)
         if self.skew > _MOST_SKEW:  # it would end grants, restart budgets and destroy data early

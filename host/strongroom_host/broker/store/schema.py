@@ -8,14 +8,10 @@ from sqlalchemy import Connection, Table, inspect
 
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.store import tables
+from strongroom_host.broker.store.database import NEWER
 from strongroom_proto.errors import Code, StrongroomError
 
 MIGRATIONS = f"{__package__}:migrations"
-NEWER = (
-    Code.UNSUPPORTED,
-    "The broker's database was written by a newer Strongroom.",
-    "Upgrade Strongroom.",
-)
 # At these the tables themselves were believed. See `app.upgrade`.
 BEFORE_THE_AUTHORITY = (
     "1",

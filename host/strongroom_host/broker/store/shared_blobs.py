@@ -16,6 +16,8 @@ _ASIDE = "unused-images"
 
 
 class _InBucket(Blobs):
+    in_a_bucket = True
+
     def __init__(self, folder: Path, bucket: "Bucket") -> None:
         super().__init__(folder, cache=True)
         self._bucket = bucket
@@ -111,6 +113,9 @@ class SharedDatasets(_InBucket):
 
     def has(self, digest: str) -> bool:
         return is_digest(digest) and self._bucket.has(self.key(digest))
+
+    def size(self, digest: str) -> int:
+        return self._bucket.size(self.key(digest))
 
     def open(self, digest: str) -> IO[bytes]:
         return self._bucket.open(self.key(digest))

@@ -12,23 +12,25 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_attestation.log.authority import Authority
+from strongroom_attestation.log.merkle import Range
 from strongroom_attestation.policy import evaluate
-from strongroom_host.broker import metrics
+from strongroom_host.blobs import Blobs
+from strongroom_host.broker import clock, metrics
 from strongroom_host.broker.core.records import Constants
 from strongroom_host.broker.core.transaction import BROKER, Actor, Process, new_id
 from strongroom_host.broker.settings.broker import Settings
-from strongroom_host.broker.store import stores, tables
+from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import (
     Batch,
     Loaded,
@@ -39,6 +41,7 @@ from strongroom_host.broker.store.batch import (
 )
 from strongroom_host.broker.store.database import Database, Link, Statement
 from strongroom_host.broker.store.journal import Behind, Journal, Position, Untrusted, has_committed
+from strongroom_proto.errors import StrongroomError
 
 if TYPE_CHECKING:
     from strongroom_host.broker.store.bucket import Bucket
@@ -67,24 +70,31 @@ class Store:
     def __init__(
         self,
         database: Database,
-        bucket: "Bucket | None",
-        folder: Path,
+        images: Blobs,
+        datasets: Blobs,
         journal: Journal,
         wrapper: Wrapper,
         process: Process,
+        bucket: "Bucket | None" = None,  # if it is one of a cluster
     ) -> None:
         self.database, self.bucket, self.process = database, bucket, process
         # Images are not secret. Datasets are kept apart, so that no image download can reach one.
-        self.images, self.datasets = stores.blobs_in(folder, bucket)
+        self.images, self.datasets = images, datasets
+        # For a sealed broker: returns once stewards have vouched for what was decided at that time.
+        self.witness: Callable[[datetime], Awaitable[None]] | None = None
         # Runs first in each transaction, for what another broker may have changed.
         self.on_begin: Callable[[Authority, Link], None] = lambda authority, link: None
         self._journal, self._wrapper, self._writer = journal, wrapper, new_id("writer")
+        self._own_writers = {self._writer}
         with database.begin(write=False) as link:
             self._position = journal.load(link)
         self._publishing = threading.Lock()
+        # A sealed broker follows no other. It could be kept behind, and then decide on old facts.
+        self.superseded = threading.Event()
         self._waiting: deque[_Queued] = deque()
         self._recent: Loaded = {}
         self._stored_texts: set[str] = set()
+        self.recent_nodes: dict[Range, bytes] = {}  # of the log's tree, that it has committed
         self._serial = ThreadPoolExecutor(1, "database")
         self._readers = ThreadPoolExecutor(_READERS, "reader")
         self._peeker = ThreadPoolExecutor(1, "peeker")  # so that no long read holds up a login
@@ -98,6 +108,11 @@ class Store:
     def last_seen(self) -> Authority:
         """Another process may have changed it since. Decide nothing by it that can change."""
         return self._position.authority
+
+    @property
+    def position(self) -> Position:
+        """As `last_seen`."""
+        return self._position
 
     @property
     def constants(self) -> Constants:
@@ -118,7 +133,7 @@ class Store:
 
         It runs in the order asked, but stands aside while a large policy that it needs is parsed.
         """
-        return await asyncio.wrap_future(self.submit(actor, work, *arguments, **options))
+        return await self._witnessed(clock.now(), self.submit(actor, work, *arguments, **options))
 
     def submit(
         self, actor: Actor, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs
@@ -142,7 +157,9 @@ class Store:
             return work(tx, *arguments, **options)
 
         with suppress(NeedsLock):
-            return await asyncio.wrap_future(self._readers.submit(self.read, actor, seeded))
+            return await self._witnessed(
+                clock.now(), self._readers.submit(self.read, actor, seeded)
+            )
         return await self.transact(actor, seeded)
 
     def read(
@@ -194,6 +211,18 @@ class Store:
         for threads in (self._readers, self._peeker, self._serial, self._parser):
             threads.shutdown()
 
+    async def _witnessed(self, asked: datetime, outcome: Future[_T]) -> _T:
+        """On a sealed broker nobody hears it, or its refusal, before the stewards have."""
+        try:
+            result = await asyncio.wrap_future(outcome)
+        except StrongroomError:
+            if self.witness:
+                await self.witness(asked)
+            raise
+        if self.witness:
+            await self.witness(asked)
+        return result
+
     def _peek(self) -> Authority:
         known = self._position
         rows = self.database.peek(self._journal.since(known))
@@ -202,6 +231,9 @@ class Store:
     def _publish(self, position: Position) -> Position:
         with self._publishing:
             if position.head.number > self._position.head.number:
+                if self.settings.sealed and position.head.writer not in self._own_writers:
+                    self.superseded.set()
+                    raise Untrusted("was changed by another broker, which has taken over")
                 self._position = position
         return position
 
@@ -248,11 +280,15 @@ class Store:
             # The commit may have happened, and then the next batch finds it. But if it did not,
             # nothing that this writer stamped for it may ever count.
             self._writer = new_id("writer")
+            self._own_writers.add(self._writer)
         for tell in outcomes:
             with suppress(InvalidStateError):  # it was cancelled before it began
                 tell()
 
     def _committed(self, batch: Batch, position: Position) -> None:
+        if len(self.recent_nodes) > _REMEMBERED:
+            self.recent_nodes = {}
+        self.recent_nodes |= batch.nodes
         self._publish(position)
         if len(self._recent) > _REMEMBERED or len(self._stored_texts) > _REMEMBERED:
             self._recent, self._stored_texts = {}, set()

@@ -5,9 +5,9 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 
 from strongroom_attestation.dcap.collateral import Piece
+from strongroom_host.broker import clock
 from strongroom_proto.errors import StrongroomError
 
 log = logging.getLogger("strongroom.collateral")
@@ -44,7 +44,7 @@ class Supply:
             if await admit(piece) == "older":
                 problem = f"The source has an older {name} than the broker, which is kept."
                 problem += " If the broker's has a higher number, set `collateral_early`."
-            elif piece.expires < datetime.now(UTC):
+            elif piece.expires < clock.now():
                 problem = f"The source's {name} has expired too."
         except StrongroomError as error:
             problem = error.message

@@ -2,13 +2,14 @@
 
 import logging
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import permutations
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
+from strongroom_host.broker import clock
 from strongroom_host.broker.settings.company import NAME_HINT, CompanySettings, Member
 from strongroom_host.broker.trust.company_ca import CompanyCa, UnfitError, Vouched
 from strongroom_proto import pem
@@ -61,7 +62,7 @@ class Companies:
 
     def member(self, leaf_pem: bytes, sent_pem: bytes) -> Member | None:
         """None if it claims to be from the broker's own CA, and so is known by its hash or not."""
-        loaded, now, key = self._loaded, datetime.now(UTC), (leaf_pem, sent_pem)
+        loaded, now, key = self._loaded, clock.now(), (leaf_pem, sent_pem)
         if not self._settings.root:
             return None
         if (known := loaded.known.get(key)) and now <= known[1]:

@@ -1,15 +1,15 @@
 """AgentService: taking in an agent's files, building its image, and handing that out."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from strongroom_attestation import sigstruct
-from strongroom_host.blobs import Blobs, at_once, digest_of, is_digest
+from strongroom_host.blobs import at_once, is_digest
+from strongroom_host.broker import clock
 from strongroom_host.broker.api.revocation import change_and_stop_runs, close_channels
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, uninterrupted
 from strongroom_host.broker.api.uploads import Allowed, receive
@@ -21,11 +21,8 @@ from strongroom_host.broker.data import agent_packages, usage
 from strongroom_host.broker.data.intake import Staged
 from strongroom_host.broker.operations import unused_images
 from strongroom_host.broker.store.batch import StoreTransaction
-from strongroom_host.image import build
-from strongroom_host.image.build import Image
+from strongroom_host.image.built import Image
 from strongroom_host.image.manifest import Manifest
-from strongroom_host.image.secret_scan import refuse_secrets
-from strongroom_host.image.upload import check_source
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import agent_pb2 as pb
@@ -42,7 +39,7 @@ class _Build(NamedTuple):
 
 async def create_agent_version(rpc: Rpc, _: object) -> pb.CreateAgentVersionResponse:
     images, stored, chosen = rpc.broker.store.images, dict[str, str](), list[str]()
-    staged, left = dict[str, Path](), threading.Event()
+    staged, left = dict[str, Staged](), threading.Event()
     unsent = dict[str, str]()  # what the client only named
 
     def transact(work: Callable[..., _T], *given: object) -> _T:
@@ -59,35 +56,36 @@ async def create_agent_version(rpc: Rpc, _: object) -> pb.CreateAgentVersionResp
             limits.check_at_most(len(stored), limits.MAX_UPLOADED_FILES, "The number of files", "")
 
     def held(path: str) -> tuple[str, Path]:
-        if not is_digest(stored[path]) or not (file := images.path(stored[path])).exists():
+        if not images.has(stored[path]):
             raise _no_file_for(path)
-        return path, file
+        return path, images.path(stored[path])
 
     async def keep(file: Staged) -> None:
         """So that an upload which is cut need not send its wheels again."""
         if file.size >= _WORTH_KEEPING:
-            digest = await rpc.at_length(digest_of, file.file)
-            await rpc.transact(usage.charge_image, {digest: file.size}, for_good=False)
-            await rpc.at_length(_keep_image_file, images, file.file, digest)
-            stored[file.path] = digest
+            await rpc.transact(usage.charge_image, {file.digest: file.size}, for_good=False)
+            await rpc.at_length(images.keep, file.file, file.digest)
+            stored[file.path] = file.digest
         else:
-            staged[file.path] = file.file
+            staged[file.path] = file
 
     def make(base: str) -> pb.CreateAgentVersionResponse:
         """One thread does it all, so that the lock lasts even if the client leaves."""
         with images.locked():
-            project = check_source(files := dict(at_once(held, stored)) | staged)
-            transact(agents.require_author, project.name)
+            files = dict(at_once(held, stored)) | {path: staged[path].file for path in staged}
+            transact(agents.require_author, rpc.broker.builder.name_of(files))
             if deleted := transact(agents.deleted_among, unsent.values()):
                 raise _no_file_for(next(path for path in unsent if unsent[path] in deleted))
-            refuse_secrets(files)
-            digests = stored | {path: images.adopt(file) for path, file in staged.items()}
-            return transact(_register, _build(rpc.broker, digests, base))
+            rpc.broker.builder.refuse_secrets(files)
+            for path, file in staged.items():
+                images.adopt(file.file, file.digest)
+                stored[path] = file.digest
+            return transact(_register, _build(rpc.broker, stored, base))
 
     with images.staging() as folder:
         room = await rpc.consult(usage.room)
         allowed = Allowed("The agent", limits.MAX_AGENT, room, files=limits.MAX_UPLOADED_FILES)
-        await receive(rpc, Staged, folder, allowed, keep, other)
+        await receive(rpc, partial(Staged, images), folder, allowed, keep, other)
         try:
             response = await rpc.at_length(make, base := _listed_base(rpc.broker, *chosen))
         finally:
@@ -163,11 +161,11 @@ def _rebuild(rpc: Rpc, old: AgentVersion, base: str) -> tuple[AgentVersion, list
 def _build(broker: Broker, upload: dict[str, str], base: str) -> _Build:
     """The caller holds the lock on the images until the version is recorded."""
     images = broker.store.images
-    image = build.build(upload, base, images, broker.jail())
+    image = broker.builder.build(upload, base)
     manifest = Manifest(images.read(image.digest), images.read)
     images.share(manifest.blobs)
     own = manifest.blobs - {base, *broker.bases[base].layer.files.values()}
-    today = datetime.now(UTC).date()
+    today = clock.now().date()
     facts = agents.Built(
         project=image.project,
         mrenclave=image.mrenclave.hex(),
@@ -179,7 +177,7 @@ def _build(broker: Broker, upload: dict[str, str], base: str) -> _Build:
         upload=manifest.upload,
         blobs=manifest.blobs,
     )
-    return _Build(image, facts, {digest: images.path(digest).stat().st_size for digest in own})
+    return _Build(image, facts, {digest: images.size(digest) for digest in own})
 
 
 def _register(tx: StoreTransaction, built: _Build) -> pb.CreateAgentVersionResponse:
@@ -208,13 +206,6 @@ def _delete(
         agent_packages.record(tx, version.mrenclave, ())
         usage.forget_images(tx, own.own)
     return stopped
-
-
-def _keep_image_file(images: Blobs, file: Path, digest: str) -> None:
-    with images.locked():
-        images.adopt(file, digest)
-        os.utime(images.path(digest))
-        images.share([digest])
 
 
 async def sign_agent_version(

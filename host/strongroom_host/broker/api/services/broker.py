@@ -25,6 +25,11 @@ async def get_status(rpc: Rpc, _: object) -> broker_pb2.GetStatusResponse:
     response.unready.extend(await broker.readiness.fresh_reasons())
     response.brokers = 1 + len(peers := broker.members.peers)
     response.MergeFrom(own_workers(broker))
+    if stewards := broker.stewards:
+        response.sealed, response.measurement = True, stewards.measurement
+        response.threshold, missing = stewards.council.threshold, stewards.missing
+        for key in stewards.council.stewards:
+            response.stewards.add(name=key.name, key=str(key), missing=key.name in missing)
     for peer in peers:
         with suppress(DecodeError):  # nothing vouches for it
             response.workers.extend(broker_pb2.GetStatusResponse.FromString(peer.workers).workers)

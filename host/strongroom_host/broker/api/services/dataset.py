@@ -47,7 +47,8 @@ async def _whole(
 ) -> pb.CreateDatasetVersionResponse:
     quotas.require_within(room := await rpc.consult(usage.room), header.size_bytes, "The upload")
     allowed = Allowed("The upload", limits.MAX_SEALED, room)
-    added = await _adopt(rpc, await receive(rpc, partial(Sealed, key), folder, allowed))
+    stage = partial(Sealed, key, rpc.broker.store.datasets)
+    added = await _adopt(rpc, await receive(rpc, stage, folder, allowed))
     commit = partial(dataset_uploads.commit, header=header, key=key, added=added)
     return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
 
@@ -82,7 +83,7 @@ async def _in_segments(
 
     try:
         allowed = Allowed("The upload", limits.MAX_SEALED, room, segmented=True)
-        await receive(rpc, partial(Sealed, key), folder, allowed, keep)
+        await receive(rpc, partial(Sealed, key, store.datasets), folder, allowed, keep)
     finally:
         await outlast(storing)
     storing.result()
@@ -92,8 +93,7 @@ async def _in_segments(
 
 
 async def _adopt(rpc: Rpc, staged: Sequence[Sealed]) -> list[Segment]:
-    blobs = rpc.broker.store.datasets
-    return await rpc.at_length(at_once, lambda sealed: sealed.adopt(blobs), staged)
+    return await rpc.at_length(at_once, Sealed.adopt, staged)
 
 
 async def abandon_upload(rpc: Rpc, request: pb.AbandonUploadRequest) -> pb.AbandonUploadResponse:

@@ -23,7 +23,6 @@ from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import backup, erasure, unused_images
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.limits import PIECE
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 
 log = logging.getLogger("strongroom.broker")
@@ -66,6 +65,10 @@ async def end_backups(why: tuple[Code, str, str] = backup.RACED) -> None:
 
 
 async def create_backup(rpc: Rpc, _: object) -> None:
+    if rpc.broker.stewards:
+        message = "A sealed broker makes no backup, since its master key never leaves it."
+        hint = "Copy its stores: see docs/sealed.md#backups."
+        raise StrongroomError(Code.UNSUPPORTED, message, hint)
     await rpc.send_headers()
     async with _erasing:  # so that it waits for one that is under way
         if any(time.monotonic() < other.unread_since + _STALL_IF_WANTED for other in _backups):
@@ -140,10 +143,10 @@ async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
         )
         await rpc.context.write(pb.RecoverDatasetResponse(part=part))
         if part.recoverable and not request.list_only:
-            with await asyncio.to_thread(files.checked, stored.blob, blobs) as file:
-                while piece := await asyncio.to_thread(file.read, PIECE):
-                    await rpc.consult(recovery.require_entitled, which)
-                    await rpc.context.write(pb.RecoverDatasetResponse(data=piece))
+            pieces = files.checked(stored.blob, blobs)
+            while piece := await asyncio.to_thread(next, pieces, b""):
+                await rpc.consult(recovery.require_entitled, which)
+                await rpc.context.write(pb.RecoverDatasetResponse(data=piece))
 
 
 def _parts_of(

@@ -5,13 +5,13 @@ import time
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TypeVar
 
 import grpc
 
 from strongroom_host.blobs import Blobs
+from strongroom_host.broker import clock
 from strongroom_host.broker.api.rpc import Handler, Rpc
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.execution.workers import LOCKED_OUT, Relay, Worker
@@ -105,7 +105,7 @@ async def _check(rpc: Rpc, worker: Worker) -> None:
 
 
 def _platform(simulation: Simulation, worker_id: str) -> pb.SimulatedPlatform:
-    processor = simulation.processor(worker_id, datetime.now(UTC))
+    processor = simulation.processor(worker_id, clock.now())
     return pb.SimulatedPlatform(pck_key=key_bytes(processor.pck_key), pck_chain=processor.pck_chain)
 
 

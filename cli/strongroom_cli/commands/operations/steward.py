@@ -1,0 +1,258 @@
+"""`steward`: holding a share of a sealed broker's key, and witnessing its log."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strongroom._profiles import default_home
+from strongroom_attestation.dcap.appraisal import Expectations
+from strongroom_attestation.log.checkpoint import LogKey
+from strongroom_attestation.receipt.documents import Trust
+from strongroom_cli import machine, output, progress
+from strongroom_cli.arguments import consent
+from strongroom_cli.arguments.inputs import read_text
+from strongroom_cli.arguments.options import parsed, wrong_usage
+from strongroom_cli.invocation import JSON, command
+from strongroom_host.blobs import is_digest
+from strongroom_host.broker.settings.broker import check_address
+from strongroom_host.image.store import Store
+from strongroom_host.jail.walls import Jail
+from strongroom_host.steward import review, service
+from strongroom_host.steward.home import Home, Record, Token, steward_of
+from strongroom_host.steward.review import Release
+from strongroom_host.telemetry.process import observed
+from strongroom_proto.errors import Code, StrongroomError
+
+_Token = Annotated[str, typer.Argument(help="From the operator's `init`, or a file that holds it.")]
+
+
+@contextmanager
+def _opened() -> Iterator[Home]:
+    with closing(Home(default_home() / "steward")) as home:
+        yield home
+
+
+@command(JSON)
+def init(
+    name: Annotated[str, typer.Option(help="Your party's, as errors and receipts will show it.")],
+    simulation: Annotated[
+        bool, typer.Option("--simulation", help="Serve only a simulated broker, for good.")
+    ] = False,
+    accept_status: Annotated[
+        list[str] | None, typer.Option(metavar="STATUS", help="A TCB status, beside UpToDate.")
+    ] = None,
+    accept_advisory: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="An advisory that may apply to it.")
+    ] = None,
+    machine_: Annotated[
+        list[str] | None,
+        typer.Option("--machine", metavar="PPID", help="Unlock the broker only on these."),
+    ] = None,
+) -> None:
+    """Make a steward's key and share. Give the key to the broker's operator.
+
+    Examples:
+        strongroom steward init --simulation --name bank-a
+        strongroom steward init --name bank-a --accept-status SWHardeningNeeded
+    """
+    wanted = Expectations(accept_status or (), accept_advisory or (), machines=machine_ or ())
+    with closing(Home.create(default_home() / "steward", name, simulation, wanted)) as home:
+        key = str(steward_of(home.read()).key)
+    text = f"Made the steward {name} in {home.folder}. Keep a safe copy of that folder. Its key:"
+    fields = {"key": key, "name": name, "folder": str(home.folder), "simulated": simulation}
+    output.answer(fields, f"{output.marked(text, simulation)}\n{key}")
+
+
+@command()
+def serve(
+    token: _Token = "",
+    approve: Annotated[
+        str, typer.Option(metavar="MEASUREMENT", help="The first release. Nothing is rebuilt.")
+    ] = "",
+    address: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST:PORT", help="From now on, dial these. [default: the token's]"),
+    ] = None,
+    monitor: machine.Monitor = "",
+    log_format: machine.LogFormat = machine.LogFormatName.TEXT,
+) -> None:
+    """Unlock the broker and witness its log, until SIGTERM. Only the first start needs arguments.
+
+    Examples:
+        strongroom steward serve TOKEN --approve MEASUREMENT
+        strongroom steward serve --monitor 127.0.0.1:9466
+    """
+    with _opened() as home:
+        with home.changing() as record:
+            _take(record, token)
+            if address:
+                record.addresses = [parsed(check_address, each, "--address") for each in address]
+            if approve and record.approved not in ("", _measurement(approve)):
+                message = f"This steward has approved {record.approved}."
+                raise wrong_usage(message, "Leave out --approve, or use `steward approve`.")
+            record.approved = record.approved or (approve and _measurement(approve))
+        if not record.approved:
+            hint = "Run `strongroom steward approve MEASUREMENT`, or give --approve."
+            raise wrong_usage("This steward has approved no release.", hint)
+        with observed("steward", log_format):
+            if record.simulation:
+                service.log.warning("%s", output.SIMULATED)
+            service.serve(home, monitor)
+
+
+@command(JSON)
+def status() -> None:
+    """Show what this steward has approved and witnessed, and any fork that it has refused.
+
+    Examples:
+        strongroom steward status
+        strongroom steward status --json
+    """
+    with _opened() as home:
+        record, forks = home.read(), home.forks()
+        facts, (noted, state) = home.note(record.approved), home.note("state") or (0, "")
+    witnessed = record.witnessed
+    checkpoint = LogKey.parse(witnessed.log_key).open(witnessed.note) if witnessed.note else None
+    is_running = time.time() < noted + 3 * service.STATE_SECONDS
+    fields = {
+        "name": record.name,
+        "key": str(steward_of(record).key),
+        "state": state if is_running else "It is not running.",
+        "addresses": record.addresses,
+        "approved": record.approved,
+        "log_key": witnessed.log_key,
+        "log_size": checkpoint.size if checkpoint else 0,
+        "forks": [*map(str, forks)],
+    }
+    described = review.describe(facts) if facts else []
+    more = {"checkpoint": witnessed.note, "release": described, "simulated": record.simulation}
+    text = "\n".join([output.details(fields), *described])
+    output.answer(fields | more, output.marked(text, record.simulation))
+
+
+@command(JSON)
+def approve(
+    measurement: Annotated[str, typer.Argument(help="From the operator's `init` or `upgrade`.")],
+    token: Annotated[str, typer.Option(help="The broker's, if this steward has none yet.")] = "",
+    rebuild: Annotated[
+        bool, typer.Option(help="Build it from this installation first, and compare.")
+    ] = True,
+    jail: machine.BestJail = None,
+    yes: consent.Yes = False,
+) -> None:
+    """Rebuild a release, show what it changes, and approve it in place of the last.
+
+    The broker stops answering until it is started again with that release.
+
+    Examples:
+        strongroom steward approve MEASUREMENT
+        strongroom steward approve MEASUREMENT --token TOKEN --yes
+    """
+    measurement = _measurement(measurement)
+    with _opened() as home:
+        _take(record := home.read(), token)
+        release, before = _fetched(record, measurement), home.note(record.approved)
+        release.require_fit(record, before)
+        if rebuild:
+            walls = Jail.prepare(machine.chosen_jail(jail))
+            with progress.bar("Rebuilding the release"):
+                release.rebuild(Store(default_home() / "images"), walls, before)
+        changes = review.changes(before, release.facts) if before else []
+        lines = [f"The release {measurement}:", *review.describe(release.facts)]
+        lines += [f"Since {record.approved[:16]}, which is approved now:"] * bool(changes) + changes
+        if measurement != record.approved and home.note(measurement):
+            lines.append("It was approved before, and replaced. It may have flaws since mended.")
+        lines.append("This machine builds the same image." if rebuild else "It was NOT rebuilt.")
+        output.notices(lines)
+        if not yes:
+            consent.require("This release will be given the steward's share.", "approve")
+        with home.changing() as record:
+            _take(record, token)
+            record.approved = measurement
+            home.keep_note(measurement, release.facts)
+    fields = {"approved": measurement, "rebuilt": rebuild, "changes": changes}
+    text = output.marked(f"Approved {measurement}.", record.simulation)
+    output.answer(fields | {"simulated": record.simulation}, text)
+
+
+@command(JSON)
+def accept(
+    checkpoint: Annotated[
+        str, typer.Argument(help="A file with the restored log's checkpoint, or - for stdin.")
+    ],
+    yes: consent.Yes = False,
+) -> None:
+    """Go back to an earlier checkpoint, after an agreed restore. `steward status` lists the file.
+
+    Examples:
+        strongroom steward accept restored.checkpoint
+        strongroom steward accept restored.checkpoint --yes
+    """
+    note = read_text(checkpoint, 1 << 20, "The checkpoint")
+    with _opened() as home:
+        last = (record := home.read()).witnessed
+        size = steward_of(record).accept(note).size  # on a copy, which checks it
+        lost = max(LogKey.parse(last.log_key).open(last.note).size - size, 0)
+        if not yes:
+            consequence = (
+                f"The log goes on from entry {size}, and forgets {lost} that were witnessed. "
+                "Revocations, spent budgets and destructions among them are undone."
+            )
+            consent.require(consequence, "accept")
+        with home.deciding() as steward:
+            steward.accept(note)
+    text = f"Accepted the log at {size} entries. Once it is restored, each owner must reconfirm."
+    fields = {"log_size": size, "forgotten": lost, "simulated": record.simulation}
+    output.answer(fields, output.marked(text, record.simulation))
+
+
+@command(JSON)
+def trust(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
+    """Save the broker's keys, as this steward has attested them, for `login` and `verify`.
+
+    Examples:
+        strongroom steward trust trust.json
+        strongroom steward trust trust.json --json
+    """
+    with _opened() as home:
+        witnessed = (record := home.read()).witnessed
+    if not witnessed.ca:
+        message = "This steward has not witnessed its broker yet."
+        raise StrongroomError(Code.NOT_SET_UP, message, "See `strongroom steward status`.")
+    log_key = LogKey.parse(witnessed.log_key).open(witnessed.note).signer
+    made = Trust(log_key, witnessed.broker_key, record.root * record.simulation, witnessed.ca)
+    file.write_bytes(made.write())
+    text = f"Saved {file}, whose fingerprint is {made.fingerprint}."
+    fields = {"file": str(file), "fingerprint": made.fingerprint, "simulated": record.simulation}
+    output.answer(fields, output.marked(text, record.simulation))
+
+
+def _take(record: Record, token: str) -> None:
+    if token == "-" or os.path.isfile(token):  # noqa: S105
+        token = read_text(token, 1 << 16, "The token")
+    if token:
+        record.take(Token.parse(token))
+    if not record.addresses:
+        raise wrong_usage("This steward has no broker yet.", "Give it the operator's token.")
+
+
+def _measurement(text: str) -> str:
+    if not is_digest(measurement := text.strip().lower()):
+        raise wrong_usage("A measurement is 64 hexadecimal digits.", "Copy it again, whole.")
+    return measurement
+
+
+def _fetched(record: Record, measurement: str) -> Release:
+    *others, last = record.addresses
+    for address in others:
+        try:
+            return Release.fetch(address, measurement)
+        except StrongroomError as error:
+            if error.code != Code.BROKER_UNREACHABLE:
+                raise
+    return Release.fetch(last, measurement)

@@ -1,0 +1,211 @@
+"""A steward's folder: one small database, and the evidence of each fork that it has refused.
+
+Every change is one transaction. So commands can run beside the service, and two services that
+were started by mistake still cosign one history.
+"""
+
+import hashlib
+import json
+import os
+import sqlite3
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from strongroom_attestation.dcap.appraisal import Expectations
+from strongroom_attestation.dcap.pki import INTEL_ROOT
+from strongroom_attestation.receipt.documents import to_base64, write_document
+from strongroom_attestation.sealing.council import SHARE_SIZE
+from strongroom_attestation.sealing.messages import Witnessed
+from strongroom_attestation.sealing.steward import Fork, Steward
+from strongroom_host.blobs import is_digest, sync
+from strongroom_host.broker.settings.broker import check_address
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import check_name
+from strongroom_proto.private import write_private
+
+DATABASE, FORKS = "steward.db", "forks"
+
+_TOKEN_PREFIX = "strongroom-steward1-"  # noqa: S105 - not a secret
+_private_key = lru_cache(1)(Ed25519PrivateKey.from_private_bytes)
+
+
+@dataclass(frozen=True)
+class Token:
+    """Where a broker is. It is no secret, and a steward believes no more of it than that."""
+
+    address: str
+    simulated_root: str = ""
+
+    def __str__(self) -> str:
+        return _TOKEN_PREFIX + urlsafe_b64encode(json.dumps(asdict(self)).encode()).decode()
+
+    @classmethod
+    def parse(cls, text: str) -> "Token":
+        try:
+            given = json.loads(urlsafe_b64decode(text.strip().removeprefix(_TOKEN_PREFIX)))
+            token = cls(check_address(given["address"]), given["simulated_root"])
+            if not token.simulated_root or is_digest(token.simulated_root):
+                return token
+        except (ValueError, TypeError, KeyError):
+            pass
+        message = "That is not a steward's token."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy it again, whole.")
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """All that a steward keeps."""
+
+    format: int
+    name: str
+    simulation: bool
+    private_key: bytes
+    share: bytes
+    statuses: list[str] = []  # of a machine's TCB, that it accepts beside an up-to-date one
+    advisories: list[str] = []
+    machines: list[str] = []  # if any are listed, the broker must be on one of them
+    root: str = ""
+    addresses: list[str] = []
+    approved: str = ""
+    witnessed: Witnessed = Witnessed()
+
+    @property
+    def expectations(self) -> Expectations:
+        return Expectations(self.statuses, self.advisories, machines=self.machines)
+
+    def take(self, token: Token) -> None:
+        if bool(token.simulated_root) != self.simulation:
+            kinds = (
+                ("a simulated broker", "real")
+                if token.simulated_root
+                else ("a real broker", "simulated")
+            )
+            message = "That token is for {}, and this steward is for {} ones.".format(*kinds)
+            hint = "A steward that is made with --simulation serves only simulated brokers."
+            raise StrongroomError(Code.ATTESTATION_REFUSED, message, hint)
+        if self.root not in ("", root := token.simulated_root or INTEL_ROOT.hex()):
+            message = "That token is for another broker than the one that this steward serves."
+            hint = "Make a steward for each broker, each in a STRONGROOM_HOME of its own."
+            raise StrongroomError(Code.CONFLICT, message, hint)
+        self.root, self.addresses = root, [token.address]
+
+
+class Home:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / DATABASE).exists():
+            message = f"There is no steward in {folder}."
+            raise StrongroomError(Code.NOT_SET_UP, message, "Run `strongroom steward init`.")
+        self.folder, self._database = folder, _connect(folder / DATABASE)
+
+    @classmethod
+    def create(cls, folder: Path, name: str, simulation: bool, wanted: Expectations) -> "Home":
+        if (folder / DATABASE).exists():
+            message = f"There is already a steward in {folder}."
+            hint = "See `strongroom steward status`, or set STRONGROOM_HOME to another folder."
+            raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
+        key, share = Ed25519PrivateKey.generate().private_bytes_raw(), os.urandom(SHARE_SIZE)
+        accepted = [*wanted.statuses], [*wanted.advisories], [*wanted.machines]
+        record = Record(1, check_name(name, "steward"), simulation, key, share, *accepted)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_private(draft := folder / ".new", b"")
+        with closing(_connect(draft)) as database:
+            database.execute("CREATE TABLE kept (name TEXT PRIMARY KEY, value BLOB NOT NULL)")
+            database.execute("INSERT INTO kept VALUES ('record', ?)", [msgspec.json.encode(record)])
+        draft.rename(folder / DATABASE)
+        sync(folder)
+        return cls(folder)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def read(self) -> Record:
+        record = msgspec.json.decode(self._get("record") or b"", type=Record)
+        if record.format != 1:
+            message = "This steward's folder was written by a newer Strongroom."
+            raise StrongroomError(Code.UNSUPPORTED, message, "Upgrade Strongroom.")
+        return record
+
+    @contextmanager
+    def changing(self) -> Iterator[Record]:
+        """What the block does to the record is on disk when it ends, unless it raises."""
+        try:
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                before = msgspec.json.encode(record := self.read())
+                yield record
+                if (after := msgspec.json.encode(record)) != before:
+                    self._put("record", after)
+        except sqlite3.Error as error:
+            message = f"The steward cannot use {self.folder / DATABASE}: {error}."
+            raise StrongroomError(Code.STORAGE_FAILED, message) from None
+
+    @contextmanager
+    def deciding(self) -> Iterator[Steward]:
+        """Send nothing that the steward gives before the block has ended."""
+        with self.changing() as record:
+            yield steward_of(record)
+
+    def note(self, name: str) -> Any:
+        """Something that no decision rests on, or None."""
+        return json.loads(self._get(f"note {name}") or b"null")
+
+    def keep_note(self, name: str, value: object) -> None:
+        self._put(f"note {name}", json.dumps(value).encode())
+
+    def keep_evidence(self, fork: Fork) -> Path:
+        """Gives the file of the refused checkpoint. Beside it is the whole evidence, in JSON."""
+        name = hashlib.sha256(fork.cosigned.digest + fork.refused.next.digest).hexdigest()[:16]
+        if not (path := self.folder / FORKS / f"{name}.checkpoint").exists():
+            path.parent.mkdir(exist_ok=True)
+            evidence = write_document(
+                "fork",
+                time=datetime.now(UTC).isoformat(timespec="seconds"),
+                problem=fork.message,
+                cosigned=msgspec.structs.asdict(fork.cosigned),
+                refused=msgspec.structs.asdict(fork.refused.next),
+                proof=[*map(to_base64, fork.refused.proof)],
+            )
+            write_private(path.with_suffix(".json"), evidence)
+            write_private(path, fork.refused.next.note.encode())
+        return path
+
+    def forks(self) -> list[Path]:
+        """The refused checkpoints, oldest first."""
+        found = self.folder.glob(f"{FORKS}/*.checkpoint")
+        return sorted(found, key=lambda path: path.stat().st_mtime)
+
+    def _get(self, name: str) -> bytes | None:
+        row = self._database.execute("SELECT value FROM kept WHERE name = ?", [name]).fetchone()
+        return bytes(row[0]) if row else None
+
+    def _put(self, name: str, value: bytes) -> None:
+        self._database.execute("REPLACE INTO kept VALUES (?, ?)", [name, value])
+
+
+def steward_of(record: Record) -> Steward:
+    """What it saves goes into the record."""
+    return Steward(
+        record.name,
+        _private_key(record.private_key),
+        record.share,
+        bytes.fromhex(record.root),
+        bytes.fromhex(record.approved),
+        lambda witnessed: setattr(record, "witnessed", witnessed),
+        record.witnessed,
+        record.expectations,
+    )
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=30, isolation_level=None)
+    database.execute("PRAGMA journal_mode=WAL")
+    database.execute("PRAGMA synchronous=FULL")
+    return database

@@ -1,0 +1,167 @@
+"""What a release is, in plain words, and whether this machine builds the same one."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cryptography import x509
+
+from strongroom_attestation.dcap.pki import INTEL_ROOT
+from strongroom_host.broker.settings import measured
+from strongroom_host.broker.settings.measured import Measured
+from strongroom_host.gramine import find_gramine
+from strongroom_host.image import diff
+from strongroom_host.image.broker import ENTRYPOINT, build_broker
+from strongroom_host.image.manifest import Manifest
+from strongroom_host.image.store import Store
+from strongroom_host.jail.walls import Jail
+from strongroom_host.steward.home import Record, steward_of
+from strongroom_manifests.lint import lint
+from strongroom_proto import sealed
+from strongroom_proto.errors import Code, StrongroomError
+
+Facts = Mapping[str, str]  # all that a release is made from, each under a name for people
+
+_FIXED = "sealed.stewards", "sealed.threshold", "sealed.root"
+_SETTING, _CA, _PUBLIC_CA, _PACKAGE = "setting ", "CA in ", "public CA ", "package "
+
+
+@dataclass(frozen=True)
+class Release:
+    """Its files come from the launcher, and each is checked against the measurement."""
+
+    image: Manifest
+
+    @classmethod
+    def fetch(cls, address: str, measurement: str) -> "Release":
+        def get(digest: str) -> bytes:
+            return sealed.get(address, f"{sealed.RELEASES}/{measurement}/{digest}")
+
+        try:
+            image = Manifest(get(""), get)
+        except StrongroomError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+            message = f"The broker at {address} has no release with the measurement {measurement}."
+            raise StrongroomError(Code.NOT_FOUND, message, "Ask its operator.") from None
+        if image.mrenclave.hex() != measurement or image.description["entrypoint"] != ENTRYPOINT:
+            raise _unfit("what the launcher sent is not a broker with that measurement")
+        return cls(image)
+
+    @cached_property
+    def public(self) -> Measured:
+        return Measured.read(self._own_file(measured.NAME))
+
+    @cached_property
+    def facts(self) -> Facts:
+        facts = dict(_flattened(self.public.settings, _SETTING))
+        files = {f"{_CA}{name} ": text.encode() for name, text in self.public.files.items()}
+        for place, text in (files | {_PUBLIC_CA: self._own_file(measured.PUBLIC_CAS)}).items():
+            for body in filter(bytes.strip, text.split(b"-----END CERTIFICATE-----")):
+                facts[place + hashlib.sha256(body.strip()).hexdigest()[:16]] = _subject(body)
+        return facts | {_PACKAGE + name: said for name, said in diff.packages(self.image).items()}
+
+    def require_fit(self, record: Record, before: Facts | None) -> None:
+        """What no person could mean to approve."""
+        own = self.public.with_operators({}).sealed
+        if not own or steward_of(record).key not in own.council.stewards:
+            raise _unfit("this steward is not among its stewards")
+        if own.root != record.root:
+            raise _unfit("it trusts another attestation root than this steward does")
+        for name in _FIXED:
+            if before and before[_SETTING + name] != self.facts[_SETTING + name]:
+                raise _unfit(f"it changes {name}, which would make it another broker")
+        for finding in lint(self.image.document):
+            raise _unfit(f"its manifest has {finding.key}: {finding.problem}")
+
+    def rebuild(self, local: Store, jail: Jail, before: Facts | None) -> None:
+        """From this installation, and from bases that this machine has made or imported."""
+        bases = self.public.settings["bases"]
+        if bases[0] not in local.bases():
+            local.own_base(find_gramine() if self.image.description["gramine"] else None)
+        approved = json.loads(before[f"{_SETTING}bases"]) if before else []
+        for base in bases:
+            if base not in local.bases() and (base not in approved or base == bases[0]):
+                message = f"The release has the base {base}, which this machine does not make."
+                hint = "Get it from someone whom you trust, and run `strongroom base import`."
+                raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
+        files = {name: self._own_file(name) for name in (measured.NAME, measured.PUBLIC_CAS)}
+        own = build_broker(files, self.public.settings["sealed"], bases[0], local.blobs, jail)
+        if own.mrenclave != self.image.mrenclave:
+            theirs, ours = diff.packages(self.image).items(), diff.packages(own).items()
+            names = ", ".join(sorted({name for name, _ in theirs ^ ours})) or "its built files"
+            message = f"This installation builds another image. They differ in {names}."
+            hint = "Install the same wheel by the same lock. If you have, do not approve it."
+            raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
+
+    def _own_file(self, name: str) -> bytes:
+        if name not in self.image.source:
+            raise _unfit(f"it has no {name}")
+        return self.image.read(self.image.source[name])
+
+
+def describe(facts: Facts) -> list[str]:
+    def setting(name: str) -> Any:
+        return json.loads(facts[_SETTING + name])
+
+    stewards = [key.partition("+")[0] for key in setting("sealed.stewards")]
+    first_key = hashlib.sha256(setting("sealed.first_key").encode()).hexdigest()[:16]
+    is_real = setting("sealed.root") == INTEL_ROOT.hex()
+    lines = [
+        f"It is Strongroom {facts[_PACKAGE + 'strongroom'].split()[0]}.",
+        f"It works only while {setting('sealed.threshold')} of these stewards answer: "
+        f"{', '.join(stewards)}. Their keys are:",
+        *(f"  {key}" for key in setting("sealed.stewards")),
+        "It gives data only to enclaves that Intel vouches for."
+        if is_real
+        else "It is SIMULATED: whoever runs it can read all its data.",
+        f"Its first admin is '{setting('sealed.first_identity')}', with the key {first_key}.",
+        f"Agents can be built on the bases {', '.join(base[:16] for base in setting('bases'))}.",
+        f"Its gateway trusts {sum(name.startswith(_PUBLIC_CA) for name in facts)} public CAs.",
+    ]
+    for name, value in facts.items():
+        if name.startswith(f"{_CA}company-"):
+            lines.append(f"The CA {value} can sign in as any identity that its rules name.")
+        elif name.startswith(_CA):
+            lines.append(f"The CA {value} can vouch for a destination, and so read calls to it.")
+        elif name.startswith(f"{_SETTING}company.") and name.endswith(".identities"):
+            lines.append(f"The rules of {name.removeprefix(_SETTING)} are {value}.")
+    if setting("remote_simulated_workers"):
+        lines.append("It gives any worker a simulated platform's key, with which to forge quotes.")
+    return lines
+
+
+def changes(before: Facts, after: Facts) -> list[str]:
+    lines = []
+    for name in sorted(before.keys() | after.keys()):
+        if name not in after:
+            lines.append(f"Removed: {name}, which was {before[name]}")
+        elif name not in before:
+            lines.append(f"Added: {name}, as {after[name]}")
+        elif before[name] != after[name]:
+            lines.append(f"Changed: {name}, from {before[name]} to {after[name]}")
+    return lines
+
+
+def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, json.dumps(value)
+
+
+def _subject(body: bytes) -> str:
+    try:
+        certificate = x509.load_pem_x509_certificate(body + b"-----END CERTIFICATE-----")
+        return repr(certificate.subject.rfc4514_string())
+    except ValueError:
+        return "one that cannot be read"
+
+
+def _unfit(problem: str) -> StrongroomError:
+    message = f"This steward refuses the release: {problem}."
+    return StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Tell the other stewards.")
