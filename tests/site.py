@@ -295,6 +295,8 @@ class Site:
             if self.behind:
                 self.behind.stop()
         assert "Traceback" not in self.output, self.output
+        assert "\n  Raised " not in self.output, self.output  # which is all that an enclave says
+        return self
 
     @property
     def output(self):

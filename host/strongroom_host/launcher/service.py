@@ -39,6 +39,7 @@ from strongroom_host.worker import backends, embedded
 from strongroom_host.worker.images import LocalImage
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.private import write_private
 from strongroom_proto.transport import Credentials
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("strongroom.launcher")
 
+RESTORE_CODE = "restore-code"
 SIMULATED = "SIMULATED: the launcher plays the hardware, so nothing protects the broker from it."
 
 
@@ -199,6 +201,10 @@ class _Launcher:
         def failed(code: str, message: str, hint: str) -> None:
             self._failure = StrongroomError(Code[code], message, hint)
 
+        def restore_code(code: str) -> None:
+            write_private(path := self._folder / RESTORE_CODE, f"{code}\n".encode())
+            log.warning("An admin must now run `strongroom reconfirm --code - < %s`.", path)
+
         def build(upload: dict[str, str], base: str) -> tuple[str, list[str]]:
             image = self._builder.build(upload, base)
             return image.digest, image.warnings
@@ -208,6 +214,7 @@ class _Launcher:
             "is_locked": is_locked,
             "is_ready": is_ready,
             "failed": failed,
+            "restore_code": restore_code,
             "next_signal": self._signals.get,
             "simulation": (self._folder / SIMULATION).read_bytes,
             "simulated_quote": lambda bound: hardware.simulated_quote(

@@ -27,6 +27,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from strongroom_attestation.dcap.collateral import Collateral, Piece
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.quote import parse_quote
+from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.sealing.greeting import require_first_start
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock
@@ -34,7 +35,8 @@ from strongroom_host.broker.api.door import Door
 from strongroom_host.broker.app import first_start, process
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.orders import SUPERSEDED, Orders
-from strongroom_host.broker.core.records import FirstCertificate, Tail
+from strongroom_host.broker.core.governance import restore_lock
+from strongroom_host.broker.core.records import FirstCertificate, Hold, Tail
 from strongroom_host.broker.core.runs import orphans
 from strongroom_host.broker.core.transaction import BROKER, Process
 from strongroom_host.broker.keys import certificates
@@ -122,6 +124,7 @@ class _Start:
                 process.keep_running(lambda: stewards.keep_rounds(store, opened.keys))
             ),
             asyncio.create_task(process.keep_running(self._follow_crls)),
+            asyncio.create_task(process.keep_running(lambda: self._issue_restore_codes(store))),
         ]
         await self._wait_until_witnessed()
         first = await asyncio.wrap_future(store.submit(BROKER, self._take_up_the_state))
@@ -215,6 +218,18 @@ class _Start:
 
     async def _fetch_collateral(self, name: str) -> Piece:
         return await asyncio.to_thread(self._launcher.call, Piece, "collateral", name)
+
+    async def _issue_restore_codes(self, store: Store) -> None:
+        """After a restore, and at each start until it is confirmed, in case the last is lost."""
+        issued_for = None
+        while True:
+            await asyncio.sleep(0.5)
+            hold = store.last_seen.find(Hold, OPERATOR)
+            if self._is_serving and hold and hold.restored != issued_for:
+                with suppress(StrongroomError, OSError):
+                    code = await store.transact(BROKER, restore_lock.new_code)
+                    await asyncio.to_thread(self._launcher.tell, "restore_code", code)
+                    issued_for = hold.restored
 
     async def _follow_crls(self) -> None:
         while any(company.crl for company in self._settings.company.root.values()):

@@ -21,7 +21,10 @@ _FOR_ANYONE = {
     *("UnlockRestore", "AcceptInvitation", "GetAuthority", "GetCheckpoint"),
     *("GetStatus", "Check", "Watch", "ServerReflectionInfo"),
 }
-_NEW_CODE = "If it is lost, run `strongroom reconfirm --new-code` on the broker's machine."
+_NEW_CODE = (
+    "If it is lost, run `strongroom reconfirm --new-code` on the broker's machine. A sealed broker "
+    "leaves it in the file restore-code."
+)
 
 
 def new_code(tx: Transaction) -> str:
