@@ -33,14 +33,16 @@ _ACTIONS = "run", "result", "transcript", "call", "delegate", "derive", "write",
 PERMISSIVE = "".join(
     f'permit (principal, action == Action::"{action}", resource);\n' for action in _ACTIONS
 )
-# These take an upgrade, a Vault that is sealed and a move to PostgreSQL. So they are appended
-# through the broker's own log, with the fields that it gives them.
+# These take an upgrade, a Vault that is sealed, a move to PostgreSQL and stewards. So they are
+# appended through the broker's own log, with the fields that it gives them.
 APPENDED = {
     "base.made": {"base": "0" * 64},
     "broker.upgraded": {"authority": "0" * 64},
     "custody.lost": {},
     "custody.regained": {},
     "broker.moved": {"log_size": 1, "log_root": "0" * 64},
+    "broker.unlocked": {"measurement": "0" * 64, "settings": "0" * 64},
+    "broker.restored": {"log_size": 1, "log_root": "0" * 64, "stewards": ["bank-a", "bank-b"]},
 }
 
 

@@ -16,7 +16,7 @@ from strongroom_proto.v1.log_pb2 import ListLogEntriesRequest, ReadLogRequest
 
 _SUBJECTS = (
     *("name", "method", "part", "identity", "identity_id", "scope", "dataset", "secret"),
-    *("session", "agent", "mrenclave", "backup", "base"),
+    *("session", "agent", "mrenclave", "backup", "base", "measurement"),
 )
 
 

@@ -37,10 +37,23 @@ def test_receipt_verifies_offline_and_says_first_that_it_is_simulated(verify, st
     assert (found["id"], found["outcome"], found["valid_now"]) == (story.id, "succeeded", None)
     assert found["mrenclave"] == site.scripted().mrenclave
     assert [said.partition(" permits ")[2] for said in found["not_reopened"]] == [SCANNED]
-    steps = ["log", "root", "quote", "binding", "statement", "task", "result"]
+    sealed = ["sealed broker", "stewards"] * bool(site.stewards)
+    steps = ["log", "root", *sealed, "quote", "binding", "statement", "task", "result"]
     assert [it["check"] for it in found["proved"]][1:] == [*steps, "policy: run", "policy: result"]
     assert b"return 42" not in story.receipt.read_bytes()
     assert "Hardware was required" in verify(story.receipt, "--require-hardware", code=3).text
+
+
+def test_ordinary_brokers_receipt_is_not_sealed(verify, do, story, site):
+    if site.stewards:
+        pytest.skip("It is about an ordinary broker.")
+    fields = ["type", "format", "id", "checkpoint", "entries", "cited"]
+    assert list(receipt := json.loads(story.receipt.read_text())) == fields
+    assert receipt["format"] == 1
+    found = verify(story.receipt, "--json")
+    assert (found["sealed"], found["broker"], found["stewards_word"]) == (False, None, [])
+    assert found["brokers_word"][0].startswith("the times")
+    assert "sealed broker was required" in verify(story.receipt, "--require-sealed", code=3).text
 
 
 def test_verify_asks_for_a_disclosure_only_where_one_would_help(verify, story):

@@ -53,7 +53,7 @@ def test_caller_with_no_grant_gets_hashes_and_owners_and_auditors_all(site, veri
     for reader in (guarded.owner, site.identity("auditor").name):
         whole = receipt_of(site, guarded.refusal, reader)
         assert shows_policy(whole, guarded)
-        assert json.loads(whole)["format"] == 1
+        assert json.loads(whole)["format"] == (3 if site.stewards else 1)
         assert "refused; 2 of 2 decisions made again" in verify(whole).out
 
 

@@ -42,6 +42,8 @@ def test_every_page_shows_and_every_receipt_verifies(every_kind, profile):  # no
         for receipt in {entry["receipt"] for entry in entries if entry.get("receipt")}:
             page = pages.get(f"runs/{receipt}") or pages[f"receipts/{receipt}"]
             assert "Verified on this machine" in page, receipt
+        assert "The stewards unlocked the broker" in listed
+        assert "The broker was restored: accepted by bank-a, bank-b" in listed
         assert "<strong>1</strong>Enclaves rejected" in pages[""]
         assert "proof was rejected" in pages["log?outcome=rejected"]
         assert "Nothing below is in effect" not in pages["datasets/plain"]

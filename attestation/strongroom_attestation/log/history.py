@@ -43,6 +43,8 @@ class History:
         # For each signed version of a policy: who owned the dataset until then, and the SHA-256 of
         # the certificate with which each signed.
         self.signed: dict[tuple[str, int], tuple[Ownership, dict[str, str]]] = {}
+        # Each start of a sealed broker: the entry's index, and the release's measurement.
+        self.unlocked: dict[int, str] = {}
         self._policies: dict[str, tuple[int, str]] = {}
         self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
         self._signers: dict[str, dict[str, str]] = {}  # of each motion, by its digest
@@ -68,6 +70,12 @@ class History:
             self._check_receipt(entry)
         self._remember(entry)
         fold.apply(self.authority, entry, time)
+
+    def releases_between(self, first: int, last: int) -> list[str]:
+        """The measurements of the sealed broker that logged those entries, in order."""
+        start = max((index for index in self.unlocked if index <= first), default=first)
+        serving = (each for index, each in self.unlocked.items() if start <= index <= last)
+        return list(dict.fromkeys(serving))
 
     def _check_actor(self, entry: Facts) -> None:
         actor = self.authority.find(Identity, entry["actor"])
@@ -144,6 +152,8 @@ class History:
 
     def _remember(self, entry: Facts) -> None:
         match entry["kind"]:
+            case "broker.unlocked":
+                self.unlocked[entry["index"]] = str(entry["measurement"])
             case "run.created":
                 self._bound_by[entry["receipt"]] = {given[0] for given in entry["inputs"].values()}
             case "run.succeeded" | "run.failed" | "run.refused":

@@ -17,6 +17,7 @@ from strongroom_attestation.receipt.beyond import measure_image
 from strongroom_attestation.receipt.documents import MAX_RECEIPT, Trust, invalid, read_document
 from strongroom_attestation.receipt.lineage import link, relatives
 from strongroom_attestation.receipt.logged import Logged
+from strongroom_attestation.receipt.sealed import SealedBroker
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_BUNDLED_FILE, check_at_most
@@ -64,6 +65,8 @@ class VerifiedBundle:
     last_time: str  # of the log's last entry, which bounds what it can vouch for
     simulated: bool
     not_reopened: int
+    sealed: list[SealedBroker]  # each that gave out receipts. Empty unless all are sealed
+    releases: list[str]  # each that the log says was unlocked
 
 
 def lines_of(file: IO[bytes]) -> Iterator[bytes]:
@@ -108,6 +111,8 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
     held, checkpoints, simulated, closed = set(), {*kept}, bool(trust.simulated_root), 0
     linked: dict[str, Logged] = {}
     signed: list[Mandate] = []
+    sealed: dict[str, SealedBroker] = {}  # by measurement
+    all_are_sealed = True
     for name in (name for name in names if name.startswith(RECEIPTS)):
         try:
             found = verify_receipt(read(name, MAX_RECEIPT), trust)
@@ -121,8 +126,11 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         signed += [each for each in mandates.claims(found.logged) if each not in signed]
         checkpoints.add(found.logged.checkpoint)
         closed += len(found.not_reopened)
+        all_are_sealed &= bool(found.sealed)
+        if found.sealed:
+            sealed[found.sealed.measurement] = found.sealed
         if relatives(found.logged) or found.logged.find("outputs.written"):
-            linked[found.logged.id] = replace(found.logged, cited={})
+            linked[found.logged.id] = replace(found.logged, cited={}, sealed=None)
     for logged in linked.values():
         for other in relatives(logged) & held:
             if other not in linked:
@@ -145,7 +153,10 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         if not manifest or measure_image(manifest, image_file)[0] != mrenclave:
             raise invalid(f"The bundle lacks the image whose measurement is {mrenclave}.")
     _require_none("has files that nothing vouches for:", map(quoted, set(names) - checked))
-    return VerifiedBundle(period, last, last_time, simulated, closed)
+    brokers, releases = [*sealed.values()], replay.history.releases_between(0, last.size)
+    return VerifiedBundle(
+        period, last, last_time, simulated, closed, brokers * all_are_sealed, releases
+    )
 
 
 def _require_none(problem: str, ids: Iterable[str]) -> None:

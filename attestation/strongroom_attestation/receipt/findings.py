@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from strongroom_attestation.dcap.pki import iso
 from strongroom_attestation.log.activity import Activity
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.receipt import lineage
+from strongroom_attestation.receipt.sealed import SealedBroker
 from strongroom_attestation.receipt.verify import Verified
 
+UNWITNESSED = "the times, and that it has shown everyone the same history of its log"
 WORD = [
-    "the times, that the quote was fresh, and that it had no newer collateral",
+    "that the agent's quote was fresh, and that it had no newer collateral",
     "that the log has every run, and that these policies were the ones in force",
     "names, who the caller was, who the owners were, and how many runs the caller had had",
     "that the datasets with these ids hold what their owners sealed",
@@ -21,7 +24,13 @@ WORD_BEYOND_THE_LOG = [
     WORD[3],
 ]
 WORKERS_WORD = "The backend and the jail are the worker's claim."
+STEWARDS_WORD = [
+    "the times",
+    "that the log has one history, unless they accepted a restore, which `broker.restored` records",
+]
 _EVENTS = {
+    "broker.unlocked": "The stewards unlocked the broker",
+    "broker.restored": "The broker was restored",
     "run.created": "The run was asked for",
     "enclave.attested": "An enclave proved its code",
     "enclave.rejected": "An enclave's proof was rejected",
@@ -96,6 +105,34 @@ def facts(found: Verified) -> dict[str, Any]:
     }
 
 
+def broker_facts(broker: SealedBroker) -> dict[str, Any]:
+    return {
+        "measurement": broker.measurement,
+        "settings": broker.settings,
+        "machine": broker.quote.platform.ppid.hex(),
+        "tcb_status": broker.quote.tcb.status,
+        "advisory_ids": list(broker.quote.tcb.advisories),
+        "stewards": [*map(str, broker.council.stewards)],
+        "threshold": broker.council.threshold,
+        "cosigned_by": list(broker.cosigned),
+        "cosigned_at": iso(broker.time),
+        "cosigned_entries": broker.checkpoint.size,
+    }
+
+
+def sealed_advice(simulated: bool) -> list[str]:
+    """What a sealed broker's receipt leaves its reader to do, and to know."""
+    advice = [
+        "Compare the broker's measurement and the stewards' keys with those that the stewards "
+        "publish: anyone can build an enclave and name stewards.",
+        "The broker's quote is of the release that gave out the receipt. The log's "
+        "`broker.unlocked` entries say which release served when.",
+    ]
+    if simulated:
+        advice.append("The broker's enclave was SIMULATED, so its operator could make that quote.")
+    return advice
+
+
 def permits(found: Verified) -> list[str]:
     entries = found.logged.entries
     releases = (entry for entry in entries if entry["kind"].endswith((".released", ".read")))
@@ -147,7 +184,8 @@ def event(entry: Entry) -> str:
     """Of any entry, verified or not."""
     what = _EVENTS.get(entry["kind"]) or entry["kind"].replace(".", " ").capitalize()
     details = (entry[key] for key in ("action", "url", "reason", "problem") if key in entry)
-    return ": ".join([what, *map(str, details)])
+    accepted = [f"accepted by {', '.join(entry['stewards'])}"] if "stewards" in entry else []
+    return ": ".join([what, *map(str, details), *accepted])
 
 
 def timeline(found: Verified) -> list[dict[str, Any]]:
@@ -166,7 +204,7 @@ def not_decided_again(found: Verified) -> list[str]:
 
 
 def brokers_word(found: Verified, with_log: bool = False) -> list[str]:
-    word = [*WORD_BEYOND_THE_LOG] if with_log else [*WORD]
+    word = [UNWITNESSED] * (not found.sealed) + (WORD_BEYOND_THE_LOG if with_log else WORD)
     if found.logged.find("gateway.permitted"):
         word.append("what the scanner found, the budgets' counts, and where each call really went")
     if lineage.relatives(found.logged):

@@ -27,6 +27,7 @@ class Logged:
     # What other runs let out. None if there are no such runs, or the broker logged no sum.
     earlier: Activity | None
     children: Activity | None
+    sealed: Mapping[str, Any] | None  # a sealed broker's section, which is not verified here
 
     @property
     def session(self) -> str:
@@ -50,7 +51,8 @@ class Logged:
 
 def read_receipt(data: bytes, key: LogKey) -> Logged:
     shape = {"id": str, "checkpoint": str, "entries": list, "cited": dict}
-    given = read_document(data, "receipt", shape, shape | {"withheld": list})
+    withholding = shape | {"withheld": list}
+    given = read_document(data, "receipt", shape, withholding, withholding | {"sealed": dict})
     checkpoint = key.open(given["checkpoint"])
     if checkpoint.note != given["checkpoint"]:
         raise invalid("The receipt's checkpoint has been added to.")
@@ -84,11 +86,12 @@ def read_receipt(data: bytes, key: LogKey) -> Logged:
         Activity.read(entry[name]) if name in entry else None
         for entry, name in ((entries[0], EARLIER), (entries[-1], CHILDREN))
     )
-    return Logged(given["id"], entries, texts, checkpoint, withheld, earlier, children)
+    sealed = given.get("sealed")
+    return Logged(given["id"], entries, texts, checkpoint, withheld, earlier, children, sealed)
 
 
 def _withheld(receipt: Mapping[str, Any], entries: list[Entry]) -> frozenset[str]:
-    if (listed := receipt.get("withheld")) is None:
+    if not (listed := receipt.get("withheld")) and receipt["format"] != 2:
         return frozenset()
     if not listed or listed != sorted(of_refusals_alone(entries).keys() & listed):
         raise invalid("A receipt may withhold only the policies that nothing but a refusal cites.")

@@ -1,7 +1,8 @@
 """Decides again what a broker decided, from its receipt. It does no I/O.
 
 1. The entries are in the log, under a checkpoint by the trusted key, and tell one whole story.
-2. The broker's root is Intel's, or is the simulated one that the trust file names.
+2. The broker's root is Intel's, or is the simulated one that the trust file names. If the
+   broker is sealed, its own quote and its stewards' cosignatures hold, as `sealed` lists.
 3. The quote verifies as of the time, by the collateral of the time.
 4. It is bound to the nonce and the enclave's keys, and is of the code that was asked for.
 5. The enclave signed a statement of this run, this broker, this task, and these inputs, calls
@@ -30,6 +31,7 @@ from strongroom_attestation.receipt import cage, lineage, mandates
 from strongroom_attestation.receipt.decisions import Rehearing
 from strongroom_attestation.receipt.documents import Disclosure, Trust, from_base64, invalid
 from strongroom_attestation.receipt.logged import Logged, read_receipt
+from strongroom_attestation.receipt.sealed import SealedBroker, verify_section
 from strongroom_wire import handshake, statement
 from strongroom_wire.frames import ProtocolError
 
@@ -40,6 +42,7 @@ class Verified:
 
     logged: Logged
     simulated: bool = False
+    sealed: SealedBroker | None = None
     steps: list[tuple[str, str]] = field(default_factory=list)
     quote: VerifiedQuote | None = None
     quote_bytes: bytes = b""
@@ -79,6 +82,7 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
             raise invalid(f"The broker's root {root} is not Intel's, and the trust file lacks it.")
         found.simulated = root != pki.INTEL_ROOT.hex()
         found.steps.append(("root", "simulated" if found.simulated else "Intel's"))
+        _sealed(found, trust)
 
         # 3, 4
         appraised = (entry for entry in logged.entries if "collateral" in entry)
@@ -103,6 +107,21 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
     except (LookupError, TypeError, ValueError, AttributeError, ProtocolError) as error:
         raise invalid(f"The broker logged something that does not hold: {error}.") from None
     return found
+
+
+def _sealed(found: Verified, trust: Trust) -> None:
+    if found.logged.sealed is None:
+        if trust.ca:
+            message = "The trust file is a sealed broker's, but the receipt has no `sealed`."
+            raise invalid(message, "It was removed. Get the receipt again.")
+        return
+    found.sealed = broker = verify_section(found.logged, trust)
+    enclave = "a SIMULATED enclave" if found.simulated else "an enclave"
+    where = f"in {enclave}, on a machine that was {broker.quote.tcb.status}"
+    found.steps.append(("sealed broker", f"{broker.measurement} had this log, {where}"))
+    names, size = ", ".join(broker.cosigned), broker.checkpoint.size
+    cosigned = f"{names} cosigned the log's first {size} entries at {pki.iso(broker.time)}"
+    found.steps.append(("stewards", cosigned))
 
 
 def _quote(found: Verified, entry: Entry) -> tuple[VerifiedQuote, Report]:

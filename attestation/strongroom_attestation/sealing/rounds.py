@@ -148,7 +148,8 @@ class Rounds:
             time = link.arrival.steward.verify(answer.cosignature, history.checkpoint)
             link.answer = _Answer(answer.round, history.batch, time)
             self._clock.hear(link.name, time, ticks)
-            self._collect(history.checkpoint, link.name, answer.cosignature)
+            if self._clock.now(ticks) - time <= MOST_SKEW:  # or a receipt with it would not verify
+                self._collect(history.checkpoint, link.name, answer.cosignature)
 
     def require_witnessed(self, ticket: Ticket) -> None:
         self._council.require_quorum(self.vouching_for(ticket))

@@ -82,6 +82,8 @@ def described(visit: Visit, entry: dict[str, Any]) -> dict[str, Any]:
     event, cancelled = findings.event(worded), is_cancellation(entry)
     if entry["kind"] == "call.refused":  # of the broker's API, and not by an agent
         event = f"A request for {entry['method']} was refused: {worded['reason']}"
+    if entry["kind"] == "broker.unlocked":
+        named = [f"release {entry['measurement'][:16]}"]
     return {
         "index": entry["index"],
         "time": entry["time"],

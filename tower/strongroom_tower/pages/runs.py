@@ -106,6 +106,9 @@ def _proof(visit: Visit, receipt_id: str) -> dict[str, Any]:
         ],
         "facts": findings.facts(found),
         "word": findings.brokers_word(found),
+        "broker": found.sealed and findings.broker_facts(found.sealed),
+        "stewards_word": findings.STEWARDS_WORD,
+        "advice": findings.sealed_advice(found.simulated),
         "pinned": visit.tower.trust and trust.fingerprint,
         "events": [
             log.described(visit, {**entry, "names": names}) for entry in found.logged.entries

@@ -107,10 +107,12 @@ def report(
     simulated = bool(trust.simulated_root)
     if out.suffix.lower() == ".csv":
         rows = [
-            findings.facts(receipt) | {"simulated": receipt.simulated, "problem": ""}
+            findings.facts(receipt)
+            | {"simulated": receipt.simulated, "problem": "", "sealed": bool(receipt.sealed)}
             for receipt in valid
         ]
-        columns = (*pages.COLUMNS, "mrenclave", "tcb_status", "simulated", "problem", "session")
+        more = "mrenclave", "tcb_status", "simulated", "problem", "session", "sealed"
+        columns = (*pages.COLUMNS, *more)
         blank = dict.fromkeys(columns, "")
         rows += [blank | {"id": key, "problem": problem} for key, problem in invalid.items()]
         rows += [blank | {"id": run_id, "outcome": "unfinished"} for run_id in unfinished]

@@ -14,7 +14,7 @@ from strongroom_cli import progress
 from strongroom_cli.arguments.inputs import read_bytes, read_text
 from strongroom_cli.arguments.options import wrong_usage
 
-TrustFile = Annotated[Path, typer.Option("--trust", help="From `trust export`.")]
+TrustFile = Annotated[Path, typer.Option("--trust", help="From `trust export` or `steward trust`.")]
 OptionalTrust = Annotated[
     Path | None, typer.Option("--trust", help="From `trust export`. [default: the broker's word]")
 ]

@@ -45,6 +45,7 @@ def of_a_receipt(found: Verified, trust: Trust) -> str:
         _section("Timeline", _table(findings.timeline(found))),
         _section("Exceptions relied on", _table(found.exceptions)),
         _section("What was proved", _table(steps)),
+        _sealed([found]),
         _limits(findings.brokers_word(found), findings.not_decided_again(found)),
     )
 
@@ -84,7 +85,8 @@ def of_a_dataset(
         for receipt in valid
         for each in findings.not_decided_again(receipt)
     ]
-    word = dict.fromkeys(chain(findings.WORD, *map(findings.brokers_word, valid)))
+    words = [*map(findings.brokers_word, valid)] or [[findings.UNWITNESSED, *findings.WORD]]
+    word = dict.fromkeys(chain(*words))
     return _page(
         f"Use of {name}, {period}",
         trust,
@@ -97,8 +99,20 @@ def of_a_dataset(
             _table([dict(exception, times=n) for exception, n in exceptions.items()]),
         ),
         _section("Timeline", _table([{key: line[key] for key in COLUMNS} for line in said])),
+        _sealed(valid),
         _limits([*word, "that this list is whole, which an audit bundle can prove"], closed),
     )
+
+
+def _sealed(receipts: Sequence[Verified]) -> str:
+    """Each release that gave them out, as of its last. Nothing, unless they are all sealed."""
+    brokers = {each.sealed.measurement: each.sealed for each in receipts if each.sealed}
+    if not brokers or not all(each.sealed for each in receipts):
+        return ""
+    facts = "".join(_pairs(findings.broker_facts(broker)) for broker in brokers.values())
+    advice = _list(findings.sealed_advice(any(each.simulated for each in receipts)))
+    word = _section("Taken on the stewards' word", _list(findings.STEWARDS_WORD))
+    return _section("The sealed broker", facts + advice) + word
 
 
 def _means(found: Verified, facts: Mapping[str, Any]) -> str:

@@ -23,6 +23,7 @@ from strongroom_attestation.receipt.documents import (
     invalid,
 )
 from strongroom_attestation.receipt.lineage import link, opened_output
+from strongroom_attestation.receipt.sealed import SealedBroker
 from strongroom_attestation.receipt.verify import Verified, verify_receipt
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes, read_collateral
@@ -57,12 +58,17 @@ def verify(
     require_hardware: Annotated[
         bool, typer.Option("--require-hardware", help="Refuse a simulation.")
     ] = False,
+    require_sealed: Annotated[
+        bool,
+        typer.Option("--require-sealed", help="Refuse unless a sealed broker's stewards cosigned."),
+    ] = False,
 ) -> None:
     """Decide a release again from its receipt, with no broker and no network.
 
     Examples:
         strongroom verify receipt.json --trust trust.json
         strongroom verify receipt.json --trust trust.json --disclosure disclosure.json
+        strongroom verify receipt.json --trust trust.json --require-sealed
         strongroom verify q1.zip --trust trust.json --checkpoint april.txt
     """
     trust = evidence.read_trust(trust_file)
@@ -72,17 +78,19 @@ def verify(
     if is_bundle:
         if disclosure or result or written or linked or image or collateral or log:
             raise wrong_usage("A bundle takes only --checkpoint.")
-        return _bundle(file, trust, kept, require_hardware)
+        return _bundle(file, trust, kept, require_hardware, require_sealed)
 
     opens = _disclosure(None if written else disclosure, result)
     found = verify_receipt(read_bytes(file, MAX_RECEIPT), trust, opens)
     _require_hardware(require_hardware, found.simulated)
+    if require_sealed and not found.sealed:
+        raise _not_sealed("The receipt has no quote of its broker, and no cosignatures.")
     steps = [("trust file", trust.fingerprint), *found.steps]
     steps += [("output", _output(found, disclosure, written))] if written else []
     for other in (verify_receipt(read_bytes(path, MAX_RECEIPT), trust) for path in linked or ()):
         steps.append(("link", link(found.logged, other.logged)))
     steps += [("image", _image(found, image))] if image else []
-    steps += [("checkpoint", line) for line in _history(found, trust, kept, log)]
+    steps += _history(found, trust, kept, log)
     now, why = None, "not judged; give today's --collateral"
     if collateral:
         now, why = valid_now(found, read_collateral(collateral), datetime.now(UTC))
@@ -103,8 +111,11 @@ def verify(
         "Valid then: yes.",
         f"Valid now: {({True: 'yes; ', False: 'NO; ', None: ''})[now]}{why}.",
     ]
-    lines += ["", "The steps above are proved. These are the broker's word:"]
+    brokers = [found.sealed] if found.sealed else []
+    whose = "the word of the sealed broker's code" if found.sealed else "the broker's word"
+    lines += ["", f"The steps above are proved. These are {whose}:"]
     lines += [*(f"  {claim}" for claim in word), findings.WORKERS_WORD]
+    lines += _sealed_lines(brokers, found.simulated)
     document = {
         "simulated": found.simulated,
         "valid_then": True,
@@ -116,6 +127,8 @@ def verify(
         "proved": [{"check": name, "found": finding} for name, finding in steps],
         "not_reopened": list(found.not_reopened),
         "brokers_word": word,
+        "broker": found.sealed and findings.broker_facts(found.sealed),
+        **_sealed_fields(brokers, found.simulated),
         "withheld": sorted(found.logged.withheld),
         "earlier": found.logged.earlier and found.logged.earlier.for_the_log(),
         "children": found.logged.children and found.logged.children.for_the_log(),
@@ -167,13 +180,17 @@ def _image(found: Verified, folder: Path) -> str:
     return f"{folder} has that measurement"
 
 
-def _history(found: Verified, trust: Trust, kept: list[Checkpoint], log: Path | None) -> list[str]:
+def _history(
+    found: Verified, trust: Trust, kept: list[Checkpoint], log: Path | None
+) -> list[tuple[str, str]]:
     own, entries, said = found.logged.checkpoint, found.logged.entries, []
     if log:
         last = evidence.replay_file(replay := Replay(trust.log_key, [own, *kept], saved=True), log)
         for mandate in mandates.claims(found.logged):
             mandates.require_logged(mandate, replay.history)
-        said.append(f"it is part of {log}, whose {last.size} entries replay")
+        said.append(("checkpoint", f"it is part of {log}, whose {last.size} entries replay"))
+        if releases := replay.history.releases_between(entries[0]["index"], entries[-1]["index"]):
+            said.append(("release", f"the log says that {', then '.join(releases)} was serving"))
     for checkpoint in kept:
         if not log and checkpoint.size != own.size:
             raise wrong_usage(
@@ -184,9 +201,8 @@ def _history(found: Verified, trust: Trust, kept: list[Checkpoint], log: Path | 
             raise merkle.forked(checkpoint.size)
         when = "after" if checkpoint.size <= entries[0]["index"] else "around"
         when = "before" if checkpoint.size > entries[-1]["index"] else when
-        said.append(
-            f"it was logged {when} the checkpoint of {checkpoint.size} entries, in the same history"
-        )
+        order = f"it was logged {when} the checkpoint of {checkpoint.size} entries"
+        said.append(("checkpoint", f"{order}, in the same history"))
     return said
 
 
@@ -196,10 +212,35 @@ def _require_hardware(required: bool, simulated: bool) -> None:
         raise StrongroomError(Code.PROOF_INVALID, message, "Use a broker that trusts Intel's root.")
 
 
-def _bundle(file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool) -> None:
+def _not_sealed(problem: str) -> StrongroomError:
+    hint = "Only a broker that was made with `init --stewards` gives such receipts."
+    return invalid(f"{problem} A sealed broker was required.", hint)
+
+
+def _sealed_lines(brokers: list[SealedBroker], simulated: bool) -> list[str]:
+    if not brokers:
+        return []
+    lines = ["These are the stewards' word:", *(f"  {claim}" for claim in findings.STEWARDS_WORD)]
+    for broker in brokers:
+        lines += ["", "The sealed broker:", output.details(findings.broker_facts(broker))]
+    return [*lines, "", *findings.sealed_advice(simulated)]
+
+
+def _sealed_fields(brokers: list[SealedBroker], simulated: bool) -> dict[str, object]:
+    return {
+        "sealed": bool(brokers),
+        "stewards_word": findings.STEWARDS_WORD if brokers else [],
+        "advice": findings.sealed_advice(simulated) if brokers else [],
+    }
+
+
+def _bundle(file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool, sealed: bool) -> None:
     with file.open("rb") as opened, progress.bar("Verifying the bundle"):
         found = verify_bundle(opened, trust, kept)
     _require_hardware(hardware, found.simulated)
+    if sealed and not found.sealed:
+        some = "The bundle has a receipt with no quote of its broker, and no cosignatures."
+        raise _not_sealed(some if found.period.ended else "The bundle has no receipt to show it.")
     period = found.period
     document = {
         "simulated": found.simulated,
@@ -213,10 +254,16 @@ def _bundle(file: Path, trust: Trust, kept: list[Checkpoint], hardware: bool) ->
         "last_logged": found.last_time,
         "checkpoints_matched": len(kept),
         "not_reopened": found.not_reopened,
+        "releases": found.releases,
     }
     last = min(period.end, datetime.fromisoformat(found.last_time))
     span = f"from {iso(period.start)} to {iso(last)}"
     verdict = f"Valid then: every receipt that the log has {span} is here, and verifies."
     word = "The times, and that the log has every run and ends here, are the broker's word."
+    if found.sealed:
+        word = "That the log has every run and ends here is the broker's word."
     lines = [*[output.SIMULATED] * found.simulated, output.details(document), "", verdict, word]
-    output.answer(document, "\n".join(lines))
+    lines += _sealed_lines(found.sealed, found.simulated)
+    brokers = {"brokers": [*map(findings.broker_facts, found.sealed)]}
+    sealing = _sealed_fields(found.sealed, found.simulated)
+    output.answer(document | brokers | sealing, "\n".join(lines))

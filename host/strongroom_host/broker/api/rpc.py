@@ -18,6 +18,7 @@ from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations.members import Members
 from strongroom_host.broker.operations.peers import Peers
 from strongroom_host.broker.operations.readiness import Readiness
+from strongroom_host.broker.operations.receipts import Receipts
 from strongroom_host.broker.operations.stewards import Stewards
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.store import Store, Work
@@ -46,6 +47,7 @@ class Broker:
     members: Members
     peers: Peers
     readiness: Readiness
+    receipts: Receipts
     draining: asyncio.Event  # it is about to stop, and takes no new work
     stewards: Stewards | None = None  # if it is sealed
 

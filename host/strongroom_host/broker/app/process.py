@@ -25,6 +25,7 @@ from strongroom_host.broker.keys import certificates, tokens
 from strongroom_host.broker.operations.members import BEAT_SECONDS, Members
 from strongroom_host.broker.operations.peers import Peers
 from strongroom_host.broker.operations.readiness import Readiness
+from strongroom_host.broker.operations.receipts import Receipts
 from strongroom_host.broker.operations.stewards import Stewards
 from strongroom_host.broker.settings.broker import split_address
 from strongroom_host.image.built import Builder
@@ -114,6 +115,7 @@ def assemble(installation: Installation, host: Host, stewards: Stewards | None =
         readiness=Readiness(
             folder, store, keys.keyring, draining, workers if host.run_worker else None, stewards
         ),
+        receipts=Receipts(store, keys, stewards),
         draining=draining,
         stewards=stewards,
     )

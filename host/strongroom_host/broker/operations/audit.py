@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import JSON, ColumnElement, Text, case, cast, func, literal_column, select, true
 
@@ -11,7 +11,7 @@ from strongroom_attestation.log import merkle
 from strongroom_attestation.log.fold import Identity, ends_a_receipt
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy.question import OPERATOR
-from strongroom_attestation.receipt.documents import to_base64, write_document
+from strongroom_attestation.receipt.documents import to_base64
 from strongroom_attestation.receipt.story import citations, of_refusals_alone
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents, datasets
@@ -53,6 +53,14 @@ _OF_A_WHOLE_AGENT = "agent.suspended", "agent.resumed", "agent.shared", "pool.ch
 _OF_A_RECEIPT = "SELECT seq, kind, entry FROM log WHERE receipt = ? ORDER BY seq"
 
 
+class Draft(NamedTuple):
+    """What the log has of a receipt. `Receipts.write` makes the file."""
+
+    log_size: int
+    withheld: list[str]
+    fields: dict[str, object]
+
+
 def checkpoint(tx: StoreTransaction, keys: Keys, size: int) -> str:
     """Only ever over the tree that the authority has, or a prefix of it."""
     signing, (root, _) = keys.signing(tx), log.prefix(tx.rows, tx.tail, size)
@@ -71,7 +79,7 @@ def get_checkpoint(
     )
 
 
-def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> bytes:
+def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> Draft:
     rows = [] if "\0" in request.id else tx.rows(_OF_A_RECEIPT, request.id)
     if not rows or not (tx.actor.has(ROLE_AUDITOR) or _concerns_the_actor(tx, rows[0][0])):
         raise _no_receipt(request.id)
@@ -99,21 +107,20 @@ def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> 
         digests = citations(entries) - withheld
     except (ValueError, LookupError, TypeError, AttributeError):
         raise lost(f"an entry of {request.id}") from None
-    return write_document(
-        "receipt",
-        **({"format": 2, "withheld": sorted(withheld)} if withheld else {}),
-        id=request.id,
-        checkpoint=checkpoint(tx, keys, size),
-        entries=[
+    fields: dict[str, object] = {
+        "id": request.id,
+        "checkpoint": checkpoint(tx, keys, size),
+        "entries": [
             {"index": index, "entry": text, "proof": [*map(to_base64, proof)]}
             for index, text, proof in zip(indexes, texts, proofs, strict=True)
         ],
-        cited={
+        "cited": {
             digest: text
             for digest in sorted(digests)
             for (text,) in tx.rows("SELECT content FROM cited WHERE sha256 = ?", digest)
         },
-    )
+    }
+    return Draft(size, sorted(withheld), fields)
 
 
 def _no_receipt(receipt_id: str) -> StrongroomError:

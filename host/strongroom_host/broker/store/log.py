@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from strongroom_attestation.log import merkle
+from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.merkle import Range
 from strongroom_host.broker.core.records import Tail
 from strongroom_host.broker.core.transaction import lost
@@ -28,8 +29,8 @@ def hashes(read: Read, ranges: Sequence[Range], known: Mapping[Range, bytes] = {
     return [merkle.joined([found[at] for at in each]) for each in parts]
 
 
-def prefix(read: Read, tail: Tail, size: int) -> tuple[bytes, list[bytes]]:
-    """The root of the log's first entries, and the proof that today's tree extends it, checked."""
+def prefix(read: Read, tail: Tail | Checkpoint, size: int) -> tuple[bytes, list[bytes]]:
+    """The root of the log's first entries, and the proof that `tail` extends it, checked."""
     if size == tail.size:
         return tail.root, []
     root, *proof = hashes(read, [(0, size), *merkle.consistency_ranges(size, tail.size)])

@@ -7,7 +7,8 @@ from strongroom_proto.v1 import log_pb2 as pb
 
 
 async def get_receipt(rpc: Rpc, request: pb.GetReceiptRequest) -> None:
-    data = await rpc.consult(audit.receipt, rpc.broker.keys, request)
+    draft = await rpc.consult(audit.receipt, rpc.broker.keys, request)
+    data = await rpc.broker.receipts.write(draft)
     for start in range(0, len(data), PIECE):
         await rpc.context.write(pb.GetReceiptResponse(data=data[start : start + PIECE]))
 

@@ -15,7 +15,11 @@ from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE
 from strongroom_proto.v1 import run_pb2 as pb
-from strongroom_proto.v1.log_pb2 import GetCheckpointRequest, GetReceiptRequest
+from strongroom_proto.v1.log_pb2 import (
+    GetCheckpointRequest,
+    GetCheckpointResponse,
+    GetReceiptRequest,
+)
 
 _NEARLY_OVER = 0.25  # a client gives up a little before its deadline passes here
 _TO_ANSWER = 1  # seconds of the deadline, in which a busy broker ends the run and says so
@@ -62,17 +66,18 @@ async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentRespons
         response.result_bytes = result.data
     if request.HasField("proofs"):
         with suppress(StrongroomError):  # the result must not be lost for want of them
-            response.MergeFrom(await rpc.consult(_proofs, rpc.broker.keys, request.proofs, run_id))
+            checkpoint, draft = await rpc.consult(_proofs, rpc.broker.keys, request.proofs, run_id)
+            response.checkpoint.CopyFrom(checkpoint)
+            if len(receipt := await rpc.broker.receipts.write(draft)) <= PIECE:
+                response.receipt = receipt
     return response
 
 
 def _proofs(
     tx: StoreTransaction, keys: Keys, asked: GetCheckpointRequest, run_id: str
-) -> pb.RunAgentResponse:
-    receipt = audit.receipt(tx, keys, GetReceiptRequest(id=run_id))
-    return pb.RunAgentResponse(
-        checkpoint=audit.get_checkpoint(tx, keys, asked), receipt=receipt * (len(receipt) <= PIECE)
-    )
+) -> tuple[GetCheckpointResponse, audit.Draft]:
+    draft = audit.receipt(tx, keys, GetReceiptRequest(id=run_id))
+    return audit.get_checkpoint(tx, keys, asked), draft
 
 
 async def create_run(rpc: Rpc, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
