@@ -94,7 +94,9 @@ def test_no_field_of_a_receipt_that_withholds_can_be_altered(site, story, guarde
 def test_policy_that_let_something_out_cannot_be_withheld(site, story, verify):
     receipt, policy = json.loads(story.receipt.read_text()), site.log(story.id)[-1]
     del receipt["cited"][digest := policy["decisions"][0]["policy"]]
-    hiding = json.dumps(receipt | {"format": 2, "withheld": [digest]}).encode()
+    hiding = json.dumps(
+        receipt | {"format": max(receipt["format"], 2), "withheld": [digest]}
+    ).encode()
     assert "may withhold only" in verify(hiding, code=3).text
 
 
