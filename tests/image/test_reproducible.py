@@ -81,6 +81,14 @@ def test_same_measurement_for_another_user_folder_umask_zone_locale_and_day(audi
     assert json.loads(said)["mrenclave"] == built["mrenclave"]
 
 
+def test_same_measurement_in_a_jail_that_mounts_nothing(auditor, built, tmp_path):
+    other = Site(tmp_path)  # with no compiled wheels in its cache
+    other.env["UV_DEFAULT_INDEX"] = auditor.env["UV_DEFAULT_INDEX"]
+    source, base = auditor.folder / "other place", auditor.folder / "base.zip"
+    made = other.json("image", "build", source, "--base", base, "--jail", "none")
+    assert made["mrenclave"] == built["mrenclave"]
+
+
 def test_same_installation_makes_the_same_base(auditor, built):
     auditor.env["TZ"] = "Asia/Kathmandu"
     made = auditor.json("base", "make")

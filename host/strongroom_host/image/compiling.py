@@ -49,9 +49,11 @@ class JailedCompiler:
         with self.blobs.staging() as folder:
             self.blobs.lay_out(self.base.layer.files, folder)
             (folder / INDEX).write_bytes(self.base.layer.index(self.blobs, self.base.format))
-            argv = [*python(self.base.format), "-c", start + _SCRIPT, *arguments]
+            argv = [*python(self.base.format), "-c", start + _SCRIPT]
+            # The prefix goes into the bytecode, so it must not become this machine's folder.
+            program = Program(argv, FIXED_ENV, {MOUNT: folder}, verbatim=arguments)
             try:
-                cell = Cell(self.jail, Program(argv, FIXED_ENV, {MOUNT: folder}), _LIMITS)
+                cell = Cell(self.jail, program, _LIMITS)
             except OSError as error:
                 raise _stopped(name, str(error)) from None
             with cell:

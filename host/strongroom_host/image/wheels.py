@@ -20,7 +20,7 @@ from strongroom_manifests.gramine import MOUNT
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_installed
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 # Bytecode that nobody compiled from the source, and what only an installer or a compiler uses.
 _UNUSED = re.compile(r".*\.pyc|[^/]*\.data/.*")
 _DATA = re.compile(r"[^/]*\.data/data/(?P<path>.*(?<!\.pyc))")

@@ -66,6 +66,7 @@ class Program:
     gramine: bool = False
     footprint: int = 0  # the memory that it may take, where that is not the agent's own limit
     address_space: int = 0  # what it may reserve, where that is limited
+    verbatim: Sequence[str] = ()  # more arguments, which are the same in every jail
 
     def outside(self, word: str) -> str:
         """Where a path is when nothing is mounted."""
@@ -159,6 +160,7 @@ def bubblewrap_command(program: Program, disk: int, rules: int, info: int) -> li
         *("--seccomp", str(rules), "--info-fd", str(info)),
         *(word for name, value in program.env.items() for word in ("--setenv", name, value)),
         *program.argv,
+        *program.verbatim,
     ]
 
 
@@ -170,4 +172,5 @@ def bare_command(program: Program, scratch: str, rules: int, ruleset: int = -1) 
         *(f"{name}={value}" for name, value in env.items()),
         "--",
         *map(program.outside, program.argv),
+        *program.verbatim,
     ]
