@@ -39,6 +39,8 @@ class Measured(Table):
     @classmethod
     def of(cls, folder: Path, settings: Settings) -> tuple["Measured", bytes]:
         """With the public CAs."""
+        # A default of 30 is 30.0 once it has been saved and read, and both must measure alike.
+        settings = validate(Settings, settings.model_dump(), NAME)
         kept, files = settings.model_dump(exclude=OPERATORS | _LAUNCHERS), {}
 
         def take(path: str, name: str) -> str:
