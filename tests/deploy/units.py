@@ -5,9 +5,11 @@ import subprocess
 
 from tests.shared import CHECKOUT, program
 
+UNITS = CHECKOUT / "manifests/systemd"
+
 
 def unit(part):
-    return (CHECKOUT / f"manifests/systemd/strongroom-{part}.service").read_text()
+    return (UNITS / f"strongroom-{part}.service").read_text()
 
 
 def setting(part, name):
