@@ -10,6 +10,8 @@ from tests.shared import CHECKOUT, program
 
 CHART = CHECKOUT / "manifests/helm/strongroom"
 RELEASE = "bank"
+SERVICE = f"{RELEASE}-broker.strongroom.svc.cluster.local"
+BUBBLEWRAP = {"broker": {"jail": "bubblewrap"}, "worker": {"jail": "bubblewrap"}}
 BASES = {"broker": {"settings": {"bases": ["ab" * 32]}}}
 
 

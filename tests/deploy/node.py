@@ -16,6 +16,7 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+from tests.deploy.units import allowed_calls
 from tests.shared import CHECKOUT, lacking, program
 from tests.site import eventually, unique, write_files
 
@@ -32,6 +33,10 @@ _DEFAULT = PROFILE | {
 }
 
 
+def new_ip():
+    return ".".join(map(str, [127, *random.SystemRandom().sample(range(2, 250), 3)]))
+
+
 class Node:
     def __init__(self):
         if os.geteuid():
@@ -43,9 +48,27 @@ class Node:
         self.secrets, self.hosts, self.pods = {}, {}, []
         self.profiles = {"strongroom.json": PROFILE}
 
-    def start(self, objects, part, *command):
+    def add_stores(self, postgres, s3):
+        """Makes a database, a bucket and their Secrets. Gives the broker's values for them."""
+        bucket = s3.settings(name := postgres.new_database())
+        files = {f"{key}-key": bucket.pop(f"{key}_key_file") for key in ("access", "secret")}
+        secrets = {
+            "strongroom-database": {"password": postgres.password_file.read_text()},
+            "strongroom-s3": {key: (s3.top / path).read_text() for key, path in files.items()},
+        }
+        self.secrets |= secrets
+        settings = {"database": {"url": postgres.url(name)}, "s3": bucket, "hosts": []}
+        return {"broker": {"secrets": [*secrets], "settings": settings}}
+
+    def add_profile_of_unit(self, part):
+        """Gives the values that put a pod under that systemd unit's system call filter."""
+        rule = {"action": "SCMP_ACT_ALLOW", "names": allowed_calls(part)}
+        self.profiles[part] = PROFILE | {"syscalls": [rule]}
+        return {"bubblewrap": {"seccompProfile": part}}
+
+    def start(self, objects, part, *command, ip=None):
         """`command` replaces the container's own."""
-        self.pods.append(pod := Pod(self, objects, part))
+        self.pods.append(pod := Pod(self, objects, part, ip))
         return pod.start(*command)
 
     def close(self):
@@ -55,12 +78,12 @@ class Node:
 
 
 class Pod:
-    def __init__(self, node, objects, part):
+    def __init__(self, node, objects, part, ip=None):
         found = objects.get(("Pod", part)) or objects["Deployment", part]["spec"]["template"]
         self.node, self.spec, self.name = node, found["spec"], unique(part)
         (self.container,) = self.spec["containers"]
         self.security = self.spec["securityContext"] | self.container["securityContext"]
-        self.ip = ".".join(map(str, [127, *random.SystemRandom().sample(range(2, 250), 3)]))
+        self.ip = ip or new_ip()
         self.folder, self.process = node.folder / self.name, None
         self._first_id = 0 if self.spec.get("hostUsers", True) else (100 + len(node.pods)) << 16
         self._maps = {
@@ -101,10 +124,14 @@ class Pod:
     def probe(self, kind):
         """The status, or None if nothing answers."""
         assert self.process.poll() is None, self.output
-        asked = self.container[f"{kind}Probe"]["httpGet"]
+        probe = self.container[f"{kind}Probe"]
+        asked = probe.get("httpGet") or probe["tcpSocket"]
         (port,) = (it for it in self.container["ports"] if it["name"] == asked["port"])
         link = http.client.HTTPConnection(self.ip, port["containerPort"], timeout=20)
         with suppress(OSError), closing(link):
+            link.connect()
+            if "tcpSocket" in probe:
+                return 200
             link.request("GET", asked["path"])
             return link.getresponse().status
         return None

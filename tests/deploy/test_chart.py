@@ -6,7 +6,11 @@ from contextlib import closing
 import pytest
 import yaml
 
+from strongroom_attestation.sealing.cosignature import StewardKey
 from strongroom_host.broker.settings.broker import Settings
+from strongroom_host.image.broker import THREADS
+from strongroom_manifests.memory import sizes
+from strongroom_proto.text import parse_size
 from tests.deploy.chart import BASES, RELEASE, helm, render
 from tests.deploy.control_plane import ControlPlane
 from tests.docs.pages import blocks
@@ -23,7 +27,23 @@ SCALING = {
 MONITORS = {"networkPolicy": {"monitors": [{"podSelector": {"matchLabels": {"app": "scraper"}}}]}}
 AZURE = yaml.safe_load(dict(blocks((CHECKOUT / "docs/azure.md").read_text()))["yaml"])
 AZURE_EPC = "kubernetes.azure.com/sgx_epc_mem_in_MiB"
+STEWARD = str(StewardKey("bank-a", bytes(32)))
+UNRELEASED = {"stewards": [STEWARD]}
+RELEASED = {"threshold": 1, "root": "cd" * 32, "first_identity": "admin", "first_key": "KEY"}
+SEALED = [
+    "sealed.yaml",
+    {"broker": {"settings": {"collateral_source": "intel", "sealed": UNRELEASED}}},
+]
+A_RELEASE = {
+    "broker": {
+        "releaseImage": "registry.example.com/strongroom:0.1.0",
+        "settings": {"sealed": RELEASED | {"release": "ef" * 32}},
+    }
+}
+SIMULATED_SEALED = ["simulation.yaml", *SEALED, {"broker": {"simulationSecret": "vendor"}}]
 PROFILES = {
+    "sealed on sgx": ("privileged", [*SEALED, A_RELEASE, SIDECAR]),
+    "sealed in simulation": ("restricted", [*SIMULATED_SEALED, A_RELEASE]),
     "sgx": ("privileged", []),
     "sgx with its own AESM": ("privileged", [SIDECAR, SCALING, MONITORS]),
     "sgx in Kata": ("privileged", ["kata.yaml", SIDECAR]),
@@ -86,6 +106,21 @@ def test_device_plugins_names_and_the_aesm_folder_are_values(tmp_path):
         ([settings(database={"url": "postgresql://a:b@db/c"})], "has a password"),
         ([settings(gateway_proxy="http://a:b@proxy:3128")], "has a password"),
         ([settings(hosts=["a'; reboot '"])], "/broker/settings/hosts/0"),
+        (["sealed.yaml"], "missing property 'stewards'"),
+        ([*SEALED, settings(sealed={"stewards": ["a'; reboot '"]})], "/sealed/stewards/0"),
+        (SEALED, "is never converted"),
+        ([*SEALED, A_RELEASE, settings(custody={"master_key": "vault"})], "is its stewards"),
+        ([*SEALED, A_RELEASE, SCALING], "serves at a time"),
+        ([*SEALED, A_RELEASE, {"broker": {"upgradeDatabase": True}}], "upgrades its own"),
+        ([*SEALED, A_RELEASE, settings(sealed={"public_cas": "a.pem"})], "an absolute path"),
+        ([*SEALED, A_RELEASE, {"image": "strongroom:2"}], "built from another image"),
+        (["simulation.yaml", *SEALED, A_RELEASE], "needs broker.simulationSecret"),
+        ([*SEALED, A_RELEASE, {"broker": {"jail": "landlock"}}], "needs broker.jail bubblewrap"),
+        ([*SEALED, A_RELEASE, settings(collateral_source="")], "collateral_source"),
+        (
+            [SEALED[1], A_RELEASE, settings(custody=None, sealed={"public_cas": "/a.pem"})],
+            "off the nodes with SGX",
+        ),
     ],
 )
 def test_bad_values_are_refused(tmp_path, values, reason):
@@ -101,6 +136,20 @@ def test_settings_reach_the_broker_as_they_were_given(tmp_path):
     assert read["hosts"] == ["strongroom.example.com", "bank-broker.strongroom.svc.cluster.local"]
     before = render(tmp_path, BASES, {"ipFamily": "IPv6"})
     assert found["Deployment", "broker"] != before["Deployment", "broker"]
+
+
+def test_a_sealed_broker_on_sgx_asks_for_its_enclaves_size_and_has_an_aesm(tmp_path):
+    found = render(tmp_path, BASES, *SEALED, A_RELEASE)
+    document = tomllib.loads(found["ConfigMap", "broker"]["data"]["broker.toml"])
+    sealed = Settings.model_validate(document).sealed
+    size = sizes(parse_size(sealed.memory), THREADS, sealed.edmm, 2).footprints["sgx"]
+    pod = found["Deployment", "broker"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    wanted = {"sgx.intel.com/enclave": 1, "sgx.intel.com/epc": f"{size >> 30}Gi"}
+    assert container["resources"]["limits"].items() >= wanted.items()
+    assert "--backend=sgx" in container["args"]
+    assert "/var/run/aesmd" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert "affinity" not in pod
 
 
 def test_a_worker_reaches_only_brokers_and_dns_and_no_rule_is_open_to_all(tmp_path):
@@ -168,6 +217,34 @@ def test_setup_gives_way_to_brokers_and_a_forgetful_upgrade_cannot_delete_them(k
     assert not kube.pods(namespace, "setup")
     assert "would delete the brokers" in kube.install(namespace, "simulation.yaml", code=1)
     eventually(lambda: len(kube.pods(namespace, "broker")) == 2, 60)
+
+
+def test_a_sealed_broker_is_replaced_though_no_new_pod_is_ready_and_can_be_evicted(kube):
+    namespace = kube.namespace("restricted")
+    top = f"/api/v1/namespaces/{namespace}/pods"
+
+    def brokers():
+        return {pod["metadata"]["name"] for pod in kube.pods(namespace, "broker")}
+
+    def deploy(*values):
+        """Gives the new pods. As in a real cluster, one of them is ready."""
+        before = brokers()
+        kube.install(namespace, *SIMULATED_SEALED, BASES, A_RELEASE, *values)
+        eventually(lambda: len(now := brokers()) == 2 and not now & before, 60)
+        running = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        kube.call("PATCH", f"{top}/{(serving := min(brokers()))}/status", {"status": running})
+        return serving
+
+    deploy()
+    serving = deploy(settings(max_runs=7))
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": serving}}
+    kube.call("POST", f"{top}/{serving}/eviction", eviction, [201])
+
+    next_release = {"image": "strongroom:2"}, settings(sealed={"release": ""})
+    notes = kube.install(namespace, *SIMULATED_SEALED, BASES, A_RELEASE, *next_release)
+    assert "sh /setup/run" in notes
+    assert kube.pods(namespace, "setup")
+    eventually(lambda: not brokers(), 60)
 
 
 def test_workers_go_where_there_is_epc_and_brokers_elsewhere_and_leave_one_at_a_time(kube):

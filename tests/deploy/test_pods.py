@@ -7,16 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED
-from tests.deploy.chart import BASES, RELEASE, render
-from tests.deploy.node import HOME, PROFILE, Node
-from tests.deploy.units import allowed_calls
+from tests.deploy.chart import BASES, BUBBLEWRAP, SERVICE, render
+from tests.deploy.node import HOME, Node
 from tests.site import Site, eventually
 
 pytestmark = pytest.mark.slow
 
-SERVICE = f"{RELEASE}-broker.strongroom.svc.cluster.local"
-BUBBLEWRAP = {"broker": {"jail": "bubblewrap"}, "worker": {"jail": "bubblewrap"}}
-AS_UNIT = BUBBLEWRAP | {"bubblewrap": {"seccompProfile": "unit"}}
+AS_UNIT = BUBBLEWRAP | {"bubblewrap": {"seccompProfile": "worker"}}
 PEEK = """
     import os
     try:
@@ -29,24 +26,16 @@ PEEK = """
 @pytest.fixture(scope="module")
 def node():
     with closing(Node()) as it:
-        rule = {"action": "SCMP_ACT_ALLOW", "names": allowed_calls("worker")}
-        it.profiles["unit"] = PROFILE | {"syscalls": [rule]}
+        it.add_profile_of_unit("worker")
         yield it
 
 
 @pytest.fixture(scope="module")
 def release(node, postgres, s3, tmp_path_factory):
     """Installed as far as one broker, an admin's profile and the workers' token."""
-    site, name = Site(tmp_path_factory.mktemp("laptop")), postgres.new_database()
-    bucket = s3.settings(name)
-    keys = {it: bucket.pop(f"{it}_key_file") for it in ("access", "secret")}
-    node.secrets = {
-        "strongroom-database": {"password": postgres.password_file.read_text()},
-        "strongroom-s3": {f"{it}-key": (s3.top / path).read_text() for it, path in keys.items()},
-    }
-    settings = {"database": {"url": postgres.url(name)}, "s3": bucket, "hosts": []}
-    settings["custody"] = {"master_key": "file", "vault": None}
-    values = ["simulation.yaml", {"broker": {"secrets": [*node.secrets], "settings": settings}}]
+    site = Site(tmp_path_factory.mktemp("laptop"))
+    custody = {"broker": {"settings": {"custody": {"master_key": "file", "vault": None}}}}
+    values = ["simulation.yaml", node.add_stores(postgres, s3), custody]
 
     def start(part, *more):
         return node.start(render(site.folder, *values, *more), part)

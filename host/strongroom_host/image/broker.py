@@ -33,7 +33,7 @@ from strongroom_host.broker.app import sealed
 def main():
     sealed.main(Path(__file__).parent)
 """
-_THREADS = 256
+THREADS = 256
 _LIBRARIES = """
     aiohttp bech32 cachetools cedarpy google-re2 googleapis-common-protos grpcio
     grpcio-health-checking grpcio-reflection h11 jsonschema-rs msgspec packaging
@@ -65,7 +65,7 @@ def build_broker(
     for name, files in wheels:
         upload[target.WHEELS + name] = digest = blobs.put(_zipped(files))
         lock.append("{}=={} --hash=sha256:{digest}\n".format(*name.split("-"), digest=digest))
-    limits = {"memory": options["memory"], "edmm": options["edmm"], "threads": _THREADS}
+    limits = {"memory": options["memory"], "edmm": options["edmm"], "threads": THREADS}
     project = {
         "project": {"name": "strongroom-broker", "version": _version()},
         "tool": {"strongroom": {"entrypoint": ENTRYPOINT, **limits}},

@@ -22,7 +22,7 @@ bubblewrap:
 
 broker:
   # broker.toml, but for `listen` and `drain_seconds`. While `bases` is empty, the chart makes a
-  # setup pod in place of brokers and workers.
+  # setup pod in place of brokers and workers. For `sealed`, see sealed.yaml.
   settings:
     hosts: []
     bases: []
@@ -30,6 +30,13 @@ broker:
   secrets: []
   # Under file custody only: a Secret with the key master-keys.json.
   masterKeysSecret: ""
+  # For a simulated sealed broker only: a Secret with the key simulation.json.
+  simulationSecret: ""
+  # For a sealed broker on SGX only: the EPC that each pod asks for, which is the enclave's size.
+  # This fits the default `sealed.memory`. The device plugin and AESM are as under `worker`.
+  enclaveMemory: 16Gi
+  # For a sealed broker only: the image from which its release was built. Setup prints it.
+  releaseImage: ""
   # A Secret whose keys become variables, like HTTPS_PROXY.
   envSecret: ""
   # NetworkPolicy rules. They must reach PostgreSQL, S3, custody and the gateway's destinations.
@@ -57,7 +64,7 @@ broker:
   priorityClassName: ""
   nodeSelector: {}
   tolerations: []
-  # Brokers hold the keys, so they keep off the nodes whose root user nobody trusts.
+  # Ordinary brokers hold the keys, so they keep off the nodes whose root user nobody trusts.
   affinity:
     nodeAffinity:
       requiredDuringSchedulingIgnoredDuringExecution:

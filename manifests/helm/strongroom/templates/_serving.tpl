@@ -1,7 +1,9 @@
 {{/* What brokers and workers have, and the setup pod has not. */}}
 
 {{- define "serving.deployment" -}}
-{{- if not .own.autoscaling.enabled }}
+{{- if and (include "part.sealed" .) (include "needs.setup" .top) }}
+replicas: 0
+{{- else if not .own.autoscaling.enabled }}
 replicas: {{ toJson .own.replicas }}
 {{- end }}
 selector:
@@ -12,10 +14,7 @@ selector:
 {{- define "serving.pod" -}}
 {{ include "pod.spec" . }}
 serviceAccountName: {{ include "part.name" . | toJson }}
-{{- if and (eq .own.jail "bubblewrap") (not .own.sandbox) }}
-# Kubernetes unmasks /proc only in a user namespace.
-hostUsers: false
-{{- end }}
+{{- include "pod.jailing" . }}
 # After draining, it still has to record how the remaining runs ended.
 terminationGracePeriodSeconds: {{ add .own.drainSeconds 30 }}
 topologySpreadConstraints:
@@ -40,21 +39,7 @@ image: {{ toJson .top.Values.image }}
 {{- include "container.environment" . | trim | nindent 0 }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
-  {{- if and (eq .own.jail "bubblewrap") .own.sandbox }}
-  # Kata has no pod user namespaces, which leaves only this to unmask /proc. It is the guest's.
-  privileged: true
-  readOnlyRootFilesystem: true
-  {{- else }}
-  {{- include "container.unprivileged" . | nindent 2 }}
-  {{- if eq .own.jail "bubblewrap" }}
-  # The kernel mounts a new /proc for the jail only if no part of the old one is covered.
-  procMount: Unmasked
-  seccompProfile: {{ include "node.profile" .top.Values.bubblewrap.seccompProfile }}
-  {{- with .top.Values.bubblewrap.appArmorProfile }}
-  appArmorProfile: {{ include "node.profile" . }}
-  {{- end }}
-  {{- end }}
-  {{- end }}
+  {{- include "container.jailing" . | trim | nindent 2 }}
 startupProbe:
   httpGet: {path: /livez, port: monitor}
   periodSeconds: 2
@@ -67,16 +52,14 @@ livenessProbe:
   timeoutSeconds: 10
   failureThreshold: 6
 readinessProbe:
+  {{- if include "part.sealed" . }}
+  # Only the launcher whose turn it is listens. /readyz would keep out the stewards that it waits for.
+  tcpSocket: {port: api}
+  periodSeconds: 1
+  {{- else }}
   httpGet: {path: /readyz, port: monitor}
   periodSeconds: 5
+  {{- end }}
   timeoutSeconds: 5
   failureThreshold: 2
-{{- end }}
-
-{{- define "node.profile" -}}
-{{- if eq . "Unconfined" -}}
-{type: Unconfined}
-{{- else -}}
-{type: Localhost, localhostProfile: {{ toJson . }}}
-{{- end -}}
 {{- end }}

@@ -52,5 +52,16 @@ print(json.dumps({"broker": {"settings": {"bases": bases}}}))' <"$STRONGROOM_HOM
 {{- end }}
 
 {{- define "broker.custody" -}}
-{{ dig "custody" "master_key" "file" .Values.broker.settings }}
+{{ hasKey .Values.broker.settings "sealed" | ternary "stewards" (dig "master_key" "file" (.Values.broker.settings.custody | default dict)) }}
+{{- end }}
+
+{{/* These two are empty for no. */}}
+{{- define "part.sealed" -}}
+{{ if and (eq .part "broker") .top.Values.broker.settings.sealed }}yes{{ end }}
+{{- end }}
+
+{{- define "needs.setup" -}}
+{{- with .Values.broker.settings }}
+{{- if or (not .bases) (and .sealed (not .sealed.release)) }}yes{{ end }}
+{{- end }}
 {{- end }}

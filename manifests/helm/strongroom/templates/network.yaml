@@ -23,7 +23,7 @@
   "broker" (dict "ingress" (concat $calls $monitoring) "egress" (concat (list $toBrokers) $dns .Values.broker.egress))
   "worker" (dict "ingress" $monitoring "egress" (concat (list $toBrokers) $dns .Values.worker.egress))
 }}
-{{- if not .Values.broker.settings.bases }}
+{{- if include "needs.setup" . }}
 {{- $_ := set $rules "setup" (dict "egress" (concat $dns .Values.broker.egress)) }}
 {{- end }}
 apiVersion: networking.k8s.io/v1

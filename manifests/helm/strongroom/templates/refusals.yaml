@@ -43,7 +43,36 @@
 {{- if and (eq (include "broker.custody" .) "file") $broker.settings.bases (not $broker.masterKeysSecret) }}
 {{- fail "Under file custody, brokers need broker.masterKeysSecret. Make it from the setup pod's master-keys.json first, as this upgrade would delete that pod." }}
 {{- end }}
-{{- $private := concat $broker.secrets (list $broker.envSecret $broker.masterKeysSecret) | compact }}
+{{- with $broker.settings.sealed }}
+{{- if or $broker.settings.custody $broker.masterKeysSecret }}
+{{- fail "A sealed broker's custody is its stewards. Take out broker.settings.custody and broker.masterKeysSecret." }}
+{{- end }}
+{{- if or $broker.autoscaling.enabled $broker.upgradeDatabase }}
+{{- fail "One sealed broker serves at a time, and upgrades its own database. Turn off broker.autoscaling and broker.upgradeDatabase." }}
+{{- end }}
+{{- if not (hasPrefix "/" (.public_cas | default "")) }}
+{{- fail "broker.settings.sealed.public_cas must be an absolute path. Add sealed.yaml, which names the image's CAs." }}
+{{- end }}
+{{- if and $broker.settings.bases (not .first_key) }}
+{{- fail "These bases are not a sealed broker's, and an ordinary broker is never converted. Give the release.yaml that setup printed." }}
+{{- end }}
+{{- if and .release (ne $broker.releaseImage $.Values.image) }}
+{{- fail "The release was built from another image, so the new pods would not start. Set broker.settings.sealed.release to \"\", and run setup to build the next." }}
+{{- end }}
+{{- if and $.Values.simulation .release (not $broker.simulationSecret) }}
+{{- fail "A simulated sealed broker needs broker.simulationSecret. Make it from the setup pod's simulation.json first, as this upgrade would delete that pod." }}
+{{- end }}
+{{- if and $sgx (ne $broker.jail "bubblewrap") }}
+{{- fail "On SGX, a sealed broker needs broker.jail bubblewrap." }}
+{{- end }}
+{{- if and $sgx (not $broker.settings.collateral_source) }}
+{{- fail "On SGX, a sealed broker needs broker.settings.collateral_source, for the quote that its stewards verify." }}
+{{- end }}
+{{- if and $sgx (contains `kubernetes.io/sgx","operator":"DoesNotExist"` (toJson $broker.affinity)) }}
+{{- fail "broker.affinity keeps brokers off the nodes with SGX, which a sealed one needs. Add sealed.yaml." }}
+{{- end }}
+{{- end }}
+{{- $private := concat $broker.secrets (list $broker.envSecret $broker.masterKeysSecret $broker.simulationSecret) | compact }}
 {{- if or (has $worker.tokenSecret $private) (has $worker.envSecret $private) }}
 {{- fail "Workers are not trusted, so they cannot share a Secret with brokers." }}
 {{- end }}

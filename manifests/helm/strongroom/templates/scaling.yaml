@@ -1,6 +1,8 @@
 {{- if .Values.broker.settings.bases }}
 {{- range $part, $own := pick .Values "broker" "worker" }}
 {{- $it := dict "top" $ "part" $part }}
+{{- /* A standby is never ready, so a budget would keep a sealed broker on its node for ever. */}}
+{{- if include "part.sealed" $it }}{{ continue }}{{ end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,12 +1,6 @@
 {{- $own := .Values.worker }}
 {{- $it := dict "top" . "part" "worker" "own" $own }}
 {{- $sgx := eq $own.backend "sgx" }}
-{{- $resources := deepCopy $own.resources }}
-{{- if $sgx }}
-{{- /* Asked for here, so that nothing depends on Intel's webhook, which fails open. */}}
-{{- $limits := include "sgx.limits" (dict "sgx" $own.sgx "epc" $own.enclaveMemory "devices" (list $own.sgx.enclaveResource)) }}
-{{- $_ := mergeOverwrite $resources (dict "limits" (fromJson $limits)) }}
-{{- end }}
 {{- $annotations := deepCopy $own.podAnnotations }}
 {{- if and $sgx $own.sandbox }}
 {{- /* Kata sizes its virtual machine's EPC by this annotation, whatever the plugin's names. */}}
@@ -29,23 +23,7 @@ spec:
       annotations: {{ toJson $annotations }}
     spec:
       {{- include "serving.pod" $it | nindent 6 }}
-      {{- if $own.aesmd.image }}
-      initContainers:
-        # A sidecar: it starts before the worker, and stops after the worker has drained.
-        - name: aesmd
-          restartPolicy: Always
-          image: {{ toJson $own.aesmd.image }}
-          securityContext:
-            {{- include "container.unprivileged" . | nindent 12 }}
-          {{- $devices := list $own.sgx.enclaveResource $own.sgx.provisionResource }}
-          {{- $limits := include "sgx.limits" (dict "sgx" $own.sgx "epc" "1Mi" "devices" $devices) }}
-          resources: {{ mergeOverwrite (deepCopy $own.aesmd.resources) (dict "limits" (fromJson $limits)) | toJson }}
-          volumeMounts:
-            - {name: aesmd-socket, mountPath: /var/run/aesmd}
-            {{- range list "aesmd.conf" "sgx_default_qcnl.conf" }}
-            - {name: aesmd-settings, mountPath: /etc/{{ . }}, subPath: {{ . }}, readOnly: true}
-            {{- end }}
-      {{- end }}
+      {{- include "aesmd.sidecar" $own | trim | nindent 6 }}
       containers:
         - name: worker
           args:
@@ -63,14 +41,12 @@ spec:
           {{- include "serving.container" $it | nindent 10 }}
           ports:
             - {name: monitor, containerPort: 9464}
-          resources: {{ toJson $resources }}
+          resources: {{ include "sgx.resources" (dict "own" $own "worker" $own) }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: state, mountPath: /var/lib/strongroom}
             - {name: token, mountPath: /secrets/worker, readOnly: true}
-            {{- if $sgx }}
-            - {name: aesmd-socket, mountPath: /var/run/aesmd, readOnly: true}
-            {{- end }}
+            {{- include "aesmd.mount" $own | trim | nindent 12 }}
       volumes:
         {{- include "scratch.volumes" $own | nindent 8 }}
         - name: token
@@ -78,13 +54,5 @@ spec:
             secretName: {{ toJson $own.tokenSecret }}
             items: [{key: token, path: token}]
             defaultMode: 288  # 0440
-        {{- if $own.aesmd.image }}
-        - name: aesmd-socket
-          emptyDir: {medium: Memory, sizeLimit: 1Mi}
-        - name: aesmd-settings
-          configMap: {name: {{ toJson $own.aesmd.configMap }}}
-        {{- else if $sgx }}
-        - name: aesmd-socket
-          hostPath: {path: {{ toJson $own.aesmd.hostPath }}, type: Directory}
-        {{- end }}
+        {{- include "aesmd.volumes" $own | trim | nindent 8 }}
 {{- end }}
