@@ -20,9 +20,9 @@ UNPRIVILEGED = (
 )
 
 
-def demo(folder, jail, *prefix):
+def demo(folder, jail, *prefix, options=()):
     env = os.environ | {"TMPDIR": str(folder), "STRONGROOM_HOME": str(folder / "untouched")}
-    argv = [*prefix, *COMMAND, "demo", *["--jail", "none"] * (jail == "none")]
+    argv = [*prefix, *COMMAND, "demo", *options, *["--jail", "none"] * (jail == "none")]
     return subprocess.Popen(
         argv, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -63,6 +63,28 @@ def test_demo_takes_the_best_jail_and_if_interrupted_outlasts_its_broker(tmp_pat
             broker.resume()
         process.communicate()
     assert (process.returncode, gone(broker)) == (130, True)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_sealed_demo_finds_the_rings_and_a_rollback_gets_nothing(tmp_path):
+    with demo(tmp_path, BEST_JAIL, options=["--sealed"]) as process:
+        said = "".join(takewhile(lambda line: "Each bank logs in" not in line, process.stdout))
+        started = psutil.Process(process.pid).children(recursive=True)
+        said = " ".join((said + process.stdout.read()).split())
+    assert process.returncode == 0, said
+    assert "nothing here runs on SGX" in said
+    for accounts in (
+        "1414 1732 and 2",
+        "1202 1618 2718 and 2",
+        "2237 2449 and 2",
+        "1123 2357 and 3",
+    ):
+        assert f"{accounts} elsewhere" in said
+    assert "waiting for its stewards: north, south" in said.partition("puts back the copy")[2]
+    evidence = re.findall(r"cosigned: (\d+) entries.*? refused: (\d+) entries", said)
+    assert [int(cosigned) > int(refused) for cosigned, refused in evidence] == [True, True]
+    assert len(started) >= 4  # two stewards, the launcher and its enclave
+    assert all(map(gone, started))
     assert list(tmp_path.iterdir()) == []
 
 
