@@ -46,6 +46,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.sealed
 
 # ARGS is the seconds for each parser.
 fuzz: $(VENV)/.dev
