@@ -32,7 +32,8 @@ async def forwarding(address: str, port_for: Callable[[bytes], int]) -> AsyncIte
 
     async def pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connections.add(writer)
-        with suppress(OSError, EOFError):
+        # Python 3.11 prints a traceback for each that the launcher's end cancels.
+        with suppress(OSError, EOFError, asyncio.CancelledError):
             async with asyncio.timeout(_FIRST_SECONDS):
                 first = await reader.readexactly(len(FOR_A_RELEASE))
                 inner = await asyncio.open_connection("127.0.0.1", port_for(first), limit=_PIECE)
