@@ -50,6 +50,8 @@ log = logging.getLogger("strongroom.launcher")
 RESTORE_CODE = "restore-code"
 SIMULATED = "SIMULATED: the launcher plays the hardware, so nothing protects the broker from it."
 
+_TURN_SECONDS = 1  # between checks that it still has the turn to serve
+
 
 def launch(folder: Path, how: Serving, on_ready: Callable[[str, bool], None]) -> None:
     """Returns after SIGTERM or SIGINT. `on_ready` is told its address, and if it is simulated."""
@@ -119,18 +121,18 @@ class _Launcher:
         """One broker serves at a time. The stewards see to safety, and this lock to peace."""
         with ExitStack() as stack:
             try:
-                stack.enter_context(self._database.turn_to_serve())
+                require_the_turn = stack.enter_context(self._database.turn_to_serve())
             except StrongroomError as error:
                 if self._state != error.message:
                     log.info("%s", error.message)
                 self._state = error.message
                 await asyncio.sleep(0.5)
                 return
-            code = await self._run_the_enclave()
+            code = await self._run_the_enclave(require_the_turn)
         if self._failure:
             raise self._failure
         if code == SUPERSEDED and self._settings.database:
-            log.warning("Another broker has taken over.")
+            log.warning("It has lost its turn to serve, and stands by.")
         elif code == SUPERSEDED:
             message = "Another broker has written to this one's database."
             raise StrongroomError(Code.CONFLICT, message, "Serve it from one launcher alone.")
@@ -138,7 +140,7 @@ class _Launcher:
             message = f"The broker's enclave ended, with the status {code}."
             raise StrongroomError(Code.INTERRUPTED, message, "See the log, and start it again.")
 
-    async def _run_the_enclave(self) -> int:
+    async def _run_the_enclave(self, require_the_turn: Callable[[], None]) -> int:
         how, settings, pages = self._how, self._settings, _free_port()
         orders = Orders(
             settings=settings.model_dump(include=OPERATORS),
@@ -168,9 +170,9 @@ class _Launcher:
             given = {"port": stack.enter_context(calls.serving()), "token": calls.token}
             stack.push_async_callback(asyncio.to_thread, self._stop_worker)
             enclave = await self._start(stack.enter_context(ExitStack()))
-            await enclave.communicate(json.dumps(given).encode() + b"\n")
+            code = await _supervise(enclave, json.dumps(given).encode() + b"\n", require_the_turn)
             self._monitor_port = 0
-            return cast(int, enclave.returncode)
+            return code
 
     async def _start(self, cleanup: ExitStack) -> asyncio.subprocess.Process:
         """In no jail: it is this project's own code, and it needs the network."""
@@ -248,6 +250,22 @@ class _Launcher:
     def _stop_worker(self) -> None:
         if self._worker:
             self._worker.cancel()
+
+
+async def _supervise(
+    enclave: asyncio.subprocess.Process, given: bytes, require_the_turn: Callable[[], None]
+) -> int:
+    """Ends it if the turn is lost. Two enclaves could each keep too few stewards, for ever."""
+    ended = asyncio.ensure_future(enclave.communicate(given))
+    while not (await asyncio.wait([ended], timeout=_TURN_SECONDS))[0]:
+        try:
+            await asyncio.to_thread(require_the_turn)
+        except StrongroomError:
+            with suppress(ProcessLookupError):
+                enclave.kill()
+            await ended
+            return SUPERSEDED
+    return cast(int, enclave.returncode)
 
 
 def _free_port() -> int:

@@ -94,9 +94,12 @@ class Database(ABC):
     def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
         """Begins a transaction, and gives the rows of the query, if there is one."""
 
-    def turn_to_serve(self) -> AbstractContextManager[object]:
-        """For a sealed broker's launcher. It raises if another has the turn."""
-        return nullcontext()
+    def turn_to_serve(self) -> AbstractContextManager[Callable[[], None]]:
+        """For a sealed broker's launcher. It raises if another has the turn.
+
+        Gives a check that blocks, and raises if the turn may have been lost since.
+        """
+        return nullcontext(lambda: None)
 
     def found_damaged(self, cause: str) -> Damaged:
         self.damage = cause

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -100,7 +100,7 @@ class Postgresql(Database):
             raise self.failure(DBAPIError(None, None, error)) from error
 
     @contextmanager
-    def turn_to_serve(self) -> Iterator[None]:
+    def turn_to_serve(self) -> Iterator[Callable[[], None]]:
         """The server frees it some seconds after its holder's machine has gone silent."""
         with ExitStack() as stack:
             try:
@@ -111,7 +111,14 @@ class Postgresql(Database):
                 raise self.failure(DBAPIError(None, None, error)) from error
             if not is_ours:
                 raise StrongroomError(Code.BUSY, "It is standing by while another broker serves.")
-            yield
+
+            def require_kept() -> None:
+                try:
+                    own.execute("SELECT 1")  # the lock lasts as long as this connection
+                except psycopg.Error as error:
+                    raise self.failure(DBAPIError(None, None, error)) from error
+
+            yield require_kept
 
     def empty_journal(self) -> None:
         """The server's write-ahead log is its operator's to keep or to drop."""
