@@ -32,7 +32,7 @@ test-sgx: $(VENV)/.dev $(VENV)/.wheels
 
 # Its evidence is meant to outlast it.
 faults: $(VENV)/.dev $(VENV)/.wheels
-	$(CONTAINED) $(BIN)/python -m tests.faults --faults 200 --out "$$(mktemp -d -t faults-XXXXXX)" $(ARGS)
+	$(CONTAINED) $(BIN)/python -m tests.faults --faults 300 --out "$$(mktemp -d -t faults-XXXXXX)" $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.images

@@ -9,11 +9,16 @@ from pathlib import Path
 
 from tests.faults import disks
 
+# Each trial's share of the faults. A cluster has more kinds, and a sealed broker's take longer.
+SHARES = {"embedded": 2, "cluster": 4, "sealed": 1, "sealed-cluster": 2}
+
 parser = argparse.ArgumentParser("python -m tests.faults", description=__doc__)
 parser.add_argument("--faults", type=int, default=0, help="In all. [one brief one of each kind]")
 parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-parser.add_argument("--store", choices=["embedded", "cluster"], help="[both]")
-parser.add_argument("--only", default="", metavar="TEXT", help="Faults that have it in their name.")
+parser.add_argument("--store", choices=SHARES, help="[each in turn]")
+parser.add_argument(
+    "--only", nargs="+", default=[""], metavar="TEXT", help="Faults that have one in their name."
+)
 parser.add_argument("--out", type=Path, help="For histories and output. [a new temporary folder]")
 
 
@@ -30,14 +35,14 @@ def main(options):
     print(f"Seed {options.seed}. Evidence goes to {out}. Enclaves are simulated.")
     if no_disks:
         print(f"No disk will be filled: {no_disks}.")
-    third = -(-options.faults // 3)  # a cluster has twice the kinds
-    shares = {"embedded": third, "cluster": max(options.faults - third, third)}
+    whole = sum(SHARES.values())
+    shares = {store: -(-options.faults * share // whole) for store, share in SHARES.items()}
     held = True
     for store, count in ({options.store: options.faults} if options.store else shares).items():
         print(f"\n{store.capitalize()}")
         (folder := out / store).mkdir()
         own = argparse.Namespace(**vars(options) | {"faults": count})
-        history = trial.conduct(folder, store == "cluster", not no_disks, own, report.progress)
+        history = trial.conduct(folder, store, not no_disks, own, report.progress)
         history.save(folder / "history.json")
         held &= report.show(history)
     return not held

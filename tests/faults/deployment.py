@@ -16,21 +16,21 @@ from tests.faults.disks import Disk
 from tests.faults.links import Link
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, free_port
 
-_ROOM = "--jail", BEST_JAIL, "--slots", "4", "--memory", "16GiB"
+ROOM = "--jail", BEST_JAIL, "--slots", "4", "--memory", "16GiB"
 
 
 class Program:
     """A `strongroom` command that is started again after a fault, as by systemd."""
 
     def __init__(self, name, site, log, *arguments):
-        self.name, self.site, self.log, self._arguments = name, site, log, arguments
+        self.name, self.site, self.log, self.arguments = name, site, log, arguments
         self.process, self.order = None, log.with_suffix(".order")
 
     def start(self):
         with self.log.open("ab") as log:
-            is_broker = self._arguments[0] == "serve"
+            is_broker = self.arguments[0] == "serve"
             command = [sys.executable, "-P", mortal.__file__, self.order] if is_broker else COMMAND
-            argv = [*command, *self._arguments]
+            argv = [*command, *self.arguments]
             self.process = subprocess.Popen(argv, env=self.site.env, stdout=log, stderr=log)
         return self
 
@@ -54,6 +54,17 @@ class Deployment:
         self._stack, self.folder, self._with_disks = stack, folder, with_disks
         self.brokers, self.workers, self.links, self.disks = [], [], {}, {}
         self.postgres = None
+        self._start(clustered)
+
+        # Clients keep their files on a disk that never fills.
+        self.client_home, admin = folder / "clients", Profiles(self.site.home).load(None)
+        (profiles := Profiles(self.client_home)).reserve("any")
+        for broker in self.brokers:
+            link = self.link("client-broker", *self._addresses_for(broker))
+            profiles.save(broker.name, replace(admin, address=link.address))
+        self._await(self.is_whole)
+
+    def _start(self, clustered):
         self.site = site = Site(self._disk("broker", "broker-0"))
         site.address = f"127.0.0.1:{free_port()}"
         site.cli("init", "--simulation", "--listen", site.address)
@@ -62,26 +73,28 @@ class Deployment:
         if clustered:
             self._cluster()
         else:
-            self._broker(site, *_ROOM)
+            self._broker(site, *ROOM)
         self._await(lambda: len(self._attached()) == len(self.brokers))
-
-        # Clients keep their files on a disk that never fills.
-        self.client_home, admin = folder / "clients", Profiles(site.home).load(None)
-        (profiles := Profiles(self.client_home)).reserve("any")
-        for it in self.brokers:
-            link = self.link("client-broker", it.site.address)
-            profiles.save(it.name, replace(admin, address=link.address))
         for number in range(len(self.brokers)):
             self._worker(number)
-        self._await(self.is_whole)
+
+    def _addresses_for(self, broker):
+        return [broker.site.address]
 
     @property
     def programs(self):
         return [*self.workers, *self.brokers]
 
-    def link(self, kind, address):
-        link = self._stack.enter_context(closing(Link(int(str(address).rpartition(":")[2]))))
-        self.links.setdefault(kind, []).append(link)
+    def serving(self):
+        """The brokers that a fault should aim at."""
+        return self.brokers
+
+    def link(self, kind, *addresses):
+        """No fault cuts one of no kind."""
+        ports = (int(str(address).rpartition(":")[2]) for address in addresses)
+        link = self._stack.enter_context(closing(Link(*ports)))
+        if kind:
+            self.links.setdefault(kind, []).append(link)
         return link
 
     def is_whole(self):
@@ -110,19 +123,23 @@ class Deployment:
             return [it for it in children if "strongroom_host.worker" in it.cmdline()]
         return []
 
-    def _cluster(self):
-        stack, site = self._stack, self.site
+    def _move_to_shared_stores(self):
         data = self._disk("postgresql", "postgresql") / "data"
-        self.postgres = postgres = stack.enter_context(closing(Postgres(data))).start()
-        s3 = stack.enter_context(closing(S3())).start()
-        site.moved(postgres, s3)
-        for it in (site, site.sibling(self._disk("broker", "broker-1"))):
-            it.configure(
-                database=postgres.settings(
-                    site.database, self.link("broker-postgresql", postgres.port).port
-                ),
-                s3=s3.settings(site.database, self.link("broker-s3", s3.port).port),
-            )
+        self.postgres = self._stack.enter_context(closing(Postgres(data))).start()
+        self.site.moved(self.postgres, self._stack.enter_context(closing(S3())).start())
+
+    def _linked_stores(self):
+        """Settings for one broker."""
+        postgres, s3, name = self.postgres, self.site.s3, self.site.database
+        return {
+            "database": postgres.settings(name, self.link("broker-postgresql", postgres.port).port),
+            "s3": s3.settings(name, self.link("broker-s3", s3.port).port),
+        }
+
+    def _cluster(self):
+        self._move_to_shared_stores()
+        for it in (self.site, self.site.sibling(self._disk("broker", "broker-1"))):
+            it.configure(**self._linked_stores())
             advertised = self.link("broker-broker", it.address).address
             self._broker(it, "--no-worker", "--jail", BEST_JAIL, "--advertise", advertised)
 
@@ -138,7 +155,7 @@ class Deployment:
         links = [self.link("worker-broker", it.site.address).address for it in brokers]
         profiles.save(name, replace(Profiles(self.site.home).load(name), address=links[0]))
         options = [word for it in links for word in ("--broker", it)] * bool(self.postgres)
-        self.workers.append(self._program(name, site, "worker", *_ROOM, *options))
+        self.workers.append(self._program(name, site, "worker", *ROOM, *options))
 
     def _program(self, name, site, *arguments):
         program = Program(name, site, self.folder / f"{name}.log", *arguments).start()

@@ -19,16 +19,17 @@ _AIM = 6  # seconds, for which a fault waits for something to hit
 def possible(deployment, load, history):
     """By name. Each takes a source of chance."""
     found = {
-        "kill broker": partial(_kill, deployment.brokers, history),
-        "kill broker in a batch": partial(_kill_in_a_batch, deployment.brokers, cycle(STEPS)),
-        "kill worker": partial(_kill, deployment.workers, history),
+        "kill broker": partial(kill, deployment.brokers, history),
+        "kill broker in a batch": partial(kill_in_a_batch, deployment, cycle(STEPS)),
         "kill enclave": _kill_enclave,
     }
+    if deployment.workers:
+        found["kill worker"] = partial(kill, deployment.workers, history)
     if deployment.postgres:
         links = deployment.links["broker-postgresql"]
         found |= {
             "kill postgresql": partial(_kill_postgresql, deployment.postgres),
-            "freeze broker": partial(_freeze, deployment.brokers),
+            "freeze broker": partial(_freeze, deployment),
             "lose a commit": partial(_lose_commit, links, False),
             "lose a commit's answer": partial(_lose_commit, links, True),
         }
@@ -49,14 +50,14 @@ def soon(condition, seconds=_AIM):
     return value
 
 
-def _busy(chance, top=None):
+def busy(chance, top=None):
     """Waits until an enclave has data, and a little longer, so as not to strike only then."""
     found = soon(lambda: at_work(top))
     time.sleep(chance.uniform(0, 0.3))
     return bool(found)
 
 
-def _kill_with_its_own(process, history):
+def kill_with_its_own(process, history):
     with suppress(psutil.NoSuchProcess):
         beneath = process.children(recursive=True)
         process.kill()
@@ -65,13 +66,13 @@ def _kill_with_its_own(process, history):
 
 
 @contextmanager
-def _kill(programs, history, chance):
+def kill(programs, history, chance):
     program = chance.choice(programs)
     top = program.process.pid if program.name.startswith("worker") else None
-    if not (_busy(chance, top) and program.process.poll() is None):
+    if not (busy(chance, top) and program.process.poll() is None):
         yield False
         return
-    _kill_with_its_own(psutil.Process(program.process.pid), history)
+    kill_with_its_own(psutil.Process(program.process.pid), history)
     program.process.wait()
     try:
         yield True
@@ -80,10 +81,10 @@ def _kill(programs, history, chance):
 
 
 @contextmanager
-def _kill_in_a_batch(brokers, steps, chance):
+def kill_in_a_batch(deployment, steps, chance):
     """Between each two steps in turn."""
-    program = chance.choice(brokers)
-    if not (_busy(chance) and program.process.poll() is None):
+    program = chance.choice(deployment.serving())
+    if not (busy(chance) and program.process.poll() is None):
         yield False
         return
     program.order.write_text(next(steps))
@@ -104,10 +105,10 @@ def _kill_in_a_batch(brokers, steps, chance):
 @contextmanager
 def _kill_embedded(deployment, history, chance):
     """Its broker starts another."""
-    busy = [it for it in soon(deployment.embedded_workers) if _busy(chance, it.pid)]
-    for it in busy:
-        _kill_with_its_own(it, history)
-    yield bool(busy)
+    found = [it for it in soon(deployment.embedded_workers) if busy(chance, it.pid)]
+    for it in found:
+        kill_with_its_own(it, history)
+    yield bool(found)
 
 
 @contextmanager
@@ -122,7 +123,7 @@ def _kill_enclave(chance):
 
 @contextmanager
 def _kill_postgresql(postgres, chance):
-    hit = _busy(chance)
+    hit = busy(chance)
     postgres.kill()
     try:
         yield hit
@@ -131,9 +132,9 @@ def _kill_postgresql(postgres, chance):
 
 
 @contextmanager
-def _freeze(brokers, chance):
+def _freeze(deployment, chance):
     """It wakes believing that no time has passed, perhaps after the other gave it up for dead."""
-    process, hit = chance.choice(brokers).process, _busy(chance)
+    process, hit = chance.choice(deployment.serving()).process, busy(chance)
     process.send_signal(signal.SIGSTOP)
     try:
         yield hit

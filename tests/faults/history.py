@@ -29,6 +29,7 @@ class History:
     # What was seen with no broker's help.
     calls: list = field(default_factory=list)  # at the outside server: proof, number, month
     sightings: list = field(default_factory=list)  # proofs, in /proc
+    forks: dict = field(default_factory=dict)  # by steward, if it is sealed: why each was refused
 
     # What the broker had in the end.
     trust: str = ""

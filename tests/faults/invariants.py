@@ -184,13 +184,22 @@ def log_verifies(history):
 def recovers_cleanly(history):
     yield from history.mishaps
     for name, output in history.outputs.items():
-        if "Traceback" in output:
-            yield f"{name} printed: {output[output.index('Traceback') :][:3000]}"
+        for sign in ("Traceback", "\n  Raised "):  # the second is all that an enclave says of one
+            if sign in output:
+                yield f"{name} printed: {output[output.index(sign) :][:3000]}"
     said = {(it["code"], it["message"]) for it in history.errors}
     said |= {(it["reason"], "in a run's record") for it in history.runs.values() if it["reason"]}
+    expected = _EXPECTED | {"STEWARDS_MISSING"} if history.forks else _EXPECTED
     for code, message in sorted(said):
-        if code not in _EXPECTED:
+        if code not in expected:
             yield f"No fault explains {code}: {message}"
+
+
+def no_fork_recorded(history):
+    """No fault is dishonest, so none may look to a steward like an operator who cheats."""
+    for steward, problems in history.forks.items():
+        for problem in problems:
+            yield f"{steward} recorded a fork: {problem}"
 
 
 def _tag(proof):
@@ -213,7 +222,7 @@ def _by_run(entries):
 
 ALL = (
     *(one_final_state, no_dataset_lost, no_result_lost, no_entry_lost, no_key_unlogged),
-    *(no_budget_overspent, nothing_repeated, log_verifies, recovers_cleanly),
+    *(no_budget_overspent, nothing_repeated, log_verifies, recovers_cleanly, no_fork_recorded),
 )
 
 

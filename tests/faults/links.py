@@ -15,9 +15,9 @@ _PROGRAM = struct.pack("HP", 1, ctypes.addressof(_DROP))
 
 
 class Link:
-    def __init__(self, port):
-        """It leads to that port."""
-        self._target, self._listener = port, socket.create_server(("127.0.0.1", 0), backlog=128)
+    def __init__(self, *ports):
+        """It leads to the first of those ports that is open."""
+        self._targets, self._listener = ports, socket.create_server(("127.0.0.1", 0), backlog=128)
         self.port = self._listener.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
         self._lock, self._sockets = threading.RLock(), set()
@@ -33,13 +33,19 @@ class Link:
         Gives whether one came within that time. After a silent cut, connections go on where they
         were, unless they are `reset`.
         """
-        sprung = threading.Event()
-        self._trap = silently, when, sprung
-        try:
+        with self.trapped(silently, when) as sprung:
             sprung.wait(seconds)
             with self._lock:
                 self._trap = None
             yield sprung.is_set()
+
+    @contextmanager
+    def trapped(self, silently, when):
+        """As `cut`, but it does not wait. Gives an event, which is set at the cut."""
+        sprung = threading.Event()
+        self._trap = silently, when, sprung
+        try:
+            yield sprung
         finally:
             with self._lock:
                 self._trap, self._refusing = None, False
@@ -68,7 +74,8 @@ class Link:
                 self._sockets |= {near, far}
             with suppress(OSError):  # it may have inherited the listener's
                 near.setsockopt(socket.SOL_SOCKET, _DETACH_FILTER, 0)
-            if self._refusing or far.connect_ex(("127.0.0.1", self._target)):
+            failures = (far.connect_ex(("127.0.0.1", port)) for port in self._targets)
+            if self._refusing or all(failures):
                 self._abort(near)
             else:
                 back = threading.Thread(target=self._pump, args=[far, near, True], daemon=True)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 STEPS = ["before sealing", "before its commit", "after its commit", "after its first answer"]
+LAUNCHERS_STEPS = ["before its commit", "before the launcher answers"]
 
 
 def main(order):
@@ -42,9 +43,13 @@ def main(order):
 
         setattr(owner, name, watched)
 
-    def sending(_, *statements):
-        if any("log_head" in each.sql for each in statements) and statements[-1].sql == "COMMIT":
-            die_if_ordered("before its commit")
+    def send(link, *statements, real=Link.send):
+        if statements[-1].sql != "COMMIT" or not any("log_head" in each.sql for each in statements):
+            return real(link, *statements)
+        die_if_ordered("before its commit")
+        rows = real(link, *statements)
+        die_if_ordered("before the launcher answers")
+        return rows
 
     def committed(_, batch, position):
         if position.head != batch.position.head:
@@ -58,7 +63,7 @@ def main(order):
         die_if_ordered("after its first answer")
 
     before(Journal, "append", lambda *_: die_if_ordered("before sealing"))
-    before(Link, "send", sending)
+    Link.send = send
     before(Store, "_committed", committed)
     start()
 

@@ -41,7 +41,7 @@ def evidence(history):
 
 def show(history):
     """Gives whether every invariant held."""
-    print(f"\n{'':29}Hits  Missed  In flight  Failed  Median and longest recovery")
+    print(f"\n{'':37}Hits  Missed  In flight  Failed  Median and longest recovery")
     spans = _spans(history)
     for name in sorted({it["name"] for it in history.faults}):
         tried = [it for it in history.faults if it["name"] == name]
@@ -54,13 +54,16 @@ def show(history):
         )
         took = [it["recovered"] - it["ended"] for it in hits] or [0]
         times = f"{statistics.median(took):.1f} s, {max(took):.1f} s"
-        print(f"{name:29}{len(hits):4}{len(tried) - len(hits):8}{flying:11}{failed:8}  {times}")
+        print(f"{name:37}{len(hits):4}{len(tried) - len(hits):8}{flying:11}{failed:8}  {times}")
     print(f"\n{sum(it['hit'] for it in history.faults):7} faults that hit")
     for what, count in evidence(history).items():
         print(f"{count:7} {what}")
     print(f"Clients' errors: {dict(Counter(it['code'] for it in history.errors).most_common())}\n")
     broken = invariants.breaches(history)
-    for name in (it.__name__ for it in invariants.ALL):
+    for check in invariants.ALL:
+        if check is invariants.no_fork_recorded and not history.forks:
+            continue  # it has no stewards
+        name = check.__name__
         print(f"BROKEN {name}, {len(broken[name])} times" if name in broken else f"held   {name}")
         for it in broken.get(name, [])[:10]:
             print(f"         {it}")

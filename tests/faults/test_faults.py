@@ -22,6 +22,12 @@ KINDS = {
     "cluster": ["kill postgresql", "freeze broker", "lose a commit", "lose a commit's answer"],
 }
 DISKS = {"embedded": ["broker", "worker"], "cluster": ["broker", "worker", "postgresql"]}
+CRASHES = {
+    "crash before the launcher answers",
+    "crash with the answers on their way",
+    "crash when only some have answered",
+}
+ONLY = {"sealed": ["--only", *CRASHES]}  # `make faults` has time for the rest
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +41,7 @@ def trial():
             program(it)
         out = Path(tempfile.mkdtemp(prefix="faults-"))
         argv = [sys.executable, "-m", "tests.faults", "--seed", "1", "--store", store, "--out", out]
+        argv += ONLY.get(store, [])
         done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True)
         done.history = out / store / "history.json"
         outcomes.append((done, out))
@@ -60,6 +67,15 @@ def test_every_invariant_holds_through_each_kind_of_fault(trial, store):
     kills = "kill broker", "kill broker in a batch", "kill worker", "kill enclave"
     assert hit(history) >= {*kills, *cuts, *KINDS[store]}
     assert all(report.evidence(history).values()), done.stdout
+
+
+def test_sealed_broker_survives_crashes_between_commit_and_cosigning(trial):
+    done = trial("sealed")
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    history = History.load(done.history)
+    assert hit(history) == CRASHES
+    assert history.forks == {"bank-a": [], "bank-b": []}
+    assert report.evidence(history)["runs that succeeded"], done.stdout
 
 
 @pytest.mark.parametrize("store", DISKS)
@@ -173,13 +189,20 @@ DOCTORED = {
         "never came back": lambda it: it.mishaps.append("A worker never came back."),
         "broker-0 printed": lambda it: it.outputs.update({"broker-0": "Traceback (most recent"}),
         "explains INTERNAL": lambda it: it.errors.append({"code": "INTERNAL", "message": ""}),
+        "Raised KeyError": lambda it: it.outputs.update({"broker-0": "failed.\n  Raised KeyError"}),
+        "explains STEWARDS_MISSING": lambda it: it.errors.append(
+            {"code": "STEWARDS_MISSING", "message": "This broker has no stewards."}
+        ),
+    },
+    "no_fork_recorded": {
+        "bank-b recorded a fork": lambda it: it.forks["bank-b"].append("It has another log."),
     },
 }
 
 
 @pytest.mark.parametrize("check", invariants.ALL, ids=lambda it: it.__name__)
 def test_invariant_objects_to_a_doctored_history(trial, check):
-    path = trial("embedded").history
+    path = trial("sealed" if check is invariants.no_fork_recorded else "embedded").history
     before = {*check(History.load(path))}
     for objection, doctor in DOCTORED[check.__name__].items():
         doctor(history := History.load(path))

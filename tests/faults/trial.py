@@ -4,11 +4,12 @@ import random
 import time
 from contextlib import ExitStack, closing
 
-from tests.faults import audit, faults
+from tests.faults import audit, faults, sealed_faults
 from tests.faults.deployment import Deployment
 from tests.faults.history import History
 from tests.faults.load import Load
 from tests.faults.onlookers import Lookout, outside_api
+from tests.faults.sealed_deployment import SealedDeployment
 from tests.outside import serving
 
 _RECOVERY = 120  # seconds. It only stops a hang
@@ -18,16 +19,20 @@ _TRIES = 6  # which outlast the 30 s for which a broker may give a worker no run
 _SPELLS = {(0, 2): 80, (12, 18): 17, (55, 60): 3}
 
 
-def conduct(folder, clustered, with_disks, options, say):
-    history = History()
+def conduct(folder, store, with_disks, options, say):
+    history, sealed, clustered = History(), "sealed" in store, "cluster" in store
     with ExitStack() as stack:
-        deployment = Deployment(stack, folder, clustered, with_disks)
-        server = stack.enter_context(serving(act=outside_api(history)))
-        url = f"http://{deployment.link('broker-outside', server.server_port).address}"
+        server = stack.enter_context(serving(folder if sealed else None, act=outside_api(history)))
+        given = stack, folder, clustered, with_disks
+        deployment = SealedDeployment(*given, server.ca) if sealed else Deployment(*given)
+        link = deployment.link("broker-outside", server.server_port)
+        url = f"{server.url.rpartition(':')[0]}:{link.port}"
         stack.enter_context(closing(Lookout(history)))
         with closing(Load(deployment, history, url, options.seed)) as load:
-            known = faults.possible(deployment, load, history)
-            known = {name: it for name, it in known.items() if options.only in name}
+            known = (sealed_faults if sealed else faults).possible(deployment, load, history)
+            known = {
+                name: known[name] for name in known if any(text in name for text in options.only)
+            }
             load.start()
             if _recovers(deployment, load, history, "the start"):
                 _strike(deployment, load, history, known, options, say)
@@ -40,6 +45,7 @@ def conduct(folder, clustered, with_disks, options, say):
                 if code := it.stop():
                     history.mishaps.append(f"{it.name} ended with {code} when told to stop.")
                 history.outputs[it.name] = it.log.read_text()
+            history.forks = deployment.forks() if sealed else {}
     audit.verify_offline(folder, history)
     return history
 
@@ -54,7 +60,8 @@ def _strike(deployment, load, history, known, options, say):
         deck = deck or plan.sample(sorted(known), len(known))
         names = [deck.pop()]
         spell = plan.choices([*_SPELLS], _SPELLS.values())[0] if options.faults else (0, 1)
-        if options.faults and deck and plan.random() < 0.15:
+        may_pair = options.faults and deck and sealed_faults.ALONE.isdisjoint([*names, deck[-1]])
+        if may_pair and plan.random() < 0.15:
             names.append(deck.pop())
         chance, seconds = random.Random(plan.random()), plan.uniform(*spell)
         for _ in range(_TRIES):
