@@ -180,20 +180,16 @@ def _restore(deployment, history, chance):
             _stop(deployment, history)
         for steward in site.stewards:
             steward.cli("accept", checkpoint, "--yes")
-        earlier = _restore_codes(deployment)
         deployment.start_launchers()
-        (code,) = eventually(lambda: _restore_codes(deployment) - earlier, _PATIENCE)
         deployment.await_whole()
-        holds = site.json("reconfirm", "--code", code)["holds"]
+        code = deployment.serving()[0].site.home / "broker/restore-code"
+        eventually(code.exists, _PATIENCE)
+        holds = site.json("reconfirm", "--code", "-", stdin=code.read_bytes())["holds"]
+        code.unlink()
         site.cli("reconfirm", *(hold["digest"] for hold in holds))
         if request.name in site.cli("dataset", "list").text:
             history.mishaps.append("A restore kept a dataset that its backup lacked.")
     yield hit
-
-
-def _restore_codes(deployment):
-    printed = "".join(launcher.log.read_text() for launcher in deployment.brokers)
-    return {*re.findall(r"reconfirm --code ([0-9a-f]{32})", printed)}
 
 
 def _stop(deployment, history):
