@@ -7,6 +7,7 @@ os.environ.pop("STRONGROOM_PROFILE", None)
 import fcntl
 import json
 import shutil
+import ssl
 import sys
 from contextlib import closing
 from functools import partial
@@ -20,6 +21,7 @@ from strongroom_cli.main import main
 
 pytest.register_assert_rewrite("tests.site", "tests.meddler", "tests.outside")
 
+from tests import naming, outside  # noqa: E402
 from tests.shared import gramine  # noqa: E402
 from tests.site import Site, free_port  # noqa: E402
 from tests.stewards import seal  # noqa: E402
@@ -50,6 +52,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     Site.out_of_date, Site.forks = config.getoption("out_of_date"), True
+    Site.fills_in_names = config.getoption("sealed")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -133,7 +136,13 @@ def made_once(name, make, tmp_path_factory, pytestconfig):
 
 def unlocked_once(site):
     site.address = f"127.0.0.1:{free_port()}"
-    made = seal(site, 2, 2)
+    public, private = (
+        outside.make_ca(site.home / name) for name in (outside.PUBLIC_CA, outside.PRIVATE_CA)
+    )
+    usual = map(ssl.DER_cert_to_PEM_cert, ssl.create_default_context().get_ca_certs(True))
+    (trusted := site.folder / "trusted.pem").write_text("".join([*usual, public.read_text()]))
+    site.env["SSL_CERT_FILE"] = str(trusted)  # `init` measures the CAs that its machine trusts
+    made = seal(site, 2, 2, "--destination-ca", private)
     try:
         site.launch()
         for steward in site.stewards:
@@ -174,7 +183,8 @@ def site(template, tmp_path_factory, backend, stores):
     """
     site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend).moved(*stores)
     try:
-        yield site.start_behind() if stores else site.start()
+        with outside.reachable_by(site):
+            yield site.start_behind() if stores else site.start()
     finally:
         site.stop()
 
@@ -183,7 +193,8 @@ def site(template, tmp_path_factory, backend, stores):
 def own_site(template, tmp_path, backend, stores):
     """A broker that is not yet started, for a test that stops or damages it."""
     site = Site.copy_of(template, tmp_path, backend).moved(*stores)
-    yield site
+    with outside.reachable_by(site):
+        yield site
     site.stop()
 
 
@@ -194,10 +205,13 @@ def command(monkeypatch, capsys, tmp_path):
 
     def run(*arguments, code=0, site=None):
         monkeypatch.setenv("STRONGROOM_HOME", str(site.home if site else tmp_path))
+        arguments = site.before_command(arguments) if site else arguments
         monkeypatch.setattr(sys, "argv", ["strongroom", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()
         out, err = capsys.readouterr()
+        if ended.value.code != code and site and site.fills_in_names:
+            naming.skip_if_forbidden(out + err)
         assert ended.value.code == code, out + err
         if site:
             site.after_command(arguments, code)

@@ -3,16 +3,26 @@
 import gzip
 import json
 import ssl
+import tempfile
 import textwrap
 import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto.pem import key_pem, new_key, pem
+
+# In a sealed site's home, each with its key beside it. Its broker has measured the first among the
+# public CAs, and the second as one that a destination may name.
+PUBLIC_CA, PRIVATE_CA = "test-cas/public.pem", "test-cas/private.pem"
+_sealed_homes = []
 
 # Put before a script. `call` gives the status, and the body as JSON or text.
 CALL = """
@@ -119,20 +129,48 @@ class Server(ThreadingHTTPServer):
         """Clients hang up on purpose."""
 
 
+def make_ca(file):
+    authority = CertificateAuthority.create(datetime.now(UTC))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(pem(authority.certificate))
+    file.with_suffix(".key").write_text(key_pem(authority.key))
+    return file
+
+
 @contextmanager
-def serving(tls_folder=None, name="localhost", handler=Handler, **routes):
-    """With a folder it speaks TLS, and `ca` is the file to trust."""
+def reachable_by(site):
+    """A sealed broker calls only TLS servers under its own CAs, so meanwhile all are such."""
+    before, _sealed_homes[:] = [*_sealed_homes], [site.home] * bool(site.stewards)
+    try:
+        yield
+    finally:
+        _sealed_homes[:] = before
+
+
+def _tls_for(name, issuer):
+    signer = load_pem_private_key(issuer.with_suffix(".key").read_bytes(), None)
+    authority = CertificateAuthority(signer, x509.load_pem_x509_certificate(issuer.read_bytes()))
+    certificate = authority.for_server([name], (key := new_key()).public_key(), datetime.now(UTC))
+    with tempfile.TemporaryDirectory() as folder:
+        (own := Path(folder, "own.pem")).write_text(key_pem(key) + pem(certificate))
+        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(own)
+    return context
+
+
+@contextmanager
+def serving(tls_folder=None, name="localhost", handler=Handler, issuer=None, plain=False, **routes):
+    """With a folder or a CA's file it speaks TLS, and `ca` is the file to trust."""
+    if _sealed_homes and not issuer and not plain:
+        issuer = _sealed_homes[0] / (PRIVATE_CA if tls_folder else PUBLIC_CA)
     with Server(("127.0.0.1", 0), handler) as server:
         server.seen, server.go_on, server.routes = [], threading.Event(), routes
         server.url = f"http://127.0.0.1:{server.server_port}"
-        if tls_folder:
-            authority, key = CertificateAuthority.create(now := datetime.now(UTC)), new_key()
-            server.ca, own = (tls_folder / f"{server.server_port}.{it}" for it in ("ca", "pem"))
-            server.ca.write_text(pem(authority.certificate))
-            own.write_text(key_pem(key) + pem(authority.for_server([name], key.public_key(), now)))
-            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(own)
-            server.socket = context.wrap_socket(server.socket, True, False)
+        server.connection = f"http.client.HTTPConnection(*{server.server_address})"  # for a script
+        if tls_folder or issuer:
+            server.ca = issuer or make_ca(tls_folder / f"{server.server_port}.ca")
+            server.socket = _tls_for(name, server.ca).wrap_socket(server.socket, True, False)
             server.url = f"https://{name}:{server.server_port}"
+            server.connection = f"http.client.HTTPSConnection({name!r}, {server.server_port})"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server

@@ -39,7 +39,7 @@ from strongroom_host.jail.walls import best_kind
 from strongroom_manifests.gramine import LIBOS, LOADER
 from strongroom_proto.pem import read_token
 from strongroom_proto.v1 import broker_pb2, identity_pb2, policy_pb2, run_pb2
-from tests import forks
+from tests import forks, naming
 from tests.forks import COMMAND
 from tests.stewards import Steward
 
@@ -69,6 +69,7 @@ def main(ctx):
     exec("def script(ctx):\\n" + textwrap.indent(ctx.task["code"] or "pass", " "), scope)
     return scope["script"](ctx)
 """
+_CAS = "public-cas.pem", "destination-cas.pem"
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 
 
@@ -130,6 +131,7 @@ def project(
 class Site:
     out_of_date = False  # whether its simulated machines are, as most real ones are
     forks = False  # whether commands skip their imports, which no benchmark may
+    fills_in_names = False  # whether commands are given the fingerprints that a sealed broker needs
 
     def __init__(self, folder, backend="process"):
         self.folder, self.home, self.backend = folder, folder / "home", backend
@@ -186,7 +188,7 @@ class Site:
         other.behind = None
         other.env = self.env | {"STRONGROOM_HOME": str(other.home)}
         (other.home / "broker").mkdir(parents=True)
-        for name in ("broker.toml", "master-keys.json", "public-cas.pem", "simulation.json"):
+        for name in ("broker.toml", "master-keys.json", "simulation.json", *_CAS):
             if (path := self.home / "broker" / name).exists():
                 shutil.copy(path, other.home / "broker")
         if self.stewards:
@@ -378,16 +380,21 @@ class Site:
         return [it for it in entries if run_id in (None, it.get("run"))]
 
     def cli(self, *arguments, code=0, stdin=b""):
-        given = {"env": self.env, "cwd": self.folder}
+        arguments, given = self.before_command(arguments), {"env": self.env, "cwd": self.folder}
         if self._may_fork and not stdin:  # which a user would pipe in
             done = forks.run(arguments, **given)
         else:
             argv = [*COMMAND, *map(str, arguments)]
             done = subprocess.run(argv, **given, input=stdin, capture_output=True)
         done.text = (done.stdout + done.stderr).decode(errors="replace")
+        if done.returncode != code and self.fills_in_names:
+            naming.skip_if_forbidden(done.text)
         assert done.returncode == code, done.text
         self.after_command(arguments, code)
         return done
+
+    def before_command(self, arguments):
+        return naming.arguments(self, arguments) if self.fills_in_names else arguments
 
     def after_command(self, arguments, code):
         if code == 0 and arguments[:2] in (("dataset", "add"), ("dataset", "create")):
@@ -448,11 +455,31 @@ class Site:
     def grant(self, dataset, agent, profile=None, **terms):
         with self.connect(profile) as broker:
             request = policy_pb2.CreateGrantRequest(dataset=dataset, agent=pinned(agent), **terms)
+            if self.stewards:
+                naming.pin(self, broker, request)
             return broker.policies.CreateGrant(request).grant
 
+    def permit(self, *names, action=""):
+        """Cedar that lets them do that, or anything that needs no naming, with the script agent."""
+        with self.connect() as broker:
+            listed = broker.identities.ListIdentities(
+                identity_pb2.ListIdentitiesRequest()
+            ).identities
+        whom = ", ".join(f'Caller::"{each.id}"' for each in listed if each.name in names)
+        what = f'action == Action::"{action}"' if action else "action"
+        code = f'context.measurement == "{self.scripted().mrenclave}"'
+        return f"permit (principal, {what}, resource) when {{ principal in [{whom}] && {code} }};\n"
+
     def set_policy(self, dataset, cedar, profile=None):
-        with self.connect(profile) as broker:
-            broker.policies.SetPolicy(policy_pb2.SetPolicyRequest(dataset=dataset, cedar=cedar))
+        named = naming.everyone(self)
+        request = policy_pb2.SetPolicyRequest(dataset=dataset, cedar=cedar, identities=named)
+        try:
+            with self.connect(profile) as broker:
+                broker.policies.SetPolicy(request)
+        except StrongroomError as error:
+            if self.fills_in_names:
+                naming.skip_if_forbidden(error.message)
+            raise
         self.accept_machine(dataset, profile)
 
     def granted(self, content=b"data", **terms):

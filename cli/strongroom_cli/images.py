@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from strongroom._connection import Connection
+from strongroom._profiles import default_home
 from strongroom_cli.invocation import connect
+from strongroom_host.blobs import is_digest
 from strongroom_host.image.diff import Change, Difference, compare
 from strongroom_host.image.folder import check_folder, read_folder
 from strongroom_host.image.manifest import SBOM, Manifest
@@ -16,6 +18,16 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import agent_pb2 as pb
 
 _MOST_FILES = 12
+_REBUILT = "rebuilt"  # a folder of empty files, named by measurement
+
+
+def was_rebuilt(measurement: str) -> bool:
+    return is_digest(measurement) and (default_home() / _REBUILT / measurement).exists()
+
+
+def note_rebuilt(measurement: str) -> None:
+    (folder := default_home() / _REBUILT).mkdir(mode=0o700, exist_ok=True)
+    (folder / measurement).touch()
 
 
 def downloader(broker: Connection) -> Callable[[str], bytes]:

@@ -183,4 +183,8 @@ def _destination(destination: dict[str, Any]) -> str:
         for name in ("methods", "paths", "tools")
         if destination[name]
     )
-    return "; ".join([f"{_named(destination)} at {destination['url']}", *limits])
+    said = [f"{_named(destination)} at {destination['url']}", *limits]
+    if "digest" in destination:
+        whose = destination["credential_owner"] or "nobody"
+        said += [f"credential owner {whose}", f"digest {destination['digest']}"]
+    return "; ".join(said)

@@ -62,16 +62,25 @@ def fetch(broker: Connection, proposal_id: str) -> Proposed:
     return Proposed(given, motion, reviews)
 
 
-def sign(broker: Connection, proposed: Proposed) -> pb.SignProposalResponse:
+def sign(
+    broker: Connection, proposed: Proposed, identities: Sequence[str] = ()
+) -> pb.SignProposalResponse:
     motion = proposed.motion
     request = pb.SignProposalRequest(
-        id=motion.proposal, digest=motion.digest, signature=motion.sign(broker.credentials.key)
+        id=motion.proposal,
+        digest=motion.digest,
+        signature=motion.sign(broker.credentials.key),
+        identities=identities,
     )
     return broker.review.SignProposal(request)
 
 
 def approve(
-    broker: Connection, dataset: str, reviews: Sequence[Review], replace: bool = False
+    broker: Connection,
+    dataset: str,
+    reviews: Sequence[Review],
+    replace: bool = False,
+    identities: Sequence[str] = (),
 ) -> Iterator[tuple[list[Review], pb.SignProposalResponse]]:
     """All in one proposal, so that none makes another stale. But where other owners have already
     signed for some of them, those go first, and their signatures are not wasted."""
@@ -89,7 +98,7 @@ def approve(
         made = broker.review.ProposeGrants(asked)
         proposed = fetch(broker, made.proposal)
         _require_only(proposed, chosen)
-        yield proposed.reviews, sign(broker, proposed)
+        yield proposed.reviews, sign(broker, proposed, identities)
         left = [each for each in left if each.fields["request"] not in chosen]
 
 

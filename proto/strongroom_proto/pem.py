@@ -71,6 +71,13 @@ def fingerprint(certificate_pem: str | bytes) -> str:
     return x509.load_pem_x509_certificate(data).fingerprint(hashes.SHA256()).hex()
 
 
+def key_fingerprint(certificate_pem: str) -> str:
+    """The SHA-256 of its public key, as a SubjectPublicKeyInfo in DER."""
+    key = x509.load_pem_x509_certificate(certificate_pem.encode()).public_key()
+    encoded = key.public_bytes(Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(encoded).hexdigest()
+
+
 def expiry_of(certificate_pem: str) -> datetime:
     return x509.load_pem_x509_certificate(certificate_pem.encode()).not_valid_after_utc
 

@@ -99,13 +99,13 @@ def test_only_someone_whom_every_dataset_names_sees_or_answers(cage, site, do, d
         ).text
     )
     cage.grant("--require-approval", "result", "--approver", approver)
-    permit_all = 'permit (principal, action == Action::"approve", resource);'
     desk.start("return 'private'", more=(more := site.granted()))
     asked, stranger = desk.next(), site.identity("approver").name
     for who in (approver, stranger):
         assert desk.do("list", who=who)["approvals"] == []
         assert "private" not in str(desk.do("show", asked, who=who, code=3))
 
+    permit_all = site.permit("admin", approver, stranger, action="approve")
     for data in (cage.data, more):
         site.set_policy(data, do("policy", "show", data).out + permit_all)
     assert "own run" in desk.do("approve", asked, who="admin", code=3)["error"]["message"]

@@ -147,7 +147,7 @@ def test_run_has_limits_whatever_policy_says(cage, server):
     assert (
         cage.run(f"""
         import http.client
-        held = [http.client.HTTPConnection(*{server.server_address}) for _ in range(65)]
+        held = [{server.connection} for _ in range(65)]
         for it in held:
             it.request("GET", "/hold")
         return held[-1].getresponse().status

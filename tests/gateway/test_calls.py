@@ -107,7 +107,7 @@ def test_replies_stream_while_the_dataset_is_read(cage, server):
         events = urllib.request.urlopen("{server.url}/stream")
         found = [events.readline().decode(), ctx.open("data").read(), call("{server.url}/go")]
         found.append(events.read().decode())
-        kept = http.client.HTTPConnection(*{server.server_address})
+        kept = {server.connection}
         for method, body in (("HEAD", None), ("POST", iter([b"a\\r\\n0\\r\\n", b"b" * 3_000_000]))):
             kept.request(method, "/", body)
             found.append(len(json.loads(kept.getresponse().read() or '{{"body": ""}}')["body"]))
@@ -133,7 +133,7 @@ def test_redirect_is_the_agents_to_follow_and_is_decided_again(cage, server):
 def test_failures_are_502s_and_the_run_goes_on(cage, tmp_path):
     with serving(tmp_path) as untrusted:
         cage.allow(untrusted.url)
-        cage.allow(nobody := f"http://127.0.0.1:{free_port()}")
+        cage.allow(nobody := f"https://127.0.0.1:{free_port()}")
         found = cage.run(f'return [call("{untrusted.url}"), call("{nobody}")]')
     assert [it[0] for it in found] == [502, 502]
     assert "verified by TLS" in found[0][1]["error"]["message"]
@@ -147,7 +147,7 @@ def test_run_may_end_with_calls_in_flight_and_a_slow_server_holds_up_nobody(cage
         eventually(lambda: server.seen)
         found = cage.run(f"""
             import http.client
-            (left := http.client.HTTPConnection(*{server.server_address})).request("GET", "/hold")
+            (left := {server.connection}).request("GET", "/hold")
             try:
                 call("{server.url}/hold", timeout=0.2)
             except TimeoutError:
@@ -173,7 +173,7 @@ def test_every_dataset_and_the_operator_must_permit(cage, site, do, server):
     do("destination", "allow", name)
     assert cage.run(code, both) is True
 
-    site.set_policy(more, "permit (principal, action, resource);", owner)
+    site.set_policy(more, site.permit("admin"), owner)
     assert "nothing permits" in cage.run(code, both)
 
     do("destination", "remove", name)

@@ -152,7 +152,7 @@ class Proxy(Handler):
 @pytest.mark.slow
 def test_settings_give_a_proxy_and_a_jwks_address(own_site, server, tmp_path):
     site, name, listen = own_site, "model.invalid", f"127.0.0.1:{free_port()}"
-    with serving(tmp_path, name) as far, serving(handler=Proxy) as proxy:
+    with serving(tmp_path, name) as far, serving(handler=Proxy, plain=True) as proxy:
         proxy.only_to = far.server_address
         site.configure(gateway_proxy=proxy.url.replace("//", "//me:pw@"), jwks_listen=listen)
         site.start().cli("destination", "add", "far", far.url, "--ca", far.ca)

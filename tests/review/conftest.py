@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from strongroom._profiles import Profiles
-from strongroom_proto.pem import fingerprint
+from strongroom_proto.pem import fingerprint, key_fingerprint
 from tests.site import pinned
 
 
@@ -31,7 +31,8 @@ def people(site):
 @pytest.fixture
 def known(site):
     """What `identity fingerprint` prints for a profile."""
-    return lambda name: f"{name}@{fingerprint(Profiles(site.home).load(name).certificate)}"
+    digest = key_fingerprint if site.stewards else fingerprint
+    return lambda name: f"{name}@{digest(Profiles(site.home).load(name).certificate)}"
 
 
 @pytest.fixture

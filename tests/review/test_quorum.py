@@ -16,6 +16,7 @@ from strongroom_host.broker.core.records import Dataset, Proposal, StoredPolicy
 from strongroom_proto import pem
 from strongroom_proto.v1 import identity_pb2, policy_pb2, run_pb2
 from strongroom_proto.v1 import review_pb2 as pb
+from tests import naming
 from tests.lifecycle.tools import failing
 from tests.site import LONG_AGO, eventually, fails, pinned, unique
 
@@ -25,9 +26,9 @@ ANYTHING = "permit (principal, action, resource);\n"
 FORBID = "forbid (principal, action, resource) when { context.debug };\n"
 
 
-def signed_by(connection, proposal):
+def signed_by(connection, proposal, *named):
     with connection as broker:
-        return _review.sign(broker, _review.fetch(broker, proposal))
+        return _review.sign(broker, _review.fetch(broker, proposal), named)
 
 
 def with_key(site, name, key):
@@ -55,10 +56,10 @@ def test_grant_takes_effect_with_the_second_signature(shared, do):
     assert do("cy", "proposals", "list", "--dataset", data.name) == {"proposals": []}
 
 
-def test_every_widening_waits(shared, do, tmp_path):
+def test_every_widening_waits(site, shared, do, tmp_path):
     data = shared()
     rule = do("bob", "policy", "scan", data.name, "--block", "card")["id"]
-    (tmp_path / "p").write_text(ANYTHING)
+    (tmp_path / "p").write_text(site.permit("app"))
     before = data.policy(), do("ann", "dataset", "owners", data.name)
     for arguments in (
         ("policy", "set", data.name, "p"),
@@ -110,11 +111,12 @@ def test_what_counts_as_narrowing(old, new, is_narrower):
     ids=["narrower", "wider"],
 )
 def test_one_owner_may_only_narrow(site, shared, old, new, at_once):
-    data = shared()
+    data, app = shared(), naming.identity(site, "app")
+    old, new = (text.replace(ANYTHING, site.permit("app")) for text in (old, new))
     with site.connect("ann") as broker:
-        request = policy_pb2.SetPolicyRequest(dataset=data.name, cedar=old)
+        request = policy_pb2.SetPolicyRequest(dataset=data.name, cedar=old, identities=[app])
         if proposal := broker.policies.SetPolicy(request).proposal:
-            assert [signed_by(site.connect(it), proposal) for it in ("ann", "bob")][1].passed
+            assert [signed_by(site.connect(it), proposal, app) for it in ("ann", "bob")][1].passed
     site.set_policy(data.name, new, "cy")
     assert data.policy()["cedar"] == (new if at_once else old)
 
@@ -159,9 +161,9 @@ def test_signature_does_not_outlive_the_version_it_replaces(site, shared, do):
     assert [it["id"][:4] for it in data.policy()["grants"]] == ["rule", "gran"]
 
 
-def test_replacement_cannot_undo_what_came_after_it(shared, do, tmp_path):
+def test_replacement_cannot_undo_what_came_after_it(site, shared, do, tmp_path):
     data = shared(granted=True)
-    (tmp_path / "p").write_text(ANYTHING)
+    (tmp_path / "p").write_text(site.permit("app"))
     proposal = do("ann", "policy", "set", data.name, "p")["proposal"]
     do("cy", "policy", "suspend", data.name)
     assert "has changed since" in do("bob", "proposals", "show", proposal, code=1)["message"]
@@ -180,13 +182,15 @@ def test_merged_proposals_need_one_round(shared, do):
     assert [(it["id"], it["signers"]) for it in left] == [(owners, [])]
 
 
-def test_one_person_or_one_key_counts_once(site, shared):
+def test_one_person_or_one_key_counts_once(site, shared, do):
     proposal = shared().grant()["proposal"]
     key = pem.key_pem(pem.new_key())
     assert not signed_by(with_key(site, "ann", key), proposal).passed
     with fails("ACCESS_REFUSED", "same key"):
         signed_by(with_key(site, "bob", key), proposal)
-    assert signed_by(site.connect("bob"), proposal).passed
+    assert signed_by(site.connect("bob"), proposal, naming.identity(site, "app")).passed
+    for name in ("ann", "bob"):  # so that each has one key again
+        do(name, "identity", "renew")
 
 
 def test_signature_lapses_with_its_certificate_or_when_taken_back(site, shared, do):
@@ -258,7 +262,7 @@ def test_proposal_that_passes_stops_the_runs_it_no_longer_permits(site, shared, 
     data.sign("bob", made["proposal"])
     run = site.begin("import time; time.sleep(100)", data.name)
     enclaves = site.enclaves()
-    (tmp_path / "p").write_text('permit (principal, action == Action::"result", resource);')
+    (tmp_path / "p").write_text(site.permit("admin", action="result"))
     proposal = do("ann", "policy", "set", data.name, "p")["proposal"]
     assert not site.record(run).HasField("end_time")
     assert data.sign("bob", proposal)["stopped_runs"] == [run]

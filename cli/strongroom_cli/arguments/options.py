@@ -33,6 +33,12 @@ Agent = Annotated[
     ),
 ]
 To = Annotated[str, typer.Option("--to", metavar="NAME", help="The caller. [default: you]")]
+Identities = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--identity", metavar="NAME@FINGERPRINT", help="For a sealed broker: each whom it names."
+    ),
+]
 OnlyAgent = Annotated[
     str, typer.Option(metavar="NAME", help="Only for this agent.", autocompletion=names.agents)
 ]

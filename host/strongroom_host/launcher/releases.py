@@ -35,6 +35,7 @@ from strongroom_proto.pem import key_pem, new_key
 from strongroom_proto.private import write_private
 
 RELEASES = "releases"
+_DESTINATION_CAS = "destination-cas.pem"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ def initialise(
     *,
     simulation: bool,
     first_identity: str,
+    destination_cas: str = "",
     **options: object,
 ) -> Made:
     """All of it, or none. It has no key of the broker's: those are made in the enclave."""
@@ -62,12 +64,15 @@ def initialise(
         "root": (vendor.fingerprint if vendor else INTEL_ROOT).hex(),
         "first_identity": first_identity,
         "first_key": public.decode(),
+        "destination_cas": [_DESTINATION_CAS] * bool(destination_cas),
         "mcp": bool(importlib.util.find_spec("mcp")),
     }
     chosen = validate(Settings, options | {"sealed": sealed}, "the options")
     with drafted(folder) as draft:
         if vendor:
             write_private(draft / SIMULATION, vendor.write())
+        if destination_cas:
+            (draft / _DESTINATION_CAS).write_text(destination_cas)
         (draft / measured.PUBLIC_CAS).write_text(_public_cas())
         with closing(Sqlite(draft / stores.DATABASE)) as database, database.begin() as link:
             schema.create(link.connection)

@@ -516,7 +516,9 @@ class GetAgentVersionRequest(_message.Message):
 
     AGENT_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
-    """NAME for the newest, or NAME@MRENCLAVE with any unique prefix."""
+    """NAME for the newest, or NAME@MRENCLAVE with any unique prefix. Before a whole measurement,
+    NAME may be left out.
+    """
     def __init__(
         self,
         *,

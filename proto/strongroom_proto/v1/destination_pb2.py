@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%strongroom_proto/v1/destination.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\xc5\x04\n\x0b\x44\x65stination\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03url\x18\x03 \x01(\t\x12\x0f\n\x07methods\x18\x04 \x03(\t\x12\r\n\x05paths\x18\x05 \x03(\t\x12\n\n\x02\x63\x61\x18\x06 \x01(\t\x12\x32\n\x07headers\x18\x07 \x03(\x0b\x32!.strongroom.v1.Destination.Header\x12\x14\n\x0cpass_headers\x18\x08 \x03(\t\x12\x10\n\x08networks\x18\t \x03(\t\x12/\n\x05oauth\x18\n \x01(\x0b\x32 .strongroom.v1.Destination.Oauth\x12\x0b\n\x03mcp\x18\x0b \x01(\x08\x12.\n\x05tools\x18\x0c \x03(\x0b\x32\x1f.strongroom.v1.Destination.Tool\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1ap\n\x05Oauth\x12\x11\n\ttoken_url\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\r\n\x05scope\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\x10\n\x08\x61udience\x18\x06 \x01(\t\x1aO\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cinput_schema\x18\x03 \x01(\t\x12\x0e\n\x06sha256\x18\x04 \x01(\t\"K\n\x18\x43reateDestinationRequest\x12/\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x1a.strongroom.v1.Destination\"L\n\x19\x43reateDestinationResponse\x12/\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x1a.strongroom.v1.Destination\"(\n\x18\x44\x65leteDestinationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1b\n\x19\x44\x65leteDestinationResponse\"N\n\x17ListDestinationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"e\n\x18ListDestinationsResponse\x12\x30\n\x0c\x64\x65stinations\x18\x01 \x03(\x0b\x32\x1a.strongroom.v1.Destination\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x17\x41llowDestinationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"8\n\x18\x41llowDestinationResponse\x12\r\n\x05grant\x18\x01 \x01(\t\x12\r\n\x05\x63\x65\x64\x61r\x18\x02 \x01(\t\"\x10\n\x0eGetJwksRequest\"/\n\x0fGetJwksResponse\x12\x0c\n\x04jwks\x18\x01 \x01(\t\x12\x0e\n\x06issuer\x18\x02 \x01(\t2\xaf\x04\n\x12\x44\x65stinationService\x12o\n\x11\x43reateDestination\x12\'.strongroom.v1.CreateDestinationRequest\x1a(.strongroom.v1.CreateDestinationResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12o\n\x11\x44\x65leteDestination\x12\'.strongroom.v1.DeleteDestinationRequest\x1a(.strongroom.v1.DeleteDestinationResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12q\n\x10ListDestinations\x12&.strongroom.v1.ListDestinationsRequest\x1a\'.strongroom.v1.ListDestinationsResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12l\n\x10\x41llowDestination\x12&.strongroom.v1.AllowDestinationRequest\x1a\'.strongroom.v1.AllowDestinationResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12V\n\x07GetJwks\x12\x1d.strongroom.v1.GetJwksRequest\x1a\x1e.strongroom.v1.GetJwksResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%strongroom_proto/v1/destination.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\x84\x05\n\x0b\x44\x65stination\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03url\x18\x03 \x01(\t\x12\x0f\n\x07methods\x18\x04 \x03(\t\x12\r\n\x05paths\x18\x05 \x03(\t\x12\n\n\x02\x63\x61\x18\x06 \x01(\t\x12\x32\n\x07headers\x18\x07 \x03(\x0b\x32!.strongroom.v1.Destination.Header\x12\x14\n\x0cpass_headers\x18\x08 \x03(\t\x12\x10\n\x08networks\x18\t \x03(\t\x12/\n\x05oauth\x18\n \x01(\x0b\x32 .strongroom.v1.Destination.Oauth\x12\x0b\n\x03mcp\x18\x0b \x01(\x08\x12.\n\x05tools\x18\x0c \x03(\x0b\x32\x1f.strongroom.v1.Destination.Tool\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x64igest\x18\x0e \x01(\t\x12\x18\n\x10\x63redential_owner\x18\x0f \x01(\t\x12\x13\n\x0bname_reused\x18\x10 \x01(\x08\x1a%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x1ap\n\x05Oauth\x12\x11\n\ttoken_url\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\r\n\x05scope\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\x10\n\x08\x61udience\x18\x06 \x01(\t\x1aO\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cinput_schema\x18\x03 \x01(\t\x12\x0e\n\x06sha256\x18\x04 \x01(\t\"K\n\x18\x43reateDestinationRequest\x12/\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x1a.strongroom.v1.Destination\"L\n\x19\x43reateDestinationResponse\x12/\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x1a.strongroom.v1.Destination\"(\n\x18\x44\x65leteDestinationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1b\n\x19\x44\x65leteDestinationResponse\"N\n\x17ListDestinationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"e\n\x18ListDestinationsResponse\x12\x30\n\x0c\x64\x65stinations\x18\x01 \x03(\x0b\x32\x1a.strongroom.v1.Destination\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x17\x41llowDestinationRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"8\n\x18\x41llowDestinationResponse\x12\r\n\x05grant\x18\x01 \x01(\t\x12\r\n\x05\x63\x65\x64\x61r\x18\x02 \x01(\t\"\x10\n\x0eGetJwksRequest\"/\n\x0fGetJwksResponse\x12\x0c\n\x04jwks\x18\x01 \x01(\t\x12\x0e\n\x06issuer\x18\x02 \x01(\t2\xaf\x04\n\x12\x44\x65stinationService\x12o\n\x11\x43reateDestination\x12\'.strongroom.v1.CreateDestinationRequest\x1a(.strongroom.v1.CreateDestinationResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12o\n\x11\x44\x65leteDestination\x12\'.strongroom.v1.DeleteDestinationRequest\x1a(.strongroom.v1.DeleteDestinationResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12q\n\x10ListDestinations\x12&.strongroom.v1.ListDestinationsRequest\x1a\'.strongroom.v1.ListDestinationsResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x12l\n\x10\x41llowDestination\x12&.strongroom.v1.AllowDestinationRequest\x1a\'.strongroom.v1.AllowDestinationResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12V\n\x07GetJwks\x12\x1d.strongroom.v1.GetJwksRequest\x1a\x1e.strongroom.v1.GetJwksResponse\"\x0c\x9a\x8f\x19\x08\n\x06\x01\x02\x03\x04\x05\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,33 +45,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESTINATIONSERVICE'].methods_by_name['GetJwks']._loaded_options = None
   _globals['_DESTINATIONSERVICE'].methods_by_name['GetJwks']._serialized_options = b'\232\217\031\010\n\006\001\002\003\004\005\006'
   _globals['_DESTINATION']._serialized_start=124
-  _globals['_DESTINATION']._serialized_end=705
-  _globals['_DESTINATION_HEADER']._serialized_start=473
-  _globals['_DESTINATION_HEADER']._serialized_end=510
-  _globals['_DESTINATION_OAUTH']._serialized_start=512
-  _globals['_DESTINATION_OAUTH']._serialized_end=624
-  _globals['_DESTINATION_TOOL']._serialized_start=626
-  _globals['_DESTINATION_TOOL']._serialized_end=705
-  _globals['_CREATEDESTINATIONREQUEST']._serialized_start=707
-  _globals['_CREATEDESTINATIONREQUEST']._serialized_end=782
-  _globals['_CREATEDESTINATIONRESPONSE']._serialized_start=784
-  _globals['_CREATEDESTINATIONRESPONSE']._serialized_end=860
-  _globals['_DELETEDESTINATIONREQUEST']._serialized_start=862
-  _globals['_DELETEDESTINATIONREQUEST']._serialized_end=902
-  _globals['_DELETEDESTINATIONRESPONSE']._serialized_start=904
-  _globals['_DELETEDESTINATIONRESPONSE']._serialized_end=931
-  _globals['_LISTDESTINATIONSREQUEST']._serialized_start=933
-  _globals['_LISTDESTINATIONSREQUEST']._serialized_end=1011
-  _globals['_LISTDESTINATIONSRESPONSE']._serialized_start=1013
-  _globals['_LISTDESTINATIONSRESPONSE']._serialized_end=1114
-  _globals['_ALLOWDESTINATIONREQUEST']._serialized_start=1116
-  _globals['_ALLOWDESTINATIONREQUEST']._serialized_end=1155
-  _globals['_ALLOWDESTINATIONRESPONSE']._serialized_start=1157
-  _globals['_ALLOWDESTINATIONRESPONSE']._serialized_end=1213
-  _globals['_GETJWKSREQUEST']._serialized_start=1215
-  _globals['_GETJWKSREQUEST']._serialized_end=1231
-  _globals['_GETJWKSRESPONSE']._serialized_start=1233
-  _globals['_GETJWKSRESPONSE']._serialized_end=1280
-  _globals['_DESTINATIONSERVICE']._serialized_start=1283
-  _globals['_DESTINATIONSERVICE']._serialized_end=1842
+  _globals['_DESTINATION']._serialized_end=768
+  _globals['_DESTINATION_HEADER']._serialized_start=536
+  _globals['_DESTINATION_HEADER']._serialized_end=573
+  _globals['_DESTINATION_OAUTH']._serialized_start=575
+  _globals['_DESTINATION_OAUTH']._serialized_end=687
+  _globals['_DESTINATION_TOOL']._serialized_start=689
+  _globals['_DESTINATION_TOOL']._serialized_end=768
+  _globals['_CREATEDESTINATIONREQUEST']._serialized_start=770
+  _globals['_CREATEDESTINATIONREQUEST']._serialized_end=845
+  _globals['_CREATEDESTINATIONRESPONSE']._serialized_start=847
+  _globals['_CREATEDESTINATIONRESPONSE']._serialized_end=923
+  _globals['_DELETEDESTINATIONREQUEST']._serialized_start=925
+  _globals['_DELETEDESTINATIONREQUEST']._serialized_end=965
+  _globals['_DELETEDESTINATIONRESPONSE']._serialized_start=967
+  _globals['_DELETEDESTINATIONRESPONSE']._serialized_end=994
+  _globals['_LISTDESTINATIONSREQUEST']._serialized_start=996
+  _globals['_LISTDESTINATIONSREQUEST']._serialized_end=1074
+  _globals['_LISTDESTINATIONSRESPONSE']._serialized_start=1076
+  _globals['_LISTDESTINATIONSRESPONSE']._serialized_end=1177
+  _globals['_ALLOWDESTINATIONREQUEST']._serialized_start=1179
+  _globals['_ALLOWDESTINATIONREQUEST']._serialized_end=1218
+  _globals['_ALLOWDESTINATIONRESPONSE']._serialized_start=1220
+  _globals['_ALLOWDESTINATIONRESPONSE']._serialized_end=1276
+  _globals['_GETJWKSREQUEST']._serialized_start=1278
+  _globals['_GETJWKSREQUEST']._serialized_end=1294
+  _globals['_GETJWKSRESPONSE']._serialized_start=1296
+  _globals['_GETJWKSRESPONSE']._serialized_end=1343
+  _globals['_DESTINATIONSERVICE']._serialized_start=1346
+  _globals['_DESTINATIONSERVICE']._serialized_end=1905
 # @@protoc_insertion_point(module_scope)

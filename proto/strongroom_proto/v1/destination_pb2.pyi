@@ -124,6 +124,9 @@ class Destination(_message.Message):
     MCP_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_OWNER_FIELD_NUMBER: _builtins.int
+    NAME_REUSED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Set by the broker."""
     name: _builtins.str
@@ -133,6 +136,12 @@ class Destination(_message.Message):
     """PEM certificates, trusted in place of the system's."""
     mcp: _builtins.bool
     """An MCP server on streamable HTTP, which agents reach only through ctx.tools."""
+    digest: _builtins.str
+    """Set by the broker. A SHA-256 of all the above, and of its secrets' ids, versions and owner."""
+    credential_owner: _builtins.str
+    """Set by the broker. NAME@FINGERPRINT of the identity whose secrets it uses, if it uses any."""
+    name_reused: _builtins.bool
+    """Set by the broker. Its name has stood for another destination."""
     @_builtins.property
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The default is GET and POST."""
@@ -179,10 +188,13 @@ class Destination(_message.Message):
         mcp: _builtins.bool = ...,
         tools: _abc.Iterable[Global___Destination.Tool] | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        digest: _builtins.str = ...,
+        credential_owner: _builtins.str = ...,
+        name_reused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "oauth", b"oauth"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "create_time", b"create_time", "headers", b"headers", "id", b"id", "mcp", b"mcp", "methods", b"methods", "name", b"name", "networks", b"networks", "oauth", b"oauth", "pass_headers", b"pass_headers", "paths", b"paths", "tools", b"tools", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "create_time", b"create_time", "credential_owner", b"credential_owner", "digest", b"digest", "headers", b"headers", "id", b"id", "mcp", b"mcp", "methods", b"methods", "name", b"name", "name_reused", b"name_reused", "networks", b"networks", "oauth", b"oauth", "pass_headers", b"pass_headers", "paths", b"paths", "tools", b"tools", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

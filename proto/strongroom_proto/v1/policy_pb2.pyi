@@ -194,20 +194,28 @@ class SetPolicyRequest(_message.Message):
     DATASET_FIELD_NUMBER: _builtins.int
     CEDAR_FIELD_NUMBER: _builtins.int
     REPLACES_VERSION_FIELD_NUMBER: _builtins.int
+    IDENTITIES_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     cedar: _builtins.str
     replaces_version: _builtins.int
     """If set, fails unless this is the current version."""
+    @_builtins.property
+    def identities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a sealed broker: NAME@FINGERPRINT or COMPANY:SUBJECT, of each other identity that a new
+        or edited permit names.
+        """
+
     def __init__(
         self,
         *,
         dataset: _builtins.str = ...,
         cedar: _builtins.str = ...,
         replaces_version: _builtins.int = ...,
+        identities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cedar", b"cedar", "dataset", b"dataset", "replaces_version", b"replaces_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cedar", b"cedar", "dataset", b"dataset", "identities", b"identities", "replaces_version", b"replaces_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -317,9 +325,13 @@ class CreateGrantRequest(_message.Message):
     dataset: _builtins.str
     """Empty permits runs on a task alone."""
     agent: _builtins.str
-    """NAME@MRENCLAVE. A bare NAME is taken only from whoever uploaded its newest version."""
+    """NAME@MRENCLAVE. A bare NAME is taken only from whoever uploaded its newest version.
+    A sealed broker needs the whole measurement, which the owner should have rebuilt.
+    """
     caller: _builtins.str
-    """An identity's name. The default is the identity that asks."""
+    """An identity's name, NAME@FINGERPRINT or COMPANY:SUBJECT. A sealed broker takes no bare name.
+    The default is the identity that asks.
+    """
     max_runs: _builtins.int
     """How many more runs, from now."""
     max_result_bytes: _builtins.int
@@ -376,7 +388,9 @@ class CreateGrantRequest(_message.Message):
 
     @_builtins.property
     def destinations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of destinations that it may call. An admin's grant adds the operator's permit too."""
+        """The names of destinations that it may call. An admin's grant adds the operator's permit too.
+        Each may be NAME@DIGEST, and on a sealed broker must be.
+        """
 
     @_builtins.property
     def passed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -394,8 +408,8 @@ class CreateGrantRequest(_message.Message):
 
     @_builtins.property
     def approvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of those who may see and answer such requests. If there are any to answer, the
-        default is the identity that asks.
+        """Those who may see and answer such requests, named as a caller is. If there are any to answer,
+        the default is the identity that asks.
         """
 
     def __init__(

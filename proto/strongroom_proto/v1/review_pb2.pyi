@@ -450,7 +450,7 @@ class ProposeOwnersRequest(_message.Message):
     """0 leaves it as it is."""
     @_builtins.property
     def add(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """From each new owner's name to the SHA-256 of a certificate of theirs, as they gave it to you."""
+        """From each new owner's name to their fingerprint, as they gave it to you."""
 
     @_builtins.property
     def remove(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -728,21 +728,29 @@ class SignProposalRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
+    IDENTITIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     digest: _builtins.str
     """The SHA-256 of the motion that was signed."""
     signature: _builtins.bytes
     """DSSE, by the key of the certificate that makes this call."""
+    @_builtins.property
+    def identities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a sealed broker: NAME@FINGERPRINT or COMPANY:SUBJECT, of each other identity that it gives
+        something to. Its proposer need not repeat those that they named.
+        """
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         digest: _builtins.str = ...,
         signature: _builtins.bytes = ...,
+        identities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "id", b"id", "signature", b"signature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "id", b"id", "identities", b"identities", "signature", b"signature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -822,20 +830,28 @@ class AdoptDatasetRequest(_message.Message):
     DATASET_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    IDENTITIES_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     id: _builtins.str
     """The scope and the version of the Policy that was read."""
     version: _builtins.int
+    @_builtins.property
+    def identities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a sealed broker: NAME@FINGERPRINT or COMPANY:SUBJECT, of each other owner, and of each
+        other identity that the policy permits anything.
+        """
+
     def __init__(
         self,
         *,
         dataset: _builtins.str = ...,
         id: _builtins.str = ...,
         version: _builtins.int = ...,
+        identities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset", "id", b"id", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset", "id", b"id", "identities", b"identities", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ from strongroom import _uploads
 from strongroom._connection import pages
 from strongroom._source import first_few
 from strongroom._witness import Witness
-from strongroom_cli import output, progress
+from strongroom_cli import output, progress, sealed
 from strongroom_cli.arguments.inputs import read_bytes
 from strongroom_cli.arguments.options import AgentName, Project, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
@@ -87,6 +87,10 @@ def sign(
         name=name.partition("@")[0], sigstruct=read_bytes(sigstruct, 1 << 16)
     )
     with connect() as broker:
+        if sealed.is_sealed(broker):  # owners who grant by signer rely on this
+            from strongroom_attestation.sigstruct import read
+
+            sealed.require_rebuilt(broker, [read(request.sigstruct).mrenclave.hex()])
         signed = broker.agents.SignAgentVersion(request).agent_version
     text = f"{signed.name}@{signed.mrenclave[:16]} now has the signer {signed.mrsigner}."
     output.answer(output.plain(signed), text)

@@ -5,13 +5,14 @@ from functools import cache
 from pathlib import Path
 
 from strongroom._profiles import default_home
-from strongroom_cli import progress
+from strongroom_cli import images, output, progress
+from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.agents.projects import gather
-from strongroom_cli.images import downloader
 from strongroom_cli.invocation import connect
-from strongroom_cli.machine import broker_folder, require_linux
+from strongroom_cli.machine import JailName, broker_folder, chosen_jail, require_linux
 from strongroom_host.blobs import Blobs, is_digest
 from strongroom_host.gramine import find_gramine
+from strongroom_host.image import diff
 from strongroom_host.image.base import Base
 from strongroom_host.image.build import build
 from strongroom_host.image.built import Image
@@ -69,7 +70,7 @@ def obtain_base(store: Store, wanted: str) -> str:
     try:
         if is_digest(wanted):
             with connect() as broker, progress.bar("Getting the base"):
-                return store.take_base(wanted, downloader(broker))
+                return store.take_base(wanted, images.downloader(broker))
     except StrongroomError as error:
         if error.code not in (Code.NOT_FOUND, Code.NOT_SET_UP):
             raise
@@ -83,6 +84,36 @@ def build_here(
     with progress.bar("Building and measuring"):
         image = build(upload, base, store.blobs, walls.Jail.prepare(jail))
     return image, Manifest(store.blobs.read(image.digest), store.blobs.read)
+
+
+def reproduce(
+    wanted: str,
+    claimed: Manifest | None,
+    source: Path | None = None,
+    base: str = "",
+    jail: JailName | None = None,
+) -> Image:
+    """Raises unless the source, by default the image's own, builds to that measurement."""
+    store, kind = local_store(), chosen_jail(jail)
+    digest = obtain_base(store, base or (claimed.description["base"] if claimed else ""))
+    if source:
+        upload = store_project(store, source, lambda: digest)
+    elif claimed:
+        upload = {
+            path: store.blobs.put(claimed.read(sha256)) for path, sha256 in claimed.upload.items()
+        }
+    else:
+        raise wrong_usage("A bare measurement needs --source.")
+    image, rebuilt = build_here(store, upload, digest, kind)
+    if image.mrenclave.hex() != wanted:
+        if claimed:
+            output.notice(images.in_words(diff.compare(claimed, rebuilt)))
+        message = f"The rebuild has the measurement {image.mrenclave.hex()}, not {wanted}."
+        raise StrongroomError(
+            Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
+        )
+    images.note_rebuilt(wanted)
+    return image
 
 
 def store_project(store: Store, folder: Path, base: Callable[[], str]) -> dict[str, str]:

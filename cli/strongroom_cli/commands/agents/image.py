@@ -122,33 +122,11 @@ def verify(
     from strongroom_cli import images
     from strongroom_cli.commands.agents import building
     from strongroom_host.blobs import is_digest
-    from strongroom_host.image import diff
 
-    store, bare = building.local_store(), is_digest(target.lower())
-    kind = chosen_jail(jail)
-    with nullcontext(None) if bare else images.named_image(target) as claimed:
+    with nullcontext(None) if is_digest(target.lower()) else images.named_image(target) as claimed:
         wanted = claimed.mrenclave.hex() if claimed else target.lower()
-        digest = building.obtain_base(
-            store, base or (claimed.description["base"] if claimed else "")
-        )
-        if source:
-            upload = building.store_project(store, source, lambda: digest)
-        elif claimed:
-            upload = {
-                path: store.blobs.put(claimed.read(digest))
-                for path, digest in claimed.upload.items()
-            }
-        else:
-            raise wrong_usage("A bare measurement needs --source.")
-        image, rebuilt = building.build_here(store, upload, digest, kind)
-        if image.mrenclave.hex() != wanted:
-            if claimed:
-                output.notice(images.in_words(diff.compare(claimed, rebuilt)))
-            message = f"The rebuild has the measurement {image.mrenclave.hex()}, not {wanted}."
-            raise StrongroomError(
-                Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
-            )
-    fields = {"mrenclave": wanted, "base": digest, "simulation_only": image.simulation_only}
+        image = building.reproduce(wanted, claimed, source, base, jail)
+    fields = {"mrenclave": wanted, "base": image.base, "simulation_only": image.simulation_only}
     output.answer(fields | {"verified": True}, f"Rebuilt bit for bit.\n{output.details(fields)}")
 
 

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from strongroom_cli import output
+from strongroom_cli import output, sealed
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
-from strongroom_cli.arguments.options import INT32, DatasetName, listed, wrong_usage
+from strongroom_cli.arguments.options import INT32, DatasetName, Identities, listed, wrong_usage
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import quoted
@@ -53,7 +53,7 @@ def owners(
 
 
 @command(PROFILE, JSON)
-def adopt(name: DatasetName, yes: Yes = False) -> None:
+def adopt(name: DatasetName, yes: Yes = False, identities: Identities = None) -> None:
     """Read the policy of a dataset that others made you an owner of, so that you can add to it.
 
     Examples:
@@ -70,7 +70,11 @@ def adopt(name: DatasetName, yes: Yes = False) -> None:
         if not yes:
             output.notices(lines)
             consent.require("All of that would apply to your data.", "yes")
-        asked = pb.AdoptDatasetRequest(dataset=name, id=policy.scope, version=policy.version)
+        if sealed.is_sealed(broker):
+            sealed.rebuild_for(broker, "", policy.cedar)
+        asked = pb.AdoptDatasetRequest(
+            dataset=name, id=policy.scope, version=policy.version, identities=identities
+        )
         broker.review.AdoptDataset(asked)
     fields = {"name": name, "id": policy.scope, "version": policy.version, "cedar": policy.cedar}
     output.answer(fields, "\n".join([*lines * yes, f"Adopted '{name}'."]))

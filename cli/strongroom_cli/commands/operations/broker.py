@@ -15,7 +15,7 @@ from strongroom_cli.arguments.inputs import read_bytes
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, dial
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.pem import fingerprint
+from strongroom_proto.pem import fingerprint, pem, read_certificates
 from strongroom_proto.text import format_size
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest, GetStatusResponse
 
@@ -50,6 +50,10 @@ def init(
     threshold: Annotated[
         int | None, typer.Option(metavar="M", help="How many of them must answer. [default: all]")
     ] = None,
+    destination_ca: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --stewards: the CAs that destinations may have."),
+    ] = None,
     jail: machine.BestJail = None,
 ) -> None:
     """Make a broker, and a first profile with every human role.
@@ -80,6 +84,10 @@ def init(
     options: dict[str, Any] = {"listen": listen, "hosts": host or [], "simulation": simulation}
     if stewards and custody:
         raise wrong_usage("A sealed broker's custody is its stewards.", "Leave out --custody.")
+    if destination_ca and not stewards:
+        raise wrong_usage("--destination-ca is for a sealed broker.", "Give --stewards too.")
+    if destination_ca:
+        options["destination_cas"] = "".join(map(pem, read_certificates(destination_ca)))
     if stewards:
         sealing.init(make_base, stewards, threshold, jail, profile, options)
         return

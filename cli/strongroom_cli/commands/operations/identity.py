@@ -13,7 +13,7 @@ from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_password
 from strongroom_cli.arguments.options import parsed, wrong_usage
 from strongroom_cli.arguments.times import parse_time
-from strongroom_cli.commands.operations.login import say_saved
+from strongroom_cli.commands.operations.login import own_fingerprint, say_saved
 from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, connect
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto import pem
@@ -97,8 +97,9 @@ def show(name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] =
         fields = names.pick(living_last, name, "identity", "name", "id")
     else:
         with connect() as broker:
-            fields = output.plain(broker.broker.GetStatus(GetStatusRequest()).identity)
-        fields |= {
+            status = broker.broker.GetStatus(GetStatusRequest())
+        fields = output.plain(status.identity) | {
+            "fingerprint": own_fingerprint(status.identity, broker.credentials, status.sealed),
             "address": broker.credentials.address,
             "profile": Profiles().resolve(chosen_profile.get()),
         }
@@ -209,12 +210,9 @@ def fingerprint() -> None:
         strongroom identity fingerprint --as bob
     """
     with connect() as broker:
-        own = broker.broker.GetStatus(GetStatusRequest()).identity
-        certificate = pem.fingerprint(broker.credentials.certificate)
-    if own.company:
-        certificate = pem.subject_fingerprint(own.company, own.subject)
-    fields = {"name": own.name, "id": own.id, "fingerprint": certificate}
-    output.answer(fields, f"{own.name}@{certificate}")
+        own = (status := broker.broker.GetStatus(GetStatusRequest())).identity
+    digest = own_fingerprint(own, broker.credentials, status.sealed)
+    output.answer({"name": own.name, "id": own.id, "fingerprint": digest}, f"{own.name}@{digest}")
 
 
 def _identities() -> list[names.Row]:

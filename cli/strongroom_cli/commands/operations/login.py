@@ -15,7 +15,14 @@ from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.pem import fingerprint, pem, read_certificates, read_token
+from strongroom_proto.pem import (
+    fingerprint,
+    key_fingerprint,
+    pem,
+    read_certificates,
+    read_token,
+    subject_fingerprint,
+)
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1.identity_pb2 import Identity
 
@@ -85,9 +92,17 @@ def _require_vouched_for(ca: str, trust: Path) -> None:
         raise StrongroomError(Code.PROOF_INVALID, message, hint)
 
 
+def own_fingerprint(identity: Identity, credentials: Credentials, sealed: bool) -> str:
+    """An ordinary broker may have a certificate from before it recorded their keys."""
+    if identity.company:
+        return subject_fingerprint(identity.company, identity.subject)
+    return (key_fingerprint if sealed else fingerprint)(credentials.certificate)
+
+
 def say_saved(profile: str, identity: Identity) -> None:
     credentials, fields = Profiles().load(profile), output.plain(identity)
     facts = {"profile": profile, "address": credentials.address}
+    facts["fingerprint"] = own_fingerprint(identity, credentials, credentials.sealed)
     facts["ca_fingerprint"] = fingerprint(credentials.ca)
     use = (
         "It is the default"

@@ -162,6 +162,7 @@ def _show(destination: pb.Destination) -> None:
         "oauth_resource": destination.oauth.resource,
         "oauth_audience": destination.oauth.audience,
         "tools": None,
+        "name_reused": destination.name_reused or None,
     }
     tools = (
         f"\n{each.name}: {each.description}\n  {each.input_schema}" for each in destination.tools

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom_cli import output
+from strongroom_cli import output, sealed
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (
@@ -187,6 +187,8 @@ def grant(
         return _request(asked, request)
     try:
         with connect() as broker:
+            if sealed.is_sealed(broker):
+                sealed.pin(broker, request)
             made = broker.policies.CreateGrant(request)
             replaced = [old.id for old in made.replaced]
             fields = output.plain(made.grant) | {"replaced": replaced}

@@ -3,11 +3,12 @@ from typing import Annotated, Any
 import typer
 
 from strongroom._connection import pages
-from strongroom_cli import output
+from strongroom_cli import output, sealed
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (
     INT32,
     Agent,
+    Identities,
     Scope,
     To,
     listed,
@@ -161,6 +162,7 @@ def set_(
             min=0, max=INT32, show_default=False, help="Fail unless this is the current version."
         ),
     ] = 0,
+    identities: Identities = None,
 ) -> None:
     """Replace a policy, grants and all.
 
@@ -171,8 +173,13 @@ def set_(
     if len(arguments) + operator != 2:
         raise wrong_usage("Give a dataset or --operator, and one file.")
     dataset, file = ["", *arguments][-2:]
-    request = pb.SetPolicyRequest(dataset=dataset, cedar=_read(file), replaces_version=replaces)
+    request = pb.SetPolicyRequest(
+        dataset=dataset, cedar=_read(file), replaces_version=replaces, identities=identities
+    )
     with connect() as broker:
+        if dataset and sealed.is_sealed(broker):
+            old = broker.policies.GetPolicy(pb.GetPolicyRequest(dataset=dataset)).policy
+            sealed.rebuild_for(broker, old.cedar, request.cedar)
         made = broker.policies.SetPolicy(request)
         whose = f"policy of {dataset}" if dataset else "operator's policy"
         text = f"The {whose} is now at version {made.policy.version}."

@@ -4,8 +4,8 @@ import typer
 
 from strongroom import _review
 from strongroom_attestation.mandate import sha256
-from strongroom_cli import output
-from strongroom_cli.arguments.options import OnlyDataset
+from strongroom_cli import output, sealed
+from strongroom_cli.arguments.options import Identities, OnlyDataset
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
@@ -49,7 +49,9 @@ def show(proposal: ProposalId) -> None:
 
 
 @command(PROFILE, JSON)
-def sign(digest: Annotated[str, typer.Argument(help="As `show` gave it.")]) -> None:
+def sign(
+    digest: Annotated[str, typer.Argument(help="As `show` gave it.")], identities: Identities = None
+) -> None:
     """Sign for exactly what was shown. The last signature needed makes the change.
 
     Examples:
@@ -65,7 +67,9 @@ def sign(digest: Annotated[str, typer.Argument(help="As `show` gave it.")]) -> N
                 "It is closed, or the dataset has a new version. See `strongroom proposals list`."
             )
             raise StrongroomError(Code.CONFLICT, message, hint)
-        signed = _review.sign(broker, proposed)
+        if sealed.is_sealed(broker):
+            sealed.rebuild_for(broker, proposed.given.old_cedar, proposed.given.new_cedar)
+        signed = _review.sign(broker, proposed, identities or ())
     output.answer(*proposing.outcome(signed))
 
 

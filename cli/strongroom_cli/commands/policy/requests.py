@@ -6,9 +6,9 @@ import typer
 from strongroom import _review
 from strongroom._connection import Connection
 from strongroom._review import Review
-from strongroom_cli import output
+from strongroom_cli import output, sealed
 from strongroom_cli.arguments import consent
-from strongroom_cli.arguments.options import OnlyDataset, wrong_usage
+from strongroom_cli.arguments.options import Identities, OnlyDataset, wrong_usage
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
@@ -69,6 +69,7 @@ def approve(
         bool, typer.Option("--replace", help="Revoke the grants whose limits they lift.")
     ] = False,
     dataset: OnlyDataset = "",
+    identities: Identities = None,
 ) -> None:
     """Sign for exactly what was shown. Those for one dataset take effect together.
 
@@ -90,12 +91,17 @@ def approve(
             found = [request for request in found if request.digest in wanted]
         else:
             _confirm(broker, found)
+        if sealed.is_sealed(broker):
+            for request in found:
+                sealed.rebuild_for(broker, "", request.fields["cedar"])
         by_dataset: dict[str, list[Review]] = {}
         for request in found:
             by_dataset.setdefault(request.fields["dataset"]["name"], []).append(request)
         done = []
         for name, reviews in by_dataset.items():
-            for approved, signed in _review.approve(broker, name, reviews, replace):
+            for approved, signed in _review.approve(
+                broker, name, reviews, replace, identities or ()
+            ):
                 fields, text = proposing.outcome(signed)
                 done.append(
                     fields | {"requests": [request.fields["request"] for request in approved]}

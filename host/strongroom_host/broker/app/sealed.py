@@ -57,6 +57,7 @@ from strongroom_host.broker.trust.simulation import Simulation
 from strongroom_host.custody.shares import Shares
 from strongroom_host.image.built import Image, built_elsewhere
 from strongroom_host.telemetry import logs
+from strongroom_proto import pem
 from strongroom_proto.errors import Code, StewardsMissing, StrongroomError
 from strongroom_proto.transport import Credentials
 
@@ -171,7 +172,9 @@ class _Start:
         launcher, settings, in_a_bucket = self._launcher, self._settings, self._orders.in_a_bucket
         blobs = (RemoteBlobs(launcher, name, in_a_bucket) for name in ("images", "datasets"))
         journal = open_journal(self._database, keyring)
-        own = Process(settings, default_base=settings.bases[0])
+        cas = (pem.read_certificates(self._folder / name) for name in self._sealed.destination_cas)
+        measured_cas = frozenset(pem.pem(ca) for listed in cas for ca in listed)
+        own = Process(settings, default_base=settings.bases[0], destination_cas=measured_cas)
         store = Store(self._database, next(blobs), next(blobs), journal, keyring, own)
         if store.constants.root.hex() != self._sealed.root:
             message = "This state trusts another attestation root than this release does."

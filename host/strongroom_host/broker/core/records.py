@@ -163,7 +163,7 @@ class RestoreCode(Record, frozen=True):
 
 
 class Certificate(Record, frozen=True):
-    INDEXES = "identity_id", "invitation"
+    INDEXES = "identity_id", "invitation", "public_key"
 
     id: str  # its SHA-256
     identity_id: str
@@ -171,6 +171,7 @@ class Certificate(Record, frozen=True):
     ca_number: int  # how many CAs the broker had had before the one that issued it
     invitation: bool = False
     supersedes: bool = False  # its first use ends the identity's other certificates
+    public_key: str = ""  # its SHA-256. Earlier releases did not record it
 
 
 class Name(Record, frozen=True):

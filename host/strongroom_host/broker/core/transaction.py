@@ -56,6 +56,7 @@ class Process:
     stale_default: str = ""  # a warning, if the default base has another release's runtime
     # Whether a company still vouches for that subject, with that certificate, as an owner.
     still_an_owner: Callable[[str, str, str], bool] = lambda company, subject, certificate: False
+    destination_cas: frozenset[str] = frozenset()  # a sealed broker's, each a certificate in PEM
 
     @property
     def fresh_base(self) -> str:

@@ -102,7 +102,9 @@ def _certify(
     usual = identities.life_of_a_certificate(tx, identity_id, invitation=invitation)
     signing = keys.signing(tx)
     issued = signing.authority.for_client(identity_id, key, tx.now, life or usual)
-    facts = pem.fingerprint(pem.pem(issued)), identity_id, issued.not_valid_after_utc
-    record = Certificate(*facts, len(signing.past[CA]), invitation, supersedes)
+    facts = pem.fingerprint(text := pem.pem(issued)), identity_id, issued.not_valid_after_utc
+    record = Certificate(
+        *facts, len(signing.past[CA]), invitation, supersedes, pem.key_fingerprint(text)
+    )
     identities.record_certificate(tx, record)
     return issued

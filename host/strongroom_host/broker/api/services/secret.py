@@ -6,7 +6,7 @@ from strongroom_proto.v1.secret_pb2 import CreateSecretRequest, CreateSecretResp
 
 
 async def create_secret(rpc: Rpc, request: CreateSecretRequest) -> CreateSecretResponse:
-    if request.HasField("vault"):
+    if request.HasField("vault") and not rpc.broker.stewards:  # the core says why not
         rpc.broker.keys.keyring.custodies.require_secrets()
     return await rpc.transact(secrets.create_secret, request)
 

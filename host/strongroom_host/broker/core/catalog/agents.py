@@ -183,7 +183,13 @@ def sign_agent_version(
 def get_agent_version(
     tx: Transaction, request: pb.GetAgentVersionRequest
 ) -> pb.GetAgentVersionResponse:
-    return pb.GetAgentVersionResponse(agent_version=describe(tx, one_version(tx, request.agent)))
+    reference = request.agent
+    if reference.startswith("@"):
+        if not (version := measured(tx, reference[1:].lower())):
+            message = f"No agent has the measurement {quoted(reference[1:])}."
+            raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom agent list`.")
+        reference = version.name + reference
+    return pb.GetAgentVersionResponse(agent_version=describe(tx, one_version(tx, reference)))
 
 
 def add_agent_author(

@@ -1,13 +1,14 @@
 """Destinations as stored. They never change: one that is registered again has a new id."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
 
 from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, names, secrets
+from strongroom_host.broker.core.catalog import blocks, identities, names, secrets
 from strongroom_host.broker.core.records import Secret, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction, new_id, require_room
 from strongroom_host.gateway import credentials
@@ -15,21 +16,77 @@ from strongroom_host.gateway.addresses import MAX_URL, Origin
 from strongroom_host.gateway.destination import Destination, checked
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import destination_pb2 as pb
+from strongroom_wire.statement import canonical
 
 _KIND = names.Kind.DESTINATION
 MAX_DESTINATIONS = 10_000
 
 
-def named(tx: Transaction, name: str) -> StoredDestination:
-    """The destination that someone means to permit, by its name or its id."""
-    stored = _find(tx, name)
-    if name != stored.id and names.is_reused(tx, _KIND, name):
-        hint = (
-            f"Its URL has changed. Check it with `strongroom destination show {name}`, and give "
-            "its id in place of the name."
+def named(tx: Transaction, reference: str) -> StoredDestination:
+    """The destination that an owner permits. A grant has its id, which stands for its digest."""
+    stored = meant(tx, reference)
+    if tx.settings.sealed and "@" not in reference:
+        message = (
+            "An admin of a sealed broker can replace a destination, so a grant must give the "
+            f"digest of '{stored.name}'."
         )
-        raise names.reused(_KIND, name, hint)
+        hint = f"Check it with `strongroom destination show {reference}`, and give NAME@DIGEST."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     return stored
+
+
+def meant(tx: Transaction, reference: str) -> StoredDestination:
+    """By NAME, NAME@DIGEST or its id."""
+    name, pinned, digest = reference.partition("@")
+    stored, check = _find(tx, name), f"Check it with `strongroom destination show {name}`"
+    if pinned and digest.lower() != _digest_of(tx, stored):
+        message = f"The destination '{stored.name}' does not have that digest."
+        hint = f"It may have been replaced. {check}, and give the whole digest."
+        raise StrongroomError(Code.CONFLICT, message, hint)
+    if not pinned and name != stored.id and names.is_reused(tx, _KIND, name):
+        changed = "It was registered again" if tx.settings.sealed else "Its URL has changed"
+        raise names.reused(
+            _KIND, name, f"{changed}. {check}, and give its id in place of the name."
+        )
+    return stored
+
+
+def describe(tx: Transaction, stored: StoredDestination) -> pb.Destination:
+    described = pb.Destination.FromString(stored.settings)
+    described.digest = _digest_of(tx, stored)
+    described.name_reused = names.is_reused(tx, _KIND, stored.name)
+    if stored.secret_ids:  # which are all of whoever registered it
+        owner_id = tx.get(Secret, stored.secret_ids[0]).owner_id
+        described.credential_owner = identities.with_fingerprint(tx, owner_id)
+    return described
+
+
+def _digest_of(tx: Transaction, stored: StoredDestination) -> str:
+    used = (tx.get(Secret, secret_id) for secret_id in stored.secret_ids)
+    credentials = [[secret.id, secret.version, secret.owner_id] for secret in used]
+    settings = hashlib.sha256(stored.settings).hexdigest()
+    return hashlib.sha256(canonical(["destination", 1, settings, credentials])).hexdigest()
+
+
+def require_private(tx: Transaction, settings: pb.Destination) -> None:
+    """A sealed broker's operator has the network and the proxy, so only TLS keeps a call secret.
+
+    It is checked for each call too, as a later release may measure fewer CAs.
+    """
+    if not tx.settings.sealed:
+        return
+    for url in filter(None, (settings.url, settings.oauth.token_url)):
+        if not url.startswith("https://"):
+            message = f"On a sealed broker, {url} cannot be used, as the operator could read http."
+            raise StrongroomError(Code.DESTINATION_REFUSED, message, "Use https.")
+    if {*re.split("(?=-----BEGIN )", settings.ca)} - {""} - tx.process.destination_cas:
+        raise StrongroomError(
+            Code.DESTINATION_REFUSED,
+            f"On a sealed broker, '{settings.name}' cannot trust a CA that is not measured, as "
+            "whoever has its key could read the calls.",
+            "List it in `sealed.destination_cas`, run `strongroom upgrade`, and have the stewards "
+            "approve that release.",
+        )
 
 
 def _find(tx: Transaction, name: str) -> StoredDestination:
@@ -93,6 +150,7 @@ def secrets_of(tx: Transaction, destination_id: str) -> list[Secret]:
 def propose(tx: Transaction, given: pb.Destination) -> tuple[Destination, list[Secret]]:
     """With its secrets. Whoever could name another's could send it anywhere."""
     destination = checked(given)
+    require_private(tx, destination.settings)
     _require_new(tx, destination.settings)
     destination.settings.id = new_id("dest")
     return destination, [secrets.owned(tx, name) for name in sorted(destination.secret_names)]
@@ -107,11 +165,13 @@ def require_fit(destination: Destination, values: dict[str, bytes]) -> None:
 def register(tx: Transaction, destination: Destination) -> pb.CreateDestinationResponse:
     _require_new(tx, settings := destination.settings)
     require_room(tx.count(StoredDestination), MAX_DESTINATIONS, "destinations")
-    names.record(tx, _KIND, settings.name, url := settings.url.removesuffix("/"))
+    url = settings.url.removesuffix("/")
+    # With the same URL, it could still have another account's key.
+    names.record(tx, _KIND, settings.name, settings.id if tx.settings.sealed else url)
     settings.create_time.FromDatetime(tx.now)
     stored = settings.SerializeToString(deterministic=True)
     used = tuple(secrets.owned(tx, name).id for name in sorted(destination.secret_names))
-    tx.put(StoredDestination(settings.id, tx.tail.size, settings.name, url, stored, used))
+    added = tx.put(StoredDestination(settings.id, tx.tail.size, settings.name, url, stored, used))
     tx.log(
         "destination.added",
         destination=settings.id,
@@ -120,7 +180,7 @@ def register(tx: Transaction, destination: Destination) -> pb.CreateDestinationR
         secrets=used,
         sha256=hashlib.sha256(stored).hexdigest(),
     )
-    return pb.CreateDestinationResponse(destination=settings)
+    return pb.CreateDestinationResponse(destination=describe(tx, added))
 
 
 def delete(tx: Transaction, name: str) -> str:
@@ -134,7 +194,7 @@ def list_destinations(
 ) -> pb.ListDestinationsResponse:
     listed = [_find(tx, request.name)] if request.name else tx.values(StoredDestination)
     found, token = paging.page(listed, request)
-    settings = [_load(stored.settings).settings for stored in found]
+    settings = [describe(tx, stored) for stored in found]
     return pb.ListDestinationsResponse(destinations=settings, next_page_token=token)
 
 

@@ -7,6 +7,7 @@ A fleet is an identity that nobody claims. Each use of its invitation makes a wo
 which lapses unless it is renewed, since an autoscaler's workers leave without a word.
 """
 
+import re
 import secrets
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -40,6 +41,9 @@ _KIND = names.Kind.IDENTITY
 MAX_CERTIFICATES = 1000  # of one identity. A further one ends the one that would expire first
 CERTIFICATE_LIFE, INVITATION_LIFE = timedelta(days=365), timedelta(days=7)
 _FLEET_TOKEN_LIFE, _FLEET_CERTIFICATE_LIFE = timedelta(days=90), timedelta(days=7)
+_FINGERPRINT = re.compile("[0-9a-fA-F]{64}")  # longer than any name
+_SUBJECT = re.compile("([a-z0-9._-]+):((?:uri|dns|email|subject):.+)")
+_ASK = "Ask them, and not an admin, for what `strongroom identity fingerprint` prints"
 
 
 def recognise(authority: Authority, sha256: str, now: datetime) -> Actor | None:
@@ -102,10 +106,43 @@ def expiry_of(tx: Transaction, identity_id: str) -> datetime | None:
 
 
 def named(tx: Transaction, reference: str) -> Identity:
-    """The identity that someone means by NAME, NAME@FINGERPRINT or an id, to give it something."""
+    """The identity that someone means, to give it something."""
+    is_proof = (
+        "@" in reference or _FINGERPRINT.fullmatch(reference) or _SUBJECT.fullmatch(reference)
+    )
+    if tx.settings.sealed and not is_proof and reference not in (tx.actor.id, tx.actor.name):
+        message = (
+            f"{quoted(reference)} needs a fingerprint, as an admin of a sealed broker can give "
+            "a name to anyone."
+        )
+        hint = f"{_ASK}, and give that. For a company's identity, COMPANY:SUBJECT will do."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+    return meant(tx, reference)
+
+
+def require_named(tx: Transaction, identity_ids: Iterable[str], references: Iterable[str]) -> None:
+    """Where text gives something to those ids, the actor must say whom they take each to be."""
+    known = {tx.actor.id, *(named(tx, reference).id for reference in references)}
+    unknown = [each for each in identity_ids if each not in known and is_live(tx, each)]
+    if tx.settings.sealed and unknown:
+        whom = sorted(name_of(tx, identity_id) for identity_id in unknown)
+        message = (
+            f"That needs the fingerprint of {' and of '.join(whom)}, as an admin of a sealed "
+            "broker can give a name to anyone."
+        )
+        options = " ".join(f"--identity {name}@FINGERPRINT" for name in whom)
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, f"{_ASK}, and add {options}.")
+
+
+def meant(tx: Transaction, reference: str) -> Identity:
+    """By NAME, NAME@FINGERPRINT, FINGERPRINT, COMPANY:SUBJECT or an id. See also `named`."""
+    identity = referred_to(tx, reference)
     name, pinned, fingerprint = reference.partition("@")
-    identity = find(tx, name)
-    if pinned:
+    if _SUBJECT.fullmatch(reference):
+        return identity
+    if _FINGERPRINT.fullmatch(reference):
+        require_fingerprint(tx, identity, reference)
+    elif pinned:
         require_fingerprint(tx, identity, fingerprint)
     elif identity.id not in (name, tx.actor.id) and names.is_reused(tx, _KIND, name):
         hint = (
@@ -114,6 +151,21 @@ def named(tx: Transaction, reference: str) -> Identity:
         )
         raise names.reused(_KIND, name, hint)
     return identity
+
+
+def referred_to(tx: Transaction, reference: str) -> Identity:
+    """As `meant`, but with no checks, for taking something away."""
+    if subject := _SUBJECT.fullmatch(reference):
+        found = {each.id for each in tx.where(Identity, company_subject=" ".join(subject.groups()))}
+    elif _FINGERPRINT.fullmatch(reference):
+        certificates = tx.where(Certificate, public_key=reference.lower())
+        found = {each.identity_id for each in certificates if not each.invitation}
+    else:
+        return find(tx, reference.partition("@")[0])
+    if len(live := [each for each in found if is_live(tx, each)]) != 1:
+        message = f"{quoted(reference)} is not the key or the subject of exactly one identity."
+        raise StrongroomError(Code.NOT_FOUND, message, f"{_ASK}, and give all of it.")
+    return tx.get(Identity, live[0])
 
 
 def find(tx: Transaction, reference: str) -> Identity:
@@ -133,14 +185,41 @@ def require_fingerprint(tx: Transaction, identity: Identity, given: str) -> str:
     of_a_company = identity.company and fingerprint == pem.subject_fingerprint(
         identity.company, identity.subject
     )
-    if not of_a_company and (not holder or holder.id != identity.id):
+    of_a_certificate = not tx.settings.sealed and holder and holder.id == identity.id
+    keys = _keys_of(tx, identity.id)
+    if not (of_a_company or of_a_certificate or fingerprint in keys):
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             f"The identity named {identity.name} has no certificate with that fingerprint.",
             "Ask them again for `strongroom identity fingerprint`. If it is the same, someone else "
             "holds that name.",
         )
+    # An admin could accept the invitation, and renew with a request that the victim had signed.
+    if tx.settings.sealed and len(keys) > 1:
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            f"The identity named {identity.name} has {len(keys)} keys, and a fingerprint says who "
+            "holds only one of them.",
+            "Have them run `strongroom identity renew`, which ends the others, and ask them again.",
+        )
     return fingerprint
+
+
+def with_fingerprint(tx: Transaction, identity_id: str) -> str:
+    """NAME@FINGERPRINT, to compare with what its holder says. Only NAME, if it has no one key."""
+    identity, keys = tx.get(Identity, identity_id), _keys_of(tx, identity_id)
+    if identity.company:
+        keys = {pem.subject_fingerprint(identity.company, identity.subject)}
+    return name_of(tx, identity_id) + (f"@{min(keys)}" if len(keys) == 1 else "")
+
+
+def _keys_of(tx: Transaction, identity_id: str) -> set[str]:
+    """Those that can act as it. The admin who made an invitation has its key."""
+    return {
+        each.public_key
+        for each in tx.where(Certificate, identity_id=identity_id)
+        if each.public_key and not each.invitation and each.expires >= tx.now
+    }
 
 
 def name_for_review(tx: Transaction, identity_id: str) -> str:
@@ -152,6 +231,8 @@ def name_for_review(tx: Transaction, identity_id: str) -> str:
 def for_a_command(tx: Transaction, identity_id: str) -> str:
     """What `named` takes for this identity: its name, or its id if that name has been reused."""
     name = name_of(tx, identity_id)
+    if tx.settings.sealed:  # the owner must have it from its holder
+        return f"{name}@FINGERPRINT"
     return identity_id if names.is_reused(tx, _KIND, name) else name
 
 

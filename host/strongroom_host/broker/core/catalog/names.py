@@ -21,7 +21,7 @@ class Kind(StrEnum):
     IDENTITY = "identity"  # its id, or a company's subject
     DATASET = "dataset"  # its id
     SECRET = "secret"  # noqa: S105  # its owner, who could as well replace the value
-    DESTINATION = "destination"  # its URL
+    DESTINATION = "destination"  # its URL, or on a sealed broker its id
 
 
 _ID_PREFIXES = {

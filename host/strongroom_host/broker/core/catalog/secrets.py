@@ -78,6 +78,7 @@ def create_secret(tx: Transaction, request: pb.CreateSecretRequest) -> pb.Create
             message = f"There is already a secret named '{name}'."
             raise StrongroomError(Code.ALREADY_EXISTS, message, "Its owner can give --replace.")
         tx.discard(owned(tx, name).place)
+        _require_replaceable(tx, old)
     else:
         require_room(tx.count(Secret, owner_id=tx.actor.id), MAX_SECRETS, "secrets")
     names.record(tx, _KIND, name, tx.actor.id)
@@ -111,10 +112,24 @@ def list_secrets(tx: Transaction, request: pb.ListSecretsRequest) -> pb.ListSecr
     return pb.ListSecretsResponse(secrets=messages, next_page_token=token)
 
 
+def _require_replaceable(tx: Transaction, secret: Secret) -> None:
+    """Whoever has the account behind a key can read what is sent with it."""
+    if tx.settings.sealed and (user := tx.find_by(StoredDestination, secret_ids=secret.id)):
+        raise StrongroomError(
+            Code.CONFLICT,
+            f"On a sealed broker, the credential of '{user.name}' cannot be replaced, as its "
+            "grants would then use an account that their owners did not agree to.",
+            "Remove the destination, replace the secret, add it again, and ask for new grants.",
+        )
+
+
 def _reference(tx: Transaction, request: pb.CreateSecretRequest) -> tuple[str, str]:
     """Under the owner's id, not a name: an admin could invite that name again, and be it."""
 
     path, field = request.vault.path, request.vault.field
+    if tx.settings.sealed:
+        message = "On a sealed broker, no secret is in Vault, where others could read or change it."
+        raise StrongroomError(Code.UNSUPPORTED, message, "Give its value on stdin.")
     if request.value:
         raise StrongroomError(Code.INVALID_ARGUMENT, "A secret is a value or in Vault, not both.")
     if not VAULT_PATH.fullmatch(path) or not re.fullmatch(r"[\w.-]{1,128}", field, re.ASCII):

@@ -26,8 +26,10 @@ _ABILITIES = grant_wording.ABILITIES | {Action.DIAGNOSTICS: "read diagnostics"}
 def draft(
     tx: Transaction, request: pb.CreateGrantRequest, scope: str, *, by_owner: bool
 ) -> tuple[grants.Draft, str]:
-    """With the comment that goes above it."""
-    caller = identities.named(tx, request.caller or tx.actor.name)
+    """With the comment that goes above it. An author's names are checked when an owner signs."""
+    caller = (identities.named if by_owner else identities.meant)(
+        tx, request.caller or tx.actor.name
+    )
     grant_terms.require_coherent(request)
     agent_id = label = ""
     if request.HasField("release"):
@@ -38,6 +40,8 @@ def draft(
         comment = f"may download what was uploaded to {request.dataset}, in the clear."
     else:
         code, label = _agent(tx, request)
+        if by_owner and isinstance(code, str):
+            _require_whole_measurement(tx, request.agent, code)
         agent_id = agents.one_version(tx, request.agent).agent_id
         own = by_owner and caller.id == tx.actor.id
         diagnostics = request.diagnostics if request.HasField("diagnostics") else own
@@ -55,8 +59,8 @@ def draft(
         if request.tracebacks:
             actions = [Action.INSPECT, Action.DIAGNOSTICS, Action.FAILURE]
             comment = f"may read the prints and tracebacks of {label}, whoever called it."
-    drafted = grant_terms.caged(tx, request, _terms(tx, request, scope, caller.id, code, actions))
-    drafted = replace(drafted, agent=agent_id)
+    terms = _terms(tx, request, scope, caller.id, code, actions)
+    drafted = replace(grant_terms.caged(tx, request, terms, by_owner=by_owner), agent=agent_id)
     if Action.RUN in actions:
         drafted = _beside_other_grants(tx, request, scope, drafted)
         if Action.RUN not in drafted.actions:
@@ -156,6 +160,18 @@ def _agent(tx: Transaction, request: pb.CreateGrantRequest) -> tuple[str | grant
             f"--agent {version.name}@MRENCLAVE.",
         )
     return version.mrenclave, f"{version.name} {version.label}"
+
+
+def _require_whole_measurement(tx: Transaction, reference: str, measurement: str) -> None:
+    """Anything less could come to mean an image that an admin has had built since."""
+    name, _, given = reference.partition("@")
+    if tx.settings.sealed and given.lower() != measurement:
+        raise invalid(
+            "A sealed broker's images are built by its operator, so a grant must name the whole "
+            "measurement that you have rebuilt.",
+            f"Run `strongroom image verify {name}`, and grant {name}@MRENCLAVE. "
+            "`strongroom grant` does both.",
+        )
 
 
 def _enclave(tx: Transaction, request: pb.CreateGrantRequest) -> str | grants.Signed:

@@ -63,7 +63,7 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
 def allow_destination(
     tx: Transaction, request: AllowDestinationRequest
 ) -> AllowDestinationResponse:
-    destination = destinations.named(tx, request.name)
+    destination = destinations.meant(tx, request.name)
     before, grant_id = policies.current(tx, OPERATOR).cedar, tx.new_statement_id(grants.ID_PREFIX)
     cedar = grants.allow_destination(before, grant_id, destination.id, destination.name)
     store(tx, OPERATOR, cedar)
@@ -116,7 +116,7 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
             grant for grant in found if grant.measurement in measurements or grant.agent == agent_id
         ]
     if request.caller:
-        caller = identities.find(tx, request.caller.partition("@")[0])
+        caller = identities.referred_to(tx, request.caller)
         found = [grant for grant in found if grant.caller == caller.id]
     if not found:
         hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."

@@ -22,7 +22,9 @@ _OF_TRACEBACKS = {
 }
 
 
-def caged(tx: Transaction, request: pb.CreateGrantRequest, terms: Draft) -> Draft:
+def caged(
+    tx: Transaction, request: pb.CreateGrantRequest, terms: Draft, *, by_owner: bool
+) -> Draft:
     require_among(request.budgets, RUN_COUNTS + CALL_COUNTS, "budget")
     passed = {where: _passed(request, where) for where in _SCANNED}
     require_among(request.need_approval, _APPROVED, "thing to approve")
@@ -39,11 +41,12 @@ def caged(tx: Transaction, request: pb.CreateGrantRequest, terms: Draft) -> Draf
     if schema := request.result_schema:
         schemas.load(schema)
         schema = json.dumps(json.loads(schema), separators=(",", ":"))
+    destination = destinations.named if by_owner else destinations.meant
     return replace(
         terms,
         budgets={**terms.budgets, **dict(sorted(request.budgets.items()))},
         destinations=tuple(
-            destinations.named(tx, name).id for name in dict.fromkeys(request.destinations)
+            dict.fromkeys(destination(tx, name).id for name in request.destinations)
         ),
         blocked=tuple(kind for kind in scanning.KINDS if kind not in passed["calls"]),
         blocked_in_results=tuple(
@@ -52,7 +55,7 @@ def caged(tx: Transaction, request: pb.CreateGrantRequest, terms: Draft) -> Draf
             if Action.RESULT in terms.actions and kind not in passed["results"]
         ),
         need_approval=tuple(action for action in _APPROVED if action in request.need_approval),
-        approvers=_approvers(tx, request, terms.caller),
+        approvers=_approvers(tx, request, terms.caller, by_owner),
         result_schema=schema,
     )
 
@@ -100,9 +103,14 @@ def _passed(request: pb.CreateGrantRequest, where: str) -> set[str]:
     return {kind for kind, _, only in parts if only in ("", where)}
 
 
-def _approvers(tx: Transaction, request: pb.CreateGrantRequest, caller: str) -> tuple[str, ...]:
+def _approvers(
+    tx: Transaction, request: pb.CreateGrantRequest, caller: str, by_owner: bool
+) -> tuple[str, ...]:
     names = request.approvers or [tx.actor.name] * bool(request.need_approval)
-    found = [identities.named(tx, name) for name in dict.fromkeys(names)]
+    found = [
+        (identities.named if by_owner else identities.meant)(tx, name)
+        for name in dict.fromkeys(names)
+    ]
     for identity in found:
         if identity.id == caller or ROLE_APPROVER not in identity.roles:
             why = (

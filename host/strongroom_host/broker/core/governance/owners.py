@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from strongroom_attestation.log.fold import Identity, Ownership
+from strongroom_attestation.policy import permits
 from strongroom_attestation.policy.leaving import without_caller
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.catalog.proposals import Detail
@@ -49,6 +50,9 @@ def adopt(tx: Transaction, request: pb.AdoptDatasetRequest) -> pb.AdoptDatasetRe
         message = f"The policy or the owners of '{dataset.name}' are not those that were shown."
         raise StrongroomError(Code.CONFLICT, message)
     if tx.actor.id in tx.get(Ownership, dataset.id).newcomers:
+        now = policies.governance(tx, dataset.id)
+        others = {*now.owners, *permits.identities_in(permits.added("", now.cedar))}
+        identities.require_named(tx, others, request.identities)
         tx.log("dataset.adopted", dataset=dataset.id, version=request.version)
     return pb.AdoptDatasetResponse()
 

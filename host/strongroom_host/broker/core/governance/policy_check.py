@@ -62,7 +62,7 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
                 raise StrongroomError(Code.INVALID_ARGUMENT, "A proposal is for one dataset.")
             policies.refuse_new_mistakes(tx, scopes[0], load(request.proposed_cedar))
             proposed = {scopes[0]: request.proposed_cedar}
-    caller = identities.named(tx, request.caller or tx.actor.name).id
+    caller = identities.meant(tx, request.caller or tx.actor.name).id
     if outside:
         enclave = EnclaveFacts(NO_AGENT, outside, "", 0, 0, False, tx.constants.simulated)
         question = question_for_release(tx, Action.RELEASE, caller, inputs, enclave, None)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from strongroom_attestation.log.fold import Identity
 from strongroom_attestation.mandate import Mandate, Motion, Signature
+from strongroom_attestation.policy import permits
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.governance import (
@@ -43,6 +44,7 @@ def sign(
         if other.key == own.key:
             message = f"{other.name} has signed with this same key, and a key counts once."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "Ask another owner to sign.")
+    identities.require_named(tx, _chosen_by_others(tx, proposal, after), request.identities)
     signed = {own.identity: Signed(motion.digest, certificate, own.value)}
     proposal = tx.update(proposal, signatures=proposal.signatures | signed)
     facts = {"dataset": proposal.dataset_id, "proposal": proposal.id, "digest": motion.digest}
@@ -133,6 +135,16 @@ def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
         result=after.charter,
     )
     return motion, after
+
+
+def _chosen_by_others(tx: Transaction, proposal: Proposal, after: Governance) -> set[str]:
+    """The identities that it gives something to, unless the actor has already named them."""
+    detail, now = proposal.detail, policies.governance(tx, proposal.dataset_id)
+    if proposal.proposer_id == tx.actor.id and not (detail.get("reviews") or detail.get("merges")):
+        return set()
+    if proposal.kind == proposals.OWNERS:  # whose edits of the policy only take away
+        return {*after.owners} - {*now.owners}
+    return permits.identities_in(permits.added(now.cedar, after.cedar))
 
 
 def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:

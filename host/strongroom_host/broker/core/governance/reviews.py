@@ -10,7 +10,7 @@ from strongroom_attestation.policy import grants, syntax
 from strongroom_attestation.policy.narrowing import no_wider
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action
-from strongroom_host.broker.core.catalog import agents, blocks, identities
+from strongroom_host.broker.core.catalog import agents, blocks, destinations, identities
 from strongroom_host.broker.core.policy import grant_overlaps, policies
 from strongroom_host.broker.core.policy.grant_overlaps import statements_in
 from strongroom_host.broker.core.records import AgentVersion, GrantRequest, StoredDestination
@@ -81,7 +81,11 @@ def labels(tx: Transaction, new: str, old: str) -> dict[str, str]:
     found = {}
     for kind, identifier in set(syntax.entities(changed)):
         if kind == "Destination":
-            found[identifier] = "{name} at {url}".format(**_destination(tx, identifier))
+            shown = _destination(tx, identifier)
+            found[identifier] = "{name} at {url}".format(**shown)
+            if "digest" in shown:
+                whose = shown["credential_owner"] or "nobody"
+                found[identifier] += f"; credential owner {whose}; digest {shown['digest']}"
         elif kind in ("Caller", "Agent"):
             name_of = identities.name_for_review if kind == "Caller" else agents.name_of
             found[identifier] = name_of(tx, identifier)
@@ -146,8 +150,10 @@ def _version(tx: Transaction, version: AgentVersion | None) -> dict[str, Any] | 
 
 def _destination(tx: Transaction, destination_id: str) -> dict[str, Any]:
     stored = tx.find(StoredDestination, destination_id)
-    destination = Destination.FromString(stored.settings if stored else b"")
-    return {
+    destination = destinations.describe(tx, stored) if stored else Destination()
+    # An ordinary broker's reviews keep the digests that owners have signed.
+    whose = {"digest": destination.digest, "credential_owner": destination.credential_owner}
+    return (whose if tx.settings.sealed else {}) | {
         "id": destination_id,
         "name": destination.name or "(removed)",
         "url": destination.url,

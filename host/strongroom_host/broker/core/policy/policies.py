@@ -10,11 +10,12 @@ from itertools import islice
 
 from strongroom_attestation import schemas
 from strongroom_attestation.mandate import Charter, Mandate, sha256
-from strongroom_attestation.policy import counters, domains, exceptions, grants, rules
+from strongroom_attestation.policy import counters, domains, exceptions, grants, permits, rules
 from strongroom_attestation.policy.evaluate import SCHEMA_TEXT, Policy, load
 from strongroom_attestation.policy.narrowing import narrows
 from strongroom_attestation.policy.question import OPERATOR, Edition
 from strongroom_host.broker.core.catalog import agents, datasets, identities, proposals, secrets
+from strongroom_host.broker.core.policy import sealed_policies
 from strongroom_host.broker.core.records import PolicyVersion, StoredPolicy
 from strongroom_host.broker.core.transaction import Transaction, lost, timestamp
 from strongroom_host.gateway import addresses, scanning
@@ -71,6 +72,7 @@ def store(tx: Transaction, scope: str, cedar: str) -> str:
     """Gives "" if the text is now in force, and otherwise the id of the proposal made of it."""
     policy, old = validate(cedar), current(tx, scope)
     refuse_new_mistakes(tx, scope, policy)
+    sealed_policies.require_allowed(tx, scope, old.cedar, cedar)
     mandate = _mandate_for_a_narrowing(old)
     # A quorum is set by a new version, so with none yet this is part of making the dataset.
     shared = old.version and datasets.quorum_of(tx, scope) > 1
@@ -194,7 +196,11 @@ def set_policy(tx: Transaction, request: pb.SetPolicyRequest) -> pb.SetPolicyRes
     if request.replaces_version not in (0, version := current(tx, scope).version):
         message = f"The policy is at version {version}, not {request.replaces_version}."
         raise StrongroomError(Code.CONFLICT, message)
+    old = current(tx, scope).cedar
     proposal = store(tx, scope, request.cedar)
+    if scope != OPERATOR:
+        permitted = permits.identities_in(permits.added(old, request.cedar))
+        identities.require_named(tx, permitted, request.identities)
     return pb.SetPolicyResponse(policy=_message(tx, scope, request.dataset), proposal=proposal)
 
 

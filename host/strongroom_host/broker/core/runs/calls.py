@@ -104,6 +104,10 @@ def decide(
         return Denial(StrongroomError(Code.CANCELLED, "The run had already ended."), True)
     if not tx.find(StoredDestination, facts.destination):
         return deny(tx, cage, attempt, StrongroomError(*REMOVED))
+    try:
+        destinations.require_private(tx, outgoing.destination.settings)
+    except StrongroomError as refusal:
+        return deny(tx, cage, attempt, refusal)
     run = run_records.released_on(family[0])
     spent = [
         {scope: counts_after(tx, each, scope, member.tally, size) for scope in each.run_numbers}

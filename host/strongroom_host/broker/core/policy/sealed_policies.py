@@ -1,0 +1,65 @@
+"""What a policy may not say on a sealed broker, whose admins the owners do not trust.
+
+An admin can make identities, have images built and signed, and register destinations. So an
+owner's permit must name each of those that it is for. An admin also reads the log and sees sizes,
+so the operator's policy may not put questions of its own to what an agent sends.
+"""
+
+from strongroom_attestation.policy import permits, rules, syntax
+from strongroom_attestation.policy.evaluate import load
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+
+_CONTENT = {"path", "arguments", "numbers", "result_fits"}
+_SEARCHES = {rules.PATTERN, rules.REDACT, rules.RESULT_SCHEMA}
+
+
+def require_allowed(tx: Transaction, scope: str, old: str, new: str) -> None:
+    if not tx.settings.sealed:
+        return
+    for name, statement in permits.new_statements(old, new).items():
+        if scope == OPERATOR:
+            _require_blind(statement, load(new).label(name))
+        elif statement["effect"] == "permit":
+            _require_limited(tx, statement, load(new).label(name))
+
+
+def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
+    if (actions := syntax.actions_of(permit)) == {Action.ACCEPT}:  # which by itself gives nothing
+        return
+    # Without `inspect`, a failure is told only to the run's caller and the agent's authors.
+    if actions != {Action.FAILURE} and not permits.limited_to(permit, permits.PRINCIPAL):
+        raise _refused(
+            f"a permit must name whom it is for, as an admin can make any identity: see {label}",
+            'Write principal == Caller::"ID", or use `strongroom grant`.',
+        )
+    signers = permits.limited_to(permit, "signer")
+    by_a_release_key = signers and tx.constants.image_signer not in signers
+    if not permits.limited_to(permit, "measurement") and not by_a_release_key:
+        raise _refused(
+            "a permit must name a measurement or a release key, or it would cover images that "
+            f"nobody has rebuilt: see {label}",
+            'Add context.measurement == "MRENCLAVE", or use `strongroom grant`.',
+        )
+    if Action.CALL in actions and not permits.limited_to(permit, "destination"):
+        raise _refused(
+            f"a permit must name its destinations, as an admin can add any: see {label}",
+            'Add context.destination == Destination::"ID", or use `strongroom grant --allow`.',
+        )
+
+
+def _require_blind(statement: syntax.Node, label: str) -> None:
+    tests = [f"@{name}" for name in _SEARCHES.intersection(statement.get("annotations", ()))]
+    tests += [f"context.{name}" for name in _CONTENT.intersection(syntax.facts_used(statement))]
+    if tests:
+        raise _refused(
+            f"the operator's policy cannot use {min(tests)}, as its decisions would tell the "
+            f"operator what agents send: see {label}",
+            "Ask the owners to put that in their own policies.",
+        )
+
+
+def _refused(reason: str, remedy: str) -> StrongroomError:
+    return StrongroomError(Code.INVALID_ARGUMENT, f"On a sealed broker, {reason}.", remedy)
