@@ -6,6 +6,7 @@ os.environ.pop("STRONGROOM_PROFILE", None)
 
 import fcntl
 import json
+import re
 import shutil
 import ssl
 import sys
@@ -17,11 +18,12 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from strongroom import StrongroomError
 from strongroom_cli.main import main
 
 pytest.register_assert_rewrite("tests.site", "tests.meddler", "tests.outside")
 
-from tests import naming, outside  # noqa: E402
+from tests import outside  # noqa: E402
 from tests.shared import gramine  # noqa: E402
 from tests.site import Site, free_port  # noqa: E402
 from tests.stewards import seal  # noqa: E402
@@ -66,6 +68,21 @@ def pytest_collection_modifyitems(items):
         )
         if not is_quick or "sealed_template" in item.fixturenames:
             item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skips a test that was written for an ordinary broker, and needs what a sealed one forbids."""
+    try:
+        return (yield)
+    except (StrongroomError, AssertionError) as error:
+        is_for_either = "template" in item.fixturenames and item.config.getoption("sealed")
+        if is_for_either and (forbidden := re.search("On a sealed broker, .*", str(error))):
+            pytest.skip(forbidden[0])
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 def pytest_generate_tests(metafunc):
@@ -210,8 +227,6 @@ def command(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as ended:
             main()
         out, err = capsys.readouterr()
-        if ended.value.code != code and site and site.fills_in_names:
-            naming.skip_if_forbidden(out + err)
         assert ended.value.code == code, out + err
         if site:
             site.after_command(arguments, code)

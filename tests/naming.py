@@ -8,6 +8,7 @@ from strongroom._connection import pages
 from strongroom._profiles import Profiles
 from strongroom_proto import pem
 from strongroom_proto.v1.agent_pb2 import GetAgentVersionRequest
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from strongroom_proto.v1.destination_pb2 import ListDestinationsRequest
 from strongroom_proto.v1.identity_pb2 import ListIdentitiesRequest
 
@@ -45,7 +46,9 @@ def pin(site, broker, grant):
             grant.destinations[place] = f"{name}@{listed.destinations[0].digest}"
     if grant.agent and not grant.mrsigner and not re.search("@.{64}", grant.agent):
         found = broker.agents.GetAgentVersion(GetAgentVersionRequest(agent=grant.agent))
-        grant.agent = f"{found.agent_version.name}@{found.agent_version.mrenclave}"
+        own_name = broker.broker.GetStatus(GetStatusRequest()).identity.name
+        if "@" in grant.agent or found.agent_version.author == own_name:
+            grant.agent = f"{found.agent_version.name}@{found.agent_version.mrenclave}"
 
 
 def arguments(site, given):
@@ -60,7 +63,6 @@ def arguments(site, given):
     return tuple(words)
 
 
-def skip_if_forbidden(said):
-    """For what a sealed broker refuses however it is named."""
-    if forbidden := re.search("On a sealed broker, .*", said):
-        pytest.skip(forbidden[0])
+def skip_if_sealed(site):
+    if site.stewards:
+        pytest.skip("A sealed broker takes no bare name or id, whether or not it was reused.")

@@ -147,12 +147,12 @@ def reachable_by(site):
         _sealed_homes[:] = before
 
 
-def _tls_for(name, issuer):
+def _tls_for(name, issuer, keep_in):
     signer = load_pem_private_key(issuer.with_suffix(".key").read_bytes(), None)
     authority = CertificateAuthority(signer, x509.load_pem_x509_certificate(issuer.read_bytes()))
     certificate = authority.for_server([name], (key := new_key()).public_key(), datetime.now(UTC))
     with tempfile.TemporaryDirectory() as folder:
-        (own := Path(folder, "own.pem")).write_text(key_pem(key) + pem(certificate))
+        (own := keep_in or Path(folder, "own.pem")).write_text(key_pem(key) + pem(certificate))
         (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(own)
     return context
 
@@ -168,7 +168,8 @@ def serving(tls_folder=None, name="localhost", handler=Handler, issuer=None, pla
         server.connection = f"http.client.HTTPConnection(*{server.server_address})"  # for a script
         if tls_folder or issuer:
             server.ca = issuer or make_ca(tls_folder / f"{server.server_port}.ca")
-            server.socket = _tls_for(name, server.ca).wrap_socket(server.socket, True, False)
+            own = tls_folder and tls_folder / f"{server.server_port}.pem"
+            server.socket = _tls_for(name, server.ca, own).wrap_socket(server.socket, True, False)
             server.url = f"https://{name}:{server.server_port}"
             server.connection = f"http.client.HTTPSConnection({name!r}, {server.server_port})"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()

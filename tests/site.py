@@ -387,8 +387,6 @@ class Site:
             argv = [*COMMAND, *map(str, arguments)]
             done = subprocess.run(argv, **given, input=stdin, capture_output=True)
         done.text = (done.stdout + done.stderr).decode(errors="replace")
-        if done.returncode != code and self.fills_in_names:
-            naming.skip_if_forbidden(done.text)
         assert done.returncode == code, done.text
         self.after_command(arguments, code)
         return done
@@ -473,13 +471,8 @@ class Site:
     def set_policy(self, dataset, cedar, profile=None):
         named = naming.everyone(self)
         request = policy_pb2.SetPolicyRequest(dataset=dataset, cedar=cedar, identities=named)
-        try:
-            with self.connect(profile) as broker:
-                broker.policies.SetPolicy(request)
-        except StrongroomError as error:
-            if self.fills_in_names:
-                naming.skip_if_forbidden(error.message)
-            raise
+        with self.connect(profile) as broker:
+            broker.policies.SetPolicy(request)
         self.accept_machine(dataset, profile)
 
     def granted(self, content=b"data", **terms):

@@ -205,6 +205,12 @@ def test_removing_a_destination_drops_its_calls_and_the_run_goes_on(cage, site, 
 def test_removing_a_destination_closes_its_idle_connections(cage, site, do, server):
     def connections():
         broker = psutil.Process((site.behind or site).process.pid)
+        if site.stewards:  # and so that is its launcher
+            (broker,) = (
+                each
+                for each in broker.children()
+                if each.cmdline()[0].endswith(("ld.so", "libpal.so", "loader"))
+            )
         return [each for each in broker.net_connections() if server.server_port in each.raddr]
 
     name = cage.allow(server.url)

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from strongroom import Client
+from tests import naming
 from tests.site import fails, pinned, unique
 
 READ = "return ctx.open('data').read()"
@@ -21,6 +22,7 @@ def taken(site, people, do, known):
 
 
 def test_identity_needs_its_id_or_fingerprint(site, do, known, taken):
+    naming.skip_if_sealed(site)
     (name, genuine), data = taken, site.dataset(profile="ann")
     agent = "--agent", pinned(site.scripted())
     for who, *arguments in (
@@ -43,6 +45,7 @@ def test_identity_needs_its_id_or_fingerprint(site, do, known, taken):
 
 
 def test_owner_is_warned_when_another_asks_by_id(site, do, shared, taken):
+    naming.skip_if_sealed(site)
     data, new_id = shared(), do(taken[0], "identity", "fingerprint")["id"]
     terms = data.name, "--get", "uploads", "--to", new_id
     request = do("dev", "grant", "request", *terms, text=True).split("request-")[1][:20]
@@ -104,6 +107,7 @@ def test_dataset_takes_nobodys_outputs_by_its_name(site, planted):
 
 
 def test_destination_with_another_url_needs_its_id(site, people, do):
+    naming.skip_if_sealed(site)
     name = unique("model")
 
     def grant(destination, **expected):

@@ -45,8 +45,9 @@ def site(sealed_template, tmp_path_factory, proxy):
     folder = tmp_path_factory.mktemp("site")
     site = Site.copy_of(sealed_template, folder, "process", gateway_proxy=proxy.url)
     site.fills_in_names = False
+    launcher = sys.executable, "-P", Path(__file__).with_name("swapping_launcher.py")
     try:
-        yield site.start(prefix=[sys.executable, Path(__file__).with_name("swapping_launcher.py")])
+        yield site.start(prefix=launcher)
     finally:
         site.stop()
 
