@@ -27,7 +27,7 @@ from tests.spoils import REPORT, World
 
 UPLOADS, WRITTEN, SECRET = "uploads", "written", "secret:key"
 DEADLINE = 20  # seconds
-_CALLING = {"destinations": ["api"], "passed": ["card"]}  # which a digest can look like
+_PASSED = ["card"]  # which a digest can look like
 BUDGETS = [{"calls_in_month": 7, "calls_in_run": 3}, {"runs": 4}]
 
 
@@ -45,9 +45,9 @@ class Load:
         site = deployment.site
         with site.connect() as broker:
             api = destination_pb2.Destination(name="api", url=url)
-            broker.destinations.CreateDestination(
-                destination_pb2.CreateDestinationRequest(destination=api)
-            )
+            request = destination_pb2.CreateDestinationRequest(destination=api)
+            digest = broker.destinations.CreateDestination(request).destination.digest
+            self._calling = {"destinations": [f"api@{digest}"], "passed": _PASSED}
             broker.secrets.CreateSecret(secret_pb2.CreateSecretRequest(name="key", value=b"k" * 32))
             broker.datasets.CreateDataset(dataset_pb2.CreateDatasetRequest(name=WRITTEN))
             self._upload(broker, UPLOADS, b"first")
@@ -61,7 +61,7 @@ class Load:
         site, source = self._deployment.site, Path(__file__).with_name("agent.py").read_text()
         files = {"ballast.txt": os.urandom(150 << 10).hex()}  # more than a filled disk has left
         agent = pinned(site.agent(source, files=files, memory="256MiB"))
-        site.grant(self._plain, agent, outputs=True, **_CALLING)
+        site.grant(self._plain, agent, outputs=True, **self._calling)
         site.grant(WRITTEN, agent, write=True)
         for it in (WRITTEN, self._plain):
             site.grant(it, agent, get="outputs")
@@ -215,7 +215,7 @@ class Load:
         terms = {"max_runs": budget["runs"]} if "runs" in budget else {"budgets": budget}
         name = self._dataset(broker)
         request = policy_pb2.CreateGrantRequest(
-            dataset=name, agent=self._first, **terms, **_CALLING
+            dataset=name, agent=self._first, **terms, **self._calling
         )
         broker.policies.CreateGrant(request, DEADLINE)
         self._history.budgets[name] = budget
