@@ -11,7 +11,7 @@ from strongroom_host.gateway.addresses import split_url
 from strongroom_host.gateway.destination import Destination
 from strongroom_host.gateway.outgoing import Outgoing
 from strongroom_host.gateway.scrubbing import Scrubber
-from strongroom_host.gateway.upstream import Upstream
+from strongroom_host.gateway.upstream import Clock, Upstream
 from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ Values = Mapping[str, bytes]  # under "secret:NAME" and "jwt"
 
 
 class Sender:
-    def __init__(self, destination: Destination, proxy: str) -> None:
-        self._destination, self._upstream = destination, Upstream(destination, proxy)
+    def __init__(self, destination: Destination, proxy: str, now: Clock) -> None:
+        self._destination, self._upstream = destination, Upstream(destination, proxy, now)
         self._issuer, token_url = self._upstream, destination.settings.oauth.token_url
         if token_url and split_url(token_url)[0].host != destination.base[0].host:
-            self._issuer = Upstream(destination, proxy, another_host=True)
+            self._issuer = Upstream(destination, proxy, now, another_host=True)
         self._tokens = credentials.AccessTokens(destination, self._issuer)
 
     async def send(
@@ -74,13 +74,13 @@ class Sender:
 
 
 class Senders:
-    def __init__(self, proxy: str) -> None:
-        self._proxy = proxy
+    def __init__(self, proxy: str, now: Clock) -> None:
+        self._proxy, self._now = proxy, now
         self._by_id: dict[str, Sender] = {}
 
     def to(self, destination: Destination) -> Sender:
         if (key := destination.settings.id) not in self._by_id:
-            self._by_id[key] = Sender(destination, self._proxy)
+            self._by_id[key] = Sender(destination, self._proxy, self._now)
         return self._by_id[key]
 
     async def drop(self, destination_id: str) -> None:

@@ -3,9 +3,10 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from datetime import datetime
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -16,16 +17,21 @@ from strongroom_host.gateway.bodies import StrictResponse
 from strongroom_host.gateway.destination import Destination
 from strongroom_proto.errors import Code, StrongroomError
 
+Clock = Callable[[], datetime]
+
 _LONGEST_HEADER = 32 << 10
 _TIMEOUT = aiohttp.ClientTimeout(connect=20, sock_read=600)
 
 
 class Upstream:
-    def __init__(self, destination: Destination, proxy: str, another_host: bool = False) -> None:
+    def __init__(
+        self, destination: Destination, proxy: str, now: Clock, another_host: bool = False
+    ) -> None:
         """Another host, such as a token server, may be public though the destination is not."""
         self._settings = settings = destination.settings
         self._proxy = URL(proxy) if proxy else None
         self._tls = ssl.create_default_context(cadata=settings.ca or None)
+        self._tls.sslobject_class = _refusing_expired(now)
         if another_host:
             self._tls.load_default_certs()
         self._networks = [] if another_host else list(settings.networks)
@@ -69,6 +75,21 @@ class Upstream:
     async def close(self) -> None:
         await self._session.close()
         await self._resolver.close()
+
+
+def _refusing_expired(now: Clock) -> type[ssl.SSLObject]:
+    """OpenSSL goes by the machine's clock, which a sealed broker's operator can put back."""
+
+    class Connection(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            end = str((self.getpeercert() or {})["notAfter"])
+            if ssl.cert_time_to_seconds(end) < now().timestamp():
+                error = ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, "certificate has expired")
+                error.verify_message = "certificate has expired"
+                raise error
+
+    return Connection
 
 
 async def _without_retries(

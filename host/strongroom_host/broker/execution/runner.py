@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from strongroom_attestation import schemas
 from strongroom_attestation.policy.grants import DEFAULT_MAX_RESULT
-from strongroom_host.broker import metrics
+from strongroom_host.broker import clock, metrics
 from strongroom_host.broker.core.runs import idempotency, plans, release, run_records, sessions
 from strongroom_host.broker.core.runs.plans import Plan
 from strongroom_host.broker.core.runs.release import Content, Outcome, Release, ResultPending
@@ -49,7 +49,7 @@ class Runner:
         self.queue = Queue(attester, workers, self.pools)
         self.sessions = OpenSessions(store, self.queue, self.pools)
         self.follower = Follower(store, self.queue, self.pools, self.sessions)
-        self.senders, self.desk = Senders(store.settings.gateway_proxy), Desk(store)
+        self.senders, self.desk = Senders(store.settings.gateway_proxy, clock.now), Desk(store)
         self.active: dict[str, ActiveRun] = {}
         self._starting: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from strongroom_host.broker import clock
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, uninterrupted
 from strongroom_host.broker.core.catalog import destinations
 from strongroom_host.broker.core.governance import grant_edits
@@ -22,7 +23,7 @@ async def create_destination(
     values = await secret_values.read(keys, await rpc.consult(secret_values.opened, keys, used))
     destinations.require_fit(destination, values)
     if (settings := destination.settings).mcp:
-        sender = Sender(destination, store.settings.gateway_proxy)
+        sender = Sender(destination, store.settings.gateway_proxy, clock.now)
         values["jwt"] = tokens.mint(
             keys.committed,
             store.constants.simulated,
