@@ -28,13 +28,12 @@ from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.tcb import TcbStatus
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.app import cluster_move
-from strongroom_host.broker.app.installation import open_installation
+from strongroom_host.broker.app.installation import open_installation, simulation_of
 from strongroom_host.broker.core.records import Constants, PrivateKey, Run
 from strongroom_host.broker.settings.cluster import Stores
-from strongroom_host.broker.settings.measured import OPERATORS
+from strongroom_host.broker.settings.measured import LAUNCHERS, OPERATORS
 from strongroom_host.broker.store.journal import row_name
 from strongroom_host.broker.store.tables import archive
-from strongroom_host.broker.trust.simulation import Simulation
 from strongroom_host.jail.walls import best_kind
 from strongroom_manifests.gramine import LIBOS, LOADER
 from strongroom_proto.pem import read_token
@@ -206,7 +205,7 @@ class Site:
             it.write_text(json.dumps(json.loads(it.read_text()) | {"address": self.address}))
 
     def configure(self, **settings):
-        if self.stewards and (measured := settings.keys() - OPERATORS):
+        if self.stewards and (measured := settings.keys() - OPERATORS - LAUNCHERS):
             pytest.skip(f"On a sealed broker, {min(measured)} changes only with a new release.")
         self.write_settings(**settings)
 
@@ -321,11 +320,7 @@ class Site:
 
     def vendor(self):
         """The simulated vendor, as only the broker's own machine can have it."""
-        if self.stewards:
-            stored = (self.home / "broker/simulation.json").read_bytes()
-            return Simulation.read(stored).vendor(datetime.now(UTC))
-        with self.opened() as opened:
-            return opened.keys.simulation.vendor(datetime.now(UTC))
+        return simulation_of(self.home / "broker").vendor(datetime.now(UTC))
 
     def opened(self):
         if self.stewards:

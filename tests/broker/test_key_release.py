@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -36,14 +37,16 @@ DEBUG = replace(REPORT, attributes=b"\x07" + bytes(15))
 def site(template, tmp_path_factory, backend):
     site = Site.copy_of(template, tmp_path_factory.mktemp("site"), backend)
     site.simulated = site.vendor()
-    with site.opened() as site.installation:  # once, as nearly every test changes the collateral
+    # Once, as many tests change the collateral. Those skip on a sealed broker.
+    with nullcontext() if site.stewards else site.opened() as site.installation:
         yield site.start("--no-worker")
     site.stop()
 
 
 @pytest.fixture
 def world(site):
-    site.installation.run(lambda tx: tx.drop(*tx.every(HeldCollateral)))
+    if site.installation:
+        site.installation.run(lambda tx: tx.drop(*tx.every(HeldCollateral)))
     return World(site.simulated)
 
 
@@ -75,6 +78,8 @@ def release(site, world, resource, profile=None, **options):
 
 def plant(site, world):
     """Straight into the store, past the checks of an import, which must not be the only ones."""
+    if not site.installation:
+        pytest.skip("It opens the broker's state from outside, which a sealed broker forbids.")
     given = asdict(world.collateral)
     held = []
     for piece, field in zip(

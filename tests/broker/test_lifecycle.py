@@ -59,7 +59,8 @@ def test_enclave_dies_with_its_worker_and_another_worker_takes_over(jailed):
     site = jailed
     data = site.granted()
     run_id = site.begin(FOREVER, data)
-    worker, *others = site.descendants()
+    (worker,) = (each for each in site.descendants() if "strongroom_host.worker" in each.cmdline())
+    others = worker.children(recursive=True)
     worker.kill()
     eventually(lambda: all(map(gone, others)))
     assert site.ended(run_id).error.reason == "INTERRUPTED"
@@ -121,9 +122,10 @@ def test_taken_port_is_named(own_site):
 
 
 def test_init_never_overwrites(site):
-    before = (site.home / "broker/master-keys.json").read_bytes()
+    path = site.home / "broker" / ("simulation.json" if site.stewards else "master-keys.json")
+    before = path.read_bytes()
     assert "already a broker" in site.cli("init", "--simulation", code=2).text
-    assert (site.home / "broker/master-keys.json").read_bytes() == before
+    assert path.read_bytes() == before
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +176,8 @@ def test_newer_database_is_refused_and_left_alone(own_site):
 
 
 def test_database_is_useless_without_its_master_key_and_old_versions_still_open(own_site):
+    if own_site.stewards:
+        pytest.skip("A sealed broker has no file of keys.")
     data = own_site.start("--no-worker").granted(b"old")
     own_site.stop()
     path = own_site.home / "broker/master-keys.json"

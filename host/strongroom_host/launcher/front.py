@@ -6,6 +6,7 @@ HTTP to the enclave's door. The launcher can read none of the TLS, and stewards 
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -45,7 +46,9 @@ async def forwarding(address: str, port_for: Callable[[bytes], int]) -> AsyncIte
     try:
         server = await asyncio.start_server(pass_on, *split_address(address), limit=_PIECE)
     except (OSError, ValueError) as error:
-        message = f"The launcher cannot listen on {address}: {error}."
+        number = getattr(error, "errno", 0) or 0
+        cause = os.strerror(number).lower() if number > 0 else error
+        message = f"The launcher cannot listen on {address}: {cause}."
         raise StrongroomError(Code.UNSUPPORTED, message, "Stop what is using it.") from None
     try:
         yield

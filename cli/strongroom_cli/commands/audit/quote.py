@@ -179,7 +179,7 @@ def simulate(
         strongroom quote simulate --mrenclave HEX --collateral collateral.json > quote.hex
     """
     require_linux()
-    from strongroom_host.broker.app.installation import open_installation
+    from strongroom_host.broker.app.installation import simulation_of
 
     report = Report(
         cpu_svn=bytes(16),
@@ -193,11 +193,10 @@ def simulate(
             lambda text: _digest(text.ljust(128, "0"), 64), report_data, "--report-data"
         ),
     )
-    with open_installation(broker_folder()) as opened:
-        if not (simulation := opened.keys.simulation):
-            message = "This broker trusts Intel's root, under which nothing can be simulated."
-            raise StrongroomError(Code.UNSUPPORTED, message, "Use `init --simulation` elsewhere.")
-    now, root = datetime.now(UTC), opened.store.constants.root.hex()
+    if not (simulation := simulation_of(broker_folder())):
+        message = "This broker trusts Intel's root, under which nothing can be simulated."
+        raise StrongroomError(Code.UNSUPPORTED, message, "Use `init --simulation` elsewhere.")
+    now, root = datetime.now(UTC), simulation.fingerprint.hex()
     quote = simulation.processor("quote simulate", now).quote(report).hex()
     if collateral:
         collateral.write_text(simulation.vendor(now).collateral(now).to_json())

@@ -12,10 +12,12 @@ from strongroom_host.broker.core.transaction import Process
 from strongroom_host.broker.keys.keyring import Custodies, Keyring, stored_masters
 from strongroom_host.broker.keys.private_keys import open_journal
 from strongroom_host.broker.settings.broker import Settings
+from strongroom_host.broker.settings.sealed import SIMULATION
 from strongroom_host.broker.store import schema, stores
 from strongroom_host.broker.store.database import Database
 from strongroom_host.broker.store.journal import Journal
 from strongroom_host.broker.store.store import Store
+from strongroom_host.broker.trust.simulation import Simulation
 from strongroom_host.pcs import Pcs
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -78,6 +80,15 @@ def exclusively(folder: Path) -> Iterator[None]:
             message = f"A broker is already serving {folder}."
             raise StrongroomError(Code.CONFLICT, message, "Use that one, or stop it.") from None
         yield
+
+
+def simulation_of(folder: Path) -> Simulation | None:
+    """The vendor that it plays, which for a sealed broker its launcher does."""
+    if not Settings.load(folder).sealed:
+        with open_installation(folder) as opened:
+            return opened.keys.simulation
+    path = folder / SIMULATION
+    return Simulation.read(path.read_bytes()) if path.exists() else None
 
 
 def collateral_source(folder: Path, settings: Settings) -> Pcs | None:

@@ -22,7 +22,7 @@ OPERATORS = {
     *("pool_ceiling", "pool_idle_seconds", "session_idle_seconds", "sessions_per_caller"),
 }
 # The enclave never sees these. It checks whatever comes from the stores and the source.
-_LAUNCHERS = {
+LAUNCHERS = {
     *("database", "s3", "backup_recipients", "follow_upgrades"),
     *("collateral_source", "collateral_root_crl", "collateral_ca", "collateral_early"),
 }
@@ -41,7 +41,7 @@ class Measured(Table):
         """With the public CAs."""
         # A default of 30 is 30.0 once it has been saved and read, and both must measure alike.
         settings = validate(Settings, settings.model_dump(), NAME)
-        kept, files = settings.model_dump(exclude=OPERATORS | _LAUNCHERS), {}
+        kept, files = settings.model_dump(exclude=OPERATORS | LAUNCHERS), {}
 
         def take(path: str, name: str) -> str:
             files[name] = _certificates_in(folder / path)

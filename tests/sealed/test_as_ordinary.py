@@ -1,0 +1,25 @@
+"""Some of each feature's own tests, again on a sealed broker. `--sealed` runs them all so."""
+
+import pytest
+
+from tests.broker import test_datasets, test_runs
+from tests.broker.test_runs import data  # noqa: F401
+from tests.warm import test_sessions
+from tests.warm.conftest import client  # noqa: F401
+from tests.warm.test_sessions import opened  # noqa: F401
+
+AGAIN = {
+    test_runs: "retried_key watch_follows",
+    test_datasets: "versions_are append_ bad_upload",
+    test_sessions: "each_call_counts losing_permission dataset_that_a_child",
+}
+for module, starts in AGAIN.items():
+    for start in starts.split():
+        found = {name: it for name, it in vars(module).items() if name.startswith(f"test_{start}")}
+        assert found, start
+        globals().update(found)
+
+
+@pytest.fixture(scope="module")
+def template(sealed_template):
+    return sealed_template
