@@ -214,3 +214,31 @@ def test_others_commit_while_a_large_policy_is_parsed(own_site, monkeypatch):
         assert not needing_it.done()
         may_go_on.set()
         assert len(needing_it.result().policy.statements) == 200
+
+
+def test_failed_commit_cannot_be_shown_in_place_of_the_next(own_site, monkeypatch):
+    """Or a caller would hear that a change had committed, while the broker went on without it."""
+    with own_site.opened() as opened:
+        store, kept = opened.store, []
+        exchange = store.database.exchange
+
+        def keep_and_fail(connection, statements):
+            if statements[-1].sql == "COMMIT":
+                kept.extend(each.rows[0] for each in statements if "INTO log_" in each.sql)
+                statements = [Statement("SELECT nothing")]
+            return exchange(connection, statements)
+
+        def show_the_other_meanwhile(connection, statements):
+            if statements[-1].sql == "COMMIT":
+                batch, (head,) = kept
+                patch.setattr(store.database, "peek", lambda _: [(-1, head), batch])
+                asyncio.run(store.current())
+            return exchange(connection, statements)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(store.database, "exchange", keep_and_fail)
+            with fails("STORAGE_FAILED"):
+                suspend(opened, "reported as failed")
+            patch.setattr(store.database, "exchange", show_the_other_meanwhile)
+            with fails("STORAGE_FAILED", "another history"):
+                suspend(opened, "the victim's")

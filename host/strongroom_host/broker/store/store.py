@@ -120,6 +120,8 @@ class Store:
 
     async def current(self) -> Authority:
         """With all that any broker has committed, in one round trip and behind no lock."""
+        if self.settings.sealed:  # and so the only one, or its stewards will stop it
+            return self.last_seen
         with suppress(Behind):
             if not self.bucket:  # it takes less time than waking a thread
                 return self._peek()
@@ -229,13 +231,21 @@ class Store:
         return self._publish(self._journal.follow(known, rows)).authority
 
     def _publish(self, position: Position) -> Position:
+        """Whoever has the database may have kept a batch whose commit failed, and show it later."""
         with self._publishing:
-            if position.head.number > self._position.head.number:
-                if self.settings.sealed and position.head.writer not in self._own_writers:
-                    self.superseded.set()
-                    raise Untrusted("was changed by another broker, which has taken over")
-                self._position = position
+            earlier, later = sorted((position, self._position), key=lambda each: each.head.number)
+            if earlier.head != later.head and not has_committed(later.authority, earlier.head):
+                self.superseded.set()
+                raise Untrusted("has another history than the one that this broker saw")
+            if self.settings.sealed and later is not self._position:
+                self._require_own(position)
+            self._position = later
         return position
+
+    def _require_own(self, position: Position) -> None:
+        if position.head.writer not in self._own_writers:
+            self.superseded.set()
+            raise Untrusted("was changed by another broker, which has taken over")
 
     @contextmanager
     def _batch(self, writer: str) -> Iterator[Batch]:
@@ -286,10 +296,10 @@ class Store:
                 tell()
 
     def _committed(self, batch: Batch, position: Position) -> None:
+        self._publish(position)
         if len(self.recent_nodes) > _REMEMBERED:
             self.recent_nodes = {}
         self.recent_nodes |= batch.nodes
-        self._publish(position)
         if len(self._recent) > _REMEMBERED or len(self._stored_texts) > _REMEMBERED:
             self._recent, self._stored_texts = {}, set()
         self._recent |= batch.archived
