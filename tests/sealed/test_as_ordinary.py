@@ -5,7 +5,7 @@ import pytest
 from tests.broker import test_datasets, test_runs
 from tests.broker.test_runs import data  # noqa: F401
 from tests.warm import test_sessions
-from tests.warm.conftest import client  # noqa: F401
+from tests.warm.conftest import client, do  # noqa: F401
 from tests.warm.test_sessions import opened  # noqa: F401
 
 AGAIN = {

@@ -29,7 +29,7 @@ class Store:
         ]
 
     def make_base(self, gramine: Gramine | None) -> str:
-        return self._mark(capture.capture_base(self.blobs, gramine))
+        return self._vouch(self._mark(capture.capture_base(self.blobs, gramine)))
 
     def own_base(self, gramine: Gramine | None) -> str:
         """The base of this installation, made again only when that has changed."""
@@ -39,7 +39,7 @@ class Store:
         if not note.exists() or not self.blobs.has(digest := note.read_text()):
             note.parent.mkdir(exist_ok=True)
             write_private(note, (digest := self.make_base(gramine)).encode())
-        return digest
+        return self._vouch(digest)
 
     def take_base(self, digest: str, fetch: Callable[[str], bytes]) -> str:
         if digest not in self.bases():
@@ -62,10 +62,19 @@ class Store:
                 )
                 if not is_digest(digest := archive.namelist()[0]):
                     raise KeyError
-                return self.take_base(digest, archive.read)
+                return self._vouch(self.take_base(digest, archive.read))
         except (zipfile.BadZipFile, zlib.error, KeyError, IndexError, EOFError):
             message = f"{path} is not a whole, exported base."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Export it again.") from None
+
+    def vouches_for(self, digest: str) -> bool:
+        """Whether it was made here or imported by a person, and not just taken from a broker."""
+        return (self.folder / "vouched" / digest).exists() and self.blobs.has(digest)
+
+    def _vouch(self, digest: str) -> str:
+        (self.folder / "vouched").mkdir(exist_ok=True)
+        (self.folder / "vouched" / digest).touch()
+        return digest
 
     def _mark(self, digest: str) -> str:
         self.blobs.pin(digest)

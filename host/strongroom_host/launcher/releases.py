@@ -1,7 +1,6 @@
 """A sealed broker's folder: making it, and the releases in it. Each is an image, as a folder."""
 
 import importlib.util
-import ssl
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -73,7 +72,7 @@ def initialise(
             write_private(draft / SIMULATION, vendor.write())
         if destination_cas:
             (draft / _DESTINATION_CAS).write_text(destination_cas)
-        (draft / measured.PUBLIC_CAS).write_text(_public_cas())
+        (draft / measured.PUBLIC_CAS).write_text(measured.as_pem(measured.machines_cas()))
         with closing(Sqlite(draft / stores.DATABASE)) as database, database.begin() as link:
             schema.create(link.connection)
         document = chosen.model_dump() | {"bases": [make_base(draft / stores.IMAGES)]}
@@ -137,8 +136,3 @@ def _build(folder: Path, settings: Settings, images: Blobs, jail: Jail) -> str:
         if not (place := folder / RELEASES / image.mrenclave.hex()).exists():
             write_folder(image, place)
     return place.name
-
-
-def _public_cas() -> str:
-    trusted = ssl.create_default_context().get_ca_certs(binary_form=True)
-    return "".join(sorted(map(ssl.DER_cert_to_PEM_cert, trusted)))

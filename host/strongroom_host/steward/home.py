@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +78,18 @@ class Record(msgspec.Struct, omit_defaults=True):
     witnessed: Witnessed = Witnessed()
 
     @property
-    def expectations(self) -> Expectations:
-        return Expectations(self.statuses, self.advisories, machines=self.machines)
+    def steward(self) -> Steward:
+        """What it saves goes into this record."""
+        return Steward(
+            self.name,
+            _private_key(self.private_key),
+            self.share,
+            bytes.fromhex(self.root),
+            bytes.fromhex(self.approved),
+            partial(setattr, self, "witnessed"),
+            self.witnessed,
+            Expectations(self.statuses, self.advisories, machines=self.machines),
+        )
 
     def take(self, token: Token) -> None:
         if bool(token.simulated_root) != self.simulation:
@@ -151,7 +161,7 @@ class Home:
     def deciding(self) -> Iterator[Steward]:
         """Send nothing that the steward gives before the block has ended."""
         with self.changing() as record:
-            yield steward_of(record)
+            yield record.steward
 
     def note(self, name: str) -> Any:
         """Something that no decision rests on, or None."""
@@ -188,20 +198,6 @@ class Home:
 
     def _put(self, name: str, value: bytes) -> None:
         self._database.execute("REPLACE INTO kept VALUES (?, ?)", [name, value])
-
-
-def steward_of(record: Record) -> Steward:
-    """What it saves goes into the record."""
-    return Steward(
-        record.name,
-        _private_key(record.private_key),
-        record.share,
-        bytes.fromhex(record.root),
-        bytes.fromhex(record.approved),
-        lambda witnessed: setattr(record, "witnessed", witnessed),
-        record.witnessed,
-        record.expectations,
-    )
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from strongroom_host.image.broker import ENTRYPOINT, build_broker
 from strongroom_host.image.manifest import Manifest
 from strongroom_host.image.store import Store
 from strongroom_host.jail.walls import Jail
-from strongroom_host.steward.home import Record, steward_of
+from strongroom_host.steward.home import Record
 from strongroom_manifests.lint import lint
 from strongroom_proto import sealed
 from strongroom_proto.errors import Code, StrongroomError
@@ -58,16 +59,32 @@ class Release:
     @cached_property
     def facts(self) -> Facts:
         facts = dict(_flattened(self.public.settings, _SETTING))
-        files = {f"{_CA}{name} ": text.encode() for name, text in self.public.files.items()}
-        for place, text in (files | {_PUBLIC_CA: self._own_file(measured.PUBLIC_CAS)}).items():
-            for body in filter(bytes.strip, text.split(b"-----END CERTIFICATE-----")):
-                facts[place + hashlib.sha256(body.strip()).hexdigest()[:16]] = _subject(body)
+        files = {f"{_CA}{name} ": text for name, text in self.public.files.items()}
+        for place, text in (files | {_PUBLIC_CA: self._public_cas}).items():
+            for certificate in measured.certificates_in(text):
+                facts[place + hashlib.sha256(certificate).hexdigest()] = _subject(certificate)
         return facts | {_PACKAGE + name: said for name, said in diff.packages(self.image).items()}
+
+    @cached_property
+    def _public_cas(self) -> str:
+        """With nothing else in the file, which OpenSSL might read as one more."""
+        text = self._own_file(measured.PUBLIC_CAS).decode(errors="replace")
+        if measured.as_pem(measured.certificates_in(text)) != text:
+            raise _unfit(f"its {measured.PUBLIC_CAS} is not as Strongroom writes it")
+        return text
+
+    def require_known_cas(self, accepted: Collection[str], before: Facts | None) -> None:
+        """The operator chose the public CAs, and any of them can read every outside call."""
+        for digest, subject in _unknown_cas(self.facts).items():
+            if digest not in accepted and _PUBLIC_CA + digest not in (before or {}):
+                message = f"The release's gateway trusts {subject}, which this machine does not."
+                hint = f"If you know it to be a public CA, give --accept-ca {digest}."
+                raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def require_fit(self, record: Record, before: Facts | None) -> None:
         """What no person could mean to approve."""
         own = self.public.with_operators({}).sealed
-        if not own or steward_of(record).key not in own.council.stewards:
+        if not own or record.steward.key not in own.council.stewards:
             raise _unfit("this steward is not among its stewards")
         if own.root != record.root:
             raise _unfit("it trusts another attestation root than this steward does")
@@ -80,11 +97,11 @@ class Release:
     def rebuild(self, local: Store, jail: Jail, before: Facts | None) -> None:
         """From this installation, and from bases that this machine has made or imported."""
         bases = self.public.settings["bases"]
-        if bases[0] not in local.bases():
+        if not local.vouches_for(bases[0]):
             local.own_base(find_gramine() if self.image.description["gramine"] else None)
         approved = json.loads(before[f"{_SETTING}bases"]) if before else []
         for base in bases:
-            if base not in local.bases() and (base not in approved or base == bases[0]):
+            if not local.vouches_for(base) and (base not in approved or base == bases[0]):
                 message = f"The release has the base {base}, which this machine does not make."
                 hint = "Get it from someone whom you trust, and run `strongroom base import`."
                 raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
@@ -101,6 +118,17 @@ class Release:
         if name not in self.image.source:
             raise _unfit(f"it has no {name}")
         return self.image.read(self.image.source[name])
+
+
+def fetch(addresses: Sequence[str], measurement: str) -> Release:
+    """From the first launcher that listens, which one that stands by does not."""
+    for address in addresses[:-1]:
+        try:
+            return Release.fetch(address, measurement)
+        except StrongroomError as error:
+            if error.code != Code.BROKER_UNREACHABLE:
+                raise
+    return Release.fetch(addresses[-1], measurement)
 
 
 def describe(facts: Facts) -> list[str]:
@@ -122,11 +150,16 @@ def describe(facts: Facts) -> list[str]:
         f"Agents can be built on the bases {', '.join(base[:16] for base in setting('bases'))}.",
         f"Its gateway trusts {sum(name.startswith(_PUBLIC_CA) for name in facts)} public CAs.",
     ]
+    for digest, subject in _unknown_cas(facts).items():
+        lines.append(f"  This machine does not trust {subject}, whose SHA-256 is {digest}.")
     for name, value in facts.items():
-        if name.startswith(f"{_CA}company-"):
-            lines.append(f"The CA {value} can sign in as any identity that its rules name.")
-        elif name.startswith(_CA):
-            lines.append(f"The CA {value} can vouch for a destination, and so read calls to it.")
+        if name.startswith(_CA):
+            file, digest = name.removeprefix(_CA).split()
+            company = file.removeprefix("company-").removesuffix(".pem")
+            power = f"sign in as anyone of the company {company}"
+            if file.startswith("destination-"):
+                power = "vouch for a destination, and so read calls to it"
+            lines.append(f"The CA {value}, whose SHA-256 is {digest}, can {power}.")
         elif name.startswith(f"{_SETTING}company.") and name.endswith(".identities"):
             lines.append(f"The rules of {name.removeprefix(_SETTING)} are {value}.")
     if setting("remote_simulated_workers"):
@@ -154,12 +187,19 @@ def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str
             yield prefix + name, json.dumps(value)
 
 
-def _subject(body: bytes) -> str:
+def _unknown_cas(facts: Facts) -> dict[str, str]:
+    """The subjects of the public ones that this machine does not trust, by SHA-256."""
+    known = {hashlib.sha256(certificate).hexdigest() for certificate in measured.machines_cas()}
+    public = {name.split()[-1]: facts[name] for name in facts if name.startswith(_PUBLIC_CA)}
+    return {digest: subject for digest, subject in public.items() if digest not in known}
+
+
+def _subject(certificate: bytes) -> str:
     try:
-        certificate = x509.load_pem_x509_certificate(body + b"-----END CERTIFICATE-----")
-        return repr(certificate.subject.rfc4514_string())
-    except ValueError:
-        return "one that cannot be read"
+        with warnings.catch_warnings(action="ignore"):  # of old public CAs' serial numbers
+            return repr(x509.load_der_x509_certificate(certificate).subject.rfc4514_string())
+    except (ValueError, x509.InvalidVersion):
+        return "a CA that cannot be read"
 
 
 def _unfit(problem: str) -> StrongroomError:

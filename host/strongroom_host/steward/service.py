@@ -12,7 +12,7 @@ from prometheus_client import Counter, Gauge
 
 from strongroom_attestation.sealing.steward import Fork
 from strongroom_host.steward import review
-from strongroom_host.steward.home import Home, steward_of
+from strongroom_host.steward.home import Home
 from strongroom_host.steward.review import Release
 from strongroom_host.telemetry.monitor import monitoring
 from strongroom_proto import sealed
@@ -85,7 +85,7 @@ class _Service:
             f"http://{address}{sealed.STEWARD}", heartbeat=_SILENT_SECONDS, max_msg_size=_MAX_FRAME
         ) as socket:
             await self._require_reviewed(address)
-            await socket.send_bytes((hello := steward_of(home.read()).hello()).encode())
+            await socket.send_bytes((hello := home.read().steward.hello()).encode())
             evidence = await _receive(socket, _SILENT_SECONDS)
             with home.deciding() as steward:
                 broker, offer = steward.unlock(hello, evidence, datetime.now(UTC))

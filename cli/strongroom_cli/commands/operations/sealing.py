@@ -38,8 +38,9 @@ def init(
         f"{output.marked(f'Made a sealed broker in {folder}.', release['simulated'])}\n"
         f"The profile '{profile}' works once its stewards have unlocked it.\n"
         "Next: strongroom serve\n"
-        f"Then each steward: strongroom steward serve {release['steward_token']} "
-        f"--approve {sealed.release}"
+        f"Then each steward: strongroom steward approve {sealed.release} "
+        f"--token {release['steward_token']}\n"
+        "And then: strongroom steward serve"
     )
     output.answer(fields, text)
 
@@ -50,7 +51,8 @@ def upgrade(jail: machine.JailName | None) -> None:
         release = _release(releases.upgrade(machine.broker_folder(), walls))
     text = (
         f"{output.marked('Built the next release.', release['simulated'])}\n"
-        f"Each steward: strongroom steward approve {release['measurement']}\n"
+        "While the broker is running, each steward: "
+        f"strongroom steward approve {release['measurement']}\n"
         "Then start the broker again."
     )
     output.answer(release, text)

@@ -1,11 +1,12 @@
 """`steward`: holding a share of a sealed broker's key, and witnessing its log."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,21 +19,19 @@ from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import parsed, wrong_usage
 from strongroom_cli.invocation import JSON, command
-from strongroom_host.blobs import is_digest
-from strongroom_host.broker.settings.broker import check_address
-from strongroom_host.image.store import Store
-from strongroom_host.jail.walls import Jail
-from strongroom_host.steward import review, service
-from strongroom_host.steward.home import Home, Record, Token, steward_of
-from strongroom_host.steward.review import Release
-from strongroom_host.telemetry.process import observed
 from strongroom_proto.errors import Code, StrongroomError
+
+if TYPE_CHECKING:
+    from strongroom_host.steward.home import Home, Record
 
 _Token = Annotated[str, typer.Argument(help="From the operator's `init`, or a file that holds it.")]
 
 
 @contextmanager
-def _opened() -> Iterator[Home]:
+def _opened() -> Iterator["Home"]:
+    machine.require_linux()
+    from strongroom_host.steward.home import Home
+
     with closing(Home(default_home() / "steward")) as home:
         yield home
 
@@ -60,9 +59,12 @@ def init(
         strongroom steward init --simulation --name bank-a
         strongroom steward init --name bank-a --accept-status SWHardeningNeeded
     """
+    machine.require_linux()
+    from strongroom_host.steward.home import Home
+
     wanted = Expectations(accept_status or (), accept_advisory or (), machines=machine_ or ())
     with closing(Home.create(default_home() / "steward", name, simulation, wanted)) as home:
-        key = str(steward_of(home.read()).key)
+        key = str(home.read().steward.key)
     text = f"Made the steward {name} in {home.folder}. Keep a safe copy of that folder. Its key:"
     fields = {"key": key, "name": name, "folder": str(home.folder), "simulated": simulation}
     output.answer(fields, f"{output.marked(text, simulation)}\n{key}")
@@ -88,6 +90,10 @@ def serve(
         strongroom steward serve --monitor 127.0.0.1:9466
     """
     with _opened() as home:
+        from strongroom_host.broker.settings.broker import check_address
+        from strongroom_host.steward import service
+        from strongroom_host.telemetry.process import observed
+
         with home.changing() as record:
             _take(record, token)
             if address:
@@ -114,6 +120,8 @@ def status() -> None:
         strongroom steward status --json
     """
     with _opened() as home:
+        from strongroom_host.steward import review, service
+
         record, forks = home.read(), home.forks()
         facts, (noted, state) = home.note(record.approved), home.note("state") or (0, "")
     witnessed = record.witnessed
@@ -121,7 +129,7 @@ def status() -> None:
     is_running = time.time() < noted + 3 * service.STATE_SECONDS
     fields = {
         "name": record.name,
-        "key": str(steward_of(record).key),
+        "key": str(record.steward.key),
         "state": state if is_running else "It is not running.",
         "addresses": record.addresses,
         "approved": record.approved,
@@ -142,12 +150,17 @@ def approve(
     rebuild: Annotated[
         bool, typer.Option(help="Build it from this installation first, and compare.")
     ] = True,
+    accept_ca: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SHA256", help="A public CA of the gateway that this machine lacks."),
+    ] = None,
     jail: machine.BestJail = None,
     yes: consent.Yes = False,
 ) -> None:
     """Rebuild a release, show what it changes, and approve it in place of the last.
 
-    The broker stops answering until it is started again with that release.
+    It fetches the release from the launcher, which must be running. The broker then stops
+    answering until it is started again with that release.
 
     Examples:
         strongroom steward approve MEASUREMENT
@@ -155,9 +168,14 @@ def approve(
     """
     measurement = _measurement(measurement)
     with _opened() as home:
+        from strongroom_host.image.store import Store
+        from strongroom_host.jail.walls import Jail
+        from strongroom_host.steward import review
+
         _take(record := home.read(), token)
-        release, before = _fetched(record, measurement), home.note(record.approved)
+        release, before = review.fetch(record.addresses, measurement), home.note(record.approved)
         release.require_fit(record, before)
+        release.require_known_cas(accept_ca or (), before)
         if rebuild:
             walls = Jail.prepare(machine.chosen_jail(jail))
             with progress.bar("Rebuilding the release"):
@@ -196,18 +214,19 @@ def accept(
     note = read_text(checkpoint, 1 << 20, "The checkpoint")
     with _opened() as home:
         last = (record := home.read()).witnessed
-        size = steward_of(record).accept(note).size  # on a copy, which checks it
+        size = record.steward.accept(note).size  # on a copy, which checks it
         lost = max(LogKey.parse(last.log_key).open(last.note).size - size, 0)
         if not yes:
             consequence = (
-                f"The log goes on from entry {size}, and forgets {lost} that were witnessed. "
+                f"The log goes on from entry {size}. It forgets at least {lost} that were "
+                "witnessed, and any number more if the operator has added entries to the copy. "
                 "Revocations, spent budgets and destructions among them are undone."
             )
             consent.require(consequence, "accept")
         with home.deciding() as steward:
             steward.accept(note)
     text = f"Accepted the log at {size} entries. Once it is restored, each owner must reconfirm."
-    fields = {"log_size": size, "forgotten": lost, "simulated": record.simulation}
+    fields = {"log_size": size, "forgotten_at_least": lost, "simulated": record.simulation}
     output.answer(fields, output.marked(text, record.simulation))
 
 
@@ -232,7 +251,9 @@ def trust(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
     output.answer(fields, output.marked(text, record.simulation))
 
 
-def _take(record: Record, token: str) -> None:
+def _take(record: "Record", token: str) -> None:
+    from strongroom_host.steward.home import Token
+
     if token == "-" or os.path.isfile(token):  # noqa: S105
         token = read_text(token, 1 << 16, "The token")
     if token:
@@ -242,17 +263,6 @@ def _take(record: Record, token: str) -> None:
 
 
 def _measurement(text: str) -> str:
-    if not is_digest(measurement := text.strip().lower()):
+    if not re.fullmatch("[0-9a-f]{64}", measurement := text.strip().lower()):
         raise wrong_usage("A measurement is 64 hexadecimal digits.", "Copy it again, whole.")
     return measurement
-
-
-def _fetched(record: Record, measurement: str) -> Release:
-    *others, last = record.addresses
-    for address in others:
-        try:
-            return Release.fetch(address, measurement)
-        except StrongroomError as error:
-            if error.code != Code.BROKER_UNREACHABLE:
-                raise
-    return Release.fetch(last, measurement)

@@ -6,15 +6,21 @@ cannot bear on secrecy.
 
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+import ssl
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from strongroom_host.broker.settings.broker import Settings
+from strongroom_host.broker.settings.sealed import SealedSettings
 from strongroom_host.documents import Table, validate
 from strongroom_proto import pem
+from strongroom_proto.errors import Code, StrongroomError
 
 NAME, PUBLIC_CAS = "settings.json", "public-cas.pem"
+
+_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}[A-Za-z0-9+/=\\s]+{ssl.PEM_FOOTER}")
 
 # The launcher gives these to the enclave. They can only slow or stop the service.
 OPERATORS = {
@@ -39,30 +45,50 @@ class Measured(Table):
     @classmethod
     def of(cls, folder: Path, settings: Settings) -> tuple["Measured", bytes]:
         """With the public CAs."""
+        public_cas = (folder / cast(SealedSettings, settings.sealed).public_cas).read_text()
+        public_cas = as_pem(certificates_in(public_cas))
+        digest = hashlib.sha256(public_cas.encode()).hexdigest()
+
+        def read(path: str) -> str:
+            return "".join(map(pem.pem, pem.read_certificates(folder / path)))
+
+        return cls._of(settings, read, digest), public_cas.encode()
+
+    @classmethod
+    def read(cls, data: bytes) -> "Measured":
+        """Only exactly what `of` makes. The operator writes this, and could otherwise name a file
+        twice, so that a CRL from the launcher took the place of a CA that stewards were shown.
+        """
+        given = validate(cls, json.loads(data), NAME)
+
+        def read(name: str) -> str:
+            return as_pem(certificates_in(given.files.get(name, "")))
+
+        if cls._of(given.with_operators({}), read, given.public_cas).write() != data:
+            message = "The release's settings are not as Strongroom writes them."
+            raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Do not approve it.")
+        return given
+
+    @classmethod
+    def _of(cls, settings: Settings, read: Callable[[str], str], public_cas: str) -> "Measured":
         # A default of 30 is 30.0 once it has been saved and read, and both must measure alike.
         settings = validate(Settings, settings.model_dump(), NAME)
         kept, files = settings.model_dump(exclude=OPERATORS | LAUNCHERS), {}
 
         def take(path: str, name: str) -> str:
-            files[name] = _certificates_in(folder / path)
+            files[name] = read(path)
             return name
 
         for name, company in kept["company"].items():
             company["ca"] = take(company["ca"], f"company-{name}.pem")
-            company["crl"] = company["crl"] and crl_of(name)
+            company["crl"] = company["crl"] and f"company-{name}.crl"  # the launcher supplies it
         sealed = kept["sealed"]
         sealed["destination_cas"] = [
             take(path, f"destination-{number}.pem")
             for number, path in enumerate(sealed["destination_cas"], 1)
         ]
-        public_cas = (folder / sealed.pop("public_cas")).read_bytes()
-        del sealed["release"]
-        digest = hashlib.sha256(public_cas).hexdigest()
-        return cls(settings=kept, files=files, public_cas=digest), public_cas
-
-    @classmethod
-    def read(cls, data: bytes) -> "Measured":
-        return validate(cls, json.loads(data), NAME)
+        del sealed["release"], sealed["public_cas"]
+        return cls(settings=kept, files=files, public_cas=public_cas)
 
     def write(self) -> bytes:
         return json.dumps(self.model_dump(), indent=1, sort_keys=True).encode()
@@ -73,10 +99,14 @@ class Measured(Table):
         return validate(Settings, {"listen": "127.0.0.1:7443"} | allowed | self.settings, NAME)
 
 
-def crl_of(company: str) -> str:
-    """A CRL is signed and changes often, so the launcher supplies it, under this name."""
-    return f"company-{company}.crl"
+def certificates_in(text: str) -> list[bytes]:
+    """In DER, and not parsed: some public CAs break rules that our parser keeps."""
+    return [*map(ssl.PEM_cert_to_DER_cert, _CERTIFICATE.findall(text))]
 
 
-def _certificates_in(path: Path) -> str:
-    return "".join(map(pem.pem, pem.read_certificates(path)))
+def as_pem(certificates: Iterable[bytes]) -> str:
+    return "".join(map(ssl.DER_cert_to_PEM_cert, certificates))
+
+
+def machines_cas() -> list[bytes]:
+    return sorted(ssl.create_default_context().get_ca_certs(binary_form=True))
