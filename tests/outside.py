@@ -147,6 +147,11 @@ def reachable_by(site):
         _sealed_homes[:] = before
 
 
+def tls_if_sealed():
+    """For a server of another make: a context, or None if it may speak plain HTTP."""
+    return _tls_for("localhost", _sealed_homes[0] / PUBLIC_CA, None) if _sealed_homes else None
+
+
 def _tls_for(name, issuer, keep_in):
     signer = load_pem_private_key(issuer.with_suffix(".key").read_bytes(), None)
     authority = CertificateAuthority(signer, x509.load_pem_x509_certificate(issuer.read_bytes()))

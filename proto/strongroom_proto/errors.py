@@ -67,7 +67,7 @@ class Code(Enum):
         "Set `collateral_source`, or use `collateral import`.",
     )
     CUSTODY_UNAVAILABLE = FAILED, "UNAVAILABLE", "See `strongroom custody status`, then try again."
-    STEWARDS_MISSING = FAILED, "UNAVAILABLE", "Try again, or ask those who run them."
+    STEWARDS_MISSING = FAILED, "UNAVAILABLE", "Try again, or ask them for `steward status`."
     SESSION_ENDED = FAILED, "FAILED_PRECONDITION", "Open another session."
     QUOTA_EXCEEDED = (
         FAILED,

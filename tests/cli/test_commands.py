@@ -320,6 +320,7 @@ def test_tab_completes_the_dataset_after_an_inputs_name(site, command, monkeypat
 
 
 def test_every_noun_lists_what_it_has(site, command):
+    command("steward", "init", "--simulation", "--name", "bank", site=site)
     for noun in nouns() - {"quote"}:  # quotes are files, of which the broker keeps no list
         assert "\n  list " in command(noun, "--help").out
         assert command(noun, "list", "--json", site=site)

@@ -1,5 +1,14 @@
 """A destination's certificate must be in date by the broker's time, whatever its machine's."""
 
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+from strongroom_host.gateway.destination import Destination
+from strongroom_host.gateway.upstream import Upstream
+from strongroom_proto.v1 import destination_pb2
+from tests.outside import serving
+from tests.site import fails
+
 
 def test_certificate_that_has_ended_by_the_brokers_time_is_sent_nothing(tmp_path):
     async def status(ahead):

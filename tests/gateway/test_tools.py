@@ -9,7 +9,7 @@ import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 
 from strongroom_enclave.testing import FakeContext
-from tests.outside import serving
+from tests.outside import serving, tls_if_sealed
 from tests.site import eventually
 
 TRY = """
@@ -22,7 +22,7 @@ def attempt(tool, **arguments):
 
 
 @pytest.fixture
-def bank():
+def bank(site):
     bank = MCPServer("bank", log_level="CRITICAL")
     bank.paid = []
 
@@ -45,8 +45,11 @@ def bank():
     server = uvicorn.Server(
         uvicorn.Config(bank.streamable_http_app(), log_level="critical", ws="none")
     )
+    server.config.load()
+    server.config.ssl = tls = tls_if_sealed()
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        bank.url = f"http://127.0.0.1:{listening.getsockname()[1]}/mcp"
+        origin = "https://localhost" if tls else "http://127.0.0.1"
+        bank.url = f"{origin}:{listening.getsockname()[1]}/mcp"
         (thread := threading.Thread(target=server.run, args=[[listening]], daemon=True)).start()
         eventually(lambda: server.started)
         yield bank

@@ -265,7 +265,8 @@ def test_sigkill_in_an_upload_or_an_erasure_is_cleared_up_at_the_next_start(site
         db.execute("SELECT * FROM wrapped_keys").fetchall()  # a reader keeps the old pages
         done = do("dataset", "destroy", doomed, "--yes", "--json")
         assert not done["erased"]
-        assert do("backup", "b.age", "--json", code=1)["error"]["code"] == "BUSY"
+        if not site.stewards:
+            assert do("backup", "b.age", "--json", code=1)["error"]["code"] == "BUSY"
         eventually(lambda: not any(blobs.glob("unclaimed/*")))
         held = stored_files(site)
         site.sql(f"CREATE TRIGGER endless BEFORE INSERT ON segments BEGIN {ENDLESS}; END")

@@ -29,7 +29,7 @@ def open_installation(
     """An embedded one is upgraded if need be, and a cluster only with `may_upgrade`."""
     settings = Settings.load(folder)
     if settings.sealed:
-        message = "This broker is sealed, so nothing outside its enclave can open its state."
+        message = "On a sealed broker, nothing outside its enclave can open its state."
         hint = "To replace a lost identity, add a new one. See docs/sealed.md."
         raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
     database, bucket = stores.open_stores(folder, settings)

@@ -66,7 +66,7 @@ async def end_backups(why: tuple[Code, str, str] = backup.RACED) -> None:
 
 async def create_backup(rpc: Rpc, _: object) -> None:
     if rpc.broker.stewards:
-        message = "A sealed broker makes no backup, since its master key never leaves it."
+        message = "On a sealed broker, a backup is only a copy, as the master key never leaves."
         hint = "Copy its stores: see docs/sealed.md#backups."
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
     await rpc.send_headers()
