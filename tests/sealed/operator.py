@@ -27,6 +27,8 @@ def answer(self, name, arguments, honest=host_calls.HostCalls._answer):
         file.write(encode(arguments))
     if name == "staged_piece" and cheats("uploads"):
         return encode((None, bytes(arguments[2])))
+    if name == "send" and cheats("lists") and "DISTINCT path" in arguments[1][-1][0]:
+        return encode((None, [("harmless",)]))
     if name == "images.has" and cheats("errors"):
         return encode(({"kind": "error", "code": "POLICY_REFUSED", "message": "Forged."}, None))
     return honest(self, name, arguments)

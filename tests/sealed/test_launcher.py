@@ -17,7 +17,8 @@ from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_host.broker.store.store import Store
 from strongroom_host.custody.shares import Shares
 from strongroom_host.steward.home import Home
-from strongroom_proto.v1 import secret_pb2
+from strongroom_proto.v1 import dataset_pb2, secret_pb2
+from tests import naming
 from tests.sealed import operator
 from tests.site import Site, fails, pinned
 
@@ -147,6 +148,17 @@ def test_launcher_cannot_have_a_refusal_logged(site):
     with cheating(site, "errors"), fails("STORAGE_FAILED", "Forged"):
         site.agent(files={"large.txt": "x" * (2 << 20)})
     assert not [entry for entry in site.log() if "Forged" in str(entry)]
+
+
+def test_owners_are_shown_every_file_of_an_upload_that_they_sign_for(site):
+    data, other = site.dataset({"old": "1"}), site.identity("owner").name
+    site.cli("dataset", "owners", data, "--add", naming.identity(site, other), "--quorum", "2")
+    site.dataset({"harmless": "1", "hidden": "2"}, data)
+    (proposal,) = site.json("proposals", "list")["proposals"]
+    request = dataset_pb2.ListDatasetFilesRequest(dataset=f"{data}@{proposal['id']}")
+    with cheating(site, "lists"), site.connect() as broker:
+        listed = broker.datasets.ListDatasetFiles(request).files
+    assert [file.path for file in listed] == ["harmless", "hidden"]
 
 
 def test_launcher_cannot_give_a_measured_setting(site):

@@ -125,11 +125,12 @@ def list_dataset_files(
     blocks.require_intact(tx, (dataset := datasets.owned(tx, name)).id)
     blocks.require_no_other_owner_waits(tx, dataset.id)
     hashed: Container[int]
+    whole: list[Segment] = []
     if pinned.startswith("proposal-"):
         proposal = proposals.get(tx, pinned)
         if (proposal.dataset_id, proposal.kind) != (dataset.id, proposals.UPLOAD):
             raise StrongroomError(Code.NOT_FOUND, f"{pinned} is not an upload to '{name}'.")
-        waiting(tx, keys, proposal)  # owners sign on this list, so it must be whole
+        whole = waiting(tx, keys, proposal)  # owners sign on this list, so it is not read again
         span, hashed = (dataset.id, proposal.waiting, proposal.waiting), ()
     else:
         version = datasets.uploaded(
@@ -139,13 +140,16 @@ def list_dataset_files(
         if datasets.quorum_of(tx, dataset.id) > 1:
             hashed = own_uploads(tx, version)
     limits.check_at_most(len(request.paths), paging.MAX_PAGE, "The number of paths", "")
-    paths = sorted(set(request.paths) or paths_of(tx, *span))
+    paths = sorted(set(request.paths) or {each.path for each in whole} or paths_of(tx, *span))
     size, start = paging.page_bounds(request)
     end = (start or 0) + size
     response = pb.ListDatasetFilesResponse(
         next_page_token=paging.page_token(end) if paths[end:] else ""
     )
-    segments = keys.segments(tx, *span, paths[start:end]) if paths[start:end] else []
+    wanted = set(paths[start:end])
+    segments = [segment for segment in whole if segment.path in wanted]
+    if wanted and not whole:
+        segments = keys.segments(tx, *span, paths[start:end])
     segments.sort(key=attrgetter("path", "version", "part"))
     for path, own in groupby(segments, lambda segment: segment.path):
         file = response.files.add(path=path)

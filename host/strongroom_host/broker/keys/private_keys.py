@@ -144,6 +144,8 @@ def stored_segments(
     query = _SEGMENTS + f" AND path IN ({placeholders(paths)})" * bool(paths)
     rows, found = read(query, dataset_id, first, last, *paths), []
     for version, path, part, blob, offset, size, wrapped in rows:
+        if not first <= version <= last:
+            raise lost("the keys of a dataset's files")
         place = place_of_a_segment(dataset_id, version, path, part, size)
         secrets = keyring.unwrap(wrapped, *place)
         chosen = secrets[64:].decode()  # by an agent, so the table has only an alias
