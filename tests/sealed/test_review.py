@@ -69,6 +69,10 @@ def test_settings_that_would_let_the_launcher_supply_a_ca_are_refused(image, tmp
 def test_ca_among_the_public_ones_must_be_known_or_accepted(image, tmp_path):
     ca, before = outside.make_ca(tmp_path / "ca.pem").read_text(), Release(image).facts
     release = with_file(image, PUBLIC_CAS, lambda data: data + ca.encode())
+    with fails("MEASUREMENT_MISMATCH", "do not have the SHA-256"):
+        _ = release.facts
+    digests = (each.source[PUBLIC_CAS].encode() for each in (image, release.image))
+    release = with_file(release.image, NAME, lambda data: data.replace(*digests))
     with fails("MEASUREMENT_MISMATCH", "which this machine does not"):
         release.require_known_cas([], before)
     release.require_known_cas([digest_of(ca)], before)

@@ -71,15 +71,23 @@ class Release:
         text = self._own_file(measured.PUBLIC_CAS).decode(errors="replace")
         if measured.as_pem(measured.certificates_in(text)) != text:
             raise _unfit(f"its {measured.PUBLIC_CAS} is not as Strongroom writes it")
+        if hashlib.sha256(text.encode()).hexdigest() != self.public.public_cas:
+            raise _unfit(f"its settings do not have the SHA-256 of its {measured.PUBLIC_CAS}")
         return text
 
     def require_known_cas(self, accepted: Collection[str], before: Facts | None) -> None:
         """The operator chose the public CAs, and any of them can read every outside call."""
-        for digest, subject in _unknown_cas(self.facts).items():
-            if digest not in accepted and _PUBLIC_CA + digest not in (before or {}):
-                message = f"The release's gateway trusts {subject}, which this machine does not."
-                hint = f"If you know it to be a public CA, give --accept-ca {digest}."
-                raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
+        unknown = {
+            digest: subject
+            for digest, subject in _unknown_cas(self.facts).items()
+            if digest not in accepted and _PUBLIC_CA + digest not in (before or {})
+        }
+        if unknown:
+            subjects = ", ".join(unknown.values())
+            message = f"The release's gateway trusts {subjects}, which this machine does not."
+            options = " ".join(f"--accept-ca {digest}" for digest in unknown)
+            hint = f"If you know each to be a public CA, give `steward approve` {options}"
+            raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def require_fit(self, record: Record, before: Facts | None) -> None:
         """What no person could mean to approve."""

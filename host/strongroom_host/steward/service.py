@@ -110,6 +110,7 @@ class _Service:
             return
         release = await asyncio.to_thread(Release.fetch, address, record.approved)
         await asyncio.to_thread(release.require_fit, record, None)
+        release.require_known_cas((), None)
         self._home.keep_note(record.approved, release.facts)
         for line in (f"It has approved {record.approved}.", *review.describe(release.facts)):
             log.info("%s", line)
