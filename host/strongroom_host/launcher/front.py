@@ -7,6 +7,7 @@ HTTP to the enclave's door. The launcher can read none of the TLS, and stewards 
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ from strongroom_proto.errors import Code, StrongroomError
 TLS, FOR_A_RELEASE = b"\x16", f"GET {sealed.RELEASES}/".encode()
 
 _PIECE, _FIRST_SECONDS = 1 << 20, 20
+# Strangers must not use up the enclave's 1,024 files. Over HTTP only stewards stay, and they ping.
+_MOST_TLS, _MOST_HTTP, _SILENT_SECONDS = 640, 64, 30
 _SILENT = logging.Logger("requests", logging.CRITICAL)  # or bad requests could fill the log
 
 
@@ -31,15 +34,24 @@ async def forwarding(address: str, port_for: Callable[[bytes], int]) -> AsyncIte
     """`port_for` is given the first bytes, and gives a port on loopback."""
     connections: set[asyncio.StreamWriter] = set()
 
+    open_to = Counter[int]()
+
     async def pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connections.add(writer)
         # Python 3.11 prints a traceback for each that the launcher's end cancels.
         with suppress(OSError, EOFError, asyncio.CancelledError):
             async with asyncio.timeout(_FIRST_SECONDS):
                 first = await reader.readexactly(len(FOR_A_RELEASE))
-                inner = await asyncio.open_connection("127.0.0.1", port_for(first), limit=_PIECE)
-            inner[1].write(first)
-            await asyncio.gather(_copy(reader, inner[1]), _copy(inner[0], writer))
+            port, is_tls = port_for(first), first.startswith(TLS)
+            if open_to[port] < (_MOST_TLS if is_tls else _MOST_HTTP):
+                open_to[port] += 1
+                try:
+                    answers, inner = await asyncio.open_connection("127.0.0.1", port, limit=_PIECE)
+                    inner.write(first)
+                    patience = None if is_tls else _SILENT_SECONDS
+                    await asyncio.gather(_copy(reader, inner, patience), _copy(answers, writer))
+                finally:
+                    open_to[port] -= 1
         connections.discard(writer)
         writer.close()
 
@@ -58,9 +70,14 @@ async def forwarding(address: str, port_for: Callable[[bytes], int]) -> AsyncIte
             writer.close()
 
 
-async def _copy(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+async def _copy(
+    source: asyncio.StreamReader, target: asyncio.StreamWriter, patience: float | None = None
+) -> None:
     with suppress(OSError):
-        while data := await source.read(_PIECE):
+        while True:
+            async with asyncio.timeout(patience):
+                if not (data := await source.read(_PIECE)):
+                    break
             target.write(data)
             await target.drain()
     target.close()

@@ -16,7 +16,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 COLLATERAL = "collateral.json"
 
-_RENEWAL = timedelta(hours=1)
+_RENEWAL, _RETRY = timedelta(hours=1), timedelta(minutes=1)
 
 
 class Hardware:
@@ -52,5 +52,10 @@ class Hardware:
         with self._turn:
             now = datetime.now(UTC)
             if name not in self._fetched or now > self._fetched[name][0] + _RENEWAL:
-                self._fetched[name] = now, asyncio.run(self.source.fetch(name))
+                try:
+                    self._fetched[name] = now, asyncio.run(self.source.fetch(name))
+                except StrongroomError:  # the last may still be valid, which whoever gets it checks
+                    if name not in self._fetched:
+                        raise
+                    self._fetched[name] = now - _RENEWAL + _RETRY, self._fetched[name][1]
             return self._fetched[name][1]

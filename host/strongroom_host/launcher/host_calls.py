@@ -7,6 +7,7 @@ import logging
 import secrets
 import socket
 import socketserver
+import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,7 +32,7 @@ _OF_BLOBS = """
     adopt adopt_for_now append discard forget has keep locked offer path piece pin pinned prepare
     purge read remembered remove settle share size staging unclaimed unused
 """
-_LONGEST_TOKEN = 256
+_LONGEST_TOKEN, _TOKEN_SECONDS = 256, 20
 
 
 class HostCalls:
@@ -75,7 +76,9 @@ class HostCalls:
     def _converse(self, peer: socket.socket, *_: object) -> None:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with Connection(peer.dup().detach()) as connection, suppress(EOFError, OSError):
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _seconds(_TOKEN_SECONDS))
             if hmac.compare_digest(connection.recv_bytes(_LONGEST_TOKEN), self.token.encode()):
+                peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _seconds(0))
                 while True:
                     connection.send_bytes(self._answer(*decode_call(connection.recv_bytes())))
 
@@ -145,6 +148,11 @@ class _Server(socketserver.ThreadingTCPServer):
 
 class _Abandoned(Exception):
     pass
+
+
+def _seconds(number: int) -> bytes:
+    """As a `struct timeval`. 0 is for ever."""
+    return struct.pack("ll", number, 0)
 
 
 def _statements(sent: Sequence[Any]) -> list[Statement]:

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("strongroom.launcher")
 
+_LONGEST_STOP = 20  # seconds after draining, until an enclave that is stuck is killed
 RESTORE_CODE = "restore-code"
 SIMULATED = "SIMULATED: the launcher plays the hardware, so nothing protects the broker from it."
 
@@ -61,10 +62,6 @@ def launch(folder: Path, how: Serving, on_ready: Callable[[str, bool], None]) ->
     with closing(database), exclusively(folder):
         if bucket:
             stores.require_own(bucket, releases.sealed_in(settings).origin)
-        with database.begin() as link:
-            schema.migrate(link.connection)
-            revision = schema.revision_of(link.connection)
-        database.revision = revision
         asyncio.run(_Launcher(folder, settings, how, database, bucket).run(on_ready))
 
 
@@ -93,6 +90,7 @@ class _Launcher:
         self._sigstruct = sigstruct.sign(key, manifest.mrenclave, manifest.data, today)
         self._state, self._stopping = "It is starting.", False
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._enclave: asyncio.subprocess.Process | None = None
         self._worker: Future[None] | None = None
         self._failure: StrongroomError | None = None
         self._crls: dict[str, object] = {}
@@ -116,6 +114,11 @@ class _Launcher:
     def _stop(self) -> None:
         self._stopping = True
         self._signals.put(None)
+        self._loop.call_later(self._settings.drain_seconds + _LONGEST_STOP, self._kill)
+
+    def _kill(self) -> None:
+        if self._enclave and self._enclave.returncode is None:
+            self._enclave.kill()
 
     async def _take_a_turn(self) -> None:
         """One broker serves at a time. The stewards see to safety, and this lock to peace."""
@@ -128,6 +131,7 @@ class _Launcher:
                 self._state = error.message
                 await asyncio.sleep(0.5)
                 return
+            self._migrate()
             code = await self._run_the_enclave(require_the_turn)
         if self._failure:
             raise self._failure
@@ -139,6 +143,13 @@ class _Launcher:
         elif code or not self._stopping:
             message = f"The broker's enclave ended, with the status {code}."
             raise StrongroomError(Code.INTERRUPTED, message, "See the log, and start it again.")
+
+    def _migrate(self) -> None:
+        """Only in its turn, or a newer standby would break the broker that serves."""
+        with self._database.begin() as link:
+            schema.migrate(link.connection)
+            revision = schema.revision_of(link.connection)
+        self._database.revision = revision
 
     async def _run_the_enclave(self, require_the_turn: Callable[[], None]) -> int:
         how, settings, pages = self._how, self._settings, _free_port()
@@ -160,6 +171,7 @@ class _Launcher:
             return pages if first == front.FOR_A_RELEASE else orders.door_port
 
         self._state, self._crls = "Its enclave is starting.", {}
+        self._signals.put(None)  # which frees the thread that waited for the enclave before
         self._signals = queue.SimpleQueue()
         self._images.sweep()
         self._datasets.sweep()
@@ -169,7 +181,7 @@ class _Launcher:
             await stack.enter_async_context(front.forwarding(settings.listen, port_for))
             given = {"port": stack.enter_context(calls.serving()), "token": calls.token}
             stack.push_async_callback(asyncio.to_thread, self._stop_worker)
-            enclave = await self._start(stack.enter_context(ExitStack()))
+            self._enclave = enclave = await self._start(stack.enter_context(ExitStack()))
             code = await _supervise(enclave, json.dumps(given).encode() + b"\n", require_the_turn)
             self._monitor_port = 0
             return code
@@ -238,9 +250,9 @@ class _Launcher:
         path = self._folder / self._settings.company.root[company].crl
         if self._crls.get(company, ()) == (stamp := pem.stamp(path)):
             return b""
-        self._crls[company] = stamp
         with suppress(OSError):
-            return path.read_bytes() or b"is empty"
+            crl, self._crls[company] = path.read_bytes(), stamp
+            return crl or b"is empty"
         return b"cannot be read"  # which is no CRL, and so shuts that company out
 
     def _start_worker(self, credentials: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ from strongroom_host.broker.core.runs import orphans
 from strongroom_host.broker.core.transaction import BROKER, Process
 from strongroom_host.broker.keys import certificates
 from strongroom_host.broker.keys.keyring import Custodies, Keyring, stored_masters
-from strongroom_host.broker.keys.private_keys import Keys, open_journal
+from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations.stewards import Stewards
 from strongroom_host.broker.settings import measured
 from strongroom_host.broker.settings.measured import Measured
@@ -49,6 +49,7 @@ from strongroom_host.broker.settings.sealed import SealedSettings
 from strongroom_host.broker.store import log as stored_log
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.database import Statement
+from strongroom_host.broker.store.journal import Journal
 from strongroom_host.broker.store.remote.blobs import RemoteBlobs
 from strongroom_host.broker.store.remote.database import RemoteDatabase
 from strongroom_host.broker.store.remote.launcher import Launcher
@@ -171,11 +172,12 @@ class _Start:
     def _open(self, keyring: Keyring) -> Installation:
         launcher, settings, in_a_bucket = self._launcher, self._settings, self._orders.in_a_bucket
         blobs = (RemoteBlobs(launcher, name, in_a_bucket) for name in ("images", "datasets"))
-        journal = open_journal(self._database, keyring)
+        journal = Journal(keyring.journal_key)
         cas = (pem.read_certificates(self._folder / name) for name in self._sealed.destination_cas)
         measured_cas = frozenset(pem.pem(ca) for listed in cas for ca in listed)
         own = Process(settings, default_base=settings.bases[0], destination_cas=measured_cas)
         store = Store(self._database, next(blobs), next(blobs), journal, keyring, own)
+        keyring.require_pinned(store.last_seen)
         if store.constants.root.hex() != self._sealed.root:
             message = "This state trusts another attestation root than this release does."
             raise StrongroomError(Code.CONFLICT, message, "A broker's root never changes.")

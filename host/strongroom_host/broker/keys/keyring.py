@@ -120,6 +120,11 @@ class Keyring:
     def available(self) -> bool:
         return self._masters[-1].version in self._keys and time.monotonic() < self._until
 
+    def require_pinned(self, authority: Authority) -> None:
+        """The rows that it was opened with. Reading them again could give an honest answer."""
+        if self._followed != authority.get(MasterKeys):
+            raise lost("its master keys")
+
     def require_available(self) -> None:
         self._held()
 

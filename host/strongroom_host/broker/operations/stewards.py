@@ -8,6 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -56,6 +57,7 @@ class Stewards:
         self.shares: dict[str, bytes] = {}
         self.arrivals: dict[str, Arrival] = {}  # each steward's latest
         self.arrived = asyncio.Event()
+        self._quoter = ThreadPoolExecutor(1, "quotes")  # its own, as anyone can ask for one
         self._rounds = Rounds(council, self.clock)
         self._outboxes: dict[Link, asyncio.Queue[bytes | None]] = {}
         self._heard: dict[str, float] = {}
@@ -112,8 +114,9 @@ class Stewards:
         earlier.clear()
 
     async def state(self, claims: str) -> Statement:
+        bound = statement.report_data(claims)
         return Statement(
-            claims, *await asyncio.to_thread(self._quote, statement.report_data(claims))
+            claims, *await asyncio.wrap_future(self._quoter.submit(self._quote, bound))
         )
 
     async def converse(
@@ -121,7 +124,8 @@ class Stewards:
     ) -> None:
         """One connection, until either function raises or the steward connects again."""
         greeting = Greeting(self.council, await receive())
-        await send((await asyncio.to_thread(greeting.evidence, self._quote)).encode())
+        evidence = await asyncio.wrap_future(self._quoter.submit(greeting.evidence, self._quote))
+        await send(evidence.encode())
         link = self._attach(greeting.arrival(await receive()))
         listening = asyncio.create_task(self._listen(link, receive))
         outbox = self._outboxes[link]

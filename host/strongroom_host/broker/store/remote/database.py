@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.dialects import registry
@@ -17,7 +17,6 @@ from strongroom_host.broker.store.remote.launcher import DatabaseFailed, Launche
 from strongroom_proto.errors import Code, StrongroomError
 
 Dialect = Literal["sqlite", "postgresql"]
-_T = TypeVar("_T")
 _ROWS = list[tuple[Any, ...]]
 
 
@@ -40,9 +39,10 @@ class RemoteDatabase(Database):
                 yield link
             except BaseException:
                 with suppress(StrongroomError):
-                    self._launcher.tell("abandon", session.transaction)
+                    self._launcher.finish("abandon", session.transaction)
                 raise
-            self._asking(object, "commit", session.transaction, link.closing)
+            with _as_a_drivers_error():
+                self._launcher.finish("commit", session.transaction, link.closing)
 
     def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
         session = _session_of(connection)
@@ -50,7 +50,9 @@ class RemoteDatabase(Database):
         return rows
 
     def exchange(self, connection: Connection, statements: Sequence[Statement]) -> list[Rows]:
-        return [self._asking(_ROWS, "send", _session_of(connection).transaction, statements)]
+        transaction = _session_of(connection).transaction
+        with _as_a_drivers_error():
+            return [self._launcher.call(_ROWS, "send", transaction, statements)]
 
     def peek(self, query: Statement) -> Rows:
         return self._launcher.call(_ROWS, "peek", query)
@@ -72,11 +74,14 @@ class RemoteDatabase(Database):
     def snapshot(self, target: Path) -> None:
         raise StrongroomError(Code.UNSUPPORTED, "A sealed broker does not copy its database.")
 
-    def _asking(self, answer: type[_T], name: str, *arguments: object) -> _T:
-        try:
-            return self._launcher.call(answer, name, *arguments)
-        except StrongroomError as error:
-            raise DBAPIError(None, None, error) from None
+
+@contextmanager
+def _as_a_drivers_error() -> Iterator[None]:
+    """Which fails the whole batch."""
+    try:
+        yield
+    except StrongroomError as error:
+        raise DBAPIError(None, None, error) from None
 
 
 class _Session:

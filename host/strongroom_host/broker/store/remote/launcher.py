@@ -1,5 +1,6 @@
 """Calls from a sealed broker's enclave to its launcher, which is trusted with nothing."""
 
+import os
 import socket
 from collections import deque
 from collections.abc import Iterator
@@ -30,6 +31,12 @@ class DatabaseFailed(StrongroomError):
     """A statement failed, as against the call that carried it."""
 
 
+class _Gone(StrongroomError):
+    def __init__(self) -> None:
+        message = "The broker's launcher has gone, or does not answer as it should."
+        super().__init__(Code.STORAGE_FAILED, message, "The operator must start it again.")
+
+
 class Launcher:
     """Each method blocks, and may be called from any thread."""
 
@@ -45,12 +52,12 @@ class Launcher:
             failure, value = _decoder(shape).decode(connection.recv_bytes())
         except (OSError, EOFError, msgspec.DecodeError, UnicodeDecodeError):
             connection.close()
-            raise _gone() from None
+            raise _Gone() from None
         self._idle.append(connection)
         if failure:
             raise _raised(failure)
         if value is None and answer is not object:
-            raise _gone()
+            raise _Gone()
         result: _T = value
         return result
 
@@ -64,7 +71,14 @@ class Launcher:
         try:
             yield value
         finally:
-            self.tell("exit", handle)
+            self.finish("exit", handle)
+
+    def finish(self, name: str, *arguments: object) -> None:
+        """For a call that frees a lock. If that is lost, all else would wait for ever."""
+        try:
+            self.tell(name, *arguments)
+        except _Gone:
+            os._exit(1)
 
     def _connection(self) -> Connection:
         with suppress(IndexError):
@@ -75,7 +89,7 @@ class Launcher:
                 own.connect(("127.0.0.1", self._port))
                 (connection := Connection(own.detach())).send_bytes(self._token.encode())
         except OSError:
-            raise _gone() from None
+            raise _Gone() from None
         return connection
 
 
@@ -107,8 +121,3 @@ def _raised(failure: Failure) -> Exception:
     kind = DatabaseFailed if failure.kind == "database" else StrongroomError
     code = Code.STORAGE_FAILED if code.exit_code == REFUSED else code
     return kind(code, clip(failure.message), clip(failure.hint))
-
-
-def _gone() -> StrongroomError:
-    message = "The broker's launcher has gone, or does not answer as it should."
-    return StrongroomError(Code.STORAGE_FAILED, message, "The operator must start it again.")
