@@ -93,7 +93,8 @@ def test_it_starts_on_another_machine_with_nobody_present(site):
     left_out = shutil.ignore_patterns("releases")  # which it builds again
     shutil.copytree(site.folder / "old-machine", site.home / "broker", ignore=left_out)
     assert works(site.launch().wait_until_ready())
-    site.stewards[3].start()
+    size, away = len(site.log()), site.stewards[3].start()
+    eventually(lambda: away.json("status")["log_size"] >= size)
 
 
 def test_backup_is_restored_only_when_stewards_accept_it(site):

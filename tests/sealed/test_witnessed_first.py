@@ -27,13 +27,15 @@ def site(sealed_template, tmp_path_factory):
         try:
             site.launch()
             for steward in site.stewards:
-                arguments = "steward", "serve", "--address", site.tap.address
-                operator.start_changed(
-                    steward, operator.STEWARD.format(str(site.ahead)), *arguments
-                )
+                start_ahead(site, steward)
             yield site.wait_until_ready()
         finally:
             site.stop()
+
+
+def start_ahead(site, steward):
+    arguments = "steward", "serve", "--address", site.tap.address
+    operator.start_changed(steward, operator.STEWARD.format(str(site.ahead)), *arguments)
 
 
 def put_ahead(site, **period):
@@ -111,6 +113,18 @@ def test_what_was_decided_by_a_stopped_clock_is_dropped(site):
         site.tap.flowing.set()
         assert calling.result() == granting.result() == ("STEWARDS_MISSING", BOTH)
     assert count(site, "policy.changed") == before["policy.changed"]
+
+
+def test_it_goes_on_when_a_steward_is_back_after_a_day(site):
+    data, away = site.granted(), site.stewards[0]
+    away.stop()
+    put_ahead(site, days=1)
+    with fails("STEWARDS_MISSING", "stewards: bank-a.$"):
+        site.run(READ, data)
+    start_ahead(site, away)
+    assert site.wait_until_ready().run(READ, data).result == "data"
+    logged = datetime.fromisoformat(site.log()[-1]["time"])
+    assert logged > datetime.now(UTC) + timedelta(hours=23)
 
 
 def test_certificate_ends_by_the_stewards_time(site):

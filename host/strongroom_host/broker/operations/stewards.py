@@ -108,6 +108,7 @@ class Stewards:
             async with asyncio.timeout(PATIENCE):
                 await vouched
         except TimeoutError:
+            self.require_connected()  # without a quorum the clock stops, and all would seem late
             self._rounds.require_witnessed(ticket)
         finally:
             del self._waiting[vouched]
