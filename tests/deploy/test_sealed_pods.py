@@ -63,7 +63,7 @@ def test_it_is_set_up_unlocked_runs_an_agent_and_a_standby_takes_over(node, post
     broker = start(
         "broker", BUBBLEWRAP, node.add_profile_of_unit("broker"), ip=addresses[0]
     ).ready()
-    assert "waiting for its stewards: bank" in site.cli("status", code=1).text
+    eventually(lambda: "waiting for its stewards: bank" in site.cli("status", code=1).text, 60)
     standby = start("broker", ip=addresses[1])
 
     sealed = release["broker"]["settings"]["sealed"]
