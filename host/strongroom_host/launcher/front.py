@@ -30,8 +30,13 @@ _SILENT = logging.Logger("requests", logging.CRITICAL)  # or bad requests could 
 
 
 @asynccontextmanager
-async def forwarding(address: str, port_for: Callable[[bytes], int]) -> AsyncIterator[None]:
-    """`port_for` is given the first bytes, and gives a port on loopback."""
+async def forwarding(
+    address: str, port_for: Callable[[bytes], int], capped: bool = True
+) -> AsyncIterator[None]:
+    """`port_for` is given the first bytes, and gives a port on loopback.
+
+    A monitor is not `capped`: it drops its oldest connection, so that no probe is refused.
+    """
     connections: set[asyncio.StreamWriter] = set()
 
     open_to = Counter[int]()
@@ -43,7 +48,7 @@ async def forwarding(address: str, port_for: Callable[[bytes], int]) -> AsyncIte
             async with asyncio.timeout(_FIRST_SECONDS):
                 first = await reader.readexactly(len(FOR_A_RELEASE))
             port, is_tls = port_for(first), first.startswith(TLS)
-            if open_to[port] < (_MOST_TLS if is_tls else _MOST_HTTP):
+            if not capped or open_to[port] < (_MOST_TLS if is_tls else _MOST_HTTP):
                 open_to[port] += 1
                 try:
                     answers, inner = await asyncio.open_connection("127.0.0.1", port, limit=_PIECE)

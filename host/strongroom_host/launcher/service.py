@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import queue
+import resource
 import signal
 import socket
 import sys
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("strongroom.launcher")
 
 _LONGEST_STOP = 20  # seconds after draining, until an enclave that is stuck is killed
+_PASSING = Code.BUSY, Code.STORAGE_FAILED
 RESTORE_CODE = "restore-code"
 SIMULATED = "SIMULATED: the launcher plays the hardware, so nothing protects the broker from it."
 
@@ -59,6 +61,8 @@ def launch(folder: Path, how: Serving, on_ready: Callable[[str, bool], None]) ->
     settings = Settings.load(folder)
     database, bucket = stores.open_stores(folder, settings)
     sys.setswitchinterval(0.001)  # its threads each answer the enclave in microseconds
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a connection takes two
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with closing(database), exclusively(folder):
         if bucket:
             stores.require_own(bucket, releases.sealed_in(settings).origin)
@@ -106,7 +110,9 @@ class _Launcher:
             if self._how.monitor:
                 own = _free_port()
                 stack.enter_context(monitoring(f"127.0.0.1:{own}", lambda: [self._state]))
-                monitor = front.forwarding(self._how.monitor, lambda _: self._monitor_port or own)
+                monitor = front.forwarding(
+                    self._how.monitor, lambda _: self._monitor_port or own, capped=False
+                )
                 await stack.enter_async_context(monitor)
             while not self._stopping:
                 await self._take_a_turn()
@@ -125,13 +131,17 @@ class _Launcher:
         with ExitStack() as stack:
             try:
                 require_the_turn = stack.enter_context(self._database.turn_to_serve())
+                await asyncio.to_thread(self._migrate)
             except StrongroomError as error:
+                if not self._settings.database or error.code not in _PASSING:
+                    raise
                 if self._state != error.message:
                     log.info("%s", error.message)
                 self._state = error.message
                 await asyncio.sleep(0.5)
                 return
-            self._migrate()
+            if self._stopping:
+                return
             code = await self._run_the_enclave(require_the_turn)
         if self._failure:
             raise self._failure
