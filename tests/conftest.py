@@ -63,6 +63,8 @@ def pytest_collection_modifyitems(items):
     heavy = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in heavy)
     for item in items:
+        if item.config.getoption("sealed") and (only := item.get_closest_marker("ordinary")):
+            item.add_marker(pytest.mark.skip(reason=only.args[0]))
         is_quick = "template" not in item.fixturenames or item.nodeid.startswith(
             QUICK_WITH_A_BROKER
         )

@@ -322,9 +322,12 @@ class Site:
         """The simulated vendor, as only the broker's own machine can have it."""
         return simulation_of(self.home / "broker").vendor(datetime.now(UTC))
 
-    def opened(self):
+    def _skip_if_sealed(self):
         if self.stewards:
             pytest.skip("It opens the broker's state from outside, which a sealed broker forbids.")
+
+    def opened(self):
+        self._skip_if_sealed()
         return open_installation(self.home / "broker")
 
     def transact(self, work, *arguments):
@@ -358,6 +361,7 @@ class Site:
             tx.archive(run := tx.recall(Run, run_id).replace(**changes))
             tx.execute(archive.delete().filter_by(name=row_name(Run, run.key)))
 
+        self._skip_if_sealed()
         self.stop()
         self.transact(rewrite)
         self.start()

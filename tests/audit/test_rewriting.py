@@ -60,6 +60,7 @@ def test_release_by_a_policy_that_was_never_logged_is_named(own_site, command):
 
 
 @pytest.mark.slow
+@pytest.mark.ordinary("Stewards do not let an older database serve")
 def test_broker_on_an_older_database_is_caught_by_all_who_saw_the_newer(own_site, command):
     def do(*arguments, code=3):
         return command(*arguments, site=own_site, code=code).text

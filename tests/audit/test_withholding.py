@@ -6,8 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from strongroom._profiles import Profiles
-from strongroom_proto.pem import fingerprint
 from tests.audit.test_receipts import count_refused_spoilings, receipt_of
 from tests.site import fails, pinned
 
@@ -21,7 +19,7 @@ def guarded(site):
     data, partner = site.dataset(profile=owner.name), site.identity("owner").name
     site.grant(data, site.scripted(), owner.name, caller=grantee.name)
     site.cli("policy", "scan", data, "--block", f"project={PATTERN}", "--as", owner.name)
-    known = f"{partner}@{fingerprint(Profiles(site.home).load(partner).certificate)}"
+    known = site.cli("identity", "fingerprint", "--as", partner).stdout.decode().strip()
     site.cli("dataset", "owners", data, "--add", known, "--as", owner.name)
     with fails("POLICY_REFUSED") as caught:
         site.run("", data, profile=stranger.name)

@@ -10,6 +10,7 @@ import pyrage
 import pytest
 
 from strongroom_host.broker.core.records import Dataset
+from tests import naming
 from tests.cli.test_help import nouns
 from tests.site import Site, write_files
 
@@ -264,6 +265,8 @@ def test_progress_is_drawn_only_on_a_terminal(site, command, monkeypatch):
     ],
 )
 def test_bad_input_gets_a_sentence_and_a_hint(site, command, monkeypatch, typed, code, said):
+    if "--to nobody" in typed:
+        naming.skip_if_sealed(site)
     monkeypatch.chdir(site.folder)
     error = command(*typed.split(), "--json", code=2, site=site)["error"]
     assert error["code"] == code

@@ -51,6 +51,7 @@ def read(url, then=None):
 """
 
 
+@pytest.mark.ordinary("It ends bodies by closing plain HTTP")
 def test_compressed_body_must_be_whole_in_any_framing(cage):
     def packed(handler):
         encoding, body = BODIES[handler.query["body"]]
@@ -108,7 +109,7 @@ def test_body_must_end_properly(cage, tmp_path, tls):
         handler.close_connection = True
         end(handler.connection)
 
-    with serving(tmp_path if tls else None, ending=ending) as server:
+    with serving(tmp_path if tls else None, plain=not tls, ending=ending) as server:
         cage.allow(server.url, *(["--ca", server.ca] if tls else []))
         found = cage.run(f"""{READ}
 url, go = "{server.url}/ending?how=", "{server.url}/go"

@@ -187,6 +187,7 @@ def test_monitor_and_feed_follow_across_a_rotation(do, eras):
     do("log", "verify", "mirror", "--trust", eras[2].trust)
 
 
+@pytest.mark.ordinary("Stewards do not let an older database serve")
 def test_restore_that_revives_a_key_is_refused_until_a_person_accepts_it(own_site, command):
     def do(*arguments, **options):
         return command(*arguments, site=own_site, **options)

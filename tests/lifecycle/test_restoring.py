@@ -188,6 +188,7 @@ def test_backup_needs_recipients(own_site, command):
     assert not Path("b.age").exists()
 
 
+@pytest.mark.ordinary("A sealed broker makes no backup")
 def test_backup_names_a_damaged_file_and_keeps_the_rest(site, do):
     name = site.dataset()
     ((blob,),) = site.sql(

@@ -101,7 +101,7 @@ def test_each_dataset_must_permit_both_agents_and_the_delegation(site, other):
     ):
         run = site.run(code, ledger)
         assert run.result.startswith(f"PermissionError: The policy of dataset '{name}'")
-        assert words in run.result
+        assert words in run.result.replace("@FINGERPRINT", "")  # which a sealed broker asks for
         assert "run.joined" not in [it["kind"] for it in site.log(run.run_id)]
         site.grant(name, agent, **terms)
     assert site.run(code, ledger).result == "names"

@@ -8,6 +8,7 @@ import pytest
 
 from strongroom._profiles import Profiles
 from strongroom_attestation.mandate import Mandate
+from strongroom_proto.pem import fingerprint
 from tests.audit.forging import forged
 
 pytestmark = pytest.mark.slow
@@ -27,12 +28,13 @@ def verify(site, do, command, tmp_path):
     return run
 
 
-def test_receipt_shows_who_signed_and_what_was_narrowed_since(shared, do, verify, known):
+def test_receipt_shows_who_signed_and_what_was_narrowed_since(site, shared, do, verify):
     data = shared()
     data.sign("bob", data.grant()["proposal"])
     (said,) = verify(data.run().receipt)
     assert f"version 2 of the policy of {data.name} was signed by 2 of 3 owners" in said
-    assert all(known(it).partition("@")[2] in said for it in ("ann", "bob"))
+    signers = (Profiles(site.home).load(name).certificate for name in ("ann", "bob"))
+    assert all(fingerprint(certificate) in said for certificate in signers)
     do("cy", "policy", "suspend", data.name)
     do("cy", "policy", "scan", data.name, "--block", "iban")
     (said,) = verify(data.run().receipt)

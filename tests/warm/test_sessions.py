@@ -80,7 +80,7 @@ def test_open_files_and_connections_outlast_a_call(site, opened, cage, server):
     site.dataset(b"a later version", session.inputs["data"].partition("@")[0])
     step = f"""
         import http.client
-        web = kept.setdefault("web", http.client.HTTPConnection("127.0.0.1", {server.server_port}))
+        web = kept.setdefault("web", {server.connection})
         web.request("GET", "/ok")
         return web.getresponse().read() + kept["file"].read(3 << 20)
     """
