@@ -121,6 +121,8 @@ class SealedDeployment(Deployment):
         site.address = self.link("", *addresses).address
         usual, site.env = site.env, site.env | {"SSL_CERT_FILE": str(self._outside_ca)}
         made = seal(site, self._count, self.threshold)  # which takes its public CAs from there
+        for steward in site.stewards:  # who refuse a CA that their own machines do not trust
+            steward.env |= {"SSL_CERT_FILE": str(self._outside_ca)}
         site.env = usual
         site.configure(session_idle_seconds=20, pool_ceiling=2)
         self.vendor = site.vendor()
