@@ -70,7 +70,8 @@ def test_upgrade_needs_each_stewards_approval_and_ends_the_release_before(own_si
 
 
 def test_operators_own_stewards_open_nothing(own_site):
-    site, own = own_site, Steward(own_site.folder / "bank-a", own_site.env)
+    site, trusted = own_site, {"SSL_CERT_FILE": str(own_site.home / "broker/public-cas.pem")}
+    own = Steward(site.folder / "bank-a", site.env | trusted)
     key = own.json("init", "--simulation", "--name", "bank-a")["key"]
     site.write_settings(sealed=sealed_table(site) | {"stewards": [key], "threshold": 1})
     made = site.json("upgrade", "--jail", BEST_JAIL)
