@@ -96,7 +96,7 @@ class Launcher:
 def _packed(value: object) -> object:
     if isinstance(value, Path):
         return msgspec.msgpack.Ext(_PATH, str(value).encode())
-    raise NotImplementedError(type(value).__name__)
+    raise TypeError(f"A {type(value).__name__} cannot be sent to or from the launcher.")
 
 
 def _unpacked(code: int, data: memoryview) -> Path:
