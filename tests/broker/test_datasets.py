@@ -111,6 +111,23 @@ def test_append_never_changes_what_is_held(site, content):
     assert describe(site, name).latest.number == 1
 
 
+@pytest.mark.parametrize(
+    "edit", ["DELETE FROM segments", "UPDATE segments SET path = 'other'"], ids=["hidden", "moved"]
+)
+@pytest.mark.parametrize("was_listed", [False, True])
+def test_append_repeats_no_rows_that_the_database_hides(site, edit, was_listed):
+    name = site.granted({"a": "1\n", "b": "x"})
+    if was_listed:
+        site.cli("dataset", "files", name)
+    site.dataset({"a": "1\n2\n"}, name, append=True)
+    site.sql(f"{edit} WHERE dataset_id = ? AND version = 2", describe(site, name).id)
+    with fails("DATA_CORRUPT"):
+        site.dataset({"a": "1\n2\n3\n"}, name, append=True)
+    with fails("DATA_CORRUPT"):
+        upload(site, name, *file(sealed_for(site, name)), COMMIT, append_to=2)
+    assert describe(site, name).latest.number == 2
+
+
 def test_append_to_a_version_that_is_no_longer_the_latest_is_refused(site):
     name = site.dataset()
     site.dataset(name=name)

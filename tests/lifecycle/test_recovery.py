@@ -48,6 +48,18 @@ def test_stock_age_opens_appended_files_from_the_broker_and_from_a_backup(
     assert joined == whole
 
 
+def test_second_recipient_that_the_store_forged_lets_nothing_out(site, do):
+    name = site.dataset({"plain": "1"})
+    ((blob,),) = site.sql(
+        "SELECT blob FROM segments WHERE dataset_id = ?", described(site, name).id
+    )
+    content = (path := site.home / "broker/datasets" / blob).read_bytes()
+    path.unlink()
+    path.write_bytes(content.replace(b"\n-> ", b"\n-> second\n\n-> ", 1))
+    assert "damaged" in do("dataset", "recover", name, "out", code=1).text
+    assert not logged(site, "dataset.recovered", dataset=described(site, name).id)
+
+
 def test_only_whoever_sealed_a_file_to_a_second_recipient_gets_it(site, do, tmp_path):
     own, name, other = new_key(tmp_path), site.dataset({"plain": "1"}), site.identity("owner")
 

@@ -150,6 +150,9 @@ def requests(story, broker):
         "a transcript": lambda: read(story.run_id, "TRANSCRIPT"),
         "today's checkpoint": is_one_history,
         "an earlier checkpoint": earlier_checkpoint,
+        "a list of files": lambda: broker.datasets.ListDatasetFiles(
+            dataset_pb2.ListDatasetFilesRequest(dataset=story.open)
+        ),
         "a revoked grant": lambda: run(story.revoked),
         "a spent budget": lambda: run(story.spent),
         "a suspended agent": lambda: run(story.open, agent=story.suspended),
@@ -180,7 +183,7 @@ def wrong(change, honest, found):
 
 def require_telling(honest):
     refused = [name for name, answer in honest.items() if hasattr(answer, "code")]
-    assert refused == [*honest][8:14], honest
+    assert refused == [*honest][9:15], honest
     assert CLEAR_ERRORS.isdisjoint(honest[name].code for name in refused)
 
 

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from strongroom_host.broker.api.rates import Rates
 from strongroom_host.broker.core.transaction import Actor
+from strongroom_host.broker.data.listings import Listings
 from strongroom_host.broker.execution.runner import Runner
 from strongroom_host.broker.execution.workers import Workers
 from strongroom_host.broker.keys.private_keys import Keys
@@ -51,6 +52,7 @@ class Broker:
     draining: asyncio.Event  # it is about to stop, and takes no new work
     stewards: Stewards | None = None  # if it is sealed
 
+    listings: Listings = field(default_factory=Listings)
     passed_on: set[object] = field(default_factory=set)  # calls that other brokers are serving
     # Builds and checks of uploads take long, and must leave threads free for runs' reads.
     slow_work: Executor = field(default_factory=lambda: ThreadPoolExecutor(4, "uploads"))

@@ -1,13 +1,14 @@
 """Each step of an upload, with what the core needs for it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.catalog import dataset_versions, datasets, resumable_uploads
 from strongroom_host.broker.core.catalog.dataset_versions import Header
 from strongroom_host.broker.core.records import Segment, Upload
-from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.data import files, unused_blobs, usage
+from strongroom_host.broker.data.listings import Listings
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
@@ -15,21 +16,30 @@ from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age.keys import Identity
 
 
-def begin(tx: StoreTransaction, keys: Keys, header: Header) -> Identity:
-    """Gives the key to check it with."""
-    return Identity.parse(keys.open(tx, dataset_versions.begin(tx, header).place).decode())
+@dataclass(frozen=True)
+class Begun:
+    header: Header
+    key: Identity = field(repr=False)  # to check it with
+    earlier: Collection[str]  # the paths of the version that it is appended to
+
+
+def begin(tx: StoreTransaction, keys: Keys, listings: Listings, header: Header) -> Begun:
+    dataset = dataset_versions.begin(tx, header)
+    extended = dataset_versions.extended_by(tx, dataset, header)
+    key = Identity.parse(keys.open(tx, dataset.place).decode())
+    return Begun(header, key, listings.of(tx, keys, extended) if extended else ())
 
 
 def commit(
-    tx: StoreTransaction, header: Header, key: Identity, added: list[Segment]
+    tx: StoreTransaction, begun: Begun, added: list[Segment]
 ) -> pb.CreateDatasetVersionResponse:
-    if datasets.named(tx, header.dataset).recipient != key.recipient().encode():
-        message = f"'{header.dataset}' was destroyed during the upload, and its name reused."
-        raise StrongroomError(Code.DESTROYED, message)
-    return dataset_versions.commit(tx, header, added, _earlier_paths(tx, header), usage.room(tx))
+    _require_same_dataset(tx, begun)
+    return dataset_versions.commit(tx, begun.header, added, begun.earlier, usage.room(tx))
 
 
-def take_over(tx: StoreTransaction, keys: Keys, header: Header) -> str:
+def take_over(tx: StoreTransaction, keys: Keys, begun: Begun) -> str:
+    _require_same_dataset(tx, begun)
+    header = begun.header
     old = tx.find(Upload, tx.actor.id, datasets.owned(tx, header.dataset).id)
     held = files.waiting(tx, keys, old) if old and header.resumable.keep else []
     return resumable_uploads.take_over(tx, header, held, usage.room(tx))
@@ -40,11 +50,11 @@ def record(tx: StoreTransaction, dataset_id: str, attempt: str, added: Sequence[
 
 
 def finish(
-    tx: StoreTransaction, keys: Keys, blobs: Blobs, dataset_id: str, header: Header
+    tx: StoreTransaction, keys: Keys, blobs: Blobs, dataset_id: str, begun: Begun
 ) -> pb.CreateDatasetVersionResponse:
-    upload = resumable_uploads.current(tx, dataset_id, header.resumable.attempt)
-    added, earlier = files.waiting(tx, keys, upload), _earlier_paths(tx, header)
-    response = resumable_uploads.finish(tx, upload, header, added, earlier, usage.room(tx))
+    upload = resumable_uploads.current(tx, dataset_id, begun.header.resumable.attempt)
+    added, room = files.waiting(tx, keys, upload), usage.room(tx)
+    response = resumable_uploads.finish(tx, upload, begun.header, added, begun.earlier, room)
     unused_blobs.require_stored(tx, blobs, added)
     return response
 
@@ -64,11 +74,7 @@ def get_upload(
     return response
 
 
-def _earlier_paths(tx: StoreTransaction, header: Header) -> list[str]:
-    dataset = datasets.owned(tx, header.dataset)
-    if not (extended := dataset_versions.extended_by(tx, dataset, header)):
-        return []
-    paths = files.paths_of(tx, dataset.id, extended.first, extended.number)
-    if len(paths) != extended.file_count:
-        raise lost("the keys of a dataset's files")
-    return paths
+def _require_same_dataset(tx: StoreTransaction, begun: Begun) -> None:
+    if datasets.named(tx, name := begun.header.dataset).recipient != begun.key.recipient().encode():
+        message = f"'{name}' was destroyed during the upload, and its name reused."
+        raise StrongroomError(Code.DESTROYED, message)

@@ -1,15 +1,14 @@
-"""The files of datasets: their keys, their chunks, and lists of them."""
+"""The files of datasets: their keys and their chunks."""
 
 import hashlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from operator import attrgetter
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets, proposals
+from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets
 from strongroom_host.broker.core.records import DatasetVersion, Proposal, Segment, Upload
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.keys.private_keys import Keys
@@ -21,8 +20,6 @@ from strongroom_wire.age import AgeError, PayloadError
 from strongroom_wire.age.header import read_header
 from strongroom_wire.age.payload import SEALED_CHUNK, Payload, chunk_count
 from strongroom_wire.channel import MAX_CHUNKS
-
-_PATHS = "SELECT DISTINCT path FROM segments WHERE dataset_id = ? AND version BETWEEN ? AND ?"
 
 
 def read_chunks(segment: Segment, first: int, count: int, blobs: Blobs) -> bytes:
@@ -90,11 +87,6 @@ def waiting(tx: StoreTransaction, keys: Keys, upload: Upload | Proposal) -> list
     return sorted(dataset_versions.require_whole(segments, upload.digest), key=attrgetter("part"))
 
 
-def paths_of(tx: StoreTransaction, dataset_id: str, first: int, last: int) -> list[str]:
-    """As the table has them, so some may be missing."""
-    return [path for (path,) in tx.rows(_PATHS, dataset_id, first, last)]
-
-
 def own_uploads(tx: StoreTransaction, version: DatasetVersion) -> set[int]:
     """Of that version and those that it was appended to, the ones that the actor uploaded."""
     wanted = [(version.dataset_id, n) for n in range(version.first, version.number + 1)]
@@ -117,57 +109,15 @@ def list_dataset_versions(
     return pb.ListDatasetVersionsResponse(versions=versions, next_page_token=token)
 
 
-def list_dataset_files(
-    tx: StoreTransaction, keys: Keys, request: pb.ListDatasetFilesRequest
-) -> pb.ListDatasetFilesResponse:
-    """A hash lets a file be guessed, so under a quorum only its uploader is given it."""
-    name, _, pinned = request.dataset.partition("@")
-    blocks.require_intact(tx, (dataset := datasets.owned(tx, name)).id)
-    blocks.require_no_other_owner_waits(tx, dataset.id)
-    hashed: Container[int]
-    whole: list[Segment] = []
-    if pinned.startswith("proposal-"):
-        proposal = proposals.get(tx, pinned)
-        if (proposal.dataset_id, proposal.kind) != (dataset.id, proposals.UPLOAD):
-            raise StrongroomError(Code.NOT_FOUND, f"{pinned} is not an upload to '{name}'.")
-        whole = waiting(tx, keys, proposal)  # owners sign on this list, so it is not read again
-        span, hashed = (dataset.id, proposal.waiting, proposal.waiting), ()
-    else:
-        version = datasets.uploaded(
-            datasets.exact(tx, datasets.look_up(tx, request.dataset)), "listed"
-        )
-        span, hashed = (dataset.id, version.first, version.number), range(version.number + 1)
-        if datasets.quorum_of(tx, dataset.id) > 1:
-            hashed = own_uploads(tx, version)
-    limits.check_at_most(len(request.paths), paging.MAX_PAGE, "The number of paths", "")
-    paths = sorted(set(request.paths) or {each.path for each in whole} or paths_of(tx, *span))
-    size, start = paging.page_bounds(request)
-    end = (start or 0) + size
-    response = pb.ListDatasetFilesResponse(
-        next_page_token=paging.page_token(end) if paths[end:] else ""
-    )
-    wanted = set(paths[start:end])
-    segments = [segment for segment in whole if segment.path in wanted]
-    if wanted and not whole:
-        segments = keys.segments(tx, *span, paths[start:end])
-    segments.sort(key=attrgetter("path", "version", "part"))
-    for path, own in groupby(segments, lambda segment: segment.path):
-        file = response.files.add(path=path)
-        for segment in own:
-            digest = segment.sha256.hex() if segment.version in hashed else ""
-            file.segments.add(size_bytes=segment.size, sha256=digest)
-    return response
-
-
-def has_a_second_recipient(blob: str, blobs: Blobs) -> bool:
+def has_a_second_recipient(segment: Segment, blobs: Blobs) -> bool:
     """Some tools add a stanza of noise, which they name so."""
     try:
-        with blobs.open(blob) as file:
-            stanzas = read_header(file).stanzas
+        with blobs.open(segment.blob) as file:
+            (header := read_header(file)).authenticate(segment.file_key)
     except (AgeError, FileNotFoundError):
-        message = f"The broker's file {blob} is missing or damaged."
+        message = f"The broker's file {segment.blob} is missing or damaged."
         raise StrongroomError(Code.DATA_CORRUPT, message) from None
-    return sum(not stanza.arguments[0].endswith(b"-grease") for stanza in stanzas) > 1
+    return sum(not stanza.arguments[0].endswith(b"-grease") for stanza in header.stanzas) > 1
 
 
 def checked(blob: str, blobs: Blobs) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 import hmac
 from base64 import b64decode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from cryptography import x509
@@ -24,7 +24,7 @@ from strongroom_host.broker.keys.keyring import (
 )
 from strongroom_host.broker.keys.signing_keys import CA, LOG, TOKEN, SigningKeys
 from strongroom_host.broker.store.batch import Batch, StoreTransaction
-from strongroom_host.broker.store.database import Database, Link, Rows, placeholders
+from strongroom_host.broker.store.database import Database, Link, Rows
 from strongroom_host.broker.store.journal import START, Journal
 from strongroom_host.broker.store.rows import locate, place_of_a_segment
 from strongroom_host.broker.store.store import Store
@@ -76,14 +76,9 @@ class Keys:
         return self.keyring.unwrap(found[0][0], *place) if found else None
 
     def segments(
-        self,
-        tx: StoreTransaction,
-        dataset_id: str,
-        first: int,
-        last: int,
-        paths: Sequence[str] = (),
+        self, tx: StoreTransaction, dataset_id: str, first: int, last: int
     ) -> list[Segment]:
-        return stored_segments(tx.rows, self.keyring, dataset_id, first, last, paths)
+        return stored_segments(tx.rows, self.keyring, dataset_id, first, last)
 
     def _private_key(self, tx: StoreTransaction, name: str) -> Any:
         # Unwrapping has authenticated it, and checking an RSA key takes a third of a second.
@@ -130,19 +125,13 @@ def _certificate(key: PrivateKey) -> x509.Certificate:
 
 
 def stored_segments(
-    read: Callable[..., Rows],
-    keyring: Keyring,
-    dataset_id: str,
-    first: int,
-    last: int,
-    paths: Sequence[str] = (),
+    read: Callable[..., Rows], keyring: Keyring, dataset_id: str, first: int, last: int
 ) -> list[Segment]:
-    """Those that these versions added, to any path unless some are given.
+    """Those that these versions added.
 
     Their keys are genuine, but only a digest shows that they are the right ones, and all there.
     """
-    query = _SEGMENTS + f" AND path IN ({placeholders(paths)})" * bool(paths)
-    rows, found = read(query, dataset_id, first, last, *paths), []
+    rows, found = read(_SEGMENTS, dataset_id, first, last), []
     for version, path, part, blob, offset, size, wrapped in rows:
         if not first <= version <= last:
             raise lost("the keys of a dataset's files")

@@ -18,15 +18,21 @@ from strongroom_host.broker.api.rpc import (
 )
 from strongroom_host.broker.api.uploads import Allowed, outlast, receive
 from strongroom_host.broker.core.catalog import datasets, quotas, resumable_uploads
-from strongroom_host.broker.core.catalog.dataset_versions import Header
 from strongroom_host.broker.core.records import Segment
 from strongroom_host.broker.core.runs import downloads, lineage
-from strongroom_host.broker.data import dataset_uploads, files, run_parts, unused_blobs, usage
+from strongroom_host.broker.data import (
+    dataset_uploads,
+    files,
+    listings,
+    run_parts,
+    unused_blobs,
+    usage,
+)
+from strongroom_host.broker.data.dataset_uploads import Begun
 from strongroom_host.broker.data.intake import Sealed
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
-from strongroom_wire.age.keys import Identity
 
 _BATCH, _BEHIND = 256, 100 << 20  # how many files, and bytes, may wait to be stored
 
@@ -36,31 +42,29 @@ async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersion
     if not first or not first.HasField("header"):
         raise StrongroomError(Code.INVALID_ARGUMENT, "The upload does not start with a header.")
     require_understood(first)
-    key = await rpc.consult(dataset_uploads.begin, rpc.broker.keys, header := first.header)
-    with rpc.broker.store.datasets.staging() as folder:
+    broker, header = rpc.broker, first.header
+    begun = await rpc.consult(dataset_uploads.begin, broker.keys, broker.listings, header)
+    with broker.store.datasets.staging() as folder:
         take = _in_segments if header.HasField("resumable") else _whole
-        return await take(rpc, header, key, folder)
+        return await take(rpc, begun, folder)
 
 
-async def _whole(
-    rpc: Rpc, header: Header, key: Identity, folder: Path
-) -> pb.CreateDatasetVersionResponse:
-    quotas.require_within(room := await rpc.consult(usage.room), header.size_bytes, "The upload")
+async def _whole(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionResponse:
+    room = await rpc.consult(usage.room)
+    quotas.require_within(room, begun.header.size_bytes, "The upload")
     allowed = Allowed("The upload", limits.MAX_SEALED, room)
-    stage = partial(Sealed, key, rpc.broker.store.datasets)
+    stage = partial(Sealed, begun.key, rpc.broker.store.datasets)
     added = await _adopt(rpc, await receive(rpc, stage, folder, allowed))
-    commit = partial(dataset_uploads.commit, header=header, key=key, added=added)
+    commit = partial(dataset_uploads.commit, begun=begun, added=added)
     return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
 
 
-async def _in_segments(
-    rpc: Rpc, header: Header, key: Identity, folder: Path
-) -> pb.CreateDatasetVersionResponse:
+async def _in_segments(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionResponse:
     """Files are stored and recorded while later ones arrive, as many together as have waited."""
-    store, attempt, waiting = rpc.broker.store, header.resumable.attempt, list[Sealed]()
-    dataset_id = await rpc.transact(dataset_uploads.take_over, rpc.broker.keys, header)
+    store, attempt, waiting = rpc.broker.store, begun.header.resumable.attempt, list[Sealed]()
+    dataset_id = await rpc.transact(dataset_uploads.take_over, rpc.broker.keys, begun)
     room = await rpc.consult(usage.room)
-    room = None if room is None else room + header.size_bytes  # which it has reserved
+    room = None if room is None else room + begun.header.size_bytes  # which it has reserved
     await unused_blobs.drop_discarded(store)
     storing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
@@ -83,12 +87,12 @@ async def _in_segments(
 
     try:
         allowed = Allowed("The upload", limits.MAX_SEALED, room, segmented=True)
-        await receive(rpc, partial(Sealed, key, store.datasets), folder, allowed, keep)
+        await receive(rpc, partial(Sealed, begun.key, store.datasets), folder, allowed, keep)
     finally:
         await outlast(storing)
     storing.result()
     return await rpc.transact(
-        dataset_uploads.finish, rpc.broker.keys, store.datasets, dataset_id, header
+        dataset_uploads.finish, rpc.broker.keys, store.datasets, dataset_id, begun
     )
 
 
@@ -101,6 +105,13 @@ async def abandon_upload(rpc: Rpc, request: pb.AbandonUploadRequest) -> pb.Aband
     with suppress(StrongroomError, OSError):  # `chores` will try again
         await unused_blobs.drop_discarded(rpc.broker.store)
     return response
+
+
+async def list_dataset_files(
+    rpc: Rpc, request: pb.ListDatasetFilesRequest
+) -> pb.ListDatasetFilesResponse:
+    broker = rpc.broker
+    return await rpc.consult(listings.list_dataset_files, broker.keys, broker.listings, request)
 
 
 async def read_dataset(rpc: Rpc, request: pb.ReadDatasetRequest) -> None:
@@ -131,7 +142,7 @@ HANDLERS: dict[str, Handler] = {
     "AbandonUpload": abandon_upload,
     "GetStorageUsage": transactional(usage.get_usage),
     "ListDatasetVersions": transactional(files.list_dataset_versions),
-    "ListDatasetFiles": with_keys(files.list_dataset_files),
+    "ListDatasetFiles": list_dataset_files,
     "ReadDataset": read_dataset,
     "GetLineage": transactional(lineage.get_lineage),
 }

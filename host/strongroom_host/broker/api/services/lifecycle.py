@@ -17,7 +17,7 @@ from strongroom_host.broker.core.governance import (
     restore_lock,
     retention,
 )
-from strongroom_host.broker.core.records import Erasure
+from strongroom_host.broker.core.records import Erasure, Segment
 from strongroom_host.broker.data import files
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import backup, erasure, unused_images
@@ -126,11 +126,10 @@ class _Backup:
 
 async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
     blobs = rpc.broker.store.datasets
-    which, parts = await rpc.consult(_parts_of, rpc.broker.keys, request.dataset)
+    which, parts, segments = await rpc.consult(_parts_of, rpc.broker.keys, request.dataset)
+    own = {part: segments[part.blob] for part in parts if part.own}
     given = await rpc.at_length(
-        lambda: {
-            part for part in parts if part.own and files.has_a_second_recipient(part.blob, blobs)
-        }
+        lambda: {part for part in own if files.has_a_second_recipient(own[part], blobs)}
     )
     if not request.list_only:
         await rpc.transact(recovery.let_out, which, sorted(given))
@@ -151,11 +150,11 @@ async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
 
 def _parts_of(
     tx: StoreTransaction, keys: Keys, reference: str
-) -> tuple[Input, list[recovery.Part]]:
+) -> tuple[Input, list[recovery.Part], dict[str, Segment]]:
     version = datasets.exact(tx, which := recovery.begin(tx, reference))
-    return which, recovery.parts_of(
-        files.of_version(tx, keys, version), files.own_uploads(tx, version)
-    )
+    segments = files.of_version(tx, keys, version)
+    parts = recovery.parts_of(segments, files.own_uploads(tx, version))
+    return which, parts, {segment.blob: segment for segment in segments}
 
 
 async def list_holds(rpc: Rpc, _: object) -> None:

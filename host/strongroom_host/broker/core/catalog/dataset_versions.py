@@ -38,9 +38,9 @@ def digest_of(segments: Iterable[Segment], earlier: str = "") -> str:
     return earlier
 
 
-def require_whole(segments: list[Segment], digest: str) -> list[Segment]:
+def require_whole(segments: list[Segment], digest: str, earlier: str = "") -> list[Segment]:
     """Gives them in the order in which they are read."""
-    if digest_of(segments) != digest:
+    if digest_of(segments, earlier) != digest:
         raise lost("the keys of a dataset's files")
     return sorted(segments, key=lambda each: (each.path, each.version, each.part))
 
