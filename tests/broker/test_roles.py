@@ -89,7 +89,7 @@ MAY_CALL = {
     "CreateRule": "admin owner",
     "RebuildAgents": "admin author",
     "SuspendAgent": "admin author",
-    "ResumeAgent": "admin",
+    "ResumeAgent": "admin author",
     "CreateDestination": "admin",
     "DeleteDestination": "admin",
     "ListDestinations": PEOPLE,

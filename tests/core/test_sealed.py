@@ -9,16 +9,37 @@ import pytest
 
 from strongroom_attestation.mandate import Motion
 from strongroom_attestation.policy import permits
-from strongroom_host.broker.core.catalog import agents, datasets, destinations, identities, secrets
-from strongroom_host.broker.core.governance import grant_edits, grant_requests, owners, quorum
+from strongroom_host.broker.core.catalog import (
+    agents,
+    blocks,
+    datasets,
+    destinations,
+    identities,
+    secrets,
+)
+from strongroom_host.broker.core.governance import (
+    grant_edits,
+    grant_requests,
+    owners,
+    quorum,
+    stop_button,
+)
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import Certificate, Constants
-from strongroom_host.broker.core.runs import calls
+from strongroom_host.broker.core.runs import calls, plans, sessions
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.settings.sealed import SealedSettings
 from strongroom_proto import pem
 from strongroom_proto.errors import StrongroomError
-from strongroom_proto.v1 import agent_pb2, policy_pb2, review_pb2, secret_pb2
+from strongroom_proto.v1 import (
+    agent_pb2,
+    identity_pb2,
+    policy_pb2,
+    review_pb2,
+    run_pb2,
+    secret_pb2,
+    session_pb2,
+)
 from strongroom_proto.v1.access_pb2 import ROLE_APPROVER, ROLE_CALLER
 from strongroom_proto.v1.destination_pb2 import Destination
 from tests.core.world import AGENT, MEASUREMENT, Core
@@ -36,8 +57,8 @@ class People(Core):
 
     def __init__(self, sealed):
         super().__init__()
-        if sealed:  # the core asks only whether it is
-            seal = {"sealed": SealedSettings.model_construct()}
+        if sealed:
+            seal = {"sealed": SealedSettings.model_construct(first_identity="admin")}
             settings = self.process.settings.model_copy(update=seal)
             self.process = replace(self.process, settings=settings, destination_cas={MEASURED_CA})
         self.do("broker", lambda tx: tx.update(tx.get(Constants), image_signer=OWN_SIGNER))
@@ -298,10 +319,20 @@ def forbid(when, notes=""):
     return f'{notes} forbid (principal, action == Action::"call", resource) when {{ {when} }};'
 
 
+def on_a_task(statement):
+    return statement.replace("resource)", 'resource == Task::"alone")')
+
+
 @pytest.mark.parametrize(
     ("cedar", "expected"),
     [
-        (forbid('context.detected.contains("card") || context.request_bytes > 9'), "OK"),
+        (forbid("context.request_bytes > 9"), "OK"),
+        (forbid('context.detected.contains("card")'), "INVALID_ARGUMENT"),
+        (forbid('context.result_detected.contains("card")'), "INVALID_ARGUMENT"),
+        (on_a_task(forbid('context.detected.contains("card")')), "OK"),
+        (on_a_task(forbid("true", '@detect("name") @pattern("Smith")')), "INVALID_ARGUMENT"),
+        (forbid('context.method == "POST"'), "INVALID_ARGUMENT"),
+        (forbid('context.tool == "pay"'), "INVALID_ARGUMENT"),
         (forbid('context.path like "*a*"'), "INVALID_ARGUMENT"),
         (forbid('context.arguments.hasTag("to")'), "INVALID_ARGUMENT"),
         (forbid('context.numbers.hasTag("sum")'), "INVALID_ARGUMENT"),
@@ -310,12 +341,76 @@ def forbid(when, notes=""):
         (forbid("true", '@detect("name") @pattern("Smith")'), "INVALID_ARGUMENT"),
         (forbid("true", '@detect("card") @redact'), "INVALID_ARGUMENT"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_operators_policy_cannot_search_what_agents_send(core, cedar, expected):
     assert outcome(core.set_policy, cedar, dataset="") == expected
-    core.set_policy(cedar)
+    core.set_policy(cedar.replace(' == Task::"alone"', ""))
     People(sealed=False).set_policy(cedar, dataset="")
+
+
+@pytest.mark.parametrize(
+    ("sealed", "caller", "expected"),
+    [(True, "ann", "POLICY_REFUSED"), (True, "admin", "OK"), (False, "ann", "OK")],
+)
+def test_only_the_first_admin_runs_on_a_task_alone(sealed, caller, expected):
+    core = People(sealed)
+    grant = policy_pb2.CreateGrantRequest(agent=AGENT, caller=core.known(caller))
+    assert outcome(core.do, "admin", grant_edits.create_grant, grant) == expected
+    core.set_policy("permit (principal, action, resource);", dataset="")
+    asked = plans.Asked(run_pb2.RunSpec(agent=AGENT))
+    assert outcome(core.do, caller, plans.create, asked) == expected
+    opening = session_pb2.OpenSessionRequest(agent=AGENT)
+    assert outcome(core.do, caller, sessions.plan, opening) == expected
+
+
+def test_whoever_takes_the_first_admins_name_does_not_run_on_a_task_alone(core):
+    core.set_policy("permit (principal, action, resource);", dataset="")
+    core.do("broker", lambda tx: tx.log("identity.revoked", identity=core.actors["admin"].id))
+    core.do(
+        "broker", identities.create, "admin", identities.HUMAN_ROLES, victim := "id-" + "3" * 20
+    )
+    core.actors["victim"] = replace(core.actors["admin"], id=victim)
+    with fails("POLICY_REFUSED", "a run needs a dataset"):
+        core.do("victim", plans.create, plans.Asked(run_pb2.RunSpec(agent=AGENT)))
+
+
+@pytest.mark.parametrize(("sealed", "expected"), [(True, "ACCESS_REFUSED"), (False, "OK")])
+def test_admin_cannot_keep_a_grant_alive_by_revoking_its_owner(sealed, expected):
+    core = People(sealed)
+    core.grant(core.known("ann"))
+    core.share_with_the_admin()
+    live = core.plan("ann")
+    core.release("ann", live)
+    core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
+    core.conclude("ann", live)
+    assert (core.ending(live.id), core.run("ann")) == (expected, expected)
+
+    request = review_pb2.ProposeOwnersRequest(dataset="ledger", remove=["owner"])
+    assert core.sign("admin", core.do("admin", owners.propose_owners, request).proposal)
+    assert core.run("ann") == "OK"
+
+
+@pytest.mark.parametrize(
+    ("sealed", "suspenders", "may_resume"),
+    [
+        (True, ["ann"], "ann"),
+        (True, ["owner", "ann"], "ann"),
+        (True, ["ann", "owner"], "ann"),
+        (True, ["owner"], "owner"),
+        (False, ["ann"], "owner"),
+    ],
+)
+def test_authors_suspension_is_not_an_admins_to_lift(sealed, suspenders, may_resume):
+    core = People(sealed)
+    core.actors["owner"] = replace(core.actors["owner"], roles=identities.HUMAN_ROLES)
+    share = agent_pb2.AddAgentAuthorRequest(name="analyst", author=core.known("ann"))
+    core.do("admin", agents.add_agent_author, share)
+    for name in suspenders:
+        core.do(name, stop_button.suspend, AGENT)
+    (other,) = {"owner", "ann"} - {may_resume}
+    assert outcome(core.do, other, stop_button.resume, AGENT).endswith("_REFUSED")
+    assert core.do(may_resume, stop_button.resume, AGENT) == []
 
 
 def with_oauth(token_url):
@@ -344,19 +439,39 @@ def test_destination_is_reached_only_by_tls_under_a_measured_ca(fields, expected
         assert outcome(core.add_destination, **fields) == (expected if sealed else "OK")
 
 
-def test_no_call_is_made_under_a_ca_that_a_later_release_has_dropped(core):
+@pytest.fixture
+def call(core):
+    """Decides an outside call of a live run, which is permitted so far."""
     added = core.add_destination(ca=MEASURED_CA)
-    core.grant("owner", destinations=[f"model@{added.digest}"])
+    core.grant(core.known("ann"), destinations=[f"model@{added.digest}"])
     core.set_policy(
         f"permit (principal, action, resource);{permit('true', action='call')}", dataset=""
     )
-    core.release("owner", plan := core.plan("owner"))
+    core.release("ann", plan := core.plan("ann"))
     cage = SimpleNamespace(run_id=plan.id, parents=(), commit=lambda *_: "")
     outgoing = SimpleNamespace(destination=SimpleNamespace(settings=added), text=b"")
     asked = cage, calls.Attempt(1, b"", outgoing), outgoing, calls.CallFacts(added.id)
-    assert isinstance(core.do("owner", calls.decide, *asked), calls.Permit)
+    assert isinstance(core.do("ann", calls.decide, *asked), calls.Permit)
+    return lambda: core.do("ann", calls.decide, *asked)
+
+
+def test_no_call_is_made_under_a_ca_that_a_later_release_has_dropped(core, call):
     core.process = replace(core.process, destination_cas=frozenset())
-    assert "not measured" in core.do("owner", calls.decide, *asked).error.message
+    assert "not measured" in call().error.message
+
+
+def test_no_call_is_made_once_an_owner_is_revoked(core, call):
+    core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
+    assert "cannot revoke its grants: owner (revoked)" in call().error.message
+
+
+def test_secret_of_a_revoked_owner_is_not_released(core):
+    request = secret_pb2.CreateSecretRequest(name="key", value=b"1")
+    secret = core.do("owner", secrets.create_secret, request).secret
+    core.do("broker", blocks.require_owners_live, [secret.id])
+    core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
+    with fails("ACCESS_REFUSED", "'secret:key' gives nothing"):
+        core.do("broker", blocks.require_owners_live, [secret.id])
 
 
 def test_grant_gives_a_destinations_digest_and_its_credential_then_stays(core):

@@ -184,7 +184,8 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResumeAgent(self, request, context):
-        """Lifts one suspension, and leaves any other.
+        """Lifts one suspension, and leaves any other. It takes an admin, but on a sealed broker an
+        author's suspension takes an author.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -47,7 +47,9 @@ class AgentServiceStub:
     SuspendAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.SuspendAgentRequest, _agent_pb2.SuspendAgentResponse]
     """Stops an agent's runs and refuses new ones. Its authors and admins may."""
     ResumeAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ResumeAgentRequest, _agent_pb2.ResumeAgentResponse]
-    """Lifts one suspension, and leaves any other."""
+    """Lifts one suspension, and leaves any other. It takes an admin, but on a sealed broker an
+    author's suspension takes an author.
+    """
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Agents: immutable, measured versions under a name."""
@@ -154,6 +156,8 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.ResumeAgentRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.ResumeAgentResponse:
-        """Lifts one suspension, and leaves any other."""
+        """Lifts one suspension, and leaves any other. It takes an admin, but on a sealed broker an
+        author's suspension takes an author.
+        """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _grpc.Server) -> None: ...

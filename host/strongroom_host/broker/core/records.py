@@ -218,6 +218,7 @@ class AgentVersion(Record, frozen=True):
 
 class Suspension(Record, frozen=True):
     id: str  # an agent's, or one version's measurement
+    authors_only: bool = False  # no admin can lift it
 
 
 class DeletedFile(Record, frozen=True):

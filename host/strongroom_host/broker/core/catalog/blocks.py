@@ -1,4 +1,5 @@
-"""What stops a release that policy would permit: destruction, and a restore not yet reconfirmed."""
+"""What stops a release that policy would permit: destruction, a restore not yet reconfirmed, and
+on a sealed broker an owner who can no longer revoke."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -26,7 +27,8 @@ _OF_A_STORED_RUN = {
 
 def require_clear(tx: Transaction, verdicts: Sequence[Verdict]) -> None:
     """Called once every policy has permitted, before anything leaves."""
-    require_confirmed(tx, {verdict.scope for verdict in verdicts})
+    require_confirmed(tx, scopes := {verdict.scope for verdict in verdicts})
+    require_owners_live(tx, scopes)
     for verdict in verdicts:
         if not (dataset := tx.find(Dataset, verdict.scope)):
             continue
@@ -34,6 +36,21 @@ def require_clear(tx: Transaction, verdicts: Sequence[Verdict]) -> None:
         is_retained = dataset.destroyed and verdict.request.action in _OF_A_STORED_RUN
         if not is_retained and not (verdict.request.derived and dataset.keep_derived):
             _require_alive(tx, dataset)
+
+
+def require_owners_live(tx: Transaction, scopes: Iterable[str]) -> None:
+    """Or a sealed broker's admin could keep a grant by revoking whoever might take it back."""
+    for scope in scopes if tx.settings.sealed else ():
+        owners = ownership.owners if (ownership := tx.find(Ownership, scope)) else ()
+        owners = (secret.owner_id,) if (secret := tx.find(Secret, scope)) else owners
+        if gone := [owner for owner in owners if not identities.is_live(tx, owner)]:
+            raise StrongroomError(
+                Code.ACCESS_REFUSED,
+                f"On a sealed broker, '{name_of(tx, scope)}' gives nothing while it has an owner "
+                f"who cannot revoke its grants: {identities.name_of(tx, gone[0])}.",
+                "Its other owners can run `strongroom dataset owners NAME --remove OWNER`. If it "
+                "has too few, add the data again under another name.",
+            )
 
 
 def require_intact(tx: Transaction, dataset_id: str) -> None:

@@ -14,7 +14,12 @@ from strongroom_host.blobs import is_digest
 from strongroom_host.broker.core.catalog import agents, datasets, identities, secrets
 from strongroom_host.broker.core.governance import grant_terms
 from strongroom_host.broker.core.governance.grant_terms import invalid
-from strongroom_host.broker.core.policy import grant_overlaps, grant_wording, policies
+from strongroom_host.broker.core.policy import (
+    grant_overlaps,
+    grant_wording,
+    policies,
+    sealed_policies,
+)
 from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
 from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import policy_pb2 as pb
@@ -31,6 +36,8 @@ def draft(
         tx, request.caller or tx.actor.name
     )
     grant_terms.require_coherent(request)
+    if not request.dataset and not (request.transcripts or request.tracebacks):
+        sealed_policies.require_may_run_alone(tx, caller.id)
     agent_id = label = ""
     if request.HasField("release"):
         code, actions = _enclave(tx, request), [Action.RELEASE]

@@ -7,7 +7,7 @@ from strongroom_attestation.policy.question import OPERATOR, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, identities
 from strongroom_host.broker.core.policy import decisions, policies
-from strongroom_host.broker.core.records import Run, Suspension
+from strongroom_host.broker.core.records import Agent, Run, Suspension
 from strongroom_host.broker.core.runs import approvals, run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
@@ -78,8 +78,10 @@ def suspend(tx: Transaction, reference: str) -> Stopped:
         agents.require_author(tx, versions[0].name)
     noun = "mrenclave" if "@" in reference else "agent"
     target = versions[0].mrenclave if "@" in reference else versions[0].agent_id
-    if not agents.has_suspension(tx, target):
-        tx.put(Suspension(target))
+    is_an_author = tx.actor.id in tx.get(Agent, versions[0].agent_id).authors
+    authors_only = bool(tx.settings.sealed) and is_an_author
+    if not (earlier := tx.find(Suspension, target)) or authors_only > earlier.authors_only:
+        tx.put(Suspension(target, authors_only))
         tx.log("agent.suspended", name=versions[0].name, **{noun: target})
     live = [run.id for run in tx.every(Run) if target in (run.agent_id, run.mrenclave)]
     error = StrongroomError(Code.SUSPENDED, f"The agent was suspended by {tx.actor.name}.")
@@ -91,7 +93,8 @@ def resume(tx: Transaction, reference: str) -> list[str]:
     versions = agents.versions(tx, reference)
     newest, pinned = versions[0], "@" in reference
     target = newest.mrenclave if pinned else newest.agent_id
-    tx.drop(lifted := tx.find(Suspension, target))
+    _require_may_lift(tx, lifted := tx.find(Suspension, target), newest.agent_id)
+    tx.drop(lifted)
     references = {newest.agent_id: newest.name}
     references |= {each.mrenclave: f"{each.name}@{each.mrenclave[:16]}" for each in versions}
     others = [name for key, name in references.items() if agents.has_suspension(tx, key)]
@@ -103,3 +106,13 @@ def resume(tx: Transaction, reference: str) -> list[str]:
     version = {"mrenclave": newest.mrenclave} if pinned else {}
     tx.log("agent.resumed", agent=newest.agent_id, name=reference, **version)
     return others
+
+
+def _require_may_lift(tx: Transaction, suspension: Suspension | None, agent_id: str) -> None:
+    """An author may have found a flaw that a sealed broker's admin would like to use."""
+    if suspension and suspension.authors_only:
+        if tx.actor.id not in tx.get(Agent, agent_id).authors:
+            message = "On a sealed broker, only its authors can resume what one of them suspended."
+            raise StrongroomError(Code.ACCESS_REFUSED, message, "Ask an author to do this.")
+    elif not tx.actor.has(ROLE_ADMIN):
+        raise StrongroomError(Code.ROLE_REFUSED, "Lifting that suspension needs the admin role.")

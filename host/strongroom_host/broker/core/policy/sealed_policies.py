@@ -2,9 +2,13 @@
 
 An admin can make identities, have images built and signed, and register destinations. So an
 owner's permit must name each of those that it is for. An admin also reads the log and sees sizes,
-so the operator's policy may not put questions of its own to what an agent sends.
+so the operator's policy may not put questions of its own to what an agent sends. Nor may it
+be all that guards someone else's task.
 """
 
+from operator import attrgetter
+
+from strongroom_attestation.log.fold import Identity
 from strongroom_attestation.policy import permits, rules, syntax
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import OPERATOR
@@ -12,7 +16,8 @@ from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 
-_CONTENT = {"path", "arguments", "numbers", "result_fits"}
+_CONTENT = {"method", "path", "tool", "arguments", "numbers", "detected"}
+_CONTENT |= {"result_fits", "result_detected"}
 _SEARCHES = {rules.PATTERN, rules.REDACT, rules.RESULT_SCHEMA}
 
 
@@ -24,6 +29,21 @@ def require_allowed(tx: Transaction, scope: str, old: str, new: str) -> None:
             _require_blind(statement, load(new).label(name))
         elif statement["effect"] == "permit":
             _require_limited(tx, statement, load(new).label(name))
+
+
+def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
+    """On a task alone, the operator's policy chooses the code and where the task may be sent."""
+    if not (sealed := tx.settings.sealed):
+        return
+    first_admin = min(tx.where(Identity, names=sealed.first_identity), key=attrgetter("seq"))
+    if caller_id != first_admin.id:
+        raise StrongroomError(
+            Code.POLICY_REFUSED,
+            "On a sealed broker, a run needs a dataset. With none, only the operator's policy "
+            "would guard the task, so the operator could read it.",
+            "Give it a dataset whose owner you trust as an input. One small file of your own will "
+            "do: `strongroom dataset add`, and then `strongroom grant` on that.",
+        )
 
 
 def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
@@ -52,7 +72,9 @@ def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
 
 def _require_blind(statement: syntax.Node, label: str) -> None:
     tests = [f"@{name}" for name in _SEARCHES.intersection(statement.get("annotations", ()))]
-    tests += [f"context.{name}" for name in _CONTENT.intersection(syntax.facts_used(statement))]
+    if statement["resource"].get("entity", {}).get("type") != "Task":  # the first admin's own
+        used = _CONTENT.intersection(syntax.facts_used(statement))
+        tests += [f"context.{name}" for name in used]
     if tests:
         raise _refused(
             f"the operator's policy cannot use {min(tests)}, as its decisions would tell the "

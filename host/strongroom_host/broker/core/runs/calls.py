@@ -9,7 +9,7 @@ from strongroom_attestation.policy import rules
 from strongroom_attestation.policy.evaluate import Policy
 from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import CALL_COUNTS, CHOSEN, Action, CallFacts
-from strongroom_host.broker.core.catalog import destinations, identities
+from strongroom_host.broker.core.catalog import blocks, destinations, identities
 from strongroom_host.broker.core.policy import counts, decisions, refusals
 from strongroom_host.broker.core.records import Run, Secret, StoredDestination, Tally
 from strongroom_host.broker.core.runs import alerts, approvals, run_records
@@ -102,6 +102,10 @@ def decide(
     family, size = _family(tx, cage), facts.request_bytes
     if len(family) <= len(cage.parents) or not identities.is_live(tx, family[0].caller_id):
         return Denial(StrongroomError(Code.CANCELLED, "The run had already ended."), True)
+    try:
+        blocks.require_owners_live(tx, family[0].datasets)
+    except StrongroomError as refusal:
+        return Denial(refusal, True)
     if not tx.find(StoredDestination, facts.destination):
         return deny(tx, cage, attempt, StrongroomError(*REMOVED))
     try:

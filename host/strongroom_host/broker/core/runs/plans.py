@@ -11,7 +11,7 @@ from strongroom_attestation.log.fold import SessionActivity
 from strongroom_attestation.policy.question import Input, Question, bound_by
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, datasets
-from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.policy import decisions, sealed_policies
 from strongroom_host.broker.core.records import AgentVersion, Dataset, Run
 from strongroom_host.broker.core.runs import approvals, idempotency, lineage, outputs, run_records
 from strongroom_host.broker.core.runs.cage import Cage
@@ -104,6 +104,8 @@ def record(
     spec, above = asked.spec, [*map(run_records.released_on, callers(tx, parents))]
     given = session.binding_datasets if session else lineage.with_ancestors(tx, [*inputs.values()])
     lineage.require_few(binding_datasets := bound_by(given, above[0].inputs if above else ()))
+    if not inputs and not parents:
+        sealed_policies.require_may_run_alone(tx, tx.actor.id)
     version, question = decisions.choose_version(
         tx,
         [session.version] if session else candidates(tx, spec, binding_datasets),

@@ -7,7 +7,7 @@ from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import blocks, datasets, identities
 from strongroom_host.broker.core.effects import Changed
-from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.policy import decisions, sealed_policies
 from strongroom_host.broker.core.records import (
     AgentVersion,
     ClusterMember,
@@ -37,6 +37,8 @@ def plan(tx: Transaction, request: pb.OpenSessionRequest) -> SessionPlan:
     inputs = {
         name: datasets.resolve(tx, reference) for name, reference in sorted(spec.inputs.items())
     }
+    if not inputs:
+        sealed_policies.require_may_run_alone(tx, tx.actor.id)
     lineage.require_few(binding_datasets := lineage.with_ancestors(tx, [*inputs.values()]))
     versions = plans.candidates(tx, spec, binding_datasets)
     version, _ = decisions.choose_version(tx, versions, tx.actor.id, binding_datasets)
