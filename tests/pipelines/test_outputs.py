@@ -10,7 +10,10 @@ import pytest
 from strongroom import Client
 from strongroom_host.broker.core.records import Dataset
 from strongroom_proto.v1 import dataset_pb2, run_pb2
+from strongroom_proto.v1.upload_pb2 import UploadPart
 from tests.audit.forging import forged
+from tests.broker.test_datasets import file, upload
+from tests.lifecycle.tools import described
 from tests.outside import script, serving
 from tests.shared import program
 from tests.site import eventually, fails, pinned, project, unique
@@ -86,7 +89,16 @@ def test_output_is_an_age_file_and_nothing_of_it_is_stored_in_the_clear(site, ta
         Path("key").write_bytes(opened.keys.keyring.unwrap(wrapped, "dataset key", shown["id"]))
     sealed = site.home / "broker/datasets" / blob
     assert hashlib.sha256(sealed.read_bytes()).hexdigest() == blob
-    assert subprocess.check_output([program("age"), "-d", "-i", "key", sealed]) == ROWS * 5000
+    tried = subprocess.run([program("age"), "-d", "-i", "key", sealed], capture_output=True)
+    assert (tried.stdout, b"no identity matched" in tried.stderr) == (b"", True)
+
+
+def test_owner_of_the_target_cannot_upload_its_stored_output_to_shed_the_ancestors(site, made):
+    query = "SELECT blob FROM segments WHERE dataset_id = ?"
+    ((blob,),) = site.sql(query, described(site, copy := made[1]).id)
+    stored = (site.home / "broker/datasets" / blob).read_bytes()
+    with fails("WRONG_KEY"):
+        upload(site, copy, *file(stored), UploadPart(commit=True))
 
 
 def test_writing_needs_the_permit_of_each_input_and_of_the_target(site, do):

@@ -141,6 +141,11 @@ def create_dataset(tx: Transaction, request: pb.CreateDatasetRequest) -> pb.Crea
     return pb.CreateDatasetResponse(dataset=describe(tx, dataset.id))
 
 
+def another_key(dataset: Dataset) -> Identity:
+    """A new one, of the same kind as its own."""
+    return Identity.generate(post_quantum=dataset.recipient.startswith("age1pq1"))
+
+
 def get_dataset(tx: Transaction, request: pb.GetDatasetRequest) -> pb.GetDatasetResponse:
     return pb.GetDatasetResponse(dataset=describe(tx, named(tx, request.name).id))
 

@@ -29,8 +29,13 @@ def target(tx: Transaction, name: str) -> Input:
 
 
 def recipients(tx: Transaction, targets: Mapping[str, Input]) -> dict[str, Recipient]:
+    """Nobody keeps their keys, as a version is read by its files' own keys.
+
+    If the target's key opened an output, an owner who had the stored file could upload it as a
+    fresh version, which no ancestor binds.
+    """
     return {
-        name: Recipient.parse(tx.get(Dataset, target.dataset_id).recipient)
+        name: datasets.another_key(tx.get(Dataset, target.dataset_id)).recipient()
         for name, target in targets.items()
     }
 
