@@ -22,6 +22,7 @@ from strongroom_host.broker.core.governance import (
     grant_requests,
     owners,
     quorum,
+    reconfirmation,
     stop_button,
 )
 from strongroom_host.broker.core.policy import policies
@@ -501,3 +502,13 @@ def test_no_secret_is_in_vault(core):
     vault = {"path": "keys", "field": "key"}
     assert outcome(core.keep_secret, vault=vault) == "UNSUPPORTED"
     People(sealed=False).keep_secret(vault=vault)
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+def test_each_restore_of_a_sealed_broker_gives_a_dataset_another_key_in_another_row(sealed):
+    core = People(sealed)
+    restores = [core.decide("broker", reconfirmation.after_a_restore, NOW)[1] for _ in range(2)]
+    ledgers = [core.do("owner", datasets.named, "ledger")]
+    ledgers += [datasets.named(tx, "ledger") for tx in restores]
+    recipients, places = {each.recipient for each in ledgers}, {each.place for each in ledgers}
+    assert len(recipients) == len(places) == (3 if sealed else 1)

@@ -304,6 +304,7 @@ class Dataset(Record, frozen=True):
     destroyed: datetime | None = None
     destructions: int = 0  # it is destroyed again to change `keep_derived`
     keepers: tuple[str, ...] = ()  # once destroyed: those whose retention covers some of its runs
+    key_nonce: str = ""  # once its key has been replaced, so that no earlier row passes for it
 
     @property
     def has_end_date(self) -> bool:
@@ -311,7 +312,7 @@ class Dataset(Record, frozen=True):
 
     @property
     def place(self) -> Place:
-        return "dataset key", self.id
+        return "dataset key", self.id, *[self.key_nonce] * bool(self.key_nonce)
 
     @property
     def has_keepers(self) -> bool:

@@ -146,6 +146,14 @@ def another_key(dataset: Dataset) -> Identity:
     return Identity.generate(post_quantum=dataset.recipient.startswith("age1pq1"))
 
 
+def replace_key(tx: Transaction, dataset: Dataset) -> None:
+    """For later uploads. Its versions are read by their files' own keys, so they stay."""
+    key = another_key(dataset)
+    tx.discard(dataset.place)
+    changed = tx.update(dataset, recipient=key.recipient().encode(), key_nonce=new_id("key"))
+    tx.keep(changed.place, key.encode().encode())
+
+
 def get_dataset(tx: Transaction, request: pb.GetDatasetRequest) -> pb.GetDatasetResponse:
     return pb.GetDatasetResponse(dataset=describe(tx, named(tx, request.name).id))
 

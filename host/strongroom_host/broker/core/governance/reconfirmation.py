@@ -53,6 +53,10 @@ def after_a_restore(tx: Transaction, backed_up: datetime) -> None:
         tx.update(proposal, signatures={})  # and these may have been withdrawn
     for upload in tx.every(Upload):  # no backup has their files
         resumable_uploads.end(tx, upload)
+    # The operator has the files that were uploaded since, and may be an owner whom this revives.
+    for dataset in tx.every(Dataset) if tx.settings.sealed else ():
+        if not dataset.destroyed:
+            datasets.replace_key(tx, dataset)
 
 
 def _hold_everything(tx: Transaction, backed_up: datetime) -> None:
