@@ -25,7 +25,7 @@ _SECRET_NAMES = GitIgnoreSpec.from_lines([".env", ".env.*", "*.env", "*.p12", "*
 # After the first line of a PEM come a header or base64, perhaps past the quotes of source code.
 _PEM_KEY = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?:\s|\\[rn])+[A-Za-z0-9+/:, -]{16}"
-    rb"""|(?:\W|(?<=\\)[rn]|b(?=["'])){1,256}+(?:[A-Za-z0-9+/]{40}|Proc-Type:))"""
+    rb"""|(?>(?:\W|(?<=\\)[rn]|b(?=["'])){1,256})(?:[A-Za-z0-9+/]{40}|Proc-Type:))"""
 )
 _AGE_KEY = re.compile(rb"AGE-SECRET-KEY-(PQ-)?1[0-9A-Z]{58}")
 # A user name with no password is how many indexes take a token.

@@ -272,7 +272,8 @@ def archives(tmp):
     with tarfile.open(tmp / "b.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo("old"), io.BytesIO())
     with tarfile.open(tmp / "b.tar") as archive:
-        archive.extractall(tmp, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp)
     with zipfile.ZipFile(tmp / "c.zip", "w") as archive:
         archive.write("a.txt")
     return tree(tmp / "in"), (tmp / "old").stat().st_mtime, archive.namelist()

@@ -40,7 +40,7 @@ _GAP = rb"(?:[ .]|%b|\xc2?\xa0|\xe2\x80[\x82-\x8b\xaf])" % _DASH
 _NUMBER = re.compile(
     rb"""0000 (?<![0%]0000) (?<!0\.0000)  # not within a number, an escape or a fraction
          (?: 0{10,15} (?!\.00)            # but a spreadsheet puts ".0" after a card
-           | (GAP) (?: 0{6} \1 0{4,5} | 0000 (?:\1 0000 (?!0))++ (?:\1 0{2,3})? )
+           | (GAP) (?: 0{6} \1 0{4,5} | 0000 (?>(?:\1 0000 (?!0))+) (?:\1 0{2,3})? )
          ) (?!0)
     """.replace(b"GAP", _GAP),
     re.VERBOSE,
@@ -86,7 +86,7 @@ _AS_NUMBER = {
 # The Social Security Administration issues no number with these parts.
 _NEVER_ISSUED = re.compile(rb"000|666|9|...00|.....0000")
 _SSN_LABEL = re.compile(  # in lower case
-    rb"""(?: ssn (?<![0-9a-z+/]ssn) | social[ _-]?security ) (?:s|[ _-]?(?:number|num|no\.?))?+
+    rb"""(?: ssn (?<![0-9a-z+/]ssn) | social[ _-]?security ) (?>s|[ _-]?(?:number|num|no\.?)|)
          (?: (?P<column> "? [ ]* (?: [,;|\t\r\n\]] | :\s*[\[{] ) )
            | (?:[ ]is)? [ "':=>\#]{0,8} (?=\d)
          )

@@ -43,7 +43,9 @@ _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # many times faster than a class. A long line continues on the next, unless that is a header.
 _AS_BASE64 = re.sub(rb"[\w+/-]", b"a", bytes(range(256)))
 _AS_HEX = re.sub(_H, b"a", bytes(range(256)))
-_WRAPPED = rb"(?:(?<=a{32})\r?\n[ \t]*+a++(?!:))*+"
+# Here and in other patterns, a group that looks around is atomic and not possessive. Before Python
+# 3.11.5 a possessive one loses its place when it fails, and Debian 12 has 3.11.2.
+_WRAPPED = rb"(?>(?:(?<=a{32})\r?\n[ \t]*+a++(?!:))*)"
 _BASE64 = re.compile(b"a" * 12 + b"a*+" + _WRAPPED + b"={0,2}")
 _HEX = re.compile(b"a" * 16 + b"a*+" + _WRAPPED + b"|aa(?:[ +:]aa){7,}+")
 
