@@ -6,7 +6,7 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -20,6 +20,7 @@ from strongroom_proto.errors import Code, StrongroomError
 Clock = Callable[[], datetime]
 
 _LONGEST_HEADER = 32 << 10
+_MOST_SKEW = timedelta(minutes=5)
 _TIMEOUT = aiohttp.ClientTimeout(connect=20, sock_read=600)
 
 
@@ -31,7 +32,7 @@ class Upstream:
         self._settings = settings = destination.settings
         self._proxy = URL(proxy) if proxy else None
         self._tls = ssl.create_default_context(cadata=settings.ca or None)
-        self._tls.sslobject_class = _refusing_expired(now)
+        self._tls.sslobject_class = _going_by(now)
         if another_host:
             self._tls.load_default_certs()
         self._networks = [] if another_host else list(settings.networks)
@@ -77,12 +78,29 @@ class Upstream:
         await self._resolver.close()
 
 
-def _refusing_expired(now: Clock) -> type[ssl.SSLObject]:
-    """OpenSSL goes by the machine's clock, which a sealed broker's operator can put back."""
+class _WrongClock(ssl.SSLCertVerificationError):
+    pass
+
+
+def _going_by(now: Clock) -> type[ssl.SSLObject]:
+    """OpenSSL dates a chain by the machine's clock, which a sealed broker's operator sets.
+
+    Python can neither give it another time nor, before 3.13, show the chain. So that clock must
+    agree with ours before and after each step of a handshake. It cannot differ in between, as
+    under SGX Gramine ends an enclave whose clock goes back.
+    """
+
+    def require_agreement() -> None:
+        if abs(datetime.now(UTC) - now()) > _MOST_SKEW:
+            raise _WrongClock(ssl.SSL_ERROR_SSL, "the machine's clock is wrong")
 
     class Connection(ssl.SSLObject):
         def do_handshake(self) -> None:
-            super().do_handshake()
+            require_agreement()
+            try:
+                super().do_handshake()
+            finally:
+                require_agreement()
             end = str((self.getpeercert() or {})["notAfter"])
             if ssl.cert_time_to_seconds(end) < now().timestamp():
                 error = ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, "certificate has expired")
@@ -135,6 +153,11 @@ class _Resolver(AbstractResolver):
 
 
 def _problem(error: Exception) -> str:
+    if isinstance(getattr(error, "certificate_error", None), _WrongClock):
+        return (
+            "could not be verified by TLS, as the clock of the broker's machine is over "
+            f"{_MOST_SKEW.seconds // 60} minutes from its stewards'. The operator must set it"
+        )
     for kind, problem in (
         (aiohttp.ClientSSLError, "could not be verified by TLS"),
         (aiohttp.ClientConnectorDNSError, "has a name that does not resolve"),
