@@ -1,8 +1,6 @@
 """Quotes and collateral for the broker's own enclave. In simulation this plays the processor."""
 
-import asyncio
-import threading
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 from strongroom_attestation.dcap.collateral import Collateral, Piece, names_claimed_by
@@ -11,20 +9,18 @@ from strongroom_host.broker.app.installation import collateral_source
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.settings.sealed import SIMULATION
 from strongroom_host.broker.trust.simulation import Simulation
+from strongroom_host.launcher.collateral_cache import CollateralCache
 from strongroom_host.worker.enclave import simulated_report
 from strongroom_proto.errors import Code, StrongroomError
 
 COLLATERAL = "collateral.json"
-
-_RENEWAL, _RETRY = timedelta(hours=1), timedelta(minutes=1)
 
 
 class Hardware:
     def __init__(self, folder: Path, settings: Settings, simulated: bool) -> None:
         self._folder, self.source = folder, collateral_source(folder, settings)
         self.simulation = Simulation.read((folder / SIMULATION).read_bytes()) if simulated else None
-        self._turn = threading.Lock()
-        self._fetched: dict[str, tuple[datetime, Piece]] = {}
+        self._cache = CollateralCache(folder, self.source) if self.source else None
 
     def simulated_quote(self, mrenclave: bytes, sigstruct: bytes, report_data: bytes) -> bytes:
         if not self.simulation:
@@ -37,8 +33,8 @@ class Hardware:
         now = datetime.now(UTC)
         if self.simulation:
             return self.simulation.vendor(now).collateral(now)
-        if self.source:
-            return Collateral.of([*map(self.piece, names_claimed_by(quote))])
+        if self._cache:
+            return Collateral.of(self._cache.usable(names_claimed_by(quote)))
         if not (self._folder / COLLATERAL).exists():
             message = "The launcher has no collateral for the broker's own machine."
             hint = f"Set `collateral_source`, or put {COLLATERAL} in the broker's folder."
@@ -46,16 +42,7 @@ class Hardware:
         return collateral_for({COLLATERAL: (self._folder / COLLATERAL).read_bytes()}, quote)
 
     def piece(self, name: str) -> Piece:
-        """Anyone can make the broker want one, by posing as a steward. So each is kept a while."""
-        if not self.source:
+        """For the broker itself, which has its own last copy and can wait for a newer one."""
+        if not self._cache:
             raise StrongroomError(Code.COLLATERAL_UNAVAILABLE, "No `collateral_source` is set.")
-        with self._turn:
-            now = datetime.now(UTC)
-            if name not in self._fetched or now > self._fetched[name][0] + _RENEWAL:
-                try:
-                    self._fetched[name] = now, asyncio.run(self.source.fetch(name))
-                except StrongroomError:  # the last may still be valid, which whoever gets it checks
-                    if name not in self._fetched:
-                        raise
-                    self._fetched[name] = now - _RENEWAL + _RETRY, self._fetched[name][1]
-            return self._fetched[name][1]
+        return self._cache.latest(name)
