@@ -114,7 +114,8 @@ class History:
 
     def start(self):
         site = self.site
-        (site.home / "broker/bank.pem").write_text(pki.root("CN=Bank").pem)
+        (site.home / "broker/bank.pem").write_text((bank := pki.root("CN=Bank")).pem)
+        (site.home / "broker/bank.crl").write_bytes(bank.crl())
         self.company("caller")
         recipients = [str(self.recovery.to_public())]
         site.configure(remote_simulated_workers=True, backup_recipients=recipients, result_days=30)
@@ -132,7 +133,8 @@ class History:
 
     def company(self, *roles):
         rule = {"name": "clerk", "roles": [*roles], "uri": "spiffe://bank.example/clerk"}
-        self.site.configure(company={"bank": {"ca": "bank.pem", "identities": [rule]}})
+        files = {"ca": "bank.pem", "crl": "bank.crl"}
+        self.site.configure(company={"bank": files | {"identities": [rule]}})
 
     def calls(self, server):
         """A session, with outside calls, refused ones, a child, an output and a download."""

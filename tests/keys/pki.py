@@ -1,5 +1,6 @@
 """A company's CA."""
 
+import itertools
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -11,6 +12,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from strongroom_proto.pem import key_pem, new_key, pem
 
 HOUR = timedelta(hours=1)
+_crl_numbers = itertools.count(1)
 _USES = (
     *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment"),
     *("key_agreement", "key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
@@ -35,11 +37,25 @@ class Issued:
         usual = {"uses": ["digital_signature"], "purposes": [ExtendedKeyUsageOID.CLIENT_AUTH]}
         return issue(self, subject, names, **usual | options)
 
-    def crl(self, *revoked, life=HOUR, encoding=Encoding.PEM, delta=False):
+    def crl(
+        self,
+        *revoked,
+        life=HOUR,
+        encoding=Encoding.PEM,
+        delta=False,
+        number=None,
+        age=2 * HOUR,
+        more=(),
+    ):
+        """Each has a higher number than the last, unless it is given one. 0 is none at all."""
         now = datetime.now(UTC)
         builder = x509.CertificateRevocationListBuilder(
-            self.certificate.subject, now - 2 * HOUR, now + life
+            self.certificate.subject, now - age, now + life
         )
+        if number := next(_crl_numbers) if number is None else number:
+            more = [x509.CRLNumber(number), *more]
+        for extension in more:
+            builder = builder.add_extension(extension, critical=False)
         if delta:
             builder = builder.add_extension(x509.DeltaCRLIndicator(1), critical=True)
         for it in revoked:

@@ -125,6 +125,12 @@ def refusal(attempt, *arguments):
     return ""
 
 
+def put_back(site, older_crl):
+    warnings = site.output.count("older CRL")
+    (site.home / "broker/north.crl").write_bytes(older_crl)
+    eventually(lambda: site.output.count("older CRL") > warnings)
+
+
 @pytest.fixture
 def log_in(site, do):
     def run(issued, *options, folder="svid", **expected):
@@ -284,10 +290,44 @@ def test_crl_and_ca_files_are_followed_while_it_runs(site, cas):
             (folder / "north.crl").write_bytes(crl)
             eventually(lambda said=said: said in refusal(ask, broker))
     before, new = who(site, cas.a.leaf(BOSS)), pki.root("O=SPIFFE,C=US")
-    (folder / "north.crl").write_bytes(cas.north.crl())
+    (folder / "north.crl").write_bytes(cas.north.crl() + cas.group.crl())
     (folder / "a.pem").write_text(cas.a.pem + new.pem)
     eventually(lambda: not refusal(who, site, new.leaf(BOSS)) + refusal(who, site, issued))
     assert who(site, new.leaf(BOSS)).id == before.id
+
+
+def test_older_crl_revives_no_certificate_on_another_broker_or_after_a_restart(
+    template, tmp_path, backend, cas, postgres, s3
+):
+    sub = cas.north.intermediate("CN=Sub")  # which the broker knows only from its clients
+    gone = [ca.leaf("gone@north.example") for ca in (cas.north, sub)]
+    old = cas.north.crl() + sub.crl()
+    first = Site.copy_of(template, tmp_path / "first", backend)
+    prepare(first, cas, **{"north.crl": old})
+    second = first.moved(postgres, s3).sibling(tmp_path / "second")
+    prepare(second, cas, **{"north.crl": old})
+
+    def all_are_revoked(site):
+        return all("has been revoked" in refusal(who, site, issued) for issued in gone)
+
+    try:
+        for site in (first, second):
+            site.start("--no-worker")
+            assert [who(site, issued).name for issued in gone] == ["mail-gone"] * 2
+        (crl := first.home / "broker/north.crl").write_bytes(
+            cas.north.crl(gone[0]) + sub.crl(gone[1])
+        )
+        eventually(lambda: all_are_revoked(first))
+        assert all_are_revoked(second)
+        second.stop()
+        first.stop()
+        crl.write_bytes(old)
+        assert all_are_revoked(first.start("--no-worker"))
+        assert who(first, sub.leaf("stays@north.example")).name == "mail-stays"
+        assert "older CRL from CN=North" in first.output
+    finally:
+        second.stop()
+        first.stop()
 
 
 def test_download_ends_when_its_certificate_is_listed(site, do, cas, monkeypatch):
@@ -296,8 +336,10 @@ def test_download_ends_when_its_certificate_is_listed(site, do, cas, monkeypatch
     crl = site.home / "broker/north.crl"
 
     def list_it():
+        older = cas.north.crl()
         crl.write_bytes(cas.north.crl(issued))
         eventually(lambda: refusal(who, site, issued))
+        put_back(site, older)
 
     read_slowly(monkeypatch)
     assert_cut(dial(site, issued), download(data), list_it, "UNAUTHENTICATED")
@@ -371,8 +413,11 @@ def test_company_owners_sign_together_until_a_certificate_is_revoked(site, do, c
     def signers():
         return do("proposals", "show", made["proposal"], "--as", second, "--json")["signers"]
 
+    older = cas.north.crl()
     (crl := site.home / "broker/north.crl").write_bytes(cas.north.crl(issued[0]))
     eventually(lambda: not signers())
+    put_back(site, older)
+    assert not signers()
     signed = [do("proposals", "sign", made["digest"], "--as", it, "--json") for it in names[1:]]
     assert [it["passed"] for it in signed] == [False, True]
     crl.write_bytes(cas.north.crl())

@@ -13,7 +13,7 @@ from strongroom_host.broker import clock
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.core.catalog import company_identities, identities
 from strongroom_host.broker.core.transaction import BROKER, Actor, Transaction
-from strongroom_host.broker.operations import members
+from strongroom_host.broker.operations import company_crls, members
 from strongroom_host.broker.settings.company import Member
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -43,7 +43,8 @@ class Caller:
                 raise StrongroomError(Code.ACCESS_REFUSED, NOT_A_BROKER, hint)
             self._shown = self.metadata[_FOR[0]], self.metadata.get(_FOR[1], b"")
             self.actor = _unknown(self._shown[0])
-        digest, self.member = self.actor.certificate, broker.companies.member(*self._shown)
+        digest = self.actor.certificate
+        self.member = await company_crls.member(broker.store, broker.companies, *self._shown)
         if self.member:
             known = company_identities.recognise(authority, self.member, digest)
         else:

@@ -8,7 +8,7 @@ import grpc
 from strongroom_host.broker.api.callers import Caller
 from strongroom_host.broker.api.gate import Gate
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.catalog import company_crls, identities
 from strongroom_proto.errors import Code, StrongroomError
 
 
@@ -37,6 +37,9 @@ class CheckedContext:
         caller, authority = self._caller, await self._broker.store.current()
         if self._method == "WatchRun":  # it carries no data, and may outlast many certificates
             return identities.is_live(authority, caller.actor.id)
-        if caller.member and self._broker.companies.has_revoked(caller.member, caller.certificate):
+        if caller.member and (
+            self._broker.companies.has_revoked(caller.member, caller.certificate)
+            or company_crls.has_revoked(authority, caller.member.company, caller.certificate)
+        ):
             return False
         return identities.stands(authority, caller.actor)

@@ -9,7 +9,7 @@ from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.core.catalog import company_identities
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.keys.keyring import Keyring
-from strongroom_host.broker.operations import master_key_rotation
+from strongroom_host.broker.operations import company_crls, master_key_rotation
 from strongroom_proto.errors import StrongroomError
 
 log = logging.getLogger("strongroom.custody")
@@ -27,6 +27,8 @@ async def follow_changes(broker: Broker) -> None:
         await asyncio.to_thread(broker.companies.refresh)
         with suppress(StrongroomError):  # calls report a store that has failed
             await broker.keys.refresh(broker.store)
+        with suppress(StrongroomError):
+            await company_crls.record(broker.store, broker.companies)
 
 
 async def renew_lease(broker: Broker) -> None:

@@ -389,6 +389,30 @@ class HeldCollateral(Record, frozen=True):
     checked: datetime  # when a source was last asked for it
 
 
+class HeldCrl(Record, frozen=True):
+    """How far the CRLs of one CA of a company have come."""
+
+    KEY = ("company", "ca")
+    INDEXES = ("company",)
+
+    company: str
+    ca: str  # the SHA-256 of its name and key
+    certificate: str  # the CA's, in PEM
+    issued: datetime
+    number: str  # in hex, as it can have 20 bytes
+    expires: datetime
+
+
+class RevokedSerials(Record, frozen=True):
+    """Apart from its `HeldCrl`, so that a list that has not changed is not written again."""
+
+    KEY = ("company", "ca")
+
+    company: str
+    ca: str
+    serials: frozenset[str]  # in hex
+
+
 # Governance.
 
 

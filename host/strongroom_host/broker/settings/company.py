@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
+from cryptography import x509
 from pydantic import ConfigDict, Field, RootModel, model_validator
 
 from strongroom_host.documents import Table
@@ -127,3 +128,12 @@ class Member:
     subject: str  # like "uri:spiffe://bank.example/risk"
     name: str
     rule: Rule
+    path: tuple[x509.Certificate, ...] = ()  # from the certificate that it showed, to a root
+
+
+class SignedCrl(NamedTuple):
+    """A CRL from a company's file, with the CA whose signature it has been found to bear."""
+
+    company: str
+    ca: x509.Certificate
+    crl: x509.CertificateRevocationList

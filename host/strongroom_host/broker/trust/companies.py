@@ -1,8 +1,10 @@
 """The companies' CA and CRL files, kept current, and whom a client's certificate stands for."""
 
+import asyncio
 import logging
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from itertools import permutations
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
 from strongroom_host.broker import clock
-from strongroom_host.broker.settings.company import NAME_HINT, CompanySettings, Member
+from strongroom_host.broker.settings.company import NAME_HINT, CompanySettings, Member, SignedCrl
 from strongroom_host.broker.trust.company_ca import CompanyCa, UnfitError, Vouched
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -39,6 +41,9 @@ class Companies:
         self._loaded, self._stamps, self._doubted = _Loaded(), list[object](), False
         self._roots: dict[str, str] = {}
         self.roots = ""  # PEM, for TLS
+        # The CRLs that it has read, until they are in the authority. Other threads only append.
+        self.unrecorded: list[SignedCrl] = []
+        self.recording = asyncio.Lock()
 
     def load(self) -> None:
         """A broker does not start with a file that it cannot use."""
@@ -112,7 +117,7 @@ class Companies:
             if len(names) > 1:
                 raise UnfitError(f"has more than one name that fits {rule.pattern}")
             for value, name in names.items():
-                return Member(company, f"{rule.kind}:{value}", name, rule)
+                return Member(company, f"{rule.kind}:{value}", name, rule, vouched.path)
         said = ", ".join(item for each in vouched.subjects.values() for item in each if item)
         raise UnfitError(f"is for {quoted(said)}, which no rule of the company {company} admits")
 
@@ -121,6 +126,12 @@ class Companies:
         for name, ca in loaded.cas.items():
             self._roots[name] = "".join(map(pem.pem, ca.certificates))
         self._loaded, self.roots = loaded, "".join(self._roots.values())
+
+    def _note(
+        self, company: str, ca: x509.Certificate, crl: x509.CertificateRevocationList
+    ) -> None:
+        if (signed := SignedCrl(company, ca, crl)) not in self.unrecorded:
+            self.unrecorded.append(signed)
 
     def _stamp(self) -> list[object]:
         files = (path for each in self._settings.root.values() for path in (each.ca, each.crl))
@@ -134,8 +145,11 @@ class Companies:
                 if any(pem.broker_in(each.subject) == self._broker for each in certificates):
                     raise ValueError("it has this broker's own CA")
                 crls = _crls(self._folder / company.crl) if company.crl else []
-                cas[name] = CompanyCa(certificates, crls)
-            except (StrongroomError, OSError, *_UNREADABLE) as error:
+                ca = CompanyCa(certificates, crls, partial(self._note, name))
+                for certificate in certificates:
+                    ca.crls_of(certificate)
+                cas[name] = ca
+            except (StrongroomError, OSError, TypeError, *_UNREADABLE) as error:
                 cause = str(error).rstrip(".")
                 problems[name] = f"The CA of the company {name} cannot be used: {cause}."
         for (name, ca), (other, theirs) in permutations(cas.items(), 2):

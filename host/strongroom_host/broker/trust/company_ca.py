@@ -7,7 +7,7 @@
 5. If the company has CRLs, its issuer's is there and current, and none revokes part of the path.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
@@ -43,6 +43,7 @@ class UnfitError(Exception):
 class Vouched:
     subjects: dict[str, list[str]]  # by the kinds that rules have
     until: datetime  # when a certificate of the path, or a CRL, runs out
+    path: tuple[x509.Certificate, ...]
 
 
 class CompanyCa:
@@ -50,8 +51,13 @@ class CompanyCa:
         self,
         certificates: Sequence[x509.Certificate],
         crls: Sequence[x509.CertificateRevocationList],
+        on_signed: Callable[[x509.Certificate, x509.CertificateRevocationList], object] = (
+            lambda ca, crl: None
+        ),
     ) -> None:
-        """Raises ValueError."""
+        """Raises ValueError. `on_signed` is told of each CRL once its CA is known."""
+        self._on_signed = on_signed
+        self._signed: dict[x509.Certificate, list[x509.CertificateRevocationList]] = {}
         self.certificates, self._crls = certificates, crls
         self.keys = [certificate.public_key() for certificate in certificates]
         self.roots = [*filter(_is_root, certificates)]
@@ -87,7 +93,19 @@ class CompanyCa:
             return None
         _require_client(path)  # 3
         ends = [certificate.not_valid_after_utc for certificate in path]
-        return Vouched(_subjects(leaf), min([*ends, *self._unrevoked(path, now)]))  # 4, 5
+        return Vouched(_subjects(leaf), min([*ends, *self._unrevoked(path, now)]), (*path,))  # 4, 5
+
+    def crls_of(self, ca: x509.Certificate) -> list[x509.CertificateRevocationList]:
+        """Of a CA in the company's file, or on a path that leads to it."""
+        if ca not in self._signed:
+            key: Any = ca.public_key()
+            named = (crl for crl in self._crls if crl.issuer == ca.subject)
+            if not (signed := [crl for crl in named if crl.is_signature_valid(key)]):
+                return []
+            for crl in signed:
+                self._on_signed(ca, crl)
+            self._signed[ca] = signed
+        return self._signed[ca]
 
     def lists_as_revoked(self, leaf: x509.Certificate) -> bool:
         return any(
@@ -99,9 +117,7 @@ class CompanyCa:
     def _unrevoked(self, path: list[x509.Certificate], now: datetime) -> list[datetime]:
         ends = []
         for subject, issuer in pairwise(path) if self._crls else ():
-            key: Any = issuer.public_key()
-            own = [crl for crl in self._crls if crl.issuer == issuer.subject]
-            if not (own := [crl for crl in own if crl.is_signature_valid(key)]):
+            if not (own := self.crls_of(issuer)):
                 if subject == path[0]:
                     raise UnfitError("cannot be checked: the broker has no CRL from its issuer")
                 continue

@@ -6,7 +6,13 @@ from strongroom_attestation.log.fold import Identity
 from strongroom_attestation.mandate import Mandate, Motion, Signature
 from strongroom_attestation.policy import permits
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
+from strongroom_host.broker.core.catalog import (
+    blocks,
+    company_crls,
+    datasets,
+    identities,
+    proposals,
+)
 from strongroom_host.broker.core.governance import (
     changes,
     grant_requests,
@@ -153,6 +159,7 @@ def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signat
     for signer_id, signed in sorted(proposal.signatures.items()):
         if (signer := tx.get(Identity, signer_id)).company:
             stands = tx.process.still_an_owner(signer.company, signer.subject, signed.certificate)
+            stands &= not company_crls.has_revoked(tx, signer.company, signed.certificate.encode())
         else:
             stands = bool(identities.holder_of(tx, fingerprint(signed.certificate)))
         if stands and not signer.revoked and signed.digest == motion.digest:

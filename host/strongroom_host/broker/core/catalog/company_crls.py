@@ -1,0 +1,146 @@
+"""What companies' CRLs have revoked. It is in the authority, so no older file can take it back.
+
+Each CA, known by its name and key, has an edition: the latest date and the highest number that
+its CRLs have borne. A CRL that the CA signed is compared with that.
+
+1. One that is behind in either, and ahead in neither, is older. It changes nothing.
+2. One that is ahead in either, and behind in neither, is newer. Its list replaces the last.
+3. Any other only adds to the list. So does one that is dated in the future, or may be partial.
+
+So a CA that resets its numbers or misdates a CRL revives no certificate, and shuts nobody out.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import lru_cache
+from itertools import pairwise
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from strongroom_attestation.log.authority import Authority
+from strongroom_host.broker.core.records import HeldCrl, RevokedSerials
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.broker.settings.company import NAME_HINT, Member, SignedCrl
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import pem
+
+_SKEW = timedelta(minutes=5)  # by which a CA's clock may be ahead
+_PARTIAL = x509.DeltaCRLIndicator, x509.IssuingDistributionPoint
+
+
+@dataclass(frozen=True)
+class Crl:
+    company: str
+    ca: x509.Certificate
+    issued: datetime
+    expires: datetime
+    number: int  # 0 if it has none
+    revoked: frozenset[str]
+    is_partial: bool
+    sha256: str
+
+    @classmethod
+    def of(cls, signed: SignedCrl) -> "Crl":
+        """Slow for a long list, so call it outside any transaction."""
+        company, ca, crl = signed
+        stated = [extension.value for extension in crl.extensions]
+        return cls(
+            company,
+            ca,
+            crl.last_update_utc,
+            crl.next_update_utc or crl.last_update_utc,
+            next((each.crl_number for each in stated if isinstance(each, x509.CRLNumber)), 0),
+            frozenset(f"{entry.serial_number:x}" for entry in crl),
+            any(isinstance(each, _PARTIAL) for each in stated),
+            hashlib.sha256(crl.public_bytes(Encoding.DER)).hexdigest(),
+        )
+
+
+def admit_all(tx: Transaction, crls: Sequence[Crl]) -> list[Crl]:
+    """Gives those that are older than what the broker had seen."""
+    in_order = sorted(crls, key=lambda crl: (crl.issued, crl.number))
+    older = [crl for crl in in_order if _is_older(tx, crl)]
+    for crl in in_order:
+        if not _is_older(tx, crl):
+            _admit(tx, crl)
+    return older
+
+
+def require_unrevoked(authority: Authority, member: Member, now: datetime) -> None:
+    """The file has been checked already, but may be older than one that a broker has seen."""
+    for subject, issuer in pairwise(member.path):
+        if not (held := authority.find(HeldCrl, member.company, _id_of(issuer))):
+            continue
+        if _is_listed(authority, held, subject):
+            message = "The certificate has been revoked, or its CA has."
+            raise StrongroomError(Code.UNAUTHENTICATED, message, NAME_HINT)
+        if subject == member.path[0] and held.expires <= now:
+            message = "The certificate cannot be checked: the broker's newest CRL is out of date."
+            hint = "Have the operator supply a current one."
+            raise StrongroomError(Code.UNAUTHENTICATED, message, hint)
+
+
+def has_revoked(authority: Authority, company: str, leaf_pem: bytes) -> bool:
+    """Of a certificate that was good earlier, whose path is no longer at hand."""
+    leaf = x509.load_pem_x509_certificate(leaf_pem)
+    return any(
+        _is_listed(authority, held, leaf) and _has_issued(held, leaf)
+        for held in authority.where(HeldCrl, company=company)
+    )
+
+
+def _is_older(tx: Transaction, crl: Crl) -> bool:
+    held = tx.find(HeldCrl, crl.company, _id_of(crl.ca))
+    if not held or crl.is_partial:
+        return False
+    is_behind, is_ahead = _compared(crl, held, tx.now)
+    return is_behind and not is_ahead
+
+
+def _compared(crl: Crl, held: HeldCrl, now: datetime) -> tuple[bool, bool]:
+    """Whether it is behind in anything, and ahead in anything. A future date says nothing."""
+    issued = held.issued if crl.issued > now + _SKEW else crl.issued
+    number = int(held.number, 16)
+    return issued < held.issued or crl.number < number, issued > held.issued or crl.number > number
+
+
+def _admit(tx: Transaction, crl: Crl) -> None:
+    key, is_early = (crl.company, _id_of(crl.ca)), crl.issued > tx.now + _SKEW
+    held, listed = tx.find(HeldCrl, *key), tx.find(RevokedSerials, *key)
+    issued = tx.now if is_early else crl.issued
+    number, expires, revoked = crl.number, crl.expires, crl.revoked
+    if held and listed:
+        is_behind, is_ahead = _compared(crl, held, tx.now)
+        if is_behind or not is_ahead or is_early or crl.is_partial:
+            revoked, expires = revoked | listed.serials, max(expires, held.expires)
+            is_news = not is_early or revoked != listed.serials
+            issued = max(issued, held.issued) if is_news else held.issued
+            number = max(number, int(held.number, 16))
+    new = HeldCrl(*key, held.certificate if held else pem(crl.ca), issued, f"{number:x}", expires)
+    if (new, new_list := RevokedSerials(*key, revoked)) != (held, listed):
+        tx.put(new)
+        tx.put(new_list)
+        tx.log("crl.stored", company=crl.company, ca=new.ca, sha256=crl.sha256)
+
+
+def _is_listed(authority: Authority, held: HeldCrl, certificate: x509.Certificate) -> bool:
+    return f"{certificate.serial_number:x}" in authority.get(RevokedSerials, *held.key).serials
+
+
+def _has_issued(held: HeldCrl, leaf: x509.Certificate) -> bool:
+    """A CA with a new key may use a serial number again."""
+    try:
+        leaf.verify_directly_issued_by(x509.load_pem_x509_certificate(held.certificate.encode()))
+    except (ValueError, InvalidSignature):
+        return False
+    return True
+
+
+@lru_cache(256)
+def _id_of(ca: x509.Certificate) -> str:
+    key = ca.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(ca.subject.public_bytes() + key).hexdigest()
