@@ -27,7 +27,7 @@ from strongroom_host.broker.core.governance import (
 )
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import Certificate, Constants
-from strongroom_host.broker.core.runs import calls, plans, sessions
+from strongroom_host.broker.core.runs import calls, plans, run_content, run_records, sessions
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.settings.sealed import SealedSettings
 from strongroom_proto import pem
@@ -512,3 +512,32 @@ def test_each_restore_of_a_sealed_broker_gives_a_dataset_another_key_in_another_
     ledgers += [datasets.named(tx, "ledger") for tx in restores]
     recipients, places = {each.recipient for each in ledgers}, {each.place for each in ledgers}
     assert len(recipients) == len(places) == (3 if sealed else 1)
+
+
+def test_outputs_target_does_not_test_the_result(core):
+    core.add_dataset("copy")
+    core.grant("owner", outputs=True)
+    core.grant("owner", "copy", write=True)
+    before = core.do("owner", policies.current, core.do("owner", datasets.named, "copy").id).cedar
+    core.set_policy(before + forbid("true", '@result_schema("{}")'), dataset="copy")
+    assert core.run("owner", outputs=["copy"]) == "OK"
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+def test_author_is_told_of_a_failure_only_on_an_ordinary_broker(sealed):
+    (core := People(sealed)).grant(core.known("ann"))
+    core.run("ann")
+    run = core.do("ann", run_records.get, core.last).replace(has_failure=True)
+    told = [
+        bool(core.do(who, run_content.verdicts_on_the_failure, run)) for who in ("ann", "admin")
+    ]
+    assert told == [True, not sealed]
+
+
+@pytest.mark.parametrize(("sealed", "expected"), [(True, "UNCONFIRMED"), (False, "OK")])
+def test_admin_whom_a_restore_revives_as_an_owner_cannot_expel_the_other(sealed, expected):
+    (core := People(sealed)).share_with_the_admin()
+    core.do("broker", reconfirmation.after_a_restore, NOW)
+    core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
+    request = review_pb2.ProposeOwnersRequest(dataset="ledger", remove=["owner"])
+    assert outcome(core.do, "admin", owners.propose_owners, request) == expected

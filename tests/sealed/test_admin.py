@@ -7,12 +7,14 @@ import socket
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from strongroom._profiles import Profiles
 from strongroom_proto import pem
+from strongroom_proto.v1.dataset_pb2 import CreateDatasetVersionRequest, GetUploadRequest
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
 from tests.outside import PRIVATE_CA, PUBLIC_CA, Handler, script, serving
 from tests.site import Site, fails, pinned, unique
@@ -222,3 +224,28 @@ def test_operators_proxy_can_neither_read_a_call_nor_answer_it(site, ann, admin,
     assert (impostor.seen, real.seen[0].body) == ([], canary)
     seen = b"".join(proxy.seen)
     assert (seen.count(f"CONNECT {host}".encode()), canary.encode() in seen) == (2, False)
+
+
+def test_co_owner_who_uploads_anothers_stored_file_is_not_told_its_hash(site, ann, owner, admin):
+    blobs, his = site.home / "broker/datasets", admin("identity", "fingerprint").out.strip()
+    before, shared = {*blobs.iterdir()}, ann.dataset(b"yes")
+    (hers,) = (path for path in {*blobs.iterdir()} - before if path.is_file())
+    owner("dataset", "owners", shared, "--add", his, "--quorum", 2)
+    admin(
+        "dataset",
+        "adopt",
+        shared,
+        "--yes",
+        "--identity",
+        owner("identity", "fingerprint").out.strip(),
+    )
+    header = {"dataset": shared, "resumable": {"attempt": "one"}}
+    parts = {"file": "a"}, {"data": hers.read_bytes()}, {"file": "b"}
+    steps = [{"header": header}, *({"part": part} for part in parts)]
+    with site.connect() as broker:
+        with pytest.raises(grpc.RpcError):  # as it has no commit
+            broker.datasets.CreateDatasetVersion(
+                CreateDatasetVersionRequest(**step) for step in steps
+            )
+        assert site.sql("SELECT 1 FROM segments WHERE blob = ? AND version < 0", hers.name)
+        assert not broker.datasets.GetUpload(GetUploadRequest(dataset=shared)).segments

@@ -67,6 +67,9 @@ def get_upload(
     response = pb.GetUploadResponse(
         attempt=upload.attempt, label=upload.label, version=upload.version, proposal=upload.proposal
     )
+    # An owner who is also the operator could send another's stored file, and be told its hash.
+    if tx.settings.sealed and datasets.quorum_of(tx, upload.dataset_id) > 1:
+        return response
     for each in files.waiting(tx, keys, upload):
         response.segments.add(
             number=each.part, path=each.path, size_bytes=each.size, sha256=each.sha256.hex()

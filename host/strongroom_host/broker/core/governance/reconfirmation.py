@@ -130,11 +130,14 @@ def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> No
     """Or an owner whom the restore revived could expel the one who would object."""
     if hold := show(tx, scope):
         for owner in (tx.get(Identity, each) for each in leavers):
-            if not owner.revoked and owner.name in hold.awaiting:
+            # That owner may also be an admin, whom a sealed broker does not trust to revoke.
+            is_excused = owner.revoked and not tx.settings.sealed
+            if not is_excused and identities.name_of(tx, owner.id) in hold.awaiting:
                 message = (
                     f"The broker was restored, and {owner.name} has yet to reconfirm {hold.name}."
                 )
                 hint = "Wait for them, or have an admin revoke their identity."
+                hint = "Wait for them, or add the data again." if tx.settings.sealed else hint
                 raise StrongroomError(Code.UNCONFIRMED, message, hint)
 
 

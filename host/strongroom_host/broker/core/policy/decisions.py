@@ -102,7 +102,9 @@ def permitted(verdicts: Sequence[Verdict]) -> bool:
 
 
 def in_force(tx: Transaction, question: Question) -> list[Policy]:
-    return [policies.in_force(tx, scope).policy for scope in {OPERATOR, *question.run_numbers}]
+    """Those that bind the run. An output's target does not, so it may not test the result."""
+    scopes = {OPERATOR, *(held.dataset_id for held in question.inputs)}
+    return [policies.in_force(tx, scope).policy for scope in scopes]
 
 
 def question_for_release(

@@ -49,7 +49,7 @@ def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
 def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
     if (actions := syntax.actions_of(permit)) == {Action.ACCEPT}:  # which by itself gives nothing
         return
-    # Without `inspect`, a failure is told only to the run's caller and the agent's authors.
+    # Without `inspect`, a failure is told only to the run's caller.
     if actions != {Action.FAILURE} and not permits.limited_to(permit, permits.PRINCIPAL):
         raise _refused(
             f"a permit must name whom it is for, as an admin can make any identity: see {label}",

@@ -127,7 +127,7 @@ def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:
         return None
     if run.caller_id == tx.actor.id:
         questions = [_question(tx, run, Action.FAILURE, FAILURE)]
-    elif run_records.is_authored(tx, run):
+    elif run_records.is_authored(tx, run) and not tx.settings.sealed:  # an admin could be one
         questions = [decisions.about(tx, run.release, Action.FAILURE, finding=AUTHOR)]
     else:
         actions = Action.INSPECT, Action.FAILURE
