@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.again import again
 from tests.audit import test_questions
 from tests.broker import test_datasets, test_identity, test_policy, test_runs
 from tests.broker.test_runs import data  # noqa: F401
@@ -21,8 +22,4 @@ AGAIN = {
     test_budgets: "budget_is_exact runs_per_period run_far_from",
     test_sessions: "each_call_counts losing_permission dataset_that_a_child one_call_at_a_time",
 }
-for module, starts in AGAIN.items():
-    for start in starts.split():
-        found = {name: it for name, it in vars(module).items() if name.startswith(f"test_{start}")}
-        assert found, start
-        globals().update(found)
+globals().update(again(AGAIN))

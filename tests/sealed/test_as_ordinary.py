@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.again import again
 from tests.broker import test_datasets, test_runs
 from tests.broker.test_runs import data  # noqa: F401
 from tests.warm import test_sessions
@@ -13,11 +14,7 @@ AGAIN = {
     test_datasets: "versions_are append_ bad_upload",
     test_sessions: "each_call_counts losing_permission dataset_that_a_child",
 }
-for module, starts in AGAIN.items():
-    for start in starts.split():
-        found = {name: it for name, it in vars(module).items() if name.startswith(f"test_{start}")}
-        assert found, start
-        globals().update(found)
+globals().update(again(AGAIN))
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,47 @@
+"""Small things that any test may want, with or without a broker."""
+
+import secrets
+import socket
+import time
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import psutil
+import pytest
+
+from strongroom import StrongroomError
+
+LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def unique(prefix):
+    return f"{prefix}-{secrets.token_hex(3)}"
+
+
+def eventually(condition, seconds=20):
+    """For what happens soon but not at once. The limit only stops a hang."""
+    give_up, pause = time.monotonic() + seconds, 0.02
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.2)  # asking takes time from what is awaited
+    return value
+
+
+def gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def fails(code, match=None):
+    with pytest.raises(StrongroomError, match=match) as caught:
+        yield caught
+    assert caught.value.code.name == code, caught.value.message
