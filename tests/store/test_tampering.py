@@ -262,7 +262,7 @@ def started_here(site, loop):
         return asyncio.run_coroutine_threadsafe(work, loop).result()
 
     with site.opened() as installation:
-        server = on_the_loop(start(installation))
+        server, _ = on_the_loop(start(installation))
         try:
             yield
         finally:

@@ -89,8 +89,8 @@ async def _copy(
 
 
 @asynccontextmanager
-async def showing(releases: Path, port: int) -> AsyncIterator[None]:
-    """What a steward needs to judge a release and to rebuild it. It is all public."""
+async def showing(releases: Path) -> AsyncIterator[int]:
+    """What a steward needs to judge a release and to rebuild it, all public. Gives the port."""
 
     def read(measurement: str, digest: str) -> bytes:
         image = read_folder(releases / measurement)
@@ -111,8 +111,8 @@ async def showing(releases: Path, port: int) -> AsyncIterator[None]:
     app = web.Application()
     app.router.add_get(sealed.RELEASES + "/{measurement:[0-9a-f]{64}}/{digest:[0-9a-f]*}", answer)
     await (runner := web.AppRunner(app, access_log=None, logger=_SILENT)).setup()
-    await web.TCPSite(runner, "127.0.0.1", port).start()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
     try:
-        yield
+        yield runner.addresses[0][1]
     finally:
         await runner.cleanup()

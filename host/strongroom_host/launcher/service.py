@@ -98,7 +98,8 @@ class _Launcher:
         self._worker: Future[None] | None = None
         self._failure: StrongroomError | None = None
         self._crls: dict[str, object] = {}
-        self._monitor_port = 0  # the enclave's, while it serves
+        # The enclave's, on loopback. Each is 0 until the enclave has bound it and said so.
+        self._door_port = self._api_port = self._monitor_port = 0
 
     async def run(self, on_ready: Callable[[str, bool], None]) -> None:
         self._loop, self._on_ready = asyncio.get_running_loop(), on_ready
@@ -108,8 +109,8 @@ class _Launcher:
             log.warning("%s", SIMULATED)
         async with AsyncExitStack() as stack:
             if self._how.monitor:
-                own = _free_port()
-                stack.enter_context(monitoring(f"127.0.0.1:{own}", lambda: [self._state]))
+                own = (listener := socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+                stack.enter_context(monitoring(listener, lambda: [self._state]))
                 monitor = front.forwarding(
                     self._how.monitor, lambda _: self._monitor_port or own, capped=False
                 )
@@ -162,7 +163,7 @@ class _Launcher:
         self._database.revision = revision
 
     async def _run_the_enclave(self, require_the_turn: Callable[[], None]) -> int:
-        how, settings, pages = self._how, self._settings, _free_port()
+        how, settings = self._how, self._settings
         orders = Orders(
             settings=settings.model_dump(include=OPERATORS),
             dialect="postgresql" if settings.database else "sqlite",
@@ -170,15 +171,13 @@ class _Launcher:
             has_a_collateral_source=bool(self._hardware.source),
             with_worker=how.with_worker,
             logs_json=os.environ.get(logs.FORMAT) == "json",
-            api_port=_free_port(),
-            door_port=_free_port(),
-            monitor_port=_free_port() if how.monitor else 0,
+            with_monitor=bool(how.monitor),
         )
 
         def port_for(first: bytes) -> int:
             if first.startswith(front.TLS):
-                return orders.api_port
-            return pages if first == front.FOR_A_RELEASE else orders.door_port
+                return self._api_port
+            return pages if first == front.FOR_A_RELEASE else self._door_port
 
         self._state, self._crls = "Its enclave is starting.", {}
         self._signals.put(None)  # which frees the thread that waited for the enclave before
@@ -187,13 +186,13 @@ class _Launcher:
         self._datasets.sweep()
         calls = HostCalls(self._database, self._images, self._datasets, self._functions(orders))
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(front.showing(self._image.folder.parent, pages))
+            pages = await stack.enter_async_context(front.showing(self._image.folder.parent))
             await stack.enter_async_context(front.forwarding(settings.listen, port_for))
             given = {"port": stack.enter_context(calls.serving()), "token": calls.token}
             stack.push_async_callback(asyncio.to_thread, self._stop_worker)
             self._enclave = enclave = await self._start(stack.enter_context(ExitStack()))
             code = await _supervise(enclave, json.dumps(given).encode() + b"\n", require_the_turn)
-            self._monitor_port = 0
+            self._door_port = self._api_port = self._monitor_port = 0
             return code
 
     async def _start(self, cleanup: ExitStack) -> asyncio.subprocess.Process:
@@ -214,12 +213,12 @@ class _Launcher:
     def _functions(self, orders: Orders) -> Functions:
         hardware, measurement = self._hardware, self._image.manifest.mrenclave
 
-        def is_locked() -> None:
-            self._state = "It is waiting for its stewards."
+        def is_locked(door_port: int) -> None:
+            self._door_port, self._state = door_port, "It is waiting for its stewards."
             log.info("The broker's measurement is %s. %s", measurement.hex(), self._state)
 
-        def is_ready() -> None:
-            self._monitor_port = orders.monitor_port
+        def is_ready(monitor_port: int, api_port: int) -> None:
+            self._monitor_port, self._api_port = monitor_port, api_port
             self._on_ready(self._settings.listen, self._simulated)
 
         def failed(code: str, message: str, hint: str) -> None:
@@ -266,7 +265,8 @@ class _Launcher:
         return b"cannot be read"  # which is no CRL, and so shuts that company out
 
     def _start_worker(self, credentials: dict[str, Any]) -> None:
-        work = embedded.run(self._how.options, Credentials(**credentials))
+        own = replace(Credentials(**credentials), address=f"localhost:{self._api_port}")
+        work = embedded.run(self._how.options, own)
         self._worker = asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _stop_worker(self) -> None:
@@ -288,8 +288,3 @@ async def _supervise(
             await ended
             return SUPERSEDED
     return cast(int, enclave.returncode)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

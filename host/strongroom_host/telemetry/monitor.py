@@ -38,12 +38,12 @@ _SILENT = logging.Logger("requests", logging.CRITICAL)  # or bad requests could 
 
 @contextmanager
 def monitoring(
-    address: str,
+    address: str | socket.socket,
     unready: Reasons,
     stuck: Reasons = tuple,
     refresh: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
-    """Serves until the block ends, unless `address` is "".
+    """Serves until the block ends, unless `address` is "". A listening socket is closed then.
 
     The functions are called on other threads. `refresh` sets gauges before a scrape.
     Anyone may read the reasons.
@@ -64,7 +64,7 @@ def monitoring(
         "/metrics": _Page(metrics),
     }
     stop: Future[None] = Future()
-    with _listen(address) as listener:
+    with _listen(address) if isinstance(address, str) else address as listener:
         serving = _serve(pages, listener, stop)
         thread = threading.Thread(target=asyncio.run, args=[serving], name="monitor", daemon=True)
         thread.start()

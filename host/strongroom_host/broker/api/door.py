@@ -25,15 +25,16 @@ class Door:
         self._stewards = stewards
         self.first_profile: dict[str, str] = {}  # once the broker is unlocked
 
-    async def open(self, port: int) -> web.AppRunner:
+    async def open(self) -> int:
+        """On loopback. Gives the port."""
         app = web.Application()
         app.router.add_get(sealed.STEWARD, self._steward)
         app.router.add_get(sealed.WAITING, self._waiting)
         app.router.add_get(sealed.FIRST_PROFILE, self._first_profile)
         runner = web.AppRunner(app, access_log=None, logger=_SILENT, shutdown_timeout=0.1)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", port).start()
-        return runner
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        return int(runner.addresses[0][1])
 
     async def _steward(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(

@@ -46,7 +46,8 @@ def _services() -> dict[ServiceDescriptor, dict[str, Handler]]:
 _SERVICES = _services()
 
 
-async def start_server(broker: Broker, listen: str) -> grpc.aio.Server:
+async def start_server(broker: Broker, listen: str) -> tuple[grpc.aio.Server, int]:
+    """With its port. If `listen` is empty, the system chooses one on loopback."""
     names = [service.full_name for service in _SERVICES]
     mirror: Any = reflection.aio.ReflectionServicer([*names, health.SERVICE])
 
@@ -69,21 +70,21 @@ async def start_server(broker: Broker, listen: str) -> grpc.aio.Server:
         ]
 
     server = grpc.aio.server(handlers=routes, options=_OPTIONS)
-    _listen(server, broker, listen)
+    port = _listen(server, broker, listen)
     await server.start()
-    return server
+    return server, port
 
 
-def _listen(server: grpc.aio.Server, broker: Broker, listen: str) -> None:
-    settings = broker.store.settings
+def _listen(server: grpc.aio.Server, broker: Broker, listen: str) -> int:
+    credentials = tls.credentials(broker.store.settings.names, broker.keys, broker.companies)
+    if not listen:
+        return server.add_secure_port("127.0.0.1:0", credentials)
     try:
         # gRPC does not say why it could not bind, so ask the system first.
         host, port = split_address(listen)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
-        server.add_secure_port(
-            listen, tls.credentials(settings.names, broker.keys, broker.companies)
-        )
+        return server.add_secure_port(listen, credentials)
     except (OSError, RuntimeError) as error:
         cause = (getattr(error, "strerror", "") or "it is in use").partition(" (")[0].lower()
         raise StrongroomError(

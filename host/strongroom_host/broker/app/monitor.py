@@ -1,6 +1,7 @@
 """The broker's monitor port: whether its event loop turns, and gauges read at each scrape."""
 
 import asyncio
+import socket
 from collections.abc import Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
 from math import inf, nan
@@ -32,7 +33,7 @@ _COLLATERAL = Gauge(
 )
 
 
-def monitor(address: str, broker: Broker) -> AbstractContextManager[None]:
+def monitor(address: str | socket.socket, broker: Broker) -> AbstractContextManager[None]:
     """Call it on the broker's event loop."""
     loop = asyncio.get_running_loop()
 

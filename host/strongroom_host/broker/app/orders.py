@@ -14,7 +14,4 @@ class Orders(msgspec.Struct, frozen=True):
     has_a_collateral_source: bool
     with_worker: bool
     logs_json: bool
-    # On loopback. The launcher passes connections on to them.
-    api_port: int
-    door_port: int
-    monitor_port: int  # or 0
+    with_monitor: bool

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import socket
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
@@ -59,9 +60,9 @@ class Host:
     builder: Builder
     run_worker: Callable[[Credentials], Awaitable[None]] | None  # until that worker ends
     next_signal: Callable[[], Awaitable[None]]  # to stop
-    on_ready: Callable[[], object]
-    listen: str
-    monitor: str = ""
+    on_ready: Callable[[int], object]  # is given the API's port
+    listen: str  # or empty, for any port on loopback
+    monitor: str | socket.socket = ""
     advertise: str = ""
 
 
@@ -74,7 +75,7 @@ async def run(broker: Broker, host: Host) -> None:
             stack.push_async_callback((await _publish_token_keys(broker)).cleanup)
         await cluster_upkeep.beat(broker)  # before any run, which would be an orphan
         stack.push_async_callback(broker.members.leave)
-        server = await start_server(broker, host.listen)
+        server, port = await start_server(broker, host.listen)
         tasks: list[asyncio.Future[None]] = [
             asyncio.create_task(keep_running(partial(duty, broker))) for duty in _DUTIES
         ]
@@ -83,7 +84,7 @@ async def run(broker: Broker, host: Host) -> None:
         gc.freeze()  # or each full collection would stall calls to walk every loaded module
         # A call passes between threads many times, and would wait 5 ms each time for a busy one.
         sys.setswitchinterval(0.001)
-        host.on_ready()
+        host.on_ready(port)
 
         await host.next_signal()
         broker.draining.set()

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TextIO, cast
@@ -115,8 +115,7 @@ class _Start:
         clock.follow(lambda: stewards.clock.now(time.monotonic()))
         own_quote, _ = self._quote(bytes(64))
         stewards.measurement = getattr(parse_quote(own_quote).report, "mrenclave", b"").hex()
-        await (door := Door(stewards)).open(orders.door_port)
-        launcher.tell("is_locked")
+        launcher.tell("is_locked", await (door := Door(stewards)).open())
 
         opened = await asyncio.to_thread(self._open, await self._unlock())
         store = opened.store
@@ -132,13 +131,14 @@ class _Start:
         first = await asyncio.wrap_future(store.submit(BROKER, self._take_up_the_state))
         door.first_profile = {"certificate": first.certificate, "ca": first.ca}
 
+        monitor = socket.create_server(("127.0.0.1", 0)) if orders.with_monitor else None
         host = process.Host(
             builder=_LaunchersBuilder(launcher, store.images),
             run_worker=self._run_worker if orders.with_worker else None,
             next_signal=self._signals.get,
-            on_ready=partial(launcher.tell, "is_ready"),
-            listen=f"127.0.0.1:{orders.api_port}",
-            monitor=f"127.0.0.1:{orders.monitor_port}" if orders.monitor_port else "",
+            on_ready=partial(launcher.tell, "is_ready", monitor.getsockname()[1] if monitor else 0),
+            listen="",
+            monitor=monitor or "",
         )
         self._is_serving = True
         with closing(store):
@@ -249,8 +249,7 @@ class _Start:
                 draft.replace(self._folder / company.crl)
 
     async def _run_worker(self, credentials: Credentials) -> None:
-        own = replace(credentials, address=f"localhost:{self._orders.api_port}")
-        await asyncio.to_thread(self._launcher.tell, "start_worker", own)
+        await asyncio.to_thread(self._launcher.tell, "start_worker", credentials)
         try:
             while await asyncio.to_thread(self._launcher.call, bool, "has_a_worker"):  # noqa: ASYNC110
                 await asyncio.sleep(1)

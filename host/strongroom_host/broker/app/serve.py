@@ -49,7 +49,7 @@ async def _serve(installation: Installation, how: Serving, on_ready: Callable[[]
         builder=LocalBuilder(installation.store.images, walls.JailKind(how.options.jail)),
         run_worker=partial(embedded.run, how.options) if how.with_worker else None,
         next_signal=signals.get,
-        on_ready=on_ready,
+        on_ready=lambda _: on_ready(),
         listen=installation.store.settings.listen,
         monitor=how.monitor,
         advertise=how.advertise,
