@@ -13,6 +13,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -34,6 +35,8 @@ from strongroom_attestation.sealing.messages import (
     Witnessed,
 )
 from strongroom_proto.errors import Code, StrongroomError
+
+_open = lru_cache(4)(LogKey.open)  # one round's new checkpoint is the next round's old one
 
 
 class Fork(StrongroomError):
@@ -119,9 +122,9 @@ class Steward:
             return LogKey.parse(asked.next.log_key).open(asked.next.note)
         if asked.next.log_key != last.log_key:
             raise Fork("The broker has another log than the one that is pinned.", last, asked)
-        old = LogKey.parse(last.log_key).open(last.note)
+        old = _open(LogKey.parse(last.log_key), last.note)
         try:
-            new = old.signer.open(asked.next.note)
+            new = _open(old.signer, asked.next.note)
             merkle.verify_consistency(old.size, old.root, new.size, new.root, asked.proof)
         except StrongroomError as error:
             raise Fork(error.message, last, asked) from None

@@ -7,10 +7,12 @@ HTTP to the enclave's door. The launcher can read none of the TLS, and stewards 
 import asyncio
 import logging
 import os
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
+from typing import cast
 
 from aiohttp import web
 
@@ -23,7 +25,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 TLS, FOR_A_RELEASE = b"\x16", f"GET {sealed.RELEASES}/".encode()
 
-_PIECE, _FIRST_SECONDS = 1 << 20, 20
+_FIRST_SECONDS = 20
 # Strangers must not use up the enclave's 1,024 files. Over HTTP only stewards stay, and they ping.
 _MOST_TLS, _MOST_HTTP, _SILENT_SECONDS = 640, 64, 30
 _SILENT = logging.Logger("requests", logging.CRITICAL)  # or bad requests could fill the log
@@ -33,35 +35,35 @@ _SILENT = logging.Logger("requests", logging.CRITICAL)  # or bad requests could 
 async def forwarding(
     address: str, port_for: Callable[[bytes], int], capped: bool = True
 ) -> AsyncIterator[None]:
-    """`port_for` is given the first bytes, and gives a port on loopback.
+    """`port_for` is given the first bytes, and gives a port on loopback, or 0 if it has none yet.
 
     A monitor is not `capped`: it drops its oldest connection, so that no probe is refused.
     """
-    connections: set[asyncio.StreamWriter] = set()
+    loop, visits, open_to = asyncio.get_running_loop(), set[asyncio.Task[None]](), Counter[int]()
 
-    open_to = Counter[int]()
-
-    async def pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connections.add(writer)
-        # Python 3.11 prints a traceback for each that the launcher's end cancels.
-        with suppress(OSError, EOFError, asyncio.CancelledError):
+    async def pass_on(outer: _End) -> None:
+        with suppress(OSError):
             async with asyncio.timeout(_FIRST_SECONDS):
-                first = await reader.readexactly(len(FOR_A_RELEASE))
+                first = await outer.first_bytes()
             port, is_tls = port_for(first), first.startswith(TLS)
-            if not capped or open_to[port] < (_MOST_TLS if is_tls else _MOST_HTTP):
-                open_to[port] += 1
-                try:
-                    answers, inner = await asyncio.open_connection("127.0.0.1", port, limit=_PIECE)
-                    inner.write(first)
-                    patience = None if is_tls else _SILENT_SECONDS
-                    await asyncio.gather(_copy(reader, inner, patience), _copy(answers, writer))
-                finally:
-                    open_to[port] -= 1
-        connections.discard(writer)
-        writer.close()
+            if not port or (capped and open_to[port] >= (_MOST_TLS if is_tls else _MOST_HTTP)):
+                return
+            open_to[port] += 1
+            try:
+                _, inner = await loop.create_connection(_End, "127.0.0.1", port)
+                with closing(inner):
+                    outer.join(inner)
+                    await outer.wait_until_lost(None if is_tls else _SILENT_SECONDS)
+            finally:
+                open_to[port] -= 1
+
+    def visited(outer: _End) -> None:
+        visits.add(visit := asyncio.create_task(pass_on(outer)))
+        visit.add_done_callback(visits.discard)
+        visit.add_done_callback(lambda _: outer.close())
 
     try:
-        server = await asyncio.start_server(pass_on, *split_address(address), limit=_PIECE)
+        server = await loop.create_server(lambda: _End(visited), *split_address(address))
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", 0) or 0
         cause = os.strerror(number).lower() if number > 0 else error
@@ -71,21 +73,76 @@ async def forwarding(
         yield
     finally:
         server.close()
-        for writer in connections:
-            writer.close()
+        for visit in visits:
+            visit.cancel()
 
 
-async def _copy(
-    source: asyncio.StreamReader, target: asyncio.StreamWriter, patience: float | None = None
-) -> None:
-    with suppress(OSError):
-        while True:
-            async with asyncio.timeout(patience):
-                if not (data := await source.read(_PIECE)):
-                    break
-            target.write(data)
-            await target.drain()
-    target.close()
+class _End(asyncio.Protocol):
+    """One socket. It writes what it reads straight to the other, so a piece wakes no task."""
+
+    def __init__(self, on_connected: Callable[["_End"], None] = lambda _: None) -> None:
+        self._on_connected, self._heard = on_connected, time.monotonic()
+        self._other: _End | None = None
+        self._early = b""  # what came before it was joined to the other
+        self._has_begun, self._is_lost = asyncio.Event(), asyncio.Event()
+
+    async def first_bytes(self) -> bytes:
+        await self._has_begun.wait()
+        if self._is_lost.is_set():
+            raise ConnectionError
+        return self._early[: len(FOR_A_RELEASE)]
+
+    def join(self, other: "_End") -> None:
+        self._other, other._other = other, self
+        for source, target in (self, other), (other, self):
+            source._transport.resume_reading()
+            source.data_received(source._early)
+            source._early = b""
+            if source._is_lost.is_set():
+                target.close()
+
+    async def wait_until_lost(self, patience: float | None) -> None:
+        """It is dropped once it has sent nothing for that long."""
+        while patience and (left := self._heard + patience - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._is_lost.wait()
+                    return
+        if patience:
+            self._transport.abort()
+        await self._is_lost.wait()
+
+    def close(self) -> None:
+        """After it has sent what it holds."""
+        self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._on_connected(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = time.monotonic()
+        if not self._other:
+            self._early += data
+            if len(self._early) >= len(FOR_A_RELEASE):
+                self._transport.pause_reading()
+                self._has_begun.set()
+        elif not self._other._transport.is_closing():
+            self._other._transport.write(data)
+
+    def pause_writing(self) -> None:
+        if self._other:
+            self._other._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        if self._other:
+            self._other._transport.resume_reading()
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._is_lost.set()
+        self._has_begun.set()
+        if self._other:
+            self._other.close()
 
 
 @asynccontextmanager

@@ -45,6 +45,13 @@ class Follower:
     async def _catch_up(self) -> None:
         if (await self._store.current()).get(Tail).size == self._next:
             return
+        if self._store.witness:  # most looks find nothing to act on, and need no stewards' round
+            size, entries, bounds = await asyncio.to_thread(
+                self._store.read, BROKER, _since, self._next
+            )
+            if not entries and bounds is None:
+                self._next = size
+                return
         self._next, entries, bounds = await self._store.consult(BROKER, _since, self._next)
         changed = {
             entry[name]

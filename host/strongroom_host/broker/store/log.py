@@ -18,7 +18,7 @@ Read = Callable[..., Rows]  # given SQL, and then its values
 
 def hashes(read: Read, ranges: Sequence[Range], known: Mapping[Range, bytes] = {}) -> list[bytes]:
     """As the table has them, so they may be wrong. It is not asked for `known` subtrees."""
-    subtrees = [merkle.whole_subtrees(*each) for each in ranges]
+    subtrees = [[*merkle.whole_subtrees(*each)] for each in ranges]
     parts = [[*map(position, each)] for each in subtrees]
     found = {position(one): known[one] for each in subtrees for one in each if one in known}
     for batch in batches((wanted := {at for each in parts for at in each}) - found.keys()):

@@ -23,11 +23,11 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_attestation.log.authority import Authority
-from strongroom_attestation.log.merkle import Range
+from strongroom_attestation.log.merkle import Range, whole_subtrees
 from strongroom_attestation.policy import evaluate
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock, metrics
-from strongroom_host.broker.core.records import Constants
+from strongroom_host.broker.core.records import Constants, Tail
 from strongroom_host.broker.core.transaction import BROKER, Actor, Process, new_id
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.store import tables
@@ -297,8 +297,10 @@ class Store:
 
     def _committed(self, batch: Batch, position: Position) -> None:
         self._publish(position)
-        if len(self.recent_nodes) > _REMEMBERED:
-            self.recent_nodes = {}
+        if not 0 < len(self.recent_nodes) <= _REMEMBERED:
+            # A proof that the log has only grown since then needs no older nodes than these.
+            tail = batch.position.authority.find(Tail) or Tail()
+            self.recent_nodes = dict(zip(whole_subtrees(0, tail.size), tail.subtrees, strict=True))
         self.recent_nodes |= batch.nodes
         if len(self._recent) > _REMEMBERED or len(self._stored_texts) > _REMEMBERED:
             self._recent, self._stored_texts = {}, set()
