@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from strongroom import _first_profile
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.records import Dataset, PrivateKey, Secret
 from strongroom_host.broker.core.transaction import BROKER, Process
@@ -159,6 +160,13 @@ def test_owners_are_shown_every_file_of_an_upload_that_they_sign_for(site):
     with cheating(site, "lists"), site.connect() as broker:
         listed = broker.datasets.ListDatasetFiles(request).files
     assert [file.path for file in listed] == ["harmless", "hidden"]
+
+
+def test_first_profile_is_taken_only_from_the_release_that_init_made(site):
+    sealed = Settings.load(site.home / "broker").sealed
+    assert _first_profile.complete(site.address, "key", sealed.release, sealed.root).certificate
+    with fails("MEASUREMENT_MISMATCH", "not the release"):
+        _first_profile.complete(site.address, "key", "0" * 64, sealed.root)
 
 
 def test_launcher_cannot_give_a_measured_setting(site):

@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+import shutil
 import ssl
+import tomllib
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import tomli_w
 
 from strongroom_host.broker.settings.measured import NAME, PUBLIC_CAS, Measured
 from strongroom_host.image.folder import read_folder
 from strongroom_host.image.store import Store
 from strongroom_host.steward import review
+from strongroom_host.steward.home import Home
 from strongroom_host.steward.review import Release
 from tests import outside
 from tests.site import fails
@@ -88,3 +93,45 @@ def test_base_that_came_from_a_broker_is_not_trusted(image, sealed_template, tmp
     monkeypatch.setattr(local, "own_base", lambda gramine: "another machine's")
     with fails("MEASUREMENT_MISMATCH", "which this machine does not make"):
         Release(image).rebuild(local, None, None)
+
+
+@pytest.fixture
+def record(sealed_template, tmp_path):
+    with closing(
+        Home(shutil.copytree(sealed_template / "stewards/bank-a/steward", tmp_path / "a"))
+    ) as home:
+        return home.read()
+
+
+@pytest.mark.parametrize("name", ["stewards", "threshold", "root"])
+def test_release_cannot_change_the_stewards_their_threshold_or_the_root(image, record, name):
+    release = Release(image)
+    release.require_fit(record, release.facts)
+    with fails("MEASUREMENT_MISMATCH", f"changes sealed.{name}"):
+        release.require_fit(record, release.facts | {f"setting sealed.{name}": "another"})
+
+
+def test_release_must_trust_the_stewards_own_root(image, record):
+    record.root = "0" * 64
+    with fails("MEASUREMENT_MISMATCH", "another attestation root"):
+        Release(image).require_fit(record, None)
+
+
+def test_release_that_takes_its_environment_from_the_host_is_refused(image, record):
+    manifest = tomllib.loads(image.data.decode())
+    manifest["loader"].setdefault("env", {})["STRONGROOM_TRACEBACK"] = {"passthrough": True}
+    with fails("MEASUREMENT_MISMATCH", "its manifest has .*STRONGROOM_TRACEBACK"):
+        Release(replace(image, data=tomli_w.dumps(manifest).encode())).require_fit(record, None)
+
+
+def test_launcher_cannot_show_one_release_for_another(image):
+    def answer(request):
+        digest = request.path.rpartition("/")[2]
+        request.reply(image.read(digest) if digest else image.data)
+
+    routes = dict.fromkeys(["", *image.files.values()], answer)
+    with outside.serving(plain=True, **routes) as server:
+        address = server.url.removeprefix("http://")
+        assert Release.fetch(address, image.mrenclave.hex()).image.data == image.data
+        with fails("MEASUREMENT_MISMATCH", "not a broker with that measurement"):
+            Release.fetch(address, "0" * 64)

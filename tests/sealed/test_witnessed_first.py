@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from strongroom import Client, StrongroomError
 from strongroom_proto.v1 import agent_pb2, dataset_pb2, log_pb2, policy_pb2, run_pb2
+from tests.outside import PUBLIC_CA, script, serving
 from tests.sealed import operator
 from tests.site import Site, eventually, fails, pinned
 
@@ -84,6 +87,36 @@ def test_nothing_leaves_while_the_stewards_are_silent(site):
     assert outcomes == dict.fromkeys(calls, ("STEWARDS_MISSING", BOTH))
     assert count(site, "run.succeeded") == finished  # so the enclave was not sent its task
     assert site.wait_until_ready().run(READ, data).result == "secret"
+
+
+def test_neither_an_agents_call_nor_a_stream_goes_on_once_they_fall_silent(site):
+    asked, more = reflection_pb2.ServerReflectionRequest(list_services=""), SimpleQueue()
+    with (
+        serving(issuer=site.home / PUBLIC_CA) as server,
+        site.connect() as broker,
+    ):
+        site.cli("destination", "add", "api", server.url)
+        site.cli("destination", "allow", "api")
+        code = script(f'call("{server.url}/hold"), call("{server.url}/second")')
+        run_id = site.begin(code, site.granted(destinations=["api"]))
+        mirror = reflection_pb2_grpc.ServerReflectionStub(broker.channel)
+        replies = mirror.ServerReflectionInfo(iter(more.get, None))
+        try:
+            more.put(asked)
+            next(replies)
+            eventually(lambda: server.seen)
+            permitted = count(site, "gateway.permitted")
+            site.tap.flowing.clear()
+            server.go_on.set()
+            eventually(lambda: count(site, "gateway.permitted") > permitted)
+            more.put(asked)
+            with fails("STEWARDS_MISSING"), broker.errors():
+                next(replies)
+            assert [request.path for request in server.seen] == ["/hold"]
+        finally:
+            more.put(None)
+            site.tap.flowing.set()
+    site.wait_until_ready().ended(run_id)
 
 
 def test_grant_ends_by_the_stewards_time_and_stays_ended(site):

@@ -315,3 +315,10 @@ def test_time_is_what_a_quorum_has_reached_and_never_goes_back(said, ticks, expe
     for steward, seconds in enumerate(said):
         clock.hear(str(steward), NOW + timedelta(seconds=seconds), 0)
     assert [clock.now(ticks), clock.now(-1)] == [NOW + timedelta(seconds=expected)] * 2
+
+
+def test_time_does_not_go_back_past_the_log_at_a_restart():
+    clock = Clock(1, last_logged=NOW - timedelta(days=999))
+    clock.hear("a", NOW - timedelta(days=1), 0)
+    clock.not_before(NOW)
+    assert clock.now(0) == NOW

@@ -1,7 +1,7 @@
 """A real broker in a folder of its own, and short ways to use it through its public entries."""
 
 from tests.forks import COMMAND
-from tests.site.helpers import LONG_AGO, eventually, fails, free_port, gone, unique
+from tests.site.helpers import LONG_AGO, eventually, fails, free_port, gone, on_a_loop, unique
 from tests.site.home import Home
 from tests.site.processes import BEST_JAIL, WITHOUT_CGROUPS, Processes
 from tests.site.projects import SCRIPT_AGENT, pinned, project, write_files
@@ -19,6 +19,7 @@ __all__ = [
     "fails",
     "free_port",
     "gone",
+    "on_a_loop",
     "pinned",
     "project",
     "unique",

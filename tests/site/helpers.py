@@ -1,10 +1,12 @@
 """Small things that any test may want, with or without a broker."""
 
+import asyncio
 import secrets
 import socket
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import wraps
 
 import psutil
 import pytest
@@ -45,3 +47,8 @@ def fails(code, match=None):
     with pytest.raises(StrongroomError, match=match) as caught:
         yield caught
     assert caught.value.code.name == code, caught.value.message
+
+
+def on_a_loop(test):
+    """For a test that is a coroutine. The limit only stops a hang."""
+    return wraps(test)(lambda **given: asyncio.run(asyncio.wait_for(test(**given), 20)))
