@@ -37,7 +37,7 @@ class Steward:
     def stop(self):
         if self.process and self.process.poll() is None:
             self.process.terminate()
-            assert self.process.wait(30) == 0, self.output
+            assert (code := self.process.wait(30)) == 0, f"It ended with {code}.\n{self.output}"
         assert "Traceback" not in self.output, self.output
 
     @property

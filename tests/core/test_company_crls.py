@@ -11,6 +11,7 @@ from strongroom_proto.errors import StrongroomError
 from tests.keys import pki
 from tests.keys.pki import HOUR
 
+START = datetime.now(UTC)
 ROOT = pki.root("CN=Root")
 CA = ROOT.intermediate("CN=Bank")
 LEAVES = {name: CA.leaf(f"{name}@bank.example") for name in "xy"}
@@ -20,15 +21,15 @@ PARTITION = x509.IssuingDistributionPoint(None, None, True, False, None, False, 
 
 @pytest.fixture(autouse=True)
 def today(core):
-    core.now = datetime.now(UTC)
+    core.now = START
 
 
 def crl(hours, number, revoked="", life=99, ca=CA, **options):
-    """Dated that many hours from now."""
+    """Dated that many hours from START, however long after it the test runs."""
     listed = (LEAVES[name] for name in revoked)
-    return signed(
-        ca, ca.crl(*listed, age=-hours * HOUR, number=number, life=life * HOUR, **options)
-    )
+    late = datetime.now(UTC) - START
+    age, life = late - hours * HOUR, life * HOUR - late
+    return signed(ca, ca.crl(*listed, age=age, number=number, life=life, **options))
 
 
 def signed(ca, text):

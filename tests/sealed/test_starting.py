@@ -1,5 +1,6 @@
 """What a launcher and its enclave do before the broker serves."""
 
+import re
 import urllib.request
 from contextlib import ExitStack, closing, suppress
 
@@ -74,4 +75,5 @@ def test_monitor_answers_however_many_hold_connections_to_it(own_site):
             held.enter_context(operator.connect(address)).sendall(b"GET /livez HTTP/1.1\r\n")
         assert page("livez") == b"ok\n"
     operator.point_stewards(site.stewards, site.address)
-    eventually(lambda: b"strongroom_log_entries" in page("metrics"), 60)  # so it is the enclave's
+    # The launcher has that metric too, but only the enclave's is above 0.
+    eventually(lambda: re.search(rb"\nstrongroom_log_entries [1-9]", page("metrics")), 60)
