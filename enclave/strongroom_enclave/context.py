@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal, TextIO, overload
 from strongroom_enclave import results
 from strongroom_enclave.tools import Tool
 from strongroom_wire.age.payload import CHUNK
+from strongroom_wire.pieces import MAX_PIECE
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -47,11 +48,13 @@ class Context:
         outputs: Sequence[str],
         writer: Callable[[str, str], io.RawIOBase],
         delegate: Callable[[dict[str, Any]], Any],
+        emit: Callable[[str, bytes], None],
     ) -> None:
         self.task, self.now = json.loads(task), now
         self.tools = {it.name: it for it in tools}
         self._inputs, self._reader, self._scratch = inputs, reader, scratch
         self._outputs, self._writer, self._delegate = outputs, writer, delegate
+        self._emit = emit
         self._paths: dict[str, list[str]] = {}
         self._copies: dict[str, str] = {}
         self._created: dict[tuple[str, str], IO[Any]] = {}
@@ -159,6 +162,14 @@ class Context:
         """
         given = results.plain({} if task is None else task)
         return self._delegate({"agent": agent, "task": given, "inputs": dict(inputs or {})})
+
+    def emit(self, value: object) -> None:
+        """Send progress, or part of an answer, to a caller who asked for a stream.
+
+        It takes what a result can be, and counts towards the result's limit. Any thread or task
+        may call it, and it does not wait for the broker's decision.
+        """
+        self._emit(*results.encode(value, "the piece", MAX_PIECE))
 
     def _sorted_paths(self, top: str) -> list[str]:
         if top not in self._paths:

@@ -13,7 +13,7 @@ class ResultError(Exception):
     pass
 
 
-def encode(value: object) -> tuple[str, bytes]:
+def encode(value: object, what: str = "the result", most: int = MAX_RESULT) -> tuple[str, bytes]:
     """The run's status, which gives the result's format, and the result."""
     if isinstance(value, bytes | bytearray | memoryview):
         status, result = "bytes", bytes(value)
@@ -21,9 +21,9 @@ def encode(value: object) -> tuple[str, bytes]:
         try:
             status, result = "json", utf8_json(plain(value), (",", ":"))
         except (TypeError, ValueError, RecursionError) as error:
-            raise ResultError(f"the result is not JSON: {error}") from None
-    if len(result) > MAX_RESULT:
-        raise ResultError(f"the result has {len(result)} bytes, and the limit is {MAX_RESULT}")
+            raise ResultError(f"{what} is not JSON: {error}") from None
+    if len(result) > most:
+        raise ResultError(f"{what} has {len(result)} bytes, and the limit is {most}")
     return status, result
 
 

@@ -10,6 +10,7 @@ from strongroom_enclave import failures, importing, results
 from strongroom_enclave.calls import Calls
 from strongroom_enclave.console import Console
 from strongroom_enclave.context import Context
+from strongroom_enclave.emitting import Emitter
 from strongroom_enclave.image import Image
 from strongroom_enclave.link import Link
 from strongroom_enclave.outputs import Outputs
@@ -49,7 +50,7 @@ def main(image: Image) -> NoReturn:
         clock.start(release.fields["now"])
         salt = bytes.fromhex(release.fields["salts"]["transcript"])
         Calls.current = calls = Calls(link, salt, clock.advance)
-        outputs = Outputs(link)
+        outputs, emitter = Outputs(link), Emitter(link, release.fields.get("pieces", False))
         context = Context(
             release.data,
             datetime.fromisoformat(release.fields["now"]),
@@ -60,10 +61,12 @@ def main(image: Image) -> NoReturn:
             release.fields["outputs"],
             outputs.create,
             lambda request: ask("agent", request, RuntimeError),
+            emitter.send,
         )
         context._copies = copies
         status, result, trace, failure = _run(agent, context)
-        signature = link.sign(release, status, result, calls.close(), outputs.close())
+        record = calls.close(), outputs.close(), emitter.close()
+        signature = link.sign(release, status, result, *record)
         ending = {"status": status, "signature": signature, "failure": failure}
         outcome = ending, result, console.text(trace)
         release = (

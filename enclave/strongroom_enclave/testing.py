@@ -24,7 +24,8 @@ class FakeContext(Context):
 
     An input is a file's bytes or text, a Path to a file or a folder, or a folder as a dict.
     A tool is a function. So is another agent, which is given a FakeContext. `outputs` are the
-    names that may be created, and `written` gives back a file.
+    names that may be created, and `written` gives back a file. `emitted` lists the pieces, as a
+    caller would receive them.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class FakeContext(Context):
             return as_result(agent(FakeContext(request["task"], given, now, tools, (), agents)))
 
         files = self._files = dict[tuple[str, str], io.BytesIO]()
+        emitted = self.emitted = list[Any]()
         described = {name: _describe(name, it) for name, it in (inputs or {}).items()}
         self._folder = tempfile.TemporaryDirectory(prefix="strongroom-")
         super().__init__(
@@ -58,6 +60,7 @@ class FakeContext(Context):
             outputs,
             lambda *file: cast(io.RawIOBase, files.setdefault((file[0], file[1]), _Kept())),
             delegate,
+            lambda *piece: emitted.append(_received(*piece)),
         )
 
     def written(self, name: str) -> bytes:
@@ -72,7 +75,10 @@ class FakeContext(Context):
 
 def as_result(value: object) -> Any:
     """What a caller would receive if an agent returned this. Raises if it could not be a result."""
-    kind, data = results.encode(value)
+    return _received(*results.encode(value))
+
+
+def _received(kind: str, data: bytes) -> Any:
     return json.loads(data) if kind == "json" else data
 
 

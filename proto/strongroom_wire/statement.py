@@ -44,6 +44,25 @@ def transcript(calls: Sequence[Sequence[str]]) -> str:
     return digest.finalize().hex()
 
 
+def commit_to_batch(pieces_salt: bytes, number: int, batch: bytes) -> str:
+    return commit(call_salt(pieces_salt, number, "batch"), batch)
+
+
+def commit_to_pieces(salts: Mapping[str, bytes], pieces: Sequence[bytes]) -> str:
+    return chain(salts["pieces"], pieces, commit(salts["end"], b""))
+
+
+def chain(pieces_salt: bytes, pieces: Sequence[bytes], rest: str) -> str:
+    """Commits to framed pieces, given `rest`, which commits to those after them.
+
+    It runs backwards. So the first pieces can be opened alone, and without the salt "end",
+    nobody can count or guess the others.
+    """
+    for piece in reversed(pieces):
+        rest = commit(pieces_salt, bytes.fromhex(rest) + piece)
+    return rest
+
+
 def describe(
     broker_key: bytes,
     release: Message,
@@ -51,6 +70,7 @@ def describe(
     result: bytes,
     calls: Sequence[Sequence[str]] = (),
     outputs: Mapping[str, Mapping[str, str]] = {},
+    pieces: Sequence[bytes] = (),
 ) -> bytes:
     """The statement's payload, for a run that began with `release` and ended with `status`.
 
@@ -58,15 +78,16 @@ def describe(
     """
     inputs = {name: [it["id"], it["version"]] for name, it in release.fields["inputs"].items()}
     values = {"task": release.data, "inputs": canonical(inputs), "result": result}
-    salts = release.fields["salts"]
+    salts = {name: bytes.fromhex(salt) for name, salt in release.fields["salts"].items()}
     written = {
-        name: commit(output_salt(bytes.fromhex(salts["outputs"]), name), canonical(it))
+        name: commit(output_salt(salts["outputs"], name), canonical(it))
         for name, it in outputs.items()
     }
     return canonical(
         {"broker_key": broker_key.hex(), "run_id": release.fields["run_id"], "status": status}
-        | {name: commit(bytes.fromhex(salts[name]), values[name]) for name in COMMITTED}
+        | {name: commit(salts[name], values[name]) for name in COMMITTED}
         | {"transcript": transcript(calls), "outputs": written}
+        | ({"pieces": commit_to_pieces(salts, pieces)} if pieces else {})
     )
 
 

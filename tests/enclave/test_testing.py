@@ -63,3 +63,13 @@ def test_outputs_and_other_agents_can_be_faked():
     assert (ctx.written("report/a.txt"), ctx.written("report/b.bin")) == (b"5", b"left open")
     with pytest.raises(FileNotFoundError, match="--output other=DATASET"):
         ctx.create("other")
+
+
+def test_fake_context_lists_the_pieces_as_a_caller_would_get_them():
+    ctx = FakeContext(agents={"child": lambda ctx: ctx.emit("unseen")})
+    for value in ("text", {"sum": Decimal("1.10"), "pair": (1, 2)}, b"\xff"):
+        ctx.emit(value)
+    ctx.call_agent("child")
+    with pytest.raises(Exception, match="the piece is not JSON: it holds a set"):
+        ctx.emit({1})
+    assert ctx.emitted == ["text", {"sum": "1.10", "pair": [1, 2]}, b"\xff"]
