@@ -100,6 +100,7 @@ MAY_CALL = {
     "AnswerApproval": "approver",
     "CheckPolicy": "admin owner caller auditor",
     "RunAgent": "caller",
+    "StreamRun": "caller",
     "CreateRun": "caller",
     "GetRun": "admin owner author caller auditor",
     "ListRuns": "admin owner author caller auditor",

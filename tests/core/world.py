@@ -121,14 +121,16 @@ class Core:
         request = policy_pb2.RevokeGrantsRequest(dataset=dataset, caller=caller)
         return self._narrowing(grant_edits.revoke_grants, request)
 
-    def plan(self, caller, *inputs, key="", outputs=()):
+    def plan(self, caller, *inputs, key="", outputs=(), streams=False, recipient=""):
         """A plan, or the id of a run that was refused or is a repeat."""
         spec = run_pb2.RunSpec(
             agent=AGENT,
             inputs={name.partition("@")[0]: name for name in inputs or ["ledger"]},
             outputs={name: name for name in outputs},
+            recipient=recipient,
         )
-        return self.do(caller, plans.create, plans.Asked(spec, (key, str(spec)) if key else None))
+        asked = plans.Asked(spec, (key, str(spec)) if key else None, streams=streams)
+        return self.do(caller, plans.create, asked)
 
     def release(self, caller, plan):
         def attest(tx):

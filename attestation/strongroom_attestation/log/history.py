@@ -20,7 +20,7 @@ from strongroom_attestation.policy.request import RUN_COUNTS
 
 _FOR_THE_CALLER = (
     *("run.released", "run.succeeded", "gateway.permitted", "gateway.delegated"),
-    "outputs.written",
+    *("outputs.written", "pieces.released"),
 )
 _LETTING_OUT = (
     *_FOR_THE_CALLER,

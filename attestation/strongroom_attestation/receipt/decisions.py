@@ -8,6 +8,7 @@ from typing import Any
 from strongroom_attestation.dcap.quote import Report
 from strongroom_attestation.dcap.verify import VerifiedQuote
 from strongroom_attestation.log.replay import Entry
+from strongroom_attestation.policy import early
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import (
     OPERATOR,
@@ -29,6 +30,7 @@ from strongroom_attestation.receipt.story import is_refusal
 _MUST_PERMIT = {
     "run.released": [Action.RUN],
     "run.succeeded": [Action.RESULT],
+    "pieces.released": [Action.RESULT],
     "key.released": [Action.RELEASE],
     "gateway.permitted": [Action.CALL],
     "gateway.delegated": [Action.DELEGATE],
@@ -40,6 +42,11 @@ _MUST_PERMIT = {
 }
 
 
+def _is_of_pieces(entry: Entry) -> bool:
+    is_read_again = entry["kind"] == "run.read" and entry.get("part") == "pieces"
+    return bool(entry["kind"] == "pieces.released" or is_read_again)
+
+
 @dataclass
 class Rehearing:
     logged: Logged
@@ -47,6 +54,7 @@ class Rehearing:
     approvals: Mapping[tuple[str, str], Entry]
     result_bytes: int | None  # if it is disclosed, as are the next
     calls: Mapping[int, Any]
+    emitted: Sequence[int] | None  # the size of the pieces so far, for each batch
     quote: tuple[VerifiedQuote, Report] | None = None  # the latest so far
     result_fits: Mapping[str, list[str]] = field(default_factory=dict)  # each policy's schemas
     verdicts: list[Verdict] = field(default_factory=list)  # those that were decided again
@@ -75,7 +83,10 @@ class Rehearing:
         scopes = {given.dataset_id for each in (proved, *proved.parents) for given in each.inputs}
         if editions.keys() != {OPERATOR, *scopes}:
             raise invalid(f"Entry {entry['index']} does not have a decision from each policy.")
-        return list(self._compared(entry, decide(proved, editions.__getitem__), group, closed))
+        verdicts = decide(proved, editions.__getitem__)
+        if _is_of_pieces(entry) and any(map(early.needs_the_whole, verdicts)):
+            raise invalid(f"Entry {entry['index']} lets pieces out before policy could decide.")
+        return list(self._compared(entry, verdicts, group, closed))
 
     def _require_support(self, entry: Entry, asked: list[Question]) -> None:
         kind, decisions = entry["kind"], entry.get("decisions")
@@ -88,6 +99,7 @@ class Rehearing:
             lacking = given != [(action, time) for action in actions] or not attested
         else:
             needed = {entry.get("part")} & {Action.RESULT, Action.TRANSCRIPT, Action.FAILURE}
+            needed |= {Action.RESULT} if _is_of_pieces(entry) else set()
             lacking = kind == "run.read" and bool(needed - {question.action for question in asked})
         if lacking:
             raise invalid(f"Entry {entry['index']} lacks the decision that it needs.")
@@ -159,10 +171,16 @@ class Rehearing:
 
     def _disclosed(self, question: Question, entry: Entry) -> tuple[Question, frozenset[str]]:
         """With what the agent chose, if that is disclosed, or else the facts that stay closed."""
-        if question.action == Action.RESULT and self.result_bytes is not None:
+        if entry["kind"] == "pieces.released":
+            if not self.emitted:
+                return question, CHOSEN[Action.RESULT]
+            opened = replace(question, result_bytes=self.emitted[entry["batch"] - 1])
+            return opened, CHOSEN[Action.RESULT] - {"result_bytes"}
+        if question.action == Action.RESULT and None not in (self.result_bytes, self.emitted):
             policies = {decision["policy"] for decision in entry["decisions"]}
             fits = sorted({name for policy in policies for name in self.result_fits[policy]})
-            opened = replace(question, result_bytes=self.result_bytes, result_fits=fits)
+            size = (self.result_bytes or 0) + max(self.emitted or [0])
+            opened = replace(question, result_bytes=size, result_fits=fits)
             return opened, CHOSEN[Action.RESULT] - {"result_bytes", "result_fits"}
         if question.call and (facts := self.calls.get(entry["call"])):
             members = question, *question.parents

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -117,24 +117,38 @@ class Disclosure:
     salts: Mapping[str, bytes]
     values: Mapping[str, bytes]
     calls: Mapping[int, Mapping[str, bytes]] = field(default_factory=dict)  # each one's parts
+    batches: Sequence[bytes] = ()  # of the pieces that left
+    rest: str = ""  # the commitment to the pieces after them, if the enclave signed
 
     @classmethod
     def read(cls, data: bytes) -> "Disclosure":
         shape = {"run": str, "salts": dict, "values": dict, "calls": dict}
-        given = read_document(data, "disclosure", shape)
+        given = read_document(data, "disclosure", shape, shape | {"batches": list, "rest": str})
         try:
             salts, values = _decoded(given["salts"]), _decoded(given["values"])
             calls = {int(number): _decoded(call) for number, call in given["calls"].items()}
+            batches = [*map(from_base64, given.get("batches", ()))]
         except (ValueError, TypeError, AttributeError):
             raise invalid("The disclosure holds something that is not base64.") from None
-        if not {"task"} <= values.keys() <= salts.keys() - {"transcript"} <= {"task", "result"}:
+        others = {"transcript", *("pieces", "end") * bool(batches)}
+        if not {"task"} <= values.keys() <= salts.keys() - others <= {"task", "result"}:
             raise invalid("The disclosure should open a task, and perhaps a result.")
-        return cls(given["run"], salts, values, calls)
+        if not re.fullmatch("([0-9a-f]{64})?", rest := given.get("rest", "")):
+            raise invalid("The disclosure's `rest` is not a commitment.")
+        return cls(given["run"], salts, values, calls, batches, rest)
 
     def write(self) -> bytes:
         salts, values = _encoded(self.salts), _encoded(self.values)
         calls = {number: _encoded(call) for number, call in self.calls.items()}
-        return write_document("disclosure", run=self.run, salts=salts, values=values, calls=calls)
+        fields: dict[str, object] = {
+            "run": self.run,
+            "salts": salts,
+            "values": values,
+            "calls": calls,
+        }
+        if self.batches:
+            fields |= {"format": 2, "batches": [*map(to_base64, self.batches)], "rest": self.rest}
+        return write_document("disclosure", **fields)
 
 
 def _encoded(parts: Mapping[str, bytes]) -> dict[str, str]:

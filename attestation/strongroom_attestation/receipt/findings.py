@@ -6,7 +6,7 @@ from typing import Any
 from strongroom_attestation.dcap.pki import iso
 from strongroom_attestation.log.activity import Activity
 from strongroom_attestation.log.replay import Entry
-from strongroom_attestation.receipt import lineage
+from strongroom_attestation.receipt import lineage, pieces
 from strongroom_attestation.receipt.sealed import SealedBroker
 from strongroom_attestation.receipt.verify import Verified
 
@@ -48,6 +48,8 @@ _EVENTS = {
     "approval.granted": "An approver signed for it",
     "approval.denied": "An approver denied it",
     "approval.lapsed": "The request for approval ended unanswered",
+    "pieces.released": "Pieces went to the caller",
+    "pieces.withheld": "A policy needs the whole result, so no more pieces left",
     "run.stated": "The enclave signed its outcome",
     "run.succeeded": "The result went to the caller",
     "run.failed": "The run failed",
@@ -142,7 +144,10 @@ def permits(found: Verified) -> list[str]:
 
 def what_left(found: Verified) -> str:
     logged = found.logged
-    parts = [*_outgoing(logged.own), _last_to_leave(found)]
+    parts = _outgoing(logged.own)
+    if batches := len(logged.every("pieces.released")):
+        parts.append(f"{pieces.count_of(batches)} of pieces, to the caller")
+    parts.append(_last_to_leave(found))
     if logged.find("gateway.delegated"):
         parts.append(f"from the agents that it called, {_summed(logged.children)}")
     if logged.session and not logged.earlier:

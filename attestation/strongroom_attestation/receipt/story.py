@@ -10,7 +10,7 @@ _ASIDE = rf"({_APPROVAL})*"
 _REJECTED = r"(enclave\.rejected )*"  # a run may try several workers before its release
 _AT_WORK = (
     r"run\.released (gateway\.(permitted|delegated|denied|answered) |alert\.raised |run\.joined "
-    rf"|{_APPROVAL})*"
+    rf"|pieces\.(released|withheld) |{_APPROVAL})*"
 )
 STORIES = re.compile(
     rf"run\.created {_ASIDE}{_REJECTED}enclave\.attested {_AT_WORK}run\.stated {_ASIDE}"

@@ -5,9 +5,9 @@
    broker is sealed, its own quote and its stewards' cosignatures hold, as `sealed` lists.
 3. The quote verifies as of the time, by the collateral of the time.
 4. It is bound to the nonce and the enclave's keys, and is of the code that was asked for.
-5. The enclave signed a statement of this run, this broker, this task, and these inputs, calls
-   and outputs.
-6. A disclosure, if given, opens the statement's commitments.
+5. The enclave signed a statement of this run, this broker, this task, and these inputs, calls,
+   outputs and pieces.
+6. A disclosure, if given, opens the statement's commitments, and those of the pieces that left.
 7. Each approval is signed, by someone other than the caller, for one commitment.
 8. Each policy, asked again about the facts just proved, answers as logged and supports the outcome.
    A refusal is not decided again if the receipt withholds one of its policies.
@@ -27,7 +27,7 @@ from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy import rules
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import Verdict
-from strongroom_attestation.receipt import cage, lineage, mandates
+from strongroom_attestation.receipt import cage, lineage, mandates, pieces
 from strongroom_attestation.receipt.decisions import Rehearing
 from strongroom_attestation.receipt.documents import Disclosure, Trust, from_base64, invalid
 from strongroom_attestation.receipt.logged import Logged, read_receipt
@@ -91,6 +91,9 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
         calls = cage.commitments(logged)
         committed = _statement(found, trust, calls)
         result_bytes = _disclosed(found, committed, disclosure)
+        pieces.require_in_order(logged, "pieces" in committed)
+        emitted = pieces.opened(logged, committed.get("pieces"), disclosure)
+        found.steps += pieces.in_words(logged, committed.get("pieces"), disclosure)
         facts = cage.opened(calls, disclosure)
         if disclosure and disclosure.calls:
             beyond = "".join(f", but for {item}" for item in cage.unproved(logged, disclosure))
@@ -100,7 +103,7 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
             found.steps.append(("approvals", f"{len(approvals)} signed, each for one request"))
         found.steps += mandates.steps(logged)
         # 8
-        hearing = Rehearing(logged, committed, approvals, result_bytes, facts)
+        hearing = Rehearing(logged, committed, approvals, result_bytes, facts, emitted)
         if disclosure and "result" in disclosure.values:
             hearing.result_fits = _schemas_that_fit(found, disclosure.values["result"])
         _decisions(found, hearing, quotes)
@@ -183,7 +186,7 @@ def _statement(found: Verified, trust: Trust, calls: dict[int, dict[str, str]]) 
         made = f"{len(calls)} calls in this run alone; `what left` adds those of related runs"
     signed = f"this run, task and inputs, and {made}"
     found.steps.append(("statement", f"signed by the enclave, for {signed}"))
-    return {"task": said["task"], "result": said["result"]}
+    return {name: said[name] for name in ("task", "result", *["pieces"] * ("pieces" in said))}
 
 
 def _disclosed(found: Verified, committed: dict[str, str], given: Disclosure | None) -> int | None:

@@ -27,7 +27,7 @@ from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_acces
 from strongroom_proto.v1 import log_pb2 as strongroom__proto_dot_v1_dot_log__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dstrongroom_proto/v1/run.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\x1a\x1dstrongroom_proto/v1/log.proto\"\xd0\x02\n\x07RunSpec\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x32\n\x06inputs\x18\x02 \x03(\x0b\x32\".strongroom.v1.RunSpec.InputsEntry\x12\x11\n\ttask_json\x18\x03 \x01(\t\x12\x1a\n\x12\x65xpected_mrenclave\x18\x04 \x01(\t\x12\x11\n\trecipient\x18\x05 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\x12\x34\n\x07outputs\x18\x07 \x03(\x0b\x32#.strongroom.v1.RunSpec.OutputsEntry\x12\x12\n\nsession_id\x18\x08 \x01(\t\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcc\x06\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.strongroom.v1.RunState\x12\x0e\n\x06\x63\x61ller\x18\x03 \x01(\t\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x11\n\tmrenclave\x18\x05 \x01(\t\x12(\n\x06inputs\x18\x06 \x03(\x0b\x32\x18.strongroom.v1.Run.Input\x12\x11\n\tsimulated\x18\x07 \x01(\x08\x12\x33\n\x0b\x61ttestation\x18\x08 \x01(\x0b\x32\x1e.strongroom.v1.Run.Attestation\x12\x0e\n\x06worker\x18\t \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\n \x01(\t\x12\x0c\n\x04jail\x18\x0b \x01(\t\x12\'\n\x05\x65rror\x18\x0c \x01(\x0b\x32\x18.strongroom.v1.Run.Error\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x61waiting\x18\x0f \x03(\t\x12\x0e\n\x06\x61lerts\x18\x10 \x03(\t\x12\x0f\n\x07outputs\x18\x11 \x03(\t\x12\x11\n\tparent_id\x18\x12 \x01(\t\x12\x11\n\tchild_ids\x18\x13 \x03(\t\x12\x12\n\nsession_id\x18\x14 \x01(\t\x12+\n\x07\x66\x61ilure\x18\x15 \x01(\x0b\x32\x1a.strongroom.v1.Run.Failure\x12\x15\n\routputs_by_id\x18\x16 \x03(\t\x1aK\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x12\n\ndataset_id\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x05\x1a\x46\n\x0b\x41ttestation\x12\x12\n\ntcb_status\x18\x01 \x01(\t\x12\x12\n\nadvisories\x18\x02 \x03(\t\x12\x0f\n\x07machine\x18\x03 \x01(\t\x1a\x36\n\x05\x45rror\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04hint\x18\x03 \x01(\t\x1a\x38\n\x07\x46\x61ilure\x12\x11\n\texception\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\x05\"l\n\x0fRunAgentRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.RunSpec\x12\x33\n\x06proofs\x18\x02 \x01(\x0b\x32#.strongroom.v1.GetCheckpointRequest\"\xd0\x01\n\x10RunAgentResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\x12\x15\n\x0bresult_json\x18\x02 \x01(\tH\x00\x12\x16\n\x0cresult_bytes\x18\x03 \x01(\x0cH\x00\x12\x17\n\rresult_sealed\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x07receipt\x18\x05 \x01(\x0c\x12\x38\n\ncheckpoint\x18\x06 \x01(\x0b\x32$.strongroom.v1.GetCheckpointResponseB\x08\n\x06result\"8\n\x10\x43reateRunRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.RunSpec\"4\n\x11\x43reateRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"\x1b\n\rGetRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x0eGetRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"o\n\x0fListRunsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.strongroom.v1.RunState\"M\n\x10ListRunsResponse\x12 \n\x04runs\x18\x01 \x03(\x0b\x32\x12.strongroom.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1d\n\x0fWatchRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\"3\n\x10WatchRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"\x1e\n\x10\x43\x61ncelRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\"4\n\x11\x43\x61ncelRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"B\n\x0eReadRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x04part\x18\x02 \x01(\x0e\x32\x16.strongroom.v1.RunPart\"F\n\x0fReadRunResponse\x12%\n\x06\x66ormat\x18\x01 \x01(\x0e\x32\x15.strongroom.v1.Format\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xb2\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_PENDING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x15\n\x11RUN_STATE_REFUSED\x10\x05\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x06*\x84\x01\n\x07RunPart\x12\x18\n\x14RUN_PART_UNSPECIFIED\x10\x00\x12\x17\n\x13RUN_PART_TRANSCRIPT\x10\x01\x12\x13\n\x0fRUN_PART_RESULT\x10\x02\x12\x18\n\x14RUN_PART_DIAGNOSTICS\x10\x03\x12\x17\n\x13RUN_PART_DISCLOSURE\x10\x04*V\n\x06\x46ormat\x12\x16\n\x12\x46ORMAT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORMAT_JSON\x10\x01\x12\x10\n\x0c\x46ORMAT_BYTES\x10\x02\x12\x11\n\rFORMAT_SEALED\x10\x03\x32\xf7\x04\n\nRunService\x12T\n\x08RunAgent\x12\x1e.strongroom.v1.RunAgentRequest\x1a\x1f.strongroom.v1.RunAgentResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x12W\n\tCreateRun\x12\x1f.strongroom.v1.CreateRunRequest\x1a .strongroom.v1.CreateRunResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x12R\n\x06GetRun\x12\x1c.strongroom.v1.GetRunRequest\x1a\x1d.strongroom.v1.GetRunResponse\"\x0b\x9a\x8f\x19\x07\n\x05\x01\x02\x03\x04\x06\x12X\n\x08ListRuns\x12\x1e.strongroom.v1.ListRunsRequest\x1a\x1f.strongroom.v1.ListRunsResponse\"\x0b\x9a\x8f\x19\x07\n\x05\x01\x02\x03\x04\x06\x12Y\n\x08WatchRun\x12\x1e.strongroom.v1.WatchRunRequest\x1a\x1f.strongroom.v1.WatchRunResponse\"\n\x9a\x8f\x19\x06\n\x04\x01\x02\x04\x06\x30\x01\x12Y\n\tCancelRun\x12\x1f.strongroom.v1.CancelRunRequest\x1a .strongroom.v1.CancelRunResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x04\x12V\n\x07ReadRun\x12\x1d.strongroom.v1.ReadRunRequest\x1a\x1e.strongroom.v1.ReadRunResponse\"\n\x9a\x8f\x19\x06\n\x04\x02\x03\x04\x06\x30\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dstrongroom_proto/v1/run.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\x1a\x1dstrongroom_proto/v1/log.proto\"\xd0\x02\n\x07RunSpec\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x32\n\x06inputs\x18\x02 \x03(\x0b\x32\".strongroom.v1.RunSpec.InputsEntry\x12\x11\n\ttask_json\x18\x03 \x01(\t\x12\x1a\n\x12\x65xpected_mrenclave\x18\x04 \x01(\t\x12\x11\n\trecipient\x18\x05 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\x12\x34\n\x07outputs\x18\x07 \x03(\x0b\x32#.strongroom.v1.RunSpec.OutputsEntry\x12\x12\n\nsession_id\x18\x08 \x01(\t\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcc\x06\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.strongroom.v1.RunState\x12\x0e\n\x06\x63\x61ller\x18\x03 \x01(\t\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x11\n\tmrenclave\x18\x05 \x01(\t\x12(\n\x06inputs\x18\x06 \x03(\x0b\x32\x18.strongroom.v1.Run.Input\x12\x11\n\tsimulated\x18\x07 \x01(\x08\x12\x33\n\x0b\x61ttestation\x18\x08 \x01(\x0b\x32\x1e.strongroom.v1.Run.Attestation\x12\x0e\n\x06worker\x18\t \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\n \x01(\t\x12\x0c\n\x04jail\x18\x0b \x01(\t\x12\'\n\x05\x65rror\x18\x0c \x01(\x0b\x32\x18.strongroom.v1.Run.Error\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x61waiting\x18\x0f \x03(\t\x12\x0e\n\x06\x61lerts\x18\x10 \x03(\t\x12\x0f\n\x07outputs\x18\x11 \x03(\t\x12\x11\n\tparent_id\x18\x12 \x01(\t\x12\x11\n\tchild_ids\x18\x13 \x03(\t\x12\x12\n\nsession_id\x18\x14 \x01(\t\x12+\n\x07\x66\x61ilure\x18\x15 \x01(\x0b\x32\x1a.strongroom.v1.Run.Failure\x12\x15\n\routputs_by_id\x18\x16 \x03(\t\x1aK\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x12\n\ndataset_id\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x05\x1a\x46\n\x0b\x41ttestation\x12\x12\n\ntcb_status\x18\x01 \x01(\t\x12\x12\n\nadvisories\x18\x02 \x03(\t\x12\x0f\n\x07machine\x18\x03 \x01(\t\x1a\x36\n\x05\x45rror\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04hint\x18\x03 \x01(\t\x1a\x38\n\x07\x46\x61ilure\x12\x11\n\texception\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\x05\"l\n\x0fRunAgentRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.RunSpec\x12\x33\n\x06proofs\x18\x02 \x01(\x0b\x32#.strongroom.v1.GetCheckpointRequest\"\xd0\x01\n\x10RunAgentResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\x12\x15\n\x0bresult_json\x18\x02 \x01(\tH\x00\x12\x16\n\x0cresult_bytes\x18\x03 \x01(\x0cH\x00\x12\x17\n\rresult_sealed\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x07receipt\x18\x05 \x01(\x0c\x12\x38\n\ncheckpoint\x18\x06 \x01(\x0b\x32$.strongroom.v1.GetCheckpointResponseB\x08\n\x06result\"m\n\x10StreamRunRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.RunSpec\x12\x33\n\x06proofs\x18\x02 \x01(\x0b\x32#.strongroom.v1.GetCheckpointRequest\"0\n\x05Piece\x12\x0e\n\x04json\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x07\n\x05value\"\x8a\x01\n\x11StreamRunResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12$\n\x06pieces\x18\x02 \x03(\x0b\x32\x14.strongroom.v1.Piece\x12\x10\n\x08withheld\x18\x03 \x01(\x08\x12-\n\x04\x64one\x18\x04 \x01(\x0b\x32\x1f.strongroom.v1.RunAgentResponse\"8\n\x10\x43reateRunRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.strongroom.v1.RunSpec\"4\n\x11\x43reateRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"\x1b\n\rGetRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x0eGetRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"o\n\x0fListRunsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.strongroom.v1.RunState\"M\n\x10ListRunsResponse\x12 \n\x04runs\x18\x01 \x03(\x0b\x32\x12.strongroom.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1d\n\x0fWatchRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\"3\n\x10WatchRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"\x1e\n\x10\x43\x61ncelRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\"4\n\x11\x43\x61ncelRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.strongroom.v1.Run\"B\n\x0eReadRunRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x04part\x18\x02 \x01(\x0e\x32\x16.strongroom.v1.RunPart\"F\n\x0fReadRunResponse\x12%\n\x06\x66ormat\x18\x01 \x01(\x0e\x32\x15.strongroom.v1.Format\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xb2\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_PENDING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x15\n\x11RUN_STATE_REFUSED\x10\x05\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x06*\x84\x01\n\x07RunPart\x12\x18\n\x14RUN_PART_UNSPECIFIED\x10\x00\x12\x17\n\x13RUN_PART_TRANSCRIPT\x10\x01\x12\x13\n\x0fRUN_PART_RESULT\x10\x02\x12\x18\n\x14RUN_PART_DIAGNOSTICS\x10\x03\x12\x17\n\x13RUN_PART_DISCLOSURE\x10\x04*V\n\x06\x46ormat\x12\x16\n\x12\x46ORMAT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORMAT_JSON\x10\x01\x12\x10\n\x0c\x46ORMAT_BYTES\x10\x02\x12\x11\n\rFORMAT_SEALED\x10\x03\x32\xd2\x05\n\nRunService\x12T\n\x08RunAgent\x12\x1e.strongroom.v1.RunAgentRequest\x1a\x1f.strongroom.v1.RunAgentResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x12Y\n\tStreamRun\x12\x1f.strongroom.v1.StreamRunRequest\x1a .strongroom.v1.StreamRunResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x30\x01\x12W\n\tCreateRun\x12\x1f.strongroom.v1.CreateRunRequest\x1a .strongroom.v1.CreateRunResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x12R\n\x06GetRun\x12\x1c.strongroom.v1.GetRunRequest\x1a\x1d.strongroom.v1.GetRunResponse\"\x0b\x9a\x8f\x19\x07\n\x05\x01\x02\x03\x04\x06\x12X\n\x08ListRuns\x12\x1e.strongroom.v1.ListRunsRequest\x1a\x1f.strongroom.v1.ListRunsResponse\"\x0b\x9a\x8f\x19\x07\n\x05\x01\x02\x03\x04\x06\x12Y\n\x08WatchRun\x12\x1e.strongroom.v1.WatchRunRequest\x1a\x1f.strongroom.v1.WatchRunResponse\"\n\x9a\x8f\x19\x06\n\x04\x01\x02\x04\x06\x30\x01\x12Y\n\tCancelRun\x12\x1f.strongroom.v1.CancelRunRequest\x1a .strongroom.v1.CancelRunResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x04\x12V\n\x07ReadRun\x12\x1d.strongroom.v1.ReadRunRequest\x1a\x1e.strongroom.v1.ReadRunResponse\"\n\x9a\x8f\x19\x06\n\x04\x02\x03\x04\x06\x30\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,6 +41,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNSPEC_OUTPUTSENTRY']._serialized_options = b'8\001'
   _globals['_RUNSERVICE'].methods_by_name['RunAgent']._loaded_options = None
   _globals['_RUNSERVICE'].methods_by_name['RunAgent']._serialized_options = b'\232\217\031\003\n\001\004'
+  _globals['_RUNSERVICE'].methods_by_name['StreamRun']._loaded_options = None
+  _globals['_RUNSERVICE'].methods_by_name['StreamRun']._serialized_options = b'\232\217\031\003\n\001\004'
   _globals['_RUNSERVICE'].methods_by_name['CreateRun']._loaded_options = None
   _globals['_RUNSERVICE'].methods_by_name['CreateRun']._serialized_options = b'\232\217\031\003\n\001\004'
   _globals['_RUNSERVICE'].methods_by_name['GetRun']._loaded_options = None
@@ -53,12 +55,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNSERVICE'].methods_by_name['CancelRun']._serialized_options = b'\232\217\031\005\n\003\001\002\004'
   _globals['_RUNSERVICE'].methods_by_name['ReadRun']._loaded_options = None
   _globals['_RUNSERVICE'].methods_by_name['ReadRun']._serialized_options = b'\232\217\031\006\n\004\002\003\004\006'
-  _globals['_RUNSTATE']._serialized_start=2348
-  _globals['_RUNSTATE']._serialized_end=2526
-  _globals['_RUNPART']._serialized_start=2529
-  _globals['_RUNPART']._serialized_end=2661
-  _globals['_FORMAT']._serialized_start=2663
-  _globals['_FORMAT']._serialized_end=2749
+  _globals['_RUNSTATE']._serialized_start=2650
+  _globals['_RUNSTATE']._serialized_end=2828
+  _globals['_RUNPART']._serialized_start=2831
+  _globals['_RUNPART']._serialized_end=2963
+  _globals['_FORMAT']._serialized_start=2965
+  _globals['_FORMAT']._serialized_end=3051
   _globals['_RUNSPEC']._serialized_start=147
   _globals['_RUNSPEC']._serialized_end=483
   _globals['_RUNSPEC_INPUTSENTRY']._serialized_start=390
@@ -79,30 +81,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNAGENTREQUEST']._serialized_end=1440
   _globals['_RUNAGENTRESPONSE']._serialized_start=1443
   _globals['_RUNAGENTRESPONSE']._serialized_end=1651
-  _globals['_CREATERUNREQUEST']._serialized_start=1653
-  _globals['_CREATERUNREQUEST']._serialized_end=1709
-  _globals['_CREATERUNRESPONSE']._serialized_start=1711
-  _globals['_CREATERUNRESPONSE']._serialized_end=1763
-  _globals['_GETRUNREQUEST']._serialized_start=1765
-  _globals['_GETRUNREQUEST']._serialized_end=1792
-  _globals['_GETRUNRESPONSE']._serialized_start=1794
-  _globals['_GETRUNRESPONSE']._serialized_end=1843
-  _globals['_LISTRUNSREQUEST']._serialized_start=1845
-  _globals['_LISTRUNSREQUEST']._serialized_end=1956
-  _globals['_LISTRUNSRESPONSE']._serialized_start=1958
-  _globals['_LISTRUNSRESPONSE']._serialized_end=2035
-  _globals['_WATCHRUNREQUEST']._serialized_start=2037
-  _globals['_WATCHRUNREQUEST']._serialized_end=2066
-  _globals['_WATCHRUNRESPONSE']._serialized_start=2068
-  _globals['_WATCHRUNRESPONSE']._serialized_end=2119
-  _globals['_CANCELRUNREQUEST']._serialized_start=2121
-  _globals['_CANCELRUNREQUEST']._serialized_end=2151
-  _globals['_CANCELRUNRESPONSE']._serialized_start=2153
-  _globals['_CANCELRUNRESPONSE']._serialized_end=2205
-  _globals['_READRUNREQUEST']._serialized_start=2207
-  _globals['_READRUNREQUEST']._serialized_end=2273
-  _globals['_READRUNRESPONSE']._serialized_start=2275
-  _globals['_READRUNRESPONSE']._serialized_end=2345
-  _globals['_RUNSERVICE']._serialized_start=2752
-  _globals['_RUNSERVICE']._serialized_end=3383
+  _globals['_STREAMRUNREQUEST']._serialized_start=1653
+  _globals['_STREAMRUNREQUEST']._serialized_end=1762
+  _globals['_PIECE']._serialized_start=1764
+  _globals['_PIECE']._serialized_end=1812
+  _globals['_STREAMRUNRESPONSE']._serialized_start=1815
+  _globals['_STREAMRUNRESPONSE']._serialized_end=1953
+  _globals['_CREATERUNREQUEST']._serialized_start=1955
+  _globals['_CREATERUNREQUEST']._serialized_end=2011
+  _globals['_CREATERUNRESPONSE']._serialized_start=2013
+  _globals['_CREATERUNRESPONSE']._serialized_end=2065
+  _globals['_GETRUNREQUEST']._serialized_start=2067
+  _globals['_GETRUNREQUEST']._serialized_end=2094
+  _globals['_GETRUNRESPONSE']._serialized_start=2096
+  _globals['_GETRUNRESPONSE']._serialized_end=2145
+  _globals['_LISTRUNSREQUEST']._serialized_start=2147
+  _globals['_LISTRUNSREQUEST']._serialized_end=2258
+  _globals['_LISTRUNSRESPONSE']._serialized_start=2260
+  _globals['_LISTRUNSRESPONSE']._serialized_end=2337
+  _globals['_WATCHRUNREQUEST']._serialized_start=2339
+  _globals['_WATCHRUNREQUEST']._serialized_end=2368
+  _globals['_WATCHRUNRESPONSE']._serialized_start=2370
+  _globals['_WATCHRUNRESPONSE']._serialized_end=2421
+  _globals['_CANCELRUNREQUEST']._serialized_start=2423
+  _globals['_CANCELRUNREQUEST']._serialized_end=2453
+  _globals['_CANCELRUNRESPONSE']._serialized_start=2455
+  _globals['_CANCELRUNRESPONSE']._serialized_end=2507
+  _globals['_READRUNREQUEST']._serialized_start=2509
+  _globals['_READRUNREQUEST']._serialized_end=2575
+  _globals['_READRUNRESPONSE']._serialized_start=2577
+  _globals['_READRUNRESPONSE']._serialized_end=2647
+  _globals['_RUNSERVICE']._serialized_start=3054
+  _globals['_RUNSERVICE']._serialized_end=3776
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,11 @@ class RunServiceStub:
                 request_serializer=strongroom__proto_dot_v1_dot_run__pb2.RunAgentRequest.SerializeToString,
                 response_deserializer=strongroom__proto_dot_v1_dot_run__pb2.RunAgentResponse.FromString,
                 _registered_method=True)
+        self.StreamRun = channel.unary_stream(
+                '/strongroom.v1.RunService/StreamRun',
+                request_serializer=strongroom__proto_dot_v1_dot_run__pb2.StreamRunRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_run__pb2.StreamRunResponse.FromString,
+                _registered_method=True)
         self.CreateRun = channel.unary_unary(
                 '/strongroom.v1.RunService/CreateRun',
                 request_serializer=strongroom__proto_dot_v1_dot_run__pb2.CreateRunRequest.SerializeToString,
@@ -81,6 +86,14 @@ class RunServiceServicer:
         ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run ends at
         the call's deadline. It also ends when the caller goes away, unless it has an idempotency key
         with which to come back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamRun(self, request, context):
+        """As RunAgent, but first sends what the agent emits. Those pieces count as part of the result.
+        With an idempotency key, a repeat sends them again from the first, and then follows the run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,6 +150,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.RunAgent,
                     request_deserializer=strongroom__proto_dot_v1_dot_run__pb2.RunAgentRequest.FromString,
                     response_serializer=strongroom__proto_dot_v1_dot_run__pb2.RunAgentResponse.SerializeToString,
+            ),
+            'StreamRun': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamRun,
+                    request_deserializer=strongroom__proto_dot_v1_dot_run__pb2.StreamRunRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_run__pb2.StreamRunResponse.SerializeToString,
             ),
             'CreateRun': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateRun,
@@ -197,6 +215,33 @@ class RunService:
             '/strongroom.v1.RunService/RunAgent',
             strongroom__proto_dot_v1_dot_run__pb2.RunAgentRequest.SerializeToString,
             strongroom__proto_dot_v1_dot_run__pb2.RunAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/strongroom.v1.RunService/StreamRun',
+            strongroom__proto_dot_v1_dot_run__pb2.StreamRunRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_run__pb2.StreamRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -22,6 +22,10 @@ class RunServiceStub:
     the call's deadline. It also ends when the caller goes away, unless it has an idempotency key
     with which to come back.
     """
+    StreamRun: _grpc.UnaryStreamMultiCallable[_run_pb2.StreamRunRequest, _run_pb2.StreamRunResponse]
+    """As RunAgent, but first sends what the agent emits. Those pieces count as part of the result.
+    With an idempotency key, a repeat sends them again from the first, and then follows the run.
+    """
     CreateRun: _grpc.UnaryUnaryMultiCallable[_run_pb2.CreateRunRequest, _run_pb2.CreateRunResponse]
     """Starts a run and returns at once."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_run_pb2.GetRunRequest, _run_pb2.GetRunResponse]
@@ -51,6 +55,16 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run ends at
         the call's deadline. It also ends when the caller goes away, unless it has an idempotency key
         with which to come back.
+        """
+
+    @_abc_1.abstractmethod
+    def StreamRun(
+        self,
+        request: _run_pb2.StreamRunRequest,
+        context: _grpc.ServicerContext,
+    ) -> _abc.Iterator[_run_pb2.StreamRunResponse]:
+        """As RunAgent, but first sends what the agent emits. Those pieces count as part of the result.
+        With an idempotency key, a repeat sends them again from the first, and then follows the run.
         """
 
     @_abc_1.abstractmethod

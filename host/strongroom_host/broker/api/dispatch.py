@@ -83,7 +83,7 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                 response = await forwarding.elsewhere(rpc, method, request)
                 response = await handler(rpc, request) if response is None else response
                 await gate.before_a_reply()
-                return response
+                return None if response is forwarding.STREAMED else response
             except StrongroomError as raised:
                 error = raised
             except OSError as raised:

@@ -39,9 +39,12 @@ _LOST = (
     "See `strongroom runs list`, or repeat the call with the same idempotency key.",
 )
 
+STREAMED = object()
+
 # Those that may be passed on, each with the session that it is about.
 SESSION_OF: dict[str, Callable[[Any], str]] = {
     "RunAgent": lambda request: request.spec.session_id,
+    "StreamRun": lambda request: request.spec.session_id,
     "CreateRun": lambda request: request.spec.session_id,
     "OpenSession": lambda _: "",
     "CloseSession": lambda request: request.id,
@@ -49,7 +52,10 @@ SESSION_OF: dict[str, Callable[[Any], str]] = {
 
 
 async def elsewhere(rpc: Rpc, method: MethodDescriptor, request: Any) -> Any:
-    """The other broker's response, or None if this one is to serve the call."""
+    """The other broker's response, or None if this one is to serve the call.
+
+    A stream's messages are passed on as they come, and its response is then STREAMED.
+    """
     if method.name not in SESSION_OF or rpc.forwarded:
         return None  # even while it drains, as the sender could not have known
     if session_id := SESSION_OF[method.name](request):
@@ -111,15 +117,20 @@ async def _to_a_spare_worker(
 
 
 async def _send(rpc: Rpc, method: MethodDescriptor, request: Any, channel: grpc.aio.Channel) -> Any:
-    call: Any = channel.unary_unary(
+    call: Any = (channel.unary_stream if method.server_streaming else channel.unary_unary)(
         f"/{method.containing_service.full_name}/{method.name}",
         type(request).SerializeToString,
         GetMessageClass(method.output_type).FromString,
     )
     metadata = *callers.on_behalf_of(rpc.context), *tracing.metadata()
+    sent = call(request, metadata=metadata, timeout=rpc.context.time_remaining())
     rpc.broker.passed_on.add(token := object())
     try:
-        return await call(request, metadata=metadata, timeout=rpc.context.time_remaining())
+        if not method.server_streaming:
+            return await sent
+        while (message := await sent.read()) is not grpc.aio.EOF:
+            await rpc.context.write(message)
+        return STREAMED
     except grpc.aio.AioRpcError as failure:
         answered = status.TRAILER in failure.trailing_metadata()
         if answered or failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -129,4 +140,5 @@ async def _send(rpc: Rpc, method: MethodDescriptor, request: Any, channel: grpc.
             raise error from None
         raise StrongroomError(*_LOST) from None
     finally:
+        sent.cancel()
         rpc.broker.passed_on.remove(token)

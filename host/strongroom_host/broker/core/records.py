@@ -509,6 +509,16 @@ class KeptResult(Value, frozen=True):
     detected: tuple[str, ...]
 
 
+class Streamed(Value, frozen=True):
+    """The pieces that a run has let out."""
+
+    is_withheld: bool = False  # no more will be
+    batches: int = 0
+    size: int = 0  # with their framing
+    detected: tuple[str, ...] = ()
+    rest: str = ""  # once the enclave has signed: the commitment to those that did not leave
+
+
 class Run(Record, frozen=True):
     """Archived when it ends. It holds no task and no result."""
 
@@ -542,6 +552,7 @@ class Run(Record, frozen=True):
     has_failure: bool = False
     error: Problem | None = None
     ended: datetime | None = None
+    streamed: Streamed | None = None  # from its release, if its caller asked for a stream
 
     @property
     def unfinished(self) -> bool:

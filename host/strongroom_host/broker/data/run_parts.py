@@ -10,6 +10,7 @@ from strongroom_host.broker.core.catalog import blocks
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import DatasetVersion, Run
 from strongroom_host.broker.core.runs import run_content, run_records
+from strongroom_host.broker.core.runs.pieces import PIECES
 from strongroom_host.broker.core.runs.release import DIAGNOSTICS, RESULT, SALTS, TASK, Content
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.keys.private_keys import Keys
@@ -35,15 +36,21 @@ def opened(tx: StoreTransaction, keys: Keys, reading: run_content.Reading) -> Co
     result_format = pb.Format.ValueType(run.result.format if run.result else 0)
     if reading.part == RESULT:
         return Content(result_format, keys.open(tx, (RESULT, run.id)))
-    salts = json.loads(keys.open(tx, (SALTS, run.id)))
+    stored = json.loads(keys.open(tx, (SALTS, run.id)))
+    salts = {name: bytes.fromhex(salt) for name, salt in stored.items()}
     names = [TASK] + [RESULT] * reading.with_result
     in_the_clear = [name for name in names if name == TASK or result_format != pb.FORMAT_SEALED]
     values = {name: keys.open(tx, (name, run.id)) for name in in_the_clear}
     calls = _calls(tx, keys, run) if reading.part == "transcript" else {}
     names += ["transcript"] * bool(calls)
-    disclosure = Disclosure(
-        run.id, {name: bytes.fromhex(salts[name]) for name in names}, values, calls
-    )
+    batches, rest = [], ""
+    if reading.with_pieces and run.streamed:
+        numbers, rest = range(1, run.streamed.batches + 1), run.streamed.rest
+        batches = [keys.open(tx, (PIECES, run.id, number)) for number in numbers]
+        # If some pieces did not leave, the salt "end" would let them be guessed.
+        names += [PIECES, *["end"] * (rest == statement.commit_to_pieces(salts, []))]
+    shown = {name: salts[name] for name in names}
+    disclosure = Disclosure(run.id, shown, values, calls, batches, rest)
     return Content(pb.FORMAT_JSON, disclosure.write())
 
 

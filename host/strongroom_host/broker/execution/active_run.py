@@ -17,6 +17,7 @@ class ActiveRun:
     parent: "ActiveRun | None" = None
     released: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    news: asyncio.Event = field(default_factory=asyncio.Event)  # for its stream. See `announce`
     stop: "asyncio.Future[BaseException]" = field(default_factory=asyncio.Future)
     when_ended: Callable[[], None] = lambda: None
     place: Place | None = None
@@ -31,9 +32,15 @@ class ActiveRun:
         if not self.stop.done():
             self.stop.set_result(reason)
 
+    def announce(self) -> None:
+        """Wakes all who took `news` before now."""
+        self.news.set()
+        self.news = asyncio.Event()
+
     def end(self) -> None:
         self.released.set()
         self.ended.set()
+        self.news.set()
         self.when_ended()
 
     @contextmanager

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker import clock
@@ -21,6 +21,7 @@ from strongroom_host.broker.data.output_drafts import Drafts
 from strongroom_host.broker.execution import failures
 from strongroom_host.broker.execution.collateral_supply import with_collateral
 from strongroom_host.broker.execution.gateway import Gateway
+from strongroom_host.broker.execution.stream import Stream
 from strongroom_host.broker.execution.workers import Place
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.store import Store
@@ -108,6 +109,12 @@ def _is_json(result: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
+
+
+async def _is_well_formed(status: str, data: bytes) -> bool:
+    if status != "json":
+        return status == "bytes"
+    return _is_json(data) if len(data) <= _SMALL else await asyncio.to_thread(_is_json, data)
 
 
 def explained(failure: BaseException) -> StrongroomError:
@@ -300,7 +307,9 @@ class Enclave:
         if not self._files and inputs:
             self._files = await self._store.consult(BROKER, of_inputs, self._keys, inputs)
 
-    async def run(self, release: Release, gateway: Gateway, drafts: Drafts | None) -> Outcome:
+    async def run(
+        self, release: Release, gateway: Gateway, drafts: Drafts | None, stream: Stream | None
+    ) -> Outcome:
         files, self._on_failure = self._files or InputFiles({}, []), gateway.end_run
         task = release.message(files.described if self.delivered is None else {})
         self._writing = self._writing or asyncio.create_task(self._keep_writing())
@@ -315,13 +324,18 @@ class Enclave:
                         gateway.hang_up(number)
                     case {"type": "write", "output": str(name), "path": str(path)} if drafts:
                         await asyncio.to_thread(drafts.write, name, path, message.data)
+                    case {"type": "piece", "format": str(status)} if stream:
+                        if not await _is_well_formed(status, message.data):
+                            raise StrongroomError(*_FAILURES["bad_result"])
+                        stream.add(status, message.data)
                     case _:
                         self._outbox.put_nowait(self._asked_for(files.segments, message))
             self.delivered = True
         finally:
             await gateway.close()
+        written = drafts.digests() if drafts else {}
         return await self._outcome(
-            task, message, gateway.record, drafts.digests() if drafts else {}
+            task, message, gateway.record, written, stream.record if stream else ()
         )
 
     def send(self, message: Message) -> None:
@@ -352,7 +366,14 @@ class Enclave:
                         return _Read(segment, first, count)
         raise ProtocolError("the enclave asked for something that it was not given")
 
-    async def _outcome(self, task: Message, message: Message, *record: Any) -> Outcome:
+    async def _outcome(
+        self,
+        task: Message,
+        message: Message,
+        calls: Sequence[Sequence[str]],
+        written: Mapping[str, Mapping[str, str]],
+        pieces: Sequence[bytes],
+    ) -> Outcome:
         status, size = message.fields.get("status"), message.fields.get("result_size")
         known = isinstance(status, str) and (status in _FORMATS or status in _FAILURES)
         if not known or not isinstance(size, int) or not 0 <= size <= MAX_RESULT:
@@ -361,9 +382,11 @@ class Enclave:
         result, diagnostics = message.data[:size], message.data[size:][-MAX_DIAGNOSTICS:]
         envelope = None
         if status in _FORMATS or "signature" in message.fields:
+            ending = self._keys.broker_key, task, status, result
+            describe = partial(statement.describe, *ending, calls, written, pieces)
             envelope = statement.verified_envelope(
                 self._attested.evidence.signing_key,
-                statement.describe(self._keys.broker_key, task, status, result, *record),
+                await asyncio.to_thread(describe) if pieces else describe(),
                 str(message.fields.get("signature")),
             )
         if status in _FAILURES:
@@ -372,9 +395,7 @@ class Enclave:
                 image = self.place.version.image, self._store.images
                 failure = await asyncio.to_thread(failures.check_against_image, claim, *image)
             return Outcome(StrongroomError(*_FAILURES[status]), diagnostics, envelope, failure)
-        if status == "json" and not (
-            _is_json(result) if size <= _SMALL else await asyncio.to_thread(_is_json, result)
-        ):
+        if not await _is_well_formed(status, result):
             return Outcome(StrongroomError(*_FAILURES["bad_result"]), diagnostics, envelope)
         return Outcome(Content(_FORMATS[status], result), diagnostics, envelope)
 

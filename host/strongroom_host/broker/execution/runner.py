@@ -27,6 +27,7 @@ from strongroom_host.broker.execution.open_sessions import TOO_OLD, OpenSessions
 from strongroom_host.broker.execution.pauses import Clock, Desk
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.queue import Queue
+from strongroom_host.broker.execution.stream import Stream
 from strongroom_host.broker.execution.workers import Use, Workers
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.gateway import scanning
@@ -54,7 +55,9 @@ class Runner:
         self._starting: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, caller: Actor, spec: RunSpec, seconds: float | None) -> str:
+    async def start(
+        self, caller: Actor, spec: RunSpec, seconds: float | None, *, streams: bool = False
+    ) -> str:
         """Must not be cancelled, or a run could be recorded and never begun."""
         store, active, commitments = self._store, ActiveRun({caller.id}), None
         if key := spec.idempotency_key.encode():
@@ -62,7 +65,7 @@ class Runner:
             commitments = self._keys.commit(key), self._keys.commit(whole)
 
         def asked(tx: StoreTransaction) -> plans.Asked:
-            return plans.Asked(spec, commitments, usage.room(tx) if spec.outputs else None)
+            return plans.Asked(spec, commitments, usage.room(tx) if spec.outputs else None, streams)
 
         with ExitStack() as starting, ExitStack() as unless_begun:
             self._starting.add(id(active))
@@ -201,11 +204,15 @@ class Runner:
         with ExitStack() as staging:
             enclave = session.enclave if session else await self._enclave(caller, plan, active)
             try:
-                outcome, drafts = await self._in(enclave, caller, plan, active, released, staging)
+                outcome, drafts, stream = await self._in(
+                    enclave, caller, plan, active, released, staging
+                )
                 active.clock, active.reusable = None, outcome.reusable
             finally:
                 if not session:
                     self.queue.close(enclave, finished=active.reusable)
+            if stream:
+                outcome = await stream.finish(outcome)
             await self._conclude(caller, plan, active, outcome, drafts)
 
     async def _enclave(self, caller: Actor, plan: Plan, active: ActiveRun) -> Enclave:
@@ -224,8 +231,8 @@ class Runner:
         active: ActiveRun,
         released: Release | None,
         staging: ExitStack,
-    ) -> tuple[Outcome, Drafts | None]:
-        store, drafts, attested = self._store, None, None
+    ) -> tuple[Outcome, Drafts | None, Stream | None]:
+        store, drafts, stream, attested = self._store, None, None, None
         active.place = enclave.place
         active.parties.add(enclave.place.worker.actor.id)
         if not enclave.loaded:
@@ -234,7 +241,7 @@ class Runner:
                 attested = await enclave.attest(caller, plan.id)
         async with within(plan.version.timeout, TIME) as limit:
             if attested and (failed := await enclave.load()):
-                return failed, None
+                return failed, None, None
             await enclave.find_files(plan.inputs)
             if attested:
                 released = await self._releasing(
@@ -248,6 +255,11 @@ class Runner:
                     raise answer
                 released = answer
             active.released.set()
+            if released.wants_pieces:
+                stream = Stream(store, caller, plan, active.announce, active.halt)
+                staging.callback(stream.close)
+            else:
+                active.announce()
             if released.recipients:
                 folder = staging.enter_context(store.datasets.staging())
                 room = store.settings.output_bytes
@@ -260,12 +272,15 @@ class Runner:
             )
             active.drop_calls_to = gateway.drop_calls_to
             with metrics.phase("working"):
-                return await enclave.run(released, gateway, drafts), drafts
+                return await enclave.run(released, gateway, drafts, stream), drafts, stream
 
     async def _conclude(
         self, caller: Actor, plan: Plan, active: ActiveRun, outcome: Outcome, drafts: Drafts | None
     ) -> None:
-        findings, result = release.Findings(), outcome.ending
+        findings, result = (
+            release.Findings(with_pieces=outcome.detected_with_pieces),
+            outcome.ending,
+        )
 
         async def step(work: Callable[..., _Ending], given: Outcome | Content) -> _Ending:
             def decide(tx: StoreTransaction) -> tuple[_Ending, pb.Run]:

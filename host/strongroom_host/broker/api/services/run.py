@@ -1,13 +1,16 @@
 """RunService: starting, following, stopping and reading runs."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
+from strongroom_host.broker.api import piece_stream
 from strongroom_host.broker.api.rpc import Handler, Rpc, with_keys
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.runs.release import Content
 from strongroom_host.broker.data import run_lists, run_parts
+from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.runner import DEADLINE
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import audit
@@ -27,25 +30,55 @@ _POLL = 0.2  # seconds, for a run that another broker conducts
 
 
 async def run_agent(rpc: Rpc, request: pb.RunAgentRequest) -> pb.RunAgentResponse:
+    async with _attending(rpc, request.spec, streams=False) as (run_id, active):
+        if active:
+            await active.ended.wait()
+    return await _ending(rpc, request, run_id, active)
+
+
+async def stream_run(rpc: Rpc, request: pb.StreamRunRequest) -> None:
+    async with _attending(rpc, request.spec, streams=True) as (run_id, active):
+        await rpc.context.write(pb.StreamRunResponse(run_id=run_id))
+        is_permitted = await piece_stream.send(
+            rpc, run_id, active, bool(request.spec.idempotency_key)
+        )
+        if active:
+            await active.ended.wait()
+    # If a policy has changed while a slow caller read, the result is decided again.
+    done = await _ending(rpc, request, run_id, active if is_permitted else None)
+    await rpc.context.write(pb.StreamRunResponse(run_id=run_id, done=done))
+
+
+@asynccontextmanager
+async def _attending(
+    rpc: Rpc, spec: pb.RunSpec, *, streams: bool
+) -> AsyncIterator[tuple[str, ActiveRun | None]]:
+    """Starts a run, and stops it if the caller leaves with no key with which to come back."""
     runner, seconds = rpc.broker.runner, rpc.context.time_remaining()
     if seconds is not None:  # in time to tell the caller which run it was
         seconds = max(seconds - _TO_ANSWER, seconds * 0.75)
-    starting = asyncio.create_task(runner.start(rpc.actor, request.spec, seconds))
+    starting = asyncio.create_task(runner.start(rpc.actor, spec, seconds, streams=streams))
 
     def abandon(started: "asyncio.Task[str]") -> None:
         late = (left := rpc.context.time_remaining()) is not None and left < _NEARLY_OVER
-        if not started.exception() and not request.spec.idempotency_key:
+        if not started.exception() and not spec.idempotency_key:
             reason = DEADLINE if late else (Code.CANCELLED, "The caller went away.")
             runner.stop(started.result(), StrongroomError(*reason))
 
     try:
         run_id = await asyncio.shield(starting)
-        if active := runner.active.get(run_id):
-            await active.ended.wait()
-    except asyncio.CancelledError:
+        yield run_id, runner.active.get(run_id)
+    except BaseException:
         starting.add_done_callback(abandon)
         raise
 
+
+async def _ending(
+    rpc: Rpc,
+    request: pb.RunAgentRequest | pb.StreamRunRequest,
+    run_id: str,
+    active: ActiveRun | None,
+) -> pb.RunAgentResponse:
     run, elsewhere = active and active.record, False
     if run and run.state != pb.RUN_STATE_SUCCEEDED:
         run = None  # the runner's record leaves out what policy may let this caller know
@@ -126,6 +159,7 @@ async def read_run(rpc: Rpc, request: pb.ReadRunRequest) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "RunAgent": run_agent,
+    "StreamRun": stream_run,
     "CreateRun": create_run,
     "GetRun": with_keys(run_lists.get_run),
     "ListRuns": with_keys(run_lists.list_runs),

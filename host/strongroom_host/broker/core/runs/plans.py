@@ -44,6 +44,7 @@ class Asked:
     spec: pb.RunSpec
     commitments: idempotency.Commitments | None = None
     room: int | None = None  # in the caller's storage quota, if the run has outputs
+    streams: bool = False  # the caller wants its pieces
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Plan:
     salts: dict[str, bytes] = field(repr=False)
     session: SessionPlan | None
     approval: str = ""  # that it must first wait for, if any
+    streams: bool = False
 
     @property
     def alone(self) -> bool:
@@ -115,6 +117,7 @@ def record(
         parents=above,
         alone=bool(session and not inputs),
     )
+    salted = *statement.COMMITTED, "transcript", "outputs", *("pieces", "end") * asked.streams
     plan = Plan(
         id=new_run_id(tx.now),
         version=version,
@@ -125,8 +128,9 @@ def record(
         parents=parents,
         task=(spec.task_json or "{}").encode(),
         recipient=_recipient(spec),
-        salts={name: os.urandom(32) for name in (*statement.COMMITTED, "transcript", "outputs")},
+        salts={name: os.urandom(32) for name in salted},
         session=session,
+        streams=asked.streams,
     )
     _store(tx, plan, asked.commitments)
     try:

@@ -11,13 +11,13 @@ from typing import Any
 
 from strongroom_attestation.dcap.quote import Report
 from strongroom_attestation.dcap.verify import VerifiedQuote
-from strongroom_attestation.policy import rules
+from strongroom_attestation.policy import early, rules
 from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import CHOSEN, Action, facts_of
 from strongroom_host.broker.core.catalog import blocks, datasets, destinations, identities
 from strongroom_host.broker.core.catalog.collateral import CollateralMissing
 from strongroom_host.broker.core.policy import decisions, refusals
-from strongroom_host.broker.core.records import KeptResult, Run
+from strongroom_host.broker.core.records import KeptResult, Run, Streamed
 from strongroom_host.broker.core.runs import (
     alerts,
     approvals,
@@ -68,6 +68,10 @@ class Release:
     cage: Cage
     recipients: Mapping[str, Recipient]  # of its outputs
 
+    @property
+    def wants_pieces(self) -> bool:
+        return "pieces" in self.fields
+
     def message(self, files: Mapping[str, Mapping[str, object]]) -> Message:
         """`files` describes each input's files, unless an earlier call of its session did."""
         inputs = {
@@ -91,6 +95,7 @@ class Findings:
 
     fits: dict[str, bool] = field(default_factory=dict)  # for each schema that has been tried
     detected: frozenset[str] | None = None  # once it has been scanned
+    with_pieces: frozenset[str] = frozenset()  # what was detected where they meet it
     sealed: bytes | None = field(default=None, repr=False)  # to the run's recipient, if it has one
     written: outputs.Written = field(default_factory=dict)
 
@@ -103,6 +108,8 @@ class Outcome:
     diagnostics: bytes = field(repr=False)
     statement: dict[str, object] | None
     failure: Failure | None = field(default=None, repr=False)
+    rest_of_pieces: str = ""  # if it emitted any: the commitment to those that did not leave
+    detected_with_pieces: frozenset[str] = frozenset()  # where they meet the result
 
     @property
     def reusable(self) -> bool:
@@ -160,7 +167,8 @@ def _release(
             datasets.readable(tx, dataset)
 
     cohorts.bind(tx, plan.id, kept := decisions.to_keep(question))
-    tx.update(run, state=pb.RUN_STATE_RUNNING, asked=None)
+    streamed = Streamed(is_withheld=_shows_nothing_early(tx, plan, kept)) if plan.streams else None
+    tx.update(run, state=pb.RUN_STATE_RUNNING, asked=None, streamed=streamed)
     salts = {name: salt.hex() for name, salt in plan.salts.items()}
     tx.keep((TASK, plan.id), plan.task)
     tx.keep((SALTS, plan.id), json.dumps(salts).encode())
@@ -191,8 +199,15 @@ def _release(
         "outputs": [*plan.outputs],
         "tools": permitted_tools(tx, kept),
     }
+    if streamed and not streamed.is_withheld:
+        fields["pieces"] = True
     cage = Cage(plan.id, kept.enclave, named, plan.salts["transcript"], known, plan.parents)
     return Release(fields, plan.task, cage, outputs.recipients(tx, plan.outputs))
+
+
+def _shows_nothing_early(tx: Transaction, plan: Plan, kept: Question) -> bool:
+    verdicts = decisions.decide(tx, decisions.about(tx, kept, Action.RESULT))
+    return bool(plan.recipient) or any(map(early.needs_the_whole, verdicts))
 
 
 def conclude(
@@ -202,6 +217,8 @@ def conclude(
     run = run_records.get(tx, plan.id)
     if outcome.statement:
         tx.log("run.stated", run=plan.id, statement=outcome.statement)
+    if run.unfinished and run.streamed and outcome.rest_of_pieces:
+        tx.update(run, streamed=run.streamed.replace(rest=outcome.rest_of_pieces))
     if run.unfinished and not run.release:  # its import failed, and it leaves only diagnostics
         cohorts.join(tx, run, run.datasets)
     if (run.unfinished or run.cohort) and not run_records.is_erased(tx, run):
@@ -220,13 +237,12 @@ def deliver(
 ) -> Content | ResultPending | None:
     """`room` is in the caller's storage quota, if the run wrote anything."""
     run, fits, written = run_records.unfinished(tx, plan.id), findings.fits, findings.written
+    detected = {scanning.UNSCANNED} if findings.detected is None else findings.detected
     kept = KeptResult(
         format=pb.FORMAT_SEALED if plan.recipient else result.format,
         size=len(result.data),
         fits=tuple(sorted(name for name in fits if fits[name])),
-        detected=tuple(
-            sorted({scanning.UNSCANNED} if findings.detected is None else findings.detected)
-        ),
+        detected=tuple(sorted(findings.with_pieces.union(detected))),
     )
     question = about_the_result(tx, run, kept)
     in_force = decisions.in_force(tx, question)
@@ -236,10 +252,13 @@ def deliver(
         return ResultPending(untried, scan)
     try:
         identities.require_live(tx, tx.actor.id)
+        if (emitted := run.streamed.size if run.streamed else 0) + kept.size > MAX_RESULT:
+            message = f"The pieces and the result have over {MAX_RESULT >> 20} MiB together."
+            raise StrongroomError(Code.RESULT_INVALID, message, "Run it without a stream.")
         if decisions.needs_approval(tx, question, verdicts := decisions.decide(tx, question)):
             asked = Action.RESULT, plan.salts["result"], result.data
             return ResultPending(approval=approvals.ask(tx, plan.id, *asked))
-        raise_if_refused(tx, question, verdicts)
+        raise_if_refused(tx, question, verdicts, with_pieces=bool(emitted))
         if written:
             whole = decisions.about(tx, run_records.released_on(run), Action.DERIVE)
             writing = outputs.require_permitted(tx, whole, plan.outputs)
@@ -260,7 +279,8 @@ def deliver(
 
 
 def about_the_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
-    return decisions.about(
+    """Together with any pieces that left, unless only they would make it permitted."""
+    alone = decisions.about(
         tx,
         run_records.released_on(run),
         Action.RESULT,
@@ -269,9 +289,20 @@ def about_the_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
         result_fits=[*result.fits],
         result_detected=[*result.detected],
     )
+    if not run.streamed or not run.streamed.batches:
+        return alone
+    together = replace(
+        alone,
+        result_bytes=run.streamed.size + result.size,
+        result_detected=sorted({*run.streamed.detected, *result.detected}),
+    )
+    permits = [decisions.permitted(decisions.decide(tx, asked)) for asked in (together, alone)]
+    return alone if permits == [True, False] else together
 
 
-def raise_if_refused(tx: Transaction, question: Question, verdicts: list[Verdict]) -> list[Verdict]:
+def raise_if_refused(
+    tx: Transaction, question: Question, verdicts: list[Verdict], *, with_pieces: bool = False
+) -> list[Verdict]:
     """Whoever writes a policy could learn a result from how it was refused. So the words are of
     the worst result that there could be, and say nothing of this one.
     """
@@ -285,6 +316,7 @@ def raise_if_refused(tx: Transaction, question: Question, verdicts: list[Verdict
     certain = [verdict for verdict in refusing if _hopeless([verdict])]
     said = dict(refusals.describe(tx, verdict) for verdict in certain or refusing)
     words = " ".join([*said][:3]) or "Policy refuses a result of that size or shape."
+    words += " What the agent emitted counts as part of its result." * with_pieces
     hint = next(iter(said.values()), "")
     if len(said) > 1 and not certain:  # one command could widen a grant that did not refuse
         hint = "Return less. Or the owners can grant with --max-result or --pass, and --replace."

@@ -8,7 +8,7 @@ from strongroom_attestation.policy.request import AUTHOR, Action
 from strongroom_host.broker.core.catalog import blocks, identities
 from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import LoggedRead, Run
-from strongroom_host.broker.core.runs import release, run_records
+from strongroom_host.broker.core.runs import pieces, release, run_records
 from strongroom_host.broker.core.runs.release import DIAGNOSTICS, FAILURE, RESULT
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_proto.errors import Code, StrongroomError
@@ -73,7 +73,8 @@ class Reading:
 
     run: Run
     part: str
-    with_result: bool  # for a disclosure
+    with_result: bool  # for a disclosure, as is the next
+    with_pieces: bool = False
 
 
 def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -> Reading:
@@ -115,7 +116,10 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
         verdicts += release.raise_if_refused(tx, question, decisions.decide(tx, question))
     tx.require_master_key()
     _log_read(tx, new_id("read"), run.id, part, verdicts)
-    return Reading(run, part, Action.RESULT in actions)
+    has_pieces = which == pb.RUN_PART_DISCLOSURE and run.streamed and run.streamed.batches
+    if on_the_pieces := has_pieces and pieces.verdicts_on_reading(tx, run):
+        pieces.log_read(tx, run, on_the_pieces)
+    return Reading(run, part, Action.RESULT in actions, bool(on_the_pieces))
 
 
 def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:

@@ -1,0 +1,104 @@
+"""What an agent emits. It is the first part of the result, and leaves in batches.
+
+Each batch is decided as if all the pieces so far were the result. Once a policy needs the whole
+result to decide, no more of them leave, and those that did not leave count for nothing.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from strongroom_attestation.policy import early
+from strongroom_attestation.policy.question import Question, Verdict
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.catalog import blocks, identities
+from strongroom_host.broker.core.policy import decisions
+from strongroom_host.broker.core.records import Run, Streamed
+from strongroom_host.broker.core.runs import release, run_records
+from strongroom_host.broker.core.runs.plans import Plan
+from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_wire import statement
+
+PIECES = "pieces"
+
+
+@dataclass(frozen=True)
+class Batch:
+    data: bytes = field(repr=False)  # framed pieces
+    detected: frozenset[str]  # in it, or across it and its neighbours
+
+
+def let_out(tx: Transaction, plan: Plan, batch: Batch) -> bool:
+    """Logs and keeps the batch, for its caller to read. False if no more pieces can leave."""
+    run = tx.find(Run, plan.id)
+    if not run or not (before := run.streamed) or before.is_withheld:
+        return False
+    identities.require_live(tx, tx.actor.id)
+    after = before.replace(
+        batches=before.batches + 1,
+        size=before.size + len(batch.data),
+        detected=tuple(sorted(batch.detected.union(before.detected))),
+    )
+    verdicts = decisions.decide(tx, question := _question(tx, run, after))
+    if any(map(early.needs_the_whole, verdicts)):
+        tx.update(run, streamed=before.replace(is_withheld=True))
+        tx.log("pieces.withheld", run=run.id)
+        return False
+    release.raise_if_refused(tx, question, verdicts, with_pieces=True)
+    tx.update(run, streamed=after)
+    tx.keep((PIECES, run.id, after.batches), batch.data)
+    tx.log(
+        "pieces.released",
+        run=run.id,
+        batch=after.batches,
+        commitment=statement.commit_to_batch(plan.salts[PIECES], after.batches, batch.data),
+        **decisions.for_the_log(tx, verdicts),
+    )
+    return True
+
+
+def let_out_or_fail(tx: Transaction, plan: Plan, batch: Batch) -> bool | StrongroomError:
+    """A refusal is returned, so that the end of the run commits."""
+    try:
+        return let_out(tx, plan, batch)
+    except decisions.PolicyRefusal as refusal:
+        run_records.fail(tx, plan.id, refusal)
+        return refusal
+
+
+def verdicts_on_reading(tx: Transaction, run: Run) -> list[Verdict] | None:
+    """None unless today's policies permit its caller the pieces that were let out."""
+    if not run.streamed or run.caller_id != tx.actor.id:
+        return None
+    verdicts = decisions.decide(tx, _question(tx, run, run.streamed))
+    whole = (
+        decisions.decide(tx, release.about_the_result(tx, run, run.result)) if run.result else []
+    )
+    if not decisions.permitted([*verdicts, *whole]) or any(map(early.needs_the_whole, verdicts)):
+        return None
+    with suppress(StrongroomError):  # how the run ended can still be told
+        identities.require_live(tx, tx.actor.id)
+        blocks.require_unerased(tx, run)
+        blocks.require_clear(tx, verdicts)
+        return verdicts
+    return None
+
+
+def log_read(tx: Transaction, run: Run, verdicts: list[Verdict]) -> None:
+    """For pieces that leave a second time."""
+    facts = {"receipt": new_id("read"), "names": {tx.actor.id: tx.actor.name}, "part": PIECES}
+    tx.log("run.read", run=run.id, **facts, **decisions.for_the_log(tx, verdicts))
+
+
+def was_stopped(tx: Transaction, run: Run) -> bool:
+    """By a person, who does not want a slow caller to go on getting its pieces."""
+    reason = run.error["reason"] if run.error else ""
+    if reason == Code.POLICY_REFUSED.name and run.release:
+        again = decisions.about(tx, run.release, Action.RUN, approved=Action.RUN in run.approved)
+        return not decisions.permitted(decisions.decide(tx, again))
+    return reason in (Code.CANCELLED.name, Code.SUSPENDED.name, Code.DESTROYED.name)
+
+
+def _question(tx: Transaction, run: Run, streamed: Streamed) -> Question:
+    facts = {"result_bytes": streamed.size, "result_detected": [*streamed.detected]}
+    return decisions.about(tx, run_records.released_on(run), Action.RESULT, **facts)
