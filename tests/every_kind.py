@@ -33,6 +33,9 @@ _ACTIONS = "run", "result", "transcript", "call", "delegate", "derive", "write",
 PERMISSIVE = "".join(
     f'permit (principal, action == Action::"{action}", resource);\n' for action in _ACTIONS
 )
+NOT_EMPTY = (
+    'forbid (principal, action == Action::"result", resource) when { context.result_bytes < 1 };'
+)
 # These take an upgrade, a Vault that is sealed, a move to PostgreSQL and stewards. So they are
 # appended through the broker's own log, with the fields that it gives them.
 APPENDED = {
@@ -153,6 +156,7 @@ class History:
             session.call({"code": script(f"call('{server.url}/ok')")})
             session.call({"code": script(f"for _ in range(5): call('{server.url}/other')")})
             session.call({"code": child})
+            session.stream({"code": "ctx.emit('All is well.')"}).wait()
             session.call({"code": "ctx.create('out').write('x')"}, outputs={"out": "flagged"})
         do("dataset", "get", "flagged", "got")
         do("destination", "remove", "api")
@@ -164,6 +168,12 @@ class History:
         do("runs", "result", self.old_run)
         do("runs", "result", self.old_run, "--as", "auditor", code=3)
         do("identity", "list", "--as", "app", code=3)
+        shaped = site.dataset(name="shaped")
+        site.set_policy(shaped, PERMISSIVE + NOT_EMPTY)
+        child = f"ctx.call_agent({self.agent!r}, {{'code': ''}}, inputs={{'list': 'shaped'}})"
+        with Client(home=site.home) as client:
+            task = {"code": f"{child}; ctx.emit(1)"}
+            assert [*client.stream(self.agent, inputs={"data": "ledger"}, task=task)] == []
         with fails("AGENT_FAILED"):
             site.run("1 / 0", "plain")
         with fails("POLICY_REFUSED"):

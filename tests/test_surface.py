@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, Release, Run, Session
+from strongroom import Client, Release, Run, Session, Stream
 from strongroom_enclave import Context
 from strongroom_enclave.testing import FakeContext, as_result
 from strongroom_proto.errors import Code
@@ -18,8 +18,8 @@ from strongroom_proto.errors import Code
 TOP = Path(__file__).parent.parent
 PUBLIC = {
     "strongroom": [
-        *("AsyncClient", "AsyncRelease", "AsyncSession", "Client", "Code", "Release"),
-        *("Run", "Session", "StrongroomError"),
+        *("AsyncClient", "AsyncRelease", "AsyncSession", "AsyncStream", "Client", "Code"),
+        *("Release", "Run", "Session", "Stream", "StrongroomError"),
     ],
     "strongroom_cli": [],
     "strongroom_tower": [],
@@ -44,6 +44,7 @@ SIGNATURES = {
     Session.call: (
         "(self, task=None, *, outputs=None, timeout=None, recipient=None, idempotency_key=None)"
     ),
+    Context.emit: "(self, value)",
     Context.files: "(self, name)",
     Context.open: "(self, name, mode='r', *, encoding=None, errors=None, newline=None)",
     Context.path: "(self, name)",
@@ -53,6 +54,7 @@ SIGNATURES = {
     FakeContext.written: "(self, name)",
     as_result: "(value)",
 }
+SIGNATURES |= {Client.stream: SIGNATURES[Client.run], Session.stream: SIGNATURES[Session.call]}
 # By exit code and gRPC status. The records of old runs hold these names too.
 CODES = {
     (1, "ABORTED"): "INTERRUPTED CONFLICT",
@@ -97,8 +99,9 @@ def test_package_offers_exactly_what_it_promises(name):
 
 
 def test_caller_is_given_exactly_what_is_promised():
-    assert public(Client) == {"close", "run", "session", "download", "receipt", "release"}
-    assert public(Session) == {"call", "close"}
+    assert public(Client) == {"close", "run", "stream", "session", "download", "receipt", "release"}
+    assert public(Session) == {"call", "stream", "close"}
+    assert public(Stream) == {"wait", "close"}
     given = "run_id result simulated agent mrenclave inputs outputs _fetch"
     assert ([*Run.__dataclass_fields__], public(Run)) == (given.split(), {"receipt"})
     assert [*Release.__dataclass_fields__] == ["id", "version", "simulated", "secret", "pieces"]
@@ -106,9 +109,9 @@ def test_caller_is_given_exactly_what_is_promised():
 
 def test_agent_is_given_exactly_what_is_promised():
     context = FakeContext(tools={"lookup": len})
-    methods = {"files", "open", "path", "create", "call_agent"}
+    methods = {"files", "open", "path", "create", "emit", "call_agent"}
     assert public(Context) == methods
-    assert public(context) == methods | {"task", "now", "tools", "written"}
+    assert public(context) == methods | {"task", "now", "tools", "written", "emitted"}
     assert public(context.tools["lookup"]) == {"name", "description", "input_schema"}
 
 

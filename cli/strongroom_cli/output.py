@@ -19,11 +19,11 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def say(text: str) -> None:
-    _write(text, sys.stdout)
+    write(f"{text}\n", sys.stdout)
 
 
 def notice(text: str) -> None:
-    _write(text, sys.stderr)
+    write(f"{text}\n", sys.stderr)
 
 
 def notices(lines: Iterable[str]) -> None:
@@ -35,8 +35,10 @@ def document(fields: object) -> None:
     say(json.dumps(fields, indent=2))
 
 
-def answer(fields: object, text: str) -> None:
-    if as_json:
+def answer(fields: object, text: str, *, in_one_line: bool = False) -> None:
+    if as_json and in_one_line:
+        say(json.dumps(fields))
+    elif as_json:
         document(fields)
     else:
         say(text)
@@ -123,7 +125,9 @@ def _text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _write(text: str, stream: TextIO) -> None:
+def write(text: str, stream: TextIO) -> None:
     shown = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
     encoding = stream.encoding or "utf-8"
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(
+        shown.encode(encoding, "backslashreplace").decode(encoding), end="", file=stream, flush=True
+    )

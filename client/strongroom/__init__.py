@@ -13,16 +13,19 @@ if TYPE_CHECKING:
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
     from strongroom.results import AsyncRelease, Release, Run
+    from strongroom.streams import AsyncStream, Stream
 
 __all__ = [
     "AsyncClient",
     "AsyncRelease",
     "AsyncSession",
+    "AsyncStream",
     "Client",
     "Code",
     "Release",
     "Run",
     "Session",
+    "Stream",
     "StrongroomError",
 ]
 

@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import grpc
+
 from strongroom._connection import Connection
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_task
@@ -31,6 +33,34 @@ def run(
         raise with_exception(broker, error) from None
 
 
+class Replies:
+    """Those of one StreamRun, which this begins."""
+
+    def __init__(
+        self, broker: Connection, request: pb.StreamRunRequest, timeout: float | None
+    ) -> None:
+        check_task(request.spec.task_json)
+        self._broker, self._run_id = broker, ""
+        self._call = broker.runs.StreamRun(request, timeout)
+
+    def read(self) -> pb.StreamRunResponse:
+        """The last has `done`."""
+        try:
+            with self._broker.errors():
+                reply = next(self._call)
+        except StrongroomError as error:
+            error.run_id = error.run_id or self._run_id
+            raise with_exception(self._broker, error) from None
+        self._run_id = reply.run_id
+        if reply.HasField("done"):
+            with suppress(grpc.RpcError):  # or the broker would count the call as cancelled
+                next(self._call, None)
+        return reply
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
 def spec_of(task: object, **fields: Any) -> pb.RunSpec:
     try:
         task_json = utf8_json({} if task is None else task).decode()
@@ -52,6 +82,11 @@ def no_turn() -> StrongroomError:
     message = "The deadline passed before the call had its turn in the session, so it was not sent."
     hint = "The session is still open. Give a longer timeout, or open another session."
     return StrongroomError(Code.DEADLINE_EXCEEDED, message, hint)
+
+
+def still_streaming() -> StrongroomError:
+    message = "The session's last stream is still open, so this call would wait for ever."
+    return StrongroomError(Code.BUSY, message, "Read the stream to its end, or call its `wait`.")
 
 
 def read(

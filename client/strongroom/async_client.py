@@ -7,12 +7,14 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from strongroom import _running
 from strongroom._connection import Connection
 from strongroom.client import Client, Session
 from strongroom.results import AsyncRelease, Run, run_of
+from strongroom.streams import AsyncStream, Stream
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.limits import check_task
 from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse
@@ -67,6 +69,34 @@ class AsyncClient:
             raise
         return await asyncio.to_thread(client._with_receipt, spec, proofs.old_size, response)
 
+    def stream(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        task: object = None,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> AsyncStream:
+        spec = _running.spec_of(
+            task,
+            agent=agent,
+            inputs=inputs,
+            outputs=outputs,
+            expected_mrenclave=expected_mrenclave,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+
+        async def begin() -> Stream:
+            proofs = await asyncio.to_thread(self._client._witness.look_unless_recent)
+            return self._client._stream(spec, timeout, proofs)
+
+        return AsyncStream(begin)
+
     def session(
         self,
         agent: str,
@@ -113,6 +143,7 @@ class AsyncSession:
 
     def __init__(self, session: Session) -> None:
         self._session, self._turn = session, asyncio.Lock()
+        self._streaming: object = None  # the task whose stream has the turn
         self.id, self.agent, self.mrenclave = session.id, session.agent, session.mrenclave
         self.inputs, self.simulated = session.inputs, session.simulated
         self.expire_time = session.expire_time
@@ -139,12 +170,7 @@ class AsyncSession:
             recipient=recipient,
             idempotency_key=idempotency_key,
         )
-        asked, client = time.monotonic(), self._session._client
-        try:
-            async with asyncio.timeout(timeout):
-                await self._turn.acquire()
-        except TimeoutError:
-            raise _running.no_turn() from None
+        asked, client = await self._take_turn(timeout), self._session._client
         try:
             left = _running.time_left(timeout, asked)
             response = await _run(client._broker, RunAgentRequest(spec=spec), left)
@@ -152,8 +178,49 @@ class AsyncSession:
             self._turn.release()
         return run_of(spec, response, client.receipt)
 
+    def stream(
+        self,
+        task: object = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> AsyncStream:
+        spec = _running.spec_of(
+            task,
+            session_id=self.id,
+            outputs=outputs,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+
+        async def begin() -> Stream:
+            asked, self._streaming = await self._take_turn(timeout), asyncio.current_task()
+            end_turn = partial(self._end_turn, asyncio.get_running_loop())
+            return self._session._stream(spec, timeout, asked, end_turn)
+
+        return AsyncStream(begin)
+
     async def close(self) -> None:
         await asyncio.to_thread(self._session.close)
+
+    async def _take_turn(self, timeout: float | None) -> float:
+        if self._streaming is asyncio.current_task():
+            raise _running.still_streaming()
+        asked = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise _running.no_turn() from None
+        return asked
+
+    def _end_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        """From any thread."""
+        self._streaming = None
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(self._turn.release)
 
 
 class _Opening:

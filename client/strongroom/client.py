@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,9 +13,11 @@ from strongroom._connection import Connection
 from strongroom._profiles import Profiles
 from strongroom._witness import Witness
 from strongroom.results import Release, Run, run_of
+from strongroom.streams import Stream
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import session_pb2
-from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
+from strongroom_proto.v1.log_pb2 import GetCheckpointRequest
+from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec, StreamRunRequest
 from strongroom_proto.v1.session_pb2 import CloseSessionRequest, OpenSessionRequest
 
 
@@ -78,6 +81,33 @@ class Client:
             raise
         return self._with_receipt(spec, proofs.old_size, response)
 
+    def stream(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        task: object = None,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Stream:
+        """Start a run as `run` does, and iterate over what the agent emits.
+
+        With the same `idempotency_key` again, the pieces come again from the first.
+        """
+        spec = _running.spec_of(
+            task,
+            agent=agent,
+            inputs=inputs,
+            outputs=outputs,
+            expected_mrenclave=expected_mrenclave,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+        return self._stream(spec, timeout, self._witness.look_unless_recent())
+
     def session(
         self,
         agent: str,
@@ -132,6 +162,13 @@ class Client:
             pieces=pieces,
         )
 
+    def _stream(self, spec: RunSpec, timeout: float | None, proofs: GetCheckpointRequest) -> Stream:
+        request = StreamRunRequest(spec=spec, proofs=proofs)
+        finish = partial(self._with_receipt, spec, proofs.old_size)
+        return Stream(
+            self._broker, request, timeout, finish, on_failure=self._witness.look_afterwards
+        )
+
     def _with_receipt(self, spec: RunSpec, seen: int, response: RunAgentResponse) -> Run:
         run_id, given = response.run.id, response.HasField("checkpoint")
         self._witness.look_afterwards({seen: response.checkpoint} if given else {})
@@ -149,6 +186,7 @@ class Session:
 
     def __init__(self, client: Client, opened: session_pb2.Session) -> None:
         self._client, self._turn = client, threading.Lock()
+        self._streaming: threading.Thread | None = None  # whose stream has the turn
         self.id, self.agent, self.mrenclave = opened.id, opened.agent, opened.mrenclave
         self.inputs: Mapping[str, str] = dict(opened.inputs)
         self.simulated, self.expire_time = opened.simulated, opened.expire_time.ToDatetime(UTC)
@@ -180,21 +218,66 @@ class Session:
             recipient=recipient,
             idempotency_key=idempotency_key,
         )
-        asked = time.monotonic()
-        patience = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-        if not self._turn.acquire(timeout=max(patience, 0)):
-            raise _running.no_turn()
+        asked = self._take_turn(timeout)
         try:
             response = _running.run(self._client._broker, spec, _running.time_left(timeout, asked))
         finally:
             self._turn.release()
         return run_of(spec, response, self._client.receipt)
 
+    def stream(
+        self,
+        task: object = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Stream:
+        """One call, as by `Client.stream`. It has the session's turn until it ends or is closed.
+
+        Closing it before its call has ended ends the session.
+        """
+        spec = _running.spec_of(
+            task,
+            session_id=self.id,
+            outputs=outputs,
+            recipient=recipient,
+            idempotency_key=idempotency_key,
+        )
+        asked, self._streaming = self._take_turn(timeout), threading.current_thread()
+        return self._stream(spec, timeout, asked, self._end_turn)
+
     def close(self) -> None:
         """If the broker cannot be told, the session ends there once it has been idle."""
         if self in self._client._sessions:
             self._end()
             self._client._witness.look_afterwards()
+
+    def _take_turn(self, timeout: float | None) -> float:
+        """Gives the time at which it was asked for."""
+        if self._streaming is threading.current_thread():
+            raise _running.still_streaming()
+        asked = time.monotonic()
+        patience = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        if not self._turn.acquire(timeout=max(patience, 0)):
+            raise _running.no_turn()
+        return asked
+
+    def _end_turn(self) -> None:
+        self._streaming = None
+        self._turn.release()
+
+    def _stream(
+        self, spec: RunSpec, timeout: float | None, asked: float, end_turn: Callable[[], None]
+    ) -> Stream:
+        broker, finish = self._client._broker, partial(run_of, spec, receipt=self._client.receipt)
+        try:
+            left = _running.time_left(timeout, asked)
+            return Stream(broker, StreamRunRequest(spec=spec), left, finish, end_turn)
+        except BaseException:
+            end_turn()
+            raise
 
     def _end(self) -> None:
         self._client._sessions.discard(self)

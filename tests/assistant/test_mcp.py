@@ -245,6 +245,23 @@ def test_long_call_reports_progress_and_cancelling_it_stops_the_run(site, assist
     assert site.ended(run_id).state == run_pb2.RUN_STATE_CANCELLED
 
 
+def test_pieces_are_progress_for_a_client_that_asks_for_it(site, assistant, script):
+    heard = []
+
+    async def progress(count, _, message):
+        heard.append((count, message))
+
+    code = "ctx.emit('Reading \\ud800'); ctx.emit({'rows': 2}); ctx.emit(b'ab'); return 1"
+    answer = assistant.begin(**script(code), progress=progress).result()
+    assert answer.structured_content["result"] == 1
+    eventually(lambda: heard and heard[-1][1] == "(2 bytes)")
+    counts, messages = zip(*heard, strict=True)
+    assert [*counts] == sorted({*counts})
+    pieces = [message for message in messages if not message.startswith("Running")]
+    assert pieces == ["Reading \\ud800", '{"rows": 2}', "(2 bytes)"]
+    assert assistant.call(**script("ctx.emit('4111111111111111'); return 2"))["result"] == 2
+
+
 def test_run_that_needs_approval_is_offered_and_waits(site, assistant, command):
     dataset = site.granted(caller="assistant", need_approval=["run"])
     tool = assistant.tools()[site.scripted().name]

@@ -35,10 +35,11 @@ def test_new_project_passes_its_own_test_and_runs(laptop):
 
 def test_dev_shows_prints_and_tracebacks(laptop):
     laptop.cli("new", "broken")
-    source = "def main(ctx):\n    print(ctx.files('ledger'))\n    return {}['missing']\n"
+    source = "def main(ctx):\n    print(ctx.files('ledger'))\n    ctx.emit('Halfway!')\n"
+    source += "    return {}['missing']\n"
     (laptop.folder / "broken/agent.py").write_text(source)
     said = laptop.cli("dev", "broken", "--input", "ledger=broken/sample", code=1).text
-    assert "['ledger/ledger.csv']\nTraceback" in said
+    assert "Halfway!\n['ledger/ledger.csv']\nTraceback" in said
     assert "return {}['missing']" in said
     assert "names no file" in laptop.cli("dev", "broken", "--input", "ledger=nothing", code=2).text
 

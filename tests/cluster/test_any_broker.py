@@ -109,6 +109,29 @@ def test_an_approval_and_a_removed_destination_reach_a_waiting_call(site, do, ca
     assert site.read(run_id, "result") == b"403"
 
 
+def test_a_stream_is_passed_on_and_a_repeat_follows_it_from_the_store(site, cage, server):
+    cage.allow(server.url)
+    code = script(f"ctx.emit(1); call('{server.url}/hold'); ctx.emit(2); return 3")
+    asked = {"inputs": {"data": cage.data}, "task": {"code": code}, "idempotency_key": "stream"}
+    with Client(home=site.home) as client:
+        with client.stream(pinned(site.scripted()), **asked) as first:
+            assert next(first) == 1
+        repeat = client.stream(pinned(site.scripted()), **asked)
+        assert (next(repeat), repeat.run_id) == (1, first.run_id)
+        eventually(lambda: server.seen)
+        server.go_on.set()
+        assert ([*repeat], repeat.wait().result) == ([2], 3)
+
+        session = client.session(pinned(site.scripted()), inputs={"data": cage.data})
+        failing = session.stream({"code": "ctx.emit(4); 1 / 0"})
+        assert next(failing) == 4
+        with fails("AGENT_FAILED"):
+            failing.wait()
+        with session.stream({"code": f"ctx.emit(5); {SLEEP}"}) as abandoned:
+            assert next(abandoned) == 5
+    assert site.ended(abandoned.run_id).state == run_pb2.RUN_STATE_CANCELLED
+
+
 def test_a_session_is_called_and_closed_through_either(site, data):
     with Client(home=site.home) as client, site.behind.connect() as other:
         session = client.session(pinned(site.scripted()), inputs={"data": data})

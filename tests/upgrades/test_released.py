@@ -16,6 +16,8 @@ def test_released_image_runs_under_its_grant(upgraded):
     assert json.loads((site.home / "broker/images" / agent["base"]).read_text())["format"] == 1
     with Client(home=site.home) as client:
         run = client.run(f"aml@{agent['mrenclave']}", inputs={"data": "ledger"})
+        stream = client.stream(f"aml@{agent['mrenclave']}", inputs={"data": "ledger"})
+        assert ([*stream], stream.wait().result) == ([], upgraded.result)
     assert run.result == upgraded.result
 
 

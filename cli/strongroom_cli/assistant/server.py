@@ -19,6 +19,7 @@ from strongroom.async_client import _answer
 from strongroom_cli import output
 from strongroom_cli.assistant import answers, tools
 from strongroom_cli.assistant.offers import Offers
+from strongroom_cli.assistant.progress import Progress
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name, check_task
 from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse, RunSpec
@@ -29,7 +30,7 @@ _INSTRUCTIONS = (
     "is found, and say so if it is simulated. Pass a refusal's hint on to the user: it is for a "
     "person to act on."
 )
-_POLL, _STALE, _PROGRESS = 2, 60, 3  # seconds
+_POLL, _STALE = 2, 60  # seconds
 _REST = 20  # times as long as a listing took, so that watching is a small part of a broker's work
 
 
@@ -82,16 +83,20 @@ class _Tools:
     async def call_tool(
         self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        progress = asyncio.create_task(_report_progress(ctx.session))
+        progress = Progress(ctx.session, self._most)
+        wants_progress = "progress_token" in (ctx.meta or {})
+        beating = asyncio.create_task(progress.beat())
         try:
             if self._simulated is None:
                 await self.learn_of_broker()
             spec = await asyncio.to_thread(self._spec, params.name, params.arguments or {})
-            return answers.of_result(await self._run(spec), self._most)
+            return answers.of_result(
+                await self._run(spec, progress if wants_progress else None), self._most
+            )
         except StrongroomError as error:
             return answers.of_error(error, self._simulated)
         finally:
-            progress.cancel()
+            beating.cancel()
 
     async def watch(self) -> None:
         """Every grant and revocation lengthens the log. Only expiry does not."""
@@ -134,22 +139,12 @@ class _Tools:
         spec.agent = f"{agent}@{chosen.mrenclave}"
         return spec
 
-    async def _run(self, spec: RunSpec) -> RunAgentResponse:
+    async def _run(self, spec: RunSpec, progress: Progress | None) -> RunAgentResponse:
         """Not by the SDK, whose errors quote the traceback. The broker stops what is cancelled."""
         broker = self._offers.broker
         await asyncio.to_thread(self._witness.look_unless_recent)
         with broker.errors():
-            done: RunAgentResponse = await _answer(
-                broker.runs.RunAgent.future(RunAgentRequest(spec=spec))
-            )
+            done = await progress.follow(broker, spec) if progress else None
+            done = done or await _answer(broker.runs.RunAgent.future(RunAgentRequest(spec=spec)))
         await asyncio.to_thread(self._witness.look_afterwards)
         return done
-
-
-async def _report_progress(session: ServerSession) -> None:
-    """Clients give up on a silent call, and a run may be waiting for a person."""
-    seconds = 0
-    while True:
-        await asyncio.sleep(_PROGRESS)
-        seconds += _PROGRESS
-        await session.report_progress(seconds, message="Running, or waiting for an approver.")

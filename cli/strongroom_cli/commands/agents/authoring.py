@@ -18,7 +18,7 @@ from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_task
 from strongroom_cli.arguments.options import Project, Task, wrong_usage
 from strongroom_cli.commands.policy.destination import add_headers
-from strongroom_cli.commands.runs import results
+from strongroom_cli.commands.runs import pieces, results
 from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
@@ -131,7 +131,7 @@ def dev(
                     output.notice(printed.decode(errors="replace").removesuffix("\n"))
 
         try:
-            done = _running.run(broker, spec, None)
+            done = pieces.follow(broker, spec, None, sys.stderr, in_json=False)
         except StrongroomError as error:
             show_prints(error.run_id)
             hint = "See the traceback above." if "runs logs" in error.hint else error.hint

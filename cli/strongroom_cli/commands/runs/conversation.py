@@ -4,11 +4,10 @@ import codecs
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import cast
 
-from strongroom import _running
 from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
@@ -16,10 +15,12 @@ from strongroom_cli.commands.runs import results
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_TASK
 from strongroom_proto.v1 import session_pb2 as pb
-from strongroom_proto.v1.run_pb2 import RunSpec
+from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
+
+Runs = Callable[[Connection, RunSpec, float | None], RunAgentResponse]
 
 
-def converse(broker: Connection, spec: RunSpec, seconds: float | None) -> int:
+def converse(broker: Connection, spec: RunSpec, seconds: float | None, runs: Runs) -> int:
     """The exit code of the last call that failed, or 0."""
     request = pb.OpenSessionRequest(
         agent=spec.agent, inputs=spec.inputs, expected_mrenclave=spec.expected_mrenclave
@@ -33,7 +34,7 @@ def converse(broker: Connection, spec: RunSpec, seconds: float | None) -> int:
                 session_id=opened.id, task_json=task, outputs=spec.outputs, recipient=spec.recipient
             )
             try:
-                done = _running.run(broker, call, seconds)
+                done = runs(broker, call, seconds)
                 shown = results.document(done.run, *results.content_of(done))
                 output.say(json.dumps(shown if output.as_json else shown["result"]))
             except StrongroomError as error:

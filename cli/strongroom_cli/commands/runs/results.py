@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -78,7 +79,15 @@ def document(run: pb.Run, form: "pb.Format.ValueType", data: bytes | None) -> di
     return fields | {"result": armor(data) if sealed else base64.b64encode(data).decode()}
 
 
-def deliver(run: pb.Run, form: "pb.Format.ValueType", data: bytes, out: Path | None) -> None:
+def deliver(
+    run: pb.Run,
+    form: "pb.Format.ValueType",
+    data: bytes,
+    out: Path | None,
+    *,
+    streamed: bool = False,
+) -> None:
+    answer = partial(output.answer, in_one_line=streamed)  # as each piece was
     read = f" on {', '.join(inputs_of(run))}" if run.inputs else ""
     ran = f"Ran {run.agent}@{run.mrenclave[:16]}{read} as {run.id}."
     output.notice(output.marked(ran, run.simulated))
@@ -86,13 +95,13 @@ def deliver(run: pb.Run, form: "pb.Format.ValueType", data: bytes, out: Path | N
     fields = document(run, form, None if out else data)
     if out:
         write_private(out, data)
-        output.answer(fields | {"result_file": str(out)}, f"Saved the result in {out}.")
+        answer(fields | {"result_file": str(out)}, f"Saved the result in {out}.")
     elif form == pb.FORMAT_JSON:
-        output.answer(fields, _readable(fields["result"]))
+        answer(fields, _readable(fields["result"]))
     elif form == pb.FORMAT_SEALED:
-        output.answer(fields, fields["result"].rstrip())
+        answer(fields, fields["result"].rstrip())
     elif output.as_json or sys.stdout.isatty():
-        output.answer(fields, data.decode(errors="backslashreplace"))
+        answer(fields, data.decode(errors="backslashreplace"))
     else:
         sys.stdout.buffer.write(data)
 

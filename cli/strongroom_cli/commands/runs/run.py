@@ -1,6 +1,8 @@
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -11,7 +13,7 @@ from strongroom_cli import output
 from strongroom_cli.arguments import age_keys, names
 from strongroom_cli.arguments.inputs import read_task
 from strongroom_cli.arguments.options import AgentName, Task, parsed, wrong_usage
-from strongroom_cli.commands.runs import results
+from strongroom_cli.commands.runs import pieces, results
 from strongroom_cli.commands.runs.conversation import converse
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
@@ -53,6 +55,10 @@ def run(
         bool,
         typer.Option("--interactive", help="Open a session, and call it with each line of stdin."),
     ] = False,
+    stream: Annotated[
+        bool,
+        typer.Option("--stream", help="First print what it emits. With --json, a line for each."),
+    ] = False,
     out: results.Out = None,
     receipt: results.Receipt = None,
     disclosure: results.Disclosure = None,
@@ -62,6 +68,7 @@ def run(
     Examples:
         strongroom run aml --input ledger=ledger --task '{"over": 500}' --receipt receipt.json
         strongroom run aml --input ledger=ledger@2 --task @task.json --json
+        strongroom run analyst --input ledger --task @question.json --stream
         strongroom run screen --input ledger --output flagged --detach
         strongroom run aml --input ledger --interactive < tasks.jsonl
     """
@@ -79,21 +86,24 @@ def run(
         recipient=age_keys.read_recipient(recipient) if recipient else "",
         idempotency_key=idempotency_key,
     )
-    if detach and (out or timeout or receipt or disclosure):
-        message = "--detach waits for nothing, so it takes no --timeout and saves no file."
+    if detach and (out or timeout or stream or receipt or disclosure):
+        message = (
+            "--detach waits for nothing, so it takes no --timeout or --stream, and saves no file."
+        )
         raise wrong_usage(message, "See `runs result` and `runs receipt`.")
     results.require_places(out, receipt, disclosure)
+    runs = partial(pieces.follow, to=sys.stdout, in_json=output.as_json) if stream else _running.run
     with connect() as broker:
         if interactive:
             with _telling_of_pauses(broker, agent):
-                raise typer.Exit(converse(broker, spec, seconds))
+                raise typer.Exit(converse(broker, spec, seconds, runs))
         if detach:
             started = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
             _running.raise_if_failed(started)
             return output.answer(results.run_fields(started), started.id)
         try:
             with _telling_of_pauses(broker, agent):
-                done = _running.run(broker, spec, seconds)
+                done = runs(broker, spec, seconds)
         except StrongroomError as error:
             for files in ((receipt, None), (None, disclosure)):
                 try:
@@ -107,7 +117,7 @@ def run(
             message = f"{done.run.id} succeeded, but its proofs were not saved: {error}"
             hint = "See `runs result` and `runs receipt`."
             raise StrongroomError(Code.STORAGE_FAILED, message, hint, done.run.id) from None
-    return results.deliver(done.run, *results.content_of(done), out)
+    return results.deliver(done.run, *results.content_of(done), out, streamed=stream)
 
 
 @contextmanager

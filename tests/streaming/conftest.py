@@ -1,0 +1,1 @@
+from tests.warm.conftest import cage, client, do, server  # noqa: F401
