@@ -23,11 +23,13 @@ from strongroom_host.gateway import outgoing, replies, scanning, tools, upstream
 from strongroom_host.image import compiler, project, upload
 from strongroom_host.image.project import MAX_SCHEMA_DEPTH
 from strongroom_proto import limits
-from strongroom_wire import channel
+from strongroom_wire import channel, pieces
 
 RUNS = {
     "Task": f"{size(limits.MAX_TASK)}, nested {limits.MAX_TASK_DEPTH} deep",
     "Result": f"{size(channel.MAX_RESULT)}. A grant's default is {size(grants.DEFAULT_MAX_RESULT)}",
+    "[Pieces](streaming.md)": f"{size(pieces.MAX_PIECE)} each, and {pieces.MAX_PIECES:,} in a run. "
+    "They count as part of the result",
     "Diagnostics": f"The last {size(channel.MAX_DIAGNOSTICS)}",
     "Inputs to a run": f"{limits.MAX_INPUTS}. With their ancestors and those of related runs, "
     f"{lineage.MAX_HELD}",
