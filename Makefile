@@ -41,6 +41,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.scanning
 	$(BIN)/python -m benchmarks.false_alarms
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.bulk
 	$(BIN)/python -m benchmarks.scale
