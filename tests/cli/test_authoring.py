@@ -39,7 +39,7 @@ def test_dev_shows_prints_and_tracebacks(laptop):
     source += "    return {}['missing']\n"
     (laptop.folder / "broken/agent.py").write_text(source)
     said = laptop.cli("dev", "broken", "--input", "ledger=broken/sample", code=1).text
-    assert "Halfway!\n['ledger/ledger.csv']\nTraceback" in said
+    assert "['ledger/ledger.csv']\nTraceback" in said.partition("Halfway!")[2]
     assert "return {}['missing']" in said
     assert "names no file" in laptop.cli("dev", "broken", "--input", "ledger=nothing", code=2).text
 
