@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DOWNLOAD := $(BIN)/python -m pip download --quiet --disable-pip-version-check --only-binary :all: \
-	--require-hashes --dest $(VENV)/wheels
+	--no-deps --require-hashes --dest $(VENV)/wheels
 UV := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 # Under a memory cap, and leaving no process or folder. MEMORY=6GiB sets the cap.
@@ -76,6 +76,7 @@ lock: $(VENV)/.dev
 	$(LOCK) --extra postgresql --extra s3 --extra vault --extra mcp --extra pkcs11 --extra tower \
 		--constraint requirements/dev.lock -o requirements/server.lock
 	$(UV) --group agents -o requirements/agents.lock
+	$(UV) --group litellm-agents -o requirements/litellm-agents.lock
 	$(UV) --group old-agents -o requirements/old-agents.lock
 	$(UV) --group fuzz -o requirements/fuzz.lock
 
@@ -90,8 +91,9 @@ $(VENV)/.dev: requirements/dev.lock $(VENV)/.runtime
 	@touch $@
 
 # The tests serve these from an index of their own, on loopback.
-$(VENV)/.wheels: requirements/agents.lock requirements/old-agents.lock $(VENV)/.runtime
+$(VENV)/.wheels: $(wildcard requirements/*agents.lock) $(VENV)/.runtime
 	$(DOWNLOAD) -r requirements/agents.lock
+	$(DOWNLOAD) -r requirements/litellm-agents.lock
 	$(DOWNLOAD) -r requirements/old-agents.lock
 	@touch $@
 
