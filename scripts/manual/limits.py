@@ -52,6 +52,8 @@ CALLS = {
     f"{upstream._TIMEOUT.connect} s to connect, and {upstream._TIMEOUT.sock_read} s of silence",
     "A run's calls": f"{gateway.MAX_CALLS:,}, of which {calls.MAX_REFUSALS} refused; "
     f"{gateway.MAX_AT_ONCE} at once; {size(gateway.MAX_TRANSCRIPT)} of requests and replies",
+    "Of those, MCP messages that call no tool": f"{calls.MAX_HANDLED}, and "
+    f"{calls.HANDLED_PER_CALL} more for each permitted call",
     "An MCP server's tools": f"{tools.MAX_TOOLS}",
 }
 STORED = {

@@ -40,6 +40,7 @@ _EVENTS = {
     "run.joined": "That agent's datasets came to bind this run",
     "outputs.written": "What the agent wrote was kept",
     "dataset.read": "A dataset was downloaded",
+    "gateway.handled": "The gateway answered an MCP client itself",
     "gateway.denied": "A call was refused",
     "gateway.answered": "The agent had its reply",
     "alert.raised": "An alert was raised",

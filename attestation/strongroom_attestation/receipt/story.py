@@ -9,8 +9,8 @@ _APPROVAL = r"approval\.(requested|shown|granted|denied|lapsed) "
 _ASIDE = rf"({_APPROVAL})*"
 _REJECTED = r"(enclave\.rejected )*"  # a run may try several workers before its release
 _AT_WORK = (
-    r"run\.released (gateway\.(permitted|delegated|denied|answered) |alert\.raised |run\.joined "
-    rf"|pieces\.(released|withheld) |{_APPROVAL})*"
+    r"run\.released (gateway\.(permitted|delegated|handled|denied|answered) |alert\.raised "
+    rf"|run\.joined |pieces\.(released|withheld) |{_APPROVAL})*"
 )
 STORIES = re.compile(
     rf"run\.created {_ASIDE}{_REJECTED}enclave\.attested {_AT_WORK}run\.stated {_ASIDE}"

@@ -48,12 +48,15 @@ def open_(
     fates |= {number: f"to another agent, as {child}" for number, child in children.items()}
     left = {entry["call"] for entry in found.logged.every("gateway.permitted")}
     fates |= dict.fromkeys(left, "as it left")
+    handled = {entry["call"] for entry in found.logged.every("gateway.handled")}
+    fates |= dict.fromkeys(handled, "which the gateway answered itself")
     failures = {
         entry["call"]: entry.get("reason") for entry in found.logged.every("gateway.answered")
     }
     calls = [
         {"number": number, "permitted": number in left or number in children}
         | {"child": children.get(number), "failure": failures.get(number)}
+        | {"handled": number in handled}
         | {
             name: parts.get(name, b"").decode(errors="backslashreplace")
             for name in ("request", "outgoing", "reply")

@@ -500,6 +500,7 @@ class Tally(Value, frozen=True):
     refusals: int = 0
     children: int = 0
     counters: dict[str, dict[str, int]] = {}  # those of permits, by scope and tag
+    handled: int = 0  # MCP messages that the gateway answered itself
 
 
 class KeptResult(Value, frozen=True):

@@ -1,6 +1,6 @@
 """What the broker that conducts a run knows of it, beside its record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from strongroom_attestation.policy.question import Input
@@ -17,6 +17,7 @@ class Cage:
     salt: bytes = field(repr=False)
     destinations: Directory
     parents: "Sequence[Cage]"  # nearest first
+    tools: Collection[str] = ()  # the names in `ctx.tools`
     closed: bool = False  # its enclave has had its last word
 
     def commit(self, number: int, part: str, value: bytes) -> str:

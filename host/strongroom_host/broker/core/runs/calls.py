@@ -21,8 +21,11 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_wire import statement
 
 MAX_REFUSALS = 50  # each says a few bits to whoever reads the log
+# So does each message that the gateway answers itself. Some clients shake hands for every call.
+MAX_HANDLED, HANDLED_PER_CALL = 100, 10
 REMOVED = Code.DESTINATION_REFUSED, "The destination has been removed."
 
+_ENDED = Code.CANCELLED, "The run had already ended."
 _NOT_YET_KNOWN = (CHOSEN[Action.CALL] - {"tool"}) | {"approved", "call_counts", *CALL_COUNTS}
 _UNNAMED = CallFacts("dest-none")
 
@@ -101,7 +104,7 @@ def decide(
 ) -> Permit | Rescan | Wait | Denial:
     family, size = _family(tx, cage), facts.request_bytes
     if len(family) <= len(cage.parents) or not identities.is_live(tx, family[0].caller_id):
-        return Denial(StrongroomError(Code.CANCELLED, "The run had already ended."), True)
+        return Denial(StrongroomError(*_ENDED), True)
     try:
         blocks.require_owners_live(tx, family[0].datasets)
     except StrongroomError as refusal:
@@ -146,6 +149,22 @@ def decide(
     recorded = record(tx, cage, attempt, question)
     tx.log("gateway.permitted", **recorded, **decisions.for_the_log(tx, verdicts))
     return permit
+
+
+def handle(tx: Transaction, cage: Cage, attempt: Attempt) -> Denial | None:
+    """An MCP message that the gateway answers itself. Nothing leaves, so no policy is asked."""
+    if len(family := _family(tx, cage)) <= len(cage.parents):
+        return Denial(StrongroomError(*_ENDED), True)
+    if (tally := family[-1].tally).handled >= MAX_HANDLED + HANDLED_PER_CALL * tally.calls:
+        message = (
+            f"A run sends up to {MAX_HANDLED} MCP messages that call no tool, and "
+            f"{HANDLED_PER_CALL} more for each permitted call."
+        )
+        hint = "Keep one MCP session open, and ping or list its tools less often."
+        return deny(tx, cage, attempt, StrongroomError(Code.DESTINATION_REFUSED, message, hint))
+    tx.update(family[-1], tally=tally.replace(handled=tally.handled + 1))
+    tx.log("gateway.handled", **record(tx, cage, attempt, None))
+    return None
 
 
 def counts_after(

@@ -185,7 +185,7 @@ def _release(
         delegation.join(tx, plan.id, plan.parents, question.parents)
 
     named = {name: plan.inputs[logged] for name, logged in plan.names.items()}
-    known = destinations.Registered(tx)
+    known, tools = destinations.Registered(tx), permitted_tools(tx, kept)
     fields = {
         "run_id": plan.id,
         "now": tx.now.isoformat(),
@@ -197,11 +197,12 @@ def _release(
         "session": bool(plan.session),
         "names": plan.names,
         "outputs": [*plan.outputs],
-        "tools": permitted_tools(tx, kept),
+        "tools": tools,
     }
     if streamed and not streamed.is_withheld:
         fields["pieces"] = True
     cage = Cage(plan.id, kept.enclave, named, plan.salts["transcript"], known, plan.parents)
+    cage.tools = {str(tool["name"]) for tool in tools}
     return Release(fields, plan.task, cage, outputs.recipients(tx, plan.outputs))
 
 
