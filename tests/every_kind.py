@@ -23,6 +23,7 @@ from strongroom_proto.v1.agent_pb2 import ListAgentVersionsRequest
 from strongroom_proto.v1.run_pb2 import CreateRunRequest
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
 from tests.keys import pki
+from tests.mcp_servers import by_hand
 from tests.meddler import Meddler
 from tests.outside import script, serving
 from tests.site import LONG_AGO, Site, eventually, fails, pinned
@@ -92,8 +93,8 @@ class History:
 
     def make(self):
         self.start()
-        with serving() as server:
-            self.calls(server)
+        with serving() as server, by_hand({None: ("pay", None)}) as tools:
+            self.calls(server, f"{tools.url}/mcp")
         for step in (self.runs, self.approvals, self.releases, self.requests, self.proposals):
             step()
         for step in (self.agents, self.identities, self.lifecycle, self.keys, self.restore):
@@ -139,13 +140,14 @@ class History:
         files = {"ca": "bank.pem", "crl": "bank.crl"}
         self.site.configure(company={"bank": files | {"identities": [rule]}})
 
-    def calls(self, server):
+    def calls(self, server, mcp_url):
         """A session, with outside calls, refused ones, a child, an output and a download."""
         site, do = self.site, self.do
         with site.connect() as broker:
             broker.secrets.CreateSecret(CreateSecretRequest(name="key", value=b"a-long-credential"))
         do("destination", "add", "api", f"{server.url}/ok", "--header", "X-Key: {secret:key}")
         do("destination", "allow", "api")
+        do("destination", "add", "tools", mcp_url, "--mcp")
         for name in ("ledger", "watched", "flagged"):
             site.set_policy(site.dataset(name=name), PERMISSIVE)
         child = f"ctx.call_agent({self.agent!r}, {{'code': ''}}, inputs={{'list': 'watched'}})"
@@ -153,13 +155,14 @@ class History:
             Client(home=site.home) as client,
             client.session(self.agent, inputs={"data": "ledger"}) as session,
         ):
-            session.call({"code": script(f"call('{server.url}/ok')")})
+            session.call({"code": script(f"call('{server.url}/ok'), call('{mcp_url}')")})
             session.call({"code": script(f"for _ in range(5): call('{server.url}/other')")})
             session.call({"code": child})
             session.stream({"code": "ctx.emit('All is well.')"}).wait()
             session.call({"code": "ctx.create('out').write('x')"}, outputs={"out": "flagged"})
         do("dataset", "get", "flagged", "got")
         do("destination", "remove", "api")
+        do("destination", "remove", "tools")
         do("secret", "remove", "key")
 
     def runs(self):

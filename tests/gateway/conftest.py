@@ -5,6 +5,7 @@ import pytest
 
 from strongroom import Client
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest
+from tests.mcp_servers import serving_a_bank
 from tests.outside import script, serving
 from tests.site import pinned, unique
 
@@ -18,6 +19,12 @@ def do(site, command):
 def server():
     with serving() as it:
         yield it
+
+
+@pytest.fixture
+def bank(site):
+    with serving_a_bank() as bank:
+        yield bank
 
 
 class Cage:
@@ -43,6 +50,9 @@ class Cage:
     def allow(self, url, *options, terms=()):
         self.grant("--allow", name := self.add(url, *options), *terms)
         return name
+
+    def forbid(self, statements):
+        self.site.set_policy(self.data, self.do("policy", "show", self.data).out + statements)
 
     def run(self, code, data=None, **options):
         self.last = self.site.run(script(code), data or self.data, **options)

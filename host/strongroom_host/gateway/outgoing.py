@@ -12,7 +12,7 @@ import h11
 
 from strongroom_attestation import schemas
 from strongroom_attestation.policy.request import CallFacts
-from strongroom_host.gateway import addresses, scanning
+from strongroom_host.gateway import addresses, mcp_endpoint, scanning
 from strongroom_host.gateway.destination import Destination
 from strongroom_host.gateway.scanning import Patterns
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -56,7 +56,7 @@ class Outgoing:
         headers = [(name, clean(value)) for name, value in self.headers]
         body = scanning.redact(self.body, kinds, patterns)
         if self.tool:
-            return _to_a_tool(self.destination, self.tool, body)
+            return to_a_tool(self.destination, self.tool, body)
         return replace(self, query=clean(self.query), headers=headers, body=body)
 
     def facts(self, patterns: Patterns) -> CallFacts:
@@ -88,17 +88,21 @@ class Directory(Protocol):
     def with_tool(self, name: str) -> Destination | None: ...
 
 
-def prepare(sent: bytes, destinations: Directory) -> Outgoing:
+def prepare(sent: bytes, destinations: Directory) -> Outgoing | mcp_endpoint.Message:
     first, _, rest = sent.partition(b"\n")
     target = first[:3000].decode(errors="replace")
     if target.startswith("tool "):
         if not (server := destinations.with_tool(name := target[5:])):
             raise _refused(f"There is no tool {quoted(name)}.")
-        return _to_a_tool(server, server.tools[name], rest)
+        return to_a_tool(server, server.tools[name], rest)
     request, body = _parse(rest)
     path, _, query = request.target.decode().partition("?")
-    outgoing = locate(request.method.decode(), target, path, destinations)
     given = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
+    method, (found, path) = request.method.decode(), _find(target, path, destinations)
+    if found.settings.mcp and path.removesuffix("/") == found.base[1]:
+        session = dict(given).get(mcp_endpoint.SESSION_HEADER, "")
+        return mcp_endpoint.read(found, method, session, body)
+    outgoing = _to_a_path(found, method, path)
     headers = [name for name in given if name[0] in outgoing.destination.headers]
     if not all(value.isascii() and value.isprintable() for _, value in headers) or "#" in query:
         raise _refused("A header or the query has a character that it should not.")
@@ -108,6 +112,27 @@ def prepare(sent: bytes, destinations: Directory) -> Outgoing:
 
 
 def locate(method: str, origin: str, path: str, destinations: Directory) -> Outgoing:
+    found, path = _find(origin, path, destinations)
+    return _to_a_path(found, method, path)
+
+
+def to_a_tool(destination: Destination, tool: pb.Destination.Tool, data: bytes) -> Outgoing:
+    """Each call of a tool is made here, be it from `ctx.tools` or from an MCP client."""
+    try:
+        check_task(data.decode())
+        body = _compact(arguments := json.loads(data)).encode()
+    except (StrongroomError, ValueError):
+        raise _refused("A tool's arguments are plain JSON, of at most 1 MiB.") from None
+    # Or a server might read "900" as a number where policy saw none.
+    if not isinstance(arguments, dict) or not schemas.load(tool.input_schema).is_valid(arguments):
+        raise _refused(f"The arguments do not fit the input schema of {tool.name}.")
+    if len(arguments) > MAX_ARGUMENTS:
+        raise _refused(f"A tool takes up to {MAX_ARGUMENTS} arguments.")
+    return Outgoing(destination, body, tool=tool)
+
+
+def _find(origin: str, path: str, destinations: Directory) -> tuple[Destination, str]:
+    """With the path, normalised."""
     try:
         if not path.startswith("/"):
             raise ValueError("the gateway is not a proxy, so ask for the real URL")
@@ -116,9 +141,14 @@ def locate(method: str, origin: str, path: str, destinations: Directory) -> Outg
         raise _refused(f"The URL is refused: {error}.") from None
     if not (found := destinations.holding(where, path)):
         raise _refused(f"{quoted(f'{where}{path}')} is not under any registered destination.")
+    return found, path
+
+
+def _to_a_path(found: Destination, method: str, path: str) -> Outgoing:
     name, methods = found.settings.name, found.settings.methods
     if found.settings.mcp:
-        raise _refused(f"The destination {name} is an MCP server: use ctx.tools.")
+        ways = f"use ctx.tools, or an MCP client at {found.settings.url}"
+        raise _refused(f"The destination {name} is an MCP server: {ways}.")
     if method not in methods:
         raise _refused(f"The destination {name} takes only {', '.join(methods)}.")
     if not found.takes(path):
@@ -139,20 +169,6 @@ def _parse(data: bytes) -> tuple[h11.Request, bytes]:
                 return request, b"".join(pieces)
     message = f"The gateway takes one HTTP/1.1 request, with up to {MAX_HEAD >> 10} KiB of headers."
     raise _refused(message)
-
-
-def _to_a_tool(destination: Destination, tool: pb.Destination.Tool, data: bytes) -> Outgoing:
-    try:
-        check_task(data.decode())
-        body = _compact(arguments := json.loads(data)).encode()
-    except (StrongroomError, ValueError):
-        raise _refused("A tool's arguments are plain JSON, of at most 1 MiB.") from None
-    # Or a server might read "900" as a number where policy saw none.
-    if not isinstance(arguments, dict) or not schemas.load(tool.input_schema).is_valid(arguments):
-        raise _refused(f"The arguments do not fit the input schema of {tool.name}.")
-    if len(arguments) > MAX_ARGUMENTS:
-        raise _refused(f"A tool takes up to {MAX_ARGUMENTS} arguments.")
-    return Outgoing(destination, body, tool=tool)
 
 
 def _compact(value: object) -> str:

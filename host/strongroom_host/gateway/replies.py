@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Executor
 from http.client import responses
 
@@ -32,10 +32,17 @@ _SMALL = 4096
 _EVENTS = re.compile("event-stream|ndjson|jsonl|json-seq|stream[+]json")
 _TEXT = re.compile("^text/|json")
 
+Headers = Sequence[tuple[bytes, bytes]]
 
-def of_json(body: bytes, status: int = 200, code: str = "") -> bytes:
+
+def of_json(body: bytes, status: int = 200, code: str = "", more: Headers = ()) -> bytes:
     headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
-    return _head(status, headers + [(b"Strongroom-Error", code.encode())] * bool(code)) + body
+    headers += [(b"Strongroom-Error", code.encode())] * bool(code)
+    return _head(status, [*headers, *more]) + body
+
+
+def of_nothing(status: int, more: Headers = ()) -> bytes:
+    return _head(status, [(b"Content-Length", b"0"), *more])
 
 
 def of_bytes(body: bytes) -> bytes:

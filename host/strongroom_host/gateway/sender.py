@@ -1,7 +1,7 @@
 """Sends what has been permitted, with its credentials, and gives back the reply without them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Executor
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -29,15 +29,20 @@ class Sender:
         self._tokens = credentials.AccessTokens(destination, self._issuer)
 
     async def send(
-        self, outgoing: Outgoing, values: Values, thread: Executor
+        self,
+        outgoing: Outgoing,
+        values: Values,
+        thread: Executor,
+        of_a_result: Callable[[bytes], bytes],
     ) -> AsyncGenerator[tuple[bytes, bool], None]:
+        """`of_a_result` makes the reply from a tool's result."""
         if outgoing.tool:
             server = await self.mcp(values)
             try:
                 result = await server.call(outgoing.tool, outgoing.body, thread)
             finally:
                 self._heard(server.status)
-            yield replies.of_json(result), True
+            yield await asyncio.wrap_future(thread.submit(of_a_result, result)), True
             return
         added, scrubber = await self._credentials(values)
         request = outgoing.method, outgoing.url, [*outgoing.headers, *added], outgoing.body

@@ -22,8 +22,8 @@ from strongroom_host.broker.keys import tokens
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.store import Store
-from strongroom_host.gateway import replies
-from strongroom_host.gateway.outgoing import Outgoing, prepare
+from strongroom_host.gateway import mcp_endpoint, replies
+from strongroom_host.gateway.outgoing import Outgoing, prepare, to_a_tool
 from strongroom_host.gateway.replies import MAX_REPLY
 from strongroom_host.gateway.scanning import Patterns
 from strongroom_host.gateway.sender import Senders
@@ -46,6 +46,7 @@ _T = TypeVar("_T")
 @dataclass
 class _Call:
     attempt: Attempt
+    mcp: mcp_endpoint.Message | None = None  # if an MCP client sent it
     reply: bytearray = field(default_factory=bytearray)
     ending_if_cut: bytes | None = None  # set when the destination's own reply begins
     patience: asyncio.Timeout | None = None  # runs out when it is dropped
@@ -130,14 +131,14 @@ class Gateway:
     async def _serve(self, call: _Call, room: bool) -> None:
         attempt = call.attempt
         try:
-            if not room:
-                raise StrongroomError(Code.BUSY, f"A run makes up to {MAX_AT_ONCE} calls at once.")
             if attempt.sent.startswith(delegation.TARGET):
+                _require(room)
                 reply = await self.children.call(attempt, partial(_droppable, call))
                 self._reply(call, reply, "whole")
                 self._ended(call, "")
-            else:
-                await self._forward(call, *await self._permit(call))
+            elif outgoing := await self._read_or_answer(call):
+                _require(room)
+                await self._forward(call, *await self._permit(call, outgoing))
         except StrongroomError as error:
             if error.code in _ENDS_THE_RUN:
                 raise
@@ -148,12 +149,29 @@ class Gateway:
                     )
                 ).heeded()
             if attempt.number in self._open:
-                with_body = not attempt.sent.partition(b"\n")[2].startswith(b"HEAD ")
-                self._fail(call, replies.of_an_error(error, with_body), error.code.name)
+                self._fail(call, _of_an_error(call, error), error.code.name)
 
-    async def _permit(self, call: _Call) -> tuple[Outgoing, secret_values.Held]:
+    async def _read_or_answer(self, call: _Call) -> Outgoing | None:
+        """What would leave, or None for an MCP message that the gateway has answered itself."""
         attempt = call.attempt
-        original = await self._examine(attempt, prepare, attempt.sent, self.cage.destinations)
+        request = await self._examine(attempt, prepare, attempt.sent, self.cage.destinations)
+        if isinstance(request, Outgoing):
+            return request
+        call.mcp = request
+        if asked := request.tool_call():
+            return await self._examine(attempt, to_a_tool, request.destination, *asked)
+        for other in self._open.values():
+            if other.mcp and request.cancels(other.mcp):
+                _drop(other, Code.CANCELLED, "The agent cancelled the call.")
+        handling = noting(attempt, calls.handle)
+        if denial := await self.store.transact(self.caller, handling, self.cage, attempt):
+            raise denial.heeded()
+        self._reply(call, await self._examine(attempt, request.answer, self.cage.tools), "whole")
+        self._ended(call, "")
+        return None
+
+    async def _permit(self, call: _Call, original: Outgoing) -> tuple[Outgoing, secret_values.Held]:
+        attempt = call.attempt
         while True:
             attempt.outgoing, attempt.patterns = original, self._patterns
             facts = await self._examine(attempt, original.facts, attempt.patterns)
@@ -214,7 +232,8 @@ class Gateway:
         to, values = outgoing.destination, await secret_values.fetched(self.keys, held)
         if "jwt" in to.placeholders:
             values = values | {"jwt": self._jwt(to.settings.url)}
-        reply = self.senders.to(to).send(outgoing, values, self._scanner)
+        of_a_result = call.mcp.of_a_result if call.mcp else replies.of_json
+        reply = self.senders.to(to).send(outgoing, values, self._scanner, of_a_result)
         async with _droppable(call), aclosing(reply) as pieces:
             async for data, last in pieces:
                 if len(call.reply) + len(data) > MAX_REPLY:
@@ -281,6 +300,18 @@ class Gateway:
         self._size += size
         if self._size > MAX_TRANSCRIPT:
             raise _over_the_limit()
+
+
+def _require(room: bool) -> None:
+    if not room:
+        raise StrongroomError(Code.BUSY, f"A run makes up to {MAX_AT_ONCE} calls at once.")
+
+
+def _of_an_error(call: _Call, error: StrongroomError) -> bytes:
+    if call.mcp:
+        return call.mcp.of_an_error(error)
+    with_body = not call.attempt.sent.partition(b"\n")[2].startswith(b"HEAD ")
+    return replies.of_an_error(error, with_body)
 
 
 def _over_the_limit() -> StrongroomError:
