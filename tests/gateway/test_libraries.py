@@ -14,14 +14,19 @@ import pytest
 from strongroom import Client
 from strongroom_proto.v1.approval_pb2 import ListApprovalsRequest
 from tests import index
+from tests.gateway import frameworks
+from tests.mcp_servers import FORBIDS
 from tests.meddler import Meddler
 from tests.outside import serving
 from tests.shared import downloaded_wheels, program
-from tests.site import eventually, project
+from tests.site import eventually, project, unique
 
 pytestmark = [pytest.mark.each_backend, pytest.mark.slow]
 
-LIBRARIES = ["anthropic", "httpx", "httpx2", "langchain-openai", "langgraph", "openai", "requests"]
+LIBRARIES = """
+    anthropic httpx httpx2 langchain-mcp-adapters langchain-openai langgraph openai openai-agents
+    pydantic-ai-slim[mcp,openai] requests smolagents[mcp,openai]
+"""
 KEY = "key-5d1e07b3a9c4"
 
 # A script may await. `done` and `each` let one script drive a sync client or an async one.
@@ -125,9 +130,11 @@ def together(handler):
     handler.reply(handler.query["n"].encode())
 
 
-def add_agent(site, libraries):
+def add_agent(site, libraries, files=None):
     """From now on this is the site's script agent."""
-    folder = project(site.folder / "libraries", AGENT, dependencies=libraries)
+    folder = project(
+        site.folder / unique("agent"), AGENT, None, files, libraries, env=frameworks.ENV
+    )
     with index.serving(downloaded_wheels()) as wheels:
         site.env["UV_DEFAULT_INDEX"] = wheels.url
         site.script_agent = site.json("agent", "add", folder)["name"]
@@ -135,8 +142,11 @@ def add_agent(site, libraries):
 
 @pytest.fixture(scope="module")
 def session_of(site):
-    """Each library has an enclave and a dataset of its own, and is imported once."""
-    add_agent(site, LIBRARIES)
+    """Each library has an enclave and a dataset of its own, and is imported once.
+
+    The frameworks share that of `openai`, since one caller's sessions get only so much memory.
+    """
+    add_agent(site, LIBRARIES.split(), frameworks.encodings(downloaded_wheels()))
 
     @cache
     def opened(library):
@@ -176,7 +186,9 @@ def run(session_of, cage, server):
 @each_client
 def test_one_connection_carries_calls_uploads_and_refusals(run, server, client):
     code = """
+        import gc
         from strongroom_enclave.sockets import Connection
+        gc.collect()  # or an earlier test's connection may be counted as it closes
         used, take = [], Connection._take
         Connection._take = lambda it, *piece: (used.append(it), take(it, *piece))
         pieces = [b"a\\r\\n0\\r\\n\\r\\n", b"b" * 1_000_000]
@@ -333,8 +345,80 @@ def test_langgraph_agent_calls_a_tool(run, server):
         ends = agent.invoke(asked), await agent.ainvoke(asked)
         return [it["messages"][-1].content for it in ends]
     """
-    assert run(code, "langgraph") == ["heard 4 bytes"] * 2
+    assert run(code, "openai") == ["heard 4 bytes"] * 2
     assert len(server.seen) == 4
+
+
+def test_tiktoken_reads_its_encoding_from_the_project(session_of):
+    code = """
+import agent, os, pathlib, tiktoken
+os.environ["TIKTOKEN_CACHE_DIR"] = str(pathlib.Path(agent.__file__).with_name("encodings"))
+return tiktoken.get_encoding("cl100k_base").encode("hello world")
+"""
+    assert session_of("openai").call({"code": code}).result == [15339, 1917]
+
+
+@pytest.fixture(scope="module")
+def with_litellm(site):
+    """It cannot share an image with the others, which need an older MCP client."""
+    others = site.script_agent
+    add_agent(site, ["litellm[mcp]"])
+    with Client(home=site.home) as client:
+        session = client.session(site.script_agent, inputs={"data": site.granted()})
+        agent, site.script_agent = site.script_agent, others
+        yield agent, session
+
+
+@pytest.fixture
+def at_the_bank(request, site, cage, server, bank, monkeypatch):
+    """Runs code with the model at `url`, and at `mcp_url` a bank that pays up to 100."""
+
+    def run(code, in_litellms_image):
+        if in_litellms_image:
+            agent, session = request.getfixturevalue("with_litellm")
+            monkeypatch.setattr(site, "script_agent", agent)
+        else:
+            session = request.getfixturevalue("session_of")("openai")
+        cage.data = session.inputs["data"].partition("@")[0]
+        cage.allow(url := f"{server.url}/v1", "--ca", server.ca, terms=["--pass", "email"])
+        cage.allow(bank.url, "--mcp", terms=["--pass", "email"])
+        cage.forbid(FORBIDS)
+        source = f"url, mcp_url = {url!r}, {bank.url!r}\n{textwrap.dedent(code)}"
+        cage.last = session.call({"code": source})
+        return cage.last.result
+
+    return run
+
+
+@pytest.mark.parametrize("framework", frameworks.SCRIPTS)
+def test_framework_uses_mcp_tools_and_its_model_reads_the_refusal(
+    at_the_bank, site, cage, server, bank, framework
+):
+    server.routes["completions"] = frameworks.model
+    assert at_the_bank(frameworks.SCRIPTS[framework], framework == "litellm") == "All done."
+    first, second, third = (json.loads(request.body) for request in server.seen)
+    offered = {tool["function"]["name"]: tool["function"] for tool in first["tools"]}
+    assert offered.keys() - {"final_answer"} == {"pay", "whoami"}
+    assert offered["pay"]["description"] == "Pays someone."
+    assert "POLICY_REFUSED: " in str(second["messages"][-1])
+    assert "paid" in str(third["messages"][-1])
+    assert bank.paid == [("a@bank.example", 50)]
+    kinds = [entry["kind"] for entry in site.log(cage.last.run_id)]
+    # So it asked the gateway for no telemetry and no download.
+    assert (kinds.count("gateway.permitted"), kinds.count("gateway.denied")) == (4, 1)
+    cage.verify()
+
+
+@pytest.mark.parametrize(
+    ("major", "mode", "version"),
+    [(1, "", "2025-11-25"), (2, "legacy", "2025-11-25"), (2, "auto", "2026-07-28")],
+)
+def test_official_mcp_client_goes_on_after_each_refusal(at_the_bank, bank, major, mode, version):
+    code = textwrap.dedent(frameworks.CLIENTS[major]).replace("MODE", repr(mode))
+    *found, (failed, why), paid = at_the_bank(code, major == 2)
+    assert found == [version, ["pay", "whoami"], [-32601, -32601, -32602]]
+    assert (failed, why.partition(":")[0], paid) == (True, "POLICY_REFUSED", [False, "paid"])
+    assert bank.paid == [("a@bank.example", 50)]
 
 
 def test_no_plaintext_is_in_a_frame_or_is_handed_to_the_kernel(own_site, server):
