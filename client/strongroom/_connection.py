@@ -23,6 +23,7 @@ from strongroom_proto.v1.lifecycle_pb2_grpc import LifecycleServiceStub
 from strongroom_proto.v1.log_pb2_grpc import LogServiceStub
 from strongroom_proto.v1.policy_pb2_grpc import PolicyServiceStub
 from strongroom_proto.v1.pool_pb2_grpc import PoolServiceStub
+from strongroom_proto.v1.pseudonym_pb2_grpc import PseudonymServiceStub
 from strongroom_proto.v1.review_pb2_grpc import ReviewServiceStub
 from strongroom_proto.v1.run_pb2_grpc import RunServiceStub
 from strongroom_proto.v1.secret_pb2_grpc import SecretServiceStub
@@ -52,6 +53,7 @@ class Connection:
         self.review = ReviewServiceStub(traced)
         self.lifecycle = LifecycleServiceStub(traced)
         self.pools = PoolServiceStub(traced)
+        self.pseudonyms = PseudonymServiceStub(traced)
         self.sessions = SessionServiceStub(traced)
         self.runs = RunServiceStub(traced)
         self.secrets = SecretServiceStub(traced)

@@ -19,16 +19,20 @@ _QUANTITY = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*([a-z]*)\s*")
 
 def decode(data: bytes, name: str) -> str:
     """UTF-8, or the UTF-16 that Windows tools write, without its byte-order mark."""
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        return data.decode(encoding)
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         message = f"{name} is neither UTF-8 nor UTF-16 (see byte {error.start})."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Save it as UTF-8.") from None
+
+
+def encoding_of(start: bytes) -> str:
+    """As `decode` takes it, from a text's first two bytes."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
 
 
 def visible(text: str) -> str:

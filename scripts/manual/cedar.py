@@ -28,7 +28,15 @@ def facts() -> str:
 
 
 def call_facts() -> str:
-    return table(_HEAD, _rows("CallFacts", {it for it, _ in _FIELD.findall(_body("Facts"))}))
+    return _further("CallFacts")
+
+
+def reveal_facts() -> str:
+    return _further("RevealFacts")
+
+
+def _further(record: str) -> str:
+    return table(_HEAD, _rows(record, {name for name, _ in _FIELD.findall(_body("Facts"))}))
 
 
 def _body(record: str) -> str:

@@ -16,7 +16,9 @@ from strongroom_host.broker.core.catalog import (
     secrets,
 )
 from strongroom_host.broker.core.governance import grant_requests, owners
+from strongroom_host.broker.core.policy import reveal_counts
 from strongroom_host.broker.core.runs import calls, delegation, key_release, lineage, plans
+from strongroom_host.broker.data import pseudonym_tables
 from strongroom_host.broker.execution import gateway, queue
 from strongroom_host.broker.settings import broker
 from strongroom_host.gateway import outgoing, replies, scanning, tools, upstream
@@ -24,6 +26,8 @@ from strongroom_host.image import compiler, project, upload
 from strongroom_host.image.project import MAX_SCHEMA_DEPTH
 from strongroom_proto import limits
 from strongroom_wire import channel, pieces
+from strongroom_proto import limits, pseudonyms
+from strongroom_wire import channel
 
 RUNS = {
     "Task": f"{size(limits.MAX_TASK)}, nested {limits.MAX_TASK_DEPTH} deep",
@@ -67,6 +71,9 @@ STORED = {
     f"appends to files, in {limits.MAX_SEGMENTS:,} segments",
     "A path in an agent or a dataset": f"{size(limits.MAX_PATH)} of UTF-8, without backslashes or "
     "control characters",
+    "Pseudonyms": f"{pseudonyms.MAX_COLUMNS} columns, and values of {pseudonyms.MAX_VALUE:,} "
+    f"characters. {pseudonym_tables.MAX_TOKENS:,} tokens and {size(pseudonym_tables.MAX_VALUES)} "
+    f"revealed in a result. One caller's budgets count {reveal_counts.MAX_REMEMBERED:,} at a time",
     "Stored by one identity": "`storage_bytes` under [`[quotas]`](storage.md#quotas)",
     "Made by one identity": f"{datasets.MAX_DATASETS:,} datasets, {agents.MAX_VERSIONS:,} versions "
     f"of agents and {secrets.MAX_SECRETS:,} secrets",

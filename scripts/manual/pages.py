@@ -7,7 +7,12 @@ from pathlib import Path
 from scripts.manual import cedar, commands, errors, limits, rpcs, sdk, settings
 
 PARTS: dict[str, dict[str, Callable[[], str]]] = {
-    "cedar.md": {"actions": cedar.actions, "facts": cedar.facts, "call facts": cedar.call_facts},
+    "cedar.md": {
+        "actions": cedar.actions,
+        "facts": cedar.facts,
+        "call facts": cedar.call_facts,
+        "reveal facts": cedar.reveal_facts,
+    },
     "cli.md": {"commands": commands.reference},
     "grpc.md": {"services": rpcs.reference},
     "reference.md": {"limits": limits.reference, "errors": errors.reference},

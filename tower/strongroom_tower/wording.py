@@ -33,8 +33,9 @@ _ACTIONS = {
     "write": "have the agent write new versions",
     "get": "download files in the clear",
     "delegate": "have the agent call other agents",
+    "reveal": "learn the real values of the tokens in their own results",
 }
-SENSITIVE = {"diagnostics", "inspect", "transcript", "release", "accept", "get"}
+SENSITIVE = {"diagnostics", "inspect", "transcript", "release", "accept", "get", "reveal"}
 _OF_CODE = {"run", "result", "diagnostics", "failure", "call", "derive", "write", "delegate"}
 _AWAITING = {"run": "a run", "call": "a call", "result": "a result"}
 _COMPARISONS = {

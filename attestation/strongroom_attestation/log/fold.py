@@ -89,6 +89,10 @@ class Count(Record, frozen=True):
         }
         return self.replace(hour=hour, spent=spent)
 
+    def name_of(self, period: str) -> str:
+        """Of the hour, day or month of the last use. Empty for "total"."""
+        return self.hour[: _PERIODS.get(period, 0)]
+
 
 class OpenReceipt(Record, frozen=True):
     """A run whose receipt has not ended."""
@@ -118,7 +122,8 @@ def apply(authority: Authority, entry: Facts, time: datetime) -> None:
 
 
 def ends_a_receipt(kind: str) -> bool:
-    return kind.endswith((".succeeded", ".failed", ".refused", ".read")) or kind == "key.released"
+    endings = ".succeeded", ".failed", ".refused", ".read", ".revealed"
+    return kind.endswith(endings) or kind == "key.released"
 
 
 def count_after(

@@ -25,6 +25,7 @@ _FOR_THE_CALLER = (
 _LETTING_OUT = (
     *_FOR_THE_CALLER,
     *("run.read", "key.released", "approval.shown", "approval.granted", "dataset.read"),
+    "pseudonyms.revealed",
 )
 _BY_AN_OWNER = (
     *("policy.changed", "owners.changed", "retention.changed", "proposal.signed"),

@@ -14,6 +14,7 @@ from strongroom_attestation.policy.request import (
     CALL_FACTS,
     CHOSEN,
     COUNTER_FACTS,
+    REVEAL_COUNTS,
     RUN_COUNTS,
     TOTAL_RUNS,
     Action,
@@ -22,10 +23,22 @@ from strongroom_attestation.policy.request import (
 )
 from strongroom_proto.errors import Code, StrongroomError
 
-_TAG = re.compile(rf"({'|'.join((TOTAL_RUNS, *RUN_COUNTS, *CALL_COUNTS))})/[a-z0-9-]{{1,64}}")
+BUDGETS = (TOTAL_RUNS, *RUN_COUNTS, *CALL_COUNTS, *REVEAL_COUNTS)
+REVEALS = "reveals"
+
+_TAG = re.compile(rf"({'|'.join(BUDGETS)})/[a-z0-9-]{{1,64}}")
 # Which counters rise must not depend on what the agent chose, or the counts would spell it out.
 _IGNORED_FOR_A_CALL = CHOSEN[Action.CALL] | {"approved"}
+# A reveal that is too large for one permit still spends it, or two budgets would add up.
+_IGNORED_FOR_A_REVEAL = frozenset({COUNTER_FACTS[REVEALS]})
 _IGNORED_FOR_A_RUN = _IGNORED_FOR_A_CALL | CHOSEN[Action.RESULT] | CALL_FACTS | {"finding"}
+_IGNORED_FOR_A_RUN |= _IGNORED_FOR_A_REVEAL
+# For each action, the facts that do not choose its counters, and what those count.
+_OF_A_RUN = _IGNORED_FOR_A_RUN, ("runs",)
+_OF_OTHER_ACTIONS: dict[Action, tuple[frozenset[str], tuple[str, ...]]] = {
+    Action.CALL: (_IGNORED_FOR_A_CALL, ("calls", "bytes")),
+    Action.REVEAL: (_IGNORED_FOR_A_REVEAL, (REVEALS,)),
+}
 
 
 def condition(tag: str, most: int) -> str:
@@ -65,13 +78,13 @@ def tags_for(policy: Policy, caller: str, measurement: str, only: Action | None 
 
 
 def charged(policy: Policy, request: Request) -> set[str]:
-    """The counters that a run or a call raises: those of each permit whose terms it meets.
+    """The counters that a run, call or reveal raises: those of each permit whose terms it meets.
 
     A run raises the count of a permit for any action, since a permit for calls may be limited to so
     many runs. But only a run that writes the dataset raises that of a permit to write alone.
     """
     counting = _counting(policy, request.caller, request.enclave.measurement)
-    ignored = _IGNORED_FOR_A_CALL if request.call else _IGNORED_FOR_A_RUN
+    ignored, counted = _OF_OTHER_ACTIONS.get(request.action, _OF_A_RUN)
     if (key := (*counting, ignored, request.action)) not in policy.derived:
         probes = {}
         for name in counting:
@@ -84,7 +97,7 @@ def charged(policy: Policy, request: Request) -> set[str]:
         policy.derived[key] = syntax.compile_all(probes)
     met = policy.ask_once(policy.derived[key], request).deciding if counting else []
     tags = {tag for name in met for tag in counting[name]}
-    return {tag for tag in tags if tag.startswith("runs") != bool(request.call)}
+    return {tag for tag in tags if tag.startswith(counted)}
 
 
 def permits_with_counters(policy: Policy) -> list[tuple[str, str, str, set[str]]]:

@@ -34,7 +34,7 @@ _schema = lru_cache(4)(cedarpy.Schema.from_str)
 MACHINE_FACTS = frozenset(field.name for field in fields(MachineFacts))
 _NAMED = {
     *(Action.RELEASE, Action.CALL, Action.ACCEPT, Action.FAILURE),
-    *(Action.DERIVE, Action.WRITE, Action.GET, Action.DELEGATE),
+    *(Action.DERIVE, Action.WRITE, Action.GET, Action.DELEGATE, Action.REVEAL),
 }
 
 

@@ -15,7 +15,9 @@ from strongroom_attestation.policy.request import (
     CALL_COUNTS,
     CHOSEN,
     COUNTER_FACTS,
+    PERIODS,
     RUN_COUNTS,
+    TOTAL_REVEALS,
     TOTAL_RUNS,
     Action,
     Request,
@@ -55,6 +57,13 @@ _MEANINGS = {
             *fact.split("_in_")
         )
         for fact in RUN_COUNTS + CALL_COUNTS
+    },
+    (TOTAL_REVEALS, "<="): "the budget is {wanted} tokens in all, and this would make {actual}",
+    **{
+        (f"reveals_in_{period}", "<="): (
+            f"the budget is {{wanted}} tokens per {period}, and this would make {{actual}}"
+        )
+        for period in PERIODS
     },
 }
 # For conditions of any shape, if they test nothing else.

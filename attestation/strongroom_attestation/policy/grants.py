@@ -14,6 +14,9 @@ from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.request import (
     AUTHOR,
     CALL_COUNTS,
+    REVEAL_COUNTS,
+    RUN_COUNTS,
+    TOTAL_REVEALS,
     TOTAL_RUNS,
     Action,
     cedar_time,
@@ -91,13 +94,19 @@ def add_grant(policy: str, grant_id: str, draft: Draft, comment: str) -> str:
     head, caller = [f"@id({string(grant_id)})"], f"Caller::{string(draft.caller)}"
     resource, of_the_run = _resource(draft), _run_conditions(grant_id, draft)
     written = ""
-    if draft.actions:
+    if actions := [action for action in draft.actions if action != Action.REVEAL]:
         schema = [f"@{rules.RESULT_SCHEMA}({string(draft.result_schema)})"]
         conditions = of_the_run + _result_conditions(draft)
         if Action.INSPECT in draft.actions:  # or another grant's `result` would open everyone's
             conditions.append(ONLY_DIAGNOSTICS)
         notes, principal = head + schema * bool(draft.result_schema), f"principal == {caller}"
-        written = _permit(written, notes, principal, draft.actions, resource, conditions)
+        written = _permit(written, notes, principal, actions, resource, conditions)
+    if Action.REVEAL in draft.actions:
+        conditions, principal = (
+            of_the_run + _reveal_budgets(grant_id, draft),
+            f"principal == {caller}",
+        )
+        written = _permit(written, head, principal, [Action.REVEAL], resource, conditions)
     if draft.failures:
         readers = [f"context.caller == {caller}", CALLER_OR_AUTHOR, *of_the_run]
         written = _permit(written, head, "principal", [Action.FAILURE], resource, readers)
@@ -172,7 +181,7 @@ def _permit(
     policy: str,
     head: list[str],
     principal: str,
-    actions: list[Action],
+    actions: Iterable[Action],
     resource: str,
     conditions: list[str],
 ) -> str:
@@ -236,11 +245,25 @@ def _budgets(grant_id: str, draft: Draft, *, of_calls: bool) -> list[str]:
     purpose: list[object] = [draft.agent or draft.code, draft.version, draft.derived]
     if of_calls or Action.RUN not in draft.actions:
         purpose += [sorted(draft.destinations), [] if of_calls else [*map(str, draft.actions)]]
-    name = hashlib.sha256(ascii(purpose).encode()).hexdigest()[:12]
+    return _counted(
+        grant_id, draft, purpose, CALL_COUNTS if of_calls else (TOTAL_RUNS, *RUN_COUNTS)
+    )
+
+
+def _reveal_budgets(grant_id: str, draft: Draft) -> list[str]:
+    purpose = [draft.agent or draft.code, draft.version, draft.derived]
+    return _counted(grant_id, draft, purpose, REVEAL_COUNTS)
+
+
+def _counted(grant_id: str, draft: Draft, purpose: object, among: tuple[str, ...]) -> list[str]:
+    name, totals = (
+        hashlib.sha256(ascii(purpose).encode()).hexdigest()[:12],
+        (TOTAL_RUNS, TOTAL_REVEALS),
+    )
     return [
-        counters.condition(f"{budget}/{grant_id if budget == TOTAL_RUNS else name}", most)
+        counters.condition(f"{budget}/{grant_id if budget in totals else name}", most)
         for budget, most in draft.budgets.items()
-        if (budget in CALL_COUNTS) == of_calls
+        if budget in among
     ]
 
 

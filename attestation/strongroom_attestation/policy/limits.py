@@ -13,12 +13,14 @@ from strongroom_attestation.policy import counters, grants, syntax
 from strongroom_attestation.policy.request import (
     CALL_COUNTS,
     COUNTER_FACTS,
+    REVEAL_COUNTS,
     RUN_COUNTS,
+    TOTAL_REVEALS,
     TOTAL_RUNS,
     Action,
 )
 
-BUDGETS = (TOTAL_RUNS, *RUN_COUNTS, *CALL_COUNTS)
+BUDGETS = counters.BUDGETS
 OTHER = "condition: "  # begins the name of a limit that `grant` would not write
 # Grants of these are each a kind of their own. All the rest are about the caller's runs.
 _KINDS = (Action.INSPECT, Action.TRANSCRIPT, Action.GET, Action.RELEASE)
@@ -125,13 +127,15 @@ def lifted(new: Terms, old: Terms, now: datetime) -> list[str]:
     ignored = {"time"} if old.has_expired(now) else set()
     ignored |= set() if Action.RESULT in shared else OF_RESULTS
     ignored |= set() if shared - {*Action} else OF_CALLS
+    ignored |= set() if Action.REVEAL in shared else {*REVEAL_COUNTS}
     ignored |= set() if new.grant.signer else {"svn"}
     ignored |= set() if "approvers" in new.limits else {"approvers"}
 
     def is_kept(name: str) -> bool:
         if name not in new.limits:
             return False
-        if name in BUDGETS and old.is_live(now) and new.counters[name] != old.counters[name]:
+        is_live = old.is_live(now) and (name != TOTAL_REVEALS or old.left[name] > 0)
+        if name in BUDGETS and is_live and new.counters[name] != old.counters[name]:
             return new.left[name] <= old.left[name] and _counts_the_same(new, old, name)
         bound = new.left[name] if name == TOTAL_RUNS else new.limits[name]
         kept = old.limits[name]
@@ -144,7 +148,7 @@ def _counts_the_same(new: Terms, old: Terms, budget: str) -> bool:
     """Whether whatever spends the old grant's budget spends the new one's. If not, they add up."""
     of_calls = budget in CALL_COUNTS
     selecting = {"version", "derived", "machine", "svn", "tcb_evaluation_number", "run approval"}
-    selecting |= {*BUDGETS} - {budget} - (set() if of_calls else {*CALL_COUNTS})
+    selecting |= {*BUDGETS} - {budget, *REVEAL_COUNTS} - (set() if of_calls else {*CALL_COUNTS})
     same = all(new.limits[name] == old.limits.get(name) for name in selecting & new.limits.keys())
     return same and (not of_calls or {*old.destinations} <= {*new.destinations})
 

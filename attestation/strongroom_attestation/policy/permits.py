@@ -8,7 +8,14 @@ from strongroom_attestation.policy.request import Action
 from strongroom_attestation.policy.syntax import Node
 
 PRINCIPAL = "principal"
-_OF_AN_IMAGE = {Action.RUN, Action.CALL, Action.DERIVE, Action.WRITE, Action.DELEGATE}
+_OF_AN_IMAGE = {
+    Action.RUN,
+    Action.CALL,
+    Action.DERIVE,
+    Action.WRITE,
+    Action.DELEGATE,
+    Action.REVEAL,
+}
 
 
 def new_statements(old: str, new: str) -> dict[str, Node]:

@@ -25,7 +25,7 @@ from strongroom_attestation.policy.request import (
 OPERATOR = "operator"
 SPENT = (Action.RUN, Action.CALL)  # from the budgets of a run's parents too
 _WITH_A_FINDING = (Action.APPROVE, Action.INSPECT, Action.FAILURE)
-_FURTHER = (Action.CALL, Action.DERIVE, Action.WRITE, Action.DELEGATE)
+_FURTHER = (Action.CALL, Action.DERIVE, Action.WRITE, Action.DELEGATE, Action.REVEAL)
 
 Decision = dict[str, Any]  # a verdict, as the log has it
 

@@ -30,6 +30,7 @@ class Action(StrEnum):
     WRITE = "write"
     GET = "get"
     DELEGATE = "delegate"
+    REVEAL = "reveal"
 
 
 PERIODS = ("hour", "day", "month")
@@ -38,7 +39,15 @@ CALL_COUNTS = tuple(
     f"{what}_in_{period}" for what in ("calls", "bytes") for period in ("run", *PERIODS)
 )
 TOTAL_RUNS = "runs_in_total"  # which only a permit's own counter counts
-COUNTER_FACTS = {"runs": "run_counts", "calls": "call_counts", "bytes": "byte_counts"}
+TOTAL_REVEALS = "reveals_in_total"
+# Of distinct tokens. Only permits' own counters count these.
+REVEAL_COUNTS = (TOTAL_REVEALS, *(f"reveals_in_{period}" for period in PERIODS))
+COUNTER_FACTS = {
+    "runs": "run_counts",
+    "calls": "call_counts",
+    "bytes": "byte_counts",
+    "reveals": "reveal_counts",
+}
 CALL_FACTS = frozenset({"destination", "call_counts", *CALL_COUNTS})
 # The first release's receipts have a schema without these, and decisions that do not state them.
 LATER_FACTS = frozenset({"run_approved", "result_detected", *COUNTER_FACTS.values()})
@@ -148,6 +157,8 @@ class Request:
             "result_detected": list(self.result_detected),
             "run_counts": _entity("Counts", "run_counts"),
         }
+        if self.action == Action.REVEAL:
+            facts["reveal_counts"] = _entity("Counts", "reveal_counts")
         return {name: value for name, value in facts.items() if name not in self.undeclared}
 
     @property

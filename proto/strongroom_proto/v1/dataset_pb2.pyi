@@ -60,6 +60,7 @@ class Dataset(_message.Message):
     DESTROY_AFTER_FIELD_NUMBER: _builtins.int
     DESTROY_TIME_FIELD_NUMBER: _builtins.int
     KEEP_DERIVED_FIELD_NUMBER: _builtins.int
+    PSEUDONYMS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What policies name. Never reused."""
     name: _builtins.str
@@ -91,6 +92,10 @@ class Dataset(_message.Message):
     def destroy_time(self) -> _timestamp_pb2.Timestamp:
         """Set once it has been destroyed."""
 
+    @_builtins.property
+    def pseudonyms(self) -> Global___Pseudonyms:
+        """Set if its first upload hid columns. Every later upload must give the same."""
+
     def __init__(
         self,
         *,
@@ -105,14 +110,71 @@ class Dataset(_message.Message):
         destroy_after: _timestamp_pb2.Timestamp | None = ...,
         destroy_time: _timestamp_pb2.Timestamp | None = ...,
         keep_derived: _builtins.bool = ...,
+        pseudonyms: Global___Pseudonyms | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "destroy_after", b"destroy_after", "destroy_time", b"destroy_time", "keep_until", b"keep_until", "latest", b"latest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "destroy_after", b"destroy_after", "destroy_time", b"destroy_time", "keep_until", b"keep_until", "latest", b"latest", "pseudonyms", b"pseudonyms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "destroy_after", b"destroy_after", "destroy_time", b"destroy_time", "id", b"id", "keep_derived", b"keep_derived", "keep_until", b"keep_until", "latest", b"latest", "name", b"name", "owners", b"owners", "quorum", b"quorum", "recipient", b"recipient"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "destroy_after", b"destroy_after", "destroy_time", b"destroy_time", "id", b"id", "keep_derived", b"keep_derived", "keep_until", b"keep_until", "latest", b"latest", "name", b"name", "owners", b"owners", "pseudonyms", b"pseudonyms", "quorum", b"quorum", "recipient", b"recipient"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Dataset: _TypeAlias = Dataset  # noqa: Y015
+
+@_typing.final
+class Pseudonyms(_message.Message):
+    """The columns that an owner's client hides before it seals a dataset's files. Their names are in
+    lower case, with single spaces.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ColumnsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    key_id: _builtins.str
+    """Names the key that makes the tokens, and tells nothing of it. Empty if `columns` is."""
+    @_builtins.property
+    def columns(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each column whose values are replaced by tokens, with the kind of those tokens."""
+
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The columns that are left out."""
+
+    def __init__(
+        self,
+        *,
+        columns: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        dropped: _abc.Iterable[_builtins.str] | None = ...,
+        key_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "dropped", b"dropped", "key_id", b"key_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pseudonyms: _TypeAlias = Pseudonyms  # noqa: Y015
 
 @_typing.final
 class DatasetVersion(_message.Message):
@@ -364,6 +426,7 @@ class CreateDatasetVersionRequest(_message.Message):
         APPEND_TO_FIELD_NUMBER: _builtins.int
         SIZE_BYTES_FIELD_NUMBER: _builtins.int
         RESUMABLE_FIELD_NUMBER: _builtins.int
+        PSEUDONYMS_FIELD_NUMBER: _builtins.int
         dataset: _builtins.str
         """The dataset's name."""
         folder: _builtins.bool
@@ -376,6 +439,13 @@ class CreateDatasetVersionRequest(_message.Message):
         """Of the age files in this stream, if known, so that the quota can refuse them at once."""
         @_builtins.property
         def resumable(self) -> Global___CreateDatasetVersionRequest.Resumable: ...
+        @_builtins.property
+        def pseudonyms(self) -> Global___Pseudonyms:
+            """What was hidden in these files. If any column was replaced, the stream also has the table of
+            its tokens, at the path ".pseudonyms" and sealed as GetTableRecipient says. That is no file
+            of the version.
+            """
+
         def __init__(
             self,
             *,
@@ -384,10 +454,11 @@ class CreateDatasetVersionRequest(_message.Message):
             append_to: _builtins.int = ...,
             size_bytes: _builtins.int = ...,
             resumable: Global___CreateDatasetVersionRequest.Resumable | None = ...,
+            pseudonyms: Global___Pseudonyms | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["resumable", b"resumable"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["pseudonyms", b"pseudonyms", "resumable", b"resumable"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["append_to", b"append_to", "dataset", b"dataset", "folder", b"folder", "resumable", b"resumable", "size_bytes", b"size_bytes"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["append_to", b"append_to", "dataset", b"dataset", "folder", b"folder", "pseudonyms", b"pseudonyms", "resumable", b"resumable", "size_bytes", b"size_bytes"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -400,7 +400,9 @@ class CreateGrantRequest(_message.Message):
 
     @_builtins.property
     def budgets(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Limits, by the names of their facts, like "calls_in_run", "bytes_in_day" or "runs_in_hour"."""
+        """Limits, by the names of their facts, like "calls_in_run", "bytes_in_day" or "runs_in_hour".
+        "reveals_in_total", or the same for an hour, day or month, also permits revealing so many tokens.
+        """
 
     @_builtins.property
     def need_approval(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -719,8 +721,8 @@ class CheckPolicyRequest(_message.Message):
     caller: _builtins.str
     """Asks for someone else. Needs the right to read the policy of each dataset."""
     action: _builtins.str
-    """"run" (the default), "result", "diagnostics", "inspect", "transcript", "derive", "delegate"
-    or "get".
+    """"run" (the default), "result", "diagnostics", "inspect", "transcript", "derive", "delegate",
+    "get" or "reveal".
     """
     proposed_cedar: _builtins.str
     """Tried in place of the one dataset's policy, or with no dataset, of the operator's."""

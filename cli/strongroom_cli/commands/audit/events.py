@@ -20,7 +20,7 @@ _API_ACTIVITY, _APPLICATION = 6003, 6
 _CREATE, _READ, _UPDATE, _DELETE, _OTHER = 1, 2, 3, 4, 99
 _ACTIVITIES = {
     **dict.fromkeys(("created", "added", "issued", "stored", "written", "delegated"), _CREATE),
-    **dict.fromkeys(("released", "read", "succeeded"), _READ),
+    **dict.fromkeys(("released", "read", "revealed", "succeeded"), _READ),
     **dict.fromkeys(("changed", "shared", "signed", "superseded"), _UPDATE),
     **dict.fromkeys(("revoked", "deleted", "destroyed", "erased", "collected"), _DELETE),
 }

@@ -28,7 +28,7 @@ footer { margin-top: 2rem; font-size: .85rem; color: #4d555e; overflow-wrap: any
 @media print { body { margin: 0; font-size: 10pt; max-width: none } }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_ACCESS = "run.released", "key.released", "dataset.read", "run.read"
+_ACCESS = "run.released", "key.released", "dataset.read", "run.read", "pseudonyms.revealed"
 COLUMNS = ("time", "id", "caller", "agent", "outcome", "reason", "what_left")
 
 
@@ -118,6 +118,8 @@ def _sealed(receipts: Sequence[Verified]) -> str:
 def _means(found: Verified, facts: Mapping[str, Any]) -> str:
     if found.logged.find("dataset.read"):
         return "a download, in the clear"
+    if found.logged.find("pseudonyms.revealed"):
+        return "the values of the tokens in a result"
     if read := found.logged.find("run.read"):
         return f"a run's stored {read['part']}"
     return str(facts["agent"])

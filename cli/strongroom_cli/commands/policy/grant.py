@@ -109,6 +109,12 @@ def grant(
     delegate: Annotated[
         bool, typer.Option("--delegate", help="Let it call other agents that have grants.")
     ] = False,
+    reveal: Annotated[
+        Repeated,
+        typer.Option(
+            metavar="N[/PERIOD]", help="Let the caller turn this many tokens into values."
+        ),
+    ] = None,
     derived: Annotated[
         bool, typer.Option("--derived", help="Only on what other runs made from this dataset.")
     ] = False,
@@ -138,6 +144,7 @@ def grant(
         strongroom grant ledger --agent aml@4025fd54 --to reports --expires 30d --max-runs 100/day
         strongroom grant ledger --agent analyst --allow openai --require-approval call
         strongroom grant ledger --agent aml@4025fd54 --tracebacks
+        strongroom grant ledger --agent aml --to reports --reveal 200/day
         strongroom grant --agent scorer --to reports
         strongroom grant request ledger payments --agent aml --to reports
     """
@@ -153,12 +160,13 @@ def grant(
     budgets = _budgets("runs", max_runs, _count, "--max-runs")
     budgets |= _budgets("calls", max_calls, _count, "--max-calls")
     budgets |= _budgets("bytes", max_bytes_out, parse_size, "--max-bytes-out")
+    budgets |= _budgets("reveals", reveal, _count, "--reveal")
     request = CreateGrantRequest(
         dataset="" if asked else dataset,
         agent=agent,
         caller=to,
         expire_time=parsed(parse_time, expires, "--expires") if expires else None,
-        max_runs=budgets.pop("runs_in_run", None),
+        max_runs=budgets.pop("runs_in_total", None),
         budgets=budgets,
         destinations=listed(allow),
         passed=listed(passed),
@@ -253,13 +261,13 @@ def _budgets(
     what: str, options: Repeated, parse: Callable[[str], int], option: str
 ) -> dict[str, int]:
     """From AMOUNT or AMOUNT/PERIOD, to the name of the fact."""
-    found = {}
+    found, usual = {}, "total" if what in ("runs", "reveals") else "run"
     for word in listed(options):
         amount, _, period = word.lower().partition("/")
-        if period not in ("", "hour", "day", "month", *["run"] * (what != "runs")):
+        if period not in ("", "hour", "day", "month", *["run"] * (usual == "run")):
             message = f"{option} cannot be {quoted(word)}."
             raise wrong_usage(message, "The period is hour, day or month.")
-        if (fact := f"{what}_in_{period or 'run'}") in found:
+        if (fact := f"{what}_in_{period or usual}") in found:
             raise wrong_usage(f"{option} is given twice for one period.")
         found[fact] = parsed(parse, amount, option)
     return found

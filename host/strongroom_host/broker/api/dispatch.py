@@ -26,7 +26,8 @@ from strongroom_proto import status, tracing
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.v1 import access_pb2
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER, Access, Role
-from strongroom_proto.v1.run_pb2 import ReadRunRequest
+from strongroom_proto.v1.pseudonym_pb2 import RevealRequest
+from strongroom_proto.v1.run_pb2 import RUN_PART_RESULT, ReadRunRequest
 
 log = logging.getLogger("strongroom.broker")
 
@@ -135,6 +136,8 @@ def _log_refusal(
 ) -> str:
     """Returns the id of its receipt."""
     facts = decisions.refusal_for_the_log(tx, error)
+    if isinstance(request, RevealRequest):
+        request = ReadRunRequest(id=request.run_id, part=RUN_PART_RESULT)
     if isinstance(request, ReadRunRequest):
         facts |= run_content.asked_for(tx, request)
     if member:

@@ -15,7 +15,7 @@ from sqlalchemy import select
 
 from strongroom_host.blobs import sync
 from strongroom_host.broker.app.installation import open_installation
-from strongroom_host.broker.core.catalog import blocks, identities
+from strongroom_host.broker.core.catalog import blocks, identities, pseudonyms
 from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from strongroom_host.broker.core.records import Upload
 from strongroom_host.broker.operations import backup
@@ -87,7 +87,7 @@ def _damaged(tx: StoreTransaction, sums: Path) -> list[str]:
     listed = set(sums.read_text(encoding="utf-8").splitlines())
     unfinished = {upload.waiting for upload in tx.every(Upload)}
     damaged = {
-        f"{blocks.name_of(tx, dataset_id)}@{version}"
+        f"{blocks.name_of(tx, dataset_id)}@{pseudonyms.version_of(version)}"
         for dataset_id, version, blob in tx.rows("SELECT dataset_id, version, blob FROM segments")
         if version not in unfinished
         and f"{blob}  {backup.FOLDER}/{stores.DATASETS}/{blob}" not in listed

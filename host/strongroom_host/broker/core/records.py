@@ -265,6 +265,14 @@ class Segment:
         return self.offset + self.size + (SEALED_CHUNK - CHUNK) * chunk_count(self.size)
 
 
+class Pseudonyms(Value, frozen=True):
+    """The columns that every upload to a dataset hides."""
+
+    columns: dict[str, str]  # each with its kind
+    dropped: tuple[str, ...]
+    key_id: str
+
+
 class DatasetVersion(Record, frozen=True):
     """Archived at once. It holds the segments that were added from version `first` up to itself."""
 
@@ -285,6 +293,7 @@ class DatasetVersion(Record, frozen=True):
     run_id: str = ""
     cohort: str = ""
     ancestors: dict[str, int] = {}
+    tables_digest: str = ""  # of the segments of its tables of pseudonyms, from version `first`
 
 
 class Dataset(Record, frozen=True):
@@ -305,6 +314,7 @@ class Dataset(Record, frozen=True):
     destructions: int = 0  # it is destroyed again to change `keep_derived`
     keepers: tuple[str, ...] = ()  # once destroyed: those whose retention covers some of its runs
     key_nonce: str = ""  # once its key has been replaced, so that no earlier row passes for it
+    pseudonyms: Pseudonyms | None = None
 
     @property
     def has_end_date(self) -> bool:
@@ -338,6 +348,7 @@ class Upload(Record, frozen=True):
     digest: str = ""
     version: int = 0  # that it has made
     proposal: str = ""  # or that it waits as
+    pseudonyms: Pseudonyms | None = None
 
 
 class Charge(Record, frozen=True):
@@ -487,6 +498,7 @@ class Proposal(Record, frozen=True):
     waiting: int = 0
     digest: str = ""
     stored: int = 0
+    pseudonyms: Pseudonyms | None = None
 
 
 # Runs.
@@ -661,6 +673,20 @@ class Nonce(Record, frozen=True):
     id: str
     identity_id: str
     issued: datetime
+
+
+class Revealed(Record, frozen=True):
+    """Some of the tokens that a counter of reveals has counted. See `reveal_counts`."""
+
+    KEY = "caller_id", "dataset_id", "tag", "shard"
+    INDEXES = "caller_id", "dataset_id"
+
+    caller_id: str
+    dataset_id: str
+    tag: str
+    shard: int
+    period: str  # like 2027-01-31 for a day's budget, and empty for a total
+    marks: bytes
 
 
 class LoggedRead(Record, frozen=True):

@@ -2,12 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.core.catalog import dataset_versions, datasets, resumable_uploads
+from strongroom_host.broker.core.catalog import (
+    dataset_versions,
+    datasets,
+    pseudonyms,
+    resumable_uploads,
+)
 from strongroom_host.broker.core.catalog.dataset_versions import Header
-from strongroom_host.broker.core.records import Segment, Upload
-from strongroom_host.broker.data import files, unused_blobs, usage
+from strongroom_host.broker.core.records import Pseudonyms, Segment, Upload
+from strongroom_host.broker.data import files, pseudonym_tables, unused_blobs, usage
+from strongroom_host.broker.data.intake import Sealed
 from strongroom_host.broker.data.listings import Listings
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
@@ -21,13 +28,20 @@ class Begun:
     header: Header
     key: Identity = field(repr=False)  # to check it with
     earlier: Collection[str]  # the paths of the version that it is appended to
+    pseudonyms: Pseudonyms | None
+
+    def stage(self, blobs: Blobs, path: str, file: Path) -> Sealed:
+        is_table = pseudonyms.is_of_a_table(self.pseudonyms, path)
+        key = pseudonym_tables.table_key(self.key) if is_table else self.key
+        return Sealed(key, blobs, path, file)
 
 
 def begin(tx: StoreTransaction, keys: Keys, listings: Listings, header: Header) -> Begun:
     dataset = dataset_versions.begin(tx, header)
     extended = dataset_versions.extended_by(tx, dataset, header)
     key = Identity.parse(keys.open(tx, dataset.place).decode())
-    return Begun(header, key, listings.of(tx, keys, extended) if extended else ())
+    earlier = listings.of(tx, keys, extended) if extended else ()
+    return Begun(header, key, earlier, pseudonyms.of_header(header))
 
 
 def commit(

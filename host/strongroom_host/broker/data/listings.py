@@ -11,7 +11,13 @@ from typing import NamedTuple
 import cachetools
 
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets, proposals
+from strongroom_host.broker.core.catalog import (
+    blocks,
+    dataset_versions,
+    datasets,
+    proposals,
+    pseudonyms,
+)
 from strongroom_host.broker.core.records import DatasetVersion, Segment
 from strongroom_host.broker.data import files
 from strongroom_host.broker.keys.private_keys import Keys
@@ -81,7 +87,8 @@ def list_dataset_files(
         proposal = proposals.get(tx, pinned)
         if (proposal.dataset_id, proposal.kind) != (dataset.id, proposals.UPLOAD):
             raise StrongroomError(Code.NOT_FOUND, f"{pinned} is not an upload to '{name}'.")
-        listing, hashed = _listed(files.waiting(tx, keys, proposal)), ()
+        added, _ = pseudonyms.split(proposal.pseudonyms, files.waiting(tx, keys, proposal))
+        listing, hashed = _listed(added), ()
     else:
         version = datasets.uploaded(
             datasets.exact(tx, datasets.look_up(tx, request.dataset)), "listed"

@@ -38,6 +38,7 @@ OUTCOMES = (
     "refused",
     "released",
     "read",
+    "revealed",
     "permitted",
     "granted",
     "denied",
@@ -258,7 +259,8 @@ def _about_run(tx: StoreTransaction, run_id: str) -> ColumnElement[bool]:
     if not (first := _first(tx, _LOG.receipt == run_id)):
         message = f"The log has no run {quoted(run_id)} that this identity may see."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom runs list`.")
-    later = _field("run", "run.read", "run.stated", "call.refused", "gateway.", "enclave.")
+    kinds = "run.read", "run.stated", "call.refused", "pseudonyms.", "gateway.", "enclave."
+    later = _field("run", *kinds)
     mentioned = _LOG.entry.contains(run_id, autoescape=True)  # which spares parsing the others
     since: ColumnElement[bool] = _LOG.seq >= first.seq
     return since & ((_LOG.receipt == run_id) | (mentioned & (later == run_id)))

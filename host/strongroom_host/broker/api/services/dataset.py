@@ -53,7 +53,7 @@ async def _whole(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersio
     room = await rpc.consult(usage.room)
     quotas.require_within(room, begun.header.size_bytes, "The upload")
     allowed = Allowed("The upload", limits.MAX_SEALED, room)
-    stage = partial(Sealed, begun.key, rpc.broker.store.datasets)
+    stage = partial(begun.stage, rpc.broker.store.datasets)
     added = await _adopt(rpc, await receive(rpc, stage, folder, allowed))
     commit = partial(dataset_uploads.commit, begun=begun, added=added)
     return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
@@ -87,7 +87,7 @@ async def _in_segments(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDataset
 
     try:
         allowed = Allowed("The upload", limits.MAX_SEALED, room, segmented=True)
-        await receive(rpc, partial(Sealed, begun.key, store.datasets), folder, allowed, keep)
+        await receive(rpc, partial(begun.stage, store.datasets), folder, allowed, keep)
     finally:
         await outlast(storing)
     storing.result()

@@ -8,11 +8,19 @@ from dataclasses import asdict, dataclass, replace
 
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.mandate import sha256
-from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals, quotas
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Segment
+from strongroom_host.broker.core.catalog import (
+    blocks,
+    datasets,
+    identities,
+    proposals,
+    pseudonyms,
+    quotas,
+)
+from strongroom_host.broker.core.records import Dataset, DatasetVersion, Pseudonyms, Segment
 from strongroom_host.broker.core.transaction import Transaction, lost
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pseudonyms import as_options
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.statement import canonical
 
@@ -50,6 +58,8 @@ def begin(tx: Transaction, header: Header) -> Dataset:
     extended_by(tx, dataset := datasets.owned(tx, header.dataset), header)
     if datasets.quorum_of(tx, dataset.id) > 1:
         proposals.require_room(tx, dataset.id)
+    else:  # now, so that they still bind if this upload is cut
+        pseudonyms.fix(tx, dataset.id, pseudonyms.of_header(header))
     if header.size_bytes < 0:
         raise StrongroomError(Code.INVALID_ARGUMENT, "The upload's size is negative.")
     limits.check_at_most(header.size_bytes, limits.MAX_SEALED, "The upload")
@@ -66,8 +76,9 @@ def commit(
     """`earlier` are the paths of the version that it is appended to, and `room` is in the quota."""
     identities.require_live(tx, tx.actor.id)
     extended = extended_by(tx, dataset := datasets.owned(tx, header.dataset), header)
-    own = {segment.path for segment in added}
-    paths, size, segment_count = {*own, *earlier}, sum(each.size for each in added), len(added)
+    data, _ = pseudonyms.split(hidden := pseudonyms.of_header(header), added)
+    own = {segment.path for segment in data}
+    paths, size, segment_count = {*own, *earlier}, sum(each.size for each in data), len(data)
     files = len(own)
     if extended:
         size, files = size + extended.size, files + extended.appended_files
@@ -82,19 +93,26 @@ def commit(
     shape = Shape(datasets.latest_number(dataset), bool(extended), folder, len(paths), size)
     proposal = ""
     if datasets.quorum_of(tx, dataset.id) > 1:
-        proposal = _propose(tx, dataset.id, shape, added)
+        proposal = _propose(tx, dataset.id, shape, hidden, added)
     else:
-        add_upload(tx, dataset.id, shape, added)
+        add_upload(tx, dataset.id, shape, hidden, added)
     described = datasets.describe(tx, dataset.id)
     return pb.CreateDatasetVersionResponse(dataset=described, proposal=proposal)
 
 
 def add_upload(
-    tx: Transaction, dataset_id: str, shape: Shape, added: Sequence[Segment], **logged: str
+    tx: Transaction,
+    dataset_id: str,
+    shape: Shape,
+    hidden: Pseudonyms | None,
+    uploaded: Sequence[Segment],
+    **logged: str,
 ) -> None:
     """Whoever calls this has checked that enough owners want it. The actor is its uploader."""
     number, before = shape.follows + 1, tx.get(Dataset, dataset_id).latest if shape.append else None
-    segments = _in_parts(added, number)
+    pseudonyms.fix(tx, dataset_id, hidden)
+    added, table = pseudonyms.split(hidden, uploaded)
+    segments, table = _in_parts(added, number), _in_parts(table, pseudonyms.TABLES + number)
     version = DatasetVersion(
         dataset_id=dataset_id,
         number=number,
@@ -108,10 +126,12 @@ def add_upload(
         digest=digest_of(segments, before.digest if before else ""),
         created=tx.now,
         uploader_id=tx.actor.id,
+        tables_digest=digest_of(table, before.tables_digest if before else ""),
     )
-    add(tx, version, segments)
+    add(tx, version, [*segments, *table])
     after, blobs = before.number if before else 0, [segment.blob for segment in added]
-    tx.log("dataset.added", dataset=dataset_id, version=number, after=after, blobs=blobs, **logged)
+    more = logged | ({"table": [segment.blob for segment in table]} if table else {})
+    tx.log("dataset.added", dataset=dataset_id, version=number, after=after, blobs=blobs, **more)
 
 
 def add(tx: Transaction, version: DatasetVersion, segments: Sequence[Segment]) -> None:
@@ -130,6 +150,7 @@ def extended_by(tx: Transaction, dataset: Dataset, header: Header) -> DatasetVer
             f"Someone else made '{dataset.name}' and its policy, and then made you an owner.",
             f"See `strongroom dataset adopt {dataset.name}`, or use another name.",
         )
+    pseudonyms.require_same(tx, dataset, pseudonyms.of_header(header))
     if not header.append_to:
         return None
     if not dataset.latest or dataset.latest.number != header.append_to:
@@ -143,15 +164,28 @@ def next_waiting(tx: Transaction) -> int:
     return -tx.next_number("waiting")
 
 
-def _propose(tx: Transaction, dataset_id: str, shape: Shape, added: Sequence[Segment]) -> str:
+def _propose(
+    tx: Transaction,
+    dataset_id: str,
+    shape: Shape,
+    hidden: Pseudonyms | None,
+    added: Sequence[Segment],
+) -> str:
     """Receipts show what was signed, so it has no path and no hash of a plaintext."""
     sealed = sha256(canonical([[segment.path, segment.blob] for segment in added]))
     detail = {"shape": asdict(shape), "sealed": sealed}
+    if hidden:
+        detail["pseudonyms"] = {
+            "options": as_options(pseudonyms.message(hidden)),
+            "key_id": hidden.key_id,
+        }
     proposal = proposals.get(tx, proposals.propose(tx, dataset_id, proposals.UPLOAD, detail))
     segments = _in_parts(added, waiting := next_waiting(tx))
     tx.keep_segments(dataset_id, segments)
     stored = sum(segment.stored for segment in added)
-    return tx.update(proposal, waiting=waiting, digest=digest_of(segments), stored=stored).id
+    return tx.update(
+        proposal, waiting=waiting, digest=digest_of(segments), stored=stored, pseudonyms=hidden
+    ).id
 
 
 def _in_parts(added: Sequence[Segment], version: int) -> list[Segment]:

@@ -5,7 +5,7 @@ import re
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, identities, names
+from strongroom_host.broker.core.catalog import blocks, identities, names, pseudonyms
 from strongroom_host.broker.core.records import Dataset, DatasetVersion
 from strongroom_host.broker.core.transaction import (
     Transaction,
@@ -166,6 +166,7 @@ def list_datasets(tx: Transaction, request: pb.ListDatasetsRequest) -> pb.ListDa
 
 def describe(tx: Transaction, dataset_id: str) -> pb.Dataset:
     dataset = tx.get(Dataset, dataset_id)
+    hidden = pseudonyms.in_force(tx, dataset)
     return pb.Dataset(
         id=dataset.id,
         name=dataset.name,
@@ -178,6 +179,7 @@ def describe(tx: Transaction, dataset_id: str) -> pb.Dataset:
         recipient=dataset.recipient,
         create_time=timestamp(dataset.created),
         latest=describe_version(tx, dataset.latest) if dataset.latest else None,
+        pseudonyms=pseudonyms.message(hidden) if hidden else None,
     )
 
 

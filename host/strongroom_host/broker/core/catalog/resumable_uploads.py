@@ -13,6 +13,7 @@ from strongroom_host.broker.core.catalog import (
     dataset_versions,
     datasets,
     identities,
+    pseudonyms,
     quotas,
 )
 from strongroom_host.broker.core.records import Segment, Upload
@@ -40,6 +41,10 @@ def take_over(
     kept = [segment for segment in held if segment.part in keep]
     if keep and (not old or old.attempt != asked.continues or len(kept) < len(keep)):
         raise StrongroomError(*_OVERTAKEN)
+    hidden = pseudonyms.of_header(header)
+    if keep and old and old.pseudonyms != hidden:
+        message = "The earlier attempt did not hide the same columns, so none of it can be kept."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Send all of it again.")
     if old and old.attempt == asked.attempt:
         raise StrongroomError(Code.INVALID_ARGUMENT, "Each attempt at an upload needs a new name.")
     reserved = sum(segment.stored for segment in kept) + header.size_bytes
@@ -49,7 +54,9 @@ def take_over(
         end(tx, old)
     waiting, last = dataset_versions.next_waiting(tx), old.last_part if old else 0
     facts = asked.attempt, asked.label, waiting, tx.now, reserved
-    _add(tx, tx.put(Upload(tx.actor.id, dataset_id, *facts, last_part=last)), kept)
+    _add(
+        tx, tx.put(Upload(tx.actor.id, dataset_id, *facts, last_part=last, pseudonyms=hidden)), kept
+    )
     return dataset_id
 
 

@@ -17,6 +17,7 @@ from strongroom_host.broker.core.records import (
     Derived,
     Erasure,
     Proposal,
+    Revealed,
     Run,
     Upload,
 )
@@ -98,6 +99,7 @@ def destroy(tx: Transaction, dataset: Dataset, keep_derived: bool) -> pb.Destroy
     leftovers.erase(tx, dataset, found)
     tx.discard(dataset.place)
     tx.drop(*tx.where(Upload, dataset_id=dataset.id), *tx.where(Charge, dataset_id=dataset.id))
+    tx.drop(*tx.where(Revealed, dataset_id=dataset.id))
     tx.update(
         dataset,
         name=outcome.name,

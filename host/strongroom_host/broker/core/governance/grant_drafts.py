@@ -20,6 +20,7 @@ from strongroom_host.broker.core.policy import (
     policies,
     sealed_policies,
 )
+from strongroom_host.broker.core.records import Dataset
 from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
 from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import policy_pb2 as pb
@@ -53,6 +54,7 @@ def draft(
         own = by_owner and caller.id == tx.actor.id
         diagnostics = request.diagnostics if request.HasField("diagnostics") else own
         further = [action for option, action in _FURTHER.items() if getattr(request, option)]
+        further += [Action.REVEAL] * _reveals(tx, request, scope)
         actions = [Action.RUN, Action.RESULT] + [Action.DIAGNOSTICS] * diagnostics + further
         subject = "what is made from " * request.derived + (request.dataset or "a task alone")
         comment = f"may run {label} on {subject}."
@@ -78,6 +80,19 @@ def draft(
     return drafted, f"{caller.name} {comment}"
 
 
+def _reveals(tx: Transaction, request: pb.CreateGrantRequest, scope: str) -> bool:
+    if not grant_terms.reveals(request):
+        return False
+    dataset = tx.get(Dataset, scope)
+    if dataset.latest and not (dataset.pseudonyms and dataset.pseudonyms.columns):
+        raise invalid(
+            f"'{dataset.name}' is not pseudonymised, so it has no tokens to reveal.",
+            "Give --reveal only for the dataset that was added with --pseudonymise. For what was "
+            "made from that one, add --derived.",
+        )
+    return True
+
+
 def _beside_other_grants(
     tx: Transaction, request: pb.CreateGrantRequest, scope: str, whole: grants.Draft
 ) -> grants.Draft:
@@ -93,6 +108,7 @@ def _beside_other_grants(
         ability for old in existing if Action.RUN in old.abilities for ability in old.abilities
     }
     named = {*whole.destinations, *whole.actions} & {*whole.destinations, *_FURTHER.values()}
+    named |= {Action.REVEAL}.intersection(whole.actions)
     named |= {Action.DIAGNOSTICS} if request.diagnostics else set()
     named |= {Action.FAILURE} if request.failures else set()
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from strongroom_attestation import schemas
 from strongroom_attestation.policy.grants import Draft
-from strongroom_attestation.policy.request import CALL_COUNTS, RUN_COUNTS, Action
+from strongroom_attestation.policy.request import CALL_COUNTS, REVEAL_COUNTS, RUN_COUNTS, Action
 from strongroom_host.broker.core.catalog import destinations, identities, secrets
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.gateway import scanning
@@ -25,7 +25,7 @@ _OF_TRACEBACKS = {
 def caged(
     tx: Transaction, request: pb.CreateGrantRequest, terms: Draft, *, by_owner: bool
 ) -> Draft:
-    require_among(request.budgets, RUN_COUNTS + CALL_COUNTS, "budget")
+    require_among(request.budgets, RUN_COUNTS + CALL_COUNTS + REVEAL_COUNTS, "budget")
     passed = {where: _passed(request, where) for where in _SCANNED}
     require_among(request.need_approval, _APPROVED, "thing to approve")
     if any(budget < 0 for budget in request.budgets.values()):
@@ -63,13 +63,15 @@ def caged(
 def require_coherent(request: pb.CreateGrantRequest) -> None:
     """No term is given that the grant would ignore."""
     given = {field.name for field, _ in request.ListFields()}
-    of_a_dataset = given & {"write", "derived", "get"}
+    of_a_dataset = given & {"write", "derived", "get"} | ({"reveal"} if reveals(request) else set())
     if of_a_dataset and (not request.dataset or request.dataset.startswith(secrets.PREFIX)):
         raise invalid(f"--{min(of_a_dataset)} needs a dataset.")
     if request.write and (request.derived or "version" in given):
         raise invalid("--write is for the dataset itself, and for versions yet to come.")
     if given & {"outputs", "write", "delegate"} and given & {"release", "transcripts"}:
         raise invalid("--outputs, --write and --delegate are for a grant to run an agent.")
+    if reveals(request) and given & {"release", "transcripts"}:
+        raise invalid("--reveal is for a grant to run an agent.")
     if request.derived and "release" in given:
         raise invalid("What was made from a dataset is never released outside the jail.")
     if "failures" in given and given & {"release", "transcripts"}:
@@ -83,6 +85,11 @@ def require_coherent(request: pb.CreateGrantRequest) -> None:
         if given - {"get", "dataset", "caller", "expire_time", "version", "replace"} - of_code:
             hint = "It takes --to, --expires and --version, and for outputs, --agent."
             raise invalid("A grant of --get gives no runs, and has no other terms.", hint)
+
+
+def reveals(request: pb.CreateGrantRequest) -> bool:
+    """A budget of reveals is what asks for them, so that no grant gives them without one."""
+    return any(budget in request.budgets for budget in REVEAL_COUNTS)
 
 
 def require_among(given: Iterable[str], known: Sequence[str], what: str) -> None:

@@ -17,7 +17,7 @@ from strongroom_host.broker.core.policy.decisions import (
     to_keep,
 )
 from strongroom_host.broker.core.records import Tally
-from strongroom_host.broker.core.runs import calls, lineage
+from strongroom_host.broker.core.runs import calls, lineage, reveals
 from strongroom_host.broker.core.transaction import Transaction, nearest_time
 from strongroom_host.gateway.outgoing import locate
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -34,6 +34,7 @@ _OF_A_RUN = (
     Action.DERIVE,
     Action.DELEGATE,
     Action.GET,
+    Action.REVEAL,
 )
 
 
@@ -71,6 +72,8 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
         versions = decisions.candidates(tx, request.agent, caller, binding_datasets, proposed)
         _, question = choose_version(tx, versions, caller, binding_datasets, proposed)
         question = replace(question, action=Action(request.action or Action.RUN))
+        if question.action == Action.REVEAL:
+            question = _a_reveal(tx, question)
         if request.url:
             question = _first_call(tx, question, request.url, request.method.upper() or "GET")
     question = replace(
@@ -104,6 +107,13 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
             verdict.explanation, verdict.hint = refusals.describe(tx, decided)
     response.permitted = all(reported.permitted for reported in response.verdicts)
     return response
+
+
+def _a_reveal(tx: Transaction, run: Question) -> Question:
+    """Of no token that has not been counted already."""
+    if not (issuers := [held for held in run.inputs if reveals.key_of(tx, held.dataset_id)]):
+        raise StrongroomError(Code.INVALID_ARGUMENT, "None of those datasets is pseudonymised.")
+    return reveals.question(tx, run, issuers, {})
 
 
 def _first_call(tx: Transaction, run: Question, url: str, method: str) -> Question:

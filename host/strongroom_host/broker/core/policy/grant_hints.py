@@ -12,6 +12,7 @@ from strongroom_host.broker.core.transaction import Transaction
 
 _RENEWABLE = {"time", TOTAL_RUNS, "version"}  # a further grant for these lifts nothing
 _FLAGS = grant_wording.FLAGS | {Action.FAILURE: "--failures", Action.TRANSCRIPT: "--transcripts"}
+_FLAGS |= {Action.REVEAL: "--reveal N"}
 
 
 def options(

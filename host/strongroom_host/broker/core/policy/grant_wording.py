@@ -4,7 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from strongroom_attestation.policy.limits import BUDGETS, OF_CALLS, OTHER, Terms
-from strongroom_attestation.policy.request import RUN_COUNTS, TOTAL_RUNS, Action, cedar_time
+from strongroom_attestation.policy.request import (
+    REVEAL_COUNTS,
+    RUN_COUNTS,
+    TOTAL_RUNS,
+    Action,
+    cedar_time,
+)
 from strongroom_host.broker.core.catalog import destinations, identities
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.gateway.scanning import KINDS
@@ -24,9 +30,11 @@ ABILITIES = {
     Action.WRITE: "write new versions",
     Action.GET: "download in the clear",
     Action.DELEGATE: "call other agents",
+    Action.REVEAL: "reveal the tokens in its results",
 }
 FLAGS = {Action.DERIVE: "--outputs", Action.WRITE: "--write", Action.DELEGATE: "--delegate"}
 _BUDGET_OPTIONS = {"runs": "--max-runs", "calls": "--max-calls", "bytes": "--max-bytes-out"}
+_BUDGET_OPTIONS |= {"reveals": "--reveal"}
 
 
 def permits(tx: Transaction, terms: Terms) -> list[str]:
@@ -43,7 +51,9 @@ def limit(tx: Transaction, terms: Terms, name: str) -> str:
             return f"runs up to number {value:,}"
         amount = f"{value:,} {what.removesuffix('s' * (value == 1))}"
         amount = f"{format_size(value)} of calls" if what == "bytes" else amount
-        return f"at most {amount} " + ("in all" if name == TOTAL_RUNS else f"per {period}")
+        if what == "reveals":
+            amount = f"{value:,} token{'s' * (value != 1)} revealed"
+        return f"at most {amount} " + ("in all" if period == "total" else f"per {period}")
     if name in SCANNED:
         return f"{SCANNED[name]} free of {', '.join(kind for kind in KINDS if kind in value)}"
     match name:
@@ -90,6 +100,8 @@ def unlimited(terms: Terms) -> list[str]:
         "the size of results": Action.RESULT in abilities and "result_bytes" not in names,
         "the number of calls": calls and not any(name.startswith("calls_in") for name in names),
         "the bytes of calls": calls and not any(name.startswith("bytes_in") for name in names),
+        "the number of tokens revealed": Action.REVEAL in abilities
+        and names.isdisjoint(REVEAL_COUNTS),
     }
     for name, where in SCANNED.items():
         given = calls if where == "calls" else Action.RESULT in abilities
@@ -107,7 +119,8 @@ def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> l
             passed = _passed(terms, name) if name in terms.limits or where == "calls" else []
             passed += instead.get(name, "").split()
             found += [f"--pass {kind}:{where}" for kind in passed]
-    limited = (name for name in terms.limits if name not in SCANNED)
+    left_out = {*SCANNED, *(() if Action.REVEAL in terms.abilities else REVEAL_COUNTS)}
+    limited = (name for name in terms.limits if name not in left_out)
     return found + [_option(tx, terms, name, instead.get(name, "")) for name in limited]
 
 
@@ -145,7 +158,7 @@ def _option(tx: Transaction, terms: Terms, name: str, instead: str) -> str:
     value = terms.limits[name]
     if name in BUDGETS:
         what, period = name.split("_in_")
-        value = max(1, terms.left[name]) if name == TOTAL_RUNS else value
+        value = max(1, terms.left[name]) if period == "total" else value
         per = "" if period in ("total", "run") else f"/{period}"
         return f"{_BUDGET_OPTIONS[what]} {instead or value}{per}"
     match name:

@@ -43,6 +43,7 @@ def describe(tx: Transaction, verdict: Verdict) -> tuple[str, str]:
         Action.WRITE: f"to be written by {agent[:-48]}",
         Action.DELEGATE: "calls to other agents",
         Action.GET: "the download",
+        Action.REVEAL: "to reveal the tokens",
         Action.ACCEPT: f"to accept {request.finding}",
     }[request.action]
     options = None

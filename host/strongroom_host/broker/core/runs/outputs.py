@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from strongroom_attestation.policy.question import Input, Question, Verdict, bound_by
 from strongroom_attestation.policy.request import Action
-from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets, quotas
+from strongroom_host.broker.core.catalog import (
+    blocks,
+    dataset_versions,
+    datasets,
+    pseudonyms,
+    quotas,
+)
 from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import Dataset, DatasetVersion, Derived, Run, Segment
 from strongroom_host.broker.core.runs import run_records
@@ -25,6 +31,7 @@ def target(tx: Transaction, name: str) -> Input:
         hint = "An output goes to a dataset's NAME, which an owner makes with `dataset create`."
         raise StrongroomError(error.code, error.message, hint) from None
     blocks.require_intact(tx, dataset.id)
+    pseudonyms.require_writable(tx, dataset)
     return Input(dataset.id, dataset.name, 0)
 
 
@@ -57,6 +64,7 @@ def require_current(
     """A run that replaces what it read must have read the latest, or an update would be lost."""
     for target in (targets[name] for name in written):
         blocks.require_intact(tx, target.dataset_id)
+        pseudonyms.require_writable(tx, tx.get(Dataset, target.dataset_id))
         read = {
             each.version
             for each in run.inputs

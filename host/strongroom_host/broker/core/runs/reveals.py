@@ -1,0 +1,145 @@
+"""Turning the tokens in a result back into values.
+
+1. Only a run's caller may, and only while today's policies let them read its result.
+2. The datasets that bound the run and have pseudonyms are asked for `reveal`. Those that share a
+   key must all permit it, whichever holds the token: it is what joins their rows.
+3. Each is charged for the tokens in its own table that its counters have not yet counted.
+
+`permit` decides before any table is opened. `settle` decides again with the counts, in the serial
+step, and its cost depends on the result and the budget but not on the tables.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from strongroom_attestation.log import fold
+from strongroom_attestation.policy import counters
+from strongroom_attestation.policy.question import Input, Question, Verdict
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.catalog import blocks, identities
+from strongroom_host.broker.core.policy import counts, decisions, reveal_counts
+from strongroom_host.broker.core.records import Dataset, Run
+from strongroom_host.broker.core.runs import release, run_records
+from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1 import run_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Permitted:
+    run: Run
+    asked: list[Input] = field(default_factory=list)  # whose policies permit it
+    issuers: list[Input] = field(default_factory=list)  # those of them that still have tables
+    withheld: dict[str, StrongroomError] = field(default_factory=dict)  # by a dataset's id
+
+
+def permit(tx: Transaction, run_id: str) -> Permitted:
+    run, _ = _with_a_readable_result(tx, run_id)
+    by_key: dict[str, list[Input]] = {}
+    for held in dict.fromkeys(run_records.released_on(run).inputs):
+        if key_id := key_of(tx, held.dataset_id):
+            by_key.setdefault(key_id, []).append(held)
+    if not by_key:
+        message = f"No dataset of {run.id} is pseudonymised, so there is nothing to reveal."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave out --reveal.")
+    permitted = Permitted(run)
+    for sharing in by_key.values():
+        try:
+            if not (issuers := [held for held in sharing if _is_intact(tx, held)]):
+                blocks.require_intact(tx, sharing[0].dataset_id)
+            decisions.require(tx, question(tx, _about(tx, run), sharing, {}))
+        except StrongroomError as refusal:
+            permitted.withheld[sharing[0].dataset_id] = refusal
+        else:
+            permitted.asked.extend(sharing)
+            permitted.issuers.extend(issuers)
+    if not permitted.asked:
+        raise next(iter(permitted.withheld.values()))
+    tx.require_master_key()
+    return permitted
+
+
+def settle(tx: Transaction, permitted: Permitted, marks: Mapping[str, Collection[bytes]]) -> str:
+    """`marks` are those of the tokens that each issuer's tables have. Gives the receipt's id."""
+    run, on_the_result = _with_a_readable_result(tx, permitted.run.id)
+    about, fresh = _about(tx, run), dict[tuple[str, str], Sequence[bytes]]()
+    for dataset_id, own in marks.items():
+        blocks.require_intact(tx, dataset_id)
+        reveal_counts.forget_what_has_ended(tx, dataset_id)
+        for tag in _counters(tx, about, dataset_id):
+            fresh[dataset_id, tag] = reveal_counts.uncounted(tx, dataset_id, tag, own)
+    more = {counter: len(new) for counter, new in fresh.items()}
+    verdicts = decisions.require(tx, question(tx, about, permitted.asked, more))
+    for dataset_id, raised in counts.charged(verdicts).items():
+        for tag in raised:
+            if new := fresh.get((dataset_id, tag)):
+                tx.put(fold.count_after(tx, dataset_id, run.caller_id, tag, len(new), tx.now))
+                reveal_counts.remember(tx, dataset_id, tag, new)
+    tx.require_master_key()
+    tx.log(
+        "pseudonyms.revealed",
+        receipt=(receipt := new_id("reveal")),
+        run=run.id,
+        names={tx.actor.id: tx.actor.name},
+        tokens={dataset_id: len(own) for dataset_id, own in marks.items()},
+        withheld=sorted(permitted.withheld),
+        **decisions.for_the_log(tx, [*on_the_result, *verdicts]),
+    )
+    return receipt
+
+
+def key_of(tx: Transaction, dataset_id: str) -> str:
+    """Empty unless it has tokens."""
+    pseudonyms = tx.get(Dataset, dataset_id).pseudonyms
+    return pseudonyms.key_id if pseudonyms else ""
+
+
+def question(
+    tx: Transaction, run: Question, asked: Sequence[Input], more: Mapping[tuple[str, str], int]
+) -> Question:
+    """`more` is what each dataset's counters would rise by."""
+    spent = {
+        scope: {**run.counts.get(scope, {})}
+        | {
+            tag: count + more.get((scope, tag), 0)
+            for tag, count in _counters(tx, run, scope).items()
+        }
+        for scope in (held.dataset_id for held in asked)
+    }
+    numbers = {scope: run.run_numbers[scope] for scope in spent}
+    return replace(run, inputs=asked, run_numbers=numbers, counts=spent, parents=())
+
+
+def _about(tx: Transaction, run: Run) -> Question:
+    return decisions.about(tx, run_records.released_on(run), Action.REVEAL)
+
+
+def _counters(tx: Transaction, run: Question, dataset_id: str) -> dict[str, int]:
+    whose = dataset_id, run.caller, run.enclave.measurement
+    return counts.own_after(tx, *whose, {counters.REVEALS: 0})
+
+
+def _with_a_readable_result(tx: Transaction, run_id: str) -> tuple[Run, list[Verdict]]:
+    identities.require_live(tx, tx.actor.id)
+    run = run_records.visible(tx, run_id)
+    if run.caller_id != tx.actor.id or run.parents:
+        message = "Tokens are revealed only in the result of a run that you called yourself."
+        raise StrongroomError(Code.ACCESS_REFUSED, message, "Run the agent, with --reveal.")
+    blocks.require_unerased(tx, run)
+    if not run.result:
+        hint = "It may be unfinished, or have been stopped first: see `strongroom runs show`."
+        raise StrongroomError(Code.NOT_FOUND, f"The run {run.id} has no result.", hint)
+    asked = release.about_the_result(tx, run, run.result)
+    verdicts = release.raise_if_refused(tx, asked, decisions.decide(tx, asked))
+    if run.result.format == pb.FORMAT_SEALED:
+        message = "The result is sealed to a recipient, so the broker cannot see its tokens."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Run it without --recipient.")
+    return run, verdicts
+
+
+def _is_intact(tx: Transaction, held: Input) -> bool:
+    with suppress(StrongroomError):
+        blocks.require_intact(tx, held.dataset_id)
+        return True
+    return False
