@@ -100,7 +100,9 @@ class Rehearing:
         else:
             needed = {entry.get("part")} & {Action.RESULT, Action.TRANSCRIPT, Action.FAILURE}
             needed |= {Action.RESULT} if _is_of_pieces(entry) else set()
-            lacking = kind == "run.read" and bool(needed - {question.action for question in asked})
+            needed = needed if kind == "run.read" else set()
+            needed |= {Action.RESULT, Action.REVEAL} if kind == "pseudonyms.revealed" else set()
+            lacking = bool(needed - {question.action for question in asked})
         if lacking:
             raise invalid(f"Entry {entry['index']} lacks the decision that it needs.")
         if decisions and all(decision["permitted"] for decision in decisions) == is_refusal(entry):

@@ -56,6 +56,8 @@ _EVENTS = {
     "run.failed": "The run failed",
     "run.refused": "The run was refused",
     "run.read": "A stored part of a run was read",
+    "pseudonyms.fixed": "The columns that a dataset hides were fixed",
+    "pseudonyms.revealed": "The tokens in a result were revealed",
     "key.released": "The keys went to an enclave outside the jail",
     "key.refused": "A release to an outside enclave was refused",
     "call.refused": "A call was refused",
@@ -138,7 +140,8 @@ def sealed_advice(simulated: bool) -> list[str]:
 
 def permits(found: Verified) -> list[str]:
     entries = found.logged.entries
-    releases = (entry for entry in entries if entry["kind"].endswith((".released", ".read")))
+    endings = ".released", ".read", ".revealed"
+    releases = (entry for entry in entries if entry["kind"].endswith(endings))
     decisions = (decision for entry in releases for decision in entry["decisions"])
     return list(dict.fromkeys(by for decision in decisions for by in decision["by"]))
 
@@ -174,6 +177,8 @@ def _last_to_leave(found: Verified) -> str:
     last = found.logged.entries[-1]
     if last["kind"] == "run.read":
         return f"the {last['part']} of {last['run']}"
+    if last["kind"] == "pseudonyms.revealed":
+        return f"the values of the tokens in the result of {last['run']}"
     if last["kind"] == "key.released":
         return f"{last['resource']} itself, to an enclave outside the jail"
     if last["kind"] == "dataset.read":

@@ -18,7 +18,7 @@ STORIES = re.compile(
     rf"|run\.created {_ASIDE}{_REJECTED}"
     rf"(enclave\.attested ({_AT_WORK}(run\.stated {_ASIDE})?)?)?"
     r"run\.(failed|refused)"
-    r"|key\.released|key\.refused|call\.refused|run\.read|dataset\.read"
+    r"|key\.released|key\.refused|call\.refused|run\.read|dataset\.read|pseudonyms\.revealed"
 )
 
 
