@@ -79,7 +79,7 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: command for section in SECTIONS.values() for name, command in section.items()}
-_MORE_MODULES = {"dataset": ("data.pipelines", "data.owners", "data.retention")}
+_MORE_MODULES = {"dataset": ("data.pipelines", "data.owners", "data.retention", "data.pseudonyms")}
 
 # Every noun answers to `list` and `show`. These are no collection, or another noun's.
 ALIASES = {

@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from strongroom._connection import Connection, stream
+from strongroom._pseudonyms.spool import SpooledFile
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import stamp
+from strongroom_proto.pseudonyms import as_options
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
@@ -54,11 +56,20 @@ class LocalFile:
         self.path, self.is_pipe = path, not path.is_file()
         self.spans: list[Span] = []  # from its start, all that the broker has been given
         self.in_version = 0  # how many of those are in the version that is appended to
-        self._stamp = stamp(path)
+        self._stamp = self.stamp()
+
+    def open(self) -> io.BufferedReader:
+        return self.path.open("rb")
+
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def stamp(self) -> object:
+        return stamp(self.path)
 
     @property
     def left(self) -> int:
-        return max(self.path.stat().st_size - sum(span.size for span in self.spans), 0)
+        return max(self.size() - sum(span.size for span in self.spans), 0)
 
     @property
     def is_sent(self) -> bool:
@@ -66,12 +77,12 @@ class LocalFile:
 
     def match(self, held: Sequence[Span]) -> int:
         """How many of them it starts with. What is known and unchanged is not read again."""
-        now = stamp(self.path)
+        now = self.stamp()
         known = self.spans if self._stamp == now else []
         self.spans, self._stamp = [], now
         if not held:
             return 0
-        with self.path.open("rb") as file:
+        with self.open() as file:
             for number, span in enumerate(held):
                 if known[number : number + 1] == [span]:
                     file.seek(span.size, io.SEEK_CUR)
@@ -87,7 +98,7 @@ class LocalFile:
 
     def sealed(self, name: str, to: Sequence[Recipient], most: int) -> Iterator[UploadPart]:
         """The rest of it, in segments of at most `most` bytes."""
-        with self.path.open("rb") as file:
+        with self.open() as file:
             if not self.is_pipe:
                 file.seek(sum(span.size for span in self.spans))
             elif not file.peek(1):
@@ -103,12 +114,35 @@ class LocalFile:
 
     def require_unchanged(self, spans: Sequence[Span]) -> None:
         """It may have grown, as a log does."""
-        if not self.is_pipe and self._stamp != stamp(self.path) and self.match(spans) < len(spans):
+        if not self.is_pipe and self._stamp != self.stamp() and self.match(spans) < len(spans):
             raise self.changed()
 
     def changed(self) -> StrongroomError:
         message = f"{self.path} changed during the upload, so no version was added."
         return StrongroomError(Code.CONFLICT, message, "Run it again when nothing writes to it.")
+
+
+class HiddenFile(LocalFile):
+    """What was made from `path`, with columns hidden. It cannot change."""
+
+    def __init__(
+        self, path: Path, content: SpooledFile, recipient: Recipient | None = None
+    ) -> None:
+        """`recipient` stands in place of the dataset's own."""
+        super().__init__(path)
+        self.is_pipe, self._content, self._recipient = False, content, recipient
+
+    def open(self) -> io.BufferedReader:
+        return self._content.open()
+
+    def size(self) -> int:
+        return self._content.tell()
+
+    def stamp(self) -> object:
+        return None
+
+    def sealed(self, name: str, to: Sequence[Recipient], most: int) -> Iterator[UploadPart]:
+        return super().sealed(name, [self._recipient or to[0], *to[1:]], most)
 
 
 class _Reader:
@@ -137,8 +171,9 @@ class Sender:
     ) -> None:
         self._broker, self._header, self._files = broker, header, files
         self._recipients, self._notice, self._progress = recipients, notice, progress
-        # Segments that were sealed to other recovery keys are of no use.
+        # Segments that were sealed to other recovery keys, or hid other columns, are of no use.
         sealed_to = " ".join(sorted(recipient.encode() for recipient in recipients))
+        sealed_to += as_options(header.pseudonyms) + header.pseudonyms.key_id
         self._label = hashlib.sha256(sealed_to.encode()).hexdigest()
         self._attempts: list[str] = []
         self.resumed_bytes = 0

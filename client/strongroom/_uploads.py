@@ -3,19 +3,22 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from strongroom._connection import Connection, pages, stream
-from strongroom._sending import PATIENCE, LocalFile, Progress, Sender, Span
+from strongroom._pseudonyms import hiding
+from strongroom._sending import PATIENCE, HiddenFile, LocalFile, Progress, Sender, Span
 from strongroom._source import Source, first_few
-from strongroom_proto import limits
+from strongroom_proto import limits, pseudonyms
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import agent_pb2, lifecycle_pb2
 from strongroom_proto.v1 import dataset_pb2 as pb
+from strongroom_proto.v1.pseudonym_pb2 import GetTableRecipientRequest
 from strongroom_proto.v1.upload_pb2 import UploadPart
 from strongroom_wire.age.keys import Recipient
 
@@ -37,6 +40,7 @@ class Added:
     resumed_bytes: int = 0  # of those, what the broker had from an earlier attempt
     proposal: str = ""  # if set, nothing is added until that passes
     left_out: Sequence[str] = ()  # paths within the folder
+    warnings: Sequence[str] = ()
 
 
 def listed_base(broker: Connection, prefix: str) -> agent_pb2.Base:
@@ -90,10 +94,14 @@ def add_dataset(
     patience: float = PATIENCE,
     notice: Callable[[str], None] = lambda _: None,
     progress: Progress = lambda *_: None,
+    hide: pb.Pseudonyms | None = None,
+    key_file: Path | None = None,
 ) -> Added:
-    """`recovery` can open the files too. Its kind of key is the default for a new dataset."""
-    found, left_out = _dataset_files(source)
-    files = {name: LocalFile(path) for name, path in found.items()}
+    """`recovery` can open the files too. Its kind of key is the default for a new dataset.
+
+    `hide` names the columns to pseudonymise or drop, and `key_file` has the key for their tokens.
+    """
+    found, left_out = _dataset_files(source, hiding.BESIDE_PARQUET if hide else None)
     if left_out:
         notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
     kinds = {pb.KEY_TYPE_HYBRID if key.post_quantum else pb.KEY_TYPE_X25519 for key in recovery}
@@ -102,30 +110,47 @@ def add_dataset(
         message = "The keys of one file must all be post-quantum, or all classic."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _MIXING)
     hint = _MIXING if recovery else "Leave out --key-type."
-    dataset = _get_or_create(broker, name, next(iter(kinds), key_type), hint)
+    get_or_create = partial(_get_or_create, broker, name, next(iter(kinds), key_type), hint)
+    # A file in which columns cannot be hidden must not leave an empty dataset behind.
+    dataset = _get_if_any(broker, name) if hide else get_or_create()
+    _require_same_columns(dataset, hide)
     header = pb.CreateDatasetVersionRequest.Header(dataset=name, folder=source.is_dir())
-    if append and dataset.HasField("latest"):
-        header.append_to = dataset.latest.number
-        request = pb.ListDatasetFilesRequest(dataset=f"{name}@{header.append_to}", page_size=_PAGE)
-        if len(files) <= _PAGE:
-            request.paths.extend(files)
-        for page in pages(broker.datasets.ListDatasetFiles, request):
-            for held in (file for file in page.files if file.path in files):
-                _require_start(files[held.path], held)
-                if files[held.path].is_sent:
-                    del files[held.path]
-        if not files:
-            return Added(dataset, 0, 0, left_out=left_out)
+    header.append_to = dataset.latest.number if append else 0
+    held = _held_files(broker, header, found)
+    with ExitStack() as stack:
+        files, warnings = {path: LocalFile(file) for path, file in found.items()}, []
+        if hide:
+            key = hiding.key_for(dataset, key_file)
+            header.pseudonyms.MergeFrom(hide)
+            header.pseudonyms.key_id = key.id if hide.columns else ""
+            pseudonyms.check(header.pseudonyms)
+            sizes = {path: sum(each.size_bytes for each in held[path].segments) for path in held}
+            hidden = stack.enter_context(hiding.hide(found, hide, key, sizes, progress))
+            files = {path: HiddenFile(found[path], file) for path, file in hidden.files.items()}
+            for warning in (warnings := hidden.warnings):
+                notice(f"Warning: {warning}")
+        for path, stored in held.items():
+            _require_start(files[path], stored)
+        if not (files := {path: file for path, file in files.items() if not file.is_sent}):
+            return Added(dataset, 0, 0, left_out=left_out, warnings=warnings)
 
-    recipients = [Recipient.parse(dataset.recipient), *recovery]
-    sender = Sender(broker, header, files, recipients, notice, progress)
-    after = sender.send(patience)
+        recipient, table = (get_or_create() if hide else dataset).recipient, {}
+        if hide and hide.columns:
+            table[pseudonyms.TABLE_PATH] = HiddenFile(
+                source, hidden.table, _table_recipient(broker, name)
+            )
+            if not (key_file or dataset.pseudonyms.key_id):
+                notice(f"The key of the tokens is in {key.keep()}. Back it up: uploads need it.")
+        recipients = [Recipient.parse(recipient), *recovery]
+        sender = Sender(broker, header, files | table, recipients, notice, progress)
+        after = sender.send(patience)
     if sender.proposal:
         sent = sum(span.size for file in files.values() for span in file.spans[file.in_version :])
     else:
         sent = after.latest.size_bytes - (dataset.latest.size_bytes if header.append_to else 0)
     was_file = not sender.proposal and dataset.HasField("latest") and not dataset.latest.folder
-    return Added(after, len(files), sent, was_file, sender.resumed_bytes, sender.proposal, left_out)
+    facts = was_file, sender.resumed_bytes, sender.proposal, left_out, warnings
+    return Added(after, len(files), sent, *facts)
 
 
 def recoverable(broker: Connection, reference: str) -> list[bool]:
@@ -134,7 +159,9 @@ def recoverable(broker: Connection, reference: str) -> list[bool]:
     return [reply.part.recoverable for reply in broker.lifecycle.RecoverDataset(request)]
 
 
-def _dataset_files(source: Path) -> tuple[dict[str, Path], list[str]]:
+def _dataset_files(
+    source: Path, more_litter: re.Pattern[str] | None = None
+) -> tuple[dict[str, Path], list[str]]:
     """With the paths that are left out."""
 
     def fail(error: OSError) -> None:
@@ -144,6 +171,7 @@ def _dataset_files(source: Path) -> tuple[dict[str, Path], list[str]]:
     left_out = []
     for folder, folders, names in os.walk(source, onerror=fail) if not found else ():
         litter = {name for name in (*folders, *names) if _is_litter(Path(folder, name))}
+        litter.update(filter(more_litter.fullmatch, names) if more_litter else ())
         left_out += [Path(folder, name).relative_to(source).as_posix() for name in litter]
         folders[:] = [name for name in folders if name not in litter]
         links = [below for below in folders if Path(folder, below).is_symlink()]
@@ -189,6 +217,43 @@ def _get_or_create(
         message = f"The dataset '{name}' already has another kind of key: a {kind} one."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     return dataset
+
+
+def _get_if_any(broker: Connection, name: str) -> pb.Dataset:
+    try:
+        with broker.errors():
+            return broker.datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset
+    except StrongroomError as error:
+        if error.code != Code.NOT_FOUND:
+            raise
+    return pb.Dataset(name=name)
+
+
+def _require_same_columns(dataset: pb.Dataset, hide: pb.Pseudonyms | None) -> None:
+    """The broker checks too, but by then some of the files would be on their way."""
+    if dataset.HasField("pseudonyms"):
+        pseudonyms.require_same_columns(dataset.name, dataset.pseudonyms, hide or pb.Pseudonyms())
+    elif hide and dataset.HasField("latest"):
+        raise pseudonyms.has_plain_versions(dataset.name)
+
+
+def _table_recipient(broker: Connection, name: str) -> Recipient:
+    request = GetTableRecipientRequest(dataset=name)
+    return Recipient.parse(broker.pseudonyms.GetTableRecipient(request).recipient)
+
+
+def _held_files(
+    broker: Connection, header: pb.CreateDatasetVersionRequest.Header, paths: Collection[str]
+) -> dict[str, pb.DatasetFile]:
+    """Those of these paths that the version which is appended to has."""
+    if not header.append_to:
+        return {}
+    version = f"{header.dataset}@{header.append_to}"
+    request = pb.ListDatasetFilesRequest(dataset=version, page_size=_PAGE)
+    if len(paths) <= _PAGE:
+        request.paths.extend(paths)
+    listed = pages(broker.datasets.ListDatasetFiles, request)
+    return {file.path: file for page in listed for file in page.files if file.path in paths}
 
 
 def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:

@@ -6,14 +6,17 @@ import typer
 
 from strongroom import _uploads
 from strongroom._connection import pages
+from strongroom._pseudonyms.columns import parse as parse_columns
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys
-from strongroom_cli.arguments.options import DatasetName
+from strongroom_cli.arguments.options import DatasetName, Repeated, wrong_usage
 from strongroom_cli.commands.data import ledgers, pipelines, retention
+from strongroom_cli.commands.data.pseudonyms import KeyFile
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.grants import COLUMNS, grants_of
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.limits import check_name
+from strongroom_proto.pseudonyms import as_options
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import dataset_pb2 as pb
 
@@ -44,6 +47,16 @@ def add(
         float,
         typer.Option(min=0, metavar="SECONDS", help="How long a large upload waits out a failure."),
     ] = 60,
+    pseudonymise: Annotated[
+        Repeated,
+        typer.Option(
+            metavar="COLUMN[=KIND],...", help="Replace these columns' values with tokens."
+        ),
+    ] = None,
+    drop: Annotated[
+        Repeated, typer.Option(metavar="COLUMN,...", help="Leave these columns out.")
+    ] = None,
+    key_file: KeyFile = None,
 ) -> None:
     """Seal files on this machine, and upload them as a new version. If cut, run it again.
 
@@ -51,12 +64,17 @@ def add(
         strongroom dataset add ledger ledger.csv
         strongroom dataset add ledger 2027/ --append
         strongroom dataset add ledger ledger.csv --recovery @own-key.pub
+        strongroom dataset add ledger ledger.csv --pseudonymise payer=account,payee=account,name
     """
 
     check_name(name, "dataset")
     source = Path("/dev/stdin") if str(source) == "-" else source
     kind = pb.KeyType.Value(f"KEY_TYPE_{key_type.name if key_type else 'UNSPECIFIED'}")
     own = age_keys.read_recipients(recovery or [])
+    if key_file and not pseudonymise:
+        message = "--pseudonym-key hides nothing by itself."
+        raise wrong_usage(message, "Name the columns with --pseudonymise.")
+    hide = parse_columns(pseudonymise or (), drop or ()) if pseudonymise or drop else None
     with connect() as broker, progress.bar(f"Sealing {name}", "bytes") as bar:
         added = _uploads.add_dataset(
             broker,
@@ -68,6 +86,8 @@ def add(
             patience=retry,
             notice=output.notice,
             progress=bar.at,
+            hide=hide,
+            key_file=key_file,
         )
         latest = added.dataset.latest
         compare = append and not added.proposal
@@ -78,6 +98,7 @@ def add(
         "uploaded_bytes": added.uploaded_bytes,
         "resumed_bytes": added.resumed_bytes,
         "left_out": list(added.left_out),
+        "warnings": list(added.warnings),
     }
     if added.proposal:
         with connect() as broker:
@@ -129,12 +150,14 @@ def show(name: DatasetName) -> None:
         strongroom dataset show ledger
     """
     with connect() as broker:
-        fields = _fields(broker.datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset)
+        dataset = broker.datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset
         found = pages(
             broker.datasets.ListDatasetVersions, pb.ListDatasetVersionsRequest(dataset=name)
         )
         versions = [output.plain(version) for page in found for version in page.versions]
-    summary = output.details({key: fields[key] for key in ("name", "id", "owners", *_DATES)})
+    fields, hidden = _fields(dataset), dataset.pseudonyms
+    shown = {key: fields[key] for key in ("name", "id", "owners", *_DATES)}
+    summary = output.details(shown | {"hides": as_options(hidden), "pseudonym key": hidden.key_id})
     if fields["destroy_after"] or fields["destroy_time"]:
         summary += f"\n{retention.fate_of_derived(fields['keep_derived'])}"
     writer = [key for key in ("run_id", "erase_time") if any(version[key] for version in versions)]
