@@ -19,7 +19,7 @@ TOP = Path(__file__).parent.parent
 PUBLIC = {
     "strongroom": [
         *("AsyncClient", "AsyncRelease", "AsyncSession", "AsyncStream", "Client", "Code"),
-        *("Release", "Run", "Session", "Stream", "StrongroomError"),
+        *("Release", "Revealed", "Run", "Session", "Stream", "StrongroomError"),
     ],
     "strongroom_cli": [],
     "strongroom_tower": [],
@@ -39,6 +39,7 @@ SIGNATURES = {
     ),
     Client.session: "(self, agent, *, inputs=None, timeout=None, expected_mrenclave=None)",
     Client.download: "(self, dataset, path)",
+    Client.reveal: "(self, run)",
     Client.receipt: "(self, receipt_id)",
     Client.release: "(self, resource, *, broker_key=None, quote=None, timeout=None)",
     Session.call: (
@@ -99,7 +100,8 @@ def test_package_offers_exactly_what_it_promises(name):
 
 
 def test_caller_is_given_exactly_what_is_promised():
-    assert public(Client) == {"close", "run", "stream", "session", "download", "receipt", "release"}
+    methods = "close run stream session download receipt release reveal"
+    assert public(Client) == {*methods.split()}
     assert public(Session) == {"call", "stream", "close"}
     assert public(Stream) == {"wait", "close"}
     given = "run_id result simulated agent mrenclave inputs outputs _fetch"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
+    from strongroom._revealing import Revealed
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
     from strongroom.results import AsyncRelease, Release, Run
@@ -23,6 +24,7 @@ __all__ = [
     "Client",
     "Code",
     "Release",
+    "Revealed",
     "Run",
     "Session",
     "Stream",

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from strongroom import _running
 from strongroom._connection import Connection
+from strongroom._revealing import Revealed
 from strongroom.client import Client, Session
 from strongroom.results import AsyncRelease, Run, run_of
 from strongroom.streams import AsyncStream, Stream
@@ -110,6 +111,9 @@ class AsyncClient:
             agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
         )
         return _Opening(self._open(request, timeout))
+
+    async def reveal(self, run: Run) -> Revealed:
+        return await asyncio.to_thread(self._client.reveal, run)
 
     async def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         await asyncio.to_thread(self._client.download, dataset, path)

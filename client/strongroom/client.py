@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from strongroom import _downloads, _key_release, _running
+from strongroom import _downloads, _key_release, _revealing, _running
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
+from strongroom._revealing import Revealed
 from strongroom._witness import Witness
 from strongroom.results import Release, Run, run_of
 from strongroom.streams import Stream
@@ -123,6 +124,11 @@ class Client:
         self._witness.look_unless_recent()
         with self._broker.errors():
             return Session(self, self._broker.sessions.OpenSession(request, timeout).session)
+
+    def reveal(self, run: Run) -> Revealed:
+        """The result of a run or a session's call, with real values in place of its tokens."""
+        with self._witness.watching():
+            return _revealing.reveal(self._broker, run.run_id, run.result)
 
     def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         """Save NAME or NAME@VERSION in the clear, as a new file or folder, if policy permits."""

@@ -24,10 +24,8 @@ from strongroom_host.broker.settings import broker
 from strongroom_host.gateway import outgoing, replies, scanning, tools, upstream
 from strongroom_host.image import compiler, project, upload
 from strongroom_host.image.project import MAX_SCHEMA_DEPTH
-from strongroom_proto import limits
-from strongroom_wire import channel, pieces
 from strongroom_proto import limits, pseudonyms
-from strongroom_wire import channel
+from strongroom_wire import channel, pieces
 
 RUNS = {
     "Task": f"{size(limits.MAX_TASK)}, nested {limits.MAX_TASK_DEPTH} deep",

@@ -11,7 +11,7 @@ from typing import cast
 from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
-from strongroom_cli.commands.runs import results
+from strongroom_cli.commands.runs import results, revealing
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_TASK
 from strongroom_proto.v1 import session_pb2 as pb
@@ -20,7 +20,9 @@ from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
 Runs = Callable[[Connection, RunSpec, float | None], RunAgentResponse]
 
 
-def converse(broker: Connection, spec: RunSpec, seconds: float | None, runs: Runs) -> int:
+def converse(
+    broker: Connection, spec: RunSpec, seconds: float | None, runs: Runs, reveal: bool
+) -> int:
     """The exit code of the last call that failed, or 0."""
     request = pb.OpenSessionRequest(
         agent=spec.agent, inputs=spec.inputs, expected_mrenclave=spec.expected_mrenclave
@@ -35,7 +37,8 @@ def converse(broker: Connection, spec: RunSpec, seconds: float | None, runs: Run
             )
             try:
                 done = runs(broker, call, seconds)
-                shown = results.document(done.run, *results.content_of(done))
+                content = revealing.revealed(broker, done.run.id, results.content_of(done), reveal)
+                shown = results.document(done.run, *content)
                 output.say(json.dumps(shown if output.as_json else shown["result"]))
             except StrongroomError as error:
                 code = error.code.exit_code

@@ -13,7 +13,7 @@ from strongroom_cli import output
 from strongroom_cli.arguments import age_keys, names
 from strongroom_cli.arguments.inputs import read_task
 from strongroom_cli.arguments.options import AgentName, Task, parsed, wrong_usage
-from strongroom_cli.commands.runs import pieces, results
+from strongroom_cli.commands.runs import pieces, results, revealing
 from strongroom_cli.commands.runs.conversation import converse
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
@@ -62,6 +62,7 @@ def run(
     out: results.Out = None,
     receipt: results.Receipt = None,
     disclosure: results.Disclosure = None,
+    reveal: revealing.Reveal = False,
 ) -> None:
     """Run an agent in an attested enclave, and print its result.
 
@@ -91,12 +92,13 @@ def run(
             "--detach waits for nothing, so it takes no --timeout or --stream, and saves no file."
         )
         raise wrong_usage(message, "See `runs result` and `runs receipt`.")
+    revealing.require_possible(reveal, recipient, detach)
     results.require_places(out, receipt, disclosure)
     runs = partial(pieces.follow, to=sys.stdout, in_json=output.as_json) if stream else _running.run
     with connect() as broker:
         if interactive:
             with _telling_of_pauses(broker, agent):
-                raise typer.Exit(converse(broker, spec, seconds, runs))
+                raise typer.Exit(converse(broker, spec, seconds, runs, reveal))
         if detach:
             started = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
             _running.raise_if_failed(started)
@@ -117,7 +119,8 @@ def run(
             message = f"{done.run.id} succeeded, but its proofs were not saved: {error}"
             hint = "See `runs result` and `runs receipt`."
             raise StrongroomError(Code.STORAGE_FAILED, message, hint, done.run.id) from None
-    return results.deliver(done.run, *results.content_of(done), out, streamed=stream)
+        content = revealing.revealed(broker, done.run.id, results.content_of(done), reveal)
+    return results.deliver(done.run, *content, out, streamed=stream)
 
 
 @contextmanager

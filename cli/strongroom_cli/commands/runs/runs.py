@@ -11,7 +11,7 @@ from strongroom._witness import Witness
 from strongroom_cli import output
 from strongroom_cli.arguments.options import INT32, OnlyAgent, RunId
 from strongroom_cli.commands.audit.evidence import read_checkpoint
-from strongroom_cli.commands.runs import results
+from strongroom_cli.commands.runs import results, revealing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_wire.channel import MAX_DIAGNOSTICS
@@ -54,7 +54,7 @@ def show(run_id: RunId) -> None:
 
 
 @command(PROFILE, JSON)
-def result(run_id: RunId, out: results.Out = None) -> None:
+def result(run_id: RunId, out: results.Out = None, reveal: revealing.Reveal = False) -> None:
     """Wait for a run to end, and print its result.
 
     Examples:
@@ -64,8 +64,9 @@ def result(run_id: RunId, out: results.Out = None) -> None:
     with connect() as broker:
         *_, last = broker.runs.WatchRun(pb.WatchRunRequest(id=run_id))
         _running.raise_if_failed(last.run)
-        form, data = _running.read(broker, run_id, pb.RUN_PART_RESULT)
-    results.deliver(last.run, form, data, out)
+        content = _running.read(broker, run_id, pb.RUN_PART_RESULT)
+        content = revealing.revealed(broker, run_id, content, reveal)
+    results.deliver(last.run, *content, out)
 
 
 @command(PROFILE, JSON)
