@@ -10,6 +10,7 @@ from typing import Any
 import re2
 
 from strongroom_host.gateway.encodings import Budget, Span
+from strongroom_proto.pseudonyms import ALPHABET, BODY
 
 Detector = Callable[[bytes, Budget], Iterator[Span]]
 
@@ -79,6 +80,7 @@ _AFTER_COUNTRY = {
     for countries, allowed in ((_DIGITS_ONLY, rb"\d"), (_WITH_LETTERS, rb"[0-9A-Za-z]"))
     for country in countries.split()
 }
+_PSEUDONYM = re.compile(rb"(?<=\w_)[%b]{%d}\W" % (ALPHABET.encode(), BODY))
 _AS_NUMBER = {
     ord(character): str(int(character, 36)) for character in string.digits + string.ascii_letters
 }
@@ -200,7 +202,8 @@ def ibans(text: bytes, budget: Budget) -> Iterator[Span]:
         form = _AFTER_COUNTRY.get(text[start : start + 2].upper())
         if form and (rest := form.match(text, check.start())):
             iban = text[start : rest.end()].translate(None, _NOT_ALPHANUMERIC).decode()
-            if _is_iban(iban) and not _is_in_a_uuid(text, start):
+            runs_on = _PSEUDONYM.match(text, start, rest.end())  # into the words after a token
+            if _is_iban(iban) and not runs_on and not _is_in_a_uuid(text, start):
                 yield start, rest.end()
 
 
