@@ -44,6 +44,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.bulk
+	$(BIN)/python -m benchmarks.pseudonyms
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.cluster

@@ -97,6 +97,7 @@ class History:
             self.calls(server, f"{tools.url}/mcp")
         for step in (self.runs, self.approvals, self.releases, self.requests, self.proposals):
             step()
+        self.pseudonyms()
         for step in (self.agents, self.identities, self.lifecycle, self.keys, self.restore):
             step()
 
@@ -249,6 +250,15 @@ class History:
         parts = propose(*granting), propose(*granting, "--to", "app")
         sign(propose("proposals", "merge", *parts), "admin", "ann", "bob")
         site.run("", data)
+
+    def pseudonyms(self):
+        Path("people.csv").write_text("name\nAnn Lee\n")
+        self.do("dataset", "add", "people", "people.csv", "--pseudonymise", "name")
+        self.do("grant", "people", "--agent", self.agent)
+        run_id = self.site.run("return ctx.open('data').read()", "people").run_id
+        self.do("runs", "result", run_id, "--reveal", code=3)
+        self.do("grant", "people", "--agent", self.agent, "--reveal", "5/day")
+        self.do("runs", "result", run_id, "--reveal")
 
     def agents(self):
         do, name = self.do, self.site.scripted().name

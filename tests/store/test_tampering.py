@@ -21,9 +21,10 @@ from strongroom_host.broker.api.server import start_server
 from strongroom_host.broker.app import process
 from strongroom_host.broker.core.records import Dataset
 from strongroom_proto.v1 import dataset_pb2, identity_pb2, log_pb2, policy_pb2, run_pb2, secret_pb2
+from strongroom_proto.v1.pseudonym_pb2 import RevealRequest
 from tests.broker.test_key_release import exchange
 from tests.outside import script, serving
-from tests.site import Site, pinned
+from tests.site import Site, pinned, unique
 from tests.spoils import REPORT, World
 from tests.store.tampering import writer_of
 
@@ -77,6 +78,7 @@ def tell(site, server, writer):
         site.grant(told.open, told.suspended)
         site.run("ctx.create('out').write('x')", told.open, outputs={"out": copy})
         told.closed_runs = [site.run(READ, name).run_id for name in (told.revoked, told.destroyed)]
+        told.with_tokens = [pseudonymised(site, names) for names in ("Ann", "Bo\nCy")]
         compact()
         told.earlier = writer.copy()
 
@@ -102,6 +104,14 @@ def tell(site, server, writer):
     query = "SELECT blob FROM segments WHERE dataset_id = ? ORDER BY version, path"
     told.blobs = [blob for (blob,) in site.sql(query, dataset.id)]
     return told
+
+
+def pseudonymised(site, names):
+    """A run whose result has the tokens of those names, under a budget of one token."""
+    (path := site.folder / "people.csv").write_text(f"name\n{names}\n")
+    site.cli("dataset", "add", name := unique("people"), path, "--pseudonymise", "name")
+    site.grant(name, site.scripted(), budgets={"reveals_in_total": 1})
+    return site.run(READ, name).run_id
 
 
 def requests(story, broker):
@@ -137,6 +147,9 @@ def requests(story, broker):
         with site.connect(story.gone) as gone:
             gone.runs.ListRuns(run_pb2.ListRunsRequest())
 
+    def reveal(run_id):
+        return dict(broker.pseudonyms.Reveal(RevealRequest(run_id=run_id)).values)
+
     def of_the_output():
         request = dataset_pb2.GetLineageRequest(dataset=story.copy)
         return [*broker.datasets.GetLineage(request).bound_by]
@@ -153,6 +166,8 @@ def requests(story, broker):
         "a list of files": lambda: broker.datasets.ListDatasetFiles(
             dataset_pb2.ListDatasetFilesRequest(dataset=story.open)
         ),
+        "a token's value": lambda: reveal(story.with_tokens[0]),
+        "more tokens than the budget": lambda: reveal(story.with_tokens[1]),
         "a revoked grant": lambda: run(story.revoked),
         "a spent budget": lambda: run(story.spent),
         "a suspended agent": lambda: run(story.open, agent=story.suspended),
@@ -183,7 +198,7 @@ def wrong(change, honest, found):
 
 def require_telling(honest):
     refused = [name for name, answer in honest.items() if hasattr(answer, "code")]
-    assert refused == [*honest][9:15], honest
+    assert refused == [*honest][10:17], honest
     assert CLEAR_ERRORS.isdisjoint(honest[name].code for name in refused)
 
 
