@@ -31,6 +31,7 @@ def test_token_is_five_bits_of_each_of_the_hmacs_first_bytes():
     "spellings",
     [
         ["Ann Lee", " Ann  Lee ", "Ann\tLee", "Ann\xa0Lee", "Ann\nLee", "\ufeffAnn Lee\u200b"],
+        ["Ann", "Ann\0\0"],
         ["Zo\xeb", "Zoe\u0308", "\uff3ao\xeb"],
         ["GB29NWBK60161331926819", "GB29 NWBK 6016 1331 9268 19"],
         ["14730", "14730.0", "14 730"],

@@ -13,7 +13,7 @@ from strongroom._pseudonyms.keys import Key
 from strongroom_proto.pseudonyms import ALPHABET, BODY, MAX_VALUE
 
 _LETTERS = ALPHABET.encode() * 8  # for each byte, the letter of its last five bits
-_INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+_INVISIBLE = re.compile("[\0\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 # These search values that each stand between two newlines.
 _GROUPED_CODE = re.compile(r"\n(?=[A-Z+ ]*[0-9])[A-Z0-9+]+(?: [A-Z0-9]+)+(?=\n)")
 _WHOLE_NUMBER = re.compile(r"(\n-?[0-9]+)\.0(?=\n)")  # as pandas writes one beside an empty cell
@@ -29,9 +29,9 @@ class BadValue(Exception):
 def tidy(values: Sequence[str]) -> Sequence[str]:
     """As they are revealed: composed, with single spaces, and with nothing that cannot be seen."""
     text = " ".join(values)
-    if not text.isascii():
+    if not (text.isascii() and text.isprintable()):
         values = [unicodedata.normalize("NFC", _INVISIBLE.sub("", value)) for value in values]
-    elif text.isprintable() and "  " not in f" {text} ":
+    elif "  " not in f" {text} ":
         return values
     return [" ".join(value.split()) for value in values]
 
