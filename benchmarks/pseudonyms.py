@@ -20,21 +20,21 @@ from strongroom._pseudonyms.keys import Key
 from strongroom._pseudonyms.spool import Spool, SpooledFile
 from strongroom_proto import pseudonyms
 
-ROWS, MANY = 300_000, 10_000_000
+MANY = 10_000_000
 KEY = Key.generate()
-CASES = {  # how many parties there are, and what is hidden
-    "3 columns, 20,000 parties": (20_000, "payer=account,payee=account,name"),
-    "1 column, all distinct": (0, "name"),
-    "3 columns, all distinct": (0, "payer=account,payee=account,name"),
+CASES = {  # how many rows and parties there are, and what is hidden
+    "3 columns, 20,000 parties": (1_000_000, 20_000, "payer=account,payee=account,name"),
+    "1 column, all distinct": (300_000, 0, "name"),
+    "3 columns, all distinct": (300_000, 0, "payer=account,payee=account,name"),
 }
 
 
-def write_ledger(path: Path, parties: int) -> None:
+def write_ledger(path: Path, rows: int, parties: int) -> None:
     chance = random.Random(0)  # noqa: S311 - sample data
     with path.open("w") as file:
         file.write("id,booked,payer,payee,name,amount,currency,memo\n")
-        for row in range(ROWS):
-            payer, payee = chance.sample(range(parties), 2) if parties else (row, ROWS + row)
+        for row in range(rows):
+            payer, payee = chance.sample(range(parties), 2) if parties else (row, rows + row)
             file.write(
                 f"{row},2026-03-{row % 28 + 1:02},DE{payer:020},DE{payee:020},Ann Lee-{payer},"
                 f"{chance.random() * 900:.2f},EUR,invoice for March\n"
@@ -84,12 +84,12 @@ def speed(folder: Path) -> None:
     import pyarrow.parquet as pq
 
     text, packed = folder / "ledger.csv", folder / "ledger.parquet"
-    print(f"{f'{ROWS:,} rows of 8 columns':30}{'CSV':>15}{'Parquet':>17}")
-    for name, (parties, chosen) in CASES.items():
-        write_ledger(text, parties)
+    print(f"{'Hidden, of 8 columns':30}{'Rows':>10}{'CSV':>15}{'Parquet':>17}")
+    for name, (rows, parties, chosen) in CASES.items():
+        write_ledger(text, rows, parties)
         pq.write_table(pyarrow.csv.read_csv(text), packed)
         ratios = compare(text, copy_csv, chosen), compare(packed, copy_parquet, chosen)
-        print(f"{name:30}{'  '.join(ratios)}", flush=True)
+        print(f"{name:30}{rows:10,}{'  '.join(ratios)}", flush=True)
 
 
 def memory(folder: Path) -> None:

@@ -12,7 +12,7 @@ import pytest
 from strongroom import AsyncClient, Client, StrongroomError, _sending
 from strongroom._connection import stream
 from strongroom._profiles import Profiles
-from strongroom_proto.pem import fingerprint
+from strongroom_proto.pem import fingerprint, key_fingerprint
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.pseudonym_pb2 import GetTableRecipientRequest
 from strongroom_wire.age import files as age
@@ -203,7 +203,8 @@ def test_key_is_shared_by_a_file_and_its_loss_is_explained(site, do, add):
 def test_co_owner_proposes_only_with_the_same_columns(site, do, add):
     do("dataset", "create", name := unique("joint"))
     other = site.identity("owner").name
-    named = f"{other}@{fingerprint(Profiles(site.home).load(other).certificate)}"
+    digest_of = key_fingerprint if site.stewards else fingerprint
+    named = f"{other}@{digest_of(Profiles(site.home).load(other).certificate)}"
 
     def sign():
         (proposal,) = do("proposals", "list", "--dataset", name, "--json")["proposals"]
