@@ -275,6 +275,18 @@ def test_sessions_children_outputs_and_both_clients(site, do, add):
     assert json.loads(done.stdout) == ["Ann Lee"]
 
 
+def test_stream_has_tokens_and_its_result_reveals_them(site, do, add):
+    name, agent = grant(site, add()), pinned(site.scripted())
+    task = {"code": "text = ctx.open('data').read(); ctx.emit(text); return text"}
+    with Client(home=site.home) as client:
+        (piece,) = streamed = client.stream(agent, inputs={"data": name}, task=task)
+        done = client.reveal(streamed.wait())
+    assert ("Ann Lee" in piece, "Ann Lee" in done.result) == (False, True)
+    assert done.apply(piece) == done.result
+    options = "--input", f"data={name}", "--task", json.dumps(task), "--stream", "--reveal"
+    assert do("run", agent, *options).out.count("Ann Lee") == 1
+
+
 def test_text_is_revealed_but_not_binary_or_sealed_results(site, add):
     name, read = grant(site, add()), "return ctx.open('data', 'rb').read()"
     assert revealed(site, read, name).result.endswith(b"Ann Lee,5\n")
