@@ -54,6 +54,10 @@ class Image:
         process.install(self.index, description["limits"]["cpus"])
         clock.install_time_zones(self.index)
         libraries.install(self.index)
+        if description.get("sandbox"):  # now, so that a warm enclave has it
+            from strongroom_enclave.sandbox.interpreter import load_from_image
+
+            load_from_image(root, description["limits"]["memory"])
         os.chdir(f"{root}/app")
         # As for a script: its own folders, then the standard library, then what is installed.
         folders = [f"{root}/{folder}" for folder in description["import_path"]]

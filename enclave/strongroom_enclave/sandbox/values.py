@@ -1,0 +1,72 @@
+"""Messages between an agent and its sandbox: JSON, with bytes. Both sides run this file.
+
+Bytes are written {"$": BASE64}, and any other key that starts with $ gets a second one.
+"""
+
+import binascii
+import json
+
+TYPE_CHECKING = False  # the guest would take longer to import `typing` than to start
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+MAX_MESSAGE = 4 << 20
+MAX_DEPTH = 100
+
+
+def refuse(value: object) -> str:
+    raise TypeError(f"a {type(value).__name__} cannot cross the sandbox's wall, only plain data")
+
+
+def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> bytes:
+    """One line. `otherwise` gives the text that stands for what is not plain data."""
+    plain = _plain(message, otherwise, MAX_DEPTH)
+    text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+    if len(line := f"{text}\n".encode(errors="replace")) > MAX_MESSAGE:
+        raise ValueError(
+            f"over {MAX_MESSAGE >> 20} MiB cannot cross the sandbox's wall: use a file"
+        )
+    return line
+
+
+def decode(line: bytes) -> "Any":
+    return json.loads(line.decode(), object_hook=_restore)
+
+
+def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> object:
+    if not room:
+        raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return {"$": binascii.b2a_base64(value, newline=False).decode()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, otherwise, room - 1) for item in value]
+    if isinstance(value, dict):
+        keys = (_plain(key, otherwise, room - 1) for key in value)
+        texts = (key if isinstance(key, str) else json.dumps(key) for key in keys)
+        escaped = ["$" * text.startswith("$") + text for text in texts]
+        if len(set(escaped)) < len(escaped):
+            raise ValueError("two keys would become the same text")
+        items = (_plain(item, otherwise, room - 1) for item in value.values())
+        return dict(zip(escaped, items, strict=True))
+    kind = type(value)
+    if kind.__name__ in ("NaTType", "NAType"):
+        return None
+    if kind.__name__ in ("Decimal", "UUID"):
+        return str(value)
+    if hasattr(kind, "isoformat"):
+        return value.isoformat()
+    # As a list, a Series would lose its index, and a time in nanoseconds would be a number.
+    if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
+        listed = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
+        if type(listed) is not kind:
+            return _plain(listed, otherwise, room)
+    return otherwise(value)
+
+
+def _restore(found: "dict[str, Any]") -> object:
+    if "$" in found:
+        return binascii.a2b_base64(found["$"])
+    return {key.removeprefix("$"): value for key, value in found.items()}
