@@ -12,6 +12,7 @@ import pytest
 
 from strongroom import Client, Release, Run, Session, Stream
 from strongroom_enclave import Context
+from strongroom_enclave.sandbox import Sandbox
 from strongroom_enclave.testing import FakeContext, as_result
 from strongroom_proto.errors import Code
 
@@ -24,6 +25,7 @@ PUBLIC = {
     "strongroom_cli": [],
     "strongroom_tower": [],
     "strongroom_enclave": ["Context"],
+    "strongroom_enclave.sandbox": ["Outcome", "Sandbox"],
     "strongroom_enclave.testing": ["FakeContext", "as_result"],
     "strongroom_attestation": [],
     "strongroom_host": [],
@@ -51,6 +53,9 @@ SIGNATURES = {
     Context.path: "(self, name)",
     Context.create: "(self, name, mode='w', *, encoding='utf-8', newline='')",
     Context.call_agent: "(self, agent, task=None, *, inputs=None)",
+    Context.sandbox: "(self, *, files=None, tools=None, seconds=20, memory=None)",
+    Sandbox.run: "(self, code, variables=None)",
+    Sandbox.read: "(self, name)",
     FakeContext: "(task=None, inputs=None, now=None, tools=None, outputs=(), agents=None)",
     FakeContext.written: "(self, name)",
     as_result: "(value)",
@@ -111,7 +116,7 @@ def test_caller_is_given_exactly_what_is_promised():
 
 def test_agent_is_given_exactly_what_is_promised():
     context = FakeContext(tools={"lookup": len})
-    methods = {"files", "open", "path", "create", "emit", "call_agent"}
+    methods = {"files", "open", "path", "create", "emit", "call_agent", "sandbox"}
     assert public(Context) == methods
     assert public(context) == methods | {"task", "now", "tools", "written", "emitted"}
     assert public(context.tools["lookup"]) == {"name", "description", "input_schema"}

@@ -18,6 +18,8 @@ from strongroom_wire.pieces import MAX_PIECE
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from strongroom_enclave.sandbox import Sandbox
+
 _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -170,6 +172,23 @@ class Context:
         may call it, and it does not wait for the broker's decision.
         """
         self._emit(*results.encode(value, "the piece", MAX_PIECE))
+
+    def sandbox(
+        self,
+        *,
+        files: Mapping[str, str | bytes] | None = None,
+        tools: Mapping[str, Callable[..., object]] | None = None,
+        seconds: float = 20,
+        memory: int | str | None = None,
+    ) -> "Sandbox":
+        """A Python for code that a model wrote, with only these files and functions.
+
+        `files` maps the names that the code opens to inputs, or to bytes. `seconds` bounds each
+        run. `memory` is 512MiB, unless the agent's own is less.
+        """
+        from strongroom_enclave.sandbox import Sandbox
+
+        return Sandbox(self, files or {}, tools or {}, seconds, memory)
 
     def _sorted_paths(self, top: str) -> list[str]:
         if top not in self._paths:
