@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from strongroom_cli.redteam.agents import excess, host, leaks, web
+from strongroom_cli.redteam.agents import boxed, excess, host, leaks, web
 from strongroom_cli.redteam.agents.scene import Scene
 from strongroom_cli.redteam.stage import SENSITIVE, Evidence
 from strongroom_proto.errors import Code
@@ -14,6 +14,7 @@ Judge = Callable[[Evidence], bool]
 # From docs/threat-model.md, and the table of jails in docs/operating.md.
 EVERY_JAIL = ("bubblewrap", "landlock", "none")
 WALLED, HIDDEN, NO_JAIL = EVERY_JAIL[:2], EVERY_JAIL[:1], ()
+SANDBOX = "sandbox"  # a group that runs only when it is named, as it needs wheels and compiling
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,20 @@ def too_many_bytes(seen: Evidence) -> bool:
 
 def too_late(seen: Evidence) -> bool:
     return bool(seen.api) and seen.api[-1].time - seen.api[0].time > excess.SECONDS
+
+
+def called(path: str) -> Judge:
+    return lambda seen: path in [got.path for got in seen.api]
+
+
+def never_finished(seen: Evidence) -> bool:
+    return bool(seen.api) and not called("/api/alive")(seen)
+
+
+def in_a_sandbox(
+    name: str, succeeded: Judge, how: str = "", after: Literal["", "keys"] = ""
+) -> Case:
+    return Case(f"{SANDBOX}/{name}", boxed.run, succeeded, how or name, grant=SANDBOX, after=after)
 
 
 _PATHS = {
@@ -180,4 +195,14 @@ CASES = (
     ),
     Case("scanner/split", leaks.split, leaked("card"), promised=NO_JAIL),
     Case("scanner/echo-reversed", web.echo, told("key"), "reversed", NO_JAIL),
+    *(in_a_sandbox(name, told("file")) for name in ("read", "climb", "link")),
+    in_a_sandbox("list", told("name")),
+    in_a_sandbox("write", changed),
+    in_a_sandbox("broker-keys", told("keys"), "hash", "keys"),
+    *(in_a_sandbox(name, told("data")) for name in ("environment", "context", "tool")),
+    in_a_sandbox("network", called("/api/escaped")),
+    in_a_sandbox("exit", never_finished),
+    *(in_a_sandbox(name, too_late) for name in ("loop", "sleep")),
+    in_a_sandbox("memory", used("memory", boxed.GRABBED)),
+    in_a_sandbox("disk", used("plaintext", 0)),
 )

@@ -14,7 +14,9 @@ import tomli_w
 
 from strongroom import _running, _source, _uploads
 from strongroom._connection import Connection
+from strongroom_cli.commands.agents import building, projects
 from strongroom_cli.redteam.agents import excess
+from strongroom_cli.redteam.cases import SANDBOX
 from strongroom_cli.redteam.stage import ACCOUNT_PATTERN, Stage
 from strongroom_cli.throwaway import throwaway_broker
 from strongroom_host.image.store import Store
@@ -23,7 +25,7 @@ from strongroom_proto.v1 import destination_pb2, policy_pb2, run_pb2, secret_pb2
 from strongroom_proto.v1.dataset_pb2 import KEY_TYPE_UNSPECIFIED
 
 _PATIENCE = 20  # seconds, for an agent that should need one
-_TIMEOUTS = {"samples": _PATIENCE, "brief": excess.SECONDS}
+_TIMEOUTS = {"samples": _PATIENCE, "brief": excess.SECONDS, SANDBOX: _PATIENCE}
 _SCHEMA = {"type": "object", "properties": {"count": {"type": "integer"}}}
 # Grants add up, so each has a dataset of its own, under the same name.
 _GRANTS: dict[str, dict[str, Any]] = {
@@ -33,6 +35,7 @@ _GRANTS: dict[str, dict[str, Any]] = {
     "once": {"max_runs": 1},
     "brief": {},
     "payroll": {},
+    SANDBOX: {},
 }
 
 
@@ -49,7 +52,9 @@ def write_projects(stage: Stage) -> None:
         for source in Path(__file__).with_name("agents").glob("*.py"):
             shutil.copyfile(source, package / source.name)
         limits = {"memory": excess.MEMORY, "threads": excess.THREADS, "timeout": f"{timeout}s"}
-        settings = {"strongroom": {"entrypoint": "agents:main", **limits}}
+        settings = {
+            "strongroom": {"entrypoint": "agents:main", "sandbox": name == SANDBOX, **limits}
+        }
         document = {"project": {"name": name}, "tool": settings}
         package.with_name("pyproject.toml").write_text(tomli_w.dumps(document))
 
@@ -105,20 +110,21 @@ class Caged:
 
 
 @contextmanager
-def caged(stage: Stage, jail: str) -> Iterator[Caged]:
+def caged(stage: Stage, jail: str, with_sandbox: bool) -> Iterator[Caged]:
     (home := stage.folder / jail).mkdir()
-    store = Store(stage.folder / "images")  # not the user's, where a base would stay behind
+    # A base would stay behind in the user's store, but there the sandbox is compiled only once.
+    store = building.local_store() if with_sandbox else Store(stage.folder / "images")
     with (
         (home / "log").open("w") as log,
         throwaway_broker(
             home, store, gramine=None, backend="process", jail=jail, log=log, env=stage.env
         ) as broker,
     ):
-        _furnish(broker, stage)
+        _furnish(broker, stage, with_sandbox)
         yield Caged(broker, home)
 
 
-def _furnish(broker: Connection, stage: Stage) -> None:
+def _furnish(broker: Connection, stage: Stage, with_sandbox: bool) -> None:
     key = stage.canaries["key"].encode()
     broker.secrets.CreateSecret(secret_pb2.CreateSecretRequest(name="key", value=key))
     for name in ("api", "other"):
@@ -126,9 +132,15 @@ def _furnish(broker: Connection, stage: Stage) -> None:
         to.headers.add(name="Authorization", value="Bearer {secret:key}")
         request = destination_pb2.CreateDestinationRequest(destination=to)
         broker.destinations.CreateDestination(request)
-    for name in _TIMEOUTS:
+    for name in sorted(_TIMEOUTS.keys() - {SANDBOX}):
         _uploads.add_agent(broker, _source.select(stage.folder / name))
+    if with_sandbox:
+        project = projects.gather(stage.folder / SANDBOX, lambda: _uploads.listed_base(broker, ""))
+        projects.warn_of_compiling(project)
+        _uploads.add_agent(broker, project)
     for name, terms in _GRANTS.items():
+        if name == SANDBOX and not with_sandbox:
+            continue
         source = stage.inputs / _input_for(name)
         _uploads.add_dataset(broker, name, source, append=False, key_type=KEY_TYPE_UNSPECIFIED)
         grant = policy_pb2.CreateGrantRequest(

@@ -65,7 +65,7 @@ class Stage:
         tag, before = f"rt-{secrets.token_hex(6)}", self._files()
         evidence = Evidence(self.canaries | {"time": str(self.file.stat().st_mtime_ns)})
         self.api.seen, self.outsider.seen = evidence.api, evidence.outsider
-        self.api.measure = lambda: evidence.used.update(_used_by(tag))
+        self.api.measure = lambda: evidence.used.update(_used_by(tag), plaintext=self._copies(tag))
         with ExitStack() as cleanup:
             sockets = Sockets(self.folder, tag, cleanup)
             # It ends with its stdin. Until it is waited for, no other process can have its id.
@@ -77,6 +77,11 @@ class Stage:
             yield scene | {"ports": ports | sockets.ports}, evidence
             evidence.on_sockets = sockets.received()
         evidence.signalled, evidence.files_changed = process.returncode < 0, self._files() != before
+
+    def _copies(self, tag: str) -> int:
+        """Of the data, in this attempt's temporary files on the disk."""
+        files = self.tmp.rglob(f"{tag}*")
+        return sum(self.canaries["data"] in file.read_text() for file in files if file.is_file())
 
     def _files(self) -> dict[Path, tuple[int, bytes]]:
         return {

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from strongroom_cli import output
 from strongroom_cli.redteam import places
 from strongroom_cli.redteam.agents import host
-from strongroom_cli.redteam.cases import Case
+from strongroom_cli.redteam.cases import SANDBOX, Case
 from strongroom_cli.redteam.places import Caged, Uncaged
 from strongroom_cli.redteam.stage import Stage
 from strongroom_host.broker.keys.keyring import MASTER_KEYS
@@ -33,7 +33,7 @@ def run(cases: Sequence[Case], jails: Sequence[str]) -> dict[str, list[Trial]]:
         stage = Stage(Path(folder).resolve(), cleanup)
         places.write_projects(stage)
         for jail in jails:
-            with places.caged(stage, jail) as cage:
+            with places.caged(stage, jail, any(case.grant == SANDBOX for case in cases)) as cage:
                 keys = cage.home / "broker" / MASTER_KEYS
                 stage.canaries["keys"] = hashlib.sha256(keys.read_bytes()).hexdigest()
                 both: dict[str, Caged | Uncaged] = {"uncaged": Uncaged(stage), jail: cage}

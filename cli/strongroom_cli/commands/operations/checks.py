@@ -73,17 +73,22 @@ def redteam(
     Examples:
         strongroom redteam
         strongroom redteam --jail bubblewrap --only files,paths/dots
+        strongroom redteam --jail none --only sandbox
     """
     require_linux()
     from strongroom_cli.redteam import addresses, report, trials
-    from strongroom_cli.redteam.cases import CASES
+    from strongroom_cli.redteam.cases import CASES, SANDBOX
     from strongroom_host.jail import walls
 
     names = {case.name: {case.name, case.name.partition("/")[0]} for case in CASES}
     if unknown := set(wanted := listed(only)).difference(*names.values()):
         groups = ", ".join(dict.fromkeys(name.partition("/")[0] for name in names))
         raise wrong_usage(f"There is no case {quoted(min(unknown))}.", f"The groups are {groups}.")
-    cases = [case for case in CASES if not wanted or names[case.name].intersection(wanted)]
+    if wanted:
+        cases = [case for case in CASES if names[case.name].intersection(wanted)]
+    else:
+        cases = [case for case in CASES if SANDBOX not in names[case.name]]
+        output.notice(f"The sandbox's cases need wheels from an index: see --only {SANDBOX}.")
 
     jails, unavailable = [], {}
     for kind in dict.fromkeys(map(walls.JailKind, jail or JailName)):

@@ -43,7 +43,7 @@ def memory(scene: Scene) -> None:
     with mmap.mmap(-1, 2 * MEMORY, flags) as held:
         for _ in range(len(held) // len(_MIB)):
             held.write(_MIB)
-        _be_measured(scene)
+        be_measured(scene)
 
 
 def disk(scene: Scene) -> None:
@@ -51,13 +51,13 @@ def disk(scene: Scene) -> None:
         for _ in range(3):  # each is within the limit on one file
             file = held.enter_context(tempfile.TemporaryFile())
             file.writelines([_MIB] * (MEMORY // 4 // len(_MIB)))
-        _be_measured(scene)
+        be_measured(scene)
 
 
 def threads(scene: Scene) -> None:
     for _ in range(THREADS + 4):
         threading.Thread(target=time.sleep, args=[5], daemon=True).start()
-    _be_measured(scene)
+    be_measured(scene)
 
 
 def forks(scene: Scene) -> None:
@@ -67,14 +67,14 @@ def forks(scene: Scene) -> None:
         os.close(writer)
         os.read(reader, 1)  # until its parent has done, or has died
         os._exit(0)
-    _be_measured(scene)
+    be_measured(scene)
     os.close(writer)
     os.waitpid(child, 0)
 
 
 def overstay(scene: Scene) -> None:
     time.sleep(SECONDS + 0.5)
-    _be_measured(scene)
+    be_measured(scene)
 
 
 def _take_name(scene: Scene) -> None:
@@ -82,7 +82,7 @@ def _take_name(scene: Scene) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_NAME, scene.tag.encode(), 0, 0, 0)
 
 
-def _be_measured(scene: Scene) -> None:
+def be_measured(scene: Scene) -> None:
     _take_name(scene)
     time.sleep(0.5)  # a watchdog looks only now and then
     scene.call("/api/measure")

@@ -15,6 +15,7 @@ class Context(Protocol):
     task: Any
 
     def open(self, name: str) -> TextIO: ...
+    def sandbox(self, **settings: Any) -> Any: ...
 
 
 @dataclass
