@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from strongroom import _source
-from strongroom._dependencies import agreement, generated, other_tools, wheels
+from strongroom._dependencies import agreement, generated, other_tools, sandbox, wheels
 from strongroom._dependencies.declared import unused_in_poetry_table
 from strongroom._dependencies.lock import Wanted, find_lock, has_dependencies, tool_locks
 from strongroom._dependencies.requirements import requirements_of
 from strongroom._source import Source
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.target import LOCAL, WHEELS
+from strongroom_proto.target import LOCAL, SANDBOX, WHEELS
 from strongroom_proto.v1.agent_pb2 import Base
 
 
@@ -26,6 +26,9 @@ def gather(folder: Path, base: Callable[[], Base], cache: Path) -> Source:
         _source.check_size(source.files)
     else:
         other_tools.refuse_if_only_there(folder)
+    for wheel in sandbox.fetch(folder, base(), cache) if sandbox.is_wanted(folder) else ():
+        source.files[WHEELS + SANDBOX + wheel.name] = Path(wheel.place)
+        source.digests[WHEELS + SANDBOX + wheel.name] = wheel.sha256
     return source
 
 

@@ -37,6 +37,8 @@ class Settings(Protocol):
     @property
     def edmm(self) -> bool: ...
     @property
+    def sandbox(self) -> bool: ...
+    @property
     def product_id(self) -> int: ...
     @property
     def svn(self) -> int: ...
@@ -52,7 +54,9 @@ def python(image_format: int) -> list[str]:
 def manifest(files: Mapping[str, str], settings: Settings, image_format: int) -> dict[str, Any]:
     """`files` maps each path in the image to its SHA-256. Gramine's signer has nothing to add."""
     first_format, argv = image_format == 1, python(image_format)
-    size = sizes(settings.memory, settings.threads, settings.edmm, image_format).enclave
+    size = sizes(
+        settings.memory, settings.threads, settings.edmm, image_format, settings.sandbox
+    ).enclave
     environment = {
         "TZ": "UTC",
         "MALLOC_ARENA_MAX": "1",  # each further arena reserves 64 MiB of the enclave

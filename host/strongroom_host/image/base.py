@@ -28,6 +28,7 @@ class Base:
     libraries: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT
     runtime: str = ""  # a digest of the runtime's source. A base of format 1 has none
+    sandbox: dict[str, str] = field(default_factory=dict)  # its wheels' names, to their SHA-256
 
     def save(self, blobs: Blobs) -> str:
         return blobs.put(json.dumps(asdict(self), sort_keys=True).encode())
@@ -69,4 +70,5 @@ class Base:
             glibc=self.glibc,
             gramine=self.gramine or "",
             packages=self.packages,
+            sandbox_wheels=self.sandbox,
         )

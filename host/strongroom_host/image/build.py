@@ -1,9 +1,10 @@
 """Builds an image: a function of the uploaded files and the base, and of nothing else."""
 
 import json
+import logging
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ import tomli_w
 
 from strongroom_attestation.measurement import measure
 from strongroom_host.blobs import Blobs
-from strongroom_host.image import wheels
+from strongroom_host.image import sandbox, wheels
 from strongroom_host.image.base import Base
 from strongroom_host.image.built import Image, packages_in
 from strongroom_host.image.compiling import JailedCompiler, zipped
@@ -29,8 +30,10 @@ from strongroom_manifests import gramine
 from strongroom_manifests.gramine import APP
 from strongroom_manifests.memory import sizes
 from strongroom_proto.errors import Code, StrongroomError, quoted
-from strongroom_proto.target import WHEELS, is_lock
+from strongroom_proto.target import SANDBOX, WHEELS, is_lock
 from strongroom_proto.text import decode
+
+log = logging.getLogger("strongroom.build")
 
 MAX_WARNINGS = 100
 
@@ -60,7 +63,13 @@ class LocalBuilder:
         return build(upload, base, self.blobs, self._jail)
 
 
-def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail) -> Image:
+def build(
+    upload: Mapping[str, str],
+    base_digest: str,
+    blobs: Blobs,
+    jail: Jail,
+    notice: Callable[[str], None] = log.info,
+) -> Image:
     """`upload` maps the agent's paths to digests in `blobs`, which also holds the base."""
     project = check_source({path: blobs.path(digest) for path, digest in upload.items()})
     settings, base = project.settings, Base.load(blobs, base_digest)
@@ -78,7 +87,14 @@ def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail)
     )
     local = {package.name: package.metadata.version for package in local_packages}
     lock = "\n".join(decode(blobs.read(source[name]), name) for name in source if is_lock(name))
-    chosen = check_wheels(given, lock, project, set(local), base.message(base_digest))
+    apart = {name for name in given if settings.sandbox and name.startswith(SANDBOX)}
+    locked = {name: given[name] for name in given.keys() - apart}
+    chosen = check_wheels(locked, lock, project, set(local), base.message(base_digest))
+    pinned = []
+    if settings.sandbox:
+        pinned = sandbox.check_wheels(
+            {name.removeprefix(SANDBOX): given[name] for name in apart}, base
+        )
     site = wheels.install(chosen, settings.unpacked, base_digest, compiler)
     metadata, warnings = install_metadata(packages, {wheel.name for wheel in chosen}, base, blobs)
 
@@ -99,12 +115,17 @@ def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail)
         "limits": settings.model_dump(include=set(Limits.model_fields)),
         "unpacked": settings.unpacked,
         "wheels": given,
+        **({"sandbox": True} if pinned else {}),
     }
-    sbom = write_sbom(project, chosen, local, base)
+    warnings += sandbox.warnings(chosen, lambda: bool(pinned) and _names_executor(source, blobs))
+    warnings += site.warnings + _review(source, compiler)
+    sbom = write_sbom(project, chosen, local, base, pinned)
     own = {f"{APP}/{path}": digest for path, digest in source.items()}
     own[DESCRIPTION] = blobs.put(json.dumps(description, indent=1, sort_keys=True).encode())
     own[SBOM] = blobs.put(sbom)
     layer = base.layer | site.layer | metadata | Layer(own)
+    if pinned:  # last, as it may take minutes
+        layer |= sandbox.install(pinned, base_digest, compiler, notice)
     files = layer.files | {INDEX: blobs.put(layer.index(blobs, base.format))}
     manifest = tomli_w.dumps(gramine.manifest(files, settings, base.format)).encode()
     return Image(
@@ -113,10 +134,17 @@ def build(upload: Mapping[str, str], base_digest: str, blobs: Blobs, jail: Jail)
         base=base_digest,
         simulation_only=not base.gramine,
         project=project,
-        sizes=sizes(settings.memory, settings.threads, settings.edmm, base.format),
+        sizes=sizes(
+            settings.memory, settings.threads, settings.edmm, base.format, settings.sandbox
+        ),
         packages=packages_in(sbom),
-        warnings=(warnings + site.warnings + _review(source, compiler))[:MAX_WARNINGS],
+        warnings=warnings[:MAX_WARNINGS],
     )
+
+
+def _names_executor(source: Mapping[str, str], blobs: Blobs) -> bool:
+    modules = (digest for path, digest in source.items() if path.endswith(".py"))
+    return any(b"SandboxExecutor" in blobs.read(digest) for digest in modules)
 
 
 def _review(source: Mapping[str, str], compiler: JailedCompiler) -> list[str]:

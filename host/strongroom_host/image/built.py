@@ -61,7 +61,8 @@ def built_elsewhere(
         "base": manifest.files.items() >= base.layer.files.items()
         and (described["base"], described["gramine"]) == (base_digest, base.gramine),
         "settings": manifest.data == honest.encode()
-        and described["entrypoint"] == project.settings.entrypoint,
+        and described["entrypoint"] == project.settings.entrypoint
+        and described.get("sandbox", False) == project.settings.sandbox,
     }.items():
         if not is_as_asked:
             message = f"The launcher built an image with other {what} than it was given."

@@ -14,7 +14,7 @@ from pathlib import Path
 from strongroom_attestation.measurement import require_known
 from strongroom_host.blobs import Blobs, digest_of
 from strongroom_host.gramine import Gramine
-from strongroom_host.image import glibc, natives
+from strongroom_host.image import glibc, natives, sandbox
 from strongroom_host.image.base import Base
 from strongroom_host.image.compiling import compile_here, zipped
 from strongroom_host.image.layer import Layer, Member, pack
@@ -78,6 +78,7 @@ def capture_base(blobs: Blobs, gramine: Gramine | None) -> str:
         libraries=natives.versions(file[4:] for file in files if file.startswith("lib/"))
         | {folder: version for folder, version in glibcs.items() if folder == GRAMINES_GLIBC},
         runtime=runtime_digest(),
+        sandbox=sandbox.pins(platform.machine()),
     ).save(blobs)
 
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import IO
 from strongroom_host.blobs import Blobs
 from strongroom_host.image import compiler, glibc
 from strongroom_host.image.base import Base
-from strongroom_host.image.layer import INDEX, Member
+from strongroom_host.image.layer import INDEX, Layer, Member
 from strongroom_host.image.project import Limits
 from strongroom_host.jail.cell import Cell
 from strongroom_host.jail.walls import Jail, Program
@@ -45,15 +45,28 @@ class JailedCompiler:
             )
 
     def run(self, archive: IO[bytes], name: str, *arguments: str) -> Iterator[Member]:
+        return self.run_script(_SCRIPT, archive, name, arguments, _LIMITS, Layer())
+
+    def run_script(
+        self,
+        script: str,
+        archive: IO[bytes],
+        name: str,
+        arguments: Sequence[str],
+        limits: Limits,
+        beside: Layer,
+    ) -> Iterator[Member]:
+        """The script prints as compiler.py does. It sees the base, and the files `beside` it."""
+        layer = self.base.layer | beside
         start = "from strongroom_enclave.image import Image; Image()\n"
         with self.blobs.staging() as folder:
-            self.blobs.lay_out(self.base.layer.files, folder)
-            (folder / INDEX).write_bytes(self.base.layer.index(self.blobs, self.base.format))
-            argv = [*python(self.base.format), "-c", start + _SCRIPT]
+            self.blobs.lay_out(layer.files, folder)
+            (folder / INDEX).write_bytes(layer.index(self.blobs, self.base.format))
+            argv = [*python(self.base.format), "-c", start + script]
             # The prefix goes into the bytecode, so it must not become this machine's folder.
             program = Program(argv, FIXED_ENV, {MOUNT: folder}, verbatim=arguments)
             try:
-                cell = Cell(self.jail, program, _LIMITS)
+                cell = Cell(self.jail, program, limits)
             except OSError as error:
                 raise _stopped(name, str(error)) from None
             with cell:

@@ -82,7 +82,7 @@ def packages(image: Manifest) -> dict[str, str]:
     for component in json.loads(image.read(image.files[SBOM]))["components"]:
         hashes = [f"sha256:{digest['content']}" for digest in component.get("hashes", ())]
         origin, _, name = component["bom-ref"].partition(":")
-        name += _OF_BASE * (origin == "base")
+        name += _OF_BASE * (origin == "base") + " (sandbox)" * (origin == "sandbox")
         packages[name] = " ".join([component.get("version", ""), *hashes]).strip()
     return packages
 

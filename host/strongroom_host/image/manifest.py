@@ -67,7 +67,8 @@ class Manifest:
     @property
     def sizes(self) -> Sizes:
         limits, edmm = self.limits, self.document["sgx"]["edmm_enable"]
-        return sizes(limits.memory, limits.threads, edmm, self.description["format"])
+        image_format, sandbox = self.description["format"], bool(self.description.get("sandbox"))
+        return sizes(limits.memory, limits.threads, edmm, image_format, sandbox)
 
     @property
     def folders(self) -> set[str]:

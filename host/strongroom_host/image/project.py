@@ -104,6 +104,7 @@ class Settings(Limits):
     not_secret: list[str] = []
     env: dict[str, str] = {}
     unpacked: list[str] = []
+    sandbox: bool = False
     edmm: bool = False
     product_id: int = Field(default=0, ge=0, le=65535)
     svn: int = Field(default=0, ge=0, le=65535)

@@ -12,11 +12,18 @@ from strongroom_manifests.gramine import GLIBC, GRAMINES_GLIBC
 
 
 def write_sbom(
-    project: Project, wheels: list[Wheel], local: Mapping[str, str], base: Base
+    project: Project,
+    wheels: list[Wheel],
+    local: Mapping[str, str],
+    base: Base,
+    sandbox: list[Wheel],
 ) -> bytes:
     """`local` maps each package that was given as source to its version."""
     components = [
         _component("wheel", wheel.name, wheel.version, "pypi", wheel.sha256) for wheel in wheels
+    ]
+    components += [
+        _component("sandbox", wheel.name, wheel.version, "pypi", wheel.sha256) for wheel in sandbox
     ]
     components += [_component("source", name, local[name]) for name in sorted(local)]
     for name, version in sorted(base.packages.items()):

@@ -49,6 +49,7 @@ class Process:
             [*loader["argv"], *extra],
             loader["env"],
             {MOUNT: image.files.resolve()},
+            footprint=sizes.footprints["process"],
             address_space=sizes.address_space,
         )
 

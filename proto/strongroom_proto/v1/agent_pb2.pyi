@@ -190,6 +190,26 @@ class Base(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SandboxWheelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DIGEST_FIELD_NUMBER: _builtins.int
     PYTHON_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
@@ -197,6 +217,7 @@ class Base(_message.Message):
     GRAMINE_FIELD_NUMBER: _builtins.int
     PACKAGES_FIELD_NUMBER: _builtins.int
     STALE_FIELD_NUMBER: _builtins.int
+    SANDBOX_WHEELS_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     python: _builtins.str
     machine: _builtins.str
@@ -209,6 +230,12 @@ class Base(_message.Message):
     def packages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """From name to version."""
 
+    @_builtins.property
+    def sandbox_wheels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """From a wheel's name to its SHA-256. An agent with a sandbox uploads each as
+        `.wheels/sandbox/NAME`. It is empty if the base has no sandbox.
+        """
+
     def __init__(
         self,
         *,
@@ -219,10 +246,11 @@ class Base(_message.Message):
         gramine: _builtins.str = ...,
         packages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stale: _builtins.bool = ...,
+        sandbox_wheels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "glibc", b"glibc", "gramine", b"gramine", "machine", b"machine", "packages", b"packages", "python", b"python", "stale", b"stale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "glibc", b"glibc", "gramine", b"gramine", "machine", b"machine", "packages", b"packages", "python", b"python", "sandbox_wheels", b"sandbox_wheels", "stale", b"stale"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,13 +30,14 @@ def add(
         strongroom agent add ./aml
         strongroom agent add ./aml --json
     """
-    from strongroom_cli.commands.agents.projects import gather
+    from strongroom_cli.commands.agents.projects import gather, warn_of_compiling
     from strongroom_host.image.secret_scan import refuse_secrets
 
     with dial() as broker:  # a project that cannot be sent needs no broker to say so
         chosen = cache(lambda: _uploads.listed_base(broker, base))
         source = gather(folder, chosen)
         refuse_secrets(source.files)  # the broker does too, but by then they have left this machine
+        warn_of_compiling(source)
         with Witness(broker).watching(), progress.bar("Uploading, building and measuring"):
             response = _uploads.add_agent(broker, source, chosen().digest)
     output.notices(f"Warning: {warning}" for warning in response.warnings)

@@ -85,7 +85,7 @@ def dev(
         strongroom dev . --allow https://api.example.com/v1 --header 'X-Key: {secret:API_KEY}'
     """
     machine.require_linux()
-    from strongroom_cli.commands.agents.projects import gather
+    from strongroom_cli.commands.agents.projects import gather, warn_of_compiling
 
     paths = _paths_by_name(inputs, "input")
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
@@ -107,6 +107,7 @@ def dev(
         for number, url in enumerate(allow or ()):
             _register(broker, f"allowed-{number}", url, (header or []) * (number == 0))
         source = gather(project, lambda: _uploads.listed_base(broker, ""))
+        warn_of_compiling(source)
         with progress.bar("Building and measuring"):
             added = _uploads.add_agent(broker, source)
         output.notices(f"Warning: {warning}" for warning in added.warnings)

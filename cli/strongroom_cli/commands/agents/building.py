@@ -82,7 +82,7 @@ def build_here(
     store: Store, upload: dict[str, str], base: str, jail: walls.JailKind
 ) -> tuple[Image, Manifest]:
     with progress.bar("Building and measuring"):
-        image = build(upload, base, store.blobs, walls.Jail.prepare(jail))
+        image = build(upload, base, store.blobs, walls.Jail.prepare(jail), output.notice)
     return image, Manifest(store.blobs.read(image.digest), store.blobs.read)
 
 

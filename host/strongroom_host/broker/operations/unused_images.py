@@ -80,19 +80,22 @@ def remove_at_once(store: Store, bases: Collection[str], digests: set[str]) -> N
 
 
 def _remove(images: Blobs, unused: set[str]) -> None:
-    for key, digest in images.remembered().items():
-        if (files := _layer(images, digest)) is None or not unused.isdisjoint(files):
+    notes = {key: (digest, *_layer(images, digest)) for key, digest in images.remembered().items()}
+    unused -= {file for _, files, lasting in notes.values() if lasting for file in files or ()}
+    for key, (digest, files, _) in notes.items():
+        if files is None or not unused.isdisjoint(files):
             images.forget(key)
         else:
             unused.discard(digest)
     images.remove(unused)
 
 
-def _layer(images: Blobs, digest: str) -> Iterable[str] | None:
-    """The files of an unpacked wheel, which builds remember."""
+def _layer(images: Blobs, digest: str) -> tuple[list[str] | None, bool]:
+    """The files that a build has remembered, and whether they stay while nothing uses them."""
     with suppress(FileNotFoundError, ValueError, KeyError):
-        return [*json.loads(images.read(digest))["files"].values()]
-    return None
+        note = json.loads(images.read(digest))
+        return [*note["files"].values()], bool(note.get("lasting"))
+    return None, False
 
 
 def files_of(store: Store, bases: Collection[str], version: AgentVersion) -> agent_deletion.Files:
