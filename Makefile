@@ -22,7 +22,7 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev $(VENV)/.wheels
 	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model
+test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model $(VENV)/.sandbox
 	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # For a machine with SGX. COLLATERAL is a JSON file of Intel's collateral for it.
@@ -49,6 +49,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.sealed
+	$(BIN)/python -m benchmarks.sandbox
 
 # ARGS is the seconds for each parser.
 fuzz: $(VENV)/.dev
@@ -96,6 +97,11 @@ $(VENV)/.wheels: $(wildcard requirements/*agents.lock) $(VENV)/.runtime
 	$(DOWNLOAD) -r requirements/agents.lock
 	$(DOWNLOAD) -r requirements/litellm-agents.lock
 	$(DOWNLOAD) -r requirements/old-agents.lock
+	@touch $@
+
+# The sandbox's interpreter, which takes minutes to compile. Tests borrow it.
+$(VENV)/.sandbox: enclave/strongroom_enclave/sandbox/engine.py $(VENV)/.dev $(VENV)/.wheels
+	$(BIN)/python -m tests.sandboxes
 	@touch $@
 
 # The screening example's, from Hugging Face and checked by its hash.
