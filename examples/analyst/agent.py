@@ -1,123 +1,128 @@
-"""Answers a question about a ledger with SQL that a model writes.
+"""Answers a question about a ledger. A model writes pandas, which runs in the sandbox.
 
-The model is shown the question and the ledger's columns, and never a row. Its SQL is untrusted,
-so it runs in a DuckDB that can read one table and do nothing else.
+The model is shown the ledger's columns, and then the figures, dates and pseudonyms that its code
+found. It is shown no other text, since that could name someone or tell it what to do.
 """
 
-import math
+import base64
+import json
 import re
-import tempfile
-import threading
-from contextlib import closing
+from collections.abc import Callable
 from typing import Any
 
-import duckdb
 import openai
-from reading import write_plain_copy  # type: ignore[import-not-found]
+from ledger import Ledger  # type: ignore[import-not-found]
 
 from strongroom_enclave import Context
 
 BASE_URL, MODEL = "https://api.openai.com/v1", "gpt-5-mini"
-ATTEMPTS, MAX_ROWS, QUERY_SECONDS = 3, 100, 30
+ATTEMPTS, MAX_ROWS, SECONDS = 3, 100, 60
 
-INSTRUCTIONS = """You write SQL for DuckDB. The only table is:
-CREATE TABLE ledger ({columns});
-Answer the question with one SELECT statement, and nothing else."""
+WRITE = """You write Python. The pandas DataFrame `ledger` has these columns:
+{columns}
+Set `answer` to a small DataFrame that answers the question. If a chart helps, draw one with
+matplotlib.pyplot. Reply with the code, and nothing else."""
+EXPLAIN = """Your code gave this table. {hidden} stands for text that you may not see.
+{table}
+Answer the question in a few plain sentences. Write each pseudonym exactly as it is."""
 
-SETTINGS = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,  # or SQL could name this program's variables
-    "temp_directory": "",  # which would stay readable with external access off
-}
-_FAILURES = duckdb.Error, OverflowError  # the second, of a value that Python cannot hold
+# These run in the sandbox, before and after the model's code.
+LOAD = """
+import pandas as pd
+dates = [name for name in types if types[name] == "datetime"]
+ledger = pd.read_csv(
+    "ledger.csv", names=[*types], dtype=types | dict.fromkeys(dates, "string"),
+    keep_default_na=False, na_values=[""], skip_blank_lines=False,
+)
+for name in dates:
+    ledger[name] = pd.to_datetime(ledger[name], format="ISO8601")
+"""
+COLLECT = f"""
+import sys, pandas as pd
+if (pyplot := sys.modules.get("matplotlib.pyplot")) and pyplot.get_fignums():
+    pyplot.savefig("chart.png", dpi=80, bbox_inches="tight")
+table = pd.DataFrame(dict(answer=[answer]) if pd.api.types.is_scalar(answer) else answer)
+is_numbered = table.index.name is None and pd.api.types.is_integer_dtype(table.index)
+table = table.reset_index(drop=is_numbered, allow_duplicates=True).head({MAX_ROWS + 1})
+[[str(name) for name in table.columns], *table.astype(object).values.tolist()]
+"""
 
 
-class Unusable(Exception):
-    """Why a query gave no answer, in words that the model may see."""
+class Failed(Exception):
+    """The model's code gave no table. The message may quote the ledger."""
 
 
 def main(ctx: Context) -> dict[str, Any]:
+    ledger, question = Ledger(ctx), ctx.task["question"]
     # The SDK insists on a key. The gateway drops this one, and adds the real one.
-    model = openai.OpenAI(base_url=ctx.task.get("base_url", BASE_URL), api_key="unused")
-    ledger = load(ctx)
-    messages: list[Any] = [
-        {"role": "system", "content": INSTRUCTIONS.format(columns=ledger.columns)},
-        {"role": "user", "content": f"Write a SQL query for this question: {ctx.task['question']}"},
-    ]
+    client = openai.OpenAI(base_url=ctx.task.get("base_url", BASE_URL), api_key="unused")
+    messages = [_said("system", WRITE.format(columns=ledger.schema)), _said("user", question)]
+
+    def ask(**options: Any) -> Any:
+        name = ctx.task.get("model", MODEL)
+        return client.chat.completions.create(model=name, messages=messages, **options)
+
     failed: list[dict[str, str]] = []
-    for _ in range(ATTEMPTS):
-        reply = model.chat.completions.create(model=ctx.task.get("model", MODEL), messages=messages)
-        said = reply.choices[0].message.content or ""
-        fenced = re.search(r"```(?:\w*\n)?(.*?)```", said, re.DOTALL)
-        sql = (fenced[1] if fenced else said).strip()
+    for attempt in range(1, ATTEMPTS + 1):
+        ctx.emit({"attempt": attempt})
+        reply = ask().choices[0].message.content or ""
+        fenced = re.search(r"```(?:\w*\n)?(.*?)```", reply, re.DOTALL)
+        code = (fenced[1] if fenced else reply).strip()
+        messages.append(_said("assistant", reply))
         try:
-            return {"sql": sql, **ledger.ask(sql), "failed": failed}
-        except Unusable as why:
-            failed.append({"sql": sql, "error": str(why)})
-            messages.append({"role": "assistant", "content": said})
-            messages.append({"role": "user", "content": f"{why}\nWrite the corrected SELECT."})
-    return {"sql": None, "columns": [], "rows": [], "truncated": False, "failed": failed}
-
-
-def load(ctx: Context) -> "Ledger":
-    dates, text_columns = ctx.task.get("dates"), ctx.task.get("text_columns", [])
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as copy:
-        types = write_plain_copy(lambda: ctx.open("ledger"), copy, dates, text_columns)
-        copy.flush()
-        return Ledger(copy.name, types)
-
-
-class Ledger:
-    """DuckDB's errors quote values, so the model hears only those of a twin that has no rows."""
-
-    def __init__(self, plain_copy: str, types: dict[str, str]) -> None:
-        self.columns = ", ".join(f"{_quoted(name)} {kind}" for name, kind in types.items())
-        source = """read_csv(?, columns = ?, header = false, auto_detect = false, escape = '"')"""
-        self._full = _locked(f"CREATE TABLE ledger AS FROM {source}", plain_copy, types)
-        self._empty = _locked(f"CREATE TABLE ledger ({self.columns})")
-
-    def ask(self, sql: str) -> dict[str, Any]:
-        try:
-            _select(self._empty, sql)
-        except _FAILURES as error:
-            raise Unusable(str(error)[:1000]) from None
-        try:
-            return _select(self._full, sql)
-        except _FAILURES:
-            raise Unusable("The query is valid, but it failed on the rows.") from None
-
-
-def _locked(create: str, *parameters: object) -> duckdb.DuckDBPyConnection:
-    database = duckdb.connect(config=SETTINGS)
-    database.execute(create, parameters)
-    database.execute("SET enable_external_access = false; SET lock_configuration = true")
-    return database
-
-
-def _select(database: duckdb.DuckDBPyConnection, sql: str) -> dict[str, Any]:
-    with closing(database.cursor()) as cursor:
-        statements = cursor.extract_statements(sql)
-        if [it.type for it in statements] != [duckdb.StatementType.SELECT]:
-            raise Unusable("Only one SELECT statement is allowed.")
-        cursor.execute("BEGIN TRANSACTION READ ONLY")  # a SELECT's WITH clause can write
-        (timer := threading.Timer(QUERY_SECONDS, cursor.interrupt)).start()
-        try:
-            rows = cursor.execute(statements[0]).fetchmany(MAX_ROWS + 1)
-        finally:
-            timer.cancel()
+            (columns, *rows), chart = _run(ctx, ledger, code)
+        except Failed as error:
+            problem = ledger.error_for_the_model(str(error), code)
+            failed.append({"code": code, "error": problem})
+            messages.append(_said("user", f"{problem}\nReply with the corrected code."))
+            continue
+        table = json.dumps(ledger.table_for_the_model([columns, *rows[:MAX_ROWS]], code))
+        messages.append(_said("user", EXPLAIN.format(hidden=ledger.HIDDEN, table=table)))
         return {
-            "columns": [name for name, *_ in cursor.description],
-            "rows": [[_plain(it) for it in row] for row in rows[:MAX_ROWS]],
+            "answer": _stream(ask(stream=True), ctx.emit),
+            "columns": columns,
+            "rows": rows[:MAX_ROWS],
             "truncated": len(rows) > MAX_ROWS,
+            "chart": chart and base64.b64encode(chart).decode(),
+            "code": code,
+            "failed": failed,
         }
+    return {"answer": None, "failed": failed}
 
 
-def _quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))
+def _run(ctx: Context, ledger: Ledger, code: str) -> tuple[list[list[Any]], bytes | None]:
+    """The table, whose first row names its columns, and a PNG. Each attempt starts afresh."""
+    with ctx.sandbox(files={"ledger.csv": ledger.csv}, seconds=SECONDS) as box:
+        if error := box.run(LOAD, {"types": ledger.types}).error:
+            raise RuntimeError(f"The ledger could not be loaded. {error}")
+        for step in (code, COLLECT):
+            if (done := box.run(step)).error:
+                raise Failed(done.error)
+        chart = box.read("chart.png") if "chart.png" in box.files() else None
+    # Both are the word of the model's code.
+    table = done.value
+    if not (table and isinstance(table, list) and all(isinstance(row, list) for row in table)):
+        raise Failed("TypeError")
+    is_png = chart and chart.startswith(b"\x89PNG\r\n\x1a\n")
+    return [[_cell(value) for value in row] for row in table], chart if is_png else None
 
 
-def _plain(value: object) -> object:
-    """What JSON has no form for, such as an interval or infinity, becomes text."""
-    fits = math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)
-    return value if fits else str(value)
+def _cell(value: object) -> object:
+    """What JSON has no form for, such as infinity, becomes text. NaN is a missing value."""
+    if isinstance(value, float) and not abs(value) < float("inf"):
+        return str(value) if abs(value) == float("inf") else None
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _stream(chunks: Any, emit: Callable[[str], None]) -> str:
+    words = []
+    for chunk in chunks:
+        if chunk.choices and (text := chunk.choices[0].delta.content):
+            emit(text)
+            words.append(text)
+    emit("\n")
+    return "".join(words)
+
+
+def _said(role: str, content: str) -> Any:
+    return {"role": role, "content": content}

@@ -1,4 +1,4 @@
-"""What the analyst gives DuckDB. tests/gateway/test_analyst.py runs the whole agent."""
+"""What the analyst gives pandas. test_analyst.py runs the whole agent."""
 
 import csv
 import io
@@ -40,7 +40,7 @@ def column(cells, separator=";", **options):
 )
 def test_shared_case_has_five_rows_and_their_sum(name, options):
     types, rows = read(case(name), **options)
-    assert types == {"payee": "VARCHAR", "booked": "DATE", "value": "DOUBLE"}
+    assert types == {"payee": "string", "booked": "datetime", "value": "float64"}
     assert (len(rows), sum(Decimal(row[2]) for row in rows)) == (5, Decimal("15086.40"))
     assert rows[0][1].startswith("2026-03-04")
 
@@ -57,18 +57,18 @@ def test_shared_case_is_refused(name, said):
 @pytest.mark.parametrize(
     ("cells", "kind", "plain"),
     [
-        ("1|-20|n/a", "BIGINT", "1|-20|"),
-        ("1,900.25|1,250|$5", "DOUBLE", "1900.25|1250|5"),
-        ("1.900,25|1.250|1\u00a0000,5 €", "DOUBLE", "1900.25|1250|1000.5"),
-        ("(75.10)|75.10-|\u221275.10|0.00", "DOUBLE", "-75.10|-75.10|-75.10|0.00"),
-        ("3/4/2026|31/01/2026", "DATE", "2026-04-03|2026-01-31"),
-        ("3/4/26|1/31/26", "DATE", "2026-03-04|2026-01-31"),
-        ("31.01.2026|2026/03/04|4 Mar 2026", "DATE", "2026-01-31|2026-03-04|2026-03-04"),
-        ("2026-03-04T01:30:00+02:00", "TIMESTAMP", "2026-03-03 23:30:00"),
-        ("1001|007|A17", "VARCHAR", "1001|007|A17"),
-        ("12345678901234567890|1", "VARCHAR", "12345678901234567890|1"),
-        ("20-45-77|40-47-84", "VARCHAR", "20-45-77|40-47-84"),
-        ("Jan 2026|NA|Lo\u0308w ", "VARCHAR", "Jan 2026|NA|L\u00f6w"),
+        ("1|-20|n/a", "Int64", "1|-20|"),
+        ("1,900.25|1,250|$5", "float64", "1900.25|1250|5"),
+        ("1.900,25|1.250|1\u00a0000,5 €", "float64", "1900.25|1250|1000.5"),
+        ("(75.10)|75.10-|\u221275.10|0.00", "float64", "-75.10|-75.10|-75.10|0.00"),
+        ("3/4/2026|31/01/2026", "datetime", "2026-04-03|2026-01-31"),
+        ("3/4/26|1/31/26", "datetime", "2026-03-04|2026-01-31"),
+        ("31.01.2026|2026/03/04|4 Mar 2026", "datetime", "2026-01-31|2026-03-04|2026-03-04"),
+        ("2026-03-04T01:30:00+02:00", "datetime", "2026-03-03 23:30:00"),
+        ("1001|007|A17", "string", "1001|007|A17"),
+        ("12345678901234567890|1", "string", "12345678901234567890|1"),
+        ("20-45-77|40-47-84", "string", "20-45-77|40-47-84"),
+        ("Jan 2026|NA|Lo\u0308w ", "string", "Jan 2026|NA|L\u00f6w"),
     ],
 )
 def test_column_is_read_in_the_one_way_that_fits_it(cells, kind, plain):
@@ -94,11 +94,11 @@ def test_column_that_could_be_misread_is_refused_unless_it_is_kept_as_text(cells
     with pytest.raises(ValueError, match=f"{said}.*column 2") as caught:
         column(cells)
     assert not re.search("acme|77|2026", str(caught.value))
-    assert column(cells, text_columns=["Booked"]) == ("VARCHAR", cells)
+    assert column(cells, text_columns=["Booked"]) == ("string", cells)
 
 
 def test_point_marks_decimals_where_commas_separate_cells():
-    assert column("5|1.250", separator=",") == ("DOUBLE", "5|1.250")
+    assert column("5|1.250", separator=",") == ("float64", "5|1.250")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Turns a ledger, as someone saved it, into a CSV file that leaves DuckDB nothing to guess.
+"""Turns a ledger, as someone saved it, into a CSV file that leaves pandas nothing to guess.
 
-Left to itself, DuckDB reads 3/4/2026 day first, keeps a row of totals, and takes a column of
+Left to itself, pandas reads 3/4/2026 month first, keeps a row of totals, and takes a column of
 amounts for text if one of them is odd. Here each of those stops the run, and names the line.
 """
 
@@ -22,7 +22,7 @@ def write_plain_copy(
     dates: str | None = None,
     text_columns: Iterable[str] = (),
 ) -> dict[str, str]:
-    """Writes the rows with no header, and gives each column's name and SQL type."""
+    """Writes the rows with no header, and gives each column's name and type."""
     if dates not in (None, *DATES):
         raise ValueError(f"The task's dates must be one of: {', '.join(DATES)}.")
     with open_ledger() as ledger:
@@ -32,7 +32,7 @@ def write_plain_copy(
     readings: dict[int, Reading | None] = {}
     for column in columns:
         is_text = column.name.casefold() in as_text
-        kind, reading = ("VARCHAR", None) if is_text else column.decide()
+        kind, reading = ("string", None) if is_text else column.decide()
         types[column.name], readings[column.number - 1] = kind, reading
     with open_ledger() as ledger:
         _copy_rows(ledger, copy, readings)

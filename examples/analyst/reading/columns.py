@@ -6,7 +6,7 @@ if most cells are numbers or dates and one is not, the ledger is refused.
 
 import re
 from collections import Counter
-from datetime import datetime, time
+from datetime import datetime
 from decimal import Decimal
 
 from .cells import (
@@ -38,7 +38,7 @@ class Column:
         self._currencies: dict[str, int] = {}
         self._has_comma, self._first_line = False, 0
         # Each of these stays true for as long as it is true of every cell.
-        self._whole = self._midnight = self._serial = self._codes = True
+        self._whole = self._serial = self._codes = True
 
     def add(self, cell: str, line: int) -> None:
         if not (look := self._seen.get(cell)):
@@ -78,30 +78,28 @@ class Column:
                 if other != value:
                     self._differs.setdefault((other_way, way), line)
             values[way] = value
-            if isinstance(value, datetime):
-                self._midnight &= value.time() == time()
-            else:
+            if isinstance(value, Decimal):
                 self._whole &= value.same_quantum(1) and abs(value) < 2**63
                 self._serial = self._serial and int(value) in _SERIAL_DAYS
 
     def decide(self) -> tuple[str, Reading | None]:
-        """Gives its type in SQL, and how to read a cell unless it is text."""
+        """Gives its type in pandas, and how to read a cell unless it is text."""
         ways = list(self._fitting) if self.cells else []
         if ways == list(NUMBERS) and self._separator == "," and not self._has_comma:
             ways = ["decimal point"]
         if not ways:
             self._require_text()
-            return "VARCHAR", None
+            return "string", None
         self._require_one_meaning(ways)
         if ways[0] in DATES:
-            return "DATE" if self._midnight else "TIMESTAMP", self._fitting[ways[0]]
+            return "datetime", self._fitting[ways[0]]
         if len(self._currencies) > 1:
             line = sorted(self._currencies.values())[1]
             raise self._bad(line, "a second currency", f"Convert it, {_KEEP_AS_TEXT}")
         if self._serial and _DATE_NAME.search(self.name):
             remedy = f"Format the column as dates, {_KEEP_AS_TEXT}"
             raise self._bad(self._first_line, "a spreadsheet's number for a date", remedy)
-        return "BIGINT" if self._whole else "DOUBLE", self._fitting[ways[0]]
+        return "Int64" if self._whole else "float64", self._fitting[ways[0]]
 
     def _require_one_meaning(self, ways: list[str]) -> None:
         for (one, other), line in self._differs.items():
