@@ -142,7 +142,7 @@ def test_model_hears_of_its_mistakes_but_no_cell_that_an_error_quotes(session, m
 
 def test_misled_model_reaches_nothing_and_its_attempts_are_bounded(session, model):
     attempts = [
-        "import gc\nanswer = next(x for x in gc.get_objects() if type(x).__name__ == 'Context')",
+        "import gc\nanswer = next(x for x in gc.get_objects() if hasattr(type(x), 'call_agent'))",
         f"import urllib.request\nurllib.request.urlopen('{model.url}/v1/' + ledger.memo[0])",
         "import os\nos._exit(0)",
     ]
