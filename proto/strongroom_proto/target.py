@@ -13,7 +13,7 @@ WHEELS, LOCAL = ".wheels/", ".local/"
 SANDBOX = "sandbox/"  # below WHEELS
 COMPILING = (
     "The first build with a sandbox on each base compiles its interpreter, which takes about "
-    "5 minutes of processor time."
+    "3 minutes of processor time."
 )
 # The runtime imports these first, so an agent can have no other version of them.
 SHARED = ("cffi", "cryptography")
