@@ -261,8 +261,10 @@ def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
     if not all(segment.sha256 for segment in held.segments):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"Another owner uploaded '{held.path}', so {file.path} cannot be compared with it.",
-            "Under a quorum, append only new files, or those that you alone uploaded.",
+            f"Another owner uploaded '{held.path}', or the broker is sealed, so {file.path} "
+            "cannot be compared with it.",
+            "Under a quorum, append only new files. An ordinary broker also takes those that you "
+            "alone uploaded.",
         )
     spans = [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
     file.in_version = len(spans)

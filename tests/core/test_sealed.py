@@ -12,12 +12,14 @@ from strongroom_attestation.policy import permits
 from strongroom_host.broker.core.catalog import (
     agents,
     blocks,
+    dataset_versions,
     datasets,
     destinations,
     identities,
     secrets,
 )
 from strongroom_host.broker.core.governance import (
+    destruction,
     grant_edits,
     grant_requests,
     owners,
@@ -26,15 +28,18 @@ from strongroom_host.broker.core.governance import (
     stop_button,
 )
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Certificate, Constants
+from strongroom_host.broker.core.records import Certificate, Constants, Segment
 from strongroom_host.broker.core.runs import calls, plans, run_content, run_records, sessions
+from strongroom_host.broker.data import listings
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.settings.sealed import SealedSettings
 from strongroom_proto import pem
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import (
     agent_pb2,
+    dataset_pb2,
     identity_pb2,
+    lifecycle_pb2,
     policy_pb2,
     review_pb2,
     run_pb2,
@@ -396,22 +401,39 @@ def test_admin_cannot_keep_a_grant_alive_by_revoking_its_owner(sealed, expected)
     ("sealed", "suspenders", "may_resume"),
     [
         (True, ["ann"], "ann"),
-        (True, ["owner", "ann"], "ann"),
-        (True, ["ann", "owner"], "ann"),
+        (True, ["ann", "ann"], "ann"),
         (True, ["owner"], "owner"),
         (False, ["ann"], "owner"),
     ],
 )
 def test_authors_suspension_is_not_an_admins_to_lift(sealed, suspenders, may_resume):
+    core = suspended_by(suspenders, sealed)
+    (other,) = {"owner", "ann"} - {may_resume}
+    assert outcome(core.do, other, stop_button.resume, AGENT).endswith("_REFUSED")
+    assert core.do(may_resume, stop_button.resume, AGENT) == []
+
+
+@pytest.mark.parametrize("suspenders", [["owner", "ann"], ["ann", "owner"], ["owner", "ann"] * 2])
+def test_author_cannot_lift_an_admins_suspension_by_adding_one(suspenders):
+    core = suspended_by(suspenders, sealed=True)
+    core.grant(core.known("ann"))
+    assert outcome(core.do, "owner", stop_button.resume, AGENT) == "ACCESS_REFUSED"
+    assert core.do("ann", stop_button.resume, AGENT) == [AGENT[:-48]]
+    assert core.run("ann") == "SUSPENDED"
+    assert outcome(core.do, "ann", stop_button.resume, AGENT) == "ROLE_REFUSED"
+    assert core.do("owner", stop_button.resume, AGENT) == []
+    assert core.run("ann") == "OK"
+
+
+def suspended_by(suspenders, sealed):
+    """Here "owner" is an admin, and "ann" an author."""
     core = People(sealed)
     core.actors["owner"] = replace(core.actors["owner"], roles=identities.HUMAN_ROLES)
     share = agent_pb2.AddAgentAuthorRequest(name="analyst", author=core.known("ann"))
     core.do("admin", agents.add_agent_author, share)
     for name in suspenders:
         core.do(name, stop_button.suspend, AGENT)
-    (other,) = {"owner", "ann"} - {may_resume}
-    assert outcome(core.do, other, stop_button.resume, AGENT).endswith("_REFUSED")
-    assert core.do(may_resume, stop_button.resume, AGENT) == []
+    return core
 
 
 def with_oauth(token_url):
@@ -443,7 +465,9 @@ def test_destination_is_reached_only_by_tls_under_a_measured_ca(fields, expected
 @pytest.fixture
 def call(core):
     """Decides an outside call of a live run, which is permitted so far."""
-    added = core.add_destination(ca=MEASURED_CA)
+    core.keep_secret(value=b"1")
+    headers = [{"name": "X-Key", "value": "{secret:key}"}]
+    added = core.add_destination(ca=MEASURED_CA, headers=headers)
     core.grant(core.known("ann"), destinations=[f"model@{added.digest}"])
     core.set_policy(
         f"permit (principal, action, resource);{permit('true', action='call')}", dataset=""
@@ -464,6 +488,11 @@ def test_no_call_is_made_under_a_ca_that_a_later_release_has_dropped(core, call)
 def test_no_call_is_made_once_an_owner_is_revoked(core, call):
     core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
     assert "cannot revoke its grants: owner (revoked)" in call().error.message
+
+
+def test_no_call_is_made_with_the_credential_of_a_revoked_owner(core, call):
+    core.do("broker", lambda tx: tx.log("identity.revoked", identity=core.actors["admin"].id))
+    assert "'secret:key' gives nothing" in call().error.message
 
 
 def test_secret_of_a_revoked_owner_is_not_released(core):
@@ -541,3 +570,43 @@ def test_admin_whom_a_restore_revives_as_an_owner_cannot_expel_the_other(sealed,
     core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
     request = review_pb2.ProposeOwnersRequest(dataset="ledger", remove=["owner"])
     assert outcome(core.do, "admin", owners.propose_owners, request) == expected
+
+
+@pytest.mark.parametrize(("sealed", "expected"), [(True, "UNCONFIRMED"), (False, "OK")])
+def test_admin_whom_a_restore_revives_gains_nothing_by_revoking_the_other_owner(sealed, expected):
+    (core := People(sealed)).share_with_the_admin()
+    core.do("broker", reconfirmation.after_a_restore, NOW)
+    core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
+    request = lifecycle_pb2.DestroyDatasetRequest(dataset="ledger")
+    assert outcome(core.do, "admin", destruction.destroy_dataset, request) == expected
+
+
+@pytest.mark.parametrize("name", ["ann", "nobody"])
+def test_later_release_cannot_name_another_first_admin(core, name):
+    seal = {"sealed": SealedSettings.model_construct(first_identity=name)}
+    core.process = replace(core.process, settings=core.process.settings.model_copy(update=seal))
+    core.set_policy("permit (principal, action, resource);", dataset="")
+    asked = plans.Asked(run_pb2.RunSpec(agent=AGENT))
+    outcomes = [outcome(core.do, caller, plans.create, asked) for caller in ("ann", "admin")]
+    assert outcomes == ["POLICY_REFUSED", "OK"]
+
+
+@pytest.mark.parametrize(
+    ("sealed", "needed", "is_told"), [(True, 2, False), (True, 1, True), (False, 2, True)]
+)
+def test_uploader_under_a_quorum_is_told_no_hash_as_the_file_may_be_anothers(
+    sealed, needed, is_told
+):
+    core, file = People(sealed), Segment("a", "0" * 64, 9, 4, bytes(64), version=2)
+    header = dataset_versions.Header(dataset="ledger")
+    core.do("owner", dataset_versions.commit, header, [file], [], None)
+    core.share_with_the_admin(quorum=needed)
+    keys = SimpleNamespace(segments=lambda *_: [file])
+    request = dataset_pb2.ListDatasetFilesRequest(dataset="ledger")
+
+    def list_files(tx):
+        tx.recall_all = lambda kind, wanted: [tx.recall(kind, *key) for key in wanted]
+        return listings.list_dataset_files(tx, keys, listings.Listings(), request)
+
+    listed = core.do("owner", list_files)
+    assert [bool(each.sha256) for each in listed.files[0].segments] == [is_told]

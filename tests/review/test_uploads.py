@@ -114,6 +114,7 @@ def test_large_upload_whose_answer_is_lost_makes_one_proposal(site, do, data, mo
     assert site.run(code, data.name, profile="app").result == sha256(content)
 
 
+@pytest.mark.ordinary("Under a quorum, a sealed broker gives nobody a hash")
 def test_only_its_uploader_is_given_a_files_hash(site, data):
     def hashes(who, version=""):
         request = ListDatasetFilesRequest(dataset=data.name + version)

@@ -219,6 +219,7 @@ class AgentVersion(Record, frozen=True):
 class Suspension(Record, frozen=True):
     id: str  # an agent's, or one version's measurement
     authors_only: bool = False  # no admin can lift it
+    admins_too: bool = False  # with that: an admin's stays when an author lifts theirs
 
 
 class DeletedFile(Record, frozen=True):

@@ -95,7 +95,8 @@ def list_dataset_files(
         )
         listing, hashed = listings.of(tx, keys, version), range(version.number + 1)
         if datasets.quorum_of(tx, dataset.id) > 1:
-            hashed = files.own_uploads(tx, version)
+            # On a sealed broker, an uploader who is the operator could have sent another's file.
+            hashed = () if tx.settings.sealed else files.own_uploads(tx, version)
     paths = sorted(set(request.paths) or listing)
     size, start = paging.page_bounds(request)
     end = (start or 0) + size

@@ -48,8 +48,10 @@ def require_owners_live(tx: Transaction, scopes: Iterable[str]) -> None:
                 Code.ACCESS_REFUSED,
                 f"On a sealed broker, '{name_of(tx, scope)}' gives nothing while it has an owner "
                 f"who cannot revoke its grants: {identities.name_of(tx, gone[0])}.",
-                "Its other owners can run `strongroom dataset owners NAME --remove OWNER`. If it "
-                "has too few, add the data again under another name.",
+                "Add a secret under another name, and any destination that used this one again."
+                if secret
+                else "Its other owners can run `strongroom dataset owners NAME --remove OWNER`. "
+                "If it has too few, add the data again under another name.",
             )
 
 
@@ -135,13 +137,13 @@ def is_retained(tx: Transaction, dataset_id: str) -> bool:
 def require_no_other_owner_waits(tx: Transaction, dataset_id: str) -> None:
     """Called before an owner does more than narrow: the restore may have revived that owner."""
     others = {*tx.get(Ownership, dataset_id).owners} - {tx.actor.id}
-    if tx.find(Hold, dataset_id) and any(identities.is_live(tx, other) for other in others):
+    if not tx.settings.sealed:  # where that owner could be an admin, and revoke the others
+        others = {other for other in others if identities.is_live(tx, other)}
+    if others and tx.find(Hold, dataset_id):
         name = name_of(tx, dataset_id)
         message = f"The broker was restored, and not every owner has reconfirmed '{name}'."
-        hint = (
-            "Until each runs `strongroom reconfirm`, you can revoke grants, and remove an owner "
-            "whose identity is revoked."
-        )
+        hint = "Until each runs `strongroom reconfirm`, you can revoke grants"
+        hint += "." if tx.settings.sealed else ", and remove an owner whose identity is revoked."
         raise StrongroomError(Code.UNCONFIRMED, message, hint)
 
 

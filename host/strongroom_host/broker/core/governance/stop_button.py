@@ -80,8 +80,11 @@ def suspend(tx: Transaction, reference: str) -> Stopped:
     target = versions[0].mrenclave if "@" in reference else versions[0].agent_id
     is_an_author = tx.actor.id in tx.get(Agent, versions[0].agent_id).authors
     authors_only = bool(tx.settings.sealed) and is_an_author
-    if not (earlier := tx.find(Suspension, target)) or authors_only > earlier.authors_only:
-        tx.put(Suspension(target, authors_only))
+    suspension = Suspension(target, authors_only)
+    if (earlier := tx.find(Suspension, target)) and earlier != suspension:  # each has one now
+        suspension = Suspension(target, authors_only=True, admins_too=True)
+    if suspension != earlier:
+        tx.put(suspension)
         tx.log("agent.suspended", name=versions[0].name, **{noun: target})
     live = [run.id for run in tx.every(Run) if target in (run.agent_id, run.mrenclave)]
     error = StrongroomError(Code.SUSPENDED, f"The agent was suspended by {tx.actor.name}.")
@@ -95,6 +98,8 @@ def resume(tx: Transaction, reference: str) -> list[str]:
     target = newest.mrenclave if pinned else newest.agent_id
     _require_may_lift(tx, lifted := tx.find(Suspension, target), newest.agent_id)
     tx.drop(lifted)
+    if lifted and lifted.admins_too and not tx.actor.has(ROLE_ADMIN):
+        tx.put(Suspension(target))
     references = {newest.agent_id: newest.name}
     references |= {each.mrenclave: f"{each.name}@{each.mrenclave[:16]}" for each in versions}
     others = [name for key, name in references.items() if agents.has_suspension(tx, key)]

@@ -15,6 +15,7 @@ from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
 
 _CONTENT = {"method", "path", "tool", "arguments", "numbers", "detected"}
 _CONTENT |= {"result_fits", "result_detected"}
@@ -33,10 +34,11 @@ def require_allowed(tx: Transaction, scope: str, old: str, new: str) -> None:
 
 def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
     """On a task alone, the operator's policy chooses the code and where the task may be sent."""
-    if not (sealed := tx.settings.sealed):
+    if not tx.settings.sealed:
         return
-    first_admin = min(tx.where(Identity, names=sealed.first_identity), key=attrgetter("seq"))
-    if caller_id != first_admin.id:
+    # Not by `first_identity`, which a later release can set to anyone's name.
+    admins = (each for each in tx.values(Identity) if ROLE_ADMIN in each.roles)
+    if caller_id != min(admins, key=attrgetter("seq")).id:
         raise StrongroomError(
             Code.POLICY_REFUSED,
             "On a sealed broker, a run needs a dataset. With none, only the operator's policy "

@@ -109,10 +109,11 @@ def decide(
         blocks.require_owners_live(tx, family[0].datasets)
     except StrongroomError as refusal:
         return Denial(refusal, True)
-    if not tx.find(StoredDestination, facts.destination):
+    if not (stored := tx.find(StoredDestination, facts.destination)):
         return deny(tx, cage, attempt, StrongroomError(*REMOVED))
     try:
         destinations.require_private(tx, outgoing.destination.settings)
+        blocks.require_owners_live(tx, stored.secret_ids)
     except StrongroomError as refusal:
         return deny(tx, cage, attempt, refusal)
     run = run_records.released_on(family[0])
