@@ -58,7 +58,8 @@ broker:
   scratch: 20Gi
   resources:
     requests: {cpu: "1", memory: 2Gi}
-    limits: {memory: 4Gi}
+    # The first agent with a sandbox takes 5 GiB to build.
+    limits: {memory: 8Gi}
   serviceAccountAnnotations: {}
   podAnnotations: {}
   priorityClassName: ""
