@@ -14,6 +14,7 @@ from strongroom_proto.v1 import destination_pb2 as pb
 
 TOOLS = [{"name": name, "input_schema": '{"type": "object"}'} for name in ("pay", "close")]
 BANK, OTHER = (Destination(pb.Destination(id=name, name=name, tools=TOOLS)) for name in "ab")
+OWNERS = {name: server for server in (BANK, OTHER) for name in server.tools}
 (NEWEST,) = STATELESS_VERSIONS
 
 
@@ -48,7 +49,7 @@ def test_each_answer_fits_the_schema_of_its_version(version):
     def answer(method, **params):
         asked = message(method, version, **params)
         assert asked.tool_call() is None
-        return checked(method, asked.answer({"a__pay", "b__close"}))
+        return checked(method, asked.answer({"a__pay", "b__close"}, OWNERS.get))
 
     if version == NEWEST:
         assert version in answer("server/discover")["supportedVersions"]
@@ -67,12 +68,26 @@ def test_each_answer_fits_the_schema_of_its_version(version):
         assert checked("tools/call", call.of_an_error(StrongroomError(code, "No.")))["isError"]
 
 
+def test_tool_is_not_listed_for_sharing_its_name_with_a_permitted_one():
+    def server(name, tool):
+        tools = [{"name": tool, "input_schema": "{}"}]
+        return Destination(pb.Destination(id=name, name=name, tools=tools))
+
+    def listed(to):
+        reply = message("tools/list", to=to).answer({"a__b__c"}, {"a__b__c": permitted}.get)
+        return [tool["name"] for tool in parsed(reply)[1]["result"]["tools"]]
+
+    other, permitted = server("a", "b__c"), server("a__b", "c")
+    assert other.tools.keys() == permitted.tools.keys()
+    assert (listed(other), listed(permitted)) == ([], ["c"])
+
+
 def test_unknown_version_is_told_the_known_ones():
-    _, said = parsed(message("initialize", protocolVersion="2099-01-01").answer(()))
+    _, said = parsed(message("initialize", protocolVersion="2099-01-01").answer((), OWNERS.get))
     assert said["result"]["protocolVersion"] == HANDSHAKE_VERSIONS[0]
     call = message("tools/call", "2099-01-01", name="pay")
     assert call.tool_call() is None
-    status, said = parsed(call.answer(()))
+    status, said = parsed(call.answer((), OWNERS.get))
     assert (status, said["error"]["code"]) == (400, -32022)
     assert NEWEST in said["error"]["data"]["supported"]
 
@@ -122,6 +137,8 @@ def test_cancellation_fits_one_call_of_one_session_at_one_server():
     assert cancel.cancels(message("tools/call", session="s"))
     for other in ({"session": "t"}, {"request_id": "1"}, {"to": OTHER}):
         assert not cancel.cancels(message("tools/call", **{"session": "s"} | other))
-    first, second = (message("initialize").answer(()).partition(b"\r\n\r\n")[0] for _ in range(2))
+    first, second = (
+        message("initialize").answer((), OWNERS.get).partition(b"\r\n\r\n")[0] for _ in range(2)
+    )
     assert b"mcp-session-id: " in first
     assert first != second

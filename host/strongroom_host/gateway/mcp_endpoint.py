@@ -6,7 +6,7 @@ writes, only a tool's name and its arguments go further, as a call of `ctx.tools
 
 import json
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -93,8 +93,13 @@ class Message:
             and self.destination.settings.id == other.destination.settings.id
         )
 
-    def answer(self, permitted: Collection[str]) -> bytes:
-        """The gateway's own reply. `permitted` has the names in `ctx.tools`."""
+    def answer(
+        self, permitted: Collection[str], with_tool: Callable[[str], Destination | None]
+    ) -> bytes:
+        """The gateway's own reply. `permitted` has the names in `ctx.tools`.
+
+        Two servers' tools can have one such name, and `with_tool` says whose it is.
+        """
         if self.http_method == "DELETE":
             return replies.of_nothing(200)
         if self.http_method != "POST":  # there is no stream of notifications to GET
@@ -116,6 +121,8 @@ class Message:
                 _described(tool)
                 for name, tool in self.destination.tools.items()
                 if name in permitted
+                and (owner := with_tool(name))
+                and owner.settings.id == self.destination.settings.id
             ]
             return self._result({"tools": tools, **(_UNCACHED if self._is_stateless else {})})
         return self._result({})

@@ -166,7 +166,8 @@ class Gateway:
         handling = noting(attempt, calls.handle)
         if denial := await self.store.transact(self.caller, handling, self.cage, attempt):
             raise denial.heeded()
-        self._reply(call, await self._examine(attempt, request.answer, self.cage.tools), "whole")
+        known = self.cage.tools, self.cage.destinations.with_tool
+        self._reply(call, await self._examine(attempt, request.answer, *known), "whole")
         self._ended(call, "")
         return None
 
