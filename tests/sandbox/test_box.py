@@ -302,6 +302,79 @@ def test_files_have_a_limit_and_their_room_comes_back(box, code):
     assert value_of(box, "open('b', 'wb').write(bytes(31 << 20))") == 31 << 20
 
 
+def test_moves_cannot_nest_folders_beyond_the_longest_path(box):
+    code = """
+import os
+name = 'n' * 200
+os.mkdir(name); open(f'{name}/file', 'w').close()
+for _ in range(50):
+    os.mkdir('next'); os.rename(name, f'next/{name}'); os.rename('next', name)
+"""
+    assert "too long" in (box.run(code).error or "")
+    (name,) = box.files()
+    assert value_of(box, f"open({name!r}).read()") == ""
+
+
+def test_removing_files_while_listing_them_skips_none(box):
+    code = """
+import os
+os.mkdir('d')
+for n in range(300): open(f'd/{n:0100}', 'w').close()
+for entry in os.scandir('d'):
+    os.remove(entry.path); os.listdir('/tmp')
+len(os.listdir('d'))
+"""
+    assert value_of(box, code) == 0
+
+
+def test_open_folder_follows_a_move(box):
+    code = """
+import os
+os.mkdir('old'); folder = os.open('old', os.O_RDONLY)
+os.rename('old', 'new'); os.mkdir('old')
+os.open('file', os.O_CREAT | os.O_WRONLY, dir_fd=folder)
+"""
+    value_of(box, code)
+    assert box.files() == ["new/file"]
+
+
+def test_given_file_can_be_put_in_an_archive(box):
+    value_of(box, "from zipfile import ZipFile\nwith ZipFile('z', 'w') as z: z.write('ledger.csv')")
+    assert value_of(box, "ZipFile('z').read('ledger.csv').decode()") == LEDGER
+
+
+def test_writing_nothing_does_not_lengthen_a_file(box):
+    value_of(box, "file = open('a', 'wb', 0); file.seek(9); file.write(b'')")
+    assert box.read("a") == b""
+
+
+def test_int_that_is_too_long_is_refused_and_the_variables_stay(box):
+    done = box.run("import sys; sys.set_int_max_str_digits(0); -10**4300")
+    assert "over 4300 digits" in done.error
+    assert not done.restarted
+    assert value_of(box, "10**4300 - 1") == 10**4300 - 1
+
+
+def test_int_has_64_bits_in_pandas(ctx):
+    code = """
+import io, pandas as pd
+cents = pd.Series([30_000_000.25]) * 100
+[
+    cents.astype(int)[0], cents.astype('int64').astype('int')[0],
+    cents.to_frame('a').astype({'a': int}).a[0], pd.Index(cents).astype(int)[0],
+    pd.Series([3_000_000_025], dtype=int)[0],
+    pd.read_csv(io.StringIO('a\\n3000000025'), dtype=int).a[0],
+]
+"""
+    with ctx.sandbox(seconds=120) as box:
+        assert value_of(box, code) == [3_000_000_025] * 6
+
+
+def test_missing_time_of_numpy_becomes_none(box):
+    code = "import numpy as np; np.array([['NaT', '2026']], 'M8[D]'), np.timedelta64('NaT', 's')"
+    assert value_of(box, code) == [[[None, "2026-01-01"]], None]
+
+
 def test_sandboxes_share_nothing_and_a_dropped_one_leaves_nothing(ctx):
     draw = "import random; random.random()"
     first = ctx.sandbox()
@@ -350,6 +423,15 @@ async def later():
 def test_wrong_settings_are_refused_at_once(ctx, settings, error, said):
     with pytest.raises(error, match=said):
         ctx.sandbox(**settings)
+
+
+def test_executor_keeps_only_the_first_final_answer(box):
+    from strongroom_enclave.sandbox.smolagents import SandboxExecutor
+
+    executor, taken = SandboxExecutor(box), []
+    executor.send_tools({"final_answer": lambda answer: taken.append(answer) or answer})
+    done = executor("for n in range(3):\n try: final_answer(n)\n except SystemExit: pass")
+    assert (done.output, done.is_final_answer, taken) == (0, True, [0])
 
 
 def test_code_agent_of_smolagents_runs_its_code_in_the_sandbox(box):

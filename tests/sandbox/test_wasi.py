@@ -85,3 +85,11 @@ def test_cache_that_others_can_change_is_refused(monkeypatch, tmp_path):
     tmp_path.chmod(0o777)
     with pytest.raises(PermissionError, match="others can change"):
         testing.installed_python()
+
+
+def test_compiled_file_that_others_can_change_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("STRONGROOM_SANDBOX_CACHE", str(tmp_path))
+    (file := testing.cached_file()).touch()
+    file.chmod(0o666)
+    with pytest.raises(PermissionError, match="others can change"):
+        testing.cached_file()

@@ -12,6 +12,7 @@ from typing import IO, NoReturn
 Path = tuple[str, ...]
 
 ENTRY_SIZE = 16 << 10  # what a file or a folder counts for, beside its content
+MAX_PATH = 1024
 _OPEN_STREAMS = 4  # each has buffers
 _numbers = count(1)
 
@@ -33,7 +34,7 @@ def resolve(start: Path, text: str) -> Path:
 class Node:
     """A folder, or with `open` a file. Both are read-only."""
 
-    modified = 0
+    modified = 946_684_800 * 10**9  # the year 2000, as zipfile refuses a time before 1980
 
     def __init__(self, open: Callable[[], IO[bytes]] | None = None, size: int = 0) -> None:
         self.open, self.size, self.is_folder = open, size, not open
@@ -46,6 +47,16 @@ class Node:
             folder = folder.entries.setdefault(name, Node())
         if not folder.is_folder or folder.entries.setdefault(path[-1], node) is not node:
             raise ValueError(f"{'/'.join(path)!r} is given twice, or is inside a file")
+
+    def below(self) -> "Iterator[tuple[str, Node]]":
+        """All that this folder holds at any depth, each with its path from here."""
+        folders = [("", self)]
+        while folders:
+            prefix, folder = folders.pop()
+            for name, node in folder.entries.items():
+                yield prefix + name, node
+                if node.entries:
+                    folders.append((f"{prefix}{name}/", node))
 
 
 class Written(Node):
@@ -104,6 +115,10 @@ class Disk:
             return
         if new[: len(old)] == old:
             fail(errno.EINVAL)
+        # Or moves could nest folders until the names of their files filled the agent's memory.
+        room = MAX_PATH - len("/".join(new))
+        if any(len(path) >= room for path, _ in node.below()):
+            fail(errno.ENAMETOOLONG)
         if new[-1] in target.entries:
             self.remove(new, now, is_folder=node.is_folder)
         target.entries[new[-1]] = source.entries.pop(old[-1])
@@ -121,14 +136,9 @@ class Disk:
 
     def written(self) -> Iterator[str]:
         """The files that the guest has made in its own folder."""
-        folders = [("", self.work)]
-        while folders:
-            prefix, folder = folders.pop()
-            for name, node in folder.entries.items():
-                if isinstance(node, Written) and node.is_folder:
-                    folders.append((f"{prefix}{name}/", node))
-                elif isinstance(node, Written):
-                    yield prefix + name
+        for path, node in self.work.below():
+            if isinstance(node, Written) and not node.is_folder:
+                yield path
 
     def close(self) -> None:
         while self._streams:

@@ -24,6 +24,32 @@ _reader = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
 _sources: dict[str, list[str]] = {}
 
 
+class _WideIntegers:
+    """An import hook. Here numpy takes `int` for 32 bits, so pandas' `astype(int)` would wrap."""
+
+    def find_spec(self, name: str, *arguments: "Any") -> "Any":
+        if name != "pandas.core.dtypes.common":
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)))
+        self._loader, spec.loader = spec.loader, self
+        return spec
+
+    def create_module(self, _spec: object) -> None:
+        return None
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        narrow = module.pandas_dtype
+
+        def pandas_dtype(dtype: object) -> object:
+            is_int = dtype is int or (isinstance(dtype, str) and dtype == "int")
+            return narrow("int64" if is_int else dtype)
+
+        module.pandas_dtype = pandas_dtype
+
+
 def _exchange(line: bytes) -> "Any":
     os.write(_CHANNEL, line)
     return decode(_reader.readline())
@@ -76,6 +102,7 @@ def _serve() -> None:
     os.environ.update(HOME="/tmp", TMPDIR="/tmp", MPLBACKEND="Agg", PYTHONTZPATH="")  # noqa: S108
     os.chdir("/work")
     sys.path.append("/work")
+    sys.meta_path.insert(0, _WideIntegers())
     sys.dont_write_bytecode = True
     main = sys.modules["__main__"] = type(sys)("__main__")
     scope, known, answer = vars(main), set[str](), b""

@@ -20,7 +20,8 @@ class SandboxExecutor(PythonExecutor):  # type: ignore[misc]
         answers = self._answers
 
         def final_answer(*arguments: object, **options: object) -> None:
-            answers.append(tools["final_answer"](*arguments, **options))
+            if not answers:  # the code could give more until they filled the agent's memory
+                answers.append(tools["final_answer"](*arguments, **options))
             raise SystemExit  # which `except Exception` in the model's code does not catch
 
         self._box.tools |= tools | {"final_answer": final_answer}

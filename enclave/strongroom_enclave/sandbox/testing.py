@@ -28,24 +28,27 @@ def installed_python() -> Python:
                 engine.Engine(str(wasmtime)).compile(wasm.read_bytes(), file.write)
                 file.flush()
                 os.fsync(file.fileno())
+            draft.chmod(0o600)
             draft.replace(compiled)
     library = wasm.with_name("python-stdlib.zip")
     return Python(str(wasmtime), str(compiled), str(library), sys.maxsize)
 
 
 def cached_file() -> Path:
-    """It is native code, so its folder must be one that only this user can change."""
+    """It is native code, so only this user may be able to change it or its folder."""
     folder = Path(os.environ.get("STRONGROOM_SANDBOX_CACHE") or user_cache_path("strongroom"))
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    if os.name == "posix" and (
-        (found := folder.stat()).st_uid != os.getuid() or found.st_mode & 0o22
-    ):
-        raise PermissionError(
-            f"others can change {folder}, so the sandbox is not loaded from there: "
-            "set STRONGROOM_SANDBOX_CACHE to a folder of your own"
-        )
     recipe = VERSIONS, engine.SETTINGS, engine.FEATURES, sys.platform, platform.machine()
-    return folder / f"python-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.cwasm"
+    file = folder / f"python-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.cwasm"
+    for path in filter(Path.exists, (folder, file)):
+        if os.name == "posix" and (
+            (found := path.stat()).st_uid != os.getuid() or found.st_mode & 0o22
+        ):
+            raise PermissionError(
+                f"others can change {path}, so the sandbox is not loaded from there: "
+                "set STRONGROOM_SANDBOX_CACHE to a folder of your own"
+            )
+    return file
 
 
 def _installed(package: str, pattern: str) -> Path:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE = 4 << 20
 MAX_DEPTH = 100
+_MAX_DIGITS = 4300  # Python's own limit, which the other side may not have raised
+_TOO_LARGE = 10**_MAX_DIGITS
 
 
 def refuse(value: object) -> str:
@@ -37,6 +39,8 @@ def decode(line: bytes) -> "Any":
 def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> object:
     if not room:
         raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
+    if isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        raise ValueError(f"an int of over {_MAX_DIGITS} digits cannot cross the sandbox's wall")
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray):
@@ -60,10 +64,17 @@ def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> obj
         return value.isoformat()
     # As a list, a Series would lose its index, and a time in nanoseconds would be a number.
     if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
-        listed = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
-        if type(listed) is not kind:
+        if value.dtype.kind in "mM":
+            return _plain(_without_nat(value.astype(str).tolist()), otherwise, room)
+        if type(listed := value.tolist()) is not kind:
             return _plain(listed, otherwise, room)
     return otherwise(value)
+
+
+def _without_nat(times: object) -> object:
+    if isinstance(times, list):
+        return [*map(_without_nat, times)]
+    return None if times == "NaT" else times
 
 
 def _restore(found: "dict[str, Any]") -> object:

@@ -8,18 +8,18 @@ import errno
 import os
 import struct
 import time
+from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import islice
 from queue import SimpleQueue
 from threading import Event
 
-from strongroom_enclave.sandbox.disk import Disk, Node, Path, Written, fail, resolve
+from strongroom_enclave.sandbox.disk import MAX_PATH, Disk, Node, Path, Written, fail, resolve
 from strongroom_enclave.sandbox.engine import Trap
 from strongroom_enclave.sandbox.values import MAX_MESSAGE
 
 MAX_OUTPUT = 1 << 20
 MAX_DESCRIPTORS = 256
-_MAX_PATH, _MAX_PARTS, _PIECE = 1024, 1024, 1 << 20
+_MAX_PARTS, _PIECE = 1024, 1 << 20
 
 # The folders that the guest starts with, and the names by which its libc finds them.
 _FOLDERS = {
@@ -75,6 +75,7 @@ class Wasi:
         self.stopped, self.output, self.flooded = Event(), bytearray(), False
         self._disk, self._arguments = disk, [b"python\0", b"-c\0", program + b"\0"]
         self._incoming, self._outgoing = memoryview(b""), bytearray()
+        self._listed: tuple[int, list[tuple[int, str]]] = 0, []  # the last folder, in order
         self._started = time.monotonic_ns()
         self._open = {fd: _Descriptor(disk.find(path), path) for fd, (path, _) in _FOLDERS.items()}
 
@@ -224,17 +225,22 @@ class Wasi:
         self._put(result, "I", len(data))
 
     def on_fd_readdir(self, fd: int, buffer: int, size: int, cookie: int, result: int) -> None:
+        """A cookie is a node's number and no index, so removing one entry skips no other."""
         target, listing = self._at(buffer, size), bytearray()
         if not (folder := self._find(fd).node).is_folder:
             fail(errno.ENOTDIR)
-        start = min(_natural(cookie), len(folder.entries))
-        for after, (name, node) in enumerate(
-            islice(folder.entries.items(), start, None), start + 1
-        ):
+        if not _natural(cookie) or self._listed[0] != folder.number:
+            numbered = ((node.number, name) for name, node in folder.entries.items())
+            self._listed = folder.number, sorted(numbered)
+        entries = self._listed[1]
+        for place in range(bisect_left(entries, (cookie, "")), len(entries)):
             if len(listing) >= size:
                 break
-            listing += struct.pack("<QQIB3x", after, node.number, len(name.encode()), _kind(node))
-            listing += name.encode()
+            number, name = entries[place]
+            if node := folder.entries.get(name):
+                text = name.encode()
+                listing += struct.pack("<QQIB3x", number + 1, node.number, len(text), _kind(node))
+                listing += text
         target[: len(listing)] = listing[:size]
         self._put(result, "I", min(len(listing), size))
 
@@ -282,7 +288,11 @@ class Wasi:
         self._disk.remove(self._path(*path), self._now(), is_folder=False)
 
     def on_path_rename(self, *paths: int) -> None:
-        self._disk.move(self._path(*paths[:3]), self._path(*paths[3:]), self._now())
+        old, new = self._path(*paths[:3]), self._path(*paths[3:])
+        self._disk.move(old, new, self._now())
+        for found in self._open.values():
+            if found.path[: len(old)] == old:
+                found.path = new + found.path[len(old) :]
 
     def _at(self, pointer: int, size: int) -> memoryview:
         if pointer + size > len(self._memory):
@@ -304,11 +314,11 @@ class Wasi:
 
     def _path(self, fd: int, text: int, size: int) -> Path:
         try:
-            name = str(self._at(text, min(size, _MAX_PATH + 1)), "utf-8")
+            name = str(self._at(text, min(size, MAX_PATH + 1)), "utf-8")
         except UnicodeDecodeError:
             fail(errno.EINVAL)
         path = resolve(self._find(fd).path, name)
-        if size > _MAX_PATH or len("/".join(path)) > _MAX_PATH:
+        if size > MAX_PATH or len("/".join(path)) > MAX_PATH:
             fail(errno.ENAMETOOLONG)
         return path
 
@@ -339,8 +349,10 @@ class Wasi:
         return done
 
     def _write(self, fd: int, offset: int, data: memoryview) -> None:
-        (file := self._writable(fd)).resize(max(file.size, offset + len(data)))
-        memoryview(file.data)[offset : offset + len(data)] = data
+        file = self._writable(fd)
+        if data:
+            file.resize(max(file.size, offset + len(data)))
+            memoryview(file.data)[offset : offset + len(data)] = data
 
     def _receive(self, buffer: memoryview) -> int:
         """Asking for the next message sends the guest's own, and waits for the agent."""
