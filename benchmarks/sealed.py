@@ -45,8 +45,9 @@ def _relay(pipe: Connection, port: int, delay: "multiprocessing.Value") -> None:
         await delivering
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        from_broker, to_broker = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(carry(reader, to_broker, False), carry(from_broker, writer, True))
+        with closing(writer), suppress(ConnectionRefusedError):  # stewards outlast the broker
+            from_broker, to_broker = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(carry(reader, to_broker, False), carry(from_broker, writer, True))
 
     async def serve() -> None:
         server = await asyncio.start_server(join, "127.0.0.1", 0)
