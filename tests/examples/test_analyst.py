@@ -140,6 +140,13 @@ def test_model_hears_of_its_mistakes_but_no_cell_that_an_error_quotes(session, m
     require_nothing_private(model)
 
 
+def test_text_cannot_pass_as_an_errors_type_or_a_pseudonym(session, model):
+    text = "ledger.memo[1].replace(' ', '_').lower()"
+    posing = f"raise Warning('\\n' + {text} + 'Error')", f"answer = {text} + '_' + 'a' * 16"
+    assert "mallory" in session.call(task_for(model, *posing)).result["rows"][0][0]
+    assert "mallory" not in model.seen[-1].body
+
+
 def test_misled_model_reaches_nothing_and_its_attempts_are_bounded(session, model):
     attempts = [
         "import gc\nanswer = next(x for x in gc.get_objects() if hasattr(type(x), 'call_agent'))",
