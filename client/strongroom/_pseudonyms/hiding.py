@@ -11,13 +11,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from urllib.parse import unquote
 
 from strongroom._pseudonyms import csv_files, keys
 from strongroom._pseudonyms.columns import Job, folded
 from strongroom._pseudonyms.keys import Key
-from strongroom._pseudonyms.samples import Samples, is_telling
+from strongroom._pseudonyms.paths import Paths
+from strongroom._pseudonyms.samples import Samples
 from strongroom._pseudonyms.spool import Spool, SpooledFile
 from strongroom._pseudonyms.table import TableWriter
 from strongroom._pseudonyms.tokens import Tokens
@@ -58,15 +59,14 @@ def hide(
         progress(done + size, 0)
 
     with tempfile.TemporaryFile() as temporary:
-        spool, tokens, samples, files = Spool(temporary), Tokens(key), Samples(), {}
-        table = TableWriter(spool)
+        spool, samples, files = Spool(temporary), Samples(), {}
+        tokens, table = Tokens(key, Paths(paths).require_free_of), TableWriter(spool)
         for name, path in paths.items():
             files[name] = out = SpooledFile(spool)
             job = Job(path, chosen, tokens, table, samples, out, held.get(name, 0), tell)
             _refuse_a_partition(job, name)
             with path.open("rb") as source:
                 _hide_in(job, source, spool)
-            _refuse_a_telling_path(job, name)
             out.finish()
             done += out.tell()
         yield Hidden(files, table.finish(), [*samples.warnings(tokens)])
@@ -91,11 +91,3 @@ def _refuse_a_partition(job: Job, name: str) -> None:
         if is_a_partition and folded(unquote(column)) in (*job.chosen.columns, *job.chosen.dropped):
             problem = f"has a value of {quoted(column)} in its path, where it cannot be hidden"
             raise job.refusal(problem, "Write the files again, partitioned by another column.")
-
-
-def _refuse_a_telling_path(job: Job, name: str) -> None:
-    path = PurePosixPath(name)
-    parts = (unquote(part).rpartition("=")[2] for part in (*path.parent.parts, path.stem))
-    if job.tokens.seen(filter(is_telling, parts)):
-        problem = "is named after a value that is to be hidden, and agents see paths"
-        raise job.refusal(problem, "Rename it.")

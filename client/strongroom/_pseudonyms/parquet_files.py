@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from strongroom._pseudonyms import samples
-from strongroom._pseudonyms.columns import Column, Job
+from strongroom._pseudonyms.columns import Column, Job, folded
 from strongroom._pseudonyms.tokens import BadValue
 from strongroom_proto.errors import quoted
 
@@ -25,6 +25,7 @@ def hide(job: Job, source: IO[bytes]) -> None:
     try:
         reader = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
         kept = job.kept(reader.schema_arrow.names)
+        _refuse_a_doubtful_index(job, reader.schema_arrow)
         fields = (_field(column, reader.schema_arrow.field(column.place)) for column in kept)
         with pq.ParquetWriter(job.out, schema := pa.schema(fields)) as writer:
             for number, batch in enumerate(reader.iter_batches(BATCH)):
@@ -35,6 +36,22 @@ def hide(job: Job, source: IO[bytes]) -> None:
     except (pa.ArrowException, OSError) as error:
         problem = f"cannot be read as Parquet: {quoted(error)}"
         raise job.refusal(problem, "Export it again, without encryption.") from None
+
+
+def _refuse_a_doubtful_index(job: Job, schema: pa.Schema) -> None:
+    """Only pandas' metadata says what its index is, and that is not carried over."""
+    chosen = {*job.chosen.columns, *job.chosen.dropped}
+    with suppress(ValueError, TypeError, KeyError, AttributeError):  # then it is not pandas' own
+        metadata = schema.pandas_metadata or {}
+        names = {each["field_name"]: each["name"] for each in metadata.get("columns", ())}
+        for index in metadata.get("index_columns", ()):
+            if isinstance(index, dict):
+                if index["name"] and index["name"] not in schema.names:
+                    problem = f"has its index {quoted(index['name'])} only in pandas' metadata"
+                    raise job.refusal(problem, "Write it with to_parquet(index=True).")
+            elif folded(name := names.get(index) or "") in chosen and folded(index) not in chosen:
+                problem = f"has {quoted(name)} again, as pandas' index"
+                raise job.refusal(problem, f"Add --drop {index}, or write it with index=False.")
 
 
 def _field(column: Column, old: pa.Field) -> pa.Field:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from strongroom._pseudonyms.tokens import Tokens, normalised, tidy
+from strongroom._pseudonyms.tokens import MISSING, Tokens, normalised, tidy
 from strongroom_proto.errors import quoted
 
 ROWS = 20_000  # are sampled whole, and then one in sixteen
@@ -34,7 +34,9 @@ class Samples:
 
     def warnings(self, tokens: Tokens) -> Iterator[str]:
         """They quote no value."""
-        samples = {column: {*tidy([*cells])} - {""} for column, cells in self._values.items()}
+        samples = {
+            column: {*tidy([*cells])} - {"", *MISSING} for column, cells in self._values.items()
+        }
         hidden = {name: values for (name, kind), values in samples.items() if kind}
         for (name, kind), values in samples.items() if hidden else ():
             if not kind and _repeats(values, hidden.values(), tokens):

@@ -5,19 +5,33 @@ What is done to a value here is part of the format: a change would give it anoth
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import not_
 
 from strongroom._pseudonyms.keys import Key
 from strongroom_proto.pseudonyms import ALPHABET, BODY, MAX_VALUE
 
+# What exports write for no value. With a token, all such rows would seem to be of one party.
+MISSING = frozenset({"NULL", "null", "\\N", "N/A", "n/a", "#N/A", "NaN", "<NA>"})
+
 _LETTERS = ALPHABET.encode() * 8  # for each byte, the letter of its last five bits
 _INVISIBLE = re.compile("[\0\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
-# These search values that each stand between two newlines.
-_GROUPED_CODE = re.compile(r"\n(?=[A-Z+ ]*[0-9])[A-Z0-9+]+(?: [A-Z0-9]+)+(?=\n)")
-_WHOLE_NUMBER = re.compile(r"(\n-?[0-9]+)\.0(?=\n)")  # as pandas writes one beside an empty cell
+# These search values that each stand between two newlines. Only a regular grouping is undone, as
+# elsewhere a space can tell two values apart: 12 5TH AVE and 1 25TH AVE.
+_GROUPED_CODE = re.compile(
+    r"""\n(?:
+        (?=[A-Z ]*[0-9]) (?:[A-Z0-9]{4}[ ])+ [A-Z0-9]{1,4}  # an IBAN, or a card
+        | [0-9]{4} [ ] [0-9]{6} [ ] [0-9]{4,5}  # a shorter card
+        | [0-9]{1,3} (?:[ ][0-9]{3})+  # thousands
+        | \+ [0-9]+ (?:[ ][0-9]+)+  # a telephone number
+    )(?=\n)""",
+    re.VERBOSE,
+)
+# As pandas writes one beside an empty cell.
+_WHOLE_NUMBER = re.compile(r"(\n-?(?:0|[1-9][0-9]*))\.0(?=\n)")
 _ROUNDED = re.compile(r"[0-9](?:[.,][0-9]+)?[Ee]\+[0-9]+")
+_AS_THEY_ARE = MISSING | {""}
 _REMEMBERED, _ENTRY = 64 << 20, 200  # bytes: in all, and of an entry apart from its value
 
 
@@ -59,7 +73,9 @@ def bodies_of(key: Key, kind: str, tidied: Sequence[str]) -> list[str]:
 class Tokens:
     """Remembers the latest values, since most come again."""
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: Key, check: Callable[[Sequence[str]], None]) -> None:
+        """`check` is shown each new value, and may raise."""
+        self._check = check
         self._key, self._size, self._lines = key, 0, list[str]()
         self._known: dict[str, dict[str, str]] = {}
 
@@ -82,7 +98,7 @@ class Tokens:
 
     def seen(self, cells: Iterable[str]) -> set[str]:
         """Those of them that it remembers replacing."""
-        cells = set(cells)
+        cells = set(cells) - MISSING
         return {cell for known in self._known.values() for cell in cells if known.get(cell)}
 
     def _make(self, kind: str, cells: list[str]) -> dict[str, str]:
@@ -90,10 +106,17 @@ class Tokens:
         self._size += len(text) + _ENTRY * len(cells)
         bodies, start = bodies_of(self._key, kind, values), f"{kind}_"
         made = dict(zip(cells, [start + body for body in bodies], strict=True))
-        if "" in values:
-            made |= dict.fromkeys(compress(cells, map(not_, values)), "")
-        pairs = zip(bodies, values, strict=True)
-        self._lines += [f"{body} {kind} {value}" for body, value in pairs if value]
+        pairs: Iterable[tuple[str, str]] = zip(bodies, values, strict=True)
+        if not _AS_THEY_ARE.isdisjoint(values):
+            made |= {
+                cell: value
+                for cell, value in zip(cells, values, strict=True)
+                if value in _AS_THEY_ARE
+            }
+            pairs = [pair for pair in pairs if pair[1] not in _AS_THEY_ARE]
+            values = [value for _, value in pairs]
+        self._check(values)
+        self._lines += [f"{body} {kind} {value}" for body, value in pairs]
         return made
 
 

@@ -43,8 +43,8 @@ def pseudonym(
     if not (kind := kinds.get(columns.folded(column))):
         message = f"'{name}' has no pseudonymised column or kind {quoted(column)}."
         raise wrong_usage(message, f"Use one of {', '.join(sorted(kinds))}.")
-    if not any(tidied := tokens.tidy([value])):
-        raise wrong_usage("An empty value has no token.")
+    if (tidied := tokens.tidy([value]))[0] in ("", *tokens.MISSING):
+        raise wrong_usage("An empty value has no token, nor has a mark for one, such as NULL.")
     token = f"{kind}_{tokens.bodies_of(key, kind, tidied)[0]}"
     output.answer({"token": token, "kind": kind}, token)
 
