@@ -1,9 +1,11 @@
 """Putting real values in place of the tokens in a result."""
 
 import csv
+import html
 import io
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +14,10 @@ from typing import Any
 from strongroom._connection import Connection
 from strongroom_proto import pseudonyms
 from strongroom_proto.v1.pseudonym_pb2 import RevealRequest
+
+_DELIMITERS = "\t;|,"  # the comma is last, as it is the likeliest to be inside cells
+_TOKEN = re.compile(rf"\w+_\w{{{pseudonyms.BODY}}}")
+_MARKUP = re.compile(r"\ufeff?\s*<[?!A-Za-z].*(?:</[\w:.-]+|/)>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,29 +65,52 @@ class Revealed:
         return "".join([*pieces, text[done:]])
 
     def _in_file(self, text: str) -> str:
-        """A value's quotes or commas must not break text that is JSON or CSV."""
-        with suppress(ValueError):
-            for line in filter(str.strip, text.split("\n") if text.startswith('{"') else [text]):
-                json.loads(line)
-            escaped = {token: json.dumps(value)[1:-1] for token, value in self.values.items()}
-            return replace(self, values=escaped)._in_text(text)
-        for delimiter in ",;":
-            if any(delimiter in value or '"' in value for value in self.values.values()):
-                with suppress(csv.Error):
-                    rows = [
-                        *csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-                    ]
-                    if (
-                        rows[1:]
-                        and len(rows[0]) > 1
-                        and {*map(len, filter(None, rows))} == {len(rows[0])}
-                    ):
-                        ending, out = "\r\n" if "\r\n" in text else "\n", io.StringIO(newline="")
-                        csv.writer(out, delimiter=delimiter, lineterminator=ending).writerows(
-                            self.apply(rows)
-                        )
-                        return out.getvalue()
+        """A value's punctuation must not break text that is JSON, XML, HTML or CSV."""
+        if _is_json(text.removeprefix("\ufeff")):
+            return self._escaped(text, lambda value: json.dumps(value)[1:-1])
+        if _MARKUP.fullmatch(text):
+            return self._escaped(text, html.escape)
+        delimiter, rows = self._as_a_table(text)
+        if rows and any(delimiter in value or '"' in value for value in self.values.values()):
+            ending, out = "\r\n" if "\r\n" in text else "\n", io.StringIO(newline="")
+            csv.writer(out, delimiter=delimiter, lineterminator=ending).writerows(self.apply(rows))
+            return out.getvalue()
         return self._in_text(text)
+
+    def _escaped(self, text: str, escape: Callable[[str], str]) -> str:
+        escaped = {token: escape(value) for token, value in self.values.items()}
+        return replace(self, values=escaped)._in_text(text)
+
+    def _as_a_table(self, text: str) -> tuple[str, list[list[str]]]:
+        """Its delimiter and its rows, or no rows. One column must have only tokens, as prose has
+        one column too.
+        """
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                rows = [
+                    *csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+                ]
+                widths = {*map(len, filter(None, rows))}
+                if rows[1:] and len(widths) == 1 and not _is_markdown(rows):
+                    cells = (row[0] for row in rows[1:] if any(row))
+                    only_tokens = delimiter == "," and all(map(_TOKEN.fullmatch, cells))
+                    if widths != {1} or only_tokens:
+                        return delimiter, rows
+        return "", []
+
+
+def _is_json(text: str) -> bool:
+    """One value, or one on each line."""
+    for parts in ([text], filter(str.strip, text.split("\n"))):
+        with suppress(ValueError):
+            for part in parts:
+                json.loads(part)
+            return True
+    return False
+
+
+def _is_markdown(rows: list[list[str]]) -> bool:
+    return len(rows[1]) > 1 and "--" in (rule := "".join(rows[1])) and not rule.strip("-: ")
 
 
 def reveal(broker: Connection, run_id: str, result: Any) -> Revealed:
