@@ -370,6 +370,32 @@ cents = pd.Series([30_000_000.25]) * 100
         assert value_of(box, code) == [3_000_000_025] * 6
 
 
+WHOLE_NUMBERS = {
+    "np.arange(100_000).sum()": 4_999_950_000,
+    "np.sum([2_000_000_000] * 2)": 4_000_000_000,
+    "np.cumsum([2_000_000_000] * 2)[-1]": 4_000_000_000,
+    "np.multiply([100_000], [100_000])[0]": 10_000_000_000,
+    "(np.array([100_000]) ** 2)[0]": 10_000_000_000,
+    "np.where([True, True], 2_000_000_000, 0).sum()": 4_000_000_000,
+    "np.array([3e9]).astype(int)[0]": 3_000_000_000,
+    "(np.ones(1, dtype=int) * 100_000 * 100_000)[0]": 10_000_000_000,
+    "np.random.randint(2_000_000_000, 2_000_000_001, 2).sum()": 4_000_000_000,
+    "np.bincount(np.array([0, 1, 1]))": [1, 2],
+    "np.repeat(['a', 'b'], np.array([2, 1]))": ["a", "a", "b"],
+    "np.array([3, 1])[np.argsort(np.array([3, 1]))]": [1, 3],
+    "np.zeros([1, 2]).shape": [1, 2],
+    "str(np.arange(2, dtype=np.int32).dtype), str(np.int32(1).dtype)": ["int32"] * 2,
+    "str(np.arange(2).astype('int32').dtype)": "int32",
+    "np.dtype(np.int32).name, np.iinfo(int).bits": ["int32", 64],
+}
+
+
+def test_numpy_gives_the_whole_numbers_that_it_gives_elsewhere(box):
+    value_of(box, "import numpy as np")
+    assert {code: value_of(box, code) for code in WHOLE_NUMBERS} == WHOLE_NUMBERS
+    assert "line 2\n    np.sum(1, 2, 3)" in box.run("x = 1\nnp.sum(1, 2, 3)").error
+
+
 def test_missing_time_of_numpy_becomes_none(box):
     code = "import numpy as np; np.array([['NaT', '2026']], 'M8[D]'), np.timedelta64('NaT', 's')"
     assert value_of(box, code) == [[[None, "2026-01-01"]], None]
