@@ -101,6 +101,8 @@ MAY_CALL = {
     "CheckPolicy": "admin owner caller auditor",
     "RunAgent": "caller",
     "StreamRun": "caller",
+    "GetTableRecipient": "owner",
+    "Reveal": "caller",
     "CreateRun": "caller",
     "GetRun": "admin owner author caller auditor",
     "ListRuns": "admin owner author caller auditor",
