@@ -28,11 +28,16 @@ class Program:
 
     def start(self):
         with self.log.open("ab") as log:
+            self._started_at = log.tell()
             is_broker = self.arguments[0] == "serve"
             command = [sys.executable, "-P", mortal.__file__, self.order] if is_broker else COMMAND
             argv = [*command, *self.arguments]
             self.process = subprocess.Popen(argv, env=self.site.env, stdout=log, stderr=log)
         return self
+
+    def has_said(self, words):
+        """Since it was last started."""
+        return words.encode() in self.log.read_bytes()[self._started_at :]
 
     def kill(self):
         self.process.kill()

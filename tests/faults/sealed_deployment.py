@@ -37,13 +37,14 @@ class SealedDeployment(Deployment):
         return [launcher for launcher in self.brokers if enclave_of(launcher)] or self.brokers
 
     def is_whole(self):
-        """One enclave runs, and it has every steward and every worker."""
+        """One enclave runs, and it has every steward and every worker. Any standby has started."""
         with suppress(StrongroomError), self.site.connect() as broker:
             status = broker.broker.GetStatus(broker_pb2.GetStatusRequest(), 10)
             return (
                 len(status.workers) == (len(self.workers) if self.postgres else 1)
                 and not any(steward.missing for steward in status.stewards)
                 and sum(bool(enclave_of(launcher)) for launcher in self.brokers) == 1
+                and all(launcher.has_said("launcher: SIMULATED") for launcher in self.brokers)
             )
         return False
 
