@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
+import pyrage
 import pytest
 
 from strongroom import AsyncClient, StrongroomError, _log
@@ -19,7 +20,7 @@ from strongroom_proto.v1 import policy_pb2, run_pb2
 from strongroom_wire import pieces, statement
 from tests.audit.forging import forged
 from tests.outside import script
-from tests.site import fails, pinned, unique
+from tests.site import eventually, fails, pinned, unique
 
 CARD = "4111111111111111"
 SLEEP = "import time; time.sleep(600)"
@@ -83,8 +84,8 @@ def step(site, client, run_id):
 
 @pytest.mark.each_backend
 def test_pieces_arrive_while_the_agent_runs_and_are_logged_first(site, stream):
-    with stream(f"ctx.emit({{'rows': 2}}); ctx.emit(b'\\xff'); ctx.emit('step 4'); {SLEEP}") as run:
-        assert [next(run) for _ in range(3)] == [{"rows": 2}, b"\xff", "step 4"]
+    with stream(f"ctx.emit({{'rows': 2}}); ctx.emit(b'\\xff'); ctx.emit('step!'); {SLEEP}") as run:
+        assert [next(run) for _ in range(3)] == [{"rows": 2}, b"\xff", "step!"]
         assert entries(site, run.run_id)
         assert site.record(run.run_id).state == run_pb2.RUN_STATE_RUNNING
     assert site.ended(run.run_id).state == run_pb2.RUN_STATE_CANCELLED
@@ -130,6 +131,66 @@ def test_no_part_of_a_card_leaves_in_pieces_or_with_the_result(site, client, in_
         dict(found.steps)["pieces"] == "the 1 disclosed are the first that the enclave signed for"
     )
     assert "1 batch of pieces, to the caller; an error code" in findings.what_left(found)
+
+
+def test_long_pause_lets_out_no_start_of_an_address_and_invents_no_card(stream):
+    pausing = "import time\nfor text in {}: ctx.emit(text), time.sleep({})\nreturn 1"
+    address = [{"stage": "writing"}, "Ask ", "jane.doe", "@example.com"]
+    assert drained(stream(pausing.format(address, 0.7))) == (address[:2], "POLICY_REFUSED")
+    order = [CARD[:8], CARD[8:], "2345"]
+    assert drained(stream(pausing.format(order, 0.2))) == (order, 1)
+
+
+def test_value_at_the_very_end_is_refused_and_one_that_is_passed_leaves(site, stream):
+    parts = ["jane", "@example", ".com"]
+    code = f"[*map(ctx.emit, {parts})]; return 1"
+    assert drained(stream(code)) == ([], "POLICY_REFUSED")
+    passing = site.dataset()
+    site.cli("grant", passing, "--agent", pinned(site.scripted()), "--pass", "email")
+    assert drained(stream(code, passing)) == (parts, 1)
+
+
+@pytest.mark.parametrize(("how", "code"), [("revoke", "POLICY_REFUSED"), ("destroy", "DESTROYED")])
+def test_waiting_piece_never_leaves_once_its_data_is_taken_away(
+    site, client, do, stream, how, code
+):
+    dataset, key = site.granted(), unique("key")
+    asked = f"ctx.emit('Ask '); ctx.emit('jane'); {SLEEP}", dataset
+    run = stream(*asked, idempotency_key=key)
+    assert next(run) == "Ask "
+    if how == "revoke":
+        do("revoke", dataset, "--agent", pinned(site.scripted()))
+    else:
+        do("dataset", "destroy", dataset, "--yes")
+    assert drained(run) == ([], code)
+    assert drained(stream(*asked, idempotency_key=key))[0] == []
+    with site.connect() as broker:
+        assert verify_receipt(client.receipt(run.run_id), _log.brokers_trust(broker))
+    assert len(entries(site, run.run_id)) == 1
+
+
+def test_recipient_or_approval_shows_nothing_early(site, do, stream):
+    code = "ctx.emit('Early\\n'); return 1"
+    run = stream(code, recipient=str(pyrage.x25519.Identity.generate().to_public()))
+    assert ([*run], run.withheld, entries(site, run.run_id)) == ([], True, [])
+
+    approver, guarded = site.identity("approver").name, site.dataset()
+    terms = "--require-approval", "result", "--approver", approver
+    do("grant", guarded, "--agent", pinned(site.scripted()), *terms)
+    for answer, ending in (("approve", 1), ("deny", "APPROVAL_REFUSED")):
+        run = stream(code, guarded)
+        (asked,) = eventually(
+            lambda: do("approvals", "list", "--json", "--as", approver)["approvals"]
+        )
+        do("approvals", answer, asked["id"], "--as", approver)
+        assert (*drained(run), run.withheld) == ([], ending, True)
+
+
+def test_pieces_and_the_result_share_one_limit(site, stream):
+    small = site.granted(max_result_bytes=100)
+    assert drained(stream("ctx.emit(' ' * 43); return 'x' * 48", small)) == ([" " * 43], "x" * 48)
+    over = stream("ctx.emit(' ' * 43); return 'x' * 49", small)
+    assert drained(over) == ([" " * 43], "POLICY_REFUSED")
 
 
 def test_flood_is_stopped_at_the_limit(site, client, stream):

@@ -1,10 +1,12 @@
 """Scanning what an agent emits across its pieces, and saying how many of them can leave.
 
-The strings of each JSON key are joined from piece to piece, as a client would join them. A piece
-waits while it is part of a text's tail that could still become something that the scanner finds:
+The strings of each JSON key are joined from piece to piece, as a client would join them. No clock
+is read, so a pause lets nothing out.
 
-- A tail with the shape of a card, an IBAN, a key or an address waits until it is continued.
-- A last word or a short number may begin one, but most messages end so. It waits for a moment.
+- A piece of text waits while it is part of a tail that could still become something that the
+  scanner finds. Any last word could: it may be an address without its "@".
+- A label, such as {"stage": "reading"}, is whole. It waits only if it has much of a value's shape.
+- A match in a tail may yet turn out to be something else. Until that is known, nothing leaves.
 
 Like all scanning, this catches accidents.
 """
@@ -13,7 +15,8 @@ import json
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,13 +25,20 @@ import re2
 from strongroom_host.gateway import detectors, encodings, scanning
 from strongroom_wire import pieces
 
-QUIET_SECONDS, LONGEST_SECONDS = 0.5, 2.0  # that a last word waits: for more, and in all
-
 _LONGEST_TAIL = 8 << 10
+_LONGEST_DOUBT = 1 << 10  # a match in a longer tail counts at once, before it can be trimmed away
 _SCANNED_AGAIN = 256 << 10  # of a key's text, so that a default limit's worth is seen whole
 _MOST_KEYS, _MOST_FIELDS = 16, 64  # that are followed: of one piece, and in all
+_MOST_ANSWERS = 16  # that are streamed in turns. An index that reaches it counts the pieces
 _SHORT, _SHORT_IN_ONE_PIECE = 4, 6  # letters and digits, below which a shape says little
 _APART = b"\n\n"  # no detector reads across it
+
+_LABEL_KEY = re.compile(
+    rb"""stage|status|state|step|phase|progress|type|kind|event|role|name|file|tool|day|date|time
+       | id|model|object|service_tier|system_fingerprint|\w+_(?:id|at|reason)""",
+    re.VERBOSE,
+)
+_RECORD_STARTS = b'{"progress":', b'{"row":'  # as a piece's only key, all its strings are labels
 
 _KEY_STARTS = b"""
     AGE-SECRET-KEY- strongroom1- eyJ AKIA ASIA ABIA ACCA ghp_ gho_ ghs_ ghu_ ghr_ github_pat_ glpat-
@@ -37,12 +47,13 @@ _KEY_STARTS = b"""
 _COUNTRY = b"(?i:%b)" % b"|".join(detectors._AFTER_COUNTRY)
 _NO_NUMBER, _NO_WORD = rb"(?:^\.?|[^0-9.]|[^0-9]\.)", rb"(?:^|[^0-9A-Za-z])"
 _IN_A_WORD = rb"(?:[\w.+'/=%-]|[\xc3-\xd3][\x80-\xbf])"
+_PART_OF_A_CHARACTER = rb"(?:[\xc2-\xd3]|\xe2\x80?)?"  # a letter or a gap, where bytes were cut
 
 
 def _at_the_end(*patterns: bytes) -> Any:
-    """Each pattern has one group, which is the tail."""
+    """Each pattern has one group, where the tail begins."""
     text = b"|".join(patterns).replace(b"<gap>", detectors._GAP).replace(b"<dash>", detectors._DASH)
-    return re2.compile(rb"(?:%b)\z" % text, encodings._BYTEWISE)
+    return re2.compile(rb"(?:%b)%b\z" % (text, _PART_OF_A_CHARACTER), encodings._BYTEWISE)
 
 
 _SHAPES = (
@@ -55,10 +66,15 @@ _SHAPES = (
     rb"(%b{1,64}@%b*)" % (_IN_A_WORD, _IN_A_WORD),  # email
 )
 _SHAPE = _at_the_end(*_SHAPES)
-_SHAPE_AFTER_A_LABEL = _at_the_end(*_SHAPES, rb"(\d(?:<gap>?\d){0,8}<gap>?)")
-_LABEL = re.compile(rb"ssn|social[ _-]?security", re.IGNORECASE)
+_SHAPE_AFTER_SSN = _at_the_end(*_SHAPES, rb"(\d(?:<gap>?\d){0,8}<gap>?)")
+_SSN = re.compile(rb"ssn|social[ _-]?security")
 _WHOLE_ID = _at_the_end(rb"([0-9A-Fa-f]{24,}|%b)" % detectors._UUID.pattern)
-_LAST_WORD = _at_the_end(rb"(%b{1,64})" % _IN_A_WORD)
+_LAST_WORD = _at_the_end(
+    rb"((?:%b|[@&#;\\])*)" % _IN_A_WORD,  # with its escapes
+    rb"((?:[\w+/-]{32,}\r?\n[ \t]*)+[\w+/=-]*|[\w+/-]{32,}\r)",  # base64 or hex, in lines
+    rb"([2-7][0-9A-Fa-f][ :](?:[0-9A-Fa-f]{2}[ :])*[0-9A-Fa-f]{0,2})",  # text as spaced hex
+    rb"((?:[\t-\xff]\x00)+[\t-\xff]?)",  # UTF-16
+)
 
 _STRING = re.compile(rb'"([^"\\]*+(?:\\.[^"\\]*+)*)"(:)?')
 _INDEX = re.compile(rb'"index":(\d{1,9})')  # tells apart answers that are streamed in turns
@@ -84,18 +100,13 @@ _READINGS: tuple[Callable[[bytes, bytes], object], ...] = (
 
 class _Name(NamedTuple):
     key: bytes | None  # empty for a piece that is only a string, and None for all of its strings
-    answer: bytes = b""
+    is_a_label: bool = False
+    answer: int | None = None
 
 
 class _Seam(NamedTuple):
     offset: int
     piece: int  # its number, from 0
-    time: float
-
-
-class _Hold(NamedTuple):
-    piece: int  # the first that must wait
-    until: float
 
 
 class _Text:
@@ -104,28 +115,39 @@ class _Text:
     def __init__(self, size: int) -> None:
         self.data, self._size, self._dropped = bytearray(), size, 0
         self._seams: list[_Seam] = []
+        self.tail = 0  # how many of its last bytes could be the start of a value
+        self.is_shaped = False  # they are more like a value than like a word
 
-    def add(self, value: bytes, is_apart: bool, piece: int, now: float) -> None:
+    @property
+    def waits_from(self) -> float:
+        return self._seams[self._seam_before(self.tail)].piece if self.tail else math.inf
+
+    @property
+    def settled(self) -> bytes:
+        return bytes(self.data[: -self.tail] if 0 < self.tail <= _LONGEST_DOUBT else self.data)
+
+    def add(self, value: bytes, is_apart: bool, piece: int) -> None:
         self.data += b"\n" * is_apart
-        self._seams.append(_Seam(self._dropped + len(self.data), piece, now))
+        self._seams.append(_Seam(self._dropped + len(self.data), piece))
         self.data += value
+
+    def find_tail(self, is_a_label: bool) -> None:
+        end = _last(self.data, _LONGEST_TAIL)
+        shape = _tail(_SHAPE_AFTER_SSN if _SSN.search(self.data.lower()) else _SHAPE, end)
+        in_one_piece = self._seam_before(len(shape)) == len(self._seams) - 1
+        letters = len(shape.translate(None, detectors._NOT_ALPHANUMERIC))
+        is_long = letters > (_SHORT_IN_ONE_PIECE if in_one_piece else _SHORT)
+        self.is_shaped = is_long and len(shape) > len(_tail(_WHOLE_ID, end))
+        if is_a_label:
+            self.tail = len(shape) if self.is_shaped else 0
+        else:  # no address has an ellipsis in it
+            word = b"" if end.endswith(b"...") else _tail(_LAST_WORD, end)
+            self.tail = max(len(shape), len(word))
 
     def trim(self) -> None:
         size, self.data = len(self.data), bytearray(_last(self.data, self._size))
         self._dropped += size - len(self.data)
         del self._seams[: self._seam_before(_LONGEST_TAIL)]
-
-    def holds(self, now: float) -> Iterator[_Hold]:
-        end = _last(self.data, _LONGEST_TAIL)
-        shape = _tail(_SHAPE_AFTER_A_LABEL if _LABEL.search(end) else _SHAPE, end)
-        if len(shape) > len(_tail(_WHOLE_ID, end)):
-            first = self._seams[self._seam_before(len(shape))]
-            short = _SHORT_IN_ONE_PIECE if first is self._seams[-1] else _SHORT
-            if len(shape.translate(None, detectors._NOT_ALPHANUMERIC)) > short:
-                yield _Hold(first.piece, math.inf)
-        if length := max(len(shape), len(_tail(_LAST_WORD, end))):
-            first = self._seams[self._seam_before(length)]
-            yield _Hold(first.piece, min(now + QUIET_SECONDS, first.time + LONGEST_SECONDS))
 
     def _seam_before(self, length: int) -> int:
         """Of the value in which its last `length` bytes begin."""
@@ -137,65 +159,44 @@ class _Field:
     def __init__(self) -> None:
         sizes = _SCANNED_AGAIN, *[_LONGEST_TAIL] * (len(_READINGS) - 1)
         self.texts = [*map(_Text, sizes)]
-        self.holds: list[_Hold] = []
-        self.values, self._last, self._is_a_label = 0, b"", False
+        self.suspected: frozenset[str] = frozenset()  # what is found if the field ends here
+        self.values, self._last = 0, b""
 
-    @property
-    def waits_from(self) -> float:
-        """The first piece that waits until the field is continued."""
-        return min((hold.piece for hold in self.holds if hold.until == math.inf), default=math.inf)
-
-    def add(self, value: bytes, piece: int, now: float) -> None:
+    def add(self, value: bytes, piece: int) -> None:
         for text, are_apart in zip(self.texts, _READINGS, strict=True):
-            text.add(value, bool(self._last and are_apart(self._last, value)), piece, now)
-        # As in {"type": "token"}, which would otherwise be one word without end.
-        self._is_a_label = value == self._last and value.isalpha() and len(value) > 2
+            text.add(value, bool(self._last and are_apart(self._last, value)), piece)
         self.values, self._last = self.values + 1, value[:_LONGEST_TAIL]
-
-    def review(self, now: float) -> None:
-        holds = {hold for text in self.texts for hold in text.holds(now)}
-        self.holds = [hold for hold in holds if hold.until == math.inf or not self._is_a_label]
-        for text in self.texts:
-            text.trim()
 
 
 class Holdback:
-    """Serves one run. It is given framed pieces, and times in seconds."""
+    """Serves one run. It is given framed pieces."""
 
     def __init__(self) -> None:
         self.count = 0  # of the pieces that it has been given
-        self.found: frozenset[str] = frozenset()  # in them, whether or not they can leave yet
+        self.clear = 0  # how many of them need not wait
+        self.found: frozenset[str] = frozenset()  # in them, whatever may follow
         self._fields: dict[_Name, _Field] = {}  # the last is the last to have grown
         self._stuck = math.inf  # the first piece that waits for a field that is no longer followed
+        self._highest_index = 0
 
-    def feed(self, more: Sequence[bytes], now: float) -> None:
+    def feed(self, more: Sequence[bytes]) -> None:
+        self.found |= _scan(map(pieces.data_of, more))
         grown: dict[_Name, _Field] = {}
         for number, piece in enumerate(more, self.count):
             for name, value in _values(piece).items():
                 field = self._fields.pop(name, None) or _Field()
-                field.add(value, number, now)
+                field.add(value, number)
                 self._fields[name] = grown[name] = field
+                self._highest_index = max(self._highest_index, name.answer or 0)
                 if len(self._fields) > 2 * _MOST_FIELDS:
-                    self._review(grown, now)
-        self._review(grown, now)
-        self.found |= scanning.scan(_APART.join(map(pieces.data_of, more)))
+                    self._review(grown)
+        self._review(grown)
         self.count += len(more)
-
-    def clear(self, now: float) -> int:
-        """How many of the pieces need not wait."""
-        waiting = (
-            hold.piece for hold in self._holds() if hold.until > now or hold.until == math.inf
-        )
-        return int(min(self.count, self._stuck, *waiting))
-
-    def due(self, after: float) -> float | None:
-        """When more may be clear than at that time, though no piece has come."""
-        return min(
-            (hold.until for hold in self._holds() if after < hold.until < math.inf), default=None
-        )
+        if self._suspected() <= self.found:
+            self.clear = int(min(self.count, self._stuck, *map(self._waits_from, self._fields)))
 
     def found_with(self, result: bytes) -> frozenset[str]:
-        """Where a framed result, or one of its first strings, continues a tail."""
+        """In the tails, as they end or as a framed result or one of its first strings goes on."""
         start = result[:_LONGEST_TAIL]
         values = {pieces.data_of(start).removeprefix(b'"')}
         values.update(islice((value for _, value in _strings(start)), _MOST_KEYS))
@@ -203,36 +204,76 @@ class Holdback:
             _last(text.data, _LONGEST_TAIL)
             for field in self._fields.values()
             for text in field.texts
-            if field.holds
+            if text.tail or _tail(_LAST_WORD, _last(text.data, _LONGEST_DOUBT))
         }
-        return scanning.scan(_APART.join(end + value for end in ends for value in values))
+        return self._suspected() | _scan(end + value for end in ends for value in values)
 
-    def _holds(self) -> Iterator[_Hold]:
-        return (hold for field in self._fields.values() for hold in field.holds)
+    def _suspected(self) -> frozenset[str]:
+        return frozenset(kind for field in self._fields.values() for kind in field.suspected)
 
-    def _review(self, grown: dict[_Name, _Field], now: float) -> None:
+    def _waits_from(self, name: _Name) -> float:
+        """The first piece that waits until the field is continued."""
+        texts = [] if self._only_counts(name) else self._fields[name].texts
+        return min((text.waits_from for text in texts), default=math.inf)
+
+    def _only_counts(self, name: _Name) -> bool:
+        """Whether the field's index numbers the pieces, so that nothing will continue it."""
+        is_used_once = name.answer is not None and self._fields[name].values == 1
+        return is_used_once and self._highest_index >= _MOST_ANSWERS
+
+    def _review(self, grown: dict[_Name, _Field]) -> None:
         """Scans those fields, and then forgets the fields that are too many."""
         texts = {bytes(text.data) for field in grown.values() for text in field.texts}
-        self.found |= scanning.scan(_APART.join(texts))
+        has_news = not _scan(texts) <= self.found
         for name, field in grown.items():
-            if field.values > 1 or not name.answer:  # or the index may only count the pieces
-                field.review(now)
+            if not self._only_counts(name):
+                for text in field.texts:
+                    text.find_tail(name.is_a_label)
+            field.suspected = frozenset()
+            if has_news:
+                field.suspected = _scan({bytes(text.data) for text in field.texts})
+                self.found |= field.suspected & _scan({text.settled for text in field.texts})
+            for text in field.texts:
+                text.trim()
         grown.clear()
-        by_need = sorted(self._fields, key=lambda name: self._fields[name].waits_from < math.inf)
-        for name in by_need[:-_MOST_FIELDS]:
-            self._stuck = min(self._stuck, self._fields.pop(name).waits_from)
+        for name in sorted(self._fields, key=self._need)[:-_MOST_FIELDS]:
+            self._stuck = min(self._stuck, self._waits_from(name))
+            self.found |= self._fields.pop(name).suspected
+
+    def _need(self, name: _Name) -> tuple[bool, bool]:
+        is_shaped = any(text.is_shaped for text in self._fields[name].texts)
+        waits = self._waits_from(name) < math.inf
+        return waits and is_shaped, waits
+
+
+def _scan(texts: Iterable[bytes]) -> frozenset[str]:
+    return scanning.scan(_APART.join(texts))
 
 
 def _values(piece: bytes) -> dict[_Name, bytes]:
     """What the piece adds to each field. Two strings of one piece are never joined."""
     found: dict[_Name, list[bytes]] = {}
-    index = piece.startswith(pieces.JSON) and _INDEX.search(piece)
+    counts = {True: 0, False: 0}  # so that labels do not crowd out the text
+    index, is_a_record = piece.startswith(pieces.JSON) and _INDEX.search(piece), _is_a_record(piece)
     for key, value in _strings(piece):
-        names = [_Name(None), _Name(key), *([_Name(key, index[1])] if index else [])]
+        is_a_label = is_a_record or bool(_LABEL_KEY.fullmatch(key))
+        names = [_Name(None, is_a_label), _Name(key, is_a_label)]
+        if index:
+            names.append(_Name(key, is_a_label, int(index[1])))
         for name in names:
-            if name in found or len(found) <= _MOST_KEYS:
-                found.setdefault(name, []).append(value)
+            if name not in found and counts[is_a_label] <= _MOST_KEYS:
+                found[name] = []
+                counts[is_a_label] += 1
+            if name in found:
+                found[name].append(value)
     return {name: b"\n".join(values) for name, values in found.items()}
+
+
+def _is_a_record(piece: bytes) -> bool:
+    if piece.startswith(pieces.JSON) and (data := pieces.data_of(piece)).startswith(_RECORD_STARTS):
+        with suppress(ValueError, RecursionError):
+            return len(json.loads(data)) == 1
+    return False
 
 
 def _strings(piece: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -252,7 +293,7 @@ def _strings(piece: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 def _tail(pattern: Any, text: bytes) -> bytes:
     match = pattern.search(text)
-    return match[match.lastindex] if match else b""
+    return text[match.start(match.lastindex) :] if match else b""
 
 
 def _last(text: bytearray, size: int) -> bytes:

@@ -5,10 +5,8 @@ slow or gone holds nothing here.
 """
 
 import asyncio
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 
 from strongroom_host.broker.core.policy.decisions import PolicyRefusal
@@ -77,16 +75,12 @@ class Stream:
         self._scanner.shutdown(wait=False)
 
     async def _keep_letting_out(self) -> None:
-        due = None
         try:
             while self._is_open and not self._is_ending:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(due):
-                        await self._arrival.wait()
+                await self._arrival.wait()
                 if not self._is_ending:
-                    now = await self._scan_more()
-                    await self._commit(self._holdback.clear(now))
-                    due = self._holdback.due(now)
+                    await self._scan_more()
+                    await self._commit(self._holdback.clear)
         except PolicyRefusal:
             return  # in a session, which a stop would end. `finish` has it refused again
         except Exception as failure:
@@ -97,30 +91,28 @@ class Stream:
         """Gives what the scanner finds where the pieces meet the result."""
         holdback = self._holdback
         while self._is_open and holdback.count < len(self.record):
-            now = await self._scan_more()
+            await self._scan_more()
             if holdback.count < len(self.record):
-                await self._commit(holdback.clear(now))
+                await self._commit(holdback.clear)
         if not self._is_open:
             return frozenset()
         if not isinstance(ending, Content):
-            await self._commit(holdback.clear(math.inf))
+            await self._commit(holdback.clear)
             return frozenset()
         result = frame("json" if ending.format == FORMAT_JSON else "bytes", ending.data)
         across = await self._loop.run_in_executor(self._scanner, holdback.found_with, result)
         await self._commit(len(self.record), across)
         return across if self._is_open else frozenset()
 
-    async def _scan_more(self) -> float:
-        """Gives the time at which it looked for more."""
+    async def _scan_more(self) -> None:
         await self._wait_for_turn()
-        end, size, now = self._holdback.count, 0, self._loop.time()
+        end, size = self._holdback.count, 0
         while end < len(self.record) and size < _SCANNED_AT_ONCE:
             end, size = end + 1, size + len(self.record[end])
         if end == len(self.record):
             self._arrival.clear()
         if more := self.record[self._holdback.count : end]:
-            await self._loop.run_in_executor(self._scanner, self._holdback.feed, more, now)
-        return now
+            await self._loop.run_in_executor(self._scanner, self._holdback.feed, more)
 
     async def _commit(self, count: int, across: frozenset[str] = frozenset()) -> None:
         """Of the first `count` pieces, those that have not left."""
