@@ -33,7 +33,7 @@ def parsed(reply):
 
 def refusal_of(asked):
     with pytest.raises(StrongroomError) as refused:
-        asked.tool_call()
+        asked.tool_call(OWNERS.get)
     status, said = parsed(asked.of_an_error(refused.value))
     return status, said["id"], said["error"]["code"]
 
@@ -48,7 +48,7 @@ def test_each_answer_fits_the_schema_of_its_version(version):
 
     def answer(method, **params):
         asked = message(method, version, **params)
-        assert asked.tool_call() is None
+        assert asked.tool_call(OWNERS.get) is None
         return checked(method, asked.answer({"a__pay", "b__close"}, OWNERS.get))
 
     if version == NEWEST:
@@ -68,7 +68,7 @@ def test_each_answer_fits_the_schema_of_its_version(version):
         assert checked("tools/call", call.of_an_error(StrongroomError(code, "No.")))["isError"]
 
 
-def test_tool_is_not_listed_for_sharing_its_name_with_a_permitted_one():
+def test_tool_whose_name_another_server_has_taken_is_neither_listed_nor_called():
     def server(name, tool):
         tools = [{"name": tool, "input_schema": "{}"}]
         return Destination(pb.Destination(id=name, name=name, tools=tools))
@@ -80,13 +80,17 @@ def test_tool_is_not_listed_for_sharing_its_name_with_a_permitted_one():
     other, permitted = server("a", "b__c"), server("a__b", "c")
     assert other.tools.keys() == permitted.tools.keys()
     assert (listed(other), listed(permitted)) == ([], ["c"])
+    owners = {"a__b__c": permitted}.get
+    assert message("tools/call", to=permitted, name="c").tool_call(owners)[0].name == "c"
+    with pytest.raises(StrongroomError, match="no tool"):
+        message("tools/call", to=other, name="b__c").tool_call(owners)
 
 
 def test_unknown_version_is_told_the_known_ones():
     _, said = parsed(message("initialize", protocolVersion="2099-01-01").answer((), OWNERS.get))
     assert said["result"]["protocolVersion"] == HANDSHAKE_VERSIONS[0]
     call = message("tools/call", "2099-01-01", name="pay")
-    assert call.tool_call() is None
+    assert call.tool_call(OWNERS.get) is None
     status, said = parsed(call.answer((), OWNERS.get))
     assert (status, said["error"]["code"]) == (400, -32022)
     assert NEWEST in said["error"]["data"]["supported"]
@@ -97,12 +101,12 @@ def test_unknown_version_is_told_the_known_ones():
     [({}, b"{}"), ({"arguments": None}, b"{}"), ({"arguments": {"a": 1.0}}, b'{"a": 1.0}')],
 )
 def test_arguments_go_on_as_they_were_written(params, arguments):
-    tool, found = message("tools/call", request_id=0, name="pay", **params).tool_call()
+    tool, found = message("tools/call", request_id=0, name="pay", **params).tool_call(OWNERS.get)
     assert (tool.name, found) == ("pay", arguments)
 
 
 def test_notification_calls_no_tool():
-    assert message("tools/call", request_id=None, name="pay").tool_call() is None
+    assert message("tools/call", request_id=None, name="pay").tool_call(OWNERS.get) is None
 
 
 @pytest.mark.parametrize(

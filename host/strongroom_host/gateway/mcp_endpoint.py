@@ -30,6 +30,8 @@ _CAPABILITIES: dict[str, object] = {"capabilities": {"tools": {}}}
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}  # a session's next call may have other tools
 _NOTHING = msgspec.Raw(b"{}")
 
+Owners = Callable[[str], Destination | None]  # the server of each name in `ctx.tools`
+
 
 class _Meta(msgspec.Struct):
     version: str = msgspec.field(default="", name="io.modelcontextprotocol/protocolVersion")
@@ -70,7 +72,7 @@ class Message:
     params: _Params = field(default_factory=_Params)
     fault: _ProtocolRefusal | None = None  # why it could not be read
 
-    def tool_call(self) -> tuple[pb.Destination.Tool, bytes] | None:
+    def tool_call(self, with_tool: Owners) -> tuple[pb.Destination.Tool, bytes] | None:
         """The tool and its arguments, or None if `answer` has the reply. Refuses anything else."""
         if self.fault:
             raise self.fault
@@ -79,9 +81,9 @@ class Message:
         if self.method != "tools/call":
             message = f"The gateway offers only tools, so there is no method {quoted(self.method)}."
             raise _ProtocolRefusal(_NO_SUCH_METHOD, message)
-        name = self.params.name
-        if not (tool := self.destination.tools.get(f"{self.destination.settings.name}__{name}")):
-            raise _ProtocolRefusal(_INVALID_PARAMS, f"There is no tool {quoted(name)}.")
+        name = f"{self.destination.settings.name}__{self.params.name}"
+        if not (tool := self.destination.tools.get(name)) or not self._owns(name, with_tool):
+            raise _ProtocolRefusal(_INVALID_PARAMS, f"There is no tool {quoted(self.params.name)}.")
         return tool, bytes(_or_nothing(self.params.arguments))
 
     def cancels(self, other: "Message") -> bool:
@@ -93,13 +95,8 @@ class Message:
             and self.destination.settings.id == other.destination.settings.id
         )
 
-    def answer(
-        self, permitted: Collection[str], with_tool: Callable[[str], Destination | None]
-    ) -> bytes:
-        """The gateway's own reply. `permitted` has the names in `ctx.tools`.
-
-        Two servers' tools can have one such name, and `with_tool` says whose it is.
-        """
+    def answer(self, permitted: Collection[str], with_tool: Owners) -> bytes:
+        """The gateway's own reply. `permitted` has the names in `ctx.tools`."""
         if self.http_method == "DELETE":
             return replies.of_nothing(200)
         if self.http_method != "POST":  # there is no stream of notifications to GET
@@ -120,9 +117,7 @@ class Message:
             tools = [
                 _described(tool)
                 for name, tool in self.destination.tools.items()
-                if name in permitted
-                and (owner := with_tool(name))
-                and owner.settings.id == self.destination.settings.id
+                if name in permitted and self._owns(name, with_tool)
             ]
             return self._result({"tools": tools, **(_UNCACHED if self._is_stateless else {})})
         return self._result({})
@@ -160,6 +155,11 @@ class Message:
         elif not self._is_stateless:
             status = 200  # older clients take any other for the end of their session
         return self._error(status, number, message, {"code": code, "hint": error.hint}, code)
+
+    def _owns(self, name: str, with_tool: Owners) -> bool:
+        """Two servers' tools can have one name in `ctx.tools`, and only one of them is offered."""
+        owner = with_tool(name)
+        return owner is not None and owner.settings.id == self.destination.settings.id
 
     @property
     def _version(self) -> str:

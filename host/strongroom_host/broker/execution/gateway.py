@@ -158,7 +158,7 @@ class Gateway:
         if isinstance(request, Outgoing):
             return request
         call.mcp = request
-        if asked := request.tool_call():
+        if asked := request.tool_call(self.cage.destinations.with_tool):
             return await self._examine(attempt, to_a_tool, request.destination, *asked)
         for other in self._open.values():
             if other.mcp and request.cancels(other.mcp):
