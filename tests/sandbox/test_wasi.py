@@ -20,7 +20,7 @@ NAMES = b"work/given work/new tmp/folder/.. \xff"
 CALLS = sorted(
     {name[3:] for name in dir(Wasi) if name.startswith("on_")} - {"proc_exit", "poll_oneoff"}
 )
-COUNTS = {"path_open": 9, "path_rename": 6, "path_readlink": 6}
+COUNTS = {"path_open": 9, "path_rename": 6}
 NUMBERS = st.sampled_from([0, 1, 3, 4, 6, 7, 8, 10, 11, 64, 72, 250, SIZE, 1 << 31, (1 << 32) - 1])
 
 
@@ -68,6 +68,20 @@ def test_any_call_gives_an_error_number_and_changes_nothing_that_was_given(calls
 def test_buffer_that_ends_beyond_the_memory_is_a_fault(name, arguments):
     wasi, memory, _ = guest()
     assert wasi.call(name, memory, arguments) == FAULT
+
+
+def test_moves_cannot_lengthen_the_path_of_a_removed_folder_for_ever():
+    wasi, _, _ = guest()
+    memory = memoryview(bytearray(b"tmp/a tmp/b/a".ljust(SIZE)))
+    a, b, inner = (3, 0, 5), (3, 6, 5), (3, 6, 7)
+    assert wasi.call("path_create_directory", memory, a) == 0
+    assert wasi.call("path_open", memory, (3, 0, 0, 5, 0, 0, 0, 0, 200)) == 0
+    for _ in range(2000):
+        assert wasi.call("path_create_directory", memory, b) == 0
+        assert wasi.call("path_rename", memory, a + inner) == 0
+        assert wasi.call("path_remove_directory", memory, inner) == 0
+        assert wasi.call("path_rename", memory, b + a) == 0
+    assert max(len(found.path) for found in wasi._open.values()) <= 1024
 
 
 def test_unit_tests_use_the_versions_that_images_have():

@@ -143,7 +143,7 @@ class Wasi:
     def _succeed(self, *_: int) -> None:
         """For what has no effect here."""
 
-    on_environ_get = on_sched_yield = on_fd_advise = on_fd_sync = on_fd_datasync = _succeed
+    on_environ_get = on_sched_yield = on_fd_sync = on_fd_datasync = _succeed
     on_fd_filestat_set_times = on_path_filestat_set_times = _succeed
 
     # Descriptors
@@ -160,9 +160,6 @@ class Wasi:
         if fd not in (0, *_OUTPUTS, _CHANNEL):
             kind, flags = _kind((found := self._find(fd)).node), found.flags
         self._put(result, "BxH4xQQ", kind, flags, _EVERY_RIGHT, _EVERY_RIGHT)
-
-    def on_fd_fdstat_set_flags(self, fd: int, flags: int) -> None:
-        self._find(fd).flags = flags & _APPEND
 
     def on_fd_filestat_get(self, fd: int, result: int) -> None:
         if fd in (0, *_OUTPUTS, _CHANNEL):
@@ -193,13 +190,8 @@ class Wasi:
         if fd == _CHANNEL:
             size = self._receive(buffer)
         elif fd:  # the standard input is empty
-            size = self._read(found := self._find(fd), found.position, buffer)
-            found.position += size
+            size = self._read(self._find(fd), buffer)
         self._put(result, "I", size)
-
-    def on_fd_pread(self, fd: int, parts: int, count: int, offset: int, result: int) -> None:
-        buffer = self._first_part(parts, count)
-        self._put(result, "I", self._read(self._find(fd), _natural(offset), buffer))
 
     def on_fd_write(self, fd: int, parts: int, count: int, result: int) -> None:
         data = self._first_part(parts, count)
@@ -214,14 +206,7 @@ class Wasi:
                 raise Trap("SystemError: the code sent the agent too much at once.")
             self._outgoing += data
         else:
-            found = self._find(fd)
-            start = found.node.size if found.flags & _APPEND else found.position
-            self._write(fd, start, data)
-            found.position = start + len(data)
-        self._put(result, "I", len(data))
-
-    def on_fd_pwrite(self, fd: int, parts: int, count: int, offset: int, result: int) -> None:
-        self._write(fd, _natural(offset), data := self._first_part(parts, count))
+            self._write(fd, data)
         self._put(result, "I", len(data))
 
     def on_fd_readdir(self, fd: int, buffer: int, size: int, cookie: int, result: int) -> None:
@@ -274,10 +259,6 @@ class Wasi:
     ) -> None:
         self._put_status(result, self._disk.find(self._path(fd, text, size)))
 
-    def on_path_readlink(self, fd: int, text: int, size: int, *_: int) -> None:
-        self._disk.find(self._path(fd, text, size))
-        fail(errno.EINVAL)  # which says that it is no link
-
     def on_path_create_directory(self, *path: int) -> None:
         self._disk.create(self._path(*path), self._now(), is_folder=True)
 
@@ -291,8 +272,10 @@ class Wasi:
         old, new = self._path(*paths[:3]), self._path(*paths[3:])
         self._disk.move(old, new, self._now())
         for found in self._open.values():
-            if found.path[: len(old)] == old:
-                found.path = new + found.path[len(old) :]
+            # The disk bounds the paths of what it holds, but not that of a removed file.
+            moved = new + found.path[len(old) :]
+            if found.path[: len(old)] == old and len("/".join(moved)) <= MAX_PATH:
+                found.path = moved
 
     def _at(self, pointer: int, size: int) -> memoryview:
         if pointer + size > len(self._memory):
@@ -339,20 +322,22 @@ class Wasi:
         now = time.monotonic_ns() - self._started if clock else time.time_ns()
         return now - now % 1_000_000
 
-    def _read(self, found: _Descriptor, offset: int, buffer: memoryview) -> int:
+    def _read(self, found: _Descriptor, buffer: memoryview) -> int:
         if found.node.is_folder:
             fail(errno.EISDIR)
         done = 0
-        while size := self._disk.read_into(found.node, offset + done, buffer[done:][:_PIECE]):
-            done += size
+        while size := self._disk.read_into(found.node, found.position, buffer[done:][:_PIECE]):
+            done, found.position = done + size, found.position + size
             self.check()
         return done
 
-    def _write(self, fd: int, offset: int, data: memoryview) -> None:
-        file = self._writable(fd)
+    def _write(self, fd: int, data: memoryview) -> None:
+        file, found = self._writable(fd), self._find(fd)
+        start = file.size if found.flags & _APPEND else found.position
         if data:
-            file.resize(max(file.size, offset + len(data)))
-            memoryview(file.data)[offset : offset + len(data)] = data
+            file.resize(max(file.size, start + len(data)))
+            memoryview(file.data)[start : start + len(data)] = data
+        found.position = start + len(data)
 
     def _receive(self, buffer: memoryview) -> int:
         """Asking for the next message sends the guest's own, and waits for the agent."""
