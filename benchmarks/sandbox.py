@@ -46,6 +46,7 @@ def main(ctx):
         return [took(lambda: exec(code, outside)) for _ in range(3)]
     return [took(lambda: kept[0].run(code)) for _ in range(3 if "frame" in code else 200)]
 '''
+LOOP = "sum(abs(n * 2 - 1) for n in range(10_000))"
 CHART = "import matplotlib.pyplot as plt; plt.bar([1, 2], [3, 4]); plt.savefig('chart.png')"
 
 
@@ -77,6 +78,11 @@ def main() -> None:
 
             later = statistics.median(inside("kept", "pass"))
             report("A later run, in ms", later * 1e3, 5, "The median of 200", at_most=True)
+            work = {what: partial(inside, what, LOOP) for what in ("kept", "outside")}
+            boxed, outside = medians(in_turns(1, work))
+            print(
+                f"A loop in plain Python: {boxed * 1e3:.1f} ms; in the agent {outside * 1e3:.1f} ms"
+            )
             for column in ("key", "name"):
                 code = f"frame.groupby('{column}').value.agg(['sum', 'mean', 'count'])"
                 work = {what: partial(inside, what, code) for what in ("kept", "outside")}

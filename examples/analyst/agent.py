@@ -21,8 +21,7 @@ ATTEMPTS, MAX_ROWS, SECONDS = 3, 100, 60
 WRITE = """You write Python. The pandas DataFrame `ledger` has these columns:
 {columns}
 Set `answer` to a small DataFrame that answers the question. If a chart helps, draw one with
-matplotlib.pyplot. Give numpy dtype="int64" for whole numbers. Reply with the code,
-and nothing else."""
+matplotlib.pyplot. Reply with the code, and nothing else."""
 EXPLAIN = """Your code gave this table. {hidden} stands for text that you may not see.
 {table}
 Answer the question in a few plain sentences. Write each pseudonym exactly as it is."""

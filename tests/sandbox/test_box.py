@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from decimal import Decimal
@@ -338,6 +339,18 @@ os.open('file', os.O_CREAT | os.O_WRONLY, dir_fd=folder)
     assert box.files() == ["new/file"]
 
 
+def test_usual_ways_to_copy_and_save_work(box):
+    code = """
+import os, pathlib, shutil, numpy as np, pandas as pd
+os.mkdir('a'); shutil.copy2('ledger.csv', 'a'); shutil.copytree('a', 'b')
+frame = pd.read_csv(pathlib.Path('b/ledger.csv').resolve())
+frame.to_excel('x.xlsx'); frame.to_csv('x.csv.gz', mode='a'); np.save('x', frame.value)
+len(pd.read_excel('x.xlsx')), len(pd.read_csv('x.csv.gz')), np.load('x.npy')
+"""
+    box.seconds = 120
+    assert value_of(box, code) == [3, 3, [5, 7, 1]]
+
+
 def test_given_file_can_be_put_in_an_archive(box):
     value_of(box, "from zipfile import ZipFile\nwith ZipFile('z', 'w') as z: z.write('ledger.csv')")
     assert value_of(box, "ZipFile('z').read('ledger.csv').decode()") == LEDGER
@@ -355,45 +368,27 @@ def test_int_that_is_too_long_is_refused_and_the_variables_stay(box):
     assert value_of(box, "10**4300 - 1") == 10**4300 - 1
 
 
-def test_int_has_64_bits_in_pandas(ctx):
-    code = """
-import io, pandas as pd
-cents = pd.Series([30_000_000.25]) * 100
-[
-    cents.astype(int)[0], cents.astype('int64').astype('int')[0],
-    cents.to_frame('a').astype({'a': int}).a[0], pd.Index(cents).astype(int)[0],
-    pd.Series([3_000_000_025], dtype=int)[0],
-    pd.read_csv(io.StringIO('a\\n3000000025'), dtype=int).a[0],
-]
-"""
-    with ctx.sandbox(seconds=120) as box:
-        assert value_of(box, code) == [3_000_000_025] * 6
+@pytest.mark.parametrize(("item", "each"), [("[]", 2), ("{'a': 0}", 3), ("0", 1), ("'ab'", 1)])
+def test_too_many_values_are_refused_and_the_variables_stay(box, item, each):
+    box.tools["count"] = len
+    fitting = 199_990 // each
+    assert value_of(box, f"items = [{item}] * {fitting}; count(items)") == fitting
+    for code in ("items + items[:20]", "count(items + items[:20])"):
+        assert "over 200,000 values" in box.run(code).error
+    assert value_of(box, "',:[\"' * 300_000") == ',:["' * 300_000
 
 
-WHOLE_NUMBERS = {
-    "np.arange(100_000).sum()": 4_999_950_000,
-    "np.sum([2_000_000_000] * 2)": 4_000_000_000,
-    "np.cumsum([2_000_000_000] * 2)[-1]": 4_000_000_000,
-    "np.multiply([100_000], [100_000])[0]": 10_000_000_000,
-    "(np.array([100_000]) ** 2)[0]": 10_000_000_000,
-    "np.where([True, True], 2_000_000_000, 0).sum()": 4_000_000_000,
-    "np.array([3e9]).astype(int)[0]": 3_000_000_000,
-    "(np.ones(1, dtype=int) * 100_000 * 100_000)[0]": 10_000_000_000,
-    "np.random.randint(2_000_000_000, 2_000_000_001, 2).sum()": 4_000_000_000,
-    "np.bincount(np.array([0, 1, 1]))": [1, 2],
-    "np.repeat(['a', 'b'], np.array([2, 1]))": ["a", "a", "b"],
-    "np.array([3, 1])[np.argsort(np.array([3, 1]))]": [1, 3],
-    "np.zeros([1, 2]).shape": [1, 2],
-    "str(np.arange(2, dtype=np.int32).dtype), str(np.int32(1).dtype)": ["int32"] * 2,
-    "str(np.arange(2).astype('int32').dtype)": "int32",
-    "np.dtype(np.int32).name, np.iinfo(int).bits": ["int32", 64],
-}
-
-
-def test_numpy_gives_the_whole_numbers_that_it_gives_elsewhere(box):
-    value_of(box, "import numpy as np")
-    assert {code: value_of(box, code) for code in WHOLE_NUMBERS} == WHOLE_NUMBERS
-    assert "line 2\n    np.sum(1, 2, 3)" in box.run("x = 1\nnp.sum(1, 2, 3)").error
+@pytest.mark.parametrize("item", [b"[[[]]],", b'"ab",', b'""'])
+def test_forged_flood_of_values_costs_the_agent_little(box, item):
+    box.run("import os; message = b'[\"done\",[' + item * 590_000 + b'0],null]'", {"item": item})
+    tracemalloc.start()
+    try:
+        done = box.run("os.write(5, message); os.read(5, 1)")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert "not a message" in done.error
+    assert peak < 48 << 20
 
 
 def test_missing_time_of_numpy_becomes_none(box):

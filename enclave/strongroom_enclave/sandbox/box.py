@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module, util
-from itertools import accumulate
 from typing import IO, TYPE_CHECKING, Any, Self
 
 from strongroom_enclave.sandbox import values
@@ -27,8 +26,6 @@ _MAX_ERROR = 8000
 _FRESH = " The next run starts a fresh interpreter: variables and imports are gone, and files stay."
 _FLOOD = f"OSError: the code printed over {MAX_OUTPUT >> 20} MiB. Print less."
 _GARBLED = "SystemError: the interpreter sent the agent something that is not a message."
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 _claiming = threading.Lock()
 
@@ -194,15 +191,11 @@ class Sandbox:
 
 
 def _parse(line: bytes) -> object:
-    """Refuses first what could overflow the parser's stack, or break the agent's own encoding."""
-    unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outside_text = b"".join(unescaped.split(b'"')[::2])
-    steps = memoryview(outside_text.translate(_STEPS, _NO_BRACKETS)).cast("b")
-    has_surrogate = re.search(rb"\\u[dD][89a-fA-F]", unescaped)
-    if has_surrogate or max(accumulate(steps), default=0) > values.MAX_DEPTH:
+    """Refuses first what could exhaust the agent, or break its own encoding."""
+    if re.search(rb"\\u[dD][89a-fA-F]", line.replace(b"\\\\", b"")):  # a surrogate
         raise Trap(_GARBLED)
     try:
-        return values.decode(line)
+        return values.decode(values.bounded(line))
     except (ValueError, TypeError, RecursionError):
         raise Trap(_GARBLED) from None
 

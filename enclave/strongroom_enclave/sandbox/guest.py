@@ -3,9 +3,10 @@
 It is a convenience and no guard: the model's code can change all of it.
 """
 
-import _ast
+import ast
 import builtins
 import io
+import operator
 import os
 import sys
 
@@ -14,26 +15,36 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from strongroom_enclave.sandbox.values import decode, encode
+    from strongroom_enclave.sandbox.values import bounded, decode, encode
 
 _CHANNEL = 5
 _FRAMES, _MESSAGE = 8, 4000  # how much of an exception is told
 _ROOM_TO_WORK = 16 << 20
-_ARITHMETIC = {"sum", "nansum", "cumsum", "prod", "cumprod", "dot", "inner", "outer", "diff"}
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul"}
+_OPERATORS |= {ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift"}
+_OPERATORS |= {ast.RShift: "rshift", ast.BitOr: "or_", ast.BitAnd: "and_", ast.BitXor: "xor"}
+_PLATFORM_TYPES = {"int_", "intp", "long", "uint", "uintp", "ulong"}
+_INDEXED_MAKERS = {"r_", "c_", "mgrid", "ogrid"}
+_NEVER_NUMPY = {"len", "str", "int", "float", "range", "isinstance", "print"}  # for speed
+_TAKE_A_FUNCTION = {"map", "starmap", "reduce", "partial", "vectorize"}
 
 _reader = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
 _sources: dict[str, list[str]] = {}
+_integers: "dict[str, Any]" = {}
 
 
-class _WideIntegers:
-    """An import hook. Here numpy takes `int` for 32 bits, so pandas' `astype(int)` would wrap."""
+class _AfterImport:
+    """An import hook, which has integers.py take over as numpy and pandas are loaded."""
+
+    def __init__(self, loader: "Any" = None) -> None:
+        self._loader = loader
 
     def find_spec(self, name: str, *arguments: "Any") -> "Any":
-        if name != "pandas.core.dtypes.common":
+        if name not in ("numpy", "pandas", "pandas.core.dtypes.common"):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)))
-        self._loader, spec.loader = spec.loader, self
+        spec.loader = _AfterImport(spec.loader)
         return spec
 
     def create_module(self, _spec: object) -> None:
@@ -42,62 +53,99 @@ class _WideIntegers:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        narrow = module.pandas_dtype
-
-        def pandas_dtype(dtype: object) -> object:
-            is_int = dtype is int or (isinstance(dtype, str) and dtype == "int")
-            return narrow("int64" if is_int else dtype)
-
-        module.pandas_dtype = pandas_dtype
+        if module.__name__ == "numpy":
+            with open("/usr/share/integers.py", "rb") as file:
+                exec(compile(file.read(), "<sandbox>", "exec"), _integers)  # noqa: S102
+        _integers["adapt"](module, _OPERATORS.values())
 
 
-def _widening(function: "Any") -> "Any":
-    """Has one of numpy's functions take and give whole numbers of 64 bits, as it does elsewhere."""
-    if not (np := sys.modules.get("numpy")):  # the name is of something else
-        return function
-
-    def is_narrow(value: "Any") -> bool:
-        return isinstance(value, np.ndarray | np.generic) and value.dtype == np.int32
-
-    def names_narrow(value: object) -> bool:
-        return isinstance(value, type | str | np.dtype) and value in (np.int32, "int32", "i4")
-
-    def wide(value: "Any") -> "Any":
-        return np.int64 if value is int else value.astype(np.int64) if is_narrow(value) else value
-
-    def fitted(value: "Any") -> "Any":
-        is_wide = getattr(value, "dtype", None) == np.int64
-        return np.asarray(value).astype(np.int32, casting="same_value") if is_wide else value
-
-    def call(*arguments: "Any", **options: "Any") -> object:
-        given = *arguments, *options.values(), function, getattr(function, "__self__", None)
-        if any(is_narrow(each) or names_narrow(each) for each in given):
-            return function(*arguments, **options)
-        if isinstance(function, np.ufunc) or getattr(function, "__name__", "") in _ARITHMETIC:
-            arguments = tuple(np.array(x) if isinstance(x, list | range) else x for x in arguments)
-        arguments, options = tuple(map(wide, arguments)), {k: wide(v) for k, v in options.items()}
-        try:
-            return wide(function(*arguments, **options))
-        except TypeError as error:  # counts and positions, as for `bincount`, must have 32 bits
-            if "to dtype('int32')" not in str(error):
-                raise
-            return wide(function(*map(fitted, arguments), **options))
-
-    return call
+def _hook(name: str, *arguments: "Any") -> "Any":
+    function = ast.copy_location(ast.Name(f"__{name}__"), arguments[0])
+    return ast.copy_location(ast.Call(function, [*arguments], []), arguments[0])
 
 
-def _widen_numpy(tree: "Any") -> None:
-    """Here numpy's default integer has 32 bits, so a sum of cents would wrap with no warning."""
-    import ast
+def _rewritten(node: "Any") -> "Any":
+    """Sends what could make or use one of numpy's integers through integers.py."""
+    kind, name = type(node), _name(node)
+    if kind is ast.BinOp and type(node.op) in _OPERATORS:
+        hooked = _hook(f"wide_{_OPERATORS[type(node.op)]}", node.left, node.right)
+        return ast.copy_location(hooked, node)
+    if kind is ast.AugAssign and type(node.op) in _OPERATORS:
+        return _augmented(node)
+    if kind is ast.Call:
+        if node.args and _name(node.func) in _TAKE_A_FUNCTION:
+            if type(node.args[0]) is not ast.Starred:
+                node.args[0] = _hook("callee", node.args[0])
+        elif getattr(node.func, "id", "") in ("exec", "eval") and len(node.args) == 1:
+            mode = ast.copy_location(ast.Constant(node.func.id), node)
+            if type(node.args[0]) is not ast.Starred:
+                node.args[0] = _hook("compiled", node.args[0], mode)
+        # pandas counts references, to warn of an `inplace` that changes only a copy.
+        is_in_place = any(option.arg == "inplace" for option in node.keywords)
+        if not is_in_place and getattr(node.func, "id", "") not in _NEVER_NUMPY:
+            node.func = _hook("callee", node.func)
+    elif kind is ast.Compare and _name(node.left) in ("dtype", "dtypes"):
+        if type(node.ops[0]) not in (ast.Is, ast.IsNot) and type(node.left) is ast.Attribute:
+            node.comparators[0] = _hook("wide_type", node.comparators[0])
+    elif kind is ast.Subscript and _name(node.value) in _INDEXED_MAKERS:
+        return _hook("wide", node) if type(node.ctx) is ast.Load else node
+    elif name in _PLATFORM_TYPES and type(node.ctx) is ast.Load:
+        return _hook("platform_type", node)
+    return node
 
-    for node in [*ast.walk(tree)]:
-        if isinstance(node, ast.Call) and isinstance(root := node.func, ast.Attribute):
-            is_a_cast = root.attr == "astype"
-            while isinstance(root, ast.Attribute):
-                root = root.value
-            if is_a_cast or getattr(root, "id", "") in ("np", "numpy"):
-                node.func = ast.Call(ast.Name("__widening__", ast.Load()), [node.func], [])
-    ast.fix_missing_locations(tree)
+
+def _name(node: "Any") -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _parsed(code: "str | bytes", file: str, mode: str = "exec") -> "Any":
+    tree: Any = compile(code, file, mode, ast.PyCF_ONLY_AST)
+    parents = [tree]
+    for parent in parents:  # with no recursion, as an expression can be deep
+        if not isinstance(parent, ast.pattern):
+            parents += ast.iter_child_nodes(parent)
+    for parent in (each for each in reversed(parents) if not isinstance(each, ast.pattern)):
+        for field, value in ast.iter_fields(parent):
+            if type(value) is list:
+                value[:] = map(_rewritten, value)
+            else:
+                setattr(parent, field, _rewritten(value))
+    return tree
+
+
+def _augmented(node: "Any") -> "Any":
+    """`total += mask` is `total = total + mask` when `total` is one of Python's integers."""
+    target = node.target
+    acts = ast.Call | ast.NamedExpr | ast.Attribute | ast.Await | ast.Yield | ast.YieldFrom
+    if any(isinstance(part, acts) for part in ast.walk(target)):  # it cannot be evaluated twice
+        return node
+    read = type(target)(**dict(ast.iter_fields(target)) | {"ctx": ast.Load()})
+    value = _hook(f"wide_{_OPERATORS[type(node.op)]}", ast.copy_location(read, target), node.value)
+    kind, integer = (ast.Attribute(each, "__class__") for each in (read, ast.Constant(0)))
+    test = ast.Compare(kind, [ast.Is()], [integer])
+    choice = ast.If(test, [assignment := ast.Assign([target], value)], [node])
+    for new in (choice, assignment, test, kind, integer, integer.value):
+        ast.copy_location(new, node)
+    return choice
+
+
+def _compiled(code: "Any", mode: str, file: str = "<string>") -> "Any":
+    if not isinstance(code, str | bytes):
+        return code
+    return compile(_parsed(code.lstrip() if mode == "eval" else code, file, mode), file, mode)
+
+
+def _install_hooks() -> None:
+    """Until numpy is imported, they change nothing."""
+    hooks = vars(builtins)
+    hooks |= {f"__wide_{name}__": getattr(operator, name) for name in _OPERATORS.values()}
+    for name in ("callee", "wide", "wide_type", "platform_type"):
+        hooks[f"__{name}__"] = lambda value: value
+    hooks["__compiled__"] = _compiled
+    sys.meta_path.insert(0, _AfterImport())
+    # The libraries are in an archive, so this loads only the code's own modules.
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
+    loader.source_to_code = lambda _, code, path, *__, **___: _compiled(code, "exec", path)
 
 
 def _exchange(line: bytes) -> "Any":
@@ -107,7 +155,7 @@ def _exchange(line: bytes) -> "Any":
 
 def _tool(name: str) -> "Callable[..., object]":
     def call(*arguments: object, **options: object) -> object:
-        failure, value = _exchange(encode(["call", name, arguments, options]))
+        failure, value = _exchange(bounded(encode(["call", name, arguments, options])))
         if failure:
             raise getattr(builtins, failure)(value)
         return value
@@ -119,12 +167,10 @@ def _tool(name: str) -> "Callable[..., object]":
 def _evaluate(code: str, scope: dict[str, object]) -> object:
     """Gives the value of the last statement, if that is an expression."""
     _sources[file := f"<run {len(_sources) + 1}>"] = code.split("\n")
-    tree: Any = compile(code, file, "exec", _ast.PyCF_ONLY_AST)
-    if "np." in code or "numpy." in code or ".astype(" in code:
-        _widen_numpy(tree)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
+    tree = _parsed(code, file)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     exec(compile(tree, file, "exec"), scope)  # noqa: S102
-    return last and eval(compile(_ast.Expression(last.value), file, "eval"), scope)  # noqa: S307
+    return last and eval(compile(ast.Expression(last.value), file, "eval"), scope)  # noqa: S307
 
 
 def _describe(error: BaseException) -> str:
@@ -143,7 +189,7 @@ def _answer(code: str, scope: dict[str, object]) -> bytes:
     output = io.FileIO(1, "w", closefd=False)
     sys.stdout = sys.stderr = io.TextIOWrapper(output, "utf-8", "replace", write_through=True)
     try:
-        return encode(["done", _evaluate(code, scope), None], repr)
+        return bounded(encode(["done", _evaluate(code, scope), None], repr))
     except BaseException as error:
         if isinstance(error, MemoryError):
             bytes(_ROOM_TO_WORK)  # raises if the variables hold all the memory
@@ -154,10 +200,9 @@ def _serve() -> None:
     os.environ.update(HOME="/tmp", TMPDIR="/tmp", MPLBACKEND="Agg", PYTHONTZPATH="")  # noqa: S108
     os.chdir("/work")
     sys.path.append("/work")
-    sys.meta_path.insert(0, _WideIntegers())
+    _install_hooks()
     sys.dont_write_bytecode = True
     main = sys.modules["__main__"] = type(sys)("__main__")
-    vars(builtins)["__widening__"] = _widening
     scope, known, answer = vars(main), set[str](), b""
     while True:
         code, tools, variables = _exchange(answer)

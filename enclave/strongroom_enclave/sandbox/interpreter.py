@@ -27,6 +27,9 @@ class Python:
         self.library = Node()
         modules = Node(lambda: open(library, "rb"), os.stat(library).st_size)  # noqa: SIM115
         self.library.add(("usr", "local", "lib", "python315.zip"), modules)
+        integers = _source("integers.py")
+        given = Node(partial(io.BytesIO, integers), len(integers))
+        self.library.add(("usr", "share", "integers.py"), given)
         # Native code opens matplotlib's fonts, so they must be files.
         with zipfile.ZipFile(library) as outer:
             fonts = zipfile.ZipFile(io.BytesIO(outer.read("matplotlib/mpl-data.zip")))

@@ -5,6 +5,7 @@ Bytes are written {"$": BASE64}, and any other key that starts with $ gets a sec
 
 import binascii
 import json
+from itertools import accumulate
 
 TYPE_CHECKING = False  # the guest would take longer to import `typing` than to start
 if TYPE_CHECKING:
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE = 4 << 20
 MAX_DEPTH = 100
+MAX_VALUES = 200_000  # from the guest: two bytes of JSON can cost the agent a hundred
 _MAX_DIGITS = 4300  # Python's own limit, which the other side may not have raised
 _TOO_LARGE = 10**_MAX_DIGITS
+_NO_MARKS = bytes(set(range(256)) - set(b"[{]},:"))
 
 
 def refuse(value: object) -> str:
@@ -29,6 +32,19 @@ def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> by
         raise ValueError(
             f"over {MAX_MESSAGE >> 20} MiB cannot cross the sandbox's wall: use a file"
         )
+    return line
+
+
+def bounded(line: bytes) -> bytes:
+    """Refuses, without parsing it, what would take too much of the agent's memory or stack."""
+    unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    pieces = unescaped.split(b'"', 2 * MAX_VALUES)
+    marks = b"".join(pieces[::2]).translate(None, _NO_MARKS)
+    brackets = marks.translate(None, b",:")
+    if len(pieces) > 2 * MAX_VALUES or len(marks) - len(brackets) // 2 > MAX_VALUES:
+        raise ValueError(f"over {MAX_VALUES:,} values cannot leave the sandbox at once: use a file")
+    if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH:
+        raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
     return line
 
 

@@ -1,0 +1,272 @@
+"""Gives numpy and pandas inside the sandbox the whole numbers of a 64-bit machine.
+
+The guest loads this file when it imports numpy. There, C's `long` has 32 bits, and it is numpy's
+default integer. So there is one rule: a `long` becomes an int64 on its way into or out of an
+operator or a library's call. An int32 that the code asks for is made a C `int`, which numpy
+tells from a `long`, and so it stays as it is. guest.py sends calls and operators here.
+
+Patching numpy itself would not do: the libraries' native code needs positions of 32 bits.
+"""
+
+import builtins
+import operator
+import sys
+from types import ModuleType, NoneType
+
+import numpy as np
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+_LIBRARIES = {"numpy", "pandas", "scipy", "sklearn"}
+_NO_LIBRARIES = {"builtins", "__main__", "math"}  # most calls, which this spares the other checks
+_PLAIN = {int, float, str, bool, list, tuple, bytes, set, dict}
+_NUMPY = np.ndarray, np.generic
+_SEQUENCES = list, tuple, range
+_WIDE = {"l": np.int64, "L": np.uint64}
+_ALL_WIDE = _WIDE | {"i": np.int64, "I": np.uint64}  # some ufuncs turn a `long` into an `int`
+_EXACT = {"l": np.intc, "L": np.uintc}
+_DEFAULTS = {"int", "int_", "intp", "long", "l", "uint", "uintp", "ulong", "L"}
+_TAKE_A_TYPE = {"astype", "to_numpy", "dtype", "view", "array", "asarray", "asanyarray", "fromiter"}
+_MAKERS = {"zeros", "ones", "empty", "full", "frombuffer"}
+_READ_THE_CALLERS_VARIABLES = {"eval", "query"}
+# numpy does these in its default integer, however few bits their input has.
+_TOTALS = {"sum", "prod", "cumsum", "cumprod", "trace", "cumulative_sum", "cumulative_prod"}
+_TOTALS |= {"nansum", "nanprod", "nancumsum", "nancumprod"}
+_FOLDS = {"reduce", "accumulate", "reduceat"}  # and these, of np.add and np.multiply
+_ARRAY_FUNCTIONS = np.ufunc, type(np.sum)
+
+
+def _wide(value: "Any", kinds: "dict[str, Any]" = _WIDE) -> "Any":
+    if isinstance(value, _NUMPY) and (kind := kinds.get(value.dtype.char)):
+        return value.astype(kind)
+    return value
+
+
+def wide(value: "Any") -> "Any":
+    return _result(value, _WIDE)
+
+
+def wide_type(kind: "Any") -> "Any":
+    """What a 64-bit machine means by this dtype, or by those that a container holds."""
+    if kind is int:
+        return np.int64
+    if type(kind) is list:  # of types, or of fields
+        return [(k[0], *map(wide_type, k[1:])) if type(k) is tuple else wide_type(k) for k in kind]
+    if type(kind) is tuple:
+        return tuple(map(wide_type, kind))
+    if type(kind) is dict:
+        return {name: k if name == "names" else wide_type(k) for name, k in kind.items()}
+    if isinstance(kind, str) and kind in _DEFAULTS:
+        return _WIDE[np.dtype(kind).char]
+    return kind
+
+
+def platform_type(value: "Any") -> "Any":
+    """For np.intp and its like, which here are the same classes as np.int32 and np.uint32."""
+    return np.int64 if value is np.int32 else np.uint64 if value is np.uint32 else value
+
+
+def callee(function: "Any") -> "Any":
+    if (module := getattr(function, "__module__", None)) in _NO_LIBRARIES:
+        return _sum if function is sum else function
+    if type(owner := getattr(function, "__self__", None)) in _PLAIN:
+        return function
+    module = module or type(function if owner is None else owner).__module__
+    if str(module).partition(".")[0] not in _LIBRARIES:
+        return function
+    name = getattr(function, "__name__", "")
+    if not callable(function) or name in _READ_THE_CALLERS_VARIABLES:
+        return function
+    return lambda *arguments, **options: _call(function, module, name, [*arguments], options)
+
+
+def _sum(*arguments: "Any", **options: "Any") -> "Any":
+    return _wide(sum(*arguments, **options))
+
+
+def _call(function: "Any", module: str, name: str, given: "list[Any]", options: "Any") -> "Any":
+    is_numpy, owner = module.startswith("numpy"), getattr(function, "__self__", None)
+    if is_numpy:
+        function = _exact(function)
+        if "a" in options and not given:  # what most functions call their input
+            given = [options.pop("a")]
+        given = [np.int64 if each is int else _exact(each, name in _MAKERS) for each in given]
+        if name == "randint" and len(given) < 4:
+            options.setdefault("dtype", int)
+    place = 0 if name == "dtype" or type(owner) not in (ModuleType, NoneType) else 1
+    if "dtype" in options:
+        options["dtype"] = _dtype(options["dtype"], is_numpy)
+    elif name in _TAKE_A_TYPE and len(given) > place:
+        given[place] = _dtype(given[place], is_numpy)
+    elif name in _TOTALS and isinstance(owner, _NUMPY):
+        function = getattr(_for_total(owner), name)
+    elif is_numpy and given and (name in _TOTALS or _folds(owner, name)):
+        given[0] = _for_total(_array(given[0], _SEQUENCES))
+
+    # Others would store a list, shuffle it in place, or check its numbers against a dtype.
+    computes = module.startswith(("numpy", "scipy")) and not module.startswith("numpy.random")
+    if computes and name not in _TAKE_A_TYPE and name not in np.sctypeDict:
+        result = _compute(function, given, options)
+    else:
+        result = function(*given, **options)
+    keeps_int = any(map(_has_c_int, (function, owner, *given, *options.values())))
+    return _result(result, _WIDE if keeps_int else _ALL_WIDE)
+
+
+def _compute(function: "Any", given: "list[Any]", options: "Any") -> "Any":
+    inputs = _inputs(function, given)
+    try:
+        return function(*inputs, **options)
+    except TypeError as error:
+        if "to dtype('int32')" in str(error):  # counts and positions must have 32 bits
+            return function(*map(_fitted, given), **{k: _fitted(v) for k, v in options.items()})
+        if "only integer scalar arrays" in str(error):  # a tuple of axes must stay a tuple
+            return function(*given, **options)
+        raise
+
+
+def _dtype(kind: "Any", is_numpy: bool) -> "Any":
+    return _exact(wide_type(kind), by_name=True) if is_numpy else wide_type(kind)
+
+
+def _folds(owner: object, name: str) -> bool:
+    return (owner is np.add or owner is np.multiply) and name in _FOLDS
+
+
+def _has_c_int(value: "Any") -> bool:
+    if type(value) in (list, tuple) and value:  # as `concatenate` takes them
+        value = value[0]
+    kind = value.dtype if isinstance(value, _NUMPY) else value
+    return kind is np.intc or kind is np.uintc or (isinstance(kind, np.dtype) and kind.char in "iI")
+
+
+def _exact(kind: "Any", by_name: bool = False) -> "Any":
+    names = ("int32", "i4", "<i4", "uint32", "u4", "<u4")
+    if kind is np.int32 or kind is np.uint32 or (by_name and type(kind) is str and kind in names):
+        return _EXACT[np.dtype(kind).char]
+    return kind
+
+
+def _array(value: "Any", containers: "Any") -> "Any":
+    """A container of Python's integers as the array that numpy would make of it elsewhere."""
+    first = value
+    while isinstance(first, containers) and len(first):
+        first, containers = first[0], _SEQUENCES
+    if first is value or not isinstance(first, int | np.bool_):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError:  # it is ragged
+        return value
+    return _wide(array) if array.dtype.kind in "biu" else value
+
+
+def _inputs(function: "Any", given: "list[Any]") -> "list[Any]":
+    if not isinstance(function, _ARRAY_FUNCTIONS) and getattr(function, "__name__", "") != "outer":
+        return [_array(each, list | range) for each in given]
+    count = getattr(function, "nin", 2)  # later tuples are shapes and axes
+    inputs = [
+        _array(each, _SEQUENCES if place < count else list | range)
+        for place, each in enumerate(given)
+    ]
+    if isinstance(function, np.ufunc):
+        inputs[:count] = map(_wide_operand, inputs[:count])
+    return _with_typed_integers(inputs)
+
+
+def _with_typed_integers(values: "list[Any]") -> "list[Any]":
+    """Python's integers take the type of the arrays beside them, or else numpy's default."""
+    if any(getattr(getattr(each, "dtype", None), "kind", "b") != "b" for each in values):
+        return values
+    return [np.int64(n) if type(n) is int and abs(n) < 1 << 63 else n for n in values]
+
+
+def _wide_operand(value: "Any") -> "Any":
+    """Also a Series or an Index."""
+    kind = _WIDE.get(getattr(getattr(value, "dtype", None), "char", ""))
+    return value.astype(kind) if kind else value
+
+
+def _for_total(value: "Any") -> "Any":
+    if isinstance(value, _NUMPY) and value.dtype.kind in "biu":
+        return value.astype(np.uint64 if value.dtype.kind == "u" else np.int64, copy=False)
+    return value
+
+
+def _fitted(value: "Any") -> "Any":
+    is_wide = getattr(value, "dtype", None) == np.int64
+    return np.asarray(value).astype(np.int32, casting="same_value") if is_wide else value
+
+
+def _result(value: "Any", kinds: "dict[str, Any]") -> "Any":
+    if type(value) in (tuple, list):
+        if any(isinstance(each, _NUMPY) for each in value[:32]):
+            return type(value)(_wide(each, kinds) for each in value)
+    elif isinstance(value, tuple) and type(value).__module__.startswith("numpy"):  # a named one
+        return type(value)(*(_wide(each, kinds) for each in value))
+    return _wide(value, kinds)
+
+
+def _operands(left: "Any", right: "Any") -> "list[Any]":
+    if not isinstance(left, _NUMPY) and not isinstance(right, _NUMPY):
+        return [left, right]
+    # A list times one of numpy's scalars is repeated, so it must stay a list.
+    lists = _SEQUENCES if np.ndarray in (type(left), type(right)) else ()
+    return _with_typed_integers([_wide(_array(left, lists)), _wide(_array(right, lists))])
+
+
+def _operator(operate: "Callable[[Any, Any], Any]") -> "Callable[[Any, Any], Any]":
+    def widened(left: "Any", right: "Any") -> "Any":
+        if type(left) in _PLAIN and type(right) in _PLAIN:
+            return operate(left, right)
+        return operate(*_operands(left, right))
+
+    return widened
+
+
+def _patch_pandas() -> None:
+    """Its arithmetic, totals and dtypes each pass through one place, whoever asks for them."""
+
+    def patch(module: str, name: str, change: "Callable[..., Any]") -> None:
+        holder = sys.modules[f"pandas.core.{module}"]
+        inner = getattr(holder, name)
+
+        def outer(*arguments: "Any", **options: "Any") -> "Any":
+            return inner(*change(*arguments), **options)
+
+        setattr(holder, name, outer)
+
+    def total(values: "Any", *rest: "Any") -> "Any":
+        return _for_total(values), *rest
+
+    def running(values: "Any", function: "Any", *rest: "Any") -> "Any":
+        return (
+            _for_total(values) if function in (np.cumsum, np.cumprod) else values,
+            function,
+            *rest,
+        )
+
+    def arithmetic(operate: "Any", left: "Any", right: "Any", *rest: "Any") -> "Any":
+        return operate, *_operands(left, right), *rest
+
+    patch("computation.expressions", "evaluate", arithmetic)
+    patch("nanops", "na_accum_func", running)
+    patch("nanops", "nanprod", total)
+    patch("array_algos.masked_reductions", "sum", total)
+    patch("array_algos.masked_reductions", "prod", total)
+
+
+def adapt(module: "Any", operators: "Iterable[str]") -> None:
+    """Called once each of three modules is loaded."""
+    if module.__name__ == "numpy":
+        hooks = vars(builtins)
+        hooks |= {f"__wide_{name}__": _operator(getattr(operator, name)) for name in operators}
+        hooks |= {f"__{f.__name__}__": f for f in (callee, wide, wide_type, platform_type)}
+    elif module.__name__ == "pandas":
+        _patch_pandas()
+    else:  # before the rest of pandas imports this function by its name
+        inner = module.pandas_dtype
+        module.pandas_dtype = lambda dtype: inner(wide_type(dtype))
