@@ -108,6 +108,11 @@ def test_value_that_ends_inside_the_last_word_keeps_its_start_back(rest):
     assert drip([*cut("4111 1111 1111 111"), "1x", *rest]) == ([], {"card"})
 
 
+def test_match_in_a_very_long_word_is_not_forgotten():
+    left, found = drip(["step 1", *cut("4111 1111 1111 111"), "1X", "X" * 8180, "X", " "])
+    assert (left, found) == (["step 1"], {"card"})
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("value", [CARD, "AKIA" + "Q7" * 8, "bonbon@example.com"])
 def test_value_is_followed_through_each_shape_of_piece(shape, value):
