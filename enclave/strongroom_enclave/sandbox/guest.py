@@ -23,6 +23,12 @@ _ROOM_TO_WORK = 16 << 20
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul"}
 _OPERATORS |= {ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift"}
 _OPERATORS |= {ast.RShift: "rshift", ast.BitOr: "or_", ast.BitAnd: "and_", ast.BitXor: "xor"}
+_REWRITTEN = {ast.BinOp, ast.AugAssign, ast.Call, ast.Compare}
+_REWRITTEN |= {ast.Subscript, ast.Attribute, ast.Name}
+# What can hold an expression. A pattern cannot hold a call, so it is left as it is.
+_BRANCHES = {*ast.expr.__subclasses__(), *ast.stmt.__subclasses__()} - {ast.Name, ast.Constant}
+_BRANCHES |= {ast.arguments, ast.keyword, ast.comprehension, ast.withitem}
+_BRANCHES |= {ast.ExceptHandler, ast.match_case}
 _PLATFORM_TYPES = {"int_", "intp", "long", "uint", "uintp", "ulong"}
 _INDEXED_MAKERS = {"r_", "c_", "mgrid", "ogrid"}
 _NEVER_NUMPY = {"len", "str", "int", "float", "range", "isinstance", "print"}  # for speed
@@ -100,16 +106,19 @@ def _name(node: "Any") -> str:
 
 def _parsed(code: "str | bytes", file: str, mode: str = "exec") -> "Any":
     tree: Any = compile(code, file, mode, ast.PyCF_ONLY_AST)
-    parents = [tree]
-    for parent in parents:  # with no recursion, as an expression can be deep
-        if not isinstance(parent, ast.pattern):
-            parents += ast.iter_child_nodes(parent)
-    for parent in (each for each in reversed(parents) if not isinstance(each, ast.pattern)):
-        for field, value in ast.iter_fields(parent):
-            if type(value) is list:
-                value[:] = map(_rewritten, value)
-            else:
-                setattr(parent, field, _rewritten(value))
+    nodes, places = [tree], []
+    for node in nodes:  # with no recursion, as an expression can be deep
+        fields = vars(node)
+        for field in node._fields:
+            value = fields[field]
+            holder, keys = (value, range(len(value))) if type(value) is list else (fields, (field,))
+            for key in keys:
+                if (kind := type(child := holder[key])) in _BRANCHES:
+                    nodes.append(child)
+                if kind in _REWRITTEN and (kind is not ast.Name or child.id in _PLATFORM_TYPES):
+                    places.append((holder, key))
+    for holder, key in reversed(places):  # children first
+        holder[key] = _rewritten(holder[key])
     return tree
 
 
