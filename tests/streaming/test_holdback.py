@@ -169,6 +169,49 @@ def test_what_may_be_the_start_of_a_value_waits(piece):
     assert drip([piece, {"stage": "next"}]) == ([], set())
 
 
+def stalled(values):
+    """What leaves if the stream stalls after every piece."""
+    holdback, left = Holdback(), 0
+    for value in values:
+        holdback.feed([framed(value)])
+        holdback.excuse_plain_words()
+        left = left if holdback.found else max(left, holdback.clear)
+    return values[:left]
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        ["Reading", "Scoring", "Done."],
+        ["Read the ledger.", "Found 12 rings.", "OK"],
+        ["step 1", "step 2", "3/10", "at 50%"],
+        [{"message": "part-0"}, {"message": "part-1"}, {"message": "Prüfung"}],
+    ],
+)
+def test_message_that_ends_in_a_plain_word_leaves_a_stalled_stream(messages):
+    for count in range(1, len(messages) + 1):
+        assert stalled(messages[:count]) == messages[:count]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "left"),
+    [
+        ([*CARD], CARD[:4]),
+        (cut(CARD), CARD[:3]),
+        (cut(CARD, 6), ""),
+        ([*"078-05-1120"], "078"),
+        (["jane", ".doe", "@example.com"], "jane"),
+        (["jane.doe", "@example.com"], ""),
+        (["jane_doe", "@example.com"], ""),
+        (cut("AKIA" + "QZ" * 8, 4), "AKIA"),
+        (cut("DE89370400440532013000", 4), ""),
+        (cut(base64.b64encode(CARD.encode()).decode(), 4), ""),
+    ],
+)
+def test_stalled_stream_lets_out_no_more_than_a_plain_word_or_four_digits(pieces, left):
+    assert "".join(stalled(pieces)) == left
+
+
 def test_tokens_are_one_behind_even_if_an_index_counts_them():
     for shape in ("string", "object"):
         values = [SHAPES[shape](number, " word")[0] for number in range(200)]

@@ -84,8 +84,8 @@ def step(site, client, run_id):
 
 @pytest.mark.each_backend
 def test_pieces_arrive_while_the_agent_runs_and_are_logged_first(site, stream):
-    with stream(f"ctx.emit({{'rows': 2}}); ctx.emit(b'\\xff'); ctx.emit('step!'); {SLEEP}") as run:
-        assert [next(run) for _ in range(3)] == [{"rows": 2}, b"\xff", "step!"]
+    with stream(f"ctx.emit({{'rows': 2}}); ctx.emit(b'\\xff'); ctx.emit('step 4'); {SLEEP}") as run:
+        assert [next(run) for _ in range(3)] == [{"rows": 2}, b"\xff", "step 4"]
         assert entries(site, run.run_id)
         assert site.record(run.run_id).state == run_pb2.RUN_STATE_RUNNING
     assert site.ended(run.run_id).state == run_pb2.RUN_STATE_CANCELLED
@@ -144,7 +144,7 @@ def test_long_pause_lets_out_no_start_of_an_address_and_invents_no_card(stream):
 
 
 def test_value_at_the_very_end_is_refused_and_one_that_is_passed_leaves(site, stream):
-    parts = ["jane", "@example", ".com"]
+    parts = ["jane.doe", "@example", ".com"]
     code = f"[*map(ctx.emit, {parts})]; return 1"
     assert drained(stream(code)) == ([], "POLICY_REFUSED")
     passing = site.dataset()
@@ -157,7 +157,7 @@ def test_waiting_piece_never_leaves_once_its_data_is_taken_away(
     site, client, do, stream, how, code
 ):
     dataset, key = site.granted(), unique("key")
-    asked = f"ctx.emit('Ask '); ctx.emit('jane'); {SLEEP}", dataset
+    asked = f"ctx.emit('Ask '); ctx.emit('jane.doe'); {SLEEP}", dataset
     run = stream(*asked, idempotency_key=key)
     assert next(run) == "Ask "
     if how == "revoke":

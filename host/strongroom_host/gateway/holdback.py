@@ -1,10 +1,11 @@
 """Scanning what an agent emits across its pieces, and saying how many of them can leave.
 
-The strings of each JSON key are joined from piece to piece, as a client would join them. No clock
-is read, so a pause lets nothing out.
+The strings of each JSON key are joined from piece to piece, as a client would join them.
 
 - A piece of text waits while it is part of a tail that could still become something that the
   scanner finds. Any last word could: it may be an address without its "@".
+- A message such as "Reading" would then wait for good. So a stream that has stalled lets out
+  plain words and numbers of up to four digits, which the scanner passes in any text.
 - A label, such as {"stage": "reading"}, is whole. It waits only if it has much of a value's shape.
 - A match in a tail may yet turn out to be something else. Until that is known, nothing leaves.
 
@@ -75,6 +76,9 @@ _LAST_WORD = _at_the_end(
     rb"([2-7][0-9A-Fa-f][ :](?:[0-9A-Fa-f]{2}[ :])*[0-9A-Fa-f]{0,2})",  # text as spaced hex
     rb"((?:[\t-\xff]\x00)+[\t-\xff]?)",  # UTF-16
 )
+_PLAIN = re2.compile(
+    rb"(?:(?:\p{Lu}?\p{Ll}{2,}-?\d{0,3})+|\p{Lu}{1,5}|\p{Ll}|\d{1,4}(?:/\d{1,4})?)[.%]?"
+)
 
 _STRING = re.compile(rb'"([^"\\]*+(?:\\.[^"\\]*+)*)"(:)?')
 _INDEX = re.compile(rb'"index":(\d{1,9})')  # tells apart answers that are streamed in turns
@@ -117,6 +121,7 @@ class _Text:
         self._seams: list[_Seam] = []
         self.tail = 0  # how many of its last bytes could be the start of a value
         self.is_shaped = False  # they are more like a value than like a word
+        self._excused = 0  # the offset up to which it need not wait
 
     @property
     def waits_from(self) -> float:
@@ -143,6 +148,12 @@ class _Text:
         else:  # no address has an ellipsis in it
             word = b"" if end.endswith(b"...") else _tail(_LAST_WORD, end)
             self.tail = max(len(shape), len(word))
+
+    def excuse_a_plain_tail(self) -> None:
+        end = self._dropped + len(self.data)
+        size = min(self.tail, end - self._excused)
+        if size and not self.is_shaped and _PLAIN.fullmatch(bytes(self.data[-size:])):
+            self.tail, self._excused = 0, end
 
     def trim(self) -> None:
         size, self.data = len(self.data), bytearray(_last(self.data, self._size))
@@ -192,8 +203,14 @@ class Holdback:
                     self._review(grown)
         self._review(grown)
         self.count += len(more)
-        if self._suspected() <= self.found:
-            self.clear = int(min(self.count, self._stuck, *map(self._waits_from, self._fields)))
+        self._count_the_clear()
+
+    def excuse_plain_words(self) -> None:
+        """For a stream that has stalled."""
+        for field in self._fields.values():
+            for text in field.texts:
+                text.excuse_a_plain_tail()
+        self._count_the_clear()
 
     def found_with(self, result: bytes) -> frozenset[str]:
         """In the tails, as they end or as a framed result or one of its first strings goes on."""
@@ -207,6 +224,10 @@ class Holdback:
             if text.tail or _tail(_LAST_WORD, _last(text.data, _LONGEST_DOUBT))
         }
         return self._suspected() | _scan(end + value for end in ends for value in values)
+
+    def _count_the_clear(self) -> None:
+        if self._suspected() <= self.found:
+            self.clear = int(min(self.count, self._stuck, *map(self._waits_from, self._fields)))
 
     def _suspected(self) -> frozenset[str]:
         return frozenset(kind for field in self._fields.values() for kind in field.suspected)

@@ -7,6 +7,7 @@ slow or gone holds nothing here.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from strongroom_host.broker.core.policy.decisions import PolicyRefusal
@@ -24,6 +25,7 @@ from strongroom_wire.frames import ProtocolError
 from strongroom_wire.pieces import MAX_PIECE, MAX_PIECES, frame
 
 PAUSE_SECONDS = 0.06  # after each batch
+STALL_SECONDS = 0.5  # for which a plain word waits
 # The pause doubles after each so many batches, so that a long run's receipt can still be read.
 DOUBLING = 250
 _SCANNED_AT_ONCE = 256 << 10
@@ -75,12 +77,23 @@ class Stream:
         self._scanner.shutdown(wait=False)
 
     async def _keep_letting_out(self) -> None:
+        holdback, stalls_at = self._holdback, None
         try:
             while self._is_open and not self._is_ending:
-                await self._arrival.wait()
-                if not self._is_ending:
-                    await self._scan_more()
-                    await self._commit(self._holdback.clear)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(stalls_at):
+                        await self._arrival.wait()
+                if self._is_ending:
+                    return
+                await self._scan_more()
+                if holdback.clear > self._let_out:
+                    stalls_at = None
+                if stalls_at and self._loop.time() >= stalls_at:
+                    holdback.excuse_plain_words()
+                    stalls_at = None
+                elif not stalls_at and holdback.clear < holdback.count:
+                    stalls_at = self._loop.time() + STALL_SECONDS
+                await self._commit(holdback.clear)
         except PolicyRefusal:
             return  # in a session, which a stop would end. `finish` has it refused again
         except Exception as failure:
