@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from strongroom_host.broker.core.records import Name
+from strongroom_host.broker.core.records import Dataset, Name
 from tests.bases import lend_to_broker
+from tests.broker.test_datasets import COMMIT, blob_of, file, sealed_for, upload
 from tests.formats.sums import digest_of
 from tests.outside import script, serving
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, pinned
@@ -137,6 +138,13 @@ def test_old_run_gives_all_that_it_left(do):
         assert json.loads(Path(now).read_bytes()) == json.loads(
             (FILES / f"{then}.json").read_bytes()
         )
+
+
+def test_stored_output_cannot_be_uploaded_to_shed_its_ancestors(old):
+    with fails("WRONG_KEY"):
+        upload(old, "flagged", *file(blob_of(old, "flagged").read_bytes()), COMMIT)
+    assert upload(old, "flagged", *file(sealed_for(old, "flagged")), COMMIT).latest.number == 2
+    assert [each.name for each in old.records(Dataset) if each.key_nonce] == ["flagged"]
 
 
 def test_new_agent_reads_the_old_datasets_and_the_log_goes_on(old, do):

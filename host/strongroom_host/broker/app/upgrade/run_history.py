@@ -14,7 +14,7 @@ from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.question import Input, Question
 from strongroom_attestation.policy.request import Action, EnclaveFacts, MachineFacts
 from strongroom_host.broker.app.upgrade.reading import OldTables, Row
-from strongroom_host.broker.core.catalog import dataset_versions, quotas
+from strongroom_host.broker.core.catalog import dataset_versions, datasets, quotas
 from strongroom_host.broker.core.records import (
     Approval,
     Cohort,
@@ -106,11 +106,22 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
         binding = run.datasets if left_something else ()
         erased_by = erased[row.id][0].dataset_id if erased[row.id] else ""
         _keep_run(tx, run.replace(cohort=_cohort_of(tx, run, binding, erased_by, row.collected)))
+        _replace_keys_of_targets(tx, run)
         for each in asked:
             approval = Approval(
                 each.id, each.seq, run.id, each.action, each.commitment, each.expires, each.approved
             )
             (tx.put if each.approved is None and run.unfinished else tx.archive)(approval)
+
+
+def _replace_keys_of_targets(tx: Transaction, run: Run) -> None:
+    """Outputs were sealed to their target's key, so its owner could upload one as a fresh version.
+
+    Refusing the files that the broker holds would miss those that it has erased, or never kept.
+    """
+    for dataset_id in run.outputs.values():
+        if not ((target := tx.get(Dataset, dataset_id)).destroyed or target.key_nonce):
+            datasets.replace_key(tx, target)
 
 
 def _of_runs(tx: StoreTransaction, query: str, run_ids: list[str]) -> Rows:
