@@ -38,6 +38,11 @@ class Input:
     dataset: str
     version: int
     derived: bool = False  # what is held was only made from it
+    several: tuple[int, ...] = ()  # those that version 0 stands for, where they were kept
+
+    @property
+    def versions(self) -> set[int]:
+        return {self.version, *self.several} - {0}
 
 
 def bound_by(held: Sequence[Input], more: Iterable[Input]) -> list[Input]:
@@ -50,9 +55,11 @@ def bound_by(held: Sequence[Input], more: Iterable[Input]) -> list[Input]:
         if given.keys().isdisjoint(
             {(binding.dataset_id, binding.version), (binding.dataset_id, 0)}
         ):
-            several = derived.get(binding.dataset_id, binding).version != binding.version
+            before = derived.get(binding.dataset_id, binding)
+            version = binding.version if before.version == binding.version else 0
+            several = () if version else tuple(sorted(before.versions | binding.versions))
             derived[binding.dataset_id] = replace(
-                binding, derived=True, version=0 if several else binding.version
+                binding, derived=True, version=version, several=several
             )
     return [*given.values(), *(derived[dataset_id] for dataset_id in sorted(derived))]
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from strongroom_attestation.log.activity import Activity
 from strongroom_attestation.policy.question import Input, bound_by
@@ -103,7 +104,8 @@ def _require_counted(run: Logged, logged_sum: Activity | None, part: Logged) -> 
 
 
 def _require_bound(run: Logged, by: list[Input], wanted: Iterable[Input]) -> None:
-    if bound_by(by, wanted) != by:
+    grown = bound_by(by, wanted)  # the log does not say which versions 0 stands for
+    if [replace(each, several=()) for each in grown] != [replace(each, several=()) for each in by]:
         raise invalid(f"{run.id} escaped the policy of a dataset that should have bound it.")
 
 

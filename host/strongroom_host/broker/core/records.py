@@ -295,6 +295,7 @@ class DatasetVersion(Record, frozen=True):
     cohort: str = ""
     ancestors: dict[str, int] = {}
     tables_digest: str = ""  # of the segments of its tables of pseudonyms, from version `first`
+    several: dict[str, tuple[int, ...]] = {}  # what 0 stands for, if the ancestor is pseudonymised
 
 
 class Dataset(Record, frozen=True):

@@ -10,6 +10,7 @@ has, and a digest of their own vouches for them, so nothing that reads a version
 
 from collections.abc import Sequence
 
+from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core.catalog import proposals
 from strongroom_host.broker.core.records import Dataset, Pseudonyms, Segment, Upload
 from strongroom_host.broker.core.transaction import Transaction
@@ -79,6 +80,15 @@ def require_writable(tx: Transaction, dataset: Dataset) -> None:
         message = f"'{dataset.name}' is pseudonymised, so only its owners' uploads can add to it."
         hint = "Write to another dataset. Tokens that are kept there can still be revealed."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+
+
+def versions_to_keep(tx: Transaction, sources: Sequence[Input]) -> dict[str, tuple[int, ...]]:
+    """Only a reveal asks which they were, and a dataset that feeds itself would gather many."""
+    return {
+        source.dataset_id: source.several
+        for source in sources
+        if source.several and tx.get(Dataset, source.dataset_id).pseudonyms
+    }
 
 
 def is_of_a_table(pseudonyms: Pseudonyms | None, path: str) -> bool:

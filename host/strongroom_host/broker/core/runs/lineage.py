@@ -20,10 +20,11 @@ MAX_HELD, MAX_STEPS = 64, 200
 
 def with_ancestors(tx: Transaction, inputs: Sequence[Input]) -> list[Input]:
     found = (
-        Input(ancestor_id, tx.get(Dataset, ancestor_id).name, version)
+        Input(source, tx.get(Dataset, source).name, number, several=made.several.get(source, ()))
         for dataset in inputs
         if dataset.version and tx.find(Dataset, dataset.dataset_id)
-        for ancestor_id, version in datasets.exact(tx, dataset).ancestors.items()
+        for made in [datasets.exact(tx, dataset)]
+        for source, number in made.ancestors.items()
     )
     return bound_by(inputs, found)
 

@@ -116,6 +116,7 @@ def keep(
             run_id=run.id,
             cohort=run.cohort,
             ancestors={source.dataset_id: source.version for source in sources},
+            several=pseudonyms.versions_to_keep(tx, sources),
         )
         dataset_versions.add(tx, version, segments)
         quotas.charge(tx, dataset.id, written=_charge(files))
