@@ -48,13 +48,13 @@ def ran(core, *inputs, caller="ann", **options):
 
 
 def reveal(core, run_id, tokens="", who="ann", meanwhile=lambda: None):
-    """Each letter stands for a token that every issuer's table has."""
+    """Each letter stands for a token. Every issuer's table has the small ones, and no capital."""
     try:
         permitted = core.do(who, reveals.permit, run_id)
         meanwhile()
-        marks = {
-            held.dataset_id: {*map(reveal_counts.mark_of, tokens)} for held in permitted.issuers
-        }
+        both = tokens, filter(str.islower, tokens)
+        own = reveals.Marks(*({*map(reveal_counts.mark_of, each)} for each in both))
+        marks = {held.dataset_id: own for held in permitted.issuers}
         return core.do(who, reveals.settle, permitted, marks) and "OK"
     except StrongroomError as error:
         core.error = error
@@ -154,6 +154,17 @@ def test_budget_counts_each_token_once_and_a_refusal_spends_nothing(core):
     assert "the budget is 3 tokens in all, and this would make 4" in core.error.message
     assert reveal(core, first, "cba") == "OK"
     assert "at most 3 tokens revealed in all, 0 left" in policy(core).grants[0].limits
+
+
+def test_refusal_is_the_same_whichever_tokens_the_table_has(core):
+    grant(core, total=2)
+    run_id, said = ran(core), set()
+    for tokens in ("abc", "abC", "ABC"):
+        assert reveal(core, run_id, tokens) == REFUSED
+        said.add((core.error.message, core.error.hint))
+    assert len(said) == 1
+    assert [reveal(core, run_id, each) for each in ("aB", "b")] == ["OK", "OK"]  # B cost nothing
+    assert [reveal(core, run_id, each) for each in ("c", "C", "ab")] == [REFUSED, REFUSED, "OK"]
 
 
 def test_periods_budget_starts_afresh_and_its_marks_go(core):

@@ -166,6 +166,38 @@ def test_append_sends_what_is_new_and_a_version_reveals_only_its_own(site, do, a
     assert found == [["Ann Lee"], ["Ann Lee", "Bo Müller"], ["Cy"]]
 
 
+def test_only_the_versions_that_went_into_an_output_or_a_child_are_opened(site, do, add):
+    name, agent = unique("people"), pinned(site.scripted())
+    for person in (people := ["Ann", "Bo", "Cy", "Di"]):
+        add(f"name\n{person}\n", name=name, hide=("--pseudonymise", "name"))
+    grant(site, name, outputs=True, delegate=True)
+    tokens = [do("dataset", "pseudonym", name, "name", each).out.strip() for each in people]
+    do("dataset", "create", out := unique("out"))
+    site.grant(out, agent, write=True), site.grant(out, agent, delegate=True)
+    inputs, write = {"a": f"{name}@1", "b": f"{name}@3"}, "ctx.create('out').write('x')"
+    call = f"ctx.call_agent({agent!r}, {{'code': 'return 1'}}, inputs={{'data': {name!r}}})"
+    with Client(home=site.home) as client:
+        client.run(agent, inputs=inputs, outputs={"out": out}, task={"code": write})
+        with client.session(agent, inputs={"data": out}) as session:
+            codes = f"return {tokens}", f"{call}; return {tokens}", f"return {tokens}"
+            runs = [session.call({"code": code}) for code in codes]
+        found = [sorted(client.reveal(run).values.values()) for run in runs]
+    assert found == [["Ann", "Cy"], ["Ann", "Cy", "Di"], ["Ann", "Cy", "Di"]]
+    do("trust", "export", "trust.json")
+    for run in runs[1:]:
+        do("runs", "receipt", run.run_id, run.run_id)
+        do("verify", run.run_id, "--trust", "trust.json")
+
+
+def test_made_up_tokens_need_room_but_are_not_charged(site, add):
+    name = grant(site, add(), 2)
+    made_up = [f"name_{letter * 16}" for letter in "ab"]
+    with fails("POLICY_REFUSED", "would make 3"):
+        revealed(site, f"{NAMES} + {made_up}", name)
+    assert revealed(site, f"return {made_up}", name).values == {}
+    assert revealed(site, f"{NAMES} + {made_up[:1]}", name).result == ["Ann Lee", made_up[0]]
+
+
 def test_cut_upload_carries_on_and_a_table_spans_segments(site, add, monkeypatch):
     monkeypatch.setattr(_sending, "SEGMENT", 100_000)
     names = [f"Person {number}" for number in range(8000)]

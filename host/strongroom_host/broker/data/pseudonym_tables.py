@@ -11,7 +11,7 @@ from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets
 from strongroom_host.broker.core.catalog.pseudonyms import TABLES
 from strongroom_host.broker.core.policy.reveal_counts import mark_of
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Run, Segment
+from strongroom_host.broker.core.records import Dataset, DatasetVersion, Segment
 from strongroom_host.broker.core.runs import reveals
 from strongroom_host.broker.core.runs.release import RESULT
 from strongroom_host.broker.core.transaction import lost
@@ -46,7 +46,7 @@ class Opened:
 @dataclass(frozen=True)
 class Found:
     values: dict[str, str] = field(default_factory=dict, repr=False)
-    marks: dict[str, set[bytes]] = field(default_factory=dict, repr=False)  # by a dataset's id
+    marks: dict[str, reveals.Marks] = field(default_factory=dict, repr=False)  # by a dataset's id
 
 
 def table_key(dataset_key: Identity) -> Identity:
@@ -68,9 +68,7 @@ def open_for(tx: StoreTransaction, keys: Keys, run_id: str) -> Opened:
     for held in permitted.issuers:
         fixed = tx.get(Dataset, held.dataset_id).pseudonyms
         segments = [
-            segment
-            for version in _versions(tx, held, permitted.run)
-            for segment in _tables_of(tx, keys, version)
+            segment for version in _versions(tx, held) for segment in _tables_of(tx, keys, version)
         ]
         issuers.append(Issuer(held, frozenset(fixed.columns.values() if fixed else ()), segments))
     return Opened(permitted, keys.open(tx, (RESULT, permitted.run.id)), issuers)
@@ -93,7 +91,9 @@ def look_up(opened: Opened, blobs: Blobs) -> Found:
         except (ValueError, PayloadError):
             message = f"A table of the pseudonyms of '{issuer.dataset.dataset}' is damaged."
             raise StrongroomError(Code.DATA_CORRUPT, message) from None
-        found.marks.setdefault(issuer.dataset.dataset_id, set()).update(map(mark_of, values))
+        marks = found.marks.setdefault(issuer.dataset.dataset_id, reveals.Marks(set(), set()))
+        marks.sought.update(map(mark_of, tokens))
+        marks.found.update(map(mark_of, values))
         found.values.update(values | found.values)
         size = sum(len(value.encode()) for value in found.values.values())
         if len(found.values) > MAX_TOKENS or size > MAX_VALUES:
@@ -101,16 +101,12 @@ def look_up(opened: Opened, blobs: Blobs) -> Found:
     return found
 
 
-def _versions(tx: StoreTransaction, held: Input, run: Run) -> list[DatasetVersion]:
-    """The one that bound the run. If several did, it is not known which: any that there was."""
-    if held.version:
-        return [datasets.exact(tx, held)]
-    latest = datasets.latest_number(tx.get(Dataset, held.dataset_id))
-    found = tx.recall_all(DatasetVersion, [(held.dataset_id, n) for n in range(1, latest + 1)])
-    if len(found) < latest:
+def _versions(tx: StoreTransaction, held: Input) -> list[DatasetVersion]:
+    """Those that bound the run. An append has the tables of all that it was appended to."""
+    keys = [(held.dataset_id, number) for number in sorted(held.versions)]
+    if len(found := tx.recall_all(DatasetVersion, keys)) < len(keys):
         raise lost(f"the record of a version of '{held.dataset}'")
-    earlier = (version for version in found if run.ended and version.created <= run.ended)
-    return [*{version.first: version for version in earlier}.values()]  # the last of each's appends
+    return [*{version.first: version for version in found}.values()]
 
 
 def _tables_of(tx: StoreTransaction, keys: Keys, version: DatasetVersion) -> list[Segment]:

@@ -14,13 +14,15 @@ from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import Revealed
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pseudonyms import BODY
 
 MAX_REMEMBERED = 2_000_000  # marks, for one caller
 _MARK = 10
 
 
 def mark_of(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()[:_MARK]
+    """Of its body alone, as a token has two readings where one kind ends with another."""
+    return hashlib.sha256(token[-BODY:].encode()).digest()[:_MARK]
 
 
 def uncounted(tx: Transaction, dataset_id: str, tag: str, marks: Iterable[bytes]) -> list[bytes]:

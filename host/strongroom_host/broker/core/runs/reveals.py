@@ -3,13 +3,15 @@
 1. Only a run's caller may, and only while today's policies let them read its result.
 2. The datasets that bound the run and have pseudonyms are asked for `reveal`. Those that share a
    key must all permit it, whichever holds the token: it is what joins their rows.
-3. Each is charged for the tokens in its own table that its counters have not yet counted.
+3. Each must have room for all the uncounted tokens of its kinds, be they in its table or not. A
+   refusal costs nothing, so it must not depend on what the table has.
+4. Each is charged for the tokens in its own table that its counters have not yet counted.
 
 `permit` decides before any table is opened. `settle` decides again with the counts, in the serial
 step, and its cost depends on the result and the budget but not on the tables.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -32,6 +34,14 @@ class Permitted:
     asked: list[Input] = field(default_factory=list)  # whose policies permit it
     issuers: list[Input] = field(default_factory=list)  # those of them that still have tables
     withheld: dict[str, StrongroomError] = field(default_factory=dict)  # by a dataset's id
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Of a result's tokens, for one issuer."""
+
+    sought: set[bytes]  # all that are of its kinds
+    found: set[bytes]  # those of them that its tables have
 
 
 def permit(tx: Transaction, run_id: str) -> Permitted:
@@ -60,17 +70,20 @@ def permit(tx: Transaction, run_id: str) -> Permitted:
     return permitted
 
 
-def settle(tx: Transaction, permitted: Permitted, marks: Mapping[str, Collection[bytes]]) -> str:
-    """`marks` are those of the tokens that each issuer's tables have. Gives the receipt's id."""
+def settle(tx: Transaction, permitted: Permitted, marks: Mapping[str, Marks]) -> str:
+    """Gives the receipt's id."""
     run, on_the_result = _with_a_readable_result(tx, permitted.run.id)
     about, fresh = _about(tx, run), dict[tuple[str, str], Sequence[bytes]]()
     for dataset_id, own in marks.items():
         blocks.require_intact(tx, dataset_id)
         reveal_counts.forget_what_has_ended(tx, dataset_id)
         for tag in _counters(tx, about, dataset_id):
-            fresh[dataset_id, tag] = reveal_counts.uncounted(tx, dataset_id, tag, own)
-    more = {counter: len(new) for counter, new in fresh.items()}
-    verdicts = decisions.require(tx, question(tx, about, permitted.asked, more))
+            fresh[dataset_id, tag] = reveal_counts.uncounted(tx, dataset_id, tag, own.sought)
+    decisions.require(tx, question(tx, about, permitted.asked, _sizes(fresh)))
+    fresh = {
+        counter: [*marks[counter[0]].found.intersection(new)] for counter, new in fresh.items()
+    }
+    verdicts = decisions.require(tx, question(tx, about, permitted.asked, _sizes(fresh)))
     for dataset_id, raised in counts.charged(verdicts).items():
         for tag in raised:
             if new := fresh.get((dataset_id, tag)):
@@ -82,7 +95,7 @@ def settle(tx: Transaction, permitted: Permitted, marks: Mapping[str, Collection
         receipt=(receipt := new_id("reveal")),
         run=run.id,
         names={tx.actor.id: tx.actor.name},
-        tokens={dataset_id: len(own) for dataset_id, own in marks.items()},
+        tokens={dataset_id: len(own.found) for dataset_id, own in marks.items()},
         withheld=sorted(permitted.withheld),
         **decisions.for_the_log(tx, [*on_the_result, *verdicts]),
     )
@@ -109,6 +122,10 @@ def question(
     }
     numbers = {scope: run.run_numbers[scope] for scope in spent}
     return replace(run, inputs=asked, run_numbers=numbers, counts=spent, parents=())
+
+
+def _sizes(fresh: Mapping[tuple[str, str], Sequence[bytes]]) -> dict[tuple[str, str], int]:
+    return {counter: len(new) for counter, new in fresh.items()}
 
 
 def _about(tx: Transaction, run: Run) -> Question:
