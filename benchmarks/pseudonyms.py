@@ -2,6 +2,7 @@
 
 Both sides read a file and write to the same sealed spool, with the same reader and writer. The
 time of pseudonymising includes making the table. Each figure is the least of three, in CPU time.
+The floor is the copy and one HMAC for each distinct value, with nothing else.
 """
 
 import csv
@@ -65,7 +66,17 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def compare(path: Path, copy: Callable[[Path, SpooledFile], None], chosen: str) -> str:
+def take_hmacs(count: int) -> None:
+    begin, value = KEY.mac_of_kind("account").copy, bytes(22)
+    for _ in range(count):
+        mac = begin()
+        mac.update(value)
+        mac.finalize()
+
+
+def compare(
+    path: Path, copy: Callable[[Path, SpooledFile], None], chosen: str, distinct: int
+) -> str:
     def copying() -> None:
         with tempfile.TemporaryFile() as file:
             copy(path, SpooledFile(Spool(file)))
@@ -74,9 +85,9 @@ def compare(path: Path, copy: Callable[[Path, SpooledFile], None], chosen: str) 
         with hiding.hide({path.name: path}, columns.parse([chosen], []), KEY):
             pass
 
-    rounds = [(seconds(copying), seconds(pseudonymising)) for _ in range(3)]
-    theirs, ours = map(min, zip(*rounds, strict=True))
-    return f"{ours:6.2f} s,{ours / theirs:5.1f}x"
+    works = copying, pseudonymising, lambda: take_hmacs(distinct)
+    theirs, ours, hmacs = map(min, zip(*([*map(seconds, works)] for _ in range(3)), strict=True))
+    return f"{ours:6.2f} s,{ours / theirs:5.1f}x, floor{1 + hmacs / theirs:4.1f}x"
 
 
 def speed(folder: Path) -> None:
@@ -84,11 +95,13 @@ def speed(folder: Path) -> None:
     import pyarrow.parquet as pq
 
     text, packed = folder / "ledger.csv", folder / "ledger.parquet"
-    print(f"{'Hidden, of 8 columns':30}{'Rows':>10}{'CSV':>15}{'Parquet':>17}")
+    print(f"{'Hidden, of 8 columns':30}{'Rows':>10}{'CSV':>27}{'Parquet':>29}")
     for name, (rows, parties, chosen) in CASES.items():
         write_ledger(text, rows, parties)
         pq.write_table(pyarrow.csv.read_csv(text), packed)
-        ratios = compare(text, copy_csv, chosen), compare(packed, copy_parquet, chosen)
+        distinct = 2 * parties or rows * len(chosen.split(","))
+        copies = (text, copy_csv), (packed, copy_parquet)
+        ratios = [compare(path, copy, chosen, distinct) for path, copy in copies]
         print(f"{name:30}{rows:10,}{'  '.join(ratios)}", flush=True)
 
 

@@ -6,6 +6,7 @@ import json
 from xml.dom import minidom
 
 import pyarrow as pa
+import pyarrow.csv
 import pytest
 
 from strongroom._pseudonyms import columns, hiding, tokens
@@ -25,6 +26,13 @@ LEE = token(VALUE)
         ("FLAT 1 12 HIGH ST", "FLAT 11 2 HIGH ST"),
         ("12 3456789", "123 456789"),
         ("008", "008.0"),
+        ("250", "250.0"),
+        ("1.1", "1.10"),
+        ("10\xb2", "102"),
+        ("1\xbd", "11\u20442"),
+        ("\u2460\u2461", "12"),
+        ("1234 5", "12 345"),
+        ("1\x0023", "12\x003"),
     ],
 )
 def test_different_values_are_each_revealed_as_themselves(tmp_path, pair):
@@ -76,6 +84,42 @@ def test_path_is_refused_for_a_value_in_a_later_file_or_in_a_long_one(tmp_path, 
         hidden(tmp_path, "name\nAnn Lee\n" + "\n".join(map(str, range(3000))), path="Ann Lee.csv")
 
 
+@pytest.mark.parametrize("hide", ["", "id"])
+@pytest.mark.parametrize("as_parquet", [False, True])
+def test_dropped_value_is_sought_in_paths_and_other_columns(tmp_path, hide, as_parquet):
+    content = "id,name,memo\n1,Bo,rent\n2,Ann Lee,owed to Ann Lee\n"
+    if as_parquet:
+        content = parquet(pyarrow.csv.read_csv(io.BytesIO(content.encode())))
+    (said,) = hidden(tmp_path, content, hide, drop="name").warnings
+    assert "'memo' holds values" in said
+    with fails("INVALID_ARGUMENT", "named after a value"):
+        hidden(tmp_path, content, hide, drop="name", path="statement-ann-lee.csv")
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [
+        pa.array([["Ann Lee"], None]),
+        pa.array([{"who": "Ann Lee", "is_new": True}, None]),
+        pa.array([[("who", "Ann Lee")], None], pa.map_(pa.string(), pa.string())),
+        pa.array([b"Ann Lee", None]),
+    ],
+)
+def test_values_are_sought_within_lists_structs_maps_and_bytes(tmp_path, nested):
+    content = parquet(pa.table({"name": ["Ann Lee", "Bo"], "more": nested}))
+    assert "'more' holds" in hidden(tmp_path, content).warnings[0]
+    assert "'name' holds" in hidden(tmp_path, content, "", drop="more").warnings[0]
+
+
+def test_dropped_flag_raises_no_false_alarm(tmp_path):
+    assert hidden(tmp_path, "pep,fraud\n0,1\n1,0\n", "", drop="pep").warnings == []
+
+
+def test_second_header_is_refused_when_columns_are_only_dropped(tmp_path):
+    with fails("INVALID_ARGUMENT", "header again"):
+        hidden(tmp_path, "id,name\n1,Ann\nname,id\nBo,2\n", "", drop="name")
+
+
 def from_pandas(content, **metadata):
     return parquet(pa.table(content).replace_schema_metadata({"pandas": json.dumps(metadata)}))
 
@@ -101,9 +145,43 @@ def test_pandas_index_that_is_only_in_the_metadata_is_not_lost(tmp_path):
     assert values(hidden(tmp_path, unnamed)) == {token("Ann"): "Ann"}
 
 
-def revealed(text):
-    known = Revealed(result=None, values={LEE: VALUE}, withheld=(), receipt_id="")
-    return known.apply(text.encode()).decode()
+def revealed(text, value=VALUE):
+    known = Revealed(result=None, values={LEE: value}, withheld=(), receipt_id="")
+    assert known.apply({"a": [text]}) == {"a": [known.apply(text.encode()).decode()]}
+    return known.apply(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("who,sum\n@,5\n", 'who,sum\n"Lee, ""Bo""",5\n'),
+        ("@,5", '"Lee, ""Bo""",5'),
+        ("@,100", '"Lee, ""Bo""",100'),
+        ("\ufeff@,5\r\n", '\ufeff"Lee, ""Bo""",5\r\n'),
+        ("Report\na,b,c\n1,paid @\n", 'Report\na,b,c\n1,"paid Lee, ""Bo"""\n'),
+        ('"a","b"\n"to\n@, ""x""",5', '"a","b"\n"to\nLee, ""Bo"", ""x""",5'),
+        ('"who"\n"@"\n', '"who"\n"Lee, ""Bo"""\n'),
+        ("who, sum\n@, 5\n", 'who, sum\n"Lee, ""Bo""", 5\n'),
+        ("See @:\n```\na,b\n@,5\n```", 'See Lee, "Bo":\n```\na,b\n"Lee, ""Bo""",5\n```'),
+        ("@", 'Lee, "Bo"'),
+        ("@, @ and others", 'Lee, "Bo", Lee, "Bo" and others'),
+        ("@ paid 1,000.\n@ got 2,000.", 'Lee, "Bo" paid 1,000.\nLee, "Bo" got 2,000.'),
+        ("| a | b |\n|---|---|\n| @ | 1 |", '| a | b |\n|---|---|\n| Lee, "Bo" | 1 |'),
+    ],
+)
+def test_values_are_quoted_in_rows_of_csv_and_not_in_prose(text, wanted):
+    assert revealed(text.replace("@", LEE), 'Lee, "Bo"') == wanted.replace("@", 'Lee, "Bo"')
+
+
+@pytest.mark.parametrize("value", ["=1+1", "@SUM(A1)", "+44 20 7946 0958", "-2+3"])
+def test_revealed_cell_is_no_formula(value):
+    assert revealed(f"who,sum\n{LEE},-5\n", value) == f"who,sum\n'{value},-5\n"
+    assert revealed(LEE, value) == value
+
+
+def test_agents_formula_does_not_run_on_a_value_and_a_number_stays_one():
+    assert revealed(f"1,=F({LEE})", "Ann") == "1,'=F(Ann)"
+    assert revealed(f"1,{LEE}", "-5") == "1,-5"
 
 
 @pytest.mark.parametrize("mark", ";\t|")

@@ -94,6 +94,8 @@ def test_path_that_holds_a_value_is_refused(tmp_path, path):
         ("name,payee\nAnn Lee,Cy\nBo,Ann Lee\n", "'payee' holds values"),
         ("name,other\n1,2\n2,3\n3,1\n", "'other' holds values"),
         ("name,memo\nAnn Lee,rent\nBo,owed to Ann Lee.\n", "'memo' holds values"),
+        ("name\n250\n250.0\n", "2 values of the kind 'name' differ"),
+        ("name\n250.0\n\n7.0\n", "'name' end in .0"),
         ("name\nDune\nDUNE\nElm\n", "2 values of the kind 'name' differ"),
     ],
 )
@@ -147,6 +149,9 @@ def test_parquet_keeps_no_value_in_statistics_dictionaries_or_metadata(tmp_path)
         (pa.array([1e15, None]), "1000000000000000"),
         (pa.array([0.1, None], pa.float32()), "0.1"),
         (pa.array([Decimal("14730"), None]), "14730"),
+        (pa.array([Decimal("14730.0000"), None]), "14730"),
+        (pa.array([Decimal("0E-10"), None]), "0"),
+        (pa.array([Decimal("1.10"), None]), "1.10"),
         (pa.array([date(1980, 5, 6), None]), "1980-05-06"),
         (pa.array([datetime(1980, 5, 6), None], pa.timestamp("ns")), "1980-05-06"),  # noqa: DTZ001
         (pa.array(["Ann", None], pa.large_string()), "Ann"),
@@ -159,7 +164,7 @@ def test_parquet_value_has_the_token_of_its_text(tmp_path, array, text):
     assert values(made) == {token(text): text}
 
 
-@pytest.mark.parametrize(("value", "cause"), [(["Ann"], "no one spelling"), (1e17, "to be exact")])
+@pytest.mark.parametrize(("value", "cause"), [(["Ann"], "no one spelling"), (2.0**53, "be exact")])
 def test_parquet_column_without_exact_text_is_refused(tmp_path, value, cause):
     with fails("INVALID_ARGUMENT", cause):
         hidden(tmp_path, parquet(pa.table({"name": [value]})))

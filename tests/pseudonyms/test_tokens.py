@@ -34,7 +34,9 @@ def test_token_is_five_bits_of_each_of_the_hmacs_first_bytes():
         ["Ann", "Ann\0\0"],
         ["Zo\xeb", "Zoe\u0308", "\uff3ao\xeb"],
         ["GB29NWBK60161331926819", "GB29 NWBK 6016 1331 9268 19"],
-        ["14730", "14730.0", "14 730"],
+        ["14730", "14 730", "14\u202f730", "\uff11\uff14\uff17\uff13\uff10"],
+        ["\u30ac", "\uff76\uff9e"],
+        ["Gri\ufb03n", "Griffin"],
     ],
 )
 def test_spacing_and_unicode_form_change_no_token(spellings):

@@ -11,7 +11,7 @@ from pathlib import Path
 from strongroom._pseudonyms.samples import Samples
 from strongroom._pseudonyms.spool import SpooledFile
 from strongroom._pseudonyms.table import TableWriter
-from strongroom._pseudonyms.tokens import Tokens, tidy
+from strongroom._pseudonyms.tokens import DROPPED, Tokens, tidy
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1.dataset_pb2 import Pseudonyms
 
@@ -90,6 +90,13 @@ class Job:
         if not kept:
             raise self.refusal("would have no column left", "Drop fewer.")
         return kept
+
+    def dropped(self, header: Sequence[str]) -> list[Column]:
+        return [
+            Column(place, name, DROPPED)
+            for place, name in enumerate(header)
+            if folded(name) in self.chosen.dropped
+        ]
 
     def batch_written(self) -> None:
         """The values of rows that the dataset has already are in one of its tables already."""

@@ -58,7 +58,7 @@ class _Copy:
         (header,) = self._read(1)
         if self._job.missing(header):
             self._refuse_a_title()
-        kept, last = self._job.kept(header), None
+        kept, dropped, last = self._job.kept(header), self._job.dropped(header), None
         self._write([[header[column.place] for column in kept]])
         while rows := self._read(_BATCH):
             if self._reader.line_num + self._above - self._start > len(rows):
@@ -67,6 +67,8 @@ class _Copy:
                 rows = [row for row in rows if self._is_whole(row, len(header))]
             if rows:
                 cells = [*zip(*rows, strict=True)]
+                for column in dropped:
+                    self._note_dropped(column, cells[column.place], header)
                 self._write(zip(*(self._hidden(each, cells, header) for each in kept), strict=True))
                 self._job.batch_written()
             if row := next((row for row in reversed(rows) if any(row)), None):
@@ -104,6 +106,12 @@ class _Copy:
             raise self._refusal(
                 row, f"has in {quoted(column.name)} {bad.problem}", bad.hint
             ) from None
+
+    def _note_dropped(self, column: Column, cells: Sequence[str], header: list[str]) -> None:
+        if not {*header}.isdisjoint(cells):
+            self._refuse_a_second_header(header)
+        self._job.samples.add(column.name, column.kind, cells)
+        self._job.tokens.note_dropped(cells)
 
     def _lacking(self, line: str, delimiter: str) -> int:
         """How many of the chosen columns it would lack as a header."""

@@ -5,6 +5,8 @@ which all can hold values, is carried over.
 """
 
 import math
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
@@ -18,6 +20,7 @@ from strongroom_proto.errors import quoted
 
 BATCH = 1 << 17  # rows
 _LATER_SAMPLE = 512  # rows of each batch but the first
+_WHOLE = re.compile(r"\.0+$")
 _EXACT_BITS = {pa.float32(): 24, pa.float64(): 53}
 
 
@@ -25,11 +28,16 @@ def hide(job: Job, source: IO[bytes]) -> None:
     try:
         reader = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
         kept = job.kept(reader.schema_arrow.names)
+        dropped = job.dropped(reader.schema_arrow.names)
         _refuse_a_doubtful_index(job, reader.schema_arrow)
         fields = (_field(column, reader.schema_arrow.field(column.place)) for column in kept)
         with pq.ParquetWriter(job.out, schema := pa.schema(fields)) as writer:
             for number, batch in enumerate(reader.iter_batches(BATCH)):
                 sampled = _LATER_SAMPLE if number else samples.ROWS
+                for column in dropped:
+                    for cells in _texts_within(batch.column(column.place)):
+                        job.samples.add(column.name, column.kind, cells[:sampled])
+                        job.tokens.note_dropped(cells)
                 arrays = [_hidden(job, each, batch.column(each.place), sampled) for each in kept]
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
                 job.batch_written()
@@ -60,8 +68,8 @@ def _field(column: Column, old: pa.Field) -> pa.Field:
 
 def _hidden(job: Job, column: Column, array: pa.Array, sampled: int) -> pa.Array:
     if not column.kind:
-        with suppress(BadValue):
-            job.samples.add(column.name, "", _texts(_plain(array[:sampled]).drop_null()))
+        for cells in _texts_within(array[:sampled]):
+            job.samples.add(column.name, "", cells[:sampled])
         return array
     try:
         array = _plain(array)
@@ -74,6 +82,23 @@ def _hidden(job: Job, column: Column, array: pa.Array, sampled: int) -> pa.Array
     are_numbers = pa.types.is_floating(array.type)  # where NaN stands for an empty cell
     replaced = [token or None for token in tokens] if are_numbers else tokens
     return pa.array(replaced, pa.string()).take(encoded.indices)
+
+
+def _texts_within(array: pa.Array) -> Iterator[list[str]]:
+    """Of a column that gets no tokens: each distinct value that has a spelling, however nested."""
+    types, own = pa.types, array.type
+    if types.is_map(own):
+        array = array.cast(pa.list_(pa.struct([own.key_field, own.item_field])))
+    if types.is_struct(own):
+        for member in array.flatten():
+            yield from _texts_within(member)
+    elif types.is_nested(own):
+        yield from _texts_within(array.flatten())
+    elif types.is_binary(own) or types.is_large_binary(own):  # as older writers keep text
+        yield [cell.decode(errors="replace") for cell in array.drop_null().unique().to_pylist()]
+    else:
+        with suppress(BadValue):
+            yield _texts(_plain(array).drop_null().unique())
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -95,6 +120,8 @@ def _texts(array: pa.Array) -> list[str]:
     if bits := _EXACT_BITS.get(array.type):
         numbers = zip(array.to_pylist(), array.cast(pa.string()).to_pylist(), strict=True)
         return [_number(number, text, bits) for number, text in numbers]
+    if pa.types.is_decimal(array.type):  # databases give whole ids a scale
+        return [_WHOLE.sub("", f"{number:f}") for number in array.to_pylist()]
     texts: list[str] = array.cast(pa.large_string()).to_pylist()
     if pa.types.is_timestamp(array.type):  # pandas keeps dates as these
         return [_without_needless_zeros(text) for text in texts]
@@ -104,7 +131,7 @@ def _texts(array: pa.Array) -> list[str]:
 def _number(number: float, text: str, bits: int) -> str:
     if math.isnan(number):
         return ""
-    if abs(number) > 1 << bits:
+    if abs(number) >= 1 << bits:
         problem = "a floating-point number that is too large to be exact"
         raise BadValue("", problem, "Export that column as text or as integers.")
     return str(int(number)) if number.is_integer() else text

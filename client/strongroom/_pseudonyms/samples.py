@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from strongroom._pseudonyms.tokens import MISSING, Tokens, normalised, tidy
+from strongroom._pseudonyms.tokens import DROPPED, MISSING, Tokens, normalised, tidy
 from strongroom_proto.errors import quoted
 
 ROWS = 20_000  # are sampled whole, and then one in sixteen
@@ -13,6 +13,9 @@ _CELLS = 1_000_000  # for all columns together
 _TEXTS, _LONGEST_TEXT, _LONGEST_NAME = 2000, 300, 4  # texts to search, characters, and words
 _SHORT_NUMBER = re.compile(r"[-+]?[0-9]{1,5}(?:[.,][0-9]*)?")
 _PUNCTUATION = re.compile(r"[^\w\n]+|_")
+_ZERO_FRACTION = re.compile(r"(?<=[0-9])\.0+$", re.MULTILINE)
+_AS_A_FLOAT = re.compile(r"-?[0-9]+\.0")  # as pandas writes an integer beside an empty cell
+_FEW = 10  # so few small numbers are flags or codes, which many columns share
 _LEADING_ZEROS = re.compile(r"\n0+")
 
 
@@ -37,20 +40,32 @@ class Samples:
         samples = {
             column: {*tidy([*cells])} - {"", *MISSING} for column, cells in self._values.items()
         }
-        hidden = {name: values for (name, kind), values in samples.items() if kind}
+        hidden = {
+            name: {*filter(is_telling, values)}
+            if kind == DROPPED and len(values) < _FEW
+            else values
+            for (name, kind), values in samples.items()
+            if kind
+        }
         for (name, kind), values in samples.items() if hidden else ():
             if not kind and _repeats(values, hidden.values(), tokens):
                 yield (
-                    f"The column {quoted(name)} holds values that are hidden in another, and "
-                    "agents will see them. Pseudonymise it too or --drop it, in a new dataset."
+                    f"The column {quoted(name)} holds values that are hidden or dropped in "
+                    "another, and agents will see them. Pseudonymise it too or --drop it, in a new "
+                    "dataset."
                 )
-        for kind in sorted({kind for _, kind in samples if kind}):
+            if kind not in ("", DROPPED) and values and all(map(_AS_A_FLOAT.fullmatch, values)):
+                yield (
+                    f"The values of {quoted(name)} end in .0, so their tokens will not match those "
+                    "of the same numbers without it. If they are ids, export them as integers."
+                )
+        for kind in sorted({kind for _, kind in samples} - {"", DROPPED}):
             values = set[str]().union(*(samples[column] for column in samples if column[1] == kind))
             if count := _near_misses(values):
                 yield (
                     f"At least {count:,} values of the kind '{kind}' differ from another only in "
-                    "case, punctuation, spaces or leading zeros. Each gets a token of its own, so "
-                    "agents cannot tell that they are alike."
+                    "case, punctuation, spaces, leading zeros or a last .0. Each gets a token of "
+                    "its own, so agents cannot tell that they are alike."
                 )
 
 
@@ -78,6 +93,7 @@ def _phrases(values: set[str]) -> set[str]:
 
 def _near_misses(values: set[str]) -> int:
     distinct = {*normalised([*values]).split("\n")}
-    letters = _PUNCTUATION.sub("", "\n" + "\n".join(distinct)).casefold()
+    text = _ZERO_FRACTION.sub("", "\n" + "\n".join(distinct))
+    letters = _PUNCTUATION.sub("", text).casefold()
     alike = Counter(_LEADING_ZEROS.sub("\n", letters).split("\n")[1:])
     return sum(count for count in alike.values() if count > 1)

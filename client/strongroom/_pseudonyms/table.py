@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from strongroom._pseudonyms.spool import Block, Spool, SpooledFile
 from strongroom_proto.pseudonyms import TABLE_HEAD
 
-_IN_MEMORY = 8 << 20  # characters
+_IN_MEMORY = 32 << 20  # characters
 
 
 class TableWriter:
@@ -26,13 +26,12 @@ class TableWriter:
             self._put_aside()
 
     def finish(self) -> SpooledFile:
-        self._put_aside()
         (table := SpooledFile(self._spool)).write(TABLE_HEAD)
-        for _, blocks in sorted(self._blocks.items()):
-            lines = set[bytes]()
-            for block in blocks:
-                lines.update(self._spool.get(block).split(b"\n"))
-            table.write(b"\n".join(sorted(lines)) + b"\n")
+        for start in sorted({*self._lines, *self._blocks}):
+            lines = {*self._lines.pop(start, ())}
+            for block in self._blocks[start]:
+                lines.update(self._spool.get(block).decode().split("\n"))
+            table.write("\n".join([*sorted(lines), ""]).encode())
         table.finish()
         return table
 
