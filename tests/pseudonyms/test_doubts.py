@@ -45,7 +45,7 @@ def test_cards_and_telephone_numbers_may_be_grouped(code):
     assert token(code) == token(code.replace(" ", ""))
 
 
-@pytest.mark.parametrize("mark", ["NULL", "\\N", "N/A", "#N/A", "NaN"])
+@pytest.mark.parametrize("mark", ["NULL", "\\N", "N/A", "#N/A", "NaN", "-"])
 def test_missing_values_do_not_become_one_party(tmp_path, mark):
     made = hidden(tmp_path, f"name,memo\n{mark},{mark}\n{mark} ,a\nNull,b\n")
     assert [row[0] for row in rows(made)[1:]] == [mark, mark, token("Null")]

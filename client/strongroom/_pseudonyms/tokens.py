@@ -13,8 +13,8 @@ from strongroom._pseudonyms.keys import Key
 from strongroom_proto.pseudonyms import ALPHABET, BODY, MAX_VALUE
 
 # What exports write for no value. With a token, all such rows would seem to be of one party.
-MISSING = frozenset({"NULL", "null", "\\N", "N/A", "n/a", "#N/A", "NaN", "<NA>"})
-DROPPED = "-"  # stands for the kind of a column that is left out
+MISSING = frozenset({"NULL", "null", "\\N", "N/A", "n/a", "#N/A", "NaN", "<NA>", "-"})
+DROPPED = "(dropped)"  # stands for the kind of a column that is left out
 
 _LETTERS = ALPHABET.encode() * 8  # for each byte, the letter of its last five bits
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
