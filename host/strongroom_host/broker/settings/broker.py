@@ -39,6 +39,12 @@ def split_address(address: str) -> tuple[str, int]:
     return _host(match[1].strip("[]")), int(match[2])
 
 
+def local_host(address: str) -> str:
+    """By which this machine reaches what listens there."""
+    host, _ = split_address(address)
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # noqa: S104
+
+
 def _join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -72,6 +78,9 @@ class Quotas(Table):
 class Settings(Table):
     listen: Annotated[str, AfterValidator(check_address)]
     """`HOST:PORT` of the API."""
+    http: Annotated[str, _optional(check_address)] = ""
+    """`HOST:PORT` at which the API also answers in HTTP and JSON, over the same mTLS.
+    `serve --http` overrides it. See docs/http.md."""
     hosts: list[Annotated[str, AfterValidator(_host)]] = []
     """Names in the broker's certificate. Invitations point to the first."""
     bases: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = []
@@ -154,8 +163,7 @@ class Settings(Table):
 
     @property
     def local_address(self) -> str:
-        host, port = self.host_and_port
-        return _join({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)  # noqa: S104
+        return _join(local_host(self.listen), self.host_and_port[1])
 
     @property
     def public_address(self) -> str:
@@ -172,8 +180,14 @@ class Settings(Table):
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give --advertise HOST:PORT.")
         return _join(host, port)
 
+    def http_address(self, given: str | None) -> str:
+        """Empty if HTTP is not served. `given` is the option, which overrides the setting."""
+        try:
+            return self.http if given is None else given and check_address(given)
+        except ValueError as error:
+            raise StrongroomError(Code.INVALID_ARGUMENT, f"--http: {error}.") from None
+
     @property
     def names(self) -> list[str]:
         """What the broker's certificate is good for."""
-        local_host, _ = split_address(self.local_address)
-        return list(dict.fromkeys([*self.hosts, local_host, "localhost"]))
+        return list(dict.fromkeys([*self.hosts, local_host(self.listen), "localhost"]))

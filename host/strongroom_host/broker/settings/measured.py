@@ -26,6 +26,7 @@ _CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}[A-Za-z0-9+/=\\s]+{ssl.PEM_FOOTER}")
 OPERATORS = {
     *("listen", "hosts", "gateway_proxy", "jwks_listen", "drain_seconds", "quotas", "max_runs"),
     *("pool_ceiling", "pool_idle_seconds", "session_idle_seconds", "sessions_per_caller"),
+    "http",
 }
 # The enclave never sees these. It checks whatever comes from the stores and the source.
 LAUNCHERS = {
