@@ -1,4 +1,4 @@
-"""The broker's one address. It reads a connection's first bytes, and passes all of it on.
+"""The broker's address. It reads a connection's first bytes, and passes all of it on.
 
 TLS goes to the enclave's API, a request for a release to the launcher's own pages, and any other
 HTTP to the enclave's door. The launcher can read none of the TLS, and stewards trust none of it.
@@ -16,6 +16,7 @@ from typing import cast
 
 from aiohttp import web
 
+from strongroom_host.broker.api.listening import notice_lost_peers
 from strongroom_host.broker.settings.broker import split_address
 from strongroom_host.image.folder import read_folder
 from strongroom_host.image.manifest import DESCRIPTION, SBOM
@@ -28,34 +29,41 @@ TLS, FOR_A_RELEASE = b"\x16", f"GET {sealed.RELEASES}/".encode()
 _FIRST_SECONDS = 20
 # Strangers must not use up the enclave's 1,024 files. Over HTTP only stewards stay, and they ping.
 _MOST_TLS, _MOST_HTTP, _SILENT_SECONDS = 640, 64, 30
+_ANY_TLS = -1  # counted in place of a port
 _SILENT = logging.Logger("requests", logging.CRITICAL)  # or bad requests could fill the log
 
 
 @asynccontextmanager
 async def forwarding(
-    address: str, port_for: Callable[[bytes], int], capped: bool = True
+    address: str,
+    port_for: Callable[[bytes], int],
+    capped: bool = True,
+    taken: Counter[int] | None = None,
 ) -> AsyncIterator[None]:
     """`port_for` is given the first bytes, and gives a port on loopback, or 0 if it has none yet.
 
     A monitor is not `capped`: it drops its oldest connection, so that no probe is refused.
+    Addresses that are given the same `taken` share one cap on TLS connections.
     """
-    loop, visits, open_to = asyncio.get_running_loop(), set[asyncio.Task[None]](), Counter[int]()
+    loop, visits = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+    open_to = Counter[int]() if taken is None else taken
 
     async def pass_on(outer: _End) -> None:
         with suppress(OSError):
             async with asyncio.timeout(_FIRST_SECONDS):
                 first = await outer.first_bytes()
             port, is_tls = port_for(first), first.startswith(TLS)
-            if not port or (capped and open_to[port] >= (_MOST_TLS if is_tls else _MOST_HTTP)):
+            kind = _ANY_TLS if is_tls else port
+            if not port or (capped and open_to[kind] >= (_MOST_TLS if is_tls else _MOST_HTTP)):
                 return
-            open_to[port] += 1
+            open_to[kind] += 1
             try:
                 _, inner = await loop.create_connection(_End, "127.0.0.1", port)
                 with closing(inner):
                     outer.join(inner)
                     await outer.wait_until_lost(None if is_tls else _SILENT_SECONDS)
             finally:
-                open_to[port] -= 1
+                open_to[kind] -= 1
 
     def visited(outer: _End) -> None:
         visits.add(visit := asyncio.create_task(pass_on(outer)))
@@ -69,6 +77,8 @@ async def forwarding(
         cause = os.strerror(number).lower() if number > 0 else error
         message = f"The launcher cannot listen on {address}: {cause}."
         raise StrongroomError(Code.UNSUPPORTED, message, "Stop what is using it.") from None
+    for listener in server.sockets:
+        notice_lost_peers(listener)
     try:
         yield
     finally:

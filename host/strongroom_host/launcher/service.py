@@ -10,11 +10,13 @@ import signal
 import socket
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -99,7 +101,7 @@ class _Launcher:
         self._failure: StrongroomError | None = None
         self._crls: dict[str, object] = {}
         # The enclave's, on loopback. Each is 0 until the enclave has bound it and said so.
-        self._door_port = self._api_port = self._monitor_port = 0
+        self._door_port = self._api_port = self._http_port = self._monitor_port = 0
 
     async def run(self, on_ready: Callable[[str, bool], None]) -> None:
         self._loop, self._on_ready = asyncio.get_running_loop(), on_ready
@@ -165,7 +167,7 @@ class _Launcher:
     async def _run_the_enclave(self, require_the_turn: Callable[[], None]) -> int:
         how, settings = self._how, self._settings
         orders = Orders(
-            settings=settings.model_dump(include=OPERATORS),
+            settings=settings.model_dump(include=OPERATORS) | {"http": how.http},
             dialect="postgresql" if settings.database else "sqlite",
             in_a_bucket=self._datasets.in_a_bucket,
             has_a_collateral_source=bool(self._hardware.source),
@@ -179,6 +181,9 @@ class _Launcher:
                 return self._api_port
             return pages if first == front.FOR_A_RELEASE else self._door_port
 
+        def http_port_for(first: bytes) -> int:
+            return self._http_port if first.startswith(front.TLS) else 0
+
         self._state, self._crls = "Its enclave is starting.", {}
         self._signals.put(None)  # which frees the thread that waited for the enclave before
         self._signals = queue.SimpleQueue()
@@ -187,12 +192,15 @@ class _Launcher:
         calls = HostCalls(self._database, self._images, self._datasets, self._functions(orders))
         async with AsyncExitStack() as stack:
             pages = await stack.enter_async_context(front.showing(self._image.folder.parent))
-            await stack.enter_async_context(front.forwarding(settings.listen, port_for))
+            forwarding = partial(front.forwarding, taken=Counter[int]())
+            await stack.enter_async_context(forwarding(settings.listen, port_for))
+            if how.http:
+                await stack.enter_async_context(forwarding(how.http, http_port_for))
             given = {"port": stack.enter_context(calls.serving()), "token": calls.token}
             stack.push_async_callback(asyncio.to_thread, self._stop_worker)
             self._enclave = enclave = await self._start(stack.enter_context(ExitStack()))
             code = await _supervise(enclave, json.dumps(given).encode() + b"\n", require_the_turn)
-            self._door_port = self._api_port = self._monitor_port = 0
+            self._door_port = self._api_port = self._http_port = self._monitor_port = 0
             return code
 
     async def _start(self, cleanup: ExitStack) -> asyncio.subprocess.Process:
@@ -217,8 +225,10 @@ class _Launcher:
             self._door_port, self._state = door_port, "It is waiting for its stewards."
             log.info("The broker's measurement is %s. %s", measurement.hex(), self._state)
 
-        def is_ready(monitor_port: int, api_port: int) -> None:
-            self._monitor_port, self._api_port = monitor_port, api_port
+        def is_ready(monitor_port: int, api_port: int, http_port: int = 0) -> None:
+            self._monitor_port, self._api_port, self._http_port = monitor_port, api_port, http_port
+            if self._how.http and not http_port:
+                log.warning("This release does not serve HTTP. Run `strongroom upgrade`.")
             self._on_ready(self._settings.listen, self._simulated)
 
         def failed(code: str, message: str, hint: str) -> None:

@@ -127,6 +127,13 @@ def serve(
             help="In a cluster, where other brokers reach this one. [default: `listen`]",
         ),
     ] = "",
+    http: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Also answer in HTTP and JSON there, over the same mTLS. [default: `http`]",
+        ),
+    ] = None,
     monitor: machine.Monitor = "",
     log_format: machine.LogFormat = machine.LogFormatName.TEXT,
 ) -> None:
@@ -134,21 +141,26 @@ def serve(
 
     Examples:
         strongroom serve
+        strongroom serve --http 127.0.0.1:8443
         strongroom serve --no-worker --monitor 127.0.0.1:9464 --log-format json
     """
     machine.require_linux()
     from strongroom_host.broker.app import serve as host
+    from strongroom_host.broker.settings.broker import Settings
     from strongroom_host.telemetry.process import observed
 
     def announce(address: str, simulated: bool) -> None:
         if output.as_json:
-            output.say(json.dumps({"address": address, "simulated": simulated}))
+            output.say(json.dumps({"address": address, "simulated": simulated} | also))
         else:
-            text = output.marked(f"Listening on {address}.", simulated)
+            where = f"{address}, and for HTTP on {how.http}" if how.http else address
+            text = output.marked(f"Listening on {where}.", simulated)
             logging.getLogger("strongroom.broker").info("%s", text)
 
     options = machine.worker_options("embedded-worker", backend, jail, slots, memory)
-    folder, how = machine.broker_folder(), host.Serving(options, with_worker, advertise, monitor)
+    http = Settings.load(folder := machine.broker_folder()).http_address(http)
+    how = host.Serving(options, with_worker, advertise, monitor, http)
+    also = {"http": http} if http else {}
     if machine.is_sealed():
         from strongroom_host.launcher.service import launch
 

@@ -1,1 +1,1 @@
-"""The gRPC server. Handlers translate and delegate."""
+"""The gRPC server and the HTTP one. Handlers translate and delegate."""

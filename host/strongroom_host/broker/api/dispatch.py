@@ -1,14 +1,14 @@
 """The one way in. Every RPC is authenticated, checked against its declared roles, and then run."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 
 from strongroom_host.broker import metrics
 from strongroom_host.broker.api import forwarding
@@ -22,7 +22,7 @@ from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.runs import run_content
 from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
 from strongroom_host.broker.settings.company import Member
-from strongroom_proto import status, tracing
+from strongroom_proto import tracing
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.v1 import access_pb2
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER, Access, Role
@@ -31,12 +31,19 @@ from strongroom_proto.v1.run_pb2 import RUN_PART_RESULT, ReadRunRequest
 
 log = logging.getLogger("strongroom.broker")
 
-_SHAPES = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
+
+@dataclass(frozen=True)
+class Route:
+    """An RPC behind all its checks. gRPC and HTTP both call this, and differ only in framing."""
+
+    method: MethodDescriptor
+    # Takes the request, or the error of one that could not be read, and the call's context.
+    # It raises only StrongroomError, and that may be sent as it is.
+    serve: Callable[[object, Any], Awaitable[Any]]
+
+    @property
+    def path(self) -> str:
+        return f"/{self.method.containing_service.full_name}/{self.method.name}"
 
 
 def route(
@@ -44,20 +51,16 @@ def route(
     service: ServiceDescriptor,
     handlers: Mapping[str, Handler],
     access: Callable[[MethodDescriptor], Access] | None = None,
-) -> grpc.GenericRpcHandler:
+) -> list[Route]:
     """`access` is for gRPC's standard services, which cannot carry our option."""
-    routes: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    routes = []
     for method in service.methods:
         declared = access(method) if access else method.GetOptions().Extensions[access_pb2.access]
         if not declared.roles and not declared.invitation:
             raise TypeError(f"{method.full_name} does not declare who may call it")
         if access is None or method.name in handlers:
-            routes[method.name] = _SHAPES[method.client_streaming, method.server_streaming](
-                _guarded(broker, method, declared, handlers[method.name]),
-                GetMessageClass(method.input_type).FromString,
-                GetMessageClass(method.output_type).SerializeToString,
-            )
-    return grpc.method_handlers_generic_handler(service.full_name, routes)
+            routes.append(Route(method, _guarded(broker, method, declared, handlers[method.name])))
+    return routes
 
 
 def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: Handler) -> Any:
@@ -75,6 +78,8 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                     broker.rates.spend(actor, name)
                 _admit(actor, access, name)
                 restore_lock.admit(authority, actor, name)
+                if isinstance(request, StrongroomError):
+                    raise request
                 if isinstance(request, Message):  # and not a stream of them
                     require_understood(request)
                 replies: Any = context
@@ -101,10 +106,7 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                 error = await _logged(broker, caller, name, request, error)
             error = await gate.instead_of(error)
             span.failure = error.code.name
-        trailers = ((status.TRAILER, status.encode(error)),)
-        return await context.abort(
-            grpc.StatusCode[error.code.status], status.clip(error.message), trailers
-        )
+        raise error
 
     return behaviour
 

@@ -1,21 +1,26 @@
-"""The gRPC server, which speaks only mTLS."""
+"""The gRPC server and the HTTP one. They have the same routes, and speak only mTLS."""
 
 import pkgutil
 import socket
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from strongroom_host.broker.api import health, services, tls
-from strongroom_host.broker.api.dispatch import route
+from strongroom_host.broker.api.connect.server import HttpServer
+from strongroom_host.broker.api.dispatch import Route, route
+from strongroom_host.broker.api.listening import cannot_listen, listen_on
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.settings.broker import split_address
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_host.broker.settings.broker import local_host
+from strongroom_proto import status
+from strongroom_proto.errors import StrongroomError
 from strongroom_proto.limits import MAX_REQUEST
 from strongroom_proto.v1 import access_pb2
 
@@ -31,6 +36,12 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_SHAPES = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
 
 
 def _services() -> dict[ServiceDescriptor, dict[str, Handler]]:
@@ -48,6 +59,25 @@ _SERVICES = _services()
 
 async def start_server(broker: Broker, listen: str) -> tuple[grpc.aio.Server, int]:
     """With its port. If `listen` is empty, the system chooses one on loopback."""
+    broker.companies.load()
+    server = grpc.aio.server(handlers=[_Handlers(_routes(broker))], options=_OPTIONS)
+    port = _listen(server, tls.for_grpc(_certificates(broker)), listen)
+    await server.start()
+    return server, port
+
+
+def start_http_server(broker: Broker, listener: socket.socket, address: str) -> HttpServer:
+    """Its certificate also names the host of `address`, where callers reach `listener`."""
+    current = _certificates(broker, local_host(address))
+    return HttpServer(_routes(broker), lambda: tls.for_http(current()), listener)
+
+
+def _certificates(broker: Broker, *more: str) -> Callable[[], tls.ServerTls]:
+    names = list(dict.fromkeys([*broker.store.settings.names, *more]))
+    return tls.kept_current(names, broker.keys, broker.companies)
+
+
+def _routes(broker: Broker) -> list[Route]:
     names = [service.full_name for service in _SERVICES]
     mirror: Any = reflection.aio.ReflectionServicer([*names, health.SERVICE])
 
@@ -68,27 +98,42 @@ async def start_server(broker: Broker, listen: str) -> tuple[grpc.aio.Server, in
             route(broker, service, standard, anyone)
             for service in file.DESCRIPTOR.services_by_name.values()
         ]
-
-    server = grpc.aio.server(handlers=routes, options=_OPTIONS)
-    port = _listen(server, broker, listen)
-    await server.start()
-    return server, port
+    return [each for of_a_service in routes for each in of_a_service]
 
 
-def _listen(server: grpc.aio.Server, broker: Broker, listen: str) -> int:
-    credentials = tls.credentials(broker.store.settings.names, broker.keys, broker.companies)
+class _Handlers(grpc.GenericRpcHandler):
+    def __init__(self, routes: list[Route]) -> None:
+        self._by_path = {each.path: _for_grpc(each) for each in routes}
+
+    def service(self, call: grpc.HandlerCallDetails) -> Any:
+        return self._by_path.get(call.method)
+
+
+def _for_grpc(served: Route) -> "grpc.RpcMethodHandler[Any, Any]":
+    async def behaviour(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
+        try:
+            return await served.serve(request, context)
+        except StrongroomError as raised:
+            error = raised
+        trailers = ((status.TRAILER, status.encode(error)),)
+        return await context.abort(
+            grpc.StatusCode[error.code.status], status.clip(error.message), trailers
+        )
+
+    method = served.method
+    return _SHAPES[method.client_streaming, method.server_streaming](
+        behaviour,
+        GetMessageClass(method.input_type).FromString,
+        GetMessageClass(method.output_type).SerializeToString,
+    )
+
+
+def _listen(server: grpc.aio.Server, credentials: grpc.ServerCredentials, listen: str) -> int:
     if not listen:
         return server.add_secure_port("127.0.0.1:0", credentials)
+    hint = "Stop what is using it, or change `listen` in broker.toml and `address` in profiles."
+    listen_on(listen, hint).close()  # gRPC does not say why it could not bind, so ask the system
     try:
-        # gRPC does not say why it could not bind, so ask the system first.
-        host, port = split_address(listen)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
         return server.add_secure_port(listen, credentials)
-    except (OSError, RuntimeError) as error:
-        cause = (getattr(error, "strerror", "") or "it is in use").partition(" (")[0].lower()
-        raise StrongroomError(
-            Code.UNSUPPORTED,
-            f"The broker cannot listen on {listen}: {cause}.",
-            "Stop what is using it, or change `listen` in broker.toml and `address` in profiles.",
-        ) from None
+    except RuntimeError:
+        raise cannot_listen(listen, "", hint) from None

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from strongroom_host.broker.api.rates import Rates
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.api.server import start_server
+from strongroom_host.broker.api.server import start_http_server, start_server
 from strongroom_host.broker.app import chores, cluster_upkeep, key_upkeep, monitor
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.core.transaction import BROKER
@@ -64,6 +64,7 @@ class Host:
     listen: str  # or empty, for any port on loopback
     monitor: str | socket.socket = ""
     advertise: str = ""
+    http: tuple[socket.socket, str] | None = None  # a listener, and the address that leads to it
 
 
 async def run(broker: Broker, host: Host) -> None:
@@ -76,6 +77,11 @@ async def run(broker: Broker, host: Host) -> None:
         await cluster_upkeep.beat(broker)  # before any run, which would be an orphan
         stack.push_async_callback(broker.members.leave)
         server, port = await start_server(broker, host.listen)
+        stops = (
+            [server.stop, start_http_server(broker, *host.http).stop]
+            if host.http
+            else [server.stop]
+        )
         tasks: list[asyncio.Future[None]] = [
             asyncio.create_task(keep_running(partial(duty, broker))) for duty in _DUTIES
         ]
@@ -92,7 +98,7 @@ async def run(broker: Broker, host: Host) -> None:
         await _drain(broker, hurry.done)
         for task in tasks:
             task.cancel()
-        stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
+        stopped = asyncio.gather(*(stop(_GRACE_SECONDS) for stop in stops))
         await broker.runner.close()
         broker.workers.dismiss()
         for task in own:

@@ -32,6 +32,7 @@ from strongroom_attestation.sealing.greeting import require_first_start
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock
 from strongroom_host.broker.api.door import Door
+from strongroom_host.broker.api.listening import listen_on
 from strongroom_host.broker.app import first_start, process
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.orders import SUPERSEDED, Orders
@@ -132,13 +133,16 @@ class _Start:
         door.first_profile = {"certificate": first.certificate, "ca": first.ca}
 
         monitor = socket.create_server(("127.0.0.1", 0)) if orders.with_monitor else None
+        http = listen_on("", "") if self._settings.http else None
+        monitor_port, http_port = (each.getsockname()[1] if each else 0 for each in (monitor, http))
         host = process.Host(
             builder=_LaunchersBuilder(launcher, store.images),
             run_worker=self._run_worker if orders.with_worker else None,
             next_signal=self._signals.get,
-            on_ready=partial(launcher.tell, "is_ready", monitor.getsockname()[1] if monitor else 0),
+            on_ready=lambda port: launcher.tell("is_ready", monitor_port, port, http_port),
             listen="",
             monitor=monitor or "",
+            http=(http, self._settings.http) if http else None,
         )
         self._is_serving = True
         with closing(store):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from strongroom_host.broker.api.listening import listen_on
 from strongroom_host.broker.app import default_base, process
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.installation import exclusively, open_installation
@@ -23,6 +24,7 @@ class Serving:
     with_worker: bool
     advertise: str = ""
     monitor: str = ""
+    http: str = ""  # its address, if it serves HTTP
 
 
 def serve(folder: Path, how: Serving, on_ready: Callable[[str, bool], None]) -> None:
@@ -45,6 +47,7 @@ async def _serve(installation: Installation, how: Serving, on_ready: Callable[[]
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    hint = "Stop what is using it, or change --http, or `http` in broker.toml."
     host = process.Host(
         builder=LocalBuilder(installation.store.images, walls.JailKind(how.options.jail)),
         run_worker=partial(embedded.run, how.options) if how.with_worker else None,
@@ -53,5 +56,6 @@ async def _serve(installation: Installation, how: Serving, on_ready: Callable[[]
         listen=installation.store.settings.listen,
         monitor=how.monitor,
         advertise=how.advertise,
+        http=(listen_on(how.http, hint), how.http) if how.http else None,
     )
     await process.run(process.assemble(installation, host), host)

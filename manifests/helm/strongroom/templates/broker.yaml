@@ -35,6 +35,9 @@ spec:
     {{- include "part.selector" $it | nindent 4 }}
   ports:
     - {name: tls, port: 7443, targetPort: api}
+    {{- with $own.settings.http }}
+    - {name: tls-http, port: {{ splitList ":" . | last | atoi }}}
+    {{- end }}
     {{- with $own.settings.jwks_listen }}
     - {name: jwks, port: {{ splitList ":" . | last | atoi }}}
     {{- end }}

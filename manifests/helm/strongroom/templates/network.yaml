@@ -14,9 +14,11 @@
 {{- $dns = list (dict "to" . "ports" (list (dict "protocol" "UDP" "port" 53) (dict "protocol" "TCP" "port" 53))) }}
 {{- end }}
 {{- $calls := list (dict "from" (concat (list $brokers $workers) $peers.clients) "ports" $api) }}
-{{- if and $peers.clients .Values.broker.settings.jwks_listen }}
-{{- $port := splitList ":" .Values.broker.settings.jwks_listen | last | atoi }}
+{{- range compact (list .Values.broker.settings.http .Values.broker.settings.jwks_listen) }}
+{{- if $peers.clients }}
+{{- $port := splitList ":" . | last | atoi }}
 {{- $calls = append $calls (dict "from" $peers.clients "ports" (list (dict "protocol" "TCP" "port" $port))) }}
+{{- end }}
 {{- end }}
 
 {{- $rules := dict

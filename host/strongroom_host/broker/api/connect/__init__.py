@@ -1,0 +1,1 @@
+"""The Connect protocol over HTTP/1.1. It only translates: `dispatch` serves every call."""
