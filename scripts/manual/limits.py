@@ -5,6 +5,7 @@ from strongroom_attestation import schemas
 from strongroom_attestation.dcap import collateral_files, quote, quote_files
 from strongroom_attestation.policy import grants, text
 from strongroom_attestation.receipt import documents
+from strongroom_host.broker.api.connect import call, messages, places, reply, server
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import (
     agents,
@@ -107,6 +108,10 @@ EVIDENCE = {
     "Unanswered challenges": f"{key_release.MAX_OPEN} for each identity",
     "Receipt": size(documents.MAX_RECEIPT),
     "gRPC request": size(limits.MAX_REQUEST),
+    "[HTTP](http.md) request": f"The same, in a body of {size(messages.MAX_BODY)} before and after "
+    f"gzip. {call.PATIENCE_SECONDS} s to send it, or each message of a stream",
+    "HTTP connections": f"{places.MAX_CONNECTIONS} to a broker. {server.HANDSHAKE_SECONDS} s for "
+    f"the handshake, {server.IDLE_SECONDS} s idle, and {reply.STALLED_SECONDS} s without reading",
     "Page of a list": f"{paging.MAX_PAGE} items",
 }
 

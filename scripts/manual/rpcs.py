@@ -25,12 +25,12 @@ _Place = tuple[int, ...]  # a path of field numbers and indexes, as SourceCodeIn
 
 
 def reference() -> str:
-    files = [_File(it) for it in _compiled().file]
+    files = [_File(it) for it in compiled().file]
     index = table(("Service", "For"), sorted(row for it in files for row in it.summaries()))
     return joined([index, *(block for it in files for block in it.blocks())])
 
 
-def _compiled() -> FileDescriptorSet:
+def compiled() -> FileDescriptorSet:
     """The generated modules have no comments."""
     sources = sorted(_PROTO.glob("strongroom_proto/v1/*.proto"))
     with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +69,7 @@ class _File:
         yield f"### {service.name}"
         yield self._comments[place]
         rows = (
-            (_call(it), _roles(it), self._comments[*place, service.METHOD_FIELD_NUMBER, n])
+            (_call(it), who_may_call(it), self._comments[*place, service.METHOD_FIELD_NUMBER, n])
             for n, it in enumerate(service.method)
         )
         yield table(("RPC", "Roles", "Does"), rows)
@@ -115,7 +115,7 @@ def _call(method: MethodDescriptorProto) -> str:
     return f"`{method.name}`<br>{request} → {reply}"
 
 
-def _roles(method: MethodDescriptorProto) -> str:
+def who_may_call(method: MethodDescriptorProto) -> str:
     access = method.options.Extensions[access_pb2.access]
     roles = [access_pb2.Role.Name(it).removeprefix("ROLE_").lower() for it in access.roles]
     return ", ".join(roles + ["an invitation"] * access.invitation)
