@@ -43,6 +43,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.connect
 	$(BIN)/python -m benchmarks.bulk
 	$(BIN)/python -m benchmarks.pseudonyms
 	$(BIN)/python -m benchmarks.scale

@@ -1,6 +1,7 @@
 """Two brokers. `site` has no worker and gets the calls, so every enclave is the other's."""
 
 import itertools
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,9 +13,10 @@ from strongroom._profiles import Profiles
 from strongroom_host.broker.core.records import ClusterMember, SessionRecord
 from strongroom_proto.pem import key_pem
 from strongroom_proto.v1 import approval_pb2, broker_pb2, run_pb2, session_pb2
+from tests.connect.client import Http
 from tests.keys import pki
 from tests.outside import script
-from tests.site import Site, eventually, fails, pinned
+from tests.site import Site, eventually, fails, free_port, pinned
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +36,8 @@ def site(template, tmp_path_factory, backend, stores, company):
     rule = {"name": "clerk", "roles": ["caller"], "uri": "spiffe://bank.example/clerk"}
     site.configure(company={"bank": {"ca": str(folder / "bank.pem"), "identities": [rule]}})
     try:
-        yield site.start_behind()
+        site.http = f"127.0.0.1:{free_port()}"
+        yield site.start_behind(own=("--http", site.http))
     finally:
         site.stop()
 
@@ -165,6 +168,26 @@ def test_a_companys_client_is_known_by_its_chain_on_both(site, do, company):
     spec = site.spec("return 1", site.granted(caller="clerk"))
     with Connection(own) as broker:
         assert broker.runs.RunAgent(run_pb2.RunAgentRequest(spec=spec)).run.caller == "clerk"
+
+
+def test_calls_over_http_are_passed_on_with_their_chain_and_deadline(site, company):
+    issued = company.intermediate("CN=Desks").leaf("spiffe://bank.example/clerk")
+    with Http(site, issued=issued) as http:
+        http.ask("BrokerService/GetStatus")
+        wanted = {
+            "agent": pinned(site.scripted()),
+            "inputs": {"data": site.granted(caller="clerk")},
+        }
+        session = http.ask("SessionService/OpenSession", wanted)["session"]["id"]
+
+        def call(code):
+            return {"spec": {"sessionId": session, "taskJson": json.dumps({"code": code})}}
+
+        replies = [http.ask("RunService/RunAgent", call(COUNT)) for _ in "ab"]
+        assert [reply["resultJson"] for reply in replies] == ["1", "2"]
+        late = http.post("RunService/RunAgent", call(SLEEP), {"Connect-Timeout-Ms": "1200"})
+        assert late.reason == "DEADLINE_EXCEEDED"
+        assert site.ended(late.info["run_id"]).caller == "clerk"
 
 
 @pytest.mark.parametrize("role", ["caller", "worker", "admin"])

@@ -138,6 +138,19 @@ def test_settings_reach_the_broker_as_they_were_given(tmp_path):
     assert found["Deployment", "broker"] != before["Deployment", "broker"]
 
 
+def test_the_port_for_http_is_in_the_service_and_open_only_to_clients(tmp_path):
+    def admitted(found):
+        rules = found["NetworkPolicy", "broker"]["spec"]["ingress"]
+        return [rule["from"] for rule in rules if rule["ports"][0]["port"] == 8443]
+
+    given, clients = settings(http="0.0.0.0:8443"), [{"ipBlock": {"cidr": "192.0.2.0/24"}}]
+    found = render(tmp_path, BASES, given, {"networkPolicy": {"clients": clients}})
+    assert tomllib.loads(found["ConfigMap", "broker"]["data"]["broker.toml"])["http"]
+    assert [port["port"] for port in found["Service", "broker"]["spec"]["ports"]] == [7443, 8443]
+    assert admitted(found) == [clients]
+    assert admitted(render(tmp_path, BASES, given, {"networkPolicy": {"clients": []}})) == []
+
+
 def test_a_sealed_broker_on_sgx_asks_for_its_enclaves_size_and_has_an_aesm(tmp_path):
     found = render(tmp_path, BASES, *SEALED, A_RELEASE)
     document = tomllib.loads(found["ConfigMap", "broker"]["data"]["broker.toml"])

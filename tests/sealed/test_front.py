@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 import pytest
@@ -66,6 +67,14 @@ async def test_each_kind_of_connection_has_its_own_cap(monkeypatch, first, most,
         while not await heard(await dial(first)):  # until its place is free
             pass
         assert await heard(await dial(first)) == b""
+
+
+@on_a_loop
+async def test_two_addresses_of_one_enclave_share_the_cap_on_tls(monkeypatch):
+    monkeypatch.setattr(front, "_MOST_TLS", 1)
+    async with dialling(taken=(taken := Counter())) as one, dialling(taken=taken) as other:
+        assert await heard(await one(TLS)) == TLS
+        assert await heard(await other(TLS)) == b""
 
 
 @on_a_loop

@@ -79,12 +79,12 @@ class Processes:
             self.process.kill()
             self.process.wait()
 
-    def start_behind(self, *options):
-        """This one gets no worker. `behind` is a second broker, which has one."""
+    def start_behind(self, *options, own=()):
+        """This one gets no worker, and the options `own`. `behind` is a second, with a worker."""
         if self.stewards:  # and so only one serves
-            return self.start(*options)
+            return self.start(*options, *own)
         self.behind = self.sibling(self.folder / "behind").start(*options)
-        eventually(self.start("--no-worker").workers)
+        eventually(self.start("--no-worker", *own).workers)
         return self
 
     def stop(self):
