@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from strongroom_cli import output
+from strongroom._workspace import Workspace
+from strongroom_cli import output, progress
 from strongroom_cli.arguments import names
 
 if TYPE_CHECKING:
@@ -79,3 +80,10 @@ def dial() -> "Connection":
             f"This certificate ends on {expiry:%Y-%m-%d}: run `strongroom identity renew`."
         )
     return Connection(credentials)
+
+
+def terminal() -> Workspace:
+    """For the SDK's functions, so that their notices and progress are shown."""
+    from strongroom._profiles import default_home
+
+    return Workspace(default_home(), output.notice, progress.bar)

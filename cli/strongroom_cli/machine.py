@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strongroom_cli import output
+from strongroom._workspace import require_linux as require_linux
 from strongroom_cli.arguments.options import parsed
+from strongroom_cli.invocation import terminal
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import parse_size
 
@@ -106,34 +107,14 @@ def chosen_gramine(wanted: bool | None) -> "Gramine | None":
 
 
 def chosen_jail(wanted: JailName | None) -> "JailKind":
-    """The one that was asked for, or else the best that works. Never `none` unless asked for."""
-    from strongroom_host.jail import walls
+    from strongroom._building import rebuilding
 
-    kind = walls.JailKind(wanted) if wanted else walls.best_kind()
-    if not wanted and kind == walls.JailKind.NONE:
-        raise StrongroomError(
-            Code.UNSUPPORTED,
-            f"No jail works here. For bubblewrap, {walls.bubblewrap_problem()}. "
-            f"For Landlock, {walls.landlock_problem()}.",
-            "Install bubblewrap and allow user namespaces. Or give --jail none, if you trust the "
-            "code with all of this user's files.",
-        )
-    walls.check(kind)
-    if not wanted and kind.weaknesses:
-        output.notice(f"Bubblewrap does not work here, so this uses --jail {kind}.")
-    output.notices(f"  Weaker here: {weakness}." for weakness in kind.weaknesses)
-    return kind
+    return rebuilding.chosen_jail(wanted, terminal())
 
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
-
-
-def require_linux() -> None:
-    if not sys.platform.startswith("linux"):
-        message = "Brokers, workers and building images need Linux."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Use `strongroom login` to reach one.")
 
 
 def worker_options(

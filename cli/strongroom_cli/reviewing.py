@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from strongroom._building.images import before_and_after, kind_of
 from strongroom._connection import Connection
 from strongroom._review import Proposed, Review
 from strongroom_cli import images, output
@@ -142,10 +143,10 @@ def _difference(found: Difference) -> Iterator[str]:
     for title, changes in (("Settings", found.settings), ("Packages", found.packages)):
         yield from [f"\n{title}:"] * bool(changes)
         for change in changes:
-            yield from margin(visible(images.before_and_after(change)))
+            yield from margin(visible(before_and_after(change)))
     yield from ["\nSource:"] * bool(found.source)
     for change in found.source:
-        how = f"{change.name} is {images.kind_of(change)}, and {change.caution or 'empty'}."
+        how = f"{change.name} is {kind_of(change)}, and {change.caution or 'empty'}."
         yield from margin(change.diff or how)
 
 

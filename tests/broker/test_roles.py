@@ -76,6 +76,7 @@ MAY_CALL = {
     "GetPolicy": "admin owner auditor",
     "SetPolicy": "admin owner",
     "CreateGrant": "admin owner",
+    "PreviewGrant": "admin owner",
     "CreateException": "admin owner",
     "RevokeGrants": "admin owner",
     "VerifyQuote": PEOPLE,
@@ -156,6 +157,8 @@ def connect_as(site, role):
 
 def outcome(broker, method):
     request = b"\n\x01x" if method.name in NAMES_A_DATASET else b""
+    if method.name == "PreviewGrant":
+        request = b"\n\x03\n\x01x"  # the same, within its terms
     call = broker.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
     try:
         next(call(iter([request]), timeout=30), None)

@@ -1,17 +1,15 @@
 """Options that commands share, and reading what they name."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
+from strongroom._arguments import INT32 as INT32
+from strongroom._arguments import listed as listed
+from strongroom._arguments import parsed as parsed
+from strongroom._arguments import wrong_usage as wrong_usage
 from strongroom_cli.arguments import names
-from strongroom_proto.errors import Code, StrongroomError, quoted
-
-_T = TypeVar("_T")
-
-INT32 = 2**31 - 1
 
 AgentName = Annotated[
     str, typer.Argument(help="NAME or NAME@MRENCLAVE.", autocompletion=names.agents)
@@ -58,19 +56,3 @@ Machines = Annotated[
 MinEvaluation = Annotated[
     int | None, typer.Option(min=1, max=INT32, help="A floor on the TCB evaluation number.")
 ]
-
-
-def wrong_usage(message: str, hint: str = "") -> StrongroomError:
-    return StrongroomError(Code.INVALID_ARGUMENT, message, hint)
-
-
-def listed(options: list[str] | None) -> list[str]:
-    """Of an option that may be repeated, or given a list with commas."""
-    return [value.strip() for option in options or () for value in option.split(",")]
-
-
-def parsed(parse: Callable[[str], _T], text: str, option: str) -> _T:
-    try:
-        return parse(text)
-    except (ValueError, OverflowError) as error:
-        raise wrong_usage(f"{option} cannot be {quoted(text)}: {error}.") from None

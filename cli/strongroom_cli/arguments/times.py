@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from strongroom._arguments import parse_moment
 from strongroom_cli.arguments.options import parsed, wrong_usage
-from strongroom_proto.text import parse_seconds
 
 Since = Annotated[str, typer.Option("--from", metavar="TIME", help="Like 2027-01-01, or 7d ago.")]
 
@@ -36,18 +36,3 @@ def period(since: str, until: str) -> tuple[datetime, datetime]:
     if (end := min(end, soon).replace(microsecond=0)) <= (start := start.replace(microsecond=0)):
         raise wrong_usage("--from is not before --to and the present.")
     return start, end
-
-
-def parse_moment(text: str) -> datetime:
-    """A time from now (7d), or an ISO 8601 date or time, which is UTC unless it has a zone."""
-    try:
-        time = datetime.fromisoformat(text)
-        return time if time.tzinfo else time.replace(tzinfo=UTC)
-    except ValueError:
-        pass
-    try:
-        if not text.strip().isdigit():  # 2027 could be a year or seconds
-            return datetime.now(UTC) + timedelta(seconds=parse_seconds(text))
-    except ValueError:
-        pass
-    raise ValueError("expected a duration like 7d, or a time like 2027-01-31 or 2027-01-31T17:00Z")

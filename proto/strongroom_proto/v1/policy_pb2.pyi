@@ -642,6 +642,60 @@ class CreateGrantResponse(_message.Message):
 Global___CreateGrantResponse: _TypeAlias = CreateGrantResponse  # noqa: Y015
 
 @_typing.final
+class PreviewGrantRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TERMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def terms(self) -> Global___CreateGrantRequest: ...
+    def __init__(
+        self,
+        *,
+        terms: Global___CreateGrantRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewGrantRequest: _TypeAlias = PreviewGrantRequest  # noqa: Y015
+
+@_typing.final
+class PreviewGrantResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRANT_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def grant(self) -> Global___Grant:
+        """The real one will have another id."""
+
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What else must be done before it has its full effect."""
+
+    @_builtins.property
+    def replaced(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grant]:
+        """The grants that it would stand in place of."""
+
+    def __init__(
+        self,
+        *,
+        grant: Global___Grant | None = ...,
+        notices: _abc.Iterable[_builtins.str] | None = ...,
+        replaced: _abc.Iterable[Global___Grant] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "notices", b"notices", "replaced", b"replaced"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewGrantResponse: _TypeAlias = PreviewGrantResponse  # noqa: Y015
+
+@_typing.final
 class RevokeGrantsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

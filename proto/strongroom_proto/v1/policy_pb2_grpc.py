@@ -52,6 +52,11 @@ class PolicyServiceStub:
                 request_serializer=strongroom__proto_dot_v1_dot_policy__pb2.CreateGrantRequest.SerializeToString,
                 response_deserializer=strongroom__proto_dot_v1_dot_policy__pb2.CreateGrantResponse.FromString,
                 _registered_method=True)
+        self.PreviewGrant = channel.unary_unary(
+                '/strongroom.v1.PolicyService/PreviewGrant',
+                request_serializer=strongroom__proto_dot_v1_dot_policy__pb2.PreviewGrantRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_policy__pb2.PreviewGrantResponse.FromString,
+                _registered_method=True)
         self.CreateException = channel.unary_unary(
                 '/strongroom.v1.PolicyService/CreateException',
                 request_serializer=strongroom__proto_dot_v1_dot_policy__pb2.CreateExceptionRequest.SerializeToString,
@@ -102,6 +107,13 @@ class PolicyServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PreviewGrant(self, request, context):
+        """Says what CreateGrant would write for the same terms, or refuses them. Changes no policy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateException(self, request, context):
         """Accepts a TCB status, advisories or debug enclaves, for a reason and for a time.
         """
@@ -147,6 +159,11 @@ def add_PolicyServiceServicer_to_server(servicer, server):
                     servicer.CreateGrant,
                     request_deserializer=strongroom__proto_dot_v1_dot_policy__pb2.CreateGrantRequest.FromString,
                     response_serializer=strongroom__proto_dot_v1_dot_policy__pb2.CreateGrantResponse.SerializeToString,
+            ),
+            'PreviewGrant': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewGrant,
+                    request_deserializer=strongroom__proto_dot_v1_dot_policy__pb2.PreviewGrantRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_policy__pb2.PreviewGrantResponse.SerializeToString,
             ),
             'CreateException': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateException,
@@ -253,6 +270,33 @@ class PolicyService:
             '/strongroom.v1.PolicyService/CreateGrant',
             strongroom__proto_dot_v1_dot_policy__pb2.CreateGrantRequest.SerializeToString,
             strongroom__proto_dot_v1_dot_policy__pb2.CreateGrantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewGrant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.PolicyService/PreviewGrant',
+            strongroom__proto_dot_v1_dot_policy__pb2.PreviewGrantRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_policy__pb2.PreviewGrantResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,6 +27,8 @@ class PolicyServiceStub:
     """Adds a permit for one caller and one measurement. Where the caller may already run that code,
     one that names further abilities adds only those. One that would lift a limit is refused.
     """
+    PreviewGrant: _grpc.UnaryUnaryMultiCallable[_policy_pb2.PreviewGrantRequest, _policy_pb2.PreviewGrantResponse]
+    """Says what CreateGrant would write for the same terms, or refuses them. Changes no policy."""
     CreateException: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CreateExceptionRequest, _policy_pb2.CreateExceptionResponse]
     """Accepts a TCB status, advisories or debug enclaves, for a reason and for a time."""
     CreateRule: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CreateRuleRequest, _policy_pb2.CreateRuleResponse]
@@ -67,6 +69,14 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         """Adds a permit for one caller and one measurement. Where the caller may already run that code,
         one that names further abilities adds only those. One that would lift a limit is refused.
         """
+
+    @_abc_1.abstractmethod
+    def PreviewGrant(
+        self,
+        request: _policy_pb2.PreviewGrantRequest,
+        context: _grpc.ServicerContext,
+    ) -> _policy_pb2.PreviewGrantResponse:
+        """Says what CreateGrant would write for the same terms, or refuses them. Changes no policy."""
 
     @_abc_1.abstractmethod
     def CreateException(

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _uploads
+from strongroom import _sealed, _uploads
 from strongroom._connection import pages
 from strongroom._source import first_few
 from strongroom._witness import Witness
-from strongroom_cli import output, progress, sealed
+from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
 from strongroom_cli.arguments.options import AgentName, Project, wrong_usage
-from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial, terminal
 from strongroom_cli.output import counted
 from strongroom_proto.v1 import agent_pb2 as pb
 
@@ -88,10 +88,10 @@ def sign(
         name=name.partition("@")[0], sigstruct=read_bytes(sigstruct, 1 << 16)
     )
     with connect() as broker:
-        if sealed.is_sealed(broker):  # owners who grant by signer rely on this
+        if _sealed.is_sealed(broker):  # owners who grant by signer rely on this
             from strongroom_attestation.sigstruct import read
 
-            sealed.require_rebuilt(broker, [read(request.sigstruct).mrenclave.hex()])
+            _sealed.require_rebuilt(broker, [read(request.sigstruct).mrenclave.hex()], terminal())
         signed = broker.agents.SignAgentVersion(request).agent_version
     text = f"{signed.name}@{signed.mrenclave[:16]} now has the signer {signed.mrsigner}."
     output.answer(output.plain(signed), text)

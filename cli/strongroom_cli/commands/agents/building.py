@@ -4,28 +4,24 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from strongroom._profiles import default_home
-from strongroom_cli import images, output, progress
+from strongroom._building import images, rebuilding
+from strongroom_cli import progress
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.agents.projects import gather
-from strongroom_cli.invocation import connect
-from strongroom_cli.machine import JailName, broker_folder, chosen_jail, require_linux
+from strongroom_cli.invocation import connect, terminal
+from strongroom_cli.machine import JailName, broker_folder, chosen_jail
 from strongroom_host.blobs import Blobs, is_digest
 from strongroom_host.gramine import find_gramine
-from strongroom_host.image import diff
 from strongroom_host.image.base import Base
-from strongroom_host.image.build import build
 from strongroom_host.image.built import Image
 from strongroom_host.image.manifest import Manifest
 from strongroom_host.image.store import Store
-from strongroom_host.jail import walls
 from strongroom_proto.errors import Code, StrongroomError, extra, quoted
 from strongroom_proto.v1 import agent_pb2 as pb
 
 
 def local_store() -> Store:
-    require_linux()
-    return Store(default_home() / "images")
+    return rebuilding.local_store(terminal())
 
 
 def brokers_bases() -> list[str]:
@@ -78,14 +74,6 @@ def obtain_base(store: Store, wanted: str) -> str:
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom base list` and `base import`.")
 
 
-def build_here(
-    store: Store, upload: dict[str, str], base: str, jail: walls.JailKind
-) -> tuple[Image, Manifest]:
-    with progress.bar("Building and measuring"):
-        image = build(upload, base, store.blobs, walls.Jail.prepare(jail), output.notice)
-    return image, Manifest(store.blobs.read(image.digest), store.blobs.read)
-
-
 def reproduce(
     wanted: str,
     claimed: Manifest | None,
@@ -99,21 +87,12 @@ def reproduce(
     if source:
         upload = store_project(store, source, lambda: digest)
     elif claimed:
-        upload = {
-            path: store.blobs.put(claimed.read(sha256)) for path, sha256 in claimed.upload.items()
-        }
+        upload = rebuilding.store_source(store, claimed)
     else:
         raise wrong_usage("A bare measurement needs --source.")
-    image, rebuilt = build_here(store, upload, digest, kind)
-    if image.mrenclave.hex() != wanted:
-        if claimed:
-            output.notice(images.in_words(diff.compare(claimed, rebuilt)))
-        message = f"The rebuild has the measurement {image.mrenclave.hex()}, not {wanted}."
-        raise StrongroomError(
-            Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
-        )
-    images.note_rebuilt(wanted)
-    return image
+    built = rebuilding.build_here(store, upload, digest, kind, terminal())
+    rebuilding.require_measurement(built, wanted, claimed, terminal())
+    return built[0]
 
 
 def store_project(store: Store, folder: Path, base: Callable[[], str]) -> dict[str, str]:

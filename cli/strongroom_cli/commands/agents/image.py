@@ -16,7 +16,7 @@ from strongroom_attestation.manifest import read_manifest
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_bytes, read_password
 from strongroom_cli.arguments.options import Project, wrong_usage
-from strongroom_cli.invocation import JSON, PROFILE, command
+from strongroom_cli.invocation import JSON, PROFILE, command, terminal
 from strongroom_cli.machine import BestJail, chosen_jail
 from strongroom_manifests.lint import lint as findings_in
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
@@ -43,6 +43,7 @@ def build(
         strongroom image build ./aml --out aml-image
         strongroom image build ./aml --base base.zip --json
     """
+    from strongroom._building.rebuilding import build_here
     from strongroom_cli.commands.agents import building
     from strongroom_host.image import folder
 
@@ -50,8 +51,8 @@ def build(
         folder.require_free(out)
     store, kind = building.local_store(), chosen_jail(jail)
     digest = cache(lambda: building.obtain_base(store, base))
-    image, manifest = building.build_here(
-        store, building.store_project(store, project, digest), digest(), kind
+    image, manifest = build_here(
+        store, building.store_project(store, project, digest), digest(), kind, terminal()
     )
     output.notices(f"Warning: {warning}" for warning in image.warnings)
     if out:
@@ -137,6 +138,7 @@ def diff(old: ImageName, new: ImageName) -> None:
     Examples:
         strongroom image diff aml@4025fd54 aml@909cbd84
     """
+    from strongroom._building.images import in_words
     from strongroom_cli import images
     from strongroom_host.image.diff import compare
 
@@ -144,7 +146,7 @@ def diff(old: ImageName, new: ImageName) -> None:
         found = compare(before, after)
         ends = {"before": before.mrenclave.hex(), "after": after.mrenclave.hex()}
     same = ends["before"] == ends["after"]
-    lines = map(visible, images.in_words(found).replace("\r\n", "\n").split("\n"))
+    lines = map(visible, in_words(found).replace("\r\n", "\n").split("\n"))
     text = "The images are the same." if same else "\n".join([output.details(ends), *lines])
     output.answer(ends | {"same": same} | asdict(found), text)
 

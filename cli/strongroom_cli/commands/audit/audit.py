@@ -37,7 +37,7 @@ def export(
     Examples:
         strongroom audit export q1.zip --from 2027-01-01 --to 2027-03-31
     """
-    from strongroom_cli.images import downloader
+    from strongroom._building.images import downloader
 
     wanted = bundle.Period(*period(since, until))
     with (

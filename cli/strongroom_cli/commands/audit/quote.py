@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from strongroom._arguments import parse_moment
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.appraisal import Expectations, Unacceptable, appraise, claims
 from strongroom_attestation.dcap.collateral_files import collateral_for
@@ -21,7 +22,6 @@ from strongroom_cli.arguments.options import (
     parsed,
     wrong_usage,
 )
-from strongroom_cli.arguments.times import parse_moment
 from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto.errors import Code, StrongroomError

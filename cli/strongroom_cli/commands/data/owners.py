@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from strongroom_cli import output, sealed
+from strongroom import _sealed
+from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
 from strongroom_cli.arguments.options import INT32, DatasetName, Identities, listed, wrong_usage
 from strongroom_cli.commands.policy import proposing
-from strongroom_cli.invocation import JSON, PROFILE, command, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
@@ -70,8 +71,8 @@ def adopt(name: DatasetName, yes: Yes = False, identities: Identities = None) ->
         if not yes:
             output.notices(lines)
             consent.require("All of that would apply to your data.", "yes")
-        if sealed.is_sealed(broker):
-            sealed.rebuild_for(broker, "", policy.cedar)
+        if _sealed.is_sealed(broker):
+            _sealed.rebuild_for(broker, "", policy.cedar, terminal())
         asked = pb.AdoptDatasetRequest(
             dataset=name, id=policy.scope, version=policy.version, identities=identities
         )

@@ -1,11 +1,12 @@
 """`grant` and `revoke`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from strongroom_cli import output, sealed
+from strongroom import _granting
+from strongroom._grant_terms import draft
+from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (
@@ -16,17 +17,13 @@ from strongroom_cli.arguments.options import (
     Repeated,
     Scope,
     To,
-    listed,
-    parsed,
     wrong_usage,
 )
-from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.requests import rows_of
-from strongroom_cli.invocation import JSON, PROFILE, command, connect
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import MAX_POLICY
-from strongroom_proto.text import parse_size
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, Grant, RevokeGrantsRequest
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
 
@@ -153,60 +150,45 @@ def grant(
     if asked and dataset != "request":
         hint = "An author can ask for several: strongroom grant request DATASET..."
         raise wrong_usage("A grant is for one dataset.", hint)
-    if not release and (mrenclave or product_id is not None):
-        message = "--mrenclave and --product-id go with --release."
-        raise wrong_usage(message, "For an agent: --agent NAME@MRENCLAVE.")
-    enclave = CreateGrantRequest.Release(mrenclave=mrenclave, product_id=product_id)
-    budgets = _budgets("runs", max_runs, _count, "--max-runs")
-    budgets |= _budgets("calls", max_calls, _count, "--max-calls")
-    budgets |= _budgets("bytes", max_bytes_out, parse_size, "--max-bytes-out")
-    budgets |= _budgets("reveals", reveal, _count, "--reveal")
-    request = CreateGrantRequest(
-        dataset="" if asked else dataset,
-        agent=agent,
-        caller=to,
-        expire_time=parsed(parse_time, expires, "--expires") if expires else None,
-        max_runs=budgets.pop("runs_in_total", None),
-        budgets=budgets,
-        destinations=listed(allow),
-        passed=listed(passed),
-        need_approval=listed(require_approval),
-        approvers=listed(approver),
+    request = draft(
+        "" if asked else dataset,
+        agent,
+        to=to,
+        expires=expires,
+        allow=allow,
+        passed=passed,
+        max_runs=max_runs,
+        max_calls=max_calls,
+        max_bytes_out=max_bytes_out,
+        require_approval=require_approval,
+        approver=approver,
         result_schema=result_schema and (read_text(result_schema, MAX_POLICY, "The schema") or " "),
-        max_result_bytes=parsed(parse_size, max_result, "--max-result") if max_result else None,
+        max_result=max_result,
         version=version,
         diagnostics=diagnostics,
         failures=failures,
         tracebacks=tracebacks,
-        mrsigner=signer,
+        signer=signer,
         min_svn=min_svn,
-        machines=listed(machines),
-        min_evaluation_number=min_evaluation,
         transcripts=transcripts,
         outputs=outputs,
         write=write,
         delegate=delegate,
+        reveal=reveal,
         derived=derived,
         get=get,
+        machines=machines,
+        min_evaluation=min_evaluation,
+        release=release,
+        mrenclave=mrenclave,
+        product_id=product_id,
         replace=replace,
-        release=enclave if release else None,
     )
     if asked:
         return _request(asked, request)
     try:
         with connect() as broker:
-            if sealed.is_sealed(broker):
-                sealed.pin(broker, request)
-            made = broker.policies.CreateGrant(request)
-            replaced = [old.id for old in made.replaced]
-            fields = output.plain(made.grant) | {"replaced": replaced}
-            summary = {
-                "permits": "; ".join(made.grant.permits),
-                "limits": "; ".join(made.grant.limits) or "none",
-                "unlimited": "; ".join(made.grant.unlimited) or "nothing",
-            } | ({"replaces": replaced} if replaced else {})
-            text = f"{made.grant.cedar}\n\n{output.details(summary)}"
-            proposing.conclude(broker, made.proposal, fields, text)
+            _show(made := _granting.make(broker, request, terminal()))
     except StrongroomError as error:
         if dataset == "request" and error.code in (Code.NOT_FOUND, Code.ROLE_REFUSED):
             error.hint = (
@@ -215,7 +197,16 @@ def grant(
         elif dataset and error.code == Code.ROLE_REFUSED and "needs the role" in error.message:
             error.hint += f" An author can ask: strongroom grant request {dataset} --agent NAME"
         raise
-    return output.notices(made.notices)
+    return output.notices(made.response.notices)
+
+
+def _show(made: _granting.Made) -> None:
+    granted, replaced = made.response.grant, [old.id for old in made.response.replaced]
+    fields = output.plain(granted) | {"replaced": replaced}
+    if made.signed:
+        return proposing.show_signed(made.signed, fields)
+    summary = output.details({**_granting.summary(granted), "replaces": replaced})
+    return output.answer(fields, f"{granted.cedar}\n\n{summary}")
 
 
 def _request(datasets: list[str], terms: CreateGrantRequest) -> None:
@@ -255,25 +246,3 @@ def _revoked(grant: Grant) -> str:
         code = f"{grant.agent}@{grant.mrenclave[:16] or 'any signed'}"
         return f"Revoked {grant.id}: {code} for {grant.caller}."
     return f"Revoked {grant.id} for {grant.caller}." if grant.caller else f"Revoked {grant.id}."
-
-
-def _budgets(
-    what: str, options: Repeated, parse: Callable[[str], int], option: str
-) -> dict[str, int]:
-    """From AMOUNT or AMOUNT/PERIOD, to the name of the fact."""
-    found, usual = {}, "total" if what in ("runs", "reveals") else "run"
-    for word in listed(options):
-        amount, _, period = word.lower().partition("/")
-        if period not in ("", "hour", "day", "month", *["run"] * (usual == "run")):
-            message = f"{option} cannot be {quoted(word)}."
-            raise wrong_usage(message, "The period is hour, day or month.")
-        if (fact := f"{what}_in_{period or usual}") in found:
-            raise wrong_usage(f"{option} is given twice for one period.")
-        found[fact] = parsed(parse, amount, option)
-    return found
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) > INT32:
-        raise ValueError("expected a whole number, like 100 or 100/day")
-    return int(text)

@@ -2,8 +2,9 @@ from typing import Annotated, Any
 
 import typer
 
+from strongroom import _sealed
 from strongroom._connection import pages
-from strongroom_cli import output, sealed
+from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (
     INT32,
@@ -18,7 +19,7 @@ from strongroom_cli.arguments.options import (
 from strongroom_cli.arguments.times import parse_time
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.grants import may_read
-from strongroom_cli.invocation import JSON, PROFILE, command, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import REFUSED
 from strongroom_proto.limits import MAX_POLICY, check_at_most
 from strongroom_proto.text import parse_size
@@ -177,9 +178,9 @@ def set_(
         dataset=dataset, cedar=_read(file), replaces_version=replaces, identities=identities
     )
     with connect() as broker:
-        if dataset and sealed.is_sealed(broker):
+        if dataset and _sealed.is_sealed(broker):
             old = broker.policies.GetPolicy(pb.GetPolicyRequest(dataset=dataset)).policy
-            sealed.rebuild_for(broker, old.cedar, request.cedar)
+            _sealed.rebuild_for(broker, old.cedar, request.cedar, terminal())
         made = broker.policies.SetPolicy(request)
         whose = f"policy of {dataset}" if dataset else "operator's policy"
         text = f"The {whose} is now at version {made.policy.version}."

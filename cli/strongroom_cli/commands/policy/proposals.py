@@ -2,12 +2,12 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _review
+from strongroom import _review, _sealed
 from strongroom_attestation.mandate import sha256
-from strongroom_cli import output, sealed
+from strongroom_cli import output
 from strongroom_cli.arguments.options import Identities, OnlyDataset
 from strongroom_cli.commands.policy import proposing
-from strongroom_cli.invocation import JSON, PROFILE, command, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.review_pb2 import MergeProposalsRequest, WithdrawProposalRequest
 
@@ -67,8 +67,10 @@ def sign(
                 "It is closed, or the dataset has a new version. See `strongroom proposals list`."
             )
             raise StrongroomError(Code.CONFLICT, message, hint)
-        if sealed.is_sealed(broker):
-            sealed.rebuild_for(broker, proposed.given.old_cedar, proposed.given.new_cedar)
+        if _sealed.is_sealed(broker):
+            _sealed.rebuild_for(
+                broker, proposed.given.old_cedar, proposed.given.new_cedar, terminal()
+            )
         signed = _review.sign(broker, proposed, identities or ())
     output.answer(*proposing.outcome(signed))
 

@@ -1,13 +1,17 @@
 """What a command does when its change has become a proposal."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
-from strongroom_proto.errors import StrongroomError, quoted
+from strongroom_cli.invocation import terminal
+from strongroom_proto.errors import quoted
 from strongroom_proto.v1.review_pb2 import SignProposalResponse
+
+if TYPE_CHECKING:
+    from strongroom._proposing import Signed
 
 
 def conclude(broker: Connection, proposal: str, fields: dict[str, Any], text: str) -> None:
@@ -20,20 +24,16 @@ def conclude(broker: Connection, proposal: str, fields: dict[str, Any], text: st
 
 def sign_own(broker: Connection, proposal: str, more: Mapping[str, Any] = {}) -> None:
     """Signs it for its proposer, and prints what was signed. `more` goes into the JSON."""
-    from strongroom import _review
+    from strongroom import _proposing
+
+    show_signed(_proposing.sign_own(broker, proposal, terminal()), more)
+
+
+def show_signed(signed: "Signed", more: Mapping[str, Any]) -> None:
     from strongroom_cli import reviewing
 
-    try:
-        with broker.errors():
-            signed = _review.sign(broker, proposed := _review.fetch(broker, proposal))
-    except StrongroomError:
-        output.notice(
-            f"It was proposed, but perhaps not signed: strongroom proposals show {proposal}"
-        )
-        raise
-    proposed.given.proposal.CopyFrom(signed.proposal)
-    shown, text = reviewing.proposal(proposed)
-    fields, said = outcome(signed)
+    shown, text = reviewing.proposal(signed.proposed)
+    fields, said = outcome(signed.response)
     output.answer({**more, **fields, "digest": shown["digest"]}, f"{text}\n\n{said}")
 
 

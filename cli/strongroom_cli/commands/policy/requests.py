@@ -3,14 +3,14 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _review
+from strongroom import _review, _sealed
 from strongroom._connection import Connection
 from strongroom._review import Review
-from strongroom_cli import output, sealed
+from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.options import Identities, OnlyDataset, wrong_usage
 from strongroom_cli.commands.policy import proposing
-from strongroom_cli.invocation import JSON, PROFILE, command, connect
+from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import review_pb2 as pb
 
@@ -91,9 +91,9 @@ def approve(
             found = [request for request in found if request.digest in wanted]
         else:
             _confirm(broker, found)
-        if sealed.is_sealed(broker):
+        if _sealed.is_sealed(broker):
             for request in found:
-                sealed.rebuild_for(broker, "", request.fields["cedar"])
+                _sealed.rebuild_for(broker, "", request.fields["cedar"], terminal())
         by_dataset: dict[str, list[Review]] = {}
         for request in found:
             by_dataset.setdefault(request.fields["dataset"]["name"], []).append(request)

@@ -30,6 +30,7 @@ HANDLERS: dict[str, Handler] = {
     "GetPolicy": transactional(grant_effects.get_policy),
     "SetPolicy": narrowing(policies.set_policy),
     "CreateGrant": narrowing(grant_edits.create_grant),
+    "PreviewGrant": transactional(grant_edits.preview_grant),
     "CreateException": transactional(grant_edits.create_exception),
     "CreateRule": transactional(grant_edits.create_rule),
     "RevokeGrants": narrowing(grant_edits.revoke_grants),

@@ -1,5 +1,7 @@
 """Grants, exceptions and rules: requests checked, and written into a policy or taken out of it."""
 
+from dataclasses import dataclass
+
 from strongroom_attestation.policy import exceptions, grants, limits, rules
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import agents, destinations, identities
@@ -15,7 +17,44 @@ from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
 from strongroom_proto.v1.destination_pb2 import AllowDestinationRequest, AllowDestinationResponse
 
 
+@dataclass(frozen=True)
+class _Planned:
+    """A grant that has been checked against the others, and is not stored yet."""
+
+    scope: str
+    drafted: grants.Draft
+    new: limits.Terms
+    others: list[limits.Terms]  # the caller's grants that stay
+    replaced: list[grants.Grant]
+    cedar: str  # the whole policy, with this grant
+
+
 def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse:
+    planned = _plan(tx, request)
+    scope, drafted = planned.scope, planned.drafted
+    proposal = store(tx, scope, planned.cedar)
+    if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
+        _remove_operators_permits(tx, planned.replaced)
+        if drafted.destinations:  # the other terms stay the owner's to change
+            own = grants.Draft(
+                drafted.caller,
+                scope,
+                drafted.code,
+                [],
+                drafted.expires,
+                destinations=drafted.destinations,
+            )
+            operators = policies.current(tx, OPERATOR).cedar
+            store(tx, OPERATOR, grants.add_calls(operators, planned.new.grant.id, own))
+    return _described(tx, planned, proposal)
+
+
+def preview_grant(tx: Transaction, request: pb.PreviewGrantRequest) -> pb.PreviewGrantResponse:
+    made = _described(tx, _plan(tx, request.terms), "")
+    return pb.PreviewGrantResponse(grant=made.grant, notices=made.notices, replaced=made.replaced)
+
+
+def _plan(tx: Transaction, request: pb.CreateGrantRequest) -> _Planned:
     scope, grant_id = writable_scope(tx, request.dataset), tx.new_statement_id(grants.ID_PREFIX)
     drafted, comment = draft(tx, request, scope, by_owner=True)
     cedar = policies.current(tx, scope).cedar
@@ -29,25 +68,15 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
         pending = grant_overlaps.proposed_terms(tx, scope, drafted.caller)
         hint = "To keep them, give this grant the same limits. To lift them, add --replace."
         grant_overlaps.require_nothing_lifted(tx, new, others + pending, hint)
-    proposal = store(tx, scope, grants.add_grant(cedar, grant_id, drafted, comment))
-    if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
-        _remove_operators_permits(tx, replaced)
-        if drafted.destinations:  # the other terms stay the owner's to change
-            own = grants.Draft(
-                drafted.caller,
-                scope,
-                drafted.code,
-                [],
-                drafted.expires,
-                destinations=drafted.destinations,
-            )
-            store(
-                tx, OPERATOR, grants.add_calls(policies.current(tx, OPERATOR).cedar, grant_id, own)
-            )
+    cedar = grants.add_grant(cedar, grant_id, drafted, comment)
+    return _Planned(scope, drafted, new, others, replaced, cedar)
 
+
+def _described(tx: Transaction, planned: _Planned, proposal: str) -> pb.CreateGrantResponse:
+    new, others = planned.new, planned.others
     response = pb.CreateGrantResponse(grant=grant_message(tx, new.grant), proposal=proposal)
-    response.replaced.extend(grant_message(tx, grant) for grant in replaced)
-    grant_effects.describe(tx, scope, new, others, response.grant)
+    response.replaced.extend(grant_message(tx, grant) for grant in planned.replaced)
+    grant_effects.describe(tx, planned.scope, new, others, response.grant)
     response.notices.extend(response.grant.cautions)
     if any(
         limits.lifted(old, new, tx.now)

@@ -1,0 +1,53 @@
+"""Describing and making a grant that `_grant_terms.draft` has drafted.
+
+The command, the SDK and the tower all come through here, so each has the same guards.
+"""
+
+from dataclasses import dataclass
+
+from strongroom import _sealed
+from strongroom._connection import Connection
+from strongroom._proposing import Signed, sign_own
+from strongroom._workspace import Workspace
+from strongroom_proto.v1 import policy_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Made:
+    response: pb.CreateGrantResponse
+    signed: Signed | None  # if the dataset's quorum made a proposal of it
+
+
+def describe(
+    broker: Connection, request: pb.CreateGrantRequest, workspace: Workspace
+) -> pb.PreviewGrantResponse:
+    """What the grant would permit, in the broker's words. It builds and permits nothing.
+
+    It pins `request` to the measurement and, on a sealed broker, to the destinations that it
+    describes. So give `make` that same request.
+    """
+    with broker.errors():
+        if _sealed.is_sealed(broker):
+            _sealed.pin(broker, request, workspace)
+        preview = broker.policies.PreviewGrant(pb.PreviewGrantRequest(terms=request))
+    if request.agent and preview.grant.mrenclave and not request.mrsigner:
+        request.agent = f"{preview.grant.agent}@{preview.grant.mrenclave}"
+    return preview
+
+
+def make(broker: Connection, request: pb.CreateGrantRequest, workspace: Workspace) -> Made:
+    """On a sealed broker this first rebuilds the image, which may take minutes."""
+    with broker.errors():
+        if _sealed.is_sealed(broker):
+            _sealed.require_rebuilt(broker, _sealed.pin(broker, request, workspace), workspace)
+        response = broker.policies.CreateGrant(request)
+    signed = sign_own(broker, response.proposal, workspace) if response.proposal else None
+    return Made(response, signed)
+
+
+def summary(grant: pb.Grant) -> dict[str, str]:
+    return {
+        "permits": "; ".join(grant.permits),
+        "limits": "; ".join(grant.limits) or "none",
+        "unlimited": "; ".join(grant.unlimited) or "nothing",
+    }
