@@ -270,6 +270,26 @@ class CreateGrantRequest(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class UnlessGranted(_message.Message):
+        """How closely an earlier grant must match."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        EXPIRY_SLACK_SECONDS_FIELD_NUMBER: _builtins.int
+        expiry_slack_seconds: _builtins.int
+        """It may expire less than this much sooner, for an expiry that is reckoned from each attempt."""
+        def __init__(
+            self,
+            *,
+            expiry_slack_seconds: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["expiry_slack_seconds", b"expiry_slack_seconds"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Release(_message.Message):
         """An enclave that someone else launches."""
 
@@ -322,6 +342,7 @@ class CreateGrantRequest(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     TRACEBACKS_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
+    UNLESS_GRANTED_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """Empty permits runs on a task alone."""
     agent: _builtins.str
@@ -414,6 +435,12 @@ class CreateGrantRequest(_message.Message):
         the default is the identity that asks.
         """
 
+    @_builtins.property
+    def unless_granted(self) -> Global___CreateGrantRequest.UnlessGranted:
+        """Makes the request safe to repeat. If the caller has an unexpired grant with these terms, even a
+        spent one, or you have proposed one, that is the answer and nothing changes.
+        """
+
     def __init__(
         self,
         *,
@@ -445,10 +472,11 @@ class CreateGrantRequest(_message.Message):
         failures: _builtins.bool | None = ...,
         tracebacks: _builtins.bool = ...,
         replace: _builtins.bool = ...,
+        unless_granted: Global___CreateGrantRequest.UnlessGranted | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "release", b"release", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "release", b"release", "unless_granted", b"unless_granted", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "outputs", b"outputs", "passed", b"passed", "release", b"release", "replace", b"replace", "result_schema", b"result_schema", "tracebacks", b"tracebacks", "transcripts", b"transcripts", "version", b"version", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "outputs", b"outputs", "passed", b"passed", "release", b"release", "replace", b"replace", "result_schema", b"result_schema", "tracebacks", b"tracebacks", "transcripts", b"transcripts", "unless_granted", b"unless_granted", "version", b"version", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__diagnostics: _TypeAlias = _typing.Literal["diagnostics"]  # noqa: Y015
     _WhichOneofArgType__diagnostics: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics"]  # noqa: Y015
@@ -613,8 +641,11 @@ class CreateGrantResponse(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
+    EXISTED_FIELD_NUMBER: _builtins.int
     proposal: _builtins.str
     """If set, nothing has changed yet: this proposal awaits the owners' signatures, yours too."""
+    existed: _builtins.bool
+    """Set if unless_granted found this grant, and so made none."""
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -632,10 +663,11 @@ class CreateGrantResponse(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         proposal: _builtins.str = ...,
         replaced: _abc.Iterable[Global___Grant] | None = ...,
+        existed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "notices", b"notices", "proposal", b"proposal", "replaced", b"replaced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["existed", b"existed", "grant", b"grant", "notices", b"notices", "proposal", b"proposal", "replaced", b"replaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -703,6 +735,7 @@ class RevokeGrantsRequest(_message.Message):
     GRANT_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    UNLESS_REVOKED_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     grant: _builtins.str
     """A grant's id."""
@@ -710,6 +743,10 @@ class RevokeGrantsRequest(_message.Message):
     """NAME for every version, or NAME@MRENCLAVE."""
     caller: _builtins.str
     """An identity's name."""
+    unless_revoked: _builtins.bool
+    """Makes the request safe to repeat: it succeeds if no grant matches, and proposes nothing twice.
+    An unknown name still fails, as does a match that is only in an open proposal.
+    """
     def __init__(
         self,
         *,
@@ -717,10 +754,11 @@ class RevokeGrantsRequest(_message.Message):
         grant: _builtins.str = ...,
         agent: _builtins.str = ...,
         caller: _builtins.str = ...,
+        unless_revoked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller", b"caller", "dataset", b"dataset", "grant", b"grant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller", b"caller", "dataset", b"dataset", "grant", b"grant", "unless_revoked", b"unless_revoked"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

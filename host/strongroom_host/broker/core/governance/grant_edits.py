@@ -1,11 +1,12 @@
 """Grants, exceptions and rules: requests checked, and written into a policy or taken out of it."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 from strongroom_attestation.policy import exceptions, grants, limits, rules
 from strongroom_attestation.policy.question import OPERATOR
-from strongroom_host.broker.core.catalog import agents, destinations, identities
-from strongroom_host.broker.core.governance import grant_effects
+from strongroom_host.broker.core.catalog import agents, destinations, identities, proposals
+from strongroom_host.broker.core.governance import grant_effects, grant_repeats
 from strongroom_host.broker.core.governance.grant_drafts import draft, expiry
 from strongroom_host.broker.core.governance.grant_terms import require_among
 from strongroom_host.broker.core.policy import grant_overlaps, policies
@@ -30,6 +31,8 @@ class _Planned:
 
 
 def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse:
+    if request.HasField("unless_granted") and (earlier := _earlier(tx, request)):
+        return earlier
     planned = _plan(tx, request)
     scope, drafted = planned.scope, planned.drafted
     proposal = store(tx, scope, planned.cedar)
@@ -52,6 +55,14 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
 def preview_grant(tx: Transaction, request: pb.PreviewGrantRequest) -> pb.PreviewGrantResponse:
     made = _described(tx, _plan(tx, request.terms), "")
     return pb.PreviewGrantResponse(grant=made.grant, notices=made.notices, replaced=made.replaced)
+
+
+def _earlier(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse | None:
+    scope = writable_scope(tx, request.dataset)
+    drafted, _ = draft(tx, request, scope, by_owner=True)
+    (new,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", "grant-new", drafted, ""))
+    slack = timedelta(seconds=request.unless_granted.expiry_slack_seconds)
+    return grant_repeats.earlier_grant(tx, scope, new, request.replace, slack)
 
 
 def _plan(tx: Transaction, request: pb.CreateGrantRequest) -> _Planned:
@@ -134,6 +145,24 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
         message = "Say which grants to revoke."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --agent, --to or --grant.")
     cedar = policies.current(tx, scope).cedar
+    found = _matching(tx, request, cedar)
+    if not found and request.unless_revoked:
+        _require_none_proposed(tx, request, scope)
+        return pb.RevokeGrantsResponse()
+    if not found:
+        hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."
+        raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
+    cedar = grants.remove_grants(cedar, found)
+    earlier = grant_repeats.earlier_proposal(tx, scope, cedar) if request.unless_revoked else ""
+    proposal = earlier or store(tx, scope, cedar)
+    if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
+        _remove_operators_permits(tx, found)
+    return pb.RevokeGrantsResponse(
+        grants=[grant_message(tx, grant) for grant in found], proposal=proposal
+    )
+
+
+def _matching(tx: Transaction, request: pb.RevokeGrantsRequest, cedar: str) -> list[grants.Grant]:
     found = grants.find_grants(cedar)
     if request.grant:
         found = [grant for grant in found if grant.id == request.grant]
@@ -147,15 +176,16 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
     if request.caller:
         caller = identities.referred_to(tx, request.caller)
         found = [grant for grant in found if grant.caller == caller.id]
-    if not found:
-        hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."
-        raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
-    proposal = store(tx, scope, grants.remove_grants(cedar, found))
-    if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
-        _remove_operators_permits(tx, found)
-    return pb.RevokeGrantsResponse(
-        grants=[grant_message(tx, grant) for grant in found], proposal=proposal
-    )
+    return found
+
+
+def _require_none_proposed(tx: Transaction, request: pb.RevokeGrantsRequest, scope: str) -> None:
+    """Or the owner would be told that all is well, and the grant could still come into force."""
+    for proposal in proposals.of_dataset(tx, scope):
+        if grant_repeats.can_pass(tx, proposal) and _matching(tx, request, proposal.cedar):
+            message = f"No such grant is in force, but {proposal.id} would make one."
+            hint = f"Its proposer can run: strongroom proposals withdraw {proposal.id}"
+            raise StrongroomError(Code.CONFLICT, message, hint)
 
 
 def _remove_operators_permits(tx: Transaction, gone: list[grants.Grant]) -> None:

@@ -1,0 +1,72 @@
+"""Recognising a grant or a revocation that is asked for again, as by a task that is retried.
+
+A second grant would have a count of its own, and so give the caller its runs twice.
+"""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from strongroom_attestation.mandate import sha256
+from strongroom_attestation.policy.limits import Terms
+from strongroom_host.broker.core.catalog import proposals
+from strongroom_host.broker.core.governance import grant_effects
+from strongroom_host.broker.core.policy import grant_overlaps, policies
+from strongroom_host.broker.core.records import Proposal
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.v1 import policy_pb2 as pb
+
+
+def earlier_grant(
+    tx: Transaction, scope: str, new: Terms, replace: bool, slack: timedelta
+) -> pb.CreateGrantResponse | None:
+    """The grant in force, or in a proposal of the actor's, that already does what `new` would."""
+    texts = {"": policies.current(tx, scope).cedar}
+    texts |= {proposal.id: proposal.cedar for proposal in _own_proposals(tx, scope)}
+    in_force = grant_overlaps.terms_in(tx, scope, texts[""], new.grant.caller)
+    for proposal, cedar in texts.items():
+        written = grant_overlaps.terms_in(tx, scope, cedar, new.grant.caller)
+        is_addition = proposal and proposals.get(tx, proposal).kind == proposals.ADDITION
+        together = in_force + written if is_addition else written
+        for old in written:
+            others = [terms for terms in together if terms is not old]
+            if replace and grant_overlaps.replaced_by(new, others):
+                continue
+            if _is_same(old, new, slack) and not old.has_expired(tx.now):
+                grant = policies.grant_message(tx, old.grant)
+                grant_effects.describe(tx, scope, old, others, grant)
+                return pb.CreateGrantResponse(
+                    grant=grant, notices=grant.cautions, proposal=proposal, existed=True
+                )
+    return None
+
+
+def earlier_proposal(tx: Transaction, scope: str, cedar: str) -> str:
+    """The id of the actor's open proposal of that whole policy, if there is one."""
+    return next((each.id for each in _own_proposals(tx, scope) if each.cedar == cedar), "")
+
+
+def can_pass(tx: Transaction, proposal: Proposal) -> bool:
+    """Whether it changes the policy's text, and was not written for a text that has since gone."""
+    if proposal.kind == proposals.REPLACEMENT:
+        current = policies.current(tx, proposal.dataset_id).cedar
+        return bool(proposal.detail["written_for"] == sha256(current))
+    return proposal.kind == proposals.ADDITION
+
+
+def _own_proposals(tx: Transaction, scope: str) -> Iterator[Proposal]:
+    """Only those that the actor wrote alone, as their client signs the answer without asking."""
+    for proposal in proposals.of_dataset(tx, scope):
+        has_parts = proposal.detail.get("reviews") or proposal.detail.get("merges")
+        if proposal.proposer_id == tx.actor.id and not has_parts and can_pass(tx, proposal):
+            yield proposal
+
+
+def _is_same(old: Terms, new: Terms, slack: timedelta) -> bool:
+    def all_but_expiry(terms: Terms) -> object:
+        code = terms.grant.measurement, terms.grant.signer, terms.grant.agent, terms.product
+        return code, terms.abilities, {**terms.limits, "time": "time" in terms.limits}
+
+    if all_but_expiry(old) != all_but_expiry(new):
+        return False
+    ends, wanted = old.limits.get("time"), new.limits.get("time")
+    return bool(ends == wanted or (ends and wanted and wanted - slack < ends < wanted))
