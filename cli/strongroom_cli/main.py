@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import typer
 
+from strongroom._files import file_error
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.catalogue import COMMANDS, top
@@ -87,10 +88,6 @@ def _understood(error: Exception) -> StrongroomError:
             hint = "Options follow the command, as in `strongroom dataset list --as NAME --json`."
         return StrongroomError(Code.INVALID_ARGUMENT, error.format_message(), hint)
     if isinstance(error, OSError):
-        wrong_path = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
-        message = f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
-        if isinstance(error, wrong_path | FileExistsError):
-            return StrongroomError(Code.INVALID_ARGUMENT, message, "Check the path.")
-        return StrongroomError(Code.STORAGE_FAILED, message)
+        return file_error(error)
     hint = f"{Code.INTERNAL.hint} STRONGROOM_TRACEBACK=1 shows where."
     return StrongroomError(Code.INTERNAL, f"Unexpected {type(error).__name__}: {error}.", hint)

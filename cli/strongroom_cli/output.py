@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from strongroom._workspace import SIMULATED as SIMULATED
+
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
     from strongroom_proto.errors import StrongroomError
-
-SIMULATED = "SIMULATED: no hardware protects the data."
 
 as_json = False  # whether this command was given --json
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import TypedDict, Unpack
 
@@ -10,8 +11,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from strongroom._arguments import INT32, listed, parse_moment, parsed, wrong_usage
 from strongroom_proto.errors import quoted
-from strongroom_proto.text import parse_size
+from strongroom_proto.text import parse_seconds, parse_size
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
+
+_DAY = 24 * 60 * 60
 
 
 class GrantTerms(TypedDict, total=False):
@@ -67,6 +70,26 @@ def draft(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantR
     except (TypeError, ValueError, OverflowError) as error:
         message = f"A term of the grant has the wrong type or is out of range: {error}."
         raise wrong_usage(message, "See GrantTerms in docs/sdk.md.") from None
+
+
+def repeatable(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantRequest:
+    """As `draft`, but the broker answers a repeat with the first grant.
+
+    A duration ends later at each attempt. So the first grant may end sooner, by under a day and
+    under half of the duration: then a task that renews a grant is not taken for a repeat.
+    """
+    request, expires = draft(dataset, agent, **terms), terms.get("expires")
+    request.unless_granted.SetInParent()
+    if isinstance(expires, timedelta) or (isinstance(expires, str) and _is_duration(expires)):
+        duration = request.expire_time.seconds - int(datetime.now(UTC).timestamp())
+        request.unless_granted.expiry_slack_seconds = max(0, min(duration // 2, _DAY))
+    return request
+
+
+def _is_duration(text: str) -> bool:
+    with suppress(ValueError):
+        return not text.strip().isdigit() and parse_seconds(text) > 0  # digits are a date
+    return False
 
 
 def _request(dataset: str, agent: str, terms: GrantTerms) -> CreateGrantRequest:

@@ -1,4 +1,4 @@
-"""Describing and making a grant that `_grant_terms.draft` has drafted.
+"""Describing and making a grant that `_grant_terms.draft` has drafted, and revoking one.
 
 The command, the SDK and the tower all come through here, so each has the same guards.
 """
@@ -43,6 +43,14 @@ def make(broker: Connection, request: pb.CreateGrantRequest, workspace: Workspac
         response = broker.policies.CreateGrant(request)
     signed = sign_own(broker, response.proposal, workspace) if response.proposal else None
     return Made(response, signed)
+
+
+def revoke(
+    broker: Connection, request: pb.RevokeGrantsRequest, workspace: Workspace
+) -> tuple[pb.RevokeGrantsResponse, Signed | None]:
+    with broker.errors():
+        response = broker.policies.RevokeGrants(request)
+    return response, sign_own(broker, response.proposal, workspace) if response.proposal else None
 
 
 def summary(grant: pb.Grant) -> dict[str, str]:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from strongroom_proto.errors import Code, StrongroomError
 
+SIMULATED = "SIMULATED: no hardware protects the data."
+
 
 @dataclass(frozen=True)
 class Workspace:

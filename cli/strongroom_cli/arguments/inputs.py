@@ -6,6 +6,7 @@ from pathlib import Path
 
 import typer
 
+from strongroom._files import read_bytes as read_bytes
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.errors import Code, StrongroomError
@@ -52,12 +53,6 @@ def _likely_slip(task: str, is_read: bool) -> str:
     return ""
 
 
-def read_bytes(path: Path, limit: int = 64 << 20) -> bytes:
-    with path.open("rb") as file:
-        check_at_most(len(data := file.read(limit + 1)), limit, str(path))
-    return data
-
-
 def read_input(path: Path, limit: int) -> bytes:
     """A file, or standard input for "-"."""
     if str(path) != "-":
@@ -67,19 +62,13 @@ def read_input(path: Path, limit: int) -> bytes:
 
 
 def read_collateral(path: Path) -> dict[str, bytes]:
-    """One file, or those in a folder and its folders, but for hidden ones."""
-    from strongroom_attestation.dcap.collateral_files import MAX_FILE, MAX_FILES
+    """A file, a folder, or standard input for "-"."""
+    from strongroom import _evidence
+    from strongroom_attestation.dcap.collateral_files import MAX_FILE
 
-    if not path.is_dir():
-        return {str(path): read_input(path, MAX_FILE)}
-    files: dict[str, bytes] = {}
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
-        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            check_at_most(len(files) + 1, MAX_FILES, f"The number of files in {path}", "")
-            if file.is_file():
-                files[str(file).encode(errors="replace").decode()] = read_bytes(file, MAX_FILE)
-    return files
+    return (
+        {"-": read_input(path, MAX_FILE)} if str(path) == "-" else _evidence.read_collateral(path)
+    )
 
 
 def read_quote(file: Path) -> bytes:

@@ -13,8 +13,10 @@ from typing import Any
 import tomli_w
 
 from strongroom import _running, _source, _uploads
+from strongroom._building import projects
 from strongroom._connection import Connection
-from strongroom_cli.commands.agents import building, projects
+from strongroom_cli.commands.agents import building
+from strongroom_cli.invocation import terminal
 from strongroom_cli.redteam.agents import excess
 from strongroom_cli.redteam.cases import SANDBOX
 from strongroom_cli.redteam.stage import ACCOUNT_PATTERN, Stage
@@ -135,8 +137,10 @@ def _furnish(broker: Connection, stage: Stage, with_sandbox: bool) -> None:
     for name in sorted(_TIMEOUTS.keys() - {SANDBOX}):
         _uploads.add_agent(broker, _source.select(stage.folder / name))
     if with_sandbox:
-        project = projects.gather(stage.folder / SANDBOX, lambda: _uploads.listed_base(broker, ""))
-        projects.warn_of_compiling(project)
+        project = projects.gather(
+            stage.folder / SANDBOX, lambda: _uploads.listed_base(broker, ""), terminal()
+        )
+        projects.warn_of_compiling(project, terminal())
         _uploads.add_agent(broker, project)
     for name, terms in _GRANTS.items():
         if name == SANDBOX and not with_sandbox:

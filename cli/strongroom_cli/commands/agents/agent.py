@@ -1,12 +1,10 @@
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from strongroom import _sealed, _uploads
-from strongroom._connection import pages
+from strongroom import _listing, _sealed
 from strongroom._source import first_few
 from strongroom._witness import Witness
 from strongroom_cli import output, progress
@@ -30,17 +28,10 @@ def add(
         strongroom agent add ./aml
         strongroom agent add ./aml --json
     """
-    from strongroom_cli.commands.agents.projects import gather, warn_of_compiling
-    from strongroom_host.image.secret_scan import refuse_secrets
+    from strongroom._building.projects import add_agent
 
-    with dial() as broker:  # a project that cannot be sent needs no broker to say so
-        chosen = cache(lambda: _uploads.listed_base(broker, base))
-        source = gather(folder, chosen)
-        refuse_secrets(source.files)  # the broker does too, but by then they have left this machine
-        warn_of_compiling(source)
-        with Witness(broker).watching(), progress.bar("Uploading, building and measuring"):
-            response = _uploads.add_agent(broker, source, chosen().digest)
-    output.notices(f"Warning: {warning}" for warning in response.warnings)
+    with dial() as broker:
+        response = add_agent(broker, Witness(broker), folder, base, terminal())
     added = response.agent_version
     kind = "simulation-only measurement" if added.simulation_only else "measurement"
     text = f"Built {f'{added.name} {added.version}'.strip()}. Its {kind} is\n  {added.mrenclave}"
@@ -114,10 +105,7 @@ def list_(
         strongroom agent list --package 'openssl<3.0.14'
     """
     with connect() as broker:
-        found = pages(
-            broker.agents.ListAgentVersions, pb.ListAgentVersionsRequest(name=name, package=package)
-        )
-        rows = [output.plain(version) for page in found for version in page.agent_versions]
+        rows = [*map(output.plain, _listing.agents(broker, name, package))]
     if package and not rows:
         output.notice("No bill of materials lists it. They leave out libraries inside wheels.")
     last = "package_versions" if package else "create_time"

@@ -19,7 +19,7 @@ from strongroom_cli.arguments.inputs import read_task
 from strongroom_cli.arguments.options import Project, Task, wrong_usage
 from strongroom_cli.commands.policy.destination import add_headers
 from strongroom_cli.commands.runs import pieces, results
-from strongroom_cli.invocation import JSON, command
+from strongroom_cli.invocation import JSON, command, terminal
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
 from strongroom_proto.v1 import policy_pb2, run_pb2
@@ -85,7 +85,7 @@ def dev(
         strongroom dev . --allow https://api.example.com/v1 --header 'X-Key: {secret:API_KEY}'
     """
     machine.require_linux()
-    from strongroom_cli.commands.agents.projects import gather, warn_of_compiling
+    from strongroom._building.projects import gather, warn_of_compiling
 
     paths = _paths_by_name(inputs, "input")
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
@@ -106,8 +106,8 @@ def dev(
     with _throwaway_broker(backend or "", machine.chosen_jail(jail)) as broker:
         for number, url in enumerate(allow or ()):
             _register(broker, f"allowed-{number}", url, (header or []) * (number == 0))
-        source = gather(project, lambda: _uploads.listed_base(broker, ""))
-        warn_of_compiling(source)
+        source = gather(project, lambda: _uploads.listed_base(broker, ""), terminal())
+        warn_of_compiling(source, terminal())
         with progress.bar("Building and measuring"):
             added = _uploads.add_agent(broker, source)
         output.notices(f"Warning: {warning}" for warning in added.warnings)

@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 
 from strongroom._building import images, rebuilding
+from strongroom._building.projects import gather
 from strongroom_cli import progress
 from strongroom_cli.arguments.options import wrong_usage
-from strongroom_cli.commands.agents.projects import gather
 from strongroom_cli.invocation import connect, terminal
 from strongroom_cli.machine import JailName, broker_folder, chosen_jail
 from strongroom_host.blobs import Blobs, is_digest
@@ -100,7 +100,7 @@ def store_project(store: Store, folder: Path, base: Callable[[], str]) -> dict[s
     def target() -> pb.Base:
         return Base.load(store.blobs, digest := base()).message(digest)
 
-    source = gather(folder, target)
+    source = gather(folder, target, terminal())
     digests = {}
     for path, file in source.files.items():
         known = source.digests.get(path, "")

@@ -235,9 +235,9 @@ def revoke(
     """
     request = RevokeGrantsRequest(dataset=dataset, agent=agent, caller=to, grant=grant_id)
     with connect() as broker:
-        removed = broker.policies.RevokeGrants(request)
-        if removed.proposal:
-            return proposing.sign_own(broker, removed.proposal, output.plain(removed))
+        removed, signed = _granting.revoke(broker, request, terminal())
+    if signed:
+        return proposing.show_signed(signed, output.plain(removed))
     return output.answer(output.plain(removed), "\n".join(map(_revoked, removed.grants)))
 
 

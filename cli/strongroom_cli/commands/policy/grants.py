@@ -2,12 +2,12 @@
 
 import re
 
+from strongroom import _listing
 from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.names import Row
 from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR
 from strongroom_proto.v1.identity_pb2 import Identity
-from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 
 COLUMNS = "id", "caller", "agent", "mrenclave", "until", "summary", "now"
 
@@ -19,12 +19,10 @@ def may_read(you: Identity, owners: list[str]) -> bool:
 
 def grants_of(broker: Connection, scope: str) -> list[Row]:
     """The summary is the comment that `grant` wrote. Only the Cedar binds."""
-    policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=scope)).policy
     rows = []
-    for grant in policy.grants:
-        until = re.search(r'context\.time < datetime\("([^"]+)"\)', grant.cedar)
+    for grant in _listing.grants(broker, scope):
         summary = " ".join(re.findall("^// (.*)", grant.cedar, re.MULTILINE))
         now = " ".join([grant.inactive or "; ".join(grant.limits), *grant.cautions]).strip()
-        more = {"until": until and until[1], "summary": summary, "now": now}
+        more = {"until": _listing.expiry_of(grant), "summary": summary, "now": now}
         rows.append(output.plain(grant) | more)
     return rows

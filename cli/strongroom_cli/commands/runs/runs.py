@@ -1,12 +1,10 @@
 from enum import StrEnum
-from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from strongroom import _running
-from strongroom._connection import pages
+from strongroom import _listing, _running
 from strongroom._witness import Witness
 from strongroom_cli import output
 from strongroom_cli.arguments.options import INT32, OnlyAgent, RunId
@@ -31,10 +29,8 @@ def list_(
         strongroom runs list
         strongroom runs list --agent aml --state failed --limit 10
     """
-    wanted = pb.RunState.Value(f"RUN_STATE_{state.name if state else 'UNSPECIFIED'}")
     with connect() as broker:
-        found = pages(broker.runs.ListRuns, pb.ListRunsRequest(agent=agent, state=wanted))
-        runs = list(islice((run for page in found for run in page.runs), limit + 1))
+        runs = _listing.runs(broker, agent, state or "", limit + 1)
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
     output.listing("runs", rows, (*columns, "ending"))

@@ -1,0 +1,175 @@
+"""`Client`'s methods that add agents, grant, revoke and list.
+
+Each calls the function that its command calls, and turns the answer into a record. What grants
+and agents need is imported on use, as an enclave that only asks for a key loads this module too.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from strongroom import _grant_terms, _listing
+from strongroom._arguments import parse_moment
+from strongroom._connection import Connection
+from strongroom._files import file_errors
+from strongroom._profiles import default_home
+from strongroom._witness import Witness
+from strongroom._workspace import Workspace
+from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.v1 import agent_pb2, dataset_pb2, policy_pb2, run_pb2
+
+if TYPE_CHECKING:
+    from strongroom._proposing import Signed
+
+_EXISTED = (
+    "This was granted before, so nothing was changed. To start its counts again, revoke it first."
+)
+
+
+class Manager:
+    def __init__(
+        self, broker: Connection, witness: Witness, home: str | os.PathLike[str] | None
+    ) -> None:
+        self._broker, self._witness = broker, witness
+        self._home = Path(home or default_home()).absolute()
+
+    def add_agent(self, folder: Path, base: str) -> AgentVersion:
+        from strongroom._building.projects import add_agent
+
+        with self._collecting() as (workspace, notices):
+            response = add_agent(self._broker, self._witness, folder, base, workspace)
+        return replace(_agent(response.agent_version), notices=tuple(notices))
+
+    def grant(self, dataset: str, agent: str, terms: _grant_terms.GrantTerms) -> Grant:
+        from strongroom import _granting
+
+        request = _grant_terms.repeatable(dataset, agent, **terms)
+        with self._collecting() as (workspace, notices), self._witness.watching():
+            made = _granting.make(self._broker, request, workspace)
+        response, grant = made.response, _grant(made.response.grant)
+        notices += [f"It replaces {old.id}." for old in response.replaced]
+        notices += [*response.notices, *[_EXISTED] * response.existed]
+        if proposal := _awaiting(made.signed):
+            grant = replace(grant, proposal=proposal, inactive="It awaits the owners' signatures.")
+        return replace(grant, existed=response.existed, notices=tuple(notices))
+
+    def revoke(self, dataset: str, agent: str, caller: str, grant_id: str) -> list[Grant]:
+        from strongroom import _granting
+
+        request = policy_pb2.RevokeGrantsRequest(
+            dataset=dataset, agent=agent, caller=caller, grant=grant_id, unless_revoked=True
+        )
+        with self._collecting() as (workspace, _), self._witness.watching():
+            response, signed = _granting.revoke(self._broker, request, workspace)
+        proposal = _awaiting(signed)
+        inactive = "" if proposal else "It is revoked."
+        revoked = map(_grant, response.grants)
+        return [replace(grant, proposal=proposal, inactive=inactive) for grant in revoked]
+
+    def datasets(self, destroyed: bool) -> list[Dataset]:
+        with self._witness.watching(), self._broker.errors():
+            return [*map(_dataset, _listing.datasets(self._broker, destroyed))]
+
+    def agents(self, name: str, package: str) -> list[AgentVersion]:
+        with self._witness.watching(), self._broker.errors():
+            return [*map(_agent, _listing.agents(self._broker, name, package))]
+
+    def grants(self, dataset: str) -> list[Grant]:
+        with self._witness.watching(), self._broker.errors():
+            return [*map(_grant, _listing.grants(self._broker, dataset))]
+
+    def runs(self, agent: str, state: str, limit: int | None) -> list[RunRecord]:
+        with self._witness.watching(), self._broker.errors():
+            return [*map(_run, _listing.runs(self._broker, agent, state, limit))]
+
+    @contextmanager
+    def _collecting(self) -> Iterator[tuple[Workspace, list[str]]]:
+        """After a failure the notices are the error's notes, so its traceback shows them."""
+        notices: list[str] = []
+        try:
+            with self._broker.errors(), file_errors():
+                yield Workspace(self._home, notices.append), notices
+        except StrongroomError as error:
+            for notice in notices:
+                error.add_note(notice)
+            raise
+
+
+def _awaiting(signed: "Signed | None") -> str:
+    """The proposal's id, unless this signature was the last that it needed."""
+    return signed.response.proposal.id if signed and not signed.response.passed else ""
+
+
+def _time(time: Timestamp) -> datetime | None:
+    return time.ToDatetime(UTC) if time.seconds else None
+
+
+def _agent(version: agent_pb2.AgentVersion) -> AgentVersion:
+    return AgentVersion(
+        reference=f"{version.name}@{version.mrenclave}",
+        name=version.name,
+        version=version.version,
+        mrenclave=version.mrenclave,
+        author=version.author,
+        base=version.base,
+        stale=version.stale,
+        suspended=version.suspended,
+        simulation_only=version.simulation_only,
+        create_time=version.create_time.ToDatetime(UTC),
+    )
+
+
+def _dataset(dataset: dataset_pb2.Dataset) -> Dataset:
+    latest = dataset.latest
+    return Dataset(
+        id=dataset.id,
+        name=dataset.name,
+        owners=tuple(dataset.owners),
+        quorum=dataset.quorum,
+        version=latest.number,
+        file_count=None if latest.run_id else latest.file_count,
+        size_bytes=None if latest.run_id else latest.size_bytes,
+        create_time=dataset.create_time.ToDatetime(UTC),
+        destroy_time=_time(dataset.destroy_time),
+    )
+
+
+def _grant(grant: policy_pb2.Grant) -> Grant:
+    expiry = None
+    with suppress(ValueError):  # there is none, or a comment only looks like one
+        expiry = parse_moment(_listing.expiry_of(grant) or "")
+    return Grant(
+        id=grant.id,
+        caller=grant.caller,
+        agent=grant.agent,
+        mrenclave=grant.mrenclave,
+        permits=tuple(grant.permits),
+        limits=tuple(grant.limits),
+        unlimited=tuple(grant.unlimited),
+        expire_time=expiry,
+        inactive=grant.inactive,
+        cedar=grant.cedar,
+        notices=tuple(grant.cautions),
+    )
+
+
+def _run(run: run_pb2.Run) -> RunRecord:
+    return RunRecord(
+        run_id=run.id,
+        state=run_pb2.RunState.Name(run.state).removeprefix("RUN_STATE_").lower(),
+        agent=run.agent,
+        mrenclave=run.mrenclave,
+        caller=run.caller,
+        inputs={given.name: f"{given.dataset}@{given.version}" for given in run.inputs},
+        error=run.error.reason,
+        simulated=run.simulated,
+        create_time=run.create_time.ToDatetime(UTC),
+        end_time=_time(run.end_time),
+    )

@@ -1,0 +1,88 @@
+"""What adding, granting and listing give back: plain values, which can be pickled."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentVersion:
+    """One version of an agent."""
+
+    reference: str
+    """NAME@MRENCLAVE, which `grant` and `run` take to mean exactly this version."""
+    name: str
+    version: str
+    """The label in its pyproject.toml."""
+    mrenclave: str
+    author: str
+    base: str
+    stale: bool
+    """Its base is out of date."""
+    suspended: bool
+    simulation_only: bool
+    """Its base has no Gramine."""
+    create_time: datetime
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    """From `add_agent`: the warnings, and the files that were left out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """A dataset, as of its latest version."""
+
+    id: str
+    name: str
+    owners: tuple[str, ...]
+    quorum: int
+    version: int
+    """0 until the first upload."""
+    file_count: int | None
+    size_bytes: int | None
+    """This and the count are None if a run wrote the version."""
+    create_time: datetime
+    destroy_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """A grant in a policy. Exceptions and rules are listed and revoked as grants too."""
+
+    id: str
+    caller: str
+    agent: str
+    mrenclave: str
+    """Empty in a grant by signer."""
+    permits: tuple[str, ...]
+    """In words, as are the next two. `revoke` leaves all three empty."""
+    limits: tuple[str, ...]
+    unlimited: tuple[str, ...]
+    expire_time: datetime | None
+    inactive: str
+    """Why it gives nothing now, if so: it awaits signatures, say, or its runs are spent."""
+    cedar: str = field(repr=False)
+    proposal: str = ""
+    """If set, the grant or its revocation is not yet in force: other owners must sign this."""
+    existed: bool = field(default=False, compare=False)
+    """`grant` found it, and so made no other."""
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    """What the command would have told you, such as what else it needs to have its full effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What the broker has recorded of a run, without its task and its result."""
+
+    run_id: str
+    state: str
+    """`pending`, `running`, `succeeded`, `failed`, `refused` or `cancelled`."""
+    agent: str
+    mrenclave: str
+    caller: str
+    inputs: dict[str, str]
+    """For each input, the exact `dataset@version`."""
+    error: str
+    """The name of its `Code`, if it failed, was refused or was cancelled."""
+    simulated: bool
+    """Hardware protected nothing."""
+    create_time: datetime
+    end_time: datetime | None

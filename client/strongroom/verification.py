@@ -1,0 +1,113 @@
+"""`strongroom.verify`, which needs no profile, no broker and no gRPC."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from strongroom import _evidence, _verifying
+from strongroom._arguments import wrong_usage
+from strongroom._evidence import Document
+from strongroom._files import file_errors
+from strongroom_attestation.log.checkpoint import MAX_NOTE, Checkpoint
+from strongroom_attestation.log.replay import Replay
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.text import decode
+
+File = str | os.PathLike[str] | bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What a receipt or a bundle has proved. A bundle leaves the first four empty."""
+
+    id: str
+    """Of the run, the release or the refusal."""
+    outcome: str
+    """Such as `succeeded`, `failed` or `refused`: a refusal has a valid receipt too."""
+    agent: str
+    mrenclave: str
+    simulated: bool
+    """Hardware protected nothing."""
+    sealed: bool
+    """A sealed broker's stewards cosigned it."""
+    details: dict[str, Any] = field(repr=False)
+    """All that `strongroom verify --json` prints, with what is only the broker's word."""
+
+
+def verify(
+    receipt: File,
+    trust: File,
+    *,
+    disclosure: File | None = None,
+    result: File | None = None,
+    output: str | os.PathLike[str] | None = None,
+    linked: Sequence[File] = (),
+    image: str | os.PathLike[str] | None = None,
+    collateral: str | os.PathLike[str] | None = None,
+    checkpoints: Sequence[File] = (),
+    log: str | os.PathLike[str] | None = None,
+    require_hardware: bool = False,
+    require_sealed: bool = False,
+) -> Verification:
+    """Check a receipt or a bundle with no broker and no network, or raise StrongroomError.
+
+    A `File` is a path, or the content as bytes, like `Run.receipt`. `trust` is from `trust export`
+    or `steward trust`. The keywords are the options of `strongroom verify`. With `collateral`, it
+    also raises if the machine falls short today.
+    """
+    with file_errors():
+        trusted = _evidence.read_trust(_document(trust, "trust"))
+        notes = [
+            _evidence.content_of(each, 2 * MAX_NOTE + 2)
+            for each in _documents(checkpoints, "checkpoints")
+        ]
+        kept = [
+            _evidence.open_checkpoint(decode(note, "The checkpoint"), trusted.log_key)
+            for note in notes
+        ]
+        beside = _verifying.Beside(
+            disclosure=None if disclosure is None else _document(disclosure, "disclosure"),
+            result=None if result is None else _document(result, "result"),
+            output=None if output is None else Path(output),
+            linked=_documents(linked, "linked"),
+            image=None if image is None else Path(image),
+            collateral=None if collateral is None else _evidence.read_collateral(Path(collateral)),
+            log=None if log is None else Path(log),
+        )
+        required = _verifying.Required(hardware=require_hardware, sealed=require_sealed)
+        if _verifying.is_bundle(given := _document(receipt, "receipt")):
+            _, details = _verifying.check_bundle(given, trusted, kept, beside, required)
+        else:
+            _, details = _verifying.check_receipt(given, trusted, kept, beside, required, _replay)
+    if details.get("valid_now") is False:
+        message = f"The receipt was valid then, but is not now: {details['valid_now_because']}."
+        hint = "To check only what held at the time, leave out `collateral`."
+        raise StrongroomError(Code.ATTESTATION_REFUSED, message, hint)
+    return Verification(
+        **{name: details.get(name, "") for name in ("id", "outcome", "agent", "mrenclave")},
+        simulated=details["simulated"],
+        sealed=details["sealed"],
+        details=details,
+    )
+
+
+def _document(given: object, name: str) -> Document:
+    if isinstance(given, bytes):
+        return given
+    if isinstance(given, str) and (given.startswith("{") or "\n" in given):
+        raise wrong_usage(f"`{name}` is text, which is taken for a path.", "Give it as bytes.")
+    if not isinstance(given, str | os.PathLike):
+        message = f"`{name}` must be a path or bytes, and not {type(given).__name__}."
+        raise wrong_usage(message, "A run's receipt is `run.receipt`.")
+    return Path(given)
+
+
+def _documents(given: Sequence[File], name: str) -> tuple[Document, ...]:
+    is_one = isinstance(given, str | bytes | os.PathLike)
+    return tuple(_document(each, name) for each in ([given] if is_one else given))
+
+
+def _replay(replay: Replay, log: Path) -> Checkpoint:
+    return _evidence.replayed(replay, _evidence.lines_in(log))
