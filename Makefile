@@ -38,6 +38,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.quotes
 	$(BIN)/python -m benchmarks.receipts
+	$(BIN)/python -m benchmarks.imports
 	$(BIN)/python -m benchmarks.scanning
 	$(BIN)/python -m benchmarks.false_alarms
 	$(BIN)/python -m benchmarks.gateway

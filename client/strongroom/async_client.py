@@ -7,8 +7,8 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from strongroom import _running
 from strongroom._connection import Connection
@@ -20,6 +20,21 @@ from strongroom_proto.errors import StrongroomError
 from strongroom_proto.limits import check_task
 from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse
 from strongroom_proto.v1.session_pb2 import OpenSessionRequest
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _in_a_thread(
+    method: Callable[Concatenate[Client, _P], _T],
+) -> Callable[Concatenate["AsyncClient", _P], Coroutine[Any, Any, _T]]:
+    """A method of `Client`, to be awaited. Once begun it finishes, even if it is cancelled."""
+
+    @wraps(method)
+    async def awaited(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await asyncio.to_thread(method, self._client, *args, **kwargs)
+
+    return awaited
 
 
 class AsyncClient:
@@ -134,6 +149,14 @@ class AsyncClient:
         )
         fields: dict[str, Any] = vars(opened) | {"pieces": _aside(opened.pieces)}
         return AsyncRelease(**fields)
+
+    add_agent = _in_a_thread(Client.add_agent)
+    grant = _in_a_thread(Client.grant)
+    revoke = _in_a_thread(Client.revoke)
+    list_datasets = _in_a_thread(Client.list_datasets)
+    list_agents = _in_a_thread(Client.list_agents)
+    list_grants = _in_a_thread(Client.list_grants)
+    list_runs = _in_a_thread(Client.list_runs)
 
     async def _open(self, request: OpenSessionRequest, timeout: float | None) -> "AsyncSession":
         await asyncio.to_thread((client := self._client)._witness.look_unless_recent)

@@ -6,13 +6,16 @@ from contextlib import suppress
 from datetime import UTC
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, Unpack
 
 from strongroom import _downloads, _key_release, _revealing, _running
 from strongroom._connection import Connection
+from strongroom._grant_terms import GrantTerms
+from strongroom._managing import Manager
 from strongroom._profiles import Profiles
 from strongroom._revealing import Revealed
 from strongroom._witness import Witness
+from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
 from strongroom.results import Release, Run, run_of
 from strongroom.streams import Stream
 from strongroom_proto.errors import StrongroomError
@@ -31,6 +34,7 @@ class Client:
         self._broker = Connection(Profiles(home).load(profile))
         self._witness, self._closed = Witness(self._broker, home), False
         self._sessions: set[Session] = set()  # that are open
+        self._manager = Manager(self._broker, self._witness, home)
 
     def __enter__(self) -> Self:
         return self
@@ -167,6 +171,50 @@ class Client:
             secret=bytes.fromhex(content["secret"]) if "secret" in content else None,
             pieces=pieces,
         )
+
+    def add_agent(self, folder: str | os.PathLike[str], *, base: str = "") -> AgentVersion:
+        """Upload a project and its locked wheels, for the broker to build and measure.
+
+        It refuses one that seems to hold a secret, before any of it is sent. The same files on the
+        same base give the same version.
+        """
+        return self._manager.add_agent(Path(folder), base)
+
+    def grant(self, dataset: str = "", agent: str = "", **terms: Unpack[GrantTerms]) -> Grant:
+        """Permit a caller to run one measurement, on a dataset or, with none, on a task alone.
+
+        `agent` is NAME@MRENCLAVE, or NAME if you uploaded its newest version. The same terms again
+        give the first grant, and add no runs. Where other owners must agree, it signs for you and
+        sets `Grant.proposal`. On a sealed broker it first rebuilds the image on this machine.
+        """
+        return self._manager.grant(dataset, agent, terms)
+
+    def revoke(
+        self, dataset: str = "", agent: str = "", *, to: str = "", grant: str = ""
+    ) -> list[Grant]:
+        """Remove the grants that match every argument given, and stop the runs that needed them.
+
+        `grant` is an id. The list is empty if none matches, but an unknown name raises.
+        """
+        return self._manager.revoke(dataset, agent, to, grant)
+
+    def list_datasets(self, *, destroyed: bool = False) -> list[Dataset]:
+        """With `destroyed`, those instead."""
+        return self._manager.datasets(destroyed)
+
+    def list_agents(self, name: str = "", *, package: str = "") -> list[AgentVersion]:
+        """Versions, newest first. `package`, like `six<1.17`, keeps the images that hold it."""
+        return self._manager.agents(name, package)
+
+    def list_grants(self, dataset: str = "") -> list[Grant]:
+        """Those in the policy of a dataset or of secret:NAME, or with neither, the operator's."""
+        return self._manager.grants(dataset)
+
+    def list_runs(
+        self, *, agent: str = "", state: str = "", limit: int | None = 100
+    ) -> list[RunRecord]:
+        """Newest first. With `limit=None`, all of them."""
+        return self._manager.runs(agent, state, limit)
 
     def _stream(self, spec: RunSpec, timeout: float | None, proofs: GetCheckpointRequest) -> Stream:
         request = StreamRunRequest(spec=spec, proofs=proofs)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _uploads
+from strongroom import _listing, _uploads
 from strongroom._connection import pages
 from strongroom._pseudonyms.columns import parse as parse_columns
 from strongroom_cli import output, progress
@@ -134,9 +134,7 @@ def list_(
         strongroom dataset list --destroyed
     """
     with connect() as broker:
-        found = pages(broker.datasets.ListDatasets, pb.ListDatasetsRequest())
-        rows = [_fields(dataset) for page in found for dataset in page.datasets]
-    rows = [row for row in rows if bool(row["destroy_time"]) == destroyed]
+        rows = [*map(_fields, _listing.datasets(broker, destroyed))]
     columns = ["name", "version", "file_count", "size_bytes", "owners"]
     columns += [date for date in (*_DATES, "erase_time") if any(row[date] for row in rows)]
     output.listing("datasets", rows, columns)
