@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, Release, Run, Session, Stream
+from strongroom import AsyncClient, Client, Release, Run, Session, Stream, verify
 from strongroom_enclave import Context
 from strongroom_enclave.sandbox import Sandbox
 from strongroom_enclave.testing import FakeContext, as_result
@@ -19,8 +19,9 @@ from strongroom_proto.errors import Code
 TOP = Path(__file__).parent.parent
 PUBLIC = {
     "strongroom": [
-        *("AsyncClient", "AsyncRelease", "AsyncSession", "AsyncStream", "Client", "Code"),
-        *("Release", "Revealed", "Run", "Session", "Stream", "StrongroomError"),
+        *("AgentVersion", "AsyncClient", "AsyncRelease", "AsyncSession", "AsyncStream", "Client"),
+        *("Code", "Dataset", "Grant", "GrantTerms", "Release", "Revealed", "Run", "RunRecord"),
+        *("Session", "Stream", "StrongroomError", "Verification", "verify"),
     ],
     "strongroom_cli": [],
     "strongroom_tower": [],
@@ -44,6 +45,17 @@ SIGNATURES = {
     Client.reveal: "(self, run)",
     Client.receipt: "(self, receipt_id)",
     Client.release: "(self, resource, *, broker_key=None, quote=None, timeout=None)",
+    Client.add_agent: "(self, folder, *, base='')",
+    Client.grant: "(self, dataset='', agent='', **terms)",
+    Client.revoke: "(self, dataset='', agent='', *, to='', grant='')",
+    Client.list_datasets: "(self, *, destroyed=False)",
+    Client.list_agents: "(self, name='', *, package='')",
+    Client.list_grants: "(self, dataset='')",
+    Client.list_runs: "(self, *, agent='', state='', limit=100)",
+    verify: (
+        "(receipt, trust, *, disclosure=None, result=None, output=None, linked=(), image=None, "
+        "collateral=None, checkpoints=(), log=None, require_hardware=False, require_sealed=False)"
+    ),
     Session.call: (
         "(self, task=None, *, outputs=None, timeout=None, recipient=None, idempotency_key=None)"
     ),
@@ -106,7 +118,8 @@ def test_package_offers_exactly_what_it_promises(name):
 
 def test_caller_is_given_exactly_what_is_promised():
     methods = "close run stream session download receipt release reveal"
-    assert public(Client) == {*methods.split()}
+    methods += " add_agent grant revoke list_datasets list_agents list_grants list_runs"
+    assert public(Client) == {*methods.split()} == public(AsyncClient)
     assert public(Session) == {"call", "stream", "close"}
     assert public(Stream) == {"wait", "close"}
     given = "run_id result simulated agent mrenclave inputs outputs _fetch"

@@ -10,25 +10,35 @@ from typing import TYPE_CHECKING
 from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
+    from strongroom._grant_terms import GrantTerms
     from strongroom._revealing import Revealed
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
+    from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
     from strongroom.results import AsyncRelease, Release, Run
     from strongroom.streams import AsyncStream, Stream
+    from strongroom.verification import Verification, verify
 
 __all__ = [
+    "AgentVersion",
     "AsyncClient",
     "AsyncRelease",
     "AsyncSession",
     "AsyncStream",
     "Client",
     "Code",
+    "Dataset",
+    "Grant",
+    "GrantTerms",
     "Release",
     "Revealed",
     "Run",
+    "RunRecord",
     "Session",
     "Stream",
     "StrongroomError",
+    "Verification",
+    "verify",
 ]
 
 
@@ -36,6 +46,8 @@ def __getattr__(name: str) -> object:
     """Importing gRPC is slow, and commands that work offline have no need of it."""
     if name not in __all__:
         raise AttributeError(name)
+    if name in ("Verification", "verify"):
+        return getattr(import_module("strongroom.verification"), name)
     return getattr(import_module(f"strongroom.{'async_' * name.startswith('Async')}client"), name)
 
 

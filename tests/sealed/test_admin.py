@@ -12,6 +12,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from strongroom import Client, verify
 from strongroom._profiles import Profiles
 from strongroom_proto import pem
 from strongroom_proto.v1.dataset_pb2 import CreateDatasetVersionRequest, GetUploadRequest
@@ -152,6 +153,22 @@ def test_swapped_bytecode_would_steal_and_is_not_granted(site, ann, owner, admin
         assert "is not what its source builds" in said
         assert "packs/extra.code.0" in said
     assert grants(owner, data) == []
+
+
+def test_sdk_rebuilds_before_it_grants_and_needs_fingerprints(site, ann, reports, swapped, capsys):
+    data, honest = ann.dataset(), pinned(site.agent(HARMLESS))
+    with Client("ann", home=ann.home) as client:
+        with fails("MEASUREMENT_MISMATCH", "not what its source builds") as refusal:
+            client.grant(data, pinned(swapped))
+        assert "packs/extra.code.0" in refusal.value.__notes__[-1]
+        with fails("INVALID_ARGUMENT", "needs a fingerprint") as refusal:
+            client.grant(data, honest[:-50], to="reports")
+        assert f"Rebuilding {honest}" in refusal.value.__notes__[0]
+        assert client.list_grants(data) == []
+        assert client.grant(data, honest, to=reports).notices == ()  # it is rebuilt only once
+    receipt = ann.run("", data, honest, "reports").receipt
+    assert verify(receipt, ann.folder / "trust.json", require_sealed=True).sealed
+    assert capsys.readouterr() == ("", "")
 
 
 def test_swapped_bytecode_is_neither_signed_for_nor_adopted(site, ann, owner, admin, swapped):
