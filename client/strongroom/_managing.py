@@ -1,32 +1,26 @@
 """`Client`'s methods that add agents, grant, revoke and list.
 
-Each calls the function that its command calls, and turns the answer into a record. What grants
-and agents need is imported on use, as an enclave that only asks for a key loads this module too.
+Each calls the function that its command calls, and turns the answer into a record.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from strongroom import _grant_terms, _listing
+from strongroom import _grant_terms, _granting, _listing
 from strongroom._arguments import parse_moment
 from strongroom._connection import Connection
 from strongroom._files import file_errors
-from strongroom._profiles import default_home
+from strongroom._proposing import Signed
 from strongroom._witness import Witness
 from strongroom._workspace import Workspace
 from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import agent_pb2, dataset_pb2, policy_pb2, run_pb2
-
-if TYPE_CHECKING:
-    from strongroom._proposing import Signed
 
 _EXISTED = (
     "This was granted before, so nothing was changed. To start its counts again, revoke it first."
@@ -34,11 +28,8 @@ _EXISTED = (
 
 
 class Manager:
-    def __init__(
-        self, broker: Connection, witness: Witness, home: str | os.PathLike[str] | None
-    ) -> None:
-        self._broker, self._witness = broker, witness
-        self._home = Path(home or default_home()).absolute()
+    def __init__(self, broker: Connection, witness: Witness, home: Path) -> None:
+        self._broker, self._witness, self._home = broker, witness, home
 
     def add_agent(self, folder: Path, base: str) -> AgentVersion:
         from strongroom._building.projects import add_agent
@@ -48,8 +39,6 @@ class Manager:
         return replace(_agent(response.agent_version), notices=tuple(notices))
 
     def grant(self, dataset: str, agent: str, terms: _grant_terms.GrantTerms) -> Grant:
-        from strongroom import _granting
-
         request = _grant_terms.repeatable(dataset, agent, **terms)
         with self._collecting() as (workspace, notices), self._witness.watching():
             made = _granting.make(self._broker, request, workspace)
@@ -61,8 +50,6 @@ class Manager:
         return replace(grant, existed=response.existed, notices=tuple(notices))
 
     def revoke(self, dataset: str, agent: str, caller: str, grant_id: str) -> list[Grant]:
-        from strongroom import _granting
-
         request = policy_pb2.RevokeGrantsRequest(
             dataset=dataset, agent=agent, caller=caller, grant=grant_id, unless_revoked=True
         )
@@ -102,7 +89,7 @@ class Manager:
             raise
 
 
-def _awaiting(signed: "Signed | None") -> str:
+def _awaiting(signed: Signed | None) -> str:
     """The proposal's id, unless this signature was the last that it needed."""
     return signed.response.proposal.id if signed and not signed.response.passed else ""
 

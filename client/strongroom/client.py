@@ -4,15 +4,14 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from strongroom import _downloads, _key_release, _revealing, _running
 from strongroom._connection import Connection
 from strongroom._grant_terms import GrantTerms
-from strongroom._managing import Manager
-from strongroom._profiles import Profiles
+from strongroom._profiles import Profiles, default_home
 from strongroom._revealing import Revealed
 from strongroom._witness import Witness
 from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
@@ -24,6 +23,9 @@ from strongroom_proto.v1.log_pb2 import GetCheckpointRequest
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec, StreamRunRequest
 from strongroom_proto.v1.session_pb2 import CloseSessionRequest, OpenSessionRequest
 
+if TYPE_CHECKING:
+    from strongroom._managing import Manager
+
 
 class Client:
     """A connection to the broker of a profile. Threads may share one."""
@@ -34,7 +36,7 @@ class Client:
         self._broker = Connection(Profiles(home).load(profile))
         self._witness, self._closed = Witness(self._broker, home), False
         self._sessions: set[Session] = set()  # that are open
-        self._manager = Manager(self._broker, self._witness, home)
+        self._home = Path(home or default_home()).absolute()
 
     def __enter__(self) -> Self:
         return self
@@ -215,6 +217,13 @@ class Client:
     ) -> list[RunRecord]:
         """Newest first. With `limit=None`, all of them."""
         return self._manager.runs(agent, state, limit)
+
+    @cached_property
+    def _manager(self) -> "Manager":
+        """Loaded on first use, which an enclave that only asks for a key never makes."""
+        from strongroom._managing import Manager
+
+        return Manager(self._broker, self._witness, self._home)
 
     def _stream(self, spec: RunSpec, timeout: float | None, proofs: GetCheckpointRequest) -> Stream:
         request = StreamRunRequest(spec=spec, proofs=proofs)
