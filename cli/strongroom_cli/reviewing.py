@@ -4,52 +4,31 @@ Other people's text is set behind a margin, with nothing left invisible. The ter
 come last, so that they are what stays on the screen.
 """
 
-import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from strongroom._building.images import before_and_after, kind_of
+from strongroom._building.reviews import Difference, Examiner
 from strongroom._connection import Connection
-from strongroom._review import Proposed, Review
-from strongroom_cli import images, output
-from strongroom_host.image.diff import Difference, compare
-from strongroom_host.image.manifest import Manifest
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom._review import Proposed, Review, policy_diff
+from strongroom_cli import output
 from strongroom_proto.text import visible
 
 Shown = tuple[dict[str, Any], str]  # for --json, and for a terminal
 
 _WIDTH = 120  # a longer line is folded here, where it keeps the margin
-_GRAVE = {
-    "get": "The caller could download data in the clear.",
-    "release": "The data itself would go to an enclave outside the jail.",
-    "diagnostics": "The caller would see prints and tracebacks, which can hold rows.",
-    "inspect": "The caller would see those of other callers' runs too.",
-    "transcript": "The caller could open the tasks and calls of anyone's runs.",
-    "write": "The agent could write new versions of the dataset.",
-    "approve": "The approvers would see the tasks, calls or results that wait for them.",
-}
 
 
 class Reader:
     def __init__(self, broker: Connection) -> None:
-        self._images = images.BrokerImages(broker)
+        self._examiner = Examiner(broker)
 
     def review(self, review: Review) -> Shown:
-        reviewed, found = review.fields, self._difference(review)
-        cautions = [_GRAVE[action] for action in reviewed["actions"] if action in _GRAVE]
-        cautions += [f"It lifts limits of {lifted}." for lifted in reviewed.get("lifts", ())]
-        if replaced := reviewed.get("replaces"):
-            cautions.append(f"Approving it revokes {', '.join(replaced)}.")
-        if looser := reviewed.get("looser_than"):
-            cautions.append(f"It lacks limits that another version has under {looser}.")
+        reviewed = review.fields
+        found, cautions = self._examiner.examine(review, "`strongroom agent export` saves it.")
         lines = [f"== {reviewed['request']} for {reviewed['dataset']['name']} =="]
-        if found:
-            lines += _difference(found)
-            cautions += _cautions(found)
-        else:
-            cautions.append("It names no one version of an agent, so there is no source to show.")
+        lines += _difference(found) if found else ()
         facts = {
             "request": reviewed["request"],
             "dataset": _named(reviewed["dataset"]),
@@ -78,28 +57,11 @@ class Reader:
             "\n\n".join([*(each for _, each in reviews), text]),
         )
 
-    def _difference(self, review: Review) -> Difference | None:
-        old, new = (self._image(review.fields[field]) for field in ("since", "version"))
-        if review.fields["base_only"] and not (old and new and old.upload == new.upload):
-            message = "The broker says that only the base has changed, and more has."
-            raise StrongroomError(Code.PROOF_INVALID, message, "Tell the operator.")
-        return compare(old, new) if new else None
-
-    def _image(self, version: dict[str, Any] | None) -> Manifest | None:
-        if not version:
-            return None
-        return self._images.manifest(f"{version['name']}@{version['mrenclave']}")
-
 
 def proposal(proposed: Proposed) -> Shown:
     motion, given = proposed.motion, proposed.given
     old, new, labels = motion.replaces, motion.result, dict(sorted(given.labels.items()))
-    # Cedar ends a comment at a carriage return too.
-    before, after = (
-        [line.decode() for line in text.encode().splitlines()]
-        for text in (given.old_cedar, given.new_cedar)
-    )
-    diff = "\n".join(difflib.unified_diff(before, after, "in force", "proposed", lineterm=""))
+    diff = policy_diff(proposed)
     lines = [f"== {motion.proposal} for {motion.dataset_name} =="]
     lines += margin(diff) if diff else ["The policy's lines stay as they are."]
     lines += [f"  {name} is {visible(label)}" for name, label in labels.items() if name in diff]
@@ -148,14 +110,6 @@ def _difference(found: Difference) -> Iterator[str]:
     for change in found.source:
         how = f"{change.name} is {kind_of(change)}, and {change.caution or 'empty'}."
         yield from margin(change.diff or how)
-
-
-def _cautions(found: Difference) -> Iterable[str]:
-    for change in found.source:
-        if change.caution:
-            yield f"{change.name!a}: {change.caution}. `strongroom agent export` saves it."
-        elif not all(line.isascii() for line in change.diff.split("\n") if line.startswith("+")):
-            yield f"{change.name!a} gains characters outside ASCII, and some look like others."
 
 
 def _extent(found: Difference, base_only: bool) -> str:

@@ -1,5 +1,6 @@
 """An owner's side of requests and proposals. Each digest is computed here, from what is shown."""
 
+import difflib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,15 @@ def fetch(broker: Connection, proposal_id: str) -> Proposed:
     ):
         raise _misled()
     return Proposed(given, motion, reviews)
+
+
+def policy_diff(proposed: Proposed) -> str:
+    # Cedar ends a comment at a carriage return too.
+    before, after = (
+        [line.decode() for line in text.encode().splitlines()]
+        for text in (proposed.given.old_cedar, proposed.given.new_cedar)
+    )
+    return "\n".join(difflib.unified_diff(before, after, "in force", "proposed", lineterm=""))
 
 
 def sign(

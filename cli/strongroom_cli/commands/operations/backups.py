@@ -8,18 +8,17 @@ from typing import Annotated
 
 import typer
 
+from strongroom import _holds
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys, consent
 from strongroom_cli.arguments.options import listed, wrong_usage
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_cli.machine import broker_folder, require_linux
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import writing
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import lifecycle_pb2 as pb
-
-_SHORT = 16  # digits of a digest
 
 
 @command(PROFILE, JSON)
@@ -152,21 +151,20 @@ def reconfirm(
         return
     with connect() as broker:
         if code:
-            given = sys.stdin.readline() if code == "-" else code
-            broker.lifecycle.UnlockRestore(pb.UnlockRestoreRequest(code=given))
-        holds = [reply.hold for reply in broker.lifecycle.ListHolds(pb.ListHoldsRequest())]
+            _holds.unlock(broker, sys.stdin.readline() if code == "-" else code)
+        holds = _holds.waiting(broker)
         if not digests and not (holds and consent.can_ask()):
             text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
             output.answer({"holds": [*map(output.plain, holds)]}, text)
             return
-        chosen = {hold.scope: hold for hold in (_matching(holds, each) for each in digests or ())}
+        matches = (_holds.matching(holds, digest) for digest in digests or ())
+        chosen = {hold.scope: hold for hold in matches}
         awaiting = {}
         for hold in chosen.values() or filter(_agreed, holds):
-            request = pb.ReconfirmRequest(scope=hold.scope, digest=hold.digest)
-            awaiting[hold.scope] = others = list(broker.lifecycle.Reconfirm(request).awaiting)
+            awaiting[hold.scope] = others = _holds.reconfirm(broker, hold)
             if not output.as_json:
                 rest = f" It still waits for {', '.join(others)}." if others else ""
-                output.say(f"Reconfirmed {_title(hold)}.{rest}")
+                output.say(f"Reconfirmed {_holds.title(hold)}.{rest}")
     if output.as_json:
         output.document({"awaiting": awaiting})
 
@@ -185,14 +183,6 @@ def _agreed(hold: pb.Hold) -> bool:
     return not hold.confirmed and typer.confirm("Is all of this still wanted?", err=True)
 
 
-def _matching(holds: list[pb.Hold], digest: str) -> pb.Hold:
-    for hold in holds:
-        if len(digest) >= _SHORT and hold.digest.startswith(digest.lower()):
-            return hold
-    message = f"Nothing of yours that waits has the digest {quoted(digest)}. It may have changed."
-    raise StrongroomError(Code.NOT_FOUND, message, "Read it again with `strongroom reconfirm`.")
-
-
 def _unlocking(code: str) -> str:
     return (
         "Give this only to someone whom you know to be an admin still: "
@@ -200,19 +190,15 @@ def _unlocking(code: str) -> str:
     )
 
 
-def _title(hold: pb.Hold) -> str:
-    return hold.name or "the operator's policy and the identities"
-
-
 def _shown(hold: pb.Hold) -> str:
     when = output.plain(hold)["backup_time"]
     policy = hold.cedar.strip().splitlines() or ["(permits nothing)"]
-    lines = [f"== {_title(hold)}, from a backup of {when}", *hold.facts]
+    lines = [f"== {_holds.title(hold)}, from a backup of {when}", *hold.facts]
     lines += [f"policy version {hold.policy_version}:", *(f"| {line}" for line in policy)]
     lines.append(f"Waits for {', '.join(hold.awaiting)}.")
     if not hold.confirmed:
         lines.append(
             "Revoke or destroy again whatever was revoked or destroyed since. If all is right: "
-            f"strongroom reconfirm {hold.digest[:_SHORT]}"
+            f"strongroom reconfirm {hold.digest[: _holds.SHORT]}"
         )
     return "\n".join(lines)

@@ -2,14 +2,12 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _review, _sealed
-from strongroom_attestation.mandate import sha256
+from strongroom import _deciding, _review
 from strongroom_cli import output
 from strongroom_cli.arguments.options import Identities, OnlyDataset
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
-from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.review_pb2 import MergeProposalsRequest, WithdrawProposalRequest
+from strongroom_proto.v1.review_pb2 import MergeProposalsRequest
 
 ProposalId = Annotated[str, typer.Argument(metavar="PROPOSAL")]
 
@@ -59,19 +57,7 @@ def sign(
     """
     digest = proposing.check_digest(digest)
     with connect() as broker:
-        found = [each.id for each in _review.proposals(broker) if sha256(each.motion) == digest]
-        proposed = _review.fetch(broker, found[0]) if found else None
-        if not proposed or proposed.motion.digest != digest:
-            message = "No open proposal has that digest, so nothing was signed."
-            hint = (
-                "It is closed, or the dataset has a new version. See `strongroom proposals list`."
-            )
-            raise StrongroomError(Code.CONFLICT, message, hint)
-        if _sealed.is_sealed(broker):
-            _sealed.rebuild_for(
-                broker, proposed.given.old_cedar, proposed.given.new_cedar, terminal()
-            )
-        signed = _review.sign(broker, proposed, identities or ())
+        signed = _deciding.sign(broker, digest, terminal(), identities or ())
     output.answer(*proposing.outcome(signed))
 
 
@@ -95,6 +81,6 @@ def withdraw(proposal: ProposalId) -> None:
         strongroom proposals withdraw PROPOSAL
     """
     with connect() as broker:
-        closed = broker.review.WithdrawProposal(WithdrawProposalRequest(id=proposal)).closed
+        closed = _deciding.withdraw(broker, proposal)
     text = f"Withdrew {proposal}." if closed else f"Your signature is off {proposal}."
     output.answer({"proposal": proposal, "closed": closed}, text)

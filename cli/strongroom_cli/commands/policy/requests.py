@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _review, _sealed
+from strongroom import _deciding, _review
 from strongroom._connection import Connection
 from strongroom._review import Review
 from strongroom_cli import output
@@ -50,7 +50,7 @@ def show(
     from strongroom_cli.reviewing import Reader
 
     with connect() as broker:
-        found = _reviews(broker, base_only, id=request, dataset=dataset)
+        found = _deciding.open_reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
     advice = f"To approve: strongroom requests approve {' '.join(each.digest for each in found)}"
     if any("lifts" in request.fields for request in found):
@@ -82,32 +82,19 @@ def approve(
         message = "Give the digests to approve, or --base-only."
         raise wrong_usage(message, "See `strongroom requests show`.")
     with connect() as broker:
-        found = _reviews(broker, base_only, dataset=dataset)
-        if missing := wanted - {request.digest for request in found}:
-            message = f"No open request has the digest {min(missing)}, so nothing was approved."
-            hint = "It is closed, or what was shown has changed. See `strongroom requests show`."
-            raise StrongroomError(Code.CONFLICT, message, hint)
+        found = _deciding.open_reviews(broker, base_only, dataset=dataset)
         if wanted:
-            found = [request for request in found if request.digest in wanted]
+            found = _deciding.with_digests(found, wanted)
         else:
             _confirm(broker, found)
-        if _sealed.is_sealed(broker):
-            for request in found:
-                _sealed.rebuild_for(broker, "", request.fields["cedar"], terminal())
-        by_dataset: dict[str, list[Review]] = {}
-        for request in found:
-            by_dataset.setdefault(request.fields["dataset"]["name"], []).append(request)
         done = []
-        for name, reviews in by_dataset.items():
-            for approved, signed in _review.approve(
-                broker, name, reviews, replace, identities or ()
-            ):
-                fields, text = proposing.outcome(signed)
-                done.append(
-                    fields | {"requests": [request.fields["request"] for request in approved]}
-                )
-                # Said now, as a later dataset's may fail.
-                (output.notice if output.as_json else output.say)(text)
+        for approved, signed in _deciding.approve(
+            broker, found, terminal(), replace, identities or ()
+        ):
+            fields, text = proposing.outcome(signed)
+            done.append(fields | {"requests": [request.fields["request"] for request in approved]})
+            # Said now, as a later dataset's may fail.
+            (output.notice if output.as_json else output.say)(text)
     if output.as_json:
         output.document({"proposals": done})
 
@@ -123,9 +110,8 @@ def decline(
     Examples:
         strongroom requests decline REQUEST --reason 'It returns whole rows'
     """
-    asked = pb.DeclineGrantRequestRequest(id=request, dataset=dataset, reason=reason)
     with connect() as broker:
-        rows = rows_of(broker.review.DeclineGrantRequest(asked).requests)
+        rows = rows_of(_deciding.decline(broker, request, dataset, reason))
     text = f"Declined {request} for {', '.join(row['dataset'] for row in rows)}."
     output.answer({"requests": rows}, text)
 
@@ -151,16 +137,6 @@ def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
         review = row.pop("review")
         row["base_only"] = Review(review).fields["base_only"] if review else None
     return rows
-
-
-def _reviews(broker: Connection, base_only: bool, **which: str) -> list[Review]:
-    found = [
-        Review(request.review) for request in _review.requests(broker, **which) if request.review
-    ]
-    if found := [request for request in found if request.fields["base_only"] or not base_only]:
-        return found
-    message = f"No such open{' base-only' * base_only} request is yours to review."
-    raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")
 
 
 def _confirm(broker: Connection, reviews: list[Review]) -> None:
