@@ -7,13 +7,14 @@ import typer
 
 from strongroom import _enrolment
 from strongroom._connection import pages
+from strongroom._fingerprints import own_fingerprint
 from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_password
 from strongroom_cli.arguments.options import parsed, wrong_usage
 from strongroom_cli.arguments.times import parse_time
-from strongroom_cli.commands.operations.login import own_fingerprint, say_saved
+from strongroom_cli.commands.operations.login import say_saved
 from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, connect
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto import pem

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from strongroom import _enrolment
+from strongroom._fingerprints import own_fingerprint
 from strongroom._profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
@@ -17,11 +18,9 @@ from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import (
     fingerprint,
-    key_fingerprint,
     pem,
     read_certificates,
     read_token,
-    subject_fingerprint,
 )
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1.identity_pb2 import Identity
@@ -90,13 +89,6 @@ def _require_vouched_for(ca: str, trust: Path) -> None:
         message = "This is not the broker that the steward has attested."
         hint = "If its CA was rotated, get a new trust file. Otherwise give it no data."
         raise StrongroomError(Code.PROOF_INVALID, message, hint)
-
-
-def own_fingerprint(identity: Identity, credentials: Credentials, sealed: bool) -> str:
-    """An ordinary broker may have a certificate from before it recorded their keys."""
-    if identity.company:
-        return subject_fingerprint(identity.company, identity.subject)
-    return (key_fingerprint if sealed else fingerprint)(credentials.certificate)
 
 
 def say_saved(profile: str, identity: Identity) -> None:
