@@ -36,13 +36,20 @@ def describe(
 
 
 def make(broker: Connection, request: pb.CreateGrantRequest, workspace: Workspace) -> Made:
+    """Creates the grant, and signs the proposal if it became one."""
+    response = create(broker, request, workspace)
+    signed = sign_own(broker, response.proposal, workspace) if response.proposal else None
+    return Made(response, signed)
+
+
+def create(
+    broker: Connection, request: pb.CreateGrantRequest, workspace: Workspace
+) -> pb.CreateGrantResponse:
     """On a sealed broker this first rebuilds the image, which may take minutes."""
     with broker.errors():
         if _sealed.is_sealed(broker):
             _sealed.require_rebuilt(broker, _sealed.pin(broker, request, workspace), workspace)
-        response = broker.policies.CreateGrant(request)
-    signed = sign_own(broker, response.proposal, workspace) if response.proposal else None
-    return Made(response, signed)
+        return broker.policies.CreateGrant(request)
 
 
 def revoke(

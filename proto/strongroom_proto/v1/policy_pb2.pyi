@@ -343,6 +343,7 @@ class CreateGrantRequest(_message.Message):
     TRACEBACKS_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
     UNLESS_GRANTED_FIELD_NUMBER: _builtins.int
+    PREVIEW_DIGEST_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """Empty permits runs on a task alone."""
     agent: _builtins.str
@@ -395,6 +396,8 @@ class CreateGrantRequest(_message.Message):
     """
     replace: _builtins.bool
     """Revokes the caller's grants of the same thing, even if this one lifts their limits."""
+    preview_digest: _builtins.str
+    """From PreviewGrant. If set, the call is refused unless it would still do exactly that."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """The default is never."""
@@ -473,10 +476,11 @@ class CreateGrantRequest(_message.Message):
         tracebacks: _builtins.bool = ...,
         replace: _builtins.bool = ...,
         unless_granted: Global___CreateGrantRequest.UnlessGranted | None = ...,
+        preview_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "release", b"release", "unless_granted", b"unless_granted", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "outputs", b"outputs", "passed", b"passed", "release", b"release", "replace", b"replace", "result_schema", b"result_schema", "tracebacks", b"tracebacks", "transcripts", b"transcripts", "unless_granted", b"unless_granted", "version", b"version", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "outputs", b"outputs", "passed", b"passed", "preview_digest", b"preview_digest", "release", b"release", "replace", b"replace", "result_schema", b"result_schema", "tracebacks", b"tracebacks", "transcripts", b"transcripts", "unless_granted", b"unless_granted", "version", b"version", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__diagnostics: _TypeAlias = _typing.Literal["diagnostics"]  # noqa: Y015
     _WhichOneofArgType__diagnostics: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics"]  # noqa: Y015
@@ -700,6 +704,9 @@ class PreviewGrantResponse(_message.Message):
     GRANT_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Of the grant's statements, the grants that it replaces, and the dataset's quorum."""
     @_builtins.property
     def grant(self) -> Global___Grant:
         """The real one will have another id."""
@@ -718,10 +725,11 @@ class PreviewGrantResponse(_message.Message):
         grant: Global___Grant | None = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
         replaced: _abc.Iterable[Global___Grant] | None = ...,
+        digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "notices", b"notices", "replaced", b"replaced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "grant", b"grant", "notices", b"notices", "replaced", b"replaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

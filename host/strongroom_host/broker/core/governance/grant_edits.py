@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
+from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import exceptions, grants, limits, rules
 from strongroom_attestation.policy.question import OPERATOR
-from strongroom_host.broker.core.catalog import agents, destinations, identities, proposals
+from strongroom_host.broker.core.catalog import (
+    agents,
+    datasets,
+    destinations,
+    identities,
+    proposals,
+)
 from strongroom_host.broker.core.governance import grant_effects, grant_repeats
 from strongroom_host.broker.core.governance.grant_drafts import draft, expiry
 from strongroom_host.broker.core.governance.grant_terms import require_among
@@ -16,6 +23,7 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
 from strongroom_proto.v1.destination_pb2 import AllowDestinationRequest, AllowDestinationResponse
+from strongroom_wire.statement import canonical
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,9 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
     if request.HasField("unless_granted") and (earlier := _earlier(tx, request)):
         return earlier
     planned = _plan(tx, request)
+    if request.preview_digest and request.preview_digest != _digest(tx, planned):
+        message = "The grant would no longer be what was shown, so nothing was granted."
+        raise StrongroomError(Code.CONFLICT, message, "See again what it will permit.")
     scope, drafted = planned.scope, planned.drafted
     proposal = store(tx, scope, planned.cedar)
     if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
@@ -53,8 +64,17 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
 
 
 def preview_grant(tx: Transaction, request: pb.PreviewGrantRequest) -> pb.PreviewGrantResponse:
-    made = _described(tx, _plan(tx, request.terms), "")
-    return pb.PreviewGrantResponse(grant=made.grant, notices=made.notices, replaced=made.replaced)
+    made = _described(tx, planned := _plan(tx, request.terms), "")
+    return pb.PreviewGrantResponse(
+        grant=made.grant, notices=made.notices, replaced=made.replaced, digest=_digest(tx, planned)
+    )
+
+
+def _digest(tx: Transaction, planned: _Planned) -> str:
+    """Without the grant's id, which is drawn anew each time."""
+    statements = grants.add_grant("", grants.ID_PREFIX, planned.drafted, "")
+    replaced = [grant.text for grant in planned.replaced]
+    return sha256(canonical([statements, replaced, datasets.quorum_of(tx, planned.scope)]))
 
 
 def _earlier(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse | None:

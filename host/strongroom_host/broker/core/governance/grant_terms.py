@@ -62,7 +62,7 @@ def caged(
 
 def require_coherent(request: pb.CreateGrantRequest) -> None:
     """No term is given that the grant would ignore."""
-    given = {field.name for field, _ in request.ListFields()} - {"unless_granted"}
+    given = {field.name for field, _ in request.ListFields()} - {"unless_granted", "preview_digest"}
     of_a_dataset = given & {"write", "derived", "get"} | ({"reveal"} if reveals(request) else set())
     if of_a_dataset and (not request.dataset or request.dataset.startswith(secrets.PREFIX)):
         raise invalid(f"--{min(of_a_dataset)} needs a dataset.")
