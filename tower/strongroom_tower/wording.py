@@ -8,11 +8,13 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
-from strongroom_attestation.policy import exceptions, syntax
+from strongroom_attestation.policy import counters, exceptions, grants, rules, syntax
 from strongroom_attestation.policy.evaluate import load
-from strongroom_attestation.policy.request import CALL_COUNTS, RUN_COUNTS
+from strongroom_attestation.policy.question import OPERATOR
+from strongroom_attestation.policy.request import CALL_COUNTS, RUN_COUNTS, counter_fact, resource_of
 from strongroom_proto.text import format_size, parse_size
 
 _Name = Callable[[str], str]
@@ -69,13 +71,22 @@ _FLAGS = {
     "run_approved": "a person has approved the run",
     "derived": "it is on what was made from this data, and not on the data itself",
 }
-_KINDS = {
+KINDS = {
     "card": "a card number",
     "iban": "an IBAN",
     "secret": "a secret",
     "email": "an email address",
     "ssn": "a US social security number",
     "unscanned": "anything that could not be scanned",
+}
+_COUNTED = {"bytes": "of calls", "reveals": "tokens revealed"}
+# Conditions that `grant` and the operator's first policy have, letter for letter.
+_SET_PHRASES = {
+    grants.CALLER_OR_AUTHOR: "they are that caller, or an author of the agent",
+    grants.ONLY_DIAGNOSTICS: "of others' runs, they read only prints and tracebacks",
+    grants.BEFORE_OR_APPROVED: "a person has approved the run, or is being asked to",
+    grants.RESULT_APPROVED: "a person approves each result first",
+    '!(action == Action::"call")': "it is not an outside call",
 }
 
 
@@ -129,6 +140,9 @@ def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -
         if not who and (among := _among(condition, name)) and among[0] == "principal":
             who = among[1]
             continue
+        if not who and actions == ["failure"] and [condition] == _parsed(grants.CALLER_OR_AUTHOR):
+            who = "The run's caller and the agent's authors"
+            continue
         match _compared(condition):
             case "measurement", "==", "" if actions == ["get"]:
                 conditions.append(("it was uploaded, and no agent wrote it", True))
@@ -142,7 +156,9 @@ def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -
                 continue
             case "time", "<", datetime() as end:
                 expired |= end <= now
-        words = _condition(condition, name)
+        if _is_needed_by_a_count(condition, node):
+            continue
+        words = _condition(condition, name) or _of_a_grant(condition, notes)
         conditions.append((words or syntax.render(condition), bool(words)))
     said = [f"The reason given: {notes['reason']}"] if notes.get("reason") else []
     if "redact" in notes:
@@ -150,8 +166,11 @@ def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -
     if permits and "diagnostics" in actions and any("result" in each for each, _ in conditions):
         said.append("What limits the result does not limit prints and tracebacks.")
     said += [f"The pattern: {notes['pattern']}"] if notes.get("pattern") else []
+    own_kind = resource_of(dataset_id)[0]
     others = [each for _, each in syntax.entities(node["resource"]) if each != dataset_id]
-    if others or node["resource"].get("entity_type", "Dataset") != "Dataset":
+    if dataset_id == OPERATOR:
+        said.append(_subject(node["resource"], name))
+    elif others or node["resource"].get("entity_type", own_kind) != own_kind:
         said.append("It is about something other than this dataset, so it has no effect.")
     sensitive = permits and (node["action"]["op"] == "All" or not SENSITIVE.isdisjoint(actions))
     return Statement(permits, who, what or "do nothing", conditions, said, sensitive, expired)
@@ -169,7 +188,57 @@ def _condition(node: syntax.Node, name: _Name) -> str:
         return f"the request holds {found}"
     if found := _detected(node.get("!", {}).get("arg", {})):
         return f"the request does not hold {found}"
+    if found := _detected(node.get("!", {}).get("arg", {}), "result_detected"):
+        return f"the result does not hold {found}"
     return _FLAGS.get(syntax.fact_named(node) or "", "")
+
+
+def _of_a_grant(node: syntax.Node, notes: dict[str, str]) -> str:
+    if count := _count(node):
+        (what, period), most = counters.budget_of(count[0]).split("_in_"), count[1]
+        amount = _size(most) if what == "bytes" else f"{most:,}"
+        per = "in all" if period == "total" else f"per {period}"
+        return f"there are at most {amount} {_COUNTED.get(what, what)} {per}"
+    phrases = {**_SET_PHRASES}
+    if schema := notes.get(rules.RESULT_SCHEMA):
+        phrases[grants.result_fits(schema)] = f"the result fits this JSON Schema: {schema}"
+    return next((words for cedar, words in phrases.items() if _parsed(cedar) == [node]), "")
+
+
+def _count(node: syntax.Node) -> tuple[str, int] | None:
+    """The tag and the limit, if it is a limit on one of a permit's own counters."""
+    match node:
+        case {
+            "<=": {
+                "left": {"getTag": {"left": counts, "right": {"Value": str(tag)}}},
+                "right": {"Value": int(most)},
+            }
+        } if counters.budget_of(tag) in counters.BUDGETS and syntax.fact_named(
+            counts
+        ) == counter_fact(tag):
+            return tag, most
+    return None
+
+
+def _is_needed_by_a_count(node: syntax.Node, statement: syntax.Node) -> bool:
+    """Cedar wants `hasTag` before `getTag`, and it says nothing more."""
+    counts = filter(None, map(_count, syntax.conditions(statement)))
+    return "hasTag" in node and any(node in _parsed(counters.condition(*each)) for each in counts)
+
+
+@lru_cache(256)
+def _parsed(condition: str) -> list[syntax.Node]:
+    (statement,) = syntax.parse(f"permit (principal, action, resource) when {{ {condition} }};")
+    return syntax.conditions(statement)
+
+
+def _subject(resource: syntax.Node, name: _Name) -> str:
+    """What a statement of the operator's is about."""
+    named = [
+        "a task alone" if kind == "Task" else name(key) for kind, key in syntax.entities(resource)
+    ]
+    every = f"every {kind.lower()}" if (kind := resource.get("entity_type")) else "everything"
+    return f"It is about {_listed(named, 'and') or every}."
 
 
 def _size(size: int) -> str:
@@ -179,7 +248,7 @@ def _size(size: int) -> str:
 
 
 def _kind(name: str) -> str:
-    return _KINDS.get(name, f"a match for '{name}'")
+    return KINDS.get(name, f"a match for '{name}'")
 
 
 def _compared(node: syntax.Node) -> tuple[str, str, Any]:
@@ -200,7 +269,7 @@ def _among(node: syntax.Node, name: _Name) -> tuple[str, str] | None:
     return None
 
 
-def _detected(node: syntax.Node) -> str:
+def _detected(node: syntax.Node, fact: str = "detected") -> str:
     match node:
         case {"contains": {"left": left, "right": one}}:
             kinds = [_value(one)]
@@ -208,7 +277,7 @@ def _detected(node: syntax.Node) -> str:
             kinds = [*map(_value, members)]
         case _:
             return ""
-    if syntax.fact_named(left) != "detected" or not all(kinds):
+    if syntax.fact_named(left) != fact or not all(kinds):
         return ""
     return _listed([*map(_kind, kinds)], "or")
 

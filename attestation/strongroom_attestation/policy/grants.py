@@ -27,10 +27,11 @@ from strongroom_attestation.policy.syntax import string, strings
 ID_PREFIX = "grant-"
 CALLER_OR_AUTHOR = f'(principal == context.caller || context.finding == "{AUTHOR}")'
 ONLY_DIAGNOSTICS = '(action != Action::"inspect" || context.finding == "diagnostics")'
+RESULT_APPROVED = '(action != Action::"result" || context.approved)'
 DEFAULT_MAX_RESULT = 256 << 10
 
 _APPROVED = "context.run_approved"
-_BEFORE_OR_APPROVED = f'(context.finding == "run" || {_APPROVED})'
+BEFORE_OR_APPROVED = f'(context.finding == "run" || {_APPROVED})'
 
 FIRST_OPERATOR_POLICY = """\
 // Owners decide who uses their datasets. Outside calls, and runs on a task alone, need more.
@@ -115,7 +116,7 @@ def add_grant(policy: str, grant_id: str, draft: Draft, comment: str) -> str:
     if draft.approvers:
         whose = [f"{_set('Caller', draft.approvers)}.contains(principal)"]
         whose += [f"context.caller == {caller}"]
-        whose += [_BEFORE_OR_APPROVED if each == _APPROVED else each for each in of_the_run]
+        whose += [BEFORE_OR_APPROVED if each == _APPROVED else each for each in of_the_run]
         if draft.need_approval:  # or another policy could have more shown to them
             whose.append(f"{strings(draft.need_approval)}.contains(context.finding)")
         written = _permit(written, head, "principal", [Action.APPROVE], resource, whose)
@@ -231,11 +232,15 @@ def _result_conditions(draft: Draft) -> list[str]:
         kinds = strings(draft.blocked_in_results)
         conditions.append(f"!context.result_detected.containsAny({kinds})")
     if Action.RESULT in draft.need_approval:
-        conditions.append('(action != Action::"result" || context.approved)')
+        conditions.append(RESULT_APPROVED)
     if draft.result_schema:
-        fits = f"context.result_fits.contains({string(rules.name_of(draft.result_schema))})"
-        conditions.append(f'(action != Action::"result" || {fits})')
+        conditions.append(result_fits(draft.result_schema))
     return conditions
+
+
+def result_fits(schema: str) -> str:
+    fits = f"context.result_fits.contains({string(rules.name_of(schema))})"
+    return f'(action != Action::"result" || {fits})'
 
 
 def _budgets(grant_id: str, draft: Draft, *, of_calls: bool) -> list[str]:

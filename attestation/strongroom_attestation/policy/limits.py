@@ -33,7 +33,8 @@ OF_RESULTS = {"result_bytes", "result_detected", "result_schema", "result approv
 _AT_MOST = {*BUDGETS, "run_number", "result_bytes"}
 _AT_LEAST = {"svn", "tcb_evaluation_number"}
 _FLAGS = {"derived": "derived", "run_approved": "run approval", "approved": "call approval"}
-_SCANNED = {"detected"}, {"result_detected"}
+SCANNED = {"detected": "calls", "result_detected": "results"}
+_SCANNED = [{fact} for fact in SCANNED]
 # Whether the first value of a limit is as strict as the second. Other limits must be equal.
 _AS_STRICT: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(("time", "result_bytes", "machine", "approvers", *BUDGETS), le),
@@ -92,6 +93,30 @@ def read(grant: grants.Grant, statements: Sequence[syntax.Node]) -> Terms:
                     only = f"{syntax.render(condition)}, for {', '.join(sorted(actions))}"
                     limits[OTHER + only] = True
     return Terms(grant, frozenset(abilities), limits, counted, product)
+
+
+def unlimited(terms: Terms, kinds: Sequence[str]) -> list[str]:
+    """In words, what the grant does not limit. `kinds` are those that the scanner finds."""
+    names, abilities = terms.limits.keys(), terms.abilities
+    runs, calls = bool(abilities & {Action.RUN, Action.RELEASE}), bool(terms.destinations)
+    lacking = {
+        "how long it lasts": "time" not in names,
+        "the number of runs": runs and names.isdisjoint({TOTAL_RUNS, *RUN_COUNTS}),
+        "the size of results": Action.RESULT in abilities and "result_bytes" not in names,
+        "the number of calls": calls and not any(name.startswith("calls_in") for name in names),
+        "the bytes of calls": calls and not any(name.startswith("bytes_in") for name in names),
+        "the number of tokens revealed": Action.REVEAL in abilities
+        and names.isdisjoint(REVEAL_COUNTS),
+    }
+    for name, where in SCANNED.items():
+        given = calls if where == "calls" else Action.RESULT in abilities
+        passed = passed_by(terms, name, kinds)
+        lacking[f"{', '.join(passed)} in {where}"] = given and bool(passed)
+    return [words for words, is_lacking in lacking.items() if is_lacking]
+
+
+def passed_by(terms: Terms, scan: str, kinds: Sequence[str]) -> list[str]:
+    return [kind for kind in kinds if kind not in terms.limits.get(scan, ())]
 
 
 def names_in(conditions: Sequence[syntax.Node]) -> set[str]:

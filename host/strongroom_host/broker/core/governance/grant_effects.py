@@ -18,6 +18,7 @@ from strongroom_attestation.policy.request import (
 from strongroom_host.broker.core.catalog import agents, destinations, identities
 from strongroom_host.broker.core.policy import grant_overlaps, grant_wording, policies
 from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.gateway.scanning import KINDS
 from strongroom_proto.v1 import policy_pb2 as pb
 
 # All but who calls which destination with which code, on which dataset, and when.
@@ -57,7 +58,7 @@ def describe(
         for name in terms.limits
         if name not in lifted
     )
-    into.unlimited.extend(grant_wording.unlimited(terms))
+    into.unlimited.extend(limits.unlimited(terms, KINDS))
     into.inactive = _why_inactive(tx, terms)
     into.cautions.extend(
         f"{other.grant.id} lifts these limits: {grant_wording.listed(tx, terms, names)}."

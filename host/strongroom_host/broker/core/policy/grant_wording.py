@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from strongroom_attestation.policy.limits import BUDGETS, OF_CALLS, OTHER, Terms
+from strongroom_attestation.policy.limits import BUDGETS, OF_CALLS, OTHER, SCANNED, Terms, passed_by
 from strongroom_attestation.policy.request import (
     REVEAL_COUNTS,
-    RUN_COUNTS,
-    TOTAL_RUNS,
     Action,
     cedar_time,
 )
@@ -15,8 +13,6 @@ from strongroom_host.broker.core.catalog import destinations, identities
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.gateway.scanning import KINDS
 from strongroom_proto.text import format_size
-
-SCANNED = {"detected": "calls", "result_detected": "results"}
 
 ABILITIES = {
     Action.RUN: "run the agent",
@@ -91,32 +87,15 @@ def limit_with_what_is_left(tx: Transaction, terms: Terms, name: str) -> str:
     return limit(tx, terms, name) + (f", {terms.left[name]:,} left" if counted else "")
 
 
-def unlimited(terms: Terms) -> list[str]:
-    names, abilities = terms.limits.keys(), terms.abilities
-    runs, calls = bool(abilities & {Action.RUN, Action.RELEASE}), bool(terms.destinations)
-    lacking = {
-        "how long it lasts": "time" not in names,
-        "the number of runs": runs and names.isdisjoint({TOTAL_RUNS, *RUN_COUNTS}),
-        "the size of results": Action.RESULT in abilities and "result_bytes" not in names,
-        "the number of calls": calls and not any(name.startswith("calls_in") for name in names),
-        "the bytes of calls": calls and not any(name.startswith("bytes_in") for name in names),
-        "the number of tokens revealed": Action.REVEAL in abilities
-        and names.isdisjoint(REVEAL_COUNTS),
-    }
-    for name, where in SCANNED.items():
-        given = calls if where == "calls" else Action.RESULT in abilities
-        passed = _passed(terms, name)
-        lacking[f"{', '.join(passed)} in {where}"] = given and bool(passed)
-    return [words for words, is_lacking in lacking.items() if is_lacking]
-
-
 def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> list[str]:
     """For a grant with the same terms, but with `instead` as the values of some limits."""
     terms = without_removed_destinations(tx, terms)
     found = _ability_options(tx, terms) if terms.kind == Action.RUN else []
     for name, where in SCANNED.items():
         if terms.destinations if where == "calls" else Action.RESULT in terms.abilities:
-            passed = _passed(terms, name) if name in terms.limits or where == "calls" else []
+            passed = (
+                passed_by(terms, name, KINDS) if name in terms.limits or where == "calls" else []
+            )
             passed += instead.get(name, "").split()
             found += [f"--pass {kind}:{where}" for kind in passed]
     left_out = {*SCANNED, *(() if Action.REVEAL in terms.abilities else REVEAL_COUNTS)}
@@ -181,7 +160,3 @@ def _option(tx: Transaction, terms: Terms, name: str, instead: str) -> str:
         case "tcb_evaluation_number":
             return f"--min-evaluation {value}"
     return f"--require-approval {name.split()[0]}"
-
-
-def _passed(terms: Terms, name: str) -> list[str]:
-    return [kind for kind in KINDS if kind not in terms.limits.get(name, ())]
