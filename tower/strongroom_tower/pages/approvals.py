@@ -2,6 +2,7 @@ from strongroom import _approvals
 from strongroom._connection import pages
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import approval_pb2 as pb
+from strongroom_tower.remedies import plainly
 from strongroom_tower.visit import Done, Page, Visit
 
 _MOST_SHOWN = 256 << 10
@@ -14,10 +15,7 @@ def waiting(visit: Visit) -> list[pb.Approval]:
     return [approval for page in found for approval in page.approvals]
 
 
-def listing(visit: Visit) -> Page:
-    return Page("approvals", "Approvals", live=2, approvals=waiting(visit))
-
-
+@plainly
 def show(visit: Visit, approval_id: str) -> Page:
     """The broker logs that this approver has seen it."""
     found = _approvals.read(visit.broker, approval_id)
@@ -31,6 +29,7 @@ def show(visit: Visit, approval_id: str) -> Page:
     )
 
 
+@plainly
 def answer(visit: Visit, approval_id: str) -> Done:
     """What is signed is what the page showed, whatever the broker might say now."""
     if visit.get("answer") not in ("approve", "deny"):
@@ -43,4 +42,4 @@ def answer(visit: Visit, approval_id: str) -> Done:
     )
     _approvals.answer(visit.broker, shown, approved := visit.get("answer") == "approve")
     verb = "approved" if approved else "denied"
-    return Done(f"You {verb} the {shown.action} of {shown.run_id}.", ("approvals",))
+    return Done(f"You {verb} the {shown.action} of {shown.run_id}.", ("inbox",))
