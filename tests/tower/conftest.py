@@ -43,9 +43,9 @@ def browser():
 
 
 @contextmanager
-def opened(browser, site, *options):
+def opened(browser, site, *options, **settings):
     """A tab on the overview. Nothing may break the CSP, raise, or come from anywhere else."""
-    with tower(site, *options) as link, browser.new_context() as context:
+    with tower(site, *options) as link, browser.new_context(**settings) as context:
         tab, problems, origin = context.new_page(), [], link.partition("/enter")[0]
         tab.set_default_timeout(20_000)
         tab.on("pageerror", problems.append)

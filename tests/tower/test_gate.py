@@ -216,7 +216,7 @@ def test_stop_button_works_when_the_pages_have_used_up_the_rate(own_site):
     assert site.log(run_id)[-1]["reason"] == "CANCELLED"
 
 
-def test_revoking_that_needs_a_quorum_gives_a_command_that_works(visitor, site, do):
+def test_revoking_that_needs_a_quorum_leads_to_the_proposal(visitor, site, do):
     data, other = site.dataset(), site.identity("owner").name
     do("policy", "scan", data, "--block", "card")
     (rule,) = re.findall(r"rule-\w+", do("policy", "show", data, "--json")["cedar"])
@@ -224,5 +224,4 @@ def test_revoking_that_needs_a_quorum_gives_a_command_that_works(visitor, site, 
     do("dataset", "owners", data, "--add", known, "--quorum", 2)
     reply = visitor.post(f"datasets/{data}/revoke", {"grant": rule})
     page = visitor.ask("GET", reply.headers["Location"]).text
-    command = re.search(r"Nothing has changed yet.*?strongroom ([\w -]+)", page)[1]
-    assert "To sign:" in do(*command.split()).out
+    assert re.search(f"Nothing has changed yet.*It takes away.*{rule}.*Sign exactly", page, re.S)

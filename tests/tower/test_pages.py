@@ -195,7 +195,7 @@ def test_erased_versions_and_the_fate_of_derived_ones_are_shown(tab, site, do):
     assert f"Erased with {gone}: {made}@1." in text(tab, f"log?dataset={made}")
 
 
-def test_open_proposals_are_shown_with_a_command_that_works(tab, site, do):
+def test_open_proposals_are_shown_with_a_link_to_sign_them(tab, site, do):
     site.grant(data := site.dataset(), site.scripted())
     other = site.identity("owner").name
     known = do("identity", "fingerprint", "--as", other).out.strip()
@@ -204,7 +204,8 @@ def test_open_proposals_are_shown_with_a_command_that_works(tab, site, do):
     (proposal,) = do("proposals", "list", "--dataset", data, "--json")["proposals"]
     said = text(tab, f"datasets/{data}")
     assert proposal["summary"] in said
-    assert f"strongroom proposals show {proposal['id']}" in said
+    tab.get_by_role("link", name=proposal["summary"]).click()
+    assert proposal["id"] in text(tab)
 
 
 def test_grant_cards_say_what_is_in_effect_for_each_caller(tab, site, do, cage, server):

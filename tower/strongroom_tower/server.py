@@ -22,6 +22,7 @@ _Outcome = Page | Download | Done | StrongroomError
 _View = Callable[..., Page | Download | Done]
 _FAILED = "That did not work"
 _STATIC = {"tower.css": "text/css", "live.js": "text/javascript", "mark.svg": "image/svg+xml"}
+_STATIC |= {"inbox.css": "text/css"}
 
 
 async def serve(tower: Tower, port: int, on_ready: Callable[[str], None]) -> None:
@@ -97,7 +98,9 @@ class _Site:
                 self._gate.admit_form(given.get("token", ""), request.headers)
             elif "X-Live" not in request.headers:
                 notice, self._notice = self._notice, ""
-            pool = "POST" if request.method == "POST" else "stop" if view is stop.show else "pages"
+            # A signature can wait minutes for a rebuild, so only stopping has the POST threads.
+            stops = request.method == "POST" and view.__module__ == stop.__name__
+            pool = "POST" if stops else "stop" if view is stop.show else "pages"
             in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads[pool])
             visit = Visit(self._tower, given)
             work = partial(in_thread, self._outcome, view, request, visit)

@@ -72,10 +72,8 @@ def revoke(visit: Visit, name: str) -> Done:
     request = policy_pb2.RevokeGrantsRequest(dataset=name, grant=grant)
     notice = f"Revoked {grant}. Any run that needed it is stopped."
     if proposal := visit.broker.policies.RevokeGrants(request).proposal:
-        notice = (
-            "Nothing has changed yet. The owners, you too, must review and sign it: "
-            f"strongroom proposals show {proposal}"
-        )
+        notice = "Nothing has changed yet. The owners, you too, must review and sign it."
+        return Done(notice, ("inbox", "proposals", proposal))
     return Done(notice, ("datasets", name))
 
 
