@@ -677,6 +677,12 @@ class ListRunsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    DATASET_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    CANCELLABLE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most 500. The default is 100."""
     page_token: _builtins.str
@@ -685,6 +691,26 @@ class ListRunsRequest(_message.Message):
     """Only runs of the agent with this name."""
     state: Global___RunState.ValueType
     """Only runs in this state."""
+    dataset: _builtins.str
+    """Only runs that this dataset's policy binds: those on it, and on what was made from it. A name
+    or an id. This, caller and cancellable leave out runs that are shown only as to an author.
+    """
+    caller: _builtins.str
+    """Only runs of this identity: a name, which covers all who have had it, or an id."""
+    cancellable: _builtins.bool
+    """Only runs for which this identity may call CancelRun."""
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Only runs whose create_time, as it is shown, is this second or later."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """Only runs whose create_time, as it is shown, is before this second."""
+
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If any are given, only these runs. At most 500."""
+
     def __init__(
         self,
         *,
@@ -692,10 +718,16 @@ class ListRunsRequest(_message.Message):
         page_token: _builtins.str = ...,
         agent: _builtins.str = ...,
         state: Global___RunState.ValueType = ...,
+        dataset: _builtins.str = ...,
+        caller: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        cancellable: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller", b"caller", "cancellable", b"cancellable", "dataset", b"dataset", "end_time", b"end_time", "ids", b"ids", "page_size", b"page_size", "page_token", b"page_token", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,23 +2,22 @@
 
 import json
 
-from sqlalchemy import ColumnElement, or_, select, true
+from sqlalchemy import select
 
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import agents, datasets
-from strongroom_host.broker.core.records import Agent, AgentVersion, Run, SessionRecord
+from strongroom_host.broker.core.records import Run, SessionRecord
 from strongroom_host.broker.core.runs import run_content, run_records, run_views, sessions
 from strongroom_host.broker.core.runs.release import FAILURE, Failure
+from strongroom_host.broker.data import run_filters
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction
-from strongroom_host.broker.store.columns import among
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1 import session_pb2
-from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR, ROLE_AUTHOR
+from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
 from strongroom_wire.statement import canonical
 
-_RUN, _BOUND = tables.runs.c, tables.run_datasets.c
+_RUN = tables.runs.c
 
 
 def show(tx: StoreTransaction, keys: Keys, run_id: str) -> pb.Run:
@@ -36,19 +35,12 @@ def get_run(tx: StoreTransaction, keys: Keys, request: pb.GetRunRequest) -> pb.G
 
 
 def list_runs(tx: StoreTransaction, keys: Keys, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
-    query = select(_RUN.seq, _RUN.id).where(_may_be_visible(tx))
-    if request.state in (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING):
-        query = query.where(_RUN.seq.in_([run.seq for run in tx.values(Run)]))
-    if request.state:
-        query = query.where(_RUN.state == request.state)
-    if request.agent:
-        versions = agents.versions(tx, request.agent, deleted_too=True)
-        query = query.where(among(_RUN.mrenclave, [version.mrenclave for version in versions]))
+    query = select(_RUN.seq, _RUN.id).where(*run_filters.conditions(tx, request))
     rows, token = tx.page(query, _RUN.seq, request, newest_first=True)
     shown = [
         _view(tx, keys, run)
         for run in tx.recall_all(Run, [(row.id,) for row in rows])
-        if run_records.in_full(tx, run) or run_records.is_authored(tx, run)
+        if run_filters.may_be_listed(tx, request, run)
     ]
     return pb.ListRunsResponse(runs=shown, next_page_token=token)
 
@@ -67,22 +59,6 @@ def list_sessions(
         found, token = paging.page(own, request, newest_first=True)
     shown = [sessions.to_message(tx, each) for each in found if sessions.is_visible(tx, each)]
     return session_pb2.ListSessionsResponse(sessions=shown, next_page_token=token)
-
-
-def _may_be_visible(tx: StoreTransaction) -> ColumnElement[bool]:
-    if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR):
-        return true()
-    which = [_RUN.caller_id == tx.actor.id]
-    if owned := datasets.owned_by(tx, tx.actor.id):
-        which.append(_RUN.seq.in_(select(_BOUND.seq).where(among(_BOUND.dataset_id, owned))))
-    if tx.actor.has(ROLE_AUTHOR):
-        own = [
-            version.mrenclave
-            for agent in tx.where(Agent, authors=tx.actor.id)
-            for version in tx.where(AgentVersion, agent_id=agent.id)
-        ]
-        which.append(among(_RUN.mrenclave, own) & (_RUN.state > pb.RUN_STATE_RUNNING))
-    return or_(*which)
 
 
 def _view(tx: StoreTransaction, keys: Keys, run: Run) -> pb.Run:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from sqlalchemy import JSON, ColumnElement, Text, case, cast, func, literal_column, select, true
 
 from strongroom_attestation.log import merkle
-from strongroom_attestation.log.fold import Identity, ends_a_receipt
+from strongroom_attestation.log.fold import ends_a_receipt
 from strongroom_attestation.log.replay import Entry
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.receipt.documents import to_base64
 from strongroom_attestation.receipt.story import citations, of_refusals_alone
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import agents, datasets
+from strongroom_host.broker.core.catalog import agents, datasets, names
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records import Run, Secret
 from strongroom_host.broker.core.transaction import (
@@ -243,8 +243,7 @@ def _about_agent(tx: StoreTransaction, reference: str) -> ColumnElement[bool]:
 
 def _about_identity(tx: StoreTransaction, name: str) -> ColumnElement[bool]:
     """What it did, and what was done to it."""
-    people = [*tx.where(Identity, names=name), *filter(None, [tx.find(Identity, name)])]
-    if not (ids := [person.id for person in people if name in (person.name, person.id)]):
+    if not (ids := names.identities_called(tx, name)):
         raise not_found("identity", name)
     return (
         _tagged(ids)

@@ -8,6 +8,7 @@ before. So a name that has changed its meaning is no longer enough, and an id mu
 import re
 from enum import StrEnum
 
+from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.records import Agent, Dataset, Name, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction, not_found
 from strongroom_proto.errors import Code, StrongroomError
@@ -48,6 +49,12 @@ def record(tx: Transaction, kind: Kind, name: str, meaning: str) -> None:
 
 def is_reused(tx: Transaction, kind: Kind, name: str) -> bool:
     return bool((known := tx.find(Name, kind.value, name)) and len(known.meanings) > 1)
+
+
+def identities_called(tx: Transaction, name: str) -> list[str]:
+    """The ids of all who have or had that name, revoked or not. An id stands for itself."""
+    people = [*tx.where(Identity, names=name), *filter(None, [tx.find(Identity, name)])]
+    return [person.id for person in people if name in (person.name, person.id)]
 
 
 def unknown(
