@@ -159,7 +159,14 @@ def get_dataset(tx: Transaction, request: pb.GetDatasetRequest) -> pb.GetDataset
 
 
 def list_datasets(tx: Transaction, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
-    found, token = paging.page(tx.values(Dataset), request)
+    wanted = request.search.casefold()
+
+    def matches(dataset: Dataset) -> bool:
+        owners = (identities.name_of(tx, owner) for owner in owners_of(tx, dataset.id))
+        in_a_name = wanted in dataset.name or any(wanted in owner for owner in owners)
+        return in_a_name or wanted == dataset.id
+
+    found, token = paging.page(filter(matches if wanted else None, tx.values(Dataset)), request)
     messages = [describe(tx, dataset.id) for dataset in found]
     return pb.ListDatasetsResponse(datasets=messages, next_page_token=token)
 
