@@ -45,6 +45,7 @@ class AgentVersion(_message.Message):
     PACKAGE_VERSIONS_FIELD_NUMBER: _builtins.int
     AGENT_SUSPENDED_FIELD_NUMBER: _builtins.int
     VERSION_SUSPENDED_FIELD_NUMBER: _builtins.int
+    DELETE_TIME_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Shared by all versions of the name."""
     name: _builtins.str
@@ -82,6 +83,10 @@ class AgentVersion(_message.Message):
     def package_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """When listed by package: each version of it in this image that matches. An unknown one is empty."""
 
+    @_builtins.property
+    def delete_time(self) -> _timestamp_pb2.Timestamp:
+        """Set if it has been deleted. Its image is then gone."""
+
     def __init__(
         self,
         *,
@@ -104,10 +109,11 @@ class AgentVersion(_message.Message):
         package_versions: _abc.Iterable[_builtins.str] | None = ...,
         agent_suspended: _builtins.bool = ...,
         version_suspended: _builtins.bool = ...,
+        delete_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "interface", b"interface"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "delete_time", b"delete_time", "interface", b"interface"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "agent_suspended", b"agent_suspended", "author", b"author", "base", b"base", "create_time", b"create_time", "image", b"image", "interface", b"interface", "mrenclave", b"mrenclave", "mrsigner", b"mrsigner", "name", b"name", "package_version", b"package_version", "package_versions", b"package_versions", "product_id", b"product_id", "simulation_only", b"simulation_only", "stale", b"stale", "suspended", b"suspended", "svn", b"svn", "version", b"version", "version_suspended", b"version_suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "agent_suspended", b"agent_suspended", "author", b"author", "base", b"base", "create_time", b"create_time", "delete_time", b"delete_time", "image", b"image", "interface", b"interface", "mrenclave", b"mrenclave", "mrsigner", b"mrsigner", "name", b"name", "package_version", b"package_version", "package_versions", b"package_versions", "product_id", b"product_id", "simulation_only", b"simulation_only", "stale", b"stale", "suspended", b"suspended", "svn", b"svn", "version", b"version", "version_suspended", b"version_suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -543,18 +549,22 @@ class GetAgentVersionRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: _builtins.int
+    INCLUDE_DELETED_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """NAME for the newest, or NAME@MRENCLAVE with any unique prefix. Before a whole measurement,
     NAME may be left out.
     """
+    include_deleted: _builtins.bool
+    """Also finds a deleted version, which old grants and refused runs may name."""
     def __init__(
         self,
         *,
         agent: _builtins.str = ...,
+        include_deleted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "include_deleted", b"include_deleted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,10 +58,11 @@ def versions(tx: Transaction, reference: str, *, deleted_too: bool = False) -> l
     return _newest_first(found)
 
 
-def one_version(tx: Transaction, reference: str) -> AgentVersion:
+def one_version(tx: Transaction, reference: str, *, deleted_too: bool = False) -> AgentVersion:
     """The newest version of NAME, or the one that NAME@PREFIX picks."""
     agent = tx.find_by(Agent, name=reference)
-    return (agent and measured(tx, agent.newest)) or versions(tx, reference)[0]
+    newest = agent and measured(tx, agent.newest)
+    return newest or versions(tx, reference, deleted_too=deleted_too)[0]
 
 
 def versions_among(tx: Transaction, name: str, measurements: Iterable[str]) -> list[AgentVersion]:
@@ -189,7 +190,8 @@ def get_agent_version(
             message = f"No agent has the measurement {quoted(reference[1:])}."
             raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom agent list`.")
         reference = version.name + reference
-    return pb.GetAgentVersionResponse(agent_version=describe(tx, one_version(tx, reference)))
+    found = one_version(tx, reference, deleted_too=request.include_deleted)
+    return pb.GetAgentVersionResponse(agent_version=describe(tx, found))
 
 
 def add_agent_author(
@@ -242,5 +244,6 @@ def describe(tx: Transaction, version: AgentVersion) -> pb.AgentVersion:
         simulation_only=version.simulation_only,
         author=identities.name_of(tx, version.author_id),
         create_time=timestamp(version.created),
+        delete_time=timestamp(version.deleted),
         interface=pb.AgentInterface(**version.interface) if version.interface else None,
     )
