@@ -2,6 +2,7 @@
 
 import re
 from itertools import islice
+from typing import Any
 
 from strongroom._arguments import wrong_usage
 from strongroom._connection import Connection, pages
@@ -35,13 +36,16 @@ def expiry_of(grant: policy_pb2.Grant) -> str | None:
     return found[1] if found else None
 
 
-def runs(broker: Connection, agent: str, state: str, limit: int | None) -> list[run_pb2.Run]:
+def runs(
+    broker: Connection, agent: str, state: str, limit: int | None, **filters: Any
+) -> list[run_pb2.Run]:
+    """`filters` are further fields of the request."""
     if state and state not in STATES:
         raise wrong_usage(f"{quoted(state)} is not a run's state.", f"Use {', '.join(STATES)}.")
     if limit is not None and limit < 1:
         raise wrong_usage("The limit must be at least 1.", "For all runs, give None.")
     request = run_pb2.ListRunsRequest(
-        agent=agent, state=STATES.get(state, run_pb2.RUN_STATE_UNSPECIFIED)
+        agent=agent, state=STATES.get(state, run_pb2.RUN_STATE_UNSPECIFIED), **filters
     )
     found = pages(broker.runs.ListRuns, request)
     return [*islice((run for page in found for run in page.runs), limit)]

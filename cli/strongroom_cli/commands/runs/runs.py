@@ -7,7 +7,8 @@ import typer
 from strongroom import _listing, _running
 from strongroom._witness import Witness
 from strongroom_cli import output
-from strongroom_cli.arguments.options import INT32, OnlyAgent, RunId
+from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset, RunId
+from strongroom_cli.arguments.times import Since, Until, period
 from strongroom_cli.commands.audit.evidence import read_checkpoint
 from strongroom_cli.commands.runs import results, revealing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
@@ -21,16 +22,25 @@ State = StrEnum("State", "PENDING RUNNING SUCCEEDED FAILED REFUSED CANCELLED")
 def list_(
     agent: OnlyAgent = "",
     state: Annotated[State | None, typer.Option(help="Only these.")] = None,
+    dataset: OnlyDataset = "",
+    caller: Annotated[str, typer.Option(metavar="NAME", help="Only of this caller.")] = "",
+    since: Since = "",
+    until: Until = "",
     limit: Annotated[int, typer.Option(min=1, max=INT32, help="At most this many.")] = 100,
 ) -> None:
     """List runs, newest first. An author also sees how the runs of their agents ended.
 
+    A dataset's runs include those on data that was made from it. Dates are in UTC.
+
     Examples:
         strongroom runs list
+        strongroom runs list --dataset ledger --caller app --from 2027-01-01 --to 2027-01-31
         strongroom runs list --agent aml --state failed --limit 10
     """
+    start, end = period(since, until) if since or until else (None, None)
+    filters = {"dataset": dataset, "caller": caller, "start_time": start, "end_time": end}
     with connect() as broker:
-        runs = _listing.runs(broker, agent, state or "", limit + 1)
+        runs = _listing.runs(broker, agent, state or "", limit + 1, **filters)
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
     output.listing("runs", rows, (*columns, "ending"))
