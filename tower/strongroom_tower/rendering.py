@@ -12,6 +12,7 @@ from markupsafe import Markup
 from strongroom_proto.text import format_size, visible
 from strongroom_proto.v1.run_pb2 import RunState
 from strongroom_tower.gate import Gate
+from strongroom_tower.readable import exact, readable
 from strongroom_tower.visit import Page, Tower
 
 
@@ -52,6 +53,8 @@ class Renderer:
             "size": format_size,
             "count": "{:,}".format,
             "state": lambda state: RunState.Name(state).removeprefix("RUN_STATE_").lower(),
+            "exact": exact,
+            "readable": readable,
         }
 
     def url(self, /, *path: str, **query: object) -> str:
