@@ -27,7 +27,7 @@ class Visitor:
 
     @property
     def token(self):
-        return re.search('name="token" value="([^"]+)"', self.get("stop").text)[1]
+        return re.search('name="token" value="([^"]+)"', self.get("stop?confirm=all").text)[1]
 
     def enter(self):
         return self.ask("GET", f"/enter?{self.link.query}")
@@ -149,10 +149,14 @@ def test_every_answer_has_the_strict_policy(visitor):
     ("path", "status", "said"),
     [
         ("runs/%3Cb%3E", 404, "There is no run &#39;&lt;b&gt;&#39;"),
-        ("runs?page=zz", 400, "page token"),
+        ("runs?page=zz", 200, "page token"),
+        ("agents?page=-1", 200, "page token"),
+        ("runs?state=done", 200, "no state &#39;done&#39;"),
+        ("runs?from=2027-01-02&to=2027-01-01", 200, "first day is after the last"),
+        ("runs?dataset=%00&caller=%00", 200, "no dataset named"),
         ("datasets/%00", 404, "no dataset named"),
         ("agents/none", 404, "no agent named"),
-        ("agents?package=%3E", 400, "not a package"),
+        ("agents?package=%3E", 200, "not a package"),
         ("receipts/none/file", 404, "no receipt"),
         ("log?from=31/01/2027", 200, "is not a date"),
         ("log?to=9999-12-31", 200, "is not a date"),
@@ -194,6 +198,7 @@ def test_rewritten_log_shuts_the_pages_but_not_the_stop_button(visitor, site):
     kept.write_text(re.sub(r"\n\d+\n", "\n99999\n", note, count=1))
     try:
         assert "LOG_REWRITTEN" in visitor.get("runs").text
+        assert "Yes, stop every run" in visitor.get("stop?confirm=all").text
         assert (visitor.get("stop").status, visitor.post("stop/all").status) == (200, 303)
     finally:
         kept.write_text(note)
@@ -212,6 +217,7 @@ def test_stop_button_works_when_the_pages_have_used_up_the_rate(own_site):
         token = (it := Visitor(link)).token
         eventually(lambda: "calls a second" in it.get("stop").text)
         assert "Stop every run" in it.get("stop").text
+        assert "Yes, stop every run" in it.get("stop?confirm=all").text
         assert it.post("stop/all", {"token": token}).status == 303
     assert site.log(run_id)[-1]["reason"] == "CANCELLED"
 

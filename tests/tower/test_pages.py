@@ -70,7 +70,7 @@ def test_timeline_is_live_and_an_approver_signs_by_keyboard_for_text_shown_as_te
     cage.allow(
         server.url, terms=("--require-approval", "call", "--approver", approver, "--to", caller)
     )
-    body = f"{HOSTILE}\u202e\u200b"
+    body = f"{HOSTILE}\u202e\u200b" + json.dumps("Иван") + " p\u0430ypal שרה,דוד"
     spec = site.spec(
         script(f"return [call({server.url!r}, it) for it in ({body!r}, 'b')]"), cage.data
     )
@@ -83,7 +83,12 @@ def test_timeline_is_live_and_an_approver_signs_by_keyboard_for_text_shown_as_te
             desk.get_by_role("link", name="Review the call").wait_for()
             press(desk, "Review the call")
             if answer != "Deny":
-                assert f"{HOSTILE}<U+202E><U+200B>" in desk.locator("pre").inner_text()
+                readable, exact = desk.locator("pre").all_inner_texts()
+                assert f'{HOSTILE}<U+202E><U+200B>"Иван" p\u0430ypal' in readable
+                assert f"{HOSTILE}<U+202E><U+200B>{json.dumps('Иван')} p<U+0430>ypal" in exact
+                assert "mixes alphabets" in text(desk)
+                payer, payee = (name.bounding_box() for name in desk.locator("bdi").all())
+                assert (payer["y"], payer["x"]) < (payee["y"], payee["x"])
                 assert server.seen == []
             press(desk, answer)
         assert "You denied the call" in text(desk)
@@ -274,7 +279,10 @@ def test_stop_button_stops_one_run_every_run_or_an_agent(tab, site):
     others = [site.begin(SLEEP, data)]
     with Client(home=site.home) as client:
         session = client.session(name, inputs={"data": data})
-        press(tab, "Stop…"), press(tab, "Stop every run")
+        press(tab, "Stop…"), press(tab, "Stop every run…")
+        assert "This stops 1 run and closes 1 session" in text(tab)
+        assert not site.record(others[0]).HasField("end_time")
+        press(tab, "Yes, stop every run")
         with fails("SESSION_ENDED"):
             session.call({"code": ""})
     assert "Runs stopped: 1. Sessions closed: 1." in text(tab)
@@ -291,7 +299,7 @@ def test_every_page_fits_a_phone_and_never_hides_that_it_is_simulated(tab, site)
     data = site.dataset(name=unique("d" * 50))
     site.grant(data, site.scripted())
     run_id, agent = site.run("", data).run_id, pinned(site.scripted()).replace("@", "/")
-    lists = ["runs", "agents", "datasets", "approvals", "log", "stop"]
+    lists = ["runs", "agents", "datasets", "approvals", "log", "stop", "stop?confirm=all"]
     tab.set_viewport_size({"width": 320, "height": 600})
     for path in (
         "",
@@ -345,6 +353,7 @@ def test_double_click_acts_once_and_reports_that(tab, site, do):
     tab.get_by_role("button", name=f"Suspend {name}").hover()
     tab.mouse.down(click_count=2), tab.mouse.up(click_count=2)
     tab.get_by_role("button", name="Stop every run").click()
+    tab.get_by_role("button", name="Yes, stop every run").click()
     expect(tab.get_by_role("status")).to_contain_text("Runs stopped: 0. Sessions")
     assert not do("agent", "show", name, "--json")["suspended"]
 
@@ -377,10 +386,31 @@ def test_page_is_called_live_only_while_it_is_current(browser, site):
         expect(live).to_be_visible()
 
 
-def test_live_page_says_when_it_is_out_of_date(tab, site):
-    tab.goto(f"{tab.root}approvals")
+def test_pages_say_that_the_broker_is_down_and_come_back_by_themselves(tab, browser, site, do):
+    name = site.scripted().name
+    wanted, sent = (tab.context.new_page() for _ in range(2))
+    cookies = tab.context.storage_state()
+    scriptless = browser.new_context(storage_state=cookies, java_script_enabled=False).new_page()
+    tab.goto(f"{tab.root}approvals"), sent.goto(f"{tab.root}stop")
     site.stop()
+    sent.get_by_role("button", name=f"Suspend {name}").click()
+    expect(sent.locator("main")).to_contain_text("will not be sent again")
+    wanted.goto(f"{tab.root}runs?agent={name}")
+    scriptless.goto(f"{tab.root}datasets")
+    assert "strongroom serve" in text(wanted)
+    assert "will come back by itself" in text(scriptless)
+    wanted.evaluate("window.isTheSameDocument = true")
     expect(tab.get_by_text("could not be refreshed")).to_be_in_viewport()
+    expect(tab.locator("#stale")).to_contain_text("cannot be reached")
     expect(tab.locator(".live")).to_be_hidden()
-    assert "strongroom serve" in text(tab, "")
+    expect(sent.get_by_text("answers again")).to_be_hidden()
+
     site.start()
+    expect(tab.locator(".live")).to_be_visible()
+    expect(tab.locator("#stale")).to_be_hidden()
+    expect(wanted.get_by_label("Agent")).to_have_value(name)
+    assert "Runs" in wanted.title()
+    assert wanted.evaluate("window.isTheSameDocument")
+    expect(scriptless.get_by_role("heading", name="Datasets")).to_be_visible()
+    expect(sent.get_by_text("answers again")).to_be_visible()
+    assert not do("agent", "show", name, "--json")["suspended"]

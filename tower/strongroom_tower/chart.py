@@ -14,13 +14,17 @@ class Period:
     step: timedelta
     bars: int
     ticks: str  # the format of a bar's time
+    from_midnight: bool = False  # and not up to the present
 
     def starts(self, now: datetime) -> list[datetime]:
+        if self.from_midnight:
+            now = now.astimezone(UTC).replace(hour=23)
         last = now - (now - datetime.fromtimestamp(0, UTC)) % self.step
         return [last - self.step * back for back in reversed(range(self.bars))]
 
 
 PERIODS = {
+    "today": Period("Today", timedelta(hours=1), 24, "%H:%M", from_midnight=True),
     "day": Period("24 hours", timedelta(hours=1), 24, "%H:%M"),
     "week": Period("7 days", timedelta(hours=6), 28, "%a %Hh"),
     "month": Period("30 days", timedelta(days=1), 30, "%d %b"),

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from strongroom_proto.text import format_size, visible
 from strongroom_proto.v1.run_pb2 import RunState
 from strongroom_tower.gate import Gate
+from strongroom_tower.outages import is_outage
 from strongroom_tower.readable import exact, readable
 from strongroom_tower.visit import Page, Tower
 
@@ -55,6 +56,7 @@ class Renderer:
             "state": lambda state: RunState.Name(state).removeprefix("RUN_STATE_").lower(),
             "exact": exact,
             "readable": readable,
+            "is_outage": is_outage,
         }
 
     def url(self, /, *path: str, **query: object) -> str:

@@ -73,7 +73,8 @@ class Visit:
 
     @property
     def paging(self) -> dict[str, Any]:
-        return {"page_size": PAGE_SIZE, "page_token": self.get("page")}
+        """`page` has the tokens of the pages that led here, so that each has a way back."""
+        return {"page_size": PAGE_SIZE, "page_token": self.get("page").rpartition(".")[2]}
 
 
 class Page:

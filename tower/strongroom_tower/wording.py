@@ -99,6 +99,7 @@ class Statement:
     notes: list[str]
     sensitive: bool  # it lets out more than results
     expired: bool
+    versions: dict[str, str]  # the measurement of each agent's version, by the word that names it
 
 
 @dataclass
@@ -135,8 +136,11 @@ def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -
         what = "run any agent, read any run's result, prints and transcript, and answer approvals"
         what = what if permits else "do anything"
     principals = [name(each) for _, each in syntax.entities(node["principal"])]
-    who, conditions, expired = _listed(principals, "or"), [], False
+    who, conditions, expired, versions = _listed(principals, "or"), [], False, {}
     for condition in syntax.conditions(node):
+        fact, _, value = _compared(condition)
+        if fact == "measurement" and isinstance(value, str) and name(value) != value:
+            versions[name(value)] = value
         if not who and (among := _among(condition, name)) and among[0] == "principal":
             who = among[1]
             continue
@@ -173,7 +177,8 @@ def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -
     elif others or node["resource"].get("entity_type", own_kind) != own_kind:
         said.append("It is about something other than this dataset, so it has no effect.")
     sensitive = permits and (node["action"]["op"] == "All" or not SENSITIVE.isdisjoint(actions))
-    return Statement(permits, who, what or "do nothing", conditions, said, sensitive, expired)
+    what = what or "do nothing"
+    return Statement(permits, who, what, conditions, said, sensitive, expired, versions)
 
 
 def _condition(node: syntax.Node, name: _Name) -> str:

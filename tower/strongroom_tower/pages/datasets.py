@@ -5,7 +5,7 @@ from strongroom import _review
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.lifecycle_pb2 import ListHoldsRequest
 from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
-from strongroom_tower import cards
+from strongroom_tower import cards, links, lists
 from strongroom_tower.visit import Page, Visit
 from strongroom_tower.wording import in_words
 
@@ -13,8 +13,13 @@ _VERSIONS = 10
 
 
 def listing(visit: Visit) -> Page:
-    found = visit.broker.datasets.ListDatasets(pb.ListDatasetsRequest(**visit.paging))
-    return Page("datasets", "Datasets", datasets=found.datasets, after=found.next_page_token)
+    return lists.filtered(visit, "datasets", "Datasets", _matching)
+
+
+def _matching(visit: Visit) -> dict[str, Any]:
+    request = pb.ListDatasetsRequest(search=visit.get("search"), **visit.paging)
+    found = visit.broker.datasets.ListDatasets(request)
+    return {"datasets": found.datasets, "after": found.next_page_token}
 
 
 def show(visit: Visit, name: str) -> Page:
@@ -22,7 +27,7 @@ def show(visit: Visit, name: str) -> Page:
     dataset = datasets.GetDataset(pb.GetDatasetRequest(name=name)).dataset
     versions = datasets.ListDatasetVersions(
         pb.ListDatasetVersionsRequest(
-            dataset=name, page_size=_VERSIONS, page_token=visit.get("page")
+            dataset=name, page_size=_VERSIONS, page_token=visit.paging["page_token"]
         )
     )
     own = tower.identity.name in dataset.owners and "owner" in tower.roles
@@ -48,7 +53,9 @@ def show(visit: Visit, name: str) -> Page:
         proposals=_review.proposals(visit.broker, name) if policy else [],
         unconfirmed=own and _awaits_reconfirming(visit, dataset.id),
         revocable=[grant.id for grant in policy.grants] if policy and own else [],
+        own=own,
         lineage=lineage,
+        openable=lineage and links.openable_runs(visit, (step.run_id for step in lineage.steps)),
         tree=lineage and [*_tree(lineage)],
     )
 

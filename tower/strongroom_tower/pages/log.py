@@ -1,15 +1,15 @@
 import json
 from collections.abc import Callable, Iterator
-from datetime import UTC, date, datetime, time, timedelta
-from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from strongroom._connection import pages
+from strongroom_attestation.log.fold import ends_a_receipt
 from strongroom_attestation.receipt import findings
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.errors import Code
 from strongroom_proto.v1.log_pb2 import ListLogEntriesRequest
+from strongroom_tower import links, lists
 from strongroom_tower.visit import PAGE_SIZE, Page, Visit
 
 _OUTCOMES = "succeeded failed refused denied raised permitted granted rejected released read"
@@ -21,14 +21,19 @@ likeness = itemgetter("receipt", "event", "cause", "actor")  # equal for two eve
 
 
 def search(visit: Visit) -> Page:
-    page = partial(Page, "log", "Log", outcomes=_OUTCOMES.split())
-    try:
-        period = {"start_time": _day(visit, "from"), "end_time": _day(visit, "to")}
-        asked = {name: visit.get(name) for name in _TEXTS}
-        entries, after = newest(visit, **period, **asked, **visit.paging)
-    except StrongroomError as error:
-        return page(problem=error)
-    return page(problem=None, entries=entries, after=after)
+    return lists.filtered(visit, "log", "Log", _matching, outcomes=_OUTCOMES.split())
+
+
+def _matching(visit: Visit) -> dict[str, Any]:
+    asked = {name: visit.get(name) for name in _TEXTS}
+    entries, after = newest(visit, **lists.period(visit), **asked, **visit.paging)
+    return {"entries": linked(visit, entries), "after": after}
+
+
+def linked(visit: Visit, events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each keeps its run only if the reader may open it."""
+    runs = links.openable_runs(visit, (event["run"] for event in events))
+    return [event if event["run"] in runs else event | {"run": None} for event in events]
 
 
 def newest(visit: Visit, **filters: Any) -> tuple[list[dict[str, Any]], str]:
@@ -94,8 +99,20 @@ def described(visit: Visit, entry: dict[str, Any]) -> dict[str, Any]:
         "about": [*dict.fromkeys(named)] or ([entry["name"]] if "name" in entry else []),
         "run": entry.get("run") if entry.get("receipt") in (None, entry.get("run")) else None,
         "receipt": entry.get("receipt"),
+        "has_receipt": _has_receipt_for_the_reader(visit, entry),
         "text": json.dumps(entry, indent=2),
     }
+
+
+def _has_receipt_for_the_reader(visit: Visit, entry: dict[str, Any]) -> bool:
+    """An owner is listed only entries that concern them. An admin is listed everyone's."""
+    roles = visit.tower.roles
+    if not entry.get("receipt") or not visit.may("receipts"):
+        return False
+    if "auditor" in roles:
+        return True
+    is_theirs = "admin" not in roles or entry["actor"] == visit.tower.identity.id
+    return is_theirs and ends_a_receipt(entry["kind"])
 
 
 def _erased(entry: dict[str, Any], name: Callable[[str], str]) -> str:
@@ -118,15 +135,3 @@ def folded(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Repeats within one receipt, as the first of them with their number."""
     groups = ([*group] for _, group in groupby(events, likeness))
     return [group[0] | {"times": len(group)} for group in groups]
-
-
-def _day(visit: Visit, name: str) -> datetime | None:
-    """The last day is included."""
-    if not (text := visit.get(name)):
-        return None
-    try:
-        day = date.fromisoformat(text) + timedelta(days=name == "to")
-    except (ValueError, OverflowError):
-        message = f"{quoted(text)} is not a date."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write it like 2027-01-31.") from None
-    return datetime.combine(day, time(), UTC)

@@ -49,6 +49,7 @@ def _from_the_log(visit: Visit) -> dict[str, Any]:
     return {
         "periods": PERIODS,
         "period": period,
+        "start": starts[0],
         "ended": chart(counts, _RUNS, period, now),
         "calls": chart(counts, _CALLS, period, now),
         "refused": total(*REFUSALS),
@@ -83,12 +84,12 @@ def _latest_refusals(visit: Visit, start: datetime) -> list[dict[str, Any]]:
             line["times"] = alike.count(log.likeness(line))
         if len(lines) == _RECENT:
             break
-    return [_with_subject(visit, line) for line in lines.values()]
+    return [_with_subject(visit, line) for line in log.linked(visit, [*lines.values()])]
 
 
 def _latest_alerts(visit: Visit, start: datetime) -> list[dict[str, Any]]:
     alerts, _ = log.newest(visit, outcome="raised", start_time=start, page_size=_RECENT)
-    return [_with_subject(visit, alert) for alert in alerts]
+    return [_with_subject(visit, alert) for alert in log.linked(visit, alerts)]
 
 
 def _with_subject(visit: Visit, line: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,10 @@ from typing import Any
 from strongroom import _log, _running
 from strongroom_attestation.receipt import findings
 from strongroom_attestation.receipt.verify import verify_receipt
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_tower import links, lists
+from strongroom_tower.outages import is_outage
 from strongroom_tower.pages import log
 from strongroom_tower.visit import Download, Page, Visit
 
@@ -20,11 +22,24 @@ _MOST_EVENTS = 200
 
 
 def listing(visit: Visit) -> Page:
-    state = _STATES.get(visit.get("state"), pb.RUN_STATE_UNSPECIFIED)
+    return lists.filtered(visit, "runs", "Runs", _matching, states=[*_STATES])
+
+
+def _matching(visit: Visit) -> dict[str, Any]:
+    if (state := visit.get("state")) and state not in _STATES:
+        message = f"There is no state {quoted(state)}."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Choose one from the list.")
     found = visit.broker.runs.ListRuns(
-        pb.ListRunsRequest(agent=visit.get("agent"), state=state, **visit.paging)
+        pb.ListRunsRequest(
+            agent=visit.get("agent"),
+            dataset=visit.get("dataset"),
+            caller=visit.get("caller"),
+            state=_STATES.get(state, pb.RUN_STATE_UNSPECIFIED),
+            **lists.period(visit),
+            **visit.paging,
+        )
     )
-    return Page("runs", "Runs", runs=found.runs, after=found.next_page_token, states=[*_STATES])
+    return {"runs": found.runs, "after": found.next_page_token}
 
 
 def show(visit: Visit, run_id: str) -> Page:
@@ -32,6 +47,8 @@ def show(visit: Visit, run_id: str) -> Page:
     ended = run.HasField("end_time")
     in_full = bool(run.caller)  # an author is shown only how it ended
     proof = _proof(visit, run.id) if in_full and ended and visit.may("receipts") else {}
+    if proof.get("error") and proof["error"].code == Code.NOT_FOUND and _as_admin_only(visit, run):
+        proof = {}
     if proof.get("found") and (differing := _differences(run, proof)):
         message = (
             f"It disagrees with the broker's record, above, on the {' and the '.join(differing)}."
@@ -51,8 +68,10 @@ def show(visit: Visit, run_id: str) -> Page:
     return Page(
         "run",
         f"Run of {run.agent}",
-        live=0 if ended else 1,
+        live=_retry(proof) if ended else 1,
+        ended=ended,
         run=run,
+        openable=links.openable_runs(visit, [run.parent_id, *run.child_ids]),
         proof=proof,
         events=events[-_MOST_EVENTS:],
         cut=bool(more or events[_MOST_EVENTS:]),
@@ -60,12 +79,24 @@ def show(visit: Visit, run_id: str) -> Page:
 
 
 def receipt(visit: Visit, receipt_id: str) -> Page:
-    return Page("receipt", "Receipt", proof=_proof(visit, receipt_id))
+    proof = _proof(visit, receipt_id)
+    return Page("receipt", "Receipt", live=_retry(proof), proof=proof)
 
 
 def receipt_file(visit: Visit, receipt_id: str) -> Download:
     data = _running.receipt(visit.broker, receipt_id)
     return Download(f"{re.sub('[^a-z0-9-]', '', receipt_id)}.json", data)
+
+
+def _as_admin_only(visit: Visit, run: pb.Run) -> bool:
+    """Whether that role may be all that shows the reader this run. It gives no receipt."""
+    roles = visit.tower.roles
+    return "admin" in roles and "auditor" not in roles and run.caller != visit.tower.identity.name
+
+
+def _retry(proof: dict[str, Any]) -> int:
+    """The seconds after which to ask again for a receipt that an outage kept away."""
+    return 2 if proof.get("error") and is_outage(proof["error"]) else 0
 
 
 def _differences(run: pb.Run, proof: dict[str, Any]) -> list[str]:

@@ -17,11 +17,23 @@ _T = TypeVar("_T")
 
 def show(visit: Visit) -> Page:
     """The button is there even if nothing can be listed."""
+    if visit.get("confirm") and visit.may("cancel"):
+        return _confirmation(visit)
     page = partial(Page, "stop", "Stop", live=2)
     try:
         with visit.broker.errors():
             runs, sessions = _unfinished(visit), _sessions(visit)
             return page(problem=None, runs=runs, sessions=sessions, agents=agents.every(visit))
+    except StrongroomError as error:
+        return page(problem=error)
+
+
+def _confirmation(visit: Visit) -> Page:
+    """What `cancel_all` would stop now."""
+    page = partial(Page, "stop_all", "Stop every run?", live=2)
+    try:
+        with visit.broker.errors():
+            return page(problem=None, runs=_cancellable(visit), sessions=_closable(visit))
     except StrongroomError as error:
         return page(problem=error)
 
@@ -47,8 +59,8 @@ def cancel_all(visit: Visit) -> Done:
     def close(session: session_pb2.Session) -> object:
         return broker.sessions.CloseSession(session_pb2.CloseSessionRequest(id=session.id))
 
-    said = f"Runs stopped: {each(_unfinished, lambda run: _cancel(visit, run.id))}."
-    said += f" Sessions closed: {each(_sessions, close)}." if visit.may("sessions") else ""
+    said = f"Runs stopped: {each(_cancellable, lambda run: _cancel(visit, run.id))}."
+    said += f" Sessions closed: {each(_closable, close)}." if visit.may("sessions") else ""
     left = f" NOT stopped: {len(problems)}. {problems[0]}" if problems else ""
     return Done(said + left, ("stop",))
 
@@ -77,14 +89,23 @@ def revoke(visit: Visit, name: str) -> Done:
     return Done(notice, ("datasets", name))
 
 
-def _unfinished(visit: Visit) -> list[run_pb2.Run]:
+def _cancellable(visit: Visit) -> list[run_pb2.Run]:
+    """Only an auditor sees runs that they may not stop."""
+    return _unfinished(visit, cancellable="auditor" in visit.tower.roles)
+
+
+def _closable(visit: Visit) -> list[session_pb2.Session]:
+    is_admin, name = "admin" in visit.tower.roles, visit.tower.identity.name
+    return [session for session in _sessions(visit) if is_admin or session.caller == name]
+
+
+def _unfinished(visit: Visit, cancellable: bool = False) -> list[run_pb2.Run]:
     """In the order of a run's life, so that one which moves on meanwhile is not missed."""
     if not visit.may("runs"):
         return []
     states = run_pb2.RUN_STATE_PENDING, run_pb2.RUN_STATE_RUNNING
-    found = (
-        pages(visit.broker.runs.ListRuns, run_pb2.ListRunsRequest(state=state)) for state in states
-    )
+    requests = (run_pb2.ListRunsRequest(state=state, cancellable=cancellable) for state in states)
+    found = (pages(visit.broker.runs.ListRuns, request) for request in requests)
     return [*{run.id: run for each in found for page in each for run in page.runs}.values()]
 
 

@@ -1,9 +1,11 @@
 // Keeps a live page current by asking for it again, and says so whenever it is not current.
+// The error page of an outage asks again too, and gives way to the page that was wanted.
 // Every page works without this.
 const main = document.querySelector("main");
 const stale = document.getElementById("stale");
 const CONTROLS = "a, button, summary";
 const GRACE = 5000; // milliseconds by which a refresh may be late
+const RETRY = 2000; // milliseconds between tries during an outage
 let shown = document.getElementById("content").cloneNode(true);
 let confirmed = Date.now(); // when what is shown was last known to be current
 let answered = confirmed;
@@ -15,7 +17,9 @@ let moved = 0;
 function tick() {
   if (pending) show(pending);
   const interval = Number(main.dataset.live) * 1000;
-  if (interval && !asking && !document.hidden && Date.now() - answered >= interval) ask();
+  const waiting = outage() && document.getElementById("back").hidden;
+  const pause = waiting || (failed && interval) ? RETRY : interval;
+  if (pause && !asking && !document.hidden && Date.now() - answered >= pause) ask();
   const current = !interval || (!failed && Date.now() - confirmed < interval + GRACE);
   document.body.classList.toggle("current", current);
   stale.hidden = current;
@@ -23,21 +27,40 @@ function tick() {
   for (const text of stale.querySelectorAll("[data-cause]")) text.hidden = text.dataset.cause !== cause;
 }
 
+function outage() {
+  return document.getElementById("outage");
+}
+
 function ask() {
   const request = new XMLHttpRequest();
-  request.open("GET", location.href);
+  request.open("GET", outage()?.dataset.probe ?? location.href);
   request.setRequestHeader("X-Live", "1");
   request.responseType = "document";
   request.timeout = 30000;
   request.onloadend = () => {
     asking = false;
     answered = Date.now();
-    failed = request.status !== 200 || !request.response?.getElementById("content");
-    pending = failed ? null : request.response;
+    const page = request.response?.getElementById("content") ? request.response : null;
+    if (outage()) {
+      recover(page, request.status);
+    } else {
+      failed = request.status !== 200 || !page;
+      pending = failed ? null : page;
+      const why = page?.querySelector("#content [role=alert] strong")?.textContent;
+      document.getElementById("why").textContent = why ?? "The tower gave no page: reload to see why.";
+    }
     tick();
   };
   asking = true;
   request.send();
+}
+
+function recover(page, status) {
+  if (page && !outage().dataset.probe) {
+    pending = page;
+  } else if (page ? !page.getElementById("outage") : status === 200) {
+    document.getElementById("back").hidden = false; // after a form, or for a file to save
+  }
 }
 
 function show(page) {
@@ -49,6 +72,10 @@ function show(page) {
     replace(fresh);
   }
   main.dataset.live = live;
+  document.title = page.title;
+  for (const sheet of page.querySelectorAll("link[rel=stylesheet]")) {
+    if (![...document.styleSheets].some((own) => own.href === sheet.href)) document.head.append(sheet);
+  }
   document.getElementById("as-of").replaceWith(page.getElementById("as-of"));
   confirmed = answered;
   pending = null;
@@ -59,7 +86,7 @@ function replace(fresh) {
   shown = fresh.cloneNode(true);
   const focused = old.contains(document.activeElement) && document.activeElement;
   const open = [...old.querySelectorAll("details")].map((details) => details.open);
-  fresh.querySelectorAll("details").forEach((details, n) => (details.open = open[n]));
+  fresh.querySelectorAll("details").forEach((details, n) => (details.open = open[n] ?? details.open));
   old.replaceWith(fresh);
   if (focused) {
     const same = [...fresh.querySelectorAll(CONTROLS)].find((control) => control.isEqualNode(focused));
