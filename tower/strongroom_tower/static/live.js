@@ -73,9 +73,6 @@ function show(page) {
   }
   main.dataset.live = live;
   document.title = page.title;
-  for (const sheet of page.querySelectorAll("link[rel=stylesheet]")) {
-    if (![...document.styleSheets].some((own) => own.href === sheet.href)) document.head.append(sheet);
-  }
   document.getElementById("as-of").replaceWith(page.getElementById("as-of"));
   confirmed = answered;
   pending = null;
