@@ -7,16 +7,21 @@ where its SHA-256 is that of the file as it is now.
 
 import hashlib
 import io
+import queue
 import secrets
+import shutil
+import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from strongroom._connection import Connection, stream
-from strongroom._pseudonyms.spool import SpooledFile
+from strongroom._importing.origins import File
+from strongroom._pseudonyms.spool import Spool, SpooledFile
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import stamp
@@ -52,7 +57,7 @@ class Span(NamedTuple):
 
 
 class LocalFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: File) -> None:
         self.path, self.is_pipe = path, not path.is_file()
         self.spans: list[Span] = []  # from its start, all that the broker has been given
         self.in_version = 0  # how many of those are in the version that is appended to
@@ -62,10 +67,21 @@ class LocalFile:
         return self.path.open("rb")
 
     def size(self) -> int:
-        return self.path.stat().st_size
+        return self.path.stat().st_size if isinstance(self.path, Path) else self.path.size
 
     def stamp(self) -> object:
-        return stamp(self.path)
+        """An origin that is no local file checks for changes by itself."""
+        return stamp(self.path) if isinstance(self.path, Path) else None
+
+    def rereadable(self, stack: ExitStack) -> "LocalFile":
+        """A pipe is read to its end, into a sealed spool that lasts as long as `stack`."""
+        if not self.is_pipe:
+            return self
+        content = SpooledFile(Spool(stack.enter_context(tempfile.TemporaryFile())))  # noqa: SIM115
+        with self.open() as pipe:
+            shutil.copyfileobj(pipe, content, limits.PIECE)
+        content.finish()
+        return HiddenFile(self.path, content)
 
     @property
     def left(self) -> int:
@@ -123,10 +139,10 @@ class LocalFile:
 
 
 class HiddenFile(LocalFile):
-    """What was made from `path`, with columns hidden. It cannot change."""
+    """What was made from `path`, with columns hidden, or read from a pipe. It cannot change."""
 
     def __init__(
-        self, path: Path, content: SpooledFile, recipient: Recipient | None = None
+        self, path: File, content: SpooledFile, recipient: Recipient | None = None
     ) -> None:
         """`recipient` stands in place of the dataset's own."""
         super().__init__(path)
@@ -178,6 +194,7 @@ class Sender:
         self._attempts: list[str] = []
         self.resumed_bytes = 0
         self.proposal = ""  # that the upload became, if other owners must sign for it
+        self.before_commit: Callable[[], None] = lambda: None  # raises to add no version
 
     def send(self, patience: float) -> pb.Dataset:
         """It gives up after `patience` seconds of failing with nothing more acknowledged."""
@@ -253,6 +270,7 @@ class Sender:
                     yield Request(part=part)
             for file in self._files.values():
                 file.require_unchanged(file.spans)
+            self.before_commit()
             yield Request(part=UploadPart(commit=True))
 
         def step() -> Request | None:
@@ -261,13 +279,44 @@ class Sender:
 
         steps, turn = requests(), threading.Lock()
         try:
-            response = stream(self._broker.datasets.CreateDatasetVersion, iter(step, None))
+            send = _stream_from_this_thread if is_piped else stream
+            response = send(self._broker.datasets.CreateDatasetVersion, iter(step, None))
             self.proposal = response.proposal
             return response.dataset
         finally:
             if header.HasField("resumable"):  # gRPC's thread may still be at work on the files
                 with turn:
                     steps.close()
+
+
+def _stream_from_this_thread(
+    method: Any, requests: Iterable[Request]
+) -> pb.CreateDatasetVersionResponse:
+    """gRPC would read a pipe on a thread of its own, which Ctrl-C does not reach.
+
+    That thread could take the end of an interrupted producer for the end of the data, and commit.
+    """
+    waiting, room = queue.SimpleQueue[Request | None](), threading.Semaphore(2)
+
+    def taken() -> Iterator[Request]:
+        for request in iter(waiting.get, None):
+            room.release()
+            yield request
+
+    call = method.future(taken())
+    try:
+        call.add_done_callback(lambda _: room.release())
+        for request in requests:
+            room.acquire()
+            if call.done():
+                break
+            waiting.put(request)
+        waiting.put(None)
+        response: pb.CreateDatasetVersionResponse = call.result()
+        return response
+    finally:
+        call.cancel()
+        waiting.put(None)
 
 
 def _in_pieces(chunks: Iterable[bytes]) -> Iterator[UploadPart]:

@@ -11,6 +11,8 @@ from itertools import chain
 from pathlib import Path
 
 from strongroom._connection import Connection, pages, stream
+from strongroom._importing import naming
+from strongroom._importing.origins import Found, subject
 from strongroom._pseudonyms import hiding
 from strongroom._sending import PATIENCE, HiddenFile, LocalFile, Progress, Sender, Span
 from strongroom._source import Source, first_few
@@ -23,7 +25,7 @@ from strongroom_proto.v1.upload_pb2 import UploadPart
 from strongroom_wire.age.keys import Recipient
 
 # What file managers and spreadsheets leave beside the data.
-_LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.git|__MACOSX|\.~lock\..*#")
+LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\.git|__MACOSX|\.~lock\..*#")
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"  # how a ._NAME that macOS writes begins (RFC 1740)
 _OFFICE_SUFFIX = re.compile(r"\.(doc|dot|xl|pp|pot)\w{0,2}", re.IGNORECASE)
 _LARGEST_OFFICE_LOCK = 256  # it holds a user's name, twice
@@ -41,6 +43,7 @@ class Added:
     proposal: str = ""  # if set, nothing is added until that passes
     left_out: Sequence[str] = ()  # paths within the folder
     warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 def listed_base(broker: Connection, prefix: str) -> agent_pb2.Base:
@@ -86,7 +89,7 @@ def add_agent(
 def add_dataset(
     broker: Connection,
     name: str,
-    source: Path,
+    source: Path | Found,
     *,
     append: bool,
     key_type: "pb.KeyType.ValueType",
@@ -96,12 +99,19 @@ def add_dataset(
     progress: Progress = lambda *_: None,
     hide: pb.Pseudonyms | None = None,
     key_file: Path | None = None,
+    home: str | os.PathLike[str] | None = None,
 ) -> Added:
     """`recovery` can open the files too. Its kind of key is the default for a new dataset.
 
     `hide` names the columns to pseudonymise or drop, and `key_file` has the key for their tokens.
     """
-    found, left_out = _dataset_files(source, hiding.BESIDE_PARQUET if hide else None)
+    source = found_at(source, bool(hide)) if isinstance(source, Path) else source
+    found, left_out, notes = source.files, source.left_out, list[str]()
+
+    def note(text: str) -> None:
+        notes.append(text)
+        notice(text)
+
     if left_out:
         notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
     kinds = {pb.KEY_TYPE_HYBRID if key.post_quantum else pb.KEY_TYPE_X25519 for key in recovery}
@@ -111,16 +121,20 @@ def add_dataset(
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _MIXING)
     hint = _MIXING if recovery else "Leave out --key-type."
     get_or_create = partial(_get_or_create, broker, name, next(iter(kinds), key_type), hint)
-    # A file in which columns cannot be hidden must not leave an empty dataset behind.
+    # A file in which columns cannot be hidden must not leave an empty dataset behind. Nor must a
+    # producer that fails at its start.
+    for origin in found.values():
+        if not isinstance(origin, Path) and not origin.is_file():
+            origin.open("rb")
     dataset = _get_if_any(broker, name) if hide else get_or_create()
     _require_same_columns(dataset, hide)
-    header = pb.CreateDatasetVersionRequest.Header(dataset=name, folder=source.is_dir())
+    header = pb.CreateDatasetVersionRequest.Header(dataset=name, folder=source.folder)
     header.append_to = dataset.latest.number if append else 0
-    held = _held_files(broker, header, found)
+    held = {} if source.unnamed else _held_files(broker, header, found)
     with ExitStack() as stack:
         files, warnings = {path: LocalFile(file) for path, file in found.items()}, []
         if hide:
-            key = hiding.key_for(dataset, key_file)
+            key = hiding.key_for(dataset, key_file, home)
             header.pseudonyms.MergeFrom(hide)
             header.pseudonyms.key_id = key.id if hide.columns else ""
             pseudonyms.check(header.pseudonyms)
@@ -129,27 +143,31 @@ def add_dataset(
             files = {path: HiddenFile(found[path], file) for path, file in hidden.files.items()}
             for warning in (warnings := hidden.warnings):
                 notice(f"Warning: {warning}")
+        if source.unnamed and header.append_to:
+            files = _placed(broker, dataset, files, stack, note)
         for path, stored in held.items():
+            files[path] = files[path].rereadable(stack)
             _require_start(files[path], stored)
         if not (files := {path: file for path, file in files.items() if not file.is_sent}):
-            return Added(dataset, 0, 0, left_out=left_out, warnings=warnings)
+            return Added(dataset, 0, 0, left_out=left_out, warnings=warnings, notes=notes)
 
         recipient, table = (get_or_create() if hide else dataset).recipient, {}
         if hide and hide.columns:
             table[pseudonyms.TABLE_PATH] = HiddenFile(
-                source, hidden.table, _table_recipient(broker, name)
+                Path(pseudonyms.TABLE_PATH), hidden.table, _table_recipient(broker, name)
             )
             if not (key_file or dataset.pseudonyms.key_id):
-                notice(f"The key of the tokens is in {key.keep()}. Back it up: uploads need it.")
+                note(f"The key of the tokens is in {key.keep(home)}. Back it up: uploads need it.")
         recipients = [Recipient.parse(recipient), *recovery]
         sender = Sender(broker, header, files | table, recipients, notice, progress)
+        sender.before_commit = source.require_unchanged
         after = sender.send(patience)
     if sender.proposal:
         sent = sum(span.size for file in files.values() for span in file.spans[file.in_version :])
     else:
         sent = after.latest.size_bytes - (dataset.latest.size_bytes if header.append_to else 0)
     was_file = not sender.proposal and dataset.HasField("latest") and not dataset.latest.folder
-    facts = was_file, sender.resumed_bytes, sender.proposal, left_out, warnings
+    facts = was_file, sender.resumed_bytes, sender.proposal, left_out, warnings, notes
     return Added(after, len(files), sent, *facts)
 
 
@@ -157,6 +175,11 @@ def recoverable(broker: Connection, reference: str) -> list[bool]:
     """Of each age file in that version, whether this identity could get it back."""
     request = lifecycle_pb2.RecoverDatasetRequest(dataset=reference, list_only=True)
     return [reply.part.recoverable for reply in broker.lifecycle.RecoverDataset(request)]
+
+
+def found_at(path: Path, hiding_columns: bool) -> Found:
+    files, left_out = _dataset_files(path, hiding.BESIDE_PARQUET if hiding_columns else None)
+    return Found(files, path.is_dir(), left_out)
 
 
 def _dataset_files(
@@ -197,7 +220,7 @@ def _is_litter(path: Path) -> bool:
     if path.name.startswith("~$") and path.is_file():  # Windows lets nobody read one that is in use
         locks = _OFFICE_SUFFIX.fullmatch(path.suffix) or (path.parent / path.name[2:]).is_file()
         return bool(locks) and path.stat().st_size <= _LARGEST_OFFICE_LOCK
-    return bool(_LITTER.fullmatch(path.name))
+    return bool(LITTER.fullmatch(path.name))
 
 
 def _get_or_create(
@@ -256,6 +279,31 @@ def _held_files(
     return {file.path: file for page in listed for file in page.files if file.path in paths}
 
 
+def _placed(
+    broker: Connection,
+    dataset: pb.Dataset,
+    files: dict[str, LocalFile],
+    stack: ExitStack,
+    note: Callable[[str], None],
+) -> dict[str, LocalFile]:
+    """An appended stream with no name, under the path that it gets."""
+    ((own, file),) = files.items()
+    last, new = naming.places(broker, dataset, own)
+    spans = [Span(each.size_bytes, each.sha256) for each in last.segments] if last else []
+    if last and not all(span.sha256 for span in spans):
+        note(
+            f"Under this quorum, it cannot be checked that {file.path} does not repeat {last.path}."
+        )
+    elif last:
+        if (file := file.rereadable(stack)).match(spans) == len(spans):
+            note(f"The data starts with all of {last.path}, so only what follows that is new.")
+            file.in_version = len(spans)
+            return {last.path: file}
+        file.spans = []
+    note(f"The data goes into a new file, {new}.")
+    return {new: file}
+
+
 def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
     """Appending never changes or drops a byte."""
     if not all(segment.sha256 for segment in held.segments):
@@ -268,10 +316,10 @@ def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
         )
     spans = [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
     file.in_version = len(spans)
-    if file.is_pipe or file.match(spans) < len(spans):
+    if file.match(spans) < len(spans):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"{file.path} does not start with what the dataset holds under that name.",
+            f"{subject(file.path)} does not start with what the dataset holds under that name.",
             "Give new rows a file name of their own, or leave out --append to make a "
             "version from these files alone.",
         )

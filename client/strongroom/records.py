@@ -86,3 +86,24 @@ class RunRecord:
     """Hardware protected nothing."""
     create_time: datetime
     end_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddedDataset:
+    """What `Client.add_dataset` did."""
+
+    name: str
+    id: str
+    version: int | None
+    """The version that has the data. None while other owners have yet to sign `proposal`."""
+    proposal: str | None
+    """Set under a quorum. It has your signature."""
+    uploaded_files: int
+    """0 if an append found nothing new."""
+    uploaded_bytes: int
+    left_out: tuple[str, ...]
+    """What programs leave beside data, such as `.DS_Store`."""
+    warnings: tuple[str, ...]
+    """What may be wrong with the data."""
+    notices: tuple[str, ...]
+    """What else the command would say, such as where a new pseudonym key is kept."""

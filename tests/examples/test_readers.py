@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from strongroom_cli.commands.data.ledgers import oddities
+from strongroom._importing.ledgers import oddities
 from strongroom_enclave.testing import FakeContext
 from tests.shared import CHECKOUT, shared
 
@@ -209,5 +209,6 @@ def test_no_file_can_be_screened_against_itself(header, only, other):
     ],
 )
 def test_owner_is_warned_of_a_ragged_row_when_sealing(tmp_path, text, said):
-    (tmp_path / "ledger.csv").write_text(text)
-    assert re.findall(r"has \d cells on line \d", " ".join(oddities(tmp_path))) == said
+    (path := tmp_path / "ledger.csv").write_text(text)
+    files = {path.name: path}
+    assert re.findall(r"has \d cells on line \d", " ".join(oddities(files))) == said

@@ -6,8 +6,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from strongroom._importing.origins import File, subject
 from strongroom._pseudonyms.samples import Samples
 from strongroom._pseudonyms.spool import SpooledFile
 from strongroom._pseudonyms.table import TableWriter
@@ -53,7 +53,7 @@ class Column:
 class Job:
     """One file to hide columns in."""
 
-    path: Path
+    path: File
     chosen: Pseudonyms
     tokens: Tokens
     table: TableWriter
@@ -106,5 +106,5 @@ class Job:
         self.progress(self.out.tell())
 
     def refusal(self, problem: str, hint: str) -> StrongroomError:
-        message = f"{self.path} {problem}, so nothing was uploaded."
+        message = f"{subject(self.path)} {problem}, so nothing was uploaded."
         return StrongroomError(Code.INVALID_ARGUMENT, message, hint)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from strongroom._importing.origins import File
 from strongroom._pseudonyms import csv_files, keys
 from strongroom._pseudonyms.columns import Job, folded
 from strongroom._pseudonyms.keys import Key
@@ -38,15 +39,15 @@ class Hidden:
     warnings: list[str]
 
 
-def key_for(dataset: Dataset, given: Path | None) -> Key:
+def key_for(dataset: Dataset, given: Path | None, home: keys.Home) -> Key:
     if dataset.pseudonyms.key_id:
-        return keys.of_dataset(dataset, given)
+        return keys.of_dataset(dataset, given, home)
     return Key.read(given) if given else Key.generate()
 
 
 @contextmanager
 def hide(
-    paths: Mapping[str, Path],
+    paths: Mapping[str, File],
     chosen: Pseudonyms,
     key: Key,
     held: Mapping[str, int] = {},
@@ -73,7 +74,7 @@ def hide(
 
 
 def _hide_in(job: Job, source: io.BufferedReader, spool: Spool) -> None:
-    if not source.peek().startswith(_PARQUET) and job.path.suffix != ".parquet":
+    if not source.peek().startswith(_PARQUET) and not str(job.path).endswith(".parquet"):
         return csv_files.hide(job, source)
     with extra("parquet", "Pseudonymising Parquet"):
         from strongroom._pseudonyms import parquet_files

@@ -9,6 +9,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.hmac import HMAC
 
+from strongroom._files import file_errors
 from strongroom._profiles import default_home
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
@@ -17,6 +18,8 @@ from strongroom_proto.v1.dataset_pb2 import Dataset
 
 _PREFIX = "STRONGROOM-PSEUDONYM-KEY-1-"
 _KEY = re.compile(rf"\s*{_PREFIX}([0-9a-fA-F]{{64}})\s*")
+
+Home = str | os.PathLike[str] | None  # where the profiles are, if not in the usual place
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Key:
 
     @classmethod
     def read(cls, path: Path) -> "Key":
-        with path.open("rb") as file, suppress(StrongroomError):
+        with file_errors(), path.open("rb") as file, suppress(StrongroomError):
             if found := _KEY.fullmatch(decode(file.read(1024), str(path))):
                 return cls(bytes.fromhex(found[1]))
         message = f"{path} is not a pseudonym key, which is one line that starts with {_PREFIX}."
@@ -49,26 +52,26 @@ class Key:
     def write(self, path: Path) -> None:
         write_private(path, f"{_PREFIX}{self.secret.hex()}\n".encode())
 
-    def keep(self) -> Path:
+    def keep(self, home: Home = None) -> Path:
         """Where `of_dataset` will find it."""
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.write(path := _folder() / f"{self.id}.key")
+        _folder(home).mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.write(path := _folder(home) / f"{self.id}.key")
         return path
 
 
-def of_dataset(dataset: Dataset, given: Path | None) -> Key:
+def of_dataset(dataset: Dataset, given: Path | None, home: Home = None) -> Key:
     """The one in the file that is given, or else in any that is kept on this machine."""
     if not (wanted := dataset.pseudonyms.key_id):
         message = f"'{dataset.name}' is not pseudonymised, so it has no tokens and no key for them."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `dataset add --pseudonymise`.")
-    for path in [given] if given else sorted(_folder().glob("*.key")):
+    for path in [given] if given else sorted(_folder(home).glob("*.key")):
         try:
             if (key := Key.read(path)).id == wanted:
                 return key
         except StrongroomError:
             if given:
                 raise
-    where = f"{given} is another key" if given else f"it is not in {_folder()}"
+    where = f"{given} is another key" if given else f"it is not in {_folder(home)}"
     raise StrongroomError(
         Code.WRONG_KEY,
         f"The tokens of '{dataset.name}' are made with the key {wanted}, and {where}.",
@@ -78,5 +81,5 @@ def of_dataset(dataset: Dataset, given: Path | None) -> Key:
     )
 
 
-def _folder() -> Path:
-    return default_home() / "pseudonym-keys"
+def _folder(home: Home) -> Path:
+    return Path(home or default_home(), "pseudonym-keys")

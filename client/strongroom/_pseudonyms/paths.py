@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
+from strongroom._importing.origins import File, subject
 from strongroom._pseudonyms.samples import is_telling
 from strongroom._pseudonyms.tokens import tidy
 from strongroom_proto.errors import Code, StrongroomError
@@ -17,8 +18,8 @@ _MOST_WORDS = 8
 class Paths:
     """One word must match exactly, as `data` or `may` can be a name. Several match loosely."""
 
-    def __init__(self, paths: Mapping[str, Path]) -> None:
-        self._exact, self._loose = dict[str, Path](), dict[str, Path]()
+    def __init__(self, paths: Mapping[str, File]) -> None:
+        self._exact, self._loose = dict[str, File](), dict[str, File]()
         for name, path in paths.items():
             inside = PurePosixPath(name)
             for part in tidy([*map(unquote, (*inside.parent.parts, inside.stem))]):
@@ -36,8 +37,8 @@ class Paths:
             found += [self._loose[key] for key in self._loose.keys() & keys]
         if found:
             message = (
-                f"{min(found)} is named after a value that is to be hidden, and agents see paths, "
-                "so nothing was uploaded."
+                f"{min(map(subject, found))} is named after a value that is to be hidden, and "
+                "agents see paths, so nothing was uploaded."
             )
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Rename it.")
 

@@ -28,7 +28,7 @@ class Spool:
             size = self._file.write(self._cipher.seal(offset, data, last=False))
             self._file.flush()
         except OSError as error:
-            message = f"The pseudonymised files cannot be held for the upload: {error.strerror}."
+            message = f"The files cannot be held for the upload: {error.strerror}."
             hint = "Set TMPDIR to a folder with room for them. They are sealed there."
             raise StrongroomError(Code.STORAGE_FAILED, message, hint) from None
         return Block(offset, size)

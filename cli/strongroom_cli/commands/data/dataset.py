@@ -1,16 +1,15 @@
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from strongroom import _listing, _uploads
+from strongroom import _listing
 from strongroom._connection import pages
-from strongroom._pseudonyms.columns import parse as parse_columns
+from strongroom._importing import adding
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys
-from strongroom_cli.arguments.options import DatasetName, Repeated, wrong_usage
-from strongroom_cli.commands.data import ledgers, pipelines, retention
+from strongroom_cli.arguments.options import DatasetName, Repeated
+from strongroom_cli.commands.data import pipelines, retention
 from strongroom_cli.commands.data.pseudonyms import KeyFile
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.commands.policy.grants import COLUMNS, grants_of
@@ -32,7 +31,19 @@ class KeyType(StrEnum):
 @command(PROFILE, JSON)
 def add(
     name: DatasetName,
-    source: Annotated[Path, typer.Argument(help="A file, a folder, or - for stdin.")],
+    source: Annotated[
+        str | None, typer.Argument(help="A file, a folder, s3://BUCKET/PREFIX, or - for stdin.")
+    ] = None,
+    from_command: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND", help="Take its output, in place of a source. bash runs it."
+        ),
+    ] = None,
+    file_name: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The name of a stream or file in the dataset."),
+    ] = None,
     append: Annotated[
         bool, typer.Option("--append", help="Keep the latest version, and upload only what is new.")
     ] = False,
@@ -63,36 +74,32 @@ def add(
     Examples:
         strongroom dataset add ledger ledger.csv
         strongroom dataset add ledger 2027/ --append
+        strongroom dataset add ledger s3://exports/ledger/2027/
+        strongroom dataset add ledger --from-command 'psql --csv -c "TABLE ledger"'
+        strongroom dataset add ledger - --append --file-name 2027-01-05.csv
         strongroom dataset add ledger ledger.csv --recovery @own-key.pub
         strongroom dataset add ledger ledger.csv --pseudonymise payer=account,payee=account,name
     """
-
-    check_name(name, "dataset")
-    source = Path("/dev/stdin") if str(source) == "-" else source
-    kind = pb.KeyType.Value(f"KEY_TYPE_{key_type.name if key_type else 'UNSPECIFIED'}")
     own = age_keys.read_recipients(recovery or [])
-    if key_file and not pseudonymise:
-        message = "--pseudonym-key hides nothing by itself."
-        raise wrong_usage(message, "Name the columns with --pseudonymise.")
-    hide = parse_columns(pseudonymise or (), drop or ()) if pseudonymise or drop else None
+    check_name(name, "dataset")
     with connect() as broker, progress.bar(f"Sealing {name}", "bytes") as bar:
-        added = _uploads.add_dataset(
+        added = adding.add(
             broker,
             name,
-            source,
+            "/dev/stdin" if source == "-" else source,
+            from_command=from_command,
+            file_name=file_name,
             append=append,
-            key_type=kind,
-            recovery=own,
-            patience=retry,
+            pseudonymise=pseudonymise or (),
+            drop=drop or (),
+            pseudonym_key=key_file,
+            recovery=[key.encode() for key in own],
+            key_type=key_type,
+            retry=retry,
             notice=output.notice,
             progress=bar.at,
-            hide=hide,
-            key_file=key_file,
         )
-        latest = added.dataset.latest
-        compare = append and not added.proposal
-        parts = _uploads.recoverable(broker, f"{name}@{latest.number}") if compare else []
-    output.notices(f"Warning: {oddity}" for oddity in ledgers.oddities(source))
+    latest = added.dataset.latest
     fields = _fields(added.dataset) | {
         "uploaded_files": added.uploaded_files,
         "uploaded_bytes": added.uploaded_bytes,
@@ -103,23 +110,12 @@ def add(
     if added.proposal:
         with connect() as broker:
             return proposing.sign_own(broker, added.proposal, fields)
-    if not all(parts) and (own or any(parts)):
-        output.notice(
-            f"You could recover only {sum(parts)} of this version's {len(parts)} parts. For all, "
-            "add the whole again with --recovery and without --append."
-        )
-    if own and not own[0].post_quantum and not key_type and latest.number == 1:
-        output.notice("The recovery key is not post-quantum, so neither is this dataset's.")
     count = output.counted(latest.file_count, "file")
     whole = f"{name}@{latest.number}: {count}, {format_size(latest.size_bytes)}"
     text = f"Sealed {whole}." if added.uploaded_files else f"Nothing is new. The latest is {whole}."
     if append and added.uploaded_files:
         count = output.counted(added.uploaded_files, "file")
         text += f" Uploaded {format_size(added.uploaded_bytes)} in {count}."
-    if latest.folder and (added.was_a_file or not source.is_dir()):
-        output.notice(f"It is a folder: agents open '{name}/FILE', and no longer '{name}'.")
-    if append and latest.number == 1 and added.uploaded_files:
-        output.notice(f"There was no '{name}' to append to, so this is a new dataset.")
     return output.answer(fields, text)
 
 

@@ -7,30 +7,41 @@ traceback holds data. So the upload is the one moment to tell someone who can se
 import codecs
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-_MOST_FILES, _SAMPLE = 20, 1 << 16
+from strongroom._importing.origins import SAMPLE, File, subject
+from strongroom_proto.errors import StrongroomError
+
+_MOST_FILES = 20
 _SEPARATORS = {";": "semicolons", "\t": "tabs"}
 
 
-def oddities(source: Path) -> Iterator[str]:
-    """From the start of the first few files. A pipe cannot be read twice, and is left alone."""
-    paths = source.rglob("*.[cC][sS][vV]") if source.is_dir() else [source]
-    for path in islice(paths, _MOST_FILES):
-        with suppress(OSError):
-            if path.is_file() and not path.name.startswith(".") and (found := _oddity(path)):
-                yield f"{path} {found}"
+def oddities(files: Mapping[str, File]) -> Iterator[str]:
+    """From the start of the only file, or of the first few that are CSV."""
+    for name in islice(files if len(files) == 1 else filter(_is_csv, files), _MOST_FILES):
+        with suppress(OSError, StrongroomError):
+            if found := _oddity(name, _sample(files[name])):
+                yield f"{subject(files[name])} {found}"
 
 
-def _oddity(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(_SAMPLE)
+def _is_csv(name: str) -> bool:
+    return name.lower().endswith(".csv") and not name.rpartition("/")[2].startswith(".")
+
+
+def _sample(file: File) -> bytes:
+    if not isinstance(file, Path):
+        return file.sample()
+    with file.open("rb") as opened:
+        return opened.read(SAMPLE)
+
+
+def _oddity(name: str, start: bytes) -> str:
     if not start:
         return "is empty."
-    if path.suffix.lower() != ".csv":
+    if not _is_csv(name):
         return ""
     wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -44,7 +55,7 @@ def _oddity(path: Path) -> str:
     for mark, name in _SEPARATORS.items():
         if header.count(mark) > header.count(","):
             return f"is separated by {name}. An agent that expects commas will find no columns."
-    return _ragged_row(text if len(start) < _SAMPLE else text.rpartition("\n")[0])
+    return _ragged_row(text if len(start) < SAMPLE else text.rpartition("\n")[0])
 
 
 def _ragged_row(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Adding a dataset from wherever its data is. Start reading at `adding`."""
