@@ -19,6 +19,7 @@ from strongroom_proto.errors import Code
 TOP = Path(__file__).parent.parent
 PUBLIC = {
     "strongroom": [
+        "AddedDataset",
         *("AgentVersion", "AsyncClient", "AsyncRelease", "AsyncSession", "AsyncStream", "Client"),
         *("Code", "Dataset", "Grant", "GrantTerms", "Release", "Revealed", "Run", "RunRecord"),
         *("Session", "Stream", "StrongroomError", "Verification", "verify"),
@@ -41,6 +42,10 @@ SIGNATURES = {
         "expected_mrenclave=None, recipient=None, idempotency_key=None)"
     ),
     Client.session: "(self, agent, *, inputs=None, timeout=None, expected_mrenclave=None)",
+    Client.add_dataset: (
+        "(self, name, source=None, *, from_command=None, file_name=None, append=False, "
+        "pseudonymise=(), drop=(), pseudonym_key=None, recovery=(), key_type=None, retry=60)"
+    ),
     Client.download: "(self, dataset, path)",
     Client.reveal: "(self, run)",
     Client.receipt: "(self, receipt_id)",
@@ -117,7 +122,7 @@ def test_package_offers_exactly_what_it_promises(name):
 
 
 def test_caller_is_given_exactly_what_is_promised():
-    methods = "close run stream session download receipt release reveal"
+    methods = "close run stream session download receipt release reveal add_dataset"
     methods += " add_agent grant revoke list_datasets list_agents list_grants list_runs"
     assert public(Client) == {*methods.split()} == public(AsyncClient)
     assert public(Session) == {"call", "stream", "close"}

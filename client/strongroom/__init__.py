@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from strongroom._revealing import Revealed
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
-    from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
+    from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
     from strongroom.results import AsyncRelease, Release, Run
     from strongroom.streams import AsyncStream, Stream
     from strongroom.verification import Verification, verify
 
 __all__ = [
+    "AddedDataset",
     "AgentVersion",
     "AsyncClient",
     "AsyncRelease",

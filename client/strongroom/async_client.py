@@ -5,7 +5,15 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -14,6 +22,7 @@ from strongroom import _running
 from strongroom._connection import Connection
 from strongroom._revealing import Revealed
 from strongroom.client import Client, Session
+from strongroom.records import AddedDataset
 from strongroom.results import AsyncRelease, Run, run_of
 from strongroom.streams import AsyncStream, Stream
 from strongroom_proto.errors import StrongroomError
@@ -129,6 +138,36 @@ class AsyncClient:
 
     async def reveal(self, run: Run) -> Revealed:
         return await asyncio.to_thread(self._client.reveal, run)
+
+    async def add_dataset(
+        self,
+        name: str,
+        source: object = None,
+        *,
+        from_command: str | Sequence[str] | None = None,
+        file_name: str | None = None,
+        append: bool = False,
+        pseudonymise: Sequence[str] | Mapping[str, str] = (),
+        drop: Sequence[str] = (),
+        pseudonym_key: str | os.PathLike[str] | None = None,
+        recovery: Sequence[str] = (),
+        key_type: str | None = None,
+        retry: float = 60,
+    ) -> AddedDataset:
+        return await asyncio.to_thread(
+            self._client.add_dataset,
+            name,
+            source,
+            from_command=from_command,
+            file_name=file_name,
+            append=append,
+            pseudonymise=pseudonymise,
+            drop=drop,
+            pseudonym_key=pseudonym_key,
+            recovery=recovery,
+            key_type=key_type,
+            retry=retry,
+        )
 
     async def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         await asyncio.to_thread(self._client.download, dataset, path)

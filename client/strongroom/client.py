@@ -1,7 +1,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from functools import cached_property, partial
@@ -14,7 +14,7 @@ from strongroom._grant_terms import GrantTerms
 from strongroom._profiles import Profiles, default_home
 from strongroom._revealing import Revealed
 from strongroom._witness import Witness
-from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
+from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
 from strongroom.results import Release, Run, run_of
 from strongroom.streams import Stream
 from strongroom_proto.errors import StrongroomError
@@ -135,6 +135,48 @@ class Client:
         """The result of a run or a session's call, with real values in place of its tokens."""
         with self._witness.watching():
             return _revealing.reveal(self._broker, run.run_id, run.result)
+
+    def add_dataset(
+        self,
+        name: str,
+        source: object = None,
+        *,
+        from_command: str | Sequence[str] | None = None,
+        file_name: str | None = None,
+        append: bool = False,
+        pseudonymise: Sequence[str] | Mapping[str, str] = (),
+        drop: Sequence[str] = (),
+        pseudonym_key: str | os.PathLike[str] | None = None,
+        recovery: Sequence[str] = (),
+        key_type: str | None = None,
+        retry: float = 60,
+    ) -> AddedDataset:
+        """Seal data on this machine, and upload it as a new version, as `dataset add` does.
+
+        `source` is a path, an `s3://` address, an open file, an iterator of bytes, or a DataFrame,
+        which is stored as Parquet. Or give `from_command`: text for bash, or a list of arguments.
+        `pseudonymise` lists columns, or maps them to kinds. If the source fails, no version is
+        added, and an exception from your own stream is raised as it is.
+        """
+        from strongroom._importing import adding
+
+        with self._witness.watching():
+            added = adding.add(
+                self._broker,
+                name,
+                source,
+                from_command=from_command,
+                file_name=file_name,
+                append=append,
+                pseudonymise=pseudonymise,
+                drop=drop,
+                pseudonym_key=pseudonym_key,
+                recovery=recovery,
+                key_type=key_type,
+                retry=retry,
+                home=self._home,
+            )
+            return adding.conclude(self._broker, added)
 
     def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         """Save NAME or NAME@VERSION in the clear, as a new file or folder, if policy permits."""
