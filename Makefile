@@ -47,6 +47,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.connect
 	$(BIN)/python -m benchmarks.bulk
 	$(BIN)/python -m benchmarks.pseudonyms
+	$(BIN)/python -m benchmarks.sources
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.cluster
