@@ -31,13 +31,21 @@ def obtain(
             resource=resource, nonce=nonce, public_key=public_key, quote=(quote or _gramines)(bound)
         )
         replies = broker.key_release.ReleaseKey(request, timeout)
-        keys = next(replies, pb.ReleaseKeyResponse()).keys
-    if broker_key is not None and keys.broker_key.hex() != broker_key.strip().lower():
-        message = f"The reply is signed by {keys.broker_key.hex()}, not by the expected broker."
+        sealed = keys_in(replies)
+    if broker_key is not None and sealed.broker_key.hex() != broker_key.strip().lower():
+        message = f"The reply is signed by {sealed.broker_key.hex()}, not by the expected broker."
         raise StrongroomError(Code.UNAUTHENTICATED, message, "Check the profile and broker_key.")
-    sealed = key_release.Sealed(keys.sealed, keys.broker_key, keys.signature)
     content = json.loads(key_release.unseal(sealed, key, bound))
     return content, _pieces(broker, content.get("segments", []), replies)
+
+
+def keys_in(replies: Iterator[pb.ReleaseKeyResponse]) -> key_release.Sealed:
+    start = b""
+    while (reply := next(replies, pb.ReleaseKeyResponse())).start_of_keys:
+        start += reply.start_of_keys
+    return key_release.Sealed(
+        start + reply.keys.sealed, reply.keys.broker_key, reply.keys.signature
+    )
 
 
 def _pieces(

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -188,6 +188,17 @@ class Blobs:
         self._unclaimed.mkdir(exist_ok=True)
         (self._unclaimed / (digest := digest or digest_of(staged))).touch()
         return self.adopt(staged, digest)
+
+    def adopt_all_for_now(self, staged: Sequence[tuple[Path, str]]) -> None:
+        """`adopt_for_now`, of files with their digests. The folder is flushed only once."""
+        self._unclaimed.mkdir(exist_ok=True)
+        for file, digest in staged:
+            (self._unclaimed / self._own(digest).name).touch()
+            file.chmod(0o555)
+        at_once(self._sync, [file for file, _ in staged])
+        for file, digest in staged:
+            file.replace(self._own(digest))
+        self._sync(self._folder)
 
     def unclaimed(self) -> dict[str, float]:
         """With the time at which each came."""

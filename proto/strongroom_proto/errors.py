@@ -33,6 +33,7 @@ class Code(Enum):
     APPROVAL_REFUSED = REFUSED, "PERMISSION_DENIED", "Speak to an approver before asking again."
     SUSPENDED = REFUSED, "PERMISSION_DENIED", "See `strongroom log list` for who or what did it."
     DESTROYED = REFUSED, "FAILED_PRECONDITION", "Seal the data again, as a new dataset."
+    WITHDRAWN = REFUSED, "FAILED_PRECONDITION", "Use another version: see `dataset show`."
     UNCONFIRMED = REFUSED, "FAILED_PRECONDITION", "Each owner must run `strongroom reconfirm`."
     MEASUREMENT_MISMATCH = REFUSED, "FAILED_PRECONDITION", "See `strongroom agent list`."
     ATTESTATION_REFUSED = REFUSED, "PERMISSION_DENIED", "Have the operator check that worker."

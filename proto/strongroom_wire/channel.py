@@ -17,6 +17,7 @@ from strongroom_wire.frames import Frame, Kind, ProtocolError
 MAX_RESULT = 16 << 20
 MAX_DIAGNOSTICS = 256 << 10
 MAX_CHUNKS = 16  # in one read
+MAX_TOGETHER = 256  # segments of one chunk each, in one read
 MAX_WRITE = 1 << 20  # of an output, in one message
 MAX_CALL = 8 << 20  # a request to the gateway
 MAX_FROM_ENCLAVE = MAX_RESULT + (1 << 20)

@@ -16,10 +16,10 @@ from strongroom_host.broker.core.catalog import (
     resumable_uploads,
     secrets,
 )
-from strongroom_host.broker.core.governance import grant_requests, owners
+from strongroom_host.broker.core.governance import grant_requests, owners, withdrawal
 from strongroom_host.broker.core.policy import reveal_counts
 from strongroom_host.broker.core.runs import calls, delegation, key_release, lineage, plans
-from strongroom_host.broker.data import pseudonym_tables
+from strongroom_host.broker.data import files, pseudonym_tables
 from strongroom_host.broker.execution import gateway, queue
 from strongroom_host.broker.settings import broker
 from strongroom_host.gateway import outgoing, replies, scanning, tools, upstream
@@ -68,6 +68,11 @@ STORED = {
     f"at most {size(compiler.MAX_FILE)}",
     "A version of a dataset": f"{size(limits.MAX_DATASET)}, and {limits.MAX_FILES:,} files and "
     f"appends to files, in {limits.MAX_SEGMENTS:,} segments",
+    "Files in an upload that is not resumable": f"{limits.MAX_FILES_AT_ONCE:,}",
+    "Paths and keys of the files of a run's inputs": size(files.MAX_DESCRIBED),
+    "Replaced by appends": f"{limits.MAX_REPLACING:,} paths named by one, and "
+    f"{limits.MAX_REPLACED:,} segments since the last whole upload",
+    "Withdrawals from one dataset": f"{withdrawal.MAX_WITHDRAWALS:,}",
     "A path in an agent or a dataset": f"{size(limits.MAX_PATH)} of UTF-8, without backslashes or "
     "control characters",
     "Pseudonyms": f"{pseudonyms.MAX_COLUMNS} columns, and values of {pseudonyms.MAX_VALUE:,} "

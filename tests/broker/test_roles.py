@@ -45,6 +45,7 @@ MAY_CALL = {
     "GetAuthority": EVERYONE,
     "SetRetention": "owner",
     "DestroyDataset": "owner",
+    "WithdrawDatasetVersion": "owner",
     "RecoverDataset": "owner",
     "CreateBackup": "admin",
     "UnlockRestore": "admin",

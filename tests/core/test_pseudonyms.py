@@ -6,7 +6,7 @@ from strongroom_attestation.log.fold import Ownership
 from strongroom_host.broker.core.catalog import dataset_versions, datasets, resumable_uploads
 from strongroom_host.broker.core.governance import grant_effects
 from strongroom_host.broker.core.policy import policies, reveal_counts
-from strongroom_host.broker.core.records import Revealed, Segment
+from strongroom_host.broker.core.records import Revealed, Segment, Upload
 from strongroom_host.broker.core.runs import reveals
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.pseudonyms import TABLE_PATH
@@ -27,7 +27,9 @@ def create(core, name):
 
 def upload(core, name, hidden=HIDDEN, added=(FILE, TABLE), **fields):
     header = dataset_versions.Header(dataset=name, pseudonyms=hidden, **fields)
-    return core.do("owner", dataset_versions.commit, header, [*added], [], None)
+    return core.do(
+        "owner", dataset_versions.commit, header, dataset_versions.prepare(header, added), None
+    )
 
 
 @pytest.fixture
@@ -118,13 +120,14 @@ def test_first_upload_binds_while_it_is_only_proposed(core):
 def test_plain_segments_cannot_be_resumed_as_pseudonymised(core):
     dataset_id = create(core, "big")
     header = dataset_versions.Header(dataset="big", resumable={"attempt": "first"})
-    core.do("owner", resumable_uploads.take_over, header, [], None)
+    core.do("owner", resumable_uploads.take_over, header, None, None)
     core.do("owner", resumable_uploads.record, dataset_id, "first", [FILE], None)
     again = {"attempt": "second", "continues": "first", "keep": [1]}
     header = dataset_versions.Header(dataset="big", resumable=again, pseudonyms=HIDDEN)
     held = Segment("a", "0" * 64, 9, 4, bytes(64), part=1)
     with fails("INVALID_ARGUMENT", "none of it can be kept"):
-        core.do("owner", resumable_uploads.take_over, header, [held], None)
+        kept = resumable_uploads.kept_of(*core.authority.every(Upload), [held], header)
+        core.do("owner", resumable_uploads.take_over, header, kept, None)
 
 
 def test_no_run_writes_to_a_pseudonymised_dataset(core):

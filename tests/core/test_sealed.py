@@ -91,7 +91,7 @@ class People(Core):
         request = review_pb2.SignProposalRequest(
             id=proposal, digest=motion.digest, signature=motion.sign(key.private), identities=named
         )
-        return self.do(who, quorum.sign, request, key.certificate, [])[0].passed
+        return self.do(who, quorum.sign, request, key.certificate, None)[0].passed
 
     def share_with_the_admin(self, **changes):
         add = {"admin": self.keys["admin"].fingerprint}
@@ -599,7 +599,9 @@ def test_uploader_under_a_quorum_is_told_no_hash_as_the_file_may_be_anothers(
 ):
     core, file = People(sealed), Segment("a", "0" * 64, 9, 4, bytes(64), version=2)
     header = dataset_versions.Header(dataset="ledger")
-    core.do("owner", dataset_versions.commit, header, [file], [], None)
+    core.do(
+        "owner", dataset_versions.commit, header, dataset_versions.prepare(header, [file]), None
+    )
     core.share_with_the_admin(quorum=needed)
     keys = SimpleNamespace(segments=lambda *_: [file])
     request = dataset_pb2.ListDatasetFilesRequest(dataset="ledger")

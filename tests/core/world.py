@@ -109,7 +109,9 @@ class Core:
             dataset_versions.Header(dataset=name),
             Segment("a", "0" * 64, 9, 4, bytes(64)),
         )
-        self.do("owner", dataset_versions.commit, header, [file], [], None)
+        self.do(
+            "owner", dataset_versions.commit, header, dataset_versions.prepare(header, [file]), None
+        )
 
     def grant(self, caller, dataset="ledger", **terms):
         request = policy_pb2.CreateGrantRequest(

@@ -36,6 +36,7 @@ _CODES = {
     "APPROVAL_REFUSED": "An approver denied it, or nobody approved it in time.",
     "SUSPENDED": "The agent was suspended, or a policy suspended the run after an alert.",
     "DESTROYED": "The data had been destroyed.",
+    "WITHDRAWN": "That version of the data had been withdrawn.",
     "UNCONFIRMED": "The broker had been restored from a backup, and was not yet reconfirmed.",
     "MEASUREMENT_MISMATCH": "The code was not the version that was expected.",
     "ATTESTATION_REFUSED": "The enclave's proof was not accepted.",

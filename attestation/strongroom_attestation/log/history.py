@@ -7,8 +7,10 @@ A receipt alone takes all of this on the broker's word:
 4. Each release states the true number of earlier runs.
 5. A run names the runs that wrote its inputs, and what its relatives let out.
 6. No entry of a receipt is skipped.
+7. A version was withdrawn only by a quorum, and was given to nobody afterwards.
 """
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from strongroom_attestation.log import fold
@@ -29,7 +31,7 @@ _LETTING_OUT = (
 )
 _BY_AN_OWNER = (
     *("policy.changed", "owners.changed", "retention.changed", "proposal.signed"),
-    "dataset.recovered",
+    *("dataset.recovered", "version.withdrawn"),
 )
 _CREATING: dict[str, type[Record]] = {"identity.created": Identity, "dataset.created": Ownership}
 
@@ -50,7 +52,9 @@ class History:
         self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
         self._signers: dict[str, dict[str, str]] = {}  # of each motion, by its digest
         self._last_motion: dict[str, str] = {}  # that was signed, for each dataset
-        self._bound_by: dict[str, set[str]] = {}  # the scopes of each run's inputs, until it ends
+        self._inputs: dict[str, list[tuple[str, int]]] = {}  # of each run, until it ends
+        self._passed: dict[str, tuple[str, set[str]]] = {}  # a dataset's last proposal, and signers
+        self._withdrawn: dict[str, list[range]] = {}
         self._states_charges = False  # the first release's entries do not
 
     def follow(self, entry: Facts, time: datetime) -> None:
@@ -67,6 +71,7 @@ class History:
         if kind in fold.RELEASES:
             self._check_counts(entry, time)
         self._check_sources(entry)
+        self._check_withdrawals(entry)
         if entry.get("receipt"):
             self._check_receipt(entry)
         self._remember(entry)
@@ -96,7 +101,7 @@ class History:
                 raise Contradiction("was decided by a policy that was not in force")
         if entry["kind"] == "run.released":
             asked = {decision["scope"] for decision in entry["decisions"]}
-            if {OPERATOR, *self._bound_by[entry["receipt"]]} - asked:
+            if {OPERATOR, *dict(self._inputs[entry["receipt"]])} - asked:
                 raise Contradiction("releases a run without asking each of its policies")
 
     def _check_owner(self, entry: Facts) -> None:
@@ -133,6 +138,25 @@ class History:
             if {name: run for name, run in writers.items() if run} != entry.get("sources", {}):
                 raise Contradiction("hides or invents the run that wrote its input")
 
+    def _check_withdrawals(self, entry: Facts) -> None:
+        given: Iterable[tuple[str, int]] = ()
+        match entry["kind"]:
+            case "version.withdrawn":
+                ownership = self.authority.get(Ownership, entry["dataset"])
+                proposal, signers = self._passed.pop(entry["dataset"], ("", set()))
+                signed = signers & {*ownership.owners} if proposal == entry.get("proposal") else ()
+                if ownership.quorum > max(len(signed), 1):
+                    raise Contradiction("withdraws a version without the signatures of its quorum")
+            case "dataset.read" | "key.released":
+                given = entry["inputs"].values()
+            case "dataset.recovered":
+                given = [(entry["dataset"], entry["version"])]
+            case kind if kind in _FOR_THE_CALLER:
+                given = self._inputs.get(entry["receipt"], ())
+        for dataset_id, number in given:
+            if any(number in numbers for numbers in self._withdrawn.get(dataset_id, ())):
+                raise Contradiction("gives something from a version that was withdrawn")
+
     def _check_receipt(self, entry: Facts) -> None:
         receipt = self.authority.find(OpenReceipt, entry["receipt"])
         if (receipt.latest if receipt else None) != entry["after"]:
@@ -156,9 +180,9 @@ class History:
             case "broker.unlocked":
                 self.unlocked[entry["index"]] = str(entry["measurement"])
             case "run.created":
-                self._bound_by[entry["receipt"]] = {given[0] for given in entry["inputs"].values()}
+                self._inputs[entry["receipt"]] = [*map(tuple, entry["inputs"].values())]
             case "run.succeeded" | "run.failed" | "run.refused":
-                self._bound_by.pop(entry["receipt"], None)
+                self._inputs.pop(entry["receipt"], None)
             case "policy.changed":
                 scope, version = entry["scope"], entry["version"]
                 self._policies[scope] = version, entry["sha256"]
@@ -169,7 +193,11 @@ class History:
                 self._signers.setdefault(entry["digest"], {})[entry["actor"]] = entry["certificate"]
                 self._last_motion[entry["dataset"]] = entry["digest"]
             case "proposal.passed":
-                self._signers.pop(entry["digest"], None)
+                signers = self._signers.pop(entry["digest"], {})
+                self._passed[entry["dataset"]] = entry["proposal"], set(signers)
+            case "version.withdrawn":
+                numbers = range(entry["version"], entry["last"] + 1)
+                self._withdrawn.setdefault(entry["dataset"], []).append(numbers)
             case "outputs.written":
                 for version in entry["versions"].values():
                     self._writers[tuple(version)] = entry["run"]

@@ -24,7 +24,13 @@ _Response = TypeVar("_Response")
 
 _SECONDS = 30
 # The last is for a reused name, by which an assistant could reach someone else's data.
-_OF_ONE_DATASET = Code.DESTROYED, Code.NOT_FOUND, Code.TOO_LARGE, Code.INVALID_ARGUMENT
+_OF_ONE_DATASET = (
+    Code.DESTROYED,
+    Code.WITHDRAWN,
+    Code.NOT_FOUND,
+    Code.TOO_LARGE,
+    Code.INVALID_ARGUMENT,
+)
 
 
 @dataclass(frozen=True)

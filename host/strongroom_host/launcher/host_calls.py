@@ -29,8 +29,8 @@ log = logging.getLogger("strongroom.launcher")
 Functions = Mapping[str, Callable[..., Any]]
 
 _OF_BLOBS = """
-    adopt adopt_for_now append discard forget has keep locked offer path piece pin pinned prepare
-    purge read remembered remove settle share size staging unclaimed unused
+    adopt adopt_all_for_now adopt_for_now append discard forget has keep locked offer path piece pin
+    pinned prepare purge read remembered remove settle share size staging unclaimed unused
 """
 _LONGEST_TOKEN, _TOKEN_SECONDS = 256, 20
 

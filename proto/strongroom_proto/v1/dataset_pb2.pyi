@@ -78,7 +78,7 @@ class Dataset(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def latest(self) -> Global___DatasetVersion:
-        """Unset until the first upload."""
+        """The newest version that is not withdrawn, which is what the bare name means. Unset if none."""
 
     @_builtins.property
     def keep_until(self) -> _timestamp_pb2.Timestamp:
@@ -189,6 +189,8 @@ class DatasetVersion(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     ERASE_TIME_FIELD_NUMBER: _builtins.int
+    WITHDRAW_TIME_FIELD_NUMBER: _builtins.int
+    CLOSE_TIME_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1."""
     folder: _builtins.bool
@@ -206,6 +208,14 @@ class DatasetVersion(_message.Message):
     def erase_time(self) -> _timestamp_pb2.Timestamp:
         """Set once it has been erased, because a dataset that went into it was destroyed."""
 
+    @_builtins.property
+    def withdraw_time(self) -> _timestamp_pb2.Timestamp:
+        """Set once it has been withdrawn."""
+
+    @_builtins.property
+    def close_time(self) -> _timestamp_pb2.Timestamp:
+        """Set while it is closed, because a version that went into it was withdrawn."""
+
     def __init__(
         self,
         *,
@@ -216,10 +226,12 @@ class DatasetVersion(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         run_id: _builtins.str = ...,
         erase_time: _timestamp_pb2.Timestamp | None = ...,
+        withdraw_time: _timestamp_pb2.Timestamp | None = ...,
+        close_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_file_count", b"_file_count", "_folder", b"_folder", "_size_bytes", b"_size_bytes", "create_time", b"create_time", "erase_time", b"erase_time", "file_count", b"file_count", "folder", b"folder", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_file_count", b"_file_count", "_folder", b"_folder", "_size_bytes", b"_size_bytes", "close_time", b"close_time", "create_time", b"create_time", "erase_time", b"erase_time", "file_count", b"file_count", "folder", b"folder", "size_bytes", b"size_bytes", "withdraw_time", b"withdraw_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_file_count", b"_file_count", "_folder", b"_folder", "_size_bytes", b"_size_bytes", "create_time", b"create_time", "erase_time", b"erase_time", "file_count", b"file_count", "folder", b"folder", "number", b"number", "run_id", b"run_id", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_file_count", b"_file_count", "_folder", b"_folder", "_size_bytes", b"_size_bytes", "close_time", b"close_time", "create_time", b"create_time", "erase_time", b"erase_time", "file_count", b"file_count", "folder", b"folder", "number", b"number", "run_id", b"run_id", "size_bytes", b"size_bytes", "withdraw_time", b"withdraw_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__file_count: _TypeAlias = _typing.Literal["file_count"]  # noqa: Y015
     _WhichOneofArgType__file_count: _TypeAlias = _typing.Literal["_file_count", b"_file_count"]  # noqa: Y015
@@ -267,7 +279,10 @@ class DatasetFile(_message.Message):
 
     PATH_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
     path: _builtins.str
+    replaced: _builtins.bool
+    """Only in a proposal's list: a file of the dataset that the proposed upload takes away."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___DatasetFile.Segment]: ...
     def __init__(
@@ -275,10 +290,11 @@ class DatasetFile(_message.Message):
         *,
         path: _builtins.str = ...,
         segments: _abc.Iterable[Global___DatasetFile.Segment] | None = ...,
+        replaced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "replaced", b"replaced", "segments", b"segments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -431,6 +447,7 @@ class CreateDatasetVersionRequest(_message.Message):
         SIZE_BYTES_FIELD_NUMBER: _builtins.int
         RESUMABLE_FIELD_NUMBER: _builtins.int
         PSEUDONYMS_FIELD_NUMBER: _builtins.int
+        REPLACE_FIELD_NUMBER: _builtins.int
         dataset: _builtins.str
         """The dataset's name."""
         folder: _builtins.bool
@@ -442,12 +459,20 @@ class CreateDatasetVersionRequest(_message.Message):
         size_bytes: _builtins.int
         """Of the age files in this stream, if known, so that the quota can refuse them at once."""
         @_builtins.property
-        def resumable(self) -> Global___CreateDatasetVersionRequest.Resumable: ...
+        def resumable(self) -> Global___CreateDatasetVersionRequest.Resumable:
+            """Needed for more than 10,000 files."""
+
         @_builtins.property
         def pseudonyms(self) -> Global___Pseudonyms:
             """What was hidden in these files. If any column was replaced, the stream also has the table of
             its tokens, at the path ".pseudonyms" and sealed as GetTableRecipient says. That is no file
             of the version.
+            """
+
+        @_builtins.property
+        def replace(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """What is not kept of `append_to`. Each is a file, a folder with all that is in it, or the
+            start of paths followed by "*". The upload must have a file at each. At most 1,000.
             """
 
         def __init__(
@@ -459,10 +484,11 @@ class CreateDatasetVersionRequest(_message.Message):
             size_bytes: _builtins.int = ...,
             resumable: Global___CreateDatasetVersionRequest.Resumable | None = ...,
             pseudonyms: Global___Pseudonyms | None = ...,
+            replace: _abc.Iterable[_builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["pseudonyms", b"pseudonyms", "resumable", b"resumable"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["append_to", b"append_to", "dataset", b"dataset", "folder", b"folder", "pseudonyms", b"pseudonyms", "resumable", b"resumable", "size_bytes", b"size_bytes"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["append_to", b"append_to", "dataset", b"dataset", "folder", b"folder", "pseudonyms", b"pseudonyms", "replace", b"replace", "resumable", b"resumable", "size_bytes", b"size_bytes"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -613,7 +639,7 @@ class GetUploadResponse(_message.Message):
     """Or the proposal that it made, while that is open."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetUploadResponse.Segment]:
-        """In the order in which they arrived. Each is on disk."""
+        """In the order in which they arrived. Each is on disk. Only the first, if not all fit a reply."""
 
     def __init__(
         self,

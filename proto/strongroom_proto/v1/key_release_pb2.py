@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%strongroom_proto/v1/key_release.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\x18\n\x16\x43reateChallengeRequest\"Y\n\x17\x43reateChallengeResponse\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"W\n\x11ReleaseKeyRequest\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\x12\n\npublic_key\x18\x03 \x01(\x0c\x12\r\n\x05quote\x18\x04 \x01(\x0c\"\xa5\x01\n\x12ReleaseKeyResponse\x12\x36\n\x04keys\x18\x01 \x01(\x0b\x32&.strongroom.v1.ReleaseKeyResponse.KeysH\x00\x12\x10\n\x06\x63hunks\x18\x02 \x01(\x0cH\x00\x1a=\n\x04Keys\x12\x0e\n\x06sealed\x18\x01 \x01(\x0c\x12\x12\n\nbroker_key\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\x42\x06\n\x04part2\xdc\x01\n\x11KeyReleaseService\x12i\n\x0f\x43reateChallenge\x12%.strongroom.v1.CreateChallengeRequest\x1a&.strongroom.v1.CreateChallengeResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x12\\\n\nReleaseKey\x12 .strongroom.v1.ReleaseKeyRequest\x1a!.strongroom.v1.ReleaseKeyResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x30\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%strongroom_proto/v1/key_release.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\x18\n\x16\x43reateChallengeRequest\"Y\n\x17\x43reateChallengeResponse\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"W\n\x11ReleaseKeyRequest\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\x12\n\npublic_key\x18\x03 \x01(\x0c\x12\r\n\x05quote\x18\x04 \x01(\x0c\"\xbe\x01\n\x12ReleaseKeyResponse\x12\x36\n\x04keys\x18\x01 \x01(\x0b\x32&.strongroom.v1.ReleaseKeyResponse.KeysH\x00\x12\x10\n\x06\x63hunks\x18\x02 \x01(\x0cH\x00\x12\x17\n\rstart_of_keys\x18\x03 \x01(\x0cH\x00\x1a=\n\x04Keys\x12\x0e\n\x06sealed\x18\x01 \x01(\x0c\x12\x12\n\nbroker_key\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\x42\x06\n\x04part2\xdc\x01\n\x11KeyReleaseService\x12i\n\x0f\x43reateChallenge\x12%.strongroom.v1.CreateChallengeRequest\x1a&.strongroom.v1.CreateChallengeResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x12\\\n\nReleaseKey\x12 .strongroom.v1.ReleaseKeyRequest\x1a!.strongroom.v1.ReleaseKeyResponse\"\x07\x9a\x8f\x19\x03\n\x01\x04\x30\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,9 +45,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELEASEKEYREQUEST']._serialized_start=240
   _globals['_RELEASEKEYREQUEST']._serialized_end=327
   _globals['_RELEASEKEYRESPONSE']._serialized_start=330
-  _globals['_RELEASEKEYRESPONSE']._serialized_end=495
-  _globals['_RELEASEKEYRESPONSE_KEYS']._serialized_start=426
-  _globals['_RELEASEKEYRESPONSE_KEYS']._serialized_end=487
-  _globals['_KEYRELEASESERVICE']._serialized_start=498
-  _globals['_KEYRELEASESERVICE']._serialized_end=718
+  _globals['_RELEASEKEYRESPONSE']._serialized_end=520
+  _globals['_RELEASEKEYRESPONSE_KEYS']._serialized_start=451
+  _globals['_RELEASEKEYRESPONSE_KEYS']._serialized_end=512
+  _globals['_KEYRELEASESERVICE']._serialized_start=523
+  _globals['_KEYRELEASESERVICE']._serialized_end=743
 # @@protoc_insertion_point(module_scope)

@@ -120,8 +120,11 @@ class ReleaseKeyResponse(_message.Message):
 
     KEYS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    START_OF_KEYS_FIELD_NUMBER: _builtins.int
     chunks: _builtins.bytes
     """Up to 16 whole age chunks of one segment. Segments come in the order of their keys."""
+    start_of_keys: _builtins.bytes
+    """Only if the keys do not fit one message: these come before `keys`, and begin its `sealed`."""
     @_builtins.property
     def keys(self) -> Global___ReleaseKeyResponse.Keys:
         """First."""
@@ -131,12 +134,13 @@ class ReleaseKeyResponse(_message.Message):
         *,
         keys: Global___ReleaseKeyResponse.Keys | None = ...,
         chunks: _builtins.bytes = ...,
+        start_of_keys: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "keys", b"keys", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "keys", b"keys", "part", b"part", "start_of_keys", b"start_of_keys"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "keys", b"keys", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "keys", b"keys", "part", b"part", "start_of_keys", b"start_of_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["keys", "chunks"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["keys", "chunks", "start_of_keys"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#strongroom_proto/v1/lifecycle.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\xc9\x01\n\x13SetRetentionRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12.\n\nkeep_until\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\rdestroy_after\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12\x17\n\rnever_destroy\x18\x04 \x01(\x08H\x00\x12\x14\n\x0ckeep_derived\x18\x05 \x01(\x08\x42\r\n\x0b\x64\x65struction\"(\n\x14SetRetentionResponse\x12\x10\n\x08proposal\x18\x01 \x01(\t\"\x8a\x01\n\x15\x44\x65stroyDatasetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12\x14\n\x0ckeep_derived\x18\x04 \x01(\x08\x12-\n\x05shown\x18\x05 \x01(\x0b\x32\x1e.strongroom.v1.DerivedDatasets\"&\n\x0f\x44\x65rivedDatasets\x12\x13\n\x0b\x64\x61taset_ids\x18\x01 \x03(\t\"\xcb\x02\n\x16\x44\x65stroyDatasetResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x65rased_runs\x18\x03 \x01(\x05\x12\x14\n\x0cstopped_runs\x18\x04 \x03(\t\x12\x13\n\x0b\x64\x65scendants\x18\x05 \x03(\t\x12\x0f\n\x07\x62\x61\x63kups\x18\x06 \x01(\x05\x12\x0e\n\x06\x65rased\x18\x07 \x01(\x08\x12\x10\n\x08proposal\x18\x08 \x01(\t\x12\x17\n\x0f\x65rased_versions\x18\t \x03(\t\x12\x19\n\x11retained_versions\x18\n \x03(\t\x12\x15\n\rderived_count\x18\x0b \x01(\x05\x12\x15\n\rretained_runs\x18\x0c \x01(\x05\x12\x13\n\x0bretained_by\x18\r \x03(\t\x12-\n\x05shown\x18\x0e \x01(\x0b\x32\x1e.strongroom.v1.DerivedDatasets\";\n\x15RecoverDatasetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x11\n\tlist_only\x18\x02 \x01(\x08\"\xb9\x01\n\x16RecoverDatasetResponse\x12:\n\x04part\x18\x01 \x01(\x0b\x32*.strongroom.v1.RecoverDatasetResponse.PartH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x1aK\n\x04Part\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\x13\n\x0brecoverable\x18\x03 \x01(\x08\x12\x0f\n\x07segment\x18\x04 \x01(\x05\x42\x06\n\x04step\"\x15\n\x13\x43reateBackupRequest\"\xbd\x01\n\x14\x43reateBackupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12>\n\x07summary\x18\x02 \x01(\x0b\x32+.strongroom.v1.CreateBackupResponse.SummaryH\x00\x1aM\n\x07Summary\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x10\n\x08log_size\x18\x03 \x01(\x03\x12\x0f\n\x07\x64\x61maged\x18\x04 \x03(\tB\x06\n\x04step\"\xbf\x01\n\x04Hold\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0epolicy_version\x18\x03 \x01(\x05\x12\r\n\x05\x63\x65\x64\x61r\x18\x04 \x01(\t\x12\r\n\x05\x66\x61\x63ts\x18\x05 \x03(\t\x12\x0e\n\x06\x64igest\x18\x06 \x01(\t\x12\x10\n\x08\x61waiting\x18\x07 \x03(\t\x12\x11\n\tconfirmed\x18\x08 \x01(\x08\x12/\n\x0b\x62\x61\x63kup_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"$\n\x14UnlockRestoreRequest\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\"\x17\n\x15UnlockRestoreResponse\"\x12\n\x10ListHoldsRequest\"6\n\x11ListHoldsResponse\x12!\n\x04hold\x18\x01 \x01(\x0b\x32\x13.strongroom.v1.Hold\"1\n\x10ReconfirmRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"%\n\x11ReconfirmResponse\x12\x10\n\x08\x61waiting\x18\x01 \x03(\t2\xc5\x05\n\x10LifecycleService\x12`\n\x0cSetRetention\x12\".strongroom.v1.SetRetentionRequest\x1a#.strongroom.v1.SetRetentionResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12\x66\n\x0e\x44\x65stroyDataset\x12$.strongroom.v1.DestroyDatasetRequest\x1a%.strongroom.v1.DestroyDatasetResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12h\n\x0eRecoverDataset\x12$.strongroom.v1.RecoverDatasetRequest\x1a%.strongroom.v1.RecoverDatasetResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x30\x01\x12\x62\n\x0c\x43reateBackup\x12\".strongroom.v1.CreateBackupRequest\x1a#.strongroom.v1.CreateBackupResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x30\x01\x12\x63\n\rUnlockRestore\x12#.strongroom.v1.UnlockRestoreRequest\x1a$.strongroom.v1.UnlockRestoreResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12Z\n\tListHolds\x12\x1f.strongroom.v1.ListHoldsRequest\x1a .strongroom.v1.ListHoldsResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x30\x01\x12X\n\tReconfirm\x12\x1f.strongroom.v1.ReconfirmRequest\x1a .strongroom.v1.ReconfirmResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#strongroom_proto/v1/lifecycle.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\xc9\x01\n\x13SetRetentionRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12.\n\nkeep_until\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\rdestroy_after\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12\x17\n\rnever_destroy\x18\x04 \x01(\x08H\x00\x12\x14\n\x0ckeep_derived\x18\x05 \x01(\x08\x42\r\n\x0b\x64\x65struction\"(\n\x14SetRetentionResponse\x12\x10\n\x08proposal\x18\x01 \x01(\t\"\x8a\x01\n\x15\x44\x65stroyDatasetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12\x14\n\x0ckeep_derived\x18\x04 \x01(\x08\x12-\n\x05shown\x18\x05 \x01(\x0b\x32\x1e.strongroom.v1.DerivedDatasets\"&\n\x0f\x44\x65rivedDatasets\x12\x13\n\x0b\x64\x61taset_ids\x18\x01 \x03(\t\"\xcb\x02\n\x16\x44\x65stroyDatasetResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x65rased_runs\x18\x03 \x01(\x05\x12\x14\n\x0cstopped_runs\x18\x04 \x03(\t\x12\x13\n\x0b\x64\x65scendants\x18\x05 \x03(\t\x12\x0f\n\x07\x62\x61\x63kups\x18\x06 \x01(\x05\x12\x0e\n\x06\x65rased\x18\x07 \x01(\x08\x12\x10\n\x08proposal\x18\x08 \x01(\t\x12\x17\n\x0f\x65rased_versions\x18\t \x03(\t\x12\x19\n\x11retained_versions\x18\n \x03(\t\x12\x15\n\rderived_count\x18\x0b \x01(\x05\x12\x15\n\rretained_runs\x18\x0c \x01(\x05\x12\x13\n\x0bretained_by\x18\r \x03(\t\x12-\n\x05shown\x18\x0e \x01(\x0b\x32\x1e.strongroom.v1.DerivedDatasets\"m\n\x1dWithdrawDatasetVersionRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\x12\x14\n\x0cwith_appends\x18\x03 \x01(\x08\x12\x14\n\x0ckeep_derived\x18\x04 \x01(\x08\"u\n\x1eWithdrawDatasetVersionResponse\x12\r\n\x05\x66irst\x18\x01 \x01(\x05\x12\x0c\n\x04last\x18\x02 \x01(\x05\x12\x0e\n\x06latest\x18\x03 \x01(\x05\x12\x14\n\x0cstopped_runs\x18\x04 \x03(\t\x12\x10\n\x08proposal\x18\x05 \x01(\t\"O\n\x15RecoverDatasetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x11\n\tlist_only\x18\x02 \x01(\x08\x12\x12\n\ncount_only\x18\x03 \x01(\x08\"\xa4\x02\n\x16RecoverDatasetResponse\x12:\n\x04part\x18\x01 \x01(\x0b\x32*.strongroom.v1.RecoverDatasetResponse.PartH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12<\n\x05\x63ount\x18\x03 \x01(\x0b\x32+.strongroom.v1.RecoverDatasetResponse.CountH\x00\x1aK\n\x04Part\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\x13\n\x0brecoverable\x18\x03 \x01(\x08\x12\x0f\n\x07segment\x18\x04 \x01(\x05\x1a+\n\x05\x43ount\x12\r\n\x05parts\x18\x01 \x01(\x05\x12\x13\n\x0brecoverable\x18\x02 \x01(\x05\x42\x06\n\x04step\"\x15\n\x13\x43reateBackupRequest\"\xbd\x01\n\x14\x43reateBackupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12>\n\x07summary\x18\x02 \x01(\x0b\x32+.strongroom.v1.CreateBackupResponse.SummaryH\x00\x1aM\n\x07Summary\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x10\n\x08log_size\x18\x03 \x01(\x03\x12\x0f\n\x07\x64\x61maged\x18\x04 \x03(\tB\x06\n\x04step\"\xbf\x01\n\x04Hold\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0epolicy_version\x18\x03 \x01(\x05\x12\r\n\x05\x63\x65\x64\x61r\x18\x04 \x01(\t\x12\r\n\x05\x66\x61\x63ts\x18\x05 \x03(\t\x12\x0e\n\x06\x64igest\x18\x06 \x01(\t\x12\x10\n\x08\x61waiting\x18\x07 \x03(\t\x12\x11\n\tconfirmed\x18\x08 \x01(\x08\x12/\n\x0b\x62\x61\x63kup_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"$\n\x14UnlockRestoreRequest\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\"\x17\n\x15UnlockRestoreResponse\"\x12\n\x10ListHoldsRequest\"6\n\x11ListHoldsResponse\x12!\n\x04hold\x18\x01 \x01(\x0b\x32\x13.strongroom.v1.Hold\"1\n\x10ReconfirmRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"%\n\x11ReconfirmResponse\x12\x10\n\x08\x61waiting\x18\x01 \x03(\t2\xc5\x06\n\x10LifecycleService\x12`\n\x0cSetRetention\x12\".strongroom.v1.SetRetentionRequest\x1a#.strongroom.v1.SetRetentionResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12\x66\n\x0e\x44\x65stroyDataset\x12$.strongroom.v1.DestroyDatasetRequest\x1a%.strongroom.v1.DestroyDatasetResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12~\n\x16WithdrawDatasetVersion\x12,.strongroom.v1.WithdrawDatasetVersionRequest\x1a-.strongroom.v1.WithdrawDatasetVersionResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x12h\n\x0eRecoverDataset\x12$.strongroom.v1.RecoverDatasetRequest\x1a%.strongroom.v1.RecoverDatasetResponse\"\x07\x9a\x8f\x19\x03\n\x01\x02\x30\x01\x12\x62\n\x0c\x43reateBackup\x12\".strongroom.v1.CreateBackupRequest\x1a#.strongroom.v1.CreateBackupResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x30\x01\x12\x63\n\rUnlockRestore\x12#.strongroom.v1.UnlockRestoreRequest\x1a$.strongroom.v1.UnlockRestoreResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12Z\n\tListHolds\x12\x1f.strongroom.v1.ListHoldsRequest\x1a .strongroom.v1.ListHoldsResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x30\x01\x12X\n\tReconfirm\x12\x1f.strongroom.v1.ReconfirmRequest\x1a .strongroom.v1.ReconfirmResponse\"\x08\x9a\x8f\x19\x04\n\x02\x01\x02\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LIFECYCLESERVICE'].methods_by_name['SetRetention']._serialized_options = b'\232\217\031\003\n\001\002'
   _globals['_LIFECYCLESERVICE'].methods_by_name['DestroyDataset']._loaded_options = None
   _globals['_LIFECYCLESERVICE'].methods_by_name['DestroyDataset']._serialized_options = b'\232\217\031\003\n\001\002'
+  _globals['_LIFECYCLESERVICE'].methods_by_name['WithdrawDatasetVersion']._loaded_options = None
+  _globals['_LIFECYCLESERVICE'].methods_by_name['WithdrawDatasetVersion']._serialized_options = b'\232\217\031\003\n\001\002'
   _globals['_LIFECYCLESERVICE'].methods_by_name['RecoverDataset']._loaded_options = None
   _globals['_LIFECYCLESERVICE'].methods_by_name['RecoverDataset']._serialized_options = b'\232\217\031\003\n\001\002'
   _globals['_LIFECYCLESERVICE'].methods_by_name['CreateBackup']._loaded_options = None
@@ -58,32 +60,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DERIVEDDATASETS']._serialized_end=546
   _globals['_DESTROYDATASETRESPONSE']._serialized_start=549
   _globals['_DESTROYDATASETRESPONSE']._serialized_end=880
-  _globals['_RECOVERDATASETREQUEST']._serialized_start=882
-  _globals['_RECOVERDATASETREQUEST']._serialized_end=941
-  _globals['_RECOVERDATASETRESPONSE']._serialized_start=944
-  _globals['_RECOVERDATASETRESPONSE']._serialized_end=1129
-  _globals['_RECOVERDATASETRESPONSE_PART']._serialized_start=1046
-  _globals['_RECOVERDATASETRESPONSE_PART']._serialized_end=1121
-  _globals['_CREATEBACKUPREQUEST']._serialized_start=1131
-  _globals['_CREATEBACKUPREQUEST']._serialized_end=1152
-  _globals['_CREATEBACKUPRESPONSE']._serialized_start=1155
-  _globals['_CREATEBACKUPRESPONSE']._serialized_end=1344
-  _globals['_CREATEBACKUPRESPONSE_SUMMARY']._serialized_start=1259
-  _globals['_CREATEBACKUPRESPONSE_SUMMARY']._serialized_end=1336
-  _globals['_HOLD']._serialized_start=1347
-  _globals['_HOLD']._serialized_end=1538
-  _globals['_UNLOCKRESTOREREQUEST']._serialized_start=1540
-  _globals['_UNLOCKRESTOREREQUEST']._serialized_end=1576
-  _globals['_UNLOCKRESTORERESPONSE']._serialized_start=1578
-  _globals['_UNLOCKRESTORERESPONSE']._serialized_end=1601
-  _globals['_LISTHOLDSREQUEST']._serialized_start=1603
-  _globals['_LISTHOLDSREQUEST']._serialized_end=1621
-  _globals['_LISTHOLDSRESPONSE']._serialized_start=1623
-  _globals['_LISTHOLDSRESPONSE']._serialized_end=1677
-  _globals['_RECONFIRMREQUEST']._serialized_start=1679
-  _globals['_RECONFIRMREQUEST']._serialized_end=1728
-  _globals['_RECONFIRMRESPONSE']._serialized_start=1730
-  _globals['_RECONFIRMRESPONSE']._serialized_end=1767
-  _globals['_LIFECYCLESERVICE']._serialized_start=1770
-  _globals['_LIFECYCLESERVICE']._serialized_end=2479
+  _globals['_WITHDRAWDATASETVERSIONREQUEST']._serialized_start=882
+  _globals['_WITHDRAWDATASETVERSIONREQUEST']._serialized_end=991
+  _globals['_WITHDRAWDATASETVERSIONRESPONSE']._serialized_start=993
+  _globals['_WITHDRAWDATASETVERSIONRESPONSE']._serialized_end=1110
+  _globals['_RECOVERDATASETREQUEST']._serialized_start=1112
+  _globals['_RECOVERDATASETREQUEST']._serialized_end=1191
+  _globals['_RECOVERDATASETRESPONSE']._serialized_start=1194
+  _globals['_RECOVERDATASETRESPONSE']._serialized_end=1486
+  _globals['_RECOVERDATASETRESPONSE_PART']._serialized_start=1358
+  _globals['_RECOVERDATASETRESPONSE_PART']._serialized_end=1433
+  _globals['_RECOVERDATASETRESPONSE_COUNT']._serialized_start=1435
+  _globals['_RECOVERDATASETRESPONSE_COUNT']._serialized_end=1478
+  _globals['_CREATEBACKUPREQUEST']._serialized_start=1488
+  _globals['_CREATEBACKUPREQUEST']._serialized_end=1509
+  _globals['_CREATEBACKUPRESPONSE']._serialized_start=1512
+  _globals['_CREATEBACKUPRESPONSE']._serialized_end=1701
+  _globals['_CREATEBACKUPRESPONSE_SUMMARY']._serialized_start=1616
+  _globals['_CREATEBACKUPRESPONSE_SUMMARY']._serialized_end=1693
+  _globals['_HOLD']._serialized_start=1704
+  _globals['_HOLD']._serialized_end=1895
+  _globals['_UNLOCKRESTOREREQUEST']._serialized_start=1897
+  _globals['_UNLOCKRESTOREREQUEST']._serialized_end=1933
+  _globals['_UNLOCKRESTORERESPONSE']._serialized_start=1935
+  _globals['_UNLOCKRESTORERESPONSE']._serialized_end=1958
+  _globals['_LISTHOLDSREQUEST']._serialized_start=1960
+  _globals['_LISTHOLDSREQUEST']._serialized_end=1978
+  _globals['_LISTHOLDSRESPONSE']._serialized_start=1980
+  _globals['_LISTHOLDSRESPONSE']._serialized_end=2034
+  _globals['_RECONFIRMREQUEST']._serialized_start=2036
+  _globals['_RECONFIRMREQUEST']._serialized_end=2085
+  _globals['_RECONFIRMRESPONSE']._serialized_start=2087
+  _globals['_RECONFIRMRESPONSE']._serialized_end=2124
+  _globals['_LIFECYCLESERVICE']._serialized_start=2127
+  _globals['_LIFECYCLESERVICE']._serialized_end=2964
 # @@protoc_insertion_point(module_scope)

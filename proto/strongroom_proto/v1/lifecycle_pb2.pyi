@@ -223,24 +223,101 @@ class DestroyDatasetResponse(_message.Message):
 Global___DestroyDatasetResponse: _TypeAlias = DestroyDatasetResponse  # noqa: Y015
 
 @_typing.final
+class WithdrawDatasetVersionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    WITH_APPENDS_FIELD_NUMBER: _builtins.int
+    KEEP_DERIVED_FIELD_NUMBER: _builtins.int
+    dataset: _builtins.str
+    """NAME@VERSION."""
+    dry_run: _builtins.bool
+    """Only says what would happen."""
+    with_appends: _builtins.bool
+    """Also withdraws the later appends that hold any of its files. If there are any, the call is
+    refused without this.
+    """
+    keep_derived: _builtins.bool
+    """The results and the versions that runs made from it stay usable."""
+    def __init__(
+        self,
+        *,
+        dataset: _builtins.str = ...,
+        dry_run: _builtins.bool = ...,
+        with_appends: _builtins.bool = ...,
+        keep_derived: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset", "dry_run", b"dry_run", "keep_derived", b"keep_derived", "with_appends", b"with_appends"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WithdrawDatasetVersionRequest: _TypeAlias = WithdrawDatasetVersionRequest  # noqa: Y015
+
+@_typing.final
+class WithdrawDatasetVersionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    LATEST_FIELD_NUMBER: _builtins.int
+    STOPPED_RUNS_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    """The versions from this number to the next are withdrawn."""
+    last: _builtins.int
+    latest: _builtins.int
+    """What the dataset's bare name means afterwards. 0 if no version is left."""
+    proposal: _builtins.str
+    """If set, the dataset has a quorum: nothing is withdrawn until its owners sign this proposal."""
+    @_builtins.property
+    def stopped_runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The runs that had not ended."""
+
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+        last: _builtins.int = ...,
+        latest: _builtins.int = ...,
+        stopped_runs: _abc.Iterable[_builtins.str] | None = ...,
+        proposal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "last", b"last", "latest", b"latest", "proposal", b"proposal", "stopped_runs", b"stopped_runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WithdrawDatasetVersionResponse: _TypeAlias = WithdrawDatasetVersionResponse  # noqa: Y015
+
+@_typing.final
 class RecoverDatasetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATASET_FIELD_NUMBER: _builtins.int
     LIST_ONLY_FIELD_NUMBER: _builtins.int
+    COUNT_ONLY_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """NAME for the latest version, or NAME@VERSION."""
     list_only: _builtins.bool
     """Leaves out the data."""
+    count_only: _builtins.bool
+    """Gives only a count, which is quicker. It takes the parts of one upload whose headers have the
+    same size to have the same recipients.
+    """
     def __init__(
         self,
         *,
         dataset: _builtins.str = ...,
         list_only: _builtins.bool = ...,
+        count_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset", "list_only", b"list_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_only", b"count_only", "dataset", b"dataset", "list_only", b"list_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,22 +358,48 @@ class RecoverDatasetResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Count(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PARTS_FIELD_NUMBER: _builtins.int
+        RECOVERABLE_FIELD_NUMBER: _builtins.int
+        parts: _builtins.int
+        recoverable: _builtins.int
+        def __init__(
+            self,
+            *,
+            parts: _builtins.int = ...,
+            recoverable: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts", "recoverable", b"recoverable"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PART_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     @_builtins.property
     def part(self) -> Global___RecoverDatasetResponse.Part: ...
+    @_builtins.property
+    def count(self) -> Global___RecoverDatasetResponse.Count:
+        """The only reply to `count_only`."""
+
     def __init__(
         self,
         *,
         part: Global___RecoverDatasetResponse.Part | None = ...,
         data: _builtins.bytes = ...,
+        count: Global___RecoverDatasetResponse.Count | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "part", b"part", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "part", b"part", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "part", b"part", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "part", b"part", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["part", "data"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["part", "data", "count"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

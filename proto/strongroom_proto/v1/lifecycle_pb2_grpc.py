@@ -45,6 +45,11 @@ class LifecycleServiceStub:
                 request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetRequest.SerializeToString,
                 response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetResponse.FromString,
                 _registered_method=True)
+        self.WithdrawDatasetVersion = channel.unary_unary(
+                '/strongroom.v1.LifecycleService/WithdrawDatasetVersion',
+                request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.WithdrawDatasetVersionRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.WithdrawDatasetVersionResponse.FromString,
+                _registered_method=True)
         self.RecoverDataset = channel.unary_stream(
                 '/strongroom.v1.LifecycleService/RecoverDataset',
                 request_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.RecoverDatasetRequest.SerializeToString,
@@ -86,6 +91,14 @@ class LifecycleServiceServicer:
     def DestroyDataset(self, request, context):
         """Erases a dataset's keys and files, what runs on it left, and the versions made from it. Its
         policy and owners stay. On one that is already destroyed, it changes `keep_derived`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WithdrawDatasetVersion(self, request, context):
+        """Closes one version for good, and what runs made from it. It erases nothing. On one that is
+        already withdrawn, it changes `keep_derived`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +152,11 @@ def add_LifecycleServiceServicer_to_server(servicer, server):
                     servicer.DestroyDataset,
                     request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetRequest.FromString,
                     response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetResponse.SerializeToString,
+            ),
+            'WithdrawDatasetVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.WithdrawDatasetVersion,
+                    request_deserializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.WithdrawDatasetVersionRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_lifecycle__pb2.WithdrawDatasetVersionResponse.SerializeToString,
             ),
             'RecoverDataset': grpc.unary_stream_rpc_method_handler(
                     servicer.RecoverDataset,
@@ -221,6 +239,33 @@ class LifecycleService:
             '/strongroom.v1.LifecycleService/DestroyDataset',
             strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetRequest.SerializeToString,
             strongroom__proto_dot_v1_dot_lifecycle__pb2.DestroyDatasetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WithdrawDatasetVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.LifecycleService/WithdrawDatasetVersion',
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.WithdrawDatasetVersionRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_lifecycle__pb2.WithdrawDatasetVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

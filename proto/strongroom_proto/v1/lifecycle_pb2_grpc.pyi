@@ -22,6 +22,10 @@ class LifecycleServiceStub:
     """Erases a dataset's keys and files, what runs on it left, and the versions made from it. Its
     policy and owners stay. On one that is already destroyed, it changes `keep_derived`.
     """
+    WithdrawDatasetVersion: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.WithdrawDatasetVersionRequest, _lifecycle_pb2.WithdrawDatasetVersionResponse]
+    """Closes one version for good, and what runs made from it. It erases nothing. On one that is
+    already withdrawn, it changes `keep_derived`.
+    """
     RecoverDataset: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.RecoverDatasetRequest, _lifecycle_pb2.RecoverDatasetResponse]
     """Gives back the age files of a version that the caller also sealed to a recipient of their own."""
     CreateBackup: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.CreateBackupRequest, _lifecycle_pb2.CreateBackupResponse]
@@ -54,6 +58,16 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _lifecycle_pb2.DestroyDatasetResponse:
         """Erases a dataset's keys and files, what runs on it left, and the versions made from it. Its
         policy and owners stay. On one that is already destroyed, it changes `keep_derived`.
+        """
+
+    @_abc_1.abstractmethod
+    def WithdrawDatasetVersion(
+        self,
+        request: _lifecycle_pb2.WithdrawDatasetVersionRequest,
+        context: _grpc.ServicerContext,
+    ) -> _lifecycle_pb2.WithdrawDatasetVersionResponse:
+        """Closes one version for good, and what runs made from it. It erases nothing. On one that is
+        already withdrawn, it changes `keep_derived`.
         """
 
     @_abc_1.abstractmethod

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import bech32
 from cryptography.exceptions import InvalidTag
@@ -78,6 +79,11 @@ class Identity:
         public_key = X25519PrivateKey.from_private_bytes(self.seed).public_key()
         return Recipient(public_key.public_bytes_raw(), False)
 
+    @cached_property
+    def _hybrid_key(self) -> hpke.MLKEM768X25519PrivateKey:
+        """Deriving it takes longer than opening a small file."""
+        return hybrid.derive(self.seed)[0]
+
     def unwrap(self, stanza: Stanza) -> bytes | None:
         """The file key, or None if the stanza is for someone else."""
         name, size = (_HYBRID, _HYBRID_SHARE_SIZE) if self.post_quantum else (_X25519, 32)
@@ -90,8 +96,7 @@ class Identity:
             if self.post_quantum:
                 # HPKE reports a low-order share as a wrong key; age wants it told apart.
                 X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(share[-32:]))
-                key, _ = hybrid.derive(self.seed)
-                return _SUITE.decrypt(share + stanza.body, key, _HYBRID_INFO)
+                return _SUITE.decrypt(share + stanza.body, self._hybrid_key, _HYBRID_INFO)
             private_key = X25519PrivateKey.from_private_bytes(self.seed)
             cipher = _x25519_cipher(private_key, share, share + self.recipient().public_key)
             return cipher.decrypt(_ZERO_NONCE, stanza.body, None)

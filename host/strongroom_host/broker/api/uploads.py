@@ -1,7 +1,8 @@
 """Reads the files of an upload from its stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import itertools
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 
 _Staged = TypeVar("_Staged", bound=Staged)
+_SMALL = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Allowed:
     size: int
     room: int | None  # in the quota. It only refuses early: the transaction's check is the guard
     segmented: bool = False  # so a path may come again, and there may be nothing left to send
-    files: int = limits.MAX_FILES
+    check_files: Callable[[Set[str]], None] = lambda paths: None
+    files: int = limits.MAX_FILES + 1  # with a table of pseudonyms
 
 
 async def receive(
@@ -36,8 +39,11 @@ async def receive(
     staged, paths, total = list[_Staged](), set[str](), 0
     working: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
-    async def finish(file: _Staged) -> None:
-        await rpc.at_length(file.finish)
+    numbers = itertools.count()
+    unwritten = b""  # so that a small file needs a thread only once
+
+    async def finish(file: _Staged, rest: bytes) -> None:
+        await rpc.at_length(_finish, file, rest)
         if keep:
             await keep(file)
 
@@ -45,17 +51,25 @@ async def receive(
         while request := await rpc.read():
             await asyncio.shield(working)
             if (part := request.part.WhichOneof("part")) in ("file", "commit") and staged:
-                await asyncio.shield(working := asyncio.ensure_future(finish(staged[-1])))
+                working, unwritten = asyncio.ensure_future(finish(staged[-1], unwritten)), b""
+                await asyncio.shield(working)
             match part:
                 case "file" if allowed.segmented or request.part.file not in paths:
                     paths.add(path := limits.check_path(request.part.file))
+                    allowed.check_files(paths)
                     limits.check_at_most(len(paths), allowed.files, "The number of files", "")
-                    staged.append(stage(path, folder / str(len(staged))))
+                    if allowed.segmented:  # `keep` has had them
+                        staged.clear()
+                    staged.append(stage(path, folder / str(next(numbers))))
                 case "data" if staged:
                     data = request.part.data
                     limits.check_at_most(total := total + len(data), allowed.size, allowed.what)
                     quotas.require_within(allowed.room, total, allowed.what)
-                    working = asyncio.ensure_future(_take(staged[-1], data))
+                    if len(unwritten := unwritten + data) >= _SMALL:
+                        working, unwritten = (
+                            asyncio.ensure_future(_take(staged[-1], unwritten)),
+                            b"",
+                        )
                 case None if other and not request.HasField("part"):
                     other(request)
                 case "commit" if (staged or other or allowed.segmented) and request.part.commit:
@@ -79,6 +93,12 @@ async def outlast(work: "asyncio.Future[None]") -> None:
         await asyncio.shield(ended)
     finally:
         await ended
+
+
+def _finish(file: Staged, rest: bytes) -> None:
+    if rest:
+        file.append(rest)
+    file.finish()
 
 
 async def _take(file: Staged, data: bytes) -> None:

@@ -17,7 +17,7 @@ from strongroom_host.blobs import sync
 from strongroom_host.broker.app.installation import open_installation
 from strongroom_host.broker.core.catalog import blocks, identities, pseudonyms
 from strongroom_host.broker.core.governance import reconfirmation, restore_lock
-from strongroom_host.broker.core.records import Upload
+from strongroom_host.broker.data import files
 from strongroom_host.broker.operations import backup
 from strongroom_host.broker.settings.broker import NAME, Settings
 from strongroom_host.broker.store import damage, stores, tables
@@ -85,14 +85,16 @@ def _time_of_a_sound_one(snapshot: Path) -> datetime:
 def _damaged(tx: StoreTransaction, sums: Path) -> list[str]:
     """A blob's name is its SHA-256, and `sums` has been checked against what was unpacked."""
     listed = set(sums.read_text(encoding="utf-8").splitlines())
-    unfinished = {upload.waiting for upload in tx.every(Upload)}
+    unfinished = files.unfinished(tx)
     damaged = {
-        f"{blocks.name_of(tx, dataset_id)}@{pseudonyms.version_of(version)}"
+        (dataset_id, version)
         for dataset_id, version, blob in tx.rows("SELECT dataset_id, version, blob FROM segments")
         if version not in unfinished
         and f"{blob}  {backup.FOLDER}/{stores.DATASETS}/{blob}" not in listed
     }
-    return sorted(damaged)
+    numbers = {each: pseudonyms.version_of(each[1]) for each in damaged}
+    numbers |= files.numbers_of(tx, damaged)
+    return sorted({f"{blocks.name_of(tx, each[0])}@{number}" for each, number in numbers.items()})
 
 
 def _mark(

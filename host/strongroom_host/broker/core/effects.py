@@ -49,6 +49,14 @@ class KeptSegments(NamedTuple):
 class DiscardedSegments(NamedTuple):
     dataset_id: str
     version: int
+    first_part: int
+    last_part: int
 
 
-Effect = Changed | Logged | Cited | Archived | Kept | Discarded | KeptSegments | DiscardedSegments
+class DiscardedParts(NamedTuple):
+    dataset_id: str
+    segments: Sequence[Segment]
+
+
+OfSegments = KeptSegments | DiscardedSegments | DiscardedParts
+Effect = Changed | Logged | Cited | Archived | Kept | Discarded | OfSegments

@@ -274,8 +274,18 @@ class Pseudonyms(Value, frozen=True):
     key_id: str
 
 
+class Replaced(Value, frozen=True):
+    """What an append leaves out. It has no path, as destruction could not erase one from here."""
+
+    positions: Ranges = ()  # see `layers`
+    files: int = 0
+    appended_files: int = 0
+    segments: int = 0
+    size: int = 0
+
+
 class DatasetVersion(Record, frozen=True):
-    """Archived at once. It holds the segments that were added from version `first` up to itself."""
+    """Archived at once. It has its own segments, and those of what it extends: see `layers`."""
 
     KEY = "dataset_id", "number"
 
@@ -285,7 +295,7 @@ class DatasetVersion(Record, frozen=True):
     folder: bool
     file_count: int
     appended_files: int  # a file counts once for each version that added to it
-    segment_count: int
+    segment_count: int  # with those that were replaced
     size: int
     digest: str  # of its segments
     created: datetime
@@ -296,6 +306,48 @@ class DatasetVersion(Record, frozen=True):
     ancestors: dict[str, int] = {}
     tables_digest: str = ""  # of the segments of its tables of pseudonyms, from version `first`
     several: dict[str, tuple[int, ...]] = {}  # what 0 stands for, if the ancestor is pseudonymised
+    skipped: int = 0  # how many withdrawn versions lie between it and the one that it extends
+    waiting: int = 0  # the version under which its own segments are stored, unless its number
+    replaced: Ranges = ()
+    replaced_segments: int = 0  # by it, and by all that it extends
+
+    @property
+    def after(self) -> int:
+        """The version that it was appended to, or 0."""
+        return self.number - 1 - self.skipped if self.first < self.number else 0
+
+
+class StoredAs(Record, frozen=True):
+    """Archived at once. The version that the segments under `waiting` became."""
+
+    KEY = "dataset_id", "waiting"
+
+    dataset_id: str
+    waiting: int
+    number: int
+
+
+class Abandoned(Record, frozen=True):
+    """Segments that never became a version, and are too many to delete in one step."""
+
+    KEY = "dataset_id", "waiting"
+
+    dataset_id: str
+    waiting: int
+
+
+class Withdrawal(Record, frozen=True):
+    """Of the version `number`, and of the appends up to `last`, which hold some of its files."""
+
+    KEY = "dataset_id", "number"
+    INDEXES = ("dataset_id",)
+
+    dataset_id: str
+    number: int
+    last: int
+    keep_derived: bool
+    added: datetime  # when that version was
+    time: datetime
 
 
 class Dataset(Record, frozen=True):
@@ -308,7 +360,7 @@ class Dataset(Record, frozen=True):
     recipient: str
     created: datetime
     backups_before: int
-    latest: DatasetVersion | None = None
+    latest: DatasetVersion | None = None  # even if it is withdrawn
     keep_until: datetime | None = None
     destroy_after: datetime | None = None
     keep_derived: bool = False  # when it is destroyed
@@ -501,6 +553,8 @@ class Proposal(Record, frozen=True):
     digest: str = ""
     stored: int = 0
     pseudonyms: Pseudonyms | None = None
+    segments: int = 0
+    replaced: Replaced = Replaced()
 
 
 # Runs.

@@ -157,6 +157,10 @@ class Transaction(Authority):
                 return cast("R | None", known[kind, key])
         raise NotLoaded(kind, key)
 
+    def recall_all(self, kind: type[R], keys: Sequence[Key]) -> list[R]:
+        """Those that are not there are left out."""
+        return [*filter(None, (self.recall(kind, *key) for key in keys))]
+
     def parsed(self, cedar: str) -> evaluate.Policy:
         """For a stored policy, which the store may choose to parse outside its lock."""
         return evaluate.load(cedar)
@@ -173,9 +177,14 @@ class Transaction(Authority):
         self.require_master_key()
         self.effects.append(effects.KeptSegments(dataset_id, segments))
 
-    def discard_segments(self, dataset_id: str, version: int) -> None:
+    def discard_segments(self, dataset_id: str, version: int, parts: range = range(2**31)) -> None:
         """Their blobs go too, unless other segments name them."""
-        self.effects.append(effects.DiscardedSegments(dataset_id, version))
+        if parts:
+            self.effects.append(effects.DiscardedSegments(dataset_id, version, parts[0], parts[-1]))
+
+    def discard_parts(self, dataset_id: str, segments: Sequence[Segment]) -> None:
+        """As `discard_segments`, for these alone."""
+        self.effects.append(effects.DiscardedParts(dataset_id, segments))
 
     def require_master_key(self) -> None:
         if not self._has_master_key:

@@ -1,34 +1,60 @@
-"""Each step of an upload, with what the core needs for it."""
+"""Each step of an upload, with what the core needs for it.
 
-from collections.abc import Collection, Sequence
+What takes longer with more files only reads, and so is done outside the serial step.
+"""
+
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.catalog import (
+    blocks,
     dataset_versions,
     datasets,
+    proposals,
     pseudonyms,
     resumable_uploads,
 )
-from strongroom_host.broker.core.catalog.dataset_versions import Header
-from strongroom_host.broker.core.records import Pseudonyms, Segment, Upload
+from strongroom_host.broker.core.catalog.dataset_versions import Header, Layer, Prepared
+from strongroom_host.broker.core.catalog.layers import Listing
+from strongroom_host.broker.core.catalog.resumable_uploads import Kept
+from strongroom_host.broker.core.governance import proposed_versions
+from strongroom_host.broker.core.records import DatasetVersion, Pseudonyms, Segment, Upload
 from strongroom_host.broker.data import files, pseudonym_tables, unused_blobs, usage
 from strongroom_host.broker.data.intake import Sealed
 from strongroom_host.broker.data.listings import Listings
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pseudonyms import TABLE_PATH
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age.keys import Identity
+
+_BESIDE_A_PATH = 90  # bytes, at most, for a segment in a reply
 
 
 @dataclass(frozen=True)
 class Begun:
     header: Header
     key: Identity = field(repr=False)  # to check it with
-    earlier: Collection[str]  # the paths of the version that it is appended to
+    extended: DatasetVersion | None  # that it is appended to
+    earlier: Listing  # of that version
     pseudonyms: Pseudonyms | None
+    files_kept: int  # that count towards the limit, beside its own
+
+    def prepare(self, added: Sequence[Segment]) -> Prepared:
+        return dataset_versions.prepare(self.header, added, self.extended, self.earlier)
+
+    def check_files(self, paths: Set[str]) -> None:
+        """Refuses as soon as one too many begins. The commit's check is the guard."""
+        count = len(paths) - (bool(self.pseudonyms) and TABLE_PATH in paths)
+        what = "The number of files and appends"
+        limits.check_at_most(self.files_kept + count, limits.MAX_FILES, what, "")
+        if not self.header.HasField("resumable"):
+            what = "The number of files in an upload that is not resumable"
+            limits.check_at_most(count, limits.MAX_FILES_AT_ONCE, what, "")
 
     def stage(self, blobs: Blobs, path: str, file: Path) -> Sealed:
         is_table = pseudonyms.is_of_a_table(self.pseudonyms, path)
@@ -40,37 +66,57 @@ def begin(tx: StoreTransaction, keys: Keys, listings: Listings, header: Header) 
     dataset = dataset_versions.begin(tx, header)
     extended = dataset_versions.extended_by(tx, dataset, header)
     key = Identity.parse(keys.open(tx, dataset.place).decode())
-    earlier = listings.of(tx, keys, extended) if extended else ()
-    return Begun(header, key, earlier, pseudonyms.of_header(header))
+    earlier = listings.of(tx, keys, extended) if extended else Listing()
+    kept = dataset_versions.files_kept(extended, earlier.replaced_by(header.replace))
+    return Begun(header, key, extended, earlier, pseudonyms.of_header(header), kept)
 
 
 def commit(
-    tx: StoreTransaction, begun: Begun, added: list[Segment]
+    tx: StoreTransaction, begun: Begun, prepared: Prepared
 ) -> pb.CreateDatasetVersionResponse:
     _require_same_dataset(tx, begun)
-    return dataset_versions.commit(tx, begun.header, added, begun.earlier, usage.room(tx))
+    return dataset_versions.commit(tx, begun.header, prepared, usage.room(tx))
 
 
-def take_over(tx: StoreTransaction, keys: Keys, begun: Begun) -> str:
-    _require_same_dataset(tx, begun)
-    header = begun.header
+def kept_by(tx: StoreTransaction, keys: Keys, header: Header) -> Kept | None:
     old = tx.find(Upload, tx.actor.id, datasets.owned(tx, header.dataset).id)
-    held = files.waiting(tx, keys, old) if old and header.resumable.keep else []
-    return resumable_uploads.take_over(tx, header, held, usage.room(tx))
+    if not old or not header.resumable.keep:
+        return None
+    return resumable_uploads.kept_of(old, files.waiting(tx, keys, old), header)
+
+
+def take_over(tx: StoreTransaction, begun: Begun, kept: Kept | None) -> str:
+    _require_same_dataset(tx, begun)
+    return resumable_uploads.take_over(tx, begun.header, kept, usage.room(tx))
 
 
 def record(tx: StoreTransaction, dataset_id: str, attempt: str, added: Sequence[Segment]) -> None:
     resumable_uploads.record(tx, dataset_id, attempt, added, usage.room(tx))
 
 
-def finish(
-    tx: StoreTransaction, keys: Keys, blobs: Blobs, dataset_id: str, begun: Begun
-) -> pb.CreateDatasetVersionResponse:
-    upload = resumable_uploads.current(tx, dataset_id, begun.header.resumable.attempt)
-    added, room = files.waiting(tx, keys, upload), usage.room(tx)
-    response = resumable_uploads.finish(tx, upload, begun.header, added, begun.earlier, room)
+def arrived(
+    tx: StoreTransaction, keys: Keys, blobs: Blobs, dataset_id: str, attempt: str
+) -> tuple[Upload, list[Segment]]:
+    """Their blobs stay, as the upload names them until the version does."""
+    upload = resumable_uploads.current(tx, dataset_id, attempt)
+    if not (added := files.waiting(tx, keys, upload)):
+        raise StrongroomError(Code.INVALID_ARGUMENT, "The upload has no files.")
     unused_blobs.require_stored(tx, blobs, added)
-    return response
+    return upload, added
+
+
+def finish(
+    tx: StoreTransaction, begun: Begun, upload: Upload, prepared: Prepared
+) -> pb.CreateDatasetVersionResponse:
+    return resumable_uploads.finish(tx, upload, begun.header, prepared, usage.room(tx))
+
+
+def proposed_layer(tx: StoreTransaction, keys: Keys, proposal_id: str) -> Layer | None:
+    """None unless the proposal is of an upload."""
+    if (proposal := proposals.get(tx, proposal_id)).kind != proposals.UPLOAD:
+        return None
+    blocks.require_intact(tx, datasets.owned(tx, blocks.name_of(tx, proposal.dataset_id)).id)
+    return proposed_versions.layer_of(tx, proposal, files.waiting(tx, keys, proposal))
 
 
 def get_upload(
@@ -84,7 +130,10 @@ def get_upload(
     # An owner who is also the operator could send another's stored file, and be told its hash.
     if tx.settings.sealed and datasets.quorum_of(tx, upload.dataset_id) > 1:
         return response
+    room = limits.MAX_RESPONSE - limits.PIECE  # a client sends again what it is not told of
     for each in files.waiting(tx, keys, upload):
+        if (room := room - len(each.path.encode()) - _BESIDE_A_PATH) < 0:
+            break
         response.segments.add(
             number=each.part, path=each.path, size_bytes=each.size, sha256=each.sha256.hex()
         )

@@ -1,15 +1,26 @@
 """The files of datasets: their keys and their chunks."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from operator import attrgetter
 
+from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.policy.question import Input
-from strongroom_host.blobs import Blobs
+from strongroom_host.blobs import Blobs, at_once
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets
-from strongroom_host.broker.core.records import DatasetVersion, Proposal, Segment, Upload
+from strongroom_host.broker.core.catalog import blocks, datasets, layers
+from strongroom_host.broker.core.records import (
+    Abandoned,
+    DatasetVersion,
+    Proposal,
+    Segment,
+    StoredAs,
+    Upload,
+)
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
@@ -19,7 +30,10 @@ from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age import AgeError, PayloadError
 from strongroom_wire.age.header import read_header
 from strongroom_wire.age.payload import SEALED_CHUNK, Payload, chunk_count
-from strongroom_wire.channel import MAX_CHUNKS
+from strongroom_wire.channel import MAX_CHUNKS, MAX_FROM_BROKER
+
+MAX_DESCRIBED = MAX_FROM_BROKER - (3 << 20)  # the task and the tools share its message
+_LEAST_PIECE = 4 << 10  # that a small file counts as, so that a batch has few
 
 
 def read_chunks(segment: Segment, first: int, count: int, blobs: Blobs) -> bytes:
@@ -30,6 +44,15 @@ def read_chunks(segment: Segment, first: int, count: int, blobs: Blobs) -> bytes
     except OSError as error:
         message = f"The broker cannot read a dataset's file {segment.blob}: {error.strerror}."
         raise StrongroomError(Code.DATA_CORRUPT, message) from None
+
+
+def read_together(segments: Sequence[Segment], blobs: Blobs) -> bytes:
+    """Each is one chunk."""
+
+    def read(segment: Segment) -> bytes:
+        return read_chunks(segment, 0, 1, blobs)
+
+    return b"".join(at_once(read, segments) if blobs.in_a_bucket else map(read, segments))
 
 
 def plaintext_of(segment: Segment, blobs: Blobs) -> Iterator[bytes]:
@@ -49,6 +72,23 @@ def plaintext_of(segment: Segment, blobs: Blobs) -> Iterator[bytes]:
             ) from None
 
 
+def in_batches(segments: Iterable[Segment], blobs: Blobs) -> Iterator[list[str | bytes]]:
+    """Each file's path and then its plaintext, with up to a MiB in a batch."""
+    batch, size = list[str | bytes](), 0
+    for path, own in groupby(segments, attrgetter("path")):
+        batch.append(path)
+        for piece in chain.from_iterable(plaintext_of(segment, blobs) for segment in own):
+            if size and size + len(piece) > limits.PIECE:
+                yield batch
+                batch, size = [], 0
+            batch.append(piece)
+            if (size := size + max(len(piece), _LEAST_PIECE)) >= limits.PIECE:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
 @dataclass(frozen=True)
 class InputFiles:
     """File keys only. A dataset's own key would also open versions that were not permitted."""
@@ -59,7 +99,7 @@ class InputFiles:
 
 def of_inputs(tx: StoreTransaction, keys: Keys, inputs: Mapping[str, Input]) -> InputFiles:
     """Loaded before the release is decided, so that a large dataset holds up nobody else."""
-    found = InputFiles({}, [])
+    found, size = InputFiles({}, []), 0
     for name, which in inputs.items():
         version = datasets.readable(tx, which) if which.version else None
         paths: dict[str, list[object]] = {}
@@ -69,7 +109,15 @@ def of_inputs(tx: StoreTransaction, keys: Keys, inputs: Mapping[str, Input]) -> 
                 {"number": len(found.segments), "size": segment.size, **secrets}
             )
             found.segments.append(segment)
-        found.described[name] = {"folder": bool(version and version.folder), "files": paths}
+        folder = bool(version and version.folder)
+        found.described[name] = {"folder": folder, "files": paths, "together": True}
+        if (size := size + len(json.dumps(paths))) > MAX_DESCRIBED:
+            raise StrongroomError(
+                Code.TOO_LARGE,
+                f"The paths and keys of the inputs' files take over {MAX_DESCRIBED >> 20} MiB, "
+                "which is all that an enclave can be sent.",
+                "Give the run fewer inputs, or use fewer files or shorter paths.",
+            )
     return found
 
 
@@ -77,21 +125,53 @@ def of_version(tx: StoreTransaction, keys: Keys, version: DatasetVersion) -> lis
     """In the order in which they are read."""
     blocks.require_intact(tx, version.dataset_id)
     blocks.require_open(tx, version)
-    segments = keys.segments(tx, version.dataset_id, version.first, version.number)
-    return dataset_versions.require_whole(segments, version.digest)
+    return layers.in_order(by_position(tx, keys, layers.of(tx, version)).values())
+
+
+def by_position(
+    tx: StoreTransaction,
+    keys: Keys,
+    versions: list[DatasetVersion],
+    below: DatasetVersion | None = None,
+) -> dict[int, Segment]:
+    """What is left of the layers of these versions, of which the first extends `below`."""
+    dataset_id, stored, found = versions[0].dataset_id, defaultdict(list), dict[int, Segment]()
+    for segment in keys.segments(tx, dataset_id, versions[0].number, versions[-1].number):
+        stored[segment.version].append(segment)
+    for version in versions:
+        own = stored[version.number]
+        if version.waiting:
+            own = keys.segments(tx, dataset_id, version.waiting, version.waiting)
+        for position in layers.each_of(version.replaced):
+            found.pop(position, None)
+        found |= layers.opened(version, below, own)
+        below = version
+    return found
+
+
+def unfinished(authority: Authority) -> set[int]:
+    """The versions under which segments are stored that no backup holds."""
+    uploads: list[Upload | Abandoned] = [*authority.every(Upload), *authority.every(Abandoned)]
+    return {upload.waiting for upload in uploads}
+
+
+def numbers_of(
+    tx: StoreTransaction, stored: Iterable[tuple[str, int]]
+) -> dict[tuple[str, int], int]:
+    """For each dataset and version under which segments waited, the version that they became."""
+    found = tx.recall_all(StoredAs, [*{each for each in stored if each[1] < 0}])
+    return {(each.dataset_id, each.waiting): each.number for each in found}
 
 
 def waiting(tx: StoreTransaction, keys: Keys, upload: Upload | Proposal) -> list[Segment]:
     """Those of what is not yet a version, in the order in which they came."""
     segments = keys.segments(tx, upload.dataset_id, upload.waiting, upload.waiting)
-    return sorted(dataset_versions.require_whole(segments, upload.digest), key=attrgetter("part"))
+    return sorted(layers.require_whole(segments, upload.digest), key=attrgetter("part"))
 
 
 def own_uploads(tx: StoreTransaction, version: DatasetVersion) -> set[int]:
     """Of that version and those that it was appended to, the ones that the actor uploaded."""
-    wanted = [(version.dataset_id, n) for n in range(version.first, version.number + 1)]
-    found = tx.recall_all(DatasetVersion, wanted)
-    return {each.number for each in found if each.uploader_id == tx.actor.id}
+    return {each.number for each in layers.of(tx, version) if each.uploader_id == tx.actor.id}
 
 
 def list_dataset_versions(

@@ -69,10 +69,10 @@ class Sealed(Staged):
             for _ in self._checking:
                 pass
 
-    def adopt(self) -> Segment:
-        """It is deleted again unless a version soon names it: see `unused_blobs`."""
-        blob = self._blobs.adopt_for_now(self.file, self.digest)
-        return Segment(self.path, blob, *self._found)
+    @property
+    def segment(self) -> Segment:
+        """Once it is finished."""
+        return Segment(self.path, self.digest, *self._found)
 
     def _check(self) -> Generator[int, None, None]:
         """Yields how far it has read."""

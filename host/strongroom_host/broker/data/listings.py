@@ -5,20 +5,15 @@ then remembered, and an append has to check only what it adds.
 """
 
 import threading
-from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import cachetools
 
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import (
-    blocks,
-    dataset_versions,
-    datasets,
-    proposals,
-    pseudonyms,
-)
-from strongroom_host.broker.core.records import DatasetVersion, Segment
+from strongroom_host.broker.core.catalog import blocks, datasets, layers, proposals, pseudonyms
+from strongroom_host.broker.core.catalog.layers import Listing, Part
+from strongroom_host.broker.core.governance import proposed_versions
+from strongroom_host.broker.core.records import DatasetVersion, Proposal, Segment
 from strongroom_host.broker.data import files
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
@@ -26,52 +21,71 @@ from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
 
-
-class Part(NamedTuple):
-    """A segment without its key."""
-
-    version: int
-    size: int
-    sha256: bytes
-
-
-Listing = Mapping[str, tuple[Part, ...]]  # by path, in the order in which they are read
+_Key = tuple[str, int, str]  # a dataset, the version that it is stored under, and its digest
+_REPLACED = "\0"  # ends the path of a file that a proposal takes away, so that it sorts beside it
 
 
 class Listings:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_digest = cachetools.LRUCache[str, Listing](10 * limits.MAX_FILES, len)
+        self._known = cachetools.LRUCache[_Key, Listing](
+            3 * limits.MAX_FILES, lambda listing: len(listing.paths)
+        )
 
     def of(self, tx: StoreTransaction, keys: Keys, version: DatasetVersion) -> Listing:
-        if listing := self._remembered(version):
+        """Even of one that is withdrawn, whose owner may need to see what to replace."""
+        if listing := self._remembered(_key(version)):
             return listing
-        dataset_id, number = version.dataset_id, version.number
-        before = (
-            tx.recall(DatasetVersion, dataset_id, number - 1) if number > version.first else None
+        below = (
+            tx.recall(DatasetVersion, version.dataset_id, version.after) if version.after else None
         )
-        if before and (earlier := self._remembered(before)):
-            added = keys.segments(tx, dataset_id, number, number)
-            added = dataset_versions.require_whole(added, version.digest, before.digest)
-            listing = _listed(added, earlier)
+        if below and (earlier := self._remembered(_key(below))):
+            gone = earlier.paths_at(version.replaced)
+            kept = {path: parts for path, parts in earlier.parts.items() if path not in gone}
+            versions, added = [version], files.by_position(tx, keys, [version], below)
         else:
-            listing = _listed(files.of_version(tx, keys, version))
+            versions, kept = layers.of(tx, version), {}
+            added = files.by_position(tx, keys, versions)
+        listing = _listed(added, {each.number: each.uploader_id for each in versions}, kept)
         with self._lock:
-            self._by_digest.pop(before.digest if before else "", None)
-            self._by_digest[version.digest] = listing
+            if below:
+                self._known.pop(_key(below), None)
+            self._known[_key(version)] = listing
         return listing
 
-    def _remembered(self, version: DatasetVersion) -> Listing | None:
+    def of_proposal(self, tx: StoreTransaction, keys: Keys, proposal: Proposal) -> Listing:
+        """What it adds, and what it replaces."""
+        key, gone = (proposal.dataset_id, proposal.waiting, proposal.digest), {}
+        if listing := self._remembered(key):
+            return listing
+        if proposal.replaced.files and (extended := proposed_versions.extended_by(tx, proposal)):
+            earlier = self.of(tx, keys, extended)
+            paths = earlier.paths_at(proposal.replaced.positions)
+            gone = {path + _REPLACED: earlier.parts[path] for path in paths}
+        added, _ = pseudonyms.split(proposal.pseudonyms, files.waiting(tx, keys, proposal))
+        listing = _listed(dict(enumerate(added)), {proposal.waiting: ""}, gone)
         with self._lock:
-            return self._by_digest.get(version.digest)
+            self._known[key] = listing
+        return listing
+
+    def _remembered(self, key: _Key) -> Listing | None:
+        with self._lock:
+            return self._known.get(key)
 
 
-def _listed(segments: Iterable[Segment], earlier: Listing | None = None) -> Listing:
-    listing = dict(earlier or {})
-    for segment in segments:
-        part = Part(segment.version, segment.size, segment.sha256)
-        listing[segment.path] = (*listing.get(segment.path, ()), part)
-    return listing
+def _key(version: DatasetVersion) -> _Key:
+    return version.dataset_id, version.number, version.digest
+
+
+def _listed(
+    added: Mapping[int, Segment], uploaders: Mapping[int, str], kept: Mapping[str, tuple[Part, ...]]
+) -> Listing:
+    grown: dict[str, list[Part]] = {}
+    for position, each in added.items():
+        part = Part(position, each.version, uploaders[each.version], each.size, each.sha256)
+        grown.setdefault(each.path, []).append(part)
+    parts = {**kept, **{path: (*kept.get(path, ()), *more) for path, more in grown.items()}}
+    return Listing(parts, sorted(parts))
 
 
 def list_dataset_files(
@@ -82,30 +96,33 @@ def list_dataset_files(
     name, _, pinned = request.dataset.partition("@")
     blocks.require_intact(tx, (dataset := datasets.owned(tx, name)).id)
     blocks.require_no_other_owner_waits(tx, dataset.id)
-    hashed: Container[int]
+    hashes_all = hashes_own = False
     if pinned.startswith("proposal-"):
         proposal = proposals.get(tx, pinned)
         if (proposal.dataset_id, proposal.kind) != (dataset.id, proposals.UPLOAD):
             raise StrongroomError(Code.NOT_FOUND, f"{pinned} is not an upload to '{name}'.")
-        added, _ = pseudonyms.split(proposal.pseudonyms, files.waiting(tx, keys, proposal))
-        listing, hashed = _listed(added), ()
+        listing = listings.of_proposal(tx, keys, proposal)
     else:
         version = datasets.uploaded(
             datasets.exact(tx, datasets.look_up(tx, request.dataset)), "listed"
         )
-        listing, hashed = listings.of(tx, keys, version), range(version.number + 1)
-        if datasets.quorum_of(tx, dataset.id) > 1:
-            # On a sealed broker, an uploader who is the operator could have sent another's file.
-            hashed = () if tx.settings.sealed else files.own_uploads(tx, version)
-    paths = sorted(set(request.paths) or listing)
+        listing, hashes_all = (
+            listings.of(tx, keys, version),
+            datasets.quorum_of(tx, dataset.id) == 1,
+        )
+        # On a sealed broker, an uploader who is the operator could have sent another's file.
+        hashes_own = not tx.settings.sealed
+    paths = sorted(set(request.paths)) or listing.paths
     size, start = paging.page_bounds(request)
     end = (start or 0) + size
     response = pb.ListDatasetFilesResponse(
-        next_page_token=paging.page_token(end) if paths[end:] else ""
+        next_page_token=paging.page_token(end) if end < len(paths) else ""
     )
-    for path in filter(listing.__contains__, paths[start:end]):
-        file = response.files.add(path=path)
-        for part in listing[path]:
-            digest = part.sha256.hex() if part.version in hashed else ""
-            file.segments.add(size_bytes=part.size, sha256=digest)
+    for path in filter(listing.parts.__contains__, paths[start:end]):
+        file = response.files.add(
+            path=path.removesuffix(_REPLACED), replaced=path.endswith(_REPLACED)
+        )
+        for part in listing.parts[path]:
+            is_hashed = hashes_all or (hashes_own and part.uploader_id == tx.actor.id)
+            file.segments.add(size_bytes=part.size, sha256=part.sha256.hex() if is_hashed else "")
     return response

@@ -8,10 +8,10 @@ from operator import attrgetter
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets
+from strongroom_host.broker.core.catalog import blocks, datasets, layers
 from strongroom_host.broker.core.catalog.pseudonyms import TABLES
 from strongroom_host.broker.core.policy.reveal_counts import mark_of
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Segment
+from strongroom_host.broker.core.records import Dataset, DatasetVersion, Segment, Withdrawal
 from strongroom_host.broker.core.runs import reveals
 from strongroom_host.broker.core.runs.release import RESULT
 from strongroom_host.broker.core.transaction import lost
@@ -110,9 +110,17 @@ def _versions(tx: StoreTransaction, held: Input) -> list[DatasetVersion]:
 
 
 def _tables_of(tx: StoreTransaction, keys: Keys, version: DatasetVersion) -> list[Segment]:
-    span = TABLES + version.first, TABLES + version.number
-    segments = keys.segments(tx, version.dataset_id, *span)
-    return dataset_versions.require_whole(segments, version.tables_digest)
+    """Without those that a withdrawn version brought."""
+    span, own = (TABLES + version.first, TABLES + version.number), layers.of(tx, version)
+    stored = {TABLES + layer.number for layer in own}
+    found = [
+        each for each in keys.segments(tx, version.dataset_id, *span) if each.version in stored
+    ]
+    return [
+        each
+        for each in layers.require_whole(found, version.tables_digest)
+        if not tx.find(Withdrawal, version.dataset_id, each.version - TABLES)
+    ]
 
 
 def _tables(segments: Sequence[Segment], blobs: Blobs) -> Iterator[pseudonyms.Table]:

@@ -13,10 +13,10 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, bindparam, select
 
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records import Abandoned, Segment
 from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction
@@ -26,6 +26,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 _T = TypeVar("_T")
 _DROPPED, NOTED_FOR = tables.dropped_blobs.c.sha256, timedelta(days=2)
+_SEGMENT, _SEGMENTS_AT_ONCE = tables.segments.c, 500
 
 
 async def claim(
@@ -90,9 +91,35 @@ async def drop_discarded(store: Store) -> None:
     def forget(tx: StoreTransaction, digests: Sequence[str]) -> None:
         tx.execute(table.delete().where(table.c.sha256.in_(digests)))
 
+    for each in (await store.current()).every(Abandoned):
+        await discard_segments(
+            store, (_SEGMENT.dataset_id == each.dataset_id) & (_SEGMENT.version == each.waiting)
+        )
+        await store.transact(BROKER, StoreTransaction.drop, each)
     while digests := await store.consult(BROKER, some):
         await drop(store, digests)
         await store.transact(BROKER, forget, digests)
+
+
+async def discard_segments(store: Store, which: ColumnElement[bool]) -> None:
+    """A few at a time. `drop_discarded` then deletes their blobs."""
+    key, discarded = tuple(tables.segments.primary_key), tables.discarded_blobs
+    # By the whole key. Given a list of keys, SQLite would go through all of the dataset's rows.
+    one = tables.segments.delete().where(*(part == bindparam(f"its_{part.name}") for part in key))
+
+    def some(tx: StoreTransaction) -> bool:
+        query = select(_SEGMENT.blob, *key).where(which).limit(_SEGMENTS_AT_ONCE)
+        if rows := tx.connection.execute(query).all():
+            blobs = {row.blob for row in rows}
+            tx.execute(discarded.delete().where(discarded.c.sha256.in_(blobs)))
+            tx.execute(discarded.insert(), [{"sha256": blob} for blob in blobs])
+            tx.execute(
+                one, [{f"its_{part.name}": getattr(row, part.name) for part in key} for row in rows]
+            )
+        return bool(rows)
+
+    while await store.transact(BROKER, some):
+        pass
 
 
 async def drop(store: Store, digests: Sequence[str]) -> None:

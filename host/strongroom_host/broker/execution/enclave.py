@@ -10,13 +10,14 @@ from functools import partial
 from typing import NamedTuple
 
 from strongroom_attestation.policy.question import Input
+from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock
 from strongroom_host.broker.core.records import Segment
 from strongroom_host.broker.core.runs import attestation
 from strongroom_host.broker.core.runs.attestation import Attested, Challenge
 from strongroom_host.broker.core.runs.release import Content, Outcome, Release, Waiting
 from strongroom_host.broker.core.transaction import BROKER, Actor
-from strongroom_host.broker.data.files import InputFiles, of_inputs, read_chunks
+from strongroom_host.broker.data.files import InputFiles, of_inputs, read_chunks, read_together
 from strongroom_host.broker.data.output_drafts import Drafts
 from strongroom_host.broker.execution import failures
 from strongroom_host.broker.execution.collateral_supply import with_collateral
@@ -30,8 +31,8 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import worker_pb2 as pb
 from strongroom_proto.v1.run_pb2 import FORMAT_BYTES, FORMAT_JSON
 from strongroom_wire import handshake, statement
-from strongroom_wire.age.payload import chunk_count
-from strongroom_wire.channel import MAX_CHUNKS, MAX_DIAGNOSTICS, MAX_RESULT, Message
+from strongroom_wire.age.payload import SEALED_CHUNK, chunk_count
+from strongroom_wire.channel import MAX_CHUNKS, MAX_DIAGNOSTICS, MAX_RESULT, MAX_TOGETHER, Message
 from strongroom_wire.frames import MAX_BODY, Frame, Kind, ProtocolError
 
 # An agent that holds data can choose among these, so none of them carries a word of its own.
@@ -97,10 +98,7 @@ _SMALL = 16 << 10  # is checked sooner than a thread could be woken
 log = logging.getLogger("strongroom.broker")
 
 
-class _Read(NamedTuple):
-    segment: Segment
-    first: int
-    chunks: int
+_Read = Callable[[Blobs], bytes]  # gives the ciphertext that an enclave asked for
 
 
 def _is_json(result: bytes) -> bool:
@@ -346,15 +344,14 @@ class Enclave:
         """Chunks are read only when their turn comes, so that they cannot pile up here."""
         try:
             while True:
-                if isinstance(item := await self._outbox.get(), _Read):
+                if not isinstance(item := await self._outbox.get(), Frame):
                     self._reads -= 1
-                    where = item.segment, item.first, item.chunks, self._store.datasets
-                    item = Frame(Kind.CHUNKS, await asyncio.to_thread(read_chunks, *where))
+                    item = Frame(Kind.CHUNKS, await asyncio.to_thread(item, self._store.datasets))
                 await self._write(item)
         except StrongroomError as error:
             self._on_failure(error)
 
-    def _asked_for(self, segments: Sequence[Segment], message: Message) -> "_Read":
+    def _asked_for(self, segments: Sequence[Segment], message: Message) -> _Read:
         self._reads += 1
         if self._reads > _MAX_READS:
             raise ProtocolError("the enclave has too many reads unanswered")
@@ -363,7 +360,13 @@ class Enclave:
                 if 0 <= number < len(segments) and 0 < count <= MAX_CHUNKS:
                     segment = segments[number]
                     if 0 <= first < chunk_count(segment.size):
-                        return _Read(segment, first, count)
+                        return partial(read_chunks, segment, first, count)
+            case {"type": "read_together", "segment": int(number), "count": int(count)}:
+                if 0 < count <= MAX_TOGETHER and 0 <= number <= len(segments) - count:
+                    wanted = segments[number : number + count]
+                    sizes = [segment.stored - segment.offset for segment in wanted]
+                    if max(sizes) <= SEALED_CHUNK and sum(sizes) <= MAX_BODY:
+                        return partial(read_together, wanted)
         raise ProtocolError("the enclave asked for something that it was not given")
 
     async def _outcome(

@@ -21,7 +21,14 @@ from strongroom_proto.errors import StrongroomError
 
 _TICK = 0.25
 _OF_AGENTS = "agent.added", "agent.signed", "agent.suspended", "agent.resumed", "agent.deleted"
-_KINDS = *_OF_AGENTS, "policy.changed", "collateral.stored", "dataset.destroyed", "pool.changed"
+_KINDS = (
+    *_OF_AGENTS,
+    "policy.changed",
+    "collateral.stored",
+    "dataset.destroyed",
+    "version.withdrawn",
+    "pool.changed",
+)
 
 
 class Follower:

@@ -22,8 +22,9 @@ from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.receipt.documents import to_base64, write_document
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Tail, Upload
-from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
+from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Proposal, Tail
+from strongroom_host.broker.core.transaction import BROKER, Actor, Transaction, new_id
+from strongroom_host.broker.data import files as dataset_files
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import audit
 from strongroom_host.broker.operations.pieces import reader_of
@@ -219,9 +220,11 @@ def _index(store: Store, snapshot: Path) -> tuple[int, list[tuple[str, int, str,
     with closing(Sqlite(snapshot)) as copy, copy.begin(write=False) as link:
         authority = store.authority_of(link)
         rows = link.rows("SELECT dataset_id, version, path, part, blob FROM segments")
-    unfinished = {upload.waiting for upload in authority.every(Upload)}
+    unfinished, proposed = dataset_files.unfinished(authority), authority.every(Proposal)
+    stored = {row[:2] for row in rows} - {(each.dataset_id, each.waiting) for each in proposed}
+    numbers = store.read(BROKER, dataset_files.numbers_of, stored)
     listed = sorted(
-        (dataset.name, version, path, part, blob)
+        (dataset.name, numbers.get((dataset_id, version), int(version)), path, part, blob)
         for dataset_id, version, path, part, blob in rows
         if version not in unfinished and (dataset := authority.find(Dataset, dataset_id))
     )

@@ -6,7 +6,7 @@ Each step is short, so that other work goes on, and can be repeated, so that a c
 import asyncio
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import ColumnElement, select, tuple_
+from sqlalchemy import select
 
 from strongroom_host.broker.core.governance import destruction, retention
 from strongroom_host.broker.core.records import Erasure, Run
@@ -22,7 +22,7 @@ from strongroom_host.broker.store.store import Store
 from strongroom_proto.errors import Code, StrongroomError
 
 _RUN, _SEGMENT, _CONTENT = tables.runs.c, tables.segments.c, tables.run_contents.c
-_RUNS_AT_ONCE, _SEGMENTS_AT_ONCE = 25, 500  # a run may have left many MiB
+_RUNS_AT_ONCE = 25  # a run may have left many MiB
 
 
 async def finish(store: Store, runner: Runner, pending: Sequence[Erasure]) -> None:
@@ -39,8 +39,7 @@ async def finish(store: Store, runner: Runner, pending: Sequence[Erasure]) -> No
             for first, last in ranges
         ]
         for which in doomed:
-            while await store.transact(BROKER, _discard_segments, which):
-                pass
+            await unused_blobs.discard_segments(store, which)
         for cohort in erasure.cohorts:
             await _delete_contents_of(store, cohort)
     await unused_blobs.drop_discarded(store)
@@ -82,19 +81,6 @@ def _ended_among(tx: Transaction, run_ids: Collection[str], pending: Sequence[Er
         for run in (run_records.get(tx, run_id) for run_id in run_ids)
         if not run.unfinished and any(erasure.id in run.datasets for erasure in pending)
     }
-
-
-def _discard_segments(tx: StoreTransaction, which: ColumnElement[bool]) -> bool:
-    key = tuple(tables.segments.primary_key)
-    query = select(_SEGMENT.blob, *key).where(which).limit(_SEGMENTS_AT_ONCE)
-    rows = tx.connection.execute(query).all()
-    if rows:
-        blobs, discarded = {row.blob for row in rows}, tables.discarded_blobs
-        tx.execute(discarded.delete().where(discarded.c.sha256.in_(blobs)))
-        tx.execute(discarded.insert(), [{"sha256": blob} for blob in blobs])
-        these = tuple_(*key).in_([row[1:] for row in rows])
-        tx.execute(tables.segments.delete().where(which, these))
-    return bool(rows)
 
 
 async def _delete_contents_of(store: Store, cohort: str) -> None:

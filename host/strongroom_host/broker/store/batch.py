@@ -88,9 +88,9 @@ class StoreTransaction(Transaction):
         return self.batch.send(Statement(sql, [values]))
 
     def recall_all(self, kind: type[R], keys: Sequence[Key]) -> list[R]:
-        """`recall`, with one query for all. Those that are not there are left out."""
+        """With one query for all."""
         self.batch.load(kind, [key for key in keys if not self.find(kind, *key)])
-        return [*filter(None, (self.recall(kind, *key) for key in keys))]
+        return super().recall_all(kind, keys)
 
     def page(
         self, query: Query, key: Column[int], request: paging.Paged, newest_first: bool = False

@@ -21,8 +21,8 @@ _RUN = (
 )
 _RUN_DATASET = "INSERT INTO run_datasets VALUES (?, ?) ON CONFLICT DO NOTHING"
 _SESSION = "INSERT INTO sessions VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-_OF_A_VERSION = "FROM segments WHERE dataset_id = ? AND version = ?"
-_DISCARD_BLOBS = f"INSERT INTO discarded_blobs SELECT blob {_OF_A_VERSION} ON CONFLICT DO NOTHING"
+_OF_A_VERSION = "FROM segments WHERE dataset_id = ? AND version = ? AND part BETWEEN ? AND ?"
+_ONE_SEGMENT = "FROM segments WHERE dataset_id = ? AND version = ? AND path = ? AND part = ?"
 
 Wrap = Callable[..., bytes]  # a value, and then the parts of its place
 
@@ -70,8 +70,16 @@ class Writes:
                 for segment in segments:
                     self._add_segment(dataset_id, segment, wrap)
             case effects.DiscardedSegments():
-                for sql in (_DISCARD_BLOBS, f"DELETE {_OF_A_VERSION}"):
-                    self._removed[sql][effect] = effect
+                self._discard(_OF_A_VERSION, effect)
+            case effects.DiscardedParts(dataset_id, segments):
+                for segment in segments:
+                    key = dataset_id, segment.version, segment.path, segment.part
+                    self._discard(_ONE_SEGMENT, key)
+
+    def _discard(self, segments: str, values: tuple[object, ...]) -> None:
+        blobs = f"INSERT INTO discarded_blobs SELECT blob {segments} ON CONFLICT DO NOTHING"
+        for sql in (blobs, f"DELETE {segments}"):
+            self._removed[sql][values] = values
 
     def _index(self, run: Run, before: Run | None) -> None:
         parent, created = run.parents[0] if run.parents else "", stored_time(run.created)

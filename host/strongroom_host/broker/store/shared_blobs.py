@@ -1,6 +1,6 @@
 """Blobs that every broker of a cluster can reach."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -132,6 +132,9 @@ class SharedDatasets(_InBucket):
         if staged.exists():
             self.prepare(staged, digest := digest or digest_of(staged))
         return digest
+
+    def adopt_all_for_now(self, staged: Sequence[tuple[Path, str]]) -> None:
+        at_once(lambda each: self.adopt_for_now(*each), staged)
 
     def unclaimed(self) -> dict[str, float]:
         return self._listed("unclaimed")

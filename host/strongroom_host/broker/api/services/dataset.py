@@ -4,11 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from strongroom_host.blobs import at_once
 from strongroom_host.broker.api.rpc import (
     Handler,
     Rpc,
@@ -35,6 +32,7 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
 
 _BATCH, _BEHIND = 256, 100 << 20  # how many files, and bytes, may wait to be stored
+_GATHERING = 0.05  # seconds, so that small files share their flushes and their transaction
 
 
 async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersionResponse:
@@ -52,25 +50,30 @@ async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersion
 async def _whole(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionResponse:
     room = await rpc.consult(usage.room)
     quotas.require_within(room, begun.header.size_bytes, "The upload")
-    allowed = Allowed("The upload", limits.MAX_SEALED, room)
+    allowed = Allowed("The upload", limits.MAX_SEALED, room, check_files=begun.check_files)
     stage = partial(begun.stage, rpc.broker.store.datasets)
-    added = await _adopt(rpc, await receive(rpc, stage, folder, allowed))
-    commit = partial(dataset_uploads.commit, begun=begun, added=added)
+    staged = await receive(rpc, stage, folder, allowed)
+    prepared = await rpc.at_length(begun.prepare, [file.segment for file in staged])
+    added = await _adopt(rpc, staged)
+    commit = partial(dataset_uploads.commit, begun=begun, prepared=prepared)
     return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
 
 
 async def _in_segments(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionResponse:
     """Files are stored and recorded while later ones arrive, as many together as have waited."""
     store, attempt, waiting = rpc.broker.store, begun.header.resumable.attempt, list[Sealed]()
-    dataset_id = await rpc.transact(dataset_uploads.take_over, rpc.broker.keys, begun)
+    kept = await rpc.consult(dataset_uploads.kept_by, rpc.broker.keys, begun.header)
+    dataset_id = await rpc.transact(dataset_uploads.take_over, begun, kept)
     room = await rpc.consult(usage.room)
     room = None if room is None else room + begun.header.size_bytes  # which it has reserved
     await unused_blobs.drop_discarded(store)
     storing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
     async def store_waiting() -> None:
-        while batch := waiting[:_BATCH]:
-            added = await _adopt(rpc, batch)
+        while waiting:
+            if len(waiting) < _BATCH and waiting[-1].size < limits.PIECE:
+                await asyncio.sleep(_GATHERING)
+            added = await _adopt(rpc, batch := waiting[:_BATCH])
             record = partial(
                 dataset_uploads.record, dataset_id=dataset_id, attempt=attempt, added=added
             )
@@ -86,18 +89,23 @@ async def _in_segments(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDataset
         waiting.append(file)
 
     try:
-        allowed = Allowed("The upload", limits.MAX_SEALED, room, segmented=True)
+        allowed = Allowed("The upload", limits.MAX_SEALED, room, True, begun.check_files)
         await receive(rpc, partial(begun.stage, store.datasets), folder, allowed, keep)
     finally:
         await outlast(storing)
     storing.result()
-    return await rpc.transact(
-        dataset_uploads.finish, rpc.broker.keys, store.datasets, dataset_id, begun
+    upload, added = await rpc.consult(
+        dataset_uploads.arrived, rpc.broker.keys, store.datasets, dataset_id, attempt
     )
+    prepared = await rpc.at_length(begun.prepare, added)
+    return await rpc.transact(dataset_uploads.finish, begun, upload, prepared)
 
 
 async def _adopt(rpc: Rpc, staged: Sequence[Sealed]) -> list[Segment]:
-    return await rpc.at_length(at_once, Sealed.adopt, staged)
+    """They are deleted again unless a version soon names them: see `unused_blobs`."""
+    adopt = rpc.broker.store.datasets.adopt_all_for_now
+    await rpc.at_length(adopt, [(each.file, each.digest) for each in staged])
+    return [each.segment for each in staged]
 
 
 async def abandon_upload(rpc: Rpc, request: pb.AbandonUploadRequest) -> pb.AbandonUploadResponse:
@@ -115,22 +123,19 @@ async def list_dataset_files(
 
 
 async def read_dataset(rpc: Rpc, request: pb.ReadDatasetRequest) -> None:
-    async def send(**step: Any) -> None:
-        await rpc.consult(downloads.require_still_permitted, question)
-        await rpc.context.write(pb.ReadDatasetResponse(**step))
-
     header, version, question = await rpc.transact(downloads.begin, request.dataset)
     parts = await rpc.consult(files.of_version, rpc.broker.keys, version)
     header.disclosure = await rpc.consult(
         run_parts.disclosure_of_an_output, rpc.broker.keys, version
     )
-    await send(header=header)
-    for path, own in groupby(parts, lambda segment: segment.path):
-        await send(file=path)
-        for segment in own:
-            pieces = files.plaintext_of(segment, rpc.broker.store.datasets)
-            while (data := await asyncio.to_thread(next, pieces, None)) is not None:
-                await send(data=data)
+    await rpc.consult(downloads.require_still_permitted, question)
+    await rpc.context.write(pb.ReadDatasetResponse(header=header))
+    batches = files.in_batches(parts, rpc.broker.store.datasets)
+    while batch := await asyncio.to_thread(next, batches, None):
+        await rpc.consult(downloads.require_still_permitted, question)
+        for step in batch:
+            reply = pb.ReadDatasetResponse
+            await rpc.context.write(reply(file=step) if isinstance(step, str) else reply(data=step))
 
 
 HANDLERS: dict[str, Handler] = {

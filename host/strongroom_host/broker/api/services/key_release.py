@@ -4,6 +4,7 @@ import asyncio
 
 from strongroom_host.broker.api.rpc import Handler, Rpc
 from strongroom_host.broker.core.catalog import collateral
+from strongroom_host.broker.core.records import Segment
 from strongroom_host.broker.core.runs import downloads, key_release
 from strongroom_host.broker.data import key_releases
 from strongroom_host.broker.data.files import read_chunks
@@ -25,8 +26,13 @@ async def release_key(rpc: Rpc, request: ReleaseKeyRequest) -> None:
         )
     if isinstance(outcome, StrongroomError):
         raise outcome
-    sealed, segments, question = outcome
-    await rpc.context.write(ReleaseKeyResponse(keys=ReleaseKeyResponse.Keys(**sealed._asdict())))
+    (permitted, sealed), segments = outcome, list[Segment]()
+    question = permitted.question
+    if not sealed:
+        sealed, segments = await rpc.consult(key_releases.of_a_dataset, keys, request, permitted)
+        await rpc.consult(downloads.require_still_permitted, question)
+    for reply in key_releases.in_replies(sealed):
+        await rpc.context.write(reply)
     for segment in segments:
         for first in range(0, chunk_count(segment.size), MAX_CHUNKS):
             chunks = await asyncio.to_thread(

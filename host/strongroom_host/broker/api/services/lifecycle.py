@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from strongroom_attestation.policy.question import Input
-from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional
+from strongroom_host.blobs import Blobs
+from strongroom_host.broker.api.revocation import change_and_stop_runs
+from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, uninterrupted
 from strongroom_host.broker.core.catalog import datasets
 from strongroom_host.broker.core.governance import (
     destruction,
@@ -16,6 +18,7 @@ from strongroom_host.broker.core.governance import (
     recovery,
     restore_lock,
     retention,
+    withdrawal,
 )
 from strongroom_host.broker.core.records import Erasure, Segment
 from strongroom_host.broker.data import files
@@ -48,6 +51,13 @@ async def destroy_dataset(rpc: Rpc, request: pb.DestroyDatasetRequest) -> pb.Des
         except (StrongroomError, OSError) as error:
             log.warning("Erasing is put off. %s", error)
     return response
+
+
+@uninterrupted
+async def withdraw_dataset_version(
+    rpc: Rpc, request: pb.WithdrawDatasetVersionRequest
+) -> pb.WithdrawDatasetVersionResponse:
+    return await change_and_stop_runs(rpc, lambda tx: withdrawal.withdraw_version(tx, request))
 
 
 async def finish_erasures(broker: Broker) -> None:
@@ -126,6 +136,10 @@ class _Backup:
 
 async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
     blobs = rpc.broker.store.datasets
+    if request.count_only:
+        count = await rpc.consult(_count_of, rpc.broker.keys, blobs, request.dataset)
+        await rpc.context.write(pb.RecoverDatasetResponse(count=count))
+        return
     which, parts, segments = await rpc.consult(_parts_of, rpc.broker.keys, request.dataset)
     own = {part: segments[part.blob] for part in parts if part.own}
     given = await rpc.at_length(
@@ -148,6 +162,17 @@ async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
                 await rpc.context.write(pb.RecoverDatasetResponse(data=piece))
 
 
+def _count_of(
+    tx: StoreTransaction, keys: Keys, blobs: Blobs, reference: str
+) -> pb.RecoverDatasetResponse.Count:
+    version = datasets.exact(tx, recovery.begin(tx, reference))
+    segments, own = files.of_version(tx, keys, version), files.own_uploads(tx, version)
+    alike = {(each.version, each.offset): each for each in segments if each.version in own}
+    given = {kind for kind, one in alike.items() if files.has_a_second_recipient(one, blobs)}
+    recoverable = sum((each.version, each.offset) in given for each in segments)
+    return pb.RecoverDatasetResponse.Count(parts=len(segments), recoverable=recoverable)
+
+
 def _parts_of(
     tx: StoreTransaction, keys: Keys, reference: str
 ) -> tuple[Input, list[recovery.Part], dict[str, Segment]]:
@@ -166,6 +191,7 @@ async def list_holds(rpc: Rpc, _: object) -> None:
 HANDLERS: dict[str, Handler] = {
     "SetRetention": transactional(retention.set_retention),
     "DestroyDataset": destroy_dataset,
+    "WithdrawDatasetVersion": withdraw_dataset_version,
     "RecoverDataset": recover_dataset,
     "CreateBackup": create_backup,
     "UnlockRestore": transactional(restore_lock.unlock),

@@ -2,24 +2,16 @@
 
 from strongroom_host.broker.api.revocation import change_and_stop_runs
 from strongroom_host.broker.api.rpc import Handler, Rpc, transactional, uninterrupted
-from strongroom_host.broker.core.catalog import proposals
-from strongroom_host.broker.core.governance import grant_requests, owners, quorum, stop_button
-from strongroom_host.broker.store.batch import StoreTransaction
+from strongroom_host.broker.core.governance import grant_requests, owners, quorum
+from strongroom_host.broker.data import dataset_uploads
 from strongroom_proto.v1.review_pb2 import SignProposalRequest, SignProposalResponse
 
 
 @uninterrupted
 async def sign_proposal(rpc: Rpc, request: SignProposalRequest) -> SignProposalResponse:
     certificate = rpc.certificate
-
-    def sign(tx: StoreTransaction) -> tuple[SignProposalResponse, stop_button.Stopped]:
-        proposal, waiting = proposals.get(tx, request.id), []
-        if proposal.kind == proposals.UPLOAD:
-            span = proposal.dataset_id, proposal.waiting, proposal.waiting
-            waiting = rpc.broker.keys.segments(tx, *span)
-        return quorum.sign(tx, request, certificate, waiting)
-
-    return await change_and_stop_runs(rpc, sign)
+    layer = await rpc.consult(dataset_uploads.proposed_layer, rpc.broker.keys, request.id)
+    return await change_and_stop_runs(rpc, lambda tx: quorum.sign(tx, request, certificate, layer))
 
 
 HANDLERS: dict[str, Handler] = {

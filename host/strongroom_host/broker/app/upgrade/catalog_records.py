@@ -15,7 +15,7 @@ from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import PERIODS
 from strongroom_host.broker.app.upgrade.reading import OldTables, Row, unless_damaged
 from strongroom_host.broker.core import records
-from strongroom_host.broker.core.catalog import dataset_versions, proposals
+from strongroom_host.broker.core.catalog import dataset_versions, layers, proposals
 from strongroom_host.broker.core.transaction import new_id
 from strongroom_host.broker.keys.signing_keys import CA, keep_private_key
 from strongroom_host.broker.store import log
@@ -197,7 +197,7 @@ def _proposals(tx: StoreTransaction, old: OldTables) -> None:
         tx.put(records.Serial("waiting", row.seq))
         if row.kind == proposals.UPLOAD:
             segments = old.segments(row.dataset_id, -row.seq)
-            digest = dataset_versions.digest_of(segments)
+            digest = layers.digest_of(segments)
             stored = sum(segment.stored for segment in segments)
             tx.update(proposal, waiting=-row.seq, digest=digest, stored=stored)
 
@@ -225,7 +225,7 @@ def _upload(tx: StoreTransaction, old: OldTables, row: Row, proposal: str) -> No
         *(*own, row.attempt, row.label, waiting, row.touched, row.reserved, row.held),
         segments=len(segments),
         last_part=max((segment.part for segment in segments), default=0),
-        digest=dataset_versions.digest_of(segments),
+        digest=layers.digest_of(segments),
         version=max(row.version, 0),
         proposal=proposal,
     )

@@ -14,7 +14,7 @@ from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.question import Input, Question
 from strongroom_attestation.policy.request import Action, EnclaveFacts, MachineFacts
 from strongroom_host.broker.app.upgrade.reading import OldTables, Row
-from strongroom_host.broker.core.catalog import dataset_versions, datasets, quotas
+from strongroom_host.broker.core.catalog import datasets, layers, quotas
 from strongroom_host.broker.core.records import (
     Approval,
     Cohort,
@@ -190,7 +190,7 @@ def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
             + (before.appended_files if before else 0),
             segment_count=len(own) + (before.segment_count if before else 0),
             size=row.size,
-            digest=dataset_versions.digest_of(own, before.digest if before else ""),
+            digest=layers.digest_of(own, before.digest if before else ""),
             created=row.created,
             uploader_id="" if row.run_id else _uploader_of(tx, row),
             run_id=row.run_id or "",

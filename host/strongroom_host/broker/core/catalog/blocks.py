@@ -1,5 +1,5 @@
-"""What stops a release that policy would permit: destruction, a restore not yet reconfirmed, and
-on a sealed broker an owner who can no longer revoke."""
+"""What stops a release that policy would permit: destruction, withdrawal, a restore not yet
+reconfirmed, and on a sealed broker an owner who can no longer revoke."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -7,7 +7,7 @@ from datetime import datetime
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.policy.question import OPERATOR, Input, Verdict
 from strongroom_attestation.policy.request import Action
-from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.catalog import identities, withdrawals
 from strongroom_host.broker.core.records import (
     Cohort,
     Dataset,
@@ -73,6 +73,7 @@ def require_open(tx: Transaction, version: DatasetVersion) -> None:
             )
             hint = f"Use another version, or write a new one. See `strongroom dataset show {name}`."
             raise StrongroomError(Code.DESTROYED, message, hint)
+    withdrawals.require_usable(tx, version)
 
 
 def erasure_of(tx: Transaction, version: DatasetVersion) -> datetime | None:
@@ -95,11 +96,12 @@ def _require_alive(tx: Transaction, dataset: Dataset) -> None:
     raise StrongroomError(Code.DESTROYED, message, f"See `strongroom dataset show {dataset.name}`.")
 
 
-def require_intact_since(tx: Transaction, held: Iterable[Input], opened: datetime) -> None:
+def require_intact_since(tx: Transaction, held: Sequence[Input], opened: datetime) -> None:
     """A session's enclave may remember all that bound it, so it outlives none of it."""
     for dataset in (tx.get(Dataset, binding.dataset_id) for binding in held):
         if not (dataset.destroyed and dataset.destroyed < opened):
             _require_alive(tx, dataset)
+    withdrawals.require_none_held(tx, held, opened)
 
 
 def require_unerased(tx: Transaction, run: Run) -> None:
@@ -112,6 +114,12 @@ def require_unerased(tx: Transaction, run: Run) -> None:
     if run.ended and cohort.collected_until and run.ended <= cohort.collected_until:
         message = f"What {run.id} left was deleted for its age, under `result_days`."
         raise StrongroomError(Code.COLLECTED, message)
+    for held in run.release.inputs if run.release else ():
+        source = {held.dataset_id: held.version}
+        closing = withdrawals.closing(tx, source.items(), run.created, run.ended or tx.now)
+        # Or anyone could close a retained run, by adding a dataset of their own to it.
+        if closing and not any(is_retained(tx, other) for other in {*run.datasets} - {*source}):
+            raise withdrawals.refusal_of(tx, closing, f"What {run.id} left", source)
 
 
 def require_confirmed(tx: Transaction, scopes: Iterable[str]) -> None:

@@ -1,10 +1,10 @@
-"""Adding a version to a dataset. It never changes, and its record has a digest of its segments."""
+"""Adding a version to a dataset. It never changes, and its record has a digest of its segments.
 
-import hashlib
-import json
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+`prepare` does all that grows with the number of files, so that `commit` holds up nobody.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.mandate import sha256
@@ -12,19 +12,32 @@ from strongroom_host.broker.core.catalog import (
     blocks,
     datasets,
     identities,
+    layers,
     proposals,
     pseudonyms,
     quotas,
 )
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Pseudonyms, Segment
-from strongroom_host.broker.core.transaction import Transaction, lost
-from strongroom_proto import limits
+from strongroom_host.broker.core.catalog.layers import Listing
+from strongroom_host.broker.core.records import (
+    Dataset,
+    DatasetVersion,
+    Pseudonyms,
+    Replaced,
+    Segment,
+    StoredAs,
+    Upload,
+)
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto import limits, replacing
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pseudonyms import as_options
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.statement import canonical
 
 Header = pb.CreateDatasetVersionRequest.Header
+
+_MOST_LOGGED = 30_000  # blobs, that one entry lists
+_MOST_RANGES = 10_000  # that one append replaces, as the authority holds them
 
 
 @dataclass(frozen=True)
@@ -36,21 +49,29 @@ class Shape:
     folder: bool
     file_count: int
     size: int
+    skipped: int = 0  # it is appended to the version that is so many before `follows`
 
 
-def digest_of(segments: Iterable[Segment], earlier: str = "") -> str:
-    """A chain, so that an append need not read what it is appended to."""
-    for each in sorted(segments, key=lambda each: (each.version, each.part, each.path)):
-        facts = earlier, each.version, each.part, each.path, each.blob, each.offset, each.size
-        earlier = hashlib.sha256(each.secrets + json.dumps(facts).encode()).hexdigest()
-    return earlier
+@dataclass(frozen=True)
+class Layer:
+    """What an upload adds, and what it replaces."""
+
+    data: Sequence[Segment]
+    table: Sequence[Segment]
+    replaced: Replaced
+    files: int
+    blobs: dict[str, object]  # for the log
+    digest: str  # of the version that it makes, if its segments are stored already
 
 
-def require_whole(segments: list[Segment], digest: str, earlier: str = "") -> list[Segment]:
-    """Gives them in the order in which they are read."""
-    if digest_of(segments, earlier) != digest:
-        raise lost("the keys of a dataset's files")
-    return sorted(segments, key=lambda each: (each.path, each.version, each.part))
+@dataclass(frozen=True)
+class Prepared:
+    layer: Layer
+    file_count: int  # with those that it keeps
+    size: int  # of its own files
+    stored: int
+    sealed: str  # a digest for those who sign
+    segments: Sequence[Segment]
 
 
 def begin(tx: Transaction, header: Header) -> Dataset:
@@ -60,44 +81,94 @@ def begin(tx: Transaction, header: Header) -> Dataset:
         proposals.require_room(tx, dataset.id)
     else:  # now, so that they still bind if this upload is cut
         pseudonyms.fix(tx, dataset.id, pseudonyms.of_header(header))
+    replacing.check(header.replace)
     if header.size_bytes < 0:
         raise StrongroomError(Code.INVALID_ARGUMENT, "The upload's size is negative.")
     limits.check_at_most(header.size_bytes, limits.MAX_SEALED, "The upload")
     return dataset
 
 
+def layer_of(
+    added: Sequence[Segment],
+    hidden: Pseudonyms | None,
+    extended: DatasetVersion | None,
+    replaced: Replaced,
+) -> Layer:
+    data, table = pseudonyms.split(hidden, added)
+    digest = layers.digest_of(data, layers.digest_below(extended, replaced.positions))
+    blobs = blobs_for_the_log([segment.blob for segment in data])
+    return Layer(data, table, replaced, len({segment.path for segment in data}), blobs, digest)
+
+
+def prepare(
+    header: Header,
+    added: Sequence[Segment],
+    extended: DatasetVersion | None = None,
+    earlier: Listing | None = None,
+) -> Prepared:
+    """`earlier` lists the version `extended`, which the upload is appended to."""
+    earlier = earlier or Listing()
+    layer = layer_of(
+        added, pseudonyms.of_header(header), extended, earlier.replaced_by(header.replace)
+    )
+    own = {segment.path for segment in layer.data}
+    replacing.require_restated(header.replace, sorted(own))
+    limits.check_tree(
+        paths := own | {*earlier.paths} - replacing.matching(header.replace, earlier.paths)
+    )
+    limits.check_at_most(len(layer.table), limits.MAX_FILES_AT_ONCE, "The table", " segments")
+    return Prepared(
+        layer=layer,
+        file_count=len(paths),
+        size=sum(segment.size for segment in layer.data),
+        stored=sum(segment.stored for segment in added),
+        sealed=sha256(canonical([[segment.path, segment.blob] for segment in added])),
+        segments=added,
+    )
+
+
+def files_kept(extended: DatasetVersion | None, replaced: Replaced) -> int:
+    """As the limit counts them: once for each version that added to a file."""
+    return (extended.appended_files if extended else 0) - replaced.appended_files
+
+
 def commit(
     tx: Transaction,
     header: Header,
-    added: list[Segment],
-    earlier: Collection[str],
+    prepared: Prepared,
     room: int | None,
+    upload: Upload | None = None,
 ) -> pb.CreateDatasetVersionResponse:
-    """`earlier` are the paths of the version that it is appended to, and `room` is in the quota."""
+    """`room` is in the quota. `upload` has the segments, if they are stored already."""
     identities.require_live(tx, tx.actor.id)
     extended = extended_by(tx, dataset := datasets.owned(tx, header.dataset), header)
-    data, _ = pseudonyms.split(hidden := pseudonyms.of_header(header), added)
-    own = {segment.path for segment in data}
-    paths, size, segment_count = {*own, *earlier}, sum(each.size for each in data), len(data)
-    files = len(own)
-    if extended:
-        size, files = size + extended.size, files + extended.appended_files
-        segment_count += extended.segment_count
-    limits.check_tree(paths)
-    limits.check_at_most(files, limits.MAX_FILES, "The number of files and appends", "")
-    limits.check_at_most(segment_count, limits.MAX_SEGMENTS, "The number of segments", "")
+    layer, hidden = prepared.layer, pseudonyms.of_header(header)
+    _require_within_limits(extended, layer)
+    size = prepared.size + (extended.size if extended else 0) - layer.replaced.size
     limits.check_at_most(size, limits.MAX_DATASET, "The dataset")
-    quotas.require_within(room, stored := sum(segment.stored for segment in added), "The upload")
-    quotas.charge(tx, dataset.id, uploaded=stored)
-    folder = header.folder or len(paths) > 1 or bool(extended and extended.folder)
-    shape = Shape(datasets.latest_number(dataset), bool(extended), folder, len(paths), size)
-    proposal = ""
+    quotas.require_within(room, prepared.stored, "The upload")
+    quotas.charge(tx, dataset.id, uploaded=prepared.stored)
+    folder = header.folder or prepared.file_count > 1 or bool(extended and extended.folder)
+    follows = datasets.latest_number(dataset)
+    skipped = follows - extended.number if extended else 0
+    shape, proposal = Shape(follows, bool(extended), folder, prepared.file_count, size, skipped), ""
     if datasets.quorum_of(tx, dataset.id) > 1:
-        proposal = _propose(tx, dataset.id, shape, hidden, added)
+        proposal = _propose(tx, dataset.id, shape, hidden, prepared, upload)
     else:
-        add_upload(tx, dataset.id, shape, hidden, added)
+        add_upload(tx, dataset.id, shape, hidden, layer, upload.waiting if upload else 0)
     described = datasets.describe(tx, dataset.id)
     return pb.CreateDatasetVersionResponse(dataset=described, proposal=proposal)
+
+
+def _require_within_limits(extended: DatasetVersion | None, layer: Layer) -> None:
+    files = files_kept(extended, layer.replaced) + layer.files
+    limits.check_at_most(files, limits.MAX_FILES, "The number of files and appends", "")
+    gone = layer.replaced.segments + (extended.replaced_segments if extended else 0)
+    segments = len(layer.data) + (extended.segment_count if extended else 0) - gone
+    limits.check_at_most(segments, limits.MAX_SEGMENTS, "The number of segments", "")
+    if gone > limits.MAX_REPLACED or len(layer.replaced.positions) > _MOST_RANGES:
+        message = "The appends to this dataset have replaced more than the broker keeps track of."
+        raise StrongroomError(Code.TOO_LARGE, message, "Add the whole again, without --append.")
 
 
 def add_upload(
@@ -105,33 +176,55 @@ def add_upload(
     dataset_id: str,
     shape: Shape,
     hidden: Pseudonyms | None,
-    uploaded: Sequence[Segment],
-    **logged: str,
+    layer: Layer,
+    waiting: int,
+    **logged: object,
 ) -> None:
-    """Whoever calls this has checked that enough owners want it. The actor is its uploader."""
-    number, before = shape.follows + 1, tx.get(Dataset, dataset_id).latest if shape.append else None
+    """Whoever calls this has checked that enough owners want it. The actor is its uploader.
+
+    `waiting` is the version under which the layer is stored, or 0 if it is not stored yet.
+    """
+    number, replaced = shape.follows + 1, layer.replaced
+    before = datasets.current(tx, tx.get(Dataset, dataset_id)) if shape.append else None
     pseudonyms.fix(tx, dataset_id, hidden)
-    added, table = pseudonyms.split(hidden, uploaded)
-    segments, table = _in_parts(added, number), _in_parts(table, pseudonyms.TABLES + number)
+    table = layers.in_parts(layer.table, pseudonyms.TABLES + number)
+    if waiting:
+        segments, digest = [], layer.digest
+        tx.discard_parts(dataset_id, layer.table)
+        tx.archive(StoredAs(dataset_id, waiting, number))
+    else:
+        segments = layers.in_parts(layer.data, number)
+        digest = layers.digest_of(segments, layers.digest_below(before, replaced.positions))
     version = DatasetVersion(
         dataset_id=dataset_id,
         number=number,
         first=before.first if before else number,
         folder=shape.folder,
         file_count=shape.file_count,
-        appended_files=len({each.path for each in added})
-        + (before.appended_files if before else 0),
-        segment_count=len(added) + (before.segment_count if before else 0),
+        appended_files=files_kept(before, replaced) + layer.files,
+        segment_count=len(layer.data) + (before.segment_count if before else 0),
         size=shape.size,
-        digest=digest_of(segments, before.digest if before else ""),
+        digest=digest,
         created=tx.now,
         uploader_id=tx.actor.id,
-        tables_digest=digest_of(table, before.tables_digest if before else ""),
+        tables_digest=layers.digest_of(table, before.tables_digest if before else ""),
+        skipped=shape.skipped,
+        waiting=waiting,
+        replaced=replaced.positions,
+        replaced_segments=replaced.segments + (before.replaced_segments if before else 0),
     )
     add(tx, version, [*segments, *table])
-    after, blobs = before.number if before else 0, [segment.blob for segment in added]
-    more = logged | ({"table": [segment.blob for segment in table]} if table else {})
-    tx.log("dataset.added", dataset=dataset_id, version=number, after=after, blobs=blobs, **more)
+    logged |= layer.blobs | ({"table": [segment.blob for segment in table]} if table else {})
+    logged |= {"replaced": _summary(replaced)} if replaced.files else {}
+    tx.log("dataset.added", dataset=dataset_id, version=number, after=version.after, **logged)
+
+
+def blobs_for_the_log(blobs: list[str]) -> dict[str, object]:
+    """Whoever follows the log has to fetch each entry whole."""
+    if len(blobs) <= _MOST_LOGGED:
+        return {"blobs": blobs}
+    listed = "".join(f"{blob}\n" for blob in sorted(blobs))
+    return {"blobs": [], "blob_count": len(blobs), "blobs_sha256": sha256(listed)}
 
 
 def add(tx: Transaction, version: DatasetVersion, segments: Sequence[Segment]) -> None:
@@ -153,10 +246,10 @@ def extended_by(tx: Transaction, dataset: Dataset, header: Header) -> DatasetVer
     pseudonyms.require_same(tx, dataset, pseudonyms.of_header(header))
     if not header.append_to:
         return None
-    if not dataset.latest or dataset.latest.number != header.append_to:
+    if not (latest := datasets.current(tx, dataset)) or latest.number != header.append_to:
         message = f"Version {header.append_to} is not the latest of '{dataset.name}'."
         raise StrongroomError(Code.CONFLICT, message)
-    return datasets.uploaded(dataset.latest, "appended to")
+    return datasets.uploaded(latest, "appended to")
 
 
 def next_waiting(tx: Transaction) -> int:
@@ -169,28 +262,36 @@ def _propose(
     dataset_id: str,
     shape: Shape,
     hidden: Pseudonyms | None,
-    added: Sequence[Segment],
+    prepared: Prepared,
+    upload: Upload | None,
 ) -> str:
     """Receipts show what was signed, so it has no path and no hash of a plaintext."""
-    sealed = sha256(canonical([[segment.path, segment.blob] for segment in added]))
-    detail = {"shape": asdict(shape), "sealed": sealed}
+    detail, replaced = {"shape": asdict(shape), "sealed": prepared.sealed}, prepared.layer.replaced
+    if replaced.files:
+        detail["replaced"] = _summary(replaced)
     if hidden:
         detail["pseudonyms"] = {
             "options": as_options(pseudonyms.message(hidden)),
             "key_id": hidden.key_id,
         }
     proposal = proposals.get(tx, proposals.propose(tx, dataset_id, proposals.UPLOAD, detail))
-    segments = _in_parts(added, waiting := next_waiting(tx))
-    tx.keep_segments(dataset_id, segments)
-    stored = sum(segment.stored for segment in added)
+    if upload:
+        waiting, digest = upload.waiting, upload.digest
+    else:
+        segments = layers.in_parts(prepared.segments, waiting := next_waiting(tx))
+        tx.keep_segments(dataset_id, segments)
+        digest = layers.digest_of(segments)
     return tx.update(
-        proposal, waiting=waiting, digest=digest_of(segments), stored=stored, pseudonyms=hidden
+        proposal,
+        waiting=waiting,
+        digest=digest,
+        stored=prepared.stored,
+        pseudonyms=hidden,
+        segments=len(prepared.segments),
+        replaced=replaced,
     ).id
 
 
-def _in_parts(added: Sequence[Segment], version: int) -> list[Segment]:
-    parts, numbered = Counter[str](), []
-    for segment in added:
-        numbered.append(replace(segment, version=version, part=parts[segment.path]))
-        parts[segment.path] += 1
-    return numbered
+def _summary(replaced: Replaced) -> dict[str, object]:
+    positions = sha256(canonical(replaced.positions))
+    return {"files": replaced.files, "size": replaced.size, "positions_sha256": positions}

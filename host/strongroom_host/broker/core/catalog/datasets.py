@@ -5,7 +5,7 @@ import re
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.catalog import blocks, identities, names, pseudonyms
+from strongroom_host.broker.core.catalog import blocks, identities, names, pseudonyms, withdrawals
 from strongroom_host.broker.core.records import Dataset, DatasetVersion
 from strongroom_host.broker.core.transaction import (
     Transaction,
@@ -74,7 +74,7 @@ def resolve(tx: Transaction, reference: str) -> Input:
 
 
 def look_up(tx: Transaction, reference: str) -> Input:
-    """NAME is the latest version, and NAME@N that one. An id can stand for the name."""
+    """NAME is the newest version that is not withdrawn. An id can stand for the name."""
     name, pinned, number = reference.partition("@")
     latest = latest_number(dataset := named(tx, name))
     if pinned and not re.fullmatch("[1-9][0-9]{0,8}", number):
@@ -83,12 +83,21 @@ def look_up(tx: Transaction, reference: str) -> Input:
     if not 0 < int(number or latest) <= latest:
         message = f"The dataset '{name}' has no version {number or 'yet'}."
         raise StrongroomError(Code.NOT_FOUND, message, f"See `strongroom dataset show {name}`.")
-    return Input(dataset.id, dataset.name, int(number or latest))
+    if not (meant := int(number or withdrawals.newest_left(tx, dataset))):
+        message = f"Every version of '{name}' was withdrawn."
+        raise StrongroomError(Code.WITHDRAWN, message, "Its owner can add another.")
+    return Input(dataset.id, dataset.name, meant)
 
 
 def latest_number(dataset: Dataset) -> int:
-    """0 until it has a version."""
+    """The last that was given out, even if that version is withdrawn. 0 until it has one."""
     return dataset.latest.number if dataset.latest else 0
+
+
+def current(tx: Transaction, dataset: Dataset) -> DatasetVersion | None:
+    """What its bare name means."""
+    number = withdrawals.newest_left(tx, dataset)
+    return exact(tx, Input(dataset.id, dataset.name, number)) if number else None
 
 
 def exact(tx: Transaction, which: Input) -> DatasetVersion:
@@ -173,7 +182,7 @@ def list_datasets(tx: Transaction, request: pb.ListDatasetsRequest) -> pb.ListDa
 
 def describe(tx: Transaction, dataset_id: str) -> pb.Dataset:
     dataset = tx.get(Dataset, dataset_id)
-    hidden = pseudonyms.in_force(tx, dataset)
+    hidden, latest = pseudonyms.in_force(tx, dataset), current(tx, dataset)
     return pb.Dataset(
         id=dataset.id,
         name=dataset.name,
@@ -185,17 +194,21 @@ def describe(tx: Transaction, dataset_id: str) -> pb.Dataset:
         keep_derived=dataset.keep_derived,
         recipient=dataset.recipient,
         create_time=timestamp(dataset.created),
-        latest=describe_version(tx, dataset.latest) if dataset.latest else None,
+        latest=describe_version(tx, latest) if latest else None,
         pseudonyms=pseudonyms.message(hidden) if hidden else None,
     )
 
 
 def describe_version(tx: Transaction, version: DatasetVersion) -> pb.DatasetVersion:
+    withdrawn = withdrawals.of(tx, version.dataset_id, version.number)
+    closed = withdrawals.closing_a_version(tx, version)
     message = pb.DatasetVersion(
         number=version.number,
         create_time=timestamp(version.created),
         run_id=version.run_id,
         erase_time=timestamp(blocks.erasure_of(tx, version)),
+        withdraw_time=timestamp(withdrawn.time if withdrawn else None),
+        close_time=timestamp(closed.time if closed else None),
     )
     if not version.run_id:  # an agent chooses its sizes, and every role can see these
         message.folder, message.file_count = version.folder, version.file_count

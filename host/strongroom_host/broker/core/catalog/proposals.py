@@ -6,6 +6,7 @@ from typing import Any
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import syntax
+from strongroom_host.broker.core.catalog import layers
 from strongroom_host.broker.core.records import Charge, Proposal, Upload
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -13,7 +14,7 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 MAX_OPEN = 50  # for each owner of a dataset, so that none can crowd out the others
 LIFE = timedelta(days=30)
 ADDITION, REPLACEMENT, OWNERS = "addition", "replacement", "owners"
-RETENTION, DESTRUCTION, UPLOAD = "retention", "destruction", "upload"
+RETENTION, DESTRUCTION, UPLOAD, WITHDRAWAL = "retention", "destruction", "upload", "withdrawal"
 
 Detail = dict[str, Any]
 
@@ -68,9 +69,8 @@ def of_dataset(tx: Transaction, dataset_id: str) -> list[Proposal]:
 
 
 def close(tx: Transaction, proposal: Proposal, outcome: str, **facts: object) -> None:
-    if proposal.kind == UPLOAD:
-        tx.discard_segments(proposal.dataset_id, proposal.waiting)
     if proposal.kind == UPLOAD and outcome != "passed":
+        layers.abandon(tx, proposal)
         own = proposal.proposer_id, proposal.dataset_id
         if (upload := tx.find(Upload, *own)) and upload.proposal == proposal.id:
             tx.drop(upload)

@@ -4,8 +4,8 @@ An identity has at most one for each dataset. Each stream is an attempt, and tak
 so that an earlier stream which some broker still believes in can add nothing.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from strongroom_host.broker.core.catalog import (
@@ -13,6 +13,7 @@ from strongroom_host.broker.core.catalog import (
     dataset_versions,
     datasets,
     identities,
+    layers,
     pseudonyms,
     quotas,
 )
@@ -30,34 +31,68 @@ _OVERTAKEN = (
 LIFE = timedelta(days=7)  # from when it was last added to
 
 
+@dataclass(frozen=True)
+class Kept:
+    """What a new attempt keeps. It is worked out before the serial step."""
+
+    upload: Upload  # as it was read, and then without the segments that are not kept
+    dropped: Sequence[Segment]
+
+
+def kept_of(old: Upload, held: Sequence[Segment], header: dataset_versions.Header) -> Kept:
+    """`held` are the segments of the earlier attempt."""
+    keep = set(header.resumable.keep)
+    kept = [segment for segment in held if segment.part in keep]
+    if old.attempt != header.resumable.continues or len(kept) < len(keep):
+        raise StrongroomError(*_OVERTAKEN)
+    size, digest = sum(segment.stored for segment in kept), layers.digest_of(kept)
+    dropped = [segment for segment in held if segment.part not in keep]
+    return Kept(old.replace(segments=len(kept), held=size, digest=digest), dropped)
+
+
 def take_over(
-    tx: Transaction, header: dataset_versions.Header, held: Sequence[Segment], room: int | None
+    tx: Transaction, header: dataset_versions.Header, kept: Kept | None, room: int | None
 ) -> str:
-    """`held` are the segments of the earlier attempt, if any. Returns the dataset's id."""
+    """Returns the dataset's id."""
     dataset_id, asked = datasets.owned(tx, header.dataset).id, header.resumable
     limits.check_name(asked.attempt, "upload attempt")
     limits.check_at_most(len(asked.label), 64, "The upload's label", " characters")
-    old, keep = tx.find(Upload, tx.actor.id, dataset_id), set(asked.keep)
-    kept = [segment for segment in held if segment.part in keep]
-    if keep and (not old or old.attempt != asked.continues or len(kept) < len(keep)):
-        raise StrongroomError(*_OVERTAKEN)
-    hidden = pseudonyms.of_header(header)
-    if keep and old and old.pseudonyms != hidden:
-        message = "The earlier attempt did not hide the same columns, so none of it can be kept."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Send all of it again.")
+    old, hidden = tx.find(Upload, tx.actor.id, dataset_id), pseudonyms.of_header(header)
     if old and old.attempt == asked.attempt:
         raise StrongroomError(Code.INVALID_ARGUMENT, "Each attempt at an upload needs a new name.")
-    reserved = sum(segment.stored for segment in kept) + header.size_bytes
-    freed = old.reserved if old else 0
+    if asked.keep:
+        upload = _carried_on(tx, old, kept)
+        if upload.pseudonyms != hidden:
+            message = (
+                "The earlier attempt did not hide the same columns, so none of it can be kept."
+            )
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Send all of it again.")
+    else:
+        if old:
+            end(tx, old)
+        facts = "", "", dataset_versions.next_waiting(tx), tx.now, 0
+        last = old.last_part if old else 0
+        upload = Upload(tx.actor.id, dataset_id, *facts, last_part=last, pseudonyms=hidden)
+    reserved, freed = upload.held + header.size_bytes, old.reserved if old else 0
     quotas.require_within(None if room is None else room + freed, reserved, "The upload")
-    if old:
-        end(tx, old)
-    waiting, last = dataset_versions.next_waiting(tx), old.last_part if old else 0
-    facts = asked.attempt, asked.label, waiting, tx.now, reserved
-    _add(
-        tx, tx.put(Upload(tx.actor.id, dataset_id, *facts, last_part=last, pseudonyms=hidden)), kept
+    tx.put(
+        upload.replace(attempt=asked.attempt, label=asked.label, touched=tx.now, reserved=reserved)
     )
     return dataset_id
+
+
+def _carried_on(tx: Transaction, old: Upload | None, kept: Kept | None) -> Upload:
+    """The earlier stream may have added more since it was read. None of that is kept."""
+    if (
+        not old
+        or not kept
+        or (old.attempt, old.waiting) != (kept.upload.attempt, kept.upload.waiting)
+    ):
+        raise StrongroomError(*_OVERTAKEN)
+    tx.discard_parts(old.dataset_id, kept.dropped)
+    since = range(kept.upload.last_part + 1, old.last_part + 1)
+    tx.discard_segments(old.dataset_id, old.waiting, since)
+    return kept.upload.replace(last_part=old.last_part)
 
 
 def record(
@@ -75,19 +110,28 @@ def finish(
     tx: Transaction,
     upload: Upload,
     header: dataset_versions.Header,
-    added: list[Segment],
-    earlier: Collection[str],
+    prepared: dataset_versions.Prepared,
     room: int | None,
 ) -> pb.CreateDatasetVersionResponse:
-    """The record stays, to tell a client that did not hear this that it has its version."""
-    if not added:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The upload has no files.")
-    tx.discard_segments(upload.dataset_id, upload.waiting)
+    """`upload` is as it was when it was prepared.
+
+    The record stays, to tell a client that did not hear this that it has its version.
+    """
+    if current(tx, upload.dataset_id, upload.attempt) != upload:
+        raise StrongroomError(*_OVERTAKEN)
     room = None if room is None else room + upload.reserved
-    response = dataset_versions.commit(tx, header, added, earlier, room)
-    version = 0 if response.proposal else response.dataset.latest.number
-    emptied = {"segments": 0, "held": 0, "reserved": 0, "digest": ""}
-    tx.update(upload, version=version, proposal=response.proposal, touched=tx.now, **emptied)
+    response = dataset_versions.commit(tx, header, prepared, room, upload)
+    tx.update(
+        upload,
+        version=0 if response.proposal else response.dataset.latest.number,
+        proposal=response.proposal,
+        touched=tx.now,
+        waiting=dataset_versions.next_waiting(tx),  # its segments are no longer its own
+        segments=0,
+        held=0,
+        reserved=0,
+        digest="",
+    )
     return response
 
 
@@ -118,7 +162,7 @@ def current(tx: Transaction, dataset_id: str, attempt: str) -> Upload:
 
 
 def end(tx: Transaction, upload: Upload) -> None:
-    tx.discard_segments(upload.dataset_id, upload.waiting)
+    layers.abandon(tx, upload)
     tx.drop(upload)
 
 
@@ -131,7 +175,7 @@ def _add(tx: Transaction, upload: Upload, added: Sequence[Segment]) -> Upload:
         segments=upload.segments + len(segments),
         held=held,
         reserved=max(held, upload.reserved),
-        digest=dataset_versions.digest_of(segments, upload.digest),
+        digest=layers.digest_of(segments, upload.digest),
         touched=tx.now,
     )
     return tx.put(grown)

@@ -12,6 +12,7 @@ from strongroom_host.broker.core.governance import (
     owners,
     proposed_versions,
     retention,
+    withdrawal,
 )
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.policy.policies import Governance
@@ -72,6 +73,7 @@ KINDS = {
     proposals.UPLOAD: Kind(proposed_versions.describe, proposed_versions.plan),
     proposals.RETENTION: Kind(retention.describe, retention.plan, retention.apply),
     proposals.DESTRUCTION: Kind(destruction.describe, destruction.plan, destruction.apply),
+    proposals.WITHDRAWAL: Kind(withdrawal.describe, withdrawal.plan, withdrawal.apply),
 }
 
 

@@ -13,16 +13,18 @@ from strongroom_host.broker.core.catalog import (
     identities,
     proposals,
 )
+from strongroom_host.broker.core.catalog.dataset_versions import Layer
 from strongroom_host.broker.core.governance import (
     changes,
     grant_requests,
     proposed_versions,
     reviews,
     stop_button,
+    withdrawal,
 )
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Proposal, Segment, Signed
+from strongroom_host.broker.core.records import Proposal, Signed
 from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint
@@ -31,9 +33,9 @@ from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR
 
 
 def sign(
-    tx: Transaction, request: pb.SignProposalRequest, certificate: str, waiting: list[Segment]
+    tx: Transaction, request: pb.SignProposalRequest, certificate: str, layer: Layer | None
 ) -> tuple[pb.SignProposalResponse, stop_button.Stopped]:
-    """`waiting` are the segments of the proposal, if it is of an upload."""
+    """`layer` is what the proposal adds, if it is of an upload."""
     identities.require_live(tx, tx.actor.id)
     proposal = _owned(tx, request.id)
     motion, after = _put(tx, proposal)
@@ -61,10 +63,11 @@ def sign(
 
     policies.enact(tx, Mandate(motion, [*others, own]), after.cedar)
     proposals.close(tx, proposal, "passed", digest=motion.digest)
-    if proposal.kind == proposals.UPLOAD:
-        proposed_versions.apply(tx, proposal, waiting)
+    if layer:
+        proposed_versions.apply(tx, proposal, layer)
     changes.KINDS[proposal.kind].apply(tx, proposal)
-    stopped = stop_button.unpermitted(tx, proposal.dataset_id)
+    stopped = withdrawal.stop_runs(tx, proposal.dataset_id)
+    stopped |= stop_button.unpermitted(tx, proposal.dataset_id)
     response.passed = True
     response.stopped_runs.extend(stopped)
     return response, stopped

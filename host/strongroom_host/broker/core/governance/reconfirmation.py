@@ -33,6 +33,7 @@ from strongroom_host.broker.core.records import (
     StoredDestination,
     Suspension,
     Upload,
+    Withdrawal,
 )
 from strongroom_host.broker.core.runs import lineage, run_records
 from strongroom_host.broker.core.transaction import Transaction, timestamp
@@ -160,6 +161,12 @@ def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
         facts += [
             f"quorum {datasets.quorum_of(tx, scope)}",
             f"latest version {datasets.latest_number(dataset) or 'none'}",
+        ]
+        facts += [
+            f"withdrawn: version {each.number}"
+            + f" to {each.last}" * (each.last > each.number)
+            + ", but not what was made from it" * each.keep_derived
+            for each in tx.where(Withdrawal, dataset_id=scope)
         ]
         if dataset.keep_until:
             facts.append(f"keep until {spelt(dataset.keep_until)}")

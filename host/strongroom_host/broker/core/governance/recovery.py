@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from strongroom_attestation.policy.question import OPERATOR, Input
-from strongroom_host.broker.core.catalog import blocks, datasets, identities
+from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets, identities
 from strongroom_host.broker.core.records import Segment
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
@@ -24,6 +24,7 @@ def require_entitled(tx: Transaction, which: Input) -> None:
     blocks.require_confirmed(tx, [which.dataset_id, OPERATOR])
     blocks.require_intact(tx, which.dataset_id)
     datasets.owned(tx, which.dataset_id)
+    datasets.readable(tx, which)
 
 
 def let_out(tx: Transaction, which: Input, parts: list[Part]) -> None:
@@ -35,8 +36,8 @@ def let_out(tx: Transaction, which: Input, parts: list[Part]) -> None:
             "recipient of its own.",
             "That is chosen at `strongroom dataset add --recovery`.",
         )
-    blobs = [part.blob for part in parts]
-    tx.log("dataset.recovered", dataset=which.dataset_id, version=which.version, blobs=blobs)
+    blobs = dataset_versions.blobs_for_the_log([part.blob for part in parts])
+    tx.log("dataset.recovered", dataset=which.dataset_id, version=which.version, **blobs)
 
 
 def begin(tx: Transaction, reference: str) -> Input:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from strongroom_attestation.policy.question import Question
 from strongroom_attestation.policy.request import NO_AGENT, Action, EnclaveFacts, MachineFacts
-from strongroom_host.broker.core.catalog import datasets, identities
+from strongroom_host.broker.core.catalog import datasets, identities, withdrawals
 from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import DatasetVersion
 from strongroom_host.broker.core.runs import lineage, run_records
@@ -49,3 +49,4 @@ def begin(tx: Transaction, reference: str) -> tuple[Header, DatasetVersion, Ques
 def require_still_permitted(tx: Transaction, question: Question) -> None:
     """The question that began a download, put to today's policies at today's time."""
     decisions.require(tx, replace(question, time=tx.now))
+    withdrawals.require_none_held(tx, question.inputs, question.time)

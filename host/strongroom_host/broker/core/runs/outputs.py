@@ -9,8 +9,10 @@ from strongroom_host.broker.core.catalog import (
     blocks,
     dataset_versions,
     datasets,
+    layers,
     pseudonyms,
     quotas,
+    withdrawals,
 )
 from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import Dataset, DatasetVersion, Derived, Run, Segment
@@ -70,7 +72,8 @@ def require_current(
             for each in run.inputs
             if each.dataset_id == target.dataset_id and not each.derived
         }
-        if stale := read - {latest := datasets.latest_number(tx.get(Dataset, target.dataset_id))}:
+        latest = withdrawals.newest_left(tx, tx.get(Dataset, target.dataset_id))
+        if stale := read - {latest}:
             message = (
                 f"'{target.dataset}' is at version {latest}, and the run read version {max(stale)}."
             )
@@ -111,7 +114,7 @@ def keep(
             appended_files=len(files),
             segment_count=len(files),
             size=sum(file.size for file in files),
-            digest=dataset_versions.digest_of(segments),
+            digest=layers.digest_of(segments),
             created=tx.now,
             run_id=run.id,
             cohort=run.cohort,

@@ -96,7 +96,12 @@ def was_stopped(tx: Transaction, run: Run) -> bool:
     if reason == Code.POLICY_REFUSED.name and run.release:
         again = decisions.about(tx, run.release, Action.RUN, approved=Action.RUN in run.approved)
         return not decisions.permitted(decisions.decide(tx, again))
-    return reason in (Code.CANCELLED.name, Code.SUSPENDED.name, Code.DESTROYED.name)
+    return reason in (
+        Code.CANCELLED.name,
+        Code.SUSPENDED.name,
+        Code.DESTROYED.name,
+        Code.WITHDRAWN.name,
+    )
 
 
 def _question(tx: Transaction, run: Run, streamed: Streamed) -> Question:

@@ -10,7 +10,7 @@ from strongroom_attestation.log.activity import EARLIER, Activity
 from strongroom_attestation.log.fold import SessionActivity
 from strongroom_attestation.policy.question import Input, Question, bound_by
 from strongroom_attestation.policy.request import Action
-from strongroom_host.broker.core.catalog import agents, datasets
+from strongroom_host.broker.core.catalog import agents, datasets, withdrawals
 from strongroom_host.broker.core.policy import decisions, sealed_policies
 from strongroom_host.broker.core.records import AgentVersion, Dataset, Run
 from strongroom_host.broker.core.runs import approvals, idempotency, lineage, outputs, run_records
@@ -84,7 +84,7 @@ def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) ->
     empty = {
         spec.outputs[name]: target
         for name, target in targets.items()
-        if not tx.get(Dataset, target.dataset_id).latest
+        if not withdrawals.newest_left(tx, tx.get(Dataset, target.dataset_id))
     }
     inputs = {
         name: empty.get(reference) or datasets.resolve(tx, reference)

@@ -15,6 +15,7 @@ from strongroom_host.broker.core.records import (
     SessionRecord,
     StoredPolicy,
     Suspension,
+    Withdrawal,
 )
 from strongroom_host.broker.core.runs import idempotency, lineage, plans, release, run_records
 from strongroom_host.broker.core.runs.plans import SessionPlan
@@ -141,7 +142,8 @@ def end_unpermitted_elsewhere(tx: Transaction) -> None:
     changed = {
         str(part)
         for effect in tx.effects
-        if isinstance(effect, Changed) and effect.kind in (StoredPolicy, Suspension, AgentVersion)
+        if isinstance(effect, Changed)
+        and effect.kind in (StoredPolicy, Suspension, AgentVersion, Withdrawal)
         for part in effect.key
     }
     in_a_call = {run.session_id for run in tx.every(Run)}

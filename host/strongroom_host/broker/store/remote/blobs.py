@@ -6,7 +6,7 @@ and `read_back` give is checked. What `open` and `piece` give is not, as on any 
 
 import hashlib
 import io
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
@@ -95,6 +95,9 @@ class RemoteBlobs(Blobs):
     def adopt_for_now(self, staged: Path, digest: str = "") -> str:
         self._call(object, "adopt_for_now", staged, digest)
         return digest
+
+    def adopt_all_for_now(self, staged: Sequence[tuple[Path, str]]) -> None:
+        self._call(object, "adopt_all_for_now", staged)
 
     def share(self, digests: Collection[str]) -> None:
         self._call(object, "share", [*digests])

@@ -1,0 +1,133 @@
+"""What a version is made of: a layer of segments for itself, and for each version that it extends.
+
+A segment's position counts through those layers, oldest first, and within each by path and part.
+An append replaces a file by listing the positions of its segments, so no earlier layer changes.
+
+A layer that had to wait, as a resumable or proposed upload does, stays stored under the number
+that it waited under. So making it a version takes the same time, however many files it has.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from strongroom_attestation.mandate import sha256
+from strongroom_host.broker.core.records import (
+    Abandoned,
+    DatasetVersion,
+    Proposal,
+    Ranges,
+    Replaced,
+    Segment,
+    Upload,
+)
+from strongroom_host.broker.core.transaction import Transaction, lost
+from strongroom_proto import replacing
+
+_FEW = 1000  # segments, that one transaction deletes
+
+
+class Part(NamedTuple):
+    """A segment without its key."""
+
+    position: int
+    version: int
+    uploader_id: str
+    size: int
+    sha256: bytes
+
+
+@dataclass(frozen=True)
+class Listing:
+    parts: Mapping[str, tuple[Part, ...]] = field(default_factory=dict)  # in the order of reading
+    paths: Sequence[str] = ()  # sorted
+
+    def replaced_by(self, named: Iterable[str]) -> Replaced:
+        files = [self.parts[path] for path in replacing.matching(named, self.paths)]
+        positions = sorted(part.position for parts in files for part in parts)
+        return Replaced(
+            positions=_as_ranges(positions),
+            files=len(files),
+            appended_files=sum(len({part.version for part in parts}) for parts in files),
+            segments=len(positions),
+            size=sum(part.size for parts in files for part in parts),
+        )
+
+    def paths_at(self, positions: Ranges) -> set[str]:
+        wanted = set(each_of(positions))
+        return {path for path, parts in self.parts.items() if parts[0].position in wanted}
+
+
+def digest_of(segments: Iterable[Segment], earlier: str = "") -> str:
+    """A chain, so that an append need not read what it is appended to."""
+    for each in sorted(segments, key=lambda each: (each.version, each.part, each.path)):
+        facts = earlier, each.version, each.part, each.path, each.blob, each.offset, each.size
+        earlier = hashlib.sha256(each.secrets + json.dumps(facts).encode()).hexdigest()
+    return earlier
+
+
+def digest_below(extended: DatasetVersion | None, replaced: Ranges) -> str:
+    """What a layer's digest goes on from."""
+    earlier = extended.digest if extended else ""
+    return sha256(json.dumps([earlier, replaced])) if replaced else earlier
+
+
+def require_whole(segments: list[Segment], digest: str, earlier: str = "") -> list[Segment]:
+    """Gives them in the order in which they are read."""
+    if digest_of(segments, earlier) != digest:
+        raise lost("the keys of a dataset's files")
+    return in_order(segments)
+
+
+def in_order(segments: Iterable[Segment]) -> list[Segment]:
+    return sorted(segments, key=lambda each: (each.path, each.version, each.part))
+
+
+def in_parts(added: Iterable[Segment], version: int) -> list[Segment]:
+    parts, numbered = Counter[str](), []
+    for segment in added:
+        numbered.append(replace(segment, version=version, part=parts[segment.path]))
+        parts[segment.path] += 1
+    return numbered
+
+
+def of(tx: Transaction, version: DatasetVersion) -> list[DatasetVersion]:
+    """The versions whose layers it has, oldest first."""
+    keys = [(version.dataset_id, number) for number in range(version.first, version.number)]
+    earlier, found = {each.number: each for each in tx.recall_all(DatasetVersion, keys)}, [version]
+    while number := found[-1].after:
+        if number not in earlier:
+            raise lost("the record of a dataset's version")
+        found.append(earlier[number])
+    return found[::-1]
+
+
+def opened(
+    version: DatasetVersion, extended: DatasetVersion | None, stored: list[Segment]
+) -> dict[int, Segment]:
+    """Checks the version's own layer as it is stored, and gives it by position."""
+    own = require_whole(stored, version.digest, digest_below(extended, version.replaced))
+    own = in_parts(own, version.number) if version.waiting else own
+    return dict(enumerate(own, extended.segment_count if extended else 0))
+
+
+def abandon(tx: Transaction, upload: Upload | Proposal) -> None:
+    """Lets go of the segments of what will not become a version."""
+    if upload.segments > _FEW:
+        tx.put(Abandoned(upload.dataset_id, upload.waiting))
+    else:
+        tx.discard_segments(upload.dataset_id, upload.waiting)
+
+
+def each_of(ranges: Ranges) -> Iterator[int]:
+    return (number for first, last in ranges for number in range(first, last + 1))
+
+
+def _as_ranges(ascending: Iterable[int]) -> Ranges:
+    found: list[tuple[int, int]] = []
+    for number in ascending:
+        found.append((found.pop()[0] if found and found[-1][1] + 1 == number else number, number))
+    return tuple(found)

@@ -1,0 +1,81 @@
+"""Which versions are withdrawn, and what that closes. `governance/withdrawal` decides on one."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+
+from strongroom_attestation.policy.question import Input
+from strongroom_host.broker.core.records import Dataset, DatasetVersion, Withdrawal
+from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
+
+
+def of(tx: Transaction, dataset_id: str, number: int) -> Withdrawal | None:
+    every = tx.where(Withdrawal, dataset_id=dataset_id)
+    return next((each for each in every if each.number <= number <= each.last), None)
+
+
+def newest_left(tx: Transaction, dataset: Dataset, up_to: int = 0) -> int:
+    """The number of the newest version that is not withdrawn, or 0."""
+    number = up_to or (dataset.latest.number if dataset.latest else 0)
+    for each in sorted(tx.where(Withdrawal, dataset_id=dataset.id), key=lambda each: -each.last):
+        if each.number <= number <= each.last:
+            number = each.number - 1
+    return number
+
+
+def closing(
+    tx: Transaction, sources: Iterable[tuple[str, int]], began: datetime, ended: datetime
+) -> Withdrawal | None:
+    """The withdrawal that closes what was made from these versions, between those times.
+
+    Version 0 stands for several, which are not known. They are taken to include a withdrawn one
+    if they could have: if it had been added by the end, and was not withdrawn at the beginning.
+    """
+    for dataset_id, number in sources:
+        for each in tx.where(Withdrawal, dataset_id=dataset_id):
+            could_have = each.added <= ended and began <= each.time
+            went_in = each.number <= number <= each.last if number else could_have
+            if went_in and not each.keep_derived:
+                return each
+    return None
+
+
+def closing_a_version(tx: Transaction, version: DatasetVersion) -> Withdrawal | None:
+    return closing(tx, version.ancestors.items(), version.created, version.created)
+
+
+def require_usable(tx: Transaction, version: DatasetVersion) -> None:
+    name = f"{tx.get(Dataset, version.dataset_id).name}@{version.number}"
+    if own := of(tx, version.dataset_id, version.number):
+        raise refusal(tx, own, version.number)
+    if source := closing_a_version(tx, version):
+        raise refusal_of(tx, source, name, version.ancestors)
+
+
+def require_none_held(tx: Transaction, held: Iterable[Input], since: datetime) -> None:
+    """For a run or a session that has had these since then."""
+    for each in held:
+        if not each.derived and (own := of(tx, each.dataset_id, each.version)):
+            raise refusal(tx, own, each.version)
+        if source := closing(tx, [version := (each.dataset_id, each.version)], since, tx.now):
+            raise refusal_of(tx, source, "An input", dict([version]))
+
+
+def refusal(tx: Transaction, withdrawal: Withdrawal, number: int) -> StrongroomError:
+    name = tx.get(Dataset, withdrawal.dataset_id).name
+    why = f", as it holds files of version {withdrawal.number}" * (number != withdrawal.number)
+    message = f"{name}@{number} was withdrawn on {withdrawal.time:%Y-%m-%d}{why}."
+    hint = f"Use another version. See `strongroom dataset show {name}`."
+    return StrongroomError(Code.WITHDRAWN, message, hint)
+
+
+def refusal_of(
+    tx: Transaction, source: Withdrawal, what: str, sources: Mapping[str, int]
+) -> StrongroomError:
+    """For something that was made from a withdrawn version."""
+    number = sources[source.dataset_id]
+    version = f"{tx.get(Dataset, source.dataset_id).name}@{number or source.number}"
+    verb = "was" if number else "may have been"
+    message = f"{what} is closed: it {verb} made from {version}, which was withdrawn."
+    hint = "Make it again from another version. Or the owners can withdraw with --keep-derived."
+    return StrongroomError(Code.WITHDRAWN, message, hint)
