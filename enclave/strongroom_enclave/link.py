@@ -81,10 +81,17 @@ class Link:
 
     def ask_for_chunks(self, segment: int, first: int, count: int) -> Callable[[], bytes]:
         """Gives what waits for the ciphertext, which the caller must authenticate."""
+        return self._ask({"type": "read", "segment": segment, "first": first, "count": count})
+
+    def read_together(self, segment: int, count: int) -> bytes:
+        """The ciphertext of so many segments from that one on, each of which is one chunk."""
+        return self._ask({"type": "read_together", "segment": segment, "count": count})()
+
+    def _ask(self, fields: dict[str, Any]) -> Callable[[], bytes]:
         answer: SimpleQueue[bytes] = SimpleQueue()
         with self._asking:
             self._unanswered.append(answer)
-            self.send(Message({"type": "read", "segment": segment, "first": first, "count": count}))
+            self.send(Message(fields))
         return lambda: self._collect(answer)
 
     def _collect(self, answer: SimpleQueue[bytes]) -> bytes:

@@ -3,14 +3,16 @@
 import io
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from strongroom_enclave.link import Link
 from strongroom_wire.age import PayloadError
 from strongroom_wire.age.payload import CHUNK, SEALED_CHUNK, Payload, chunk_count
-from strongroom_wire.channel import MAX_CHUNKS
+from strongroom_wire.channel import MAX_CHUNKS, MAX_TOGETHER
+from strongroom_wire.frames import MAX_BODY
 
 _IN_FLIGHT = 3
 
@@ -23,12 +25,55 @@ class _Asked(NamedTuple):
     collect: Callable[[], bytes]
 
 
+class SmallFiles:
+    """Fetches small segments many at a time, once the agent reads them in order.
+
+    It holds only ciphertext, which `Reader` authenticates. If threads race, a read is repeated.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], link: Link) -> None:
+        self._inputs, self._link = inputs, link
+        self._held: dict[int, bytes] = {}
+        self._last = -2
+
+    def take(self, number: int) -> bytes | None:
+        follows, self._last = number == self._last + 1, number
+        if (sealed := self._held.pop(number, None)) or not follows:
+            return sealed
+        ends = [0]
+        for later in range(number, number + MAX_TOGETHER):
+            if later not in self._sizes or ends[-1] + self._sizes[later] > MAX_BODY:
+                break
+            ends.append(ends[-1] + self._sizes[later])
+        if len(ends) < 3:
+            return None
+        whole = self._link.read_together(number, len(ends) - 1)
+        self._held = {
+            at: whole[start:end] for at, (start, end) in enumerate(pairwise(ends), number)
+        }
+        return self._held.pop(number, None)
+
+    @cached_property
+    def _sizes(self) -> dict[int, int]:
+        """Of each segment that is one chunk, as it is sealed."""
+        return {
+            segment["number"]: segment["size"] + SEALED_CHUNK - CHUNK
+            for given in self._inputs.values()
+            if given.get("together")  # which an earlier broker does not offer
+            for segments in given["files"].values()
+            for segment in segments
+            if segment["size"] <= CHUNK
+        }
+
+
 class Reader(io.RawIOBase):
     """Sizes and keys came through the channel, so the host can neither cut nor swap a file."""
 
-    def __init__(self, name: str, segments: list[dict[str, Any]], link: Link) -> None:
+    def __init__(
+        self, name: str, segments: list[dict[str, Any]], link: Link, small: SmallFiles
+    ) -> None:
         self.name = name
-        self._segments, self._link = segments, link
+        self._segments, self._link, self._small = segments, link, small
         self._starts = [0, *accumulate(segment["size"] for segment in segments)]
         self._position = 0
         self._window, self._window_start = memoryview(b""), 0
@@ -101,5 +146,8 @@ class Reader(io.RawIOBase):
         segment, first = self._segments[index], (position - self._starts[index]) // CHUNK
         start = self._starts[index] + first * CHUNK
         end = min(start + self._ahead * CHUNK, self._starts[index + 1])
-        collect = self._link.ask_for_chunks(segment["number"], first, chunk_count(end - start))
+        if segment["size"] <= CHUNK and (sealed := self._small.take(segment["number"])):
+            collect: Callable[[], bytes] = partial(bytes, sealed)
+        else:
+            collect = self._link.ask_for_chunks(segment["number"], first, chunk_count(end - start))
         self._asked.append(_Asked(start, end, segment, first, collect))

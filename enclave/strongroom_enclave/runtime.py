@@ -14,7 +14,7 @@ from strongroom_enclave.emitting import Emitter
 from strongroom_enclave.image import Image
 from strongroom_enclave.link import Link
 from strongroom_enclave.outputs import Outputs
-from strongroom_enclave.reader import Reader
+from strongroom_enclave.reader import Reader, SmallFiles
 from strongroom_enclave.system import clock as clocks
 from strongroom_enclave.tools import Tool, ask, through
 from strongroom_wire.channel import Message
@@ -46,6 +46,7 @@ def main(image: Image) -> NoReturn:
     # A session's inputs are those of its first call, and what `ctx.path` has copied stays.
     inputs = {name: release.fields["inputs"][it] for name, it in release.fields["names"].items()}
     copies: dict[str, str] = {}
+    small = SmallFiles(inputs, link)
     while True:
         clock.start(release.fields["now"])
         salt = bytes.fromhex(release.fields["salts"]["transcript"])
@@ -55,7 +56,7 @@ def main(image: Image) -> NoReturn:
             release.data,
             datetime.fromisoformat(release.fields["now"]),
             inputs,
-            lambda name, segments: Reader(name, segments, link),
+            lambda name, segments: Reader(name, segments, link, small),
             "/tmp/inputs" if private_tmp else None,  # noqa: S108 - the enclave's own memory
             [Tool(**it, call=through(it["name"])) for it in release.fields["tools"]],
             release.fields["outputs"],
