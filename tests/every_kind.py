@@ -285,6 +285,7 @@ class History:
         own = "--recovery", self.recovery.to_public()
         do("dataset", "add", "own", "own.csv", *own)
         do("dataset", "recover", "own", "recovered")
+        do("dataset", "withdraw", "own@1", "--yes")
         do("dataset", "retain", "own", "--keep-until", "2090-01-01", "--yes")
         do("dataset", "create", "made-from-gone")
         site.grant("made-from-gone", site.scripted(), write=True)

@@ -44,9 +44,11 @@ SIGNATURES = {
     Client.session: "(self, agent, *, inputs=None, timeout=None, expected_mrenclave=None)",
     Client.add_dataset: (
         "(self, name, source=None, *, from_command=None, file_name=None, append=False, "
-        "pseudonymise=(), drop=(), pseudonym_key=None, recovery=(), key_type=None, retry=60)"
+        "replace=(), pseudonymise=(), drop=(), pseudonym_key=None, recovery=(), key_type=None, "
+        "retry=60)"
     ),
     Client.download: "(self, dataset, path)",
+    Client.withdraw: "(self, version, *, with_appends=False, keep_derived=False)",
     Client.reveal: "(self, run)",
     Client.receipt: "(self, receipt_id)",
     Client.release: "(self, resource, *, broker_key=None, quote=None, timeout=None)",
@@ -101,7 +103,7 @@ CODES = {
     (2, "INVALID_ARGUMENT"): "INVALID_ARGUMENT TOO_LARGE WRONG_KEY",
     (2, "NOT_FOUND"): "NOT_FOUND",
     (3, "DATA_LOSS"): "PROOF_INVALID LOG_REWRITTEN IMAGE_CHANGED",
-    (3, "FAILED_PRECONDITION"): "DESTROYED UNCONFIRMED MEASUREMENT_MISMATCH",
+    (3, "FAILED_PRECONDITION"): "DESTROYED WITHDRAWN UNCONFIRMED MEASUREMENT_MISMATCH",
     (3, "PERMISSION_DENIED"): """
         ROLE_REFUSED ACCESS_REFUSED POLICY_REFUSED DESTINATION_REFUSED APPROVAL_REFUSED SUSPENDED
         ATTESTATION_REFUSED
@@ -122,7 +124,7 @@ def test_package_offers_exactly_what_it_promises(name):
 
 
 def test_caller_is_given_exactly_what_is_promised():
-    methods = "close run stream session download receipt release reveal add_dataset"
+    methods = "close run stream session download receipt release reveal add_dataset withdraw"
     methods += " add_agent grant revoke list_datasets list_agents list_grants list_runs"
     assert public(Client) == {*methods.split()} == public(AsyncClient)
     assert public(Session) == {"call", "stream", "close"}

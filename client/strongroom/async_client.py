@@ -147,6 +147,7 @@ class AsyncClient:
         from_command: str | Sequence[str] | None = None,
         file_name: str | None = None,
         append: bool = False,
+        replace: Sequence[str] = (),
         pseudonymise: Sequence[str] | Mapping[str, str] = (),
         drop: Sequence[str] = (),
         pseudonym_key: str | os.PathLike[str] | None = None,
@@ -161,6 +162,7 @@ class AsyncClient:
             from_command=from_command,
             file_name=file_name,
             append=append,
+            replace=replace,
             pseudonymise=pseudonymise,
             drop=drop,
             pseudonym_key=pseudonym_key,
@@ -171,6 +173,13 @@ class AsyncClient:
 
     async def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         await asyncio.to_thread(self._client.download, dataset, path)
+
+    async def withdraw(
+        self, version: str, *, with_appends: bool = False, keep_derived: bool = False
+    ) -> str | None:
+        return await asyncio.to_thread(
+            self._client.withdraw, version, with_appends=with_appends, keep_derived=keep_derived
+        )
 
     async def receipt(self, receipt_id: str) -> bytes:
         return await asyncio.to_thread(self._client.receipt, receipt_id)

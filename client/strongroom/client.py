@@ -144,6 +144,7 @@ class Client:
         from_command: str | Sequence[str] | None = None,
         file_name: str | None = None,
         append: bool = False,
+        replace: Sequence[str] = (),
         pseudonymise: Sequence[str] | Mapping[str, str] = (),
         drop: Sequence[str] = (),
         pseudonym_key: str | os.PathLike[str] | None = None,
@@ -155,6 +156,7 @@ class Client:
 
         `source` is a path, an `s3://` address, an open file, an iterator of bytes, or a DataFrame,
         which is stored as Parquet. Or give `from_command`: text for bash, or a list of arguments.
+        `replace` names the files or folders that an append restates.
         `pseudonymise` lists columns, or maps them to kinds. If the source fails, no version is
         added, and an exception from your own stream is raised as it is.
         """
@@ -168,6 +170,7 @@ class Client:
                 from_command=from_command,
                 file_name=file_name,
                 append=append,
+                replace=replace,
                 pseudonymise=pseudonymise,
                 drop=drop,
                 pseudonym_key=pseudonym_key,
@@ -182,6 +185,21 @@ class Client:
         """Save NAME or NAME@VERSION in the clear, as a new file or folder, if policy permits."""
         with self._witness.watching():
             _downloads.download(self._broker, dataset, Path(path))
+
+    def withdraw(
+        self, version: str, *, with_appends: bool = False, keep_derived: bool = False
+    ) -> str | None:
+        """Close NAME@VERSION for good, with what runs made from it. Nothing is erased.
+
+        `with_appends` also withdraws the later appends that hold its files. `keep_derived` leaves
+        what runs made usable. Under a quorum, it returns the proposal that others must first sign.
+        """
+        from strongroom import _withdrawing
+
+        with self._witness.watching():
+            return _withdrawing.withdraw(
+                self._broker, version, with_appends=with_appends, keep_derived=keep_derived
+            )
 
     def receipt(self, receipt_id: str) -> bytes:
         """Of a run, a release or a refusal: `Run.run_id`, `Release.id` or the error's `run_id`."""

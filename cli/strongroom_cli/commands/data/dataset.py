@@ -47,6 +47,10 @@ def add(
     append: Annotated[
         bool, typer.Option("--append", help="Keep the latest version, and upload only what is new.")
     ] = False,
+    replace: Annotated[
+        Repeated,
+        typer.Option(metavar="PATH", help="With --append: restate this file, folder or START*."),
+    ] = None,
     key_type: Annotated[
         KeyType | None, typer.Option(help="For a new dataset. [default: hybrid, post-quantum]")
     ] = None,
@@ -74,6 +78,7 @@ def add(
     Examples:
         strongroom dataset add ledger ledger.csv
         strongroom dataset add ledger 2027/ --append
+        strongroom dataset add ledger restated/ --append --replace day=2027-01-05
         strongroom dataset add ledger s3://exports/ledger/2027/
         strongroom dataset add ledger --from-command 'psql --csv -c "TABLE ledger"'
         strongroom dataset add ledger - --append --file-name 2027-01-05.csv
@@ -90,6 +95,7 @@ def add(
             from_command=from_command,
             file_name=file_name,
             append=append,
+            replace=replace or (),
             pseudonymise=pseudonymise or (),
             drop=drop or (),
             pseudonym_key=key_file,
@@ -132,7 +138,9 @@ def list_(
     with connect() as broker:
         rows = [*map(_fields, _listing.datasets(broker, destroyed))]
     columns = ["name", "version", "file_count", "size_bytes", "owners"]
-    columns += [date for date in (*_DATES, "erase_time") if any(row[date] for row in rows)]
+    columns += [
+        date for date in (*_DATES, "erase_time", "close_time") if any(row[date] for row in rows)
+    ]
     output.listing("datasets", rows, columns)
 
 
@@ -154,7 +162,8 @@ def show(name: DatasetName) -> None:
     summary = output.details(shown | {"hides": as_options(hidden), "pseudonym key": hidden.key_id})
     if fields["destroy_after"] or fields["destroy_time"]:
         summary += f"\n{retention.fate_of_derived(fields['keep_derived'])}"
-    writer = [key for key in ("run_id", "erase_time") if any(version[key] for version in versions)]
+    rare = "run_id", "erase_time", "withdraw_time", "close_time"
+    writer = [key for key in rare if any(version[key] for version in versions)]
     table = output.table(versions, ("number", *_SHAPE, "create_time", *writer))
     output.answer(fields | {"versions": versions}, f"{summary}\n\n{table}")
 
@@ -172,10 +181,13 @@ def files(version: pipelines.Version) -> None:
     with connect() as broker:
         rows = [
             {"path": file.path, "size_bytes": sum(each.size_bytes for each in file.segments)}
+            | ({"replaced": True} if file.replaced else {})
             for page in pages(broker.datasets.ListDatasetFiles, request)
             for file in page.files
         ]
-    output.listing("files", rows, ("path", "size_bytes"))
+    if any("replaced" in row for row in rows):
+        rows = [row | {"replaced": "replaced" in row} for row in rows]
+    output.listing("files", rows, [*rows[0]])
 
 
 @command(PROFILE, JSON)
@@ -193,5 +205,5 @@ def _fields(dataset: pb.Dataset) -> dict[str, Any]:
     fields, latest = output.plain(dataset), dataset.latest
     del fields["latest"]
     shape = {field: None if latest.run_id else getattr(latest, field) for field in _SHAPE}
-    erased = output.plain(latest)["erase_time"]
-    return fields | {"version": latest.number, "erase_time": erased} | shape
+    ended = {time: output.plain(latest)[time] for time in ("erase_time", "close_time")}
+    return fields | {"version": latest.number} | ended | shape

@@ -108,6 +108,37 @@ def destroy(name: DatasetName, keep_derived: KeepDerived = False, yes: Yes = Fal
 
 
 @command(PROFILE, JSON)
+def withdraw(
+    version: Annotated[str, typer.Argument(metavar="DATASET@VERSION")],
+    with_appends: Annotated[
+        bool, typer.Option("--with-appends", help="Also later appends that hold its files.")
+    ] = False,
+    keep_derived: Annotated[
+        bool, typer.Option("--keep-derived", help="Leave usable what runs made from it.")
+    ] = False,
+    yes: Yes = False,
+) -> None:
+    """Close one bad version for good, and what runs made from it. Nothing is erased.
+
+    Examples:
+        strongroom dataset withdraw ledger@3
+        strongroom dataset withdraw ledger@3 --with-appends --keep-derived
+    """
+    request = pb.WithdrawDatasetVersionRequest(
+        dataset=version, with_appends=with_appends, keep_derived=keep_derived, dry_run=True
+    )
+    with connect() as broker:
+        if not yes:
+            plan = broker.lifecycle.WithdrawDatasetVersion(request)
+            consent.require(f"This closes for good {_withdrawn(request, plan)}", version)
+        request.dry_run = False
+        if (done := broker.lifecycle.WithdrawDatasetVersion(request)).proposal:
+            proposing.sign_own(broker, done.proposal)
+            return
+    output.answer(output.plain(done), f"Withdrew {_withdrawn(request, done)}")
+
+
+@command(PROFILE, JSON)
 def recover(
     name: Annotated[str, typer.Argument(help="NAME or NAME@VERSION.")],
     folder: Annotated[Path, typer.Argument(help="A new folder, for VERSION/PATH.age.")],
@@ -156,6 +187,24 @@ def recover(
             lines.append(f"{path} is these, joined: {' '.join(parts)}")
     output.answer({"files": saved, "withheld": withheld}, "\n".join(lines))
     raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
+
+
+def _withdrawn(
+    request: pb.WithdrawDatasetVersionRequest, outcome: pb.WithdrawDatasetVersionResponse
+) -> str:
+    name = request.dataset.partition("@")[0]
+    appends = f", and the appends up to {name}@{outcome.last}" * (outcome.last > outcome.first)
+    fate = "stay usable" if request.keep_derived else "are closed too, unless --keep-derived"
+    lines = [
+        f"{name}@{outcome.first}{appends}.",
+        f"From now on '{name}' means {name}@{outcome.latest}."
+        if outcome.latest
+        else f"'{name}' is left with no version.",
+        f"The results and versions that runs made from it {fate}.",
+        *[f"Unfinished runs that end: {len(outcome.stopped_runs)}."] * bool(outcome.stopped_runs),
+        "Nothing is erased: only `dataset destroy` does that.",
+    ]
+    return "\n".join(lines)
 
 
 def _runs(outcome: pb.DestroyDatasetResponse) -> str:
