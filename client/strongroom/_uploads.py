@@ -16,7 +16,7 @@ from strongroom._importing.origins import Found, subject
 from strongroom._pseudonyms import hiding
 from strongroom._sending import PATIENCE, HiddenFile, LocalFile, Progress, Sender, Span
 from strongroom._source import Source, first_few
-from strongroom_proto import limits, pseudonyms
+from strongroom_proto import limits, pseudonyms, replacing
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import agent_pb2, lifecycle_pb2
 from strongroom_proto.v1 import dataset_pb2 as pb
@@ -92,6 +92,7 @@ def add_dataset(
     source: Path | Found,
     *,
     append: bool,
+    replace: Sequence[str] = (),
     key_type: "pb.KeyType.ValueType",
     recovery: Sequence[Recipient] = (),
     patience: float = PATIENCE,
@@ -112,6 +113,8 @@ def add_dataset(
         notes.append(text)
         notice(text)
 
+    replacing.check(replace, append)
+    replacing.require_restated(replace, paths := sorted(found))
     if left_out:
         notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
     kinds = {pb.KEY_TYPE_HYBRID if key.post_quantum else pb.KEY_TYPE_X25519 for key in recovery}
@@ -130,7 +133,15 @@ def add_dataset(
     _require_same_columns(dataset, hide)
     header = pb.CreateDatasetVersionRequest.Header(dataset=name, folder=source.folder)
     header.append_to = dataset.latest.number if append else 0
-    held = {} if source.unnamed else _held_files(broker, header, found)
+    header.replace.extend(replace)
+    needs_a_place, kept = (
+        source.unnamed and not replace,
+        {*paths} - replacing.matching(replace, paths),
+    )
+    held = {} if needs_a_place else _held_files(broker, header, kept)
+    if header.append_to and not replace and not needs_a_place:
+        count = dataset.latest.file_count + len(found) - len(held)
+        limits.check_at_most(count, limits.MAX_FILES, "The number of files", "")
     with ExitStack() as stack:
         files, warnings = {path: LocalFile(file) for path, file in found.items()}, []
         if hide:
@@ -143,7 +154,7 @@ def add_dataset(
             files = {path: HiddenFile(found[path], file) for path, file in hidden.files.items()}
             for warning in (warnings := hidden.warnings):
                 notice(f"Warning: {warning}")
-        if source.unnamed and header.append_to:
+        if needs_a_place and header.append_to:
             files = _placed(broker, dataset, files, stack, note)
         for path, stored in held.items():
             files[path] = files[path].rereadable(stack)
@@ -162,18 +173,19 @@ def add_dataset(
         sender = Sender(broker, header, files | table, recipients, notice, progress)
         sender.before_commit = source.require_unchanged
         after = sender.send(patience)
-    if sender.proposal:
-        sent = sum(span.size for file in files.values() for span in file.spans[file.in_version :])
-    else:
-        sent = after.latest.size_bytes - (dataset.latest.size_bytes if header.append_to else 0)
+    sent = sum(span.size for file in files.values() for span in file.spans[file.in_version :])
     was_file = not sender.proposal and dataset.HasField("latest") and not dataset.latest.folder
     facts = was_file, sender.resumed_bytes, sender.proposal, left_out, warnings, notes
     return Added(after, len(files), sent, *facts)
 
 
-def recoverable(broker: Connection, reference: str) -> list[bool]:
+def recoverable(broker: Connection, reference: str, files: int = 0) -> list[bool]:
     """Of each age file in that version, whether this identity could get it back."""
     request = lifecycle_pb2.RecoverDatasetRequest(dataset=reference, list_only=True)
+    if files > limits.MAX_FILES_AT_ONCE:  # a broker that takes so many can count them
+        request.count_only = True
+        (count,) = (reply.count for reply in broker.lifecycle.RecoverDataset(request))
+        return [number < count.recoverable for number in range(count.parts)]
     return [reply.part.recoverable for reply in broker.lifecycle.RecoverDataset(request)]
 
 
@@ -269,7 +281,7 @@ def _held_files(
     broker: Connection, header: pb.CreateDatasetVersionRequest.Header, paths: Collection[str]
 ) -> dict[str, pb.DatasetFile]:
     """Those of these paths that the version which is appended to has."""
-    if not header.append_to:
+    if not header.append_to or not paths:
         return {}
     version = f"{header.dataset}@{header.append_to}"
     request = pb.ListDatasetFilesRequest(dataset=version, page_size=_PAGE)
@@ -320,8 +332,8 @@ def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"{subject(file.path)} does not start with what the dataset holds under that name.",
-            "Give new rows a file name of their own, or leave out --append to make a "
-            "version from these files alone.",
+            "Give new rows a file name of their own, name a restated file or folder with "
+            "--replace, or leave out --append to make a version from these files alone.",
         )
 
 

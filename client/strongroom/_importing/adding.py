@@ -1,9 +1,9 @@
 """What both `dataset add` and `Client.add_dataset` do. Nothing here prints or prompts."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from strongroom import _uploads
@@ -35,6 +35,7 @@ def add(
     from_command: str | Sequence[str] | None = None,
     file_name: str | None = None,
     append: bool = False,
+    replace: Iterable[str] = (),
     pseudonymise: Iterable[str] | Mapping[str, str] = (),
     drop: Iterable[str] = (),
     pseudonym_key: str | os.PathLike[str] | None = None,
@@ -68,6 +69,7 @@ def add(
             name,
             found,
             append=append,
+            replace=_each(replace),
             key_type=_KEY_TYPES[key_type],
             recovery=own,
             patience=retry,
@@ -81,7 +83,9 @@ def add(
         notes = [] if added.proposal else _notes(broker, added, append, own, key_type, found.folder)
     for line in (*(f"Warning: {warning}" for warning in warnings), *notes):
         notice(line)
-    return replace(added, warnings=[*added.warnings, *warnings], notes=[*added.notes, *notes])
+    return dataclasses.replace(
+        added, warnings=[*added.warnings, *warnings], notes=[*added.notes, *notes]
+    )
 
 
 def conclude(broker: Connection, added: Added) -> AddedDataset:
@@ -132,7 +136,9 @@ def _notes(
     from_a_folder: bool,
 ) -> list[str]:
     name, latest, notes = added.dataset.name, added.dataset.latest, []
-    parts = _uploads.recoverable(broker, f"{name}@{latest.number}") if append else []
+    parts = (
+        _uploads.recoverable(broker, f"{name}@{latest.number}", latest.file_count) if append else []
+    )
     if not all(parts) and (own or any(parts)):
         notes.append(
             f"You could recover only {sum(parts)} of this version's {len(parts)} parts. For all, "
