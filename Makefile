@@ -46,6 +46,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.connect
 	$(BIN)/python -m benchmarks.bulk
+	$(BIN)/python -m benchmarks.many_files
 	$(BIN)/python -m benchmarks.pseudonyms
 	$(BIN)/python -m benchmarks.sources
 	$(BIN)/python -m benchmarks.scale
