@@ -8,6 +8,9 @@ DOMAIN = "strongroom"
 
 FAILED, USAGE, REFUSED = 1, 2, 3
 
+# How the answer to a call begins if its session had ended. Pools depend on these words.
+SESSION_HAS_ENDED = "The session has ended."
+
 
 @unique
 class Code(Enum):

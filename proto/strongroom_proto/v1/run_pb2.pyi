@@ -167,7 +167,8 @@ class RunSpec(_message.Message):
     """An age recipient. The result is then stored and returned only sealed to it."""
     idempotency_key: _builtins.str
     """Sending the same spec with the same key again gives the first run's outcome. The key is free
-    again if that run ended before its enclave was given anything.
+    again if that run ended before its enclave was given anything. A session's call can also be
+    repeated as a run, or in another open session, with the same agent, inputs and measurement.
     """
     session_id: _builtins.str
     """Makes this the next call of that session, which has fixed the agent, the inputs and the

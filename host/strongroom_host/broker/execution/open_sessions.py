@@ -31,6 +31,7 @@ class Session:
     fixed: SessionPlan
     caller: Actor
     enclave: Enclave
+    request: pb.OpenSessionRequest
     call: ActiveRun | None = None  # that it is in
     timer: asyncio.TimerHandle | None = None
     end: StrongroomError | None = None
@@ -50,14 +51,16 @@ class OpenSessions:
     async def open(self, caller: Actor, request: pb.OpenSessionRequest) -> pb.Session:
         store = self._store
         with ExitStack() as opening:
-            opening.callback(self._queue.admit(caller.id))
+            # Whoever has a session can replace it, however many of their runs are waiting.
+            if not any(session.caller.id == caller.id for session in self._open.values()):
+                opening.callback(self._queue.admit(caller.id))
             fixed = await store.consult(caller, sessions.plan, request)
             self._require_room(caller, self._queue.footprint(fixed.version))
             self._opening[fixed.id] = caller, fixed
             opening.callback(self._opening.pop, fixed.id)
             self._pools.note(fixed.version, fixed.binding_datasets)
             enclave = await placement.ready(store, self._queue, caller, fixed.version, Use.OPENING)
-            session = Session(fixed, caller, enclave)
+            session = Session(fixed, caller, enclave, request)
             try:
                 await enclave.prepare(caller)
                 await enclave.find_files(fixed.inputs)
@@ -76,6 +79,11 @@ class OpenSessions:
 
     def has(self, session_id: str) -> bool:
         return session_id in self._open
+
+    def request_of(self, caller: Actor, session_id: str) -> pb.OpenSessionRequest | None:
+        """What opened it, if it is open and is this caller's."""
+        session = self._open.get(session_id)
+        return session.request if session and session.caller.id == caller.id else None
 
     def claim(self, caller: Actor, session_id: str, active: ActiveRun) -> Session | None:
         """For one call, after which it must be given back. None if the caller has no such one."""

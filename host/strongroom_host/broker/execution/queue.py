@@ -4,6 +4,8 @@ A caller is let in while they have fewer runs than there is room left. So one ca
 half of the queue, and two who press together a third each. A free slot goes to the waiting
 caller who holds the fewest, and among equals to the one who was served longest ago.
 
+A session's calls need no enclave, so they are neither counted nor refused here.
+
 A child needs no slot, but it needs memory beside its parent. It goes before any other run there.
 """
 
@@ -115,7 +117,8 @@ class Queue:
         """A warm one, or one that has only been ordered. It has a slot until `vacate`."""
         ticket, since = _Ticket(version, use, tried), time.monotonic()
         own = self._waiting.setdefault(caller_id, deque())
-        (own.appendleft if tried else own.append)(ticket)  # it has waited once
+        # One that was tried has waited once. A session may be replacing one that soon expires.
+        (own.appendleft if tried or use == Use.OPENING else own.append)(ticket)
         self.serve()
         try:
             while not ticket.served.done():

@@ -59,10 +59,9 @@ class Runner:
         self, caller: Actor, spec: RunSpec, seconds: float | None, *, streams: bool = False
     ) -> str:
         """Must not be cancelled, or a run could be recorded and never begun."""
-        store, active, commitments = self._store, ActiveRun({caller.id}), None
-        if key := spec.idempotency_key.encode():
-            whole = spec.SerializeToString(deterministic=True)
-            commitments = self._keys.commit(key), self._keys.commit(whole)
+        store, active = self._store, ActiveRun({caller.id})
+        opened_with = self.sessions.request_of(caller, spec.session_id)
+        commitments = idempotency.commitments(self._keys.commit, spec, opened_with)
 
         def asked(tx: StoreTransaction) -> plans.Asked:
             return plans.Asked(spec, commitments, usage.room(tx) if spec.outputs else None, streams)
@@ -71,8 +70,9 @@ class Runner:
             self._starting.add(id(active))
             starting.callback(self._starting.remove, id(active))
             try:
-                active.when_ended = self.queue.admit(caller.id)
-                unless_begun.callback(active.when_ended)
+                if not spec.session_id:  # a session has its enclave, and one call at a time
+                    active.when_ended = self.queue.admit(caller.id)
+                    unless_begun.callback(active.when_ended)
                 session = self.sessions.claim(caller, spec.session_id, active)
             except StrongroomError as refusal:
                 if commitments and (

@@ -120,7 +120,7 @@ class Settings(Table):
     output_bytes: int = Field(16 << 30, gt=0, le=MAX_DATASET)
     """How much one run may write. See docs/pipelines.md#outputs."""
     max_runs: int = Field(256, ge=2, le=100_000)
-    """Unfinished runs, waiting or not. See docs/sessions.md#the-queue."""
+    """Unfinished runs, waiting or not, outside sessions. See docs/sessions.md#the-queue."""
     pool_ceiling: int = Field(4, ge=0, le=MAX_POOL)
     """How large a warm pool may grow. See docs/sessions.md#warm-pools."""
     pool_idle_seconds: float = Field(60, gt=0, le=86400)

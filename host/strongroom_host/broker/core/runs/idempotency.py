@@ -4,22 +4,49 @@ A key works for good, from the archive. But only the authority can prove that a 
 also holds each caller's recent ones. No change to the store can have one of those run twice.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 
 from strongroom_host.broker.core.records import KeyedRun, Run
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.run_pb2 import RunSpec
+from strongroom_proto.v1.session_pb2 import OpenSessionRequest
 
 RECENT, MAX_RECENT = timedelta(days=7), 10_000  # of one caller
 
-Commitments = tuple[str, str]  # to a request's key, and to all that it asks
+# To a request's key, and to each form of all that it asks, with spaces between the forms.
+Commitments = tuple[str, str]
+
+
+def commitments(
+    commit: Callable[[bytes], str], spec: RunSpec, session: OpenSessionRequest | None
+) -> Commitments | None:
+    """A session's call has a second form: the run that asks the same of an enclave of its own.
+
+    So its key outlives the session, and works in any other that was opened in the same words.
+    """
+    if not spec.idempotency_key:
+        return None
+    forms = [spec]
+    if session:
+        alone = RunSpec(
+            agent=session.agent,
+            inputs=session.inputs,
+            expected_mrenclave=session.expected_mrenclave,
+        )
+        alone.MergeFrom(spec)
+        alone.session_id = ""
+        forms.append(alone)
+    asked = (commit(form.SerializeToString(deterministic=True)) for form in forms)
+    return commit(spec.idempotency_key.encode()), " ".join(asked)
 
 
 def repeated(tx: Transaction, asked: Commitments | None) -> str:
     """The id of the run that the same request began, if there is one."""
     if not asked or not (earlier := tx.recall(KeyedRun, tx.actor.id, asked[0])):
         return ""
-    if earlier.spec != asked[1]:
+    if set(earlier.spec.split(" ")).isdisjoint(asked[1].split(" ")):
         message = f"That idempotency key belongs to {earlier.run_id}, which asked something else."
         raise StrongroomError(Code.ALREADY_EXISTS, message, "Use a new key for a new request.")
     return earlier.run_id

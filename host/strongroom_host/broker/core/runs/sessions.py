@@ -20,7 +20,7 @@ from strongroom_host.broker.core.records import (
 from strongroom_host.broker.core.runs import idempotency, lineage, plans, release, run_records
 from strongroom_host.broker.core.runs.plans import SessionPlan
 from strongroom_host.broker.core.transaction import Transaction, new_id, timestamp
-from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.errors import SESSION_HAS_ENDED, Code, StrongroomError, quoted
 from strongroom_proto.v1 import run_pb2
 from strongroom_proto.v1 import session_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
@@ -107,8 +107,13 @@ def call(
 
 
 def call_after_the_end(tx: Transaction, asked: plans.Asked) -> str:
-    if earlier := idempotency.repeated(tx, asked.commitments):
-        return earlier
+    """A key from another session can be compared only in one that is open."""
+    try:
+        if earlier := idempotency.repeated(tx, asked.commitments):
+            return earlier
+    except StrongroomError as error:
+        if error.code != Code.ALREADY_EXISTS:
+            raise
     raise refusal(tx, asked.spec.session_id)
 
 
@@ -180,7 +185,7 @@ def is_visible(tx: Transaction, session: SessionRecord) -> bool:
 
 
 def ended(why: StrongroomError) -> StrongroomError:
-    return StrongroomError(why.code, f"The session has ended. {why.message}", why.hint)
+    return StrongroomError(why.code, f"{SESSION_HAS_ENDED} {why.message}", why.hint)
 
 
 def require_closable(tx: Transaction, session_id: str) -> None:
