@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import AsyncClient, Client, Release, Run, Session, Stream, verify
+from strongroom import AsyncClient, Client, Pool, Release, Run, Session, Stream, verify
 from strongroom_enclave import Context
 from strongroom_enclave.sandbox import Sandbox
 from strongroom_enclave.testing import FakeContext, as_result
@@ -20,8 +20,9 @@ TOP = Path(__file__).parent.parent
 PUBLIC = {
     "strongroom": [
         "AddedDataset",
-        *("AgentVersion", "AsyncClient", "AsyncRelease", "AsyncSession", "AsyncStream", "Client"),
-        *("Code", "Dataset", "Grant", "GrantTerms", "Release", "Revealed", "Run", "RunRecord"),
+        *("AgentVersion", "AsyncClient", "AsyncPool", "AsyncRelease", "AsyncSession"),
+        *("AsyncStream", "Client", "Code", "Dataset", "Grant", "GrantTerms", "Outcome", "Pool"),
+        *("Release", "Revealed", "Run", "RunRecord"),
         *("Session", "Stream", "StrongroomError", "Verification", "verify"),
     ],
     "strongroom_cli": [],
@@ -46,6 +47,11 @@ SIGNATURES = {
         "(self, name, source=None, *, from_command=None, file_name=None, append=False, "
         "replace=(), pseudonymise=(), drop=(), pseudonym_key=None, recovery=(), key_type=None, "
         "retry=60)"
+    ),
+    Client.pool: "(self, agent, *, inputs=None, size=4, timeout=None, expected_mrenclave=None)",
+    Client.map: (
+        "(self, agent, tasks, *, inputs=None, out=None, parallel=4, isolate=False, timeout=None, "
+        "expected_mrenclave=None, recipient=None)"
     ),
     Client.download: "(self, dataset, path)",
     Client.withdraw: "(self, version, *, with_appends=False, keep_derived=False)",
@@ -80,6 +86,7 @@ SIGNATURES = {
     as_result: "(value)",
 }
 SIGNATURES |= {Client.stream: SIGNATURES[Client.run], Session.stream: SIGNATURES[Session.call]}
+SIGNATURES[Pool.call] = SIGNATURES[Session.call]
 # By exit code and gRPC status. The records of old runs hold these names too.
 CODES = {
     (1, "ABORTED"): "INTERRUPTED CONFLICT",
@@ -125,9 +132,10 @@ def test_package_offers_exactly_what_it_promises(name):
 
 def test_caller_is_given_exactly_what_is_promised():
     methods = "close run stream session download receipt release reveal add_dataset withdraw"
-    methods += " add_agent grant revoke list_datasets list_agents list_grants list_runs"
+    methods += " pool map add_agent grant revoke list_datasets list_agents list_grants list_runs"
     assert public(Client) == {*methods.split()} == public(AsyncClient)
     assert public(Session) == {"call", "stream", "close"}
+    assert public(Pool) == {"call", "close"}
     assert public(Stream) == {"wait", "close"}
     given = "run_id result simulated agent mrenclave inputs outputs _fetch"
     assert ([*Run.__dataclass_fields__], public(Run)) == (given.split(), {"receipt"})

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from strongroom._revealing import Revealed
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
+    from strongroom.pools import AsyncPool, Pool
     from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
-    from strongroom.results import AsyncRelease, Release, Run
+    from strongroom.results import AsyncRelease, Outcome, Release, Run
     from strongroom.streams import AsyncStream, Stream
     from strongroom.verification import Verification, verify
 
@@ -23,6 +24,7 @@ __all__ = [
     "AddedDataset",
     "AgentVersion",
     "AsyncClient",
+    "AsyncPool",
     "AsyncRelease",
     "AsyncSession",
     "AsyncStream",
@@ -31,6 +33,8 @@ __all__ = [
     "Dataset",
     "Grant",
     "GrantTerms",
+    "Outcome",
+    "Pool",
     "Release",
     "Revealed",
     "Run",

@@ -6,24 +6,28 @@ import asyncio
 import os
 import time
 from collections.abc import (
+    AsyncGenerator,
     AsyncIterator,
     Callable,
     Coroutine,
     Generator,
+    Iterable,
     Iterator,
     Mapping,
     Sequence,
 )
 from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from strongroom import _running
+from strongroom._batches.running import Job
 from strongroom._connection import Connection
 from strongroom._revealing import Revealed
 from strongroom.client import Client, Session
+from strongroom.pools import AsyncPool
 from strongroom.records import AddedDataset
-from strongroom.results import AsyncRelease, Run, run_of
+from strongroom.results import AsyncRelease, Outcome, Run, run_of
 from strongroom.streams import AsyncStream, Stream
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.limits import check_task
@@ -32,6 +36,7 @@ from strongroom_proto.v1.session_pb2 import OpenSessionRequest
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_Opened = TypeVar("_Opened", "AsyncSession", AsyncPool)
 
 
 def _in_a_thread(
@@ -129,12 +134,54 @@ class AsyncClient:
         inputs: Mapping[str, str] | None = None,
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
-    ) -> "_Opening":
+    ) -> "_Opening[AsyncSession]":
         """Use it with `async with`, or await it."""
         request = OpenSessionRequest(
             agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
         )
         return _Opening(self._open(request, timeout))
+
+    def pool(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        size: int = 4,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+    ) -> "_Opening[AsyncPool]":
+        """Use it with `async with`, or await it."""
+
+        async def open_pool() -> AsyncPool:
+            keeper = (client := self._client)._keeper(agent, inputs, size, expected_mrenclave)
+            pool = AsyncPool(keeper, client.receipt, partial(_run, client._broker))
+            try:
+                await asyncio.to_thread(keeper.wait_until_open, timeout)
+            except asyncio.CancelledError:
+                await pool.close()
+                raise
+            return pool
+
+        return _Opening(open_pool())
+
+    def map(
+        self,
+        agent: str,
+        tasks: Iterable[object] | os.PathLike[str],
+        *,
+        inputs: Mapping[str, str] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        parallel: int = 4,
+        isolate: bool = False,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+        recipient: str | None = None,
+    ) -> AsyncGenerator[Outcome, None]:
+        """Use it with `async for`. Tasks run as you iterate, even with `out`."""
+        from strongroom._batches import mapping
+
+        job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
+        return mapping.map_in_a_thread(self._client._broker, self._client._witness, job, tasks, out)
 
     async def reveal(self, run: Run) -> Revealed:
         return await asyncio.to_thread(self._client.reveal, run)
@@ -298,19 +345,19 @@ class AsyncSession:
             loop.call_soon_threadsafe(self._turn.release)
 
 
-class _Opening:
-    def __init__(self, opening: Coroutine[Any, Any, AsyncSession]) -> None:
-        self._opening = opening
+class _Opening(Generic[_Opened]):
+    def __init__(self, opening: Coroutine[Any, Any, _Opened]) -> None:
+        self._opening: Coroutine[Any, Any, _Opened] = opening
 
-    def __await__(self) -> Generator[Any, None, AsyncSession]:
+    def __await__(self) -> Generator[Any, None, _Opened]:
         return self._opening.__await__()
 
-    async def __aenter__(self) -> AsyncSession:
-        self._session = await self._opening
-        return self._session
+    async def __aenter__(self) -> _Opened:
+        self._opened: _Opened = await self._opening
+        return self._opened
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._session.close()
+        await self._opened.close()
 
 
 async def _run(

@@ -1,7 +1,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from functools import cached_property, partial
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from strongroom import _downloads, _key_release, _revealing, _running
+from strongroom._batches.running import Job
 from strongroom._connection import Connection
 from strongroom._grant_terms import GrantTerms
 from strongroom._profiles import Profiles, default_home
 from strongroom._revealing import Revealed
+from strongroom._serving.keeper import Keeper
 from strongroom._witness import Witness
+from strongroom.pools import Pool
 from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
-from strongroom.results import Release, Run, run_of
+from strongroom.results import Outcome, Release, Run, run_of
 from strongroom.streams import Stream
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import session_pb2
@@ -37,6 +41,7 @@ class Client:
         self._witness, self._closed = Witness(self._broker, home), False
         self._sessions: set[Session] = set()  # that are open
         self._home = Path(home or default_home()).absolute()
+        self._keepers = weakref.WeakSet[Keeper]()  # of its pools
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +50,9 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes its sessions too."""
+        """Closes its sessions and pools too."""
+        for keeper in list(self._keepers):
+            keeper.close()
         for session in list(self._sessions):
             session._end()
         self._closed = True
@@ -130,6 +137,49 @@ class Client:
         self._witness.look_unless_recent()
         with self._broker.errors():
             return Session(self, self._broker.sessions.OpenSession(request, timeout).session)
+
+    def pool(
+        self,
+        agent: str,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        size: int = 4,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+    ) -> Pool:
+        """Keep `size` sessions open, for a service that calls from many threads.
+
+        It returns once they are open, or as many as the broker has room for. `timeout` limits
+        that wait.
+        """
+        keeper = self._keeper(agent, inputs, size, expected_mrenclave)
+        keeper.wait_until_open(timeout)
+        return Pool(keeper, self.receipt)
+
+    def map(
+        self,
+        agent: str,
+        tasks: Iterable[object] | os.PathLike[str],
+        *,
+        inputs: Mapping[str, str] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        parallel: int = 4,
+        isolate: bool = False,
+        timeout: float | None = None,
+        expected_mrenclave: str | None = None,
+        recipient: str | None = None,
+    ) -> Iterator[Outcome]:
+        """Run `agent` on each task, and give one `Outcome` for each, in order.
+
+        `tasks` are values, or the `Path` of a file with one on each line. With `out`, the whole
+        batch is written to that file before this returns, and the same call resumes it. Without,
+        tasks run as you iterate. `isolate` gives each its own enclave, and `timeout` is for each.
+        What would fail every remaining task raises StrongroomError.
+        """
+        from strongroom._batches import mapping  # which an enclave that asks for a key never needs
+
+        job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
+        return mapping.map_tasks(self._broker, self._witness, job, tasks, out)
 
     def reveal(self, run: Run) -> Revealed:
         """The result of a run or a session's call, with real values in place of its tokens."""
@@ -284,6 +334,13 @@ class Client:
         from strongroom._managing import Manager
 
         return Manager(self._broker, self._witness, self._home)
+
+    def _keeper(
+        self, agent: str, inputs: Mapping[str, str] | None, size: int, expected: str | None
+    ) -> Keeper:
+        request = OpenSessionRequest(agent=agent, inputs=inputs, expected_mrenclave=expected or "")
+        self._keepers.add(keeper := Keeper(self._broker, self._witness, request, size))
+        return keeper
 
     def _stream(self, spec: RunSpec, timeout: float | None, proofs: GetCheckpointRequest) -> Stream:
         request = StreamRunRequest(spec=spec, proofs=proofs)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
 
 
@@ -30,6 +31,22 @@ class Run:
     def receipt(self) -> bytes:
         """The file that `strongroom verify` checks. A session's is fetched when first used."""
         return self._fetch(self.run_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What became of one task of `Client.map`."""
+
+    line: int
+    """The task's position, counted from 1. For a file of tasks, its line."""
+    run_id: str = ""
+    """Empty if no run is known, as for a task that is not JSON."""
+    result: Any = field(default=None, repr=False)
+    """As `Run.result`. None if the task failed."""
+    error: StrongroomError | None = None
+    """None if the task succeeded."""
+    simulated: bool = False
+    """The result is from an enclave that hardware did not protect."""
 
 
 @dataclass(frozen=True, kw_only=True)

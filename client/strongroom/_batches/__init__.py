@@ -1,0 +1,1 @@
+"""Many tasks, with one outcome for each, in order."""

@@ -1,0 +1,247 @@
+"""A batch that writes a file, and goes on from wherever it was stopped.
+
+Its record, in a second file beside the results, is on disk before any task is sent. The record
+fixes the batch's id, and with it the keys. It also fixes all that the keys stand for.
+"""
+
+import hashlib
+import json
+import os
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from strongroom._batches import running
+from strongroom._batches.results_file import ResultsFile
+from strongroom._batches.running import Job, Runner, Target
+from strongroom._batches.tasks import Task
+from strongroom._connection import Connection, pages
+from strongroom._serving.resending import patiently
+from strongroom._witness import Witness
+from strongroom.results import Outcome
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.private import write_private
+from strongroom_proto.v1 import run_pb2, session_pb2
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
+
+_POLL = 0.25  # seconds
+_FORGOTTEN = (
+    Code.INTERRUPTED,
+    "The task may have run, but the broker has lost its newest records, as after a restore.",
+    "It was not sent again. Check for its effects before you run it in a new batch.",
+)
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: Literal[1]
+    id: str
+    asked: dict[str, object]  # what must be the same when it resumes
+    agent: str
+    inputs: dict[str, str]
+    window: int = 0  # the widest that it has run with
+    sessions: list[str] = msgspec.field(default_factory=list)  # that may still be open
+    lost_run: str = ""  # the last in the results that the broker was found not to know
+    in_doubt: int = 0  # how many tasks, from the first, may have run in the time that it lost
+
+
+@contextmanager
+def opened(
+    broker: Connection, witness: Witness, job: Job, tasks: Iterable[Task], out: Path
+) -> Iterator["Batch"]:
+    with ExitStack() as stack:
+        yield Batch(broker, witness, job, tasks, out, stack)
+
+
+class Batch:
+    def __init__(
+        self,
+        broker: Connection,
+        witness: Witness,
+        job: Job,
+        tasks: Iterable[Task],
+        out: Path,
+        stack: ExitStack,
+    ) -> None:
+        self._broker, self._witness, self._job, self._out = broker, witness, job, out
+        self._record_path = Path(f"{out.resolve() if out.is_symlink() else out}.batch")
+        self.total = self.done = self.failed = 0
+        self._last_run = ""
+        if not out.parent.is_dir():
+            raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {out.parent}.")
+        if self._record_path.exists() and not out.exists():
+            message = f"{out} is missing, but {self._record_path} shows that its batch began."
+            hint = (
+                "To run every task again, delete that too. To get the same outcomes back, "
+                f"create {out} as an empty file."
+            )
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        # A copy with no name, so that the tasks may come from a pipe, and cannot change midway.
+        self._copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile(dir=out.parent))  # noqa: SIM115
+        digest = self._keep(tasks)
+        self._results = stack.enter_context(closing(ResultsFile(out)))
+        status = patiently(broker, lambda: broker.broker.GetStatus(GetStatusRequest(), 30))
+        self.simulated = status.simulated
+        asked = {
+            "tasks": digest,
+            "identity": status.identity.id,  # a key is its caller's, and new to anyone else
+            "agent": job.spec.agent,
+            "inputs": dict(job.spec.inputs),
+            "expected measurement": job.spec.expected_mrenclave,
+            "recipient": job.spec.recipient,
+            "choice to reveal": job.reveal,
+        }
+        self.is_resumed = self._record_path.exists()
+        self.record = self._load(asked) if self.is_resumed else self._begin(asked)
+        for outcome in self._results.recover(self.record.id, self._tasks()):
+            self._count(outcome)
+
+    def run(self) -> Iterator[Outcome]:
+        """Gives each remaining outcome once its line is written."""
+        record, job = self.record, self._job
+        if self.is_resumed:
+            self._close_old_sessions()
+        if self.done == self.total:
+            return
+        if self.is_resumed and self._broker_has_forgotten():
+            record.lost_run, record.in_doubt = self._last_run, self.done + record.window
+        record.window, record.sessions = max(record.window, job.window), []
+        self._save(record)
+        tasks = islice(self._tasks(), self.done, None)
+        for task in islice(tasks, max(record.in_doubt - self.done, 0)):
+            yield self._write(Outcome(line=task.line, error=StrongroomError(*_FORGOTTEN)))
+        if self.done < self.total:
+            job = replace(job, parallel=min(job.parallel, self.total - self.done))
+            target = Target(record.agent, record.inputs)
+            runner = Runner(
+                self._broker, self._witness, job, target, record.id, self._note_sessions
+            )
+            with closing(runner.outcomes(tasks, resumable=True)) as outcomes:
+                yield from map(self._write, outcomes)
+        with self._writing():
+            self._results.sync()
+
+    def _keep(self, tasks: Iterable[Task]) -> str:
+        digest, first, last = hashlib.sha256(), "", ""
+        for task in tasks:
+            self._copy.write(line := json.dumps(task).encode() + b"\n")
+            digest.update(line)
+            first, last, self.total = first or task.text, task.text, self.total + 1
+        self._copy.flush()
+        if self.total > 1 and (first, last) in (("[", "]"), ("{", "}")):
+            message = "The tasks are one JSON document, spread over many lines."
+            hint = "Put each task on a line of its own. For a list: jq -c '.[]' FILE"
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        return digest.hexdigest()
+
+    def _tasks(self) -> Iterator[Task]:
+        self._copy.seek(0)
+        return (Task(*json.loads(line)) for line in self._copy)
+
+    def _begin(self, asked: dict[str, object]) -> Record:
+        if not self._results.is_empty:
+            message = f"{self._out} already exists, and there is no {self._record_path} to resume."
+            raise StrongroomError(Code.ALREADY_EXISTS, message, "Name another file, or remove it.")
+        agent, inputs = running.pin(self._broker, self._witness, self._job)
+        batch_id = f"batch-{secrets.token_hex(10)}"
+        self._save(record := Record(format=1, id=batch_id, asked=asked, agent=agent, inputs=inputs))
+        return record
+
+    def _load(self, asked: dict[str, object]) -> Record:
+        try:
+            record = msgspec.json.decode(self._record_path.read_bytes(), type=Record)
+        except ValueError:
+            message = f"{self._record_path} is not a batch's record that this release can read."
+            hint = "Restore it, or name another file for the results."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
+        if changed := [name for name in asked if asked[name] != record.asked.get(name)]:
+            message = f"{self._out} is of a batch that differs in its {' and '.join(changed)}."
+            hint = "To resume it, give what it began with. For a new batch, name another file."
+            raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
+        return record
+
+    def _save(self, record: Record) -> None:
+        write_private(self._record_path, msgspec.json.encode(record) + b"\n")
+        if sys.platform != "win32":  # the folder holds the names of both files
+            folder = os.open(self._record_path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def _note_sessions(self, sessions: list[session_pb2.Session]) -> None:
+        self.record.sessions = [session.id for session in sessions]
+        with suppress(OSError):  # at worst, they end when they have been idle
+            self._save(self.record)
+
+    def _close_old_sessions(self) -> None:
+        """They would take the room of new ones. Closing cancels a call, so those end first."""
+        broker = self._broker
+        if not self.record.sessions:
+            return
+        if patiently(broker, self._has_a_call_under_way):
+            self._job.tell("Waiting for the tasks that were in flight.")
+            while patiently(broker, self._has_a_call_under_way):
+                time.sleep(_POLL)
+        for session_id in self.record.sessions:
+            request = session_pb2.CloseSessionRequest(id=session_id)
+            _is_known(broker, partial(broker.sessions.CloseSession, request))
+
+    def _has_a_call_under_way(self) -> bool:
+        return any(
+            run.session_id in self.record.sessions
+            for state in (run_pb2.RUN_STATE_PENDING, run_pb2.RUN_STATE_RUNNING)
+            for page in pages(
+                self._broker.runs.ListRuns, run_pb2.ListRunsRequest(state=state, page_size=500)
+            )
+            for run in page.runs
+        )
+
+    def _broker_has_forgotten(self) -> bool:
+        """A broker keeps keys for good, unless it was put back to before they were used."""
+        broker = self._broker
+        questions: list[Callable[[], object]] = [
+            partial(broker.sessions.GetSession, session_pb2.GetSessionRequest(id=session_id))
+            for session_id in self.record.sessions
+        ]
+        if self._last_run not in ("", self.record.lost_run):
+            questions.append(partial(broker.runs.GetRun, run_pb2.GetRunRequest(id=self._last_run)))
+        return not all(_is_known(broker, ask) for ask in questions)
+
+    def _write(self, outcome: Outcome) -> Outcome:
+        with self._writing():
+            self._results.append(self.record.id, outcome, is_sealed=bool(self._job.spec.recipient))
+        self._count(outcome)
+        return outcome
+
+    def _count(self, outcome: Outcome) -> None:
+        self.done, self.failed = self.done + 1, self.failed + bool(outcome.error)
+        self._last_run = outcome.run_id or self._last_run
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            message = f"The batch stopped, as {self._out} cannot be written: {error.strerror}."
+            hint = "Free some space. Then start the batch again as before, and it resumes."
+            raise StrongroomError(Code.STORAGE_FAILED, message, hint) from None
+
+
+def _is_known(broker: Connection, ask: Callable[[], object]) -> bool:
+    try:
+        patiently(broker, ask)
+    except StrongroomError as error:
+        if error.code != Code.NOT_FOUND:
+            raise
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Keeping sessions open, and sending each call to one of them."""

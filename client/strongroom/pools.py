@@ -1,0 +1,101 @@
+"""Sessions that are kept open for a service, and replaced before they expire."""
+
+# ruff: noqa: ASYNC109 - a timeout here is the broker's deadline for the run
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Self
+
+from strongroom import _running
+from strongroom._serving import resending
+from strongroom._serving.keeper import Keeper
+from strongroom.results import Run, run_of
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse
+
+
+class Pool:
+    """Made by `Client.pool`. Threads share one, and each call gets the next free session."""
+
+    def __init__(self, keeper: Keeper, receipt: Callable[[str], bytes]) -> None:
+        self._keeper, self._receipt = keeper, receipt
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def call(
+        self,
+        task: object = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        """One run, as by `Session.call`. It is sent again only if that cannot repeat an effect.
+
+        `timeout` includes the wait for a session, and for a broker that is busy.
+        """
+        spec = _running.spec_of(
+            task, outputs=outputs, recipient=recipient, idempotency_key=idempotency_key
+        )
+        send = partial(_running.run, self._keeper.broker)
+        return run_of(spec, resending.call(self._keeper, spec, send, timeout), self._receipt)
+
+    def close(self) -> None:
+        """Calls that wait for a session fail. Those that are under way go on."""
+        self._keeper.close()
+
+
+class AsyncPool:
+    """Made by `AsyncClient.pool`. Tasks share one, and a call that waits holds no thread."""
+
+    def __init__(
+        self,
+        keeper: Keeper,
+        receipt: Callable[[str], bytes],
+        send: Callable[[RunAgentRequest, float | None], Awaitable[RunAgentResponse]],
+    ) -> None:
+        self._keeper, self._receipt, self._send = keeper, receipt, send
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def call(
+        self,
+        task: object = None,
+        *,
+        outputs: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        recipient: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        spec = _running.spec_of(
+            task, outputs=outputs, recipient=recipient, idempotency_key=idempotency_key
+        )
+        attempts = resending.Attempts((keeper := self._keeper).broker, spec, timeout, keeper)
+        while True:
+            with keeper.lease() as ticket:
+                try:
+                    async with asyncio.timeout(attempts.time_left()):
+                        member = await asyncio.wrap_future(ticket)
+                except TimeoutError:
+                    raise keeper.too_late() from None
+                left = attempts.time_left()
+                try:
+                    with attempts.in_session(member):
+                        response = await self._send(RunAgentRequest(spec=spec), left)
+                    return run_of(spec, response, self._receipt)
+                except StrongroomError as error:
+                    pause = await asyncio.to_thread(attempts.pause_after, error, member)
+            await asyncio.sleep(pause)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._keeper.close)
