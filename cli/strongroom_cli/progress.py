@@ -40,7 +40,7 @@ class Bar:
 
 @contextmanager
 def bar(
-    label: str, unit: Literal["", "bytes", "entries", "files", "receipts"] = ""
+    label: str, unit: Literal["", "bytes", "entries", "files", "receipts", "tasks"] = ""
 ) -> Iterator[Bar]:
     """With no unit, it shows only that time passes. Print answers after it, and notices at will."""
     if not sys.stderr.isatty():

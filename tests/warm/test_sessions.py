@@ -327,7 +327,9 @@ def test_interactive_run_takes_a_task_from_each_line(site, do, monkeypatch, enco
     given = io.BufferedReader(io.BytesIO("\r\n".join(lines).encode(encoding)))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(given))
     said = do("run", pinned(site.scripted()), "--input", site.granted(), "--interactive", code=2)
-    assert said.out == "1\n2\n"
+    first, *failed, last = map(json.loads, said.out.splitlines())
+    assert (first, last) == (1, 2)
+    assert [line["error"]["code"] for line in failed] == ["AGENT_FAILED", "INVALID_ARGUMENT"]
     assert "ZeroDivisionError" in said.text
     assert not do("sessions", "list", "--json")["sessions"]
 

@@ -3,17 +3,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from strongroom import _running
+from strongroom._batches.running import MAX_PARALLEL, Job
 from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments import age_keys, names
 from strongroom_cli.arguments.inputs import read_task
 from strongroom_cli.arguments.options import AgentName, Task, parsed, wrong_usage
-from strongroom_cli.commands.runs import pieces, results, revealing
+from strongroom_cli.commands.runs import batch, pieces, results, revealing
 from strongroom_cli.commands.runs.conversation import converse
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.errors import Code, StrongroomError
@@ -55,6 +57,26 @@ def run(
         bool,
         typer.Option("--interactive", help="Open a session, and call it with each line of stdin."),
     ] = False,
+    tasks: Annotated[
+        Path | None,
+        typer.Option(
+            "--batch",
+            metavar="FILE|-",
+            help="Run each line as a task, into --out. The same command resumes.",
+        ),
+    ] = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MAX_PARALLEL,
+            metavar="N",
+            help="With --batch: tasks in flight. 4 by default.",
+        ),
+    ] = None,
+    isolate: Annotated[
+        bool, typer.Option("--isolate", help="With --batch: give each task its own enclave.")
+    ] = False,
     stream: Annotated[
         bool,
         typer.Option("--stream", help="First print what it emits. With --json, a line for each."),
@@ -71,13 +93,26 @@ def run(
         strongroom run aml --input ledger=ledger@2 --task @task.json --json
         strongroom run analyst --input ledger --task @question.json --stream
         strongroom run screen --input ledger --output flagged --detach
-        strongroom run aml --input ledger --interactive < tasks.jsonl
+        strongroom run aml --input ledger --batch tasks.jsonl --out results.jsonl
+        strongroom run aml --input ledger --interactive
     """
     seconds = min(parsed(parse_seconds, timeout, "--timeout"), _LONGEST_WAIT) if timeout else None
     if interactive and (task != "{}" or idempotency_key or detach or out or receipt or disclosure):
         message = "--interactive reads its tasks from stdin and prints each result."
         hint = "It takes no --task, --idempotency-key or --detach. For files, see `runs receipt`."
         raise wrong_usage(message, hint)
+    of_one_run = task != "{}" or idempotency_key or outputs or receipt or disclosure
+    if tasks and (of_one_run or detach or interactive or stream):
+        message = "--batch reads its tasks from a file, and writes a line for each to --out."
+        hint = (
+            "It takes no --task, --idempotency-key, --output, --detach, --interactive or --stream. "
+            "For receipts, see `runs receipt`."
+        )
+        raise wrong_usage(message, hint)
+    if tasks and not out:
+        raise wrong_usage("--batch needs a file for its results.", "Add --out results.jsonl.")
+    if (parallel or isolate) and not tasks:
+        raise wrong_usage("--parallel and --isolate are options of --batch.")
     spec = pb.RunSpec(
         agent=agent,
         inputs=_by_name(inputs or [], "input"),
@@ -96,6 +131,10 @@ def run(
     results.require_places(out, receipt, disclosure)
     runs = partial(pieces.follow, to=sys.stdout, in_json=output.as_json) if stream else _running.run
     with connect() as broker:
+        if tasks and out:
+            job = Job(spec, parallel or 4, isolate, seconds, reveal, output.notice)
+            with _telling_of_pauses(broker, agent):
+                raise typer.Exit(batch.run_batch(broker, job, tasks, out))
         if interactive:
             with _telling_of_pauses(broker, agent):
                 raise typer.Exit(converse(broker, spec, seconds, runs, reveal))
