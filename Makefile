@@ -45,6 +45,7 @@ bench: $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m benchmarks.streaming
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.connect
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.bulk
 	$(BIN)/python -m benchmarks.many_files
 	$(BIN)/python -m benchmarks.pseudonyms
