@@ -118,7 +118,7 @@ def _call(method: MethodDescriptorProto) -> str:
 def who_may_call(method: MethodDescriptorProto) -> str:
     access = method.options.Extensions[access_pb2.access]
     roles = [access_pb2.Role.Name(it).removeprefix("ROLE_").lower() for it in access.roles]
-    return ", ".join(roles + ["an invitation"] * access.invitation)
+    return ", ".join(roles + ["an invitation"] * access.invitation + ["a guest"] * access.guest)
 
 
 def _type(field: FieldDescriptorProto, message: DescriptorProto) -> str:

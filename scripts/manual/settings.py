@@ -62,6 +62,8 @@ def _kind(kind: Any) -> str:
         return codes(get_args(kind))
     if get_origin(kind) is list:
         return f"list of {_kind(get_args(kind)[0])}"
+    if get_origin(kind) is dict:
+        return f"table, each entry {_kind(get_args(kind)[1])}"
     return _KINDS[getattr(kind, "__origin__", kind)]
 
 
@@ -76,4 +78,4 @@ def _default(name: str, field: FieldInfo) -> str:
         return "required"
     if type(field.default) in (int, float):
         return _number(name, field.default)
-    return "none" if field.default in ("", [], None) else f"`{json.dumps(field.default)}`"
+    return "none" if field.default in ("", [], {}, None) else f"`{json.dumps(field.default)}`"

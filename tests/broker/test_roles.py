@@ -19,6 +19,8 @@ MAY_CALL = {
     "CreateIdentity": "admin",
     "AcceptInvitation": "invited",
     "RenewCertificate": EVERYONE,
+    "ListIssuers": "guest",
+    "SignIn": "guest",
     "RevokeIdentity": "admin",
     "ListIdentities": "admin owner auditor",
     "CreateAgentVersion": "author",

@@ -14,7 +14,9 @@ SEALED = {"stewards": [str(StewardKey("bank", bytes(32)))], "threshold": 1, "roo
 SEALED |= {"first_identity": "admin", "first_key": ""}
 COUNCIL = [str(StewardKey(name, name.encode() * 32)) for name in "abcd"]
 RULE = {"dns": "a.bank", "name": "a", "roles": ["owner"]}
+ISSUER = {"issuer": "https://a.bank", "ca": "company.pem", "client_id": "a", "groups": {"a": []}}
 FULL = {
+    "sso": {"staff": ISSUER},
     "listen": "127.0.0.1:7443",
     "company": {"bank": {"ca": "company.pem", "identities": [RULE]}},
     "sealed": SEALED | {"stewards": COUNCIL, "threshold": 3, "destination_cas": ["private.pem"]},
@@ -45,6 +47,10 @@ def measure(tmp_path):
         {"bases": ["0" * 64]},
         {"company": {"bank": {"ca": "other.pem", "identities": [RULE]}}},
         {"company": {"bank": {"ca": "company.pem", "identities": [RULE | {"dns": "b.bank"}]}}},
+        {"sso": {"staff": ISSUER | {"issuer": "https://b.bank"}}},
+        {"sso": {"staff": ISSUER | {"ca": "other.pem"}}},
+        {"sso": {"staff": ISSUER | {"jwks": '{"keys": []}'}}},
+        {"sso": {"staff": ISSUER | {"groups": {"a": ["owner"]}}}},
         {"remote_simulated_workers": True},
         {"attestation_seconds": 86400},
     ],

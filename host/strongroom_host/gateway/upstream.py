@@ -32,7 +32,7 @@ class Upstream:
         self._settings = settings = destination.settings
         self._proxy = URL(proxy) if proxy else None
         self._tls = ssl.create_default_context(cadata=settings.ca or None)
-        self._tls.sslobject_class = _going_by(now)
+        self._tls.sslobject_class = going_by(now)
         if another_host:
             self._tls.load_default_certs()
         self._networks = [] if another_host else list(settings.networks)
@@ -82,7 +82,7 @@ class _WrongClock(ssl.SSLCertVerificationError):
     pass
 
 
-def _going_by(now: Clock) -> type[ssl.SSLObject]:
+def going_by(now: Clock) -> type[ssl.SSLObject]:
     """OpenSSL dates a chain by the machine's clock, which a sealed broker's operator sets.
 
     Python can neither give it another time nor, before 3.13, show the chain. So that clock must

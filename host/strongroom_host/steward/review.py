@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -167,12 +168,33 @@ def describe(facts: Facts) -> list[str]:
             power = f"sign in as anyone of the company {company}"
             if file.startswith("destination-"):
                 power = "vouch for a destination, and so read calls to it"
+            elif file.startswith("sso-"):
+                table = file.removeprefix("sso-").removesuffix(".pem")
+                power = f"vouch for the issuer of sso.{table}, and so sign in as anyone of it"
             lines.append(f"The CA {value}, whose SHA-256 is {digest}, can {power}.")
         elif name.startswith(f"{_SETTING}company.") and name.endswith(".identities"):
             lines.append(f"The rules of {name.removeprefix(_SETTING)} are {value}.")
+        elif match := re.fullmatch(rf"{_SETTING}(sso\.[^.]+)\.issuer", name):
+            lines += _describe_issuer(facts, match[1])
     if setting("remote_simulated_workers"):
         lines.append("It gives any worker a simulated platform's key, with which to forge quotes.")
     return lines
+
+
+def _describe_issuer(facts: Facts, table: str) -> list[str]:
+    prefix = f"{_SETTING}{table}."
+    own = {name.removeprefix(prefix): facts[name] for name in facts if name.startswith(prefix)}
+    keys = "Its keys are fetched over TLS, for which any of the public CAs can vouch."
+    if jwks := json.loads(own.pop("jwks")):
+        keys = f"Its keys are fixed, with the SHA-256 {hashlib.sha256(jwks.encode()).hexdigest()}."
+    elif json.loads(own["ca"]):
+        keys = "Its keys are fetched over TLS, under its own CA alone."
+    if own.get("require_nonce") == "false":
+        keys += " A person who logs in with --device and no trust file could be impersonated."
+    return [
+        f"The issuer {own.pop('issuer')} can sign in as anyone of {table}. {keys}",
+        *(f"  {name} = {value}" for name, value in own.items() if value not in ('""', "[]")),
+    ]
 
 
 def changes(before: Facts, after: Facts) -> list[str]:

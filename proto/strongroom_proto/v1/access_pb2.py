@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/access.proto\x12\rstrongroom.v1\x1a google/protobuf/descriptor.proto\"@\n\x06\x41\x63\x63\x65ss\x12\"\n\x05roles\x18\x01 \x03(\x0e\x32\x13.strongroom.v1.Role\x12\x12\n\ninvitation\x18\x02 \x01(\x08*\x94\x01\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\x0e\n\nROLE_OWNER\x10\x02\x12\x0f\n\x0bROLE_AUTHOR\x10\x03\x12\x0f\n\x0bROLE_CALLER\x10\x04\x12\x11\n\rROLE_APPROVER\x10\x05\x12\x10\n\x0cROLE_AUDITOR\x10\x06\x12\x0f\n\x0bROLE_WORKER\x10\x07:G\n\x06\x61\x63\x63\x65ss\x12\x1e.google.protobuf.MethodOptions\x18\xf3\x91\x03 \x01(\x0b\x32\x15.strongroom.v1.AccessB4\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/access.proto\x12\rstrongroom.v1\x1a google/protobuf/descriptor.proto\"O\n\x06\x41\x63\x63\x65ss\x12\"\n\x05roles\x18\x01 \x03(\x0e\x32\x13.strongroom.v1.Role\x12\x12\n\ninvitation\x18\x02 \x01(\x08\x12\r\n\x05guest\x18\x03 \x01(\x08*\x94\x01\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\x0e\n\nROLE_OWNER\x10\x02\x12\x0f\n\x0bROLE_AUTHOR\x10\x03\x12\x0f\n\x0bROLE_CALLER\x10\x04\x12\x11\n\rROLE_APPROVER\x10\x05\x12\x10\n\x0cROLE_AUDITOR\x10\x06\x12\x0f\n\x0bROLE_WORKER\x10\x07:G\n\x06\x61\x63\x63\x65ss\x12\x1e.google.protobuf.MethodOptions\x18\xf3\x91\x03 \x01(\x0b\x32\x15.strongroom.v1.AccessB4\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'strongroom_proto.v1.access_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.strongroom.v1P\001Z\036strongroom/gen/v1;strongroomv1'
-  _globals['_ROLE']._serialized_start=152
-  _globals['_ROLE']._serialized_end=300
+  _globals['_ROLE']._serialized_start=167
+  _globals['_ROLE']._serialized_end=315
   _globals['_ACCESS']._serialized_start=85
-  _globals['_ACCESS']._serialized_end=149
+  _globals['_ACCESS']._serialized_end=164
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"strongroom_proto/v1/identity.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\xef\x01\n\x08Identity\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x05roles\x18\x03 \x03(\x0e\x32\x13.strongroom.v1.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07revoked\x18\x06 \x01(\x08\x12\x0f\n\x07\x63ompany\x18\x07 \x01(\t\x12\x0f\n\x07subject\x18\x08 \x01(\t\x12\x10\n\x08\x66leet_id\x18\t \x01(\t\"\x92\x01\n\nInvitation\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x04 \x01(\x0c\x12\x13\n\x0bprivate_key\x18\x05 \x01(\x0c\x12\x0e\n\x06sealed\x18\x06 \x01(\x08\x12\x13\n\x0bneeds_trust\x18\x07 \x01(\x08\"\x92\x01\n\x15\x43reateIdentityRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x05roles\x18\x02 \x03(\x0e\x32\x13.strongroom.v1.Role\x12\x10\n\x08reusable\x18\x03 \x01(\x08\x12\x35\n\x11token_expire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"R\n\x16\x43reateIdentityResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\r\n\x05token\x18\x02 \x01(\t\"&\n\x17\x41\x63\x63\x65ptInvitationRequest\x12\x0b\n\x03\x63sr\x18\x01 \x01(\t\"r\n\x18\x41\x63\x63\x65ptInvitationResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\t\"8\n\x17RenewCertificateRequest\x12\x0b\n\x03\x63sr\x18\x01 \x01(\t\x12\x10\n\x08keep_old\x18\x02 \x01(\x08\"r\n\x18RenewCertificateResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\t\"%\n\x15RevokeIdentityRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x16RevokeIdentityResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\">\n\x15ListIdentitiesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"^\n\x16ListIdentitiesResponse\x12+\n\nidentities\x18\x01 \x03(\x0b\x32\x17.strongroom.v1.Identity\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xac\x04\n\x0fIdentityService\x12\x66\n\x0e\x43reateIdentity\x12$.strongroom.v1.CreateIdentityRequest\x1a%.strongroom.v1.CreateIdentityResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12k\n\x10\x41\x63\x63\x65ptInvitation\x12&.strongroom.v1.AcceptInvitationRequest\x1a\'.strongroom.v1.AcceptInvitationResponse\"\x06\x9a\x8f\x19\x02\x10\x01\x12r\n\x10RenewCertificate\x12&.strongroom.v1.RenewCertificateRequest\x1a\'.strongroom.v1.RenewCertificateResponse\"\r\x9a\x8f\x19\t\n\x07\x01\x02\x03\x04\x05\x06\x07\x12\x66\n\x0eRevokeIdentity\x12$.strongroom.v1.RevokeIdentityRequest\x1a%.strongroom.v1.RevokeIdentityResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12h\n\x0eListIdentities\x12$.strongroom.v1.ListIdentitiesRequest\x1a%.strongroom.v1.ListIdentitiesResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"strongroom_proto/v1/identity.proto\x12\rstrongroom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a strongroom_proto/v1/access.proto\"\xef\x01\n\x08Identity\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x05roles\x18\x03 \x03(\x0e\x32\x13.strongroom.v1.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07revoked\x18\x06 \x01(\x08\x12\x0f\n\x07\x63ompany\x18\x07 \x01(\t\x12\x0f\n\x07subject\x18\x08 \x01(\t\x12\x10\n\x08\x66leet_id\x18\t \x01(\t\"\x92\x01\n\nInvitation\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x04 \x01(\x0c\x12\x13\n\x0bprivate_key\x18\x05 \x01(\x0c\x12\x0e\n\x06sealed\x18\x06 \x01(\x08\x12\x13\n\x0bneeds_trust\x18\x07 \x01(\x08\"\x92\x01\n\x15\x43reateIdentityRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x05roles\x18\x02 \x03(\x0e\x32\x13.strongroom.v1.Role\x12\x10\n\x08reusable\x18\x03 \x01(\x08\x12\x35\n\x11token_expire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"R\n\x16\x43reateIdentityResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\r\n\x05token\x18\x02 \x01(\t\"&\n\x17\x41\x63\x63\x65ptInvitationRequest\x12\x0b\n\x03\x63sr\x18\x01 \x01(\t\"r\n\x18\x41\x63\x63\x65ptInvitationResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\t\"8\n\x17RenewCertificateRequest\x12\x0b\n\x03\x63sr\x18\x01 \x01(\t\x12\x10\n\x08keep_old\x18\x02 \x01(\x08\"r\n\x18RenewCertificateResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\t\"\x14\n\x12ListIssuersRequest\"x\n\x06Issuer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x11\n\tclient_id\x18\x03 \x01(\t\x12\x17\n\x0ftower_client_id\x18\x04 \x01(\t\x12\x0e\n\x06scopes\x18\x05 \x03(\t\x12\x17\n\x0f\x63\x61_certificates\x18\x06 \x01(\t\"M\n\x13ListIssuersResponse\x12&\n\x07issuers\x18\x01 \x03(\x0b\x32\x15.strongroom.v1.Issuer\x12\x0e\n\x06sealed\x18\x02 \x01(\x08\"+\n\rSignInRequest\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0b\n\x03\x63sr\x18\x02 \x01(\t\"h\n\x0eSignInResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x03 \x01(\t\"%\n\x15RevokeIdentityRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x16RevokeIdentityResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.strongroom.v1.Identity\">\n\x15ListIdentitiesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"^\n\x16ListIdentitiesResponse\x12+\n\nidentities\x18\x01 \x03(\x0b\x32\x17.strongroom.v1.Identity\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xd9\x05\n\x0fIdentityService\x12\x66\n\x0e\x43reateIdentity\x12$.strongroom.v1.CreateIdentityRequest\x1a%.strongroom.v1.CreateIdentityResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12k\n\x10\x41\x63\x63\x65ptInvitation\x12&.strongroom.v1.AcceptInvitationRequest\x1a\'.strongroom.v1.AcceptInvitationResponse\"\x06\x9a\x8f\x19\x02\x10\x01\x12r\n\x10RenewCertificate\x12&.strongroom.v1.RenewCertificateRequest\x1a\'.strongroom.v1.RenewCertificateResponse\"\r\x9a\x8f\x19\t\n\x07\x01\x02\x03\x04\x05\x06\x07\x12\\\n\x0bListIssuers\x12!.strongroom.v1.ListIssuersRequest\x1a\".strongroom.v1.ListIssuersResponse\"\x06\x9a\x8f\x19\x02\x18\x01\x12M\n\x06SignIn\x12\x1c.strongroom.v1.SignInRequest\x1a\x1d.strongroom.v1.SignInResponse\"\x06\x9a\x8f\x19\x02\x18\x01\x12\x66\n\x0eRevokeIdentity\x12$.strongroom.v1.RevokeIdentityRequest\x1a%.strongroom.v1.RevokeIdentityResponse\"\x07\x9a\x8f\x19\x03\n\x01\x01\x12h\n\x0eListIdentities\x12$.strongroom.v1.ListIdentitiesRequest\x1a%.strongroom.v1.ListIdentitiesResponse\"\t\x9a\x8f\x19\x05\n\x03\x01\x02\x06\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,6 +40,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IDENTITYSERVICE'].methods_by_name['AcceptInvitation']._serialized_options = b'\232\217\031\002\020\001'
   _globals['_IDENTITYSERVICE'].methods_by_name['RenewCertificate']._loaded_options = None
   _globals['_IDENTITYSERVICE'].methods_by_name['RenewCertificate']._serialized_options = b'\232\217\031\t\n\007\001\002\003\004\005\006\007'
+  _globals['_IDENTITYSERVICE'].methods_by_name['ListIssuers']._loaded_options = None
+  _globals['_IDENTITYSERVICE'].methods_by_name['ListIssuers']._serialized_options = b'\232\217\031\002\030\001'
+  _globals['_IDENTITYSERVICE'].methods_by_name['SignIn']._loaded_options = None
+  _globals['_IDENTITYSERVICE'].methods_by_name['SignIn']._serialized_options = b'\232\217\031\002\030\001'
   _globals['_IDENTITYSERVICE'].methods_by_name['RevokeIdentity']._loaded_options = None
   _globals['_IDENTITYSERVICE'].methods_by_name['RevokeIdentity']._serialized_options = b'\232\217\031\003\n\001\001'
   _globals['_IDENTITYSERVICE'].methods_by_name['ListIdentities']._loaded_options = None
@@ -60,14 +64,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RENEWCERTIFICATEREQUEST']._serialized_end=956
   _globals['_RENEWCERTIFICATERESPONSE']._serialized_start=958
   _globals['_RENEWCERTIFICATERESPONSE']._serialized_end=1072
-  _globals['_REVOKEIDENTITYREQUEST']._serialized_start=1074
-  _globals['_REVOKEIDENTITYREQUEST']._serialized_end=1111
-  _globals['_REVOKEIDENTITYRESPONSE']._serialized_start=1113
-  _globals['_REVOKEIDENTITYRESPONSE']._serialized_end=1180
-  _globals['_LISTIDENTITIESREQUEST']._serialized_start=1182
-  _globals['_LISTIDENTITIESREQUEST']._serialized_end=1244
-  _globals['_LISTIDENTITIESRESPONSE']._serialized_start=1246
-  _globals['_LISTIDENTITIESRESPONSE']._serialized_end=1340
-  _globals['_IDENTITYSERVICE']._serialized_start=1343
-  _globals['_IDENTITYSERVICE']._serialized_end=1899
+  _globals['_LISTISSUERSREQUEST']._serialized_start=1074
+  _globals['_LISTISSUERSREQUEST']._serialized_end=1094
+  _globals['_ISSUER']._serialized_start=1096
+  _globals['_ISSUER']._serialized_end=1216
+  _globals['_LISTISSUERSRESPONSE']._serialized_start=1218
+  _globals['_LISTISSUERSRESPONSE']._serialized_end=1295
+  _globals['_SIGNINREQUEST']._serialized_start=1297
+  _globals['_SIGNINREQUEST']._serialized_end=1340
+  _globals['_SIGNINRESPONSE']._serialized_start=1342
+  _globals['_SIGNINRESPONSE']._serialized_end=1446
+  _globals['_REVOKEIDENTITYREQUEST']._serialized_start=1448
+  _globals['_REVOKEIDENTITYREQUEST']._serialized_end=1485
+  _globals['_REVOKEIDENTITYRESPONSE']._serialized_start=1487
+  _globals['_REVOKEIDENTITYRESPONSE']._serialized_end=1554
+  _globals['_LISTIDENTITIESREQUEST']._serialized_start=1556
+  _globals['_LISTIDENTITIESREQUEST']._serialized_end=1618
+  _globals['_LISTIDENTITIESRESPONSE']._serialized_start=1620
+  _globals['_LISTIDENTITIESRESPONSE']._serialized_end=1714
+  _globals['_IDENTITYSERVICE']._serialized_start=1717
+  _globals['_IDENTITYSERVICE']._serialized_end=2446
 # @@protoc_insertion_point(module_scope)

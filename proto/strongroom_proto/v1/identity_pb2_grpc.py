@@ -51,6 +51,16 @@ class IdentityServiceStub:
                 request_serializer=strongroom__proto_dot_v1_dot_identity__pb2.RenewCertificateRequest.SerializeToString,
                 response_deserializer=strongroom__proto_dot_v1_dot_identity__pb2.RenewCertificateResponse.FromString,
                 _registered_method=True)
+        self.ListIssuers = channel.unary_unary(
+                '/strongroom.v1.IdentityService/ListIssuers',
+                request_serializer=strongroom__proto_dot_v1_dot_identity__pb2.ListIssuersRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_identity__pb2.ListIssuersResponse.FromString,
+                _registered_method=True)
+        self.SignIn = channel.unary_unary(
+                '/strongroom.v1.IdentityService/SignIn',
+                request_serializer=strongroom__proto_dot_v1_dot_identity__pb2.SignInRequest.SerializeToString,
+                response_deserializer=strongroom__proto_dot_v1_dot_identity__pb2.SignInResponse.FromString,
+                _registered_method=True)
         self.RevokeIdentity = channel.unary_unary(
                 '/strongroom.v1.IdentityService/RevokeIdentity',
                 request_serializer=strongroom__proto_dot_v1_dot_identity__pb2.RevokeIdentityRequest.SerializeToString,
@@ -90,6 +100,20 @@ class IdentityServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListIssuers(self, request, context):
+        """Lists the OpenID Connect providers with which people can sign in.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignIn(self, request, context):
+        """Spends a provider's token on a short-lived certificate for the client's own key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RevokeIdentity(self, request, context):
         """Ends an identity for good, or a fleet with all its workers. The name may be used again, and
         inherits nothing.
@@ -122,6 +146,16 @@ def add_IdentityServiceServicer_to_server(servicer, server):
                     servicer.RenewCertificate,
                     request_deserializer=strongroom__proto_dot_v1_dot_identity__pb2.RenewCertificateRequest.FromString,
                     response_serializer=strongroom__proto_dot_v1_dot_identity__pb2.RenewCertificateResponse.SerializeToString,
+            ),
+            'ListIssuers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListIssuers,
+                    request_deserializer=strongroom__proto_dot_v1_dot_identity__pb2.ListIssuersRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_identity__pb2.ListIssuersResponse.SerializeToString,
+            ),
+            'SignIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignIn,
+                    request_deserializer=strongroom__proto_dot_v1_dot_identity__pb2.SignInRequest.FromString,
+                    response_serializer=strongroom__proto_dot_v1_dot_identity__pb2.SignInResponse.SerializeToString,
             ),
             'RevokeIdentity': grpc.unary_unary_rpc_method_handler(
                     servicer.RevokeIdentity,
@@ -217,6 +251,60 @@ class IdentityService:
             '/strongroom.v1.IdentityService/RenewCertificate',
             strongroom__proto_dot_v1_dot_identity__pb2.RenewCertificateRequest.SerializeToString,
             strongroom__proto_dot_v1_dot_identity__pb2.RenewCertificateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListIssuers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.IdentityService/ListIssuers',
+            strongroom__proto_dot_v1_dot_identity__pb2.ListIssuersRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_identity__pb2.ListIssuersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/strongroom.v1.IdentityService/SignIn',
+            strongroom__proto_dot_v1_dot_identity__pb2.SignInRequest.SerializeToString,
+            strongroom__proto_dot_v1_dot_identity__pb2.SignInResponse.FromString,
             options,
             channel_credentials,
             insecure,

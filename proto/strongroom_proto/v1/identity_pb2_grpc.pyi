@@ -26,6 +26,10 @@ class IdentityServiceStub:
     """
     RenewCertificate: _grpc.UnaryUnaryMultiCallable[_identity_pb2.RenewCertificateRequest, _identity_pb2.RenewCertificateResponse]
     """Issues the calling identity a certificate for a new key. A company's identity is refused."""
+    ListIssuers: _grpc.UnaryUnaryMultiCallable[_identity_pb2.ListIssuersRequest, _identity_pb2.ListIssuersResponse]
+    """Lists the OpenID Connect providers with which people can sign in."""
+    SignIn: _grpc.UnaryUnaryMultiCallable[_identity_pb2.SignInRequest, _identity_pb2.SignInResponse]
+    """Spends a provider's token on a short-lived certificate for the client's own key."""
     RevokeIdentity: _grpc.UnaryUnaryMultiCallable[_identity_pb2.RevokeIdentityRequest, _identity_pb2.RevokeIdentityResponse]
     """Ends an identity for good, or a fleet with all its workers. The name may be used again, and
     inherits nothing.
@@ -63,6 +67,22 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.RenewCertificateResponse:
         """Issues the calling identity a certificate for a new key. A company's identity is refused."""
+
+    @_abc_1.abstractmethod
+    def ListIssuers(
+        self,
+        request: _identity_pb2.ListIssuersRequest,
+        context: _grpc.ServicerContext,
+    ) -> _identity_pb2.ListIssuersResponse:
+        """Lists the OpenID Connect providers with which people can sign in."""
+
+    @_abc_1.abstractmethod
+    def SignIn(
+        self,
+        request: _identity_pb2.SignInRequest,
+        context: _grpc.ServicerContext,
+    ) -> _identity_pb2.SignInResponse:
+        """Spends a provider's token on a short-lived certificate for the client's own key."""
 
     @_abc_1.abstractmethod
     def RevokeIdentity(

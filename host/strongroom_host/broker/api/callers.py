@@ -11,13 +11,18 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker import clock
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.core.catalog import company_identities, identities
+from strongroom_host.broker.core.catalog import company_identities, identities, sso_identities
 from strongroom_host.broker.core.transaction import BROKER, Actor, Transaction
 from strongroom_host.broker.operations import company_crls, members
 from strongroom_host.broker.settings.company import Member
+from strongroom_host.broker.trust import strangers
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.pem import pem
+from strongroom_proto.sso import GUEST_FINGERPRINT
 
 NOT_A_BROKER = "Only a broker of this cluster can call for someone else."
+# Anyone at all, so it has no role and none of its refusals is logged.
+GUEST = Actor("guest", "guest", certificate=GUEST_FINGERPRINT)
 
 _FOR = "strongroom-caller-bin", "strongroom-caller-chain-bin"
 
@@ -36,6 +41,14 @@ class Caller:
     def certificate(self) -> bytes:
         return self._shown[0]
 
+    def is_a_stranger(self, broker: Broker) -> bool:
+        """Only a broker that has issuers lets any in."""
+        if self.actor.id != "unknown" or self.member or not broker.store.settings.sso.root:
+            return self.actor is GUEST
+        keys = broker.keys.committed
+        roots = "".join([pem(keys.authority.certificate), *keys.unretired, broker.companies.roots])
+        return strangers.is_a_stranger(*self._shown, roots)
+
     async def authenticate(self, broker: Broker, authority: Authority, forwardable: bool) -> Actor:
         if self.forwarded:
             if not forwardable or not _is_a_broker(authority, self._shown[0]):
@@ -43,6 +56,8 @@ class Caller:
                 raise StrongroomError(Code.ACCESS_REFUSED, NOT_A_BROKER, hint)
             self._shown = self.metadata[_FOR[0]], self.metadata.get(_FOR[1], b"")
             self.actor = _unknown(self._shown[0])
+        if self.actor is GUEST:
+            return GUEST
         digest = self.actor.certificate
         self.member = await company_crls.member(broker.store, broker.companies, *self._shown)
         if self.member:
@@ -52,6 +67,10 @@ class Caller:
         self.actor = known or await broker.store.transact(
             BROKER, _authenticate, self.member, digest
         )
+        if known:
+            self.actor = sso_identities.with_present_roles(
+                authority, broker.store.settings.sso, known
+            )
         return self.actor
 
 
@@ -69,7 +88,7 @@ def _shown_by(context: "grpc.aio.ServicerContext[Any, Any]") -> tuple[bytes, byt
 def _unknown(certificate: bytes) -> Actor:
     # Not parsed here: TLS takes some of a company's certificates that our parser refuses.
     digest = hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate.decode())).hexdigest()
-    return Actor("unknown", "unknown", certificate=digest)
+    return GUEST if digest == GUEST.certificate else Actor("unknown", "unknown", certificate=digest)
 
 
 def _authenticate(tx: Transaction, member: Member | None, sha256: str) -> Actor:

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from strongroom_host.broker import metrics
 from strongroom_host.broker.api import forwarding
-from strongroom_host.broker.api.callers import Caller
+from strongroom_host.broker.api.callers import GUEST, Caller
 from strongroom_host.broker.api.gate import Gate
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, require_understood
 from strongroom_host.broker.api.streams import CheckedContext
@@ -56,7 +56,7 @@ def route(
     routes = []
     for method in service.methods:
         declared = access(method) if access else method.GetOptions().Extensions[access_pb2.access]
-        if not declared.roles and not declared.invitation:
+        if not (declared.roles or declared.invitation or declared.guest):
             raise TypeError(f"{method.full_name} does not declare who may call it")
         if access is None or method.name in handlers:
             routes.append(Route(method, _guarded(broker, method, declared, handlers[method.name])))
@@ -74,7 +74,7 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                 await gate.enter()
                 authority = await broker.store.current()
                 actor = await caller.authenticate(broker, authority, name in forwarding.SESSION_OF)
-                if not caller.forwarded:
+                if not caller.forwarded and actor is not GUEST:  # whom one stranger could use up
                     broker.rates.spend(actor, name)
                 _admit(actor, access, name)
                 restore_lock.admit(authority, actor, name)
@@ -114,6 +114,8 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
 async def _logged(
     broker: Broker, caller: Caller, method: str, request: object, refusal: StrongroomError
 ) -> StrongroomError:
+    if caller.is_a_stranger(broker):
+        return refusal
     if busy := await broker.rates.pace_refusal(caller.actor):
         return busy
     with suppress(StrongroomError):
@@ -126,8 +128,11 @@ async def _logged(
 def _admit(actor: Actor, access: Access, method: str) -> None:
     if actor.has(*access.roles) or (actor.invited and access.invitation):
         return
+    if actor is GUEST and access.guest:
+        return
     roles = " or ".join(Role.Name(role).removeprefix("ROLE_").lower() for role in access.roles)
     needed = f"the role {roles}" if roles else "an unused invitation"
+    needed = "the guest's certificate" if access.guest else needed
     raise StrongroomError(
         Code.ROLE_REFUSED, f"{method} needs {needed}, which '{actor.name}' lacks."
     )

@@ -25,6 +25,7 @@ from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.store import Store, Work
 from strongroom_host.broker.trust.collateral_source import Supply
 from strongroom_host.broker.trust.companies import Companies
+from strongroom_host.broker.trust.issuers import Issuers
 from strongroom_host.image.base import Base
 from strongroom_host.image.built import Builder
 from strongroom_proto.errors import Code, StrongroomError
@@ -39,6 +40,7 @@ class Broker:
     store: Store
     keys: Keys
     companies: Companies
+    issuers: Issuers
     supply: Supply
     bases: dict[str, Base]  # that agents may be built on, with the default first
     workers: Workers

@@ -10,6 +10,7 @@ from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.store import Store, Work
 from strongroom_host.broker.trust.collateral_source import Fetch, Supply
 from strongroom_host.broker.trust.companies import Companies
+from strongroom_host.broker.trust.issuers import Issuers
 from strongroom_host.image.base import Base
 from strongroom_proto.pem import broker_in
 
@@ -23,6 +24,7 @@ class Installation:
     store: Store
     keys: Keys
     companies: Companies
+    issuers: Issuers
     supply: Supply
     bases: dict[str, Base]  # that agents may be built on. Once it serves, the default is first
 
@@ -32,13 +34,13 @@ class Installation:
     ) -> "Installation":
         settings, keys = store.settings, store.read(BROKER, Keys, keyring)
         own_name = broker_in(keys.committed.authority.certificate.subject)
-        companies = Companies(folder, settings.company, own_name)
+        companies = Companies(folder, settings.company, own_name, guests=bool(settings.sso.root))
         store.process = replace(store.process, still_an_owner=companies.still_an_owner)
         bases = {digest: Base.load(store.images, digest) for digest in settings.bases}
         if keys.simulation and not fetch_collateral:
             fetch_collateral = keys.simulation.fetch
         supply = Supply(fetch_collateral, settings.collateral_refresh_seconds)
-        return cls(folder, store, keys, companies, supply, bases)
+        return cls(folder, store, keys, companies, Issuers(folder, settings), supply, bases)
 
     def run(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
         """One transaction of the broker's own, from outside any event loop."""

@@ -9,7 +9,7 @@ from datetime import timedelta
 from strongroom_host.blobs import at_once
 from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.services.lifecycle import finish_erasures
-from strongroom_host.broker.core.catalog import proposals, resumable_uploads
+from strongroom_host.broker.core.catalog import proposals, resumable_uploads, sso_identities
 from strongroom_host.broker.core.governance import destruction
 from strongroom_host.broker.core.records import Certificate, Nonce, Proposal
 from strongroom_host.broker.core.runs import idempotency
@@ -102,6 +102,7 @@ def _delete_expired(tx: StoreTransaction) -> None:
     proposals.lapse(tx, tx.every(Proposal))
     resumable_uploads.expire(tx)
     idempotency.forget_old(tx)
+    sso_identities.forget_expired(tx)
     nonce_life = timedelta(seconds=tx.settings.nonce_seconds, hours=1)
     tx.drop(*(nonce for nonce in tx.every(Nonce) if nonce.issued < tx.now - nonce_life))
     tx.drop(*(each for each in tx.where(Certificate, invitation=True) if each.expires < tx.now))

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.core.catalog import company_identities
+from strongroom_host.broker.core.catalog import company_identities, sso_identities
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.keys.keyring import Keyring
 from strongroom_host.broker.operations import company_crls, master_key_rotation
@@ -20,8 +20,9 @@ _REFRESH_SECONDS, _RETRY_SECONDS = 1, 2
 async def follow_changes(broker: Broker) -> None:
     """Those that other processes make: to the broker's keys, and to companies' files."""
     with suppress(StrongroomError):  # each is also made by its first call
-        for problem in await broker.store.transact(BROKER, company_identities.enrol_named):
-            logging.getLogger("strongroom.broker").warning("%s", problem)
+        for enrol in (company_identities.enrol_named, sso_identities.enrol_workloads):
+            for problem in await broker.store.transact(BROKER, enrol):
+                logging.getLogger("strongroom.broker").warning("%s", problem)
     while True:
         await asyncio.sleep(_REFRESH_SECONDS)
         await asyncio.to_thread(broker.companies.refresh)

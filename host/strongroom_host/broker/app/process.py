@@ -111,6 +111,7 @@ def assemble(installation: Installation, host: Host, stewards: Stewards | None =
     folder, store, keys = installation.folder, installation.store, installation.keys
     workers, draining = Workers(store.settings.attestation_seconds), asyncio.Event()
     members = Members(store, host.advertise)
+    installation.issuers.load()
     return Broker(
         **vars(installation),
         workers=workers,

@@ -171,7 +171,25 @@ class Certificate(Record, frozen=True):
     ca_number: int  # how many CAs the broker had had before the one that issued it
     invitation: bool = False
     supersedes: bool = False  # its first use ends the identity's other certificates
-    public_key: str = ""  # its SHA-256. Earlier releases did not record it
+    public_key: str = ""  # its SHA-256. Not recorded by earlier releases, or for a sign-in
+
+
+class UsedToken(Record, frozen=True):
+    """One that an identity has signed in with."""
+
+    INDEXES = ("identity_id",)
+
+    id: str  # the SHA-256 of its header and claims
+    identity_id: str
+    expires: datetime
+
+
+class LastRestore(Record, frozen=True):
+    """It forgot which tokens were used after its backup."""
+
+    KEY = ()
+
+    time: datetime
 
 
 class Name(Record, frozen=True):

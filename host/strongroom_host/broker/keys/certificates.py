@@ -7,13 +7,15 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from strongroom_attestation.log.fold import Identity
-from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.catalog import identities, sso_identities
 from strongroom_host.broker.core.records import Certificate
 from strongroom_host.broker.keys.ca import requested_key
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.keys.signing_keys import CA
+from strongroom_host.broker.settings.sso import SignedToken
 from strongroom_host.broker.store.batch import StoreTransaction
-from strongroom_proto import pem
+from strongroom_proto import pem, sso
+from strongroom_proto.errors import StrongroomError
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1 import identity_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_OWNER
@@ -82,6 +84,22 @@ def renew_certificate(
         identity=identities.describe(tx, tx.actor.id),
         certificate=pem.pem(certificate),
         ca_certificate=ca_pem(tx, keys),
+    )
+
+
+def sign_in(
+    tx: StoreTransaction, keys: Keys, token: SignedToken, key: EllipticCurvePublicKey
+) -> pb.SignInResponse | StrongroomError:
+    admitted = sso_identities.sign_in(tx, token, sso.nonce_for(key))
+    if isinstance(admitted, StrongroomError):
+        return admitted
+    signing, own = keys.signing(tx), admitted.identity_id
+    issued = signing.authority.for_client(own, key, tx.now, admitted.life)
+    # Without its key's fingerprint: others name this identity by its subject.
+    facts = pem.fingerprint(text := pem.pem(issued)), own, issued.not_valid_after_utc
+    identities.record_certificate(tx, Certificate(*facts, len(signing.past[CA])))
+    return pb.SignInResponse(
+        identity=identities.describe(tx, own), certificate=text, ca_certificate=ca_pem(tx, keys)
     )
 
 

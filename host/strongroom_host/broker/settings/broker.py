@@ -12,6 +12,7 @@ from strongroom_host import pcs
 from strongroom_host.broker.settings.cluster import BucketSettings, DatabaseSettings
 from strongroom_host.broker.settings.company import CompanySettings
 from strongroom_host.broker.settings.sealed import SealedSettings
+from strongroom_host.broker.settings.sso import SsoSettings
 from strongroom_host.custody.settings import CustodySettings
 from strongroom_host.documents import Table, read_toml, validate
 from strongroom_proto.errors import Code, StrongroomError
@@ -131,6 +132,7 @@ class Settings(Table):
     """How many sessions a caller may hold."""
     custody: CustodySettings = CustodySettings()
     company: CompanySettings = CompanySettings()
+    sso: SsoSettings = SsoSettings()
     drain_seconds: float = Field(0, ge=0, le=86400)
     """How long runs may go on after SIGTERM. See docs/deployment.md#restarting."""
     result_days: float = Field(0, ge=0, le=36500)
@@ -148,6 +150,9 @@ class Settings(Table):
             raise ValueError(
                 "expected no Vault or HSM, as a sealed broker's custody is its stewards"
             )
+        self.sso.require_apart_from(self.company)
+        if self.sealed:
+            self.sso.require_fit_to_seal()
         return self
 
     @classmethod

@@ -83,6 +83,8 @@ class Measured(Table):
         for name, company in kept["company"].items():
             company["ca"] = take(company["ca"], f"company-{name}.pem")
             company["crl"] = company["crl"] and f"company-{name}.crl"  # the launcher supplies it
+        for name, issuer in kept["sso"].items():
+            issuer["ca"] = issuer["ca"] and take(issuer["ca"], f"sso-{name}.pem")
         sealed = kept["sealed"]
         sealed["destination_cas"] = [
             take(path, f"destination-{number}.pem")

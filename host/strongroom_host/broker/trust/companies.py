@@ -14,7 +14,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from strongroom_host.broker import clock
 from strongroom_host.broker.settings.company import NAME_HINT, CompanySettings, Member, SignedCrl
 from strongroom_host.broker.trust.company_ca import CompanyCa, UnfitError, Vouched
-from strongroom_proto import pem
+from strongroom_proto import pem, sso
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1.access_pb2 import ROLE_OWNER
 
@@ -36,10 +36,12 @@ class _Loaded:
 
 
 class Companies:
-    def __init__(self, folder: Path, settings: CompanySettings, broker: str) -> None:
+    def __init__(
+        self, folder: Path, settings: CompanySettings, broker: str, guests: bool = False
+    ) -> None:
         self._folder, self._settings, self._broker = folder, settings, broker
         self._loaded, self._stamps, self._doubted = _Loaded(), list[object](), False
-        self._roots: dict[str, str] = {}
+        self._roots = {"": sso.GUEST_CERTIFICATE} if guests else {}
         self.roots = ""  # PEM, for TLS
         # The CRLs that it has read, until they are in the authority. Other threads only append.
         self.unrecorded: list[SignedCrl] = []

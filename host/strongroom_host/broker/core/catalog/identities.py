@@ -25,6 +25,7 @@ from strongroom_host.broker.core.transaction import (
     not_found,
     timestamp,
 )
+from strongroom_host.broker.settings.sso import SUBJECT_PREFIX
 from strongroom_proto import pem
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_name
@@ -42,7 +43,7 @@ MAX_CERTIFICATES = 1000  # of one identity. A further one ends the one that woul
 CERTIFICATE_LIFE, INVITATION_LIFE = timedelta(days=365), timedelta(days=7)
 _FLEET_TOKEN_LIFE, _FLEET_CERTIFICATE_LIFE = timedelta(days=90), timedelta(days=7)
 _FINGERPRINT = re.compile("[0-9a-fA-F]{64}")  # longer than any name
-_SUBJECT = re.compile("([a-z0-9._-]+):((?:uri|dns|email|subject):.+)")
+_SUBJECT = re.compile("([a-z0-9._-]+):((?:uri|dns|email|subject|oidc):.+)")
 _ASK = "Ask them, and not an admin, for what `strongroom identity fingerprint` prints"
 
 
@@ -90,6 +91,11 @@ def require_live(tx: Transaction, identity_id: str) -> None:
 
 def is_live(authority: Authority, identity_id: str) -> bool:
     return bool((identity := authority.find(Identity, identity_id)) and not identity.revoked)
+
+
+def signs_in(identity: Identity) -> bool:
+    """Whether its certificates come by single sign-on."""
+    return identity.subject.startswith(SUBJECT_PREFIX)
 
 
 def stands(authority: Authority, actor: Actor) -> bool:
@@ -289,7 +295,10 @@ def life_of_a_certificate(tx: Transaction, identity_id: str, *, invitation: bool
     year's, which its company cannot revoke."""
     if (identity := tx.get(Identity, identity_id)).company:
         message = f"This identity's certificates come from the company {identity.company}."
-        raise StrongroomError(Code.ACCESS_REFUSED, message, "Get a new one from its CA.")
+        hint = (
+            "Run `strongroom login --sso`." if signs_in(identity) else "Get a new one from its CA."
+        )
+        raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
     if invitation:
         return _FLEET_TOKEN_LIFE if identity.fleet_id == identity.id else INVITATION_LIFE
     return _FLEET_CERTIFICATE_LIFE if identity.fleet_id else CERTIFICATE_LIFE
@@ -389,6 +398,7 @@ def _join_fleet(tx: Transaction) -> str:
 
 
 def _require_unkept(tx: Transaction, name: str) -> None:
-    if keeper := tx.settings.company.keeper_of(name):
-        message = f"The name {quoted(name)} is kept for the company {keeper[0]}."
+    by_rule = tx.settings.company.keeper_of(name)
+    if keeper := by_rule[0] if by_rule else tx.settings.sso.keeper_of(name):
+        message = f"The name {quoted(name)} is kept for the company {keeper}."
         raise StrongroomError(Code.ALREADY_EXISTS, message)

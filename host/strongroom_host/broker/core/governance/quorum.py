@@ -12,6 +12,7 @@ from strongroom_host.broker.core.catalog import (
     datasets,
     identities,
     proposals,
+    sso_identities,
 )
 from strongroom_host.broker.core.catalog.dataset_versions import Layer
 from strongroom_host.broker.core.governance import (
@@ -29,7 +30,7 @@ from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint
 from strongroom_proto.v1 import review_pb2 as pb
-from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR
+from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR, ROLE_OWNER
 
 
 def sign(
@@ -160,7 +161,9 @@ def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signat
     """Those of this very motion, by a live identity, under a certificate that is not replaced."""
     found = []
     for signer_id, signed in sorted(proposal.signatures.items()):
-        if (signer := tx.get(Identity, signer_id)).company:
+        if identities.signs_in(signer := tx.get(Identity, signer_id)):
+            stands = ROLE_OWNER in sso_identities.present_roles(tx.settings.sso, signer)
+        elif signer.company:
             stands = tx.process.still_an_owner(signer.company, signer.subject, signed.certificate)
             stands &= not company_crls.has_revoked(tx, signer.company, signed.certificate.encode())
         else:

@@ -26,6 +26,7 @@ from strongroom_host.broker.core.records import (
     ClusterMember,
     Dataset,
     Hold,
+    LastRestore,
     Nonce,
     Proposal,
     RestoreCode,
@@ -50,6 +51,7 @@ def after_a_restore(tx: Transaction, backed_up: datetime) -> None:
     tx.drop(*tx.every(ClusterMember))
     # These work once, and may have been spent since.
     tx.drop(*tx.where(Certificate, invitation=True), *tx.every(Nonce))
+    tx.put(LastRestore(tx.now))
     for proposal in tx.every(Proposal):
         tx.update(proposal, signatures={})  # and these may have been withdrawn
     for upload in tx.every(Upload):  # no backup has their files

@@ -19,7 +19,7 @@ from strongroom_proto.v1.access_pb2 import ROLE_WORKER
 # These give no power. A restore voids every invitation, so any that works was made after it.
 _FOR_ANYONE = {
     *("UnlockRestore", "AcceptInvitation", "GetAuthority", "GetCheckpoint"),
-    *("GetStatus", "Check", "Watch", "ServerReflectionInfo"),
+    *("GetStatus", "Check", "Watch", "ServerReflectionInfo", "ListIssuers", "SignIn"),
 }
 _NEW_CODE = (
     "If it is lost, run `strongroom reconfirm --new-code` on the broker's machine. A sealed broker "
