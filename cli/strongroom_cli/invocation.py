@@ -71,11 +71,13 @@ def dial() -> "Connection":
     """Without checking the log: for a broker that may be down, or whose log is being examined."""
     from strongroom._connection import Connection
     from strongroom._profiles import Profiles
+    from strongroom._sso.profile import SignedIn
     from strongroom_proto.pem import expiry_of
 
     credentials = Profiles().load(chosen_profile.get())
     expiry = expiry_of(credentials.certificate)
-    if not credentials.certificate_file and expiry - datetime.now(UTC) < timedelta(days=30):
+    is_short_lived = credentials.certificate_file or isinstance(credentials, SignedIn)
+    if not is_short_lived and expiry - datetime.now(UTC) < timedelta(days=30):
         output.notice(
             f"This certificate ends on {expiry:%Y-%m-%d}: run `strongroom identity renew`."
         )

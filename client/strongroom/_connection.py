@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 import grpc
 
+from strongroom._sso.profile import Renewal, SignedIn
 from strongroom._traces import TracedChannel
-from strongroom_proto.transport import Credentials, connect, translate
+from strongroom_proto.transport import Credentials, connect, connect_renewing, translate
 from strongroom_proto.v1.agent_pb2_grpc import AgentServiceStub
 from strongroom_proto.v1.approval_pb2_grpc import ApprovalServiceStub
 from strongroom_proto.v1.attestation_pb2_grpc import AttestationServiceStub
@@ -36,7 +38,11 @@ _Response = TypeVar("_Response")
 class Connection:
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
-        self.channel = connect(credentials)
+        if isinstance(credentials, SignedIn) and credentials.saved:
+            renewal = Renewal(credentials, credentials.saved)
+            self.channel = connect_renewing(credentials, partial(self._renewed, renewal))
+        else:
+            self.channel = connect(credentials)
         traced = cast(grpc.Channel, TracedChannel(self.channel))
         self.agents = AgentServiceStub(traced)
         self.approvals = ApprovalServiceStub(traced)
@@ -57,6 +63,10 @@ class Connection:
         self.sessions = SessionServiceStub(traced)
         self.runs = RunServiceStub(traced)
         self.secrets = SecretServiceStub(traced)
+
+    def _renewed(self, renewal: Renewal) -> Credentials:
+        self.credentials = renewal.current()
+        return self.credentials
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """Getting a certificate. The private key is made here and never leaves."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,7 +25,7 @@ def make_room(profiles: Profiles, name: str) -> None:
     if profiles.exists(name):
         old = profiles.load(name)
         dead = pem.expiry_of(old.certificate) < datetime.now(UTC)
-        with Connection(old) as broker:
+        with Connection(old) as broker, suppress(StrongroomError):  # as an ended sign-in raises
             try:
                 broker.broker.GetStatus(GetStatusRequest(), timeout=5)
             except grpc.RpcError as error:

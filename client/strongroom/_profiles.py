@@ -3,11 +3,13 @@
 import difflib
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import platformdirs
 
+from strongroom._sso.profile import Saved, SignedIn
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_name
 from strongroom_proto.pem import check_credentials
@@ -53,6 +55,9 @@ class Profiles:
                 self.save(name, credentials := complete(**fields))
             elif "certificate_file" in fields:
                 credentials = Credentials(certificate="", key="", **fields).read_again()
+            elif "issuer" in fields or "token_file" in fields:
+                saved = Saved(name, partial(self.load, name), partial(self.save, name))
+                credentials = SignedIn(**fields, saved=saved)
             else:
                 credentials = Credentials(**fields)
             check_credentials(credentials.ca, credentials.certificate, credentials.key)
@@ -80,8 +85,8 @@ class Profiles:
     def save(self, name: str, credentials: Credentials) -> None:
         if credentials.certificate_file:  # a company's key stays where the company put it
             credentials = replace(credentials, certificate="", key="")
-        fields = {key: value for key, value in asdict(credentials).items() if value}
-        self._write(name, fields)
+        fields = vars(credentials) | {"saved": None}
+        self._write(name, {key: value for key, value in fields.items() if value})
 
     def save_first(self, name: str, address: str, key: str, measurement: str, root: str) -> None:
         """Of a sealed broker that has not yet started. Its first use completes it."""

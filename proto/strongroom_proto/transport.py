@@ -1,5 +1,6 @@
 """Dialling a broker, and reading its errors. Clients and workers both do."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -86,6 +87,17 @@ def connect(credentials: Credentials) -> grpc.Channel:
                 old, credentials, seen = credentials, credentials.read_again(), stamps
                 return _dial(credentials) if credentials != old else None
         return None
+
+    return cast(grpc.Channel, RenewingChannel(_dial(credentials), renewed))
+
+
+def connect_renewing(credentials: Credentials, current: Callable[[], Credentials]) -> grpc.Channel:
+    """`current` is asked before each call."""
+
+    def renewed() -> grpc.Channel | None:
+        nonlocal credentials
+        old, credentials = credentials, current()
+        return _dial(credentials) if credentials != old else None
 
     return cast(grpc.Channel, RenewingChannel(_dial(credentials), renewed))
 

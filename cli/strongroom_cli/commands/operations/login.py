@@ -10,10 +10,12 @@ import typer
 from strongroom import _enrolment
 from strongroom._fingerprints import own_fingerprint
 from strongroom._profiles import Profiles
+from strongroom._sso.exchange import Applicant
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.commands.audit import evidence
+from strongroom_cli.commands.operations import sso
 from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import (
@@ -36,36 +38,67 @@ def login(
     ] = None,
     key: Annotated[Path | None, typer.Option(help="Its key. [default: in the same file]")] = None,
     address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="With --cert: the broker.")
+        str, typer.Option(metavar="HOST:PORT", help="With --cert or --sso: the broker.")
     ] = "",
     ca: Annotated[
-        Path | None, typer.Option(help="With --cert: the broker's CA, from `keys export-ca`.")
+        Path | None, typer.Option(help="With either: the broker's CA, from `keys export-ca`.")
     ] = None,
     trust: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="For a sealed broker: from your own `steward trust`."),
     ] = None,
+    with_sso: Annotated[
+        bool, typer.Option("--sso", help="Or sign in with your company's provider, in a browser.")
+    ] = False,
+    device: Annotated[
+        bool, typer.Option("--device", help="With --sso: show a code to enter on another device.")
+    ] = False,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --sso: a workload's token, read again to renew."),
+    ] = None,
+    issuer: Annotated[
+        str, typer.Option(metavar="NAME", help="With --sso: which, if the broker has several.")
+    ] = "",
+    port: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=65535,
+            help="With --sso: where the browser returns to. [default: any that is free]",
+            show_default=False,
+        ),
+    ] = 0,
     profile: Annotated[
         str,
         typer.Option("--as", metavar="NAME", help="Name the profile. [default: the identity's]"),
     ] = "",
 ) -> None:
-    """Save a profile, by invitation or for a company's certificate. The key stays here.
+    """Save a profile, by invitation, single sign-on or a company's certificate. The key stays here.
 
     Examples:
         strongroom login token.txt
         strongroom login token.txt --trust trust.json
         strongroom login --address broker.example.com:7443 --ca broker-ca.pem --cert me.pem
+        strongroom login --sso --address broker.example.com:7443 --ca broker-ca.pem
     """
+    way = sso.Way(issuer, device, port, token_file)
+    if with_sso:
+        if token or cert or key or (token_file and (device or issuer or port)):
+            message = (
+                "With --sso, give a workload's --token-file or a person's options, and no other."
+            )
+            raise wrong_usage(message, "See `strongroom login --help`.")
+        applicant = applicant_at(address, ca, trust) if address or ca or trust else None
+        return say_saved(*sso.log_in(profile, applicant, way))
+    if any(vars(way).values()):
+        raise wrong_usage("--device, --token-file, --issuer and --port need --sso.")
     if cert and address and ca and not token:
-        if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
-            raise wrong_usage("--address is like broker.example:7443.")
-        if trust:
-            _require_vouched_for(pem(read_certificates(ca)[0]), trust)
+        _checked_ca(address, ca, trust)
         identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
         return say_saved(profile or identity.name, identity)
     if not token or cert or key or address or ca:
-        message = "Give either an invitation, or --cert, --address and --ca."
+        message = "Give either an invitation, or --sso, or --cert, --address and --ca."
         raise wrong_usage(message, "See `strongroom login --help`.")
     if token == "-" or os.path.isfile(token):  # noqa: S105
         token = read_text(token, 1 << 16, "The token")
@@ -78,6 +111,22 @@ def login(
         message = "An owner logs in to a sealed broker only with a steward's trust file."
         raise wrong_usage(message, "Ask your own steward for one, and give --trust FILE.")
     return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
+
+
+def applicant_at(address: str, ca: Path | None, trust: Path | None) -> Applicant:
+    if not address or not ca:
+        message = "Signing in to a broker needs both --address and --ca."
+        raise wrong_usage(message, "Its operator gets the CA from `strongroom keys export-ca`.")
+    return Applicant(address, _checked_ca(address, ca, trust), sealed=bool(trust))
+
+
+def _checked_ca(address: str, ca: Path, trust: Path | None) -> str:
+    if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
+        raise wrong_usage("--address is like broker.example:7443.")
+    text = pem(read_certificates(ca)[0])
+    if trust:
+        _require_vouched_for(text, trust)
+    return text
 
 
 def _require_vouched_for(ca: str, trust: Path) -> None:
