@@ -33,14 +33,27 @@ class Shut(Exception):
     """Its text is all that the sender is told."""
 
 
-class Gate:
+class FormGate:
+    """Where one person's pages are, and the token that their forms bring back."""
+
+    def __init__(self, root: str, scheme: str, can_sign_out: bool = False) -> None:
+        self.root, self._scheme, self.can_sign_out = root, scheme, can_sign_out
+        self.token = secrets.token_urlsafe(32)
+
+    def admit_form(self, token: str, headers: Mapping[str, str]) -> None:
+        is_own = headers.get("Origin") == f"{self._scheme}://{headers['Host']}"
+        if not is_own or not _same(token, self.token):
+            raise Shut("That form is not the tower's own, so nothing was done.")
+
+
+class Gate(FormGate):
     def __init__(self, port: int) -> None:
+        super().__init__(f"/{secrets.token_urlsafe(16)}/", "http")
         self._hosts = f"127.0.0.1:{port}", f"localhost:{port}"
-        self._key, self.cookie, self.token = (secrets.token_urlsafe(32) for _ in range(3))
+        self._key, self.cookie = (secrets.token_urlsafe(32) for _ in range(2))
         self.cookie_name = f"tower-{secrets.token_hex(8)}"  # so that no other port can shadow it
         self._began = time.time()  # which, unlike the monotonic clock, goes on during sleep
         self._open_until = self._began + LINK_SECONDS
-        self.root = f"/{secrets.token_urlsafe(16)}/"
         self.link = f"http://{self._hosts[0]}/enter?key={self._key}"
 
     def require_host(self, host: str) -> None:
@@ -60,12 +73,12 @@ class Gate:
             raise Shut("Open the link that `strongroom tower` printed, in this browser.")
         if time.time() > self._began + HOURS * 3600:
             raise Shut(f"The tower closes after {HOURS} hours. Run `strongroom tower` again.")
-        if headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        if is_from_another_site(headers):
             raise Shut("Another site sent you here. Go back to the tower's own tab.")
 
-    def admit_form(self, token: str, headers: Mapping[str, str]) -> None:
-        if headers.get("Origin") != f"http://{headers['Host']}" or not _same(token, self.token):
-            raise Shut("That form is not the tower's own, so nothing was done.")
+
+def is_from_another_site(headers: Mapping[str, str]) -> bool:
+    return headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
 
 
 def _same(given: str, secret: str) -> bool:

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from strongroom_proto.text import format_size, visible
 from strongroom_proto.v1.run_pb2 import RunState
-from strongroom_tower.gate import Gate
+from strongroom_tower.gate import FormGate
 from strongroom_tower.outages import is_outage
 from strongroom_tower.readable import exact, readable
 from strongroom_tower.visit import Page, Tower
@@ -28,7 +28,7 @@ class Frame:
 
 
 class Renderer:
-    def __init__(self, tower: Tower, gate: Gate, actions_done: Callable[[], int]) -> None:
+    def __init__(self, tower: Tower, gate: FormGate, actions_done: Callable[[], int]) -> None:
         self._root = gate.root
         self._templates = Environment(
             loader=PackageLoader("strongroom_tower"),
@@ -42,6 +42,7 @@ class Renderer:
         self._templates.globals |= {
             "url": self.url,
             "token": gate.token,
+            "can_sign_out": gate.can_sign_out,
             "actions_done": actions_done,
             "simulated": tower.simulated,
             "may": tower.may,
