@@ -22,7 +22,7 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev $(VENV)/.wheels
 	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model $(VENV)/.sandbox
+test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model $(VENV)/.sandbox $(VENV)/.provider
 	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # For a machine with SGX. COLLATERAL is a JSON file of Intel's collateral for it.
@@ -107,6 +107,13 @@ $(VENV)/.wheels: $(wildcard requirements/*agents.lock) $(VENV)/.runtime
 # The sandbox's interpreter, which takes minutes to compile. Tests borrow it.
 $(VENV)/.sandbox: enclave/strongroom_enclave/sandbox/engine.py $(VENV)/.dev $(VENV)/.wheels
 	$(BIN)/python -m tests.sandboxes
+	@touch $@
+
+# The OpenID Connect provider that single sign-on is tested against.
+$(VENV)/.provider: tests/sso/provider/package-lock.json $(VENV)/.runtime
+	mkdir -p $(VENV)/provider
+	cp tests/sso/provider/package*.json $(VENV)/provider
+	cd $(VENV)/provider && npm ci --silent --ignore-scripts --no-audit --no-fund
 	@touch $@
 
 # The screening example's, from Hugging Face and checked by its hash.

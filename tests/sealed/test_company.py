@@ -8,6 +8,7 @@ from tests.keys import pki
 from tests.keys.test_company import refusal, rule, who
 from tests.sealed import operator
 from tests.site import BEST_JAIL, Site, eventually, fails, pinned
+from tests.sso.conftest import log_in, provider  # noqa: F401
 
 ROOT = pki.root("CN=Bank")
 RULES = [
@@ -18,12 +19,13 @@ READ = "return ctx.open('data').read()"
 
 
 @pytest.fixture(scope="module")
-def site(sealed_template, tmp_path_factory, backend):
+def site(sealed_template, tmp_path_factory, backend, provider):  # noqa: F811
     site = Site.copy_of(sealed_template, tmp_path_factory.mktemp("site"), backend)
     (site.home / "broker/bank.pem").write_text(ROOT.pem)
     (site.home / "broker/bank.crl").write_bytes(ROOT.crl())
     site.write_settings(
-        company={"bank": {"ca": "bank.pem", "crl": "bank.crl", "identities": RULES}}
+        company={"bank": {"ca": "bank.pem", "crl": "bank.crl", "identities": RULES}},
+        sso={"staff": provider.table()},
     )
     measurement = site.json("upgrade", "--jail", BEST_JAIL)["measurement"]
     try:
@@ -32,6 +34,9 @@ def site(sealed_template, tmp_path_factory, backend):
         for steward in site.stewards:
             shown = steward.cli("approve", measurement, "--no-rebuild", "--yes").text
             assert "sign in as anyone of the company bank" in shown
+            assert f'The issuer "{provider.url}" can sign in as anyone of sso.staff' in shown
+            assert "vouch for the issuer of sso.staff" in shown
+            assert 'groups.owners = ["owner"]' in shown
         yield site.wait_until_ready()
     finally:
         site.stop()
@@ -57,6 +62,24 @@ def test_owner_grants_to_a_companys_subject_who_runs(site, command):
     assert site.run(READ, data, profile="bank-ann").result == "the ledger"
     with fails("POLICY_REFUSED"):
         site.run(READ, data, profile="bank-bob")
+
+
+def test_owner_and_workload_sign_in_only_with_a_trust_file(site, provider, log_in, command):  # noqa: F811
+    site.stewards[0].cli("trust", trust := Path("trust.json").absolute())
+    command("keys", "export-ca", "broker.pem", site=site)
+    site.sso, sub = (
+        ("--sso", "--address", site.address, "--ca", "broker.pem"),
+        provider.person("owners"),
+    )
+    assert "No token was sent" in log_in(sub, code=2).text
+    owner = log_in(sub, "--trust", trust)["name"]
+    Path("token").write_text(provider.workload_token("scorer"))
+    command("login", *site.sso, "--trust", trust, "--token-file", "token", site=site)
+
+    data = site.dataset(b"the ledger", profile=owner)
+    grant = "grant", data, "--as", owner, "--agent", pinned(site.scripted()), "--to"
+    site.cli(*grant, f"staff:oidc:{provider.url}#scorer")
+    assert site.run(READ, data, profile="scorer").result == "the ledger"
 
 
 def test_ca_that_is_not_measured_is_refused(site):
