@@ -6,6 +6,7 @@ import pytest
 
 from strongroom._connection import pages
 from strongroom._profiles import Profiles
+from strongroom._sso.profile import SignedIn
 from strongroom_proto import pem
 from strongroom_proto.v1.agent_pb2 import GetAgentVersionRequest
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
@@ -23,7 +24,9 @@ def identity(site, name):
     bare, profiles = name.removesuffix("@FINGERPRINT"), Profiles(site.home)
     if not site.stewards or not (site.home / f"profiles/{bare}.json").exists():
         return name
-    return f"{bare}@{pem.key_fingerprint(profiles.load(bare).certificate)}"
+    if isinstance(own := profiles.load(bare), SignedIn):  # whom a test names by its subject
+        return name
+    return f"{bare}@{pem.key_fingerprint(own.certificate)}"
 
 
 def everyone(site):
