@@ -131,7 +131,11 @@ class Core:
             outputs={name: name for name in outputs},
             recipient=recipient,
         )
-        asked = plans.Asked(spec, (key, str(spec)) if key else None, streams=streams)
+        asked = plans.Asked(
+            spec,
+            (key, spec.SerializeToString(deterministic=True).hex()) if key else None,
+            streams=streams,
+        )
         return self.do(caller, plans.create, asked)
 
     def release(self, caller, plan):

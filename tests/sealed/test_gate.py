@@ -160,16 +160,13 @@ async def test_handlers_reply_waits_for_what_committed_while_it_ran(
             broker.store.submit(BROKER, change).result()
         return "a listing"
 
-    async def abort(_code, message, _trailers):
-        return message
-
     caller = SimpleNamespace(metadata={}, forwarded=True, authenticate=authenticate)
     monkeypatch.setattr(dispatch, "Caller", lambda _: caller)
     method = broker_pb2.DESCRIPTOR.services_by_name["BrokerService"].methods_by_name["GetStatus"]
     async with witnessed() as broker:
         behaviour = dispatch._guarded(broker, method, Access(roles=[ROLE_ADMIN]), handler)
-        sent = await behaviour(broker_pb2.GetStatusRequest(), SimpleNamespace(abort=abort))
-    assert "steward" in sent if commits else sent == "a listing"
+        with fails("STEWARDS_MISSING") if commits else nullcontext():
+            assert await behaviour(broker_pb2.GetStatusRequest(), None) == "a listing"
 
 
 @on_a_loop
