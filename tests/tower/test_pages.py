@@ -237,7 +237,11 @@ def test_grant_cards_say_what_is_in_effect_for_each_caller(tab, site, do, cage, 
         group = tab.locator(".caller", has=tab.get_by_role("heading", name=caller))
         return [" ".join(card.split()) for card in group.locator("article").all_inner_texts()]
 
-    assert "hand-written" not in text(tab, f"datasets/{data}")
+    assert "hand-written" not in (said := text(tab, f"datasets/{data}"))
+    assert ("To have them hold, revoke grant-plain," in said, "strongroom " in said) == (
+        True,
+        False,
+    )
     assert "Not in effect Its runs are spent. Would permit run" in cards(spent)[0]
     assert "Its caller is revoked." in cards(gone)[0]
     assert "The agent is suspended." in cards(signed)[0]
@@ -246,9 +250,9 @@ def test_grant_cards_say_what_is_in_effect_for_each_caller(tab, site, do, cage, 
     assert ("each run approved" in limits, "each run approved" in lifted) == (False, True)
 
     text(tab, f"datasets/{theirs}")
-    assert f"strongroom destination allow {destination}" in cards(calling)[0]
+    assert f"An admin must also allow calls to {destination}." in cards(calling)[0]
     do("destination", "allow", destination)
-    assert "destination allow" not in text(tab, f"datasets/{theirs}")
+    assert "must also allow" not in text(tab, f"datasets/{theirs}")
 
     site.set_policy(data, cedar + 'permit (principal, action == Action::"run", resource);')
     said = text(tab, f"datasets/{data}")
@@ -397,7 +401,7 @@ def test_pages_say_that_the_broker_is_down_and_come_back_by_themselves(tab, brow
     expect(sent.locator("main")).to_contain_text("will not be sent again")
     wanted.goto(f"{tab.root}runs?agent={name}")
     scriptless.goto(f"{tab.root}datasets")
-    assert "strongroom serve" in text(wanted)
+    assert "tell the operator" in text(wanted)
     assert "will come back by itself" in text(scriptless)
     wanted.evaluate("window.isTheSameDocument = true")
     expect(tab.get_by_text("could not be refreshed")).to_be_in_viewport()

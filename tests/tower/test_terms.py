@@ -123,5 +123,10 @@ def test_data_does_not_crowd_code_off_the_page():
 
 @pytest.mark.parametrize("code", Code)
 def test_no_usual_hint_sends_anyone_to_a_terminal(code):
-    hint = remedies.plain(StrongroomError(code, "No.")).hint
+    hint = remedies.remedy(StrongroomError(code, "No."))
     assert [part for part in ("`", "--", "strongroom ") if part in hint] == []
+
+
+def test_warning_loses_its_command_and_never_its_fact():
+    fact = "In `a` --b, nothing matches."
+    assert remedies.warning(f"{fact} Run `strongroom status`. Wait.") == f"{fact} Wait."

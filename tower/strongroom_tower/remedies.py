@@ -3,16 +3,25 @@
 import re
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar
 
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_tower.visit import Page, Visit
 
-_Arguments = ParamSpec("_Arguments")
 _Outcome = TypeVar("_Outcome")
 
 _REWORDED = {
     r"add --replace": "tick “Replace”",
+    r"grant it with --replace": "grant it again, and tick “Replace”",
+    r"To have them hold: strongroom revoke .*?--grant (\S+).*": (
+        r"To have them hold, revoke \1, and grant again what is still wanted of it."
+    ),
+    r"To limit them: strongroom revoke .*": "To limit them, revoke it and grant it again.",
+    r"Correct it with `strongroom policy set`": "Have whoever wrote it correct it",
+    r"An admin can permit it: strongroom destination allow (\S+)": r"An admin can allow calls to \1.",
+    r"check its grants again, and then run `strongroom log accept.*": (
+        "whoever runs this tower must first accept the restored log."
+    ),
     r"If it is lost, run .*": "Check it with whoever restored the broker.",
     r"Add --allow\.": "Tick a destination, or leave those terms empty.",
     r": --approver NAME": "",
@@ -41,29 +50,23 @@ def reworded(text: str) -> str:
     return text
 
 
-def plain(error: StrongroomError) -> StrongroomError:
-    """A sentence of the hint that only a terminal could follow is left out."""
-    sentences = re.split(r"(?<=[.?]) +", reworded(error.hint))
-    hint = " ".join(sentence for sentence in sentences if not _FOR_A_TERMINAL.search(sentence))
-    said = StrongroomError(error.code, reworded(error.message))
-    said.hint = hint or _OTHERWISE.get(error.code, "")
-    return said
+def advice(hint: str) -> str:
+    """A sentence that only a terminal could follow is left out."""
+    return " ".join(each for each in _sentences(hint) if not _FOR_A_TERMINAL.search(each))
 
 
-def plainly(
-    view: Callable[Concatenate[Visit, _Arguments], _Outcome],
-) -> Callable[Concatenate[Visit, _Arguments], _Outcome]:
-    @wraps(view)
-    def with_plain_errors(
-        visit: Visit, /, *arguments: _Arguments.args, **named: _Arguments.kwargs
-    ) -> _Outcome:
-        try:
-            with visit.broker.errors():
-                return view(visit, *arguments, **named)
-        except StrongroomError as error:
-            raise plain(error) from None
+def warning(text: str) -> str:
+    """Its first sentence says what is wrong, and so is never left out."""
+    fact, *rest = _sentences(text)
+    return f"{fact} {advice(' '.join(rest))}".strip()
 
-    return with_plain_errors
+
+def remedy(error: StrongroomError) -> str:
+    return advice(error.hint) or _OTHERWISE.get(error.code) or advice(error.code.hint)
+
+
+def _sentences(text: str) -> list[str]:
+    return re.split(r"(?<=[.?]) +", reworded(text))
 
 
 def or_back_to(
@@ -75,7 +78,8 @@ def or_back_to(
         @wraps(view)
         def keeping_the_form(visit: Visit, **path: str) -> _Outcome | Page:
             try:
-                return plainly(view)(visit, **path)
+                with visit.broker.errors():
+                    return view(visit, **path)
             except StrongroomError as error:
                 return form(visit, **path, problem=error)
 

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from strongroom_proto.text import format_size, visible
 from strongroom_proto.v1.run_pb2 import RunState
+from strongroom_tower import remedies
 from strongroom_tower.gate import FormGate
 from strongroom_tower.outages import is_outage
 from strongroom_tower.readable import exact, readable
@@ -58,6 +59,10 @@ class Renderer:
             "exact": exact,
             "readable": readable,
             "is_outage": is_outage,
+            "reworded": remedies.reworded,
+            "advice": remedies.advice,
+            "warning": remedies.warning,
+            "remedy": remedies.remedy,
         }
 
     def url(self, /, *path: str, **query: object) -> str:

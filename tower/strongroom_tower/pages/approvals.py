@@ -2,7 +2,6 @@ from strongroom import _approvals
 from strongroom._connection import pages
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import approval_pb2 as pb
-from strongroom_tower.remedies import plainly
 from strongroom_tower.visit import Done, Page, Visit
 
 _MOST_SHOWN = 256 << 10
@@ -15,7 +14,6 @@ def waiting(visit: Visit) -> list[pb.Approval]:
     return [approval for page in found for approval in page.approvals]
 
 
-@plainly
 def show(visit: Visit, approval_id: str) -> Page:
     """The broker logs that this approver has seen it."""
     found = _approvals.read(visit.broker, approval_id)
@@ -29,7 +27,6 @@ def show(visit: Visit, approval_id: str) -> Page:
     )
 
 
-@plainly
 def answer(visit: Visit, approval_id: str) -> Done:
     """What is signed is what the page showed, whatever the broker might say now."""
     if visit.get("answer") not in ("approve", "deny"):

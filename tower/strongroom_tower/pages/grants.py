@@ -16,7 +16,7 @@ from strongroom_proto.v1.identity_pb2 import ListIdentitiesRequest
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 from strongroom_tower import signing, terms, wording
 from strongroom_tower.pages import agents
-from strongroom_tower.remedies import or_back_to, plainly, reworded
+from strongroom_tower.remedies import or_back_to, reworded
 from strongroom_tower.visit import Done, Page, Visit
 
 _Value = TypeVar("_Value")
@@ -36,7 +36,6 @@ _LABELS = {
 _NOT_TERMS = "token", "after", "digest"
 
 
-@plainly
 def form(visit: Visit, name: str, problem: StrongroomError | None = None) -> Page:
     if not signing.is_among(visit, signing.owners_of(visit, name)):
         raise StrongroomError(Code.ACCESS_REFUSED, f"Only an owner of {name} can make a grant.")

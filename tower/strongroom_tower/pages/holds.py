@@ -6,7 +6,7 @@ from functools import wraps
 from strongroom import _holds
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_tower import signing, terms
-from strongroom_tower.remedies import or_back_to, plainly
+from strongroom_tower.remedies import or_back_to
 from strongroom_tower.visit import Done, Page, Visit
 
 
@@ -38,7 +38,6 @@ def unlock(visit: Visit) -> Done:
     return Done("The code is right. The broker serves only you until you reconfirm.", ("inbox",))
 
 
-@plainly
 def show(visit: Visit, scope: str, problem: StrongroomError | None = None) -> Page:
     hold = next((hold for hold in _holds.waiting(visit.broker) if hold.scope == scope), None)
     if not hold:

@@ -13,7 +13,6 @@ from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.dataset_pb2 import ListDatasetsRequest
 from strongroom_proto.v1.lifecycle_pb2 import Hold
 from strongroom_tower.pages import approvals, holds
-from strongroom_tower.remedies import plainly
 from strongroom_tower.visit import Page, Visit
 
 
@@ -27,7 +26,6 @@ class Item:
     is_yours: bool  # it waits for this person
 
 
-@plainly
 @holds.unless_locked
 def show(visit: Visit) -> Page:
     items = _items(visit)

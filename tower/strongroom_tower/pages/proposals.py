@@ -9,11 +9,10 @@ from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.agent_pb2 import AgentVersion, GetAgentVersionRequest
 from strongroom_proto.v1.dataset_pb2 import ListDatasetFilesRequest, ListDatasetFilesResponse
 from strongroom_tower import signing, terms
-from strongroom_tower.remedies import or_back_to, plainly
+from strongroom_tower.remedies import or_back_to
 from strongroom_tower.visit import Done, Page, Visit
 
 
-@plainly
 def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None) -> Page:
     proposal = visit.broker.review.GetProposal(pb.GetProposalRequest(id=proposal_id)).proposal
     is_owner = signing.is_among(visit, signing.owners_of(visit, proposal.dataset))

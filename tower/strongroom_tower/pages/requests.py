@@ -4,11 +4,10 @@ from strongroom import _deciding, _review
 from strongroom._building.reviews import Examiner
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_tower import signing, terms
-from strongroom_tower.remedies import or_back_to, plainly
+from strongroom_tower.remedies import or_back_to
 from strongroom_tower.visit import Done, Page, Visit
 
 
-@plainly
 def show(
     visit: Visit, request_id: str, dataset: str, problem: StrongroomError | None = None
 ) -> Page:

@@ -3,11 +3,9 @@
 from strongroom._building.reviews import Examiner
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_tower import listings
-from strongroom_tower.remedies import plainly
 from strongroom_tower.visit import Download, Page, Visit
 
 
-@plainly
 def show(visit: Visit, name: str, mrenclave: str) -> Page:
     """All of them, or one file in parts. With `since`, what differs from that version."""
     since, wanted, part = visit.get("since"), visit.given.get("file"), visit.get("part")
@@ -33,7 +31,6 @@ def show(visit: Visit, name: str, mrenclave: str) -> Page:
     )
 
 
-@plainly
 def save(visit: Visit, name: str, mrenclave: str, sha256: str) -> Download:
     data = Examiner(visit.broker).source_file(f"{name}@{mrenclave}", sha256)
     return Download(f"source-{sha256[:16]}.bin", data)
