@@ -1,7 +1,7 @@
 """Finding things: the broker's filters, and the pages and the command that use them."""
 
 from contextlib import suppress
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -74,6 +74,22 @@ def test_filters_tell_an_author_no_data_no_caller_and_no_exact_time(site, runs):
         assert runs.apps in listed(site, profile, start_time=shown, end_time=shown + second)
         assert runs.apps not in listed(site, profile, start_time=shown + second)
         assert runs.apps not in listed(site, profile, end_time=shown)
+
+
+@pytest.mark.ordinary("It changes a table from outside.")
+def test_period_is_paged_whole_though_runs_share_a_time_or_the_clock_went_back(site, runs):
+    change, times = (
+        "UPDATE runs SET created = ? WHERE id = ?",
+        site.sql("SELECT created, id FROM runs"),
+    )
+    for run_id, day in ((runs.admins, 3), (runs.apps, 2), (runs.on_loans, 2)):
+        site.sql(change, f"2020-01-0{day} 00:00:00.000000", run_id)
+    try:
+        found = listed(site, end_time=datetime(2021, 1, 1, tzinfo=UTC))
+    finally:
+        for row in times:
+            site.sql(change, *row)
+    assert found == [runs.admins, runs.on_loans, runs.apps]
 
 
 @pytest.mark.ordinary("It changes a table from outside.")

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from google.protobuf.timestamp_pb2 import Timestamp
 from sqlalchemy import ColumnElement, and_, select, true
 
+from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents, datasets, names
-from strongroom_host.broker.core.paging import MAX_PAGE
 from strongroom_host.broker.core.records import Agent, AgentVersion, Run
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import nearest_time, not_found
@@ -26,7 +26,28 @@ _RUN, _BOUND = tables.runs.c, tables.run_datasets.c
 _Condition = ColumnElement[bool]
 
 
-def conditions(tx: StoreTransaction, request: pb.ListRunsRequest) -> Iterator[_Condition]:
+def find(tx: StoreTransaction, request: pb.ListRunsRequest) -> tuple[list[str], str]:
+    """The ids of one page, newest first, and the token of the next."""
+    query, conditions = select(_RUN.seq, _RUN.id), [*_conditions(tx, request)]
+    if not (request.HasField("start_time") or request.HasField("end_time")):
+        rows, token = tx.page(query.where(*conditions), _RUN.seq, request, newest_first=True)
+        return [row.id for row in rows], token
+
+    # In the order of the index of times, so that no run outside the period is read.
+    size, after = paging.page_bounds(request)
+    if after is not None:
+        # Any number finds a time, or a made-up token would tell which are other people's runs.
+        last = select(_RUN.created).where(_RUN.seq <= after).order_by(_RUN.seq.desc()).limit(1)
+        if not (time := tx.connection.scalar(last)):
+            return [], ""
+        query = query.where(_RUN.created <= time, (_RUN.created < time) | (_RUN.seq < after))
+    query = query.where(*conditions).order_by(_RUN.created.desc(), _RUN.seq.desc())
+    rows = tx.connection.execute(query.limit(size + 1)).all()
+    token = paging.page_token(rows[size - 1].seq) if rows[size:] else ""
+    return [row.id for row in rows[:size]], token
+
+
+def _conditions(tx: StoreTransaction, request: pb.ListRunsRequest) -> Iterator[_Condition]:
     yield _visible_in_the_period(tx, request)
     if request.state in (pb.RUN_STATE_PENDING, pb.RUN_STATE_RUNNING):
         yield _RUN.seq.in_([run.seq for run in tx.values(Run)])
@@ -40,7 +61,7 @@ def conditions(tx: StoreTransaction, request: pb.ListRunsRequest) -> Iterator[_C
     if request.caller:
         yield among(_RUN.caller_id, _callers(tx, request.caller))
     if request.ids:
-        check_at_most(len(request.ids), MAX_PAGE, "The number of ids", "")
+        check_at_most(len(request.ids), paging.MAX_PAGE, "The number of ids", "")
         found = tx.recall_all(Run, [(run_id,) for run_id in request.ids])
         yield _RUN.seq.in_([run.seq for run in found])
     if request.cancellable and not tx.actor.has(ROLE_ADMIN):
@@ -60,24 +81,25 @@ def _needs_whole_records(request: pb.ListRunsRequest) -> bool:
 
 def _visible_in_the_period(tx: StoreTransaction, request: pb.ListRunsRequest) -> _Condition:
     if tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR):
-        return _within(request, 1)
+        return _within(request, 1, 1)
     own = _concerns_the_actor(tx)
     if not tx.actor.has(ROLE_AUTHOR) or _needs_whole_records(request):
-        return own & _within(request, 1)
+        return own & _within(request, 1, 1)
     measurements = [
         version.mrenclave
         for agent in tx.where(Agent, authors=tx.actor.id)
         for version in tx.where(AgentVersion, agent_id=agent.id)
     ]
     authored = among(_RUN.mrenclave, measurements) & (_RUN.state > pb.RUN_STATE_RUNNING)
-    return (own & _within(request, 1)) | (authored & ~own & _within(request, 60))
+    either = (own & _within(request, 1, 1)) | (authored & ~own & _within(request, 60, 60))
+    return _within(request, 1, 60) & either  # the first adds nothing, but an index can serve it
 
 
-def _within(request: pb.ListRunsRequest, step: int) -> _Condition:
-    """For times that are shown rounded down to `step` seconds. The bounds are then rounded up."""
+def _within(request: pb.ListRunsRequest, start_step: int, end_step: int) -> _Condition:
+    """For times that are shown rounded down to a step of seconds. A bound is then rounded up."""
     start, end = (
         nearest_time(Timestamp(seconds=-(-int(nearest_time(time).timestamp()) // step) * step))
-        for time in (request.start_time, request.end_time)
+        for time, step in ((request.start_time, start_step), (request.end_time, end_step))
     )
     return and_(
         _RUN.created >= start if request.HasField("start_time") else true(),

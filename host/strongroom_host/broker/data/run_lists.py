@@ -17,8 +17,6 @@ from strongroom_proto.v1 import session_pb2
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
 from strongroom_wire.statement import canonical
 
-_RUN = tables.runs.c
-
 
 def show(tx: StoreTransaction, keys: Keys, run_id: str) -> pb.Run:
     return _view(tx, keys, run_records.visible_or_authored(tx, run_id)[0])
@@ -35,11 +33,10 @@ def get_run(tx: StoreTransaction, keys: Keys, request: pb.GetRunRequest) -> pb.G
 
 
 def list_runs(tx: StoreTransaction, keys: Keys, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
-    query = select(_RUN.seq, _RUN.id).where(*run_filters.conditions(tx, request))
-    rows, token = tx.page(query, _RUN.seq, request, newest_first=True)
+    run_ids, token = run_filters.find(tx, request)
     shown = [
         _view(tx, keys, run)
-        for run in tx.recall_all(Run, [(row.id,) for row in rows])
+        for run in tx.recall_all(Run, [(run_id,) for run_id in run_ids])
         if run_filters.may_be_listed(tx, request, run)
     ]
     return pb.ListRunsResponse(runs=shown, next_page_token=token)

@@ -100,6 +100,7 @@ runs = Table(
     column("collected", Boolean),  # what it left has been deleted
     Index("ix_runs_to_collect", "collected", "seq"),
     Index("ix_runs_by_caller", "caller_id", "seq"),
+    Index("ix_runs_by_time", "created", "seq"),
 )
 run_datasets = Table(
     "run_datasets",
