@@ -20,8 +20,10 @@ from strongroom_host.broker.core.records import AgentVersion
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_host.gateway.destination import Destination
 from strongroom_proto.v1 import destination_pb2
+from strongroom_proto.v1.run_pb2 import ListRunsRequest
 from tests.site import Site, unique
 
+RUNS = 300_000
 POLICIES, FILES, VERSIONS, SERVERS, GRANTS = 8, 5000, 500, 1000, 700
 
 
@@ -103,6 +105,23 @@ def tools(site: Site, client: Client) -> None:
         compare(what, in_turns(10, work))
 
 
+def dates(site: Site, _: Client) -> None:
+    """The other runs are rows of the index alone, as no record of theirs should be read."""
+    request = ListRunsRequest(end_time=datetime(2020, 1, 1, tzinfo=UTC))
+    with site.connect() as broker:
+        listing = partial(timed, partial(broker.runs.ListRuns, request), 100)
+        times = {"none": listing()}
+        site.sql(
+            "WITH RECURSIVE made (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM made WHERE n < ?) "
+            "INSERT INTO runs SELECT -n, '', '', '', '', '', '2026-01-01 00:00:00.000000', "
+            "3, '', 1 FROM made",
+            RUNS,
+        )
+        times["many"] = listing()
+    site.sql("DELETE FROM runs WHERE seq < 0")
+    compare(f"Listing a period's runs beside {RUNS:,} later ones, over beside none", times)
+
+
 def large_policy(number: int) -> str:
     return "".join(
         f'forbid (principal == Caller::"id-{number:010}{other:010}", action, resource);\n'
@@ -153,6 +172,6 @@ def bystander(site: Site, client: Client) -> None:
 
 if __name__ == "__main__":
     with bench() as (site, _), Client(home=site.home) as client:
-        for measure in (tools, appends, versions, policies, bystander):
+        for measure in (tools, dates, appends, versions, policies, bystander):
             if measure.__name__ in sys.argv or not sys.argv[1:]:
                 measure(site, client)
