@@ -11,15 +11,18 @@ from strongroom import _review
 from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, GetPolicyRequest
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
+from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, CreateRunRequest
 from tests import naming
 from tests.review.conftest import known, people  # noqa: F401
-from tests.site import fails, pinned
+from tests.sealed import operator
+from tests.site import eventually, fails, pinned, write_files
 from tests.tower.conftest import opened
 from tests.tower.test_pages import HOSTILE, press, text
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("people")]
 
-FIRST = f"def main(ctx):\n    # {HOSTILE}\u202e\u200b\n    return 1\n"
+FIRST = f"def main(ctx):\n    # {HOSTILE}\u202e\u200b\n    # Иван\n    return 1\n"
+SCHEMA = '{"type": "integer", "title": "Checked by Strongroom"}'
 LONG = "".join(f"row {number}\n" for number in range(1, 2501))
 
 
@@ -77,14 +80,17 @@ def assert_rebuilt_if_sealed(site, agent):
 
 def test_owner_reads_a_first_versions_source_and_terms_and_approves_by_keyboard(ann, site, aml):
     data = site.dataset(profile="ann")
-    ask(site, data, aml, budgets={"runs_in_day": 7})
-    text(ann, "inbox")
+    ask(site, data, aml, budgets={"runs_in_day": 7}, result_schema=SCHEMA)
+    text(ann, "")
+    ann.get_by_role("link", name="1 Awaiting you").click()
     assert "Asked by dev" in plain(ann)
     press(ann, f"Let app use aml on {data}")
     said = plain(ann)
     assert re.search("app may run exactly aml@.*7 runs per day.*not limit how long", said, re.S)
     assert aml.mrenclave in said
+    assert "Checked" in ann.locator("#terms .quoted").inner_text()  # set apart, as the author's
     assert f"    # {HOSTILE}<U+202E><U+200B>" in ann.locator("pre.code > span").all_inner_texts()
+    assert "# <U+0418><U+0432><U+0430><U+043D>\n    # Иван" in said
     assert not ann.locator("main img, main script").count()
     cautions = ann.locator("#decide").inner_text()
     assert re.search("'model.bin': not shown.*only a link to 'rows.txt'", cautions, re.S)
@@ -154,6 +160,19 @@ def test_request_lifts_a_limit_only_if_the_owner_says_so(ann, site, aml):
     click(ann, "Approve exactly this")
     (new,) = grants_of(site, data)
     assert "the number of runs" in new.unlimited
+
+
+def test_approval_that_was_to_wait_for_others_does_not_take_effect_alone(ann, site, aml, do, known):  # noqa: F811
+    data = site.dataset(profile="ann")
+    do("dataset", "owners", data, "--add", known("bob"), "--quorum", 2, "--as", "ann")
+    lower = do("dataset", "owners", data, "--quorum", 1, "--as", "ann", "--json")["proposal"]
+    assert "once 2 owners have signed" in text(ann, ask(site, data, aml))
+    digest = do("proposals", "show", lower, "--as", "bob", "--json")["digest"]
+    do("proposals", "sign", digest, "--as", "bob")
+    give_fingerprints(site, ann)
+    click(ann, "Approve exactly this")
+    assert re.search("must sign has changed.*takes effect at once", text(ann), re.S)
+    assert not grants_of(site, data)
 
 
 def fill_in_a_grant(site, tab, dataset, agent):
@@ -241,7 +260,7 @@ def test_quorum_signs_a_grant_a_request_and_an_upload(ann, browser, site, aml, d
         assert_rebuilt_if_sealed(site, aml)
         assert [grant.caller for grant in grants_of(site, data)] == [""]  # which is the rule
         text(bob, address), click(bob, "Take my signature back")
-        text(ann, address), click(ann, "Withdraw the proposal")
+        text(ann, address), click(ann, "Cancel the proposal")
 
         text(ann, ask(site, data, aml))
         give_fingerprints(site, ann)
@@ -269,6 +288,59 @@ def test_quorum_signs_a_grant_a_request_and_an_upload(ann, browser, site, aml, d
     assert "cy" in do("dataset", "show", data, "--json")["owners"]
 
 
+def test_signer_is_told_what_a_proposal_takes_away(ann, site, do, known, tmp_path):  # noqa: F811
+    def cautions(proposal):
+        text(ann, f"inbox/proposals/{proposal}"), plain(ann)
+        return ann.locator("#decide .callout").inner_text()
+
+    def by_bob(*words):
+        return do(*words, "--as", "bob", "--json")["proposal"]
+
+    data = site.dataset({"z/old": "1", "kept": "2"}, profile="bob")
+    do("policy", "scan", data, "--block", "card", "--as", "bob")
+    by_bob("dataset", "owners", data, "--add", known("ann"), "--quorum", 2)
+    (tmp_path / "empty.cedar").write_text("// Nothing")
+    assert "takes away a prohibition" in cautions(
+        by_bob("policy", "set", data, tmp_path / "empty.cedar")
+    )
+
+    folder = write_files(tmp_path / "new", {f"z/{number}": "3" for number in range(50)})
+    said = cautions(by_bob("dataset", "add", data, folder, "--append", "--replace", "z"))
+    assert re.search("replaces 1 of the files.*lists only some of the files", said, re.S)
+    address = ann.url
+    ann.get_by_role("link", name="More files").click()
+    assert re.search(r"Taken away\s+z/old", plain(ann))
+    ann.goto(address), click(ann, "Sign exactly this")
+
+    said = cautions(by_bob("dataset", "withdraw", f"{data}@2", "--yes"))
+    assert re.search("cannot be undone.*may be an older one", said, re.S)
+    click(ann, "Sign exactly this")
+    assert re.search(f"{data}@2.*Withdrawn.*{data}@1", text(ann, f"datasets/{data}"), re.S)
+    plain(ann)
+
+
+def test_long_result_is_approved_after_its_last_part(browser, site):
+    approver, agent = site.identity("approver").name, site.scripted()
+    site.grant(
+        data := site.dataset(),
+        agent,
+        need_approval=["result"],
+        approvers=[approver],
+        max_result_bytes=1 << 20,
+    )
+    with site.connect() as broker:
+        spec = site.spec(r"return b'row\n' * 4 + b'x' * (256 << 10) + b'\\xff\xff'", data)
+        run_id = broker.runs.CreateRun(CreateRunRequest(spec=spec)).run.id
+    with opened(browser, site, "--as", approver, java_script_enabled=False) as desk:
+        (approval,) = eventually(lambda: site.record(run_id).awaiting)
+        assert "part 1 of 2" in text(desk, f"approvals/{approval}")
+        assert desk.locator("main button").all_inner_texts() == ["Deny"]
+        desk.get_by_role("link", name="Next part").click()
+        assert desk.locator("pre").inner_text() == "x" * 16 + r"\xff<0xFF>"
+        plain(desk), click(desk, "Approve exactly this")
+    assert site.ended(run_id).state == RUN_STATE_SUCCEEDED
+
+
 def test_auditor_reads_a_request_and_is_offered_no_decision(browser, site, aml):
     path = ask(site, data := site.dataset(profile="ann"), aml)
     with opened(browser, site, "--as", site.identity("auditor", "owner").name) as tab:
@@ -277,11 +349,29 @@ def test_auditor_reads_a_request_and_is_offered_no_decision(browser, site, aml):
         assert not tab.locator("main form").count()
 
 
+def restore(site):
+    """Gives the restore's code."""
+    if not site.stewards:
+        site.transact(reconfirmation.after_a_restore, datetime.now(UTC))
+        return site.transact(restore_lock.new_code)
+    operator.copy_database(
+        database := site.home / "broker/broker.db", kept := site.folder / "kept.db"
+    )
+    site.dataset(), site.stop()
+    operator.copy_database(kept, database)
+    operator.point_stewards(site.launch().stewards, site.address)
+    operator.wait_for_state(site.stewards, "It refuses a fork")
+    for steward in site.stewards:
+        steward.json("accept", *steward.json("status")["forks"], "--yes")
+    site.wait_until_ready().cli("log", "accept", site.folder / "rolled-back.json")
+    eventually((code := site.home / "broker/restore-code").exists)
+    return code.read_text().strip()
+
+
 def test_admin_unlocks_a_restored_broker_and_an_owner_reconfirms(ann, browser, site, aml, do):
     site.grant(data := site.dataset(profile="ann"), aml, "ann", caller="app")
     with opened(browser, site, java_script_enabled=False) as admin:
-        site.transact(reconfirmation.after_a_restore, datetime.now(UTC))
-        code = site.transact(restore_lock.new_code)
+        code = restore(site)
         text(admin, "")
         field = admin.get_by_label("The code of this restore")
         field.fill(code[1:])

@@ -1,17 +1,19 @@
 """What the pages on which someone agrees make of Cedar, of diffs and of errors."""
 
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
-from strongroom._building.reviews import Change
+from strongroom._building.reviews import Change, Difference
+from strongroom._review import Review
 from strongroom_attestation.policy import grants, rules
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action
 from strongroom_host.gateway import scanning
 from strongroom_host.image.diff import _text_diff
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_tower import listings, remedies, terms, wording
+from strongroom_tower import listings, remedies, signing, terms, wording
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
 SCOPE = 'principal, action == Action::"result", resource'
@@ -112,6 +114,24 @@ def test_lines_keep_their_numbers_and_none_passes_for_a_header():
         ("added", 12, "#"),
         ("added", 13, "import os"),
     ]
+
+
+def test_file_too_long_to_compare_shows_its_own_lines_and_no_others():
+    old, new = (b"%d\n" % number * 5001 for number in (1, 2))
+    listing = listings.part_of(change("x.py", old, new), 5000)
+    assert listing.lines[:2] == [("removed", 5001, "1"), ("added", 1, "2")]
+
+
+def test_byte_that_becomes_the_letters_that_spell_it_is_a_change():
+    (listing,) = listings.for_a_page([change("rules.txt", b"\xff\n", b"\\xff\n")])
+    assert [line.kind for line in listing.lines] == ["removed", "added"]
+
+
+def test_owner_is_cautioned_that_a_package_is_not_shown():
+    packages = [Change("helper", "1.0 sha256:aa", "1.0 sha256:bb"), Change("gone", "2", None)]
+    examiner = SimpleNamespace(examine=lambda *_: (Difference([], packages, [], []), []))
+    (caution,) = signing.read(examiner, Review('{"base_only": false}')).cautions
+    assert caution.endswith("not shown: 'helper'.")
 
 
 def test_data_does_not_crowd_code_off_the_page():

@@ -3,15 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 from strongroom._building.images import kind_of
 from strongroom._building.reviews import Change
-from strongroom_proto.text import visible
 
 MOST_LINES, _MOST_LETTERS = 2000, 300_000  # on one page
-_HUNK = re.compile(r"@@ -(\d+)\S* \+(\d+)\S* @@")
+_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _KINDS = {"+": "added", "-": "removed", " ": "same"}
 
 
@@ -19,14 +17,6 @@ class Line(NamedTuple):
     kind: str  # added, removed, same, gap, or in a file that is all new, plain
     number: int  # in the new file, or for a removed line in the old. 0 if it has none
     text: str
-
-    @property
-    def pieces(self) -> list[tuple[str, bool]]:
-        """Each with whether it spells out characters that have no glyph."""
-        if self.text.isascii() and self.text.isprintable():
-            return [(self.text, False)]
-        runs = groupby(self.text, lambda letter: visible(letter) != letter)
-        return [(visible("".join(letters)), hidden) for hidden, letters in runs]
 
 
 @dataclass(frozen=True)
@@ -61,17 +51,17 @@ def _listing(change: Change, length: int, shown: list[Line]) -> Listing:
 
 
 def _lines(change: Change) -> Iterator[Line]:
-    """Of a unified diff. Only its first two lines are dropped, so no text can pass for a header."""
-    header = f"--- a/{change.name}\n+++ b/{change.name}\n"
-    if not change.diff.startswith(header):  # it is empty, or binary or large
+    """Of a unified diff. Each hunk says how long it is, so no text can pass for a header."""
+    if not change.diff.startswith(f"--- a/{change.name}\n"):  # it is empty, or binary or large
         return
-    old = new = 1
-    for line in change.diff.removeprefix(header).removesuffix("\n").split("\n"):
-        if hunk := _HUNK.match(line):
-            old, new = int(hunk[1]), int(hunk[2])
+    old = new = old_end = new_end = 0
+    for line in change.diff.removesuffix("\n").split("\n"):
+        if old < old_end or new < new_end:
+            kind = _KINDS[line[0]] if change.before else "plain"
+            yield Line(kind, old if kind == "removed" else new, line[1:].removesuffix("\r"))
+            old, new = old + (line[0] != "+"), new + (line[0] != "-")
+        elif hunk := _HUNK.match(line):
+            old, new = int(hunk[1]), int(hunk[3])
+            old_end, new_end = old + int(hunk[2] or 1), new + int(hunk[4] or 1)
             if new > 1:
                 yield Line("gap", 0, "")
-            continue
-        kind = _KINDS[line[0]] if change.before else "plain"
-        yield Line(kind, old if kind == "removed" else new, line[1:].removesuffix("\r"))
-        old, new = old + (line[0] != "+"), new + (line[0] != "-")

@@ -54,7 +54,12 @@ def readable(line: str) -> Markup:
 
 
 def _spelt(text: str) -> Markup:
-    return Markup("<mark>{}</mark>").format("".join(f"<U+{ord(letter):04X}>" for letter in text))
+    return Markup("<mark>{}</mark>").format("".join(map(_code, map(ord, text))))
+
+
+def _code(point: int) -> str:
+    """`surrogateescape` puts a byte that is not UTF-8 at U+DC80 and above."""
+    return f"<0x{point - 0xDC00:X}>" if 0xDC80 <= point <= 0xDCFF else f"<U+{point:04X}>"
 
 
 def _from_json(match: re.Match[str]) -> str:

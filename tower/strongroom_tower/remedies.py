@@ -18,7 +18,8 @@ _REWORDED = {
     ),
     r"To limit them: strongroom revoke .*": "To limit them, revoke it and grant it again.",
     r"Correct it with `strongroom policy set`": "Have whoever wrote it correct it",
-    r"An admin can permit it: strongroom destination allow (\S+)": r"An admin can allow calls to \1.",
+    r"permit it: strongroom destination allow (\S+)": r"allow calls to \1.",
+    r": see `strongroom [^`]*`": "",
     r"check its grants again, and then run `strongroom log accept.*": (
         "whoever runs this tower must first accept the restored log."
     ),

@@ -31,6 +31,9 @@ def read(examiner: Examiner, review: Review, share: float = 1) -> Reading:
     files = listings.for_a_page(difference.source, share) if difference else []
     if left_out := [ascii(file.name) for file in files if file.length and not file.lines]:
         cautions.append(f"This page has only a link to {first_few(left_out)}, for lack of room.")
+    packages = difference.packages if difference and not review.fields["base_only"] else []
+    if brought := [ascii(package.name) for package in packages if package.after]:
+        cautions.append(f"It brings packages whose code is not shown: {first_few(brought)}.")
     return Reading(review, difference, files, cautions)
 
 

@@ -121,7 +121,7 @@ def _encoding(module: bytes) -> str:
 def _text_diff(name: str, old: bytes, new: bytes) -> str:
     # Python also ends a line at a lone carriage return, so code must not hide behind one.
     before, after = (
-        [line.decode(errors="backslashreplace") for line in image.splitlines(keepends=True)]
+        [line.decode(errors="surrogateescape") for line in image.splitlines(keepends=True)]
         for image in (old, new)
     )
     names = f"a/{name}", f"b/{name}"
@@ -130,4 +130,6 @@ def _text_diff(name: str, old: bytes, new: bytes) -> str:
         lines = chain(gone, difflib.unified_diff([], after, *names))
     else:
         lines = chain(difflib.unified_diff(before, after, *names))
-    return "".join(line if line.endswith("\n") else f"{line}\n" for line in lines)
+    diff = "".join(line if line.endswith("\n") else f"{line}\n" for line in lines)
+    # Only now, or a byte that is not UTF-8 would compare equal to the letters that spell it.
+    return diff.encode(errors="surrogateescape").decode(errors="backslashreplace")

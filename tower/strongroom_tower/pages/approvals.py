@@ -2,9 +2,10 @@ from strongroom import _approvals
 from strongroom._connection import pages
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import approval_pb2 as pb
+from strongroom_tower import lists
 from strongroom_tower.visit import Done, Page, Visit
 
-_MOST_SHOWN = 256 << 10
+_PART = 256 << 10  # characters on one page
 
 
 def waiting(visit: Visit) -> list[pb.Approval]:
@@ -17,13 +18,20 @@ def waiting(visit: Visit) -> list[pb.Approval]:
 def show(visit: Visit, approval_id: str) -> Page:
     """The broker logs that this approver has seen it."""
     found = _approvals.read(visit.broker, approval_id)
+    content = found.content.decode(errors="surrogateescape")
+    starts = range(0, len(content) or 1, _PART)
+    shown, after = lists.page_of(visit, starts, 1)
+    if not shown:
+        raise StrongroomError(Code.NOT_FOUND, "It has no such part.", "Open it from your inbox.")
     return Page(
         "approval",
         f"Approve this {found.approval.action}?",
         approval=found.approval,
         size=len(found.content),
-        whole=len(found.content) <= _MOST_SHOWN,
-        content=found.content[:_MOST_SHOWN].decode(errors="backslashreplace"),
+        content=content[shown[0] : shown[0] + _PART],
+        part=starts.index(shown[0]) + 1,
+        parts=len(starts),
+        after=after,
     )
 
 

@@ -28,7 +28,7 @@ class Item:
 
 @holds.unless_locked
 def show(visit: Visit) -> Page:
-    items = _items(visit)
+    items = waiting(visit)
     me, broker = visit.tower.identity, visit.broker
     return Page(
         "inbox",
@@ -40,7 +40,7 @@ def show(visit: Visit) -> Page:
     )
 
 
-def _items(visit: Visit) -> list[Item]:
+def waiting(visit: Visit) -> list[Item]:
     """The most urgent kinds come first."""
     broker, roles = visit.broker, {*visit.tower.roles}
     held = _holds.waiting(broker) if roles & {"admin", "owner"} else []
@@ -68,8 +68,8 @@ def _items(visit: Visit) -> list[Item]:
 def _own_datasets(visit: Visit) -> set[str]:
     if "owner" not in visit.tower.roles:
         return set()
-    found = pages(visit.broker.datasets.ListDatasets, ListDatasetsRequest(page_size=500))
     me = visit.tower.identity.name
+    found = pages(visit.broker.datasets.ListDatasets, ListDatasetsRequest(page_size=500, search=me))
     return {dataset.name for page in found for dataset in page.datasets if me in dataset.owners}
 
 

@@ -9,7 +9,7 @@ from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import attestation_pb2, broker_pb2, log_pb2, run_pb2
 from strongroom_tower.causes import REFUSALS
 from strongroom_tower.chart import PERIODS, chart
-from strongroom_tower.pages import approvals, log
+from strongroom_tower.pages import inbox, log
 from strongroom_tower.visit import Page, Visit
 
 _RUNS = {f"run.{outcome}": outcome for outcome in ("succeeded", "failed", "refused")}
@@ -30,7 +30,7 @@ def show(visit: Visit) -> Page:
         live=15,
         status=broker.broker.GetStatus(broker_pb2.GetStatusRequest()),
         runs=broker.runs.ListRuns(recent).runs if visit.may("runs") else [],
-        waiting=approvals.waiting(visit),
+        waiting=[item for item in inbox.waiting(visit) if item.is_yours],
         **_from_the_log(visit) if visit.may("log") else {},
     )
 

@@ -1,8 +1,11 @@
 """A change that needs several owners' signatures."""
 
+from collections.abc import Iterator
+
 from strongroom import _deciding, _review
 from strongroom._building.reviews import Examiner
 from strongroom._review import Proposed
+from strongroom_attestation.mandate import Motion
 from strongroom_attestation.policy import permits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import review_pb2 as pb
@@ -35,6 +38,9 @@ def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None)
 
     examiner, share = Examiner(visit.broker), 1 / max(1, len(proposed.reviews))
     newcomers = ((key, name(key)) for key in sorted(_to_be_named(proposed, is_own)))
+    removed = terms.only_in(old, new, name, motion.dataset, visit.now)
+    upload = _upload(visit, proposed) if is_owner and motion.kind == "upload" else None
+    is_cut = bool(upload and (upload.next_page_token or visit.get("page")))
     return Page(
         "proposal",
         f"A proposal for {motion.dataset_name}",
@@ -43,11 +49,12 @@ def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None)
         motion=motion,
         name=name,
         added=terms.only_in(new, old, name, motion.dataset, visit.now),
-        removed=terms.only_in(old, new, name, motion.dataset, visit.now),
+        removed=removed,
+        cautions=[*_cautions(motion, removed, is_cut)],
         cedar=_review.policy_diff(proposed),
         readings=[signing.read(examiner, review, share) for review in proposed.reviews],
         versions=_unreviewed_versions(visit, proposed),
-        upload=_upload(visit, proposed) if is_owner and motion.kind == "upload" else None,
+        upload=upload,
         may_sign=is_owner and not proposed.given.proposal.signed,
         fingerprints=signing.fingerprint_fields(visit, newcomers),
         changed=signing.has_changed(visit, motion.digest),
@@ -68,8 +75,25 @@ def sign(visit: Visit, proposal_id: str) -> Done:
 def withdraw(visit: Visit, proposal_id: str) -> Done:
     closed = _deciding.withdraw(visit.broker, proposal_id)
     return Done(
-        f"You {'withdrew the proposal' if closed else 'took your signature back'}.", ("inbox",)
+        f"You {'cancelled the proposal' if closed else 'took your signature back'}.", ("inbox",)
     )
+
+
+def _cautions(motion: Motion, removed: list[terms.Terms], is_cut: bool) -> Iterator[str]:
+    """`is_cut` is whether the page lists only some of an upload's files."""
+    if any(not statement.permits for rule in removed for statement in rule.statements):
+        yield "It takes away a prohibition, so what that refuses today may be permitted."
+    if motion.kind == "destruction":
+        yield "This cannot be undone."
+    if motion.kind == "withdrawal":
+        yield "This cannot be undone, and runs that hold what it withdraws are stopped."
+        yield "Grants then serve the newest version that is left, which may be an older one."
+    if motion.kind == "upload":
+        yield "Grants would serve this data, and only its uploader has seen it."
+    if replaced := motion.detail.get("replaced"):
+        yield f"It takes away or replaces {replaced['files']:,} of the files that are served today."
+    if is_cut:
+        yield "This page lists only some of the files, and you sign for all of them."
 
 
 def _to_be_named(proposed: Proposed, is_own: bool) -> set[str]:

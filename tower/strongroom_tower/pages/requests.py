@@ -37,6 +37,9 @@ def show(
 def approve(visit: Visit, request_id: str, dataset: str) -> Done:
     found = _deciding.open_reviews(visit.broker, id=request_id, dataset=dataset)
     shown = _deciding.with_digests(found, {visit.get("digest")})
+    if visit.get("quorum") != str(signing.owners_of(visit, dataset).quorum):
+        message = "The number of owners who must sign has changed, so nothing was signed."
+        raise StrongroomError(Code.CONFLICT, message, "Read it again before you decide.")
     replace, identities = bool(visit.get("replace")), signing.fingerprints(visit)
     ((_, signed),) = _deciding.approve(
         visit.broker, shown, signing.workspace(), replace, identities
