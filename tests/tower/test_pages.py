@@ -160,6 +160,8 @@ def test_agent_has_its_measurement_its_sbom_and_what_changed(tab, site):
         tab.get_by_role("link", name="Save the SBOM").click()
     components = json.loads(saved.value.path().read_text())["components"]
     assert f"From the base: {len(components)}" in text(tab)
+    tab.get_by_role("link", name="Read its source").click()
+    assert HOSTILE in text(tab)
 
 
 def test_dataset_has_its_grants_in_words_its_lineage_and_revoking(tab, site, do):

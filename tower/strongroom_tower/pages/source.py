@@ -25,6 +25,7 @@ def show(visit: Visit, name: str, mrenclave: str) -> Page:
         version={"name": name, "mrenclave": mrenclave},
         since=since,
         files=files,
+        packages=[] if wanted else difference.packages,
         wanted=wanted,
         part=number,
         more=more,
