@@ -51,7 +51,8 @@ def test_cancelled_run_is_no_failure_and_a_denied_approval_is_one_refusal(site, 
     (approval,) = site.record(denied).awaiting
     with tower(site, "--as", approver) as link:
         desk = Visitor(link)
-        assert f"{data}@1 {target} admin" in words(desk.get("approvals").text)
+        listed = words(desk.get("inbox").text)
+        assert re.search(f"admin.s run of \\S+ on {data}@1 is paused.*may write {target}", listed)
         assert f"It may write {target}" in words(desk.get(f"approvals/{approval}").text)
     do("approvals", "deny", approval, "--as", approver)
     site.ended(denied)
