@@ -83,9 +83,24 @@ Child().size(), each.send(3), matched, [*map(*(abs, [-1]))], t'{1 + 2}'.values
     assert "line 2\n    np.sum(1, 2, 3)" in box.run("x = 1\nnp.sum(1, 2, 3)").error
 
 
+def test_error_in_a_chain_is_on_the_line_of_its_method(box):
+    assert "line 3\n    .index('b')" in box.run("('a'\n.upper()\n.index('b')\n.real)").error
+
+
+def test_narrow_array_that_is_changed_in_place_does_not_wrap_silently(box):
+    code = """
+import itertools, numpy as np
+*_, score = itertools.accumulate([np.ones(2, bool)] * 2, initial=0)
+score *= 2_000_000_000
+"""
+    assert "OverflowError: this array has 32 bits" in box.run(code).error
+    assert box.run("score").value == [2, 2]
+
+
 def test_pandas_still_warns_of_a_change_to_a_copy(box):
     code = "import pandas as pd; df = pd.DataFrame({'a': [None, 1]}); df.a.fillna(0, inplace=True)"
     assert "ChainedAssignment" in box.run(code).stdout
+    assert "ChainedAssignment" in box.run("df['a'][1] += 2").stdout
 
 
 def test_libraries_take_the_wide_arrays(box):

@@ -23,6 +23,8 @@ _ROOM_TO_WORK = 16 << 20
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul"}
 _OPERATORS |= {ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift"}
 _OPERATORS |= {ast.RShift: "rshift", ast.BitOr: "or_", ast.BitAnd: "and_", ast.BitXor: "xor"}
+_IN_PLACE = {kind: f"i{name.rstrip('_')}" for kind, name in _OPERATORS.items()}
+_COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "in", ast.NotIn: "not in"}
 _REWRITTEN = {ast.BinOp, ast.AugAssign, ast.Call, ast.Compare}
 _REWRITTEN |= {ast.Subscript, ast.Attribute, ast.Name}
 # What can hold an expression. A pattern cannot hold a call, so it is left as it is.
@@ -33,10 +35,13 @@ _PLATFORM_TYPES = {"int_", "intp", "long", "uint", "uintp", "ulong"}
 _INDEXED_MAKERS = {"r_", "c_", "mgrid", "ogrid"}
 _NEVER_NUMPY = {"len", "str", "int", "float", "range", "isinstance", "print"}  # for speed
 _TAKE_A_FUNCTION = {"map", "starmap", "reduce", "partial", "vectorize"}
+_TAKE_CODE = {"exec", "eval", "compile"}
 
 _reader = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
 _sources: dict[str, list[str]] = {}
 _integers: "dict[str, Any]" = {}
+_hooks: "dict[str, Any]" = {}
+_rewritten_code: "dict[Any, Any]" = {}  # by what `compile` gave
 
 
 class _AfterImport:
@@ -62,7 +67,9 @@ class _AfterImport:
         if module.__name__ == "numpy":
             with open("/usr/share/integers.py", "rb") as file:
                 exec(compile(file.read(), "<sandbox>", "exec"), _integers)  # noqa: S102
-        _integers["adapt"](module, _OPERATORS.values())
+            _install(_integers["hooks"](_OPERATORS.values(), _IN_PLACE.values()))
+        else:
+            _integers["adapt_pandas"](module)
 
 
 def _hook(name: str, *arguments: "Any") -> "Any":
@@ -79,25 +86,32 @@ def _rewritten(node: "Any") -> "Any":
     if kind is ast.AugAssign and type(node.op) in _OPERATORS:
         return _augmented(node)
     if kind is ast.Call:
-        if node.args and _name(node.func) in _TAKE_A_FUNCTION:
-            if type(node.args[0]) is not ast.Starred:
-                node.args[0] = _hook("callee", node.args[0])
-        elif getattr(node.func, "id", "") in ("exec", "eval") and len(node.args) == 1:
-            mode = ast.copy_location(ast.Constant(node.func.id), node)
-            if type(node.args[0]) is not ast.Starred:
-                node.args[0] = _hook("compiled", node.args[0], mode)
-        # pandas counts references, to warn of an `inplace` that changes only a copy.
-        is_in_place = any(option.arg == "inplace" for option in node.keywords)
-        if not is_in_place and getattr(node.func, "id", "") not in _NEVER_NUMPY:
-            node.func = _hook("callee", node.func)
-    elif kind is ast.Compare and _name(node.left) in ("dtype", "dtypes"):
-        if type(node.ops[0]) not in (ast.Is, ast.IsNot) and type(node.left) is ast.Attribute:
-            node.comparators[0] = _hook("wide_type", node.comparators[0])
+        _rewrite_call(node)
+    elif kind is ast.Compare and getattr(node.left, "attr", "") in ("dtype", "dtypes"):
+        if len(node.ops) == 1 and (how := _COMPARISONS.get(type(node.ops[0]))):
+            named = ast.copy_location(ast.Constant(how), node)
+            return _hook("compared", node.left, node.comparators[0], named)
     elif kind is ast.Subscript and _name(node.value) in _INDEXED_MAKERS:
         return _hook("wide", node) if type(node.ctx) is ast.Load else node
     elif name in _PLATFORM_TYPES and type(node.ctx) is ast.Load:
         return _hook("platform_type", node)
     return node
+
+
+def _rewrite_call(node: "Any") -> None:
+    function = node.func
+    if node.args and _name(function) in _TAKE_A_FUNCTION and type(node.args[0]) is not ast.Starred:
+        node.args[0] = _hook("callee", node.args[0])
+    if getattr(function, "id", "") in _TAKE_CODE and node.args and not node.keywords:
+        # It is still called from here, as it reads its caller's variables.
+        arguments = _hook("with_code_rewritten", function, *node.args)
+        node.args = [ast.copy_location(ast.Starred(arguments), node)]
+    # pandas counts references, to warn of an `inplace` that changes only a copy.
+    is_in_place = any(option.arg == "inplace" for option in node.keywords)
+    if not is_in_place and getattr(function, "id", "") not in _NEVER_NUMPY:
+        node.func = _hook("callee", function)
+        if type(function) is ast.Attribute:  # in a chain, an error is on its method's line
+            node.lineno, node.col_offset = function.end_lineno, 0
 
 
 def _name(node: "Any") -> str:
@@ -110,6 +124,8 @@ def _parsed(code: "str | bytes", file: str, mode: str = "exec") -> "Any":
     for node in nodes:  # with no recursion, as an expression can be deep
         fields = vars(node)
         for field in node._fields:
+            if field in ("annotation", "returns"):  # their text can be read back
+                continue
             value = fields[field]
             holder, keys = (value, range(len(value))) if type(value) is list else (fields, (field,))
             for key in keys:
@@ -123,38 +139,69 @@ def _parsed(code: "str | bytes", file: str, mode: str = "exec") -> "Any":
 
 
 def _augmented(node: "Any") -> "Any":
-    """`total += mask` is `total = total + mask` when `total` is one of Python's integers."""
+    """Evaluates each part once, and in the usual order."""
     target = node.target
-    acts = ast.Call | ast.NamedExpr | ast.Attribute | ast.Await | ast.Yield | ast.YieldFrom
-    if any(isinstance(part, acts) for part in ast.walk(target)):  # it cannot be evaluated twice
+    if type(node.op) in (ast.Add, ast.Sub) and getattr(node.value, "value", None) == 1:
+        return node  # for speed: no count gets to 2**31 by ones
+    if type(target) is not ast.Name:
+        target.value = _hook("holder", target.value)
         return node
-    read = type(target)(**dict(ast.iter_fields(target)) | {"ctx": ast.Load()})
-    value = _hook(f"wide_{_OPERATORS[type(node.op)]}", ast.copy_location(read, target), node.value)
-    kind, integer = (ast.Attribute(each, "__class__") for each in (read, ast.Constant(0)))
-    test = ast.Compare(kind, [ast.Is()], [integer])
-    choice = ast.If(test, [assignment := ast.Assign([target], value)], [node])
-    for new in (choice, assignment, test, kind, integer, integer.value):
+    read = ast.copy_location(ast.Name(target.id), target)
+    assignment = ast.Assign([target], _hook(f"wide_{_IN_PLACE[type(node.op)]}", read, node.value))
+    # Only the statement itself extends a string with no copy.
+    kind, text = (ast.Attribute(each, "__class__") for each in (read, ast.Constant("")))
+    choice = ast.If(test := ast.Compare(kind, [ast.Is()], [text]), [node], [assignment])
+    for new in (choice, assignment, test, kind, text, text.value):
         ast.copy_location(new, node)
     return choice
 
 
-def _compiled(code: "Any", mode: str, file: str = "<string>") -> "Any":
-    if not isinstance(code, str | bytes):
-        return code
-    return compile(_parsed(code.lstrip() if mode == "eval" else code, file, mode), file, mode)
+def _compared(left: "Any", right: "Any", how: str) -> "Any":
+    """`left` is some object's `dtype`, which need not be numpy's."""
+    if _integers and _integers["holds_dtypes"](left):
+        right = _integers["wide_type"](right)
+    if how in ("eq", "ne"):
+        return getattr(operator, how)(left, right)
+    return (left in right) == (how == "in")
+
+
+def _with_code_rewritten(function: "Any", code: "Any", *rest: "Any") -> "tuple[Any, ...]":
+    """The arguments for `exec`, `eval` or `compile`, or for whatever has taken such a name."""
+    is_text = isinstance(code, str | bytes)
+    if function is compile and is_text and len(rest) == 2:  # its caller may inspect what it gets
+        _rewritten_code[compile(code, *rest)] = _compiled(code, *rest)
+    if function is not exec and function is not eval:
+        return code, *rest
+    if any(hasattr(scope, "__missing__") for scope in rest):  # it would answer for the hooks
+        return code, *rest
+    if rest and isinstance(rest[0], dict):
+        own = rest[0].get("__builtins__", builtins)
+        if own is not builtins and own is not vars(builtins):
+            rest[0]["__builtins__"] = {**getattr(own, "__dict__", own or {}), **_hooks}
+    if is_text:
+        code = _compiled(code.lstrip() if function is eval else code, "<string>", function.__name__)
+    return _rewritten_code.get(code, code), *rest
+
+
+def _compiled(code: "str | bytes", file: str, mode: str) -> "Any":
+    return compile(_parsed(code, file, mode), file, mode)
+
+
+def _install(hooks: "dict[str, Any]") -> None:
+    _hooks.update({f"__{name}__": hook for name, hook in hooks.items()})
+    vars(builtins).update(_hooks)
 
 
 def _install_hooks() -> None:
     """Until numpy is imported, they change nothing."""
-    hooks = vars(builtins)
-    hooks |= {f"__wide_{name}__": getattr(operator, name) for name in _OPERATORS.values()}
-    for name in ("callee", "wide", "wide_type", "platform_type"):
-        hooks[f"__{name}__"] = lambda value: value
-    hooks["__compiled__"] = _compiled
+    operators = *_OPERATORS.values(), *_IN_PLACE.values()
+    _install({f"wide_{name}": getattr(operator, name) for name in operators})
+    _install(dict.fromkeys(("callee", "wide", "holder", "platform_type"), lambda value: value))
+    _install({hook.__name__[1:]: hook for hook in (_compared, _with_code_rewritten)})
     sys.meta_path.insert(0, _AfterImport())
     # The libraries are in an archive, so this loads only the code's own modules.
     loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
-    loader.source_to_code = lambda _, code, path, *__, **___: _compiled(code, "exec", path)
+    loader.source_to_code = lambda _, code, path, *__, **___: _compiled(code, path, "exec")
 
 
 def _exchange(line: bytes) -> "Any":

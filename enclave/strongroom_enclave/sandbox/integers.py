@@ -8,7 +8,6 @@ tells from a `long`, and so it stays as it is. guest.py sends calls and operator
 Patching numpy itself would not do: the libraries' native code needs positions of 32 bits.
 """
 
-import builtins
 import operator
 import sys
 from types import ModuleType, NoneType
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LIBRARIES = {"numpy", "pandas", "scipy", "sklearn"}
-_NO_LIBRARIES = {"builtins", "__main__", "math"}  # most calls, which this spares the other checks
+_NO_LIBRARIES = {"builtins", "__main__", "math", "_operator"}  # most calls need no other check
 _PLAIN = {int, float, str, bool, list, tuple, bytes, set, dict}
 _NUMPY = np.ndarray, np.generic
 _SEQUENCES = list, tuple, range
@@ -37,6 +36,10 @@ _TOTALS = {"sum", "prod", "cumsum", "cumprod", "trace", "cumulative_sum", "cumul
 _TOTALS |= {"nansum", "nanprod", "nancumsum", "nancumprod"}
 _FOLDS = {"reduce", "accumulate", "reduceat"}  # and these, of np.add and np.multiply
 _ARRAY_FUNCTIONS = np.ufunc, type(np.sum)
+_TOO_NARROW = "this array has 32 bits, and the result does not fit: first do x = x.astype('int64')"
+
+_held = object.__getattribute__
+_widened: "dict[int, Any]" = {}  # by the id of `sum`, or of one of `operator`'s functions
 
 
 def _wide(value: "Any", kinds: "dict[str, Any]" = _WIDE) -> "Any":
@@ -64,6 +67,13 @@ def wide_type(kind: "Any") -> "Any":
     return kind
 
 
+def holds_dtypes(value: "Any") -> bool:
+    """A dtype, or a Series of them."""
+    if str(type(value).__module__).startswith("pandas") and hasattr(value, "iloc"):
+        return any(isinstance(each, np.dtype) for each in value)
+    return isinstance(value, np.dtype)
+
+
 def platform_type(value: "Any") -> "Any":
     """For np.intp and its like, which here are the same classes as np.int32 and np.uint32."""
     return np.int64 if value is np.int32 else np.uint64 if value is np.uint32 else value
@@ -71,7 +81,7 @@ def platform_type(value: "Any") -> "Any":
 
 def callee(function: "Any") -> "Any":
     if (module := getattr(function, "__module__", None)) in _NO_LIBRARIES:
-        return _sum if function is sum else function
+        return _widened.get(id(function), function)
     if type(owner := getattr(function, "__self__", None)) in _PLAIN:
         return function
     module = module or type(function if owner is None else owner).__module__
@@ -227,6 +237,58 @@ def _operator(operate: "Callable[[Any, Any], Any]") -> "Callable[[Any, Any], Any
     return widened
 
 
+def _in_place(operate: "Callable[[Any, Any], Any]") -> "Callable[[Any, Any], Any]":
+    def widened(left: "Any", right: "Any") -> "Any":
+        if (type(left) in _PLAIN and type(right) in _PLAIN) or not _can_wrap(left):
+            return operate(left, right)
+        if not isinstance(left, np.ndarray):
+            return operate(*_operands(left, right))
+        # Others may hold this array, so it cannot be exchanged for a wider one.
+        result = operate(_wide(left), right)
+        if (result != result.astype(left.dtype)).any():
+            raise OverflowError(_TOO_NARROW)
+        left[...] = result
+        return left
+
+    return widened
+
+
+def _can_wrap(value: "Any") -> bool:
+    """Whether it is a `long`, or a number that an operator could make one."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.char in _WIDE
+    return isinstance(value, int | np.generic)
+
+
+def holder(held: "Any") -> "Any":
+    """For `held[key] += ...` and `held.name += ...`. pandas counts references to its own."""
+    return held if str(type(held).__module__).startswith("pandas") else _Holder(held)
+
+
+class _Holder:
+    def __init__(self, held: "Any") -> None:
+        object.__setattr__(self, "held", held)
+
+    def __getitem__(self, key: "Any") -> "Any":
+        return _Target(_held(self, "held")[key])
+
+    def __setitem__(self, key: "Any", value: "Any") -> None:
+        _held(self, "held")[key] = value
+
+    def __getattribute__(self, name: str) -> "Any":
+        return _Target(getattr(_held(self, "held"), name))
+
+    def __setattr__(self, name: str, value: "Any") -> None:
+        setattr(_held(self, "held"), name, value)
+
+
+class _Target:
+    """`hooks` gives it each operator that works in place."""
+
+    def __init__(self, value: "Any") -> None:
+        self.value = value
+
+
 def _patch_pandas() -> None:
     """Its arithmetic, totals and dtypes each pass through one place, whoever asks for them."""
 
@@ -259,13 +321,21 @@ def _patch_pandas() -> None:
     patch("array_algos.masked_reductions", "prod", total)
 
 
-def adapt(module: "Any", operators: "Iterable[str]") -> None:
-    """Called once each of three modules is loaded."""
-    if module.__name__ == "numpy":
-        hooks = vars(builtins)
-        hooks |= {f"__wide_{name}__": _operator(getattr(operator, name)) for name in operators}
-        hooks |= {f"__{f.__name__}__": f for f in (callee, wide, wide_type, platform_type)}
-    elif module.__name__ == "pandas":
+def hooks(operators: "Iterable[str]", in_place: "Iterable[str]") -> "dict[str, Any]":
+    """What rewritten code calls, by name."""
+    found = {name: _operator(getattr(operator, name)) for name in operators}
+    for name in in_place:
+        found[name] = operate = _in_place(getattr(operator, name))
+        setattr(_Target, f"__{name}__", lambda self, right, by=operate: by(self.value, right))
+    _widened.update({id(getattr(operator, name)): hook for name, hook in found.items()})
+    _widened[id(sum)] = _sum
+    others = {hook.__name__: hook for hook in (callee, wide, holder, platform_type)}
+    return {f"wide_{name}": hook for name, hook in found.items()} | others
+
+
+def adapt_pandas(module: "Any") -> None:
+    """Called once each of two modules is loaded."""
+    if module.__name__ == "pandas":
         _patch_pandas()
     else:  # before the rest of pandas imports this function by its name
         inner = module.pandas_dtype
