@@ -166,6 +166,8 @@ def revealed(text, value=VALUE):
         ("@", 'Lee, "Bo"'),
         ("@, @ and others", 'Lee, "Bo", Lee, "Bo" and others'),
         ("@ paid 1,000.\n@ got 2,000.", 'Lee, "Bo" paid 1,000.\nLee, "Bo" got 2,000.'),
+        ("- @ paid 1.234,56 or 1,00,000", '- Lee, "Bo" paid 1.234,56 or 1,00,000'),
+        ("1,2,@", '1,2,"Lee, ""Bo"""'),
         ("| a | b |\n|---|---|\n| @ | 1 |", '| a | b |\n|---|---|\n| Lee, "Bo" | 1 |'),
     ],
 )

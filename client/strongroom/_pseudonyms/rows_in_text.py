@@ -14,7 +14,7 @@ from strongroom_proto.pseudonyms import BODY
 _DELIMITERS = "\t;|,"  # the comma is last, as it is the likeliest to be inside cells
 _TOKEN = re.compile(rf' *"?\w+_\w{{{BODY}}}"? *')
 _QUOTED = r' *"[^"]*(?:""[^"]*)*"'
-_THOUSANDS = re.compile(r"\b[0-9]{1,3}(?:,[0-9]{3})+\b")
+_NUMBER = re.compile(r"\b[0-9]+(?:,[0-9]+)+\b")  # 1,250 and 1,00,000, or 12,50 with a decimal comma
 _FORMULA = re.compile(r"\s*(?![-+]?[0-9]+(?:\.[0-9]+)?\Z)[-+=@]")
 
 
@@ -89,7 +89,7 @@ def _is_a_table(lines: list[_Line], mark: str) -> bool:
     if len(lines[0].cells) == 1:
         return False
     tight = re.compile(rf"[{mark}](?! |\Z)")
-    if any(tight.search(_THOUSANDS.sub("0", mark.join(cells))) for cells, _ in lines):
+    if any(tight.search(_NUMBER.sub("0", mark.join(cells))) for cells, _ in lines):
         return True
     return bool(lines[1:] and _whole_tokens(lines))
 
