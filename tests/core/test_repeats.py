@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from strongroom._grant_terms import repeatable
+from strongroom._grant_terms import draft, repeatable
 from strongroom_host.broker.core.governance import grant_edits
 from strongroom_proto.v1.policy_pb2 import RevokeGrantsRequest
 from tests.core.world import AGENT
@@ -85,6 +85,43 @@ def test_expired_or_revoked_grant_is_made_anew(core):
     assert [len(revoke(core, caller="ann").grants) for _ in range(2)] == [2, 0]
     assert not grant(core, hours=1, slack=24).existed
     assert core.run("ann") == "OK"
+
+
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize("narrower", [None, {"max_runs": 1}, {"max_runs": 2}], ids=str)
+def test_retry_does_not_undo_an_owners_revocation_or_narrowing(core, narrower, replace):
+    terms = {"max_runs": 2, "outputs": True}
+    first = grant(core, **terms, replace=replace)
+    if narrower:
+        request = draft("ledger", AGENT, to="ann", replace=True, **narrower)
+        core.do("owner", grant_edits.create_grant, request)
+    else:
+        request = RevokeGrantsRequest(dataset="ledger", caller="ann")
+        core.do("owner", grant_edits.revoke_grants, request)
+    grant(core, to="owner")
+    with fails("CONFLICT", first.grant.id):
+        grant(core, **terms, replace=replace)
+    core.wait(hours=25)
+    assert not grant(core, **terms, replace=True).existed
+
+
+def test_retry_of_a_further_ability_does_not_undo_the_revocation_of_everything(core):
+    grant(core)
+    further = grant(core, outputs=True)
+    core.do("owner", grant_edits.revoke_grants, RevokeGrantsRequest(dataset="ledger", caller="ann"))
+    with fails("CONFLICT", further.grant.id):
+        grant(core, outputs=True)
+    assert not grant(core, max_runs=1).existed  # other terms are no retry
+
+
+def test_grant_that_its_owner_brought_back_is_the_tasks_again(core):
+    grant(core)
+    request = RevokeGrantsRequest(dataset="ledger", caller="ann")
+    core.do("owner", grant_edits.revoke_grants, request)
+    core.do("owner", grant_edits.create_grant, draft("ledger", AGENT, to="ann"))
+    assert grant(core).existed
+    revoke(core, caller="ann")
+    assert not grant(core).existed
 
 
 @pytest.mark.parametrize("which", [{"caller": "anne"}, {"agent": "analist"}], ids=str)

@@ -441,7 +441,8 @@ class CreateGrantRequest(_message.Message):
     @_builtins.property
     def unless_granted(self) -> Global___CreateGrantRequest.UnlessGranted:
         """Makes the request safe to repeat. If the caller has an unexpired grant with these terms, even a
-        spent one, or you have proposed one, that is the answer and nothing changes.
+        spent one, or you have proposed one, that is the answer and nothing changes. It fails with
+        CONFLICT if such a grant was removed in the past day, except by a repeatable request of yours.
         """
 
     def __init__(

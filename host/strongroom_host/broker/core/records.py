@@ -515,6 +515,7 @@ class PolicyVersion(Record, frozen=True):
     scope: str
     version: int
     policy: StoredPolicy
+    task_of: str = ""  # the identity that made it, if by a request that may be repeated
 
 
 class CopiedGrant(Record, frozen=True):

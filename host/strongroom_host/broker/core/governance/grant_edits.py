@@ -46,7 +46,7 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
         message = "The grant would no longer be what was shown, so nothing was granted."
         raise StrongroomError(Code.CONFLICT, message, "See again what it will permit.")
     scope, drafted = planned.scope, planned.drafted
-    proposal = store(tx, scope, planned.cedar)
+    proposal = store(tx, scope, planned.cedar, by_a_task=request.HasField("unless_granted"))
     if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
         _remove_operators_permits(tx, planned.replaced)
         if drafted.destinations:  # the other terms stay the owner's to change
@@ -82,7 +82,9 @@ def _earlier(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantR
     drafted, _ = draft(tx, request, scope, by_owner=True)
     (new,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", "grant-new", drafted, ""))
     slack = timedelta(seconds=request.unless_granted.expiry_slack_seconds)
-    return grant_repeats.earlier_grant(tx, scope, new, request.replace, slack)
+    if not (earlier := grant_repeats.earlier_grant(tx, scope, new, request.replace, slack)):
+        grant_repeats.require_not_taken_back(tx, scope, new, slack)
+    return earlier
 
 
 def _plan(tx: Transaction, request: pb.CreateGrantRequest) -> _Planned:
@@ -174,7 +176,7 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
         raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
     cedar = grants.remove_grants(cedar, found)
     earlier = grant_repeats.earlier_proposal(tx, scope, cedar) if request.unless_revoked else ""
-    proposal = earlier or store(tx, scope, cedar)
+    proposal = earlier or store(tx, scope, cedar, by_a_task=request.unless_revoked)
     if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
         _remove_operators_permits(tx, found)
     return pb.RevokeGrantsResponse(

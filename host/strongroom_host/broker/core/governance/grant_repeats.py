@@ -8,12 +8,17 @@ from datetime import timedelta
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.limits import Terms
-from strongroom_host.broker.core.catalog import proposals
+from strongroom_attestation.policy.request import Action
+from strongroom_host.broker.core.catalog import datasets, proposals
 from strongroom_host.broker.core.governance import grant_effects
 from strongroom_host.broker.core.policy import grant_overlaps, policies
 from strongroom_host.broker.core.records import Proposal
 from strongroom_host.broker.core.transaction import Transaction
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb
+
+_RETRIED_WITHIN = timedelta(days=1)
+_MOST_CHANGES = 50  # of a policy, that are looked through
 
 
 def earlier_grant(
@@ -40,6 +45,31 @@ def earlier_grant(
     return None
 
 
+def require_not_taken_back(tx: Transaction, scope: str, new: Terms, slack: timedelta) -> None:
+    """A retry must not undo what an owner has just revoked or narrowed, unless the task did so."""
+
+    def like_it_in(cedar: str) -> dict[str, str]:
+        written = grant_overlaps.terms_in(tx, scope, cedar, new.grant.caller)
+        return {old.grant.text: old.grant.id for old in written if _is_like(old, new, slack)}
+
+    if datasets.quorum_of(tx, scope) > 1:  # the owners would have to sign for it again
+        return
+    latest = policies.current(tx, scope).version
+    for version in range(latest, 1, -1)[:_MOST_CHANGES]:
+        after = (change := policies.archived(tx, scope, version)).policy
+        if after.created and after.created < tx.now - _RETRIED_WITHIN:
+            return
+        before = policies.as_of(tx, scope, version - 1).cedar
+        had = {} if after.cedar.startswith(before) else like_it_in(before)
+        if not had or not (gone := had.keys() - like_it_in(after.cedar).keys()):
+            continue
+        if change.task_of == tx.actor.id:
+            return
+        message = f"This would bring back {had[min(gone)]}, which was taken back in the past day."
+        hint = "If it should come back, make it with `strongroom grant` or in the tower."
+        raise StrongroomError(Code.CONFLICT, message, hint)
+
+
 def earlier_proposal(tx: Transaction, scope: str, cedar: str) -> str:
     """The id of the actor's open proposal of that whole policy, if there is one."""
     return next((each.id for each in _own_proposals(tx, scope) if each.cedar == cedar), "")
@@ -59,6 +89,14 @@ def _own_proposals(tx: Transaction, scope: str) -> Iterator[Proposal]:
         has_parts = proposal.detail.get("reviews") or proposal.detail.get("merges")
         if proposal.proposer_id == tx.actor.id and not has_parts and can_pass(tx, proposal):
             yield proposal
+
+
+def _is_like(old: Terms, new: Terms, slack: timedelta) -> bool:
+    """One request makes a whole grant, or beside a grant to run, adds only further abilities."""
+    is_the_other_form = (Action.RUN in old.abilities) != (Action.RUN in new.abilities)
+    return _is_same(old, new, slack) or (
+        is_the_other_form and bool(grant_overlaps.replaced_by(new, [old]))
+    )
 
 
 def _is_same(old: Terms, new: Terms, slack: timedelta) -> bool:

@@ -53,9 +53,13 @@ def as_of(tx: Transaction, scope: str, version: int) -> StoredPolicy:
         return latest
     if not 0 < version < latest.version:
         raise StrongroomError(Code.NOT_FOUND, f"The policy has no version {version}.")
-    if not (archived := tx.recall(PolicyVersion, scope, version)):
+    return archived(tx, scope, version).policy
+
+
+def archived(tx: Transaction, scope: str, version: int) -> PolicyVersion:
+    if not (found := tx.recall(PolicyVersion, scope, version)):
         raise lost(f"version {version} of the policy")
-    return archived.policy
+    return found
 
 
 def in_force(tx: Transaction, scope: str) -> Edition:
@@ -68,7 +72,7 @@ def governance(tx: Transaction, dataset_id: str) -> Governance:
     return Governance(stored.version, stored.cedar, owners, datasets.quorum_of(tx, dataset_id))
 
 
-def store(tx: Transaction, scope: str, cedar: str) -> str:
+def store(tx: Transaction, scope: str, cedar: str, *, by_a_task: bool = False) -> str:
     """Gives "" if the text is now in force, and otherwise the id of the proposal made of it."""
     policy, old = validate(cedar), current(tx, scope)
     refuse_new_mistakes(tx, scope, policy)
@@ -80,7 +84,7 @@ def store(tx: Transaction, scope: str, cedar: str) -> str:
         if shared:
             return proposals.propose_policy(tx, scope, old.cedar, cedar)
         mandate = ""
-    _write(tx, scope, old.version + 1, cedar, mandate)
+    _write(tx, scope, old.version + 1, cedar, mandate, tx.actor.id if by_a_task else "")
     return ""
 
 
@@ -134,9 +138,11 @@ def _warnings(tx: Transaction, policy: Policy) -> list[str]:
     ]
 
 
-def _write(tx: Transaction, scope: str, version: int, cedar: str, mandate: str) -> None:
+def _write(
+    tx: Transaction, scope: str, version: int, cedar: str, mandate: str, task_of: str = ""
+) -> None:
     stored = tx.put(StoredPolicy(scope, version, cedar, tx.now, mandate))
-    tx.archive(PolicyVersion(scope, version, stored))
+    tx.archive(PolicyVersion(scope, version, stored, task_of))
     tx.next_number("policy change")
     signed = {"mandate": tx.cite(mandate)} if mandate else {}
     tx.log("policy.changed", scope=scope, version=version, sha256=tx.cite(cedar), **signed)
