@@ -64,7 +64,9 @@ SIGNATURES = {
     Client.list_datasets: "(self, *, destroyed=False)",
     Client.list_agents: "(self, name='', *, package='')",
     Client.list_grants: "(self, dataset='')",
-    Client.list_runs: "(self, *, agent='', state='', limit=100)",
+    Client.list_runs: (
+        "(self, *, agent='', state='', dataset='', caller='', since='', until='', limit=100)"
+    ),
     verify: (
         "(receipt, trust, *, disclosure=None, result=None, output=None, linked=(), image=None, "
         "collateral=None, checkpoints=(), log=None, require_hardware=False, require_sealed=False)"

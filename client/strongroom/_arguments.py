@@ -1,5 +1,6 @@
 """Reading values as people write them, for the commands and for the SDK."""
 
+import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
@@ -44,3 +45,22 @@ def parse_moment(text: str) -> datetime:
     except ValueError:
         pass
     raise ValueError("expected a duration like 7d, or a time like 2027-01-31 or 2027-01-31T17:00Z")
+
+
+def period(since: str, until: str) -> tuple[datetime, datetime]:
+    """Whole seconds, and never past the present. The end is not part of it."""
+    now = datetime.now(UTC)
+
+    def past(text: str) -> datetime:
+        time = parse_moment(text.removesuffix("ago").strip())
+        is_date = re.match(r"\s*\d{4}-?\d\d-?\d\d", text)
+        return (time if is_date else now - (time - now)).astimezone(UTC)
+
+    start = parsed(past, since, "--from") if since else datetime.fromtimestamp(0, UTC)
+    end = soon = now + timedelta(seconds=1)
+    if until:
+        end = min(parsed(past, until, "--to"), soon)
+        end += timedelta(days=bool(re.fullmatch(r"\d{4}-?\d\d-?\d\d", until)))
+    if (end := min(end, soon).replace(microsecond=0)) <= (start := start.replace(microsecond=0)):
+        raise wrong_usage("--from is not before --to and the present.")
+    return start, end

@@ -2,9 +2,10 @@
 
 import re
 from itertools import islice
-from typing import Any
 
-from strongroom._arguments import wrong_usage
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from strongroom._arguments import period, wrong_usage
 from strongroom._connection import Connection, pages
 from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import agent_pb2, dataset_pb2, policy_pb2, run_pb2
@@ -37,15 +38,27 @@ def expiry_of(grant: policy_pb2.Grant) -> str | None:
 
 
 def runs(
-    broker: Connection, agent: str, state: str, limit: int | None, **filters: Any
+    broker: Connection,
+    agent: str,
+    state: str,
+    limit: int | None,
+    dataset: str,
+    caller: str,
+    since: str,
+    until: str,
 ) -> list[run_pb2.Run]:
-    """`filters` are further fields of the request."""
     if state and state not in STATES:
         raise wrong_usage(f"{quoted(state)} is not a run's state.", f"Use {', '.join(STATES)}.")
     if limit is not None and limit < 1:
         raise wrong_usage("The limit must be at least 1.", "For all runs, give None.")
+    start, end = period(since, until) if since or until else (None, None)
     request = run_pb2.ListRunsRequest(
-        agent=agent, state=STATES.get(state, run_pb2.RUN_STATE_UNSPECIFIED), **filters
+        agent=agent,
+        state=STATES.get(state, run_pb2.RUN_STATE_UNSPECIFIED),
+        dataset=dataset,
+        caller=caller,
+        start_time=Timestamp(seconds=int(start.timestamp())) if start else None,
+        end_time=Timestamp(seconds=int(end.timestamp())) if end else None,
     )
     found = pages(broker.runs.ListRuns, request)
     return [*islice((run for page in found for run in page.runs), limit)]

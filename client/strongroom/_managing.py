@@ -6,13 +6,13 @@ Each calls the function that its command calls, and turns the answer into a reco
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from strongroom import _grant_terms, _granting, _listing
-from strongroom._arguments import parse_moment
+from strongroom._arguments import parse_moment, wrong_usage
 from strongroom._connection import Connection
 from strongroom._files import file_errors
 from strongroom._proposing import Signed
@@ -39,6 +39,7 @@ class Manager:
         return replace(_agent(response.agent_version), notices=tuple(notices))
 
     def grant(self, dataset: str, agent: str, terms: _grant_terms.GrantTerms) -> Grant:
+        _require_names(dataset=dataset, agent=agent)
         request = _grant_terms.repeatable(dataset, agent, **terms)
         with self._collecting() as (workspace, notices), self._witness.watching():
             made = _granting.make(self._broker, request, workspace)
@@ -50,6 +51,7 @@ class Manager:
         return replace(grant, existed=response.existed, notices=tuple(notices))
 
     def revoke(self, dataset: str, agent: str, caller: str, grant_id: str) -> list[Grant]:
+        _require_names(dataset=dataset, agent=agent, to=caller, grant=grant_id)
         request = policy_pb2.RevokeGrantsRequest(
             dataset=dataset, agent=agent, caller=caller, grant=grant_id, unless_revoked=True
         )
@@ -72,9 +74,20 @@ class Manager:
         with self._witness.watching(), self._broker.errors():
             return [*map(_grant, _listing.grants(self._broker, dataset))]
 
-    def runs(self, agent: str, state: str, limit: int | None) -> list[RunRecord]:
+    def runs(
+        self,
+        agent: str,
+        state: str,
+        limit: int | None,
+        dataset: str,
+        caller: str,
+        since: str | date,
+        until: str | date,
+    ) -> list[RunRecord]:
+        times = _as_typed(since, "since"), _as_typed(until, "until")
         with self._witness.watching(), self._broker.errors():
-            return [*map(_run, _listing.runs(self._broker, agent, state, limit))]
+            found = _listing.runs(self._broker, agent, state, limit, dataset, caller, *times)
+        return [*map(_run, found)]
 
     @contextmanager
     def _collecting(self) -> Iterator[tuple[Workspace, list[str]]]:
@@ -87,6 +100,19 @@ class Manager:
             for notice in notices:
                 error.add_note(notice)
             raise
+
+
+def _require_names(**given: object) -> None:
+    for keyword, value in given.items():
+        if not isinstance(value, str):
+            hint = "Of a record, give `dataset.name`, `agent.reference` or `grant.id`."
+            raise wrong_usage(f"`{keyword}` must be text, and not {type(value).__name__}.", hint)
+
+
+def _as_typed(time: str | date, keyword: str) -> str:
+    if isinstance(time, datetime) and time.utcoffset() is None:
+        raise wrong_usage(f"`{keyword}` has no time zone.", "Give one, as datetime.now(UTC) has.")
+    return time.isoformat() if isinstance(time, date) else str(time or "")
 
 
 def _awaiting(signed: Signed | None) -> str:

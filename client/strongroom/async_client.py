@@ -183,7 +183,7 @@ class AsyncClient:
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
         return mapping.map_in_a_thread(self._client._broker, self._client._witness, job, tasks, out)
 
-    async def reveal(self, run: Run) -> Revealed:
+    async def reveal(self, run: Run | Outcome) -> Revealed:
         return await asyncio.to_thread(self._client.reveal, run)
 
     async def add_dataset(

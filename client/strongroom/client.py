@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC
+from datetime import UTC, date
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
@@ -181,7 +181,7 @@ class Client:
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
         return mapping.map_tasks(self._broker, self._witness, job, tasks, out)
 
-    def reveal(self, run: Run) -> Revealed:
+    def reveal(self, run: Run | Outcome) -> Revealed:
         """The result of a run or a session's call, with real values in place of its tokens."""
         with self._witness.watching():
             return _revealing.reveal(self._broker, run.run_id, run.result)
@@ -323,10 +323,22 @@ class Client:
         return self._manager.grants(dataset)
 
     def list_runs(
-        self, *, agent: str = "", state: str = "", limit: int | None = 100
+        self,
+        *,
+        agent: str = "",
+        state: str = "",
+        dataset: str = "",
+        caller: str = "",
+        since: str | date = "",
+        until: str | date = "",
+        limit: int | None = 100,
     ) -> list[RunRecord]:
-        """Newest first. With `limit=None`, all of them."""
-        return self._manager.runs(agent, state, limit)
+        """Newest first. With `limit=None`, all of them.
+
+        A dataset's runs include those on data that was made from it. `since` and `until` are
+        `--from` and `--to`: a date in UTC, which is included, a time with a zone, or like "7d".
+        """
+        return self._manager.runs(agent, state, limit, dataset, caller, since, until)
 
     @cached_property
     def _manager(self) -> "Manager":

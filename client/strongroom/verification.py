@@ -27,6 +27,7 @@ class Verification:
     outcome: str
     """Such as `succeeded`, `failed` or `refused`: a refusal has a valid receipt too."""
     agent: str
+    """Its name and its version's label, for people. Compare `mrenclave` instead."""
     mrenclave: str
     simulated: bool
     """Hardware protected nothing."""

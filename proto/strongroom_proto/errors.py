@@ -97,9 +97,18 @@ class StrongroomError(Exception):
         self.run_id = run_id
         self.details: dict[str, object] = {}  # further fields for --json
         self.retry_after: float | None = None  # seconds, if the broker has an estimate
+        self._notes: list[str] = []
 
     def __str__(self) -> str:
         return self.message
+
+    def add_note(self, note: str) -> None:
+        self._notes.append(note)
+
+    @property
+    def __notes__(self) -> list[str]:  # type: ignore[override]
+        """So that a traceback, which is all that a notebook shows, ends with the remedy."""
+        return [*self._notes, *[f"Hint: {self.hint}"] * bool(self.hint)]
 
 
 class StewardsMissing(StrongroomError):

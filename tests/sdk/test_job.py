@@ -5,7 +5,8 @@ import pickle
 import re
 import subprocess
 import sys
-from datetime import UTC, datetime
+import traceback
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def client(site, tmp_path, monkeypatch):
 
 def test_documented_job_runs_twice_inside_an_event_loop_and_prints_only_its_own(site, tmp_path):
     project(tmp_path / "large", "def main(ctx): return ctx.open('ledger').read()", name="large")
-    site.dataset(b"rows", name="ledger")
+    (tmp_path / "ledger.csv").write_text("rows")
     site.cli("trust", "export", tmp_path / "trust.json")
     job = re.search("```python\n(.*?)```", API.read_text(), re.DOTALL)[1]
     notebook = f"import asyncio\nasync def cell(): exec({job!r} * 2, {{}})\nasyncio.run(cell())"
@@ -70,6 +71,9 @@ def test_retried_steps_change_nothing_and_the_lists_show_them(site, client, tmp_
     assert (succeeded.run_id, succeeded.inputs) == (run.run_id, {"data": f"{data}@1"})
     assert client.list_runs(agent=agent.name, state="succeeded") == [succeeded]
     assert client.list_runs(limit=1) == [refused]
+    day, caller = succeeded.create_time.date(), succeeded.caller
+    assert client.list_runs(dataset=data, caller=caller, since=day, until=date.max) == runs
+    assert client.list_runs(dataset=site.dataset()) == client.list_runs(until="1d") == []
     (listed,) = (dataset for dataset in client.list_datasets() if dataset.name == data)
     assert (listed.version, listed.file_count, listed.size_bytes) == (1, 1, 4)
     assert pickle.loads(pickle.dumps(kept := [agent, grant, listed, *runs])) == kept
@@ -86,8 +90,17 @@ def test_bad_input_raises_a_known_error(client, tmp_path):
         client.list_runs(state="done")
     with fails("INVALID_ARGUMENT", "at least 1"):
         client.list_runs(limit=0)
+    with fails("INVALID_ARGUMENT", "`since` has no time zone"):
+        client.list_runs(since=datetime.fromisoformat("2020-01-01"))
+    with fails("INVALID_ARGUMENT", "is not before"):
+        client.list_runs(since=date.max)
     with fails("NOT_FOUND"):
         client.list_grants("no-such")
+    with fails("INVALID_ARGUMENT", "`grant` must be text") as refusal:
+        client.revoke("ledger", grant=None)
+    assert "Hint: Of a record, give" in "".join(traceback.format_exception(refusal.value))
+    with fails("INVALID_ARGUMENT", "`agent` must be text"):
+        client.grant("ledger", object())
     with fails("INVALID_ARGUMENT", "Say which"):
         client.revoke()
     with fails("INVALID_ARGUMENT", "does not exist"):

@@ -160,7 +160,7 @@ def test_sdk_rebuilds_before_it_grants_and_needs_fingerprints(site, ann, reports
     with Client("ann", home=ann.home) as client:
         with fails("MEASUREMENT_MISMATCH", "not what its source builds") as refusal:
             client.grant(data, pinned(swapped))
-        assert "packs/extra.code.0" in refusal.value.__notes__[-1]
+        assert "packs/extra.code.0" in refusal.value.__notes__[-2]
         with fails("INVALID_ARGUMENT", "needs a fingerprint") as refusal:
             client.grant(data, honest[:-50], to="reports")
         assert f"Rebuilding {honest}" in refusal.value.__notes__[0]

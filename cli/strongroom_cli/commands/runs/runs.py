@@ -8,7 +8,7 @@ from strongroom import _listing, _running
 from strongroom._witness import Witness
 from strongroom_cli import output
 from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset, RunId
-from strongroom_cli.arguments.times import Since, Until, period
+from strongroom_cli.arguments.times import Since, Until
 from strongroom_cli.commands.audit.evidence import read_checkpoint
 from strongroom_cli.commands.runs import results, revealing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
@@ -37,10 +37,8 @@ def list_(
         strongroom runs list --dataset ledger --caller app --from 2027-01-01 --to 2027-01-31
         strongroom runs list --agent aml --state failed --limit 10
     """
-    start, end = period(since, until) if since or until else (None, None)
-    filters = {"dataset": dataset, "caller": caller, "start_time": start, "end_time": end}
     with connect() as broker:
-        runs = _listing.runs(broker, agent, state or "", limit + 1, **filters)
+        runs = _listing.runs(broker, agent, state or "", limit + 1, dataset, caller, since, until)
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
     output.listing("runs", rows, (*columns, "ending"))
