@@ -201,6 +201,7 @@ def test_message_that_ends_in_a_plain_word_leaves_a_stalled_stream(messages):
         (cut(CARD, 6), ""),
         ([*"078-05-1120"], "078"),
         (["jane", ".doe", "@example.com"], "jane"),
+        (["jane.", "doe", "@example.com"], "jane."),
         (["jane.doe", "@example.com"], ""),
         (["jane_doe", "@example.com"], ""),
         (cut("AKIA" + "QZ" * 8, 4), "AKIA"),

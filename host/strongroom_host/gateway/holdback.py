@@ -79,6 +79,7 @@ _LAST_WORD = _at_the_end(
 _PLAIN = re2.compile(
     rb"(?:(?:\p{Lu}?\p{Ll}{2,}-?\d{0,3})+|\p{Lu}{1,5}|\p{Ll}|\d{1,4}(?:/\d{1,4})?)[.%]?"
 )
+_DOTTED = re.compile(rb"\.[a-z]")  # as in a mailbox, and not where a sentence begins
 
 _STRING = re.compile(rb'"([^"\\]*+(?:\\.[^"\\]*+)*)"(:)?')
 _INDEX = re.compile(rb'"index":(\d{1,9})')  # tells apart answers that are streamed in turns
@@ -152,7 +153,9 @@ class _Text:
     def excuse_a_plain_tail(self) -> None:
         end = self._dropped + len(self.data)
         size = min(self.tail, end - self._excused)
-        if size and not self.is_shaped and _PLAIN.fullmatch(bytes(self.data[-size:])):
+        if not size or self.is_shaped or _DOTTED.search(self.data[-self.tail :]):
+            return
+        if _PLAIN.fullmatch(bytes(self.data[-size:])):
             self.tail, self._excused = 0, end
 
     def trim(self) -> None:
