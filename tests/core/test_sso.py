@@ -140,8 +140,23 @@ def test_what_is_remembered_has_a_quota_and_outlasts_the_token(monkeypatch):
     ],
 )
 def test_roles_end_with_the_settings_that_gave_them(tables, left):
-    ann = sign_in(core_with(), groups=["owners", "staff"])
-    assert sso_identities.present_roles(SsoSettings.model_validate(tables), ann) == left
+    ann = sign_in(core := core_with(), groups=["owners", "staff"])
+    settings = SsoSettings.model_validate(tables)
+    assert sso_identities.present_roles(core.authority, settings, ann) == left
+
+
+def test_removed_workload_has_no_role_though_a_group_gives_the_same():
+    core = core_with()
+    job, without = sign_in(core, **WORKLOAD), core_with(audience="", workloads=[]).process
+
+    def roles():
+        return sso_identities.present_roles(core.authority, core.process.settings.sso, job)
+
+    assert roles() == {ROLE_CALLER}
+    core.process = without
+    assert not roles()
+    sign_in(core, sub="job", groups=["staff"])  # which the issuer now says is a person
+    assert roles() == {ROLE_CALLER}
 
 
 RULE = {"email": "*@bank.example", "name": "bank-risk-*", "roles": ["caller"]}

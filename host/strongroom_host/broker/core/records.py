@@ -184,6 +184,12 @@ class UsedToken(Record, frozen=True):
     expires: datetime
 
 
+class EnrolledWorkload(Record, frozen=True):
+    """Marks an identity as a workload, so that it is not taken for a person once it is unlisted."""
+
+    id: str  # the identity's
+
+
 class LastRestore(Record, frozen=True):
     """It forgot which tokens were used after its backup."""
 

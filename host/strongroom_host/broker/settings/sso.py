@@ -168,13 +168,6 @@ class SsoSettings(RootModel[dict[_TableName, Issuer]]):
         """The table that may give this name."""
         return next((table for table, pattern in self._names() if _gives(pattern, name)), None)
 
-    def roles_on_offer(self, table: str, subject: str) -> frozenset[int]:
-        """The most that today's settings could give that subject."""
-        if not (issuer := self.root.get(table)) or not subject.startswith(issuer.subject("")):
-            return frozenset()
-        workload = issuer.workload(subject.removeprefix(issuer.subject("")))
-        return workload.role_numbers if workload else issuer.roles_of(issuer.groups)
-
     def _names(self) -> Iterable[tuple[str, str]]:
         for table, issuer in self.root.items():
             yield from [(table, f"{table}-*")] * bool(issuer.client_id)

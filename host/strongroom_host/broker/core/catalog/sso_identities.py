@@ -16,7 +16,13 @@ from typing import Any
 from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import identities, names
-from strongroom_host.broker.core.records import Certificate, LastRestore, Name, UsedToken
+from strongroom_host.broker.core.records import (
+    Certificate,
+    EnrolledWorkload,
+    LastRestore,
+    Name,
+    UsedToken,
+)
 from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
 from strongroom_host.broker.settings.sso import Issuer, SignedToken, SsoSettings
 from strongroom_proto import pem, sso
@@ -63,7 +69,7 @@ def sign_in(tx: Transaction, token: SignedToken, nonce: str) -> SignIn | Strongr
     if not identity and not roles:
         raise no_roles
     name = workload.name if workload else identity.name if identity else _first_name(tx, token)
-    identity = _enrol(tx, token.table, issuer.subject(sub), name, roles)
+    identity = _enrol(tx, token.table, sub, name, roles)
     _remember(tx, token, identity, good_until)
     return SignIn(identity.id, timedelta(seconds=life)) if roles else no_roles
 
@@ -74,15 +80,24 @@ def holder_of(authority: Authority, issuer: Issuer, token: SignedToken) -> Ident
     return authority.find_by(Identity, company_subject=f"{token.table} {subject}")
 
 
-def present_roles(settings: SsoSettings, identity: Identity) -> frozenset[int]:
+def present_roles(
+    authority: Authority, settings: SsoSettings, identity: Identity
+) -> frozenset[int]:
     """Those of its last sign-in, but for any that the settings have stopped giving."""
-    return settings.roles_on_offer(identity.company, identity.subject) & {*identity.roles}
+    issuer = settings.root.get(identity.company)
+    if not issuer or not identity.subject.startswith(prefix := issuer.subject("")):
+        return frozenset()
+    if workload := issuer.workload(identity.subject.removeprefix(prefix)):
+        return workload.role_numbers & {*identity.roles}
+    if authority.find(EnrolledWorkload, identity.id):
+        return frozenset()
+    return issuer.roles_of(issuer.groups) & {*identity.roles}
 
 
 def with_present_roles(authority: Authority, settings: SsoSettings, actor: Actor) -> Actor:
     if not identities.signs_in(identity := authority.get(Identity, actor.id)):
         return actor
-    if not (roles := present_roles(settings, identity)):
+    if not (roles := present_roles(authority, settings, identity)):
         raise _refused(f"The identity '{identity.name}' no longer has any role.", "Sign in again.")
     return replace(actor, roles=roles)
 
@@ -92,9 +107,8 @@ def enrol_workloads(tx: Transaction) -> list[str]:
     problems = []
     for table, issuer in tx.settings.sso.root.items():
         for workload in issuer.workloads:
-            subject = issuer.subject(workload.subject)
             try:
-                _enrol(tx, table, subject, workload.name, workload.role_numbers)
+                _enrol(tx, table, workload.subject, workload.name, workload.role_numbers)
             except StrongroomError as error:
                 problems.append(f"In [sso.{table}]: {error}")
     return problems
@@ -171,7 +185,9 @@ def _first_name(tx: Transaction, token: SignedToken) -> str:
     return f"{token.table}-{label}--{pem.subject_fingerprint(token.table, subject)[:10]}"
 
 
-def _enrol(tx: Transaction, table: str, subject: str, name: str, roles: frozenset[int]) -> Identity:
+def _enrol(tx: Transaction, table: str, sub: str, name: str, roles: frozenset[int]) -> Identity:
+    issuer = tx.settings.sso.root[table]
+    subject = issuer.subject(sub)
     identity = tx.find_by(Identity, company_subject=f"{table} {subject}")
     if identity and identity.revoked:
         message = f"The identity '{identity.name}' has been revoked."
@@ -179,15 +195,18 @@ def _enrol(tx: Transaction, table: str, subject: str, name: str, roles: frozense
     if tx.find_by(Identity, live_name=name) not in (None, identity):
         raise _refused(f"The name '{name}' is someone else's.", _SETTINGS)
     if not identity:
-        if tx.count(Identity, company=table) >= (
-            most := tx.settings.sso.root[table].max_identities
-        ):
+        if tx.count(Identity, company=table) >= (most := issuer.max_identities):
             raise _refused(f"[sso.{table}] has reached its `max_identities`, {most}.", _SETTINGS)
-        return identities.create(tx, name, roles, new_id("id"), company=table, subject=subject)
-    if (identity.name, frozenset(identity.roles)) != (name, roles):
+        identity = identities.create(tx, name, roles, new_id("id"), company=table, subject=subject)
+    elif (identity.name, frozenset(identity.roles)) != (name, roles):
         identities.record_name(tx, name, identity.id, table, subject)
         shown = identities.role_names(sorted(roles))
         tx.log("identity.changed", identity=identity.id, name=name, roles=shown)
+    mark = tx.find(EnrolledWorkload, identity.id)
+    if issuer.workload(sub) and not mark:
+        tx.put(EnrolledWorkload(identity.id))
+    elif mark and not issuer.workload(sub):
+        tx.drop(mark)
     return identity
 
 

@@ -162,7 +162,7 @@ def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signat
     found = []
     for signer_id, signed in sorted(proposal.signatures.items()):
         if identities.signs_in(signer := tx.get(Identity, signer_id)):
-            stands = ROLE_OWNER in sso_identities.present_roles(tx.settings.sso, signer)
+            stands = ROLE_OWNER in sso_identities.present_roles(tx, tx.settings.sso, signer)
         elif signer.company:
             stands = tx.process.still_an_owner(signer.company, signer.subject, signed.certificate)
             stands &= not company_crls.has_revoked(tx, signer.company, signed.certificate.encode())
