@@ -5,24 +5,33 @@ import os
 import re
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPSConnection
+from itertools import product
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
+import grpc
 import jwt
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 
 from strongroom import Client, StrongroomError, _enrolment
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
+from strongroom._sso import browser
+from strongroom._sso.profile import SignedIn
 from strongroom._sso.provider import Provider
+from strongroom_host.broker.api.server import _SERVICES
 from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from strongroom_host.broker.trust.strangers import is_a_stranger
 from strongroom_proto import pem, sso
-from strongroom_proto.transport import Credentials
+from strongroom_proto.transport import Credentials, connect
 from strongroom_proto.v1 import identity_pb2
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from tests import forks
@@ -176,9 +185,8 @@ def test_rotated_key_is_picked_up_and_a_withdrawn_one_dropped(site, provider):
     applicant.sign_in(by_the_old)
 
 
-def test_stranger_can_call_nothing_else_fill_no_log_and_cause_few_fetches(site, provider):
+def test_strangers_tokens_fill_no_log_and_cause_few_fetches(site, provider):
     applicant, key = applicant_at(site), pem.new_key()
-    guest = Credentials(site.address, applicant.ca, sso.GUEST_CERTIFICATE, sso.guest_key())
     before = len(site.log()), site.output, provider.key_fetches, datetime.now(UTC)
 
     def attempt(number):
@@ -188,14 +196,6 @@ def test_stranger_can_call_nothing_else_fill_no_log_and_cause_few_fetches(site, 
     with ThreadPoolExecutor(20) as threads:
         list(threads.map(attempt, range(20)))
     assert provider.key_fetches - before[2] <= (datetime.now(UTC) - before[3]).seconds + 1
-    with fails("ROLE_REFUSED"):
-        who(guest)
-    own = x509.load_pem_x509_certificate(guest.certificate.encode())
-    signer = pki.Issued(load_pem_private_key(guest.key.encode(), None), own, "")
-    brokers_name = x509.load_pem_x509_certificate(guest.ca.encode()).subject.rfc4514_string()
-    for made in (signer.leaf("a.example"), signer.intermediate(brokers_name).leaf("a.example")):
-        with pytest.raises(StrongroomError):
-            who(replace(guest, certificate=made.chain, key=pem.key_pem(made.key)))
     assert len(site.log()) == before[0]
     assert "issuer" not in site.output.removeprefix(before[1])
 
@@ -204,6 +204,56 @@ def test_stranger_can_call_nothing_else_fill_no_log_and_cause_few_fetches(site, 
     with fails("UNAUTHENTICATED"):  # which is as unknown, and is still logged
         who(Credentials.of(invitation))
     assert site.log()[-1]["kind"] == "call.refused"
+
+
+def test_guest_and_what_its_key_signs_in_the_admins_name_get_nothing_at_any_door(
+    site, stores, tmp_path
+):
+    admin = Profiles(site.home).load("admin")
+    guest = Credentials(site.address, admin.ca, sso.GUEST_CERTIFICATE, sso.guest_key())
+    own, ca, admins = (
+        x509.load_pem_x509_certificate(text.encode())
+        for text in (guest.certificate, admin.ca, admin.certificate)
+    )
+    signer = pki.Issued(load_pem_private_key(guest.key.encode(), None), own, "")
+    name = admins.subject.rfc4514_string()
+    forgers = signer, signer.intermediate(ca.subject.rfc4514_string())
+    forged = [forger.leaf(f"strongroom:{who(admin).id}", subject=name) for forger in forgers]
+    callers = [
+        guest,
+        *(replace(guest, certificate=each.chain, key=pem.key_pem(each.key)) for each in forged),
+    ]
+    services = [
+        *_SERVICES,
+        *(
+            each
+            for file in (health_pb2, reflection_pb2)
+            for each in file.DESCRIPTOR.services_by_name.values()
+        ),
+    ]
+    paths = [f"/{each.full_name}/{method.name}" for each in services for method in each.methods]
+    for_the_admin = [("strongroom-caller-bin", admin.certificate.encode())]
+    refusals = {"UNAUTHENTICATED", "PERMISSION_DENIED", "UNAVAILABLE", "UNIMPLEMENTED"}
+    entries, let_in = len(site.log()), set()
+    for caller in callers:
+        with connect(caller) as channel:
+            for path, metadata in product(paths, ([], for_the_admin)):
+                call = channel.unary_stream(path)(b"", timeout=20, metadata=metadata)
+                with suppress(grpc.RpcError):
+                    list(call)
+                if call.code().name not in refusals:
+                    let_in.add((caller is guest, bool(metadata), path.rpartition("/")[2]))
+    assert let_in == {(True, False, "ListIssuers"), (True, False, "SignIn")}
+
+    for caller in () if stores else callers:
+        (file := tmp_path / "own.pem").write_text(caller.certificate + caller.key)
+        (tls := ssl.create_default_context(cadata=admin.ca)).load_cert_chain(file)
+        link = HTTPSConnection(site.http, context=tls)
+        with nullcontext() if caller is guest else suppress(OSError):  # TLS may refuse those
+            path = "/strongroom.v1.BrokerService/GetStatus"
+            link.request("POST", path, "{}", {"Content-Type": "application/json"})
+            assert link.getresponse().status in (401, 403)
+    assert len(site.log()) == entries
 
 
 def test_companys_certificate_is_no_strangers_but_one_that_it_signed_is():
@@ -256,6 +306,43 @@ def test_token_for_a_sealed_broker_is_sent_nowhere_without_a_trust_file(site, pr
         "does not hold a JWT"
         in command("login", *site.sso, "--token-file", file, site=site, code=2).text
     )
+
+
+@pytest.mark.parametrize(
+    ("sealed", "own", "other"), [(True, "/sealed", "/callback"), (False, "/callback", "/sealed")]
+)
+def test_code_for_a_sealed_broker_comes_back_only_to_a_login_with_a_trust_file(
+    site, provider, sealed, own, other
+):
+    applicant, local = applicant_at(site), build_opener(ProxyHandler({}))
+    client, sub = Provider(applicant.issuer(""), "strongroom"), provider.person("staff")
+
+    def browse(url):
+        back = provider.sign_in(url, sub)
+        with pytest.raises(OSError, match="404") if own in back else nullcontext():
+            local.open(back.replace(own, other))
+        assert own in back
+        local.open(back).close()
+
+    with ThreadPoolExecutor(1) as thread:
+        visits = []
+        token = browser.id_token(
+            client,
+            replace(applicant, sealed=sealed),
+            0,
+            lambda url: visits.append(thread.submit(browse, url)),
+        )
+    visits[0].result()
+    applicant.sign_in(token)
+
+
+def test_broker_that_was_sealed_at_the_last_login_needs_a_trust_file_whatever_it_says(
+    site, command, tmp_path
+):
+    own = replace(Profiles(site.home).load("admin"), sealed=True)
+    (profiles := Profiles(tmp_path)).reserve("ann")
+    profiles.save("ann", SignedIn(**vars(own), issuer="bank"))
+    assert "No token was sent" in command("login", *site.sso[:5], "--issuer", "none", code=2).text
 
 
 def test_workload_signs_in_over_http(site, provider, stores, tmp_path):

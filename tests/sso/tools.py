@@ -32,7 +32,7 @@ from tests.site import unique
 AUDIENCE = "strongroom-sealed-test"  # which needs --trust
 GROUPS = {"owners": ["owner"], "staff": ["caller"], "audit": ["auditor"], "ops": ["admin"]}
 WORKLOADS = "reports", "scorer", "leaver"
-_CALLBACK = "http://127.0.0.1/callback"  # on any port
+_CALLBACK, _SEALED = "http://127.0.0.1/callback", "http://127.0.0.1/sealed"  # on any port
 
 
 def server_certificate(folder, name):
@@ -67,7 +67,7 @@ class Provider:
         self.settings = {"people": {}, "seconds": 600, "keys": [new_jwk()], "clients": []}
         for name in ("strongroom", "wiki"):
             self.settings["clients"].append(
-                person | {"client_id": name, "redirect_uris": [_CALLBACK]}
+                person | {"client_id": name, "redirect_uris": [_CALLBACK, _SEALED]}
             )
         self.change(
             clients=[

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from strongroom._sso.exchange import Applicant
 from strongroom._sso.provider import CodeFlow, Provider
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -14,21 +15,32 @@ _MINUTES = 10
 _SILENT = logging.Logger("requests", logging.CRITICAL)
 
 
-def id_token(provider: Provider, nonce: str, port: int, show: Callable[[str], None]) -> str:
-    """`show` is given the URL to open."""
+def id_token(
+    provider: Provider, applicant: Applicant, port: int, show: Callable[[str], None]
+) -> str:
+    """`show` is given the URL to open.
+
+    A false broker can name a false provider, which sends the browser on to the real one and is then
+    handed its code. So a sealed broker's codes come to a path of their own (RFC 8252, section
+    8.10), which is served only if a steward has vouched for the broker.
+    """
+    path = "/sealed" if applicant.sealed else "/callback"
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError:
         message = f"The login cannot listen on port {port}."
         raise StrongroomError(Code.UNSUPPORTED, message, "Choose another --port.") from None
     with listener:
-        flow = provider.begin(f"http://127.0.0.1:{listener.getsockname()[1]}/callback", nonce)
+        back = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
+        flow = provider.begin(back, applicant.nonce)
         show(flow.url)
-        query = asyncio.run(_wait_for_the_browser(listener, flow))
+        query = asyncio.run(_wait_for_the_browser(listener, path, flow))
     return provider.finish(flow, query)
 
 
-async def _wait_for_the_browser(listener: socket.socket, flow: CodeFlow) -> dict[str, str]:
+async def _wait_for_the_browser(
+    listener: socket.socket, path: str, flow: CodeFlow
+) -> dict[str, str]:
     answers = asyncio.Queue[dict[str, str]]()
 
     async def callback(request: web.Request) -> web.Response:
@@ -39,10 +51,9 @@ async def _wait_for_the_browser(listener: socket.socket, flow: CodeFlow) -> dict
         return web.Response(text="You can close this tab. The terminal says how it went.\n")
 
     app = web.Application()
-    app.router.add_get("/callback", callback)
-    await (
-        runner := web.AppRunner(app, access_log=None, logger=_SILENT, shutdown_timeout=1)
-    ).setup()
+    app.router.add_get(path, callback)
+    runner = web.AppRunner(app, access_log=None, logger=_SILENT, shutdown_timeout=1)
+    await runner.setup()
     try:
         await web.SockSite(runner, listener).start()
         return await asyncio.wait_for(answers.get(), _MINUTES * 60)

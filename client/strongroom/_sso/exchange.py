@@ -71,23 +71,23 @@ class Applicant:
                 Code.INVALID_ARGUMENT, message, "Save only the token in it."
             ) from None
         audiences = map(str, sso.audiences_in(claims))
-        self._require_trust(any(name.startswith(sso.SEALED_AUDIENCE) for name in audiences))
+        self.require_trust(any(name.startswith(sso.SEALED_AUDIENCE) for name in audiences))
         self._list_issuers()
         return self.sign_in(token)
 
-    def _list_issuers(self) -> list[pb.Issuer]:
-        with self._as_guest() as broker:
-            listed = broker.ListIssuers(pb.ListIssuersRequest(), timeout=_SECONDS)
-        self._require_trust(listed.sealed)
-        return list(listed.issuers)
-
-    def _require_trust(self, is_sealed: bool) -> None:
+    def require_trust(self, is_sealed: bool) -> None:
         if is_sealed and not self.sealed:
             message = (
                 "Signing in to a sealed broker needs a steward's trust file. No token was sent."
             )
             hint = "Ask your own steward for one, and give --trust FILE."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+
+    def _list_issuers(self) -> list[pb.Issuer]:
+        with self._as_guest() as broker:
+            listed = broker.ListIssuers(pb.ListIssuersRequest(), timeout=_SECONDS)
+        self.require_trust(listed.sealed)
+        return list(listed.issuers)
 
     @property
     def _private_key(self) -> EllipticCurvePrivateKey:

@@ -38,6 +38,7 @@ def log_in(name: str, applicant: Applicant | None, way: Way) -> tuple[str, Ident
             message = "The first login needs --address and --ca."
             raise wrong_usage(message, "To log in again, name the profile with --as.")
         applicant = Applicant(before.address, before.ca, before.sealed)
+    applicant.require_trust(_was_sealed(profiles, applicant))
     if name:  # before a token is used
         _make_room(profiles, name, applicant)
     token_file, issuer, used = way.token_file or (before and before.token_file), "", ""
@@ -59,6 +60,12 @@ def log_in(name: str, applicant: Applicant | None, way: Way) -> tuple[str, Ident
     return name, identity
 
 
+def _was_sealed(profiles: Profiles, applicant: Applicant) -> bool:
+    """By an earlier sign-in, which a false broker with the same name in its CA could replace."""
+    saved = filter(None, (_signed_in(profiles, name) for name in profiles.names()))
+    return any(own.sealed and pem.broker_of(own.ca) == pem.broker_of(applicant.ca) for own in saved)
+
+
 def _make_room(profiles: Profiles, name: str, applicant: Applicant) -> None:
     """Only a sign-in to the same broker is replaced, as another sign-in can make it again."""
     old = _signed_in(profiles, name)
@@ -74,7 +81,7 @@ def _persons_token(applicant: Applicant, issuer_name: str, way: Way) -> tuple[st
     provider = Provider(issuer, issuer.client_id)
     if way.device:
         return issuer.name, provider.by_device(applicant.nonce, _show_code)
-    return issuer.name, browser.id_token(provider, applicant.nonce, way.port, _open)
+    return issuer.name, browser.id_token(provider, applicant, way.port, _open)
 
 
 def _show_code(url: str, code: str) -> None:
