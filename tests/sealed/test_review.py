@@ -12,6 +12,7 @@ import pytest
 import tomli_w
 
 from strongroom_host.broker.settings.measured import NAME, PUBLIC_CAS, Measured
+from strongroom_host.broker.settings.sso import Issuer
 from strongroom_host.image.folder import read_folder
 from strongroom_host.image.store import Store
 from strongroom_host.steward import review
@@ -62,6 +63,20 @@ def test_companys_ca_is_shown_by_its_whole_fingerprint(image, tmp_path):
     ca = outside.make_ca(tmp_path / "ca.pem").read_text()
     said = "\n".join(review.describe(with_company(image, ca).facts))
     assert f"{digest_of(ca)}, can sign in as anyone of the company bank." in said
+
+
+def test_issuers_fixed_keys_are_shown_as_a_way_to_sign_in(image):
+    keys = json.dumps({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": "the-operators"}]})
+    issuer = Issuer(issuer="https://a.bank", jwks=keys, client_id="a", groups={"a": ["owner"]})
+
+    def change(data):
+        public = json.loads(data)
+        public["settings"]["sso"] = {"bank": Issuer(**issuer.model_dump()).model_dump()}
+        return Measured(**public).write()
+
+    said = "\n".join(review.describe(with_file(image, NAME, change).facts))
+    assert "So can whoever holds a key in `jwks`" in said
+    assert "the-operators" in said
 
 
 @pytest.mark.parametrize("names", [{"crl": "company-bank.pem"}, {"ca": "/image/app/other.pem"}])

@@ -185,10 +185,15 @@ def _describe_issuer(facts: Facts, table: str) -> list[str]:
     prefix = f"{_SETTING}{table}."
     own = {name.removeprefix(prefix): facts[name] for name in facts if name.startswith(prefix)}
     keys = "Its keys are fetched over TLS, for which any of the public CAs can vouch."
-    if jwks := json.loads(own.pop("jwks")):
-        keys = f"Its keys are fixed, with the SHA-256 {hashlib.sha256(jwks.encode()).hexdigest()}."
+    if json.loads(own["jwks"]):
+        keys = "So can whoever holds a key in `jwks`: compare each with what the issuer publishes."
     elif json.loads(own["ca"]):
         keys = "Its keys are fetched over TLS, under its own CA alone."
+    if json.loads(own["client_id"]):
+        keys += (
+            " Whoever controls a client that is named here can be anyone who signs in to it: check"
+            " at the issuer that each serves this broker alone."
+        )
     if own.get("require_nonce") == "false":
         keys += " A person who logs in with --device and no trust file could be impersonated."
     return [
