@@ -9,6 +9,8 @@ from urllib.parse import quote, urlencode
 import pytest
 
 from strongroom._profiles import Profiles
+from strongroom_proto.pem import subject_fingerprint
+from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 from strongroom_tower import shared
 from tests.site import fails, free_port, pinned
 from tests.sso.tools import applicant_at, server_certificate
@@ -36,6 +38,9 @@ def served(site, provider):
         return link.getresponse()
 
     options = "--url", url, "--listen", f"127.0.0.1:{port}", "--tls-cert", own
+    if not site.stewards:
+        site.cli("trust", "export", trust := site.folder / "exported.json")
+        options += "--trust", trust
     with tower(site, *site.sso, *options, "--client-secret", secret):
         yield SimpleNamespace(url=url, ask=ask)
 
@@ -123,6 +128,40 @@ def test_two_people_each_have_their_own_rights_and_session(site, provider, serve
             )
             assert b"other.example" not in page.read()
     assert profiles == {path: path.read_bytes() for path in site.home.glob("profiles/*")}
+
+
+def test_two_owners_sign_in_their_inboxes_each_with_their_own_key(site, provider, served, browser):  # noqa: F811
+    subs, people = [provider.person("owners", "staff") for _ in range(2)], []
+    for sub in subs:
+        identity, own = (applicant := applicant_at(site)).sign_in(provider.id_token(sub, applicant))
+        Profiles(site.home).save(identity.name, own)
+        people.append(identity)
+    first, second = people
+    data, to_second = site.dataset(b"the ledger", profile=first.name), f"bank:{second.subject}"
+    known = f"{second.name}@{subject_fingerprint('bank', second.subject)}"
+    site.cli("dataset", "owners", data, "--add", known, "--quorum", 2, "--as", first.name)
+    with site.connect(first.name) as broker:  # which proposes it, and signs nothing
+        asked = CreateGrantRequest(dataset=data, agent=pinned(site.scripted()), caller=to_second)
+        proposal = broker.policies.CreateGrant(asked).proposal
+    path, entries = f"/inbox/proposals/{proposal}", len(site.log())
+    with (
+        signed_in(browser, served, subs[0], path) as one,
+        signed_in(browser, served, subs[1], path) as two,
+    ):
+        for tab, notice in (one, "1 of 2 owners have signed"), (two, "it is now in force"):
+            tab.get_by_role("button", name="Sign exactly this").click(timeout=60_000)
+            assert notice in tab.locator(".notice").inner_text()
+    log = site.log()[entries:]
+    issued = [
+        (each["identity_id"], each["sha256"])
+        for each in log
+        if each["kind"] == "certificate.issued"
+    ]
+    signed = [
+        (each["actor"], each["certificate"]) for each in log if each["kind"] == "proposal.signed"
+    ]
+    assert (signed, [signer for signer, _ in signed]) == (issued, [first.id, second.id])
+    assert site.run("return 1", data, profile=second.name).result == 1
 
 
 def test_sign_in_ends_only_in_the_browser_that_began_it(provider, served):

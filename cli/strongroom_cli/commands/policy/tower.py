@@ -73,7 +73,8 @@ def tower(
             message = "With --sso, give --url and --tls-cert, and neither --port nor --as."
             raise wrong_usage(message, "See `strongroom tower --help`.")
         place = shared_tower.Place.of(url, listen, tls_cert, tls_key or tls_cert)
-        applicant = applicant_at(address, ca, trust)
+        # Any trust file serves for checking receipts. Only a steward's vouches for the broker.
+        applicant = applicant_at(address, ca, trust if pinned and pinned.ca else None)
         _until_stopped(shared_tower.serving(place, applicant, issuer, client_secret, open_tower))
         return
     if any((address, ca, url, listen, tls_cert, tls_key, issuer, client_secret)):
