@@ -58,9 +58,9 @@ def recognise(authority: Authority, sha256: str, now: datetime) -> Actor | None:
         or certificate.expires < now
         or not is_live(authority, certificate.identity_id)
     ):
-        raise StrongroomError(
-            Code.UNAUTHENTICATED, "This certificate is revoked, replaced, expired or already used."
-        )
+        message = "This certificate is revoked, replaced, expired or already used."
+        hint = "Ask an admin for a new invitation. If you use single sign-on, sign in again."
+        raise StrongroomError(Code.UNAUTHENTICATED, message, hint)
     identity = authority.get(Identity, certificate.identity_id)
     roles = frozenset(() if certificate.invitation else identity.roles)
     actor = Actor(identity.id, identity.name, roles, sha256, certificate.invitation)
