@@ -71,6 +71,7 @@ def test_issuers_fixed_keys_are_shown_as_a_way_to_sign_in(image):
 
     def change(data):
         public = json.loads(data)
+        # Read twice, as a release's settings are, so that a default of 300 is 300.0.
         public["settings"]["sso"] = {"bank": Issuer(**issuer.model_dump()).model_dump()}
         return Measured(**public).write()
 
