@@ -11,8 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 from strongroom._connection import Connection, pages, stream
-from strongroom._importing import naming
-from strongroom._importing.origins import Found, subject
+from strongroom._importing.origins import File, Found, subject
 from strongroom._pseudonyms import hiding
 from strongroom._sending import PATIENCE, HiddenFile, LocalFile, Progress, Sender, Span
 from strongroom._source import Source, first_few
@@ -30,6 +29,10 @@ _APPLE_DOUBLE = b"\x00\x05\x16\x07"  # how a ._NAME that macOS writes begins (RF
 _OFFICE_SUFFIX = re.compile(r"\.(doc|dot|xl|pp|pot)\w{0,2}", re.IGNORECASE)
 _LARGEST_OFFICE_LOCK = 256  # it holds a user's name, twice
 _PAGE = 500
+_NAME_IT = (
+    "Give new rows a file of their own with --file-name, such as the day's date. To restate a "
+    "file, name it with --replace too. For a full export, leave out --append."
+)
 _MIXING = "Make the recovery key with `age-keygen -pq` for a post-quantum dataset, else without."
 
 
@@ -114,7 +117,7 @@ def add_dataset(
         notice(text)
 
     replacing.check(replace, append)
-    replacing.require_restated(replace, paths := sorted(found))
+    replacing.require_restated(replace, sorted(found))
     if left_out:
         notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
     kinds = {pb.KEY_TYPE_HYBRID if key.post_quantum else pb.KEY_TYPE_X25519 for key in recovery}
@@ -134,12 +137,11 @@ def add_dataset(
     header = pb.CreateDatasetVersionRequest.Header(dataset=name, folder=source.folder)
     header.append_to = dataset.latest.number if append else 0
     header.replace.extend(replace)
-    needs_a_place, kept = (
-        source.unnamed and not replace,
-        {*paths} - replacing.matching(replace, paths),
-    )
-    held = {} if needs_a_place else _held_files(broker, header, kept)
-    if header.append_to and not replace and not needs_a_place:
+    if source.unnamed and header.append_to and not replace:
+        (origin,) = found.values()
+        found = {_only_path(broker, dataset, origin): origin}
+    held = _held_files(broker, header, {*found} - replacing.matching(replace, sorted(found)))
+    if header.append_to and not replace:
         count = dataset.latest.file_count + len(found) - len(held)
         limits.check_at_most(count, limits.MAX_FILES, "The number of files", "")
     with ExitStack() as stack:
@@ -154,11 +156,9 @@ def add_dataset(
             files = {path: HiddenFile(found[path], file) for path, file in hidden.files.items()}
             for warning in (warnings := hidden.warnings):
                 notice(f"Warning: {warning}")
-        if needs_a_place and header.append_to:
-            files = _placed(broker, dataset, files, stack, note)
         for path, stored in held.items():
             files[path] = files[path].rereadable(stack)
-            _require_start(files[path], stored)
+            _require_start(files[path], stored, source.unnamed)
         if not (files := {path: file for path, file in files.items() if not file.is_sent}):
             return Added(dataset, 0, 0, left_out=left_out, warnings=warnings, notes=notes)
 
@@ -291,48 +291,40 @@ def _held_files(
     return {file.path: file for page in listed for file in page.files if file.path in paths}
 
 
-def _placed(
-    broker: Connection,
-    dataset: pb.Dataset,
-    files: dict[str, LocalFile],
-    stack: ExitStack,
-    note: Callable[[str], None],
-) -> dict[str, LocalFile]:
-    """An appended stream with no name, under the path that it gets."""
-    ((own, file),) = files.items()
-    last, new = naming.places(broker, dataset, own)
-    spans = [Span(each.size_bytes, each.sha256) for each in last.segments] if last else []
-    if last and not all(span.sha256 for span in spans):
-        note(
-            f"Under this quorum, it cannot be checked that {file.path} does not repeat {last.path}."
-        )
-    elif last:
-        if (file := file.rereadable(stack)).match(spans) == len(spans):
-            note(f"The data starts with all of {last.path}, so only what follows that is new.")
-            file.in_version = len(spans)
-            return {last.path: file}
-        file.spans = []
-    note(f"The data goes into a new file, {new}.")
-    return {new: file}
+def _only_path(broker: Connection, dataset: pb.Dataset, stream: File) -> str:
+    """A stream with no name can only continue a dataset's one file.
+
+    As a new file it could add rows twice: nothing tells new rows from a restated or repeated
+    export.
+    """
+    if dataset.latest.file_count != 1:
+        message = f"{subject(stream)} needs a file name to be appended to '{dataset.name}'."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, _NAME_IT)
+    request = pb.ListDatasetFilesRequest(dataset=f"{dataset.name}@{dataset.latest.number}")
+    return broker.datasets.ListDatasetFiles(request).files[0].path
 
 
-def _require_start(file: LocalFile, held: pb.DatasetFile) -> None:
+def _require_start(file: LocalFile, held: pb.DatasetFile, unnamed: bool) -> None:
     """Appending never changes or drops a byte."""
     if not all(segment.sha256 for segment in held.segments):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"Another owner uploaded '{held.path}', or the broker is sealed, so {file.path} "
             "cannot be compared with it.",
-            "Under a quorum, append only new files. An ordinary broker also takes those that you "
-            "alone uploaded.",
+            _NAME_IT
+            if unnamed
+            else "Under a quorum, append only new files, or restate this one with --replace. An "
+            "ordinary broker also compares those that you alone uploaded.",
         )
     spans = [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
     file.in_version = len(spans)
     if file.match(spans) < len(spans):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"{subject(file.path)} does not start with what the dataset holds under that name.",
-            "Give new rows a file name of their own, name a restated file or folder with "
+            f"{subject(file.path)} does not start with what the dataset holds as '{held.path}'.",
+            _NAME_IT
+            if unnamed
+            else "Give new rows a file name of their own, name a restated file or folder with "
             "--replace, or leave out --append to make a version from these files alone.",
         )
 

@@ -145,41 +145,38 @@ async def test_stream_is_read_on_one_thread(site, name, stored):
     assert stored(name) == bytes(3 << 20)
 
 
-def test_appended_stream_is_a_new_file_unless_it_continues_the_last(client, name, stored):
+def test_stream_with_no_name_only_continues_the_one_file_so_no_row_comes_twice(
+    client, name, stored
+):
     def append(data, **options):
         return client.add_dataset(name, io.BytesIO(data), append=True, **options)
 
     append(b"1\n", file_name="ledger.csv")
-    assert append(b"1\n2\n").uploaded_bytes == 2
+    assert [append(b"1\n2\n").uploaded_bytes for _ in range(2)] == [2, 0]
+    corrected, reordered, earlier = io.BytesIO(b"1\n9\n3\n"), io.BytesIO(b"2\n1\n"), iter([b"1\n"])
+    for export in (corrected, reordered, earlier, frame(ANN)):
+        with fails("INVALID_ARGUMENT", "does not start with") as caught:
+            client.add_dataset(name, export, append=True)
+        assert "--file-name" in caught.value.hint
     assert stored(name) == b"1\n2\n"
-    assert "The data goes into a new file, stream_000003.csv." in append(b"3\n").notices
-    assert (append(b"3\n").version, append(b"3\n4\n").version) == (3, 4)
-    append(b"3\n4\n5\n"), append(b"6\n")
-    for _ in range(2):
-        assert append(b"7\n", file_name="stream_000008.csv").version == 7
-    with fails("INVALID_ARGUMENT", "The stream does not start with"):
-        append(b"8\n", file_name="ledger.csv")
-    with fails("ALREADY_EXISTS", "stream_000008.csv"):
-        append(b"8\n")
-    assert stored(name) == {
-        "ledger.csv": b"1\n2\n",
-        "stream_000003.csv": b"3\n4\n5\n",
-        "stream_000006.csv": b"6\n",
-        "stream_000008.csv": b"7\n",
-    }
+    days = ["monday", "tuesday", "monday"]  # the same rows on two days, and then a retry
+    assert [append(b"3\n", file_name=day).version for day in days] == [3, 4, 4]
+    with fails("INVALID_ARGUMENT", "needs a file name"):
+        append(b"1\n2\n")
+    assert stored(name) == {"ledger.csv": b"1\n2\n", "monday": b"3\n", "tuesday": b"3\n"}
 
 
 def test_command_appends_from_a_pipe_and_a_command_and_keeps_its_text(site, do, name, stored):
     do("dataset", "add", name, "--from-command", "PASSWORD=sesame echo 1")
     reading, writing = os.pipe()
-    os.write(writing, b"2\n"), os.close(writing)
+    os.write(writing, b"1\n2\n"), os.close(writing)
     do("dataset", "add", name, f"/dev/fd/{reading}", "--append")
     os.close(reading)
     odd = "$(touch hacked).csv"
     do("dataset", "add", name, "--from-command", "echo 3 # sesame", "--append", "--file-name", odd)
     said = do("dataset", "add", name, "--from-command", "echo oh >&2; false", "--json", code=1)
     assert said["error"]["message"].endswith("stderr: 'oh'")
-    assert stored(name) == {"stream": b"1\n", "stream_000002": b"2\n", odd: b"3\n"}
+    assert stored(name) == {"stream": b"1\n2\n", odd: b"3\n"}
     assert not Path("hacked").exists()
     assert "sesame" not in json.dumps(site.log())
     for file in filter(Path.is_file, (site.home / "broker").glob("*")):
@@ -229,7 +226,10 @@ def test_every_source_hides_columns_and_appends_with_no_plaintext_on_disk(
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: (spools / unique("kept")).open("w+b"))
     notes = client.add_dataset(name, **first, **HIDE).notices
     assert notes[0].startswith(f"The key of the tokens is in {site.home}")
-    assert client.add_dataset(name, **source_of(BO), **HIDE, append=True).uploaded_files == 1
+    more = {} if isinstance(first.get("source"), str) else {"file_name": "z.parquet"}
+    assert (
+        client.add_dataset(name, **source_of(BO), **more, **HIDE, append=True).uploaded_files == 1
+    )
     spooled = [file.read_bytes() for file in spools.iterdir()]
     assert len(spooled) == 2
     assert not any(word in data for data in spooled for word in (b"Ann Lee", b"person_", b"Marsh"))
@@ -282,7 +282,13 @@ def test_under_a_quorum_the_sdk_signs_its_upload_and_nothing_else(site, do, clie
     bob, digest = site.identity("owner").name, key_fingerprint if site.stewards else fingerprint
     known = f"{bob}@{digest(Profiles(site.home).load(bob).certificate)}"
     do("dataset", "owners", name, "--add", known, "--quorum", 2)
-    sources = {"from_command": "echo 2"}, {"source": frame(BO)}, {"source": put({"a": b"1"})}
+    with Client(bob, home=site.home) as other, fails("INVALID_ARGUMENT", "cannot be compared"):
+        other.add_dataset(name, io.BytesIO(ANN), append=True)
+    sources = (
+        {"from_command": "echo 2", "file_name": "b"},
+        {"source": frame(BO), "file_name": "c.parquet"},
+        {"source": put({"a": b"1"})},
+    )
     for version, source in enumerate(sources, 2):
         added = client.add_dataset(name, **source, append=True)
         assert (added.version, latest(site, name)) == (None, version - 1)
