@@ -56,7 +56,10 @@ def get_lineage(tx: Transaction, request: pb.GetLineageRequest) -> pb.GetLineage
     dataset = datasets.named(tx, request.dataset.partition("@")[0])
     if not tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR):
         datasets.owned(tx, dataset.name)
-    start = datasets.look_up(tx, request.dataset)
+    reference, last = request.dataset, datasets.latest_number(dataset)
+    if last and "@" not in reference and not datasets.current(tx, dataset):
+        reference += f"@{last}"  # all are withdrawn, and its owners need to see what they went into
+    start = datasets.look_up(tx, reference)
     held = bound_by([], with_ancestors(tx, [start]))
     made = {blocks.name_of(tx, derived.dataset_id) for derived in derived_from(tx, dataset.id)}
     response = pb.GetLineageResponse(
