@@ -28,20 +28,22 @@ class _Asked(NamedTuple):
 class SmallFiles:
     """Fetches small segments many at a time, once the agent reads them in order.
 
+    It fetches more as the order keeps up, so that skipping about wastes little.
     It holds only ciphertext, which `Reader` authenticates. If threads race, a read is repeated.
     """
 
     def __init__(self, inputs: Mapping[str, Any], link: Link) -> None:
         self._inputs, self._link = inputs, link
         self._held: dict[int, bytes] = {}
-        self._last = -2
+        self._last, self._ahead = -2, 1
 
     def take(self, number: int) -> bytes | None:
         follows, self._last = number == self._last + 1, number
-        if (sealed := self._held.pop(number, None)) or not follows:
+        if sealed := self._held.pop(number, None):
             return sealed
+        self._ahead = min(self._ahead * 8, MAX_TOGETHER) if follows else 1
         ends = [0]
-        for later in range(number, number + MAX_TOGETHER):
+        for later in range(number, number + self._ahead):
             if later not in self._sizes or ends[-1] + self._sizes[later] > MAX_BODY:
                 break
             ends.append(ends[-1] + self._sizes[later])
