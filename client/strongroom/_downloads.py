@@ -1,8 +1,13 @@
 """Saving a version of a dataset: all of it, or nothing."""
 
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import IO, Any
 
 from strongroom._connection import Connection
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -19,26 +24,41 @@ def download(
     if not place.parent.is_dir():
         raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {place.parent}.")
     with broker.errors(), tempfile.TemporaryDirectory(dir=place.parent, prefix=".get-") as staging:
-        steps = broker.datasets.ReadDataset(pb.ReadDatasetRequest(dataset=dataset))
-        header, file = next(steps).header, (top := Path(staging, "all"))
+        (header, replies), top = _begin(broker, dataset), Path(staging, "all")
         if header.folder:
             top.mkdir(mode=0o700)
         done = 0
-        for step in steps:
-            if step.HasField("file"):
-                file = _new_file(top, step.file) if header.folder else top
-                file.touch(0o600, exist_ok=False)
-            else:
-                with file.open("ab") as opened:
-                    progress(done := done + opened.write(step.data))
+        with ExitStack() as closing:
+            for step in chain.from_iterable(each.several.parts or [each] for each in replies):
+                if step.HasField("file"):
+                    closing.close()
+                    file = closing.enter_context(_create(top, step.file if header.folder else ""))
+                else:
+                    progress(done := done + file.write(step.data))
         top.rename(place)
     return header
 
 
-def _new_file(top: Path, path: str) -> Path:
+def _begin(
+    broker: Connection, dataset: str, takes_several: bool = True
+) -> tuple[pb.ReadDatasetResponse.Header, Iterator[Any]]:
+    request = pb.ReadDatasetRequest(dataset=dataset, takes_several=takes_several)
+    try:
+        with broker.errors():
+            replies = broker.datasets.ReadDataset(request)
+            return next(replies).header, replies
+    except StrongroomError as error:
+        if error.code != Code.UNSUPPORTED or not takes_several:
+            raise
+    return _begin(broker, dataset, False)  # from a broker of an earlier release
+
+
+def _create(top: Path, path: str) -> IO[bytes]:
     """An agent may have chosen the path. Some systems take C:x for a drive, or A for a."""
-    if not (file := top / check_path(path)).is_relative_to(top) or file.exists():
-        message = f"This system cannot hold a file named {quoted(path)} beside the others."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Get the dataset on Linux.")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file
+    if (file := top / check_path(path) if path else top).is_relative_to(top):
+        if not file.parent.is_dir():
+            file.parent.mkdir(parents=True)
+        with suppress(FileExistsError):
+            return open(file, "xb", opener=partial(os.open, mode=0o600))
+    message = f"This system cannot hold a file named {quoted(path)} beside the others."
+    raise StrongroomError(Code.UNSUPPORTED, message, "Get the dataset on Linux.")

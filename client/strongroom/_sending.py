@@ -15,7 +15,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ SEGMENT = 64 << 20
 PATIENCE = 60.0  # seconds
 
 _FEW_FILES = 100
+_TOGETHER, _SMALL = 256, 16 << 10  # so many parts share a message, if none has more bytes
 _PASSING = (
     Code.BROKER_UNREACHABLE,
     Code.STORAGE_FAILED,
@@ -238,7 +239,7 @@ class Sender:
         if (resumed := sum(segment.size_bytes for segment in kept)) > self.resumed_bytes:
             self._notice(f"Carrying on after the {format_size(resumed)} that the broker has.")
         self.resumed_bytes = resumed
-        return self._stream(header, SEGMENT)
+        return self._stream(header, SEGMENT, upload.takes_several)
 
     def _usable(self, held: Iterable[Segment]) -> list[Segment]:
         by_path, kept = defaultdict(list), []
@@ -251,7 +252,7 @@ class Sender:
             kept += by_path[path][: count - file.in_version]
         return kept
 
-    def _stream(self, header: Request.Header, most: int) -> pb.Dataset:
+    def _stream(self, header: Request.Header, most: int, together: bool = False) -> pb.Dataset:
         unsent = {name: file for name, file in self._files.items() if not file.is_sent}
         overhead = len(next(age.seal(io.BytesIO().read, *self._recipients)))
         header.size_bytes = sum(
@@ -261,13 +262,17 @@ class Sender:
         is_piped = any(file.is_pipe for file in unsent.values())
         total = 0 if is_piped else self.resumed_bytes + header.size_bytes
 
-        def requests() -> Generator[Request, None, None]:
-            yield Request(header=header)
+        def parts() -> Generator[UploadPart, None, None]:
             done = self.resumed_bytes
             for name, file in unsent.items():
                 for part in file.sealed(name, self._recipients, most):
                     self._progress(done := done + len(part.data), total)
-                    yield Request(part=part)
+                    yield part
+
+        def requests() -> Generator[Request, None, None]:
+            yield Request(header=header)
+            with closing(parts()) as each:
+                yield from _together(each) if together else (Request(part=part) for part in each)
             for file in self._files.values():
                 file.require_unchanged(file.spans)
             self.before_commit()
@@ -317,6 +322,26 @@ def _stream_from_this_thread(
     finally:
         call.cancel()
         waiting.put(None)
+
+
+def _together(parts: Iterable[UploadPart]) -> Iterator[Request]:
+    """A message costs more than sealing a small file does.
+
+    A large part goes at once, and so does the one after it, which may tell that its file is whole.
+    """
+    waiting, follows_a_large_one, size = list[UploadPart](), False, 0
+    for part in parts:
+        is_large = (length := len(part.data)) > _SMALL
+        waiting.append(part)
+        size += length
+        if is_large or follows_a_large_one or len(waiting) == _TOGETHER or size > limits.PIECE:
+            yield (
+                Request(several=Request.Parts(parts=waiting)) if waiting[1:] else Request(part=part)
+            )
+            waiting, size = [], 0
+        follows_a_large_one = is_large
+    if waiting:
+        yield Request(several=Request.Parts(parts=waiting))
 
 
 def _in_pieces(chunks: Iterable[bytes]) -> Iterator[UploadPart]:

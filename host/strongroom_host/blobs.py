@@ -49,6 +49,20 @@ def at_once(work: Callable[[_T], _U], items: Collection[_T]) -> list[_U]:
         return [*pool.map(work, items)]
 
 
+def _in_shares(work: Callable[[_T], object], items: Sequence[_T]) -> None:
+    """`at_once`, for work so short that handing each item to a thread would double it."""
+    shares = [items[first::AT_ONCE] for first in range(min(AT_ONCE, len(items)))]
+    at_once(lambda share: [*map(work, share)], shares)
+
+
+def _linked(file: Path, name: Path) -> bool:
+    try:
+        os.link(file, name)
+    except OSError:
+        return False
+    return True
+
+
 def _process(pid: int | str) -> str:
     """With its start time (proc_pid_stat(5), field 22), as a pid alone is reused."""
     try:
@@ -155,7 +169,8 @@ class Blobs:
             start = file.tell()
             file.write(data)
             # This starts the disk on it, so that the last flush has little left to do.
-            os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+            if start or len(data) > io.DEFAULT_BUFFER_SIZE:
+                os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
 
     def read_back(self, staged: Path) -> IO[bytes]:
         """All that is appended to it, before or later."""
@@ -192,10 +207,13 @@ class Blobs:
     def adopt_all_for_now(self, staged: Sequence[tuple[Path, str]]) -> None:
         """`adopt_for_now`, of files with their digests. The folder is flushed only once."""
         self._unclaimed.mkdir(exist_ok=True)
+        first = None
         for file, digest in staged:
-            (self._unclaimed / self._own(digest).name).touch()
+            mark = self._unclaimed / self._own(digest).name
+            if not (first and _linked(first, mark)):  # which costs far less than a new file
+                (first := mark).touch()
             file.chmod(0o555)
-        at_once(self._sync, [file for file, _ in staged])
+        _in_shares(self._sync, [file for file, _ in staged])
         for file, digest in staged:
             file.replace(self._own(digest))
         self._sync(self._folder)
@@ -216,13 +234,12 @@ class Blobs:
         """Quick enough for a transaction, whatever the size. `purge` does the rest."""
         self._bin.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
-            self.path(digest).replace(self._bin / digest)
+            os.replace(self.path(digest), f"{self._bin}/{digest}")
 
     def purge(self, digests: Iterable[str]) -> None:
         """Those were discarded. In a folder, so is all else that is in the bin."""
         if discarded := list(self._bin.glob("*")):
-            for path in discarded:
-                path.unlink(missing_ok=True)
+            _in_shares(lambda path: path.unlink(missing_ok=True), discarded)
             self._sync(self._folder)
             self._sync(self._bin)
 

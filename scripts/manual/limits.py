@@ -68,7 +68,7 @@ STORED = {
     f"at most {size(compiler.MAX_FILE)}",
     "A version of a dataset": f"{size(limits.MAX_DATASET)}, and {limits.MAX_FILES:,} files and "
     f"appends to files, in {limits.MAX_SEGMENTS:,} segments",
-    "Files in an upload that is not resumable": f"{limits.MAX_FILES_AT_ONCE:,}",
+    "Parts in one message of an upload": f"{limits.MAX_PARTS:,}",
     "Paths and keys of the files of a run's inputs": size(files.MAX_DESCRIBED),
     "Replaced by appends": f"{limits.MAX_REPLACING:,} paths named by one, and "
     f"{limits.MAX_REPLACED:,} segments since the last whole upload",

@@ -223,6 +223,26 @@ def test_keys_that_do_not_fit_one_message_come_in_several():
     assert _key_release.keys_in(iter(replies)) == sealed
 
 
+def test_resuming_deletes_a_few_segments_at_a_time_and_is_whole_after_each(core, monkeypatch):
+    monkeypatch.setattr(resumable_uploads, "_DROPPED_AT_ONCE", 2)
+    header = Header(dataset="ledger", resumable={"attempt": "first"})
+    dataset_id = core.do("owner", resumable_uploads.take_over, header, None, None)
+    core.do("owner", resumable_uploads.record, dataset_id, "first", segments(*"abcdefg"), None)
+    again = {"attempt": "next", "continues": "first", "keep": [2, 7]}
+    header, left = Header(dataset="ledger", size_bytes=1000, resumable=again), []
+    rival = core.do("owner", dataset_uploads.steps_to_take_over, core.opener, header)
+    for step in core.do("owner", dataset_uploads.steps_to_take_over, core.opener, header):
+        core.do("owner", resumable_uploads.take_over, *step, None)
+        core.rows = [row for row in core.rows if row[1] not in step[1].dropped]
+        (upload,) = core.authority.every(Upload)
+        held = core.do("owner", files.waiting, core.opener, upload)
+        left.append("".join(segment.path for segment in held))
+    assert left == ["bdefg", "bfg", "bg"]
+    assert (upload.attempt, upload.reserved) == ("next", upload.held + 1000)
+    with fails("CONFLICT"):
+        core.do("owner", resumable_uploads.take_over, *next(rival), None)
+
+
 def test_reply_about_an_unfinished_upload_stops_at_what_fits(core, monkeypatch):
     monkeypatch.setattr(limits, "MAX_RESPONSE", limits.PIECE + 200)
     header = Header(dataset="ledger", resumable={"attempt": "first"})
@@ -235,7 +255,7 @@ def test_reply_about_an_unfinished_upload_stops_at_what_fits(core, monkeypatch):
 
 @pytest.mark.parametrize(
     ("header", "kept", "most"),
-    [(Header(), 0, 10_000), (Header(resumable={}), 0, 100_000), (Header(resumable={}), 99_999, 1)],
+    [(Header(), 0, 100_000), (Header(resumable={}), 0, 100_000), (Header(resumable={}), 99_999, 1)],
 )
 def test_first_file_past_the_limit_is_refused_as_it_begins(header, kept, most):
     begun = dataset_uploads.Begun(header, None, None, None, None, kept)

@@ -10,8 +10,11 @@ import pytest
 
 from strongroom import Client, _sending, _uploads
 from strongroom._profiles import Profiles
+from strongroom_proto import limits
 from strongroom_proto.pem import fingerprint, key_fingerprint
 from strongroom_proto.v1 import dataset_pb2 as pb
+from strongroom_wire.age import files as age
+from strongroom_wire.age.keys import Recipient
 from tests.lifecycle.tools import described, logged, opened
 from tests.site import fails, pinned, unique, write_files
 from tests.storage.tools import held, interrupted, noise, sha256, stored
@@ -67,6 +70,16 @@ def test_restated_partition_is_counted_once_and_its_receipt_verifies(site, do, a
     do("verify", "receipt", "--trust", "trust")
     (entry,) = logged(site, "dataset.added", dataset=described(site, name).id, version=2)
     assert (entry["replaced"]["files"], entry["replaced"]["size"]) == (2, 2)
+
+
+def test_download_from_a_broker_that_does_not_know_of_several_parts(site, do, monkeypatch):
+    def with_a_later_field(real=pb.ReadDatasetRequest, *, dataset, takes_several):
+        return real.FromString(real(dataset=dataset).SerializeToString() + b"x\1" * takes_several)
+
+    do("grant", name := site.dataset(FIRST), "--get", "uploads")
+    monkeypatch.setattr(pb, "ReadDatasetRequest", with_a_later_field)
+    do("dataset", "get", name, "copy")
+    assert {path: Path("copy", path).read_text() for path in FIRST} == FIRST
 
 
 def test_sdk_restates_a_partition_from_a_stream(site):
@@ -194,14 +207,46 @@ def test_small_files_are_fetched_together_and_read_right_in_any_order(site):
         link._ask = lambda fields, ask=link._ask: asked.append(fields) or ask(fields)
         def read(path): return hashlib.sha256(ctx.open(path, "rb").read()).hexdigest()
         paths = ctx.files("data")
-        return [*map(read, paths)], len(asked), [*map(read, paths[::-1])][::-1]
+        skipped = [read(path) for path in paths[30:32]] and asked.pop()["count"]
+        asked.clear()
+        return [*map(read, paths)], len(asked), [*map(read, paths[::-1])][::-1], skipped
     """
-    forwards, reads, backwards = site.run(code, name).result
+    forwards, reads, backwards, skipped = site.run(code, name).result
     assert forwards == backwards == [*map(sha256, files.values())]
     assert reads < 10
+    assert skipped == 8  # two files in order are no reason to fetch all the rest
     for beyond in ("-1, 1", "5, 0", "64, 2", "3, 2", "5, 20"):
         with fails("CHANNEL_BROKEN", "was not given"):
             site.run(f"ctx._reader('', [])._link.read_together({beyond})", name)
+
+
+def test_stream_that_is_not_resumable_may_have_more_files_than_one_transaction_records(site):
+    name, count, Request = (
+        unique("many"),
+        limits.MAX_FILES_AT_ONCE + 2,
+        pb.CreateDatasetVersionRequest,
+    )
+    with site.connect() as broker:
+        creating = pb.CreateDatasetRequest(name=name, key_type=pb.KEY_TYPE_X25519)
+        recipient = Recipient.parse(broker.datasets.CreateDataset(creating).dataset.recipient)
+        data = {"data": b"".join(age.seal(io.BytesIO(b"1").read, recipient))}
+        parts = [part for number in range(count) for part in ({"file": str(number)}, data)]
+
+        def send(parts, most=limits.MAX_PARTS):
+            several = ({"parts": parts[at : at + most]} for at in range(0, len(parts), most))
+            steps = Request(header={"dataset": name}), *(Request(several=each) for each in several)
+            with broker.errors():
+                return broker.datasets.CreateDatasetVersion(iter(steps)).dataset.latest
+
+        with fails("TOO_LARGE", "parts in one message"):
+            send(parts[:1002], 1001)
+        with fails("INVALID_ARGUMENT", "'1' was refused"):
+            send([*parts[:3], *parts[4:6], {"commit": True}])
+        with fails("INVALID_ARGUMENT", "out of order"):
+            send([*parts[:2], *parts[:2], {"commit": True}])
+        made = send([*parts, {"commit": True}])
+    assert (made.number, made.file_count, made.size_bytes) == (1, count, count)
+    assert held(site, name).version == 1
 
 
 def test_large_upload_that_is_abandoned_leaves_nothing(site, do):

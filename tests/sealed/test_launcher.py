@@ -124,7 +124,7 @@ def test_no_canary_and_no_key_is_on_the_hosts_side(site, tmp_path):
 
 def test_upload_that_the_launcher_swaps_is_refused(site):
     with cheating(site, "uploads"), fails("DATA_CORRUPT", "was being uploaded"):
-        site.dataset(b"the owner's own")
+        site.dataset(b"the owner's own" * 2000)  # a small file is checked without being read back
 
 
 @pytest.mark.parametrize(("how", "words"), [("source", "source"), ("manifest", "settings")])

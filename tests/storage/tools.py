@@ -68,6 +68,7 @@ def after(count, action, site, name, profile=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_sending, "_in_pieces", watched)
+        patch.setattr(_sending, "_TOGETHER", 1)  # or the last few would not have left yet
         yield begun
 
 

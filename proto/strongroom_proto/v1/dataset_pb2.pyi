@@ -460,7 +460,9 @@ class CreateDatasetVersionRequest(_message.Message):
         """Of the age files in this stream, if known, so that the quota can refuse them at once."""
         @_builtins.property
         def resumable(self) -> Global___CreateDatasetVersionRequest.Resumable:
-            """Needed for more than 10,000 files."""
+            """Without this, a stream of over 10,000 files is still recorded as it arrives, and so takes over
+            the caller's earlier upload to the dataset.
+            """
 
         @_builtins.property
         def pseudonyms(self) -> Global___Pseudonyms:
@@ -528,23 +530,47 @@ class CreateDatasetVersionRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Parts(_message.Message):
+        """The same as sending each by itself, and faster for small files. At most 1,000."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PARTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def parts(self) -> _containers.RepeatedCompositeFieldContainer[_upload_pb2.UploadPart]: ...
+        def __init__(
+            self,
+            *,
+            parts: _abc.Iterable[_upload_pb2.UploadPart] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HEADER_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
+    SEVERAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def header(self) -> Global___CreateDatasetVersionRequest.Header: ...
     @_builtins.property
     def part(self) -> _upload_pb2.UploadPart: ...
+    @_builtins.property
+    def several(self) -> Global___CreateDatasetVersionRequest.Parts: ...
     def __init__(
         self,
         *,
         header: Global___CreateDatasetVersionRequest.Header | None = ...,
         part: _upload_pb2.UploadPart | None = ...,
+        several: Global___CreateDatasetVersionRequest.Parts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "part", b"part", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "part", b"part", "several", b"several", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "part", b"part", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "part", b"part", "several", b"several", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "part"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "part", "several"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -630,6 +656,7 @@ class GetUploadResponse(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
+    TAKES_SEVERAL_FIELD_NUMBER: _builtins.int
     attempt: _builtins.str
     """The latest."""
     label: _builtins.str
@@ -637,6 +664,8 @@ class GetUploadResponse(_message.Message):
     """If that attempt committed, the version that it made."""
     proposal: _builtins.str
     """Or the proposal that it made, while that is open."""
+    takes_several: _builtins.bool
+    """Whether CreateDatasetVersion takes `several`. Earlier releases do not."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetUploadResponse.Segment]:
         """In the order in which they arrived. Each is on disk. Only the first, if not all fit a reply."""
@@ -649,10 +678,11 @@ class GetUploadResponse(_message.Message):
         segments: _abc.Iterable[Global___GetUploadResponse.Segment] | None = ...,
         version: _builtins.int = ...,
         proposal: _builtins.str = ...,
+        takes_several: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "label", b"label", "proposal", b"proposal", "segments", b"segments", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "label", b"label", "proposal", b"proposal", "segments", b"segments", "takes_several", b"takes_several", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -935,16 +965,20 @@ class ReadDatasetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATASET_FIELD_NUMBER: _builtins.int
+    TAKES_SEVERAL_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """NAME for the latest version, or NAME@VERSION."""
+    takes_several: _builtins.bool
+    """Lets the broker send `several`, which is faster for small files."""
     def __init__(
         self,
         *,
         dataset: _builtins.str = ...,
+        takes_several: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataset", b"dataset", "takes_several", b"takes_several"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -990,9 +1024,32 @@ class ReadDatasetResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Parts(_message.Message):
+        """The same as a reply for each."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PARTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def parts(self) -> _containers.RepeatedCompositeFieldContainer[_upload_pb2.UploadPart]:
+            """None is a commit."""
+
+        def __init__(
+            self,
+            *,
+            parts: _abc.Iterable[_upload_pb2.UploadPart] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HEADER_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    SEVERAL_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     """The path of the file whose data follows."""
     data: _builtins.bytes
@@ -1000,18 +1057,21 @@ class ReadDatasetResponse(_message.Message):
     def header(self) -> Global___ReadDatasetResponse.Header:
         """Comes first."""
 
+    @_builtins.property
+    def several(self) -> Global___ReadDatasetResponse.Parts: ...
     def __init__(
         self,
         *,
         header: Global___ReadDatasetResponse.Header | None = ...,
         file: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        several: Global___ReadDatasetResponse.Parts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "header", b"header", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "header", b"header", "several", b"several", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "header", b"header", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "header", b"header", "several", b"several", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "file", "data"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "file", "data", "several"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

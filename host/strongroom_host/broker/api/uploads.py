@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,9 +12,15 @@ from strongroom_host.broker.core.catalog import quotas
 from strongroom_host.broker.data.intake import Staged
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.upload_pb2 import UploadPart
 
 _Staged = TypeVar("_Staged", bound=Staged)
 _SMALL = 16 << 10
+_DISORDER = (
+    Code.INVALID_ARGUMENT,
+    "The upload is cut short, empty or out of order, so no version was added.",
+    "Send each file's path once, then its data, and end with a commit.",
+)
 
 
 @dataclass(frozen=True)
@@ -32,58 +38,64 @@ async def receive(
     stage: Callable[[str, Path], _Staged],
     folder: Path,
     allowed: Allowed,
-    keep: Callable[[_Staged], Awaitable[None]] | None = None,
+    keep: Callable[[_Staged], Awaitable[None]],
     other: Callable[[Any], None] | None = None,
-) -> list[_Staged]:
+) -> None:
     """Each piece is worked on while the next is read. `keep` is given each whole file."""
-    staged, paths, total = list[_Staged](), set[str](), 0
+    paths, total, numbers = set[str](), 0, itertools.count()
     working: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
+    file: _Staged | None = None
+    # Small files are written when their message ends, so that all of them need one thread.
+    unwritten, ended = b"", list[tuple[_Staged, bytes]]()
 
-    numbers = itertools.count()
-    unwritten = b""  # so that a small file needs a thread only once
-
-    async def finish(file: _Staged, rest: bytes) -> None:
-        await rpc.at_length(_finish, file, rest)
-        if keep:
-            await keep(file)
+    async def finish_ended() -> None:
+        await rpc.at_length(_finish, ended)
+        for whole, _ in ended:
+            await keep(whole)
+        ended.clear()
 
     try:
         while request := await rpc.read():
-            await asyncio.shield(working)
-            if (part := request.part.WhichOneof("part")) in ("file", "commit") and staged:
-                working, unwritten = asyncio.ensure_future(finish(staged[-1], unwritten)), b""
-                await asyncio.shield(working)
-            match part:
-                case "file" if allowed.segmented or request.part.file not in paths:
-                    paths.add(path := limits.check_path(request.part.file))
-                    allowed.check_files(paths)
-                    limits.check_at_most(len(paths), allowed.files, "The number of files", "")
-                    if allowed.segmented:  # `keep` has had them
-                        staged.clear()
-                    staged.append(stage(path, folder / str(next(numbers))))
-                case "data" if staged:
-                    data = request.part.data
-                    limits.check_at_most(total := total + len(data), allowed.size, allowed.what)
-                    quotas.require_within(allowed.room, total, allowed.what)
-                    if len(unwritten := unwritten + data) >= _SMALL:
-                        working, unwritten = (
-                            asyncio.ensure_future(_take(staged[-1], unwritten)),
-                            b"",
-                        )
-                case None if other and not request.HasField("part"):
-                    other(request)
-                case "commit" if (staged or other or allowed.segmented) and request.part.commit:
-                    limits.check_tree(paths)
-                    return staged
-                case _:
+            if not (parts := _parts_of(request)):
+                if not other:
                     break
+                other(request)
+            for part in parts:
+                await asyncio.shield(working)
+                if (kind := part.WhichOneof("part")) in ("file", "commit") and file:
+                    ended.append((file, unwritten))
+                    unwritten = b""
+                match kind:
+                    case "file" if allowed.segmented or part.file not in paths:
+                        paths.add(path := limits.check_path(part.file))
+                        allowed.check_files(paths)
+                        limits.check_at_most(len(paths), allowed.files, "The number of files", "")
+                        file = stage(path, folder / str(next(numbers)))
+                    case "data" if file:
+                        total += len(data := part.data)
+                        limits.check_at_most(total, allowed.size, allowed.what)
+                        quotas.require_within(allowed.room, total, allowed.what)
+                        if len(unwritten := unwritten + data) >= _SMALL:
+                            working, unwritten = asyncio.ensure_future(_take(file, unwritten)), b""
+                    case "commit" if (file or other or allowed.segmented) and part.commit:
+                        await asyncio.shield(working := asyncio.ensure_future(finish_ended()))
+                        return await rpc.at_length(limits.check_tree, paths)
+                    case _:
+                        raise StrongroomError(*_DISORDER)
+            if ended:
+                await asyncio.shield(working)
+                await asyncio.shield(working := asyncio.ensure_future(finish_ended()))
     finally:
         await outlast(working)
-    raise StrongroomError(
-        Code.INVALID_ARGUMENT,
-        "The upload is cut short, empty or out of order, so no version was added.",
-        "Send each file's path once, then its data, and end with a commit.",
-    )
+    raise StrongroomError(*_DISORDER)
+
+
+def _parts_of(request: Any) -> Sequence[UploadPart]:
+    if request.HasField("part"):
+        return [request.part]
+    parts = request.several.parts if hasattr(request, "several") else ()
+    limits.check_at_most(len(parts), limits.MAX_PARTS, "The number of parts in one message", "")
+    return parts
 
 
 async def outlast(work: "asyncio.Future[None]") -> None:
@@ -95,10 +107,9 @@ async def outlast(work: "asyncio.Future[None]") -> None:
         await ended
 
 
-def _finish(file: Staged, rest: bytes) -> None:
-    if rest:
-        file.append(rest)
-    file.finish()
+def _finish(ended: Sequence[tuple[Staged, bytes]]) -> None:
+    for file, rest in ended:
+        file.finish(rest)
 
 
 async def _take(file: Staged, data: bytes) -> None:

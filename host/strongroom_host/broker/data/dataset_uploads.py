@@ -3,7 +3,7 @@
 What takes longer with more files only reads, and so is done outside the serial step.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,9 +52,6 @@ class Begun:
         count = len(paths) - (bool(self.pseudonyms) and TABLE_PATH in paths)
         what = "The number of files and appends"
         limits.check_at_most(self.files_kept + count, limits.MAX_FILES, what, "")
-        if not self.header.HasField("resumable"):
-            what = "The number of files in an upload that is not resumable"
-            limits.check_at_most(count, limits.MAX_FILES_AT_ONCE, what, "")
 
     def stage(self, blobs: Blobs, path: str, file: Path) -> Sealed:
         is_table = pseudonyms.is_of_a_table(self.pseudonyms, path)
@@ -78,16 +75,18 @@ def commit(
     return dataset_versions.commit(tx, begun.header, prepared, usage.room(tx))
 
 
-def kept_by(tx: StoreTransaction, keys: Keys, header: Header) -> Kept | None:
+def steps_to_take_over(
+    tx: StoreTransaction, keys: Keys, header: Header
+) -> Iterator[tuple[Header, Kept | None]]:
     old = tx.find(Upload, tx.actor.id, datasets.owned(tx, header.dataset).id)
     if not old or not header.resumable.keep:
-        return None
-    return resumable_uploads.kept_of(old, files.waiting(tx, keys, old), header)
+        return iter([(header, None)])
+    return resumable_uploads.in_steps(old, files.waiting(tx, keys, old), header)
 
 
-def take_over(tx: StoreTransaction, begun: Begun, kept: Kept | None) -> str:
+def take_over(tx: StoreTransaction, begun: Begun, step: Header, kept: Kept | None) -> str:
     _require_same_dataset(tx, begun)
-    return resumable_uploads.take_over(tx, begun.header, kept, usage.room(tx))
+    return resumable_uploads.take_over(tx, step, kept, usage.room(tx))
 
 
 def record(tx: StoreTransaction, dataset_id: str, attempt: str, added: Sequence[Segment]) -> None:
@@ -123,9 +122,13 @@ def get_upload(
     tx: StoreTransaction, keys: Keys, request: pb.GetUploadRequest
 ) -> pb.GetUploadResponse:
     if not (upload := tx.find(Upload, tx.actor.id, datasets.owned(tx, request.dataset).id)):
-        return pb.GetUploadResponse()
+        return pb.GetUploadResponse(takes_several=True)
     response = pb.GetUploadResponse(
-        attempt=upload.attempt, label=upload.label, version=upload.version, proposal=upload.proposal
+        attempt=upload.attempt,
+        label=upload.label,
+        version=upload.version,
+        proposal=upload.proposal,
+        takes_several=True,
     )
     # An owner who is also the operator could send another's stored file, and be told its hash.
     if tx.settings.sealed and datasets.quorum_of(tx, upload.dataset_id) > 1:

@@ -27,6 +27,7 @@ from strongroom_proto.errors import Code, StrongroomError
 _T = TypeVar("_T")
 _DROPPED, NOTED_FOR = tables.dropped_blobs.c.sha256, timedelta(days=2)
 _SEGMENT, _SEGMENTS_AT_ONCE = tables.segments.c, 500
+_PURGED_AT_ONCE = 5000  # blobs. Flushing their folder costs more the larger that is
 
 
 async def claim(
@@ -86,7 +87,7 @@ async def drop_discarded(store: Store) -> None:
     table = tables.discarded_blobs
 
     def some(tx: StoreTransaction) -> Sequence[str]:
-        return tx.connection.scalars(select(table).limit(1000)).all()
+        return tx.connection.scalars(select(table).limit(_PURGED_AT_ONCE)).all()
 
     def forget(tx: StoreTransaction, digests: Sequence[str]) -> None:
         tx.execute(table.delete().where(table.c.sha256.in_(digests)))
@@ -98,7 +99,8 @@ async def drop_discarded(store: Store) -> None:
         await store.transact(BROKER, StoreTransaction.drop, each)
     while digests := await store.consult(BROKER, some):
         await drop(store, digests)
-        await store.transact(BROKER, forget, digests)
+        for batch in batches(digests):
+            await store.transact(BROKER, forget, batch)
 
 
 async def discard_segments(store: Store, which: ColumnElement[bool]) -> None:
@@ -133,9 +135,10 @@ async def drop(store: Store, digests: Sequence[str]) -> None:
             tx.execute(tables.dropped_blobs.insert(), notes)
         return unnamed
 
-    for batch in [*batches(digests)] or [[]]:
-        discarded = await store.transact(BROKER, discard, batch) if batch else set()
-        await asyncio.to_thread(store.datasets.purge, discarded)
+    discarded = set[str]()
+    for batch in batches(digests):
+        discarded |= await store.transact(BROKER, discard, batch)
+    await asyncio.to_thread(store.datasets.purge, discarded)
     await asyncio.to_thread(store.datasets.settle, digests)
 
 

@@ -1,11 +1,9 @@
 """DatasetService: taking in a dataset's files, and handing them out."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
 
+from strongroom_host.broker.api import version_uploads
 from strongroom_host.broker.api.rpc import (
     Handler,
     Rpc,
@@ -13,9 +11,7 @@ from strongroom_host.broker.api.rpc import (
     transactional,
     with_keys,
 )
-from strongroom_host.broker.api.uploads import Allowed, outlast, receive
-from strongroom_host.broker.core.catalog import datasets, quotas, resumable_uploads
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.catalog import datasets, resumable_uploads
 from strongroom_host.broker.core.runs import downloads, lineage
 from strongroom_host.broker.data import (
     dataset_uploads,
@@ -25,14 +21,9 @@ from strongroom_host.broker.data import (
     unused_blobs,
     usage,
 )
-from strongroom_host.broker.data.dataset_uploads import Begun
-from strongroom_host.broker.data.intake import Sealed
-from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
-
-_BATCH, _BEHIND = 256, 100 << 20  # how many files, and bytes, may wait to be stored
-_GATHERING = 0.05  # seconds, so that small files share their flushes and their transaction
+from strongroom_proto.v1.upload_pb2 import UploadPart
 
 
 async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersionResponse:
@@ -43,69 +34,7 @@ async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersion
     broker, header = rpc.broker, first.header
     begun = await rpc.consult(dataset_uploads.begin, broker.keys, broker.listings, header)
     with broker.store.datasets.staging() as folder:
-        take = _in_segments if header.HasField("resumable") else _whole
-        return await take(rpc, begun, folder)
-
-
-async def _whole(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionResponse:
-    room = await rpc.consult(usage.room)
-    quotas.require_within(room, begun.header.size_bytes, "The upload")
-    allowed = Allowed("The upload", limits.MAX_SEALED, room, check_files=begun.check_files)
-    stage = partial(begun.stage, rpc.broker.store.datasets)
-    staged = await receive(rpc, stage, folder, allowed)
-    prepared = await rpc.at_length(begun.prepare, [file.segment for file in staged])
-    added = await _adopt(rpc, staged)
-    commit = partial(dataset_uploads.commit, begun=begun, prepared=prepared)
-    return await unused_blobs.claim(rpc.broker.store, rpc.actor, added, commit)
-
-
-async def _in_segments(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionResponse:
-    """Files are stored and recorded while later ones arrive, as many together as have waited."""
-    store, attempt, waiting = rpc.broker.store, begun.header.resumable.attempt, list[Sealed]()
-    kept = await rpc.consult(dataset_uploads.kept_by, rpc.broker.keys, begun.header)
-    dataset_id = await rpc.transact(dataset_uploads.take_over, begun, kept)
-    room = await rpc.consult(usage.room)
-    room = None if room is None else room + begun.header.size_bytes  # which it has reserved
-    await unused_blobs.drop_discarded(store)
-    storing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
-
-    async def store_waiting() -> None:
-        while waiting:
-            if len(waiting) < _BATCH and waiting[-1].size < limits.PIECE:
-                await asyncio.sleep(_GATHERING)
-            added = await _adopt(rpc, batch := waiting[:_BATCH])
-            record = partial(
-                dataset_uploads.record, dataset_id=dataset_id, attempt=attempt, added=added
-            )
-            await unused_blobs.claim(store, rpc.actor, added, record)
-            del waiting[: len(batch)]
-
-    async def keep(file: Sealed) -> None:
-        nonlocal storing
-        is_behind = len(waiting) > _BATCH or sum(upload.size for upload in waiting) > _BEHIND
-        if storing.done() or is_behind:
-            await asyncio.shield(storing)
-            storing = asyncio.ensure_future(store_waiting())
-        waiting.append(file)
-
-    try:
-        allowed = Allowed("The upload", limits.MAX_SEALED, room, True, begun.check_files)
-        await receive(rpc, partial(begun.stage, store.datasets), folder, allowed, keep)
-    finally:
-        await outlast(storing)
-    storing.result()
-    upload, added = await rpc.consult(
-        dataset_uploads.arrived, rpc.broker.keys, store.datasets, dataset_id, attempt
-    )
-    prepared = await rpc.at_length(begun.prepare, added)
-    return await rpc.transact(dataset_uploads.finish, begun, upload, prepared)
-
-
-async def _adopt(rpc: Rpc, staged: Sequence[Sealed]) -> list[Segment]:
-    """They are deleted again unless a version soon names them: see `unused_blobs`."""
-    adopt = rpc.broker.store.datasets.adopt_all_for_now
-    await rpc.at_length(adopt, [(each.file, each.digest) for each in staged])
-    return [each.segment for each in staged]
+        return await version_uploads.take(rpc, begun, folder)
 
 
 async def abandon_upload(rpc: Rpc, request: pb.AbandonUploadRequest) -> pb.AbandonUploadResponse:
@@ -133,9 +62,18 @@ async def read_dataset(rpc: Rpc, request: pb.ReadDatasetRequest) -> None:
     batches = files.in_batches(parts, rpc.broker.store.datasets)
     while batch := await asyncio.to_thread(next, batches, None):
         await rpc.consult(downloads.require_still_permitted, question)
-        for step in batch:
-            reply = pb.ReadDatasetResponse
-            await rpc.context.write(reply(file=step) if isinstance(step, str) else reply(data=step))
+        for reply in _replies(batch, request.takes_several):
+            await rpc.context.write(reply)
+
+
+def _replies(batch: list[str | bytes], together: bool) -> list[pb.ReadDatasetResponse]:
+    Reply = pb.ReadDatasetResponse
+    if not together or len(batch) == 1:
+        return [Reply(file=step) if isinstance(step, str) else Reply(data=step) for step in batch]
+    parts = (
+        UploadPart(file=step) if isinstance(step, str) else UploadPart(data=step) for step in batch
+    )
+    return [Reply(several=Reply.Parts(parts=parts))]
 
 
 HANDLERS: dict[str, Handler] = {

@@ -4,10 +4,11 @@ An identity has at most one for each dataset. Each stream is an attempt, and tak
 so that an earlier stream which some broker still believes in can add nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
+from strongroom_attestation.mandate import sha256
 from strongroom_host.broker.core.catalog import (
     blocks,
     dataset_versions,
@@ -29,6 +30,7 @@ _OVERTAKEN = (
     "Send one large upload to a dataset at a time.",
 )
 LIFE = timedelta(days=7)  # from when it was last added to
+_DROPPED_AT_ONCE = 5000  # segments
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,30 @@ def kept_of(old: Upload, held: Sequence[Segment], header: dataset_versions.Heade
     size, digest = sum(segment.stored for segment in kept), layers.digest_of(kept)
     dropped = [segment for segment in held if segment.part not in keep]
     return Kept(old.replace(segments=len(kept), held=size, digest=digest), dropped)
+
+
+def in_steps(
+    old: Upload, held: Sequence[Segment], header: dataset_versions.Header
+) -> Iterator[tuple[dataset_versions.Header, Kept]]:
+    """What to give `take_over`, in turn, so that no transaction deletes many segments.
+
+    Each step but the last is an attempt that sends nothing. So the upload is whole after any.
+    """
+    keep, asked = {*header.resumable.keep}, header.resumable
+    unwanted = [segment.part for segment in held if segment.part not in keep]
+    continues = asked.continues
+    while True:
+        (step := dataset_versions.Header()).CopyFrom(header)
+        step.resumable.continues = continues
+        if unwanted := unwanted[_DROPPED_AT_ONCE:]:
+            continues = sha256(f"{asked.attempt} {len(unwanted)}")[:32]
+            step.size_bytes, step.resumable.attempt = 0, continues
+            step.resumable.keep.extend(unwanted)
+        yield step, (kept := kept_of(old, held, step))
+        if not unwanted:
+            return
+        old, left = kept.upload.replace(attempt=continues), {*step.resumable.keep}
+        held = [segment for segment in held if segment.part in left]
 
 
 def take_over(
