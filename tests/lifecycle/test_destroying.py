@@ -43,7 +43,10 @@ def refusal(do, *arguments, code=3):
 
 @contextmanager
 def uploading(site, name, data=None):
-    """The block runs once the broker is receiving the file, and the commit follows it."""
+    """The block runs once the broker is receiving the file, and the commit follows it.
+
+    It must not be small, or it is not staged until it is whole.
+    """
     data = data or sealed(b"rows" * 9999, described(site, name).recipient)
     Request, go_on = dataset_pb2.CreateDatasetVersionRequest, threading.Event()
 
@@ -198,12 +201,12 @@ def test_only_an_owner_who_is_sure_destroys_even_an_empty_dataset(site, do, monk
 
 def test_file_that_another_dataset_also_holds_stays(site, do):
     first, second = site.dataset(), site.granted()
-    data = sealed(b"both", *(described(site, it).recipient for it in (first, second)))
+    data = sealed(b"both" * 9999, *(described(site, it).recipient for it in (first, second)))
     for name in (first, second):
         with uploading(site, name, data):
             pass
     do("dataset", "destroy", first, "--yes")
-    assert site.run(READ, second).result == "both"
+    assert site.run(READ, second).result == "both" * 9999
 
 
 def test_dataset_is_kept_until_its_date_which_only_moves_later(site, do):

@@ -5,10 +5,11 @@ import json
 import tarfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from strongroom import Client, _sending, _uploads
+from strongroom import Client, _downloads, _sending, _uploads
 from strongroom._profiles import Profiles
 from strongroom_proto import limits
 from strongroom_proto.pem import fingerprint, key_fingerprint
@@ -77,7 +78,7 @@ def test_download_from_a_broker_that_does_not_know_of_several_parts(site, do, mo
         return real.FromString(real(dataset=dataset).SerializeToString() + b"x\1" * takes_several)
 
     do("grant", name := site.dataset(FIRST), "--get", "uploads")
-    monkeypatch.setattr(pb, "ReadDatasetRequest", with_a_later_field)
+    monkeypatch.setattr(_downloads, "pb", SimpleNamespace(ReadDatasetRequest=with_a_later_field))
     do("dataset", "get", name, "copy")
     assert {path: Path("copy", path).read_text() for path in FIRST} == FIRST
 
