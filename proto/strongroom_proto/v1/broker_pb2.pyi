@@ -173,6 +173,7 @@ class GetStatusResponse(_message.Message):
     MEASUREMENT_FIELD_NUMBER: _builtins.int
     STEWARDS_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The broker's release of Strongroom."""
     simulated: _builtins.bool
@@ -191,6 +192,8 @@ class GetStatusResponse(_message.Message):
     """If it is sealed: the MRENCLAVE of its own image, in hex."""
     threshold: _builtins.int
     """How many of those must answer."""
+    history: _builtins.str
+    """Opaque text that changes with each restore, which loses the newest idempotency keys."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
@@ -229,10 +232,11 @@ class GetStatusResponse(_message.Message):
         measurement: _builtins.str = ...,
         stewards: _abc.Iterable[Global___Steward] | None = ...,
         threshold: _builtins.int = ...,
+        history: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brokers", b"brokers", "custody_unavailable", b"custody_unavailable", "identity", b"identity", "key", b"key", "measurement", b"measurement", "root", b"root", "sealed", b"sealed", "simulated", b"simulated", "stale_bases", b"stale_bases", "stewards", b"stewards", "threshold", b"threshold", "unready", b"unready", "version", b"version", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brokers", b"brokers", "custody_unavailable", b"custody_unavailable", "history", b"history", "identity", b"identity", "key", b"key", "measurement", b"measurement", "root", b"root", "sealed", b"sealed", "simulated", b"simulated", "stale_bases", b"stale_bases", "stewards", b"stewards", "threshold", b"threshold", "unready", b"unready", "version", b"version", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -157,6 +157,7 @@ class RunSpec(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """NAME runs the newest version that policy permits. NAME@MRENCLAVE runs that one."""
     task_json: _builtins.str
@@ -173,6 +174,10 @@ class RunSpec(_message.Message):
     session_id: _builtins.str
     """Makes this the next call of that session, which has fixed the agent, the inputs and the
     measurement. A session takes one call at a time.
+    """
+    history: _builtins.str
+    """GetStatus's `history`, from before the idempotency key was first sent. If the broker now has
+    another, a key that it knows still gives its outcome. Any other gets CONFLICT, and nothing runs.
     """
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -195,10 +200,11 @@ class RunSpec(_message.Message):
         idempotency_key: _builtins.str = ...,
         outputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         session_id: _builtins.str = ...,
+        history: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "expected_mrenclave", b"expected_mrenclave", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "outputs", b"outputs", "recipient", b"recipient", "session_id", b"session_id", "task_json", b"task_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "expected_mrenclave", b"expected_mrenclave", "history", b"history", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "outputs", b"outputs", "recipient", b"recipient", "session_id", b"session_id", "task_json", b"task_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -191,7 +191,7 @@ class EnrolledWorkload(Record, frozen=True):
 
 
 class LastRestore(Record, frozen=True):
-    """It forgot which tokens were used after its backup."""
+    """It forgot which tokens and idempotency keys were used after its backup."""
 
     KEY = ()
 

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.core.catalog import collateral, identities
 from strongroom_host.broker.core.governance import rebuilds
+from strongroom_host.broker.core.runs import idempotency
 from strongroom_host.broker.execution.workers import Use
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import master_key_rotation
@@ -46,6 +47,7 @@ def _as_stored(tx: StoreTransaction, keys: Keys) -> broker_pb2.GetStatusResponse
         warnings=filter(None, [*warnings, tx.process.stale_default]),
         custody_unavailable=not keys.keyring.available,
         identity=identities.describe(tx, tx.actor.id),
+        history=idempotency.history(tx),
         # A worker may not list agents.
         stale_bases=() if tx.actor.roles == {ROLE_WORKER} else rebuilds.stale_bases(tx),
     )

@@ -7,7 +7,7 @@ also holds each caller's recent ones. No change to the store can have one of tho
 from collections.abc import Callable
 from datetime import timedelta
 
-from strongroom_host.broker.core.records import KeyedRun, Run
+from strongroom_host.broker.core.records import KeyedRun, LastRestore, Run
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import RunSpec
@@ -28,14 +28,16 @@ def commitments(
     """
     if not spec.idempotency_key:
         return None
-    forms = [spec]
+    forms = [sent := RunSpec()]
+    sent.CopyFrom(spec)
+    sent.history = ""  # it is a condition, and no part of what is asked
     if session:
         alone = RunSpec(
             agent=session.agent,
             inputs=session.inputs,
             expected_mrenclave=session.expected_mrenclave,
         )
-        alone.MergeFrom(spec)
+        alone.MergeFrom(sent)
         alone.session_id = ""
         forms.append(alone)
     asked = (commit(form.SerializeToString(deterministic=True)) for form in forms)
@@ -50,6 +52,18 @@ def repeated(tx: Transaction, asked: Commitments | None) -> str:
         message = f"That idempotency key belongs to {earlier.run_id}, which asked something else."
         raise StrongroomError(Code.ALREADY_EXISTS, message, "Use a new key for a new request.")
     return earlier.run_id
+
+
+def history(tx: Transaction) -> str:
+    restore = tx.find(LastRestore)
+    return f"restored {restore.time.isoformat()}" if restore else "original"
+
+
+def require_history(tx: Transaction, expected: str) -> None:
+    """After a restore, a key that looks new may have been used since the backup."""
+    if expected and expected != history(tx):
+        message = "The broker was restored, and cannot tell whether this request has already run."
+        raise StrongroomError(Code.CONFLICT, message, "Check for its effects.")
 
 
 def claim(tx: Transaction, run: Run) -> None:

@@ -76,6 +76,7 @@ def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) ->
     validate(spec := asked.spec)
     if earlier := idempotency.repeated(tx, asked.commitments):
         return earlier
+    idempotency.require_history(tx, spec.history)
     targets = {
         name: outputs.target(tx, reference) for name, reference in sorted(spec.outputs.items())
     }
