@@ -7,13 +7,14 @@ from tests.warm.conftest import client, do  # noqa: F401
 
 
 @pytest.fixture(scope="module")
-def site(template, tmp_path_factory, backend):
+def site(template, tmp_path_factory, backend, stores):
     """Two runs fill a caller's queue, and four sessions their share."""
     folder = tmp_path_factory.mktemp("site")
     site = Site.copy_of(template, folder, backend, max_runs=4, sessions_per_caller=4)
+    site.moved(*stores)
     try:
         with outside.reachable_by(site):
-            yield site.start("--slots", "4")
+            yield (site.start_behind if stores else site.start)("--slots", "4")
     finally:
         site.stop()
 

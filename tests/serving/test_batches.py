@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import pytest
 from strongroom import AsyncClient, Client, Code, StrongroomError, _running
 from strongroom._batches import running
 from strongroom._serving import keeper
+from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from tests import forks
 from tests.lifecycle.tools import kill
 from tests.serving.tools import (
@@ -41,6 +43,11 @@ def batch(site, data, *options, tasks="tasks.jsonl"):
 
 def begun(site, arguments):
     return forks.Fork(arguments, site.env, [os.devnull, "said", "said"])
+
+
+def copy_database(source, target):
+    with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+        old.backup(new)
 
 
 def test_each_task_has_its_line_and_nothing_else_can_pass_for_the_batch(site, do):
@@ -78,7 +85,8 @@ def test_each_task_has_its_line_and_nothing_else_can_pass_for_the_batch(site, do
     ("options", "words"),
     [
         (["--batch", "tasks.jsonl"], "needs a file"),
-        (["--batch", "tasks.jsonl", "--out", "r", "--output", "x"], "takes no"),
+        (["--batch", "tasks.jsonl", "--out", "r", "--output", "x"], "would replace"),
+        (["--batch", "tasks.jsonl", "--out", "r", "--stream"], "takes no"),
         (["--parallel", 2], "options of --batch"),
         (["--batch", "tasks.jsonl", "--out", "r"], "one JSON document"),
     ],
@@ -102,6 +110,29 @@ def test_refusal_stops_the_batch_and_it_resumes_on_the_same_versions(site, do, m
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(open("tasks.jsonl", "rb")))  # noqa: SIM115
     do(*batch(site, data, "--parallel", 1, tasks="-"))
     assert (endings(), len(released(site, data))) == ([f"first{n}" for n in range(8)], 8)
+
+
+def test_dataset_that_needs_its_id_runs_until_its_version_is_withdrawn(site, do):
+    do("dataset", "destroy", name := site.dataset(), "--yes")
+    site.dataset(b"new", name)
+    data, caller = do("dataset", "show", name, "--json")["id"], site.identity("caller").name
+    do("grant", name, "--agent", pinned(site.scripted()), "--to", caller, "--max-runs", 1)
+    write_tasks(map(giving, range(2)))
+    arguments = batch(site, data, "--parallel", 1, "--as", caller)
+    assert "resumes" in do(*arguments, code=3).text
+    site.dataset(b"newer", name)
+    do("dataset", "withdraw", f"{name}@1", "--yes")
+    said = do(*arguments, code=3).text
+    assert ("line 2 and the rest" in said, "resumes" in said, endings()) == (True, False, [0])
+
+
+def test_reveal_that_cannot_work_leaves_no_batch_stuck(site, do):
+    data = site.granted()
+    write_tasks([giving(1)])
+    assert "Leave out --reveal" in do(*batch(site, data, "--reveal"), code=2).text
+    do(*batch(site, data))
+    assert "Empty results.jsonl" in do(*batch(site, data, "--reveal"), code=2).text
+    assert (endings(), len(released(site, data))) == ([1], 1)
 
 
 def test_map_gives_all_that_ran_and_does_not_burn_tasks(site, client, monkeypatch):
@@ -129,7 +160,9 @@ def test_map_gives_all_that_ran_and_does_not_burn_tasks(site, client, monkeypatc
     assert 3 <= len(endings()) < 10
 
 
-def test_map_with_no_file_gives_what_ran_behind_a_task_that_stopped_it(site, client, monkeypatch):
+def test_map_with_no_file_gives_what_ran_behind_a_task_that_stopped_it(
+    site, client, do, monkeypatch
+):
     run, data, has_run = _running.run, site.granted(), threading.Event()
 
     def losing_some(broker, spec, timeout):
@@ -150,13 +183,15 @@ def test_map_with_no_file_gives_what_ran_behind_a_task_that_stopped_it(site, cli
         "INTERNAL",
         "ran",
     ]
+    do("sessions", "close", *open_sessions(site))  # the lost call's, which closing could cancel
 
 
 def test_full_disk_loses_no_result_and_tokens_are_revealed(site, do):
     Path("people.csv").write_text("name\nAnn Lee\n")
     do("dataset", "add", data := "people", "people.csv", "--pseudonymise", "name")
     site.grant(data, site.scripted(), budgets={"reveals_in_total": 99})
-    write_tasks([{"code": "return [ctx.open('data').read().split()[1], ' ' * 999]"}] * 6)
+    named = {"code": "return [ctx.open('data').read().split()[1], ' ' * 999]"}
+    write_tasks([giving(b"\xff"), *[named] * 5])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
@@ -164,8 +199,9 @@ def test_full_disk_loses_no_result_and_tokens_are_revealed(site, do):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert ("cannot be written" in said.text, RESULTS.stat().st_size) == (True, 3000)
-    do(*batch(site, data, "--reveal", "--parallel", 1))
-    assert ([name for name, _ in endings()], len(released(site, data))) == (["Ann Lee"] * 6, 6)
+    do(*batch(site, data, "--reveal", "--parallel", 1), code=1)
+    assert endings() == ["INVALID_ARGUMENT", *[["Ann Lee", " " * 999]] * 5]
+    assert {line["run_id"] for line in lines()} == {run.id for run in released(site, data)}
 
 
 def test_killed_command_resumes_and_runs_no_task_twice(site, do, cage, server):
@@ -187,17 +223,47 @@ def test_killed_command_resumes_and_runs_no_task_twice(site, do, cage, server):
     assert not open_sessions(site)
 
 
+@pytest.mark.ordinary("It opens the state from outside.")
+def test_restore_to_just_before_a_task_was_sent_repeats_nothing(site, do, client, monkeypatch):
+    run, data, database = _running.run, site.granted(), site.home / "broker/broker.db"
+
+    def restoring_after_the_second(broker, spec, timeout):
+        if not spec.idempotency_key.endswith("-2") or Path("old").exists():
+            return run(broker, spec, timeout)
+        copy_database(database, "old")  # which has the batch's session and its last line's run
+        run(broker, spec, timeout)
+        site.stop()
+        copy_database("old", database)
+        site.transact(reconfirmation.after_a_restore, datetime.now(UTC))
+        code = site.transact(restore_lock.new_code)
+        site.start("--slots", "4")
+        holds = do("reconfirm", "--code", code, "--json")["holds"]
+        do("reconfirm", *(hold["digest"] for hold in holds))
+        raise StrongroomError(Code.BROKER_UNREACHABLE, "The answer was lost.")
+
+    def resume():
+        tasks, asked = map(giving, range(10)), {"inputs": {"data": data}, "parallel": 1}
+        client.map(pinned(site.scripted()), tasks, **asked, out=RESULTS)
+        return endings(), len(released(site, data))
+
+    monkeypatch.setattr(_running, "run", restoring_after_the_second)
+    with fails("CONFLICT", "stopped at line 2. The broker was restored"):
+        resume()
+    RESULTS.write_text("")  # so the lines do not show how far it got, and the first is fetched
+    assert resume() == ([0, *["INTERRUPTED"] * 7, 8, 9], 3)
+    assert not open_sessions(site)
+
+
 def test_killed_broker_stops_the_batch_and_a_restored_one_repeats_nothing(
     site, do, client, cage, server, monkeypatch
 ):
     cage.allow(server.url)
     monkeypatch.setattr(keeper, "PATIENCE", 0.3)
     database, agent = site.home / "broker/broker.db", pinned(site.scripted())
-    with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect("old")) as old:
-        live.backup(old)
+    copy_database(database, "old")
 
     def run(out):
-        tasks = [giving(0), held_by(server), *map(giving, range(2, 8))]
+        tasks = [giving(0), held_by(server), *map(giving, range(2, 10))]
         outcomes = client.map(agent, tasks, inputs={"data": cage.data}, out=out, parallel=1)
         return [each.error.code.name if each.error else each.result for each in outcomes]
 
@@ -210,17 +276,16 @@ def test_killed_broker_stops_the_batch_and_a_restored_one_repeats_nothing(
     for suffix in ("", ".batch"):
         shutil.copy(f"{RESULTS}{suffix}", f"copy{suffix}")
     site.start()
-    assert (run(RESULTS), len(server.seen)) == ([0, "INTERRUPTED", *range(2, 8)], 1)
+    assert (run(RESULTS), len(server.seen)) == ([0, "INTERRUPTED", *range(2, 10)], 1)
     if site.stewards:  # who would not let it go back
         return
 
     site.stop()
-    with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect("old")) as old:
-        old.backup(live)
+    copy_database("old", database)
     site.start()
     with fails("LOG_REWRITTEN"):
         run("copy")
     do("log", "accept", "evidence")
     client = Client(home=site.home)
     with client:
-        assert (run("copy"), len(server.seen)) == ([0, *["INTERRUPTED"] * 4, 5, 6, 7], 1)
+        assert (run("copy"), len(server.seen)) == ([0, *["INTERRUPTED"] * 7, 8, 9], 1)

@@ -60,6 +60,8 @@ def test_pool_follows_grants_and_versions_and_its_keys_outlive_sessions(site, cl
         do("revoke", data, "--agent", pinned(old))
         with fails("POLICY_REFUSED", "refuses to run"):
             pool.call()
+        with fails("POLICY_REFUSED"):
+            client.run(old.name, **asked, idempotency_key=key)
         site.grant(data, new)
         assert pool.call().result == "new"
         site.grant(data, old)
@@ -67,9 +69,32 @@ def test_pool_follows_grants_and_versions_and_its_keys_outlive_sessions(site, cl
         assert pool.call(idempotency_key=key).run_id == first.run_id
         with fails("ALREADY_EXISTS"):
             pool.call({"another": "task"}, idempotency_key=key)
+        with site.connect(site.identity("caller").name) as stranger:
+            (session_id,) = open_sessions(site)
+            spec = pb.RunSpec(session_id=session_id, task_json="{}", idempotency_key=key)
+            with fails("NOT_FOUND"), stranger.errors():
+                stranger.runs.RunAgent(pb.RunAgentRequest(spec=spec))
     assert client.run(old.name, **asked, idempotency_key=key).run_id == first.run_id
     with client.session(pinned(new), **asked) as other, fails("ALREADY_EXISTS"):
         other.call(idempotency_key=key)
+
+
+def test_pool_moves_off_a_withdrawn_version_and_repeats_nothing(site, client, do, cage, server):
+    cage.allow(server.url)
+    read, key = {"code": "return ctx.open('data').read()"}, unique("key")
+    site.dataset(b"bad", cage.data)
+    with pool_on(client, site, cage.data) as pool, ThreadPoolExecutor(1) as thread:
+        assert pool.call(read, idempotency_key=key).result == "bad"
+        held = thread.submit(pool.call, held_by(server))
+        eventually(lambda: server.seen)
+        do("dataset", "withdraw", f"{cage.data}@2", "--yes")
+        server.go_on.set()
+        with fails("WITHDRAWN"):
+            held.result()
+        assert pool.call(read).result != "bad"
+        with fails("WITHDRAWN"):
+            pool.call(read, idempotency_key=key)
+    assert len(server.seen) == 1
 
 
 def test_full_queue_stops_neither_calls_nor_renewals(site, client, do, monkeypatch):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from strongroom._batches import results_file, resuming, running
-from strongroom._batches.running import Job, Runner
+from strongroom._batches.running import Job, Keys, Runner
 from strongroom._batches.tasks import Task, of_values
 from strongroom._connection import Connection
 from strongroom._witness import Witness
@@ -50,10 +50,9 @@ def _outcomes(
 ) -> Generator[Outcome, None, None]:
     with witness.watching():
         if out is None:
-            target, batch_id = running.pin(broker, witness, job), f"batch-{secrets.token_hex(10)}"
-            yield from Runner(broker, witness, job, target, batch_id).outcomes(
-                tasks, resumable=False
-            )
+            target = running.pin(broker, witness, job)
+            keys = Keys(f"batch-{secrets.token_hex(10)}", running.status_of(broker).history)
+            yield from Runner(broker, witness, job, target, keys).outcomes(tasks, resumable=False)
             return
         with resuming.opened(broker, witness, job, tasks, Path(out)) as batch:
             yield from results_file.read(Path(out))

@@ -1,7 +1,8 @@
 """A batch that writes a file, and goes on from wherever it was stopped.
 
 Its record, in a second file beside the results, is on disk before any task is sent. The record
-fixes the batch's id, and with it the keys. It also fixes all that the keys stand for.
+fixes the batch's id, and with it the keys. It also fixes all that the keys stand for, and
+says how far tasks may have been sent, since a broker that is restored forgets that.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ import os
 import secrets
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -23,7 +25,7 @@ import msgspec
 
 from strongroom._batches import running
 from strongroom._batches.results_file import ResultsFile
-from strongroom._batches.running import Job, Runner, Target
+from strongroom._batches.running import Job, Keys, Runner, Target
 from strongroom._batches.tasks import Task
 from strongroom._connection import Connection, pages
 from strongroom._serving.resending import patiently
@@ -32,14 +34,9 @@ from strongroom.results import Outcome
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 from strongroom_proto.v1 import run_pb2, session_pb2
-from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 
 _POLL = 0.25  # seconds
-_FORGOTTEN = (
-    Code.INTERRUPTED,
-    "The task may have run, but the broker has lost its newest records, as after a restore.",
-    "It was not sent again. Check for its effects before you run it in a new batch.",
-)
+_REVEAL = "choice to reveal"
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -48,10 +45,11 @@ class Record(msgspec.Struct, kw_only=True):
     asked: dict[str, object]  # what must be the same when it resumes
     agent: str
     inputs: dict[str, str]
-    window: int = 0  # the widest that it has run with
+    history: str  # the broker's, when the batch was last started
+    sent: int = 0  # no later line has been sent
     sessions: list[str] = msgspec.field(default_factory=list)  # that may still be open
     lost_run: str = ""  # the last in the results that the broker was found not to know
-    in_doubt: int = 0  # how many tasks, from the first, may have run in the time that it lost
+    in_doubt: int = 0  # the last line that may have run in the time that it lost
 
 
 @contextmanager
@@ -75,7 +73,7 @@ class Batch:
         self._broker, self._witness, self._job, self._out = broker, witness, job, out
         self._record_path = Path(f"{out.resolve() if out.is_symlink() else out}.batch")
         self.total = self.done = self.failed = 0
-        self._last_run = ""
+        self._last_run, self._saving = "", threading.Lock()
         if not out.parent.is_dir():
             raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {out.parent}.")
         if self._record_path.exists() and not out.exists():
@@ -89,8 +87,8 @@ class Batch:
         self._copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile(dir=out.parent))  # noqa: SIM115
         digest = self._keep(tasks)
         self._results = stack.enter_context(closing(ResultsFile(out)))
-        status = patiently(broker, lambda: broker.broker.GetStatus(GetStatusRequest(), 30))
-        self.simulated = status.simulated
+        status = running.status_of(broker)
+        self.simulated, self._history = status.simulated, status.history
         asked = {
             "tasks": digest,
             "identity": status.identity.id,  # a key is its caller's, and new to anyone else
@@ -98,7 +96,7 @@ class Batch:
             "inputs": dict(job.spec.inputs),
             "expected measurement": job.spec.expected_mrenclave,
             "recipient": job.spec.recipient,
-            "choice to reveal": job.reveal,
+            _REVEAL: job.reveal,
         }
         self.is_resumed = self._record_path.exists()
         self.record = self._load(asked) if self.is_resumed else self._begin(asked)
@@ -113,20 +111,15 @@ class Batch:
         if self.done == self.total:
             return
         if self.is_resumed and self._broker_has_forgotten():
-            record.lost_run, record.in_doubt = self._last_run, self.done + record.window
-        record.window, record.sessions = max(record.window, job.window), []
+            record.lost_run, record.in_doubt = self._last_run, record.sent
+        record.history, record.sessions = self._history, []
         self._save(record)
-        tasks = islice(self._tasks(), self.done, None)
-        for task in islice(tasks, max(record.in_doubt - self.done, 0)):
-            yield self._write(Outcome(line=task.line, error=StrongroomError(*_FORGOTTEN)))
-        if self.done < self.total:
-            job = replace(job, parallel=min(job.parallel, self.total - self.done))
-            target = Target(record.agent, record.inputs)
-            runner = Runner(
-                self._broker, self._witness, job, target, record.id, self._note_sessions
-            )
-            with closing(runner.outcomes(tasks, resumable=True)) as outcomes:
-                yield from map(self._write, outcomes)
+        job = replace(job, parallel=min(job.parallel, self.total - self.done))
+        target = Target(record.agent, record.inputs)
+        keys = Keys(record.id, record.history, record.in_doubt)
+        runner = Runner(self._broker, self._witness, job, target, keys, self._note_sessions)
+        with closing(runner.outcomes(self._tasks_to_send(), resumable=True)) as outcomes:
+            yield from map(self._write, outcomes)
         with self._writing():
             self._results.sync()
 
@@ -147,13 +140,25 @@ class Batch:
         self._copy.seek(0)
         return (Task(*json.loads(line)) for line in self._copy)
 
+    def _tasks_to_send(self) -> Iterator[Task]:
+        """The record has each before it is sent. One sync covers several."""
+        for task in islice(self._tasks(), self.done, None):
+            if task.line > self.record.sent:
+                self.record.sent = task.line + self._job.window - 1
+                with self._writing():
+                    self._save(self.record)
+            yield task
+
     def _begin(self, asked: dict[str, object]) -> Record:
         if not self._results.is_empty:
             message = f"{self._out} already exists, and there is no {self._record_path} to resume."
             raise StrongroomError(Code.ALREADY_EXISTS, message, "Name another file, or remove it.")
         agent, inputs = running.pin(self._broker, self._witness, self._job)
         batch_id = f"batch-{secrets.token_hex(10)}"
-        self._save(record := Record(format=1, id=batch_id, asked=asked, agent=agent, inputs=inputs))
+        record = Record(
+            format=1, id=batch_id, asked=asked, agent=agent, inputs=inputs, history=self._history
+        )
+        self._save(record)
         return record
 
     def _load(self, asked: dict[str, object]) -> Record:
@@ -163,14 +168,19 @@ class Batch:
             message = f"{self._record_path} is not a batch's record that this release can read."
             hint = "Restore it, or name another file for the results."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
+        if self._results.is_empty:  # so no line is in the other form
+            record.asked[_REVEAL] = asked[_REVEAL]
         if changed := [name for name in asked if asked[name] != record.asked.get(name)]:
             message = f"{self._out} is of a batch that differs in its {' and '.join(changed)}."
             hint = "To resume it, give what it began with. For a new batch, name another file."
+            if changed == [_REVEAL]:
+                hint = f"Empty {self._out}, and the same outcomes are fetched again in that form."
             raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
         return record
 
     def _save(self, record: Record) -> None:
-        write_private(self._record_path, msgspec.json.encode(record) + b"\n")
+        with self._saving:  # or the keeper's thread could put an older record in its place
+            write_private(self._record_path, msgspec.json.encode(record) + b"\n")
         if sys.platform != "win32":  # the folder holds the names of both files
             folder = os.open(self._record_path.parent, os.O_RDONLY)
             try:
@@ -207,7 +217,9 @@ class Batch:
         )
 
     def _broker_has_forgotten(self) -> bool:
-        """A broker keeps keys for good, unless it was put back to before they were used."""
+        """It says so after a restore. A database that was put back by hand can only be noticed."""
+        if self.record.history != self._history:
+            return True
         broker = self._broker
         questions: list[Callable[[], object]] = [
             partial(broker.sessions.GetSession, session_pb2.GetSessionRequest(id=session_id))

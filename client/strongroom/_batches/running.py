@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from strongroom import _revealing, _running
@@ -21,12 +21,19 @@ from strongroom._serving.resending import patiently, run_id_of
 from strongroom._witness import Witness
 from strongroom.results import Outcome, run_of
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest, GetStatusResponse
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
 from strongroom_proto.v1.session_pb2 import OpenSessionRequest, Session
 
 MAX_PARALLEL = 64
 MOST_FAILURES = 50  # in a row
 _AHEAD = 4  # tasks for each in flight, whose outcomes may wait behind a slow one
+_LOST_HISTORY = "lost"  # no broker has it, so a task that is sent with it is only looked up
+_FORGOTTEN = (
+    Code.INTERRUPTED,
+    "The task may have run, but the broker has lost its newest records, as after a restore.",
+    "It was not run again. Check for its effects before you run it in a new batch.",
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,18 @@ class Target(NamedTuple):
     inputs: dict[str, str]
 
 
+class Keys(NamedTuple):
+    """What makes a batch's idempotency keys, and says which of them the broker would remember."""
+
+    batch_id: str
+    history: str  # the broker's, from before any of the later lines was sent
+    in_doubt: int = 0  # the last line that may have been sent in a history that was lost
+
+
+def status_of(broker: Connection) -> GetStatusResponse:
+    return patiently(broker, lambda: broker.broker.GetStatus(GetStatusRequest(), 30))
+
+
 def pin(broker: Connection, witness: Witness, job: Job) -> Target:
     """Opens a session to learn the versions, so a batch that has no grant never begins."""
     asked = Target(job.spec.agent, dict(job.spec.inputs))
@@ -90,7 +109,11 @@ def pin(broker: Connection, witness: Witness, job: Job) -> Target:
             raise
         return asked
     keeper.close()
-    return Target(f"{session.agent}@{session.mrenclave}", dict(session.inputs))
+    inputs = {  # a dataset that was given by its id may not answer to its name
+        name: f"{given.partition('@')[0]}@{session.inputs[name].partition('@')[2]}"
+        for name, given in asked.inputs.items()
+    }
+    return Target(f"{session.agent}@{session.mrenclave}", inputs)
 
 
 class _Stop(NamedTuple):
@@ -107,10 +130,10 @@ class Runner:
         witness: Witness,
         job: Job,
         target: Target,
-        batch_id: str,
+        keys: Keys,
         on_open: Callable[[list[Session]], object] = lambda sessions: None,
     ) -> None:
-        self._broker, self._job, self._target, self._batch_id = broker, job, target, batch_id
+        self._broker, self._job, self._target, self._keys = broker, job, target, keys
         self._halt: StrongroomError | None = None  # why no further task may begin
         self._closed = threading.Event()
         self._keeper: Keeper | None = None
@@ -189,25 +212,40 @@ class Runner:
             return _Stop(task.line, error)
 
     def _outcome(self, task: Task) -> Outcome:
-        broker = self._broker
+        is_in_doubt = task.line <= self._keys.in_doubt
         spec = RunSpec(
             task_json=task.text,
             recipient=self._job.spec.recipient,
-            idempotency_key=f"{self._batch_id}-{task.line}",
+            idempotency_key=f"{self._keys.batch_id}-{task.line}",
+            history=_LOST_HISTORY if is_in_doubt else self._keys.history,
         )
         try:
             run = run_of(spec, self._in_a_session(spec) or self._alone(spec), lambda _: b"")
         except StrongroomError as error:
+            if is_in_doubt and error.code == Code.CONFLICT and not run_id_of(error):
+                return _failed(task.line, StrongroomError(*_FORGOTTEN))
             if not self._is_about_the_task(error):
                 raise
             return _failed(task.line, error)
-        result = run.result
-        if self._job.reveal:
-            revealed = patiently(broker, lambda: _revealing.reveal(broker, run.run_id, run.result))
-            result = revealed.result
-            for why in revealed.withheld:
-                self._job.tell(f"Warning: Some tokens of line {task.line} were not revealed. {why}")
-        return Outcome(line=task.line, run_id=run.run_id, result=result, simulated=run.simulated)
+        outcome = Outcome(
+            line=task.line, run_id=run.run_id, result=run.result, simulated=run.simulated
+        )
+        return self._revealed(outcome) if self._job.reveal else outcome
+
+    def _revealed(self, outcome: Outcome) -> Outcome:
+        """A result that can never be revealed fails its own line, or it would block the rest."""
+        line, run_id, result = outcome.line, outcome.run_id, outcome.result
+        try:
+            done = patiently(self._broker, lambda: _revealing.reveal(self._broker, run_id, result))
+        except StrongroomError as error:
+            is_not_text = error.code == Code.INVALID_ARGUMENT and isinstance(result, bytes)
+            if not is_not_text and error.code != Code.TOO_LARGE:
+                raise
+            hint = f"The run succeeded. Its result is kept: strongroom runs result {run_id}"
+            return _failed(line, StrongroomError(error.code, error.message, hint, run_id))
+        for why in done.withheld:
+            self._job.tell(f"Warning: Some tokens of line {line} were not revealed. {why}")
+        return replace(outcome, result=done.result)
 
     def _send(self, spec: RunSpec, _: float | None = None) -> RunAgentResponse:
         return _running.run(self._broker, spec, self._job.timeout)
@@ -264,6 +302,11 @@ def _failed(line: int, error: StrongroomError) -> Outcome:
 def _stopped(stop: _Stop, resumable: bool) -> StrongroomError:
     error, message = stop.error, f"The batch stopped at line {stop.line}. {stop.error.message}"
     hint = error.hint + "\nThen start the batch again as before, and it resumes." * resumable
+    if error.code in (Code.WITHDRAWN, Code.DESTROYED):
+        hint = (
+            f"A batch keeps to the versions that it began with. Put line {stop.line} and the rest "
+            "in a new batch. The first of them may have run: see `strongroom runs list`."
+        )
     stopped = StrongroomError(error.code, message, hint, error.run_id)
     stopped.details = error.details | {"line": stop.line}
     return stopped

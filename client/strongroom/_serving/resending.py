@@ -22,6 +22,7 @@ from strongroom_proto.v1 import run_pb2 as pb
 Send = Callable[[pb.RunSpec, float | None], pb.RunAgentResponse]  # given the seconds that are left
 
 OF_THE_AGENT = Code.AGENT_FAILED, Code.RESULT_INVALID  # it ran, and its session goes on
+_BEGAN_NOTHING = Code.BUSY, Code.COLLECTED, Code.CONFLICT  # if the error names no run
 _MOST_ENDED_SESSIONS = 5  # that one call tries
 _T = TypeVar("_T")
 
@@ -73,7 +74,7 @@ class Attempts:
         try:
             yield
         except StrongroomError as error:
-            if run_id_of(error) or error.code == Code.BUSY or error.code.exit_code != FAILED:
+            if run_id_of(error) or error.code in _BEGAN_NOTHING or error.code.exit_code != FAILED:
                 member.may_be_in_a_call = earlier
             raise
         # An answer to a key may be another session's, so it does not show that this one is free.

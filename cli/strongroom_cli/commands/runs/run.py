@@ -101,11 +101,18 @@ def run(
         message = "--interactive reads its tasks from stdin and prints each result."
         hint = "It takes no --task, --idempotency-key or --detach. For files, see `runs receipt`."
         raise wrong_usage(message, hint)
-    of_one_run = task != "{}" or idempotency_key or outputs or receipt or disclosure
+    if tasks and outputs:
+        message = "--batch takes no --output, as each task would replace what the last one wrote."
+        hint = (
+            "Have each task return its result. If each should make a version, give the tasks "
+            "to --interactive, which runs them in turn."
+        )
+        raise wrong_usage(message, hint)
+    of_one_run = task != "{}" or idempotency_key or receipt or disclosure
     if tasks and (of_one_run or detach or interactive or stream):
         message = "--batch reads its tasks from a file, and writes a line for each to --out."
         hint = (
-            "It takes no --task, --idempotency-key, --output, --detach, --interactive or --stream. "
+            "It takes no --task, --idempotency-key, --detach, --interactive or --stream. "
             "For receipts, see `runs receipt`."
         )
         raise wrong_usage(message, hint)
