@@ -254,6 +254,22 @@ def test_restore_to_just_before_a_task_was_sent_repeats_nothing(site, do, client
     assert not open_sessions(site)
 
 
+@pytest.mark.ordinary("Stewards would not let the database go back.")
+def test_batch_does_not_go_on_with_another_upload_that_took_its_versions_number(site, do):
+    data, database = site.granted(max_runs=1), site.home / "broker/broker.db"
+    copy_database(database, "old")
+    site.dataset(b"lost", data)
+    Path("tasks.jsonl").write_text("".join(json.dumps(giving(n)) + "\n" for n in range(2)))
+    do(*batch(site, data, "--parallel", 1), code=3)
+    site.stop()
+    copy_database("old", database)
+    site.start("--slots", "4")
+    do("log", "accept", "evidence")
+    site.dataset(b"other", data)
+    assert "another upload's" in do(*batch(site, data), code=Code.CONFLICT.exit_code).text
+    assert endings() == [0]
+
+
 def test_killed_broker_stops_the_batch_and_a_restored_one_repeats_nothing(
     site, do, client, cage, server, monkeypatch
 ):

@@ -33,7 +33,7 @@ from strongroom._witness import Witness
 from strongroom.results import Outcome
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
-from strongroom_proto.v1 import run_pb2, session_pb2
+from strongroom_proto.v1 import dataset_pb2, run_pb2, session_pb2
 
 _POLL = 0.25  # seconds
 _REVEAL = "choice to reveal"
@@ -45,6 +45,7 @@ class Record(msgspec.Struct, kw_only=True):
     asked: dict[str, object]  # what must be the same when it resumes
     agent: str
     inputs: dict[str, str]
+    added: dict[str, int]  # when each input's version was, as a restore can free its number
     history: str  # the broker's, when the batch was last started
     sent: int = 0  # no later line has been sent
     sessions: list[str] = msgspec.field(default_factory=list)  # that may still be open
@@ -110,6 +111,8 @@ class Batch:
             self._close_old_sessions()
         if self.done == self.total:
             return
+        if self.is_resumed:
+            self._require_the_same_versions()
         if self.is_resumed and self._broker_has_forgotten():
             record.lost_run, record.in_doubt = self._last_run, record.sent
         record.history, record.sessions = self._history, []
@@ -156,7 +159,13 @@ class Batch:
         agent, inputs = running.pin(self._broker, self._witness, self._job)
         batch_id = f"batch-{secrets.token_hex(10)}"
         record = Record(
-            format=1, id=batch_id, asked=asked, agent=agent, inputs=inputs, history=self._history
+            format=1,
+            id=batch_id,
+            asked=asked,
+            agent=agent,
+            inputs=inputs,
+            added=_times_added(self._broker, inputs.values()),
+            history=self._history,
         )
         self._save(record)
         return record
@@ -216,6 +225,13 @@ class Batch:
             for run in page.runs
         )
 
+    def _require_the_same_versions(self) -> None:
+        for version, added in _times_added(self._broker, self.record.added).items():
+            if added != self.record.added[version]:
+                message = f"The broker lost {version}, and that number is now another upload's."
+                hint = f"Start a new batch for the tasks after the first {self.done:,}."
+                raise StrongroomError(Code.CONFLICT, message, hint)
+
     def _broker_has_forgotten(self) -> bool:
         """It says so after a restore. A database that was put back by hand can only be noticed."""
         if self.record.history != self._history:
@@ -247,6 +263,24 @@ class Batch:
             message = f"The batch stopped, as {self._out} cannot be written: {error.strerror}."
             hint = "Free some space. Then start the batch again as before, and it resumes."
             raise StrongroomError(Code.STORAGE_FAILED, message, hint) from None
+
+
+def _times_added(broker: Connection, versions: Iterable[str]) -> dict[str, int]:
+    """In nanoseconds, for each NAME@NUMBER that the broker has."""
+
+    def find(version: str) -> dict[str, int]:
+        name, _, number = version.partition("@")
+        request = dataset_pb2.ListDatasetVersionsRequest(dataset=name, page_size=500)
+        for page in pages(broker.datasets.ListDatasetVersions, request) if number else ():
+            for each in page.versions:
+                if str(each.number) == number:
+                    return {version: each.create_time.ToNanoseconds()}
+        return {}
+
+    times: dict[str, int] = {}
+    for version in versions:
+        times |= patiently(broker, partial(find, version))
+    return times
 
 
 def _is_known(broker: Connection, ask: Callable[[], object]) -> bool:
