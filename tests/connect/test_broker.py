@@ -251,7 +251,7 @@ def test_unreadable_request_is_refused_after_the_role_is_checked(site, http):
         (framed({}, {}), "exactly one"),
         (framed({})[:-1], "cut short"),
         (b"{}\n\n\n", "flag"),
-        (framed(gzip.compress(b"{}"), flag=1), "flag"),
+        (framed(gzip.compress(b"{}", mtime=0), flag=1), "flag"),
         (b"\0\xff\xff\xff\xff", "over the limit"),
     ],
 )

@@ -126,7 +126,9 @@ def test_gzip_is_stopped_at_the_limit():
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("data", [b"{}", gzip.compress(b"{}")[:-1], gzip.compress(b"{}") * 2])
+@pytest.mark.parametrize(
+    "data", [b"{}", gzip.compress(b"{}", mtime=0)[:-1], gzip.compress(b"{}", mtime=0) * 2]
+)
 def test_damaged_gzip_is_refused(data):
     with fails("INVALID_ARGUMENT", "gzip"):
         read(RUN, data, is_gzip=True)
