@@ -16,6 +16,7 @@ from strongroom._grant_terms import GrantTerms
 from strongroom._profiles import Profiles, default_home
 from strongroom._revealing import Revealed
 from strongroom._serving.keeper import Keeper
+from strongroom._serving.resending import history_of
 from strongroom._witness import Witness
 from strongroom.pools import Pool
 from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
@@ -351,7 +352,9 @@ class Client:
         self, agent: str, inputs: Mapping[str, str] | None, size: int, expected: str | None
     ) -> Keeper:
         request = OpenSessionRequest(agent=agent, inputs=inputs, expected_mrenclave=expected or "")
-        self._keepers.add(keeper := Keeper(self._broker, self._witness, request, size))
+        history = partial(history_of, self._broker)
+        keeper = Keeper(self._broker, self._witness, request, size, ask_history=history)
+        self._keepers.add(keeper)
         return keeper
 
     def _stream(self, spec: RunSpec, timeout: float | None, proofs: GetCheckpointRequest) -> Stream:

@@ -4,12 +4,9 @@ import json
 import os
 import resource
 import shutil
-import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -17,18 +14,19 @@ import pytest
 from strongroom import AsyncClient, Client, Code, StrongroomError, _running
 from strongroom._batches import running
 from strongroom._serving import keeper
-from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from tests import forks
 from tests.lifecycle.tools import kill
 from tests.serving.tools import (
     COUNT,
     CRASH,
+    copy_database,
     endings,
     giving,
     held_by,
     lines,
     open_sessions,
     released,
+    restore,
     write_tasks,
 )
 from tests.site import eventually, fails, pinned
@@ -43,11 +41,6 @@ def batch(site, data, *options, tasks="tasks.jsonl"):
 
 def begun(site, arguments):
     return forks.Fork(arguments, site.env, [os.devnull, "said", "said"])
-
-
-def copy_database(source, target):
-    with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
-        old.backup(new)
 
 
 def test_each_task_has_its_line_and_nothing_else_can_pass_for_the_batch(site, do):
@@ -232,13 +225,7 @@ def test_restore_to_just_before_a_task_was_sent_repeats_nothing(site, do, client
             return run(broker, spec, timeout)
         copy_database(database, "old")  # which has the batch's session and its last line's run
         run(broker, spec, timeout)
-        site.stop()
-        copy_database("old", database)
-        site.transact(reconfirmation.after_a_restore, datetime.now(UTC))
-        code = site.transact(restore_lock.new_code)
-        site.start("--slots", "4")
-        holds = do("reconfirm", "--code", code, "--json")["holds"]
-        do("reconfirm", *(hold["digest"] for hold in holds))
+        restore(site, do, "old")
         raise StrongroomError(Code.BROKER_UNREACHABLE, "The answer was lost.")
 
     def resume():

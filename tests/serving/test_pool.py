@@ -3,18 +3,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from strongroom import AsyncClient, AsyncPool, Client, Pool
+from strongroom import AsyncClient, AsyncPool, Client, Code, Pool, StrongroomError, _running
 from strongroom._serving import keeper
 from strongroom_proto.v1 import run_pb2 as pb
 from tests.lifecycle.tools import kill
 from tests.serving.tools import (
     COUNT,
     CRASH,
+    copy_database,
     endings,
     giving,
     held_by,
     open_sessions,
     released,
+    restore,
     write_tasks,
 )
 from tests.site import eventually, fails, pinned, unique
@@ -155,6 +157,31 @@ def test_pool_outlives_its_broker_and_repeats_nothing(site, client, cage, server
         with fails("INTERRUPTED"):
             keyed.result()
     assert len(server.seen) == 2
+
+
+@pytest.mark.ordinary("It opens the state from outside.")
+def test_call_that_is_sent_again_after_a_restore_does_not_run_twice(site, do, client, monkeypatch):
+    run, data = _running.run, site.granted()
+
+    def lose(*_):
+        raise StrongroomError(Code.BROKER_UNREACHABLE, "The connection failed.")
+
+    def run_and_restore(*call):
+        copy_database(site.home / "broker/broker.db", "old")
+        run(*call)
+        restore(site, do, "old")
+        lose()
+
+    def call_after(first_try):
+        tries = iter([first_try])
+        monkeypatch.setattr(_running, "run", lambda *call: next(tries, run)(*call))
+        return pool.call(giving(1), idempotency_key=unique("key"))
+
+    with pool_on(client, site, data) as pool:
+        with fails("CONFLICT", "was restored"):
+            call_after(run_and_restore)
+        assert not released(site, data)
+        assert call_after(lose).result == 1  # its new session knows the new history
 
 
 @pytest.mark.ordinary("It shortens a measured setting.")

@@ -1,7 +1,11 @@
 import json
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 from strongroom._connection import pages
+from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from strongroom_proto.v1.run_pb2 import ListRunsRequest
 from strongroom_proto.v1.session_pb2 import ListSessionsRequest
 from tests.outside import script
@@ -33,6 +37,21 @@ def released(site, dataset):
 def open_sessions(site):
     with site.connect() as broker:
         return {each.id for each in broker.sessions.ListSessions(ListSessionsRequest()).sessions}
+
+
+def copy_database(source, target):
+    with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+        old.backup(new)
+
+
+def restore(site, do, copy):
+    site.stop()
+    copy_database(copy, site.home / "broker/broker.db")
+    site.transact(reconfirmation.after_a_restore, datetime.now(UTC))
+    code = site.transact(restore_lock.new_code)
+    site.start("--slots", "4")
+    holds = do("reconfirm", "--code", code, "--json")["holds"]
+    do("reconfirm", *(hold["digest"] for hold in holds))
 
 
 def write_tasks(tasks, path="tasks.jsonl"):

@@ -12,6 +12,7 @@ from strongroom._batches import results_file, resuming, running
 from strongroom._batches.running import Job, Keys, Runner
 from strongroom._batches.tasks import Task, of_values
 from strongroom._connection import Connection
+from strongroom._serving.resending import status_of
 from strongroom._witness import Witness
 from strongroom.results import Outcome
 
@@ -51,7 +52,7 @@ def _outcomes(
     with witness.watching():
         if out is None:
             target = running.pin(broker, witness, job)
-            keys = Keys(f"batch-{secrets.token_hex(10)}", running.status_of(broker).history)
+            keys = Keys(f"batch-{secrets.token_hex(10)}", status_of(broker).history)
             yield from Runner(broker, witness, job, target, keys).outcomes(tasks, resumable=False)
             return
         with resuming.opened(broker, witness, job, tasks, Path(out)) as batch:

@@ -28,7 +28,7 @@ from strongroom._batches.results_file import ResultsFile
 from strongroom._batches.running import Job, Keys, Runner, Target
 from strongroom._batches.tasks import Task
 from strongroom._connection import Connection, pages
-from strongroom._serving.resending import patiently
+from strongroom._serving.resending import patiently, status_of
 from strongroom._witness import Witness
 from strongroom.results import Outcome
 from strongroom_proto.errors import Code, StrongroomError
@@ -88,7 +88,7 @@ class Batch:
         self._copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile(dir=out.parent))  # noqa: SIM115
         digest = self._keep(tasks)
         self._results = stack.enter_context(closing(ResultsFile(out)))
-        status = running.status_of(broker)
+        status = status_of(broker)
         self.simulated, self._history = status.simulated, status.history
         asked = {
             "tasks": digest,

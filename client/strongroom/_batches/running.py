@@ -21,14 +21,12 @@ from strongroom._serving.resending import patiently, run_id_of
 from strongroom._witness import Witness
 from strongroom.results import Outcome, run_of
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.v1.broker_pb2 import GetStatusRequest, GetStatusResponse
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
 from strongroom_proto.v1.session_pb2 import OpenSessionRequest, Session
 
 MAX_PARALLEL = 64
 MOST_FAILURES = 50  # in a row
 _AHEAD = 4  # tasks for each in flight, whose outcomes may wait behind a slow one
-_LOST_HISTORY = "lost"  # no broker has it, so a task that is sent with it is only looked up
 _FORGOTTEN = (
     Code.INTERRUPTED,
     "The task may have run, but the broker has lost its newest records, as after a restore.",
@@ -92,10 +90,6 @@ class Keys(NamedTuple):
     batch_id: str
     history: str  # the broker's, from before any of the later lines was sent
     in_doubt: int = 0  # the last line that may have been sent in a history that was lost
-
-
-def status_of(broker: Connection) -> GetStatusResponse:
-    return patiently(broker, lambda: broker.broker.GetStatus(GetStatusRequest(), 30))
 
 
 def pin(broker: Connection, witness: Witness, job: Job) -> Target:
@@ -217,7 +211,7 @@ class Runner:
             task_json=task.text,
             recipient=self._job.spec.recipient,
             idempotency_key=f"{self._keys.batch_id}-{task.line}",
-            history=_LOST_HISTORY if is_in_doubt else self._keys.history,
+            history=resending.LOST_HISTORY if is_in_doubt else self._keys.history,
         )
         try:
             run = run_of(spec, self._in_a_session(spec) or self._alone(spec), lambda _: b"")

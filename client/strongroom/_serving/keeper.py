@@ -36,6 +36,7 @@ class Member:
     """One session. Its times are on this process's monotonic clock."""
 
     session: pb.Session
+    history: str = ""  # the broker's. No session outlives a restore, so all its calls ran in that
     renew_at: float = math.inf
     stop_at: float = math.inf
     check_at: float = math.inf
@@ -55,6 +56,7 @@ class Keeper:
         renews_early: bool = True,
         on_open: Callable[[list[pb.Session]], object] = lambda sessions: None,
         on_busy: Callable[[StrongroomError], object] = lambda error: None,
+        ask_history: Callable[[], str] = lambda: "",
     ) -> None:
         """Unless it `renews_early`, a session is replaced only when a call finds that it has ended.
 
@@ -65,6 +67,7 @@ class Keeper:
             raise StrongroomError(Code.INVALID_ARGUMENT, message)
         self.broker, self._witness, self._request, self._size = broker, witness, request, size
         self._renews_early, self._on_open, self._on_busy = renews_early, on_open, on_busy
+        self._ask_history = ask_history
         self._changed, self._wake = threading.Condition(), threading.Event()
         self._members: list[Member] = []  # the one that has rested longest is first
         self._retired: list[Member] = []  # to be closed, once no call has them
@@ -254,6 +257,7 @@ class Keeper:
             sessions = [each.session for each in (*self._members, *self._retired, member)]
         try:
             self._on_open(sessions)
+            member.history = self._ask_history()
         finally:
             self._add(member)
 

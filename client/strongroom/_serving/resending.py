@@ -3,7 +3,8 @@
 That is so in three cases, and no other:
 1. The broker turned it away before it recorded a run: it was busy, or the session had ended.
 2. The run's record shows that it ended before its enclave was given the task.
-3. It has an idempotency key, so the broker gives the first outcome if there was one.
+3. It has an idempotency key, so the broker gives the first outcome if there was one. A restore
+   can lose the key, so the call then names the broker's history from when it was first sent.
 """
 
 import math
@@ -18,10 +19,12 @@ from strongroom._serving.keeper import OUTAGES, PAUSE, Keeper, Member, bounded
 from strongroom_proto.errors import FAILED, REFUSED, SESSION_HAS_ENDED, Code, StrongroomError
 from strongroom_proto.limits import check_task
 from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest, GetStatusResponse
 
 Send = Callable[[pb.RunSpec, float | None], pb.RunAgentResponse]  # given the seconds that are left
 
 OF_THE_AGENT = Code.AGENT_FAILED, Code.RESULT_INVALID  # it ran, and its session goes on
+LOST_HISTORY = "lost"  # no broker has it, so a call that is sent with it is only looked up
 _BEGAN_NOTHING = Code.BUSY, Code.COLLECTED, Code.CONFLICT  # if the error names no run
 _MOST_ENDED_SESSIONS = 5  # that one call tries
 _T = TypeVar("_T")
@@ -82,6 +85,8 @@ class Attempts:
 
     def pause_after(self, error: StrongroomError, member: Member | None = None) -> float:
         """The seconds until the call may be sent again. Raises the error if it may not be."""
+        if member and self._spec.idempotency_key and (run_id_of(error) or error.code in OUTAGES):
+            self._spec.history = self._spec.history or member.history  # as it may have run
         try:
             pause = self._pause(error, member)
         except StrongroomError as unanswered:  # so what became of the call is not known
@@ -132,6 +137,18 @@ def run_id_of(error: StrongroomError) -> str:
 def ended_before_release(broker: Connection, run_id: str) -> bool:
     run = patiently(broker, lambda: broker.runs.GetRun(pb.GetRunRequest(id=run_id), 30).run)
     return run.HasField("end_time") and not run.HasField("attestation")
+
+
+def status_of(broker: Connection) -> GetStatusResponse:
+    return patiently(broker, lambda: broker.broker.GetStatus(GetStatusRequest(), 30))
+
+
+def history_of(broker: Connection) -> str:
+    """For a session that has just opened, and is worth keeping even if this gets no answer."""
+    try:
+        return status_of(broker).history
+    except StrongroomError:
+        return LOST_HISTORY
 
 
 def patiently(broker: Connection, ask: Callable[[], _T]) -> _T:
