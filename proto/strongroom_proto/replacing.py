@@ -38,5 +38,5 @@ def require_restated(named: Iterable[str], uploaded: Sequence[str]) -> None:
                 f"The upload has no file at {quoted(name)} to replace the old ones with. "
                 f"Its first path is {quoted(uploaded[0])}.",
                 "Upload the folder that holds the partition, so that the paths are the dataset's. "
-                "Name a stream or a single file with --file-name.",
+                "Or give its path in the dataset with --file-name, ending a folder's with /.",
             )

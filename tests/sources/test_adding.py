@@ -91,6 +91,7 @@ def test_bad_arguments_make_no_dataset(site, client, name, tmp_path):
         "a source or a command": {},
         "not both": {"source": folder, "from_command": "true"},
         "keep their own names": {"source": folder, "file_name": "b"},
+        "'../a' cannot be": {"source": folder, "file_name": "../"},
         "cannot be a file's path": {"source": folder / "a", "file_name": "../b"},
         "must end in .parquet": {"source": frame(ANN), "file_name": "a.csv"},
         "not a key type": {"source": folder, "key_type": "rsa"},
@@ -248,6 +249,13 @@ def test_stream_that_is_compared_is_sealed_while_it_waits(client, name, tmp_path
     client.add_dataset(name, io.BytesIO(ANN + BO), append=True)
     assert len(spooled := (tmp_path / "spool").read_bytes()) > len(ANN + BO)
     assert b"Lee" not in spooled
+
+
+def test_one_partition_is_restated_from_its_own_prefix(client, name, stored, put):
+    client.add_dataset(name, top := put({"day=1/a": b"1", "day=2/a": b"2"}))
+    put({"day=1/a": b"not read", "day=2/a": b"3", "day=2/b": b"4"})
+    client.add_dataset(name, f"{top}/day=2/", file_name="day=2/", append=True, replace=["day=2"])
+    assert stored(name) == {"day=1/a": b"1", "day=2/a": b"3", "day=2/b": b"4"}
 
 
 def test_s3_upload_resumes_and_appends_and_adds_nothing_if_an_object_changes(

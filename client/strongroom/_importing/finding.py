@@ -56,8 +56,12 @@ def of_source(source: object, stack: ExitStack, hiding: bool) -> Found:
 
 def named(found: Found, file_name: str) -> Found:
     if found.folder:
-        message = "A folder's files keep their own names."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave out the file name.")
+        if not file_name.endswith("/"):
+            message = "A folder's files keep their own names."
+            hint = "Leave out the file name, or end it with / to put them in that folder."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+        below = {check_path(file_name + path): file for path, file in found.files.items()}
+        return replace(found, files=below)
     ((own, file),) = found.files.items()
     if found.unnamed and not file_name.endswith(suffix := Path(own).suffix):
         message = f"A DataFrame is stored as Parquet, so its file name must end in {suffix}."

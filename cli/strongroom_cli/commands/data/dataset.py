@@ -42,7 +42,7 @@ def add(
     ] = None,
     file_name: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="The name of a stream or file in the dataset."),
+        typer.Option(metavar="PATH", help="Its path in the dataset. A folder's ends with /."),
     ] = None,
     append: Annotated[
         bool, typer.Option("--append", help="Keep the latest version, and upload only what is new.")
