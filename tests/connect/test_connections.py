@@ -13,12 +13,13 @@ from strongroom_host.broker.api.connect import call, places, reply, server
 from strongroom_host.broker.api.dispatch import Route
 from strongroom_host.broker.api.listening import listen_on
 from strongroom_proto.pem import key_pem
-from strongroom_proto.v1 import run_pb2
+from strongroom_proto.v1 import identity_pb2, run_pb2
 from tests.connect.client import JSON, STREAM, Reply, framed, tls_of
 from tests.keys import pki
 from tests.site import on_a_loop
 
 METHODS = run_pb2.DESCRIPTOR.services_by_name["RunService"].methods_by_name
+SIGN_IN = identity_pb2.DESCRIPTOR.services_by_name["IdentityService"].methods_by_name["SignIn"]
 
 
 def head(method="GetRun", length=2, kind=JSON, more=""):
@@ -29,6 +30,7 @@ def head(method="GetRun", length=2, kind=JSON, more=""):
 @asynccontextmanager
 async def serving():
     ca, stopped, writers = pki.root("CN=CA"), asyncio.Queue(), []
+    waiting = asyncio.Event()
     own, client = ca.leaf("localhost", purposes=[ExtendedKeyUsageOID.SERVER_AUTH]), ca.leaf("a")
     known = tls_of(ca.pem, client.chain, key_pem(client.key))
 
@@ -45,6 +47,10 @@ async def serving():
         finally:
             stopped.put_nowait(None)
 
+    async def for_an_issuer(*_):
+        waiting.set()
+        await asyncio.Future()
+
     async def dial(first=b"", context=known):
         name = "localhost" if context else None
         reader, writer = await asyncio.open_connection(*address, ssl=context, server_hostname=name)
@@ -53,13 +59,14 @@ async def serving():
         return reader, writer
 
     routes = Route(METHODS["GetRun"], once), Route(METHODS["ReadRun"], without_end)
+    routes += (Route(SIGN_IN, for_an_issuer),)
     given, listener = tls.ServerTls(own.key, own.chain, ca.pem), listen_on("", "")
     address, served = (
         listener.getsockname(),
         server.HttpServer(routes, lambda: tls.for_http(given), listener),
     )
     try:
-        yield SimpleNamespace(dial=dial, stopped=stopped, ca=ca)
+        yield SimpleNamespace(dial=dial, stopped=stopped, waiting=waiting, ca=ca)
     finally:
         for writer in writers:
             writer.transport.abort()
@@ -148,6 +155,15 @@ async def test_strangers_and_idle_connections_give_way_and_calls_do_not(monkeypa
             assert await heard(served.dial(head("ReadRun", 7, STREAM) + framed({})), b"data")
             assert await reader.read() == b""
         assert await heard(served.dial(head() + b"{}")) == b""
+
+
+@on_a_loop
+async def test_sign_in_that_waits_gives_way(monkeypatch):
+    monkeypatch.setattr(places, "MAX_CONNECTIONS", 1)
+    async with serving() as served:
+        await served.dial(head("SignIn").replace(b"RunService", b"IdentityService") + b"{}")
+        await served.waiting.wait()
+        assert b" 200 " in await heard(served.dial(head() + b"{}"))
 
 
 def test_whoever_has_the_most_idle_connections_loses_the_longest_unused(monkeypatch):

@@ -25,6 +25,7 @@ from strongroom_host.broker.api.dispatch import Route
 from strongroom_proto import tracing
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import check_at_most
+from strongroom_proto.v1 import access_pb2
 
 PATIENCE_SECONDS = 60  # for each message of a request to arrive
 
@@ -130,7 +131,9 @@ class Call:
                 if self._request.headers.get("Expect", "").lower() == "100-continue":
                     self._reply.invite_the_body()
                 request = await self._only_request()
-                with self._places.in_a_call(self._request.protocol):
+                # Anyone can make a guest's call, and SignIn can wait for an issuer's keys.
+                is_a_guests = self._route.method.GetOptions().Extensions[access_pb2.access].guest
+                with self._places.in_a_call(self._request.protocol, gives_way=is_a_guests):
                     return await self._route.serve(request, self)
         except TimeoutError:
             raise StrongroomError(Code.DEADLINE_EXCEEDED, "The deadline passed.") from None

@@ -40,8 +40,9 @@ class Places:
         self._taken.pop(connection, None)
 
     @contextmanager
-    def in_a_call(self, connection: object) -> Iterator[None]:
-        self._mark(connection, True)
+    def in_a_call(self, connection: object, gives_way: bool = False) -> Iterator[None]:
+        """With `gives_way`, it can still be dropped as if it had no call."""
+        self._mark(connection, not gives_way)
         try:
             yield
         finally:
