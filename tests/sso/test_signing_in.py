@@ -367,6 +367,14 @@ def test_login_replaces_no_other_kind_of_profile(site, provider, log_in):
     assert "already a profile" in log_in(provider.person("staff"), "--as", "admin", code=2).text
 
 
+def test_login_does_not_give_a_profile_to_whoever_else_signs_in(site, provider, log_in):
+    first = log_in(sub := provider.person("staff"), "--as", "desk")
+    told = log_in(provider.person("staff"), "--as", "desk", again=True, code=1).text
+    assert "'desk' is someone else's" in told
+    assert who(Profiles(site.home).load("desk")).id == first["id"]
+    assert log_in(sub, "--as", "desk", again=True)["id"] == first["id"]
+
+
 @pytest.mark.ordinary("It opens the state from outside.")
 def test_used_token_stays_used_after_a_restart_and_an_admin_signs_in_after_a_restore(
     site, provider, log_in, command

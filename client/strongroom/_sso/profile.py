@@ -84,14 +84,14 @@ class Renewal:
         if digest_of(token := read_token(Path(own.token_file))) == own.used_token:
             return
         identity, new = Applicant(own.address, own.ca, own.sealed, own.key).sign_in_workload(token)
-        if _holder(new) != _holder(own):
+        if holder_of(new) != holder_of(own):
             message = (
                 f"The token in {own.token_file} is now for another identity, '{identity.name}'."
             )
             raise StrongroomError(Code.CONFLICT, message, "Log in again, with a new token.")
         self._use(replace(own, ca=new.ca, certificate=new.certificate, used_token=digest_of(token)))
         with suppress(OSError, StrongroomError):  # and then this process alone has it
-            if _holder(self._saved.load()) == _holder(own):
+            if holder_of(self._saved.load()) == holder_of(own):
                 self._saved.save(self._own)
 
     def _take_saved(self) -> None:
@@ -99,7 +99,7 @@ class Renewal:
         with suppress(StrongroomError, OSError):
             new = self._saved.load()
             is_same = (
-                _holder(new) == _holder(self._own) and new.certificate != self._own.certificate
+                holder_of(new) == holder_of(self._own) and new.certificate != self._own.certificate
             )
             if (
                 isinstance(new, SignedIn)
@@ -112,7 +112,7 @@ class Renewal:
         self._own, self._expiry = new, pem.expiry_of(new.certificate)
 
 
-def _holder(credentials: Credentials) -> x509.Name:
+def holder_of(credentials: Credentials) -> x509.Name:
     return x509.load_pem_x509_certificate(credentials.certificate.encode()).subject
 
 

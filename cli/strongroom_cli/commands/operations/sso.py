@@ -10,12 +10,13 @@ from pathlib import Path
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
 from strongroom._sso.exchange import Applicant, digest_of, read_token
-from strongroom._sso.profile import SignedIn
+from strongroom._sso.profile import SignedIn, holder_of
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto import pem
-from strongroom_proto.errors import StrongroomError
+from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import visible
+from strongroom_proto.transport import Credentials
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from strongroom_proto.v1.identity_pb2 import Identity
 
@@ -53,6 +54,7 @@ def log_in(name: str, applicant: Applicant | None, way: Way) -> tuple[str, Ident
             applicant, way.issuer or (before.issuer if before else ""), way
         )
         identity, own = applicant.sign_in(token)
+        _require_same_person(profiles, name, identity, own)
     _make_room(profiles, name := name or identity.name, applicant)
     profiles.save(
         name, SignedIn(**vars(own), issuer=issuer, token_file=token_file or "", used_token=used)
@@ -71,6 +73,17 @@ def _make_room(profiles: Profiles, name: str, applicant: Applicant) -> None:
     old = _signed_in(profiles, name)
     is_same = old and pem.broker_of(old.ca) == pem.broker_of(applicant.ca)
     profiles.reserve(name, replacing=bool(is_same))
+
+
+def _require_same_person(
+    profiles: Profiles, name: str, identity: Identity, own: Credentials
+) -> None:
+    """The browser may be signed in as someone else. After a restore, only the name may match."""
+    old = _signed_in(profiles, name)
+    if old and holder_of(old) != holder_of(own) and identity.name != name:
+        message = f"You signed in as '{identity.name}', but the profile '{name}' is someone else's."
+        hint = "Sign out at the provider and try again, or give --address, --ca and another --as."
+        raise StrongroomError(Code.CONFLICT, message, hint)
 
 
 def _persons_token(applicant: Applicant, issuer_name: str, way: Way) -> tuple[str, str]:
