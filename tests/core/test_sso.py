@@ -3,15 +3,21 @@
 import secrets
 from contextlib import nullcontext
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import company_identities, identities, sso_identities
-from strongroom_host.broker.core.records import UsedToken
+from strongroom_host.broker.core.records import Certificate, PrivateKey, Rotation, UsedToken
+from strongroom_host.broker.core.transaction import Actor
+from strongroom_host.broker.keys.signing_keys import CA
+from strongroom_host.broker.operations import key_rotation
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.settings.sso import SignedToken, SsoSettings
 from strongroom_host.documents import validate
+from strongroom_proto.errors import StrongroomError
+from strongroom_proto.sso import GUEST_CERTIFICATE
 from strongroom_proto.v1 import identity_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_CALLER, ROLE_OWNER
 from tests.core.world import NOW, Core
@@ -157,6 +163,25 @@ def test_removed_workload_has_no_role_though_a_group_gives_the_same():
     assert not roles()
     sign_in(core, sub="job", groups=["staff"])  # which the issuer now says is a person
     assert roles() == {ROLE_CALLER}
+
+
+def test_retiring_a_ca_asks_nobody_who_signs_in_to_renew():
+    person, ends = sign_in(core := core_with()), NOW + timedelta(hours=8)
+    core.actors["person"] = Actor(person.id, person.name, certificate="old")
+
+    def hint_after(record, who):
+        core.do("broker", lambda tx: tx.put(record))
+        with pytest.raises(StrongroomError) as refused:
+            core.do(who, key_rotation.retire, False, False)
+        return refused.value.hint
+
+    rotated = PrivateKey(CA, "", past=(Rotation(GUEST_CERTIFICATE, "", NOW),))
+    core.do("broker", lambda tx: tx.put(rotated))
+    assert "login --sso" in hint_after(old := Certificate("old", person.id, ends, 0), "person")
+    assert f"Wait until {ends:%Y-%m-%d %H:%M}" in (hint := hint_after(old, "admin"))
+    assert "renew" not in hint
+    another = Certificate("another", core.actors["owner"].id, ends, 0)
+    assert hint_after(another, "admin").startswith(f"{hint} Have the others run")
 
 
 RULE = {"email": "*@bank.example", "name": "bank-risk-*", "roles": ["caller"]}

@@ -17,7 +17,7 @@ _AFTERWARDS = {
     Kind.LOG: "Trust files and receipts still verify. Only a trust file that is exported from now "
     "on knows that the old key is retired: see `trust export --extends`.",
     Kind.CA: "Everyone can still connect. Have each run `strongroom identity renew`, and then run "
-    "`strongroom keys retire ca`.",
+    "`strongroom keys retire ca`. With single sign-on, wait until the certificates have ended.",
     Kind.TOKEN: "The old key stays in the JWKS for 10 minutes. A destination that has a copy of "
     "the JWKS needs the new one: see `destination jwks`.",
 }
@@ -87,7 +87,8 @@ def retire(
         "There is no CA to retire."
     ]
     if done.locked_out:
-        lines.append(f"Locked out: {', '.join(done.locked_out)}. See `identity recover`.")
+        lines.append(f"Locked out: {', '.join(done.locked_out)}.")
+        lines.append("Those who use single sign-on sign in again. For others: `identity recover`.")
     output.answer(output.plain(done), "\n".join(lines))
 
 

@@ -11,6 +11,7 @@ from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_attestation.log.fold import Identity
 from strongroom_attestation.log.replay import LOG_KEY_ROTATED
 from strongroom_attestation.log.succession import MAX_SUCCESSIONS, Succession, pack
+from strongroom_host.broker.core.catalog.identities import signs_in
 from strongroom_host.broker.core.records import Certificate, PrivateKey, Rotation
 from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_host.broker.keys import tokens
@@ -51,13 +52,14 @@ def retire(
         return pb.RetireAuthoritiesResponse(), False
     if any(certificate.id == tx.actor.certificate for certificate in old):
         message = "Your own certificate is from an earlier CA."
-        raise StrongroomError(Code.CONFLICT, message, "Run `strongroom identity renew` first.")
+        command = "login --sso" if signs_in(tx.get(Identity, tx.actor.id)) else "identity renew"
+        raise StrongroomError(Code.CONFLICT, message, f"Run `strongroom {command}` first.")
     if (names := _on_old_ca(tx)) and not force:
         more = ", and more" * (len(names) > _NAMED_IN_A_MESSAGE)
         raise StrongroomError(
             Code.CONFLICT,
             f"That would lock out {', '.join(names[:_NAMED_IN_A_MESSAGE])}{more}.",
-            "Have each run `strongroom identity renew`, or revoke them, or use --force.",
+            _how_to_leave_the_old_ca(tx, names),
         )
     restarts = any(certificate.identity_id == tx.constants.embedded_worker for certificate in old)
     if restarts and embedded_is_busy and not force:
@@ -127,6 +129,24 @@ def _on_old_ca(tx: Transaction) -> list[str]:
     holders = {each.identity_id for each in _of_earlier_cas(tx) if each.expires > tx.now}
     holders.discard(tx.constants.embedded_worker)
     return sorted(filter(None, (tx.get(Identity, holder).live_name for holder in holders)))
+
+
+def _how_to_leave_the_old_ca(tx: Transaction, names: list[str]) -> str:
+    """A new sign-in does not end an earlier certificate, and a revoked subject cannot come back."""
+    ends = {
+        holder.name: certificate.expires
+        for certificate in sorted(_of_earlier_cas(tx), key=lambda each: each.expires)
+        if signs_in(holder := tx.get(Identity, certificate.identity_id))
+        and holder.live_name in names
+    }
+    renew = "run `strongroom identity renew`, or revoke them, or use --force."
+    if not ends:
+        return f"Have each {renew}"
+    wait = (
+        f"Wait until {max(ends.values()):%Y-%m-%d %H:%M:%S} UTC, when the certificates from single "
+        "sign-on have ended. After --force, their holders must sign in again."
+    )
+    return wait + f" Have the others {renew}" * (len(ends) < len(names))
 
 
 def _versions(
