@@ -1,6 +1,7 @@
 """Small things that any test may want, with or without a broker."""
 
 import asyncio
+import re
 import secrets
 import socket
 import time
@@ -44,9 +45,11 @@ def gone(process):
 
 @contextmanager
 def fails(code, match=None):
-    with pytest.raises(StrongroomError, match=match) as caught:
+    """`match` is sought in the message. pytest's own would also search the hint."""
+    with pytest.raises(StrongroomError) as caught:
         yield caught
     assert caught.value.code.name == code, caught.value.message
+    assert re.search(match or "", str(caught.value)), str(caught.value)
 
 
 def on_a_loop(test):
