@@ -60,7 +60,9 @@ def draft(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantR
     """Needs no broker, which decides later whether the terms fit together."""
     if unknown := terms.keys() - GrantTerms.__annotations__.keys():  # it may be a misspelt limit
         close = difflib.get_close_matches(min(unknown), GrantTerms.__annotations__, 1)
-        hint = f"Did you mean '{close[0]}'?" if close else "See GrantTerms in docs/sdk.md."
+        hint = (
+            f"Did you mean '{close[0]}'?" if close else "See GrantTerms in docs/reference/sdk.md."
+        )
         raise wrong_usage(f"A grant has no term {quoted(min(unknown))}.", hint)
     if not terms.get("release") and (terms.get("mrenclave") or terms.get("product_id") is not None):
         message = "--mrenclave and --product-id go with --release."
@@ -69,7 +71,7 @@ def draft(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantR
         return _request(dataset, agent, terms)
     except (TypeError, ValueError, OverflowError) as error:
         message = f"A term of the grant has the wrong type or is out of range: {error}."
-        raise wrong_usage(message, "See GrantTerms in docs/sdk.md.") from None
+        raise wrong_usage(message, "See GrantTerms in docs/reference/sdk.md.") from None
 
 
 def repeatable(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantRequest:

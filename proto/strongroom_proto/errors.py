@@ -22,7 +22,11 @@ class Code(Enum):
         self.hint = hint
 
     INVALID_ARGUMENT = USAGE, "INVALID_ARGUMENT", "Correct it and try again."
-    TOO_LARGE = USAGE, "INVALID_ARGUMENT", "Send less. The limits are in docs/reference.md."
+    TOO_LARGE = (
+        USAGE,
+        "INVALID_ARGUMENT",
+        "Send less. The limits are in docs/reference/limits-and-errors.md.",
+    )
     NOT_FOUND = USAGE, "NOT_FOUND", "Check the spelling."
     ALREADY_EXISTS = USAGE, "ALREADY_EXISTS", "Choose another name."
     NOT_SET_UP = USAGE, "FAILED_PRECONDITION", "Run `strongroom init --simulation` or `login`."

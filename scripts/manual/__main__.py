@@ -9,7 +9,8 @@ parser = argparse.ArgumentParser(prog="scripts/generate-docs")
 parser.add_argument("--check", action="store_true", help="change nothing, and fail if any is stale")
 check = parser.parse_args().check
 
-pages = stale(Path("docs")) | openapi.stale(Path("docs"))
+folder = Path("docs/reference")
+pages = stale(folder) | openapi.stale(folder)
 if check and pages:
     sys.exit(f"Stale: {', '.join(map(str, pages))}. Run: scripts/generate-docs")
 for page, text in pages.items():

@@ -14,7 +14,9 @@ def prose(text: str) -> str:
     pieces = " ".join(text.split()).split("`")
     for place in range(0, len(pieces), 2):
         escaped = re.sub(r"[<*]", r"\\\g<0>", pieces[place])
-        pieces[place] = re.sub(r"docs/(([\w-]+)\.md(#[\w-]+)?)", r"[\2](\1)", escaped)
+        pieces[place] = re.sub(
+            r"docs/((?:[\w-]+/)?([\w-]+)\.md(#[\w-]+)?)", r"[\2](../\1)", escaped
+        )
     return "`".join(pieces)
 
 

@@ -15,7 +15,7 @@ PARTS: dict[str, dict[str, Callable[[], str]]] = {
     },
     "cli.md": {"commands": commands.reference},
     "grpc.md": {"services": rpcs.reference},
-    "reference.md": {"limits": limits.reference, "errors": errors.reference},
+    "limits-and-errors.md": {"limits": limits.reference, "errors": errors.reference},
     "sdk.md": {"classes": sdk.reference},
     "settings.md": {"tables": settings.reference},
 }

@@ -57,7 +57,7 @@ class _File:
 
     def blocks(self) -> Iterator[str]:
         file = self._file
-        yield f"## [{Path(file.name).name}](../proto/{file.name})"
+        yield f"## [{Path(file.name).name}](../../proto/{file.name})"
         for n, service in enumerate(file.service):
             yield from self._service(service, (file.SERVICE_FIELD_NUMBER, n))
         for n, message in enumerate(file.message_type):

@@ -32,7 +32,7 @@ from tests.telemetry import watchers
 
 STATUS, RUN = "BrokerService/GetStatus", "RunService/RunAgent"
 SLEEP = "import time; time.sleep(600)"
-OPENAPI = json.loads((CHECKOUT / "docs/openapi.json").read_text())
+OPENAPI = json.loads((CHECKOUT / "docs/reference/openapi.json").read_text())
 METHODS = [
     method
     for service in _SERVICES
@@ -99,7 +99,7 @@ def require_as_documented(path, reply):
 
 
 def test_the_page_does_the_main_job_with_curl(site, tmp_path):
-    tutorial = blocks((CHECKOUT / "docs/tutorial.md").read_text())
+    tutorial = blocks((CHECKOUT / "docs/getting-started/tutorial.md").read_text())
     for _, body in reversed(tutorial):  # so that the first version of each file stays
         if named := re.match(r"# (large/\S+)", body):
             write_files(tmp_path, {named[1]: body.encode()})

@@ -8,7 +8,7 @@ from scripts.manual import openapi
 from strongroom_host.broker.api.server import _SERVICES
 from tests.shared import CHECKOUT
 
-TEXT = (CHECKOUT / "docs" / openapi.NAME).read_text()
+TEXT = (CHECKOUT / "docs/reference" / openapi.NAME).read_text()
 
 
 def test_file_is_valid_openapi():

@@ -6,7 +6,7 @@ import shlex
 from tests.shared import CHECKOUT
 
 PAGES = sorted(
-    it for where in ("*.md", "docs/*.md", "examples/*/README.md") for it in CHECKOUT.glob(where)
+    it for where in ("*.md", "docs/**/*.md", "examples/*/README.md") for it in CHECKOUT.glob(where)
 )
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 

@@ -92,7 +92,7 @@ def test_links_lead_somewhere():
 
 
 def test_the_index_has_every_page_and_example():
-    there = {*DOCS.glob("*.md"), *(it.parent for it in CHECKOUT.glob("examples/*/README.md"))}
+    there = {*DOCS.rglob("*.md"), *(it.parent for it in CHECKOUT.glob("examples/*/README.md"))}
     assert there - {target for target, _ in links(DOCS / "README.md")} == {DOCS / "README.md"}
 
 
@@ -114,9 +114,13 @@ def test_settings_on_the_pages_are_valid():
 
 
 def test_a_reference_that_differs_from_the_code_is_stale_and_keeps_its_prose(tmp_path, monkeypatch):
-    page = tmp_path / "reference.md"
+    page = tmp_path / "limits-and-errors.md"
     monkeypatch.setattr(generated, "PARTS", {page.name: generated.PARTS[page.name]})
-    right = (DOCS / page.name).read_text().replace("## Errors", "## Errors\n\nMore prose.")
+    right = (
+        (DOCS / "reference" / page.name)
+        .read_text()
+        .replace("## Errors", "## Errors\n\nMore prose.")
+    )
     page.write_text(right)
     assert generated.stale(tmp_path) == {}
     page.write_text(right.replace("| `BUSY` | 1 |", "| `BUSY` | 2 |"))

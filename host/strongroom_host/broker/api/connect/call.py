@@ -60,7 +60,7 @@ def _admit(routes: Mapping[str, Route], request: web.BaseRequest) -> tuple[Route
         hint = "Call it from a program, without the header Origin or Sec-Fetch-Site."
         raise NotServedError(403, "The broker takes no request from a browser.", hint)
     if not (route := routes.get(request.path)):
-        hint = "Use a path like /strongroom.v1.RunService/RunAgent. See docs/grpc.md."
+        hint = "Use a path like /strongroom.v1.RunService/RunAgent. See docs/reference/grpc.md."
         raise NotServedError(404, "The broker has no RPC at this path.", hint)
     if request.method != "POST":
         raise NotServedError(405, "An RPC is called by POST.", "Send a body, if only {}.")

@@ -23,7 +23,7 @@ _EXPECTED = {
     FieldDescriptor.TYPE_DOUBLE: "a number",
     FieldDescriptor.TYPE_FLOAT: "a number",
 }
-_SEE = "See docs/openapi.json for each field's form."
+_SEE = "See docs/reference/openapi.json for each field's form."
 
 
 def encode(message: Message, is_json: bool) -> bytes:
