@@ -105,6 +105,21 @@ def test_retry_does_not_undo_an_owners_revocation_or_narrowing(core, narrower, r
     assert not grant(core, **terms, replace=True).existed
 
 
+def test_late_retry_of_a_short_grant_does_not_undo_its_revocation(core):
+    first = grant(core, hours=4, slack=2)
+    core.do("owner", grant_edits.revoke_grants, RevokeGrantsRequest(dataset="ledger", caller="ann"))
+    core.wait(hours=5)
+    with fails("CONFLICT", first.grant.id):
+        grant(core, hours=4, slack=2)
+
+
+def test_removing_an_expired_grant_does_not_stop_its_renewal(core):
+    grant(core, hours=4, slack=2)
+    core.wait(hours=5)
+    core.do("owner", grant_edits.revoke_grants, RevokeGrantsRequest(dataset="ledger", caller="ann"))
+    assert not grant(core, hours=4, slack=2).existed
+
+
 def test_retry_of_a_further_ability_does_not_undo_the_revocation_of_everything(core):
     grant(core)
     further = grant(core, outputs=True)

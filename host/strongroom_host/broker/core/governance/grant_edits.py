@@ -83,7 +83,7 @@ def _earlier(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantR
     (new,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", "grant-new", drafted, ""))
     slack = timedelta(seconds=request.unless_granted.expiry_slack_seconds)
     if not (earlier := grant_repeats.earlier_grant(tx, scope, new, request.replace, slack)):
-        grant_repeats.require_not_taken_back(tx, scope, new, slack)
+        grant_repeats.require_not_taken_back(tx, scope, new)
     return earlier
 
 

@@ -4,7 +4,7 @@ A second grant would have a count of its own, and so give the caller its runs tw
 """
 
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.limits import Terms
@@ -45,23 +45,27 @@ def earlier_grant(
     return None
 
 
-def require_not_taken_back(tx: Transaction, scope: str, new: Terms, slack: timedelta) -> None:
-    """A retry must not undo what an owner has just revoked or narrowed, unless the task did so."""
+def require_not_taken_back(tx: Transaction, scope: str, new: Terms) -> None:
+    """A retry must not undo what an owner has just revoked or narrowed, unless the task did so.
 
-    def like_it_in(cedar: str) -> dict[str, str]:
+    The time of expiry is not compared, because a task may compute it again at each attempt.
+    """
+
+    def like_it_in(cedar: str, changed: datetime) -> dict[str, str]:
         written = grant_overlaps.terms_in(tx, scope, cedar, new.grant.caller)
-        return {old.grant.text: old.grant.id for old in written if _is_like(old, new, slack)}
+        unexpired = (old for old in written if not old.has_expired(changed))
+        return {old.grant.text: old.grant.id for old in unexpired if _is_like(old, new)}
 
     if datasets.quorum_of(tx, scope) > 1:  # the owners would have to sign for it again
         return
     latest = policies.current(tx, scope).version
     for version in range(latest, 1, -1)[:_MOST_CHANGES]:
         after = (change := policies.archived(tx, scope, version)).policy
-        if after.created and after.created < tx.now - _RETRIED_WITHIN:
+        if (changed := after.created or tx.now) < tx.now - _RETRIED_WITHIN:
             return
         before = policies.as_of(tx, scope, version - 1).cedar
-        had = {} if after.cedar.startswith(before) else like_it_in(before)
-        if not had or not (gone := had.keys() - like_it_in(after.cedar).keys()):
+        had = {} if after.cedar.startswith(before) else like_it_in(before, changed)
+        if not had or not (gone := had.keys() - like_it_in(after.cedar, changed).keys()):
             continue
         if change.task_of == tx.actor.id:
             return
@@ -91,20 +95,21 @@ def _own_proposals(tx: Transaction, scope: str) -> Iterator[Proposal]:
             yield proposal
 
 
-def _is_like(old: Terms, new: Terms, slack: timedelta) -> bool:
+def _is_like(old: Terms, new: Terms) -> bool:
     """One request makes a whole grant, or beside a grant to run, adds only further abilities."""
     is_the_other_form = (Action.RUN in old.abilities) != (Action.RUN in new.abilities)
-    return _is_same(old, new, slack) or (
+    return _all_but_expiry(old) == _all_but_expiry(new) or (
         is_the_other_form and bool(grant_overlaps.replaced_by(new, [old]))
     )
 
 
-def _is_same(old: Terms, new: Terms, slack: timedelta) -> bool:
-    def all_but_expiry(terms: Terms) -> object:
-        code = terms.grant.measurement, terms.grant.signer, terms.grant.agent, terms.product
-        return code, terms.abilities, {**terms.limits, "time": "time" in terms.limits}
+def _all_but_expiry(terms: Terms) -> object:
+    code = terms.grant.measurement, terms.grant.signer, terms.grant.agent, terms.product
+    return code, terms.abilities, {**terms.limits, "time": "time" in terms.limits}
 
-    if all_but_expiry(old) != all_but_expiry(new):
+
+def _is_same(old: Terms, new: Terms, slack: timedelta) -> bool:
+    if _all_but_expiry(old) != _all_but_expiry(new):
         return False
     ends, wanted = old.limits.get("time"), new.limits.get("time")
     return bool(ends == wanted or (ends and wanted and wanted - slack < ends < wanted))
