@@ -1,4 +1,4 @@
-# One image for brokers, workers and the client commands. See docs/containers.md.
+# One image for brokers, workers and the client commands. See docs/reference/broker.md#containers.
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS system

@@ -22,7 +22,8 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev $(VENV)/.wheels
 	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model $(VENV)/.sandbox $(VENV)/.provider
+test-slow: $(VENV)/.dev $(VENV)/.wheels $(VENV)/.model $(VENV)/.sandbox $(VENV)/.provider \
+		$(VENV)/.node
 	$(CONTAINED) $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # For a machine with SGX. COLLATERAL is a JSON file of Intel's collateral for it.
@@ -114,6 +115,13 @@ $(VENV)/.provider: tests/sso/provider/package-lock.json $(VENV)/.runtime
 	mkdir -p $(VENV)/provider
 	cp tests/sso/provider/package*.json $(VENV)/provider
 	cd $(VENV)/provider && npm ci --silent --ignore-scripts --no-audit --no-fund
+	@touch $@
+
+# The Node example's packages.
+$(VENV)/.node: examples/node/package-lock.json $(VENV)/.runtime
+	mkdir -p $(VENV)/node
+	cp examples/node/package*.json $(VENV)/node
+	cd $(VENV)/node && npm ci --silent --ignore-scripts --no-audit --no-fund
 	@touch $@
 
 # The screening example's, from Hugging Face and checked by its hash.

@@ -108,7 +108,7 @@ def test_every_check_has_a_fault_and_a_step_in_the_code_and_the_docs():
     assert {check for check, _ in SPOILS.values()} == set(Check)
     steps = re.findall(r"^ ?\d+\. (.*)", verify.__doc__, re.MULTILINE)
     assert len(steps) == len(Check)
-    page = (CHECKOUT / "docs/quotes.md").read_text()
+    page = (CHECKOUT / "docs/reference/auditing.md").read_text()
     assert all(f"| {check} | {step} |" in page for check, step in zip(Check, steps, strict=True))
 
 

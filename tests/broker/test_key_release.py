@@ -198,7 +198,7 @@ def test_unclear_grant_is_refused(do, secret, options):
 
 
 def exchange(site, world, resource, *, asker=None, answerer=None, times=1, bind=None, **changes):
-    """As a program in another language would: from docs/key-release.md, with plain X25519."""
+    """As a program in another language would: from docs/reference/formats.md#key-release, with plain X25519."""
 
     def digest(*parts):
         parts = (b"strongroom-key-release/1", *parts)
@@ -458,7 +458,7 @@ def test_value_is_kept_as_it_was_meant(site, world, do, given, options, kept):
 @pytest.mark.slow
 def test_example_in_the_manual_works(own_site):
     (script,) = re.findall(
-        r"```sh\n(.*?)```", (CHECKOUT / "docs/key-release.md").read_text(), re.S
+        r"```sh\n(.*?)```", (CHECKOUT / "docs/reference/clients.md").read_text(), re.S
     )[:1]
     path = os.pathsep.join([str(Path(sys.executable).parent), own_site.env["PATH"]])
     env = own_site.start().env | {"PATH": path}

@@ -105,8 +105,8 @@ def test_the_page_does_the_main_job_with_curl(site, tmp_path):
             write_files(tmp_path, {named[1]: body.encode()})
     small = "corner shop,1\n" * 4000  # so that it is sent in two parts
     (tmp_path / "ledger.csv").write_text(f"payee,value\n{small}acme,120\nglobex,900\ninitech,640\n")
-    page = (CHECKOUT / "docs/http.md").read_text().replace("127.0.0.1:8443", site.http)
-    serve, calling, run, session, streams, adding, reading = (
+    page = (CHECKOUT / "examples/curl/README.md").read_text().replace("127.0.0.1:8443", site.http)
+    serve, calling, streams, adding, run, session, reading = (
         body for language, body in blocks(page) if language == "sh"
     )
     assert serve.startswith("strongroom serve --http")

@@ -92,7 +92,9 @@ def test_token_that_cannot_be_used_is_explained(refusal, token):
 
 
 def test_settings_in_the_manual_are_valid():
-    page = (CHECKOUT / "docs/custody.md").read_text()
-    for block in re.findall(r"```toml\n(.*?)```", page, re.DOTALL):
+    page = (CHECKOUT / "docs/reference/keys-and-identities.md").read_text()
+    examples = re.findall(r"```toml\n(\[custody.*?)```", page, re.DOTALL)
+    assert len(examples) == 2
+    for block in examples:
         chosen = tomllib.loads(block)["custody"]["master_key"]
         assert read_custody(block.encode(), "the manual").master_key == chosen

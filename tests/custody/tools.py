@@ -16,7 +16,8 @@ from tests.site import eventually, free_port, unique
 
 LEASE = 3  # any less, and a busy machine could miss a renewal
 READ = "return ctx.open('data').read()"
-POLICY = re.findall(r"```hcl\n(.*?)```", (CHECKOUT / "docs/custody.md").read_text(), re.DOTALL)[0]
+MANUAL = (CHECKOUT / "docs/reference/keys-and-identities.md").read_text()
+POLICY = re.findall(r"```hcl\n(.*?)```", MANUAL, re.DOTALL)[0]
 
 
 class Vault:

@@ -25,7 +25,7 @@ SCALING = {
     "worker": {"autoscaling": {"enabled": True, "waitingRuns": 4}},
 }
 MONITORS = {"networkPolicy": {"monitors": [{"podSelector": {"matchLabels": {"app": "scraper"}}}]}}
-AZURE = yaml.safe_load(dict(blocks((CHECKOUT / "docs/azure.md").read_text()))["yaml"])
+AZURE = yaml.safe_load(dict(blocks((CHECKOUT / "docs/guides/run-on-sgx.md").read_text()))["yaml"])
 AZURE_EPC = "kubernetes.azure.com/sgx_epc_mem_in_MiB"
 STEWARD = str(StewardKey("bank-a", bytes(32)))
 UNRELEASED = {"stewards": [STEWARD]}

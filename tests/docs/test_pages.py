@@ -1,5 +1,6 @@
 import re
 import tomllib
+from functools import cache
 
 import pytest
 import typer
@@ -77,18 +78,38 @@ def links(page):
         yield (page.parent / (path or page.name)).resolve(), place
 
 
+@cache
+def anchors(page):
+    return {anchor(it) for it in re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.M)}
+
+
+def leads_somewhere(folder, path, place=""):
+    return (folder / path).exists() and (not place or place in anchors(folder / path))
+
+
 def test_links_lead_somewhere():
-    anchors = {
-        page: {anchor(it) for it in re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.M)}
-        for page in PAGES
-    }
     broken = [
         (page.name, target.name, place)
         for page in PAGES
         for target, place in links(page)
-        if not target.exists() or (place and place not in anchors[target])
+        if not leads_somewhere(CHECKOUT, target, place)
     ]
     assert broken == []
+
+
+def test_pages_that_the_source_names_exist():
+    """Hints, help and comments send their readers to the manual."""
+    mention = r"docs/[a-z/-]+\.md(#[a-z-]+)?"
+    sources = "attestation cli client enclave host manifests proto scripts tower Containerfile"
+    found = {
+        match[0]
+        for top in sources.split()
+        for path in [CHECKOUT / top, *(CHECKOUT / top).rglob("*")]
+        if path.is_file() and path.suffix not in (".pyc", ".binpb")
+        for match in re.finditer(mention, path.read_text(errors="replace"))
+    }
+    assert len(found) > 20
+    assert {it for it in found if not leads_somewhere(CHECKOUT, *it.split("#"))} == set()
 
 
 def test_the_index_has_every_page_and_example():

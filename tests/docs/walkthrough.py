@@ -9,6 +9,7 @@ backslash goes on in the next.
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -26,6 +27,14 @@ REFUSED = 3
 RUNNING_BROKER = "install.md#start-a-broker"
 START = (CHECKOUT / "docs/getting-started/install.md").read_text().partition("## Start a broker")[2]
 START = START.partition("\n## ")[0]
+# A person who has started a server takes a moment to type the next command.
+UNTIL_LISTENING = """
+import psutil, sys, time
+server = psutil.Process(int(sys.argv[1]))
+while not any(socket.status == "LISTEN" for socket in server.net_connections()):
+    assert server.status() != "zombie"
+    time.sleep(0.1)
+"""
 _PORTS = iter(range(20_000 + os.getpid() % 100 * 100, 32_000))  # apart from other pytest processes
 
 
@@ -63,7 +72,7 @@ def follow_page(page, folder, *, swap=None, env=None):
         text = text.replace(shown, here)
     for shown, here in ports.items():
         text = re.sub(rf"\b{shown}\b", here, text)
-    (folder / "examples").symlink_to(CHECKOUT / "examples")
+    shutil.copytree(CHECKOUT / "examples", folder / "examples")
     return follow(text, folder, env)
 
 
@@ -76,6 +85,8 @@ def follow(text, folder, more_env=None):
     script = ["set -o pipefail", "trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT"]
     for command, shown in todo:
         script += [command, stop.format(REFUSED * any(it.startswith("Error:") for it in shown))]
+        if re.search(r"(strongroom serve|http\.server).*&$", command):
+            script.append(f"python -c {shlex.quote(UNTIL_LISTENING)} $!")
     with subprocess.Popen(
         ["bash", "-c", "\n".join([*script, "echo finished"])],
         cwd=folder,

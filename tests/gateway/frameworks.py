@@ -7,7 +7,7 @@ import json
 import zipfile
 from io import BytesIO
 
-# As docs/gateway.md tells an author to set it.
+# As docs/reference/gateway.md tells an author to set it.
 ENV = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LITELLM_OFFLINE_MODE": "true",

@@ -22,7 +22,7 @@ from tests.site.helpers import on_a_loop
 from tests.site.projects import project
 from tests.spoils import World
 
-API = Path(__file__).parents[2] / "docs/api.md"
+API = Path(__file__).parents[2] / "docs/reference/clients.md"
 
 
 @pytest.fixture

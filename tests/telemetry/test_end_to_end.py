@@ -21,7 +21,7 @@ from tests.outside import script, serving
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, pinned
 from tests.telemetry.watchers import collecting, families, get, value
 
-MANUAL = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/broker.md").read_text()
 RUN_AGENT = "strongroom.v1.RunService/RunAgent"
 IDS = random.Random(5)
 

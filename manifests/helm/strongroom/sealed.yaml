@@ -1,4 +1,4 @@
-# A sealed broker. Give broker.settings.sealed.stewards in your own values. See docs/kubernetes.md.
+# A sealed broker. Give broker.settings.sealed.stewards in your own values. See docs/guides/deploy-a-cluster.md.
 broker:
   # It runs in an enclave, so it need not keep off the nodes that have SGX or a worker.
   affinity: null

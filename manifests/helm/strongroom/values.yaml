@@ -1,4 +1,4 @@
-# See docs/kubernetes.md. No value is a secret: credentials come from Secrets that you make.
+# See docs/guides/deploy-a-cluster.md. No value is a secret: credentials come from Secrets that you make.
 
 # Required: what you built from the Containerfile, best as NAME@sha256:DIGEST.
 image: ""
@@ -94,7 +94,7 @@ worker:
   # For all of one worker's enclaves. Under sgx, the pod also asks for this much EPC.
   # There an agent with the default memory takes 4Gi, and sessions may have three quarters.
   enclaveMemory: 8Gi
-  # The resources that the nodes' SGX device plugin offers. These are Intel's. See docs/azure.md.
+  # The resources that the nodes' SGX device plugin offers. These are Intel's. See docs/guides/run-on-sgx.md.
   sgx:
     epcResource: sgx.intel.com/epc
     # What that resource counts: bytes or MiB.
