@@ -23,7 +23,7 @@ from strongroom_proto import transport
 from strongroom_proto.transport import Credentials
 from strongroom_proto.v1 import broker_pb2, identity_pb2, run_pb2
 from tests.connect.client import STREAM, Http, framed
-from tests.docs.pages import blocks
+from tests.docs.pages import blocks, tutorial_agent
 from tests.keys import pki
 from tests.shared import CHECKOUT, program
 from tests.site import Site, eventually, fails, free_port, pinned, unique, write_files
@@ -99,10 +99,7 @@ def require_as_documented(path, reply):
 
 
 def test_the_page_does_the_main_job_with_curl(site, tmp_path):
-    tutorial = blocks((CHECKOUT / "docs/getting-started/tutorial.md").read_text())
-    for _, body in reversed(tutorial):  # so that the first version of each file stays
-        if named := re.match(r"# (large/\S+)", body):
-            write_files(tmp_path, {named[1]: body.encode()})
+    write_files(tmp_path, tutorial_agent())
     small = "corner shop,1\n" * 4000  # so that it is sent in two parts
     (tmp_path / "ledger.csv").write_text(f"payee,value\n{small}acme,120\nglobex,900\ninitech,640\n")
     page = (CHECKOUT / "examples/curl/README.md").read_text().replace("127.0.0.1:8443", site.http)

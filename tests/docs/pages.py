@@ -17,6 +17,14 @@ def blocks(text):
     return [(language, body) for _, language, body in FENCED.findall(text)]
 
 
+def tutorial_agent():
+    """The files of its first version. The page is read backwards, so that those come last."""
+    found = reversed(blocks((CHECKOUT / "docs/getting-started/tutorial.md").read_text()))
+    return {
+        named[1]: body.encode() for _, body in found if (named := re.match(r"# (large/\S+)", body))
+    }
+
+
 def commands(text):
     """The arguments of each `strongroom` in a block of shell, up to a pipe or a redirection."""
     for language, body in blocks(text):

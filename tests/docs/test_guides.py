@@ -1,7 +1,6 @@
 """The guides and the examples in other languages, followed as they are written."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from tests.docs.pages import blocks
+from tests.docs.pages import blocks, tutorial_agent
 from tests.docs.walkthrough import follow_page
 from tests.shared import CHECKOUT, lacking, program
 from tests.site import write_files
@@ -50,10 +49,7 @@ def test_node_example(tmp_path):
 
 
 def test_grpcurl_example(own_site, tmp_path):
-    tutorial = blocks((CHECKOUT / "docs/getting-started/tutorial.md").read_text())
-    for _, body in reversed(tutorial):  # so that the first version of each file stays
-        if named := re.match(r"# (large/\S+)", body):
-            write_files(tmp_path, {named[1]: body.encode()})
+    write_files(tmp_path, tutorial_agent())
     (tmp_path / "ledger.csv").write_text("payee,value\nacme,120\nglobex,900\n")
     [(_, script)] = blocks((CHECKOUT / "examples/grpcurl/README.md").read_text())
     script = script.replace("127.0.0.1:7443", own_site.start().address)
