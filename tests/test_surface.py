@@ -21,8 +21,8 @@ PUBLIC = {
     "strongroom": [
         "AddedDataset",
         *("AgentVersion", "AsyncClient", "AsyncPool", "AsyncRelease", "AsyncSession"),
-        *("AsyncStream", "Client", "Code", "Dataset", "Grant", "GrantTerms", "Outcome", "Pool"),
-        *("Release", "Revealed", "Run", "RunRecord"),
+        *("AsyncStream", "Client", "Code", "Dataset", "Grant", "GrantRequest", "GrantTerms"),
+        *("JobGrants", "Outcome", "Pool", "Release", "Revealed", "Run", "RunRecord"),
         *("Session", "Stream", "StrongroomError", "Verification", "verify"),
     ],
     "strongroom_cli": [],
@@ -61,6 +61,9 @@ SIGNATURES = {
     Client.add_agent: "(self, folder, *, base='')",
     Client.grant: "(self, dataset='', agent='', **terms)",
     Client.revoke: "(self, dataset='', agent='', *, to='', grant='')",
+    Client.grant_job: "(self, inputs, agent, *, output=(), ancestor=(), download=(), **terms)",
+    Client.request_grant: "(self, inputs, agent, *, output=(), ancestor=(), download=(), **terms)",
+    Client.revoke_job: "(self, inputs, agent='', *, output=(), ancestor=(), download=(), to='')",
     Client.list_datasets: "(self, *, destroyed=False)",
     Client.list_agents: "(self, name='', *, package='')",
     Client.list_grants: "(self, dataset='')",
@@ -135,6 +138,7 @@ def test_package_offers_exactly_what_it_promises(name):
 def test_caller_is_given_exactly_what_is_promised():
     methods = "close run stream session download receipt release reveal add_dataset withdraw"
     methods += " pool map add_agent grant revoke list_datasets list_agents list_grants list_runs"
+    methods += " grant_job request_grant revoke_job"
     assert public(Client) == {*methods.split()} == public(AsyncClient)
     assert public(Session) == {"call", "stream", "close"}
     assert public(Pool) == {"call", "close"}

@@ -8,16 +8,19 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from strongroom import _granting
 from strongroom._building.images import before_and_after, kind_of
 from strongroom._building.reviews import Difference, Examiner
 from strongroom._connection import Connection
 from strongroom._review import Proposed, Review, policy_diff
 from strongroom_cli import output
 from strongroom_proto.text import visible
+from strongroom_proto.v1.policy_pb2 import Grant
 
 Shown = tuple[dict[str, Any], str]  # for --json, and for a terminal
 
 _WIDTH = 120  # a longer line is folded here, where it keeps the margin
+_USES = "inputs", "ancestors", "outputs", "downloads"
 
 
 class Reader:
@@ -41,7 +44,12 @@ class Reader:
             "change": found and _extent(found, reviewed["base_only"]),
             "may": reviewed["actions"],
         }
+        facts |= {f"job's {use}": reviewed.get("job", {}).get(use) for use in _USES}
         lines += ["", "Cedar:", *margin(reviewed["cedar"]), "", output.details(facts)]
+        for grant in reviewed.get("grants", ()):
+            words = {name: grant[name] for name in ("permits", "limits", "unlimited")}
+            summary = _granting.summary(Grant(**words))
+            lines += ["", output.details({"grant": grant["id"], **summary})]
         lines += [f"\nDestinations:{'' if reviewed['destinations'] else ' none'}"]
         lines += [f"  {visible(_destination(each))}" for each in reviewed["destinations"]]
         lines += [f"Caution: {visible(each)}" for each in cautions]

@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
     from strongroom.pools import AsyncPool, Pool
-    from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
+    from strongroom.records import (
+        AddedDataset,
+        AgentVersion,
+        Dataset,
+        Grant,
+        GrantRequest,
+        JobGrants,
+        RunRecord,
+    )
     from strongroom.results import AsyncRelease, Outcome, Release, Run
     from strongroom.streams import AsyncStream, Stream
     from strongroom.verification import Verification, verify
@@ -32,7 +40,9 @@ __all__ = [
     "Code",
     "Dataset",
     "Grant",
+    "GrantRequest",
     "GrantTerms",
+    "JobGrants",
     "Outcome",
     "Pool",
     "Release",

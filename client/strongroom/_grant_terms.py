@@ -57,7 +57,7 @@ class GrantTerms(TypedDict, total=False):
 
 
 def draft(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantRequest:
-    """Needs no broker, which decides later whether the terms fit together."""
+    """Parses the terms, without a broker. The broker checks later that they fit together."""
     if unknown := terms.keys() - GrantTerms.__annotations__.keys():  # it may be a misspelt limit
         close = difflib.get_close_matches(min(unknown), GrantTerms.__annotations__, 1)
         hint = (
@@ -77,8 +77,8 @@ def draft(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantR
 def repeatable(dataset: str, agent: str, **terms: Unpack[GrantTerms]) -> CreateGrantRequest:
     """As `draft`, but the broker answers a repeat with the first grant.
 
-    A duration ends later at each attempt. So the first grant may end sooner, by under a day and
-    under half of the duration: then a task that renews a grant is not taken for a repeat.
+    An expiry like 7d is a later time at each attempt. So an earlier grant still matches if it ends
+    sooner, by less than a day and less than half the duration. Any later call is a renewal.
     """
     request, expires = draft(dataset, agent, **terms), terms.get("expires")
     request.unless_granted.SetInParent()

@@ -21,10 +21,10 @@ class Made:
 def describe(
     broker: Connection, request: pb.CreateGrantRequest, workspace: Workspace
 ) -> pb.PreviewGrantResponse:
-    """What the grant would permit, in the broker's words. It builds and permits nothing.
+    """Asks the broker what the grant would permit. Nothing is built or granted.
 
-    It pins `request` to the measurement and, on a sealed broker, to the destinations that it
-    describes. So give `make` that same request.
+    It changes `request` to name the measurement that was described, and on a sealed broker the
+    destinations too. So give `make` that same request.
     """
     with broker.errors():
         if _sealed.is_sealed(broker):

@@ -3,7 +3,7 @@
 Each calls the function that its command calls, and turns the answer into a record.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -11,20 +11,23 @@ from pathlib import Path
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from strongroom import _grant_terms, _granting, _listing
+from strongroom import _grant_terms, _granting, _job_grants, _listing
 from strongroom._arguments import parse_moment, wrong_usage
 from strongroom._connection import Connection
 from strongroom._files import file_errors
 from strongroom._proposing import Signed
 from strongroom._witness import Witness
 from strongroom._workspace import Workspace
-from strongroom.records import AgentVersion, Dataset, Grant, RunRecord
+from strongroom.records import AgentVersion, Dataset, Grant, GrantRequest, JobGrants, RunRecord
 from strongroom_proto.errors import StrongroomError
+from strongroom_proto.job_grants import Job
 from strongroom_proto.v1 import agent_pb2, dataset_pb2, policy_pb2, run_pb2
 
 _EXISTED = (
     "This was granted before, so nothing was changed. To start its counts again, revoke it first."
 )
+
+_JobNames = Sequence[_job_grants.Names]  # the inputs, outputs, ancestors and downloads
 
 
 class Manager:
@@ -43,12 +46,7 @@ class Manager:
         request = _grant_terms.repeatable(dataset, agent, **terms)
         with self._collecting() as (workspace, notices), self._witness.watching():
             made = _granting.make(self._broker, request, workspace)
-        response, grant = made.response, _grant(made.response.grant)
-        notices += [f"It replaces {old.id}." for old in response.replaced]
-        notices += [*response.notices, *[_EXISTED] * response.existed]
-        if proposal := _awaiting(made.signed):
-            grant = replace(grant, proposal=proposal, inactive="It awaits the owners' signatures.")
-        return replace(grant, existed=response.existed, notices=tuple(notices))
+        return _made(made.response, made.signed, notices)
 
     def revoke(self, dataset: str, agent: str, caller: str, grant_id: str) -> list[Grant]:
         _require_names(dataset=dataset, agent=agent, to=caller, grant=grant_id)
@@ -57,10 +55,36 @@ class Manager:
         )
         with self._collecting() as (workspace, _), self._witness.watching():
             response, signed = _granting.revoke(self._broker, request, workspace)
-        proposal = _awaiting(signed)
-        inactive = "" if proposal else "It is revoked."
-        revoked = map(_grant, response.grants)
-        return [replace(grant, proposal=proposal, inactive=inactive) for grant in revoked]
+        return _revoked(response.grants, signed)
+
+    def grant_job(self, names: _JobNames, agent: str, terms: _grant_terms.GrantTerms) -> JobGrants:
+        _require_names(agent=agent)
+        job, request = _job(names), _grant_terms.repeatable("", agent, **terms)
+        with self._collecting() as (workspace, notices), self._witness.watching():
+            outcome = _job_grants.grant(self._broker, job, request, workspace)
+        grants = {
+            done.dataset: tuple(_made(made, done.signed_for(made), []) for made in done.grants)
+            for done in outcome.granted
+        }
+        return _job_result(grants, outcome, notices)
+
+    def request_grant(
+        self, names: _JobNames, agent: str, terms: _grant_terms.GrantTerms
+    ) -> GrantRequest:
+        _require_names(agent=agent)
+        job, request = _job(names), _grant_terms.draft("", agent, **terms)
+        with self._witness.watching(), self._broker.errors():
+            made = _job_grants.request(self._broker, job, request)
+        datasets = tuple(part.dataset for part in made.requests)
+        return GrantRequest(id=made.requests[0].id, datasets=datasets, notices=tuple(made.notices))
+
+    def revoke_job(self, names: _JobNames, agent: str, caller: str) -> JobGrants:
+        _require_names(agent=agent, to=caller)
+        which = policy_pb2.RevokeGrantsRequest(agent=agent, caller=caller, unless_revoked=True)
+        with self._collecting() as (workspace, notices), self._witness.watching():
+            outcome = _job_grants.revoke(self._broker, _job(names), which, workspace)
+        grants = {done.dataset: (*_revoked(done.grants, done.signed),) for done in outcome.revoked}
+        return _job_result(grants, outcome, notices)
 
     def datasets(self, destroyed: bool) -> list[Dataset]:
         with self._witness.watching(), self._broker.errors():
@@ -91,7 +115,7 @@ class Manager:
 
     @contextmanager
     def _collecting(self) -> Iterator[tuple[Workspace, list[str]]]:
-        """After a failure the notices are the error's notes, so its traceback shows them."""
+        """Collects notices. A failure gets them as notes, so that its traceback shows them."""
         notices: list[str] = []
         try:
             with self._broker.errors(), file_errors():
@@ -107,6 +131,41 @@ def _require_names(**given: object) -> None:
         if not isinstance(value, str):
             hint = "Of a record, give `dataset.name`, `agent.reference` or `grant.id`."
             raise wrong_usage(f"`{keyword}` must be text, and not {type(value).__name__}.", hint)
+
+
+def _job(names: _JobNames) -> Job:
+    for keyword, given in zip(("inputs", "output", "ancestor", "download"), names, strict=True):
+        for name in given if isinstance(given, list | tuple) else [given]:
+            _require_names(**{keyword: name})
+    return _job_grants.job_of(*names)
+
+
+def _job_result(
+    grants: dict[str, tuple[Grant, ...]], outcome: _job_grants.Outcome, notices: list[str]
+) -> JobGrants:
+    return JobGrants(
+        grants=grants,
+        created=tuple(outcome.created),
+        skipped={name: tuple(owners) for name, owners in outcome.skipped.items()},
+        notices=tuple(notices),
+    )
+
+
+def _made(
+    response: policy_pb2.CreateGrantResponse, signed: Signed | None, notices: Sequence[str]
+) -> Grant:
+    grant = _grant(response.grant)
+    replaced = [f"It replaces {old.id}." for old in response.replaced]
+    notices = *notices, *replaced, *response.notices, *[_EXISTED] * response.existed
+    if proposal := _awaiting(signed):
+        grant = replace(grant, proposal=proposal, inactive="It awaits the owners' signatures.")
+    return replace(grant, existed=response.existed, notices=notices)
+
+
+def _revoked(grants: Iterable[policy_pb2.Grant], signed: Signed | None) -> list[Grant]:
+    proposal = _awaiting(signed)
+    inactive = "" if proposal else "It is revoked."
+    return [replace(_grant(grant), proposal=proposal, inactive=inactive) for grant in grants]
 
 
 def _as_typed(time: str | date, keyword: str) -> str:

@@ -1,5 +1,6 @@
 """Signing a proposal that one's own change has just become."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strongroom import _review
@@ -15,10 +16,12 @@ class Signed:
     response: SignProposalResponse
 
 
-def sign_own(broker: Connection, proposal: str, workspace: Workspace) -> Signed:
+def sign_own(
+    broker: Connection, proposal: str, workspace: Workspace, identities: Sequence[str] = ()
+) -> Signed:
     try:
         with broker.errors():
-            response = _review.sign(broker, proposed := _review.fetch(broker, proposal))
+            response = _review.sign(broker, proposed := _review.fetch(broker, proposal), identities)
     except StrongroomError:
         workspace.notice(
             f"It was proposed, but perhaps not signed: strongroom proposals show {proposal}"

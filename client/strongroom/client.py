@@ -19,7 +19,15 @@ from strongroom._serving.keeper import Keeper
 from strongroom._serving.resending import history_of
 from strongroom._witness import Witness
 from strongroom.pools import Pool
-from strongroom.records import AddedDataset, AgentVersion, Dataset, Grant, RunRecord
+from strongroom.records import (
+    AddedDataset,
+    AgentVersion,
+    Dataset,
+    Grant,
+    GrantRequest,
+    JobGrants,
+    RunRecord,
+)
 from strongroom.results import Outcome, Release, Run, run_of
 from strongroom.streams import Stream
 from strongroom_proto.errors import StrongroomError
@@ -310,6 +318,56 @@ class Client:
         `grant` is an id. The list is empty if none matches, but an unknown name raises.
         """
         return self._manager.revoke(dataset, agent, to, grant)
+
+    def grant_job(
+        self,
+        inputs: str | Sequence[str],
+        agent: str,
+        *,
+        output: str | Sequence[str] = (),
+        ancestor: str | Sequence[str] = (),
+        download: str | Sequence[str] = (),
+        **terms: Unpack[GrantTerms],
+    ) -> JobGrants:
+        """Permit a caller to run one measurement on `inputs`, and to write each `output`.
+
+        `download` names the outputs that the caller may download in the clear. `ancestor` names the
+        datasets that an input was made from. It creates an output that does not exist, and skips
+        the datasets that you do not own. Calling it again makes only the grants that are missing.
+        """
+        return self._manager.grant_job((inputs, output, ancestor, download), agent, terms)
+
+    def request_grant(
+        self,
+        inputs: str | Sequence[str],
+        agent: str,
+        *,
+        output: str | Sequence[str] = (),
+        ancestor: str | Sequence[str] = (),
+        download: str | Sequence[str] = (),
+        **terms: Unpack[GrantTerms],
+    ) -> GrantRequest:
+        """As an author, ask each dataset's owners for what `grant_job` would give.
+
+        The outputs must exist. Each call opens a new request.
+        """
+        return self._manager.request_grant((inputs, output, ancestor, download), agent, terms)
+
+    def revoke_job(
+        self,
+        inputs: str | Sequence[str],
+        agent: str = "",
+        *,
+        output: str | Sequence[str] = (),
+        ancestor: str | Sequence[str] = (),
+        download: str | Sequence[str] = (),
+        to: str = "",
+    ) -> JobGrants:
+        """Call `revoke` on each of the job's datasets that you own.
+
+        That removes every grant for that agent and caller, including those made for other jobs.
+        """
+        return self._manager.revoke_job((inputs, output, ancestor, download), agent, to)
 
     def list_datasets(self, *, destroyed: bool = False) -> list[Dataset]:
         """With `destroyed`, those instead."""

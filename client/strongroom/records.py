@@ -69,6 +69,31 @@ class Grant:
 
 
 @dataclass(frozen=True, kw_only=True)
+class JobGrants:
+    """What `Client.grant_job` or `Client.revoke_job` did."""
+
+    grants: dict[str, tuple[Grant, ...]]
+    """By dataset. Each that has a `proposal` still needs the other owners' signatures."""
+    created: tuple[str, ...]
+    """The outputs that did not exist. You own them."""
+    skipped: dict[str, tuple[str, ...]]
+    """The datasets that you do not own, each with its owners. Their grants were not changed."""
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    """What the command would have told you."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrantRequest:
+    """What `Client.request_grant` asked for."""
+
+    id: str
+    """What owners give to `strongroom requests show`."""
+    datasets: tuple[str, ...]
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    """What else the grants need to have their full effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     """What the broker has recorded of a run, without its task and its result."""
 

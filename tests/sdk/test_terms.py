@@ -13,7 +13,8 @@ from tests.site import fails
 
 
 def test_every_option_of_the_command_is_a_term():
-    options = inspect.signature(grant).parameters.keys() - {"arguments", "agent"}
+    of_a_job = {"job_outputs", "ancestors", "downloads"}  # keywords of `grant_job` itself
+    options = inspect.signature(grant).parameters.keys() - {"arguments", "agent", *of_a_job}
     assert options == GrantTerms.__annotations__.keys()
 
 

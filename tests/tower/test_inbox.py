@@ -122,6 +122,33 @@ def test_owner_reads_a_first_versions_source_and_terms_and_approves_by_keyboard(
     assert "closed: it was granted" in plain(ann)
 
 
+def test_request_for_a_job_shows_its_datasets_and_both_grants(ann, site, aml):
+    data, report = site.dataset(profile="ann"), site.dataset(profile="bob")
+    terms = CreateGrantRequest(agent=pinned(aml), caller="app")
+    asked = RequestGrantRequest(datasets=[data], outputs=[report], downloads=[report], terms=terms)
+    with site.connect("dev") as broker:
+        request = broker.review.RequestGrant(asked).requests[0].id
+    text(ann, f"inbox/requests/{request}/{data}")
+    job = ann.locator("#job").inner_text()
+    assert re.search(
+        rf"reads\s+{data}\s+writes\s+{report}\s+the caller downloads\s+{report}", job, re.I
+    )
+    assert re.search(
+        "keep what it writes.*download files in the clear.*not on the data itself.*"
+        "does not limit.*the size or contents of downloads",
+        plain(ann),
+        re.S,
+    )
+    give_fingerprints(site, ann)
+    press(ann, "Approve exactly this")
+    assert [grant.permits[-1] for grant in grants_of(site, data)] == [
+        "keep outputs",
+        "download in the clear",
+    ]
+    with site.connect("bob") as broker:
+        assert not broker.policies.GetPolicy(GetPolicyRequest(dataset=report)).policy.grants
+
+
 def test_request_that_changes_after_it_is_shown_is_not_signed(ann, site, aml):
     data = site.dataset(profile="ann")
     newer = site.agent(FIRST.replace("return 1", "return 2"), name="aml", profile="dev")

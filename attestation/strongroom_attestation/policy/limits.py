@@ -99,6 +99,7 @@ def unlimited(terms: Terms, kinds: Sequence[str]) -> list[str]:
     """In words, what the grant does not limit. `kinds` are those that the scanner finds."""
     names, abilities = terms.limits.keys(), terms.abilities
     runs, calls = bool(abilities & {Action.RUN, Action.RELEASE}), bool(terms.destinations)
+    gets_outputs = Action.GET in abilities and bool(terms.grant.measurement or terms.grant.signer)
     lacking = {
         "how long it lasts": "time" not in names,
         "the number of runs": runs and names.isdisjoint({TOTAL_RUNS, *RUN_COUNTS}),
@@ -107,6 +108,9 @@ def unlimited(terms: Terms, kinds: Sequence[str]) -> list[str]:
         "the bytes of calls": calls and not any(name.startswith("bytes_in") for name in names),
         "the number of tokens revealed": Action.REVEAL in abilities
         and names.isdisjoint(REVEAL_COUNTS),
+        "the size or contents of downloads": Action.GET in abilities,
+        "whose run wrote the files, or when": gets_outputs,
+        "which dataset made from this one is downloaded, if its own policy permits": gets_outputs,
     }
     for name, where in SCANNED.items():
         given = calls if where == "calls" else Action.RESULT in abilities

@@ -276,16 +276,22 @@ class CreateGrantRequest(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         EXPIRY_SLACK_SECONDS_FIELD_NUMBER: _builtins.int
+        RENEW_FIELD_NUMBER: _builtins.int
         expiry_slack_seconds: _builtins.int
         """It may expire less than this much sooner, for an expiry that is reckoned from each attempt."""
+        renew: _builtins.bool
+        """For a request that a person makes, and not a task that retries. It makes the grant again if
+        the earlier one is spent or was removed.
+        """
         def __init__(
             self,
             *,
             expiry_slack_seconds: _builtins.int = ...,
+            renew: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["expiry_slack_seconds", b"expiry_slack_seconds"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["expiry_slack_seconds", b"expiry_slack_seconds", "renew", b"renew"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,7 +387,9 @@ class CreateGrantRequest(_message.Message):
     delegate: _builtins.bool
     """Also permits calling other agents, each of which needs a grant of its own."""
     derived: _builtins.bool
-    """Only on what other runs have made from this dataset, and not on the dataset itself."""
+    """Only on what other runs have made from this dataset, and not on the dataset itself. It also
+    narrows a grant to get "outputs".
+    """
     get: _builtins.str
     """In place of running an agent, permits downloading "outputs" that the agent wrote from this
     dataset or to it, or with no agent, its "uploads".
@@ -706,8 +714,11 @@ class PreviewGrantResponse(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    EXISTED_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     """Of the grant's statements, the grants that it replaces, and the dataset's quorum."""
+    existed: _builtins.bool
+    """Set if unless_granted found this grant, so that CreateGrant would make none."""
     @_builtins.property
     def grant(self) -> Global___Grant:
         """The real one will have another id."""
@@ -727,10 +738,11 @@ class PreviewGrantResponse(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         replaced: _abc.Iterable[Global___Grant] | None = ...,
         digest: _builtins.str = ...,
+        existed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "grant", b"grant", "notices", b"notices", "replaced", b"replaced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "existed", b"existed", "grant", b"grant", "notices", b"notices", "replaced", b"replaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

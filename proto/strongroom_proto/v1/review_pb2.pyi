@@ -83,23 +83,43 @@ class RequestGrantRequest(_message.Message):
 
     DATASETS_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    ANCESTORS_FIELD_NUMBER: _builtins.int
+    DOWNLOADS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def datasets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """By name. At most 16."""
+        """By name. At most 16. With outputs or ancestors, the request is for a job, and these are its inputs."""
 
     @_builtins.property
     def terms(self) -> _policy_pb2.CreateGrantRequest:
         """Its dataset is left empty. Diagnostics and approvers have no default."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Datasets that the job may write. At most 8."""
+
+    @_builtins.property
+    def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Datasets that an input was made from. The job gets no runs on these themselves. At most 16."""
+
+    @_builtins.property
+    def downloads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The outputs that the caller may download in the clear. The inputs and ancestors are asked to
+        permit that only for what the agent makes from them.
+        """
 
     def __init__(
         self,
         *,
         datasets: _abc.Iterable[_builtins.str] | None = ...,
         terms: _policy_pb2.CreateGrantRequest | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        ancestors: _abc.Iterable[_builtins.str] | None = ...,
+        downloads: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["datasets", b"datasets", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ancestors", b"ancestors", "datasets", b"datasets", "downloads", b"downloads", "outputs", b"outputs", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,11 +1,11 @@
 """`grant` and `revoke`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from strongroom import _granting
-from strongroom._grant_terms import draft
+from strongroom import _granting, _job_grants
+from strongroom._grant_terms import draft, repeatable
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_text
@@ -15,17 +15,23 @@ from strongroom_cli.arguments.options import (
     Machines,
     MinEvaluation,
     Repeated,
-    Scope,
     To,
-    wrong_usage,
 )
-from strongroom_cli.commands.policy import proposing
+from strongroom_cli.commands.policy import job_grants, proposing
 from strongroom_cli.commands.policy.requests import rows_of
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.job_grants import Job
 from strongroom_proto.limits import MAX_POLICY
-from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, Grant, RevokeGrantsRequest
-from strongroom_proto.v1.review_pb2 import RequestGrantRequest
+from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, RevokeGrantsRequest
+
+_DATASETS = (
+    "A dataset, the inputs of a job, or secret:NAME. With none, it changes the operator's policy."
+)
+
+
+def _dataset_option(name: str, text: str) -> Any:
+    return typer.Option(name, metavar="DATASET", help=text, autocompletion=names.datasets)
 
 
 @command(PROFILE, JSON)
@@ -33,32 +39,56 @@ def grant(
     arguments: Annotated[
         Repeated,
         typer.Argument(
-            metavar="[request] DATASET",
-            help="A dataset, or secret:NAME. Without one, the operator's policy is meant.",
+            metavar="[request] DATASET...",
+            help=_DATASETS,
             autocompletion=names.datasets,
         ),
     ] = None,
     agent: Agent = "",
     to: To = "",
-    expires: Annotated[str, typer.Option(metavar="WHEN", help="Like 7d or 2027-01-31.")] = "",
-    allow: Annotated[Repeated, typer.Option(metavar="DESTINATION", help="May be repeated.")] = None,
+    job_outputs: Annotated[
+        Repeated,
+        _dataset_option("--output", "A dataset that the job writes. It is created if missing."),
+    ] = None,
+    downloads: Annotated[
+        Repeated,
+        _dataset_option("--download", "An output that the caller may download, in the clear."),
+    ] = None,
+    ancestors: Annotated[
+        Repeated,
+        _dataset_option("--ancestor", "A dataset that an input was made from. It stays closed."),
+    ] = None,
+    expires: Annotated[
+        str, typer.Option(metavar="WHEN", help="When it ends, like 7d or 2027-01-31.")
+    ] = "",
+    allow: Annotated[
+        Repeated,
+        typer.Option(metavar="DESTINATION", help="Let the agent call it. May be repeated."),
+    ] = None,
     passed: Annotated[
         Repeated,
         typer.Option(
-            "--pass", metavar="KIND", help="Like card, card:calls or email:results: let it out."
+            "--pass",
+            metavar="KIND",
+            help="Do not block this kind of data, like card, card:calls or email:results.",
         ),
     ] = None,
     max_runs: Annotated[
-        Repeated, typer.Option(metavar="N[/PERIOD]", help="From now on, or per hour, day or month.")
+        Repeated,
+        typer.Option(metavar="N[/PERIOD]", help="The most runs in all, or per hour, day or month."),
     ] = None,
     max_calls: Annotated[
-        Repeated, typer.Option(metavar="N[/PERIOD]", help="Per run, unless given a period.")
+        Repeated,
+        typer.Option(metavar="N[/PERIOD]", help="The most outside calls per run, or per period."),
     ] = None,
     max_bytes_out: Annotated[
-        Repeated, typer.Option(metavar="SIZE[/PERIOD]", help="Of calls, likewise.")
+        Repeated,
+        typer.Option(
+            metavar="SIZE[/PERIOD]", help="The most that calls send per run, or per period."
+        ),
     ] = None,
     require_approval: Annotated[
-        Repeated, typer.Option(metavar="run,call,result", help="Pause these for a person.")
+        Repeated, typer.Option(metavar="run,call,result", help="Make these wait for an approver.")
     ] = None,
     approver: Annotated[
         Repeated, typer.Option(metavar="NAME", help="Who may see and approve them. [default: you]")
@@ -67,7 +97,7 @@ def grant(
         str, typer.Option(metavar="FILE", help="A JSON Schema that each result must fit.")
     ] = "",
     max_result: Annotated[
-        str, typer.Option(metavar="SIZE", help="Like 4MiB. [default: 256KiB]")
+        str, typer.Option(metavar="SIZE", help="The largest result, like 4MiB. [default: 256KiB]")
     ] = "",
     version: Annotated[
         int | None, typer.Option(min=1, max=INT32, help="Only this version of the dataset.")
@@ -84,24 +114,31 @@ def grant(
     tracebacks: Annotated[
         bool,
         typer.Option(
-            "--tracebacks", help="Only read its runs' prints and tracebacks, whoever called."
+            "--tracebacks", help="Permit only reading prints and tracebacks, of anyone's runs."
         ),
     ] = False,
     signer: Annotated[
         str,
-        typer.Option(metavar="MRSIGNER", help="Permit, unseen, every version that this key signs."),
+        typer.Option(
+            metavar="MRSIGNER", help="Permit every version that this key signs, without review."
+        ),
     ] = "",
     min_svn: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Needed with --signer.")
+        int | None,
+        typer.Option(min=0, max=65535, help="The lowest security version. Needed with --signer."),
     ] = None,
     transcripts: Annotated[
-        bool, typer.Option("--transcripts", help="Only open the transcripts of its runs.")
+        bool, typer.Option("--transcripts", help="Permit only opening the transcripts of its runs.")
     ] = False,
     outputs: Annotated[
-        bool, typer.Option("--outputs", help="Let it write outputs, which stay under this policy.")
+        bool,
+        typer.Option(
+            "--outputs", help="On one dataset: let runs on it write outputs, under its policy."
+        ),
     ] = False,
     write: Annotated[
-        bool, typer.Option("--write", help="Let it write new versions of this dataset.")
+        bool,
+        typer.Option("--write", help="On one dataset: let the agent write new versions of it."),
     ] = False,
     delegate: Annotated[
         bool, typer.Option("--delegate", help="Let it call other agents that have grants.")
@@ -113,45 +150,61 @@ def grant(
         ),
     ] = None,
     derived: Annotated[
-        bool, typer.Option("--derived", help="Only on what other runs made from this dataset.")
+        bool,
+        typer.Option(
+            "--derived", help="Cover only what runs made from the dataset, not the dataset itself."
+        ),
     ] = False,
     get: Annotated[
-        str, typer.Option(metavar="outputs|uploads", help="Only download these, in the clear.")
+        str,
+        typer.Option(
+            metavar="outputs|uploads", help="Permit only downloading these, in the clear."
+        ),
     ] = "",
     machines: Machines = None,
     min_evaluation: MinEvaluation = None,
     release: Annotated[
         bool, typer.Option("--release", help="Give the data itself to an enclave outside the jail.")
     ] = False,
-    mrenclave: Annotated[str, typer.Option(help="With --release, that enclave.")] = "",
+    mrenclave: Annotated[str, typer.Option(help="With --release: the enclave's measurement.")] = "",
     product_id: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="With --release and --signer.")
+        int | None,
+        typer.Option(
+            min=0, max=65535, help="With --release and --signer: the enclave's product id."
+        ),
     ] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="In place of the caller's grant, and of its limits.")
+        bool,
+        typer.Option(
+            "--replace", help="Revoke the caller's earlier grant, and so lift its limits."
+        ),
     ] = False,
 ) -> None:
-    """Permit a caller to run one measurement, on a dataset or on a task alone.
+    """Permit a caller to run one version of an agent, on datasets or on a task alone.
 
-    Where the caller may run it already, --allow, --outputs and the like add only that ability.
-    With `request` before one or more datasets, an author asks their owners for the same.
+    To grant a whole job, name its inputs, each --output, and each output to --download. You grant
+    only on the datasets that you own. Repeating the command makes only the grants that are missing.
+
+    If the caller may run the agent already, an option like --allow adds only that ability.
+    With `request` before the datasets, an author asks their owners for the same grants.
 
     Examples:
         strongroom grant ledger --agent aml
+        strongroom grant ledger payees --agent aml --output report --download report --to ann
         strongroom grant ledger --agent aml@4025fd54 --to reports --expires 30d --max-runs 100/day
         strongroom grant ledger --agent analyst --allow openai --require-approval call
         strongroom grant ledger --agent aml@4025fd54 --tracebacks
         strongroom grant ledger --agent aml --to reports --reveal 200/day
         strongroom grant --agent scorer --to reports
-        strongroom grant request ledger payments --agent aml --to reports
+        strongroom grant request ledger payments --agent aml --to reports --output report
     """
+    datasets = arguments or []
     # A request names a dataset, so the word alone can only be a dataset's name.
-    dataset, *asked = arguments or [""]
-    if asked and dataset != "request":
-        hint = "An author can ask for several: strongroom grant request DATASET..."
-        raise wrong_usage("A grant is for one dataset.", hint)
-    request = draft(
-        "" if asked else dataset,
+    is_request = len(datasets) > 1 and datasets[0] == "request"
+    is_job = len(datasets) > 1 or bool(job_outputs or ancestors or downloads)
+    dataset = datasets[0] if datasets and not is_job else ""
+    request = (repeatable if is_job and not is_request else draft)(
+        dataset,
         agent,
         to=to,
         expires=expires,
@@ -184,8 +237,14 @@ def grant(
         product_id=product_id,
         replace=replace,
     )
-    if asked:
-        return _request(asked, request)
+    if is_request:
+        return _request(
+            _job_grants.job_of(datasets[1:], job_outputs, ancestors, downloads), request
+        )
+    if is_job:
+        request.unless_granted.renew = True
+        job = _job_grants.job_of(datasets, job_outputs, ancestors, downloads)
+        return job_grants.grant(job, request)
     try:
         with connect() as broker:
             _show(made := _granting.make(broker, request, terminal()))
@@ -209,9 +268,9 @@ def _show(made: _granting.Made) -> None:
     return output.answer(fields, f"{granted.cedar}\n\n{summary}")
 
 
-def _request(datasets: list[str], terms: CreateGrantRequest) -> None:
+def _request(job: Job, terms: CreateGrantRequest) -> None:
     with connect() as broker:
-        made = broker.review.RequestGrant(RequestGrantRequest(datasets=datasets, terms=terms))
+        made = _job_grants.request(broker, job, terms)
     request, names = made.requests[0].id, ", ".join(request.dataset for request in made.requests)
     text = f"Asked the owners of {names}. Each runs:\n  strongroom requests show {request}"
     output.answer({"id": request, "requests": rows_of(made.requests)}, text)
@@ -220,29 +279,49 @@ def _request(datasets: list[str], terms: CreateGrantRequest) -> None:
 
 @command(PROFILE, JSON)
 def revoke(
-    dataset: Scope = "",
+    datasets: Annotated[
+        Repeated,
+        typer.Argument(metavar="DATASET...", help=_DATASETS, autocompletion=names.datasets),
+    ] = None,
     agent: Agent = "",
-    to: Annotated[str, typer.Option("--to", metavar="NAME", help="The caller.")] = "",
+    to: Annotated[
+        str, typer.Option("--to", metavar="NAME", help="Only this caller's grants.")
+    ] = "",
+    job_outputs: Annotated[
+        Repeated, _dataset_option("--output", "An output of the job. Revoke there too.")
+    ] = None,
+    downloads: Annotated[
+        Repeated, _dataset_option("--download", "Accepted as in `grant`. It changes nothing here.")
+    ] = None,
+    ancestors: Annotated[
+        Repeated, _dataset_option("--ancestor", "An ancestor of the job. Revoke there too.")
+    ] = None,
     grant_id: Annotated[
-        str, typer.Option("--grant", metavar="ID", help="From `dataset grants`.")
+        str,
+        typer.Option(
+            "--grant", metavar="ID", help="Only this grant. `dataset grants` lists the ids."
+        ),
     ] = "",
 ) -> None:
     """Remove the grants that match every option given, and stop the runs that needed them.
 
+    To revoke a job, name its datasets as you did for `grant`. That removes every matching grant on
+    those that you own, including grants that were made for other jobs.
+
     Examples:
         strongroom revoke ledger --agent aml --to reports
         strongroom revoke ledger --grant grant-15121e8aa747
+        strongroom revoke ledger payees --agent aml --output report --to ann
     """
-    request = RevokeGrantsRequest(dataset=dataset, agent=agent, caller=to, grant=grant_id)
+    datasets = datasets or []
+    request = RevokeGrantsRequest(agent=agent, caller=to, grant=grant_id)
+    if len(datasets) > 1 or job_outputs or ancestors or downloads:
+        job = _job_grants.job_of(datasets, job_outputs, ancestors, downloads)
+        return job_grants.revoke(job, request)
+    request.dataset = datasets[0] if datasets else ""
     with connect() as broker:
         removed, signed = _granting.revoke(broker, request, terminal())
     if signed:
         return proposing.show_signed(signed, output.plain(removed))
-    return output.answer(output.plain(removed), "\n".join(map(_revoked, removed.grants)))
-
-
-def _revoked(grant: Grant) -> str:
-    if grant.agent:
-        code = f"{grant.agent}@{grant.mrenclave[:16] or 'any signed'}"
-        return f"Revoked {grant.id}: {code} for {grant.caller}."
-    return f"Revoked {grant.id} for {grant.caller}." if grant.caller else f"Revoked {grant.id}."
+    lines = (f"Revoked {job_grants.whose(grant)}." for grant in removed.grants)
+    return output.answer(output.plain(removed), "\n".join(lines))

@@ -13,12 +13,12 @@ COLUMNS = "id", "caller", "agent", "mrenclave", "until", "summary", "now"
 
 
 def may_read(you: Identity, owners: list[str]) -> bool:
-    """Asked first, as the broker would log a refusal."""
+    """Lets a command check first, because the broker logs each read that it refuses."""
     return you.name in owners or ROLE_AUDITOR in you.roles
 
 
 def grants_of(broker: Connection, scope: str) -> list[Row]:
-    """The summary is the comment that `grant` wrote. Only the Cedar binds."""
+    """The summary is the comment that `grant` wrote. Decisions use only the Cedar."""
     rows = []
     for grant in _listing.grants(broker, scope):
         summary = " ".join(re.findall("^// (.*)", grant.cedar, re.MULTILINE))

@@ -15,12 +15,14 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import review_pb2 as pb
 
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
-BaseOnly = Annotated[bool, typer.Option("--base-only", help="Those that change the base alone.")]
+BaseOnly = Annotated[
+    bool, typer.Option("--base-only", help="Only requests that change nothing but the base.")
+]
 
 
 @command(PROFILE, JSON)
 def list_(
-    closed: Annotated[bool, typer.Option("--all", help="Also those that are closed.")] = False,
+    closed: Annotated[bool, typer.Option("--all", help="Include closed requests.")] = False,
     dataset: OnlyDataset = "",
 ) -> None:
     """List your requests, and those for your datasets.
@@ -37,7 +39,7 @@ def list_(
 
 @command(PROFILE, JSON)
 def show(
-    request: Annotated[str, typer.Argument(help="[default: all]")] = "",
+    request: Annotated[str, typer.Argument(help="A request's id. [default: all open ones]")] = "",
     base_only: BaseOnly = False,
     dataset: OnlyDataset = "",
 ) -> None:
@@ -62,16 +64,17 @@ def show(
 @command(PROFILE, JSON)
 def approve(
     digests: Annotated[
-        list[str] | None, typer.Argument(metavar="DIGEST", help="As `show` gave them.")
+        list[str] | None,
+        typer.Argument(metavar="DIGEST", help="The digests that `requests show` printed."),
     ] = None,
     base_only: BaseOnly = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Revoke the grants whose limits they lift.")
+        bool, typer.Option("--replace", help="Revoke earlier grants whose limits these would lift.")
     ] = False,
     dataset: OnlyDataset = "",
     identities: Identities = None,
 ) -> None:
-    """Sign for exactly what was shown. Those for one dataset take effect together.
+    """Approve exactly what was shown. The requests for one dataset take effect together.
 
     Examples:
         strongroom requests approve DIGEST
@@ -93,7 +96,7 @@ def approve(
         ):
             fields, text = proposing.outcome(signed)
             done.append(fields | {"requests": [request.fields["request"] for request in approved]})
-            # Said now, as a later dataset's may fail.
+            # Print it now, because a later dataset may fail.
             (output.notice if output.as_json else output.say)(text)
     if output.as_json:
         output.document({"proposals": done})
@@ -102,7 +105,7 @@ def approve(
 @command(PROFILE, JSON)
 def decline(
     request: RequestId,
-    reason: Annotated[str, typer.Option(help="For the author.")] = "",
+    reason: Annotated[str, typer.Option(help="Why. The author sees it.")] = "",
     dataset: OnlyDataset = "",
 ) -> None:
     """Refuse a request for your datasets.
@@ -118,7 +121,7 @@ def decline(
 
 @command(PROFILE, JSON)
 def withdraw(request: RequestId) -> None:
-    """Take back what is still open of your own request.
+    """Withdraw your own request, for the datasets whose owners have not decided yet.
 
     Examples:
         strongroom requests withdraw REQUEST
@@ -131,7 +134,7 @@ def withdraw(request: RequestId) -> None:
 
 
 def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
-    """With no digest: that comes from reading the review."""
+    """Leaves out the digest, so that an owner gets it only by reading the review."""
     rows = [output.plain(request) for request in requests]
     for row in rows:
         review = row.pop("review")
@@ -140,7 +143,7 @@ def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
 
 
 def _confirm(broker: Connection, reviews: list[Review]) -> None:
-    """Reading them also checks the broker's label against the images."""
+    """Shows each review, which also checks its base-only label against the images."""
     from strongroom_cli.reviewing import Reader
 
     for _, text in map(Reader(broker).review, reviews):

@@ -1,4 +1,4 @@
-"""From what `grant` or `grant request` was told, to the terms of a grant."""
+"""Turns the options of `grant` or `grant request` into the draft of one grant."""
 
 import re
 from dataclasses import replace
@@ -32,7 +32,10 @@ _ABILITIES = grant_wording.ABILITIES | {Action.DIAGNOSTICS: "read diagnostics"}
 def draft(
     tx: Transaction, request: pb.CreateGrantRequest, scope: str, *, by_owner: bool
 ) -> tuple[grants.Draft, str]:
-    """With the comment that goes above it. An author's names are checked when an owner signs."""
+    """Returns the draft and the comment to write above it.
+
+    On a sealed broker, the identities that an author names are checked later, when an owner signs.
+    """
     caller = (identities.named if by_owner else identities.meant)(
         tx, request.caller or tx.actor.name
     )
@@ -60,6 +63,9 @@ def draft(
         comment = f"may run {label} on {subject}."
         if request.get:
             actions, comment = [Action.GET], f"may download what {label} writes, in the clear."
+        if request.get and request.derived:
+            made = f"what {label} makes from {request.dataset}"
+            comment = f"may download {made}, in the clear, but not {request.dataset} itself."
         if request.transcripts:
             has_limits = request.HasField("max_runs") or request.HasField("max_result_bytes")
             if request.diagnostics or has_limits:
@@ -96,8 +102,9 @@ def _reveals(tx: Transaction, request: pb.CreateGrantRequest, scope: str) -> boo
 def _beside_other_grants(
     tx: Transaction, request: pb.CreateGrantRequest, scope: str, whole: grants.Draft
 ) -> grants.Draft:
-    """A second permit to run would lift the first one's limits, so where the caller may run that
-    code already, or soon may, a grant that names further abilities gives only those.
+    """Reduces a grant to its new abilities, if the caller has a grant to run the same code.
+
+    A second permit to run would lift the limits of the first. Proposed grants count too.
     """
     policy = policies.current(tx, scope).cedar
     (asked,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", "grant-new", whole, ""))
@@ -112,12 +119,13 @@ def _beside_other_grants(
     named |= {Action.DIAGNOSTICS} if request.diagnostics else set()
     named |= {Action.FAILURE} if request.failures else set()
 
-    if request.replace:  # it stands in place of a grant of these abilities alone, if there is one
+    if request.replace:  # if an earlier grant has only these abilities, replace just that one
         adds_only = named.isdisjoint(with_runs) and any(named & old.abilities for old in existing)
     else:
         adds_only = bool(with_runs) or _is_permitted_by_hand(policy, scope, asked.grant)
-    added = named - with_runs
-    if (adds_only or named == {Action.WRITE}) and added and not _limits_results(request):
+    only_writes = named == {Action.WRITE}  # which never gives runs, whatever else is granted
+    added = named if only_writes else named - with_runs
+    if (adds_only or only_writes) and added and not _limits_results(request):
         return replace(
             whole,
             actions=[action for action in whole.actions if action in added],
@@ -136,7 +144,7 @@ def _beside_other_grants(
 
 
 def _limits_results(request: pb.CreateGrantRequest) -> bool:
-    """Whether it has terms that only a grant of runs and results would heed."""
+    """Whether it has terms that apply only to a grant of runs and results."""
     return bool(
         request.HasField("max_result_bytes")
         or request.result_schema
@@ -186,7 +194,7 @@ def _agent(tx: Transaction, request: pb.CreateGrantRequest) -> tuple[str | grant
 
 
 def _require_whole_measurement(tx: Transaction, reference: str, measurement: str) -> None:
-    """Anything less could come to mean an image that an admin has had built since."""
+    """A name or a prefix could also match an image that an admin adds later."""
     name, _, given = reference.partition("@")
     if tx.settings.sealed and given.lower() != measurement:
         raise invalid(

@@ -1,7 +1,6 @@
-"""Grants, exceptions and rules: requests checked, and written into a policy or taken out of it."""
+"""Adds grants, exceptions and rules to a policy, and removes them."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import exceptions, grants, limits, rules
@@ -39,14 +38,14 @@ class _Planned:
 
 
 def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse:
-    if request.HasField("unless_granted") and (earlier := _earlier(tx, request)):
+    if earlier := _earlier(tx, request):
         return earlier
     planned = _plan(tx, request)
     if request.preview_digest and request.preview_digest != _digest(tx, planned):
         message = "The grant would no longer be what was shown, so nothing was granted."
         raise StrongroomError(Code.CONFLICT, message, "See again what it will permit.")
     scope, drafted = planned.scope, planned.drafted
-    proposal = store(tx, scope, planned.cedar, by_a_task=request.HasField("unless_granted"))
+    proposal = store(tx, scope, planned.cedar, by_a_task=_is_by_a_task(request))
     if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
         _remove_operators_permits(tx, planned.replaced)
         if drafted.destinations:  # the other terms stay the owner's to change
@@ -64,6 +63,12 @@ def create_grant(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGr
 
 
 def preview_grant(tx: Transaction, request: pb.PreviewGrantRequest) -> pb.PreviewGrantResponse:
+    if earlier := _earlier(tx, request.terms):
+        # No plan has this digest, so CreateGrant refuses if that grant is removed in between.
+        digest = sha256(earlier.grant.cedar)
+        return pb.PreviewGrantResponse(
+            grant=earlier.grant, notices=earlier.notices, digest=digest, existed=True
+        )
     made = _described(tx, planned := _plan(tx, request.terms), "")
     return pb.PreviewGrantResponse(
         grant=made.grant, notices=made.notices, replaced=made.replaced, digest=_digest(tx, planned)
@@ -71,18 +76,25 @@ def preview_grant(tx: Transaction, request: pb.PreviewGrantRequest) -> pb.Previe
 
 
 def _digest(tx: Transaction, planned: _Planned) -> str:
-    """Without the grant's id, which is drawn anew each time."""
+    """Leaves out the grant's id, which is random."""
     statements = grants.add_grant("", grants.ID_PREFIX, planned.drafted, "")
     replaced = [grant.text for grant in planned.replaced]
     return sha256(canonical([statements, replaced, datasets.quorum_of(tx, planned.scope)]))
 
 
+def _is_by_a_task(request: pb.CreateGrantRequest) -> bool:
+    return request.HasField("unless_granted") and not request.unless_granted.renew
+
+
 def _earlier(tx: Transaction, request: pb.CreateGrantRequest) -> pb.CreateGrantResponse | None:
+    """For a repeatable request, the grant that it has already made."""
+    if not request.HasField("unless_granted"):
+        return None
     scope = writable_scope(tx, request.dataset)
     drafted, _ = draft(tx, request, scope, by_owner=True)
     (new,) = grant_overlaps.terms_in(tx, scope, grants.add_grant("", "grant-new", drafted, ""))
-    slack = timedelta(seconds=request.unless_granted.expiry_slack_seconds)
-    if not (earlier := grant_repeats.earlier_grant(tx, scope, new, request.replace, slack)):
+    earlier = grant_repeats.earlier_grant(tx, scope, new, request)
+    if not earlier and _is_by_a_task(request):
         grant_repeats.require_not_taken_back(tx, scope, new)
     return earlier
 
@@ -202,7 +214,7 @@ def _matching(tx: Transaction, request: pb.RevokeGrantsRequest, cedar: str) -> l
 
 
 def _require_none_proposed(tx: Transaction, request: pb.RevokeGrantsRequest, scope: str) -> None:
-    """Or the owner would be told that all is well, and the grant could still come into force."""
+    """Otherwise the revocation would succeed, and the grant could still take effect later."""
     for proposal in proposals.of_dataset(tx, scope):
         if grant_repeats.can_pass(tx, proposal) and _matching(tx, request, proposal.cedar):
             message = f"No such grant is in force, but {proposal.id} would make one."
@@ -211,7 +223,7 @@ def _require_none_proposed(tx: Transaction, request: pb.RevokeGrantsRequest, sco
 
 
 def _remove_operators_permits(tx: Transaction, gone: list[grants.Grant]) -> None:
-    """Those for the calls of these grants, which have their ids."""
+    """The operator's permit for a grant's calls has the same id as that grant."""
     cedar, ids = policies.current(tx, OPERATOR).cedar, {grant.id for grant in gone}
     if permits := [grant for grant in grants.find_grants(cedar) if grant.id in ids]:
         store(tx, OPERATOR, grants.remove_grants(cedar, permits))

@@ -22,9 +22,10 @@ _MOST_CHANGES = 50  # of a policy, that are looked through
 
 
 def earlier_grant(
-    tx: Transaction, scope: str, new: Terms, replace: bool, slack: timedelta
+    tx: Transaction, scope: str, new: Terms, request: pb.CreateGrantRequest
 ) -> pb.CreateGrantResponse | None:
     """The grant in force, or in a proposal of the actor's, that already does what `new` would."""
+    slack = timedelta(seconds=request.unless_granted.expiry_slack_seconds)
     texts = {"": policies.current(tx, scope).cedar}
     texts |= {proposal.id: proposal.cedar for proposal in _own_proposals(tx, scope)}
     in_force = grant_overlaps.terms_in(tx, scope, texts[""], new.grant.caller)
@@ -34,7 +35,9 @@ def earlier_grant(
         together = in_force + written if is_addition else written
         for old in written:
             others = [terms for terms in together if terms is not old]
-            if replace and grant_overlaps.replaced_by(new, others):
+            if request.replace and grant_overlaps.replaced_by(new, others):
+                continue
+            if request.unless_granted.renew and old.is_spent:
                 continue
             if _is_same(old, new, slack) and not old.has_expired(tx.now):
                 grant = policies.grant_message(tx, old.grant)
@@ -88,7 +91,7 @@ def can_pass(tx: Transaction, proposal: Proposal) -> bool:
 
 
 def _own_proposals(tx: Transaction, scope: str) -> Iterator[Proposal]:
-    """Only those that the actor wrote alone, as their client signs the answer without asking."""
+    """Only those that the actor wrote alone, because their client signs the one it is given."""
     for proposal in proposals.of_dataset(tx, scope):
         has_parts = proposal.detail.get("reviews") or proposal.detail.get("merges")
         if proposal.proposer_id == tx.actor.id and not has_parts and can_pass(tx, proposal):

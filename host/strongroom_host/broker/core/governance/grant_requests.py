@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import grants
@@ -10,8 +10,9 @@ from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.governance import grant_drafts, grant_effects, reviews
 from strongroom_host.broker.core.policy import grant_overlaps, policies
-from strongroom_host.broker.core.records import GrantRequest, Proposal
+from strongroom_host.broker.core.records import Dataset, GrantRequest, Proposal
 from strongroom_host.broker.core.transaction import Transaction, new_id, timestamp
+from strongroom_proto import job_grants
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_INPUTS, check_at_most
 from strongroom_proto.v1 import review_pb2 as pb
@@ -20,6 +21,8 @@ from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 
 MAX_OPEN = 200  # for each author, with one for each dataset. As many closed ones are kept
 MAX_CEDAR, MAX_REASON = 32 << 10, 500
+
+_JobIds = dict[str, tuple[str, ...]]
 
 
 def request_grant(tx: Transaction, request: pb.RequestGrantRequest) -> pb.RequestGrantResponse:
@@ -32,7 +35,8 @@ def request_grant(tx: Transaction, request: pb.RequestGrantRequest) -> pb.Reques
         message = "An approver sees the data, so a request must name one."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Add --approver NAME.")
     check_at_most(len(names), MAX_INPUTS, "The number of datasets", "")
-    if len(own) - len(closed) + len(names) > MAX_OPEN:
+    wanted, job = _grants_by_dataset(tx, request)
+    if len(own) - len(closed) + len(wanted) > MAX_OPEN:
         message = f"An author has at most {MAX_OPEN} open requests, counting each dataset."
         raise StrongroomError(Code.TOO_LARGE, message, "Use `strongroom requests withdraw`.")
     tx.drop(*closed[:-MAX_OPEN])
@@ -42,36 +46,72 @@ def request_grant(tx: Transaction, request: pb.RequestGrantRequest) -> pb.Reques
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Ask without --replace.")
 
     request_id, notices = new_id("request"), list[str]()
-    for name in names:
-        dataset = datasets.meant(tx, name)
-        if tx.find(GrantRequest, request_id, dataset.id):
-            continue  # it was given both by name and by id
-        if not request.terms.derived and request.terms.get != "outputs":  # those outlive it
-            blocks.require_intact(tx, dataset.id)
-        asked = CreateGrantRequest(dataset=name)
-        asked.MergeFrom(request.terms)
-        terms, comment = grant_drafts.draft(tx, asked, dataset.id, by_owner=False)
-        grant_id = tx.new_statement_id(grants.ID_PREFIX)
-        cedar = grants.add_grant("", grant_id, terms, comment)
-        if terms.failures and not asked.HasField("failures"):
-            # The default alone must not turn a change of base into a request for wider terms.
-            narrower = grants.add_grant("", grant_id, replace(terms, failures=False), comment)
-            if not reviews.is_base_only(tx, dataset.id, cedar) and reviews.is_base_only(
-                tx, dataset.id, narrower
-            ):
-                cedar = narrower
+    for dataset_id, its_grants in wanted.items():
+        cedar = "\n\n".join(_cedar_for(tx, dataset_id, asked).strip() for asked in its_grants)
         check_at_most(len(cedar.encode()), MAX_CEDAR, "A requested grant")
         policies.validate(cedar)
-        _open(tx, request_id, dataset.id, cedar, carried_over=False)
-        (new,) = grant_overlaps.terms_in(tx, dataset.id, cedar)
-        notices += grant_effects.destinations_not_allowed(tx, dataset.id, new)
+        _open(tx, request_id, dataset_id, cedar, job, carried_over=False)
+        for new in grant_overlaps.terms_in(tx, dataset_id, cedar):
+            notices += grant_effects.destinations_not_allowed(tx, dataset_id, new)
     made = [_message(tx, each) for each in _oldest_first(tx.where(GrantRequest, id=request_id))]
     return pb.RequestGrantResponse(requests=made, notices=dict.fromkeys(notices))
 
 
+def _grants_by_dataset(
+    tx: Transaction, request: pb.RequestGrantRequest
+) -> tuple[dict[str, list[CreateGrantRequest]], _JobIds]:
+    """The grants to ask of each dataset, by its id, and the job that they are for, if any."""
+    if not (request.outputs or request.ancestors or request.downloads):
+        wanted: dict[str, list[CreateGrantRequest]] = {}
+        for name in dict.fromkeys(request.datasets):
+            asked = CreateGrantRequest(dataset=name)
+            asked.MergeFrom(request.terms)
+            wanted.setdefault(datasets.meant(tx, name).id, [asked])
+        return wanted, {}
+    lists = request.datasets, request.outputs, request.ancestors, request.downloads
+    job = job_grants.Job(*(list(dict.fromkeys(names)) for names in lists))
+    job.check()
+    found = {name: _dataset_of(tx, job, name) for name in job.datasets}
+    job_grants.require_one_name_each(ids := {name: dataset.id for name, dataset in found.items()})
+    with_tokens = [
+        name for name, dataset in found.items() if dataset.pseudonyms and dataset.pseudonyms.columns
+    ]
+    parts = job_grants.split(job, request.terms, with_tokens)
+    return (
+        {ids[name]: its_grants for name, its_grants in parts.items()},
+        {use: tuple(ids[name] for name in names) for use, names in asdict(job).items()},
+    )
+
+
+def _dataset_of(tx: Transaction, job: job_grants.Job, name: str) -> Dataset:
+    try:
+        return datasets.meant(tx, name)
+    except StrongroomError as error:
+        if error.code == Code.NOT_FOUND and name in job.outputs:
+            error.hint = "Whoever is to own the output first runs `strongroom dataset create NAME`."
+        raise
+
+
+def _cedar_for(tx: Transaction, dataset_id: str, asked: CreateGrantRequest) -> str:
+    # What was made from a dataset can outlive it.
+    if not asked.derived and asked.get != "outputs":
+        blocks.require_intact(tx, dataset_id)
+    terms, comment = grant_drafts.draft(tx, asked, dataset_id, by_owner=False)
+    grant_id = tx.new_statement_id(grants.ID_PREFIX)
+    cedar = grants.add_grant("", grant_id, terms, comment)
+    if terms.failures and not asked.HasField("failures"):
+        # The default alone must not turn a change of base into a request for wider terms.
+        narrower = grants.add_grant("", grant_id, replace(terms, failures=False), comment)
+        if not reviews.is_base_only(tx, dataset_id, cedar) and reviews.is_base_only(
+            tx, dataset_id, narrower
+        ):
+            return narrower
+    return cedar
+
+
 def request_copy(tx: Transaction, dataset_id: str, cedar: str) -> None:
-    """Asks for a copy of a grant. The owners' own grants bound these, so they have no limit."""
-    _open(tx, new_id("request"), dataset_id, cedar, carried_over=True)
+    """Asks for a copy of a grant. It needs no quota, as there is at most one for each grant."""
+    _open(tx, new_id("request"), dataset_id, cedar, {}, carried_over=True)
 
 
 def asked_for(tx: Transaction, dataset_id: str, measurement: str) -> list[GrantRequest]:
@@ -97,7 +137,7 @@ def list_requests(
 
 
 def _candidates(tx: Transaction, request_id: str, dataset_id: str) -> Iterable[GrantRequest]:
-    """At least those that the actor may see, by the narrowest index."""
+    """Includes every request that the actor may see. It uses the narrowest index that fits."""
     if request_id:
         return tx.where(GrantRequest, id=request_id)
     if dataset_id:
@@ -118,7 +158,7 @@ def withdraw(
 
 
 def withdraw_all_for(tx: Transaction, measurement: str) -> None:
-    """Its code can no longer be reviewed."""
+    """For a deleted version, whose code can no longer be reviewed."""
     theirs = _oldest_first(tx.where(GrantRequest, measurement=measurement))
     for request_id in dict.fromkeys(each.id for each in theirs if each.state == "open"):
         _close(tx, request_id, theirs.__contains__, "withdrawn", "The version was deleted.")
@@ -200,7 +240,13 @@ def mark_granted(tx: Transaction, dataset_id: str, digests: Mapping[str, str]) -
 
 
 def _open(
-    tx: Transaction, request_id: str, dataset_id: str, cedar: str, *, carried_over: bool
+    tx: Transaction,
+    request_id: str,
+    dataset_id: str,
+    cedar: str,
+    job: _JobIds,
+    *,
+    carried_over: bool,
 ) -> None:
     request = GrantRequest(
         id=request_id,
@@ -211,6 +257,7 @@ def _open(
         measurement=grants.find_grants(cedar)[0].measurement,
         created=tx.now,
         carried_over=carried_over,
+        job=job,
     )
     tx.put(request)
     tx.log("request.created", dataset=dataset_id, request=request_id)

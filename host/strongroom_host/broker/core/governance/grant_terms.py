@@ -1,4 +1,4 @@
-"""The terms of a grant that concern the cage: destinations, budgets, approvals and schemas."""
+"""Checks a grant's terms, and adds those for destinations, budgets, approvals and schemas."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -19,6 +19,11 @@ _SCANNED = ("calls", "results")
 _OF_TRACEBACKS = {
     *("tracebacks", "dataset", "agent", "caller", "expire_time"),
     *("version", "derived", "mrsigner", "min_svn", "replace"),
+}
+_OF_DOWNLOADS = {"get", "dataset", "caller", "expire_time", "version", "replace"}
+_OF_OUTPUT_DOWNLOADS = {
+    *_OF_DOWNLOADS,
+    *("agent", "mrsigner", "min_svn", "derived", "machines", "min_evaluation_number"),
 }
 
 
@@ -61,7 +66,7 @@ def caged(
 
 
 def require_coherent(request: pb.CreateGrantRequest) -> None:
-    """No term is given that the grant would ignore."""
+    """Refuses any term that the grant would ignore."""
     given = {field.name for field, _ in request.ListFields()} - {"unless_granted", "preview_digest"}
     of_a_dataset = given & {"write", "derived", "get"} | ({"reveal"} if reveals(request) else set())
     if of_a_dataset and (not request.dataset or request.dataset.startswith(secrets.PREFIX)):
@@ -81,14 +86,16 @@ def require_coherent(request: pb.CreateGrantRequest) -> None:
         raise invalid("A grant of --tracebacks gives no runs, and has no other terms.", hint)
     if request.get:
         require_among([request.get], ("outputs", "uploads"), "thing to get")
-        of_code = {"agent", "mrsigner", "min_svn"} if request.get == "outputs" else set()
-        if given - {"get", "dataset", "caller", "expire_time", "version", "replace"} - of_code:
-            hint = "It takes --to, --expires and --version, and for outputs, --agent."
+        if given - (_OF_OUTPUT_DOWNLOADS if request.get == "outputs" else _OF_DOWNLOADS):
+            hint = (
+                "It takes --to, --expires and --version. For outputs it also takes --agent, "
+                "--signer, --derived, --machine and --min-evaluation."
+            )
             raise invalid("A grant of --get gives no runs, and has no other terms.", hint)
 
 
 def reveals(request: pb.CreateGrantRequest) -> bool:
-    """A budget of reveals is what asks for them, so that no grant gives them without one."""
+    """A grant permits reveals only by having a budget for them, so they are never unlimited."""
     return any(budget in request.budgets for budget in REVEAL_COUNTS)
 
 

@@ -6,25 +6,28 @@ The two measurements fix the differences in source and packages, which the clien
 import json
 from typing import Any
 
-from strongroom_attestation.policy import grants, syntax
+from strongroom_attestation.policy import grants, limits, syntax
 from strongroom_attestation.policy.narrowing import no_wider
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, blocks, destinations, identities
-from strongroom_host.broker.core.policy import grant_overlaps, policies
+from strongroom_host.broker.core.policy import grant_overlaps, grant_wording, policies
 from strongroom_host.broker.core.policy.grant_overlaps import statements_in
 from strongroom_host.broker.core.records import AgentVersion, GrantRequest, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction
+from strongroom_host.gateway.scanning import KINDS
 from strongroom_proto.v1.destination_pb2 import Destination
 from strongroom_wire.statement import canonical
 
 
 def write(tx: Transaction, request: GrantRequest) -> str:
-    (asked,), statements = grants.find_grants(request.cedar), statements_in(request.cedar)
+    # A job may ask for a second grant, to download. It has the same caller and the same code.
+    (asked, *more), statements = grants.find_grants(request.cedar), statements_in(request.cedar)
     named = list(dict.fromkeys(syntax.entities(statements)))
     version = agents.measured(tx, asked.measurement)
     policy = policies.current(tx, request.dataset_id).cedar
     since, base_only = _baseline(tx, policy, asked, version) if version else (None, False)
+    base_only &= all(is_base_only(tx, request.dataset_id, grant.text) for grant in more)
     review = {
         "format": 1,
         "broker": tx.constants.origin,
@@ -48,18 +51,43 @@ def write(tx: Transaction, request: GrantRequest) -> str:
         "base_only": base_only,
         "cedar": request.cedar,
     }
-    return canonical(review | _effect_on_limits(tx, request, policy)).decode()
+    return canonical(review | _job(tx, request) | _effect_on_limits(tx, request, policy)).decode()
+
+
+def _job(tx: Transaction, request: GrantRequest) -> dict[str, object]:
+    """The names of the job's datasets by their use, and a summary of each grant on this one."""
+    if not request.job:
+        return {}
+    return {
+        "job": {
+            use: [blocks.name_of(tx, dataset_id) for dataset_id in ids]
+            for use, ids in request.job.items()
+        },
+        "grants": [
+            {
+                "id": terms.grant.id,
+                "permits": grant_wording.permits(tx, terms),
+                "limits": [grant_wording.limit(tx, terms, name) for name in terms.limits],
+                "unlimited": limits.unlimited(terms, KINDS),
+            }
+            for terms in grant_overlaps.terms_in(tx, request.dataset_id, request.cedar)
+        ],
+    }
 
 
 def _effect_on_limits(tx: Transaction, request: GrantRequest, policy: str) -> dict[str, object]:
     """Only what there is to say, so that other reviews keep the digests that owners have signed."""
-    (new,) = grant_overlaps.terms_in(tx, request.dataset_id, request.cedar)
-    existing = grant_overlaps.terms_in(tx, request.dataset_id, policy, new.grant.caller)
-    lifts = grant_overlaps.lifted_by(tx, new, grant_overlaps.overlapping(new, existing))
+    lifts, replaces, looser = list[str](), list[str](), list[str]()
+    for new in grant_overlaps.terms_in(tx, request.dataset_id, request.cedar):
+        existing = grant_overlaps.terms_in(tx, request.dataset_id, policy, new.grant.caller)
+        if lifted := grant_overlaps.lifted_by(tx, new, grant_overlaps.overlapping(new, existing)):
+            lifts += lifted
+            replaces += [old.grant.id for old in grant_overlaps.replaced_by(new, existing)]
+        looser.append(grant_overlaps.looser_than_other_versions(tx, new, existing))
     effects = {
         "lifts": lifts,
-        "replaces": lifts and [old.grant.id for old in grant_overlaps.replaced_by(new, existing)],
-        "looser_than": grant_overlaps.looser_than_other_versions(tx, new, existing),
+        "replaces": replaces,
+        "looser_than": " and under ".join(filter(None, looser)),
     }
     return {name: effect for name, effect in effects.items() if effect}
 

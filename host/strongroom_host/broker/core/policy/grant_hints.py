@@ -18,7 +18,7 @@ _FLAGS |= {Action.REVEAL: "--reveal N"}
 def options(
     tx: Transaction, verdict: Verdict, refusal: Refusal, destination: str
 ) -> list[str] | None:
-    """Those after the dataset, the code and the caller. None if no such grant would do."""
+    """The options besides the dataset, the code and the caller. None if no grant would help."""
     request = verdict.request
     grantee = request.caller if request.action == Action.FAILURE else request.principal
     existing = grant_overlaps.terms_in(tx, verdict.scope, verdict.policy.text, grantee)
@@ -50,7 +50,7 @@ def _for_a_new_grant(
         for terms in existing
         if Action.RUN in terms.abilities and terms.agent == request.enclave.agent
     ]
-    derived = ["--derived"] * (request.derived and request.action != Action.GET)
+    derived = ["--derived"] * request.derived
     if request.action in (Action.RUN, Action.RESULT) and to_run:
         # Another version of this agent is granted, and its limits are what the owner wants.
         if not grant_wording.can_be_written(latest := to_run[-1]):
@@ -80,7 +80,7 @@ def _of_its_kind(request: Request) -> list[str]:
 
 
 def _value_needed(verdict: Verdict, terms: Terms, name: str) -> str:
-    """Empty where no other value of the option would help. A result's own facts stay unsaid."""
+    """Empty if no other value of the option would help. It reveals nothing about a result."""
     request = verdict.request
     if name == "detected" and request.call:
         return " ".join(kind for kind in request.call.detected if kind in terms.limits[name])

@@ -1,0 +1,28 @@
+"""Grants for a whole job, on a sealed broker."""
+
+import shutil
+
+import pytest
+
+from tests.again import again
+from tests.review import test_job_grants
+from tests.review.conftest import do, known, people, shared  # noqa: F401
+from tests.review.test_job_grants import job  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("people")
+
+globals().update(again({test_job_grants: "one_command dataset_with_a_quorum one_request"}))
+
+
+@pytest.fixture(scope="module")
+def template(sealed_template):
+    return sealed_template
+
+
+@pytest.mark.ordinary("--sealed adds the fingerprint that this test leaves out.")
+def test_job_needs_the_callers_fingerprint_and_rebuilds_the_image(site, job):  # noqa: F811
+    shutil.rmtree(site.home / "rebuilt", ignore_errors=True)
+    assert "needs a fingerprint" in job.grant("--to", "app", code=2)["message"]
+    assert job.grants(job.ledger) == []
+    job.grant()
+    assert (site.home / "rebuilt" / site.scripted().mrenclave).exists()
