@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, _job_grants, _sealed
+from strongroom import Client, _sealed
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, CreateRunRequest
@@ -185,7 +185,7 @@ def test_output_gets_no_runs_even_where_an_earlier_grant_had_them(job, site):
 
 def test_repeat_adds_nothing_until_the_grants_are_spent_or_revoked(job, do):
     def made():
-        granted = job.grant("--max-runs", "2", "--expires", "7d")["grants"]
+        granted = job.grant("--max-runs", "2")["grants"]
         return [not grant["existed"] for grant in granted]
 
     assert made() == [True] * 4
@@ -198,6 +198,12 @@ def test_repeat_adds_nothing_until_the_grants_are_spent_or_revoked(job, do):
     job.run()
     do("ann", "revoke", *job.words())
     assert made() == [True] * 4
+
+
+def test_repeat_with_a_duration_keeps_the_first_expiry(job):
+    first = job.grant("--expires", "7d")["grants"]
+    again = job.grant("--expires", "169h")["grants"]  # as 7d is, an hour later
+    assert [grant["cedar"] for grant in again] == [grant["cedar"] for grant in first]
 
 
 def test_refusal_on_any_dataset_comes_before_every_change(job, site):
@@ -231,7 +237,7 @@ def test_change_after_the_preview_stops_it_halfway_and_a_repeat_finishes(
         rebuild(*arguments)
 
     with monkeypatch.context() as patch:  # between the previews and the first grant
-        patch.setattr(_job_grants._sealed, "require_rebuilt", raise_the_quorum)
+        patch.setattr(_sealed, "require_rebuilt", raise_the_quorum)
         error = job.grant(code=1)
     assert error["message"].startswith(f"On {job.report}: The grant would no longer be what")
     assert f"stay, on {job.ledger}. Repeating this is safe" in error["message"]

@@ -19,8 +19,8 @@ def template(sealed_template):
     return sealed_template
 
 
-@pytest.mark.ordinary("--sealed adds the fingerprint that this test leaves out.")
-def test_job_needs_the_callers_fingerprint_and_rebuilds_the_image(site, job):  # noqa: F811
+def test_job_needs_the_callers_fingerprint_and_rebuilds_the_image(site, job, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(site, "fills_in_names", False)
     shutil.rmtree(site.home / "rebuilt", ignore_errors=True)
     assert "needs a fingerprint" in job.grant("--to", "app", code=2)["message"]
     assert job.grants(job.ledger) == []

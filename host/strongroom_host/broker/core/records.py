@@ -546,7 +546,7 @@ class GrantRequest(Record, frozen=True):
     carried_over: bool  # a rebuild copied it from the dataset's policy
     state: str = "open"
     reason: str = ""
-    job: dict[str, tuple[str, ...]] = {}  # if it is for a job: the datasets' ids, by their use
+    job: tuple[tuple[str, str], ...] = ()  # of a job: each use, like "inputs", with a dataset's id
 
     @property
     def writer_id(self) -> str:

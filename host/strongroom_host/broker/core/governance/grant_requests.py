@@ -22,7 +22,7 @@ from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 MAX_OPEN = 200  # for each author, with one for each dataset. As many closed ones are kept
 MAX_CEDAR, MAX_REASON = 32 << 10, 500
 
-_JobIds = dict[str, tuple[str, ...]]
+_JobIds = tuple[tuple[str, str], ...]
 
 
 def request_grant(tx: Transaction, request: pb.RequestGrantRequest) -> pb.RequestGrantResponse:
@@ -67,7 +67,7 @@ def _grants_by_dataset(
             asked = CreateGrantRequest(dataset=name)
             asked.MergeFrom(request.terms)
             wanted.setdefault(datasets.meant(tx, name).id, [asked])
-        return wanted, {}
+        return wanted, ()
     lists = request.datasets, request.outputs, request.ancestors, request.downloads
     job = job_grants.Job(*(list(dict.fromkeys(names)) for names in lists))
     job.check()
@@ -79,7 +79,7 @@ def _grants_by_dataset(
     parts = job_grants.split(job, request.terms, with_tokens)
     return (
         {ids[name]: its_grants for name, its_grants in parts.items()},
-        {use: tuple(ids[name] for name in names) for use, names in asdict(job).items()},
+        tuple((use, ids[name]) for use, names in asdict(job).items() for name in names),
     )
 
 
@@ -111,7 +111,7 @@ def _cedar_for(tx: Transaction, dataset_id: str, asked: CreateGrantRequest) -> s
 
 def request_copy(tx: Transaction, dataset_id: str, cedar: str) -> None:
     """Asks for a copy of a grant. It needs no quota, as there is at most one for each grant."""
-    _open(tx, new_id("request"), dataset_id, cedar, {}, carried_over=True)
+    _open(tx, new_id("request"), dataset_id, cedar, (), carried_over=True)
 
 
 def asked_for(tx: Transaction, dataset_id: str, measurement: str) -> list[GrantRequest]:

@@ -58,11 +58,11 @@ def _job(tx: Transaction, request: GrantRequest) -> dict[str, object]:
     """The names of the job's datasets by their use, and a summary of each grant on this one."""
     if not request.job:
         return {}
+    names: dict[str, list[str]] = {}
+    for use, dataset_id in request.job:
+        names.setdefault(use, []).append(blocks.name_of(tx, dataset_id))
     return {
-        "job": {
-            use: [blocks.name_of(tx, dataset_id) for dataset_id in ids]
-            for use, ids in request.job.items()
-        },
+        "job": names,
         "grants": [
             {
                 "id": terms.grant.id,
