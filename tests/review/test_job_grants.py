@@ -253,6 +253,7 @@ def test_each_owner_grants_and_revokes_only_on_their_own_datasets(job, site, do)
     assert f"NOT GRANTED on {payees}, which you do not own. bob can run" in said
     with refused(payees, "to run"):
         job.run(inputs)
+    assert "grant request" in job.grant("--output", "fresh", by="dev", code=3)["hint"]
     assert "You own none of these" in job.grant(payees, by="cy", code=3)["message"]
     granted = job.grant(payees, by="bob")
     assert (granted["skipped"], granted["complete"]) == (

@@ -110,7 +110,7 @@ def unlimited(terms: Terms, kinds: Sequence[str]) -> list[str]:
         and names.isdisjoint(REVEAL_COUNTS),
         "the size or contents of downloads": Action.GET in abilities,
         "whose run wrote the files, or when": gets_outputs,
-        "which dataset made from this one is downloaded, if its own policy permits": gets_outputs,
+        "which output is downloaded, as long as that output's policy permits it too": gets_outputs,
     }
     for name, where in SCANNED.items():
         given = calls if where == "calls" else Action.RESULT in abilities

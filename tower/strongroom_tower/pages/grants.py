@@ -1,4 +1,4 @@
-"""Making a grant: a form, then what the broker says that it would write, and then exactly that."""
+"""Makes a grant in three steps: a form, the broker's preview, and the grant that was previewed."""
 
 from collections.abc import Callable
 from datetime import date
@@ -96,7 +96,7 @@ def preview(visit: Visit, name: str) -> Page:
 
 @or_back_to(form)
 def make(visit: Visit, name: str) -> Done:
-    """A proposal is not signed here, as no page has shown it yet."""
+    """If the grant becomes a proposal, this does not sign it: the owner has not seen it yet."""
     if not (digest := visit.get("digest")):
         raise StrongroomError(Code.INVALID_ARGUMENT, "First see what the grant will permit.")
     request = _drafted(visit, name)
@@ -158,7 +158,7 @@ def _typed(visit: Visit, field: str, parse: Callable[[str], _Value]) -> _Value |
 
 
 def _count(text: str) -> int:
-    """No comma is taken, as 1,000 is one in some countries."""
+    """Refuses commas, because 1,000 means 1 in some countries."""
     if not (text.isdecimal() and len(text) < 11 and 0 < int(text) <= INT32):
         raise ValueError("expected a whole number in digits alone, like 1000")
     return int(text)

@@ -1,4 +1,4 @@
-"""An author's request for a grant, as one of its datasets' owners decides it."""
+"""The page where an owner approves or declines an author's request, for one dataset."""
 
 from strongroom import _deciding, _review
 from strongroom._building.reviews import Examiner

@@ -39,7 +39,7 @@ def grant(
     arguments: Annotated[
         Repeated,
         typer.Argument(
-            metavar="[request] DATASET...",
+            metavar="[request] DATASET",
             help=_DATASETS,
             autocompletion=names.datasets,
         ),
@@ -56,7 +56,9 @@ def grant(
     ] = None,
     ancestors: Annotated[
         Repeated,
-        _dataset_option("--ancestor", "A dataset that an input was made from. It stays closed."),
+        _dataset_option(
+            "--ancestor", "A dataset that an input was made from. Runs may not read it."
+        ),
     ] = None,
     expires: Annotated[
         str, typer.Option(metavar="WHEN", help="When it ends, like 7d or 2027-01-31.")
@@ -281,7 +283,7 @@ def _request(job: Job, terms: CreateGrantRequest) -> None:
 def revoke(
     datasets: Annotated[
         Repeated,
-        typer.Argument(metavar="DATASET...", help=_DATASETS, autocompletion=names.datasets),
+        typer.Argument(metavar="DATASET", help=_DATASETS, autocompletion=names.datasets),
     ] = None,
     agent: Agent = "",
     to: Annotated[

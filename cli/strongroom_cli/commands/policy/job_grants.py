@@ -15,8 +15,13 @@ from strongroom_proto.v1 import policy_pb2 as pb
 
 
 def grant(job: Job, terms: pb.CreateGrantRequest) -> None:
-    with connect() as broker:
-        outcome = _job_grants.grant(broker, job, terms, terminal(), _show_granted)
+    try:
+        with connect() as broker:
+            outcome = _job_grants.grant(broker, job, terms, terminal(), _show_granted)
+    except StrongroomError as error:
+        if error.code == Code.ROLE_REFUSED:
+            error.hint += " An author can ask the owners, with `strongroom grant request`."
+        raise
     grants = [
         output.plain(made.grant)
         | {"dataset": done.dataset, "existed": made.existed}

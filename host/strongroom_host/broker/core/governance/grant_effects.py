@@ -1,4 +1,4 @@
-"""What each grant of a policy has in effect now, for `grant`, `policy show` and the tower."""
+"""Describes what each grant permits now, for `grant`, `policy show` and the tower."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -133,7 +133,7 @@ def _why_inactive(tx: Transaction, terms: Terms) -> str:
 def _warnings(
     tx: Transaction, policy: pb.Policy, terms: Terms, others: list[Terms]
 ) -> Iterator[str]:
-    """Where the policy permits more than its owner asked for, with the commands that mend it."""
+    """Says where the policy permits more than its owner asked for, and which commands fix that."""
     if not identities.is_live(tx, terms.grant.caller):
         return
     for other, names in _lifting(tx, terms, others):

@@ -14,7 +14,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 
 def statements_in(cedar: str) -> list[syntax.Node]:
-    """A grant's `positions` count in these."""
+    """A grant's `positions` are indexes into this list."""
     return [*load(cedar).statements.values()]
 
 
@@ -33,7 +33,7 @@ def terms_in(tx: Transaction, scope: str, cedar: str, caller_id: str = "") -> li
 
 
 def proposed_terms(tx: Transaction, scope: str, caller_id: str) -> list[Terms]:
-    """Of the caller's grants that await signatures."""
+    """The terms of the caller's grants that still need signatures."""
     return [
         terms
         for proposal in proposals.of_dataset(tx, scope)
@@ -47,7 +47,7 @@ def overlapping(new: Terms, existing: Sequence[Terms]) -> list[Terms]:
 
 
 def replaced_by(new: Terms, existing: Sequence[Terms]) -> list[Terms]:
-    """Those that give something that the new grant gives too."""
+    """The existing grants that share an ability with the new one."""
     return [old for old in overlapping(new, existing) if old.abilities & new.abilities]
 
 

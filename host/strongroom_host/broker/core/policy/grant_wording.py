@@ -104,7 +104,7 @@ def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> l
 
 
 def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
-    """Those beyond running the agent."""
+    """The options for abilities other than running the agent."""
     names = sorted(destinations.for_a_command(tx, each) for each in terms.destinations)
     found = [f"--allow {name}" for name in names]
     found += [flag for action, flag in FLAGS.items() if action in terms.abilities]
@@ -117,7 +117,7 @@ def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
 
 
 def without_removed_destinations(tx: Transaction, terms: Terms) -> Terms:
-    """No command can name those. With the last of them go the limits on calls."""
+    """No command can name a removed destination. If none is left, limits on calls go too."""
     removed = {each for each in terms.destinations if not destinations.name_of(tx, each)}
     calls_remain = len(removed) < len(terms.destinations)
     kept = {
