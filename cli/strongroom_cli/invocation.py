@@ -79,7 +79,8 @@ def dial() -> "Connection":
     is_short_lived = credentials.certificate_file or isinstance(credentials, SignedIn)
     if not is_short_lived and expiry - datetime.now(UTC) < timedelta(days=30):
         output.notice(
-            f"This certificate ends on {expiry:%Y-%m-%d}: run `strongroom identity renew`."
+            f"This profile's certificate expires on {expiry:%Y-%m-%d}: run `strongroom identity "
+            "renew`."
         )
     return Connection(credentials)
 

@@ -44,44 +44,56 @@ Backend = Annotated[
     BackendName | None,
     typer.Option(
         envvar="STRONGROOM_BACKEND",
-        help="What runs an enclave. [default: sgx, or in simulation direct if there is Gramine]",
+        help="How enclaves are run. [default: sgx; in simulation, direct if Gramine is "
+        "installed, or else process]",
     ),
 ]
 
-Jail = Annotated[JailName, typer.Option(envvar="STRONGROOM_JAIL", help="What confines it.")]
+Jail = Annotated[
+    JailName, typer.Option(envvar="STRONGROOM_JAIL", help="The jail that confines each enclave.")
+]
 
 BestJail = Annotated[
     JailName | None,
     typer.Option(
-        envvar="STRONGROOM_JAIL", help="What confines it. [default: bubblewrap, or else landlock]"
+        envvar="STRONGROOM_JAIL",
+        help="The jail that confines enclaves and builds. [default: bubblewrap, or else landlock]",
     ),
 ]
 
 Slots = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="Runs at once. [default: twice the CPUs]")
+    int | None,
+    typer.Option(
+        min=1, max=1024, help="How many runs at once. [default: twice the number of CPUs]"
+    ),
 ]
 
 Memory = Annotated[
     str,
     typer.Option(
-        metavar="SIZE", help="For all enclaves. [default: most of the machine's, or its EPC]"
+        metavar="SIZE",
+        help="Memory for all enclaves together. [default: most of the machine's memory, or its "
+        "EPC]",
     ),
 ]
 
 WithGramine = Annotated[
     bool | None,
-    typer.Option("--gramine/--no-gramine", help="Put Gramine in the base. [default: if installed]"),
+    typer.Option(
+        "--gramine/--no-gramine", help="Include Gramine in the base. [default: if it is installed]"
+    ),
 ]
 
 LogFormat = Annotated[
-    LogFormatName, typer.Option(envvar="STRONGROOM_LOG_FORMAT", help="Of each line on stderr.")
+    LogFormatName,
+    typer.Option(envvar="STRONGROOM_LOG_FORMAT", help="The format of log lines on stderr."),
 ]
 Monitor = Annotated[
     str,
     typer.Option(
         envvar="STRONGROOM_MONITOR",
         metavar="HOST:PORT",
-        help="Serve /livez, /readyz and /metrics there, over plain HTTP.",
+        help="Serve /livez, /readyz and /metrics at this address, over plain HTTP.",
     ),
 ]
 

@@ -89,5 +89,5 @@ def _understood(error: Exception) -> StrongroomError:
         return StrongroomError(Code.INVALID_ARGUMENT, error.format_message(), hint)
     if isinstance(error, OSError):
         return file_error(error)
-    hint = f"{Code.INTERNAL.hint} STRONGROOM_TRACEBACK=1 shows where."
+    hint = f"{Code.INTERNAL.hint} Set STRONGROOM_TRACEBACK=1 to see the traceback."
     return StrongroomError(Code.INTERNAL, f"Unexpected {type(error).__name__}: {error}.", hint)

@@ -26,7 +26,9 @@ class Reader:
 
     def review(self, review: Review) -> Shown:
         reviewed = review.fields
-        found, cautions = self._examiner.examine(review, "`strongroom agent export` saves it.")
+        found, cautions = self._examiner.examine(
+            review, "`strongroom agent export` saves its source."
+        )
         lines = [f"== {reviewed['request']} for {reviewed['dataset']['name']} =="]
         lines += _difference(found) if found else ()
         facts = {
@@ -80,13 +82,14 @@ def proposal(proposed: Proposed) -> Shown:
             facts[title] = f"{charter.quorum} of {', '.join(owners)}"
     lines += ["", output.details(facts)]
     lines += [
-        f"Caution: an owner can reach the data. Ask {each['name']} for `strongroom identity "
-        f"fingerprint`, which must be\n  {each['certificate']}"
+        f"Caution: an owner can give access to the data. Ask {each['name']} to run `strongroom "
+        f"identity fingerprint`, which must print\n  {each['certificate']}"
         for each in motion.detail.get("add", ())
     ]
     if motion.kind == "upload":
         lines += [
-            "Caution: grants would serve this data, and only its uploader has seen it. Its files:",
+            "Caution: existing grants would cover this data, and only its uploader has seen it. "
+            "To list its files:",
             f"  strongroom dataset files {motion.dataset_name}@{motion.proposal}",
         ]
     fields = output.plain(given.proposal) | {"motion": asdict(motion), "digest": motion.digest}

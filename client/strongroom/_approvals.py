@@ -10,7 +10,7 @@ from strongroom_wire.statement import commit
 def read(broker: Connection, approval_id: str) -> pb.ReadApprovalResponse:
     found = broker.approvals.ReadApproval(pb.ReadApprovalRequest(id=approval_id))
     if len(found.salt) != 32 or commit(found.salt, found.content) != found.approval.commitment:
-        message = "What the broker shows is not what would be signed."
+        message = "The content that the broker shows is not what would be signed."
         raise StrongroomError(Code.PROOF_INVALID, message)
     return found
 

@@ -62,5 +62,5 @@ def period(since: str, until: str) -> tuple[datetime, datetime]:
         end = min(parsed(past, until, "--to"), soon)
         end += timedelta(days=bool(re.fullmatch(r"\d{4}-?\d\d-?\d\d", until)))
     if (end := min(end, soon).replace(microsecond=0)) <= (start := start.replace(microsecond=0)):
-        raise wrong_usage("--from is not before --to and the present.")
+        raise wrong_usage("--from must be earlier than --to, and in the past.")
     return start, end

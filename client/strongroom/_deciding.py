@@ -19,14 +19,17 @@ def open_reviews(broker: Connection, base_only: bool = False, **which: str) -> l
     listed = (Review(each.review) for each in _review.requests(broker, **which) if each.review)
     if found := [review for review in listed if review.fields["base_only"] or not base_only]:
         return found
-    message = f"No such open{' base-only' * base_only} request is yours to review."
+    message = f"There is no matching open{' base-only' * base_only} request for you to review."
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom requests list --all`.")
 
 
 def with_digests(reviews: Sequence[Review], digests: Set[str]) -> list[Review]:
     if missing := digests - {review.digest for review in reviews}:
         message = f"No open request has the digest {min(missing)}, so nothing was approved."
-        hint = "It is closed, or what was shown has changed. See `strongroom requests show`."
+        hint = (
+            "The request is closed, or has changed since it was shown. See `strongroom requests "
+            "show`."
+        )
         raise StrongroomError(Code.CONFLICT, message, hint)
     return [review for review in reviews if review.digest in digests]
 
@@ -61,7 +64,10 @@ def sign(
     proposed = _review.fetch(broker, found[0]) if found else None
     if not proposed or proposed.motion.digest != digest:
         message = "No open proposal has that digest, so nothing was signed."
-        hint = "It is closed, or the dataset has a new version. See `strongroom proposals list`."
+        hint = (
+            "The proposal is closed, or the dataset has a new version. See `strongroom proposals "
+            "list`."
+        )
         raise StrongroomError(Code.CONFLICT, message, hint)
     if _sealed.is_sealed(broker):
         _sealed.rebuild_for(broker, proposed.given.old_cedar, proposed.given.new_cedar, workspace)

@@ -60,5 +60,8 @@ def _create(top: Path, path: str) -> IO[bytes]:
             file.parent.mkdir(parents=True)
         with suppress(FileExistsError):
             return open(file, "xb", opener=partial(os.open, mode=0o600))
-    message = f"This system cannot hold a file named {quoted(path)} beside the others."
-    raise StrongroomError(Code.UNSUPPORTED, message, "Get the dataset on Linux.")
+    message = (
+        f"This file system cannot store a file named {quoted(path)} next to the dataset's other "
+        "files."
+    )
+    raise StrongroomError(Code.UNSUPPORTED, message, "Download the dataset on Linux.")

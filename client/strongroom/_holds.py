@@ -19,8 +19,13 @@ def matching(holds: list[pb.Hold], digest: str) -> pb.Hold:
     for hold in holds:
         if len(digest) >= SHORT and hold.digest.startswith(digest.lower()):
             return hold
-    message = f"Nothing of yours that waits has the digest {quoted(digest)}. It may have changed."
-    raise StrongroomError(Code.NOT_FOUND, message, "Read it again with `strongroom reconfirm`.")
+    message = (
+        f"Nothing that you have to reconfirm has the digest {quoted(digest)}. It may have changed "
+        "since it was shown."
+    )
+    raise StrongroomError(
+        Code.NOT_FOUND, message, "Run `strongroom reconfirm` to see the current digest."
+    )
 
 
 def reconfirm(broker: Connection, shown: pb.Hold) -> list[str]:

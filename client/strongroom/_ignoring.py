@@ -84,7 +84,9 @@ def _read(file: Path) -> PathSpec[Any]:
         return PathSpec.from_lines("gitignore", patterns, backend="simple")
     except (ValueError, re.error) as error:
         message = f"{file} has a pattern that cannot be used: {error}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Write it another way.") from None
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Rewrite that pattern in a simpler form."
+        ) from None
 
 
 def _exact(line: str) -> str:

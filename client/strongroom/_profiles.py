@@ -63,7 +63,9 @@ class Profiles:
             check_credentials(credentials.ca, credentials.certificate, credentials.key)
         except (ValueError, TypeError, KeyError, AttributeError):
             message = f"The profile {path} is damaged, or from a newer Strongroom."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Restore it.") from None
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, message, "Restore it from a backup, or log in again."
+            ) from None
         return credentials
 
     def names(self) -> list[str]:
@@ -76,7 +78,10 @@ class Profiles:
         """Check that a new profile can be saved, before an invitation is spent on it."""
         if self.exists(name) and not replacing:
             message = f"There is already a profile named '{name}' in {self._folder}."
-            hint = f"If it is no longer wanted, delete {self._path(name).name} there."
+            hint = (
+                f"If you no longer need that profile, delete {self._path(name).name} in that "
+                "folder."
+            )
             raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_private(self._folder / ".probe", b"\n")

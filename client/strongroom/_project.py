@@ -38,7 +38,9 @@ def _add_dependencies(source: Source, folder: Path, base: Base, cache: Path) -> 
         source.notes.append(f"Locked the dependencies in {generated.NAME}. Commit it.")
     if lock.name in tool_locks(folder) and generated.NAME in source.files:
         del source.files[generated.NAME]
-        source.notes.append(f"{generated.NAME} is not used beside {lock.name}. Delete it.")
+        source.notes.append(
+            f"{generated.NAME} is not used when the project has {lock.name}. Delete it."
+        )
     source.files[lock.name] = lock.folder / lock.name
     _source.refuse_passwords(source.files[lock.name])
 

@@ -21,7 +21,8 @@ def sign_own(broker: Connection, proposal: str, workspace: Workspace) -> Signed:
             response = _review.sign(broker, proposed := _review.fetch(broker, proposal))
     except StrongroomError:
         workspace.notice(
-            f"It was proposed, but perhaps not signed: strongroom proposals show {proposal}"
+            "The change was proposed, but your signature may be missing. Check: strongroom "
+            f"proposals show {proposal}"
         )
         raise
     proposed.given.proposal.CopyFrom(response.proposal)

@@ -19,19 +19,19 @@ _MARKUP = re.compile(r"\ufeff?\s*<[?!A-Za-z].*(?:</[\w:.-]+|/)>\s*", re.DOTALL)
 
 @dataclass(frozen=True, kw_only=True)
 class Revealed:
-    """A run's result with its real values. `apply(value)` puts them into something else too."""
+    """A run's result with its real values. `apply(value)` replaces the same tokens elsewhere."""
 
     result: Any = field(repr=False)
-    """As `Run.result`, with values in place of tokens: in strings, in keys and in text."""
+    """Like `Run.result`, with real values in place of tokens in strings, keys and text."""
     values: Mapping[str, str] = field(repr=False)
-    """By token."""
+    """Maps each token to its real value."""
     withheld: tuple[str, ...]
-    """Why the tokens of some of the run's datasets stay as they are. Usually empty."""
+    """Why the tokens of some of the run's datasets were not revealed. Usually empty."""
     receipt_id: str
-    """Of this reveal, for `Client.receipt`."""
+    """The id of this reveal's receipt, for `Client.receipt`."""
 
     def apply(self, value: Any) -> Any:
-        """The same replacements in another JSON value or UTF-8 text, without asking the broker."""
+        """Replace the same tokens in another JSON value or UTF-8 text, without the broker."""
         if isinstance(value, str):
             return self._in_file(value)
         if isinstance(value, bytes):

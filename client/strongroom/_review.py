@@ -51,7 +51,11 @@ def fetch(broker: Connection, proposal_id: str) -> Proposed:
     given = broker.review.GetProposal(pb.GetProposalRequest(id=proposal_id))
     if given.proposal.problem:
         message = f"{proposal_id} can no longer take effect. {given.proposal.problem}"
-        raise StrongroomError(Code.CONFLICT, message, "Its proposer can withdraw it.")
+        raise StrongroomError(
+            Code.CONFLICT,
+            message,
+            "The owner who proposed it can close it with `strongroom proposals withdraw`.",
+        )
     motion, reviews = Motion.read(given.proposal.motion.encode()), [*map(Review, given.reviews)]
     if (
         (motion.broker, motion.proposal) != (Witness(broker).key.origin, proposal_id)
@@ -135,5 +139,5 @@ def _digests(reviews: Sequence[Review]) -> dict[str, str]:
 
 
 def _misled() -> StrongroomError:
-    message = "What the broker shows is not what would be signed."
+    message = "The content that the broker shows is not what would be signed."
     return StrongroomError(Code.PROOF_INVALID, message, "Nothing was signed. Tell the operator.")

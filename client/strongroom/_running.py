@@ -79,13 +79,16 @@ def time_left(timeout: float | None, since: float) -> float | None:
 
 
 def no_turn() -> StrongroomError:
-    message = "The deadline passed before the call had its turn in the session, so it was not sent."
+    message = (
+        "The deadline passed while the call was waiting for its turn in the session, so it was "
+        "not sent."
+    )
     hint = "The session is still open. Give a longer timeout, or open another session."
     return StrongroomError(Code.DEADLINE_EXCEEDED, message, hint)
 
 
 def still_streaming() -> StrongroomError:
-    message = "The session's last stream is still open, so this call would wait for ever."
+    message = "The session's last stream is still open, so this call would wait forever."
     return StrongroomError(Code.BUSY, message, "Read the stream to its end, or call its `wait`.")
 
 

@@ -120,7 +120,7 @@ class LocalFile:
                 file.seek(sum(span.size for span in self.spans))
             elif not file.peek(1):
                 message = f"Nothing came from {self.path}, so no version was added."
-                hint = "Check the command that feeds it."
+                hint = "Check the command that produces the input."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
             while True:
                 yield UploadPart(file=name)
@@ -136,7 +136,9 @@ class LocalFile:
 
     def changed(self) -> StrongroomError:
         message = f"{self.path} changed during the upload, so no version was added."
-        return StrongroomError(Code.CONFLICT, message, "Run it again when nothing writes to it.")
+        return StrongroomError(
+            Code.CONFLICT, message, "Try again when nothing is writing to the source."
+        )
 
 
 class HiddenFile(LocalFile):
@@ -216,7 +218,7 @@ class Sender:
                     if patience:
                         self._notice(f"{error.message} Trying again for {patience:g} s.")
                 if time.monotonic() >= give_up:
-                    error.hint = f"{error.hint} The same command will then carry on."
+                    error.hint = f"{error.hint} Repeat the same command, and it resumes the upload."
                     raise
             time.sleep(pause := min(2 * pause, 2))
 
@@ -237,7 +239,7 @@ class Sender:
         header = Request.Header(resumable=resumable)
         header.MergeFrom(self._header)
         if (resumed := sum(segment.size_bytes for segment in kept)) > self.resumed_bytes:
-            self._notice(f"Carrying on after the {format_size(resumed)} that the broker has.")
+            self._notice(f"Resuming after the {format_size(resumed)} that the broker already has.")
         self.resumed_bytes = resumed
         return self._stream(header, SEGMENT, upload.takes_several)
 

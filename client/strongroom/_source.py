@@ -60,7 +60,9 @@ def first_few(paths: Sequence[str]) -> str:
 def select(folder: Path) -> Source:
     if not (folder / "pyproject.toml").is_file():
         message = f"{folder} {'has no pyproject.toml' if folder.exists() else 'does not exist'}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give the folder of an agent.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Give the folder of an agent's project."
+        )
     for name in ("pyproject.toml", *filter(is_lock, os.listdir(folder))):
         refuse_passwords(folder / name)
     refuse_written_passwords(folder)
@@ -70,7 +72,7 @@ def select(folder: Path) -> Source:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"{file} ignores all of {folder}, so no file would go into the image.",
-            'Name those that should, as by include = ["*.py"] under [tool.strongroom].',
+            'List the files to include under [tool.strongroom], for example include = ["*.py"].',
         )
 
     source, chosen, found = Source(), {}, dict(_walk(folder))
@@ -85,7 +87,11 @@ def select(folder: Path) -> Source:
         is_within = path.resolve().is_relative_to(folder.resolve())
         if not (path.is_file() and is_within and _names(folder, name)[-1] in found):
             message = f"{path} is not a plain file within the project."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy it in, or ignore it.")
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT,
+                message,
+                "Replace it with a copy of the real file, or list it in .gitignore.",
+            )
         chosen[name] = path
     check_size(chosen)  # before any file is read, so that the refusal is quick
     for name, path in chosen.items():

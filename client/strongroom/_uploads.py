@@ -30,10 +30,13 @@ _OFFICE_SUFFIX = re.compile(r"\.(doc|dot|xl|pp|pot)\w{0,2}", re.IGNORECASE)
 _LARGEST_OFFICE_LOCK = 256  # it holds a user's name, twice
 _PAGE = 500
 _NAME_IT = (
-    "Give new rows a file of their own with --file-name, such as the day's date. To restate a "
-    "file, name it with --replace too. For a full export, leave out --append."
+    "Put new rows in a file of their own with --file-name, for example named after the date. To "
+    "replace a file, also name it with --replace. For a full export, leave out --append."
 )
-_MIXING = "Make the recovery key with `age-keygen -pq` for a post-quantum dataset, else without."
+_MIXING = (
+    "Make the recovery key with `age-keygen -pq` for a post-quantum dataset, and without -pq for "
+    "a classic one."
+)
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,13 @@ def add_dataset(
     replacing.check(replace, append)
     replacing.require_restated(replace, sorted(found))
     if left_out:
-        notice(f"Left out, as programs leave them beside data: {first_few(left_out)}.")
+        notice(f"Left out, as they are system or lock files and not data: {first_few(left_out)}.")
     kinds = {pb.KEY_TYPE_HYBRID if key.post_quantum else pb.KEY_TYPE_X25519 for key in recovery}
     kinds |= {key_type} - {pb.KEY_TYPE_UNSPECIFIED}
     if len(kinds) > 1:
-        message = "The keys of one file must all be post-quantum, or all classic."
+        message = (
+            "The dataset's key and its recovery keys must all be post-quantum, or all classic."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _MIXING)
     hint = _MIXING if recovery else "Leave out --key-type."
     get_or_create = partial(_get_or_create, broker, name, next(iter(kinds), key_type), hint)
@@ -168,7 +173,9 @@ def add_dataset(
                 Path(pseudonyms.TABLE_PATH), hidden.table, _table_recipient(broker, name)
             )
             if not (key_file or dataset.pseudonyms.key_id):
-                note(f"The key of the tokens is in {key.keep(home)}. Back it up: uploads need it.")
+                note(
+                    f"The pseudonym key is in {key.keep(home)}. Back it up: later uploads need it."
+                )
         recipients = [Recipient.parse(recipient), *recovery]
         sender = Sender(broker, header, files | table, recipients, notice, progress)
         sender.before_commit = source.require_unchanged
@@ -213,11 +220,15 @@ def _dataset_files(
         for path in (Path(folder, name) for name in (*names, *links) if name not in litter):
             if not path.is_file():
                 message = f"{path} is not a plain file, so it would be missing from the dataset."
-                raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy it in, or move it out.")
+                raise StrongroomError(
+                    Code.INVALID_ARGUMENT,
+                    message,
+                    "Replace it with a copy of the real file, or move it out of the folder.",
+                )
             found[path.relative_to(source).as_posix()] = path
             limits.check_at_most(len(found), limits.MAX_FILES, "The number of files", "")
     if not found:
-        but = f" but {first_few(sorted(left_out))}, which would be left out" if left_out else ""
+        but = f" except {first_few(sorted(left_out))}, which would be left out" if left_out else ""
         raise StrongroomError(Code.INVALID_ARGUMENT, f"The folder {source} has no files{but}.")
     size = sum(file.stat().st_size for file in found.values())
     limits.check_at_most(size, limits.MAX_DATASET, "The dataset")
@@ -249,7 +260,7 @@ def _get_or_create(
     hybrid = Recipient.parse(dataset.recipient).post_quantum
     if key_type and hybrid != (key_type == pb.KEY_TYPE_HYBRID):
         kind = "post-quantum" if hybrid else "classic"
-        message = f"The dataset '{name}' already has another kind of key: a {kind} one."
+        message = f"The dataset '{name}' already has another kind of key: a {kind} key."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     return dataset
 
@@ -313,8 +324,8 @@ def _require_start(file: LocalFile, held: pb.DatasetFile, unnamed: bool) -> None
             "cannot be compared with it.",
             _NAME_IT
             if unnamed
-            else "Under a quorum, append only new files, or restate this one with --replace. An "
-            "ordinary broker also compares those that you alone uploaded.",
+            else "If a dataset has a quorum, append only new files, or replace this file with "
+            "--replace. An ordinary broker can also compare files that only you uploaded.",
         )
     spans = [Span(segment.size_bytes, segment.sha256) for segment in held.segments]
     file.in_version = len(spans)
@@ -324,8 +335,8 @@ def _require_start(file: LocalFile, held: pb.DatasetFile, unnamed: bool) -> None
             f"{subject(file.path)} does not start with what the dataset holds as '{held.path}'.",
             _NAME_IT
             if unnamed
-            else "Give new rows a file name of their own, name a restated file or folder with "
-            "--replace, or leave out --append to make a version from these files alone.",
+            else "Put new rows in a file with a new name, use --replace to replace a file or "
+            "folder, or leave out --append to make a version from only these files.",
         )
 
 

@@ -116,13 +116,20 @@ def check_bundle(
     bundle: Document, trust: Trust, kept: list[Checkpoint], beside: Beside, required: Required
 ) -> tuple[VerifiedBundle, dict[str, Any]]:
     if beside != Beside():
-        raise wrong_usage("A bundle takes only --checkpoint.")
+        raise wrong_usage(
+            "A bundle takes only --checkpoint. The options for other files work only with a "
+            "single receipt."
+        )
     with bundle.open("rb") if isinstance(bundle, Path) else io.BytesIO(bundle) as opened:
         found = verify_bundle(opened, trust, kept)
     _require_hardware(required.hardware, found.simulated)
     if required.sealed and not found.sealed:
         some = "The bundle has a receipt with no quote of its broker, and no cosignatures."
-        raise _not_sealed(some if found.period.ended else "The bundle has no receipt to show it.")
+        raise _not_sealed(
+            some
+            if found.period.ended
+            else "The bundle has no receipt, so it cannot show that the broker is sealed."
+        )
     period = found.period
     document = {
         "simulated": found.simulated,
@@ -144,7 +151,10 @@ def check_bundle(
 
 def _disclosure(file: Document | None, result: Document | None) -> Disclosure | None:
     if result is not None and file is None:
-        raise wrong_usage("--result needs the salt in a --disclosure.")
+        raise wrong_usage(
+            "--result needs --disclosure too, because the disclosure has the salt for the "
+            "result's hash."
+        )
     given = Disclosure.read(content_of(file, MAX_DISCLOSURE)) if file is not None else None
     if given and result is not None:
         return replace(given, values={**given.values, "result": content_of(result, MAX_DISCLOSURE)})
@@ -171,10 +181,15 @@ def _image(found: Verified, folder: Path) -> str:
 
     if not (folder / "agent.manifest").is_file():
         message = f"{folder} is not an image: it has no agent.manifest."
-        raise wrong_usage(message, "See `image build` or `agent export`.")
+        raise wrong_usage(
+            message,
+            "`strongroom image build --out` and `strongroom agent export --image` save an image.",
+        )
     measured, paths = measure_image(read_bytes(folder / "agent.manifest"), read)
     if measured != (wanted := found.logged.entries[0].get("mrenclave", "no code")):
-        raise invalid(f"The receipt is of {wanted}, but the image measures {measured}.")
+        raise invalid(
+            f"The receipt is for the measurement {wanted}, but the image measures {measured}."
+        )
     there = {
         path.relative_to(folder).as_posix()
         for path in folder.glob("image/**/*")
@@ -199,8 +214,10 @@ def _history(
     for checkpoint in kept:
         if not log and checkpoint.size != own.size:
             raise wrong_usage(
-                f"The receipt's checkpoint has {own.size} entries, and this one {checkpoint.size}.",
-                "To link them, give a --log, or get the receipt with `runs receipt --checkpoint`.",
+                f"The receipt's checkpoint has {own.size} entries, but the one given with "
+                f"--checkpoint has {checkpoint.size}.",
+                "To link the two, give --log, or get the receipt again with `runs receipt "
+                "--checkpoint`.",
             )
         if not log and checkpoint.root != own.root:
             raise merkle.forked(checkpoint.size)

@@ -27,7 +27,9 @@ def withdraw(
             or name not in (motion.dataset, motion.dataset_name)
             or replace(motion.result, version=motion.replaces.version) != motion.replaces
         ):
-            message = f"{done.proposal} is not just the withdrawal that was asked for."
+            message = (
+                f"{done.proposal} does something other than the withdrawal that you asked for."
+            )
             hint = f"It was not signed. See `strongroom proposals show {done.proposal}`."
             raise StrongroomError(Code.CONFLICT, message, hint)
         return None if _review.sign(broker, proposed).passed else done.proposal

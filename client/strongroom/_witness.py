@@ -147,8 +147,8 @@ class Witness:
     def _alarm(self, error: StrongroomError) -> StrongroomError:
         hint = (
             f"{self._path} is the evidence: show it to an auditor. If the broker was restored on "
-            "purpose, check its grants again, and then run `strongroom log accept NEW_FILE`, which "
-            "saves the evidence there."
+            "purpose, check its grants again, and then run `strongroom log accept NEW_FILE`, "
+            "which saves the evidence in NEW_FILE."
         )
         return StrongroomError(Code.LOG_REWRITTEN, error.message, hint)
 
@@ -157,5 +157,5 @@ def _claimed(reply: GetCheckpointResponse) -> LogKey:
     try:
         return LogKey.parse(reply.log_key, reply.successions)
     except ValueError as error:
-        message = f"The broker's log key is refused: {error}."
+        message = f"The broker's log key is not valid: {error}."
         raise StrongroomError(Code.PROOF_INVALID, message) from None

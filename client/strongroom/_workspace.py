@@ -27,4 +27,8 @@ class Workspace:
 def require_linux() -> None:
     if not sys.platform.startswith("linux"):
         message = "Brokers, workers and building images need Linux."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Use `strongroom login` to reach one.")
+        raise StrongroomError(
+            Code.UNSUPPORTED,
+            message,
+            "Use `strongroom login` to connect to a broker on a Linux machine.",
+        )

@@ -1,4 +1,4 @@
-"""`Client`, for asyncio. A run that is awaited holds no thread, and cancelling it is going away."""
+"""`Client` for asyncio. An awaited run holds no thread, and cancelling its task disconnects it."""
 
 # ruff: noqa: ASYNC109 - a timeout here is the broker's deadline for the run
 
@@ -52,7 +52,7 @@ def _in_a_thread(
 
 
 class AsyncClient:
-    """Each method is as `Client`'s of that name."""
+    """`Client` for asyncio. Each method works like the `Client` method of the same name."""
 
     def __init__(
         self, profile: str | None = None, *, home: str | os.PathLike[str] | None = None
@@ -135,7 +135,7 @@ class AsyncClient:
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
     ) -> "_Opening[AsyncSession]":
-        """Use it with `async with`, or await it."""
+        """Open a session. Use the result with `async with`, or await it."""
         request = OpenSessionRequest(
             agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
         )
@@ -150,7 +150,7 @@ class AsyncClient:
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
     ) -> "_Opening[AsyncPool]":
-        """Use it with `async with`, or await it."""
+        """Open a pool of sessions. Use the result with `async with`, or await it."""
 
         async def open_pool() -> AsyncPool:
             keeper = (client := self._client)._keeper(agent, inputs, size, expected_mrenclave)
@@ -177,7 +177,7 @@ class AsyncClient:
         expected_mrenclave: str | None = None,
         recipient: str | None = None,
     ) -> AsyncGenerator[Outcome, None]:
-        """Use it with `async for`. Tasks run as you iterate, even with `out`."""
+        """Use the result with `async for`. Tasks run as you iterate, even with `out`."""
         from strongroom._batches import mapping
 
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
@@ -261,7 +261,7 @@ class AsyncClient:
 
 
 class AsyncSession:
-    """Made by `AsyncClient.session`. Tasks may share one, and their calls take turns."""
+    """Returned by `AsyncClient.session`. Asyncio tasks may share it: calls run one at a time."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._turn = session, asyncio.Lock()

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Client:
-    """A connection to the broker of a profile. Threads may share one."""
+    """A connection to a broker, as one profile. Threads may share a client."""
 
     def __init__(
         self, profile: str | None = None, *, home: str | os.PathLike[str] | None = None
@@ -51,7 +51,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes its sessions and pools too."""
+        """Close the connection, and all of this client's sessions and pools."""
         for keeper in list(self._keepers):
             keeper.close()
         for session in list(self._sessions):
@@ -72,12 +72,12 @@ class Client:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        """Run `agent` (NAME or NAME@MRENCLAVE) and wait, or raise StrongroomError.
+        """Run `agent` (NAME or NAME@MRENCLAVE) and wait for its result, or raise StrongroomError.
 
-        `inputs` maps the names that the agent opens to datasets (NAME or NAME@VERSION), and
-        `outputs` those that it creates. `timeout` is in seconds, and stops the run too. `recipient`
-        is an age public key to seal the result to. Calling again with the same `idempotency_key`
-        gives the first call's outcome.
+        `inputs` maps each name that the agent opens to a dataset (NAME or NAME@VERSION). `outputs`
+        maps each name that the agent creates to a dataset. `timeout` is in seconds, and the run is
+        stopped when it passes. `recipient` is an age public key to encrypt the result to. A second
+        call with the same `idempotency_key` returns the first call's outcome.
         """
         spec = _running.spec_of(
             task,
@@ -108,9 +108,9 @@ class Client:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Stream:
-        """Start a run as `run` does, and iterate over what the agent emits.
+        """Start a run like `run` does, and iterate over the pieces that the agent emits.
 
-        With the same `idempotency_key` again, the pieces come again from the first.
+        A second call with the same `idempotency_key` replays the pieces from the start.
         """
         spec = _running.spec_of(
             task,
@@ -148,10 +148,10 @@ class Client:
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
     ) -> Pool:
-        """Keep `size` sessions open, for a service that calls from many threads.
+        """Keep `size` sessions open, for a service that makes calls from many threads.
 
-        It returns once they are open, or as many as the broker has room for. `timeout` limits
-        that wait.
+        Returns once all the sessions are open, or as many as the broker has room for. `timeout`
+        limits that wait.
         """
         keeper = self._keeper(agent, inputs, size, expected_mrenclave)
         keeper.wait_until_open(timeout)
@@ -170,12 +170,13 @@ class Client:
         expected_mrenclave: str | None = None,
         recipient: str | None = None,
     ) -> Iterator[Outcome]:
-        """Run `agent` on each task, and give one `Outcome` for each, in order.
+        """Run `agent` on each task, and yield one `Outcome` for each task, in order.
 
-        `tasks` are values, or the `Path` of a file with one on each line. With `out`, the whole
-        batch is written to that file before this returns, and the same call resumes it. Without,
-        tasks run as you iterate. `isolate` gives each its own enclave, and `timeout` is for each.
-        What would fail every remaining task raises StrongroomError.
+        `tasks` is an iterable of values, or the `Path` of a file with one JSON task on each line.
+        With `out`, every outcome is written to that file before this returns, and repeating the
+        call resumes an interrupted batch. Without `out`, tasks run as you iterate. `isolate` gives
+        each task its own enclave. `timeout` applies to each task. An error that would fail every
+        remaining task raises StrongroomError.
         """
         from strongroom._batches import mapping  # which an enclave that asks for a key never needs
 
@@ -183,7 +184,7 @@ class Client:
         return mapping.map_tasks(self._broker, self._witness, job, tasks, out)
 
     def reveal(self, run: Run | Outcome) -> Revealed:
-        """The result of a run or a session's call, with real values in place of its tokens."""
+        """Return the result of a run or a session's call, with real values in place of its tokens."""
         with self._witness.watching():
             return _revealing.reveal(self._broker, run.run_id, run.result)
 
@@ -203,13 +204,13 @@ class Client:
         key_type: str | None = None,
         retry: float = 60,
     ) -> AddedDataset:
-        """Seal data on this machine, and upload it as a new version, as `dataset add` does.
+        """Encrypt data on this machine, and upload it as a new version, like `dataset add`.
 
         `source` is a path, an `s3://` address, an open file, an iterator of bytes, or a DataFrame,
-        which is stored as Parquet. Or give `from_command`: text for bash, or a list of arguments.
-        `replace` names the files or folders that an append restates.
-        `pseudonymise` lists columns, or maps them to kinds. If the source fails, no version is
-        added, and an exception from your own stream is raised as it is.
+        which is stored as Parquet. Instead of `source`, you can give `from_command`: a string for
+        bash, or a list of arguments. With `append`, `replace` names the files or folders to
+        replace. `pseudonymise` is a list of columns, or a mapping from columns to kinds. If the
+        source fails, no version is added. An exception from your own stream is raised unchanged.
         """
         from strongroom._importing import adding
 
@@ -233,17 +234,18 @@ class Client:
             return adding.conclude(self._broker, added)
 
     def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
-        """Save NAME or NAME@VERSION in the clear, as a new file or folder, if policy permits."""
+        """Save NAME or NAME@VERSION, decrypted, as a new file or folder, if policy permits."""
         with self._witness.watching():
             _downloads.download(self._broker, dataset, Path(path))
 
     def withdraw(
         self, version: str, *, with_appends: bool = False, keep_derived: bool = False
     ) -> str | None:
-        """Close NAME@VERSION for good, with what runs made from it. Nothing is erased.
+        """Permanently block NAME@VERSION, and what runs made from it. Nothing is erased.
 
-        `with_appends` also withdraws the later appends that hold its files. `keep_derived` leaves
-        what runs made usable. Under a quorum, it returns the proposal that others must first sign.
+        `with_appends` also withdraws later appends that include this version's files.
+        `keep_derived` keeps what runs made from it usable. If other owners must sign first, this
+        returns the proposal's id. Otherwise it returns None.
         """
         from strongroom import _withdrawing
 
@@ -253,7 +255,10 @@ class Client:
             )
 
     def receipt(self, receipt_id: str) -> bytes:
-        """Of a run, a release or a refusal: `Run.run_id`, `Release.id` or the error's `run_id`."""
+        """Fetch the receipt of a run, a key release or a refusal.
+
+        `receipt_id` is `Run.run_id`, `Release.id` or an error's `run_id`.
+        """
         if not self._closed:
             return _running.receipt(self._broker, receipt_id)
         with Connection(self._broker.credentials) as broker:
@@ -267,11 +272,12 @@ class Client:
         quote: Callable[[bytes], bytes] | None = None,
         timeout: float | None = None,
     ) -> Release:
-        """From inside an SGX enclave of your own, get secret:NAME or a dataset.
+        """Get a dataset or secret:NAME from inside your own SGX enclave.
 
-        `broker_key` is the `key` of `strongroom status --json`. Build it into the enclave, or its
-        host could answer in the broker's place. `quote` turns report data into a quote, and by
-        default asks Gramine. `timeout` is in seconds, and covers reading the pieces too.
+        `broker_key` is the `key` field of `strongroom status --json`. Build it into the enclave:
+        otherwise the enclave's host could pretend to be the broker. `quote` is a function from
+        report data to a quote, and the default asks Gramine. `timeout` is in seconds, and includes
+        the time to read the pieces.
         """
         with self._witness.watching():
             content, pieces = _key_release.obtain(
@@ -286,10 +292,10 @@ class Client:
         )
 
     def add_agent(self, folder: str | os.PathLike[str], *, base: str = "") -> AgentVersion:
-        """Upload a project and its locked wheels, for the broker to build and measure.
+        """Upload a project and its locked wheels. The broker builds the image and measures it.
 
-        It refuses one that seems to hold a secret, before any of it is sent. The same files on the
-        same base give the same version.
+        A project that seems to contain a secret is refused before anything is sent. The same files
+        on the same base give the same version.
         """
         return self._manager.add_agent(Path(folder), base)
 
@@ -312,15 +318,18 @@ class Client:
         return self._manager.revoke(dataset, agent, to, grant)
 
     def list_datasets(self, *, destroyed: bool = False) -> list[Dataset]:
-        """With `destroyed`, those instead."""
+        """List datasets. With `destroyed=True`, list destroyed datasets instead."""
         return self._manager.datasets(destroyed)
 
     def list_agents(self, name: str = "", *, package: str = "") -> list[AgentVersion]:
-        """Versions, newest first. `package`, like `six<1.17`, keeps the images that hold it."""
+        """List agent versions, newest first.
+
+        With `package`, such as `six<1.17`, list only the images that contain that package.
+        """
         return self._manager.agents(name, package)
 
     def list_grants(self, dataset: str = "") -> list[Grant]:
-        """Those in the policy of a dataset or of secret:NAME, or with neither, the operator's."""
+        """List the grants on a dataset or secret:NAME, or by default in the operator's policy."""
         return self._manager.grants(dataset)
 
     def list_runs(
@@ -334,10 +343,11 @@ class Client:
         until: str | date = "",
         limit: int | None = 100,
     ) -> list[RunRecord]:
-        """Newest first. With `limit=None`, all of them.
+        """List runs, newest first. With `limit=None`, list all of them.
 
-        A dataset's runs include those on data that was made from it. `since` and `until` are
-        `--from` and `--to`: a date in UTC, which is included, a time with a zone, or like "7d".
+        With `dataset`, runs on data that was made from that dataset are included. `since` and
+        `until` work like `--from` and `--to`. Each is a date in UTC (the whole day is included), a
+        time with a zone, or a duration before now, like "7d".
         """
         return self._manager.runs(agent, state, limit, dataset, caller, since, until)
 
@@ -371,13 +381,15 @@ class Client:
             receipt = response.receipt or self.receipt(run_id)
         except StrongroomError as error:
             message = f"{run_id} succeeded, but its receipt could not be fetched: {error}"
-            hint = "The broker keeps both: see `runs result` and `runs receipt`."
+            hint = (
+                "The broker has the result and the receipt: see `runs result` and `runs receipt`."
+            )
             raise StrongroomError(error.code, message, hint, run_id) from None
         return run_of(spec, response, lambda _: receipt)
 
 
 class Session:
-    """Made by `Client.session`. Threads may share one, and their calls take turns."""
+    """Returned by `Client.session`. Threads may share a session: calls run one at a time."""
 
     def __init__(self, client: Client, opened: session_pb2.Session) -> None:
         self._client, self._turn = client, threading.Lock()
@@ -402,9 +414,9 @@ class Session:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        """One run, as by `Client.run`. The session survives an exception in the agent.
+        """Run one task, like `Client.run`. The session stays open if the agent raises an exception.
 
-        `timeout` includes the wait for this call's turn.
+        `timeout` includes the time spent waiting for earlier calls.
         """
         spec = _running.spec_of(
             task,
@@ -429,9 +441,9 @@ class Session:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Stream:
-        """One call, as by `Client.stream`. It has the session's turn until it ends or is closed.
+        """Run one task, like `Client.stream`. Other calls wait until the stream ends or is closed.
 
-        Closing it before its call has ended ends the session.
+        Closing the stream before its call has finished ends the session.
         """
         spec = _running.spec_of(
             task,
@@ -444,7 +456,7 @@ class Session:
         return self._stream(spec, timeout, asked, self._end_turn)
 
     def close(self) -> None:
-        """If the broker cannot be told, the session ends there once it has been idle."""
+        """End the session. If the broker is unreachable, it ends the session once that is idle."""
         if self in self._client._sessions:
             self._end()
             self._client._witness.look_afterwards()

@@ -16,7 +16,7 @@ from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse
 
 
 class Pool:
-    """Made by `Client.pool`. Threads share one, and each call gets the next free session."""
+    """Returned by `Client.pool`. Threads may share a pool: each call gets the next free session."""
 
     def __init__(self, keeper: Keeper, receipt: Callable[[str], bytes]) -> None:
         self._keeper, self._receipt = keeper, receipt
@@ -36,9 +36,9 @@ class Pool:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        """One run, as by `Session.call`. It is sent again only if that cannot repeat an effect.
+        """Run one task, like `Session.call`. It is retried only if that cannot repeat an effect.
 
-        `timeout` includes the wait for a session, and for a broker that is busy.
+        `timeout` includes the time spent waiting for a free session or a busy broker.
         """
         spec = _running.spec_of(
             task, outputs=outputs, recipient=recipient, idempotency_key=idempotency_key
@@ -47,12 +47,12 @@ class Pool:
         return run_of(spec, resending.call(self._keeper, spec, send, timeout), self._receipt)
 
     def close(self) -> None:
-        """Calls that wait for a session fail. Those that are under way go on."""
+        """Close the pool. Calls that are waiting for a session fail, and running calls finish."""
         self._keeper.close()
 
 
 class AsyncPool:
-    """Made by `AsyncClient.pool`. Tasks share one, and a call that waits holds no thread."""
+    """Returned by `AsyncClient.pool`. Asyncio tasks may share it: a waiting call holds no thread."""
 
     def __init__(
         self,

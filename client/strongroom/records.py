@@ -9,18 +9,18 @@ class AgentVersion:
     """One version of an agent."""
 
     reference: str
-    """NAME@MRENCLAVE, which `grant` and `run` take to mean exactly this version."""
+    """NAME@MRENCLAVE. Pass it to `grant` or `run` to name exactly this version."""
     name: str
     version: str
-    """The label in its pyproject.toml."""
+    """The version in the agent's pyproject.toml."""
     mrenclave: str
     author: str
     base: str
     stale: bool
-    """Its base is out of date."""
+    """True if the version's base is out of date."""
     suspended: bool
     simulation_only: bool
-    """Its base has no Gramine."""
+    """True if the version's base has no Gramine, so it cannot run on SGX."""
     create_time: datetime
     notices: tuple[str, ...] = field(default=(), compare=False)
     """From `add_agent`: the warnings, and the files that were left out."""
@@ -38,7 +38,7 @@ class Dataset:
     """0 until the first upload."""
     file_count: int | None
     size_bytes: int | None
-    """This and the count are None if a run wrote the version."""
+    """`size_bytes` and `file_count` are None if a run wrote the version."""
     create_time: datetime
     destroy_time: datetime | None
 
@@ -81,9 +81,9 @@ class RunRecord:
     inputs: dict[str, str]
     """For each input, the exact `dataset@version`."""
     error: str
-    """The name of its `Code`, if it failed, was refused or was cancelled."""
+    """The name of the error's `Code`, if the run failed, was refused or was cancelled."""
     simulated: bool
-    """Hardware protected nothing."""
+    """True if the enclave was simulated, so no hardware protected the data."""
     create_time: datetime
     end_time: datetime | None
 
@@ -95,15 +95,15 @@ class AddedDataset:
     name: str
     id: str
     version: int | None
-    """The version that has the data. None while other owners have yet to sign `proposal`."""
+    """The version that has the data. None if other owners must still sign `proposal`."""
     proposal: str | None
-    """Set under a quorum. It has your signature."""
+    """The proposal's id, if other owners must sign the upload. You have already signed."""
     uploaded_files: int
     """0 if an append found nothing new."""
     uploaded_bytes: int
     left_out: tuple[str, ...]
-    """What programs leave beside data, such as `.DS_Store`."""
+    """System and lock files that were not uploaded, such as `.DS_Store`."""
     warnings: tuple[str, ...]
-    """What may be wrong with the data."""
+    """Possible problems with the data."""
     notices: tuple[str, ...]
-    """What else the command would say, such as where a new pseudonym key is kept."""
+    """Other notices that the command would print, such as where a new pseudonym key is kept."""

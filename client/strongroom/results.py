@@ -16,37 +16,37 @@ class Run:
 
     run_id: str
     result: Any = field(repr=False)
-    """Parsed JSON or bytes, as the agent returned. With a recipient, the bytes of an age file."""
+    """The agent's result: parsed JSON, or bytes. With `recipient`, the bytes of an age file."""
     simulated: bool
-    """Hardware protected nothing."""
+    """True if the enclave was simulated, so no hardware protected the data."""
     agent: str
     mrenclave: str
     inputs: Mapping[str, str]
-    """For each input, the exact `dataset@version` that it was given."""
+    """For each input, the exact `dataset@version` that the agent was given."""
     outputs: Mapping[str, str]
     """For each output that was written, the `dataset@version` that it became."""
     _fetch: Callable[[str], bytes] = field(repr=False, compare=False)
 
     @cached_property
     def receipt(self) -> bytes:
-        """The file that `strongroom verify` checks. A session's is fetched when first used."""
+        """The receipt, for `strongroom verify`. For a session's call, it is fetched on first use."""
         return self._fetch(self.run_id)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What became of one task of `Client.map`."""
+    """The outcome of one task of `Client.map`."""
 
     line: int
     """The task's position, counted from 1. For a file of tasks, its line."""
     run_id: str = ""
-    """Empty if no run is known, as for a task that is not JSON."""
+    """Empty if there is no known run, for example when the task is not JSON."""
     result: Any = field(default=None, repr=False)
-    """As `Run.result`. None if the task failed."""
+    """The same as `Run.result`. None if the task failed."""
     error: StrongroomError | None = None
     """None if the task succeeded."""
     simulated: bool = False
-    """The result is from an enclave that hardware did not protect."""
+    """True if the result came from a simulated enclave, which no hardware protected."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +54,16 @@ class _Released:
     id: str
     version: int
     simulated: bool
-    """Hardware protected nothing."""
+    """True if the enclave was simulated, so no hardware protected the data."""
     secret: bytes | None = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Release(_Released):
-    """A secret or a dataset, in the clear. Keep it inside the enclave."""
+    """A decrypted secret or dataset. Do not let it leave the enclave."""
 
     pieces: Iterator[tuple[str, bytes]] = field(repr=False)
-    """A dataset's files in order, as paths with up to 64 KiB. It raises if any is missing."""
+    """A dataset's files in order, as (path, up to 64 KiB of data). Raises if data is missing."""
 
 
 @dataclass(frozen=True, kw_only=True)

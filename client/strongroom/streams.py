@@ -18,11 +18,11 @@ _CLOSED = Code.CANCELLED, "The stream was closed before its run ended."
 
 
 class Stream:
-    """Made by `Client.stream` and `Session.stream`. It is an iterator of what the agent emits, as
-    parsed JSON or bytes, and raises StrongroomError after the last piece of a run that fails.
+    """An iterator over the pieces that an agent emits, each parsed JSON or bytes.
 
-    `run_id` is set once it has been read from. `withheld` becomes true if the run goes on but no
-    more pieces can leave.
+    Returned by `Client.stream` and `Session.stream`. If the run fails, StrongroomError is raised
+    after the last piece. `run_id` is set after the first read. `withheld` becomes true if the run
+    continues but no more pieces may be sent.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Stream:
         raise StopIteration
 
     def wait(self) -> Run:
-        """Skip any pieces that are left, and give the run, or raise StrongroomError."""
+        """Skip any remaining pieces, and return the run, or raise StrongroomError."""
         while not self._ending:
             self._pieces.clear()
             self._fill()
@@ -67,7 +67,7 @@ class Stream:
         return self._ending
 
     def close(self) -> None:
-        """Stops a run that has not ended, unless it has an idempotency key."""
+        """Close the stream. This stops an unfinished run, unless the run has an idempotency key."""
         self._ending = self._ending or StrongroomError(*_CLOSED, run_id=self.run_id)
         self._pieces.clear()
         self._end()
@@ -93,7 +93,7 @@ class Stream:
 
 
 class AsyncStream:
-    """A `Stream` for `async for`. Its run begins when it is first used, and it holds a thread."""
+    """A `Stream` for `async for`. The run starts on first use. Each stream holds one thread."""
 
     def __init__(self, begin: Callable[[], Awaitable[Stream]]) -> None:
         self._begin, self._thread = begin, ThreadPoolExecutor(1, "stream")

@@ -20,21 +20,21 @@ File = str | os.PathLike[str] | bytes
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What a receipt or a bundle has proved. A bundle leaves the first four empty."""
+    """What a receipt or a bundle proves. For a bundle, the first four fields are empty."""
 
     id: str
-    """Of the run, the release or the refusal."""
+    """The id of the run, the key release or the refusal."""
     outcome: str
     """Such as `succeeded`, `failed` or `refused`: a refusal has a valid receipt too."""
     agent: str
-    """Its name and its version's label, for people. Compare `mrenclave` instead."""
+    """The agent's name and version, for display. To identify the code, use `mrenclave`."""
     mrenclave: str
     simulated: bool
-    """Hardware protected nothing."""
+    """True if the enclave was simulated, so no hardware protected the data."""
     sealed: bool
-    """A sealed broker's stewards cosigned it."""
+    """True if the broker is sealed and its stewards cosigned the log."""
     details: dict[str, Any] = field(repr=False)
-    """All that `strongroom verify --json` prints, with what is only the broker's word."""
+    """Everything that `strongroom verify --json` prints, including the broker's unproved claims."""
 
 
 def verify(
@@ -52,11 +52,11 @@ def verify(
     require_hardware: bool = False,
     require_sealed: bool = False,
 ) -> Verification:
-    """Check a receipt or a bundle with no broker and no network, or raise StrongroomError.
+    """Verify a receipt or a bundle offline, or raise StrongroomError.
 
-    A `File` is a path, or the content as bytes, like `Run.receipt`. `trust` is from `trust export`
-    or `steward trust`. The keywords are the options of `strongroom verify`. With `collateral`, it
-    also raises if the machine falls short today.
+    A `File` is a path, or the content as bytes, like `Run.receipt`. `trust` is a file from `trust
+    export` or `steward trust`. The keyword arguments match the options of `strongroom verify`. With
+    `collateral`, this also raises if the machine would not be accepted today.
     """
     with file_errors():
         trusted = _evidence.read_trust(_document(trust, "trust"))
@@ -84,7 +84,7 @@ def verify(
             _, details = _verifying.check_receipt(given, trusted, kept, beside, required, _replay)
     if details.get("valid_now") is False:
         message = f"The receipt was valid then, but is not now: {details['valid_now_because']}."
-        hint = "To check only what held at the time, leave out `collateral`."
+        hint = "To check only whether it was valid at the time, leave out `collateral`."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, hint)
     return Verification(
         **{name: details.get(name, "") for name in ("id", "outcome", "agent", "mrenclave")},
@@ -98,7 +98,10 @@ def _document(given: object, name: str) -> Document:
     if isinstance(given, bytes):
         return given
     if isinstance(given, str) and (given.startswith("{") or "\n" in given):
-        raise wrong_usage(f"`{name}` is text, which is taken for a path.", "Give it as bytes.")
+        raise wrong_usage(
+            f"`{name}` looks like a file's content, but a string is treated as a path.",
+            "Give the content as bytes.",
+        )
     if not isinstance(given, str | os.PathLike):
         message = f"`{name}` must be a path or bytes, and not {type(given).__name__}."
         raise wrong_usage(message, "A run's receipt is `run.receipt`.")

@@ -20,7 +20,8 @@ def read_recipients(options: list[str]) -> list[Recipient]:
         except AgeError as error:
             raise wrong_usage(
                 f"A recovery recipient cannot be used: {error}.",
-                "Give what `age-keygen -y KEYFILE` prints, or @FILE for a file that holds it.",
+                "Give the public key that `age-keygen -y KEYFILE` prints, or @FILE for a file "
+                "that contains it.",
             ) from None
     return found
 
@@ -30,12 +31,15 @@ def read_recipient(option: str) -> str:
     key, *more = _public_keys(option)
     if more or not key.startswith("age1"):
         message = "The recipient must be one public key that starts with age1."
-        raise wrong_usage(message, "`age-keygen -y KEYFILE` prints it.")
+        raise wrong_usage(message, "`age-keygen -y KEYFILE` prints the public key.")
     return key
 
 
 def read_identities(path: Path) -> list[Identity]:
-    hint = "For a key under a passphrase or in a token: age -d -i KEY FILE | strongroom restore -"
+    hint = (
+        "If the key has a passphrase or is on a hardware token, decrypt with age: age -d -i KEY "
+        "FILE | strongroom restore -"
+    )
     try:
         return [
             Identity.parse(line) for line in _keys(read_text(str(path), _MAX_FILE, "The identity"))

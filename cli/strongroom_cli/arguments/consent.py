@@ -9,7 +9,7 @@ from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.errors import Code, StrongroomError
 
-Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
 
 
 def can_ask() -> bool:

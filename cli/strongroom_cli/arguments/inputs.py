@@ -41,15 +41,24 @@ def read_task(option: str) -> str:
 
 def _likely_slip(task: str, is_read: bool) -> str:
     if not task.strip():
-        return "It is empty. For no task, give {}."
+        return "The task is empty. If the agent needs no task, give {}."
     if "\u201c" in task:
-        return 'It has curly quotes, as word processors write them. JSON needs straight ones: ".'
+        return (
+            "The task has curly quotes, as word processors write them. JSON needs straight "
+            'quotes: ".'
+        )
     if is_read:
-        return "JSON has no comments, no comma after a last item, and no text around it."
+        return (
+            "JSON allows no comments, no comma after the last item, and no text before or after "
+            "the value."
+        )
     if os.path.isfile(task):
         return "To read that file, put @ before its name."
     if ":" in task and '"' not in task:
-        return 'The shell may have removed its double quotes. Use a file: --task "@task.json".'
+        return (
+            "The shell may have removed the double quotes. Put the task in a file: --task "
+            '"@task.json".'
+        )
     return ""
 
 
@@ -78,7 +87,10 @@ def read_quote(file: Path) -> bytes:
         read_input(file, MAX_FILE), "Standard input" if str(file) == "-" else str(file)
     )
     if found.place == IN_CERTIFICATE:
-        output.notice("Only the quote is read. To tie the certificate's key to it: --report-data.")
+        output.notice(
+            "Only the quote in the certificate is read. To check that the quote is bound to the "
+            "certificate's key, give --report-data."
+        )
     return found.quote
 
 

@@ -8,9 +8,21 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from strongroom._arguments import parse_moment
 from strongroom._arguments import period as period
 
-Since = Annotated[str, typer.Option("--from", metavar="TIME", help="Like 2027-01-01, or 7d ago.")]
+Since = Annotated[
+    str,
+    typer.Option(
+        "--from",
+        metavar="TIME",
+        help="The start of the period: a date like 2027-01-01, or 7d for seven days ago.",
+    ),
+]
 
-Until = Annotated[str, typer.Option("--to", metavar="TIME", help="Up to then. A date is included.")]
+Until = Annotated[
+    str,
+    typer.Option(
+        "--to", metavar="TIME", help="The end of the period. A date includes that whole day."
+    ),
+]
 
 
 def parse_time(text: str) -> Timestamp:

@@ -27,7 +27,8 @@ def of_result(done: RunAgentResponse, most: int) -> CallToolResult:
             Code.TOO_LARGE,
             f"The run succeeded, but its result has {len(data):,} bytes, and the limit for an "
             f"assistant is {most:,}.",
-            f"Ask for less. A person can save it: strongroom runs result {run.id} --out FILE",
+            "Ask for a smaller result, or have a person save this one: strongroom runs result "
+            f"{run.id} --out FILE",
             run.id,
         )
     fields = {

@@ -49,7 +49,7 @@ class Offers:
         """Raises unless the profile can run agents at all."""
         status = self._ask(self.broker.broker.GetStatus, GetStatusRequest())
         if ROLE_CALLER not in status.identity.roles:
-            message = f"'{status.identity.name}' lacks the caller role, so it can run no agent."
+            message = f"'{status.identity.name}' lacks the caller role, so it cannot run agents."
             raise StrongroomError(Code.ROLE_REFUSED, message)
         return status.simulated
 

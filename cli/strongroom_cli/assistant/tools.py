@@ -36,7 +36,7 @@ def tool(offer: Offer, simulated: bool) -> Tool:
         required += ["inputs"] * (bool(interface.inputs) or not offer.alone)
     if interface.task_schema and not schemas.load(interface.task_schema).is_valid({}):
         required.append("task")
-    said = interface.description.strip() or "Its author has not described it."
+    said = interface.description.strip() or "The agent's author gave no description."
     runs = f"Runs the agent {version.name}@{version.mrenclave[:16]} in an enclave."
     return Tool(
         name=version.name.replace(".", _DOT),
@@ -56,21 +56,27 @@ def require_fit(version: AgentVersion, inputs: Mapping[str, str], task: object) 
     """Before the run, as one that fails uses up a budget and cannot say why."""
     if (names := sorted(version.interface.inputs)) and names != sorted(inputs):
         message = f"{version.name} takes exactly these inputs: {', '.join(names)}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a dataset for each.")
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a dataset for each input.")
     _require(version.interface.task_schema or _ANY_TASK, task, "task")
 
 
 def _require(schema: str, value: Any, what: str) -> None:
     if error := next(schemas.load(schema).iter_errors(value), None):
         place = ".".join([what, *map(str, error.instance_path)])
-        hint = "Correct it to fit the tool's schema. List the tools again if that has changed."
+        hint = (
+            "Correct the arguments to fit the tool's schema. If the schema may have changed, "
+            "list the tools again."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, f"In {place}: {error.message[:300]}.", hint)
 
 
 def _inputs(offer: Offer) -> dict[str, Any]:
     dataset = {"type": "string", "enum": list(offer.datasets)}
     if not (declared := offer.version.interface.inputs):
-        about = "From each name that the agent opens, often the dataset's own, to a dataset."
+        about = (
+            "Maps each input name that the agent opens to a dataset. The input name is often the "
+            "dataset's own name."
+        )
         return {"type": "object", "description": about, "additionalProperties": dataset}
     return {
         "type": "object",

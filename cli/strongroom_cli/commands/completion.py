@@ -15,7 +15,7 @@ def completion(
         typer.Argument(metavar="bash|zsh|fish|powershell"),
     ],
 ) -> None:
-    """Print a script that makes Tab complete commands, options, profiles, agents and datasets.
+    """Print a script for Tab completion of commands, options, profiles, agents and datasets.
 
     Examples:
         strongroom completion bash > ~/.local/share/bash-completion/completions/strongroom

@@ -33,7 +33,9 @@ class ResultsFile:
         except (BlockingIOError, PermissionError):
             self._file.close()
             message = f"Another command is writing {path}."
-            raise StrongroomError(Code.CONFLICT, message, "Wait for it, or stop it.") from None
+            raise StrongroomError(
+                Code.CONFLICT, message, "Wait for that command to finish, or stop it."
+            ) from None
 
     @property
     def is_empty(self) -> bool:
@@ -58,7 +60,10 @@ class ResultsFile:
                     outcome = None
                 if not outcome:
                     message = f"Line {number} of {self._path} is not what this batch wrote there."
-                    hint = "Remove it and all later lines, and their outcomes are fetched again."
+                    hint = (
+                        "Delete that line and all later lines. The next start fetches their "
+                        "outcomes again."
+                    )
                     raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
                 size += len(line)
                 yield outcome

@@ -80,8 +80,8 @@ class Batch:
         if self._record_path.exists() and not out.exists():
             message = f"{out} is missing, but {self._record_path} shows that its batch began."
             hint = (
-                "To run every task again, delete that too. To get the same outcomes back, "
-                f"create {out} as an empty file."
+                "To run every task again, delete the .batch file too. To get the same outcomes "
+                f"back, create {out} as an empty file."
             )
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         # A copy with no name, so that the tasks may come from a pipe, and cannot change midway.
@@ -155,7 +155,11 @@ class Batch:
     def _begin(self, asked: dict[str, object]) -> Record:
         if not self._results.is_empty:
             message = f"{self._out} already exists, and there is no {self._record_path} to resume."
-            raise StrongroomError(Code.ALREADY_EXISTS, message, "Name another file, or remove it.")
+            raise StrongroomError(
+                Code.ALREADY_EXISTS,
+                message,
+                "Name another file for the results, or delete the existing one.",
+            )
         agent, inputs = running.pin(self._broker, self._witness, self._job)
         batch_id = f"batch-{secrets.token_hex(10)}"
         record = Record(
@@ -174,16 +178,22 @@ class Batch:
         try:
             record = msgspec.json.decode(self._record_path.read_bytes(), type=Record)
         except ValueError:
-            message = f"{self._record_path} is not a batch's record that this release can read."
-            hint = "Restore it, or name another file for the results."
+            message = f"{self._record_path} is not a batch record that this release can read."
+            hint = "Restore that file from a backup, or name another file for the results."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
         if self._results.is_empty:  # so no line is in the other form
             record.asked[_REVEAL] = asked[_REVEAL]
         if changed := [name for name in asked if asked[name] != record.asked.get(name)]:
-            message = f"{self._out} is of a batch that differs in its {' and '.join(changed)}."
-            hint = "To resume it, give what it began with. For a new batch, name another file."
+            message = f"{self._out} belongs to a batch that differs in its {' and '.join(changed)}."
+            hint = (
+                "To resume that batch, use the same tasks and options as before. For a new "
+                "batch, name another file."
+            )
             if changed == [_REVEAL]:
-                hint = f"Empty {self._out}, and the same outcomes are fetched again in that form."
+                hint = (
+                    f"Empty {self._out} and start again. The same outcomes are then fetched in "
+                    "the new form."
+                )
             raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
         return record
 
@@ -228,7 +238,10 @@ class Batch:
     def _require_the_same_versions(self) -> None:
         for version, added in _times_added(self._broker, self.record.added).items():
             if added != self.record.added[version]:
-                message = f"The broker lost {version}, and that number is now another upload's."
+                message = (
+                    f"The broker lost {version}, and that version number now belongs to a "
+                    "different upload."
+                )
                 hint = f"Start a new batch for the tasks after the first {self.done:,}."
                 raise StrongroomError(Code.CONFLICT, message, hint)
 

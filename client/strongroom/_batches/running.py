@@ -29,8 +29,9 @@ MOST_FAILURES = 50  # in a row
 _AHEAD = 4  # tasks for each in flight, whose outcomes may wait behind a slow one
 _FORGOTTEN = (
     Code.INTERRUPTED,
-    "The task may have run, but the broker has lost its newest records, as after a restore.",
-    "It was not run again. Check for its effects before you run it in a new batch.",
+    "The task may have run, but the broker has lost its newest records, perhaps in a restore.",
+    "The task was not run again. Check whether it had any effects before you run it in a new "
+    "batch.",
 )
 
 
@@ -298,8 +299,9 @@ def _stopped(stop: _Stop, resumable: bool) -> StrongroomError:
     hint = error.hint + "\nThen start the batch again as before, and it resumes." * resumable
     if error.code in (Code.WITHDRAWN, Code.DESTROYED):
         hint = (
-            f"A batch keeps to the versions that it began with. Put line {stop.line} and the rest "
-            "in a new batch. The first of them may have run: see `strongroom runs list`."
+            f"A batch always uses the dataset versions that it began with. Put line {stop.line} "
+            "and all later lines in a new batch. The first of them may have run already: see "
+            "`strongroom runs list`."
         )
     stopped = StrongroomError(error.code, message, hint, error.run_id)
     stopped.details = error.details | {"line": stop.line}

@@ -66,7 +66,7 @@ def of_values(values: Iterable[object] | os.PathLike[str]) -> Iterator[Task]:
         return of_file(values)
     if isinstance(values, str | bytes | io.IOBase) or hasattr(values, "keys"):
         message = f"The tasks cannot be given as one {type(values).__name__}."
-        hint = 'Give a list of them, a file as Path(name), or a DataFrame\'s to_dict("records").'
+        hint = 'Give a list of tasks, a file as Path(name), or a DataFrame\'s to_dict("records").'
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     return map(_of_value, count(1), values)
 

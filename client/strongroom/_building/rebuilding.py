@@ -32,7 +32,7 @@ def require_rebuilt(broker: Connection, measurement: str, workspace: Workspace) 
     except StrongroomError as error:
         if error.code == Code.MEASUREMENT_MISMATCH:
             message = f"The broker's image of {agent} is not what its source builds."
-            hint = "Permit nothing to that measurement, and tell the stewards."
+            hint = "Do not grant anything to that measurement, and tell the stewards."
         else:
             message = f"{agent} must be rebuilt on this machine first. {error.message}"
             hint = f"Run `strongroom image verify {agent}`, which has more options."
@@ -85,7 +85,10 @@ def require_measurement(
             workspace.notice(images.in_words(diff.compare(claimed, rebuilt)))
         message = f"The rebuild has the measurement {image.mrenclave.hex()}, not {wanted}."
         raise StrongroomError(
-            Code.MEASUREMENT_MISMATCH, message, "Check the source, lock and base."
+            Code.MEASUREMENT_MISMATCH,
+            message,
+            "Check that the source, the lock file and the base are the ones that the image was "
+            "built from.",
         )
     (folder := workspace.home / _REBUILT).mkdir(mode=0o700, exist_ok=True)
     (folder / wanted).touch()

@@ -14,10 +14,10 @@ from strongroom_host.image.manifest import Manifest
 from strongroom_proto.errors import Code, StrongroomError
 
 _GRAVE = {
-    "get": "The caller could download data in the clear.",
+    "get": "The caller could download the data, decrypted.",
     "release": "The data itself would go to an enclave outside the jail.",
-    "diagnostics": "The caller would see prints and tracebacks, which can hold rows.",
-    "inspect": "The caller would see those of other callers' runs too.",
+    "diagnostics": "The caller would see prints and tracebacks, which can contain data.",
+    "inspect": "The caller could also read from other callers' runs.",
     "transcript": "The caller could open the tasks and calls of anyone's runs.",
     "write": "The agent could write new versions of the dataset.",
     "approve": "The approvers would see the tasks, calls or results that wait for them.",
@@ -38,7 +38,10 @@ class Examiner:
         reviewed = review.fields
         old, new = (self._reviewed(reviewed[field]) for field in ("since", "version"))
         if reviewed["base_only"] and not (old and new and old.upload == new.upload):
-            message = "The broker says that only the base has changed, and more has."
+            message = (
+                "The broker says that only the base has changed, but the source or wheels have "
+                "changed too."
+            )
             raise StrongroomError(Code.PROOF_INVALID, message, "Tell the operator.")
         found = compare(old, new) if new else None
         return found, [*_of_the_terms(reviewed), *_of_the_code(found, how_to_save)]
@@ -49,7 +52,7 @@ class Examiner:
 
     def source_file(self, agent: str, sha256: str) -> bytes:
         if sha256 not in (image := self._image(agent)).source.values():
-            raise StrongroomError(Code.NOT_FOUND, "That version has no such file of its own.")
+            raise StrongroomError(Code.NOT_FOUND, "That version has no such source file.")
         return image.read(sha256)
 
     def _reviewed(self, version: dict[str, Any] | None) -> Manifest | None:
@@ -61,18 +64,23 @@ class Examiner:
 
 def _of_the_terms(reviewed: dict[str, Any]) -> Iterator[str]:
     yield from (_GRAVE[action] for action in reviewed["actions"] if action in _GRAVE)
-    yield from (f"It lifts limits of {lifted}." for lifted in reviewed.get("lifts", ()))
+    yield from (f"This grant lifts limits of {lifted}." for lifted in reviewed.get("lifts", ()))
     if replaced := reviewed.get("replaces"):
-        yield f"Approving it revokes {', '.join(replaced)}."
+        yield f"Approving this grant revokes {', '.join(replaced)}."
     if looser := reviewed.get("looser_than"):
-        yield f"It lacks limits that another version has under {looser}."
+        yield f"This grant lacks limits that another version has under {looser}."
 
 
 def _of_the_code(found: Difference | None, how_to_save: str) -> Iterator[str]:
     if not found:
-        yield "It names no one version of an agent, so there is no source to show."
+        yield (
+            "This grant does not name a single version of an agent, so there is no source to show."
+        )
     for change in found.source if found else ():
         if change.caution:
             yield f"{change.name!a}: {change.caution}. {how_to_save}"
         elif not all(line.isascii() for line in change.diff.split("\n") if line.startswith("+")):
-            yield f"{change.name!a} gains characters outside ASCII, and some look like others."
+            yield (
+                f"{change.name!a} gains characters outside ASCII. Such characters can look like "
+                "other characters."
+            )

@@ -70,7 +70,10 @@ def require_agreement(project: Path, lock: Lock, installed: dict[str, str]) -> N
 
 def _versions_in(path: Path) -> dict[str, set[str]]:
     versions: dict[str, set[str]] = {}
-    with reading(f"{path.name} cannot be read.", "Delete it, or lock again."):
+    with reading(
+        f"{path.name} cannot be read.",
+        "Delete that file, or create it again with the tool that wrote it.",
+    ):
         document = tomllib.loads(read(path))
         for entry in document.get("package") or document.get("packages") or ():
             if version := entry.get("version"):

@@ -60,7 +60,7 @@ def declared_by(project: Path, markers: Mapping[str, str]) -> Declared:
         for dependency in asked:
             name, place = dependency.name, places.get(dependency.name, "")
             if place.startswith(("git+", "hg+", "svn+", "bzr+")):
-                message = f"{name} comes from a repository, so it would have to be built."
+                message = f"{name} comes from a repository, and Strongroom does not build packages."
                 hint = "Build a wheel of it, or clone it, and depend on that file or folder."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
             if name == own_name and dependency.extras:
@@ -161,6 +161,11 @@ def _require_static(folder: Path) -> None:
 
 
 def unlisted(folder: Path) -> StrongroomError:
-    message = f"The local dependency {folder} does not list its own in a pyproject.toml."
-    hint = "No setup.py is run. Give it a [project] table, or depend on a wheel of it."
+    message = (
+        f"The local dependency {folder} does not list its own dependencies in a pyproject.toml."
+    )
+    hint = (
+        "Strongroom never runs setup.py. Give the package a [project] table, or depend on a "
+        "wheel of it."
+    )
     return StrongroomError(Code.INVALID_ARGUMENT, message, hint)

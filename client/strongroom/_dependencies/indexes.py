@@ -11,7 +11,7 @@ from strongroom._dependencies.requirements import listed_in, pyproject_of, readi
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
 DEFAULT, EXTRA, LINKS, EXPLICIT = "--index-url", "--extra-index-url", "--find-links", "explicit"
-MOVE_THE_PASSWORD = "Move it to ~/.netrc or ${A_VARIABLE}."  # noqa: S105 - a hint
+MOVE_THE_PASSWORD = "Move the password or token to ~/.netrc, or write it as ${A_VARIABLE}."  # noqa: S105 - a hint
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Index:
 def indexes_of(folder: Path, *, locked: bool = False) -> list[Index]:
     """In the order in which they are searched. If `locked`, the usual index is always kept."""
     document, file = pyproject_of(folder), folder / "pyproject.toml"
-    with reading(f"A source in {file} cannot be read.", "Give it a name and a url."):
+    with reading(f"A source in {file} cannot be read.", "Give each source a name and a url."):
         poetry = _poetry_indexes(table(document, "tool", "poetry", "source") or [], locked)
         return [*poetry, *map(_pdm_index, table(document, "tool", "pdm", "source") or [])]
 

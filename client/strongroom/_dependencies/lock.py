@@ -77,9 +77,10 @@ def has_dependencies(folder: Path) -> bool:
         setup = [name for name in ("setup.py", "setup.cfg") if (folder / name).is_file()]
         where = f" in {' or '.join(setup)}" if setup else ""
         message = (
-            f"The dependencies are `dynamic`, and no build backend is run to find them{where}."
+            "The dependencies are `dynamic`, and Strongroom does not run a build backend to find "
+            f"them{where}."
         )
-        hint = "List them under [project], or in requirements.txt alone."
+        hint = "List the dependencies under [project], or only in requirements.txt."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     own_lock = read(folder / generated.NAME)
     return bool(
@@ -109,15 +110,21 @@ def find_lock(folder: Path, base: Base) -> Lock:
         return Lock(folder, requirements.NAME, listed.text, declared)
     if (text := read(folder / generated.NAME)) and not generated.is_ours(text):
         if listed.hashed:
-            message = f"Both {generated.NAME} and what requirements.txt includes are locks."
+            message = (
+                f"The project has two locks: {generated.NAME}, and the files that "
+                "requirements.txt includes."
+            )
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Delete one of them.")
         return Lock(folder, generated.NAME, text, declared)
     if not listed.hashed:
         for name in tool_locks(folder):
             return Lock(folder, name, read(folder / name), declared or declared_by(folder, markers))
         if names := pylock.names_in(folder):
-            message = f"Nothing says which of {', '.join(names)} is the agent's lock."
-            hint = "Name that one pylock.toml or pylock.strongroom.toml."
+            message = (
+                "The project has several locks, and it is unclear which one is the agent's: "
+                f"{', '.join(names)}."
+            )
+            hint = "Rename the agent's lock to pylock.toml or pylock.strongroom.toml."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     written = generated.refresh(folder, listed, declared, base)
     text = read(folder / generated.NAME)
@@ -191,7 +198,9 @@ def _locate_pins(
             listing = resolve(lock.folder, listed, translated, base, *options, locked=True)
         except Unresolved as error:
             message = f"{error.message} The exact versions are those in {lock.name}."
-            hint = f"Each needs a wheel for Linux. If the lock is out of date: {lock.hint}"
+            hint = (
+                f"Each dependency needs a wheel for Linux. If the lock is out of date: {lock.hint}"
+            )
             raise StrongroomError(error.code, message, hint) from None
     packages = _applying(listing, base)
     needed = [Dependency(package["name"]) for package in packages if "directory" not in package]
@@ -221,8 +230,8 @@ def _choose(package: dict[str, Any], lock: Lock, hashes: dict[str, str], base: B
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"{name} has no wheel for {target.describe(base)}.",
-            "No package's own code is run to install it. Choose another version, or build a wheel "
-            "and depend on that file.",
+            "Strongroom installs only wheels, and never runs a package's build code. Choose "
+            "another version, or build a wheel and depend on that file.",
         )
     for _, filename, sha256, place in sorted(fitting, key=lambda choice: choice[:2]):
         if not sha256 and (local := local_path(lock.folder, place)).is_file():

@@ -8,7 +8,7 @@ from strongroom_proto import target
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.agent_pb2 import Base
 
-RELOCK = "Make it again with the tool that wrote it, for Linux and the base's Python."
+RELOCK = "Create the lock again with the tool that wrote it, for Linux and the base's Python."
 
 _PREFERRED = "pylock.strongroom.toml", "pylock.toml"
 

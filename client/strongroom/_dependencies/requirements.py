@@ -82,14 +82,19 @@ def requirements_of(folder: Path) -> Requirements:
                 other = path.parent / os.path.expandvars(match[2].strip("\"'"))
                 if not other.is_file():
                     message = f"{path} includes something that is not a file on this machine."
-                    hint = "Correct its -r or -c line. Save what a URL holds in the project."
+                    hint = (
+                        "Correct its -r or -c line. If the line names a URL, save that file in "
+                        "the project instead."
+                    )
                     raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
                 visit(other, constraining or "-c" in match[1])
             elif _INDEX_OPTION.match(line):
                 found.indexes.append(_anchored(line, path.parent))
             elif constraining and "--hash" in line:
                 message = f"{path} has hashes, which are not checked in a file of constraints."
-                raise StrongroomError(Code.INVALID_ARGUMENT, message, "Include it with -r.")
+                raise StrongroomError(
+                    Code.INVALID_ARGUMENT, message, "Include that file with -r instead of -c."
+                )
             else:
                 (found.constraints if constraining else found.lines).append(line)
 

@@ -26,16 +26,16 @@ class Unresolved(StrongroomError):
     def __init__(self, said: str, base: Base) -> None:
         """`said` is uv's explanation, which does not know that some pins are the base's."""
         message = f"The dependencies cannot be resolved: {said}."
-        hint = "Each needs a wheel for Linux."
+        hint = "Each dependency needs a wheel for Linux."
         pins = (f"{name}=={base.packages[name]}" for name in target.SHARED)
         if conflicting := " and ".join(pin for pin in pins if pin in said):
             message += (
-                f" The pin {conflicting} is the base's: its runtime has loaded that version, so "
-                "an agent can have no other."
+                f" The pin {conflicting} comes from the base: the runtime has already loaded that "
+                "version, so an agent cannot use another."
             )
             hint = "Allow that version, or choose another base with --base."
         elif "Python version" in said:
-            message += f" Python {base.python} is the base's."
+            message += f" The base has Python {base.python}."
         super().__init__(Code.INVALID_ARGUMENT, message, hint)
 
 
@@ -87,7 +87,7 @@ def _sources(dependencies: Sequence[Dependency], indexes: list[Index]) -> bytes:
             sources[dependency.name] = {"index": named[name]}
         elif name not in ("", "pypi"):
             message = f"{dependency.name} comes from the source {quoted(dependency.index)}."
-            hint = "Define that under [[tool.poetry.source]] in the agent's pyproject.toml."
+            hint = "Define that source under [[tool.poetry.source]] in the agent's pyproject.toml."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     explicit = [
         {"name": named[index.name.lower()], "url": index.url, "explicit": True} for index in indexes

@@ -61,7 +61,7 @@ def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
             if digest.hexdigest() != wanted.sha256:
                 message = f"{wanted.name} does not have the SHA-256 that the lock gives it."
-                hint = "Find out who changed it."
+                hint = "The wheel or the lock was changed. Find out why before you lock again."
                 raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
     return replace(wanted, place=str(path))
 

@@ -50,13 +50,14 @@ def add(
     check_name(name, "dataset")
     if (source is None) == (from_command is None):
         raise wrong_usage(
-            "Give a source or a command, and not both.", "A source is a path, or s3://."
+            "Give either a source or a command, but not both.",
+            "A source is a path or an s3:// address.",
         )
     if key_type not in _KEY_TYPES:
         raise wrong_usage(f"{quoted(key_type)} is not a key type.", "Use hybrid or x25519.")
     hide, own = _hidden_columns(pseudonymise, drop), [*map(_recipient, _each(recovery))]
     if pseudonym_key and not (hide and hide.columns):
-        message = "--pseudonym-key hides nothing by itself."
+        message = "--pseudonym-key works only with --pseudonymise."
         raise wrong_usage(message, "Name the columns with --pseudonymise.")
     with ExitStack() as stack, broker.errors():
         if from_command is None:
@@ -123,7 +124,10 @@ def _sign(broker: Connection, added: Added) -> None:
                 raise StrongroomError(Code.PROOF_INVALID, message, "Tell the operator.")
             _review.sign(broker, proposed)
     except StrongroomError as error:
-        error.hint += f" The upload waits: strongroom proposals show {quoted(added.proposal)}"
+        error.hint += (
+            " The upload is waiting for signatures: strongroom proposals show "
+            f"{quoted(added.proposal)}"
+        )
         raise
 
 
@@ -141,13 +145,16 @@ def _notes(
     )
     if not all(parts) and (own or any(parts)):
         notes.append(
-            f"You could recover only {sum(parts)} of this version's {len(parts)} parts. For all, "
-            "add the whole again with --recovery and without --append."
+            f"You could recover only {sum(parts)} of this version's {len(parts)} parts. To be "
+            "able to recover all of them, upload everything again with --recovery and without "
+            "--append."
         )
     if own and not own[0].post_quantum and not key_type and latest.number == 1:
-        notes.append("The recovery key is not post-quantum, so neither is this dataset's.")
+        notes.append("The recovery key is not post-quantum, so neither is this dataset's key.")
     if latest.folder and (added.was_a_file or not from_a_folder):
-        notes.append(f"It is a folder: agents open '{name}/FILE', and no longer '{name}'.")
+        notes.append(
+            f"The dataset is now a folder: agents must open '{name}/FILE' instead of '{name}'."
+        )
     if append and latest.number == 1 and added.uploaded_files:
         notes.append(f"There was no '{name}' to append to, so this is a new dataset.")
     return notes
@@ -173,4 +180,6 @@ def _recipient(key: str) -> Recipient:
         return Recipient.parse(key.strip())
     except AgeError as error:
         message = f"A recovery recipient cannot be used: {error}."
-        raise wrong_usage(message, "Give what `age-keygen -y KEYFILE` prints.") from None
+        raise wrong_usage(
+            message, "Give the public key that `age-keygen -y KEYFILE` prints."
+        ) from None

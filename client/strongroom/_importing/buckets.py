@@ -32,7 +32,10 @@ _CUT = (
     exceptions.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
-_SETTINGS = "Set AWS_PROFILE or the keys, and AWS_ENDPOINT_URL for a store other than AWS."
+_SETTINGS = (
+    "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For a store other than "
+    "AWS, also set AWS_ENDPOINT_URL."
+)
 
 
 class _Listed(NamedTuple):
@@ -86,7 +89,7 @@ def _folder(bucket: "_Bucket", prefix: str, is_litter: Callable[[str], object]) 
                 del kept[folder]
         limits.check_at_most(len(kept), limits.MAX_FILES, "The number of files", "")
     if not kept:
-        but = f" but {first_few(left_out)}, which would be left out" if left_out else ""
+        but = f" except {first_few(left_out)}, which would be left out" if left_out else ""
         message = f"{bucket.address(prefix)} has no objects{but}."
         raise StrongroomError(Code.NOT_FOUND, message, "Name a whole key or folder, without *.")
     limits.check_tree(kept.keys())
@@ -106,7 +109,7 @@ def _path(bucket: "_Bucket", listed: _Listed, path: str) -> str:
     try:
         return limits.check_path(path)
     except StrongroomError as error:
-        message = f"The key of {quoted(bucket.address(listed.key))} cannot be a file's path."
+        message = f"The key of {quoted(bucket.address(listed.key))} is not a valid file path."
         hint = f"Rename or move that object. {error.hint}"
         raise StrongroomError(error.code, message, hint) from None
 
@@ -155,8 +158,11 @@ class _Bucket:
                     raise self.changed(listed)
                 given = reply.get("ContentRange", f"bytes 0-{listed.size - 1}/{listed.size}")
                 if given != f"bytes {span}/{listed.size}":
-                    message = f"The store sent another part of {self.address(listed.key)}."
-                    hint = "Use a store that serves ranges, or --from-command."
+                    message = (
+                        f"The store sent another part of {self.address(listed.key)} than the "
+                        "range that was requested."
+                    )
+                    hint = "Use a store that supports range requests, or use --from-command."
                     raise StrongroomError(Code.UNSUPPORTED, message, hint)
                 data: bytes = body.read()
             if len(data) != size:
@@ -169,7 +175,9 @@ class _Bucket:
 
     def changed(self, listed: _Listed) -> StrongroomError:
         message = f"{self.address(listed.key)} changed during the upload, so no version was added."
-        return StrongroomError(Code.CONFLICT, message, "Run it again when nothing writes to it.")
+        return StrongroomError(
+            Code.CONFLICT, message, "Try again when nothing is writing to the source."
+        )
 
     @contextmanager
     def _explaining(self, key: str, listed: _Listed | None = None) -> Iterator[None]:
@@ -187,12 +195,19 @@ class _Bucket:
             if listed and status in (404, 412, 416):
                 raise self.changed(listed) from None
             if said.get("Code") == "InvalidObjectState":
-                raise failure(Code.INVALID_ARGUMENT, why, "Restore it from the archive.") from None
+                raise failure(
+                    Code.INVALID_ARGUMENT,
+                    why,
+                    "Restore the object from its archive storage class first.",
+                ) from None
             if status == 404:
                 raise failure(Code.NOT_FOUND, why, "Check the bucket and the endpoint.") from None
             if status == 429 or status >= 500:
                 raise failure(Code.STORAGE_FAILED, why, "Try again.") from None
-            hint = f"It needs s3:GetObject, and s3:ListBucket for a prefix. {_SETTINGS}"
+            hint = (
+                "Reading needs the permission s3:GetObject, and s3:ListBucket for a prefix. "
+                f"{_SETTINGS}"
+            )
             code = Code.ACCESS_REFUSED if status == 403 else Code.INVALID_ARGUMENT
             raise failure(code, why, hint) from None
         except _CUT as error:

@@ -71,7 +71,7 @@ def _start(command: str | Sequence[str]) -> "subprocess.Popen[bytes]":
         )
     except (OSError, ValueError) as error:
         message = f"The command cannot be started: {getattr(error, 'strerror', error)}."
-        hint = "Check its first word, and PATH."
+        hint = "Check the program's name, and PATH."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
 
 
@@ -79,7 +79,7 @@ def _shell() -> list[str]:
     """Left to itself, a shell reports only on the last stage of its last pipeline."""
     if not (bash := shutil.which("bash")):
         message = "A command needs bash, which is not on PATH."
-        hint = "Install it. In the SDK, a list of arguments runs without a shell."
+        hint = "Install bash. Or, in the SDK, give a list of arguments, which runs without a shell."
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
     return [bash, "-e", "-o", "pipefail", "-c", "--"]
 
@@ -110,7 +110,13 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 def _failure(status: int, said: str) -> StrongroomError:
     how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
     message = f"The command {how}, so no version was added. {said}".rstrip()
-    hint = "Run it by itself to see why. It gets no terminal, so it cannot ask for a password."
+    hint = (
+        "Run the command by itself to see why. It gets no terminal here, so it cannot ask for a "
+        "password."
+    )
     if status == _BROKEN_PIPE:
-        hint = "A stage such as `head` stopped reading. Limit the rows in the first stage instead."
+        hint = (
+            "A stage of the pipeline, such as `head`, stopped reading early. Limit the rows in "
+            "the first stage instead."
+        )
     return StrongroomError(Code.INTERRUPTED, message, hint)

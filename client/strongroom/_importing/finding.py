@@ -26,7 +26,7 @@ def of_command(
 ) -> Found:
     warnings = list[str]()
     output = stack.enter_context(closing(commands.output_of(command, notice, warnings)))
-    hint = "Have it write to stdout. If it may find no rows, have it write a header."
+    hint = "Make the command write to stdout. If it may find no rows, make it write a header line."
     return Found({"stream": Stream("the command", output, hint)}, unnamed=True, warnings=warnings)
 
 
@@ -47,7 +47,7 @@ def of_source(source: object, stack: ExitStack, hiding: bool) -> Found:
         return Found(files, unnamed=True, warnings=warnings)
     if isinstance(source, Readable | Iterator):
         pieces = pieces_of(source) if isinstance(source, Readable) else source
-        hint = "If it was written or read before, rewind it with seek(0)."
+        hint = "If the stream was already written or read, rewind it with seek(0)."
         return Found({"stream": Stream("the stream", pieces, hint)}, unnamed=True)
     message = f"A dataset cannot be made from a value of the type {type(source).__name__}."
     hint = "Give a path, an s3:// address, an open file, io.BytesIO(data) or a DataFrame."
@@ -57,7 +57,9 @@ def of_source(source: object, stack: ExitStack, hiding: bool) -> Found:
 def named(found: Found, file_name: str) -> Found:
     if found.folder:
         if not file_name.endswith("/"):
-            message = "A folder's files keep their own names."
+            message = (
+                "A file name was given for a folder, but a folder's files keep their own names."
+            )
             hint = "Leave out the file name, or end it with / to put them in that folder."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         below = {check_path(file_name + path): file for path, file in found.files.items()}
@@ -65,7 +67,9 @@ def named(found: Found, file_name: str) -> Found:
     ((own, file),) = found.files.items()
     if found.unnamed and not file_name.endswith(suffix := Path(own).suffix):
         message = f"A DataFrame is stored as Parquet, so its file name must end in {suffix}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "For CSV, give a stream.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "To store CSV, give a stream instead."
+        )
     files = {check_path(file_name): file}
     return replace(found, files=files, folder="/" in file_name, unnamed=False)
 
@@ -86,7 +90,11 @@ def _of_address(address: str, scheme: str, stack: ExitStack, hiding: bool) -> Fo
 
 def _of_path(given: str, stack: ExitStack, hiding: bool) -> Found:
     if not given:  # as an unset variable gives, and Path would take it for this folder
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The path is empty.", "For this folder, use .")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "The path is empty.",
+            'For the current folder, give "." as the path.',
+        )
     path, unnamed = Path(given), bool(_DESCRIPTOR.fullmatch(given))
     with file_errors():
         if path.is_dir() or path.is_file():

@@ -74,7 +74,7 @@ def _of_pandas(frame: Any, warnings: list[str]) -> tuple[pa.Schema, Iterator[pa.
     """Types are inferred from whole columns, so that no later row can disagree."""
     index, numbered = frame.index, sys.modules["pandas"].RangeIndex
     if len({*map(type, frame.columns)}) > 1 or {*map(type, index.names)} - {str, type(None)}:
-        problem = "has names of columns, or of its index, that are not all text"
+        problem = "has column names or index names that are not all strings"
         raise _refusal(problem, "Use frame.rename(columns=str), or rename_axis.")
     _check_names([*map(str, frame.columns)])
     is_row_numbers = index.names == [None] and index.equals(numbered(len(frame)))
@@ -127,16 +127,16 @@ def _refuse_a_mixture(column: Any) -> None:
 
 def _no_one_type(column: Any) -> StrongroomError:
     where = "its index" if column.name is None else quoted(column.name)
-    problem = f"has values in {where} that no one type of Parquet can hold"
-    return _refusal(problem, "Convert them to one type, as with astype('string').")
+    problem = f"has values in {where} that do not fit a single Parquet type"
+    return _refusal(problem, "Convert them to one type, for example with astype('string').")
 
 
 def _check_names(names: list[str]) -> None:
     if not names:
-        raise _refusal("has no columns", "Check what made it.")
+        raise _refusal("has no columns", "Check the code that made the DataFrame.")
     if len({*names}) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        raise _refusal(f"has two columns named {quoted(twice)}", "Rename one.")
+        raise _refusal(f"has two columns named {quoted(twice)}", "Rename one of the columns.")
 
 
 def _rows_in_a_group(rows: int, size: int) -> int:

@@ -48,7 +48,7 @@ def _oddity(name: str, start: bytes) -> str:
         text = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")().decode(start)
     except UnicodeDecodeError as error:
         return (
-            f"is not UTF-8 (see byte {error.start}), which agents read unless they name an "
+            f"is not UTF-8 (see byte {error.start}). Agents read UTF-8 unless they name another "
             'encoding. In Excel, save it as "CSV UTF-8".'
         )
     header = text.partition("\n")[0]
@@ -65,8 +65,8 @@ def _ragged_row(text: str) -> str:
         for row in rows:
             if width > 1 and len(row) > width and any(row[width:]):
                 return (
-                    f"has {len(row)} cells on line {rows.line_num}, and {width} in its header. "
-                    "Put quotes round any cell that holds a comma."
+                    f"has {len(row)} cells on line {rows.line_num}, but {width} in its header. "
+                    "Put quotes around any cell that contains a comma."
                 )
             width = width if width > 1 else len(row)  # a title has one cell
     return ""

@@ -12,7 +12,7 @@ from strongroom_proto.limits import PIECE
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_FEEDER = "Check the command that feeds it."
+_FEEDER = "Check the command that produces the input."
 
 
 @runtime_checkable
@@ -70,7 +70,10 @@ class _Joined(io.RawIOBase):
     def _advance(self) -> bool:
         for piece in self._pieces:
             if not isinstance(piece, bytes | bytearray | memoryview):
-                message = f"The stream gave {type(piece).__name__}, so no version was added."
+                message = (
+                    f"The stream gave {type(piece).__name__} instead of bytes, so no version was "
+                    "added."
+                )
                 hint = "Give an iterator of bytes, or a file that blocks until it has data."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
             self._rest = memoryview(bytes(piece))

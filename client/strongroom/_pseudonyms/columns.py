@@ -75,20 +75,22 @@ class Job:
             )
             raise self.refusal(
                 f"has no column {quoted(name)}",
-                f"{close}Each file must be CSV with a header, or Parquet, and have every column "
-                "that is named. Put other files in another dataset.",
+                f"{close}Each file must be Parquet, or CSV with a header, and must have every "
+                "column that you named. Put other files in another dataset.",
             )
         for name in (*self.chosen.columns, *self.chosen.dropped):
             if names.count(name) > 1:
                 problem = f"has {names.count(name)} columns named {quoted(name)}"
-                raise self.refusal(problem, "Give each a name of its own, and name them all.")
+                raise self.refusal(
+                    problem, "Give each of those columns its own name, and list them all."
+                )
         kept = [
             Column(place, header[place], self.chosen.columns.get(name, ""))
             for place, name in enumerate(names)
             if name not in self.chosen.dropped
         ]
         if not kept:
-            raise self.refusal("would have no column left", "Drop fewer.")
+            raise self.refusal("would have no column left", "Drop fewer columns.")
         return kept
 
     def dropped(self, header: Sequence[str]) -> list[Column]:

@@ -19,7 +19,9 @@ _BATCH = 1024  # rows
 _BLANK = re.compile(r'[\s,;|"]*')
 _DECLARED = re.compile(r'"?sep=(.)"?\s*')  # Excel reads this above the header
 _TOTAL = re.compile(r"(?:grand |sub-?)?totals?:?")
-_QUOTES = "Put quotes round any cell that holds the delimiter, and double the quotes in it."
+_QUOTES = (
+    "Put quotes around any cell that contains the delimiter, and double any quotes inside the cell."
+)
 
 Rows = list[list[str]]
 
@@ -43,7 +45,7 @@ class _Copy:
                 break
             self._above += 1
         else:
-            raise job.refusal("is empty", "It needs at least its header.")
+            raise job.refusal("is empty", "The file needs at least a header line.")
         self._lines = lines
         self._delimiter = min(
             delimiters, key=lambda mark: (self._lacking(line, mark), -line.count(mark))
@@ -122,21 +124,24 @@ class _Copy:
     def _is_whole(self, row: list[str], width: int) -> bool:
         """A blank line is not, and is left out."""
         if len(row) != width and "".join(row).strip():
-            problem = f"has {len(row)} cell{'s' * (len(row) > 1)}, where its header has {width}"
-            raise self._refusal(row, problem, f"Give every row the same cells. {_QUOTES}")
+            problem = f"has {len(row)} cell{'s' * (len(row) > 1)}, but its header has {width}"
+            raise self._refusal(row, problem, f"Give every row the same number of cells. {_QUOTES}")
         return len(row) == width
 
     def _refuse_a_title(self) -> None:
         for number, line in enumerate(islice(self._lines, 20), self._reader.line_num + 1):
             if not all(self._lacking(line, mark) for mark in _DELIMITERS):
                 problem = f"has text above its header, which is on line {self._above + number}"
-                raise self._job.refusal(problem, "Remove it, as names in it could not be hidden.")
+                raise self._job.refusal(
+                    problem, "Remove that text: names in it could not be hidden."
+                )
 
     def _refuse_a_second_header(self, header: list[str]) -> None:
         for row in self._rows:
             if len(header) > 1 and sorted(row) == sorted(header):
                 hint = (
-                    "Keep joined files apart, in a folder: their columns may be in another order."
+                    "Put the files in a folder instead of joining them: their columns may be in "
+                    "a different order."
                 )
                 raise self._refusal(row, "has its header again", hint)
 
@@ -151,7 +156,8 @@ class _Copy:
     def _refuse_a_total(self, last: list[str], kept: list[Column]) -> None:
         if any(column.kind and _TOTAL.fullmatch(folded(last[column.place])) for column in kept):
             hint = (
-                "Remove it: as a token, agents would take it for a party. If it is one, move it up."
+                "Remove that row: once its label is a token, agents would take it for a party. "
+                "If it really is a party, move the row up."
             )
             raise self._refusal(last, "ends with a row of totals", hint)
 

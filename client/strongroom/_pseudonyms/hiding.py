@@ -87,7 +87,9 @@ def _hide_in(job: Job, source: io.BufferedReader, spool: Spool) -> None:
 
 def _refuse_a_partition(job: Job, name: str) -> None:
     if name == pseudonyms.TABLE_PATH:
-        raise job.refusal("has the name that the table of pseudonyms takes", "Rename it.")
+        raise job.refusal(
+            "has the name that is reserved for the table of pseudonyms", "Rename the file."
+        )
     for column, is_a_partition, _ in (part.partition("=") for part in name.split("/")):
         if is_a_partition and folded(unquote(column)) in (*job.chosen.columns, *job.chosen.dropped):
             problem = f"has a value of {quoted(column)} in its path, where it cannot be hidden"

@@ -36,7 +36,10 @@ class Key:
             if found := _KEY.fullmatch(decode(file.read(1024), str(path))):
                 return cls(bytes.fromhex(found[1]))
         message = f"{path} is not a pseudonym key, which is one line that starts with {_PREFIX}."
-        hint = "Its holder can copy it with `strongroom dataset pseudonym-key DATASET FILE`."
+        hint = (
+            "Whoever has the key can save a copy with `strongroom dataset pseudonym-key DATASET "
+            "FILE`."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
 
     @property
@@ -71,13 +74,13 @@ def of_dataset(dataset: Dataset, given: Path | None, home: Home = None) -> Key:
         except StrongroomError:
             if given:
                 raise
-    where = f"{given} is another key" if given else f"it is not in {_folder(home)}"
+    where = f"{given} is a different key" if given else f"that key is not in {_folder(home)}"
     raise StrongroomError(
         Code.WRONG_KEY,
         f"The tokens of '{dataset.name}' are made with the key {wanted}, and {where}.",
-        "Get it from your backup or from another owner, and give it with --pseudonym-key FILE. The "
-        "broker never had it. If it is lost, runs and --reveal still work on the versions so far, "
-        "but new data must go in a new dataset, whose tokens will differ.",
+        "Get the key from your backup or from another owner, and give it with --pseudonym-key "
+        "FILE. The broker never had it. If the key is lost, runs and --reveal still work on the "
+        "existing versions, but new data must go in a new dataset, whose tokens will differ.",
     )
 
 

@@ -58,7 +58,7 @@ def _refuse_a_doubtful_index(job: Job, schema: pa.Schema) -> None:
                     problem = f"has its index {quoted(index['name'])} only in pandas' metadata"
                     raise job.refusal(problem, "Write it with to_parquet(index=True).")
             elif folded(name := names.get(index) or "") in chosen and folded(index) not in chosen:
-                problem = f"has {quoted(name)} again, as pandas' index"
+                problem = f"also has {quoted(name)} as its pandas index"
                 raise job.refusal(problem, f"Add --drop {index}, or write it with index=False.")
 
 
@@ -110,7 +110,7 @@ def _plain(array: pa.Array) -> pa.Array:
     texts = types.is_string(own) or types.is_large_string(own)
     numbers = types.is_integer(own) or types.is_decimal(own) or own in _EXACT_BITS
     if not (texts or numbers or types.is_date(own) or types.is_timestamp(own)):
-        problem = f"values of the type {quoted(own)}, which have no one spelling"
+        problem = f"values of the type {quoted(own)}, which have no single text form"
         raise BadValue("", problem, "Convert that column to text, or --drop it.")
     return array
 

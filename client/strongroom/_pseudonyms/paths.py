@@ -40,7 +40,7 @@ class Paths:
                 f"{min(map(subject, found))} is named after a value that is to be hidden, and "
                 "agents see paths, so nothing was uploaded."
             )
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Rename it.")
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Rename the file.")
 
 
 def _phrases(part: str) -> Iterator[str]:

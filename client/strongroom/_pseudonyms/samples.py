@@ -51,8 +51,8 @@ class Samples:
             if not kind and _repeats(values, hidden.values(), tokens):
                 yield (
                     f"The column {quoted(name)} holds values that are hidden or dropped in "
-                    "another, and agents will see them. Pseudonymise it too or --drop it, in a new "
-                    "dataset."
+                    "another column, and agents will see them. Upload again as a new dataset, "
+                    "and pseudonymise or --drop this column too."
                 )
             if kind not in ("", DROPPED) and values and all(map(_AS_A_FLOAT.fullmatch, values)):
                 yield (
@@ -63,9 +63,9 @@ class Samples:
             values = set[str]().union(*(samples[column] for column in samples if column[1] == kind))
             if count := _near_misses(values):
                 yield (
-                    f"At least {count:,} values of the kind '{kind}' differ from another only in "
-                    "case, punctuation, spaces, leading zeros or a last .0. Each gets a token of "
-                    "its own, so agents cannot tell that they are alike."
+                    f"At least {count:,} values of the kind '{kind}' differ from another value "
+                    "only in case, punctuation, spaces, leading zeros or a final .0. Each gets "
+                    "its own token, so agents cannot tell that they are alike."
                 )
 
 

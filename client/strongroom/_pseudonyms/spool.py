@@ -28,8 +28,10 @@ class Spool:
             size = self._file.write(self._cipher.seal(offset, data, last=False))
             self._file.flush()
         except OSError as error:
-            message = f"The files cannot be held for the upload: {error.strerror}."
-            hint = "Set TMPDIR to a folder with room for them. They are sealed there."
+            message = f"The temporary files for the upload cannot be written: {error.strerror}."
+            hint = (
+                "Set TMPDIR to a folder with enough free space. The temporary files are encrypted."
+            )
             raise StrongroomError(Code.STORAGE_FAILED, message, hint) from None
         return Block(offset, size)
 

@@ -152,7 +152,10 @@ class Tokens:
 def _check(cells: Sequence[str], values: Sequence[str], text: str) -> None:
     if "+" in text and ("E+" in text or "e+" in text):
         for cell in compress(cells, map(_ROUNDED.fullmatch, values)):
-            problem = "a number that was rounded, like 1.23457E+11, so several may have become one"
+            problem = (
+                "a number that was rounded, like 1.23457E+11, so different values may have "
+                "become equal"
+            )
             raise BadValue(cell, problem, "Export that column as text.")
     if max(map(len, values)) > MAX_VALUE:
         cell = cells[values.index(max(values, key=len))]

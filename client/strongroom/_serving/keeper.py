@@ -121,7 +121,7 @@ class Keeper:
         message = "The deadline passed before the pool had a free session, so nothing was sent."
         if isinstance(failure := self._failure, StrongroomError):
             return StrongroomError(Code.DEADLINE_EXCEEDED, f"{message} {failure}", failure.hint)
-        hint = "Give a longer timeout, or the pool a larger size."
+        hint = "Give a longer timeout, or make the pool larger."
         return StrongroomError(Code.DEADLINE_EXCEEDED, message, hint)
 
     def has_ended(self, member: Member) -> bool:

@@ -48,7 +48,7 @@ async def _wait_for_the_browser(
         if not flow.is_answered_by(request.query):
             return web.Response(status=400, text="This is not the login that is under way.\n")
         answers.put_nowait(dict(request.query))
-        return web.Response(text="You can close this tab. The terminal says how it went.\n")
+        return web.Response(text="You can close this tab. The terminal shows the result.\n")
 
     app = web.Application()
     app.router.add_get(path, callback)

@@ -42,10 +42,12 @@ class Applicant:
         if len(found := [issuer for issuer in issuers if name in ("", issuer.name)]) == 1:
             return found[0]
         if not issuers:
-            message = "This broker has no issuer for people."
+            message = "This broker has no issuer (identity provider) that people can sign in with."
             raise StrongroomError(Code.NOT_FOUND, message, "For a workload, give --token-file.")
         message = (
-            f"There is no issuer named {quoted(name)}." if name else "There are several issuers."
+            f"There is no issuer named {quoted(name)}."
+            if name
+            else "This broker has several issuers (identity providers)."
         )
         known = ", ".join(quoted(issuer.name) for issuer in issuers)
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Give --issuer with one of {known}.")
@@ -66,9 +68,9 @@ class Applicant:
         try:
             claims = jwt.decode(token, options={"verify_signature": False})
         except (jwt.PyJWTError, RecursionError):
-            message = "The token's file does not hold a JWT."
+            message = "The token file does not contain a JWT."
             raise StrongroomError(
-                Code.INVALID_ARGUMENT, message, "Save only the token in it."
+                Code.INVALID_ARGUMENT, message, "The file must contain only the token."
             ) from None
         audiences = map(str, sso.audiences_in(claims))
         self.require_trust(any(name.startswith(sso.SEALED_AUDIENCE) for name in audiences))
@@ -80,7 +82,7 @@ class Applicant:
             message = (
                 "Signing in to a sealed broker needs a steward's trust file. No token was sent."
             )
-            hint = "Ask your own steward for one, and give --trust FILE."
+            hint = "Ask your own steward for a trust file, and give --trust FILE."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
 
     def _list_issuers(self) -> list[pb.Issuer]:
@@ -103,7 +105,7 @@ class Applicant:
             error = translate(failure, self.address, self.sealed)
             if error.code == Code.BROKER_UNREACHABLE:
                 error.hint = (
-                    "Check that it is running, and that its broker.toml has an [sso] table."
+                    "Check that the broker is running, and that its broker.toml has an [sso] table."
                 )
             raise error from None
 

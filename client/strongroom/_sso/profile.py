@@ -58,7 +58,7 @@ class Renewal:
             )
             hint = f"Run `strongroom login --sso --as {self._saved.name}`."
             if self._own.token_file:
-                hint = f"Put a new token in {self._own.token_file}. Each works only once."
+                hint = f"Put a new token in {self._own.token_file}. Each token works only once."
             raise StrongroomError(Code.UNAUTHENTICATED, message, hint)
         return self._own
 

@@ -75,7 +75,7 @@ class Provider:
             # RFC 9207: the answer may be another provider's.
             is_promised = self._discovered.get("authorization_response_iss_parameter_supported")
             if query.get("iss", None if is_promised else self._url) != self._url:
-                raise ValueError("is not the one that answered")
+                raise ValueError("is not the issuer that answered")
             # The library takes only https, which a loopback address lacks. It reads just the query.
             client.parse_request_uri_response(f"{self._url}?{urlencode(query)}", flow.state)
             body = client.prepare_request_body(
@@ -127,7 +127,10 @@ class Provider:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
-        code, hint = Code.DESTINATION_FAILED, "Try again, or have the operator check [sso]."
+        code, hint = (
+            Code.DESTINATION_FAILED,
+            "Try again, or ask the operator to check [sso] in broker.toml.",
+        )
         try:
             yield
             return

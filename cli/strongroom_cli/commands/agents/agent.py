@@ -19,10 +19,14 @@ from strongroom_proto.v1 import agent_pb2 as pb
 def add(
     folder: Project,
     base: Annotated[
-        str, typer.Option(metavar="DIGEST", help="A listed base, if not the default.")
+        str,
+        typer.Option(
+            metavar="DIGEST",
+            help="Build on this base, from `base list`. [default: the broker's default base]",
+        ),
     ] = "",
 ) -> None:
-    """Upload a project and its locked wheels, for the broker to build and measure.
+    """Upload a project and its locked wheels. The broker builds the image and measures it.
 
     Examples:
         strongroom agent add ./aml
@@ -42,13 +46,22 @@ def add(
 def rebuild(
     agents: Annotated[
         list[str] | None,
-        typer.Argument(metavar="AGENT", help="NAME for its versions in use, or NAME@MRENCLAVE."),
+        typer.Argument(
+            metavar="AGENT",
+            help="NAME for the agent's versions that are in use, or NAME@MRENCLAVE for one "
+            "version.",
+        ),
     ] = None,
     stale: Annotated[
-        bool, typer.Option("--stale", help="All your agents, or for an admin everyone's.")
+        bool,
+        typer.Option(
+            "--stale",
+            help="Rebuild all your agents that are on a stale base. For an admin, this covers "
+            "everyone's agents.",
+        ),
     ] = False,
 ) -> None:
-    """Move agents from a stale base to the default one, and request the grants that they had.
+    """Rebuild agents on the default base, and request the grants that the old versions had.
 
     Examples:
         strongroom agent rebuild --stale
@@ -70,7 +83,7 @@ def sign(
     name: str,
     sigstruct: Annotated[Path, typer.Argument(help="The agent.sig that `image sign` wrote.")],
 ) -> None:
-    """Have a version run under a release key's signature, in place of the broker's.
+    """Run a version under your release key's signature instead of the broker's.
 
     Examples:
         strongroom agent sign aml aml-image/agent.sig
@@ -94,11 +107,12 @@ def list_(
     package: Annotated[
         str,
         typer.Option(
-            metavar="NAME", help="Only images that hold this package: six, or 'six<1.17'."
+            metavar="NAME",
+            help="List only the images that contain this package, such as six or 'six<1.17'.",
         ),
     ] = "",
 ) -> None:
-    """List versions, newest first, and say which are on a stale base.
+    """List agent versions, newest first, and mark those on a stale base.
 
     Examples:
         strongroom agent list
@@ -107,7 +121,10 @@ def list_(
     with connect() as broker:
         rows = [*map(output.plain, _listing.agents(broker, name, package))]
     if package and not rows:
-        output.notice("No bill of materials lists it. They leave out libraries inside wheels.")
+        output.notice(
+            "No image's bill of materials lists that package. Libraries that are bundled inside "
+            "wheels are not listed."
+        )
     last = "package_versions" if package else "create_time"
     for row in () if output.as_json else rows:
         row["base"] = row["base"][:16] + " (stale)" * row["stale"]
@@ -118,7 +135,7 @@ def list_(
 
 @command(PROFILE, JSON)
 def show(agent: AgentName) -> None:
-    """Show one version.
+    """Show one version of an agent.
 
     Examples:
         strongroom agent show aml
@@ -133,9 +150,11 @@ def show(agent: AgentName) -> None:
 def export(
     agent: AgentName,
     folder: Annotated[Path, typer.Argument(help="A folder to create.")],
-    whole: Annotated[bool, typer.Option("--image", help="Save the whole image.")] = False,
+    whole: Annotated[
+        bool, typer.Option("--image", help="Save the whole image, not only the source.")
+    ] = False,
 ) -> None:
-    """Save a version's source for review, checked against its measurement.
+    """Save a version's source code for review, after checking it against the measurement.
 
     Examples:
         strongroom agent export aml@4025fd54 aml-source
@@ -165,7 +184,7 @@ def export(
 @command(PROFILE, JSON)
 def share(
     name: str,
-    author: Annotated[str, typer.Option("--with", metavar="NAME", help="Another author.")],
+    author: Annotated[str, typer.Option("--with", metavar="NAME", help="The author to add.")],
 ) -> None:
     """Let another author add versions of an agent.
 
@@ -174,14 +193,14 @@ def share(
     """
     with connect() as broker:
         broker.agents.AddAgentAuthor(pb.AddAgentAuthorRequest(name=name, author=author))
-    output.answer({"name": name, "author": author}, f"{author} may now add to {name}.")
+    output.answer({"name": name, "author": author}, f"{author} may now add versions of {name}.")
 
 
 @command(PROFILE, JSON)
 def delete(
-    agent: Annotated[str, typer.Argument(metavar="NAME@MRENCLAVE", help="One version.")],
+    agent: Annotated[str, typer.Argument(metavar="NAME@MRENCLAVE", help="The version to delete.")],
 ) -> None:
-    """Delete a version and its files, if it has never been given a task or a key.
+    """Delete a version and its files. This works only if it never received a task or a key.
 
     Examples:
         strongroom agent delete aml@4025fd54
@@ -189,8 +208,13 @@ def delete(
     with connect() as broker:
         done = broker.agents.DeleteAgentVersion(pb.DeleteAgentVersionRequest(agent=agent))
     if done.kept_files:
-        output.notice(f"These stay, as other images have them too: {first_few(done.kept_files)}.")
-    output.notice("Someone may already have read it. Replace any secret that it held.")
+        output.notice(
+            "These files were kept, because other images use them too: "
+            f"{first_few(done.kept_files)}."
+        )
+    output.notice(
+        "Someone may already have read this version. Replace any secret that was in its files."
+    )
     output.answer(output.plain(done), f"Deleted {done.name}@{done.mrenclave[:16]}.")
 
 
@@ -210,7 +234,7 @@ def suspend(agent: AgentName) -> None:
 
 @command(PROFILE, JSON)
 def resume(agent: AgentName) -> None:
-    """Lift an agent's suspension, or one version's own.
+    """Let a suspended agent, or one suspended version, run again.
 
     Examples:
         strongroom agent resume aml
@@ -253,13 +277,14 @@ def _rebuild_details(outcome: pb.RebuildAgentsResponse) -> Iterator[str]:
         )
     if count := outcome.grants_left:
         yield (
-            f"Left {counted(count, 'grant')} for the owners to give anew. A grant is not copied if "
-            "it tests run_number, is written by hand, or is for a version that a forbid names."
+            f"Left {counted(count, 'grant')} for the owners to give again. A grant is not copied "
+            "if it tests run_number, was written by hand, or is for a version that a forbid "
+            "statement names."
         )
     if outcome.needs_signing:
         yield (
-            "A release key signed the old version. Grants by signer cover the new one only once "
-            "you have signed it too: see `strongroom image sign`."
+            "The old version was signed with a release key. Grants by signer cover the new "
+            "version only after you sign it too: see `strongroom image sign`."
         )
 
 

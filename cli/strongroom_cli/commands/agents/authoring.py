@@ -36,8 +36,12 @@ _TEMPLATE = Path(__file__).parents[2] / "template"
 
 
 @command(JSON)
-def new(folder: Annotated[Path, typer.Argument(help="Its name names the agent.")]) -> None:
-    """Make a working agent, with a unit test and sample data.
+def new(
+    folder: Annotated[
+        Path, typer.Argument(help="The folder to create. The agent takes the folder's name.")
+    ],
+) -> None:
+    """Create a working agent, with a unit test and sample data.
 
     Examples:
         strongroom new screen
@@ -61,24 +65,37 @@ def new(folder: Annotated[Path, typer.Argument(help="Its name names the agent.")
 def dev(
     project: Project,
     inputs: Annotated[
-        list[str] | None, typer.Option("--input", metavar="NAME=PATH", help="A file or a folder.")
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="NAME=PATH",
+            help="Give the agent this file or folder as the input NAME.",
+        ),
     ] = None,
     outputs: Annotated[
-        list[str] | None, typer.Option("--output", metavar="NAME=PATH", help="Save it there.")
+        list[str] | None,
+        typer.Option(
+            "--output", metavar="NAME=PATH", help="Save the output NAME at this new path."
+        ),
     ] = None,
     task: Task = "{}",
     allow: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="A base URL that it may really call.")
+        list[str] | None,
+        typer.Option(metavar="URL", help="Let the agent make real calls to this base URL."),
     ] = None,
     header: Annotated[
         list[str] | None,
-        typer.Option(metavar="'NAME: VALUE'", help="For the first. {secret:VAR} reads $VAR."),
+        typer.Option(
+            metavar="'NAME: VALUE'",
+            help="Add this header to calls to the first --allow URL. {secret:VAR} is replaced by "
+            "the environment variable VAR.",
+        ),
     ] = None,
     backend: machine.Backend = None,
     jail: machine.BestJail = None,
     out: results.Out = None,
 ) -> None:
-    """Build and run a project on a throwaway simulated broker, showing prints and tracebacks.
+    """Build and run a project on a temporary simulated broker, and show its prints and tracebacks.
 
     Examples:
         strongroom dev . --input ledger=sample/ledger.csv --task '{"over": 500}'
@@ -89,11 +106,13 @@ def dev(
 
     paths = _paths_by_name(inputs, "input")
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
-        message = f"The input {missing[0]!r} names no file or folder."
+        message = f"The input {missing[0]!r} needs the path of a file or folder that exists."
         raise wrong_usage(message, "Write --input NAME=PATH.")
     saved = _paths_by_name(outputs, "output")
     if taken := [name for name, path in saved.items() if not path or Path(path).exists()]:
-        message = f"The output {taken[0]!r} names no new file or folder."
+        message = (
+            f"The output {taken[0]!r} needs the path of a file or folder that does not exist yet."
+        )
         raise wrong_usage(message, "Write --output NAME=PATH.")
     results.require_places(*map(Path, saved.values()))
     spec = run_pb2.RunSpec(
@@ -102,7 +121,7 @@ def dev(
         task_json=read_task(task),
     )
     if header and not allow:
-        raise wrong_usage("--header goes with --allow.")
+        raise wrong_usage("--header works only with --allow.")
     with _throwaway_broker(backend or "", machine.chosen_jail(jail)) as broker:
         for number, url in enumerate(allow or ()):
             _register(broker, f"allowed-{number}", url, (header or []) * (number == 0))
@@ -155,7 +174,10 @@ def _register(broker: Connection, name: str, url: str, headers: list[str]) -> No
 
     def kept(found: re.Match[str]) -> str:
         if not (value := os.environ.get(found[1], "")):
-            raise wrong_usage(f"The variable {found[1]} is not set.", "Export it, with the secret.")
+            raise wrong_usage(
+                f"The variable {found[1]} is not set.",
+                "Set that environment variable to the secret's value.",
+            )
         request = CreateSecretRequest(name=found[1].lower(), value=os.fsencode(value), replace=True)
         return f"{{secret:{broker.secrets.CreateSecret(request).secret.name}}}"
 

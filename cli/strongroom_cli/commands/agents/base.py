@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from strongroom_host.image.store import Store
 
 
-Digest = Annotated[str, typer.Argument(help="A base's digest, or a unique start of it.")]
+Digest = Annotated[str, typer.Argument(help="A base's digest, or a unique prefix of the digest.")]
 
 
 @command(JSON)
 def make(gramine: WithGramine = None) -> None:
-    """Make a base from this machine's Python, its libraries and its Gramine.
+    """Create a base from this machine's Python, system libraries and Gramine.
 
     Examples:
         strongroom base make
@@ -36,7 +36,7 @@ def make(gramine: WithGramine = None) -> None:
 
 @command(PROFILE, JSON)
 def list_() -> None:
-    """List the bases of the profile's broker, its default first, and those on this machine.
+    """List the broker's bases, with its default first, and the bases on this machine.
 
     Examples:
         strongroom base list
@@ -47,7 +47,12 @@ def list_() -> None:
 
 @command(PROFILE, JSON)
 def show(
-    digest: Annotated[str, typer.Argument(help="Or its start. [default: the first listed]")] = "",
+    digest: Annotated[
+        str,
+        typer.Argument(
+            help="A base's digest, or a prefix of the digest. [default: the first in `base list`]"
+        ),
+    ] = "",
 ) -> None:
     """Show a base, and the packages in it.
 
@@ -69,7 +74,7 @@ def show(
 
 @command(PROFILE, JSON)
 def export(digest: Digest, file: Path) -> None:
-    """Save a base as one file, from this machine or from the broker.
+    """Export a base from this machine or from the broker, as one file.
 
     Examples:
         strongroom base export 7be1c04a base.zip
@@ -85,7 +90,7 @@ def export(digest: Digest, file: Path) -> None:
 
 @command(JSON)
 def import_(file: Path) -> None:
-    """Take in an exported base. It is a program that builds will run: check its digest.
+    """Import an exported base. Builds run the programs in it, so check its digest.
 
     Examples:
         strongroom base import base.zip
@@ -100,9 +105,14 @@ def import_(file: Path) -> None:
 
 @command(JSON)
 def use(
-    digest: Annotated[str, typer.Argument(help="A base's digest or its start, or a base's file.")],
+    digest: Annotated[
+        str,
+        typer.Argument(help="A base's digest, a prefix of the digest, or an exported base's file."),
+    ],
 ) -> None:
-    """Make a base the default of this machine's broker from its next start, even after upgrades.
+    """Choose the default base of this machine's broker.
+
+    The choice applies from the broker's next start, and stays after upgrades.
 
     Examples:
         strongroom base use 7be1c04a
@@ -114,15 +124,15 @@ def use(
 
     list_base(broker_folder(), digest := building.obtain_base(store, digest), store.blobs)
     text = (
-        f"Listed {digest}. Restart the broker to use it.\n"
-        "It stays the default after an upgrade too, until you run `strongroom base follow`."
+        f"Added {digest} to the broker's bases. Restart the broker to use it.\nIt stays the "
+        "default after upgrades, until you run `strongroom base follow`."
     )
     output.answer(_fields(store, digest), text)
 
 
 @command(JSON)
 def follow() -> None:
-    """Have this machine's broker make its own default base again, as it did before `base use`.
+    """Undo `base use`: the broker makes its default base from its own installation again.
 
     Examples:
         strongroom base follow
@@ -146,7 +156,7 @@ def _bases() -> list[dict[str, Any]]:
     except StrongroomError as error:
         if chosen_profile.get() or error.code not in (Code.NOT_SET_UP, Code.BROKER_UNREACHABLE):
             raise
-        output.notice(f"{error.message} These are only the bases on this machine.")
+        output.notice(f"{error.message} Only the bases on this machine are listed.")
     if sys.platform.startswith("linux"):
         store, listed = building.local_store(), building.brokers_bases()
         taken = [building.obtain_base(store, base) for base in listed]

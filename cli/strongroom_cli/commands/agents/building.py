@@ -70,7 +70,7 @@ def obtain_base(store: Store, wanted: str) -> str:
     except StrongroomError as error:
         if error.code not in (Code.NOT_FOUND, Code.NOT_SET_UP):
             raise
-    message = f"{quoted(wanted)} is not a file, nor the digest of one known base."
+    message = f"{quoted(wanted)} is neither a file nor the digest of exactly one known base."
     raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom base list` and `base import`.")
 
 
@@ -89,7 +89,7 @@ def reproduce(
     elif claimed:
         upload = rebuilding.store_source(store, claimed)
     else:
-        raise wrong_usage("A bare measurement needs --source.")
+        raise wrong_usage("To verify a bare measurement, give the project to build with --source.")
     built = rebuilding.build_here(store, upload, digest, kind, terminal())
     rebuilding.require_measurement(built, wanted, claimed, terminal())
     return built[0]

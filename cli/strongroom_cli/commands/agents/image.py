@@ -24,7 +24,9 @@ from strongroom_proto.pem import key_pem
 from strongroom_proto.private import write_private
 from strongroom_proto.text import visible
 
-ImageName = Annotated[str, typer.Argument(help="An image's folder, or an agent at the broker.")]
+ImageName = Annotated[
+    str, typer.Argument(help="An image's folder, or the name of an agent on the broker.")
+]
 BaseName = Annotated[
     str, typer.Option("--base", metavar="DIGEST|FILE", help="The base to build on.")
 ]
@@ -37,7 +39,7 @@ def build(
     base: BaseName = "",
     jail: BestJail = None,
 ) -> None:
-    """Build a project here, exactly as a broker would.
+    """Build a project on this machine, exactly as a broker would.
 
     Examples:
         strongroom image build ./aml --out aml-image
@@ -88,11 +90,13 @@ def show(image: ImageName) -> None:
 
 @command(JSON)
 def measure(
-    manifest: Annotated[Path, typer.Option(help="A NAME.manifest.sgx, ours or not.")],
-    loader: Annotated[Path, typer.Option(help="Gramine's sgx/libpal.so.")],
-    gramine: Annotated[str, typer.Option(help="The version that the loader is from.")] = "1.9",
+    manifest: Annotated[Path, typer.Option(help="Any Gramine NAME.manifest.sgx file.")],
+    loader: Annotated[Path, typer.Option(help="The path of Gramine's sgx/libpal.so.")],
+    gramine: Annotated[
+        str, typer.Option(help="The Gramine version that the loader comes from.")
+    ] = "1.9",
 ) -> None:
-    """Compute MRENCLAVE, with no SGX and no Gramine.
+    """Compute a manifest's MRENCLAVE, without SGX and without running Gramine.
 
     Examples:
         strongroom image measure --manifest app.manifest.sgx --loader libpal.so
@@ -105,7 +109,10 @@ def measure(
 @command(PROFILE, JSON)
 def verify(
     target: Annotated[
-        str, typer.Argument(help="An image's folder, an agent at the broker, or a bare MRENCLAVE.")
+        str,
+        typer.Argument(
+            help="An image's folder, the name of an agent on the broker, or a bare MRENCLAVE."
+        ),
     ],
     source: Annotated[
         Path | None,
@@ -114,7 +121,7 @@ def verify(
     base: BaseName = "",
     jail: BestJail = None,
 ) -> None:
-    """Rebuild an image, and succeed only if it comes out the same, bit for bit.
+    """Rebuild an image, and succeed only if the result is identical, bit for bit.
 
     Examples:
         strongroom image verify aml@4025fd54
@@ -133,7 +140,7 @@ def verify(
 
 @command(PROFILE, JSON)
 def diff(old: ImageName, new: ImageName) -> None:
-    """Say which settings, packages and files changed the measurement.
+    """Show which settings, packages and files differ between two images.
 
     Examples:
         strongroom image diff aml@4025fd54 aml@909cbd84
@@ -169,7 +176,7 @@ def sbom(image: ImageName) -> None:
 def lint(
     manifest: Annotated[Path, typer.Argument(help="Any Gramine manifest, or an image's folder.")],
 ) -> None:
-    """Explain what makes a manifest unfit for production. Errors make the exit code 3.
+    """Report what makes a manifest unsafe for production. The exit code is 3 if there are errors.
 
     Examples:
         strongroom image lint ./aml-image
@@ -194,7 +201,7 @@ def lint(
 
 @command(JSON)
 def key(file: Path) -> None:
-    """Make a release key.
+    """Create a release key, for signing images.
 
     Examples:
         strongroom image key release.pem
@@ -209,7 +216,13 @@ def key(file: Path) -> None:
 @command(JSON)
 def sign(
     image: Annotated[Path, typer.Argument(help="An image's folder.")],
-    key_file: Annotated[Path, typer.Option("--key", help="PEM. A password is read from stdin.")],
+    key_file: Annotated[
+        Path,
+        typer.Option(
+            "--key",
+            help="The release key, in PEM. If it is encrypted, the password is read from stdin.",
+        ),
+    ],
 ) -> None:
     """Check an image's files, measure it, and write its agent.sig.
 
@@ -226,7 +239,7 @@ def sign(
         signer = None
     if not isinstance(signer, RSAPrivateKey):
         message = f"{key_file} is not an RSA private key in PEM, or its password is wrong."
-        raise wrong_usage(message, "See `strongroom image key`.")
+        raise wrong_usage(message, "`strongroom image key` creates a release key.")
     signed = sigstructs.sign(signer, manifest.mrenclave, manifest.data, datetime.now(UTC).date())
     (image / folder.SIGSTRUCT).write_bytes(signed)
     _show_sigstruct(sigstructs.read(signed))
@@ -234,7 +247,7 @@ def sign(
 
 @command(JSON)
 def sigstruct(file: Path) -> None:
-    """Check a SIGSTRUCT's signature, and show what it says.
+    """Check a SIGSTRUCT's signature, and show its fields.
 
     Examples:
         strongroom image sigstruct aml-image/agent.sig

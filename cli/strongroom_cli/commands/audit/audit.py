@@ -32,7 +32,7 @@ def export(
     since: Since = "",
     until: Until = "",
 ) -> None:
-    """Bundle the log, the receipts of a period and the images that they cite, for `verify`.
+    """Export the log, a period's receipts and their images as one bundle for `verify`.
 
     Examples:
         strongroom audit export q1.zip --from 2027-01-01 --to 2027-03-31
@@ -78,21 +78,32 @@ def export(
 
 @command(PROFILE, JSON)
 def report(
-    out: Annotated[Path, typer.Option(dir_okay=False, help="The page to write, or a .csv file.")],
+    out: Annotated[
+        Path, typer.Option(dir_okay=False, help="The HTML page to write, or a .csv file.")
+    ],
     trust_file: evidence.TrustFile,
-    receipt: Annotated[Path | None, typer.Argument(help="One receipt, offline.")] = None,
-    dataset: Annotated[str, typer.Option(metavar="NAME", help="Or each use of this.")] = "",
+    receipt: Annotated[
+        Path | None, typer.Argument(help="A receipt to report on. This needs no broker.")
+    ] = None,
+    dataset: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="Report on every use of this dataset, instead of one receipt."
+        ),
+    ] = "",
     since: Since = "",
     until: Until = "",
 ) -> None:
-    """Verify a receipt, or all of a dataset's over a period, and write a page to read and print.
+    """Verify one receipt, or a dataset's receipts for a period, and write a printable report.
 
     Examples:
         strongroom audit report receipt.json --trust trust.json --out run.html
         strongroom audit report --dataset ledger --from 30d --trust trust.json --out ledger.csv
     """
     if bool(receipt) == bool(dataset) or (receipt and (since or until)):
-        raise wrong_usage("Give a receipt, or --dataset and its period.")
+        raise wrong_usage(
+            "Give either a receipt or --dataset. --from and --to work only with --dataset."
+        )
     trust = evidence.read_trust(trust_file)
     invalid: dict[str, str] = {}
     unfinished: list[str] = []
@@ -120,8 +131,10 @@ def report(
     else:
         out.write_bytes(page.encode())
     document = {"file": str(out), "valid": len(valid), "invalid": invalid, "simulated": simulated}
-    text = f"Saved {out}: {len(valid)} valid, {len(invalid)} not."
-    output.notices(f"{run_id} had not ended, so it is only named." for run_id in unfinished)
+    text = f"Saved {out}: {len(valid)} valid, {len(invalid)} not valid."
+    output.notices(
+        f"{run_id} had not ended, so the report lists only its id." for run_id in unfinished
+    )
     output.answer(document | {"unfinished": unfinished}, output.marked(text, simulated))
     raise typer.Exit(REFUSED if invalid else 0)
 
@@ -146,5 +159,7 @@ def _verify_all(
                 if found.logged.id == receipt_id:
                     valid.append(found)
                 else:
-                    invalid[receipt_id] = f"The broker gave {found.logged.id} for it."
+                    invalid[receipt_id] = (
+                        f"The broker returned a different receipt: {found.logged.id}."
+                    )
     return valid, invalid, [run_id for run_id in ended if not ended[run_id]]

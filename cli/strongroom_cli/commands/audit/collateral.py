@@ -31,17 +31,46 @@ _TRIES, _LONGEST_WAIT = 3, 120
 
 @command(JSON)
 def fetch(
-    source: Annotated[str, typer.Option("--from", metavar="intel|URL", help="A PCS or a PCCS.")],
+    source: Annotated[
+        str,
+        typer.Option(
+            "--from",
+            metavar="intel|URL",
+            help="Where to fetch from: intel, or the URL of a PCS or PCCS.",
+        ),
+    ],
     out: Annotated[Path, typer.Option(help="The JSON file to write.")],
-    quote: Annotated[Path | None, typer.Option(help="A quote from the platform.")] = None,
-    fmspc: Annotated[str, typer.Option(metavar="HEX", help="In place of a quote.")] = "",
-    tee: Annotated[Literal["sgx", "tdx"], typer.Option(help="With --fmspc.")] = "sgx",
+    quote: Annotated[
+        Path | None, typer.Option(help="Fetch for the platform that made this quote.")
+    ] = None,
+    fmspc: Annotated[
+        str,
+        typer.Option(
+            metavar="HEX", help="Fetch for the platform with this FMSPC, instead of --quote."
+        ),
+    ] = "",
+    tee: Annotated[
+        Literal["sgx", "tdx"], typer.Option(help="With --fmspc: the kind of platform.")
+    ] = "sgx",
     pck_ca: Annotated[
-        Literal["platform", "processor"], typer.Option(help="With --fmspc.")
+        Literal["platform", "processor"],
+        typer.Option(help="With --fmspc: the Intel CA that issued the platform's PCK certificate."),
     ] = "platform",
-    early: Annotated[bool, typer.Option("--early", help="Intel's newest evaluation.")] = False,
+    early: Annotated[
+        bool,
+        typer.Option(
+            "--early",
+            help="Fetch Intel's newest TCB evaluation, before it becomes the standard one.",
+        ),
+    ] = False,
     ca: Annotated[str, typer.Option(metavar="FILE", help="Also trust this CA for TLS.")] = "",
-    root_crl: Annotated[str, typer.Option(metavar="URL", help="If it is somewhere else.")] = "",
+    root_crl: Annotated[
+        str,
+        typer.Option(
+            metavar="URL",
+            help="The URL of the root CA's revocation list, if it is not in the usual place.",
+        ),
+    ] = "",
 ) -> None:
     """Save one platform's collateral, for `quote verify` or `collateral import`.
 
@@ -80,9 +109,14 @@ def fetch(
 
 @command(PROFILE, JSON)
 def import_(
-    path: Annotated[Path, typer.Argument(help="A JSON file, or a folder of them or of replies.")],
+    path: Annotated[
+        Path,
+        typer.Argument(
+            help="A JSON file from `collateral fetch`, or a folder of such files or of PCS replies."
+        ),
+    ],
 ) -> None:
-    """Give the broker collateral. It keeps what is genuine and newer than its own.
+    """Upload collateral. The broker keeps each piece that is genuine and newer than its own.
 
     Examples:
         strongroom collateral import collateral.json
@@ -102,7 +136,7 @@ def import_(
 
 @command(PROFILE, JSON)
 def list_() -> None:
-    """List what the broker holds, and when each piece expires.
+    """List the broker's collateral, and when each piece expires.
 
     Examples:
         strongroom collateral list
@@ -112,8 +146,10 @@ def list_() -> None:
 
 
 @command(PROFILE, JSON)
-def show(name: Annotated[str, typer.Argument(help="As `collateral list` gives it.")]) -> None:
-    """Show one piece that the broker holds.
+def show(
+    name: Annotated[str, typer.Argument(help="The piece's name, from `collateral list`.")],
+) -> None:
+    """Show one piece of the broker's collateral.
 
     Examples:
         strongroom collateral show pck-crl/platform
@@ -148,6 +184,6 @@ def _genuine(piece: Piece) -> Piece:
     try:
         piece.signer(INTEL_ROOT)
     except QuoteError as error:
-        message = f"The {piece.name} that came is not Intel's: {error.problem}."
+        message = f"The {piece.name} that was fetched is not Intel's: {error.problem}."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Use another source.") from None
     return piece

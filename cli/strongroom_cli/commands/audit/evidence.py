@@ -14,12 +14,22 @@ from strongroom_attestation.log.replay import Replay
 from strongroom_cli import progress
 from strongroom_cli.arguments.inputs import read_text
 
-TrustFile = Annotated[Path, typer.Option("--trust", help="From `trust export` or `steward trust`.")]
+TrustFile = Annotated[
+    Path, typer.Option("--trust", help="A trust file, from `trust export` or `steward trust`.")
+]
 OptionalTrust = Annotated[
-    Path | None, typer.Option("--trust", help="From `trust export`. [default: the broker's word]")
+    Path | None,
+    typer.Option(
+        "--trust",
+        help="A trust file, from `trust export`. [default: trust the keys that the broker reports]",
+    ),
 ]
 Checkpoints = Annotated[
-    list[Path] | None, typer.Option("--checkpoint", help="One that you kept. May be repeated.")
+    list[Path] | None,
+    typer.Option(
+        "--checkpoint",
+        help="A checkpoint that you saved earlier, which the log must extend. May be repeated.",
+    ),
 ]
 
 

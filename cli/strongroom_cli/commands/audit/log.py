@@ -22,7 +22,13 @@ from strongroom_proto.errors import FAILED, StrongroomError
 from strongroom_proto.private import writing
 
 Interval = Annotated[
-    float, typer.Option(min=0.05, max=86400, metavar="SECONDS", help="Between looks.")
+    float,
+    typer.Option(
+        min=0.05,
+        max=86400,
+        metavar="SECONDS",
+        help="How long to wait between checks for new entries.",
+    ),
 ]
 
 
@@ -31,27 +37,36 @@ def list_(
     dataset: OnlyDataset = "",
     agent: OnlyAgent = "",
     caller: Annotated[str, typer.Option(metavar="NAME", help="Only for this identity.")] = "",
-    run: Annotated[str, typer.Option(metavar="ID", help="Only of this run, or receipt.")] = "",
+    run: Annotated[str, typer.Option(metavar="ID", help="Only for this run or receipt.")] = "",
     session: Annotated[
-        str, typer.Option(metavar="ID", help="Only of this session, its calls and their children.")
+        str,
+        typer.Option(
+            metavar="ID",
+            help="Only for this session, its calls, and the runs that those calls started.",
+        ),
     ] = "",
     outcome: Annotated[
         str,
         typer.Option(
-            help="succeeded, failed, refused, released, read, permitted, granted, denied or raised."
+            help="Only with this outcome: succeeded, failed, refused, released, read, permitted, "
+            "granted, denied or raised."
         ),
     ] = "",
     since: Since = "",
     until: Until = "",
     limit: Annotated[
         int | None,
-        typer.Option(min=1, max=INT32, help="The most to list. [default: 100, or all to --csv]"),
+        typer.Option(
+            min=1,
+            max=INT32,
+            help="List at most this many entries. [default: 100, or all with --csv]",
+        ),
     ] = None,
     csv: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Save it for a spreadsheet.")
+        Path | None, typer.Option(dir_okay=False, help="Save the entries in this CSV file.")
     ] = None,
 ) -> None:
-    """List entries, newest first.
+    """List log entries, newest first.
 
     Examples:
         strongroom log list --limit 20
@@ -81,8 +96,8 @@ def list_(
 
 
 @command(PROFILE, JSON)
-def show(index: Annotated[int, typer.Argument(help="From `log list`.")]) -> None:
-    """Print one entry whole, on the broker's word.
+def show(index: Annotated[int, typer.Argument(help="The entry's index, from `log list`.")]) -> None:
+    """Print one whole entry, as the broker reports it. The entry is not verified.
 
     Examples:
         strongroom log show 42
@@ -94,7 +109,7 @@ def show(index: Annotated[int, typer.Argument(help="From `log list`.")]) -> None
 
 @command(PROFILE, JSON)
 def checkpoint(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
-    """Save the latest checkpoint. Keep it, with the date, where the broker cannot reach.
+    """Save the latest checkpoint. Keep it, with its date, where the broker cannot change it.
 
     Examples:
         strongroom log checkpoint april.txt
@@ -108,10 +123,15 @@ def checkpoint(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
 @command(PROFILE, JSON)
 def accept(
     file: Annotated[
-        Path, typer.Argument(dir_okay=False, help="A new file, for the checkpoint that was kept.")
+        Path,
+        typer.Argument(
+            dir_okay=False,
+            help="A new file, in which to save the checkpoint from before the restore.",
+        ),
     ],
 ) -> None:
-    """After a restore, keep the evidence of what the log was, and go on from what it now is.
+    """After a restore, accept the broker's log as it is now, and save the old checkpoint as
+    evidence.
 
     Examples:
         strongroom log accept before-restore.txt
@@ -119,11 +139,14 @@ def accept(
     with dial() as broker:
         latest, problem = Witness(broker).accept(file)
     if not problem:
-        text = "The log extends what this machine saw of it, so there is nothing to accept."
+        text = (
+            "The log extends the last checkpoint that this machine saw, so there is nothing to "
+            "accept."
+        )
     else:
         text = (
-            f"{problem}\nAccepted it as it is, with {latest.size} entries. {file} has the "
-            "checkpoint from before: give it to an auditor."
+            f"{problem}\nAccepted the log as it is, with {latest.size} entries. {file} has the "
+            "checkpoint from before: give that file to an auditor."
         )
     document = {"accepted": bool(problem), "problem": problem, "size": latest.size}
     output.answer(document | {"file": str(file) if problem else None}, text)
@@ -131,7 +154,7 @@ def accept(
 
 @command(PROFILE, JSON)
 def export(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
-    """Save every entry and a checkpoint, as the broker has them, for `log verify`.
+    """Save the broker's whole log and a checkpoint, for `log verify`.
 
     Examples:
         strongroom log export log.jsonl
@@ -144,12 +167,12 @@ def export(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
 @command(PROFILE, JSON)
 def verify(
     file: Annotated[
-        Path | None, typer.Argument(help="An export. [default: the broker's log]")
+        Path | None, typer.Argument(help="A file from `log export`. [default: the broker's log]")
     ] = None,
     trust: evidence.OptionalTrust = None,
     checkpoints: evidence.Checkpoints = None,
 ) -> None:
-    """Replay a whole log, and name any entry that was edited, dropped or rolled back.
+    """Verify a whole log, and report any entry that was edited, dropped or rolled back.
 
     Examples:
         strongroom log verify
@@ -158,7 +181,10 @@ def verify(
     key = evidence.read_trust(trust).log_key if trust else None
     if file:
         if not key:
-            raise wrong_usage("An export needs --trust.", "See `trust export`.")
+            raise wrong_usage(
+                "To verify an exported log, give --trust.",
+                "`strongroom trust export` saves a trust file.",
+            )
         kept = evidence.read_checkpoints(checkpoints, key)
         last = evidence.replay_file(Replay(key, kept, saved=True), file)
     else:
@@ -169,19 +195,23 @@ def verify(
             with progress.bar("Replaying", "entries") as bar:
                 lines = bar.counting(_log.brokers_lines(broker))
                 last = evidence.replayed(Replay(key, kept), lines)
-    _say(last, f"It replays, and extends {output.counted(len(kept), 'earlier checkpoint')}")
+    _say(last, f"The log is valid, and extends {output.counted(len(kept), 'earlier checkpoint')}")
 
 
 @command(PROFILE, JSON)
 def watch(
     mirror: Annotated[
-        Path, typer.Argument(dir_okay=False, help="An export, which is kept current.")
+        Path,
+        typer.Argument(
+            dir_okay=False,
+            help="A file for the copy of the log, which this command keeps up to date.",
+        ),
     ],
     trust: evidence.TrustFile,
     interval: Interval = 10,
-    once: Annotated[bool, typer.Option("--once", help="Catch up, and end.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Update the copy once, then exit.")] = False,
 ) -> None:
-    """Follow the log as an independent monitor. It ends with 3 if the log is ever rewritten.
+    """Follow the log as an independent monitor. Exits with 3 if the log is ever rewritten.
 
     Examples:
         strongroom log watch mirror.jsonl --trust trust.json
@@ -201,12 +231,20 @@ def watch(
 @command(PROFILE)
 def events(
     cursor: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Where it keeps its place.")
+        Path | None,
+        typer.Option(
+            dir_okay=False,
+            help="A file that records the last entry printed, so that the next start resumes "
+            "there.",
+        ),
     ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until it is stopped.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep printing new entries until stopped.")
+    ] = False,
     interval: Interval = 2,
 ) -> None:
-    """Print entries as OCSF JSON lines. After a crash some may repeat, but none is skipped.
+    """Print log entries as OCSF JSON lines. After a crash, entries may repeat but are never
+    skipped.
 
     Examples:
         strongroom log events --cursor siem.cursor --follow >> events.jsonl

@@ -31,7 +31,7 @@ class Mirror:
                 elif line.endswith(b"\n") and line.strip():
                     self._tail.append(line.removeprefix(BOM_UTF8).rstrip())
             if not self._length and b'{"actor":"broker"' not in next(evidence.lines_in(path))[:20]:
-                message = f"{path} is not a log, and is left alone."
+                message = f"{path} is not a log, so it was not changed."
                 raise StrongroomError(Code.ALREADY_EXISTS, message)
             for line in self._vouched():
                 replay.read(line)

@@ -26,9 +26,19 @@ from strongroom_cli.invocation import JSON, command
 from strongroom_cli.machine import broker_folder, require_linux
 from strongroom_proto.errors import Code, StrongroomError
 
-QuoteFile = Annotated[Path, typer.Argument(help="Raw, hex, base64, JSON or RA-TLS. - is stdin.")]
-Expected = Annotated[str | None, typer.Option(metavar="HEX", help="Expect this.")]
-Number = Annotated[int | None, typer.Option(min=0, max=65535, help="As in its SIGSTRUCT.")]
+QuoteFile = Annotated[
+    Path,
+    typer.Argument(
+        help="The quote: raw bytes, hex, base64, JSON or an RA-TLS certificate. Use - for stdin."
+    ),
+]
+Expected = Annotated[
+    str | None, typer.Option(metavar="HEX", help="Require the quote to have this value.")
+]
+Number = Annotated[
+    int | None,
+    typer.Option(min=0, max=65535, help="The number as it appears in the enclave's SIGSTRUCT."),
+]
 
 
 @command(JSON)
@@ -57,15 +67,27 @@ def inspect(file: QuoteFile) -> None:
 def verify(
     file: QuoteFile,
     collateral: Annotated[Path, typer.Option(help="A JSON file, or a folder of PCS replies.")],
-    at: Annotated[str | None, typer.Option(metavar="TIME", help="[default: now]")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Verify as of this time. [default: now]")
+    ] = None,
     accept_tcb: Annotated[
-        list[str] | None, typer.Option(metavar="STATUS,...", help="any admits all but Revoked.")
+        list[str] | None,
+        typer.Option(
+            metavar="STATUS,...",
+            help="Also accept these TCB statuses. `any` accepts every status except Revoked.",
+        ),
     ] = None,
     accept_advisory: Annotated[
-        list[str] | None, typer.Option(metavar="ID,...", help="Admit a status that these explain.")
+        list[str] | None,
+        typer.Option(
+            metavar="ID,...", help="Also accept a TCB status if these advisories fully explain it."
+        ),
     ] = None,
     allow_debug: Annotated[
-        bool, typer.Option("--allow-debug", help="Admit one that its host can read.")
+        bool,
+        typer.Option(
+            "--allow-debug", help="Accept a debug enclave, whose memory its host can read."
+        ),
     ] = False,
     mrenclave: Expected = None,
     mrsigner: Expected = None,
@@ -74,15 +96,22 @@ def verify(
     mrtd: Expected = None,
     report_data: Expected = None,
     expect: Annotated[
-        list[str] | None, typer.Option(metavar="CLAIM=HEX", help="Any other claim, like rtmr1.")
+        list[str] | None,
+        typer.Option(
+            metavar="CLAIM=HEX", help="Require this value for another claim, such as rtmr1."
+        ),
     ] = None,
     machines: Machines = None,
     min_evaluation: MinEvaluation = None,
     simulated_root: Annotated[
-        str | None, typer.Option(metavar="SHA256", help="Trust this root, and not Intel's.")
+        str | None,
+        typer.Option(
+            metavar="SHA256",
+            help="Trust the simulated root with this fingerprint instead of Intel's root.",
+        ),
     ] = None,
 ) -> None:
-    """Verify a quote to Intel's root, and judge it. By default only UpToDate passes.
+    """Verify a quote against Intel's root, and check its claims. By default only UpToDate passes.
 
     Examples:
         strongroom quote verify quote.bin --collateral collateral.json --mrenclave HEX
@@ -98,7 +127,7 @@ def verify(
         (name.strip(), value) for name, _, value in (pair.partition("=") for pair in listed(expect))
     ]
     if len(dict(equal)) < len(equal):
-        raise wrong_usage("A claim is expected twice.")
+        raise wrong_usage("The options give an expected value for the same claim twice.")
     wanted = Expectations(
         statuses=listed(accept_tcb),
         advisories=listed(accept_advisory),
@@ -154,7 +183,7 @@ def verify(
     }
     verdict = output.marked("The quote is genuine and acceptable.", verified.simulated)
     if not wanted.equal:
-        verdict += "\nNothing was expected of its measurement or its report data: see --help."
+        verdict += "\nIts measurement and report data were not checked. To check them, see --help."
     document = {
         "verified": True,
         "simulated": verified.simulated,
@@ -166,14 +195,20 @@ def verify(
 
 @command(JSON)
 def simulate(
-    mrenclave: Annotated[str, typer.Option(metavar="HEX", help="To claim.")],
-    report_data: Annotated[str, typer.Option(metavar="HEX", help="To claim.")] = "",
-    mrsigner: Annotated[str, typer.Option(metavar="HEX", help="To claim.")] = "00" * 32,
+    mrenclave: Annotated[str, typer.Option(metavar="HEX", help="The value to put in the quote.")],
+    report_data: Annotated[
+        str, typer.Option(metavar="HEX", help="The value to put in the quote.")
+    ] = "",
+    mrsigner: Annotated[
+        str, typer.Option(metavar="HEX", help="The value to put in the quote.")
+    ] = "00" * 32,
     product_id: Number = 0,
     svn: Number = 0,
-    collateral: Annotated[Path | None, typer.Option(help="Save its collateral here.")] = None,
+    collateral: Annotated[
+        Path | None, typer.Option(help="Save the quote's collateral in this file.")
+    ] = None,
 ) -> None:
-    """Print, in hex, a quote that a simulated broker trusts. Only on that broker's machine.
+    """Print a quote, in hex, that a simulated broker trusts. Run this on that broker's machine.
 
     Examples:
         strongroom quote simulate --mrenclave HEX --collateral collateral.json > quote.hex
@@ -194,8 +229,12 @@ def simulate(
         ),
     )
     if not (simulation := simulation_of(broker_folder())):
-        message = "This broker trusts Intel's root, under which nothing can be simulated."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Use `init --simulation` elsewhere.")
+        message = "This broker trusts Intel's root, so it accepts no simulated quote."
+        raise StrongroomError(
+            Code.UNSUPPORTED,
+            message,
+            "Create a separate broker with `strongroom init --simulation`.",
+        )
     now, root = datetime.now(UTC), simulation.fingerprint.hex()
     quote = simulation.processor("quote simulate", now).quote(report).hex()
     if collateral:

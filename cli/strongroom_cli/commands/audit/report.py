@@ -64,11 +64,11 @@ def of_a_dataset(
     )
     verdict = f"All {len(valid)} receipts are valid: {counts}."
     if not valid:
-        verdict = "No use of it ended in the period."
+        verdict = "No use of the dataset ended in this period."
     if invalid:
         verdict = f"{len(invalid)} of {len(valid) + len(invalid)} receipts are NOT valid."
     if unfinished:
-        verdict += f" {len(unfinished)} more had not ended, and may have used it."
+        verdict += f" {len(unfinished)} more had not ended, and may have used the dataset."
     uses = Counter(
         (facts["caller"], _means(found, facts), facts["mrenclave"])
         for found, facts in zip(valid, said, strict=True)
@@ -100,7 +100,7 @@ def of_a_dataset(
         ),
         _section("Timeline", _table([{key: line[key] for key in COLUMNS} for line in said])),
         _sealed(valid),
-        _limits([*word, "that this list is whole, which an audit bundle can prove"], closed),
+        _limits([*word, "that this list is complete (an audit bundle can prove it)"], closed),
     )
 
 
@@ -126,7 +126,7 @@ def _means(found: Verified, facts: Mapping[str, Any]) -> str:
 
 
 def _page(title: str, trust: Trust, *parts: str) -> str:
-    made = f"Made {datetime.now(UTC):%Y-%m-%d %H:%M} UTC, under the trust file {trust.fingerprint}."
+    made = f"Made {datetime.now(UTC):%Y-%m-%d %H:%M} UTC, using the trust file {trust.fingerprint}."
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'

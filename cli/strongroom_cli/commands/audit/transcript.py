@@ -20,9 +20,14 @@ from strongroom_proto.v1.run_pb2 import RUN_PART_TRANSCRIPT
 def open_(
     run_id: RunId,
     trust: evidence.OptionalTrust = None,
-    out: Annotated[Path | None, typer.Option(help="Save it, for `verify --disclosure`.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Save the transcript in this file, for `verify --disclosure`."),
+    ] = None,
 ) -> None:
-    """Print a run's task and calls, if every dataset held permits, once they match the receipt.
+    """Print a run's task and outside calls, after checking them against its receipt.
+
+    The policy of every dataset that binds the run must permit this.
 
     Examples:
         strongroom transcript open RUN
@@ -35,19 +40,22 @@ def open_(
     found = verify_receipt(receipt, pinned, transcript := Disclosure.read(data))
     if out:
         write_private(out, data)
-    output.notice(output.marked("It matches the receipt.", found.simulated))
+    output.notice(output.marked("The transcript matches the receipt.", found.simulated))
     output.notices(
-        f"The run was stopped first, so the receipt lacks {gap}."
+        f"The run was stopped early, so the receipt lacks {gap}."
         for gap in unproved(found.logged, transcript)
     )
     if session := found.logged.session:
-        output.notice(f"This is one call of {session}. The others have transcripts of their own.")
+        output.notice(
+            f"This run is one call of the session {session}. Each other call has its own "
+            "transcript."
+        )
     children = {entry["call"]: entry["child"] for entry in found.logged.every("gateway.delegated")}
     fates = dict.fromkeys(transcript.calls, "which the receipt does not have")
     fates |= {entry["call"]: "which was refused" for entry in found.logged.every("gateway.denied")}
     fates |= {number: f"to another agent, as {child}" for number, child in children.items()}
     left = {entry["call"] for entry in found.logged.every("gateway.permitted")}
-    fates |= dict.fromkeys(left, "as it left")
+    fates |= dict.fromkeys(left, "as it was sent")
     handled = {entry["call"] for entry in found.logged.every("gateway.handled")}
     fates |= dict.fromkeys(handled, "which the gateway answered itself")
     failures = {
@@ -71,5 +79,7 @@ def open_(
         for mark, text in ((">", call["outgoing"] or call["request"]), ("<", call["reply"])):
             lines += [f"{mark} {line}" for line in str(text).replace("\r\n", "\n").split("\n")]
         if number in left and call["failure"]:
-            lines.append(f"It ended in {call['failure']}, so that is not the server's whole reply.")
+            lines.append(
+                f"The call ended with {call['failure']}, so this is not the server's whole reply."
+            )
     output.answer(document | {"calls": calls}, "\n".join(lines))

@@ -14,10 +14,12 @@ def export(
     file: Annotated[Path, typer.Argument(dir_okay=False)],
     extends: Annotated[
         Path | None,
-        typer.Option(help="A trust file that you pinned. Refuse keys that do not follow."),
+        typer.Option(
+            help="An earlier trust file. Fail unless the broker's keys follow from the keys in it."
+        ),
     ] = None,
 ) -> None:
-    """Save all that `verify` needs. Compare its fingerprint with the operator's own.
+    """Save the trust file that `verify` needs. Check its fingerprint with the operator.
 
     Examples:
         strongroom trust export trust.json
@@ -37,10 +39,11 @@ def export(
 @command(PROFILE, JSON)
 def show(
     file: Annotated[
-        Path | None, typer.Argument(help="From `trust export`. [default: ask the broker]")
+        Path | None,
+        typer.Argument(help="A trust file, from `trust export`. [default: ask the broker]"),
     ] = None,
 ) -> None:
-    """Show the keys in a trust file, or the broker's, and the fingerprint to compare.
+    """Show the keys and the fingerprint of a trust file, or of the broker.
 
     Examples:
         strongroom trust show

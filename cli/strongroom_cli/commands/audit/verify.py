@@ -25,33 +25,60 @@ _SAID_APART = "brokers", "sealed", "stewards_word", "advice"
 def verify(
     file: Annotated[Path, typer.Argument(help="A receipt, or a bundle from `audit export`.")],
     trust_file: evidence.TrustFile,
-    disclosure: Annotated[Path | None, typer.Option(help="Tie it to a task and a result.")] = None,
-    result: Annotated[Path | None, typer.Option(help="A sealed result, once opened.")] = None,
+    disclosure: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also check that the task and result in this disclosure file belong to the "
+            "receipt."
+        ),
+    ] = None,
+    result: Annotated[
+        Path | None,
+        typer.Option(help="The decrypted result, if the run sealed its result to a recipient."),
+    ] = None,
     written: Annotated[
-        Path | None, typer.Option("--output", help="From `dataset get`, with its --disclosure.")
+        Path | None,
+        typer.Option(
+            "--output",
+            help="Also check this download from `dataset get`. Give the download's --disclosure "
+            "too.",
+        ),
     ] = None,
     linked: Annotated[
         list[Path] | None,
         typer.Option(
-            help="The receipt of its parent, its child, another call of its session, or a run "
-            "that wrote its input."
+            help="Also check the link to this receipt: the run's parent or child, another call "
+            "of its session, or a run that wrote its input."
         ),
     ] = None,
-    image: Annotated[Path | None, typer.Option(help="Tie it to this image's folder.")] = None,
+    image: Annotated[
+        Path | None, typer.Option(help="Also check that the run used the image in this folder.")
+    ] = None,
     collateral: Annotated[
-        Path | None, typer.Option(help="Today's. It ends with 3 if the machine now falls short.")
+        Path | None,
+        typer.Option(
+            help="Current collateral. Exit with 3 if the machine would no longer be accepted."
+        ),
     ] = None,
     checkpoints: evidence.Checkpoints = None,
-    log: Annotated[Path | None, typer.Option(help="From `log export` or `log watch`.")] = None,
+    log: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also check against this copy of the log, from `log export` or `log watch`."
+        ),
+    ] = None,
     require_hardware: Annotated[
-        bool, typer.Option("--require-hardware", help="Refuse a simulation.")
+        bool, typer.Option("--require-hardware", help="Fail if the evidence is simulated.")
     ] = False,
     require_sealed: Annotated[
         bool,
-        typer.Option("--require-sealed", help="Refuse unless a sealed broker's stewards cosigned."),
+        typer.Option(
+            "--require-sealed",
+            help="Fail unless the broker is sealed and its stewards cosigned the log.",
+        ),
     ] = False,
 ) -> None:
-    """Decide a release again from its receipt, with no broker and no network.
+    """Verify a receipt or an audit bundle offline, and check its policy decisions again.
 
     Examples:
         strongroom verify receipt.json --trust trust.json

@@ -37,30 +37,48 @@ def add(
     from_command: Annotated[
         str | None,
         typer.Option(
-            metavar="COMMAND", help="Take its output, in place of a source. bash runs it."
+            metavar="COMMAND",
+            help="Run this command in bash and upload its output, instead of SOURCE.",
         ),
     ] = None,
     file_name: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Its path in the dataset. A folder's ends with /."),
+        typer.Option(
+            metavar="PATH", help="The path to use inside the dataset. End a folder's path with /."
+        ),
     ] = None,
     append: Annotated[
-        bool, typer.Option("--append", help="Keep the latest version, and upload only what is new.")
+        bool,
+        typer.Option(
+            "--append", help="Keep the files of the latest version, and upload only what is new."
+        ),
     ] = False,
     replace: Annotated[
         Repeated,
-        typer.Option(metavar="PATH", help="With --append: restate this file, folder or START*."),
+        typer.Option(
+            metavar="PATH",
+            help="With --append: replace this file, this folder, or every path that matches "
+            "PREFIX*.",
+        ),
     ] = None,
     key_type: Annotated[
-        KeyType | None, typer.Option(help="For a new dataset. [default: hybrid, post-quantum]")
+        KeyType | None,
+        typer.Option(
+            help="The type of a new dataset's key. [default: hybrid, which is post-quantum]"
+        ),
     ] = None,
     recovery: Annotated[
         list[str] | None,
-        typer.Option(metavar="AGE_KEY|@FILE", help="Also seal to this recipient of your own."),
+        typer.Option(
+            metavar="AGE_KEY|@FILE",
+            help="Also encrypt to this age key of your own, for `dataset recover`.",
+        ),
     ] = None,
     retry: Annotated[
         float,
-        typer.Option(min=0, metavar="SECONDS", help="How long a large upload waits out a failure."),
+        typer.Option(
+            min=0, metavar="SECONDS", help="How long a large upload keeps retrying after a failure."
+        ),
     ] = 60,
     pseudonymise: Annotated[
         Repeated,
@@ -73,7 +91,9 @@ def add(
     ] = None,
     key_file: KeyFile = None,
 ) -> None:
-    """Seal files on this machine, and upload them as a new version. If cut, run it again.
+    """Encrypt files on this machine, and upload them as a new version.
+
+    If the upload is interrupted, run the same command again.
 
     Examples:
         strongroom dataset add ledger ledger.csv
@@ -127,7 +147,9 @@ def add(
 
 @command(PROFILE, JSON)
 def list_(
-    destroyed: Annotated[bool, typer.Option("--destroyed", help="List those instead.")] = False,
+    destroyed: Annotated[
+        bool, typer.Option("--destroyed", help="List destroyed datasets instead.")
+    ] = False,
 ) -> None:
     """List datasets.
 
@@ -146,7 +168,7 @@ def list_(
 
 @command(PROFILE, JSON)
 def show(name: DatasetName) -> None:
-    """Show a dataset and its versions. With --json, also its age recipient.
+    """Show a dataset and its versions. --json also gives its age recipient.
 
     Examples:
         strongroom dataset show ledger
@@ -170,7 +192,7 @@ def show(name: DatasetName) -> None:
 
 @command(PROFILE, JSON)
 def files(version: pipelines.Version) -> None:
-    """List the uploaded files of a version, by default the latest, or of a proposal.
+    """List the uploaded files of a version or a proposal. The default is the latest version.
 
     Examples:
         strongroom dataset files ledger
@@ -192,7 +214,7 @@ def files(version: pipelines.Version) -> None:
 
 @command(PROFILE, JSON)
 def grants(name: DatasetName) -> None:
-    """List what `grant` has permitted on a dataset. `policy show` has the whole policy.
+    """List a dataset's grants. `policy show` prints its whole policy.
 
     Examples:
         strongroom dataset grants ledger

@@ -21,14 +21,19 @@ def owners(
     name: DatasetName,
     add: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME@FINGERPRINT", help="As their `identity fingerprint` gave it."),
+        typer.Option(
+            metavar="NAME@FINGERPRINT",
+            help="An owner to add, as printed by that person's `identity fingerprint`.",
+        ),
     ] = None,
-    remove: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Or an id.")] = None,
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An owner to remove, by name or id.")
+    ] = None,
     quorum: Annotated[
         int | None, typer.Option(min=1, max=INT32, help="How many owners must sign a change.")
     ] = None,
 ) -> None:
-    """Show a dataset's owners and quorum, or propose and sign a change of them.
+    """Show a dataset's owners and quorum, or propose and sign a change to them.
 
     Examples:
         strongroom dataset owners ledger
@@ -38,8 +43,13 @@ def owners(
     for owner in listed(add):
         who, _, certificate = owner.partition("@")
         if not certificate:
-            message = f"{quoted(who)} needs a fingerprint, as an admin can give a name to anyone."
-            hint = "Ask them for what `strongroom identity fingerprint` prints, and add that."
+            message = (
+                f"{quoted(who)} needs a fingerprint, because an admin can give any name to anyone."
+            )
+            hint = (
+                "Ask that person to run `strongroom identity fingerprint`, and pass its output "
+                "to --add."
+            )
             raise wrong_usage(message, hint)
         request.add[who] = certificate
     with connect() as broker:
@@ -55,7 +65,7 @@ def owners(
 
 @command(PROFILE, JSON)
 def adopt(name: DatasetName, yes: Yes = False, identities: Identities = None) -> None:
-    """Read the policy of a dataset that others made you an owner of, so that you can add to it.
+    """Accept the policy of a dataset that you were made an owner of, so that you can add data.
 
     Examples:
         strongroom dataset adopt ledger --as bob
@@ -66,11 +76,14 @@ def adopt(name: DatasetName, yes: Yes = False, identities: Identities = None) ->
         policy = broker.policies.GetPolicy(GetPolicyRequest(dataset=name)).policy
         found = broker.review.GetOwners(pb.GetOwnersRequest(dataset=name))
         who = ", ".join(f"{owner.name} ({owner.id})" for owner in found.owners)
-        lines = [f"What you add to '{name}' can be granted by any {found.quorum} of: {who}."]
+        lines = [
+            f"Access to the data that you add to '{name}' can be granted by any {found.quorum} "
+            f"of: {who}."
+        ]
         lines += ["Its policy is:", *margin(policy.cedar or "(permits nothing)")]
         if not yes:
             output.notices(lines)
-            consent.require("All of that would apply to your data.", "yes")
+            consent.require("This policy would apply to your data.", "yes")
         if _sealed.is_sealed(broker):
             _sealed.rebuild_for(broker, "", policy.cedar, terminal())
         asked = pb.AdoptDatasetRequest(

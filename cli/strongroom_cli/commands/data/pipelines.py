@@ -20,7 +20,7 @@ Version = Annotated[str, typer.Argument(metavar="DATASET[@VERSION]", autocomplet
 
 @command(PROFILE, JSON)
 def create(name: str) -> None:
-    """Make an empty dataset, for runs to write to.
+    """Create an empty dataset that runs can write to.
 
     Examples:
         strongroom dataset create flagged
@@ -37,10 +37,14 @@ def get(
     path: Annotated[Path, typer.Argument(help="A new file or folder.")],
     disclosure: Annotated[
         Path | None,
-        typer.Option(dir_okay=False, help="Save what ties it to the run that wrote it."),
+        typer.Option(
+            dir_okay=False, help="Save the proof that links the files to the run that wrote them."
+        ),
     ] = None,
 ) -> None:
-    """Download a version in the clear, if every policy behind it permits.
+    """Download a version, decrypted.
+
+    Its policy must permit this, and so must the policy of every dataset that it was made from.
 
     Examples:
         strongroom dataset get flagged flagged.csv
@@ -55,7 +59,9 @@ def get(
     if disclosure and header.disclosure:
         write_private(disclosure, header.disclosure)
     elif disclosure:
-        output.notice(f"Nothing was saved in {disclosure}: the broker has no run to tie this to.")
+        output.notice(
+            f"Nothing was saved in {disclosure}: the broker has no run to link this version to."
+        )
     fields = output.plain(header) | {"path": str(path)}
     del fields["disclosure"]
     written = f", which {header.run_id} wrote," * bool(header.run_id)
@@ -75,7 +81,10 @@ def lineage(version: Version) -> None:
     said = {"bound by": list(found.bound_by), "binds": list(found.descendants)}
     output.answer(output.plain(found), "\n".join([*_tree(found), "", output.details(said)]))
     if found.cut_short:
-        output.notice("There is more: ask for the lineage of a version at the edge.")
+        output.notice(
+            "The lineage is longer than shown. To see more, run this command on a version at the "
+            "end of a branch."
+        )
 
 
 def _tree(found: pb.GetLineageResponse) -> Iterator[str]:

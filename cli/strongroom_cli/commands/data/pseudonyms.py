@@ -19,7 +19,8 @@ KeyFile = Annotated[
         metavar="FILE",
         exists=True,
         dir_okay=False,
-        help="The key of the tokens. [default: the dataset's own, kept on this machine]",
+        help="The key that tokens are made with. [default: the dataset's key, kept on this "
+        "machine]",
     ),
 ]
 
@@ -27,11 +28,13 @@ KeyFile = Annotated[
 @command(PROFILE, JSON)
 def pseudonym(
     name: DatasetName,
-    column: Annotated[str, typer.Argument(help="A column that is pseudonymised, or a kind.")],
+    column: Annotated[
+        str, typer.Argument(help="The name of a pseudonymised column, or a kind of token.")
+    ],
     value: str,
     key_file: KeyFile = None,
 ) -> None:
-    """Print the token that a value has, to use in a task. The value stays on this machine.
+    """Print the token for a value, to use in a task. The value does not leave this machine.
 
     Examples:
         strongroom dataset pseudonym ledger name 'Ann Lee'
@@ -44,7 +47,7 @@ def pseudonym(
         message = f"'{name}' has no pseudonymised column or kind {quoted(column)}."
         raise wrong_usage(message, f"Use one of {', '.join(sorted(kinds))}.")
     if (tidied := tokens.tidy([value]))[0] in ("", *tokens.MISSING):
-        raise wrong_usage("An empty value has no token, nor has a mark for one, such as NULL.")
+        raise wrong_usage("An empty value, or a placeholder such as NULL, has no token.")
     token = f"{kind}_{tokens.bodies_of(key, kind, tidied)[0]}"
     output.answer({"token": token, "kind": kind}, token)
 
@@ -53,7 +56,7 @@ def pseudonym(
 def pseudonym_key(
     name: DatasetName, file: Annotated[Path, typer.Argument(dir_okay=False, help="A new file.")]
 ) -> None:
-    """Copy the key of a dataset's tokens: for a backup, another owner, or a dataset to join.
+    """Save a dataset's pseudonym key, for a backup, another owner, or a dataset to join with.
 
     Examples:
         strongroom dataset pseudonym-key ledger ledger.key
@@ -62,7 +65,10 @@ def pseudonym_key(
         message = f"{file} exists, and nothing is overwritten."
         raise StrongroomError(Code.ALREADY_EXISTS, message, "Name a new file.")
     (key := keys.of_dataset(_get(name), None)).write(file)
-    text = f"Saved the key {key.id} in {file}. Whoever has it can test guesses at the values."
+    text = (
+        f"Saved the key {key.id} in {file}. Keep it secret: anyone who has it can check guesses "
+        "of the real values."
+    )
     output.answer({"key_id": key.id, "file": str(file)}, text)
 
 

@@ -22,7 +22,7 @@ from strongroom_proto.v1.dataset_pb2 import GetDatasetRequest
 _LONGEST_NAME = 255
 
 KeepDerived = Annotated[
-    bool, typer.Option("--keep-derived", help="Let versions that runs made from it outlive it.")
+    bool, typer.Option("--keep-derived", help="Keep the versions that runs made from this dataset.")
 ]
 
 
@@ -30,22 +30,28 @@ KeepDerived = Annotated[
 def retain(
     name: DatasetName,
     keep_until: Annotated[
-        str, typer.Option(metavar="TIME", help="Nobody can destroy it sooner. Only moves later.")
+        str,
+        typer.Option(
+            metavar="TIME",
+            help="Nobody can destroy the dataset before this time. The time can only be moved "
+            "later.",
+        ),
     ] = "",
     destroy_after: Annotated[
-        str, typer.Option(metavar="TIME|never", help="The broker destroys it then.")
+        str,
+        typer.Option(metavar="TIME|never", help="The broker destroys the dataset at this time."),
     ] = "",
     keep_derived: KeepDerived = False,
     yes: Yes = False,
 ) -> None:
-    """Set how long a dataset must, and may, be kept. A TIME is like 90d or 2033-01-31.
+    """Set a dataset's retention period. A TIME is written like 90d or 2033-01-31.
 
     Examples:
         strongroom dataset retain ledger --keep-until 2033-01-31 --destroy-after 2034-01-31
         strongroom dataset retain ledger --destroy-after never
     """
     if not keep_until and not destroy_after:
-        raise wrong_usage("Say which date to set.", "Use --keep-until or --destroy-after.")
+        raise wrong_usage("No date was given.", "Use --keep-until or --destroy-after.")
     request = pb.SetRetentionRequest(dataset=name, keep_derived=keep_derived)
     if destroy_after == "never":
         request.never_destroy = True
@@ -71,12 +77,15 @@ def retain(
 
 
 def fate_of_derived(keep_derived: bool) -> str:
-    return f"Versions that runs made from it {'outlive it' if keep_derived else 'go with it'}."
+    return (
+        "Versions that runs made from it "
+        f"{'are kept' if keep_derived else 'are destroyed with it'}."
+    )
 
 
 @command(PROFILE, JSON)
 def destroy(name: DatasetName, keep_derived: KeepDerived = False, yes: Yes = False) -> None:
-    """Erase a dataset's key, its files, and all that runs made from it, for good.
+    """Permanently erase a dataset's key, its files, and everything that runs made from it.
 
     Examples:
         strongroom dataset destroy ledger
@@ -88,7 +97,7 @@ def destroy(name: DatasetName, keep_derived: KeepDerived = False, yes: Yes = Fal
             plan = broker.lifecycle.DestroyDataset(
                 pb.DestroyDatasetRequest(dataset=name, keep_derived=keep_derived, dry_run=True)
             )
-            warning = f"This erases every version of '{name}' for good, and {_runs(plan)}."
+            warning = f"This permanently erases every version of '{name}', and {_runs(plan)}."
             lines = [warning, *_reach(plan)]
             if plan.derived_count and not keep_derived:
                 lines.append("To keep the versions that were made from it, give --keep-derived.")
@@ -101,8 +110,8 @@ def destroy(name: DatasetName, keep_derived: KeepDerived = False, yes: Yes = Fal
     lines = [f"Destroyed '{name}', and {_runs(done)}. Its record is now '{done.name}'."]
     if not done.erased:
         output.notice(
-            "Some bytes are still in the broker's files. It keeps trying, says why in its output, "
-            "and logs dataset.erased when they are gone."
+            "Some of the data is still in the broker's files. The broker keeps trying to erase "
+            "it, prints the reason in its own output, and logs dataset.erased when it succeeds."
         )
     output.answer(output.plain(done), "\n".join(lines + _reach(done)))
 
@@ -111,14 +120,21 @@ def destroy(name: DatasetName, keep_derived: KeepDerived = False, yes: Yes = Fal
 def withdraw(
     version: Annotated[str, typer.Argument(metavar="DATASET@VERSION")],
     with_appends: Annotated[
-        bool, typer.Option("--with-appends", help="Also later appends that hold its files.")
+        bool,
+        typer.Option(
+            "--with-appends", help="Also withdraw later appends that include this version's files."
+        ),
     ] = False,
     keep_derived: Annotated[
-        bool, typer.Option("--keep-derived", help="Leave usable what runs made from it.")
+        bool,
+        typer.Option(
+            "--keep-derived",
+            help="Keep the results and versions that runs made from this version usable.",
+        ),
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Close one bad version for good, and what runs made from it. Nothing is erased.
+    """Permanently block one bad version, and what runs made from it. Nothing is erased.
 
     Examples:
         strongroom dataset withdraw ledger@3
@@ -130,7 +146,7 @@ def withdraw(
     with connect() as broker:
         if not yes:
             plan = broker.lifecycle.WithdrawDatasetVersion(request)
-            consent.require(f"This closes for good {_withdrawn(request, plan)}", version)
+            consent.require(f"This permanently blocks {_withdrawn(request, plan)}", version)
         request.dry_run = False
         if (done := broker.lifecycle.WithdrawDatasetVersion(request)).proposal:
             proposing.sign_own(broker, done.proposal)
@@ -140,10 +156,12 @@ def withdraw(
 
 @command(PROFILE, JSON)
 def recover(
-    name: Annotated[str, typer.Argument(help="NAME or NAME@VERSION.")],
-    folder: Annotated[Path, typer.Argument(help="A new folder, for VERSION/PATH.age.")],
+    name: Annotated[str, typer.Argument(help="The dataset: NAME or NAME@VERSION.")],
+    folder: Annotated[
+        Path, typer.Argument(help="A new folder. Each file is saved in it as VERSION/PATH.age.")
+    ],
 ) -> None:
-    """Download the age files that you sealed with --recovery.
+    """Download the encrypted files that you uploaded with --recovery.
 
     Examples:
         strongroom dataset recover ledger sealed/
@@ -176,15 +194,19 @@ def recover(
                 withheld.setdefault(part.path, []).append(part.version)
         draft.rename(folder)
     output.notices(
-        f"Not yours to recover: {path}, as added in version {', '.join(map(str, versions))}."
+        f"You cannot recover {path}, as added in version {', '.join(map(str, versions))}."
         for path, versions in withheld.items()
     )
     lines = [f"Saved in {folder}. Open each file with: age -d -i KEYFILE FILE"]
     for path, parts in saved.items():
         if path in withheld:
-            lines.append(f"{path} is NOT WHOLE. These are its only parts here: {' '.join(parts)}")
+            lines.append(
+                f"{path} is INCOMPLETE. Only these parts were recovered: {' '.join(parts)}"
+            )
         elif len(parts) > 1:
-            lines.append(f"{path} is these, joined: {' '.join(parts)}")
+            lines.append(
+                f"To get {path}, decrypt these parts and join them in order: {' '.join(parts)}"
+            )
     output.answer({"files": saved, "withheld": withheld}, "\n".join(lines))
     raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
 
@@ -194,14 +216,17 @@ def _withdrawn(
 ) -> str:
     name = request.dataset.partition("@")[0]
     appends = f", and the appends up to {name}@{outcome.last}" * (outcome.last > outcome.first)
-    fate = "stay usable" if request.keep_derived else "are closed too, unless --keep-derived"
+    fate = (
+        "stay usable" if request.keep_derived else "are blocked too, unless you give --keep-derived"
+    )
     lines = [
         f"{name}@{outcome.first}{appends}.",
         f"From now on '{name}' means {name}@{outcome.latest}."
         if outcome.latest
         else f"'{name}' is left with no version.",
         f"The results and versions that runs made from it {fate}.",
-        *[f"Unfinished runs that end: {len(outcome.stopped_runs)}."] * bool(outcome.stopped_runs),
+        *[f"Unfinished runs that are stopped: {len(outcome.stopped_runs)}."]
+        * bool(outcome.stopped_runs),
         "Nothing is erased: only `dataset destroy` does that.",
     ]
     return "\n".join(lines)
@@ -222,13 +247,14 @@ def _reach(outcome: pb.DestroyDatasetResponse) -> list[str]:
     if unlisted := outcome.derived_count - sum(map(len, lists.values())):
         lines.append(f"Made from it, and not listed: {output.counted(unlisted, 'more version')}.")
     if outcome.stopped_runs:
-        lines.append(f"Unfinished runs that end: {len(outcome.stopped_runs)}.")
+        lines.append(f"Unfinished runs that are stopped: {len(outcome.stopped_runs)}.")
     if outcome.retained_runs:
         lines.append(f"Runs that keep their content until retention ends: {outcome.retained_runs}.")
     if outcome.retained_by:
-        lines.append(f"The retention is that of {', '.join(outcome.retained_by)}.")
+        lines.append(f"The retention period is set by {', '.join(outcome.retained_by)}.")
     if outcome.backups:
         lines.append(
-            f"Backups that may hold it and its key, until they are deleted: {outcome.backups}."
+            "Backups that may still contain the dataset and its key, until you delete them: "
+            f"{outcome.backups}."
         )
     return lines

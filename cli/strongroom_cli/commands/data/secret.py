@@ -22,16 +22,27 @@ from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 @command(PROFILE, JSON)
 def add(
     name: str,
-    replace: Annotated[bool, typer.Option("--replace", help="Keeping its grants.")] = False,
-    exact: Annotated[bool, typer.Option("--exact", help="Keep even one line's ending.")] = False,
+    replace: Annotated[
+        bool,
+        typer.Option(
+            "--replace", help="Replace the value of an existing secret, and keep its grants."
+        ),
+    ] = False,
+    exact: Annotated[
+        bool,
+        typer.Option("--exact", help="Store the input exactly, without removing a final newline."),
+    ] = False,
     vault: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH#FIELD", help="Refer to your folder in Vault, and read no stdin."
+            metavar="PATH#FIELD",
+            help="Store a reference to this field in your Vault folder, instead of reading stdin.",
         ),
     ] = None,
 ) -> None:
-    """Add a secret from stdin. One line of text loses its ending; all else is kept as it is.
+    """Add a secret from stdin.
+
+    If the input is one line of text, the final newline is removed. Other input is stored exactly.
 
     Examples:
         strongroom secret add openai-key < key.txt
@@ -42,7 +53,9 @@ def add(
     if vault is None:
         request.value = _given() if exact else _line(_given())
     elif exact or "#" not in vault:
-        message = "--vault takes PATH#FIELD, like payments#api_key, and does not go with --exact."
+        message = (
+            "--vault takes PATH#FIELD, like payments#api_key, and cannot be used with --exact."
+        )
         raise wrong_usage(message)
     else:
         request.vault.path, _, request.vault.field = vault.partition("#")
@@ -86,7 +99,7 @@ def show(name: str) -> None:
 
 @command(PROFILE, JSON)
 def remove(name: str) -> None:
-    """Erase a secret, and with it the force of its grants.
+    """Erase a secret. Its grants stop working.
 
     Examples:
         strongroom secret remove openai-key

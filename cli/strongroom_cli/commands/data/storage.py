@@ -12,7 +12,10 @@ _KINDS = "dataset_bytes", "output_bytes", "agent_bytes", "unfinished_bytes"
 
 @command(PROFILE, JSON)
 def usage(
-    identity: Annotated[str, typer.Argument(help="Another's, for an admin or an auditor.")] = "",
+    identity: Annotated[
+        str,
+        typer.Argument(help="Show another identity's usage. This needs the admin or auditor role."),
+    ] = "",
 ) -> None:
     """Show what counts against an identity's storage quota.
 
@@ -38,7 +41,7 @@ def usage(
 
 @command(PROFILE, JSON)
 def abandon(dataset: str) -> None:
-    """Delete your unfinished upload to a dataset. Its versions stay.
+    """Delete your unfinished upload to a dataset. Finished versions are kept.
 
     Examples:
         strongroom storage abandon ledger

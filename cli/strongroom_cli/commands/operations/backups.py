@@ -25,13 +25,13 @@ from strongroom_proto.v1 import lifecycle_pb2 as pb
 def backup(
     file: Annotated[Path, typer.Argument(dir_okay=False, help="A new file, or - for stdout.")],
 ) -> None:
-    """Save the whole of a running broker, sealed to its backup recipients.
+    """Back up a running broker. The backup is encrypted to the broker's backup recipients.
 
     Examples:
         strongroom backup backup.age
     """
     if (piped := str(file) == "-") and (output.as_json or sys.stdout.isatty()):
-        message = "A backup on stdout needs a pipe, and leaves no room for --json."
+        message = "A backup to stdout must be piped or redirected, and cannot be used with --json."
         raise wrong_usage(message, "Name a file.")
     if not piped and file.is_file():
         raise StrongroomError(Code.ALREADY_EXISTS, f"{file} already exists.")
@@ -46,7 +46,8 @@ def backup(
     made = reply.summary
     text = f"Saved {format_size(size)}, with the fingerprint {made.fingerprint}."
     output.notices(
-        f"Damaged or missing at the broker, and so here: {name}" for name in made.damaged
+        f"Damaged or missing on the broker, and therefore in this backup: {name}"
+        for name in made.damaged
     )
     if piped:
         output.notice(text)
@@ -60,19 +61,45 @@ def restore(
     file: Annotated[Path, typer.Argument(dir_okay=False, help="A backup, or - for stdin.")],
     identity: Annotated[
         Path | None,
-        typer.Option(metavar="KEYFILE", help="A recovery identity. Without it, FILE is a tar."),
+        typer.Option(
+            metavar="KEYFILE",
+            help="The private age key of a backup recipient. Without it, FILE must be already "
+            "decrypted.",
+        ),
     ] = None,
     trust: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The broker's, from `trust export`.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="The broker's trust file, from `trust export`, to check that the backup is "
+            "genuine.",
+        ),
     ] = None,
-    fingerprint: Annotated[str, typer.Option(help="Or what `backup` printed.")] = "",
+    fingerprint: Annotated[
+        str, typer.Option(help="The fingerprint that `backup` printed, instead of --trust.")
+    ] = "",
     revoke: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Identities revoked since.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...",
+            help="Identities that were revoked after the backup. They are revoked again.",
+        ),
     ] = None,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="[default: as it was]")] = "",
-    host: Annotated[list[str] | None, typer.Option(help="As for `init`.")] = None,
+    listen: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The address to serve on. [default: the address in the backup]",
+        ),
+    ] = "",
+    host: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A host name that other machines use to reach this one. May be repeated."
+        ),
+    ] = None,
 ) -> None:
-    """Make a broker from a backup. It prints the code with which an admin unlocks it.
+    """Create a broker from a backup, and print the code that an admin needs to unlock it.
 
     Examples:
         strongroom restore backup.age --identity recovery.key --trust trust.json
@@ -84,7 +111,8 @@ def restore(
     fingerprint = fingerprint.strip().lower()
     if not re.fullmatch("" if trust else "[0-9a-f]{64}", fingerprint):
         raise wrong_usage(
-            "Anyone can seal a file to a recovery recipient, so say how to know the broker's own.",
+            "The backup must be authenticated, because anyone can encrypt a file to a recovery "
+            "recipient.",
             "Give either --trust FILE, or the whole --fingerprint that `backup` printed.",
         )
     pin = evidence.read_trust(trust) if trust else fingerprint
@@ -105,7 +133,7 @@ def restore(
         f"Restored the broker in {folder} as it was at {when}. Later changes are lost.",
         "Next: strongroom serve",
         _unlocking(done.code),
-        "After that admin, each owner: strongroom reconfirm",
+        "After the admin has done that, each owner runs: strongroom reconfirm",
         "For a profile on this machine: strongroom identity recover NAME",
     ]
     document = {
@@ -126,17 +154,27 @@ def restore(
 @command(PROFILE, JSON)
 def reconfirm(
     digests: Annotated[
-        list[str] | None, typer.Argument(metavar="DIGEST", help="Of what you have read.")
+        list[str] | None,
+        typer.Argument(
+            metavar="DIGEST",
+            help="The digest that this command showed for a policy that you have read.",
+        ),
     ] = None,
     code: Annotated[
-        str, typer.Option(help="What `restore` printed, or - for stdin. One admin gives it first.")
+        str,
+        typer.Option(
+            help="The code that `restore` printed, or - for stdin. One admin must give it before "
+            "anyone can reconfirm."
+        ),
     ] = "",
     new_code: Annotated[
         bool,
-        typer.Option("--new-code", help="Replace a lost code. Only on the broker's own machine."),
+        typer.Option(
+            "--new-code", help="Replace a lost code. Run this on the broker's own machine."
+        ),
     ] = False,
 ) -> None:
-    """After a restore, see what is in force over all that is yours, and confirm it.
+    """After a restore, review the policies of everything that you own, and confirm them.
 
     Examples:
         strongroom reconfirm --code 7c1e0b9a52d84f36a0c47be19d2f6e83
@@ -145,7 +183,9 @@ def reconfirm(
     """
     if new_code:
         if digests or code:
-            raise wrong_usage("--new-code only prints a code.", "Give it alone.")
+            raise wrong_usage(
+                "--new-code only prints a code.", "Use --new-code without --code or a digest."
+            )
         code = _replace_code()
         output.answer({"code": code}, _unlocking(code))
         return
@@ -154,7 +194,7 @@ def reconfirm(
             _holds.unlock(broker, sys.stdin.readline() if code == "-" else code)
         holds = _holds.waiting(broker)
         if not digests and not (holds and consent.can_ask()):
-            text = "\n\n".join(map(_shown, holds)) or "Nothing of yours waits to be reconfirmed."
+            text = "\n\n".join(map(_shown, holds)) or "You have nothing to reconfirm."
             output.answer({"holds": [*map(output.plain, holds)]}, text)
             return
         matches = (_holds.matching(holds, digest) for digest in digests or ())
@@ -185,8 +225,8 @@ def _agreed(hold: pb.Hold) -> bool:
 
 def _unlocking(code: str) -> str:
     return (
-        "Give this only to someone whom you know to be an admin still: "
-        f"strongroom reconfirm --code {code}"
+        "Give this command only to someone who you know is still an admin: strongroom reconfirm "
+        f"--code {code}"
     )
 
 
@@ -198,7 +238,7 @@ def _shown(hold: pb.Hold) -> str:
     lines.append(f"Waits for {', '.join(hold.awaiting)}.")
     if not hold.confirmed:
         lines.append(
-            "Revoke or destroy again whatever was revoked or destroyed since. If all is right: "
-            f"strongroom reconfirm {hold.digest[: _holds.SHORT]}"
+            "If anything was revoked or destroyed after the backup, do that again. When all is "
+            f"correct: strongroom reconfirm {hold.digest[: _holds.SHORT]}"
         )
     return "\n".join(lines)

@@ -26,13 +26,19 @@ _MOST_NAMES = 10
 def init(
     simulation: Annotated[
         bool,
-        typer.Option("--simulation", help="Trust a simulated root, for good, and not Intel's."),
+        typer.Option(
+            "--simulation",
+            help="Trust a simulated root instead of Intel's. This cannot be changed later.",
+        ),
     ] = False,
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where it will serve.")
+        str, typer.Option(metavar="HOST:PORT", help="The address that the broker will serve on.")
     ] = "127.0.0.1:7443",
     host: Annotated[
-        list[str] | None, typer.Option(help="A name by which other machines reach this one.")
+        list[str] | None,
+        typer.Option(
+            help="A host name that other machines use to reach this one. May be repeated."
+        ),
     ] = None,
     profile: Annotated[
         str, typer.Option("--as", metavar="NAME", help="The first identity's name.")
@@ -41,22 +47,31 @@ def init(
     custody: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="TOML with a [custody] table: where the master key goes."
+            metavar="FILE",
+            help="A TOML file whose [custody] table says where to keep the master key.",
         ),
     ] = None,
     stewards: Annotated[
-        str, typer.Option(metavar="KEY,KEY", help="Seal it, for good, under these stewards.")
+        str,
+        typer.Option(
+            metavar="KEY,KEY",
+            help="Create a sealed broker with these stewards' keys. This cannot be changed later.",
+        ),
     ] = "",
     threshold: Annotated[
-        int | None, typer.Option(metavar="M", help="How many of them must answer. [default: all]")
+        int | None,
+        typer.Option(metavar="M", help="How many of the stewards must answer. [default: all]"),
     ] = None,
     destination_ca: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="With --stewards: the CAs that destinations may have."),
+        typer.Option(
+            metavar="FILE",
+            help="With --stewards: a file of the private CAs that destinations may use.",
+        ),
     ] = None,
     jail: machine.BestJail = None,
 ) -> None:
-    """Make a broker, and a first profile with every human role.
+    """Create a broker, and a first profile that has every role except worker.
 
     Examples:
         strongroom init --simulation
@@ -71,7 +86,10 @@ def init(
     from strongroom_host.image.capture import capture_base
 
     if not (found := machine.chosen_gramine(gramine)) and not simulation:
-        output.notice("Without Gramine this broker has no base that it can use: see `base make`.")
+        output.notice(
+            "Gramine is not installed, so this broker has no base that it can use. Install "
+            "Gramine, then see `strongroom base make`."
+        )
     folder, profiles = machine.broker_folder(), Profiles()
     if not folder.exists():
         profiles.reserve(profile)
@@ -83,7 +101,11 @@ def init(
 
     options: dict[str, Any] = {"listen": listen, "hosts": host or [], "simulation": simulation}
     if stewards and custody:
-        raise wrong_usage("A sealed broker's custody is its stewards.", "Leave out --custody.")
+        raise wrong_usage(
+            "--custody cannot be used with --stewards: a sealed broker's stewards protect its "
+            "master key.",
+            "Leave out --custody.",
+        )
     if destination_ca and not stewards:
         raise wrong_usage("--destination-ca is for a sealed broker.", "Give --stewards too.")
     if destination_ca:
@@ -92,7 +114,7 @@ def init(
         sealing.init(make_base, stewards, threshold, jail, profile, options)
         return
     if threshold is not None:
-        raise wrong_usage("--threshold counts stewards.", "Give --stewards too.")
+        raise wrong_usage("--threshold is for a sealed broker.", "Give --stewards too.")
     if custody:
         options["custody"] = read_custody(read_bytes(custody), str(custody))
     with progress.bar("Making keys and a base"):
@@ -124,14 +146,16 @@ def serve(
         typer.Option(
             envvar="STRONGROOM_ADVERTISE",
             metavar="HOST:PORT",
-            help="In a cluster, where other brokers reach this one. [default: `listen`]",
+            help="In a cluster: the address at which other brokers reach this one. [default: "
+            "`listen` in broker.toml]",
         ),
     ] = "",
     http: Annotated[
         str | None,
         typer.Option(
             metavar="HOST:PORT",
-            help="Also answer in HTTP and JSON there, over the same mTLS. [default: `http`]",
+            help="Also serve the API as HTTP and JSON at this address, with the same mutual TLS. "
+            "[default: `http` in broker.toml]",
         ),
     ] = None,
     monitor: machine.Monitor = "",
@@ -177,7 +201,7 @@ def status(
         float, typer.Option(min=0, metavar="SECONDS", help="Keep trying for this long.")
     ] = 0,
 ) -> None:
-    """Succeed if the broker and a worker are ready.
+    """Check that the broker and a worker are ready. The exit code is 0 if they are.
 
     Examples:
         strongroom status --wait 30
@@ -206,8 +230,10 @@ def status(
             f"{output.counted(worker.sessions, 'session')}, "
             f"{format_size(worker.reserved_bytes)} of {format_size(worker.memory_bytes)} reserved."
         )
-        lines += ["  It is draining."] * worker.draining
-        lines += ["  It is benched for failing."] * worker.benched
+        lines += ["  It is draining: it finishes its runs and takes no new ones."] * worker.draining
+        lines += [
+            "  It is benched: other workers are preferred, because it kept failing."
+        ] * worker.benched
         lines += [f"  Weaker here: {weakness}." for weakness in worker.weaknesses]
     for base in found.stale_bases:
         agents = ", ".join(base.agents[:_MOST_NAMES])
@@ -228,22 +254,22 @@ def _ready() -> tuple[str, GetStatusResponse]:
         raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
     if all(worker.draining for worker in found.workers):
         message = "The broker is up, but has no worker."
-        raise StrongroomError(Code.NO_WORKER, message, "See `serve`'s output.")
+        raise StrongroomError(Code.NO_WORKER, message, "See the output of `strongroom serve`.")
     if found.unready:
         message = f"The broker is up, but not ready. {' '.join(found.unready)}"
-        raise StrongroomError(Code.BUSY, message, "See `serve`'s output.")
+        raise StrongroomError(Code.BUSY, message, "See the output of `strongroom serve`.")
     return broker.credentials.address, found
 
 
 @command(JSON)
 def upgrade(jail: machine.BestJail = None) -> None:
-    """Bring a cluster's database up to this release. Stop every broker first, and run this once.
+    """Upgrade a cluster's database, or a sealed broker, to this release.
 
-    It trusts the tables as they are, so run it only when you upgrade. A broker with a database of
-    its own does this itself, when it first starts.
+    For a cluster, stop every broker first, and run this once. It trusts the tables as they are, so
+    run it only when you upgrade. A broker with an embedded database upgrades itself when it starts.
 
-    For a sealed broker, which can go on serving, it builds a release from this installation and
-    broker.toml. The next start launches that, once the stewards have approved it.
+    A sealed broker can keep serving. This builds its next release from this installation and
+    broker.toml. After the stewards approve that release, the next start launches it.
 
     Examples:
         strongroom upgrade

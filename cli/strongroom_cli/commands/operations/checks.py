@@ -21,7 +21,8 @@ def doctor(
     backend: Backend = None,
     jail: Jail = JailName.BUBBLEWRAP,
     collateral: Annotated[
-        Path | None, typer.Option(help="Intel's, to verify a hardware quote.")
+        Path | None,
+        typer.Option(help="Intel's collateral, which is needed to verify a hardware quote."),
     ] = None,
 ) -> None:
     """Check this machine, then launch an enclave and verify its quote.
@@ -62,13 +63,19 @@ def doctor(
 @command(JSON)
 def redteam(
     jail: Annotated[
-        list[JailName] | None, typer.Option(help="May be repeated. [default: all that work here]")
+        list[JailName] | None,
+        typer.Option(
+            help="The jail to test. May be repeated. [default: all that work on this machine]"
+        ),
     ] = None,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="CASE,...", help="Like files, or files/read.")
+        list[str] | None,
+        typer.Option(
+            metavar="CASE,...", help="Run only these groups or cases, such as files or files/read."
+        ),
     ] = None,
 ) -> None:
-    """Check this machine's cage with harmless misbehaving agents, on a throwaway broker.
+    """Test this machine's isolation with harmless misbehaving agents, on a temporary broker.
 
     Examples:
         strongroom redteam
@@ -88,7 +95,10 @@ def redteam(
         cases = [case for case in CASES if names[case.name].intersection(wanted)]
     else:
         cases = [case for case in CASES if SANDBOX not in names[case.name]]
-        output.notice(f"The sandbox's cases need wheels from an index: see --only {SANDBOX}.")
+        output.notice(
+            "The sandbox cases were skipped, because they download wheels. To run them, give "
+            f"--only {SANDBOX}."
+        )
 
     jails, unavailable = [], {}
     for kind in dict.fromkeys(map(walls.JailKind, jail or JailName)):

@@ -14,10 +14,15 @@ from strongroom_cli.machine import broker_folder, require_linux
 @command(JSON)
 def move(
     stores: Annotated[
-        Path, typer.Argument(metavar="FILE", help="TOML with a [database] and an [s3] table.")
+        Path,
+        typer.Argument(
+            metavar="FILE", help="A TOML file with a [database] table and an [s3] table."
+        ),
     ],
 ) -> None:
-    """Move this machine's broker, which must be stopped, into an empty database and a bucket.
+    """Move this machine's broker into an empty PostgreSQL database and an S3 bucket.
+
+    Stop the broker first.
 
     Examples:
         strongroom cluster move stores.toml
@@ -32,9 +37,9 @@ def move(
         moved = cluster_move.move(folder := broker_folder(), to, output.notice)
     needed = " and ".join(moved.needed)
     text = (
-        f"Moved the broker, with all {moved.log_size} entries of its log.\n"
-        f"Each broker needs {needed} from {folder}, and the files named there.\n"
-        "Once the cluster works, delete broker.db.moved and datasets/ in that folder: destroying "
-        "a dataset will not reach them."
+        f"Moved the broker, with all {moved.log_size} entries of its log.\nEach broker needs "
+        f"{needed} from {folder}, and the files named there.\nOnce the cluster works, delete "
+        "broker.db.moved and datasets/ in that folder. Destroying a dataset does not erase these "
+        "old copies."
     )
     output.answer({"log_size": moved.log_size, "log_root": moved.log_root}, text)

@@ -13,7 +13,7 @@ from strongroom_proto.v1 import custody_pb2 as pb
 
 @command(PROFILE, JSON)
 def status() -> None:
-    """Say where the master key is. Fails if the broker cannot get it.
+    """Show where the master key is kept. Fails if the broker cannot get the key.
 
     Examples:
         strongroom custody status
@@ -25,8 +25,12 @@ def status() -> None:
 
 
 @command(PROFILE, JSON)
-def rotate(wait: Annotated[bool, typer.Option(help="Until the old key is gone.")] = True) -> None:
-    """Replace the master key while the broker serves. The new one goes where broker.toml says.
+def rotate(
+    wait: Annotated[bool, typer.Option(help="Wait until the old key is no longer in use.")] = True,
+) -> None:
+    """Replace the master key while the broker is serving.
+
+    The new key is kept where [custody] in broker.toml says.
 
     Examples:
         strongroom custody rotate
@@ -36,7 +40,7 @@ def rotate(wait: Annotated[bool, typer.Option(help="Until the old key is gone.")
         reply = broker.custody.RotateMasterKey(pb.RotateMasterKeyRequest())
         found, told = reply.custody, time.monotonic()
         if not reply.begun:
-            output.notice("A rotation was under way already, so no other was begun.")
+            output.notice("A rotation was already under way, so a new one was not started.")
         while wait and found.HasField("retiring"):
             if found.rotation_problem:
                 raise StrongroomError(

@@ -22,10 +22,12 @@ def demo(
     jail: BestJail = None,
     sealed: Annotated[
         bool,
-        typer.Option("--sealed", help="See two banks share a broker whose operator they distrust."),
+        typer.Option(
+            "--sealed", help="Show two banks sharing a broker whose operator they do not trust."
+        ),
     ] = False,
 ) -> None:
-    """Seal a ledger, then see an agent refused, granted, changed and refused again.
+    """Seal a ledger, then watch an agent be refused, granted, changed and refused again.
 
     Examples:
         strongroom demo

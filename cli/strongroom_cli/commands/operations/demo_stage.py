@@ -72,7 +72,7 @@ class Stage:
         code, said, _ = self._finish(program, command, subprocess.STDOUT)
         self.show(said, "yellow" if code else None)
         if code != expect:
-            raise self.failure(f"That command should have ended with {expect}, not {code}.")
+            raise self.failure(f"That command should have exited with {expect}, not {code}.")
         return said
 
     def save(self, command: str, file: str) -> None:
@@ -125,7 +125,7 @@ class Stage:
         code, output, notices = self._finish("strongroom", command, subprocess.PIPE)
         if code:
             self.show(output + notices, "yellow")
-            raise self.failure(f"`strongroom {command}` ended with {code}.")
+            raise self.failure(f"`strongroom {command}` exited with {code}.")
         return output
 
     def _finish(self, program: str, command: str, stderr: int) -> tuple[int, str, str]:

@@ -32,19 +32,28 @@ Format = StrEnum("Format", "PEM PKCS12")
 @command(PROFILE, JSON)
 def add(
     name: str,
-    roles: Annotated[list[Role], typer.Option("--role", help="May be repeated.")],
+    roles: Annotated[
+        list[Role], typer.Option("--role", help="A role to give the identity. May be repeated.")
+    ],
     invite: Annotated[
-        bool, typer.Option("--invite", help="Print a token for `login`, and make no profile here.")
+        bool,
+        typer.Option(
+            "--invite",
+            help="Print an invitation token for `login`, instead of saving a profile on this "
+            "machine.",
+        ),
     ] = False,
     reusable: Annotated[
         bool, typer.Option("--reusable", help="Let any number of workers enrol with the token.")
     ] = False,
     expires: Annotated[
         str,
-        typer.Option(metavar="TIME", help="When the token ends. [default: 7d, or 90d if reusable]"),
+        typer.Option(
+            metavar="TIME", help="When the token expires. [default: 7d, or 90d with --reusable]"
+        ),
     ] = "",
 ) -> None:
-    """Make an identity, with a profile on this machine or an invitation for another.
+    """Create an identity, with a profile on this machine or an invitation for another machine.
 
     Examples:
         strongroom identity add reports --role caller
@@ -52,7 +61,9 @@ def add(
         strongroom identity add fleet --role worker --invite --reusable > token.txt
     """
     if (reusable or expires) and not invite:
-        raise wrong_usage("--reusable and --expires describe a token.", "Add --invite.")
+        raise wrong_usage(
+            "--reusable and --expires apply only to an invitation token.", "Add --invite."
+        )
     end = parsed(parse_time, expires, "--expires") if expires else None
     if not invite:
         _enrolment.make_room(Profiles(), name)
@@ -86,8 +97,10 @@ def list_() -> None:
 
 
 @command(PROFILE, JSON)
-def show(name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] = "") -> None:
-    """Show an identity, or who you are and which profiles this machine has.
+def show(
+    name: Annotated[str, typer.Argument(help="An identity's name or id. [default: you]")] = "",
+) -> None:
+    """Show an identity. With no name, show your own, and the profiles on this machine.
 
     Examples:
         strongroom identity show
@@ -111,10 +124,17 @@ def show(name: Annotated[str, typer.Argument(help="Or an id. [default: you]")] =
 @command(PROFILE, JSON)
 def renew(
     keep_old: Annotated[
-        bool, typer.Option("--keep-old", help="Let exported copies work until they expire.")
+        bool,
+        typer.Option(
+            "--keep-old",
+            help="Keep the old certificate valid until it expires, so that exported copies still "
+            "work.",
+        ),
     ] = False,
 ) -> None:
-    """Replace this profile's key and certificate, unless a company's, and pin the present CA.
+    """Replace this profile's key and certificate, and trust the broker's current CA.
+
+    A profile with a company's certificate keeps that certificate, and only updates the CA.
 
     Examples:
         strongroom identity renew --as reports
@@ -128,7 +148,7 @@ def renew(
 
 @command(PROFILE, JSON)
 def revoke(name: str) -> None:
-    """End an identity for good. Nobody can then change the policy of datasets that it owns.
+    """Revoke an identity permanently. Nobody can then change the policy of datasets that it owns.
 
     Examples:
         strongroom identity revoke reports
@@ -142,11 +162,13 @@ def revoke(name: str) -> None:
 def export(
     out: Annotated[Path, typer.Option(help="A folder for PEM, or a file for PKCS#12.")],
     form: Annotated[
-        Format, typer.Option("--format", help="PKCS#12 is for Java and .NET.")
+        Format, typer.Option("--format", help="The format to save. Use PKCS#12 for Java and .NET.")
     ] = Format.PEM,
-    replace: Annotated[bool, typer.Option("--replace", help="Overwrite what is there.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Overwrite existing files.")] = False,
 ) -> None:
-    """Save a profile's key and certificates for other tools. PKCS#12 reads a password on stdin.
+    """Save a profile's key and certificates for other tools.
+
+    For PKCS#12, the password is read from stdin.
 
     Examples:
         strongroom identity export --as reports --out pem/
@@ -172,7 +194,9 @@ def export(
 
 @command(JSON)
 def recover(name: str) -> None:
-    """Invite again an identity whose key is lost or expired. Only on the broker's own machine.
+    """Print a new invitation for an identity whose key is lost or expired.
+
+    Run this on the broker's own machine.
 
     Examples:
         strongroom identity recover admin
@@ -188,7 +212,9 @@ def recover(name: str) -> None:
 
 @command(JSON)
 def readmit(name: str) -> None:
-    """Let a revoked company subject return as a new identity. Only on the broker's own machine.
+    """Let a revoked company subject return as a new identity.
+
+    Run this on the broker's own machine.
 
     Examples:
         strongroom identity readmit risk-scorer
@@ -199,13 +225,18 @@ def readmit(name: str) -> None:
 
     with open_installation(broker_folder()) as opened:
         subjects = opened.run(company_identities.readmit, name)
-    text = f"The next call by {', '.join(subjects)} makes a new identity, which inherits nothing."
+    text = (
+        f"The next call by {', '.join(subjects)} creates a new identity, with nothing that the "
+        "old identity owned or was granted."
+    )
     output.answer({"name": name, "subjects": subjects}, text)
 
 
 @command(PROFILE, JSON)
 def fingerprint() -> None:
-    """Print what tells you from anyone else of your name. Hand it over by a way that you trust.
+    """Print your fingerprint, which tells you apart from anyone else with your name.
+
+    Send it to others over a channel that you trust.
 
     Examples:
         strongroom identity fingerprint --as bob

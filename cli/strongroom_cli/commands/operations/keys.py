@@ -14,10 +14,11 @@ Kind = StrEnum("Kind", "LOG CA TOKEN")
 Retirable = StrEnum("Retirable", "CA")
 
 _AFTERWARDS = {
-    Kind.LOG: "Trust files and receipts still verify. Only a trust file that is exported from now "
-    "on knows that the old key is retired: see `trust export --extends`.",
-    Kind.CA: "Everyone can still connect. Have each run `strongroom identity renew`, and then run "
-    "`strongroom keys retire ca`. With single sign-on, wait until the certificates have ended.",
+    Kind.LOG: "Existing trust files and receipts still verify. Only trust files exported from "
+    "now on record that the old key is retired: see `trust export --extends`.",
+    Kind.CA: "Everyone can still connect. Ask everyone to run `strongroom identity renew`, and "
+    "then run `strongroom keys retire ca`. With single sign-on, wait until the old certificates "
+    "have expired.",
     Kind.TOKEN: "The old key stays in the JWKS for 10 minutes. A destination that has a copy of "
     "the JWKS needs the new one: see `destination jwks`.",
 }
@@ -25,7 +26,7 @@ _AFTERWARDS = {
 
 @command(PROFILE, JSON)
 def list_() -> None:
-    """List the keys, past and present, and who is still on an earlier CA.
+    """List current and past keys, and who still has a certificate from an earlier CA.
 
     Examples:
         strongroom keys list
@@ -40,7 +41,7 @@ def list_() -> None:
 
 @command(PROFILE, JSON)
 def show(key: Annotated[str, typer.Argument(metavar="log|ca|token[@VERSION]")]) -> None:
-    """Show the present key of a kind, or an earlier one.
+    """Show the current key of one kind, or an earlier version.
 
     Examples:
         strongroom keys show ca
@@ -57,7 +58,7 @@ def show(key: Annotated[str, typer.Argument(metavar="log|ca|token[@VERSION]")]) 
 
 @command(PROFILE, JSON)
 def rotate(kind: Annotated[Kind, typer.Argument(metavar="log|ca|token")]) -> None:
-    """Replace a key while the broker runs. It happens whole or not at all.
+    """Replace a key while the broker is serving. The change is atomic.
 
     Examples:
         strongroom keys rotate log
@@ -73,7 +74,8 @@ def rotate(kind: Annotated[Kind, typer.Argument(metavar="log|ca|token")]) -> Non
 def retire(
     kind: Annotated[Retirable, typer.Argument(metavar="ca")],
     force: Annotated[
-        bool, typer.Option("--force", help="Even if it locks others out, or interrupts runs.")
+        bool,
+        typer.Option("--force", help="Retire even if that locks people out or interrupts runs."),
     ] = False,
 ) -> None:
     """Stop accepting certificates from earlier CAs, once everyone has renewed.
@@ -88,13 +90,16 @@ def retire(
     ]
     if done.locked_out:
         lines.append(f"Locked out: {', '.join(done.locked_out)}.")
-        lines.append("Those who use single sign-on sign in again. For others: `identity recover`.")
+        lines.append(
+            "People who use single sign-on must sign in again. For the others, run `strongroom "
+            "identity recover NAME`."
+        )
     output.answer(output.plain(done), "\n".join(lines))
 
 
 @command(PROFILE, JSON)
 def export_ca(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
-    """Save the CA's certificate, by which a client knows the broker. It is not secret.
+    """Save the CA certificate that clients use to recognise the broker. It is not secret.
 
     Examples:
         strongroom keys export-ca broker-ca.pem

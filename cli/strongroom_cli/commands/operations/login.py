@@ -31,50 +31,80 @@ from strongroom_proto.v1.identity_pb2 import Identity
 @command(JSON)
 def login(
     token: Annotated[
-        str, typer.Argument(help="An invitation, a file that holds one, or - for stdin.")
+        str, typer.Argument(help="An invitation token, a file that contains one, or - for stdin.")
     ] = "",
     cert: Annotated[
-        Path | None, typer.Option(help="Or your company's certificate, with any intermediates.")
+        Path | None,
+        typer.Option(
+            help="Log in with your company's certificate. Include any intermediate certificates "
+            "in the file."
+        ),
     ] = None,
-    key: Annotated[Path | None, typer.Option(help="Its key. [default: in the same file]")] = None,
+    key: Annotated[
+        Path | None,
+        typer.Option(help="The private key for --cert. [default: read from the --cert file]"),
+    ] = None,
     address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="With --cert or --sso: the broker.")
+        str, typer.Option(metavar="HOST:PORT", help="With --cert or --sso: the broker's address.")
     ] = "",
     ca: Annotated[
-        Path | None, typer.Option(help="With either: the broker's CA, from `keys export-ca`.")
+        Path | None,
+        typer.Option(
+            help="With --cert or --sso: the broker's CA certificate, from `keys export-ca`."
+        ),
     ] = None,
     trust: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="For a sealed broker: from your own `steward trust`."),
+        typer.Option(
+            metavar="FILE",
+            help="For a sealed broker: the trust file from your own steward's `steward trust`.",
+        ),
     ] = None,
     with_sso: Annotated[
-        bool, typer.Option("--sso", help="Or sign in with your company's provider, in a browser.")
+        bool,
+        typer.Option(
+            "--sso", help="Sign in through your company's identity provider, in a browser."
+        ),
     ] = False,
     device: Annotated[
         bool, typer.Option("--device", help="With --sso: show a code to enter on another device.")
     ] = False,
     token_file: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="With --sso: a workload's token, read again to renew."),
+        typer.Option(
+            metavar="FILE",
+            help="With --sso: a file with a workload's token. The file is read again at each "
+            "renewal.",
+        ),
     ] = None,
     issuer: Annotated[
-        str, typer.Option(metavar="NAME", help="With --sso: which, if the broker has several.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="With --sso: the identity provider to use, if the broker has several.",
+        ),
     ] = "",
     port: Annotated[
         int,
         typer.Option(
             min=0,
             max=65535,
-            help="With --sso: where the browser returns to. [default: any that is free]",
+            help="With --sso: the local port that the browser returns to. [default: any free port]",
             show_default=False,
         ),
     ] = 0,
     profile: Annotated[
         str,
-        typer.Option("--as", metavar="NAME", help="Name the profile. [default: the identity's]"),
+        typer.Option(
+            "--as",
+            metavar="NAME",
+            help="The name of the new profile. [default: the identity's name]",
+        ),
     ] = "",
 ) -> None:
-    """Save a profile, by invitation, single sign-on or a company's certificate. The key stays here.
+    """Log in with an invitation, single sign-on or a company's certificate, and save a profile.
+
+    Your private key never leaves this machine.
 
     Examples:
         strongroom login token.txt
@@ -86,7 +116,8 @@ def login(
     if with_sso:
         if token or cert or key or (token_file and (device or issuer or port)):
             message = (
-                "With --sso, give a workload's --token-file or a person's options, and no other."
+                "--sso cannot be used with an invitation, --cert or --key, and --token-file "
+                "cannot be used with --device, --issuer or --port."
             )
             raise wrong_usage(message, "See `strongroom login --help`.")
         applicant = applicant_at(address, ca, trust) if address or ca or trust else None
@@ -108,7 +139,7 @@ def login(
         _require_vouched_for(Credentials.of(invitation).ca, trust)
         invitation.sealed = True
     elif invitation.needs_trust:
-        message = "An owner logs in to a sealed broker only with a steward's trust file."
+        message = "To log in to a sealed broker as an owner, you need a steward's trust file."
         raise wrong_usage(message, "Ask your own steward for one, and give --trust FILE.")
     return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
 
@@ -116,13 +147,15 @@ def login(
 def applicant_at(address: str, ca: Path | None, trust: Path | None) -> Applicant:
     if not address or not ca:
         message = "Signing in to a broker needs both --address and --ca."
-        raise wrong_usage(message, "Its operator gets the CA from `strongroom keys export-ca`.")
+        raise wrong_usage(
+            message, "Ask the operator for the CA file, which `strongroom keys export-ca` saves."
+        )
     return Applicant(address, _checked_ca(address, ca, trust), sealed=bool(trust))
 
 
 def _checked_ca(address: str, ca: Path, trust: Path | None) -> str:
     if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}", address):
-        raise wrong_usage("--address is like broker.example:7443.")
+        raise wrong_usage("--address must be HOST:PORT, like broker.example:7443.")
     text = pem(read_certificates(ca)[0])
     if trust:
         _require_vouched_for(text, trust)
@@ -133,10 +166,15 @@ def _require_vouched_for(ca: str, trust: Path) -> None:
     """The operator made the invitation, and could have made it for a broker of their own."""
     if not (vouched_for := evidence.read_trust(trust).ca):
         message = f"{trust} is from `trust export`, which only repeats what a broker says."
-        raise wrong_usage(message, "Ask your own steward for one from `steward trust`.")
+        raise wrong_usage(
+            message, "Ask your own steward for a trust file from `strongroom steward trust`."
+        )
     if fingerprint(ca) != vouched_for:
         message = "This is not the broker that the steward has attested."
-        hint = "If its CA was rotated, get a new trust file. Otherwise give it no data."
+        hint = (
+            "If the broker's CA was rotated, get a new trust file from your steward. Otherwise, "
+            "do not give this broker any data."
+        )
         raise StrongroomError(Code.PROOF_INVALID, message, hint)
 
 

@@ -24,7 +24,12 @@ from strongroom_proto.errors import Code, StrongroomError
 if TYPE_CHECKING:
     from strongroom_host.steward.home import Home, Record
 
-_Token = Annotated[str, typer.Argument(help="From the operator's `init`, or a file that holds it.")]
+_Token = Annotated[
+    str,
+    typer.Argument(
+        help="The steward token that the operator's `init` printed, or a file that contains it."
+    ),
+]
 
 
 @contextmanager
@@ -38,22 +43,36 @@ def _opened() -> Iterator["Home"]:
 
 @command(JSON)
 def init(
-    name: Annotated[str, typer.Option(help="Your party's, as errors and receipts will show it.")],
+    name: Annotated[
+        str, typer.Option(help="Your organisation's name, as errors and receipts will show it.")
+    ],
     simulation: Annotated[
-        bool, typer.Option("--simulation", help="Serve only a simulated broker, for good.")
+        bool,
+        typer.Option(
+            "--simulation", help="Serve only a simulated broker. This cannot be changed later."
+        ),
     ] = False,
     accept_status: Annotated[
-        list[str] | None, typer.Option(metavar="STATUS", help="A TCB status, beside UpToDate.")
+        list[str] | None,
+        typer.Option(
+            metavar="STATUS",
+            help="Accept this TCB status for the broker's machine, as well as UpToDate.",
+        ),
     ] = None,
     accept_advisory: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="An advisory that may apply to it.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Accept this Intel advisory on the broker's machine."),
     ] = None,
     machine_: Annotated[
         list[str] | None,
-        typer.Option("--machine", metavar="PPID", help="Unlock the broker only on these."),
+        typer.Option(
+            "--machine",
+            metavar="PPID",
+            help="Unlock the broker only on the machine with this PPID. May be repeated.",
+        ),
     ] = None,
 ) -> None:
-    """Make a steward's key and share. Give the key to the broker's operator.
+    """Create a steward's key and secret share. Give the printed key to the broker's operator.
 
     Examples:
         strongroom steward init --simulation --name bank-a
@@ -74,16 +93,26 @@ def init(
 def serve(
     token: _Token = "",
     approve: Annotated[
-        str, typer.Option(metavar="MEASUREMENT", help="The first release. Nothing is rebuilt.")
+        str,
+        typer.Option(
+            metavar="MEASUREMENT",
+            help="Approve this measurement as the first release, without rebuilding it.",
+        ),
     ] = "",
     address: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST:PORT", help="From now on, dial these. [default: the token's]"),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Connect to the broker at this address from now on. May be repeated. [default: "
+            "the address in the token]",
+        ),
     ] = None,
     monitor: machine.Monitor = "",
     log_format: machine.LogFormat = machine.LogFormatName.TEXT,
 ) -> None:
-    """Unlock the broker and witness its log, until SIGTERM. Only the first start needs arguments.
+    """Unlock the broker and witness its log, until SIGTERM.
+
+    Only the first start needs arguments.
 
     Examples:
         strongroom steward serve TOKEN --approve MEASUREMENT
@@ -99,7 +128,7 @@ def serve(
             if address:
                 record.addresses = [parsed(check_address, each, "--address") for each in address]
             if approve and record.approved not in ("", _measurement(approve)):
-                message = f"This steward has approved {record.approved}."
+                message = f"This steward has already approved another release: {record.approved}."
                 raise wrong_usage(message, "Leave out --approve, or use `steward approve`.")
             record.approved = record.approved or (approve and _measurement(approve))
         if not record.approved:
@@ -145,22 +174,39 @@ def status() -> None:
 
 @command(JSON)
 def approve(
-    measurement: Annotated[str, typer.Argument(help="From the operator's `init` or `upgrade`.")],
-    token: Annotated[str, typer.Option(help="The broker's, if this steward has none yet.")] = "",
+    measurement: Annotated[
+        str,
+        typer.Argument(
+            help="The release's measurement, which the operator's `init` or `upgrade` printed."
+        ),
+    ],
+    token: Annotated[
+        str,
+        typer.Option(
+            help="The steward token from the operator, if this steward has no broker yet."
+        ),
+    ] = "",
     rebuild: Annotated[
-        bool, typer.Option(help="Build it from this installation first, and compare.")
+        bool,
+        typer.Option(
+            help="First rebuild the release from this installation, and compare the measurements."
+        ),
     ] = True,
     accept_ca: Annotated[
         list[str] | None,
-        typer.Option(metavar="SHA256", help="A public CA of the gateway that this machine lacks."),
+        typer.Option(
+            metavar="SHA256",
+            help="Accept a public CA that the release's gateway trusts but this machine does not "
+            "have.",
+        ),
     ] = None,
     jail: machine.BestJail = None,
     yes: consent.Yes = False,
 ) -> None:
-    """Rebuild a release, show what it changes, and approve it in place of the last.
+    """Rebuild a release, show what it changes, and approve it in place of the previous release.
 
-    It fetches the release from the launcher, which must be running. The broker then stops
-    answering until it is started again with that release.
+    The release is fetched from the launcher, which must be running. After the approval, the broker
+    stops answering until it is restarted with the new release.
 
     Examples:
         strongroom steward approve MEASUREMENT
@@ -184,7 +230,10 @@ def approve(
         lines = [f"The release {measurement}:", *review.describe(release.facts)]
         lines += [f"Since {record.approved[:16]}, which is approved now:"] * bool(changes) + changes
         if measurement != record.approved and home.note(measurement):
-            lines.append("It was approved before, and replaced. It may have flaws since mended.")
+            lines.append(
+                "This release was approved before, and then replaced. It may have flaws that "
+                "were fixed later."
+            )
         lines.append("This machine builds the same image." if rebuild else "It was NOT rebuilt.")
         output.notices(lines)
         if not yes:
@@ -205,7 +254,9 @@ def accept(
     ],
     yes: consent.Yes = False,
 ) -> None:
-    """Go back to an earlier checkpoint, after an agreed restore. `steward status` lists the file.
+    """Accept an earlier checkpoint, after a restore that you agreed to.
+
+    `steward status` lists the checkpoint's file.
 
     Examples:
         strongroom steward accept restored.checkpoint
@@ -218,21 +269,25 @@ def accept(
         lost = max(LogKey.parse(last.log_key).open(last.note).size - size, 0)
         if not yes:
             consequence = (
-                f"The log goes on from entry {size}. It forgets at least {lost} that were "
-                "witnessed, and any number more if the operator has added entries to the copy. "
-                "Revocations, spent budgets and destructions among them are undone."
+                f"The log will continue from entry {size}. It loses at least {lost} entries that "
+                "this steward witnessed, and possibly more if the operator added entries to the "
+                "copy. Any revocation, spent budget or destruction in the lost entries is undone."
             )
             consent.require(consequence, "accept")
         with home.deciding() as steward:
             steward.accept(note)
-    text = f"Accepted the log at {size} entries. Once it is restored, each owner must reconfirm."
+    text = (
+        f"Accepted the log at {size} entries. After the restore, each owner must run `strongroom "
+        "reconfirm`."
+    )
     fields = {"log_size": size, "forgotten_at_least": lost, "simulated": record.simulation}
     output.answer(fields, output.marked(text, record.simulation))
 
 
 @command(JSON)
 def trust(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
-    """Save the broker's keys, as this steward has attested them, for `login` and `verify`.
+    """Save a trust file with the broker's keys as this steward attested them, for `login` and
+    `verify`.
 
     Examples:
         strongroom steward trust trust.json
@@ -259,10 +314,15 @@ def _take(record: "Record", token: str) -> None:
     if token:
         record.take(Token.parse(token))
     if not record.addresses:
-        raise wrong_usage("This steward has no broker yet.", "Give it the operator's token.")
+        raise wrong_usage(
+            "This steward has no broker yet.",
+            "Give the steward token that the operator's `init` printed.",
+        )
 
 
 def _measurement(text: str) -> str:
     if not re.fullmatch("[0-9a-f]{64}", measurement := text.strip().lower()):
-        raise wrong_usage("A measurement is 64 hexadecimal digits.", "Copy it again, whole.")
+        raise wrong_usage(
+            "A measurement is 64 hexadecimal digits.", "Copy the whole measurement again."
+        )
     return measurement

@@ -28,26 +28,37 @@ if TYPE_CHECKING:
 @command(PROFILE)
 def worker(
     token_file: Annotated[
-        Path | None, typer.Option(help="An invitation, to enrol with if it has no profile.")
+        Path | None,
+        typer.Option(
+            help="A file with an invitation token, used if the worker has no profile yet."
+        ),
     ] = None,
     brokers: Annotated[
         list[str] | None,
         typer.Option(
-            "--broker", metavar="HOST:PORT", help="May be repeated. [default: the profile's]"
+            "--broker",
+            metavar="HOST:PORT",
+            help="A broker's address. May be repeated. [default: the address in the profile]",
         ),
     ] = None,
     backend: machine.Backend = None,
     jail: machine.Jail = machine.JailName.BUBBLEWRAP,
     slots: machine.Slots = None,
     memory: machine.Memory = "",
-    cache: Annotated[str, typer.Option(metavar="SIZE", help="For its images.")] = "10GiB",
+    cache: Annotated[
+        str, typer.Option(metavar="SIZE", help="Disk space for the worker's cache of images.")
+    ] = "10GiB",
     drain_seconds: Annotated[
-        int, typer.Option(min=0, max=86400, help="How long runs may go on after SIGTERM.")
+        int,
+        typer.Option(min=0, max=86400, help="How many seconds runs may continue after SIGTERM."),
     ] = 25,
     monitor: machine.Monitor = "",
     log_format: machine.LogFormat = machine.LogFormatName.TEXT,
 ) -> None:
-    """Run a worker in the foreground. SIGTERM or Ctrl-C drains it, and a second ends it.
+    """Run a worker in the foreground.
+
+    After SIGTERM or Ctrl-C it finishes its runs and takes no new ones. A second signal stops it at
+    once.
 
     Examples:
         strongroom worker --token-file token.txt
@@ -68,8 +79,13 @@ def worker(
             cache_bytes=parsed(parse_size, cache, "--cache"),
         )
         running = Worker(identity, options)
-        Gauge("strongroom_worker_slots", "The slots that it offers.").set(options.slots)
-        held = Gauge("strongroom_worker_enclaves", "With warm ones and sessions.")
+        Gauge("strongroom_worker_slots", "How many runs the worker can have at once.").set(
+            options.slots
+        )
+        held = Gauge(
+            "strongroom_worker_enclaves",
+            "Enclaves on the worker, including warm ones and sessions.",
+        )
         with monitoring(monitor, running.unready, refresh=lambda: held.set(running.enclaves)):
             running.run()
 

@@ -19,7 +19,7 @@ ApprovalId = Annotated[str, typer.Argument(metavar="APPROVAL")]
 
 @command(PROFILE, JSON)
 def list_() -> None:
-    """List what awaits you.
+    """List the requests that are waiting for your approval.
 
     Examples:
         strongroom approvals list --as compliance
@@ -34,9 +34,12 @@ def list_() -> None:
 @command(PROFILE, JSON)
 def show(
     approval_id: ApprovalId,
-    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Save its exact bytes.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Save the request's exact bytes in this file."),
+    ] = None,
 ) -> None:
-    """Print the exact task, call or result.
+    """Print the exact task, call or result that needs approval.
 
     Examples:
         strongroom approvals show APPROVAL
@@ -51,7 +54,7 @@ def show(
 
 @command(PROFILE, JSON)
 def approve(approval_id: ApprovalId) -> None:
-    """Sign for this request alone. At a terminal, it is shown first.
+    """Approve this one request. At a terminal, the request is shown first.
 
     Examples:
         strongroom approvals approve APPROVAL
@@ -61,7 +64,7 @@ def approve(approval_id: ApprovalId) -> None:
 
 @command(PROFILE, JSON)
 def deny(approval_id: ApprovalId) -> None:
-    """Refuse it now, and not by silence.
+    """Deny a request now, instead of letting it expire.
 
     Examples:
         strongroom approvals deny APPROVAL
@@ -75,7 +78,11 @@ def _answer(approval_id: str, approved: bool) -> None:
         if approved and consent.can_ask():
             output.say(_text(found))
             if not typer.confirm("Approve exactly this?", err=True):
-                raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "`deny` refuses it.")
+                raise StrongroomError(
+                    Code.CANCELLED,
+                    "Nothing was signed.",
+                    "To refuse the request, run `strongroom approvals deny`.",
+                )
         _approvals.answer(broker, approval, approved)
     text = f"{'Approved' if approved else 'Denied'} the {approval.action} of {approval.run_id}."
     output.answer(

@@ -19,34 +19,67 @@ def add(
     url: Annotated[str, typer.Argument(help="The base URL, as the agent will call it.")],
     header: Annotated[
         Repeated,
-        typer.Option(metavar="'NAME: VALUE'", help="With {secret:NAME}, {oauth} or {jwt}."),
+        typer.Option(
+            metavar="'NAME: VALUE'",
+            help="A header to add to each call. Its value may use {secret:NAME}, {oauth} or {jwt}.",
+        ),
     ] = None,
-    method: Annotated[Repeated, typer.Option(help="[default: GET and POST]")] = None,
-    path: Annotated[Repeated, typer.Option(help="Like '/models/*'. [default: any]")] = None,
+    method: Annotated[
+        Repeated, typer.Option(help="An HTTP method that agents may use. [default: GET and POST]")
+    ] = None,
+    path: Annotated[
+        Repeated, typer.Option(help="A path that agents may call, like '/models/*'. [default: any]")
+    ] = None,
     pass_header: Annotated[
-        Repeated, typer.Option(metavar="NAME", help="One more that agents may set.")
+        Repeated, typer.Option(metavar="NAME", help="An extra header that agents may set.")
     ] = None,
-    ca: Annotated[Path | None, typer.Option(help="Trust these, and not the system's.")] = None,
+    ca: Annotated[
+        Path | None,
+        typer.Option(help="Trust the CA certificates in this file instead of the system's."),
+    ] = None,
     network: Annotated[
-        Repeated, typer.Option(metavar="CIDR", help="A private one that the name may resolve to.")
+        Repeated,
+        typer.Option(metavar="CIDR", help="A private network that the host name may resolve to."),
     ] = None,
     mcp: Annotated[
-        bool, typer.Option("--mcp", help="An MCP server. Its tools are pinned.")
+        bool,
+        typer.Option(
+            "--mcp",
+            help="The destination is an MCP server. Its current list of tools is recorded, and "
+            "only those can be called.",
+        ),
     ] = False,
     oauth_url: Annotated[
-        str, typer.Option(help="The token endpoint, for client credentials.")
+        str, typer.Option(help="The OAuth token endpoint, for the client credentials flow.")
     ] = "",
-    oauth_client: Annotated[str, typer.Option(metavar="ID", help="With --oauth-url.")] = "",
-    oauth_secret: Annotated[str, typer.Option(metavar="NAME", help="From `secret add`.")] = "",
-    oauth_scope: Annotated[str, typer.Option(metavar="SCOPE", help="To ask for.")] = "",
+    oauth_client: Annotated[
+        str, typer.Option(metavar="ID", help="With --oauth-url: the client id.")
+    ] = "",
+    oauth_secret: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="With --oauth-url: the name of the client secret, from `secret add`.",
+        ),
+    ] = "",
+    oauth_scope: Annotated[
+        str, typer.Option(metavar="SCOPE", help="With --oauth-url: the scope to request.")
+    ] = "",
     oauth_resource: Annotated[
-        str, typer.Option(metavar="URI", help="The server that the token is for, as MCP needs.")
+        str,
+        typer.Option(
+            metavar="URI",
+            help="With --oauth-url: the server that the token is for. MCP needs this.",
+        ),
     ] = "",
     oauth_audience: Annotated[
-        str, typer.Option(metavar="API", help="The API that the token is for, as Auth0 needs.")
+        str,
+        typer.Option(
+            metavar="API", help="With --oauth-url: the API that the token is for. Auth0 needs this."
+        ),
     ] = "",
 ) -> None:
-    """Register a destination. Then permit it, with `grant --allow`.
+    """Register a server that agents may call. Then permit calls with `grant --allow`.
 
     Examples:
         strongroom destination add pay https://pay.example.com --header 'X-Key: {secret:payments}'
@@ -93,7 +126,7 @@ def list_() -> None:
 
 @command(PROFILE, JSON)
 def show(name: str) -> None:
-    """Show one, with the tools that were pinned.
+    """Show a destination, and its recorded tools if it is an MCP server.
 
     Examples:
         strongroom destination show crm
@@ -105,7 +138,9 @@ def show(name: str) -> None:
 
 @command(PROFILE, JSON)
 def allow(name: str) -> None:
-    """As the operator, leave it to owners who calls it. `revoke --grant` undoes it.
+    """Permit a destination in the operator's policy, so that owners decide who may call it.
+
+    `revoke --grant` undoes this.
 
     Examples:
         strongroom destination allow crm
@@ -117,7 +152,7 @@ def allow(name: str) -> None:
 
 @command(PROFILE, JSON)
 def remove(name: str) -> None:
-    """Remove a destination, and with it the force of its grants.
+    """Remove a destination. Grants that name it no longer permit calls to it.
 
     Examples:
         strongroom destination remove crm
@@ -129,7 +164,7 @@ def remove(name: str) -> None:
 
 @command(PROFILE, JSON)
 def jwks() -> None:
-    """Print the keys with which a destination verifies {jwt}.
+    """Print the public keys that a destination uses to verify {jwt} tokens.
 
     Examples:
         strongroom destination jwks > jwks.json

@@ -29,20 +29,28 @@ from strongroom_proto.v1 import policy_pb2 as pb
 
 @command(PROFILE, JSON)
 def accept(
-    reason: Annotated[str, typer.Option(help="Why the risk is bearable, for auditors.")],
-    expires: Annotated[str, typer.Option(metavar="WHEN", help="Like 30d or 2027-01-31.")],
+    reason: Annotated[str, typer.Option(help="Why the risk is acceptable. Auditors see this.")],
+    expires: Annotated[
+        str,
+        typer.Option(metavar="WHEN", help="When the exception expires, like 30d or 2027-01-31."),
+    ],
     dataset: Scope = "",
     tcb: Annotated[
-        list[str] | None, typer.Option(metavar="STATUS,...", help="Like OutOfDate.")
+        list[str] | None,
+        typer.Option(metavar="STATUS,...", help="Accept these TCB statuses, like OutOfDate."),
     ] = None,
     advisory: Annotated[
-        list[str] | None, typer.Option(metavar="ID,...", help="Like INTEL-SA-00615.")
+        list[str] | None,
+        typer.Option(metavar="ID,...", help="Accept these Intel advisories, like INTEL-SA-00615."),
     ] = None,
     debug: Annotated[
-        bool, typer.Option("--debug", help="Enclaves that their host can read.")
+        bool,
+        typer.Option("--debug", help="Accept debug enclaves, whose memory their host can read."),
     ] = False,
 ) -> None:
-    """Let keys go, for a time, to machines that are not up to date. `revoke --grant` undoes it.
+    """Accept machines that are not up to date, for a limited time.
+
+    `revoke --grant` undoes this.
 
     Examples:
         strongroom policy accept ledger --advisory INTEL-SA-00615 --reason Mitigated --expires 90d
@@ -58,27 +66,37 @@ def accept(
         fields = output.plain(made.exception)
         proposing.conclude(broker, made.proposal, fields, made.exception.cedar)
     if not dataset:
-        output.notice("This covers runs on a task alone. Each dataset's owner decides for it.")
+        output.notice(
+            "This covers only runs that have no dataset. Each dataset's owner decides for that "
+            "dataset."
+        )
 
 
 @command(PROFILE, JSON)
 def scan(
     dataset: Scope = "",
     block: Annotated[
-        str, typer.Option(metavar="KIND[=PATTERN]", help="Refuse calls that hold it.")
+        str,
+        typer.Option(
+            metavar="KIND[=PATTERN]", help="Refuse outside calls that contain this kind of data."
+        ),
     ] = "",
     redact: Annotated[
-        str, typer.Option(metavar="KIND[=PATTERN]", help="Take it out of them.")
+        str,
+        typer.Option(metavar="KIND[=PATTERN]", help="Remove this kind of data from outside calls."),
     ] = "",
 ) -> None:
-    """Block or redact a card, iban, secret, email, ssn or pattern. `revoke --grant` undoes it.
+    """Block or redact sensitive data in outside calls.
+
+    KIND is card, iban, secret, email, ssn, or your own name with a pattern. `revoke --grant` undoes
+    this.
 
     Examples:
         strongroom policy scan ledger --redact card
         strongroom policy scan ledger --block 'account=ACC-[0-9]{8}'
     """
     if bool(block) == bool(redact):
-        hint = "Like --redact card, or --block 'account=ACC-[0-9]{8}'."
+        hint = "For example: --redact card, or --block 'account=ACC-[0-9]{8}'."
         raise wrong_usage("Give one --block or one --redact.", hint)
     kind, _, pattern = (block or redact).partition("=")
     _add_rule(dataset=dataset, detect=kind, pattern=pattern, redact=bool(redact))
@@ -88,10 +106,12 @@ def scan(
 def suspend(
     dataset: Scope = "",
     on: Annotated[
-        str, typer.Option(metavar="ALERT,...", help="Which alerts.")
+        str, typer.Option(metavar="ALERT,...", help="The alerts that stop a run.")
     ] = "refusals,calls,bytes",
 ) -> None:
-    """Have a run stopped when it raises an alert. `revoke --grant` undoes it.
+    """Stop any run that raises an alert.
+
+    `revoke --grant` undoes this.
 
     Examples:
         strongroom policy suspend ledger --on refusals
@@ -132,12 +152,20 @@ def list_() -> None:
 @command(PROFILE, JSON)
 def show(
     dataset: Scope = "",
-    schema: Annotated[bool, typer.Option("--schema", help="Show what a policy can test.")] = False,
+    schema: Annotated[
+        bool,
+        typer.Option(
+            "--schema", help="Print the Cedar schema, which lists what a policy can test."
+        ),
+    ] = False,
     version: Annotated[
-        int, typer.Option(min=0, max=INT32, show_default=False, help="An earlier version.")
+        int,
+        typer.Option(
+            min=0, max=INT32, show_default=False, help="Print this earlier version of the policy."
+        ),
     ] = 0,
 ) -> None:
-    """Print a policy, ready to edit and `set`.
+    """Print a policy, in a form that you can edit and pass to `policy set`.
 
     Examples:
         strongroom policy show ledger > ledger.cedar
@@ -154,18 +182,29 @@ def show(
 @command(PROFILE, JSON)
 def set_(
     arguments: Annotated[
-        list[str], typer.Argument(metavar="[DATASET] FILE", help="The file may be - for stdin.")
+        list[str],
+        typer.Argument(
+            metavar="[DATASET] FILE",
+            help="The dataset, and a file with its new policy. Use - to read the policy from "
+            "stdin.",
+        ),
     ],
-    operator: Annotated[bool, typer.Option("--operator", help="In place of a dataset.")] = False,
+    operator: Annotated[
+        bool,
+        typer.Option("--operator", help="Replace the operator's policy instead of a dataset's."),
+    ] = False,
     replaces: Annotated[
         int,
         typer.Option(
-            min=0, max=INT32, show_default=False, help="Fail unless this is the current version."
+            min=0,
+            max=INT32,
+            show_default=False,
+            help="Fail unless the policy's current version is this number.",
         ),
     ] = 0,
     identities: Identities = None,
 ) -> None:
-    """Replace a policy, grants and all.
+    """Replace a whole policy, including its grants.
 
     Examples:
         strongroom policy set ledger ledger.cedar
@@ -189,32 +228,59 @@ def set_(
 
 @command(PROFILE, JSON)
 def check(
-    datasets: Annotated[list[str] | None, typer.Argument(help="Each NAME or NAME@VERSION.")] = None,
+    datasets: Annotated[
+        list[str] | None, typer.Argument(help="The run's datasets, each as NAME or NAME@VERSION.")
+    ] = None,
     agent: Agent = "",
-    release_to: Annotated[str, typer.Option(metavar="MRENCLAVE", help="In place of --agent.")] = "",
+    release_to: Annotated[
+        str,
+        typer.Option(
+            metavar="MRENCLAVE",
+            help="Check a key release to the enclave with this measurement, instead of --agent.",
+        ),
+    ] = "",
     against_log: Annotated[
-        bool, typer.Option("--against-log", help="Show the past decisions that it would flip.")
+        bool,
+        typer.Option(
+            "--against-log", help="Show which past decisions in the log the policy would change."
+        ),
     ] = False,
     to: To = "",
     action: Annotated[
         str,
         typer.Option(
-            help="run, result, failure, diagnostics, inspect, transcript, derive, delegate or get."
+            help="The action to check: run, result, failure, diagnostics, inspect, transcript, "
+            "derive, delegate or get."
         ),
     ] = "run",
-    url: Annotated[str, typer.Option(help="In place of an action, a call to this.")] = "",
-    method: Annotated[str, typer.Option(help="With --url.")] = "GET",
-    approved: Annotated[bool, typer.Option("--approved", help="As if a person had.")] = False,
-    file: Annotated[str, typer.Option(help="Try this policy in place of the stored one.")] = "",
-    at: Annotated[str, typer.Option(metavar="WHEN", help="Like 7d or 2027-01-31.")] = "",
-    result_size: Annotated[str, typer.Option(metavar="SIZE", help="Suppose such a result.")] = "0",
-    tcb_status: Annotated[str, typer.Option(metavar="STATUS", help="Of the machine.")] = "UpToDate",
+    url: Annotated[
+        str, typer.Option(help="Check an outside call to this URL, instead of --action.")
+    ] = "",
+    method: Annotated[str, typer.Option(help="With --url: the HTTP method.")] = "GET",
+    approved: Annotated[
+        bool, typer.Option("--approved", help="Assume that an approver has approved the request.")
+    ] = False,
+    file: Annotated[
+        str, typer.Option(help="Check the policy in this file instead of the stored policy.")
+    ] = "",
+    at: Annotated[
+        str, typer.Option(metavar="WHEN", help="Assume this time, like 7d from now or 2027-01-31.")
+    ] = "",
+    result_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="Assume a result of this size.")
+    ] = "0",
+    tcb_status: Annotated[
+        str, typer.Option(metavar="STATUS", help="Assume that the machine has this TCB status.")
+    ] = "UpToDate",
     advisory: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="That affects it.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Assume that this Intel advisory affects the machine."),
     ] = None,
-    machine: Annotated[str, typer.Option(metavar="PPID", help="Suppose this machine.")] = "",
+    machine: Annotated[
+        str, typer.Option(metavar="PPID", help="Assume the machine with this PPID.")
+    ] = "",
 ) -> None:
-    """Say what would be decided and why, without running anything.
+    """Show what the policies would decide and why, without running anything.
 
     Examples:
         strongroom policy check ledger --agent aml --to reports
@@ -227,8 +293,11 @@ def check(
             at or url or approved or advisory or machine or release_to or len(datasets or ()) > 1
         )
         if supposed or (action, result_size, tcb_status) != ("run", "0", "UpToDate"):
-            message = "--against-log takes its facts from the log, and tries one policy."
-            raise wrong_usage(message, "Use --file, --agent and --to.")
+            message = "--against-log checks one policy, and takes every fact from the log."
+            raise wrong_usage(
+                message,
+                "With --against-log, give at most one dataset, and only --file, --agent and --to.",
+            )
         proposed = _read(file) if file else None
         return show_flips("".join(datasets or ()), proposed, agent, to)
     if not agent and not release_to:
@@ -261,7 +330,11 @@ def check(
 def _read(file: str) -> str:
     text = read_text(file, MAX_POLICY, "The policy").replace("\r\n", "\n")
     if not text.strip():
-        message = "The policy is empty, as it is when the command that feeds it fails."
-        raise wrong_usage(message, "To permit nothing, give a // comment.")
+        message = (
+            "The policy is empty. If it was piped in, the command before the pipe may have failed."
+        )
+        raise wrong_usage(
+            message, "To set a policy that permits nothing, give a file with only a // comment."
+        )
     check_at_most(len(text.encode()), MAX_POLICY, "The policy")
     return text

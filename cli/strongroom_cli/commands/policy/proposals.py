@@ -48,9 +48,10 @@ def show(proposal: ProposalId) -> None:
 
 @command(PROFILE, JSON)
 def sign(
-    digest: Annotated[str, typer.Argument(help="As `show` gave it.")], identities: Identities = None
+    digest: Annotated[str, typer.Argument(help="The digest that `proposals show` printed.")],
+    identities: Identities = None,
 ) -> None:
-    """Sign for exactly what was shown. The last signature needed makes the change.
+    """Sign a proposal exactly as it was shown. The change applies once it has enough signatures.
 
     Examples:
         strongroom proposals sign DIGEST
@@ -63,7 +64,7 @@ def sign(
 
 @command(PROFILE, JSON)
 def merge(proposals: Annotated[list[str], typer.Argument(metavar="PROPOSAL")]) -> None:
-    """Make one proposal of several additions to a policy, so that each owner signs once.
+    """Combine several proposals that add to one policy, so that each owner signs only once.
 
     Examples:
         strongroom proposals merge PROPOSAL ANOTHER
@@ -75,12 +76,12 @@ def merge(proposals: Annotated[list[str], typer.Argument(metavar="PROPOSAL")]) -
 
 @command(PROFILE, JSON)
 def withdraw(proposal: ProposalId) -> None:
-    """Close your own proposal, or take your signature off another's.
+    """Close your own proposal, or remove your signature from someone else's.
 
     Examples:
         strongroom proposals withdraw PROPOSAL
     """
     with connect() as broker:
         closed = _deciding.withdraw(broker, proposal)
-    text = f"Withdrew {proposal}." if closed else f"Your signature is off {proposal}."
+    text = f"Withdrew {proposal}." if closed else f"Removed your signature from {proposal}."
     output.answer({"proposal": proposal, "closed": closed}, text)

@@ -61,5 +61,5 @@ def check_digest(text: str) -> str:
 
     if not is_digest(text := text.strip().lower()):
         message = f"{quoted(text)} is not a digest of 64 hexadecimal digits."
-        raise wrong_usage(message, "`show` ends with the digest.")
+        raise wrong_usage(message, "Copy the whole digest from the end of the output of `show`.")
     return text

@@ -30,11 +30,11 @@ class Place:
     @classmethod
     def of(cls, url: str, listen: str, certificate: Path, key: Path) -> "Place":
         if not (public := re.fullmatch(rf"https://{_HOST}(?::([0-9]{{1,5}}))?/?", url.lower())):
-            raise wrong_usage("--url is like https://tower.example.com, with no path.")
+            raise wrong_usage("--url must be like https://tower.example.com, with no path.")
         address = f"{public[1]}:{public[2] or 443}"
         own = re.fullmatch(rf"{_HOST}:([0-9]{{1,5}})", listen.lower() or address)
         if not own or not 0 < int(own[2]) < 65536:
-            raise wrong_usage("--listen is like 0.0.0.0:8443, and a port is from 1 to 65535.")
+            raise wrong_usage("--listen must be like 0.0.0.0:8443, with a port from 1 to 65535.")
         origin = f"https://{address.removesuffix(':443')}"
         return cls(origin, own[1].strip("[]"), int(own[2]), _tls(certificate, key))
 

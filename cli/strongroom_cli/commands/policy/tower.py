@@ -21,35 +21,63 @@ def tower(
     port: Annotated[
         int,
         typer.Option(
-            min=0, max=65535, help="On 127.0.0.1. [default: any that is free]", show_default=False
+            min=0,
+            max=65535,
+            help="The port to serve on, at 127.0.0.1. [default: any free port]",
+            show_default=False,
         ),
     ] = 0,
     trust: evidence.OptionalTrust = None,
     with_sso: Annotated[
-        bool, typer.Option("--sso", help="Or serve everyone who signs in, over TLS.")
+        bool,
+        typer.Option("--sso", help="Serve everyone who signs in through single sign-on, over TLS."),
     ] = False,
-    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="With --sso: the broker.")] = "",
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="With --sso: the broker's address.")
+    ] = "",
     ca: Annotated[
-        Path | None, typer.Option(help="With --sso: the broker's CA, from `keys export-ca`.")
+        Path | None,
+        typer.Option(help="With --sso: the broker's CA certificate, from `keys export-ca`."),
     ] = None,
-    url: Annotated[str, typer.Option(help="With --sso: where people's browsers reach it.")] = "",
+    url: Annotated[
+        str, typer.Option(help="With --sso: the URL at which browsers reach the tower.")
+    ] = "",
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="With --sso. [default: that of --url]")
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="With --sso: the address to listen on. [default: the host and port of --url]",
+        ),
     ] = "",
     tls_cert: Annotated[
-        Path | None, typer.Option(help="With --sso: its certificate, with any intermediates.")
+        Path | None,
+        typer.Option(help="With --sso: the tower's TLS certificate, with any intermediates."),
     ] = None,
     tls_key: Annotated[
-        Path | None, typer.Option(help="Its key. [default: in the same file]")
+        Path | None,
+        typer.Option(
+            help="The private key for --tls-cert. [default: read from the --tls-cert file]"
+        ),
     ] = None,
     issuer: Annotated[
-        str, typer.Option(metavar="NAME", help="With --sso: which, if the broker has several.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="With --sso: the identity provider to use, if the broker has several.",
+        ),
     ] = "",
     client_secret: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="With --sso: if the provider gave it one.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="With --sso: a file with the tower's client secret, if the identity provider "
+            "issued one.",
+        ),
     ] = None,
 ) -> None:
-    """Serve web pages for those who govern agents: for you, or for all who sign in.
+    """Serve the tower, a web console for owners, approvers and auditors.
+
+    By default it serves only you. With --sso it serves everyone who signs in.
 
     Examples:
       strongroom tower

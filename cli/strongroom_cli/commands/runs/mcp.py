@@ -14,18 +14,24 @@ from strongroom_proto.text import parse_size
 @command(PROFILE)
 def mcp(
     max_result: Annotated[
-        str, typer.Option(metavar="SIZE", help="Keep a larger result from the assistant.")
+        str,
+        typer.Option(
+            metavar="SIZE", help="Do not give the assistant a result that is larger than this."
+        ),
     ] = "32KiB",
     machines: Annotated[
         list[str] | None,
         typer.Option(
-            "--machine", metavar="PPID,...", help="Also offer what is granted on these alone."
+            "--machine",
+            metavar="PPID,...",
+            help="Also offer agents that are granted only on these machines.",
         ),
     ] = None,
 ) -> None:
     """Offer each agent that the profile may run as an MCP tool, on stdin and stdout.
 
-    An assistant starts this itself. Give it an identity of its own, with only the caller role.
+    The assistant starts this command itself. Give the assistant its own identity, with only the
+    caller role.
 
     Examples:
         strongroom mcp --as assistant

@@ -10,7 +10,10 @@ from strongroom._connection import Connection
 from strongroom_cli import output
 from strongroom_proto.v1 import run_pb2 as pb
 
-WITHHELD = "Pieces are withheld: the run has a recipient, or a policy needs its whole result."
+WITHHELD = (
+    "The agent's streamed output is withheld: the result is sealed to a recipient, or a policy "
+    "must check the whole result first."
+)
 
 
 def follow(

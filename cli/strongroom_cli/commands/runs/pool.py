@@ -13,7 +13,7 @@ PoolAgent = Annotated[str, typer.Argument(autocompletion=names.agents)]
 
 @command(PROFILE, JSON)
 def list_() -> None:
-    """List the agents that have bounds of their own, or warm enclaves.
+    """List the agents that have their own pool limits, or warm enclaves.
 
     Examples:
         strongroom pool list
@@ -25,7 +25,7 @@ def list_() -> None:
 
 @command(PROFILE, JSON)
 def show(agent: PoolAgent) -> None:
-    """Show an agent's pool, if it has bounds of its own or warm enclaves.
+    """Show an agent's pool, if it has its own limits or warm enclaves.
 
     Examples:
         strongroom pool show aml
@@ -37,13 +37,23 @@ def show(agent: PoolAgent) -> None:
 def set_(
     agent: PoolAgent,
     floor: Annotated[
-        int | None, typer.Option(min=0, max=INT32, help="Keep this many, even unused. [default: 0]")
+        int | None,
+        typer.Option(
+            min=0,
+            max=INT32,
+            help="Keep at least this many warm enclaves, even when idle. [default: 0]",
+        ),
     ] = None,
     ceiling: Annotated[
-        int | None, typer.Option(min=0, max=INT32, help="And no more. [default: pool_ceiling]")
+        int | None,
+        typer.Option(
+            min=0,
+            max=INT32,
+            help="Keep at most this many warm enclaves. [default: `pool_ceiling` in broker.toml]",
+        ),
     ] = None,
 ) -> None:
-    """Set the bounds between which an agent's pool follows demand.
+    """Set the minimum and maximum size of an agent's pool. Between them, the size follows demand.
 
     Examples:
         strongroom pool set aml --floor 2 --ceiling 8

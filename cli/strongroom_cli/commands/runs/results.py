@@ -21,11 +21,16 @@ Out = Annotated[
     Path | None, typer.Option("--out", dir_okay=False, help="Save the result in this file.")
 ]
 Receipt = Annotated[
-    Path | None, typer.Option(dir_okay=False, help="Save the receipt here, even of a refusal.")
+    Path | None,
+    typer.Option(dir_okay=False, help="Save the receipt in this file, even if the run is refused."),
 ]
 Disclosure = Annotated[
     Path | None,
-    typer.Option(dir_okay=False, help="Save the task and the result, with what ties them to it."),
+    typer.Option(
+        dir_okay=False,
+        help="Save the task and the result in this file, with the proof that links them to the "
+        "receipt.",
+    ),
 ]
 
 

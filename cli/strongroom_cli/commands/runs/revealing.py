@@ -13,7 +13,10 @@ from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
 
 Reveal = Annotated[
-    bool, typer.Option("--reveal", help="Put real values in place of the result's tokens.")
+    bool,
+    typer.Option(
+        "--reveal", help="Replace the pseudonym tokens in the result with their real values."
+    ),
 ]
 Content = tuple["pb.Format.ValueType", bytes]
 
@@ -23,7 +26,10 @@ def require_possible(reveal: bool, recipient: str, detach: bool) -> None:
         message = "The broker cannot see the tokens in a result that is sealed to a recipient."
         raise wrong_usage(message, "Leave out --recipient or --reveal.")
     if reveal and detach:
-        raise wrong_usage("--detach prints no result.", "Give --reveal to `runs result`.")
+        raise wrong_usage(
+            "--detach prints no result.",
+            "Get the result later with `strongroom runs result RUN --reveal`.",
+        )
 
 
 def revealed(broker: Connection, run_id: str, content: Content, reveal: bool) -> Content:

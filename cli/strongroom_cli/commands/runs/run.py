@@ -33,36 +33,58 @@ def run(
         typer.Option(
             "--input",
             metavar="[NAME=]DATASET[@VERSION]",
-            help="What it opens under NAME. May be repeated.",
+            help="A dataset that the agent opens as NAME. May be repeated.",
             autocompletion=names.named_datasets,
         ),
     ] = None,
     outputs: Annotated[
         list[str] | None,
-        typer.Option("--output", metavar="[NAME=]DATASET", help="Where what it creates is kept."),
+        typer.Option(
+            "--output",
+            metavar="[NAME=]DATASET",
+            help="The dataset that receives what the agent creates as NAME. May be repeated.",
+        ),
     ] = None,
     task: Task = "{}",
-    timeout: Annotated[str, typer.Option(metavar="DURATION", help="Stop the run after this.")] = "",
-    expect: Annotated[str, typer.Option(metavar="MRENCLAVE", help="Run nothing else.")] = "",
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="Stop the run after this long.")
+    ] = "",
+    expect: Annotated[
+        str,
+        typer.Option(
+            metavar="MRENCLAVE", help="Refuse to run unless the agent has this measurement."
+        ),
+    ] = "",
     recipient: Annotated[
-        str, typer.Option(metavar="AGE_KEY|@FILE", help="Seal the result to this age recipient.")
+        str, typer.Option(metavar="AGE_KEY|@FILE", help="Encrypt the result to this age recipient.")
     ] = "",
     idempotency_key: Annotated[
-        str, typer.Option(metavar="KEY", help="Repeating the command gives the first outcome.")
+        str,
+        typer.Option(
+            metavar="KEY",
+            help="If the command is repeated with the same key, return the first outcome instead "
+            "of running again.",
+        ),
     ] = "",
     detach: Annotated[
-        bool, typer.Option("--detach", help="Print the run's id and return.")
+        bool,
+        typer.Option(
+            "--detach", help="Print the run's id and return, without waiting for the result."
+        ),
     ] = False,
     interactive: Annotated[
         bool,
-        typer.Option("--interactive", help="Open a session, and call it with each line of stdin."),
+        typer.Option(
+            "--interactive", help="Open a session, and send each line of stdin to it as a task."
+        ),
     ] = False,
     tasks: Annotated[
         Path | None,
         typer.Option(
             "--batch",
             metavar="FILE|-",
-            help="Run each line as a task, into --out. The same command resumes.",
+            help="Run each line of FILE as a task, and write the results to --out. Repeat the "
+            "command to resume.",
         ),
     ] = None,
     parallel: Annotated[
@@ -71,7 +93,7 @@ def run(
             min=1,
             max=MAX_PARALLEL,
             metavar="N",
-            help="With --batch: tasks in flight. 4 by default.",
+            help="With --batch: how many tasks to run at once. [default: 4]",
         ),
     ] = None,
     isolate: Annotated[
@@ -79,7 +101,10 @@ def run(
     ] = False,
     stream: Annotated[
         bool,
-        typer.Option("--stream", help="First print what it emits. With --json, a line for each."),
+        typer.Option(
+            "--stream",
+            help="Print what the agent emits while it runs. With --json, each piece is one line.",
+        ),
     ] = False,
     out: results.Out = None,
     receipt: results.Receipt = None,
@@ -99,21 +124,24 @@ def run(
     seconds = min(parsed(parse_seconds, timeout, "--timeout"), _LONGEST_WAIT) if timeout else None
     if interactive and (task != "{}" or idempotency_key or detach or out or receipt or disclosure):
         message = "--interactive reads its tasks from stdin and prints each result."
-        hint = "It takes no --task, --idempotency-key or --detach. For files, see `runs receipt`."
+        hint = (
+            "Leave out --task, --idempotency-key, --detach, --out, --receipt and --disclosure. "
+            "To save a receipt afterwards, see `runs receipt`."
+        )
         raise wrong_usage(message, hint)
     if tasks and outputs:
         message = "--batch takes no --output, as each task would replace what the last one wrote."
         hint = (
-            "Have each task return its result. If each should make a version, give the tasks "
-            "to --interactive, which runs them in turn."
+            "Have each task return its result. If each task must write a version, use "
+            "--interactive, which runs tasks one at a time."
         )
         raise wrong_usage(message, hint)
     of_one_run = task != "{}" or idempotency_key or receipt or disclosure
     if tasks and (of_one_run or detach or interactive or stream):
         message = "--batch reads its tasks from a file, and writes a line for each to --out."
         hint = (
-            "It takes no --task, --idempotency-key, --detach, --interactive or --stream. "
-            "For receipts, see `runs receipt`."
+            "Leave out --task, --idempotency-key, --detach, --interactive, --stream, --receipt "
+            "and --disclosure. To save receipts afterwards, see `runs receipt`."
         )
         raise wrong_usage(message, hint)
     if tasks and not out:
@@ -131,7 +159,8 @@ def run(
     )
     if detach and (out or timeout or stream or receipt or disclosure):
         message = (
-            "--detach waits for nothing, so it takes no --timeout or --stream, and saves no file."
+            "--detach does not wait for the run, so it cannot be used with --timeout, --stream, "
+            "--out, --receipt or --disclosure."
         )
         raise wrong_usage(message, "See `runs result` and `runs receipt`.")
     revealing.require_possible(reveal, recipient, detach)

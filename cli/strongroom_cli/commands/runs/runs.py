@@ -21,16 +21,18 @@ State = StrEnum("State", "PENDING RUNNING SUCCEEDED FAILED REFUSED CANCELLED")
 @command(PROFILE, JSON)
 def list_(
     agent: OnlyAgent = "",
-    state: Annotated[State | None, typer.Option(help="Only these.")] = None,
+    state: Annotated[State | None, typer.Option(help="Only runs in this state.")] = None,
     dataset: OnlyDataset = "",
-    caller: Annotated[str, typer.Option(metavar="NAME", help="Only of this caller.")] = "",
+    caller: Annotated[str, typer.Option(metavar="NAME", help="Only runs by this caller.")] = "",
     since: Since = "",
     until: Until = "",
-    limit: Annotated[int, typer.Option(min=1, max=INT32, help="At most this many.")] = 100,
+    limit: Annotated[
+        int, typer.Option(min=1, max=INT32, help="List at most this many runs.")
+    ] = 100,
 ) -> None:
-    """List runs, newest first. An author also sees how the runs of their agents ended.
+    """List runs, newest first. Authors also see how the runs of their agents ended.
 
-    A dataset's runs include those on data that was made from it. Dates are in UTC.
+    With --dataset, runs on data that was made from that dataset are included. Dates are in UTC.
 
     Examples:
         strongroom runs list
@@ -75,11 +77,17 @@ def result(run_id: RunId, out: results.Out = None, reveal: revealing.Reveal = Fa
 
 @command(PROFILE, JSON)
 def receipt(
-    receipt_id: Annotated[str, typer.Argument(metavar="RUN", help="Or an id from `log list`.")],
+    receipt_id: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="A run's id, or another receipt id from `log list`."),
+    ],
     file: Annotated[Path, typer.Argument(dir_okay=False)],
     disclosure: results.Disclosure = None,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="Prove it under this checkpoint, which was kept since.")
+        Path | None,
+        typer.Option(
+            help="Prove the receipt against this checkpoint, which you saved after the run."
+        ),
     ] = None,
 ) -> None:
     """Save the receipt of a run, a key release or a refusal.
@@ -97,7 +105,7 @@ def receipt(
 
 @command(PROFILE, JSON)
 def logs(run_id: RunId) -> None:
-    """Print a finished run's prints and traceback, if policy permits.
+    """Print what a finished run printed, and its traceback, if policy permits.
 
     Examples:
         strongroom runs logs RUN
@@ -108,7 +116,7 @@ def logs(run_id: RunId) -> None:
     if run.simulated:
         output.notice(output.SIMULATED)
     if len(printed) >= MAX_DIAGNOSTICS:
-        output.notice(f"Only the last {MAX_DIAGNOSTICS >> 10} KiB of what it printed were kept.")
+        output.notice(f"Only the last {MAX_DIAGNOSTICS >> 10} KiB of the agent's output were kept.")
     text = printed.decode(errors="replace")
     document = {"run_id": run.id, "simulated": run.simulated, "logs": text}
     output.answer(document, text.removesuffix("\n"))

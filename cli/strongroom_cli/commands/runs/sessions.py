@@ -10,7 +10,9 @@ from strongroom_proto.v1 import session_pb2 as pb
 
 @command(PROFILE, JSON)
 def list_(
-    ended: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False,
+    ended: Annotated[
+        bool, typer.Option("--all", help="Also list sessions that have ended.")
+    ] = False,
 ) -> None:
     """List open sessions, newest first.
 
@@ -42,7 +44,7 @@ def show(session: str) -> None:
 
 @command(PROFILE, JSON)
 def close(session: str) -> None:
-    """End a session, and any call that it is in.
+    """End a session, and stop any call in progress.
 
     Examples:
         strongroom sessions close SESSION
