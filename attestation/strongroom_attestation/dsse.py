@@ -29,7 +29,9 @@ def verified_signature(
         key.verify(signature, pae(payload, payload_type), *_algorithm(key))
     except InvalidSignature:
         message = "The signature is not for this request and this answer."
-        raise StrongroomError(Code.PROOF_INVALID, message, "Read it and sign again.") from None
+        raise StrongroomError(
+            Code.PROOF_INVALID, message, "Open the request again, and sign what it shows."
+        ) from None
     keyid = certificate.fingerprint(hashes.SHA256()).hex()
     return {"keyid": keyid, "sig": b64encode(signature).decode()}
 
@@ -42,7 +44,9 @@ def envelope(payload_type: str, payload: bytes, *signatures: dict[str, str]) -> 
 def _algorithm(key: Any) -> tuple[Any, ...]:
     if not is_client_key(key):
         message = f"Only a key of {CLIENT_KEYS} can sign."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a certificate for such a key.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Get a certificate for a key of one of those types."
+        )
     if isinstance(key, rsa.RSAPublicKey):
         digest = hashes.SHA256()
         return padding.PSS(padding.MGF1(digest), digest.digest_size), digest

@@ -62,7 +62,10 @@ class Motion:
             if motion.payload != payload:
                 raise ValueError
         except (ValueError, TypeError, LookupError):
-            raise invalid("The owners' motion cannot be read.", "Upgrade Strongroom.") from None
+            raise invalid(
+                "The change that the owners signed (the motion) cannot be read.",
+                "Upgrade Strongroom.",
+            ) from None
         return motion
 
     @property
@@ -129,7 +132,7 @@ class Mandate:
         ]
         mandate = cls(Motion.read(from_base64(envelope["payload"])), signatures)
         if mandate.write(policy := given["policy"]) != text:
-            raise invalid("The owners' signatures are in another envelope.")
+            raise invalid("The owners' signatures are not in the expected envelope.")
         if policy is not None and sha256(policy) != mandate.motion.result.policy:
             raise invalid("The policy beside the owners' signatures is not the one they signed.")
         return mandate, policy

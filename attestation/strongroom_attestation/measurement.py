@@ -27,7 +27,7 @@ _PAGE = 4096
 _R, _W, _X, _TCS, _REG = 1, 2, 4, 0x100, 0x200
 _ELF_FLAGS = {4: _R, 2: _W, 1: _X}
 _ENCLU = b"\x0f\x01\xd7"  # the instruction
-_GIVE_THE_LOADER = "Give Gramine's sgx/libpal.so."
+_GIVE_THE_LOADER = "Give the path of Gramine's sgx/libpal.so as the loader."
 
 # Gramine 1.9's layout.
 _HEAP_START = 0x10000

@@ -28,7 +28,10 @@ def load(text: str) -> jsonschema_rs.Validator:
         place = "".join(f"/{step}" for step in getattr(error, "instance_path", ()))
         problem = f"at {place}, " * bool(place) + str(error).splitlines()[0]
         message = f"The JSON Schema cannot be used: {problem[:300]}."
-        hint = "Write valid JSON, with no outside $ref, and no look-around in a pattern."
+        hint = (
+            "Write valid JSON, with no $ref to another document, and no look-ahead or "
+            "look-behind in a pattern."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
 
 

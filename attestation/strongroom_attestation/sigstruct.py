@@ -77,7 +77,11 @@ def read_for(data: bytes, mrenclave: bytes, manifest: bytes) -> Sigstruct:
         is_same_code = found.mrenclave == mrenclave
         problem = "with other attributes" if is_same_code else f"not {mrenclave.hex()}"
         message = f"The SIGSTRUCT is for {found.mrenclave.hex()}, {problem}."
-        raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Sign this very image.")
+        raise StrongroomError(
+            Code.MEASUREMENT_MISMATCH,
+            message,
+            "Sign this exact image with `strongroom image sign`.",
+        )
     return found
 
 

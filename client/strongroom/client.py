@@ -148,7 +148,7 @@ class Client:
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
     ) -> Pool:
-        """Keep `size` sessions open, for a service that makes calls from many threads.
+        """Keep `size` sessions open, for a service that calls from many threads.
 
         Returns once all the sessions are open, or as many as the broker has room for. `timeout`
         limits that wait.
@@ -184,7 +184,7 @@ class Client:
         return mapping.map_tasks(self._broker, self._witness, job, tasks, out)
 
     def reveal(self, run: Run | Outcome) -> Revealed:
-        """Return the result of a run or a session's call, with real values in place of its tokens."""
+        """Return the result of a run or a session's call, with its tokens replaced by values."""
         with self._witness.watching():
             return _revealing.reveal(self._broker, run.run_id, run.result)
 

@@ -52,7 +52,7 @@ class Pool:
 
 
 class AsyncPool:
-    """Returned by `AsyncClient.pool`. Asyncio tasks may share it: a waiting call holds no thread."""
+    """Returned by `AsyncClient.pool`. Tasks may share it, and a waiting call holds no thread."""
 
     def __init__(
         self,

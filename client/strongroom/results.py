@@ -29,7 +29,7 @@ class Run:
 
     @cached_property
     def receipt(self) -> bytes:
-        """The receipt, for `strongroom verify`. For a session's call, it is fetched on first use."""
+        """The receipt, for `strongroom verify`. A session's call fetches it on first use."""
         return self._fetch(self.run_id)
 
 

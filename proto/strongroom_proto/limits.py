@@ -58,7 +58,7 @@ def check_path(path: str) -> str:
     ):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"{quoted(path)} cannot be a file's path.",
+            f"{quoted(path)} is not a valid file path.",
             f"Use a relative UTF-8 path of at most {MAX_PATH} bytes, without '..', backslashes "
             "or control characters.",
         )

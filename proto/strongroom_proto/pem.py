@@ -27,7 +27,8 @@ CLIENT_KEYS = "P-256, P-384, or RSA with 2048 bits or more"
 BROKER_ID = x509.NameOID.ORGANIZATIONAL_UNIT_NAME
 
 _CONVERT = (
-    "`openssl pkcs12 -nodes` turns a .p12 or .pfx into PEM, and `openssl pkey` unlocks a key."
+    "`openssl pkcs12 -nodes` converts a .p12 or .pfx file to PEM, and `openssl pkey` removes a "
+    "key's password."
 )
 _T = TypeVar("_T")
 _END = re.compile(rb"-----END [A-Z0-9 ]+-----")
@@ -134,7 +135,10 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
             path, x509.load_pem_x509_certificates, lambda der: [x509.load_der_x509_certificate(der)]
         )
     except (ValueError, x509.InvalidVersion):
-        message = f"{path} is not certificates in PEM, or one in DER, or it is cut short."
+        message = (
+            f"{path} must hold certificates in PEM, or one certificate in DER. It does not, or it "
+            "is cut short."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _CONVERT) from None
 
 
@@ -152,11 +156,17 @@ def read_pair(certificate_file: Path, key_file: Path) -> tuple[str, str]:
         message = f"{key_file} is not a private key in PEM or DER, or it has a password."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, _CONVERT) from None
     if not own:
-        message = f"The key in {key_file} is not that of a certificate in {certificate_file}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "If they are being replaced, retry.")
+        message = f"The key in {key_file} does not match any certificate in {certificate_file}."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "If the two files are being replaced right now, try again.",
+        )
     if not is_client_key(key.public_key()):
         message = f"The key in {key_file} is not of {CLIENT_KEYS}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a certificate for such a key.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Get a certificate for a key of one of those types."
+        )
     others = [certificate for certificate in chain if certificate not in own]
     return "".join(map(pem, [own[0], *others])), key_pem(key)
 
@@ -195,7 +205,9 @@ def read_token(token: str) -> Invitation:
         serialization.load_der_private_key(invitation.private_key, None)
     except (ValueError, TypeError, DecodeError, x509.InvalidVersion):
         message = "The invitation token is damaged or cut short."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy all of it again.") from None
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Copy the whole token again."
+        ) from None
     return invitation
 
 

@@ -57,7 +57,10 @@ def check(pseudonyms: Pseudonyms) -> None:
                 "digits and '_', and starts with a letter, but not with sk_ or rk_.",
             )
     if not re.fullmatch("[0-9a-f]{32}" if pseudonyms.columns else "", pseudonyms.key_id):
-        raise _invalid("A key's id has 32 hexadecimal digits, and goes with columns to replace.")
+        raise _invalid(
+            "A pseudonym key's id must have 32 hexadecimal digits, and is given exactly when "
+            "there are columns to pseudonymise."
+        )
 
 
 def as_options(pseudonyms: Pseudonyms) -> str:
@@ -87,7 +90,7 @@ def require_same_columns(dataset: str, fixed: Pseudonyms, given: Pseudonyms) -> 
 def has_plain_versions(dataset: str) -> StrongroomError:
     return _invalid(
         f"'{dataset}' has versions that are not pseudonymised, and its grants would still give "
-        "agents those.",
+        "agents those versions.",
         f"Add the data under a new name. Then consider `strongroom dataset destroy {dataset}`.",
     )
 

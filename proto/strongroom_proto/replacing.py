@@ -11,7 +11,7 @@ _LAST = "\U0010ffff" * limits.MAX_PATH  # sorts after every path
 
 def check(named: Collection[str], is_append: bool = True) -> None:
     if named and not is_append:
-        message = "Only an append replaces files. Any other upload makes a version of its own."
+        message = "Only an append can replace files. Any other upload makes a complete new version."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give --append too.")
     limits.check_at_most(len(named), limits.MAX_REPLACING, "The number of paths to replace", "")
     for name in named:
@@ -37,6 +37,7 @@ def require_restated(named: Iterable[str], uploaded: Sequence[str]) -> None:
                 Code.INVALID_ARGUMENT,
                 f"The upload has no file at {quoted(name)} to replace the old ones with. "
                 f"Its first path is {quoted(uploaded[0])}.",
-                "Upload the folder that holds the partition, so that the paths are the dataset's. "
-                "Or give its path in the dataset with --file-name, ending a folder's with /.",
+                "Upload the parent folder of the partition, so that the paths match those in the "
+                "dataset. Or give the path in the dataset with --file-name. End a folder's path "
+                "with /.",
             )

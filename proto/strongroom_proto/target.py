@@ -33,7 +33,7 @@ def check_shared(name: str, version: str, base: Base, lock: str) -> None:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"{lock} has {name} {version}, but the base has {name} {base.packages[name]}. The "
-            "runtime has loaded the base's version, so an agent can have no other.",
+            "runtime has already loaded the base's version, so an agent cannot use another.",
             f"Add {name}=={base.packages[name]} to the dependencies and lock them again.",
         )
 

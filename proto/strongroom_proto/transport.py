@@ -33,7 +33,7 @@ _CODES: dict[grpc.StatusCode, tuple[Code, str] | tuple[Code, str, str]] = {
     grpc.StatusCode.UNIMPLEMENTED: (
         Code.UNSUPPORTED,
         "The broker does not know this call.",
-        "Have the operator upgrade it to this client's release.",
+        "Ask the operator to upgrade the broker to this client's release.",
     ),
 }
 
@@ -139,9 +139,9 @@ def translate(error: grpc.RpcError, address: str, sealed: bool = False) -> Stron
         words in details.lower() for words in ("socket closed", "reset by peer", "broken pipe")
     )
     hint = (
-        "It hung up. If it has stopped, it may have carried out the request first. If it is "
-        "running, this certificate has expired, or is from a CA that it does not accept "
-        "or has retired."
+        "The broker hung up. If the broker has stopped, it may have carried out the request "
+        "first. If it is running, your certificate has expired, or is from a CA that the broker "
+        "does not accept or has retired."
     )
     message = f"The broker at {address} cannot be reached."
     return StrongroomError(Code.BROKER_UNREACHABLE, message, hint * dropped)

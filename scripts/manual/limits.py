@@ -34,28 +34,29 @@ RUNS = {
     "[Pieces](streaming.md)": f"{size(pieces.MAX_PIECE)} each, and {pieces.MAX_PIECES:,} in a run. "
     "They count as part of the result",
     "Diagnostics": f"The last {size(channel.MAX_DIAGNOSTICS)}",
-    "Inputs to a run": f"{limits.MAX_INPUTS}. With their ancestors and those of related runs, "
+    "Inputs to a run": f"{limits.MAX_INPUTS}. Counting the datasets that they were made from, "
+    "and those of related runs, "
     f"{lineage.MAX_HELD}",
     "Outputs of a run": f"{limits.MAX_OUTPUTS}, with {limits.MAX_OUTPUT_FILES:,} files, and "
     "`output_bytes` in all",
-    "Agents calling agents": f"{delegation.MAX_DEPTH} deep, and {delegation.MAX_CHILDREN} times "
-    "for one first run",
+    "Agents calling agents": f"{delegation.MAX_DEPTH} levels deep, and "
+    f"{delegation.MAX_CHILDREN} calls in all for one top-level run",
     "An agent's declared task schema": f"{MAX_SCHEMA_DEPTH} levels",
     "Idempotency key": size(plans.MAX_IDEMPOTENCY_KEY),
     "Unfinished runs on a broker": "`max_runs`, [shared fairly](sessions.md#the-queue)",
     "Sessions": "`sessions_per_caller`, each for at most `attestation_seconds`",
     "A warm pool": f"{broker.MAX_POOL:,}",
-    "Wait for any worker to attach": f"{queue.NO_WORKER_SECONDS} s. A run waits for a busy one "
-    "until its deadline",
+    "Wait for any worker to attach": f"{queue.NO_WORKER_SECONDS} s. If the workers are "
+    "busy, a run waits until its deadline",
 }
 CALLS = {
     "A call": f"{size(channel.MAX_CALL)}, with {size(outgoing.MAX_HEAD)} of headers. A tool's "
     f"arguments: {outgoing.MAX_ARGUMENTS}, in {size(limits.MAX_TASK)}",
     "A reply": f"{size(replies.MAX_REPLY)}, or from a tool {size(tools.MAX_REPLY)}. "
     f"{upstream._TIMEOUT.connect} s to connect, and {upstream._TIMEOUT.sock_read} s of silence",
-    "A run's calls": f"{gateway.MAX_CALLS:,}, of which {calls.MAX_REFUSALS} refused; "
+    "A run's calls": f"{gateway.MAX_CALLS:,}, of which {calls.MAX_REFUSALS} may be refused; "
     f"{gateway.MAX_AT_ONCE} at once; {size(gateway.MAX_TRANSCRIPT)} of requests and replies",
-    "Of those, MCP messages that call no tool": f"{calls.MAX_HANDLED}, and "
+    "A run's MCP messages that call no tool": f"{calls.MAX_HANDLED}, and "
     f"{calls.HANDLED_PER_CALL} more for each permitted call",
     "An MCP server's tools": f"{tools.MAX_TOOLS}",
 }
@@ -70,37 +71,38 @@ STORED = {
     f"appends to files, in {limits.MAX_SEGMENTS:,} segments",
     "Parts in one message of an upload": f"{limits.MAX_PARTS:,}",
     "Paths and keys of the files of a run's inputs": size(files.MAX_DESCRIBED),
-    "Replaced by appends": f"{limits.MAX_REPLACING:,} paths named by one, and "
+    "Replaced by appends": f"{limits.MAX_REPLACING:,} paths in one append, and "
     f"{limits.MAX_REPLACED:,} segments since the last whole upload",
     "Withdrawals from one dataset": f"{withdrawal.MAX_WITHDRAWALS:,}",
     "A path in an agent or a dataset": f"{size(limits.MAX_PATH)} of UTF-8, without backslashes or "
     "control characters",
     "Pseudonyms": f"{pseudonyms.MAX_COLUMNS} columns, and values of {pseudonyms.MAX_VALUE:,} "
     f"characters. {pseudonym_tables.MAX_TOKENS:,} tokens and {size(pseudonym_tables.MAX_VALUES)} "
-    f"revealed in a result. One caller's budgets count {reveal_counts.MAX_REMEMBERED:,} at a time",
+    f"revealed in a result. One caller's reveal budgets track "
+    f"{reveal_counts.MAX_REMEMBERED:,} distinct tokens at a time",
     "Stored by one identity": "`storage_bytes` under [`[quotas]`](storage.md#quotas)",
     "Made by one identity": f"{datasets.MAX_DATASETS:,} datasets, {agents.MAX_VERSIONS:,} versions "
     f"of agents and {secrets.MAX_SECRETS:,} secrets",
-    "Certificates of one identity": f"{identities.MAX_CERTIFICATES:,}. A further one ends the one "
-    "that would expire first",
+    "Certificates of one identity": f"{identities.MAX_CERTIFICATES:,}. Beyond that, a new "
+    "certificate replaces the one that would expire first",
     "Destinations": f"{destinations.MAX_DESTINATIONS:,}",
-    "Unfinished large uploads": "One for each identity and dataset, for "
+    "Unfinished large uploads": "One for each identity and dataset. It is deleted after "
     f"{resumable_uploads.LIFE.days} idle days",
     "Names": f"`{limits._NAME.pattern}`",
     "Secret": size(limits.MAX_SECRET),
 }
 POLICY = {
-    "Policy": f"{size(limits.MAX_POLICY)}, and {text.MAX_IN_ALL:,} statements and operators, of "
-    "which a grant has about ten",
-    "A statement": f"{text.MAX_OPERATORS} operators, nested {text.MAX_NESTING} deep, as Cedar's "
-    "parser overflows its stack on far more",
+    "Policy": f"{size(limits.MAX_POLICY)}, and {text.MAX_IN_ALL:,} statements and operators. "
+    "A grant uses about ten",
+    "A statement": f"{text.MAX_OPERATORS} operators, nested {text.MAX_NESTING} deep. Far larger "
+    "statements would overflow the stack of Cedar's parser",
     "JSON Schema": size(schemas.MAX_SCHEMA),
     "A pattern": f"{scanning.MAX_PATTERN:,} characters, and {scanning.MAX_PROGRAM:,} instructions "
     "of RE2",
     "A request for a grant": f"{limits.MAX_INPUTS} datasets, and "
     f"{size(grant_requests.MAX_CEDAR)} of Cedar for each",
-    "An author's requests, counting each dataset": f"{grant_requests.MAX_OPEN} open. As many "
-    "closed ones are kept",
+    "An author's grant requests": f"{grant_requests.MAX_OPEN} open, counting each dataset of a "
+    "request separately. The same number of closed requests is kept",
     "An owner's open proposals for one dataset": f"{proposals.MAX_OPEN}, each for "
     f"{proposals.LIFE.days} days",
     "Owners of a dataset": f"{owners.MAX_OWNERS}",
@@ -113,8 +115,8 @@ EVIDENCE = {
     "Unanswered challenges": f"{key_release.MAX_OPEN} for each identity",
     "Receipt": size(documents.MAX_RECEIPT),
     "gRPC request": size(limits.MAX_REQUEST),
-    "[HTTP](http.md) request": f"The same, in a body of {size(messages.MAX_BODY)} before and after "
-    f"gzip. {call.PATIENCE_SECONDS} s to send it, or each message of a stream",
+    "[HTTP](http.md) request": f"As for gRPC, in a body of {size(messages.MAX_BODY)} before and "
+    f"after gzip. {call.PATIENCE_SECONDS} s to send it, or each message of a stream",
     "HTTP connections": f"{places.MAX_CONNECTIONS} to a broker. {server.HANDSHAKE_SECONDS} s for "
     f"the handshake, {server.IDLE_SECONDS} s idle, and {reply.STALLED_SECONDS} s without reading",
     "Page of a list": f"{paging.MAX_PAGE} items",

@@ -31,8 +31,9 @@ REFUSALS = "run.refused", "key.refused", "call.refused", "gateway.denied"
 _CODES = {
     "UNAUTHENTICATED": "The identity is revoked or unknown, or its certificate is not valid.",
     "ROLE_REFUSED": "The identity lacks the role that this needs.",
-    "ACCESS_REFUSED": "The identity has no right to what it named.",
-    "DESTINATION_REFUSED": "The call was not to a registered destination, or not as it allows.",
+    "ACCESS_REFUSED": "The identity has no access to what it asked for.",
+    "DESTINATION_REFUSED": "The call was not to a registered destination, or broke that "
+    "destination's rules.",
     "APPROVAL_REFUSED": "An approver denied it, or nobody approved it in time.",
     "SUSPENDED": "The agent was suspended, or a policy suspended the run after an alert.",
     "DESTROYED": "The data had been destroyed.",

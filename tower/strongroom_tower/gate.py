@@ -43,7 +43,7 @@ class FormGate:
     def admit_form(self, token: str, headers: Mapping[str, str]) -> None:
         is_own = headers.get("Origin") == f"{self._scheme}://{headers['Host']}"
         if not is_own or not _same(token, self.token):
-            raise Shut("That form is not the tower's own, so nothing was done.")
+            raise Shut("That form did not come from the tower, so nothing was done.")
 
 
 class Gate(FormGate):

@@ -38,7 +38,7 @@ def page_of(visit: Visit, items: Sequence[_T], size: int = PAGE_SIZE) -> tuple[S
     """For a list that the tower holds whole. With the token of the next page, if there is one."""
     if not re.fullmatch("[0-9]{0,9}", token := visit.paging["page_token"]):
         message = "The page token is not valid."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "List from the start.")
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Go back to the first page.")
     end = (start := int(token or 0)) + size
     return items[start:end], str(end) if end < len(items) else ""
 

@@ -200,7 +200,7 @@ class SharedTower:
         """Only in the browser that began it, or one person could sign another in as themselves."""
         begun = self._signing_in.get(key := request.cookies.get(_SIGN_IN, ""))
         if not begun or not begun.flow.is_answered_by(request.query):
-            return self._welcome(403, "/", "That sign-in is over, or began in another browser.")
+            return self._welcome(403, "/", "That sign-in has expired, or began in another browser.")
         del self._signing_in[key]
         cookie = self._sessions.add(
             *await asyncio.to_thread(self._open, begun, dict(request.query))

@@ -33,7 +33,7 @@ def read(examiner: Examiner, review: Review, share: float = 1) -> Reading:
         cautions.append(f"This page has only a link to {first_few(left_out)}, for lack of room.")
     packages = difference.packages if difference and not review.fields["base_only"] else []
     if brought := [ascii(package.name) for package in packages if package.after]:
-        cautions.append(f"It brings packages whose code is not shown: {first_few(brought)}.")
+        cautions.append(f"The agent adds packages whose code is not shown: {first_few(brought)}.")
     return Reading(review, difference, files, cautions)
 
 

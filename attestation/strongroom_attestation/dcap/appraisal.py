@@ -89,7 +89,7 @@ def _points(quote: VerifiedQuote, wanted: Expectations) -> Iterator[tuple[str, s
     profiled = isinstance(quote.report, TdReport) and quote.report.td_attributes[0]
     exposed = quote.report.debug or profiled
     if exposed and not wanted.allow_debug:
-        message = "It is in debug or profiling mode, which lets its host look inside."
+        message = "The enclave is in debug or profiling mode, so its host can read its memory."
         hint = "Use a production build, or accept the risk: --allow-debug"
         raise _refusal("debug", message, hint)
     yield "debug", "on, and allowed" if exposed else "off"
@@ -115,7 +115,9 @@ def _points(quote: VerifiedQuote, wanted: Expectations) -> Iterator[tuple[str, s
         if name not in said:
             raise _refusal(name, f"This {said['tee'].upper()} quote has no {quoted(name)}.")
         if name not in _WORDS and isinstance(said[name], str) and len(value) != len(said[name]):
-            message = f"The expected {name} has {len(value)} digits, and not {len(said[name])}."
+            message = (
+                f"The expected {name} has {len(value)} digits, but it must have {len(said[name])}."
+            )
             raise StrongroomError(Code.INVALID_ARGUMENT, message)
         if value != str(said[name]).lower():
             message = f"The {name} should be {quoted(value)}, but the quote says {said[name]}."
@@ -128,7 +130,9 @@ def _plain(value: str) -> str:
 
 
 def _refusal(
-    point: str, message: str, hint: str = "It is genuine, but not as expected."
+    point: str,
+    message: str,
+    hint: str = "The quote is genuine, but it does not match the values that you required.",
 ) -> Unacceptable:
     refusal = Unacceptable(Code.ATTESTATION_REFUSED, message, hint)
     refusal.details["check"] = point

@@ -35,7 +35,7 @@ _PEM = re.compile(r"-----BEGIN (CERTIFICATE|X509 CRL)-----([^-]*)-----END")
 _REPLY = re.compile(r'"(tcbInfo|enclaveIdentity)"\s*:\s*(?=\{)')
 _SIGNATURE = re.compile(r'"signature"\s*:\s*"([0-9a-fA-F]*)"')
 _STRING_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+")|\s+')
-_HINT = "`strongroom collateral fetch` gets a whole set."
+_HINT = "`strongroom collateral fetch` downloads a complete set."
 
 Files = Mapping[str, bytes]  # by name, for messages
 
@@ -52,12 +52,12 @@ def collateral_for(files: Files, quote: bytes) -> Collateral:
         if not matching:
             names = sorted({piece.name for _, piece in found})
             held = ", ".join(names) or "nothing that is collateral"
-            message = f"The quote needs {name}, but what was given holds {held}."
+            message = f"The quote needs {name}, but the given files hold {held}."
             raise _unreadable(message + _damage(files))
         (first, piece), *others = matching.values()
         if others:
             message = f"The collateral is ambiguous: {first} and {others[0][0]} differ on {name}."
-            raise _unreadable(message, "Keep the one that is meant.")
+            raise _unreadable(message, "Remove the file that you do not mean to use.")
         if piece.signature and not piece.chain:
             raise _no_chain(first, piece)
         chosen.append(piece)
@@ -68,7 +68,7 @@ def all_pieces(files: Files) -> list[Piece]:
     """Every piece, for any number of platforms, each with its chain."""
     check_sizes(files)
     if not (found := list(_pieces(files))):
-        raise _unreadable(f"What was given holds nothing that is collateral.{_damage(files)}")
+        raise _unreadable(f"The given files hold nothing that is collateral.{_damage(files)}")
     for file, piece in found:
         if not piece.chain:
             raise _no_chain(file, piece)
@@ -220,7 +220,8 @@ def _damage(files: Files) -> str:
 def _no_chain(file: str, piece: Piece) -> StrongroomError:
     return _unreadable(
         f"{file} holds {piece.name}, but its issuer chain is missing.",
-        "The service sends it in a header. Put that beside the file, as `curl -D` saves it.",
+        "The service sends the chain in an HTTP header. Save the headers next to the file, for "
+        "example with `curl -D`.",
     )
 
 

@@ -22,10 +22,10 @@ class Check(StrEnum):
     TCB_LEVEL = "TCB level"
 
 
-_UNTRUSTWORTHY = "Do not trust this quote. If it should be good, have its machine checked."
+_UNTRUSTWORTHY = "Do not trust this quote. If you expected it to pass, have its machine checked."
 _FETCH_AGAIN = "Fetch this platform's collateral again, and do not edit it."
 _HINTS = {
-    Check.FORMAT: "Get a whole DCAP quote, from a machine that has its PCK certificate.",
+    Check.FORMAT: "Get a complete DCAP quote, from a machine that has its PCK certificate.",
     Check.CRL: _FETCH_AGAIN,
     Check.TCB_INFO: _FETCH_AGAIN,
     Check.QE_IDENTITY: _FETCH_AGAIN,

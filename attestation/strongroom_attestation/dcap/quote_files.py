@@ -44,7 +44,9 @@ def find_quote(data: bytes, name: str) -> Found:
         if len(quotes := [match for match in found.values() if match.quote]) > 1:
             places = " and ".join(dict.fromkeys(quote.place for quote in quotes))
             message = f"{name} is ambiguous: it holds more than one quote, in {places}."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Save the one that is meant.")
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, message, "Save the quote that you want in a file of its own."
+            )
     if quotes := [match for match in found.values() if match.quote]:
         return quotes[0]
     if found:
@@ -53,7 +55,8 @@ def find_quote(data: bytes, name: str) -> Found:
     raise StrongroomError(
         Code.INVALID_ARGUMENT,
         f"{name} {json_problem(data) or 'holds no SGX or TDX quote'}.",
-        "Give a whole quote: raw, hex or base64, alone, in JSON or in an RA-TLS certificate.",
+        "Give a complete quote as raw bytes, hex or base64. It may be alone, inside JSON, or in "
+        "an RA-TLS certificate.",
     )
 
 

@@ -80,8 +80,8 @@ class LogKey:
         if late.line[len(early.history)] != early:
             raise StrongroomError(
                 Code.PROOF_INVALID,
-                f"The log key {other.id.hex()} neither follows from the trusted "
-                f"{self.id.hex()} nor leads to it.",
+                f"The log key {other.id.hex()} is not the trusted key {self.id.hex()}, nor an "
+                "earlier or later key of the same log.",
             )
         return late
 
@@ -92,7 +92,7 @@ class LogKey:
     def open(self, note: str) -> Checkpoint:
         """Signatures by other keys, such as a witness's, are passed over."""
         if len(note) > MAX_NOTE or not (match := _NOTE.fullmatch(note)):
-            raise _refused("it is not one")
+            raise _refused("it is not in the format of a checkpoint")
         lines = map(str.split, match["signatures"].splitlines())
         size, root, body = int(match["size"]), b64decode(match["root"]), match["body"]
         try:
@@ -113,7 +113,10 @@ class LogKey:
             raise _refused("its signature is wrong") from None
         for end in latest.history[len(signer.history) :][:1]:
             if size > end.size or (size == end.size and root != end.root):
-                raise _refused(f"its key was retired at another tree, of {end.size} entries")
+                raise _refused(
+                    f"its key was retired when the log had {end.size} entries, and cannot vouch "
+                    "for this tree"
+                )
         return Checkpoint(size, root, signer._note(body, signature), signer)
 
     def _id(self, key: bytes) -> bytes:

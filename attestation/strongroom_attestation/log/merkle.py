@@ -76,7 +76,9 @@ def verify_consistency(
 
 def rolled_back(old: int, new: int) -> StrongroomError:
     message = f"The log was rolled back: it had {old} entries, and now has {new}."
-    return StrongroomError(Code.LOG_REWRITTEN, f"{message} The last of those may differ too.")
+    return StrongroomError(
+        Code.LOG_REWRITTEN, f"{message} The last of those entries may differ too."
+    )
 
 
 def forked(size: int) -> StrongroomError:

@@ -71,17 +71,17 @@ class Replay:
         if not self.saved:
             return merkle.rolled_back(size, self.tree.size)
         message = (
-            f"This copy of the log has {self.tree.size} entries, and a checkpoint has {size}: "
-            "it is older than that, or rolled back."
+            f"This copy of the log has {self.tree.size} entries, but a checkpoint has {size}. The "
+            "copy is older than that checkpoint, or the log was rolled back."
         )
-        return StrongroomError(Code.LOG_REWRITTEN, message, "Export it again, and compare.")
+        return StrongroomError(Code.LOG_REWRITTEN, message, "Export the log again, and compare.")
 
     def _vouch(self, checkpoint: Checkpoint) -> None:
         size = self.tree.size
         if checkpoint.size > size:
             raise _rewritten(f"Entries {size} to {checkpoint.size - 1} were dropped.")
         if (checkpoint.size, checkpoint.root) != (size, self.tree.root()):
-            message = f"Entry {size - 1} was edited, alone or with all back to some earlier one."
+            message = f"Entry {size - 1} was edited, and some earlier entries may have been too."
             raise _rewritten(f"{message} The entries are not those that the checkpoint signs.")
         self.key = self.key.later(checkpoint.signer)
         known = [
@@ -99,7 +99,7 @@ class Replay:
 
     def _follow(self, entry: Entry, index: int) -> None:
         if entry["format"] != FORMAT:
-            message = f"Entry {index} is in a later format, or was edited."
+            message = f"Entry {index} is in a newer format, or was edited."
             raise StrongroomError(Code.PROOF_INVALID, message, "Upgrade Strongroom.")
         if entry["index"] != index:
             message = f"Entry {index} was dropped or moved: entry {entry['index']:d} is there."

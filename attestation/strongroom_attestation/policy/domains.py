@@ -106,10 +106,11 @@ def _of_entities(statement: Node) -> Iterator[Mistake]:
         if kind in _IDS and not re.fullmatch(_IDS[kind], identifier):
             yield Mistake(
                 f"{problem}: policies use whole ids, not names",
-                "`identity list` and the `show` of a dataset, agent or destination give the ids.",
+                "`identity list`, `dataset show`, `agent show` and `destination show` print the "
+                "ids.",
             )
         elif kind == "Task" and identifier != "alone":
-            yield Mistake(problem, 'The only one is Task::"alone".')
+            yield Mistake(problem, 'The only Task is Task::"alone".')
 
 
 def _of_contradictions(statement: Node) -> Iterator[Mistake]:
@@ -120,7 +121,7 @@ def _of_contradictions(statement: Node) -> Iterator[Mistake]:
             if fact and value is not None and required.setdefault(fact, value) != value:
                 yield Mistake(
                     f"context.{fact} can never have two values at once",
-                    f"For either of them, write [FIRST, SECOND].contains(context.{fact}).",
+                    f"To accept either value, write [FIRST, SECOND].contains(context.{fact}).",
                 )
 
 
@@ -167,7 +168,9 @@ def _of_orders(node: Node) -> Iterator[Mistake]:
 
 
 def _range_of(fact: str) -> str:
-    return "It is from 0 to 65535." if _LARGEST[fact] == 0xFFFF else "It is 0 or more."
+    return (
+        "Its value is from 0 to 65535." if _LARGEST[fact] == 0xFFFF else "Its value is 0 or more."
+    )
 
 
 @lru_cache(64)

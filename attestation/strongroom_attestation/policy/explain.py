@@ -49,7 +49,7 @@ _MEANINGS = {
         for fact in ("run_number", TOTAL_RUNS)
     },
     ("result_bytes", "<="): "results may have up to {wanted} bytes",
-    ("signer", "=="): "the permitted signer is {wanted}, but the actual is {actual}",
+    ("signer", "=="): "the permitted signer is {wanted}, but the actual signer is {actual}",
     ("svn", ">="): "the SVN must be at least {wanted}, but it is {actual}",
     ("version", "=="): "version {wanted} is permitted, but this is version {actual}",
     **{
@@ -70,11 +70,12 @@ _MEANINGS = {
 _SUBJECTS = {
     "approved": "it needs a person's approval",
     "run_approved": "it needs a person's approval",
-    "result_detected": "results may not hold what the scanner looks for, or cannot read",
+    "result_detected": "results may not hold what the scanner looks for, or anything that it "
+    "cannot read",
     "result_fits": "results must fit the owner's JSON Schema",
     "derived": "only what was made from the dataset is permitted, and not the dataset itself",
     "detected": "the request may not hold what was detected in it: {}",
-    "destination": "that is not among the permitted destinations",
+    "destination": "the destination is not among the permitted destinations",
 }
 
 
@@ -147,7 +148,10 @@ def _describe(condition: syntax.Node, request: Request) -> str:
                 meaning = _MEANINGS[counters.budget_of(tag), "<="]
                 return meaning.format(wanted=most, actual=request.counts[tag])
             case {"hasTag": _} | {"<=": {"left": {"getTag": _}}}:
-                return "it counts runs or calls, and this run began before it"
+                return (
+                    "it has a budget of runs or calls, and this run began before that budget "
+                    "existed"
+                )
     if operator in ("==", "<", "<=", ">="):
         fact, right = syntax.fact_named(operands["left"]) or "", operands["right"]
         literal = right.get("datetime", [right])[0]

@@ -35,14 +35,21 @@ def measure_image(manifest: bytes, read: Callable[[str, str], bytes]) -> tuple[s
 def valid_now(found: Verified, files: Files, now: datetime) -> tuple[bool, str]:
     """Whether the machine is still as good as it was thought to be, and why."""
     if not (then := found.quote):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "This receipt has no quote to judge again.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "This receipt has no quote, so there is nothing to check against the collateral.",
+        )
     root, quote = bytes.fromhex(found.logged.entries[0]["root"]), found.quote_bytes
     try:
         today = verify_quote(quote, collateral_for(files, quote), [root], now)
     except QuoteError as error:
         if error.check not in (Check.REVOCATION, Check.TCB_LEVEL):  # it says nothing of the machine
-            message = f"That collateral cannot judge the quote today: {error.problem}."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Fetch it again.") from None
+            message = f"That collateral cannot be used to check the quote today: {error.problem}."
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT,
+                message,
+                "Fetch current collateral with `strongroom collateral fetch`.",
+            ) from None
         return False, error.problem
     new = [advisory for advisory in today.tcb.advisories if advisory not in then.tcb.advisories]
     as_good = today.tcb.status in (then.tcb.status, TcbStatus.UP_TO_DATE) and not new

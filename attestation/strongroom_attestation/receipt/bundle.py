@@ -79,8 +79,10 @@ def verify_bundle(file: IO[bytes], trust: Trust, kept: Sequence[Checkpoint]) -> 
         with zipfile.ZipFile(file) as archive:
             return _verify(archive, trust, kept)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
-        message = f"The bundle is not a whole, plain zip file: {error}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a whole copy.") from None
+        message = f"The bundle is not a complete, ordinary zip file: {error}."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Get a complete copy of the file."
+        ) from None
 
 
 def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) -> VerifiedBundle:
@@ -98,7 +100,7 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
 
     names = [member.filename for member in archive.infolist() if not member.is_dir()]
     if not {PERIOD, LOG} <= set(names) or len(set(names)) < len(names):
-        raise invalid(f"A bundle has {PERIOD} and {LOG} at its top, and no file twice.")
+        raise invalid(f"A bundle must have {PERIOD} and {LOG} at its top level, and no file twice.")
     given = read_document(read(PERIOD, 4096), "bundle", {"from": str, "to": str})
     try:
         start = datetime.strptime(given["from"], "%Y-%m-%dT%H:%M:%S%z")
@@ -134,7 +136,10 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
     for logged in linked.values():
         for other in relatives(logged) & held:
             if other not in linked:
-                raise invalid(f"{logged.id} names {other}, which has no part in it.")
+                raise invalid(
+                    f"{logged.id} names {other} as a related run, but that run's receipt shows no "
+                    "such link."
+                )
             link(logged, linked[other])
 
     replay, last_time = Replay(trust.log_key, checkpoints, saved=True), ""
@@ -161,4 +166,4 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
 
 def _require_none(problem: str, ids: Iterable[str]) -> None:
     if listed := sorted(ids):
-        raise invalid(f"The bundle {problem} {', '.join(listed)}.", "Export it again.")
+        raise invalid(f"The bundle {problem} {', '.join(listed)}.", "Export the bundle again.")

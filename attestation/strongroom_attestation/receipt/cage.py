@@ -19,7 +19,10 @@ def commitments(logged: Logged) -> dict[int, dict[str, str]]:
     for entry in (entry for entry in logged.entries if entry["kind"].startswith("gateway.")):
         parts = calls.setdefault(entry["call"], {})
         if (entry["kind"] == "gateway.answered") != bool(parts) or "reply" in parts:
-            raise invalid(f"Call {entry['call']} is not decided once and then answered once.")
+            raise invalid(
+                f"Call {entry['call']} does not have exactly one decision followed by at most one "
+                "reply."
+            )
         parts |= {name: entry[name] for name in PARTS if name in entry}
     return calls
 
@@ -27,7 +30,7 @@ def commitments(logged: Logged) -> dict[int, dict[str, str]]:
 def require_whole(calls: Mapping[int, Mapping[str, str]], signed: str) -> None:
     pairs = [[calls[number]["request"], calls[number].get("reply", "")] for number in sorted(calls)]
     if sorted(calls) != list(range(1, len(calls) + 1)) or statement.transcript(pairs) != signed:
-        raise invalid("The enclave signed for other outside calls than were logged.")
+        raise invalid("The enclave signed for other outside calls than the log shows.")
 
 
 def opened(calls: Mapping[int, Mapping[str, str]], given: Disclosure | None) -> dict[int, Any]:
@@ -68,7 +71,7 @@ def approvals(logged: Logged) -> dict[tuple[str, str], Entry]:
         answer = Answer(entry["approval"], logged.id, action, commitment, granted)
         signature = from_base64(entry["envelope"]["signatures"][0]["sig"])
         if answer.verified_envelope(entry["certificate"], signature) != entry["envelope"]:
-            raise invalid("An approver's answer is in another envelope.")
+            raise invalid("An approver's answer is not in the expected envelope.")
         if entry["actor"] == logged.entries[0]["actor"]:
             raise invalid("The caller approved their own run.")
         if granted:

@@ -212,7 +212,9 @@ class Rehearing:
                     what, why = "what the scanner found", "is the broker's word"
                 self.not_reopened[f"whether {verdict.scope} permits {what}"] = why
             if again["request"] != decision["request"]:
-                raise invalid(f"Entry {entry['index']} was decided on other facts than are proved.")
+                raise invalid(
+                    f"Entry {entry['index']} was decided on other facts than the receipt proves."
+                )
             if again != decision:
                 raise invalid(
                     f"The policy {verdict.scope} does not decide as entry {entry['index']} says."

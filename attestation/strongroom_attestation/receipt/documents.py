@@ -29,11 +29,15 @@ def read_document(data: bytes, kind: str, *shapes: Mapping[str, type]) -> dict[s
         document = json.loads(decode(data, f"The {kind} file"), object_pairs_hook=_unique)
     except (ValueError, RecursionError) as error:
         message = f"The {kind} file is not JSON, or is cut short: {error}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Get a whole copy.") from None
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Get a complete copy of the file."
+        ) from None
     if not isinstance(document, dict) or document.get("type") != f"strongroom-{kind}":
-        raise invalid(f"This is not a {kind} file.", "Check which file is which.")
+        raise invalid(f"This is not a {kind} file.", "Check that you have not swapped two files.")
     if type(number := document.get("format")) is not int or not 1 <= number <= len(shapes):
-        raise invalid(f"The {kind} file is in another format.", "Upgrade Strongroom.")
+        raise invalid(
+            f"The {kind} file is in a format that this release cannot read.", "Upgrade Strongroom."
+        )
     return shaped(document, {"type": str, "format": int, **shapes[number - 1]}, f"The {kind} file")
 
 
@@ -81,7 +85,9 @@ class Trust:
             log_key = LogKey.parse(given["log_key"], from_base64(given["successions"]))
             return cls(log_key, key, root, ca)
         except ValueError:
-            raise invalid("The trust file has a damaged key.", "Export it again.") from None
+            raise invalid(
+                "The trust file has a damaged key.", "Export the trust file again."
+            ) from None
 
     def write(self) -> bytes:
         return write_document("trust", format=2 if self.ca else 1, **self._fields())
@@ -132,7 +138,7 @@ class Disclosure:
             raise invalid("The disclosure holds something that is not base64.") from None
         others = {"transcript", *("pieces", "end") * bool(batches)}
         if not {"task"} <= values.keys() <= salts.keys() - others <= {"task", "result"}:
-            raise invalid("The disclosure should open a task, and perhaps a result.")
+            raise invalid("The disclosure must contain a task, and may also contain a result.")
         if not re.fullmatch("([0-9a-f]{64})?", rest := given.get("rest", "")):
             raise invalid("The disclosure's `rest` is not a commitment.")
         return cls(given["run"], salts, values, calls, batches, rest)

@@ -10,9 +10,9 @@ from strongroom_attestation.receipt import lineage, pieces
 from strongroom_attestation.receipt.sealed import SealedBroker
 from strongroom_attestation.receipt.verify import Verified
 
-UNWITNESSED = "the times, and that it has shown everyone the same history of its log"
+UNWITNESSED = "the times, and that the broker has shown everyone the same history of its log"
 WORD = [
-    "that the agent's quote was fresh, and that it had no newer collateral",
+    "that the agent's quote was fresh, and that the broker had no newer collateral",
     "that the log has every run, and that these policies were the ones in force",
     "names, who the caller was, who the owners were, and how many runs the caller had had",
     "that the datasets with these ids hold what their owners sealed",
@@ -228,7 +228,7 @@ def brokers_word(found: Verified, with_log: bool = False) -> list[str]:
             f"signatures whose hashes are {withheld}"
         )
     if found.logged.find("approval.granted"):
-        word.append("whose key each approver's is")
+        word.append("which approver each key belongs to")
     if not found.quote:
         word.append("all that is said of the enclave and the machine, as no quote was verified")
     return word

@@ -74,7 +74,10 @@ def _read_from(reader: Logged, writer: Logged) -> bool:
     first, written = reader.entries[0], _written(writer).values()
     read = {name for name, version in first.get("inputs", {}).items() if version in written}
     if read != {name for name, source in first.get("sources", {}).items() if source == writer.id}:
-        raise invalid(f"{reader.id} and {writer.id} disagree on what the one wrote for the other.")
+        raise invalid(
+            f"{reader.id} and {writer.id} disagree on which dataset version one wrote and the "
+            "other read."
+        )
     if read:
         _require_bound(reader, held(reader, first["index"]), held(writer))
     return bool(read)

@@ -55,7 +55,7 @@ def read_receipt(data: bytes, key: LogKey) -> Logged:
     given = read_document(data, "receipt", shape, withholding, withholding | {"sealed": dict})
     checkpoint = key.open(given["checkpoint"])
     if checkpoint.note != given["checkpoint"]:
-        raise invalid("The receipt's checkpoint has been added to.")
+        raise invalid("The receipt's checkpoint has extra text added to it.")
 
     entries: list[Entry] = []
     for item in given["entries"]:
@@ -72,7 +72,7 @@ def read_receipt(data: bytes, key: LogKey) -> Logged:
             raise invalid(f"Entry {item['index']} is not the next entry of this receipt.")
         entries.append(entry)
     if not STORIES.fullmatch(" ".join(entry["kind"] for entry in entries)):
-        raise invalid("The receipt's entries do not tell a whole story from its start to its end.")
+        raise invalid("The receipt's entries are not a complete sequence from start to end.")
 
     texts = {name: text for name, text in given["cited"].items() if isinstance(text, str)}
     digests = {
@@ -94,5 +94,7 @@ def _withheld(receipt: Mapping[str, Any], entries: list[Entry]) -> frozenset[str
     if not (listed := receipt.get("withheld")) and receipt["format"] != 2:
         return frozenset()
     if not listed or listed != sorted(of_refusals_alone(entries).keys() & listed):
-        raise invalid("A receipt may withhold only the policies that nothing but a refusal cites.")
+        raise invalid(
+            "A receipt may withhold only policies that are cited by a refusal and by nothing else."
+        )
     return frozenset(listed)

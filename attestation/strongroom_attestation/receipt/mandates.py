@@ -20,7 +20,9 @@ def steps(logged: Logged) -> list[tuple[str, str]]:
         for scope, mandate in entry.get("mandates", {}).items():
             decided = [decision for decision in entry["decisions"] if decision["scope"] == scope]
             if not decided:
-                raise invalid(f"Entry {entry['index']} has signatures for a policy it did not ask.")
+                raise invalid(
+                    f"Entry {entry['index']} has signatures for a policy that it did not consult."
+                )
             if not logged.withheld.isdisjoint({mandate, *(each["policy"] for each in decided)}):
                 continue
             for item in decided:

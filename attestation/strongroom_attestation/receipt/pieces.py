@@ -30,9 +30,9 @@ def opened(logged: Logged, signed: str | None, given: Disclosure | None) -> list
         for number, batch in enumerate(given.batches, 1)
     ]
     if commitments != [entry["commitment"] for entry in entries]:
-        raise invalid("Those are not the pieces that left this run.")
+        raise invalid("The disclosed pieces are not the pieces that left this run.")
     if signed and statement.chain(salt, _each(given), given.rest) != signed:
-        raise invalid("The enclave signed for other pieces than left.")
+        raise invalid("The enclave signed for other pieces than those that were sent.")
     if (end := given.salts.get("end")) is not None and (
         len(end) != 32 or statement.commit_to_pieces(given.salts, []) != given.rest
     ):

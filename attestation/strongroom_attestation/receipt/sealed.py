@@ -110,7 +110,9 @@ def verify_section(logged: Logged, trust: Trust) -> SealedBroker:
             when = iso(broker.time)
             raise invalid(f"Entry {entry['index']} is dated after it was cosigned, at {when}.")
     if broker.time - quote.at > MOST_QUOTE_AGE:
-        raise invalid("The broker's quote is over a day older than its stewards' cosignatures.")
+        raise invalid(
+            "The broker's quote is more than a day older than its stewards' cosignatures."
+        )
     return broker
 
 
@@ -146,7 +148,7 @@ def _enclave(given: Mapping[str, Any], trust: Trust, root: str) -> tuple[Verifie
 def _cosigned_checkpoint(given: Mapping[str, Any], key: LogKey, own: Checkpoint) -> Checkpoint:
     # 4
     if (later := key.open(given["checkpoint"])).note != given["checkpoint"]:
-        raise invalid("The cosigned checkpoint has been added to.")
+        raise invalid("The cosigned checkpoint has extra text added to it.")
     if later.size < own.size:
         raise invalid("The stewards cosigned only an earlier checkpoint than the receipt's.")
     proof = [*map(from_base64, given["proof"])]

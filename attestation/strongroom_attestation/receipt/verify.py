@@ -75,7 +75,9 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
         origin = trust.log_key.origin
         found.steps.append(("log", f"{count} of its {size} entries, signed by {origin}"))
         if len(logged.checkpoint.signer.history) < len(trust.log_key.history):
-            found.steps.append(("log key", "since retired; if it may be stolen, give --log too"))
+            found.steps.append(
+                ("log key", "has since been retired; if it may have been stolen, give --log too")
+            )
 
         # 2
         if (root := logged.entries[0]["root"]) not in trust.roots:
@@ -108,15 +110,19 @@ def verify_receipt(data: bytes, trust: Trust, disclosure: Disclosure | None = No
             hearing.result_fits = _schemas_that_fit(found, disclosure.values["result"])
         _decisions(found, hearing, quotes)
     except (LookupError, TypeError, ValueError, AttributeError, ProtocolError) as error:
-        raise invalid(f"The broker logged something that does not hold: {error}.") from None
+        raise invalid(
+            f"The receipt has a log entry that is malformed or inconsistent: {error}."
+        ) from None
     return found
 
 
 def _sealed(found: Verified, trust: Trust) -> None:
     if found.logged.sealed is None:
         if trust.ca:
-            message = "The trust file is a sealed broker's, but the receipt has no `sealed`."
-            raise invalid(message, "It was removed. Get the receipt again.")
+            message = (
+                "The trust file is for a sealed broker, but the receipt has no `sealed` section."
+            )
+            raise invalid(message, "That section was removed. Get the receipt again.")
         return
     found.sealed = broker = verify_section(found.logged, trust)
     enclave = "a SIMULATED enclave" if found.simulated else "an enclave"
@@ -147,7 +153,7 @@ def _quote(found: Verified, entry: Entry) -> tuple[VerifiedQuote, Report]:
     if not isinstance(report, Report) or report.report_data != bound:
         raise invalid("The quote is not bound to the logged nonce and keys.")
     if report.mrenclave.hex() != first["mrenclave"]:
-        raise invalid("The quote is of other code than was asked for.")
+        raise invalid("The quote is for other code than the run asked for.")
     if not found.quote:
         genuine = f"genuine at {pki.iso(at)}, on a machine that was {quote.tcb.status}"
         found.steps.append(("quote", genuine))
@@ -167,7 +173,7 @@ def _statement(found: Verified, trust: Trust, calls: dict[int, dict[str, str]]) 
     envelope, key = stated["statement"], from_base64(attested["signing_key"])
     payload = from_base64(envelope["payload"])
     if statement.verified_envelope(key, payload, envelope["signatures"][0]["sig"]) != envelope:
-        raise invalid("The enclave's statement is in another envelope.")
+        raise invalid("The enclave's statement is not in the expected envelope.")
     said = json.loads(payload)
     salt = bytes.fromhex(released["inputs_salt"])
     inputs = statement.commit(salt, statement.canonical(first["inputs"]))
@@ -194,7 +200,7 @@ def _disclosed(found: Verified, committed: dict[str, str], given: Disclosure | N
     if not given:
         return None
     if given.run != found.logged.id:
-        raise invalid("The disclosure is of another run.")
+        raise invalid("The disclosure is for another run.")
     for name, value in given.values.items():
         # HMAC pads and hashes its key, so a salt of another length could stand for the same one.
         salt = given.salts.get(name, b"")

@@ -34,7 +34,11 @@ class StewardKey:
             if str(key) == match[0]:
                 return key
         message = f"{quoted(text)} is not a steward's key."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy it again, whole.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "Copy the whole key that `strongroom steward init` printed.",
+        )
 
     def __str__(self) -> str:
         return f"{self.name}+{self.id.hex()}+{b64encode(_TYPE + self.public).decode()}"

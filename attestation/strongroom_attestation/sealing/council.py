@@ -26,17 +26,26 @@ class Council:
     def __post_init__(self) -> None:
         count = len(self.stewards)
         if not 1 <= count <= MAX_STEWARDS:
-            message = f"A broker has 1 to {MAX_STEWARDS} stewards, and not {count}."
+            message = f"A broker must have 1 to {MAX_STEWARDS} stewards, not {count}."
             raise StrongroomError(Code.INVALID_ARGUMENT, message)
         if min(len(set(self.names)), len({steward.public for steward in self.stewards})) < count:
             message = "Two stewards have the same name or the same key."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Have each make its own.")
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT,
+                message,
+                "Each party must run `strongroom steward init` with a name of its own.",
+            )
         # Any two quorums then have two stewards in common, so one liar cannot vouch for a fork.
         least = min((count + 3) // 2, count)
         if not least <= self.threshold <= count:
             allowed = f"{least} to {count}" if least < count else str(count)
-            message = f"With {count} stewards the threshold is {allowed}, and not {self.threshold}."
-            hint = "With fewer, one steward and the operator could undo a revocation."
+            message = (
+                f"With {count} stewards the threshold must be {allowed}, not {self.threshold}."
+            )
+            hint = (
+                "With a lower threshold, one steward and the operator together could undo a "
+                "revocation."
+            )
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint * (self.threshold < least))
 
     @property
@@ -68,7 +77,10 @@ class Council:
         if missing := set(self.names) - shares.keys():
             raise StewardsMissing(missing)
         message = "The stewards' shares do not open this broker's master key."
-        hint = "Check that the stores, and each steward's folder, are this broker's."
+        hint = (
+            "Check that the database, the stored files and each steward's folder all belong to "
+            "this broker."
+        )
         raise StrongroomError(Code.DATA_CORRUPT, message, hint)
 
 

@@ -29,7 +29,9 @@ class Greeting:
         self._hello = messages.decode(frame, Hello)
         if self._hello.version != messages.VERSION:
             message = "The steward speaks another version of the protocol than the broker."
-            raise StrongroomError(Code.UNSUPPORTED, message, "Upgrade the older of the two.")
+            raise StrongroomError(
+                Code.UNSUPPORTED, message, "Upgrade whichever of the two has the older release."
+            )
         self._steward = StewardKey.parse(self._hello.steward)
         if self._steward not in council.stewards:
             message = f"{self._steward} is not one of this broker's stewards."

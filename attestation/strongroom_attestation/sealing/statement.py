@@ -26,7 +26,10 @@ class Statement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         quote = verify_quote(self.quote, self.collateral, roots, at)
         report = quote.report
         if not isinstance(report, Report) or report.report_data != report_data(self.claims):
-            raise StrongroomError(Code.PROOF_INVALID, "The broker's quote is for something else.")
+            raise StrongroomError(
+                Code.PROOF_INVALID,
+                "The broker's quote is not bound to the claims that came with it.",
+            )
         if report.debug:
             raise StrongroomError(Code.PROOF_INVALID, "The broker is in a debug enclave.")
         return dict(json.loads(self.claims)), quote

@@ -104,7 +104,9 @@ class Steward:
     def accept(self, note: str) -> Checkpoint:
         """Goes on from that checkpoint of the pinned log, whatever it has cosigned since."""
         if not (log_key := self.witnessed.log_key):
-            message = "This steward has cosigned nothing yet, so there is nothing to go back from."
+            message = (
+                "This steward has cosigned nothing yet, so it has no checkpoint to go back from."
+            )
             raise StrongroomError(Code.CONFLICT, message, "Start it.")
         checkpoint = LogKey.parse(log_key).open(note)
         self._keep(Witnessed(log_key, checkpoint.note, acceptance=secrets.token_hex(16)))
@@ -113,7 +115,9 @@ class Steward:
     def _require_approved(self, measurement: bytes) -> None:
         if not measurement or measurement != self.approved:
             message = f"The broker's measurement is {measurement.hex()}, which is not approved."
-            hint = "Approve it only if you have rebuilt it, and agree with what changed."
+            hint = (
+                "Approve that measurement only if you have rebuilt it, and agree with what changed."
+            )
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def _extension(self, asked: Round) -> Checkpoint:

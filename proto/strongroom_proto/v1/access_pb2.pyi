@@ -75,7 +75,9 @@ class Access(_message.Message):
     invitation: _builtins.bool
     """An unused invitation's certificate may call."""
     guest: _builtins.bool
-    """The guest's certificate may call. Anyone has it, and a broker takes it only if it has issuers."""
+    """The guest certificate may call. That certificate is public, and a broker accepts it only if
+    single sign-on is set up.
+    """
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
         """An identity needs one of these."""

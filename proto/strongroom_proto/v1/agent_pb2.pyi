@@ -66,7 +66,7 @@ class AgentVersion(_message.Message):
     package_version: _builtins.str
     """The first of package_versions."""
     suspended: _builtins.bool
-    """By either of the two suspensions below."""
+    """True if `agent_suspended` or `version_suspended` is."""
     stale: _builtins.bool
     """Its base is stale. It still runs, with the runtime and libraries of that base."""
     agent_suspended: _builtins.bool
@@ -81,7 +81,9 @@ class AgentVersion(_message.Message):
 
     @_builtins.property
     def package_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """When listed by package: each version of it in this image that matches. An unknown one is empty."""
+        """Set when listing by package: the matching versions of that package in this image. An unknown
+        version is an empty string.
+        """
 
     @_builtins.property
     def delete_time(self) -> _timestamp_pb2.Timestamp:
@@ -121,7 +123,9 @@ Global___AgentVersion: _TypeAlias = AgentVersion  # noqa: Y015
 
 @_typing.final
 class AgentInterface(_message.Message):
-    """How to call an agent, in its author's words. It is measured, but a run is not checked against it."""
+    """How to call an agent, as its author describes it. This is part of the measurement, but runs are
+    not checked against it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -153,7 +157,9 @@ class AgentInterface(_message.Message):
     """A JSON Schema for the task, as text. Empty if the author did not say."""
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """From each name that the agent opens, to what it expects there. Empty if the author did not say."""
+        """Maps each input name that the agent opens to a description of the data that it expects. Empty
+        if the author did not say.
+        """
 
     def __init__(
         self,
@@ -229,9 +235,9 @@ class Base(_message.Message):
     machine: _builtins.str
     glibc: _builtins.str
     gramine: _builtins.str
-    """Its version. A base without Gramine is for simulation only."""
+    """Gramine's version. A base without Gramine is for simulation only."""
     stale: _builtins.bool
-    """It is not the broker's default, or it has the runtime of another release."""
+    """True if this is not the broker's default base, or has the runtime of another release."""
     @_builtins.property
     def packages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """From name to version."""
@@ -347,8 +353,8 @@ class RebuildAgentsRequest(_message.Message):
     AGENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """NAME for its newest version and all that are granted or signed, or NAME@MRENCLAVE for one.
-        With none, every agent that you may rebuild.
+        """NAME for the newest version and all versions that are granted or signed, or NAME@MRENCLAVE for
+        one version. If empty, every agent that you may rebuild.
         """
 
     def __init__(
@@ -391,7 +397,7 @@ class RebuildAgentsResponse(_message.Message):
     operator_grants_copied: _builtins.int
     """Grants in the operator's policy, which are copied at once if an admin is rebuilding."""
     operator_grants_left: _builtins.int
-    """Those that wait for an admin to make this call."""
+    """Grants in the operator's policy that are not copied until an admin makes this call."""
     needs_signing: _builtins.bool
     """The old version has a release key's signature, and the new one only the broker's."""
     @_builtins.property

@@ -102,32 +102,35 @@ class AgentServiceServicer:
     """
 
     def CreateAgentVersion(self, request_iterator, context):
-        """Builds and measures a Python project, which has pyproject.toml at its top.
-        Its wheels go in .wheels/, and each local dependency's project in .local/NAME/.
-        Uploading a version again makes it the newest. One whose own files hold a secret is refused.
+        """Builds and measures a Python project, which has pyproject.toml at its top level. Upload its
+        wheels under .wheels/, and each local dependency's project under .local/NAME/. Uploading an
+        existing version again makes it the newest. A project whose own files contain a secret is
+        refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RebuildAgents(self, request, context):
-        """Builds stale versions again on the default base, from the source and wheels in their images,
-        and asks the datasets' owners for the same grants. An agent's authors and admins may.
-        There is one reply for each version. Repeating the call adds nothing.
+        """Rebuilds stale versions on the default base, from the source and wheels in their images, and
+        asks the datasets' owners for the same grants. Only an agent's authors and admins may call
+        this. There is one reply for each version. Repeating the call adds nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FindMissingFiles(self, request, context):
-        """Says which of some files the broker lacks, so that an upload can just name the others.
+        """Returns which of the given file hashes the broker does not have. An upload can name the other
+        files by hash instead of sending them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SignAgentVersion(self, request, context):
-        """Replaces a version's SIGSTRUCT, which is at first the broker's own. Only its authors may.
+        """Replaces a version's SIGSTRUCT, which the broker signed at first. Only the agent's authors may
+        call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,51 +144,52 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetAgentVersion(self, request, context):
-        """Gets one version.
+        """Gets one version of an agent.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListAgentVersions(self, request, context):
-        """Lists versions, newest first.
+        """Lists agent versions, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AddAgentAuthor(self, request, context):
-        """Lets another author add versions to a name. Only the name's authors may.
+        """Lets another author add versions of an agent. Only the agent's authors may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DownloadImageFile(self, request, context):
-        """Streams a manifest or a base, or a file or wheel that one lists. Images are not secret.
+        """Streams an image's manifest, a base, or a file or wheel that they list. Images are not secret.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteAgentVersion(self, request, context):
-        """Deletes a version that has never been given a task or a key, and the files that only it has.
-        Its authors and admins may. Its waiting runs end, and its open requests are withdrawn.
+        """Deletes a version that never received a task or a key, and the files that no other version
+        uses. Its waiting runs end, and its open grant requests are withdrawn. Only the agent's authors
+        and admins may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SuspendAgent(self, request, context):
-        """Stops an agent's runs and refuses new ones. Its authors and admins may.
+        """Stops an agent's runs and refuses new ones. Only the agent's authors and admins may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResumeAgent(self, request, context):
-        """Lifts one suspension, and leaves any other. It takes an admin, but on a sealed broker an
-        author's suspension takes an author.
+        """Lifts one suspension, and leaves any others in place. An admin must call this, except that on a
+        sealed broker only an author can lift an author's suspension.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,38 +17,44 @@ class AgentServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateAgentVersion: _grpc.StreamUnaryMultiCallable[_agent_pb2.CreateAgentVersionRequest, _agent_pb2.CreateAgentVersionResponse]
-    """Builds and measures a Python project, which has pyproject.toml at its top.
-    Its wheels go in .wheels/, and each local dependency's project in .local/NAME/.
-    Uploading a version again makes it the newest. One whose own files hold a secret is refused.
+    """Builds and measures a Python project, which has pyproject.toml at its top level. Upload its
+    wheels under .wheels/, and each local dependency's project under .local/NAME/. Uploading an
+    existing version again makes it the newest. A project whose own files contain a secret is
+    refused.
     """
     RebuildAgents: _grpc.UnaryStreamMultiCallable[_agent_pb2.RebuildAgentsRequest, _agent_pb2.RebuildAgentsResponse]
-    """Builds stale versions again on the default base, from the source and wheels in their images,
-    and asks the datasets' owners for the same grants. An agent's authors and admins may.
-    There is one reply for each version. Repeating the call adds nothing.
+    """Rebuilds stale versions on the default base, from the source and wheels in their images, and
+    asks the datasets' owners for the same grants. Only an agent's authors and admins may call
+    this. There is one reply for each version. Repeating the call adds nothing.
     """
     FindMissingFiles: _grpc.UnaryUnaryMultiCallable[_agent_pb2.FindMissingFilesRequest, _agent_pb2.FindMissingFilesResponse]
-    """Says which of some files the broker lacks, so that an upload can just name the others."""
+    """Returns which of the given file hashes the broker does not have. An upload can name the other
+    files by hash instead of sending them.
+    """
     SignAgentVersion: _grpc.UnaryUnaryMultiCallable[_agent_pb2.SignAgentVersionRequest, _agent_pb2.SignAgentVersionResponse]
-    """Replaces a version's SIGSTRUCT, which is at first the broker's own. Only its authors may."""
+    """Replaces a version's SIGSTRUCT, which the broker signed at first. Only the agent's authors may
+    call this.
+    """
     ListBases: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListBasesRequest, _agent_pb2.ListBasesResponse]
     """Lists the bases that agents may be built on. The first is the default."""
     GetAgentVersion: _grpc.UnaryUnaryMultiCallable[_agent_pb2.GetAgentVersionRequest, _agent_pb2.GetAgentVersionResponse]
-    """Gets one version."""
+    """Gets one version of an agent."""
     ListAgentVersions: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListAgentVersionsRequest, _agent_pb2.ListAgentVersionsResponse]
-    """Lists versions, newest first."""
+    """Lists agent versions, newest first."""
     AddAgentAuthor: _grpc.UnaryUnaryMultiCallable[_agent_pb2.AddAgentAuthorRequest, _agent_pb2.AddAgentAuthorResponse]
-    """Lets another author add versions to a name. Only the name's authors may."""
+    """Lets another author add versions of an agent. Only the agent's authors may call this."""
     DownloadImageFile: _grpc.UnaryStreamMultiCallable[_agent_pb2.DownloadImageFileRequest, _agent_pb2.DownloadImageFileResponse]
-    """Streams a manifest or a base, or a file or wheel that one lists. Images are not secret."""
+    """Streams an image's manifest, a base, or a file or wheel that they list. Images are not secret."""
     DeleteAgentVersion: _grpc.UnaryUnaryMultiCallable[_agent_pb2.DeleteAgentVersionRequest, _agent_pb2.DeleteAgentVersionResponse]
-    """Deletes a version that has never been given a task or a key, and the files that only it has.
-    Its authors and admins may. Its waiting runs end, and its open requests are withdrawn.
+    """Deletes a version that never received a task or a key, and the files that no other version
+    uses. Its waiting runs end, and its open grant requests are withdrawn. Only the agent's authors
+    and admins may call this.
     """
     SuspendAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.SuspendAgentRequest, _agent_pb2.SuspendAgentResponse]
-    """Stops an agent's runs and refuses new ones. Its authors and admins may."""
+    """Stops an agent's runs and refuses new ones. Only the agent's authors and admins may call this."""
     ResumeAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ResumeAgentRequest, _agent_pb2.ResumeAgentResponse]
-    """Lifts one suspension, and leaves any other. It takes an admin, but on a sealed broker an
-    author's suspension takes an author.
+    """Lifts one suspension, and leaves any others in place. An admin must call this, except that on a
+    sealed broker only an author can lift an author's suspension.
     """
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -60,9 +66,10 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.Iterator[_agent_pb2.CreateAgentVersionRequest],
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.CreateAgentVersionResponse:
-        """Builds and measures a Python project, which has pyproject.toml at its top.
-        Its wheels go in .wheels/, and each local dependency's project in .local/NAME/.
-        Uploading a version again makes it the newest. One whose own files hold a secret is refused.
+        """Builds and measures a Python project, which has pyproject.toml at its top level. Upload its
+        wheels under .wheels/, and each local dependency's project under .local/NAME/. Uploading an
+        existing version again makes it the newest. A project whose own files contain a secret is
+        refused.
         """
 
     @_abc_1.abstractmethod
@@ -71,9 +78,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.RebuildAgentsRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_agent_pb2.RebuildAgentsResponse]:
-        """Builds stale versions again on the default base, from the source and wheels in their images,
-        and asks the datasets' owners for the same grants. An agent's authors and admins may.
-        There is one reply for each version. Repeating the call adds nothing.
+        """Rebuilds stale versions on the default base, from the source and wheels in their images, and
+        asks the datasets' owners for the same grants. Only an agent's authors and admins may call
+        this. There is one reply for each version. Repeating the call adds nothing.
         """
 
     @_abc_1.abstractmethod
@@ -82,7 +89,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.FindMissingFilesRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.FindMissingFilesResponse:
-        """Says which of some files the broker lacks, so that an upload can just name the others."""
+        """Returns which of the given file hashes the broker does not have. An upload can name the other
+        files by hash instead of sending them.
+        """
 
     @_abc_1.abstractmethod
     def SignAgentVersion(
@@ -90,7 +99,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.SignAgentVersionRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.SignAgentVersionResponse:
-        """Replaces a version's SIGSTRUCT, which is at first the broker's own. Only its authors may."""
+        """Replaces a version's SIGSTRUCT, which the broker signed at first. Only the agent's authors may
+        call this.
+        """
 
     @_abc_1.abstractmethod
     def ListBases(
@@ -106,7 +117,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.GetAgentVersionRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.GetAgentVersionResponse:
-        """Gets one version."""
+        """Gets one version of an agent."""
 
     @_abc_1.abstractmethod
     def ListAgentVersions(
@@ -114,7 +125,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.ListAgentVersionsRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.ListAgentVersionsResponse:
-        """Lists versions, newest first."""
+        """Lists agent versions, newest first."""
 
     @_abc_1.abstractmethod
     def AddAgentAuthor(
@@ -122,7 +133,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.AddAgentAuthorRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.AddAgentAuthorResponse:
-        """Lets another author add versions to a name. Only the name's authors may."""
+        """Lets another author add versions of an agent. Only the agent's authors may call this."""
 
     @_abc_1.abstractmethod
     def DownloadImageFile(
@@ -130,7 +141,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.DownloadImageFileRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_agent_pb2.DownloadImageFileResponse]:
-        """Streams a manifest or a base, or a file or wheel that one lists. Images are not secret."""
+        """Streams an image's manifest, a base, or a file or wheel that they list. Images are not secret."""
 
     @_abc_1.abstractmethod
     def DeleteAgentVersion(
@@ -138,8 +149,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.DeleteAgentVersionRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.DeleteAgentVersionResponse:
-        """Deletes a version that has never been given a task or a key, and the files that only it has.
-        Its authors and admins may. Its waiting runs end, and its open requests are withdrawn.
+        """Deletes a version that never received a task or a key, and the files that no other version
+        uses. Its waiting runs end, and its open grant requests are withdrawn. Only the agent's authors
+        and admins may call this.
         """
 
     @_abc_1.abstractmethod
@@ -148,7 +160,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.SuspendAgentRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.SuspendAgentResponse:
-        """Stops an agent's runs and refuses new ones. Its authors and admins may."""
+        """Stops an agent's runs and refuses new ones. Only the agent's authors and admins may call this."""
 
     @_abc_1.abstractmethod
     def ResumeAgent(
@@ -156,8 +168,8 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.ResumeAgentRequest,
         context: _grpc.ServicerContext,
     ) -> _agent_pb2.ResumeAgentResponse:
-        """Lifts one suspension, and leaves any other. It takes an admin, but on a sealed broker an
-        author's suspension takes an author.
+        """Lifts one suspension, and leaves any others in place. An admin must call this, except that on a
+        sealed broker only an author can lift an author's suspension.
         """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _grpc.Server) -> None: ...

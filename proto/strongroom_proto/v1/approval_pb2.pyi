@@ -55,12 +55,12 @@ class Approval(_message.Message):
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Silence until then is a refusal."""
+        """If nobody has answered by this time, the request is refused."""
 
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of the datasets that the run may write, or that the run whose agent called it may.
-        What is written to them is not shown for approval.
+        """The names of the datasets that this run, or the run whose agent called it, may write. What is
+        written to them is not shown for approval.
         """
 
     def __init__(
@@ -161,7 +161,7 @@ class ReadApprovalResponse(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     content: _builtins.bytes
-    """The task, the request as it would leave but for its credentials, or the result."""
+    """The task, the result, or the outside call as it would be sent, without its credentials."""
     salt: _builtins.bytes
     """With the content, it gives the approval's commitment."""
     @_builtins.property
@@ -192,7 +192,7 @@ class AnswerApprovalRequest(_message.Message):
     approved: _builtins.bool
     """False denies it."""
     signature: _builtins.bytes
-    """By the key of this connection's certificate. docs/formats.md says over what."""
+    """Signed with the key of this connection's certificate. docs/formats.md says what is signed."""
     def __init__(
         self,
         *,

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class ApprovalServiceStub:
-    """Requests on which runs have paused. An approver has those of other callers' runs, where every
-    policy permits them the action "approve".
+    """Requests that runs are paused on until a person answers. An approver sees the requests of other
+    callers' runs, if every policy permits that approver the action "approve".
     """
 
     def __init__(self, channel):
@@ -54,26 +54,27 @@ class ApprovalServiceStub:
 
 
 class ApprovalServiceServicer:
-    """Requests on which runs have paused. An approver has those of other callers' runs, where every
-    policy permits them the action "approve".
+    """Requests that runs are paused on until a person answers. An approver sees the requests of other
+    callers' runs, if every policy permits that approver the action "approve".
     """
 
     def ListApprovals(self, request, context):
-        """Lists what awaits this approver, oldest first. A page may be empty and not the last.
+        """Lists the requests that are waiting for this approver, oldest first. A page may be empty even
+        though more pages follow.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadApproval(self, request, context):
-        """Gets the exact request, of up to 16 MiB.
+        """Gets the exact content of a request, which may be up to 16 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AnswerApproval(self, request, context):
-        """Approves or denies it. The first answer is final.
+        """Approves or denies a request. The first answer is final.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,8 +107,8 @@ def add_ApprovalServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ApprovalService:
-    """Requests on which runs have paused. An approver has those of other callers' runs, where every
-    policy permits them the action "approve".
+    """Requests that runs are paused on until a person answers. An approver sees the requests of other
+    callers' runs, if every policy permits that approver the action "approve".
     """
 
     @staticmethod

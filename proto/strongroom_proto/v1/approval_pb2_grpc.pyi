@@ -13,21 +13,23 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ApprovalServiceStub:
-    """Requests on which runs have paused. An approver has those of other callers' runs, where every
-    policy permits them the action "approve".
+    """Requests that runs are paused on until a person answers. An approver sees the requests of other
+    callers' runs, if every policy permits that approver the action "approve".
     """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     ListApprovals: _grpc.UnaryUnaryMultiCallable[_approval_pb2.ListApprovalsRequest, _approval_pb2.ListApprovalsResponse]
-    """Lists what awaits this approver, oldest first. A page may be empty and not the last."""
+    """Lists the requests that are waiting for this approver, oldest first. A page may be empty even
+    though more pages follow.
+    """
     ReadApproval: _grpc.UnaryUnaryMultiCallable[_approval_pb2.ReadApprovalRequest, _approval_pb2.ReadApprovalResponse]
-    """Gets the exact request, of up to 16 MiB."""
+    """Gets the exact content of a request, which may be up to 16 MiB."""
     AnswerApproval: _grpc.UnaryUnaryMultiCallable[_approval_pb2.AnswerApprovalRequest, _approval_pb2.AnswerApprovalResponse]
-    """Approves or denies it. The first answer is final."""
+    """Approves or denies a request. The first answer is final."""
 
 class ApprovalServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Requests on which runs have paused. An approver has those of other callers' runs, where every
-    policy permits them the action "approve".
+    """Requests that runs are paused on until a person answers. An approver sees the requests of other
+    callers' runs, if every policy permits that approver the action "approve".
     """
 
     @_abc_1.abstractmethod
@@ -36,7 +38,9 @@ class ApprovalServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _approval_pb2.ListApprovalsRequest,
         context: _grpc.ServicerContext,
     ) -> _approval_pb2.ListApprovalsResponse:
-        """Lists what awaits this approver, oldest first. A page may be empty and not the last."""
+        """Lists the requests that are waiting for this approver, oldest first. A page may be empty even
+        though more pages follow.
+        """
 
     @_abc_1.abstractmethod
     def ReadApproval(
@@ -44,7 +48,7 @@ class ApprovalServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _approval_pb2.ReadApprovalRequest,
         context: _grpc.ServicerContext,
     ) -> _approval_pb2.ReadApprovalResponse:
-        """Gets the exact request, of up to 16 MiB."""
+        """Gets the exact content of a request, which may be up to 16 MiB."""
 
     @_abc_1.abstractmethod
     def AnswerApproval(
@@ -52,6 +56,6 @@ class ApprovalServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _approval_pb2.AnswerApprovalRequest,
         context: _grpc.ServicerContext,
     ) -> _approval_pb2.AnswerApprovalResponse:
-        """Approves or denies it. The first answer is final."""
+        """Approves or denies a request. The first answer is final."""
 
 def add_ApprovalServiceServicer_to_server(servicer: ApprovalServiceServicer, server: _grpc.Server) -> None: ...

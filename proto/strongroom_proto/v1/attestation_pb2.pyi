@@ -55,16 +55,16 @@ class Expectations(_message.Message):
     allow_debug: _builtins.bool
     """Accepts an enclave or a TD that its host can look into."""
     min_evaluation_number: _builtins.int
-    """Of the collateral's TCB evaluation."""
+    """The lowest TCB evaluation number that the collateral may have."""
     min_svn: _builtins.int
-    """Of the enclave's ISVSVN."""
+    """The lowest ISVSVN that the enclave may have."""
     @_builtins.property
     def accepted_statuses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """TCB statuses, or "any" for all but Revoked."""
 
     @_builtins.property
     def accepted_advisories(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any status passes if these name every reason for it."""
+        """Any status is accepted if these advisories fully explain it."""
 
     @_builtins.property
     def machines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -101,7 +101,7 @@ class VerifyQuoteRequest(_message.Message):
 
     @_typing.final
     class Archive(_message.Message):
-        """A question about the past, which the broker's own collateral and clock do not enter."""
+        """Verifies as of a past time, without using the broker's own collateral or clock."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -200,7 +200,7 @@ class VerifyQuoteResponse(_message.Message):
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """When the first of the certificates and the collateral ends."""
+        """The earliest expiry among the certificates and the collateral."""
 
     def __init__(
         self,

@@ -57,22 +57,24 @@ class AttestationServiceServicer:
     """
 
     def VerifyQuote(self, request, context):
-        """Verifies a quote and appraises it. A quote that fails is the error ATTESTATION_REFUSED.
-        The broker cannot tell whether a quote is fresh: expect report data that holds your nonce.
+        """Verifies a quote and checks it against the expectations. A quote that fails gives the error
+        ATTESTATION_REFUSED. The broker cannot tell whether a quote is fresh: to check that, expect
+        report data that contains your own nonce.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ImportCollateral(self, request, context):
-        """Keeps each piece that is newer than the one held. If any is not genuine, keeps none.
+        """Stores each piece of collateral that is newer than the broker's copy. If any piece is not
+        genuine, none is stored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListCollateral(self, request, context):
-        """Lists the pieces that are held.
+        """Lists the broker's collateral.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,13 +17,16 @@ class AttestationServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     VerifyQuote: _grpc.UnaryUnaryMultiCallable[_attestation_pb2.VerifyQuoteRequest, _attestation_pb2.VerifyQuoteResponse]
-    """Verifies a quote and appraises it. A quote that fails is the error ATTESTATION_REFUSED.
-    The broker cannot tell whether a quote is fresh: expect report data that holds your nonce.
+    """Verifies a quote and checks it against the expectations. A quote that fails gives the error
+    ATTESTATION_REFUSED. The broker cannot tell whether a quote is fresh: to check that, expect
+    report data that contains your own nonce.
     """
     ImportCollateral: _grpc.UnaryUnaryMultiCallable[_attestation_pb2.ImportCollateralRequest, _attestation_pb2.ImportCollateralResponse]
-    """Keeps each piece that is newer than the one held. If any is not genuine, keeps none."""
+    """Stores each piece of collateral that is newer than the broker's copy. If any piece is not
+    genuine, none is stored.
+    """
     ListCollateral: _grpc.UnaryUnaryMultiCallable[_attestation_pb2.ListCollateralRequest, _attestation_pb2.ListCollateralResponse]
-    """Lists the pieces that are held."""
+    """Lists the broker's collateral."""
 
 class AttestationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Quotes, and Intel's collateral for them. The root is the one that the broker trusts."""
@@ -34,8 +37,9 @@ class AttestationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _attestation_pb2.VerifyQuoteRequest,
         context: _grpc.ServicerContext,
     ) -> _attestation_pb2.VerifyQuoteResponse:
-        """Verifies a quote and appraises it. A quote that fails is the error ATTESTATION_REFUSED.
-        The broker cannot tell whether a quote is fresh: expect report data that holds your nonce.
+        """Verifies a quote and checks it against the expectations. A quote that fails gives the error
+        ATTESTATION_REFUSED. The broker cannot tell whether a quote is fresh: to check that, expect
+        report data that contains your own nonce.
         """
 
     @_abc_1.abstractmethod
@@ -44,7 +48,9 @@ class AttestationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _attestation_pb2.ImportCollateralRequest,
         context: _grpc.ServicerContext,
     ) -> _attestation_pb2.ImportCollateralResponse:
-        """Keeps each piece that is newer than the one held. If any is not genuine, keeps none."""
+        """Stores each piece of collateral that is newer than the broker's copy. If any piece is not
+        genuine, none is stored.
+        """
 
     @_abc_1.abstractmethod
     def ListCollateral(
@@ -52,6 +58,6 @@ class AttestationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _attestation_pb2.ListCollateralRequest,
         context: _grpc.ServicerContext,
     ) -> _attestation_pb2.ListCollateralResponse:
-        """Lists the pieces that are held."""
+        """Lists the broker's collateral."""
 
 def add_AttestationServiceServicer_to_server(servicer: AttestationServiceServicer, server: _grpc.Server) -> None: ...

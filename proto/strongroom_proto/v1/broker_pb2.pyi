@@ -43,10 +43,10 @@ class Worker(_message.Message):
     jail: _builtins.str
     """"bubblewrap", "landlock" or "none"."""
     slots: _builtins.int
-    """As many of those that it claims as the broker believes."""
+    """The number of slots that the worker claims, up to the most that the broker accepts from it."""
     busy_slots: _builtins.int
     memory_bytes: _builtins.int
-    """For all its enclaves."""
+    """The memory for all its enclaves together."""
     reserved_bytes: _builtins.int
     """The sum of its enclaves' limits."""
     warm_enclaves: _builtins.int
@@ -185,20 +185,20 @@ class GetStatusResponse(_message.Message):
     custody_unavailable: _builtins.bool
     """The broker cannot get its master key, and releases nothing until it can."""
     brokers: _builtins.int
-    """How many are serving. `workers` has those of all."""
+    """How many brokers are serving. `workers` lists the workers of all of them."""
     sealed: _builtins.bool
     """The broker is a measured image, which stewards unlock and witness."""
     measurement: _builtins.str
     """If it is sealed: the MRENCLAVE of its own image, in hex."""
     threshold: _builtins.int
-    """How many of those must answer."""
+    """How many of the stewards must answer."""
     history: _builtins.str
     """Opaque text that changes with each restore, which loses the newest idempotency keys."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
     @_builtins.property
     def identity(self) -> _identity_pb2.Identity:
-        """The one that is asking."""
+        """The calling identity."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

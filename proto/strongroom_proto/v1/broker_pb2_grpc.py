@@ -47,7 +47,7 @@ class BrokerServiceServicer:
     """
 
     def GetStatus(self, request, context):
-        """Says what the broker trusts, which workers it has, and who is asking.
+        """Returns the root that the broker trusts, its workers, and the calling identity.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,7 +17,7 @@ class BrokerServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_broker_pb2.GetStatusRequest, _broker_pb2.GetStatusResponse]
-    """Says what the broker trusts, which workers it has, and who is asking."""
+    """Returns the root that the broker trusts, its workers, and the calling identity."""
 
 class BrokerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The broker itself."""
@@ -28,6 +28,6 @@ class BrokerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _broker_pb2.GetStatusRequest,
         context: _grpc.ServicerContext,
     ) -> _broker_pb2.GetStatusResponse:
-        """Says what the broker trusts, which workers it has, and who is asking."""
+        """Returns the root that the broker trusts, its workers, and the calling identity."""
 
 def add_BrokerServiceServicer_to_server(servicer: BrokerServiceServicer, server: _grpc.Server) -> None: ...

@@ -164,7 +164,7 @@ class RotateMasterKeyResponse(_message.Message):
     CUSTODY_FIELD_NUMBER: _builtins.int
     BEGUN_FIELD_NUMBER: _builtins.int
     begun: _builtins.bool
-    """False if a rotation was under way already. No other has then been begun."""
+    """False if a rotation was already under way, in which case no new one was started."""
     @_builtins.property
     def custody(self) -> Global___Custody: ...
     def __init__(

@@ -52,14 +52,15 @@ class CustodyServiceServicer:
     """
 
     def GetCustody(self, request, context):
-        """Says where the master key is, whether the broker has it, and how far a rotation has come.
+        """Returns where the master key is kept, whether the broker has it, and the progress of any
+        rotation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RotateMasterKey(self, request, context):
-        """Begins a rotation, which the broker then finishes by itself, across restarts.
+        """Starts a rotation of the master key. The broker finishes it by itself, even across restarts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

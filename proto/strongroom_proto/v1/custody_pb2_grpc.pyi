@@ -17,9 +17,11 @@ class CustodyServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     GetCustody: _grpc.UnaryUnaryMultiCallable[_custody_pb2.GetCustodyRequest, _custody_pb2.GetCustodyResponse]
-    """Says where the master key is, whether the broker has it, and how far a rotation has come."""
+    """Returns where the master key is kept, whether the broker has it, and the progress of any
+    rotation.
+    """
     RotateMasterKey: _grpc.UnaryUnaryMultiCallable[_custody_pb2.RotateMasterKeyRequest, _custody_pb2.RotateMasterKeyResponse]
-    """Begins a rotation, which the broker then finishes by itself, across restarts."""
+    """Starts a rotation of the master key. The broker finishes it by itself, even across restarts."""
 
 class CustodyServiceServicer(metaclass=_abc_1.ABCMeta):
     """The master key. Where it lives is a setting of the broker's machine, which no RPC changes."""
@@ -30,7 +32,9 @@ class CustodyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _custody_pb2.GetCustodyRequest,
         context: _grpc.ServicerContext,
     ) -> _custody_pb2.GetCustodyResponse:
-        """Says where the master key is, whether the broker has it, and how far a rotation has come."""
+        """Returns where the master key is kept, whether the broker has it, and the progress of any
+        rotation.
+        """
 
     @_abc_1.abstractmethod
     def RotateMasterKey(
@@ -38,6 +42,6 @@ class CustodyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _custody_pb2.RotateMasterKeyRequest,
         context: _grpc.ServicerContext,
     ) -> _custody_pb2.RotateMasterKeyResponse:
-        """Begins a rotation, which the broker then finishes by itself, across restarts."""
+        """Starts a rotation of the master key. The broker finishes it by itself, even across restarts."""
 
 def add_CustodyServiceServicer_to_server(servicer: CustodyServiceServicer, server: _grpc.Server) -> None: ...

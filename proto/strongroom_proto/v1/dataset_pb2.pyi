@@ -69,7 +69,9 @@ class Dataset(_message.Message):
     quorum: _builtins.int
     """How many of its owners must agree to a change."""
     keep_derived: _builtins.bool
-    """Whether versions made from it outlive its destruction, be that past or set for a date."""
+    """Whether versions made from this dataset are kept when it is destroyed. This covers both a past
+    destruction and one that is set for a date.
+    """
     @_builtins.property
     def owners(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the identities that own it."""
@@ -194,10 +196,10 @@ class DatasetVersion(_message.Message):
     number: _builtins.int
     """Counts from 1."""
     folder: _builtins.bool
-    """If not, it is one file, which agents open by the dataset's name."""
+    """If false, the version is one file, which agents open by the dataset's name."""
     file_count: _builtins.int
     size_bytes: _builtins.int
-    """Of plaintext."""
+    """The size of the plaintext."""
     run_id: _builtins.str
     """The run that wrote it, unless it was uploaded. Its agent chose its shape and size, so the three
     fields that give them are then unset.
@@ -262,8 +264,8 @@ class DatasetFile(_message.Message):
         SHA256_FIELD_NUMBER: _builtins.int
         size_bytes: _builtins.int
         sha256: _builtins.str
-        """Of its plaintext, so that the owner can tell what is new. If the quorum is above 1, it is
-        given only to the owner who uploaded the segment.
+        """The hash of the plaintext, so that the owner can tell what is new. If the quorum is above 1,
+        only the owner who uploaded the segment gets it.
         """
         def __init__(
             self,
@@ -457,7 +459,9 @@ class CreateDatasetVersionRequest(_message.Message):
         is added to the end of that file.
         """
         size_bytes: _builtins.int
-        """Of the age files in this stream, if known, so that the quota can refuse them at once."""
+        """The total size of the age files in this stream, if known, so that an upload that is over the
+        quota is refused at once.
+        """
         @_builtins.property
         def resumable(self) -> Global___CreateDatasetVersionRequest.Resumable:
             """Without this, a stream of over 10,000 files is still recorded as it arrives, and so takes over
@@ -473,8 +477,9 @@ class CreateDatasetVersionRequest(_message.Message):
 
         @_builtins.property
         def replace(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-            """What is not kept of `append_to`. Each is a file, a folder with all that is in it, or the
-            start of paths followed by "*". The upload must have a file at each. At most 1,000.
+            """The paths of `append_to` to leave out of the new version. Each is a file, a folder with
+            everything in it, or a prefix followed by "*". The upload must have a file at each. At most
+            1,000.
             """
 
         def __init__(
@@ -583,7 +588,7 @@ class CreateDatasetVersionResponse(_message.Message):
     DATASET_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
     proposal: _builtins.str
-    """Set if the quorum is above 1. The upload is then no version until this proposal passes."""
+    """Set if the quorum is above 1. The upload becomes a version only when this proposal passes."""
     @_builtins.property
     def dataset(self) -> Global___Dataset: ...
     def __init__(
@@ -635,7 +640,7 @@ class GetUploadResponse(_message.Message):
         number: _builtins.int
         path: _builtins.str
         size_bytes: _builtins.int
-        """This and the next are of its plaintext."""
+        """The size and the hash are those of the plaintext."""
         sha256: _builtins.str
         def __init__(
             self,
@@ -658,7 +663,7 @@ class GetUploadResponse(_message.Message):
     PROPOSAL_FIELD_NUMBER: _builtins.int
     TAKES_SEVERAL_FIELD_NUMBER: _builtins.int
     attempt: _builtins.str
-    """The latest."""
+    """The name of the latest attempt."""
     label: _builtins.str
     version: _builtins.int
     """If that attempt committed, the version that it made."""
@@ -668,7 +673,9 @@ class GetUploadResponse(_message.Message):
     """Whether CreateDatasetVersion takes `several`. Earlier releases do not."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetUploadResponse.Segment]:
-        """In the order in which they arrived. Each is on disk. Only the first, if not all fit a reply."""
+        """The segments that are safely stored, in the order in which they arrived. If they do not all fit
+        in a reply, only the first ones are listed.
+        """
 
     def __init__(
         self,
@@ -714,7 +721,7 @@ class AbandonUploadResponse(_message.Message):
 
     FREED_BYTES_FIELD_NUMBER: _builtins.int
     freed_bytes: _builtins.int
-    """Of the caller's quota."""
+    """How much of the calling identity's quota was freed."""
     def __init__(
         self,
         *,
@@ -1005,7 +1012,7 @@ class ReadDatasetResponse(_message.Message):
         simulated: _builtins.bool
         """The broker trusts a simulated root, so hardware protected nothing."""
         receipt_id: _builtins.str
-        """Of this download."""
+        """The id of this download's receipt."""
         disclosure: _builtins.bytes
         """What ties these files to the receipt of that run."""
         def __init__(
@@ -1119,7 +1126,7 @@ class GetLineageResponse(_message.Message):
         agent: _builtins.str
         mrenclave: _builtins.str
         wrote: _builtins.str
-        """Either this or the next is set."""
+        """Exactly one of `wrote` and `parent_id` is set."""
         parent_id: _builtins.str
         @_builtins.property
         def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -1146,7 +1153,9 @@ class GetLineageResponse(_message.Message):
     DESCENDANTS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     cut_short: _builtins.bool
-    """There are more than 200 steps. Ask again, for an input at the edge."""
+    """True if there are more than 200 steps. To see more, ask again for one of the last inputs
+    listed.
+    """
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetLineageResponse.Step]:
         """Nearest first."""

@@ -97,14 +97,14 @@ class DatasetServiceServicer:
     """
 
     def CreateDataset(self, request, context):
-        """Makes an empty dataset and its key. The caller becomes its owner.
+        """Creates an empty dataset and its key. The calling identity becomes its owner.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetDataset(self, request, context):
-        """Gets a dataset, with the recipient to seal its files to.
+        """Gets a dataset, including the age recipient to encrypt its files to.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,21 +118,22 @@ class DatasetServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CreateDatasetVersion(self, request_iterator, context):
-        """Uploads a version: a header, then age files sealed to the dataset's recipient.
+        """Uploads a version: first a header, then age files encrypted to the dataset's recipient.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetUpload(self, request, context):
-        """Gets what has arrived of the caller's resumable upload to a dataset. All is unset if there is none.
+        """Gets what has arrived of the calling identity's resumable upload to a dataset. If there is no
+        such upload, every field is unset.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AbandonUpload(self, request, context):
-        """Deletes the caller's unfinished upload to a dataset.
+        """Deletes the calling identity's unfinished upload to a dataset.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -153,22 +154,24 @@ class DatasetServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListDatasetFiles(self, request, context):
-        """Lists the files of an uploaded version, for the dataset's owners alone.
+        """Lists the files of an uploaded version. Only the dataset's owners may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadDataset(self, request, context):
-        """Streams a version's files in the clear, if its policy and that of each ancestor permit "get".
-        They are whole only if the stream ends with OK, which it does not if the permission ends first.
+        """Streams a version's files, decrypted, if its policy and the policy of every dataset that it was
+        made from permit "get". The files are complete only if the stream ends with OK. If the
+        permission ends during the download, the stream ends with an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetLineage(self, request, context):
-        """Gets the runs and versions that a version was made from. For its owners, admins and auditors.
+        """Gets the runs and versions that a version was made from. Only the dataset's owners, admins and
+        auditors may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,29 +17,34 @@ class DatasetServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateDataset: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.CreateDatasetRequest, _dataset_pb2.CreateDatasetResponse]
-    """Makes an empty dataset and its key. The caller becomes its owner."""
+    """Creates an empty dataset and its key. The calling identity becomes its owner."""
     GetDataset: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.GetDatasetRequest, _dataset_pb2.GetDatasetResponse]
-    """Gets a dataset, with the recipient to seal its files to."""
+    """Gets a dataset, including the age recipient to encrypt its files to."""
     ListDatasets: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.ListDatasetsRequest, _dataset_pb2.ListDatasetsResponse]
     """Lists datasets, oldest first."""
     CreateDatasetVersion: _grpc.StreamUnaryMultiCallable[_dataset_pb2.CreateDatasetVersionRequest, _dataset_pb2.CreateDatasetVersionResponse]
-    """Uploads a version: a header, then age files sealed to the dataset's recipient."""
+    """Uploads a version: first a header, then age files encrypted to the dataset's recipient."""
     GetUpload: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.GetUploadRequest, _dataset_pb2.GetUploadResponse]
-    """Gets what has arrived of the caller's resumable upload to a dataset. All is unset if there is none."""
+    """Gets what has arrived of the calling identity's resumable upload to a dataset. If there is no
+    such upload, every field is unset.
+    """
     AbandonUpload: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.AbandonUploadRequest, _dataset_pb2.AbandonUploadResponse]
-    """Deletes the caller's unfinished upload to a dataset."""
+    """Deletes the calling identity's unfinished upload to a dataset."""
     GetStorageUsage: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.GetStorageUsageRequest, _dataset_pb2.GetStorageUsageResponse]
     """Gets what counts against an identity's storage quota."""
     ListDatasetVersions: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.ListDatasetVersionsRequest, _dataset_pb2.ListDatasetVersionsResponse]
     """Lists a dataset's versions, newest first."""
     ListDatasetFiles: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.ListDatasetFilesRequest, _dataset_pb2.ListDatasetFilesResponse]
-    """Lists the files of an uploaded version, for the dataset's owners alone."""
+    """Lists the files of an uploaded version. Only the dataset's owners may call this."""
     ReadDataset: _grpc.UnaryStreamMultiCallable[_dataset_pb2.ReadDatasetRequest, _dataset_pb2.ReadDatasetResponse]
-    """Streams a version's files in the clear, if its policy and that of each ancestor permit "get".
-    They are whole only if the stream ends with OK, which it does not if the permission ends first.
+    """Streams a version's files, decrypted, if its policy and the policy of every dataset that it was
+    made from permit "get". The files are complete only if the stream ends with OK. If the
+    permission ends during the download, the stream ends with an error.
     """
     GetLineage: _grpc.UnaryUnaryMultiCallable[_dataset_pb2.GetLineageRequest, _dataset_pb2.GetLineageResponse]
-    """Gets the runs and versions that a version was made from. For its owners, admins and auditors."""
+    """Gets the runs and versions that a version was made from. Only the dataset's owners, admins and
+    auditors may call this.
+    """
 
 class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
     """Datasets: age files in immutable versions, under a key made for that dataset alone."""
@@ -50,7 +55,7 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.CreateDatasetRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.CreateDatasetResponse:
-        """Makes an empty dataset and its key. The caller becomes its owner."""
+        """Creates an empty dataset and its key. The calling identity becomes its owner."""
 
     @_abc_1.abstractmethod
     def GetDataset(
@@ -58,7 +63,7 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.GetDatasetRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.GetDatasetResponse:
-        """Gets a dataset, with the recipient to seal its files to."""
+        """Gets a dataset, including the age recipient to encrypt its files to."""
 
     @_abc_1.abstractmethod
     def ListDatasets(
@@ -74,7 +79,7 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.Iterator[_dataset_pb2.CreateDatasetVersionRequest],
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.CreateDatasetVersionResponse:
-        """Uploads a version: a header, then age files sealed to the dataset's recipient."""
+        """Uploads a version: first a header, then age files encrypted to the dataset's recipient."""
 
     @_abc_1.abstractmethod
     def GetUpload(
@@ -82,7 +87,9 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.GetUploadRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.GetUploadResponse:
-        """Gets what has arrived of the caller's resumable upload to a dataset. All is unset if there is none."""
+        """Gets what has arrived of the calling identity's resumable upload to a dataset. If there is no
+        such upload, every field is unset.
+        """
 
     @_abc_1.abstractmethod
     def AbandonUpload(
@@ -90,7 +97,7 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.AbandonUploadRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.AbandonUploadResponse:
-        """Deletes the caller's unfinished upload to a dataset."""
+        """Deletes the calling identity's unfinished upload to a dataset."""
 
     @_abc_1.abstractmethod
     def GetStorageUsage(
@@ -114,7 +121,7 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.ListDatasetFilesRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.ListDatasetFilesResponse:
-        """Lists the files of an uploaded version, for the dataset's owners alone."""
+        """Lists the files of an uploaded version. Only the dataset's owners may call this."""
 
     @_abc_1.abstractmethod
     def ReadDataset(
@@ -122,8 +129,9 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.ReadDatasetRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_dataset_pb2.ReadDatasetResponse]:
-        """Streams a version's files in the clear, if its policy and that of each ancestor permit "get".
-        They are whole only if the stream ends with OK, which it does not if the permission ends first.
+        """Streams a version's files, decrypted, if its policy and the policy of every dataset that it was
+        made from permit "get". The files are complete only if the stream ends with OK. If the
+        permission ends during the download, the stream ends with an error.
         """
 
     @_abc_1.abstractmethod
@@ -132,6 +140,8 @@ class DatasetServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _dataset_pb2.GetLineageRequest,
         context: _grpc.ServicerContext,
     ) -> _dataset_pb2.GetLineageResponse:
-        """Gets the runs and versions that a version was made from. For its owners, admins and auditors."""
+        """Gets the runs and versions that a version was made from. Only the dataset's owners, admins and
+        auditors may call this.
+        """
 
 def add_DatasetServiceServicer_to_server(servicer: DatasetServiceServicer, server: _grpc.Server) -> None: ...

@@ -61,7 +61,7 @@ class Destination(_message.Message):
         token_url: _builtins.str
         client_id: _builtins.str
         secret: _builtins.str
-        """The name of the secret that holds the client's."""
+        """The name of the secret that holds the client secret."""
         scope: _builtins.str
         resource: _builtins.str
         """The URI of the server that the token is for, as RFC 8707 and MCP have it."""
@@ -96,7 +96,7 @@ class Destination(_message.Message):
         input_schema: _builtins.str
         """JSON Schema, as text."""
         sha256: _builtins.str
-        """Of all that the server said about it."""
+        """The hash of everything that the server said about this tool."""
         def __init__(
             self,
             *,
@@ -141,7 +141,7 @@ class Destination(_message.Message):
     credential_owner: _builtins.str
     """Set by the broker. NAME@FINGERPRINT of the identity whose secrets it uses, if it uses any."""
     name_reused: _builtins.bool
-    """Set by the broker. Its name has stood for another destination."""
+    """Set by the broker. True if an earlier destination had the same name."""
     @_builtins.property
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The default is GET and POST."""

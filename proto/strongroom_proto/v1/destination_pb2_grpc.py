@@ -67,35 +67,38 @@ class DestinationServiceServicer:
     """
 
     def CreateDestination(self, request, context):
-        """Registers one, which no policy yet permits. For an MCP server, this fetches and pins its tools.
+        """Registers a destination. No policy permits it yet. For an MCP server, this also fetches and
+        pins its tools.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteDestination(self, request, context):
-        """Removes one. Another that later takes its name or its URL inherits no permit.
+        """Removes a destination. A later destination with the same name or URL inherits none of its
+        permits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListDestinations(self, request, context):
-        """Lists them, oldest first.
+        """Lists destinations, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AllowDestination(self, request, context):
-        """Adds the operator's permit for whatever calls to it the datasets' owners permit.
+        """Adds a permit to the operator's policy for every call to this destination that the datasets'
+        owners permit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetJwks(self, request, context):
-        """Gets the keys that verify the gateway's JWTs.
+        """Gets the public keys that verify the gateway's JWTs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,15 +17,21 @@ class DestinationServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateDestination: _grpc.UnaryUnaryMultiCallable[_destination_pb2.CreateDestinationRequest, _destination_pb2.CreateDestinationResponse]
-    """Registers one, which no policy yet permits. For an MCP server, this fetches and pins its tools."""
+    """Registers a destination. No policy permits it yet. For an MCP server, this also fetches and
+    pins its tools.
+    """
     DeleteDestination: _grpc.UnaryUnaryMultiCallable[_destination_pb2.DeleteDestinationRequest, _destination_pb2.DeleteDestinationResponse]
-    """Removes one. Another that later takes its name or its URL inherits no permit."""
+    """Removes a destination. A later destination with the same name or URL inherits none of its
+    permits.
+    """
     ListDestinations: _grpc.UnaryUnaryMultiCallable[_destination_pb2.ListDestinationsRequest, _destination_pb2.ListDestinationsResponse]
-    """Lists them, oldest first."""
+    """Lists destinations, oldest first."""
     AllowDestination: _grpc.UnaryUnaryMultiCallable[_destination_pb2.AllowDestinationRequest, _destination_pb2.AllowDestinationResponse]
-    """Adds the operator's permit for whatever calls to it the datasets' owners permit."""
+    """Adds a permit to the operator's policy for every call to this destination that the datasets'
+    owners permit.
+    """
     GetJwks: _grpc.UnaryUnaryMultiCallable[_destination_pb2.GetJwksRequest, _destination_pb2.GetJwksResponse]
-    """Gets the keys that verify the gateway's JWTs."""
+    """Gets the public keys that verify the gateway's JWTs."""
 
 class DestinationServiceServicer(metaclass=_abc_1.ABCMeta):
     """The servers that agents may ask the gateway to call."""
@@ -36,7 +42,9 @@ class DestinationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _destination_pb2.CreateDestinationRequest,
         context: _grpc.ServicerContext,
     ) -> _destination_pb2.CreateDestinationResponse:
-        """Registers one, which no policy yet permits. For an MCP server, this fetches and pins its tools."""
+        """Registers a destination. No policy permits it yet. For an MCP server, this also fetches and
+        pins its tools.
+        """
 
     @_abc_1.abstractmethod
     def DeleteDestination(
@@ -44,7 +52,9 @@ class DestinationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _destination_pb2.DeleteDestinationRequest,
         context: _grpc.ServicerContext,
     ) -> _destination_pb2.DeleteDestinationResponse:
-        """Removes one. Another that later takes its name or its URL inherits no permit."""
+        """Removes a destination. A later destination with the same name or URL inherits none of its
+        permits.
+        """
 
     @_abc_1.abstractmethod
     def ListDestinations(
@@ -52,7 +62,7 @@ class DestinationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _destination_pb2.ListDestinationsRequest,
         context: _grpc.ServicerContext,
     ) -> _destination_pb2.ListDestinationsResponse:
-        """Lists them, oldest first."""
+        """Lists destinations, oldest first."""
 
     @_abc_1.abstractmethod
     def AllowDestination(
@@ -60,7 +70,9 @@ class DestinationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _destination_pb2.AllowDestinationRequest,
         context: _grpc.ServicerContext,
     ) -> _destination_pb2.AllowDestinationResponse:
-        """Adds the operator's permit for whatever calls to it the datasets' owners permit."""
+        """Adds a permit to the operator's policy for every call to this destination that the datasets'
+        owners permit.
+        """
 
     @_abc_1.abstractmethod
     def GetJwks(
@@ -68,6 +80,6 @@ class DestinationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _destination_pb2.GetJwksRequest,
         context: _grpc.ServicerContext,
     ) -> _destination_pb2.GetJwksResponse:
-        """Gets the keys that verify the gateway's JWTs."""
+        """Gets the public keys that verify the gateway's JWTs."""
 
 def add_DestinationServiceServicer_to_server(servicer: DestinationServiceServicer, server: _grpc.Server) -> None: ...

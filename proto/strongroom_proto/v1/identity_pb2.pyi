@@ -39,7 +39,7 @@ class Identity(_message.Message):
     """What policies name. Never reused."""
     name: _builtins.str
     revoked: _builtins.bool
-    """For good. Another identity may since have taken its name."""
+    """Revocation is permanent. Another identity may since have taken the name."""
     company: _builtins.str
     """The company whose CA or whose provider vouches for it, if any."""
     subject: _builtins.str
@@ -47,7 +47,7 @@ class Identity(_message.Message):
     provider it is "oidc:", the issuer, "#" and the token's `sub`.
     """
     fleet_id: _builtins.str
-    """The id of the fleet whose token made it. A fleet has its own."""
+    """The id of the fleet whose token created this identity. For a fleet, its own id."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_access_pb2.Role.ValueType]: ...
     @_builtins.property
@@ -366,8 +366,8 @@ class SignInRequest(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     CSR_FIELD_NUMBER: _builtins.int
     token: _builtins.str
-    """A workload's JWT, or a person's ID token. That one's nonce is the SHA-256, in hex, of the line
-    "strongroom sign-in" and then the key's SubjectPublicKeyInfo in DER.
+    """A workload's JWT, or a person's ID token. An ID token's nonce must be the SHA-256, in hex, of
+    the line "strongroom sign-in" and then the key's SubjectPublicKeyInfo in DER.
     """
     csr: _builtins.str
     """As in AcceptInvitationRequest."""

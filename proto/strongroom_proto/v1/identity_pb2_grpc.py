@@ -79,22 +79,23 @@ class IdentityServiceServicer:
     """
 
     def CreateIdentity(self, request, context):
-        """Makes an identity, and a token with which one client can claim it.
+        """Creates an identity, and an invitation token with which one client can claim it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AcceptInvitation(self, request, context):
-        """Spends an invitation on a certificate for the client's own key. A fleet's is not spent, and
-        makes a new identity each time.
+        """Exchanges an invitation for a certificate for the client's own key. An invitation works once,
+        except that a fleet's can be reused, and creates a new identity each time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RenewCertificate(self, request, context):
-        """Issues the calling identity a certificate for a new key. A company's identity is refused.
+        """Issues the calling identity a certificate for a new key. This is refused for an identity from a
+        company's CA or provider.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,22 +109,23 @@ class IdentityServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SignIn(self, request, context):
-        """Spends a provider's token on a short-lived certificate for the client's own key.
+        """Exchanges a provider's token for a short-lived certificate for the client's own key. Each token
+        works once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RevokeIdentity(self, request, context):
-        """Ends an identity for good, or a fleet with all its workers. The name may be used again, and
-        inherits nothing.
+        """Permanently revokes an identity, or a fleet with all its workers. A new identity may reuse the
+        name, and inherits nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListIdentities(self, request, context):
-        """Lists identities, oldest first, without those that fleets' workers no longer have.
+        """Lists identities, oldest first. Identities that a fleet's workers no longer use are left out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -19,23 +19,27 @@ class IdentityServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateIdentity: _grpc.UnaryUnaryMultiCallable[_identity_pb2.CreateIdentityRequest, _identity_pb2.CreateIdentityResponse]
-    """Makes an identity, and a token with which one client can claim it."""
+    """Creates an identity, and an invitation token with which one client can claim it."""
     AcceptInvitation: _grpc.UnaryUnaryMultiCallable[_identity_pb2.AcceptInvitationRequest, _identity_pb2.AcceptInvitationResponse]
-    """Spends an invitation on a certificate for the client's own key. A fleet's is not spent, and
-    makes a new identity each time.
+    """Exchanges an invitation for a certificate for the client's own key. An invitation works once,
+    except that a fleet's can be reused, and creates a new identity each time.
     """
     RenewCertificate: _grpc.UnaryUnaryMultiCallable[_identity_pb2.RenewCertificateRequest, _identity_pb2.RenewCertificateResponse]
-    """Issues the calling identity a certificate for a new key. A company's identity is refused."""
+    """Issues the calling identity a certificate for a new key. This is refused for an identity from a
+    company's CA or provider.
+    """
     ListIssuers: _grpc.UnaryUnaryMultiCallable[_identity_pb2.ListIssuersRequest, _identity_pb2.ListIssuersResponse]
     """Lists the OpenID Connect providers with which people can sign in."""
     SignIn: _grpc.UnaryUnaryMultiCallable[_identity_pb2.SignInRequest, _identity_pb2.SignInResponse]
-    """Spends a provider's token on a short-lived certificate for the client's own key."""
+    """Exchanges a provider's token for a short-lived certificate for the client's own key. Each token
+    works once.
+    """
     RevokeIdentity: _grpc.UnaryUnaryMultiCallable[_identity_pb2.RevokeIdentityRequest, _identity_pb2.RevokeIdentityResponse]
-    """Ends an identity for good, or a fleet with all its workers. The name may be used again, and
-    inherits nothing.
+    """Permanently revokes an identity, or a fleet with all its workers. A new identity may reuse the
+    name, and inherits nothing.
     """
     ListIdentities: _grpc.UnaryUnaryMultiCallable[_identity_pb2.ListIdentitiesRequest, _identity_pb2.ListIdentitiesResponse]
-    """Lists identities, oldest first, without those that fleets' workers no longer have."""
+    """Lists identities, oldest first. Identities that a fleet's workers no longer use are left out."""
 
 class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
     """People, services and workers. Each is known by a certificate from the broker's CA, or from
@@ -48,7 +52,7 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.CreateIdentityRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.CreateIdentityResponse:
-        """Makes an identity, and a token with which one client can claim it."""
+        """Creates an identity, and an invitation token with which one client can claim it."""
 
     @_abc_1.abstractmethod
     def AcceptInvitation(
@@ -56,8 +60,8 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.AcceptInvitationRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.AcceptInvitationResponse:
-        """Spends an invitation on a certificate for the client's own key. A fleet's is not spent, and
-        makes a new identity each time.
+        """Exchanges an invitation for a certificate for the client's own key. An invitation works once,
+        except that a fleet's can be reused, and creates a new identity each time.
         """
 
     @_abc_1.abstractmethod
@@ -66,7 +70,9 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.RenewCertificateRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.RenewCertificateResponse:
-        """Issues the calling identity a certificate for a new key. A company's identity is refused."""
+        """Issues the calling identity a certificate for a new key. This is refused for an identity from a
+        company's CA or provider.
+        """
 
     @_abc_1.abstractmethod
     def ListIssuers(
@@ -82,7 +88,9 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.SignInRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.SignInResponse:
-        """Spends a provider's token on a short-lived certificate for the client's own key."""
+        """Exchanges a provider's token for a short-lived certificate for the client's own key. Each token
+        works once.
+        """
 
     @_abc_1.abstractmethod
     def RevokeIdentity(
@@ -90,8 +98,8 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.RevokeIdentityRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.RevokeIdentityResponse:
-        """Ends an identity for good, or a fleet with all its workers. The name may be used again, and
-        inherits nothing.
+        """Permanently revokes an identity, or a fleet with all its workers. A new identity may reuse the
+        name, and inherits nothing.
         """
 
     @_abc_1.abstractmethod
@@ -100,6 +108,6 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_pb2.ListIdentitiesRequest,
         context: _grpc.ServicerContext,
     ) -> _identity_pb2.ListIdentitiesResponse:
-        """Lists identities, oldest first, without those that fleets' workers no longer have."""
+        """Lists identities, oldest first. Identities that a fleet's workers no longer use are left out."""
 
 def add_IdentityServiceServicer_to_server(servicer: IdentityServiceServicer, server: _grpc.Server) -> None: ...

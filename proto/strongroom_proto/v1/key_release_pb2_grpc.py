@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class KeyReleaseServiceStub:
-    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched.
-    No jail confines what it then does. docs/key-release.md has the bytes.
+    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
+    jail confines what that enclave then does. docs/key-release.md describes the formats.
     """
 
     def __init__(self, channel):
@@ -49,19 +49,20 @@ class KeyReleaseServiceStub:
 
 
 class KeyReleaseServiceServicer:
-    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched.
-    No jail confines what it then does. docs/key-release.md has the bytes.
+    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
+    jail confines what that enclave then does. docs/key-release.md describes the formats.
     """
 
     def CreateChallenge(self, request, context):
-        """Gives a nonce, which this identity may answer once.
+        """Returns a nonce, which this identity may use in one ReleaseKey call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReleaseKey(self, request, context):
-        """Takes evidence. Sends the keys, and then a dataset's ciphertext.
+        """Verifies the enclave's quote and checks policy. Then streams the keys, followed by the
+        ciphertext if the resource is a dataset.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,8 +90,8 @@ def add_KeyReleaseServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KeyReleaseService:
-    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched.
-    No jail confines what it then does. docs/key-release.md has the bytes.
+    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
+    jail confines what that enclave then does. docs/key-release.md describes the formats.
     """
 
     @staticmethod

@@ -13,19 +13,21 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class KeyReleaseServiceStub:
-    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched.
-    No jail confines what it then does. docs/key-release.md has the bytes.
+    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
+    jail confines what that enclave then does. docs/key-release.md describes the formats.
     """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateChallenge: _grpc.UnaryUnaryMultiCallable[_key_release_pb2.CreateChallengeRequest, _key_release_pb2.CreateChallengeResponse]
-    """Gives a nonce, which this identity may answer once."""
+    """Returns a nonce, which this identity may use in one ReleaseKey call."""
     ReleaseKey: _grpc.UnaryStreamMultiCallable[_key_release_pb2.ReleaseKeyRequest, _key_release_pb2.ReleaseKeyResponse]
-    """Takes evidence. Sends the keys, and then a dataset's ciphertext."""
+    """Verifies the enclave's quote and checks policy. Then streams the keys, followed by the
+    ciphertext if the resource is a dataset.
+    """
 
 class KeyReleaseServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched.
-    No jail confines what it then does. docs/key-release.md has the bytes.
+    """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
+    jail confines what that enclave then does. docs/key-release.md describes the formats.
     """
 
     @_abc_1.abstractmethod
@@ -34,7 +36,7 @@ class KeyReleaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _key_release_pb2.CreateChallengeRequest,
         context: _grpc.ServicerContext,
     ) -> _key_release_pb2.CreateChallengeResponse:
-        """Gives a nonce, which this identity may answer once."""
+        """Returns a nonce, which this identity may use in one ReleaseKey call."""
 
     @_abc_1.abstractmethod
     def ReleaseKey(
@@ -42,6 +44,8 @@ class KeyReleaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _key_release_pb2.ReleaseKeyRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_key_release_pb2.ReleaseKeyResponse]:
-        """Takes evidence. Sends the keys, and then a dataset's ciphertext."""
+        """Verifies the enclave's quote and checks policy. Then streams the keys, followed by the
+        ciphertext if the resource is a dataset.
+        """
 
 def add_KeyReleaseServiceServicer_to_server(servicer: KeyReleaseServiceServicer, server: _grpc.Server) -> None: ...

@@ -62,7 +62,7 @@ class KeysServiceServicer:
     """
 
     def ListKeys(self, request, context):
-        """Lists the keys, past and present, and who is still on an earlier CA.
+        """Lists current and past keys, and who still has a certificate from an earlier CA.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -76,14 +76,14 @@ class KeysServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RetireAuthorities(self, request, context):
-        """Stops accepting certificates from every CA but the present one.
+        """Stops accepting certificates from every CA except the current one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetAuthority(self, request, context):
-        """Gets the certificate of the present CA.
+        """Gets the certificate of the current CA.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,13 +17,13 @@ class KeysServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     ListKeys: _grpc.UnaryUnaryMultiCallable[_keys_pb2.ListKeysRequest, _keys_pb2.ListKeysResponse]
-    """Lists the keys, past and present, and who is still on an earlier CA."""
+    """Lists current and past keys, and who still has a certificate from an earlier CA."""
     RotateKey: _grpc.UnaryUnaryMultiCallable[_keys_pb2.RotateKeyRequest, _keys_pb2.RotateKeyResponse]
     """Replaces one key, in one transaction, and erases the old private key."""
     RetireAuthorities: _grpc.UnaryUnaryMultiCallable[_keys_pb2.RetireAuthoritiesRequest, _keys_pb2.RetireAuthoritiesResponse]
-    """Stops accepting certificates from every CA but the present one."""
+    """Stops accepting certificates from every CA except the current one."""
     GetAuthority: _grpc.UnaryUnaryMultiCallable[_keys_pb2.GetAuthorityRequest, _keys_pb2.GetAuthorityResponse]
-    """Gets the certificate of the present CA."""
+    """Gets the certificate of the current CA."""
 
 class KeysServiceServicer(metaclass=_abc_1.ABCMeta):
     """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each."""
@@ -34,7 +34,7 @@ class KeysServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _keys_pb2.ListKeysRequest,
         context: _grpc.ServicerContext,
     ) -> _keys_pb2.ListKeysResponse:
-        """Lists the keys, past and present, and who is still on an earlier CA."""
+        """Lists current and past keys, and who still has a certificate from an earlier CA."""
 
     @_abc_1.abstractmethod
     def RotateKey(
@@ -50,7 +50,7 @@ class KeysServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _keys_pb2.RetireAuthoritiesRequest,
         context: _grpc.ServicerContext,
     ) -> _keys_pb2.RetireAuthoritiesResponse:
-        """Stops accepting certificates from every CA but the present one."""
+        """Stops accepting certificates from every CA except the current one."""
 
     @_abc_1.abstractmethod
     def GetAuthority(
@@ -58,6 +58,6 @@ class KeysServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _keys_pb2.GetAuthorityRequest,
         context: _grpc.ServicerContext,
     ) -> _keys_pb2.GetAuthorityResponse:
-        """Gets the certificate of the present CA."""
+        """Gets the certificate of the current CA."""
 
 def add_KeysServiceServicer_to_server(servicer: KeysServiceServicer, server: _grpc.Server) -> None: ...

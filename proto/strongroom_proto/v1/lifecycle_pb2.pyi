@@ -163,7 +163,7 @@ class DestroyDatasetResponse(_message.Message):
     erased_runs: _builtins.int
     """How many runs lose their tasks, results, diagnostics and transcripts."""
     backups: _builtins.int
-    """How many backups were begun in its life. Each may hold it."""
+    """How many backups were started while the dataset existed. Each may contain it."""
     erased: _builtins.bool
     """Whether the last copy has left the broker's files. If not, the broker keeps trying."""
     proposal: _builtins.str
@@ -266,7 +266,7 @@ class WithdrawDatasetVersionResponse(_message.Message):
     STOPPED_RUNS_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
     first: _builtins.int
-    """The versions from this number to the next are withdrawn."""
+    """The versions from `first` to `last` are withdrawn."""
     last: _builtins.int
     latest: _builtins.int
     """What the dataset's bare name means afterwards. 0 if no version is left."""
@@ -305,8 +305,8 @@ class RecoverDatasetRequest(_message.Message):
     list_only: _builtins.bool
     """Leaves out the data."""
     count_only: _builtins.bool
-    """Gives only a count, which is quicker. It takes the parts of one upload whose headers have the
-    same size to have the same recipients.
+    """Returns only a count, which is quicker. The count assumes that parts of one upload have the
+    same recipients if their headers have the same size.
     """
     def __init__(
         self,
@@ -341,7 +341,7 @@ class RecoverDatasetResponse(_message.Message):
         version: _builtins.int
         """The version that added it."""
         recoverable: _builtins.bool
-        """If not, no data follows."""
+        """If false, no data follows."""
         segment: _builtins.int
         """Counts from 1 if that version added several age files at this path, and is otherwise 0."""
         def __init__(
@@ -500,9 +500,9 @@ class Hold(_message.Message):
     policy_version: _builtins.int
     cedar: _builtins.str
     digest: _builtins.str
-    """Of the fields above."""
+    """The digest of the fields above."""
     confirmed: _builtins.bool
-    """Whether the caller has."""
+    """Whether the calling identity has confirmed."""
     @_builtins.property
     def facts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All else that is being confirmed, a line each: owners and dates, or identities and destinations."""
@@ -613,7 +613,7 @@ class ReconfirmRequest(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     digest: _builtins.str
-    """Of the Hold that was shown. If anything has changed since, the call is refused."""
+    """The digest of the Hold that was shown. If anything has changed since, the call is refused."""
     def __init__(
         self,
         *,

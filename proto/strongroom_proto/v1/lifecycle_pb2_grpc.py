@@ -82,59 +82,62 @@ class LifecycleServiceServicer:
     """
 
     def SetRetention(self, request, context):
-        """Changes the dates of a dataset that the caller owns. GetDataset shows them.
+        """Changes the retention dates of a dataset that the calling identity owns. GetDataset shows them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DestroyDataset(self, request, context):
-        """Erases a dataset's keys and files, what runs on it left, and the versions made from it. Its
-        policy and owners stay. On one that is already destroyed, it changes `keep_derived`.
+        """Erases a dataset's keys and files, the stored content of runs on it, and the versions made from
+        it. Its policy and owners are kept. If the dataset is already destroyed, this only changes
+        `keep_derived`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WithdrawDatasetVersion(self, request, context):
-        """Closes one version for good, and what runs made from it. It erases nothing. On one that is
-        already withdrawn, it changes `keep_derived`.
+        """Permanently blocks one version, and what runs made from it. Nothing is erased. If the version
+        is already withdrawn, this only changes `keep_derived`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RecoverDataset(self, request, context):
-        """Gives back the age files of a version that the caller also sealed to a recipient of their own.
+        """Streams those age files of a version that the calling identity also encrypted to its own
+        recovery key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateBackup(self, request, context):
-        """Streams a tar of the broker's state, sealed to the recipients that its settings name.
+        """Streams a tar of the broker's state, encrypted to the backup recipients in its settings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnlockRestore(self, request, context):
-        """Shows the code that `restore` printed. Until the operator's hold lifts, the broker serves only
-        the certificate that last did so.
+        """Unlocks a restored broker with the code that `restore` printed. Until the operator's hold is
+        lifted, the broker serves only the certificate that last gave the code.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListHolds(self, request, context):
-        """Lists what a restore still holds back, of what the caller owns or, as an admin, operates.
+        """Lists what is still on hold after a restore, among what the calling identity owns. An admin
+        also sees the operator's hold.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Reconfirm(self, request, context):
-        """Says that what ListHolds showed is still wanted.
+        """Confirms that a hold's policy and facts, as ListHolds showed them, are still wanted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

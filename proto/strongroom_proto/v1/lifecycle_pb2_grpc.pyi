@@ -17,27 +17,32 @@ class LifecycleServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     SetRetention: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.SetRetentionRequest, _lifecycle_pb2.SetRetentionResponse]
-    """Changes the dates of a dataset that the caller owns. GetDataset shows them."""
+    """Changes the retention dates of a dataset that the calling identity owns. GetDataset shows them."""
     DestroyDataset: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.DestroyDatasetRequest, _lifecycle_pb2.DestroyDatasetResponse]
-    """Erases a dataset's keys and files, what runs on it left, and the versions made from it. Its
-    policy and owners stay. On one that is already destroyed, it changes `keep_derived`.
+    """Erases a dataset's keys and files, the stored content of runs on it, and the versions made from
+    it. Its policy and owners are kept. If the dataset is already destroyed, this only changes
+    `keep_derived`.
     """
     WithdrawDatasetVersion: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.WithdrawDatasetVersionRequest, _lifecycle_pb2.WithdrawDatasetVersionResponse]
-    """Closes one version for good, and what runs made from it. It erases nothing. On one that is
-    already withdrawn, it changes `keep_derived`.
+    """Permanently blocks one version, and what runs made from it. Nothing is erased. If the version
+    is already withdrawn, this only changes `keep_derived`.
     """
     RecoverDataset: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.RecoverDatasetRequest, _lifecycle_pb2.RecoverDatasetResponse]
-    """Gives back the age files of a version that the caller also sealed to a recipient of their own."""
+    """Streams those age files of a version that the calling identity also encrypted to its own
+    recovery key.
+    """
     CreateBackup: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.CreateBackupRequest, _lifecycle_pb2.CreateBackupResponse]
-    """Streams a tar of the broker's state, sealed to the recipients that its settings name."""
+    """Streams a tar of the broker's state, encrypted to the backup recipients in its settings."""
     UnlockRestore: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.UnlockRestoreRequest, _lifecycle_pb2.UnlockRestoreResponse]
-    """Shows the code that `restore` printed. Until the operator's hold lifts, the broker serves only
-    the certificate that last did so.
+    """Unlocks a restored broker with the code that `restore` printed. Until the operator's hold is
+    lifted, the broker serves only the certificate that last gave the code.
     """
     ListHolds: _grpc.UnaryStreamMultiCallable[_lifecycle_pb2.ListHoldsRequest, _lifecycle_pb2.ListHoldsResponse]
-    """Lists what a restore still holds back, of what the caller owns or, as an admin, operates."""
+    """Lists what is still on hold after a restore, among what the calling identity owns. An admin
+    also sees the operator's hold.
+    """
     Reconfirm: _grpc.UnaryUnaryMultiCallable[_lifecycle_pb2.ReconfirmRequest, _lifecycle_pb2.ReconfirmResponse]
-    """Says that what ListHolds showed is still wanted."""
+    """Confirms that a hold's policy and facts, as ListHolds showed them, are still wanted."""
 
 class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
     """Retention, destruction, recovery, backups, and what follows a restore."""
@@ -48,7 +53,7 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.SetRetentionRequest,
         context: _grpc.ServicerContext,
     ) -> _lifecycle_pb2.SetRetentionResponse:
-        """Changes the dates of a dataset that the caller owns. GetDataset shows them."""
+        """Changes the retention dates of a dataset that the calling identity owns. GetDataset shows them."""
 
     @_abc_1.abstractmethod
     def DestroyDataset(
@@ -56,8 +61,9 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.DestroyDatasetRequest,
         context: _grpc.ServicerContext,
     ) -> _lifecycle_pb2.DestroyDatasetResponse:
-        """Erases a dataset's keys and files, what runs on it left, and the versions made from it. Its
-        policy and owners stay. On one that is already destroyed, it changes `keep_derived`.
+        """Erases a dataset's keys and files, the stored content of runs on it, and the versions made from
+        it. Its policy and owners are kept. If the dataset is already destroyed, this only changes
+        `keep_derived`.
         """
 
     @_abc_1.abstractmethod
@@ -66,8 +72,8 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.WithdrawDatasetVersionRequest,
         context: _grpc.ServicerContext,
     ) -> _lifecycle_pb2.WithdrawDatasetVersionResponse:
-        """Closes one version for good, and what runs made from it. It erases nothing. On one that is
-        already withdrawn, it changes `keep_derived`.
+        """Permanently blocks one version, and what runs made from it. Nothing is erased. If the version
+        is already withdrawn, this only changes `keep_derived`.
         """
 
     @_abc_1.abstractmethod
@@ -76,7 +82,9 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.RecoverDatasetRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_lifecycle_pb2.RecoverDatasetResponse]:
-        """Gives back the age files of a version that the caller also sealed to a recipient of their own."""
+        """Streams those age files of a version that the calling identity also encrypted to its own
+        recovery key.
+        """
 
     @_abc_1.abstractmethod
     def CreateBackup(
@@ -84,7 +92,7 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.CreateBackupRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_lifecycle_pb2.CreateBackupResponse]:
-        """Streams a tar of the broker's state, sealed to the recipients that its settings name."""
+        """Streams a tar of the broker's state, encrypted to the backup recipients in its settings."""
 
     @_abc_1.abstractmethod
     def UnlockRestore(
@@ -92,8 +100,8 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.UnlockRestoreRequest,
         context: _grpc.ServicerContext,
     ) -> _lifecycle_pb2.UnlockRestoreResponse:
-        """Shows the code that `restore` printed. Until the operator's hold lifts, the broker serves only
-        the certificate that last did so.
+        """Unlocks a restored broker with the code that `restore` printed. Until the operator's hold is
+        lifted, the broker serves only the certificate that last gave the code.
         """
 
     @_abc_1.abstractmethod
@@ -102,7 +110,9 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.ListHoldsRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_lifecycle_pb2.ListHoldsResponse]:
-        """Lists what a restore still holds back, of what the caller owns or, as an admin, operates."""
+        """Lists what is still on hold after a restore, among what the calling identity owns. An admin
+        also sees the operator's hold.
+        """
 
     @_abc_1.abstractmethod
     def Reconfirm(
@@ -110,6 +120,6 @@ class LifecycleServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lifecycle_pb2.ReconfirmRequest,
         context: _grpc.ServicerContext,
     ) -> _lifecycle_pb2.ReconfirmResponse:
-        """Says that what ListHolds showed is still wanted."""
+        """Confirms that a hold's policy and facts, as ListHolds showed them, are still wanted."""
 
 def add_LifecycleServiceServicer_to_server(servicer: LifecycleServiceServicer, server: _grpc.Server) -> None: ...

@@ -74,15 +74,17 @@ class LogServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetReceipt(self, request, context):
-        """Streams the receipt of something that has ended, to its caller, its data's owners or an auditor.
-        A policy that only refused is given by its hash alone, unless this identity may read it.
+        """Streams the receipt of a finished run, key release or refusal. Only its caller, the owners of
+        its data and auditors may call this. A policy that was used only to refuse is given as a hash,
+        unless the calling identity may read that policy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListLogEntries(self, request, context):
-        """Lists the entries that match every field given. An owner sees those about what they own.
+        """Lists the entries that match every field given. An owner sees only the entries about what they
+        own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,7 +98,8 @@ class LogServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadLog(self, request, context):
-        """Streams every entry from an index on, and then a checkpoint that ends with them.
+        """Streams every entry from `start_index` on, and then a checkpoint that covers exactly those
+        entries and the ones before.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

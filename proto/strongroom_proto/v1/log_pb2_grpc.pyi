@@ -19,15 +19,20 @@ class LogServiceStub:
     GetCheckpoint: _grpc.UnaryUnaryMultiCallable[_log_pb2.GetCheckpointRequest, _log_pb2.GetCheckpointResponse]
     """Gets the latest checkpoint, with proof that it extends an earlier one."""
     GetReceipt: _grpc.UnaryStreamMultiCallable[_log_pb2.GetReceiptRequest, _log_pb2.GetReceiptResponse]
-    """Streams the receipt of something that has ended, to its caller, its data's owners or an auditor.
-    A policy that only refused is given by its hash alone, unless this identity may read it.
+    """Streams the receipt of a finished run, key release or refusal. Only its caller, the owners of
+    its data and auditors may call this. A policy that was used only to refuse is given as a hash,
+    unless the calling identity may read that policy.
     """
     ListLogEntries: _grpc.UnaryUnaryMultiCallable[_log_pb2.ListLogEntriesRequest, _log_pb2.ListLogEntriesResponse]
-    """Lists the entries that match every field given. An owner sees those about what they own."""
+    """Lists the entries that match every field given. An owner sees only the entries about what they
+    own.
+    """
     CountLogEntries: _grpc.UnaryUnaryMultiCallable[_log_pb2.CountLogEntriesRequest, _log_pb2.CountLogEntriesResponse]
     """Counts the entries that ListLogEntries would show for a period, by kind and by hour."""
     ReadLog: _grpc.UnaryStreamMultiCallable[_log_pb2.ReadLogRequest, _log_pb2.ReadLogResponse]
-    """Streams every entry from an index on, and then a checkpoint that ends with them."""
+    """Streams every entry from `start_index` on, and then a checkpoint that covers exactly those
+    entries and the ones before.
+    """
 
 class LogServiceServicer(metaclass=_abc_1.ABCMeta):
     """The transparency log, and receipts from it. docs/formats.md has the formats."""
@@ -46,8 +51,9 @@ class LogServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _log_pb2.GetReceiptRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_log_pb2.GetReceiptResponse]:
-        """Streams the receipt of something that has ended, to its caller, its data's owners or an auditor.
-        A policy that only refused is given by its hash alone, unless this identity may read it.
+        """Streams the receipt of a finished run, key release or refusal. Only its caller, the owners of
+        its data and auditors may call this. A policy that was used only to refuse is given as a hash,
+        unless the calling identity may read that policy.
         """
 
     @_abc_1.abstractmethod
@@ -56,7 +62,9 @@ class LogServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _log_pb2.ListLogEntriesRequest,
         context: _grpc.ServicerContext,
     ) -> _log_pb2.ListLogEntriesResponse:
-        """Lists the entries that match every field given. An owner sees those about what they own."""
+        """Lists the entries that match every field given. An owner sees only the entries about what they
+        own.
+        """
 
     @_abc_1.abstractmethod
     def CountLogEntries(
@@ -72,6 +80,8 @@ class LogServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _log_pb2.ReadLogRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_log_pb2.ReadLogResponse]:
-        """Streams every entry from an index on, and then a checkpoint that ends with them."""
+        """Streams every entry from `start_index` on, and then a checkpoint that covers exactly those
+        entries and the ones before.
+        """
 
 def add_LogServiceServicer_to_server(servicer: LogServiceServicer, server: _grpc.Server) -> None: ...

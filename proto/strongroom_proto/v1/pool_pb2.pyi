@@ -37,7 +37,7 @@ class Pool(_message.Message):
     """The least and the most enclaves that each broker keeps warm."""
     ceiling: _builtins.int
     wanted: _builtins.int
-    """How many demand asks for now, within those bounds."""
+    """How many enclaves current demand calls for, within those limits."""
     ready: _builtins.int
     starting: _builtins.int
     problem: _builtins.str

@@ -52,14 +52,14 @@ class PoolServiceServicer:
     """
 
     def SetPool(self, request, context):
-        """Sets the bounds between which an agent's pool follows demand.
+        """Sets the minimum and maximum size of an agent's pool. Between them, the size follows demand.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListPools(self, request, context):
-        """Lists the agents that have bounds of their own, or warm enclaves.
+        """Lists the agents that have their own pool limits, or warm enclaves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,9 +17,9 @@ class PoolServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     SetPool: _grpc.UnaryUnaryMultiCallable[_pool_pb2.SetPoolRequest, _pool_pb2.SetPoolResponse]
-    """Sets the bounds between which an agent's pool follows demand."""
+    """Sets the minimum and maximum size of an agent's pool. Between them, the size follows demand."""
     ListPools: _grpc.UnaryUnaryMultiCallable[_pool_pb2.ListPoolsRequest, _pool_pb2.ListPoolsResponse]
-    """Lists the agents that have bounds of their own, or warm enclaves."""
+    """Lists the agents that have their own pool limits, or warm enclaves."""
 
 class PoolServiceServicer(metaclass=_abc_1.ABCMeta):
     """Warm pools: enclaves that are launched, attested and have imported their agent, but have no data."""
@@ -30,7 +30,7 @@ class PoolServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _pool_pb2.SetPoolRequest,
         context: _grpc.ServicerContext,
     ) -> _pool_pb2.SetPoolResponse:
-        """Sets the bounds between which an agent's pool follows demand."""
+        """Sets the minimum and maximum size of an agent's pool. Between them, the size follows demand."""
 
     @_abc_1.abstractmethod
     def ListPools(
@@ -38,6 +38,6 @@ class PoolServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _pool_pb2.ListPoolsRequest,
         context: _grpc.ServicerContext,
     ) -> _pool_pb2.ListPoolsResponse:
-        """Lists the agents that have bounds of their own, or warm enclaves."""
+        """Lists the agents that have their own pool limits, or warm enclaves."""
 
 def add_PoolServiceServicer_to_server(servicer: PoolServiceServicer, server: _grpc.Server) -> None: ...

@@ -105,7 +105,7 @@ class RevealResponse(_message.Message):
     WITHHELD_FIELD_NUMBER: _builtins.int
     RECEIPT_ID_FIELD_NUMBER: _builtins.int
     receipt_id: _builtins.str
-    """Of this reveal."""
+    """The id of this reveal's receipt."""
     @_builtins.property
     def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By token. A token that none of the run's datasets issued is left out."""

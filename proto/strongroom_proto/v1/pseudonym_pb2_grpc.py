@@ -54,15 +54,17 @@ class PseudonymServiceServicer:
     """
 
     def GetTableRecipient(self, request, context):
-        """Gets the recipient to seal a dataset's tables of pseudonyms to. Its key opens no other file.
+        """Gets the age recipient to encrypt a dataset's pseudonym tables to. Its key decrypts no other
+        file.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Reveal(self, request, context):
-        """Gives the values of the tokens in the result of one of the caller's own runs, if the policies
-        of the datasets that issued them permit "reveal". If they are over a budget, it gives none.
+        """Returns the real values of the tokens in the result of one of the caller's own runs, if the
+        policies of the datasets that issued them permit "reveal". If the tokens would exceed a budget,
+        no values are returned.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -19,10 +19,13 @@ class PseudonymServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     GetTableRecipient: _grpc.UnaryUnaryMultiCallable[_pseudonym_pb2.GetTableRecipientRequest, _pseudonym_pb2.GetTableRecipientResponse]
-    """Gets the recipient to seal a dataset's tables of pseudonyms to. Its key opens no other file."""
+    """Gets the age recipient to encrypt a dataset's pseudonym tables to. Its key decrypts no other
+    file.
+    """
     Reveal: _grpc.UnaryUnaryMultiCallable[_pseudonym_pb2.RevealRequest, _pseudonym_pb2.RevealResponse]
-    """Gives the values of the tokens in the result of one of the caller's own runs, if the policies
-    of the datasets that issued them permit "reveal". If they are over a budget, it gives none.
+    """Returns the real values of the tokens in the result of one of the caller's own runs, if the
+    policies of the datasets that issued them permit "reveal". If the tokens would exceed a budget,
+    no values are returned.
     """
 
 class PseudonymServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -36,7 +39,9 @@ class PseudonymServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _pseudonym_pb2.GetTableRecipientRequest,
         context: _grpc.ServicerContext,
     ) -> _pseudonym_pb2.GetTableRecipientResponse:
-        """Gets the recipient to seal a dataset's tables of pseudonyms to. Its key opens no other file."""
+        """Gets the age recipient to encrypt a dataset's pseudonym tables to. Its key decrypts no other
+        file.
+        """
 
     @_abc_1.abstractmethod
     def Reveal(
@@ -44,8 +49,9 @@ class PseudonymServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _pseudonym_pb2.RevealRequest,
         context: _grpc.ServicerContext,
     ) -> _pseudonym_pb2.RevealResponse:
-        """Gives the values of the tokens in the result of one of the caller's own runs, if the policies
-        of the datasets that issued them permit "reveal". If they are over a budget, it gives none.
+        """Returns the real values of the tokens in the result of one of the caller's own runs, if the
+        policies of the datasets that issued them permit "reveal". If the tokens would exceed a budget,
+        no values are returned.
         """
 
 def add_PseudonymServiceServicer_to_server(servicer: PseudonymServiceServicer, server: _grpc.Server) -> None: ...

@@ -39,7 +39,7 @@ class _RunStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunState.Val
     RUN_STATE_CANCELLED: _RunState.ValueType  # 6
 
 class RunState(_RunState, metaclass=_RunStateEnumTypeWrapper):
-    """A run is pending, then running, and then in one of the others for good."""
+    """A run is pending, then running, and then ends in one of the other states."""
 
 RUN_STATE_UNSPECIFIED: RunState.ValueType  # 0
 RUN_STATE_PENDING: RunState.ValueType  # 1
@@ -176,17 +176,19 @@ class RunSpec(_message.Message):
     measurement. A session takes one call at a time.
     """
     history: _builtins.str
-    """GetStatus's `history`, from before the idempotency key was first sent. If the broker now has
-    another, a key that it knows still gives its outcome. Any other gets CONFLICT, and nothing runs.
+    """GetStatus's `history`, as it was before the idempotency key was first sent. If the broker has
+    been restored since, a key that it still knows returns its outcome. An unknown key then gets
+    CONFLICT, and nothing runs.
     """
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """From the name that the agent opens to a dataset's NAME or NAME@VERSION."""
+        """Maps each name that the agent opens to a dataset's NAME or NAME@VERSION."""
 
     @_builtins.property
     def outputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """From the name that the agent creates to a dataset's NAME. Each that it writes becomes a new
-        version if the run succeeds. The same dataset may be an input, even before it has a version.
+        """Maps each name that the agent creates to a dataset's NAME. If the run succeeds, each output
+        that it wrote becomes a new version. The same dataset may be an input, even before it has a
+        version.
         """
 
     def __init__(
@@ -451,7 +453,7 @@ class RunAgentRequest(_message.Message):
     def spec(self) -> Global___RunSpec: ...
     @_builtins.property
     def proofs(self) -> _log_pb2.GetCheckpointRequest:
-        """If set, the reply has the receipt, and what GetCheckpoint would say to this."""
+        """If set, the reply includes the receipt, and GetCheckpoint's reply to this request."""
 
     def __init__(
         self,
@@ -829,7 +831,7 @@ class CancelRunResponse(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> Global___Run:
-        """As it ended, which may have been before the request."""
+        """The run as it ended. It may have ended before this request."""
 
     def __init__(
         self,

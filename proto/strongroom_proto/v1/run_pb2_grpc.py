@@ -82,18 +82,19 @@ class RunServiceServicer:
     """
 
     def RunAgent(self, request, context):
-        """Runs an agent and returns its result. A run that is refused or fails is an error, whose
-        ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run ends at
-        the call's deadline. It also ends when the caller goes away, unless it has an idempotency key
-        with which to come back.
+        """Runs an agent and returns its result. If the run is refused or fails, the call returns an error
+        whose ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run is
+        stopped at the call's deadline. It is also stopped when the caller disconnects, unless it has
+        an idempotency key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamRun(self, request, context):
-        """As RunAgent, but first sends what the agent emits. Those pieces count as part of the result.
-        With an idempotency key, a repeat sends them again from the first, and then follows the run.
+        """Like RunAgent, but first streams the pieces that the agent emits. The pieces count as part of
+        the result. Repeating the call with the same idempotency key replays the pieces from the start,
+        and then follows the run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,9 +108,9 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetRun(self, request, context):
-        """Gets a run's record, which holds no task and no result. Callers see their own runs, owners
-        those on their datasets, and admins and auditors all. An author sees how the runs of their
-        agents ended, but not who called them or on what, and their times only to the minute.
+        """Gets a run's record, which has no task and no result. Callers see their own runs, owners see
+        the runs on their datasets, and admins and auditors see all runs. Authors see how the runs of
+        their agents ended, with times rounded to the minute, but not the caller or the data.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,14 +131,15 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelRun(self, request, context):
-        """Stops a run. Its caller, an owner of one of its datasets, or an admin may.
+        """Stops a run. Only its caller, an owner of one of its datasets, or an admin may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadRun(self, request, context):
-        """Streams a part of a run, if policy permits that today. An author can ask only for diagnostics.
+        """Streams one stored part of a run, if the current policies permit that. An author can ask only
+        for diagnostics.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,30 +17,33 @@ class RunServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     RunAgent: _grpc.UnaryUnaryMultiCallable[_run_pb2.RunAgentRequest, _run_pb2.RunAgentResponse]
-    """Runs an agent and returns its result. A run that is refused or fails is an error, whose
-    ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run ends at
-    the call's deadline. It also ends when the caller goes away, unless it has an idempotency key
-    with which to come back.
+    """Runs an agent and returns its result. If the run is refused or fails, the call returns an error
+    whose ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run is
+    stopped at the call's deadline. It is also stopped when the caller disconnects, unless it has
+    an idempotency key.
     """
     StreamRun: _grpc.UnaryStreamMultiCallable[_run_pb2.StreamRunRequest, _run_pb2.StreamRunResponse]
-    """As RunAgent, but first sends what the agent emits. Those pieces count as part of the result.
-    With an idempotency key, a repeat sends them again from the first, and then follows the run.
+    """Like RunAgent, but first streams the pieces that the agent emits. The pieces count as part of
+    the result. Repeating the call with the same idempotency key replays the pieces from the start,
+    and then follows the run.
     """
     CreateRun: _grpc.UnaryUnaryMultiCallable[_run_pb2.CreateRunRequest, _run_pb2.CreateRunResponse]
     """Starts a run and returns at once."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_run_pb2.GetRunRequest, _run_pb2.GetRunResponse]
-    """Gets a run's record, which holds no task and no result. Callers see their own runs, owners
-    those on their datasets, and admins and auditors all. An author sees how the runs of their
-    agents ended, but not who called them or on what, and their times only to the minute.
+    """Gets a run's record, which has no task and no result. Callers see their own runs, owners see
+    the runs on their datasets, and admins and auditors see all runs. Authors see how the runs of
+    their agents ended, with times rounded to the minute, but not the caller or the data.
     """
     ListRuns: _grpc.UnaryUnaryMultiCallable[_run_pb2.ListRunsRequest, _run_pb2.ListRunsResponse]
     """Lists the runs that GetRun would show, newest first."""
     WatchRun: _grpc.UnaryStreamMultiCallable[_run_pb2.WatchRunRequest, _run_pb2.WatchRunResponse]
     """Sends the run's record now and whenever its state changes, until it ends."""
     CancelRun: _grpc.UnaryUnaryMultiCallable[_run_pb2.CancelRunRequest, _run_pb2.CancelRunResponse]
-    """Stops a run. Its caller, an owner of one of its datasets, or an admin may."""
+    """Stops a run. Only its caller, an owner of one of its datasets, or an admin may call this."""
     ReadRun: _grpc.UnaryStreamMultiCallable[_run_pb2.ReadRunRequest, _run_pb2.ReadRunResponse]
-    """Streams a part of a run, if policy permits that today. An author can ask only for diagnostics."""
+    """Streams one stored part of a run, if the current policies permit that. An author can ask only
+    for diagnostics.
+    """
 
 class RunServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs: one task, in an enclave of its own or in a session's."""
@@ -51,10 +54,10 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_pb2.RunAgentRequest,
         context: _grpc.ServicerContext,
     ) -> _run_pb2.RunAgentResponse:
-        """Runs an agent and returns its result. A run that is refused or fails is an error, whose
-        ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run ends at
-        the call's deadline. It also ends when the caller goes away, unless it has an idempotency key
-        with which to come back.
+        """Runs an agent and returns its result. If the run is refused or fails, the call returns an error
+        whose ErrorInfo has the run_id, and the exception, file and line of any Run.Failure. The run is
+        stopped at the call's deadline. It is also stopped when the caller disconnects, unless it has
+        an idempotency key.
         """
 
     @_abc_1.abstractmethod
@@ -63,8 +66,9 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_pb2.StreamRunRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_run_pb2.StreamRunResponse]:
-        """As RunAgent, but first sends what the agent emits. Those pieces count as part of the result.
-        With an idempotency key, a repeat sends them again from the first, and then follows the run.
+        """Like RunAgent, but first streams the pieces that the agent emits. The pieces count as part of
+        the result. Repeating the call with the same idempotency key replays the pieces from the start,
+        and then follows the run.
         """
 
     @_abc_1.abstractmethod
@@ -81,9 +85,9 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_pb2.GetRunRequest,
         context: _grpc.ServicerContext,
     ) -> _run_pb2.GetRunResponse:
-        """Gets a run's record, which holds no task and no result. Callers see their own runs, owners
-        those on their datasets, and admins and auditors all. An author sees how the runs of their
-        agents ended, but not who called them or on what, and their times only to the minute.
+        """Gets a run's record, which has no task and no result. Callers see their own runs, owners see
+        the runs on their datasets, and admins and auditors see all runs. Authors see how the runs of
+        their agents ended, with times rounded to the minute, but not the caller or the data.
         """
 
     @_abc_1.abstractmethod
@@ -108,7 +112,7 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_pb2.CancelRunRequest,
         context: _grpc.ServicerContext,
     ) -> _run_pb2.CancelRunResponse:
-        """Stops a run. Its caller, an owner of one of its datasets, or an admin may."""
+        """Stops a run. Only its caller, an owner of one of its datasets, or an admin may call this."""
 
     @_abc_1.abstractmethod
     def ReadRun(
@@ -116,6 +120,8 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_pb2.ReadRunRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_run_pb2.ReadRunResponse]:
-        """Streams a part of a run, if policy permits that today. An author can ask only for diagnostics."""
+        """Streams one stored part of a run, if the current policies permit that. An author can ask only
+        for diagnostics.
+        """
 
 def add_RunServiceServicer_to_server(servicer: RunServiceServicer, server: _grpc.Server) -> None: ...

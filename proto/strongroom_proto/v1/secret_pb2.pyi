@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Secret(_message.Message):
-    """All that is told of a secret, which is never its value."""
+    """A secret's metadata. It never includes the value."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class SecretServiceStub:
-    """Small values that the broker keeps wrapped. No RPC reads one back, except ReleaseKey.
+    """Small values that the broker stores encrypted. No RPC returns a value, except ReleaseKey.
     """
 
     def __init__(self, channel):
@@ -53,18 +53,18 @@ class SecretServiceStub:
 
 
 class SecretServiceServicer:
-    """Small values that the broker keeps wrapped. No RPC reads one back, except ReleaseKey.
+    """Small values that the broker stores encrypted. No RPC returns a value, except ReleaseKey.
     """
 
     def CreateSecret(self, request, context):
-        """Adds a secret, whose policy permits nothing. The caller becomes its owner.
+        """Adds a secret, with a policy that permits nothing. The calling identity becomes its owner.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteSecret(self, request, context):
-        """Erases a secret. One that later takes its name inherits no grant.
+        """Erases a secret. A later secret with the same name inherits none of its grants.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -104,7 +104,7 @@ def add_SecretServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SecretService:
-    """Small values that the broker keeps wrapped. No RPC reads one back, except ReleaseKey.
+    """Small values that the broker stores encrypted. No RPC returns a value, except ReleaseKey.
     """
 
     @staticmethod

@@ -13,18 +13,18 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SecretServiceStub:
-    """Small values that the broker keeps wrapped. No RPC reads one back, except ReleaseKey."""
+    """Small values that the broker stores encrypted. No RPC returns a value, except ReleaseKey."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     CreateSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.CreateSecretRequest, _secret_pb2.CreateSecretResponse]
-    """Adds a secret, whose policy permits nothing. The caller becomes its owner."""
+    """Adds a secret, with a policy that permits nothing. The calling identity becomes its owner."""
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]
-    """Erases a secret. One that later takes its name inherits no grant."""
+    """Erases a secret. A later secret with the same name inherits none of its grants."""
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]
     """Lists secrets, oldest first."""
 
 class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Small values that the broker keeps wrapped. No RPC reads one back, except ReleaseKey."""
+    """Small values that the broker stores encrypted. No RPC returns a value, except ReleaseKey."""
 
     @_abc_1.abstractmethod
     def CreateSecret(
@@ -32,7 +32,7 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _secret_pb2.CreateSecretRequest,
         context: _grpc.ServicerContext,
     ) -> _secret_pb2.CreateSecretResponse:
-        """Adds a secret, whose policy permits nothing. The caller becomes its owner."""
+        """Adds a secret, with a policy that permits nothing. The calling identity becomes its owner."""
 
     @_abc_1.abstractmethod
     def DeleteSecret(
@@ -40,7 +40,7 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _secret_pb2.DeleteSecretRequest,
         context: _grpc.ServicerContext,
     ) -> _secret_pb2.DeleteSecretResponse:
-        """Erases a secret. One that later takes its name inherits no grant."""
+        """Erases a secret. A later secret with the same name inherits none of its grants."""
 
     @_abc_1.abstractmethod
     def ListSecrets(

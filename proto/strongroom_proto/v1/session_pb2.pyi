@@ -66,7 +66,7 @@ class Session(_message.Message):
     """The broker trusts a simulated root, so hardware protects nothing."""
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """From the name that the agent opens to DATASET@VERSION, fixed when it was opened."""
+        """Maps each name that the agent opens to DATASET@VERSION, fixed when the session was opened."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...

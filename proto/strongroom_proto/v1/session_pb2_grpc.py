@@ -64,28 +64,30 @@ class SessionServiceServicer:
     """
 
     def OpenSession(self, request, context):
-        """Returns once an enclave is attested and has imported the agent. It has no data yet.
+        """Opens a session. Returns once its enclave is attested and has imported the agent. The enclave
+        has no data yet.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CloseSession(self, request, context):
-        """Ends it, and any call that it is in. Its caller or an admin may. It can be done twice.
+        """Ends a session, and stops any call in progress. Only its caller or an admin may call this.
+        Closing a session twice is not an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetSession(self, request, context):
-        """Callers see their own, and admins and auditors all.
+        """Gets a session. Callers see their own sessions, and admins and auditors see all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListSessions(self, request, context):
-        """Lists those that GetSession would show, newest first.
+        """Lists the sessions that GetSession would show, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -19,13 +19,17 @@ class SessionServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     OpenSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.OpenSessionRequest, _session_pb2.OpenSessionResponse]
-    """Returns once an enclave is attested and has imported the agent. It has no data yet."""
+    """Opens a session. Returns once its enclave is attested and has imported the agent. The enclave
+    has no data yet.
+    """
     CloseSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.CloseSessionRequest, _session_pb2.CloseSessionResponse]
-    """Ends it, and any call that it is in. Its caller or an admin may. It can be done twice."""
+    """Ends a session, and stops any call in progress. Only its caller or an admin may call this.
+    Closing a session twice is not an error.
+    """
     GetSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetSessionRequest, _session_pb2.GetSessionResponse]
-    """Callers see their own, and admins and auditors all."""
+    """Gets a session. Callers see their own sessions, and admins and auditors see all."""
     ListSessions: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]
-    """Lists those that GetSession would show, newest first."""
+    """Lists the sessions that GetSession would show, newest first."""
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     """Sessions: many runs by one caller in one enclave, which keeps its state. To call into one, give
@@ -38,7 +42,9 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.OpenSessionRequest,
         context: _grpc.ServicerContext,
     ) -> _session_pb2.OpenSessionResponse:
-        """Returns once an enclave is attested and has imported the agent. It has no data yet."""
+        """Opens a session. Returns once its enclave is attested and has imported the agent. The enclave
+        has no data yet.
+        """
 
     @_abc_1.abstractmethod
     def CloseSession(
@@ -46,7 +52,9 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.CloseSessionRequest,
         context: _grpc.ServicerContext,
     ) -> _session_pb2.CloseSessionResponse:
-        """Ends it, and any call that it is in. Its caller or an admin may. It can be done twice."""
+        """Ends a session, and stops any call in progress. Only its caller or an admin may call this.
+        Closing a session twice is not an error.
+        """
 
     @_abc_1.abstractmethod
     def GetSession(
@@ -54,7 +62,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.GetSessionRequest,
         context: _grpc.ServicerContext,
     ) -> _session_pb2.GetSessionResponse:
-        """Callers see their own, and admins and auditors all."""
+        """Gets a session. Callers see their own sessions, and admins and auditors see all."""
 
     @_abc_1.abstractmethod
     def ListSessions(
@@ -62,6 +70,6 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.ListSessionsRequest,
         context: _grpc.ServicerContext,
     ) -> _session_pb2.ListSessionsResponse:
-        """Lists those that GetSession would show, newest first."""
+        """Lists the sessions that GetSession would show, newest first."""
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: _grpc.Server) -> None: ...

@@ -67,7 +67,7 @@ Global___Stop: _TypeAlias = Stop  # noqa: Y015
 
 @_typing.final
 class AttachRequest(_message.Message):
-    """Of a later request than the first, only `draining` counts."""
+    """After the first request, only `draining` is read."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -180,7 +180,7 @@ Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
 class Pulse(_message.Message):
-    """Comes each second, so that a worker can tell a silent broker from a quiet one."""
+    """Sent every second, so that a worker can tell a dead broker from one that has no work."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -57,24 +57,25 @@ class WorkerServiceServicer:
     """
 
     def Attach(self, request_iterator, context):
-        """Offers the worker's slots. It repeats its request each second, and is detached after 15 s of
-        silence, or when its identity attaches again. Its enclaves end with the stream. All its other
-        calls must reach the same broker.
+        """Attaches a worker and offers its slots. The worker repeats its request every second. It is
+        detached after 15 s of silence, or when the same identity attaches again. Its enclaves end when
+        the stream ends. All of the worker's other calls must reach the same broker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Relay(self, request_iterator, context):
-        """Carries one enclave's frames. The first request names the enclave, which can be done once.
-        When the stream ends, the worker kills the enclave.
+        """Carries one enclave's frames. The first request names the enclave, and each enclave can be
+        named only once. When the stream ends, the worker kills the enclave.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FetchImageFile(self, request, context):
-        """Streams the manifest, or a file that it lists, of an image that this worker was told to launch.
+        """Streams the manifest of an image that this worker was told to launch, or a file that the
+        manifest lists.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,16 +17,18 @@ class WorkerServiceStub:
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     Attach: _grpc.StreamStreamMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]
-    """Offers the worker's slots. It repeats its request each second, and is detached after 15 s of
-    silence, or when its identity attaches again. Its enclaves end with the stream. All its other
-    calls must reach the same broker.
+    """Attaches a worker and offers its slots. The worker repeats its request every second. It is
+    detached after 15 s of silence, or when the same identity attaches again. Its enclaves end when
+    the stream ends. All of the worker's other calls must reach the same broker.
     """
     Relay: _grpc.StreamStreamMultiCallable[_worker_pb2.RelayRequest, _worker_pb2.RelayResponse]
-    """Carries one enclave's frames. The first request names the enclave, which can be done once.
-    When the stream ends, the worker kills the enclave.
+    """Carries one enclave's frames. The first request names the enclave, and each enclave can be
+    named only once. When the stream ends, the worker kills the enclave.
     """
     FetchImageFile: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchImageFileRequest, _worker_pb2.FetchImageFileResponse]
-    """Streams the manifest, or a file that it lists, of an image that this worker was told to launch."""
+    """Streams the manifest of an image that this worker was told to launch, or a file that the
+    manifest lists.
+    """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """How workers get work. A worker sees images and ciphertext, and nothing else."""
@@ -37,9 +39,9 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.Iterator[_worker_pb2.AttachRequest],
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_worker_pb2.AttachResponse]:
-        """Offers the worker's slots. It repeats its request each second, and is detached after 15 s of
-        silence, or when its identity attaches again. Its enclaves end with the stream. All its other
-        calls must reach the same broker.
+        """Attaches a worker and offers its slots. The worker repeats its request every second. It is
+        detached after 15 s of silence, or when the same identity attaches again. Its enclaves end when
+        the stream ends. All of the worker's other calls must reach the same broker.
         """
 
     @_abc_1.abstractmethod
@@ -48,8 +50,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.Iterator[_worker_pb2.RelayRequest],
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_worker_pb2.RelayResponse]:
-        """Carries one enclave's frames. The first request names the enclave, which can be done once.
-        When the stream ends, the worker kills the enclave.
+        """Carries one enclave's frames. The first request names the enclave, and each enclave can be
+        named only once. When the stream ends, the worker kills the enclave.
         """
 
     @_abc_1.abstractmethod
@@ -58,6 +60,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.FetchImageFileRequest,
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_worker_pb2.FetchImageFileResponse]:
-        """Streams the manifest, or a file that it lists, of an image that this worker was told to launch."""
+        """Streams the manifest of an image that this worker was told to launch, or a file that the
+        manifest lists.
+        """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _grpc.Server) -> None: ...

@@ -22,7 +22,9 @@ def show(visit: Visit, approval_id: str) -> Page:
     starts = range(0, len(content) or 1, _PART)
     shown, after = lists.page_of(visit, starts, 1)
     if not shown:
-        raise StrongroomError(Code.NOT_FOUND, "It has no such part.", "Open it from your inbox.")
+        raise StrongroomError(
+            Code.NOT_FOUND, "The request has no such part.", "Open the request from your inbox."
+        )
     return Page(
         "approval",
         f"Approve this {found.approval.action}?",
@@ -38,7 +40,7 @@ def show(visit: Visit, approval_id: str) -> Page:
 def answer(visit: Visit, approval_id: str) -> Done:
     """What is signed is what the page showed, whatever the broker might say now."""
     if visit.get("answer") not in ("approve", "deny"):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The answer is to approve or to deny.")
+        raise StrongroomError(Code.INVALID_ARGUMENT, "The answer must be approve or deny.")
     shown = pb.Approval(
         id=approval_id,
         run_id=visit.get("run"),

@@ -41,8 +41,10 @@ def unlock(visit: Visit) -> Done:
 def show(visit: Visit, scope: str, problem: StrongroomError | None = None) -> Page:
     hold = next((hold for hold in _holds.waiting(visit.broker) if hold.scope == scope), None)
     if not hold:
-        message = "That does not wait for you to reconfirm it."
-        raise StrongroomError(Code.NOT_FOUND, message, "Your inbox has all that does.")
+        message = "You have nothing to reconfirm here."
+        raise StrongroomError(
+            Code.NOT_FOUND, message, "Your inbox lists everything that you must reconfirm."
+        )
     return Page(
         "hold",
         f"Reconfirm {_holds.title(hold)}",

@@ -89,7 +89,8 @@ def _approvals(visit: Visit) -> list[Item]:
             f"Review the {approval.action}",
             ("approvals", approval.id),
             f"{approval.caller}'s run of {approval.agent} on "
-            f"{', '.join(approval.datasets) or 'no data'} is paused. Silence is a refusal."
+            f"{', '.join(approval.datasets) or 'no data'} is paused. If nobody answers in time, "
+            "it is refused."
             + f" It may write {', '.join(approval.outputs)}."
             * bool(approval.outputs),
             ("Lapses", approval.expire_time),
@@ -117,7 +118,8 @@ def _request(request: pb.GrantRequest, is_own: bool) -> Item:
         "request",
         f"Let {request.caller} use {what}",
         ("inbox", "requests", request.id, request.dataset) if request.review else (),
-        f"Asked by {request.asker}." + " It is said to change only the base." * bool(base_only),
+        f"Asked by {request.asker}."
+        + " The broker says that it changes only the base." * bool(base_only),
         ("Asked", request.create_time),
         is_yours=is_own,
     )

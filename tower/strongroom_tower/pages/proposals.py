@@ -82,16 +82,16 @@ def withdraw(visit: Visit, proposal_id: str) -> Done:
 def _cautions(motion: Motion, removed: list[terms.Terms], is_cut: bool) -> Iterator[str]:
     """`is_cut` is whether the page lists only some of an upload's files."""
     if any(not statement.permits for rule in removed for statement in rule.statements):
-        yield "It takes away a prohibition, so what that refuses today may be permitted."
+        yield "This removes a prohibition, so something that is refused today may become permitted."
     if motion.kind == "destruction":
         yield "This cannot be undone."
     if motion.kind == "withdrawal":
-        yield "This cannot be undone, and runs that hold what it withdraws are stopped."
+        yield "This cannot be undone, and runs that use the withdrawn version are stopped."
         yield "Grants then serve the newest version that is left, which may be an older one."
     if motion.kind == "upload":
-        yield "Grants would serve this data, and only its uploader has seen it."
+        yield "Existing grants would cover this data, and only its uploader has seen it."
     if replaced := motion.detail.get("replaced"):
-        yield f"It takes away or replaces {replaced['files']:,} of the files that are served today."
+        yield f"This removes or replaces {replaced['files']:,} of the files that agents get today."
     if is_cut:
         yield "This page lists only some of the files, and you sign for all of them."
 

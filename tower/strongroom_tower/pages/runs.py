@@ -51,7 +51,8 @@ def show(visit: Visit, run_id: str) -> Page:
         proof = {}
     if proof.get("found") and (differing := _differences(run, proof)):
         message = (
-            f"It disagrees with the broker's record, above, on the {' and the '.join(differing)}."
+            "The receipt disagrees with the broker's record, above, on the "
+            f"{' and the '.join(differing)}."
         )
         proof = {
             "id": run.id,
@@ -121,7 +122,7 @@ def _proof(visit: Visit, receipt_id: str) -> dict[str, Any]:
     try:
         found = verify_receipt(_running.receipt(visit.broker, receipt_id), trust)
         if found.logged.id != receipt_id:
-            raise StrongroomError(Code.PROOF_INVALID, "The broker gave the receipt of another.")
+            raise StrongroomError(Code.PROOF_INVALID, "The broker returned a different receipt.")
     except StrongroomError as error:
         invalid = error.code in (Code.PROOF_INVALID, Code.LOG_REWRITTEN, Code.ATTESTATION_REFUSED)
         return {"id": receipt_id, "error": error, "invalid": invalid}

@@ -39,7 +39,7 @@ def _confirmation(visit: Visit) -> Page:
 
 
 def cancel(visit: Visit, run_id: str) -> Done:
-    said = "The run is stopped." if _cancel(visit, run_id) else "It had already ended."
+    said = "The run is stopped." if _cancel(visit, run_id) else "The run had already ended."
     return Done(said, ("runs", run_id))
 
 
@@ -80,11 +80,13 @@ def resume(visit: Visit, name: str) -> Done:
 
 def revoke(visit: Visit, name: str) -> Done:
     if not (grant := visit.get("grant")):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Say which grant.")
+        raise StrongroomError(Code.INVALID_ARGUMENT, "No grant was chosen.")
     request = policy_pb2.RevokeGrantsRequest(dataset=name, grant=grant)
     notice = f"Revoked {grant}. Any run that needed it is stopped."
     if proposal := visit.broker.policies.RevokeGrants(request).proposal:
-        notice = "Nothing has changed yet. The owners, you too, must review and sign it."
+        notice = (
+            "Nothing has changed yet. The owners, including you, must review and sign the proposal."
+        )
         return Done(notice, ("inbox", "proposals", proposal))
     return Done(notice, ("datasets", name))
 
