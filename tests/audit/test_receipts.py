@@ -168,7 +168,7 @@ LIES = {
     "do not support its outcome": lambda it, cite: refusing(it[2], cite),
     "from each policy": lambda it, cite: it[2]["decisions"].pop(),
     "Entry 2 lacks": lambda it, cite: it[2].update(decisions=[]),
-    "does not hold": lambda it, cite: it[2].pop("schema"),
+    "malformed or inconsistent": lambda it, cite: it[2].pop("schema"),
     "on other facts": lambda it, cite: facts(it[2], machine="00" * 16),
     "other facts than": lambda it, cite: it[0].update(actor="id-other"),
     "lacks the decision": lambda it, cite: it[2].update(time="2020-01-01T00:00:00+00:00"),
@@ -375,7 +375,7 @@ def test_checkpoint_that_an_auditor_kept_narrows_the_time(verify, do, site, stor
     site.dataset()
     do("runs", "receipt", run_id, "r", "--checkpoint", "after")
     assert "logged before the checkpoint" in verify("r", "--checkpoint", "after").out
-    assert "give a --log" in verify("r", "--checkpoint", "before", code=2).text
+    assert "give --log" in verify("r", "--checkpoint", "before", code=2).text
     do("log", "export", "log")
     assert (
         "logged after the checkpoint" in verify("r", "--checkpoint", "before", "--log", "log").out

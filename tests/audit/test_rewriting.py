@@ -21,7 +21,7 @@ def edit(line):
 
 REWRITINGS = {
     "Entry 3 was edited": lambda it: [*it[:3], edit(it[3]), *it[4:]],
-    "was edited, alone or": lambda it: [*it[:-2], edit(it[-2]), it[-1]],
+    "was edited, and some earlier": lambda it: [*it[:-2], edit(it[-2]), it[-1]],
     "Entry 3 was dropped or moved": lambda it: it[:3] + it[4:],
     "Entry 3 was dropped": lambda it: [*it[:3], it[4], it[3], *it[5:]],
     "were dropped": lambda it: it[:-3] + it[-1:],
@@ -47,7 +47,7 @@ def test_entry_edited_in_the_database_is_named(do, site, story):
         assert "Entry 2 was edited" in do("log", "verify", code=3).text
     finally:
         site.sql("UPDATE log SET entry = ? WHERE seq = 2", entry)
-    assert "It replays" in do("log", "verify").out
+    assert "The log is valid" in do("log", "verify").out
 
 
 @pytest.mark.slow

@@ -50,8 +50,8 @@ MISTAKES = [
     ("0 > context.request_bytes", "0 or more"),
     ("context.version == -1", "0 or more"),
     ('context.method == "PUT" && context.method == "DELETE"', "either"),
-    ('context.agent == Agent::"agent-smith"', "give the ids"),
-    (f'principal == Caller::"id-{DIGEST[:20].upper()}"', "give the ids"),
+    ('context.agent == Agent::"agent-smith"', "print the ids"),
+    (f'principal == Caller::"id-{DIGEST[:20].upper()}"', "print the ids"),
     ('resource == Task::"any"', "alone"),
 ]
 

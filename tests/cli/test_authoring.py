@@ -41,7 +41,10 @@ def test_dev_shows_prints_and_tracebacks(laptop):
     said = laptop.cli("dev", "broken", "--input", "ledger=broken/sample", code=1).text
     assert "['ledger/ledger.csv']\nTraceback" in said.partition("Halfway!")[2]
     assert "return {}['missing']" in said
-    assert "names no file" in laptop.cli("dev", "broken", "--input", "ledger=nothing", code=2).text
+    assert (
+        "needs the path of a file"
+        in laptop.cli("dev", "broken", "--input", "ledger=nothing", code=2).text
+    )
 
 
 def test_doctor_launches_an_enclave_and_verifies_its_quote(laptop):

@@ -238,11 +238,11 @@ def test_progress_is_drawn_only_on_a_terminal(site, command, monkeypatch):
         ("run echo --input ledger@x", "INVALID_ARGUMENT", "ledger@2"),
         ("run echo --input ledger --input ledger", "INVALID_ARGUMENT", "twice"),
         ("run echo --task {over:5}", "INVALID_ARGUMENT", "line 1 column 2"),
-        ("run echo --task {over:5}", "INVALID_ARGUMENT", "removed its double quotes"),
+        ("run echo --task {over:5}", "INVALID_ARGUMENT", "removed the double quotes"),
         ("run echo --task {\u201cover\u201d:5}", "INVALID_ARGUMENT", "curly quotes"),
         ("run echo --task latin1.json", "INVALID_ARGUMENT", "put @ before"),
-        ("run echo --task @x.csv", "INVALID_ARGUMENT", "no text around it"),
-        ("run echo --task=", "INVALID_ARGUMENT", "It is empty"),
+        ("run echo --task @x.csv", "INVALID_ARGUMENT", "no text before or after"),
+        ("run echo --task=", "INVALID_ARGUMENT", "The task is empty"),
         ("run echo --task @missing.json", "INVALID_ARGUMENT", "missing.json"),
         ("run echo --task @latin1.json", "INVALID_ARGUMENT", "UTF-8"),
         ("run echo --task @huge.json", "TOO_LARGE", "1,048,576"),
@@ -281,7 +281,7 @@ def test_broker_down_or_never_made(own_site, tmp_path):
     said = own_site.cli("run", "echo", code=1).text
     assert said == (
         f"Error: The broker at {own_site.address} cannot be reached.\n"
-        "Hint: Start it with `strongroom serve`.\n"
+        "Hint: Start the broker with `strongroom serve`.\n"
     )
     own_site.cli("status", "--wait", "0.2", code=1)
     for command in ("status", "serve"):

@@ -39,7 +39,7 @@ WRONG = {
         *(URL, "--oauth-url", URL, "--oauth-client", "a", "--oauth-secret", "b"),
         *("--oauth-resource", "crm"),
     ],
-    "is not certificates in PEM": [URL, "--ca", __file__],
+    "must hold certificates in PEM": [URL, "--ca", __file__],
     "reached by its tools": [URL, "--mcp", "--path", "/a"],
 }
 

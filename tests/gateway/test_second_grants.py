@@ -294,7 +294,7 @@ def test_hint_for_a_new_version_keeps_the_limits_of_the_last(cage, site, do):
     with fails("POLICY_REFUSED") as refusal:
         site.run("", cage.data, new)
     assert "--max-runs 1 " in refusal.value.hint
-    assert "It lacks limits" in do("grant", cage.data, "--agent", pinned(new)).text
+    assert "This grant lacks limits" in do("grant", cage.data, "--agent", pinned(new)).text
 
 
 def test_calls_hold_only_in_as_many_runs_as_their_own_grant_permits(cage, server):
@@ -390,7 +390,7 @@ def test_request_shows_what_it_lifts_and_needs_replace(cage, site, do):
     first = cage.grant("--max-runs", "1")
     do("grant", "request", cage.data, "--agent", pinned(site.scripted()))
     shown = do("requests", "show", "--dataset", cage.data).text
-    assert f"It lifts limits of {first['id']} (at most 1 run in all)" in shown
+    assert f"This grant lifts limits of {first['id']} (at most 1 run in all)" in shown
     digest = re.search(r"Digest: (\w+)", shown)[1]
     assert "would lift" in do("requests", "approve", digest, code=2).text
     do("requests", "approve", digest, "--replace")

@@ -276,9 +276,9 @@ def claiming(size):
 @pytest.mark.parametrize(
     ("wheels", "said"),
     [
-        ([wheel("bad", files={"../lib/libc.so.6": ""})], "cannot be a file's path"),
-        ([wheel("bad", files={"/etc/x": ""})], "cannot be a file's path"),
-        ([wheel("bad", files={"a\tb.py": ""})], "cannot be a file's path"),
+        ([wheel("bad", files={"../lib/libc.so.6": ""})], "is not a valid file path"),
+        ([wheel("bad", files={"/etc/x": ""})], "is not a valid file path"),
+        ([wheel("bad", files={"a\tb.py": ""})], "is not a valid file path"),
         ([wheel("bad", files={link(): "/etc/passwd"})], "is a link"),
         ([claiming(2**32 - 2)], "unpacks to over"),
         ([("bad-1.0-py3-none-any.whl", b"not a zip")], "cannot be unpacked"),
@@ -286,7 +286,7 @@ def claiming(size):
         ([wheel("a", files={"x.py": "1"}), wheel("b", files={"x.py": "2"})], "both install"),
         ([wheel("a", files={"x": "1"}), wheel("b", files={"x/y": "2"})], "file and a folder"),
         ([wheel("bad", tag="cp311-cp311-win_amd64")], "does not fit"),
-        ([wheel("cryptography", "1.0")], "runtime has loaded"),
+        ([wheel("cryptography", "1.0")], "runtime has already loaded"),
     ],
     ids=range(11),
 )

@@ -67,7 +67,7 @@ def test_hashes_in_an_included_file_are_honoured(shipped, refusal, tmp_path):
     [
         ({"requirements.txt": "-r missing.txt"}, "not a file"),
         ({"requirements.txt": "right\n-c c.txt", "c.txt": pin("right==1.0", RIGHT)}, "with -r"),
-        ({"requirements.txt": "./old", "old/setup.py": ""}, "No setup.py is run"),
+        ({"requirements.txt": "./old", "old/setup.py": ""}, "never runs setup.py"),
         ({"pyproject.toml": DYNAMIC}, "`dynamic`"),
         (
             {"requirements.txt": "-r a", "a": pin("right==1.0", RIGHT), "requirements.lock": "x"},

@@ -207,7 +207,7 @@ REFUSED = [
         standard("right") | lock("poetry", "right-1.0") | lock("pdm", "right-2.0"),
         "poetry.lock has right 1.0, and pdm.lock has 2.0",
     ),
-    (standard("cryptography<2"), "cryptography==51.0 is the base's"),
+    (standard("cryptography<2"), "cryptography==51.0 comes from the base"),
     (standard("cryptography") | lock("pdm", "cryptography-1.0"), "base has cryptography 51.0"),
     (with_poetry(right="about 2"), "[tool.poetry] of"),
     (with_poetry(right={"git": "http://127.0.0.1:1/r"}), "right comes from a repository"),

@@ -436,7 +436,7 @@ def test_login_takes_files_as_they_come_or_names_the_cause(site, do, cas, log_in
         ("Saved", both.encode("utf-16"), both.encode("utf-8-sig")),
         ("Saved", issued.pem.encode(), key_bytes(issued.key)),
         ("password", issued.pem.encode(), locked),
-        ("is not that of", cas.north.pem.encode(), key_bytes(issued.key)),
+        ("does not match any certificate", cas.north.pem.encode(), key_bytes(issued.key)),
         ("cut short", issued.chain[:-60].encode(), key_bytes(issued.key)),
         ("cut short", (issued.pem + cas.north.pem)[:-4].encode(), key_bytes(issued.key)),
         ("Saved", *[both.replace("\n", "\n\n").encode()] * 2),

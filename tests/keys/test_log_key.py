@@ -69,8 +69,8 @@ def test_trust_file_of_any_age_verifies_evidence_of_any_age(do, eras):
             assert do("verify", era.receipt, *trust, "--json")["id"] == era.id
         do("verify", eras[1].receipt, *trust, "--log", "log", *kept)
         assert do("verify", "bundle.zip", *trust, *kept, "--json")["checkpoints_matched"] == 3
-        assert "It replays" in do("log", "verify", "log", *trust, *kept).out
-        assert "It replays" in do("log", "verify", *trust, *kept).out
+        assert "The log is valid" in do("log", "verify", "log", *trust, *kept).out
+        assert "The log is valid" in do("log", "verify", *trust, *kept).out
     do("runs", "receipt", eras[0].id, "again", "--checkpoint", eras[0].checkpoint)
     do("verify", "again", "--trust", eras[0].trust, "--checkpoint", eras[0].checkpoint)
 
@@ -104,7 +104,7 @@ def test_retired_key_vouches_for_nothing_later_to_those_who_know(do, eras):
 
     assert "retired" in verify(old.key, old.signer, new.trust, 3)
     thiefs = succeeded(old.key, old.signer, 1)
-    assert "neither follows" in verify(*thiefs, new.trust, 3)
+    assert "nor an earlier or later key" in verify(*thiefs, new.trust, 3)
     verify(old.key, old.signer, old.trust, 0)  # the limit that the docs state
 
     with fails("PROOF_INVALID", "retired"):

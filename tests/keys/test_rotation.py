@@ -154,7 +154,7 @@ def test_rotation_that_fails_at_any_step_changes_nothing(site, do, step):
     finally:
         site.sql("DROP TRIGGER failing")
     assert everything() == before
-    assert "It replays" in do("log", "verify").out
+    assert "The log is valid" in do("log", "verify").out
 
 
 def test_rotation_by_another_process_is_followed(site, do):
@@ -196,7 +196,7 @@ def test_broker_killed_among_rotations_comes_back_whole(own_site, command):
     listed = do("keys", "list", "--json")["keys"]
     assert {*done} <= {it["id"] for it in listed}
     assert len(listed) - len(KINDS) == sum(it["kind"].endswith(".rotated") for it in own_site.log())
-    assert "It replays" in do("log", "verify", "--trust", "trust").out
+    assert "The log is valid" in do("log", "verify", "--trust", "trust").out
 
     for _ in range(MAX_CROSS_SIGNED + 1 - len(states(do, "ca"))):
         do("keys", "rotate", "ca")

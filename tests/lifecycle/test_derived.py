@@ -127,7 +127,7 @@ def test_what_was_kept_can_be_erased_later_with_its_runs_and_sessions(
     done = do("dataset", "destroy", source, "--keep-derived", "--yes", "--json")
     assert (done["descendants"], done["erased_versions"]) == ([f"{copy}@1"], [])
     assert download(copy) == ROWS
-    assert "outlive it" in do("dataset", "show", done["name"]).out
+    assert "are kept" in do("dataset", "show", done["name"]).out
     with Client(home=site.home) as client:
         session = client.session(pinned(site.scripted()), inputs={"data": copy})
         later = session.call({"code": READ})

@@ -75,7 +75,7 @@ def test_only_whoever_sealed_a_file_to_a_second_recipient_gets_it(site, do, tmp_
     assert refused("--as", other.name)
     write_files(Path("in"), {"mine": "23"})
     assert "only 1 of this version's 3" in do(*adding).text
-    assert "mine is NOT WHOLE" in do("dataset", "recover", name, "part", code=1).out
+    assert "mine is INCOMPLETE" in do("dataset", "recover", name, "part", code=1).out
     got = do("dataset", "recover", name, "some", "--json", code=1)
     assert got == {
         "files": {"mine": ["some/000002/mine.age"]},

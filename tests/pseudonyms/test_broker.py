@@ -211,7 +211,7 @@ def test_cut_upload_carries_on_and_a_table_spans_segments(site, add, monkeypatch
         add(content, name=name, hide=hide, code=1)
     add(content, name=name, hide=(), code=2)
     add(content, name=name, hide=hide)
-    assert "Carrying on" in add.said
+    assert "Resuming after" in add.said
     assert revealed(site, NAMES, grant(site, name, 8000)).result == names
 
 
@@ -224,11 +224,11 @@ def test_key_is_shared_by_a_file_and_its_loss_is_explained(site, do, add):
     assert site.run(NAMES, first).result == [ann] != site.run(NAMES, grant(site, apart)).result
     assert revealed(site, f"return {[ann, bo]}", first).result == ["Ann Lee", bo]
     add(LEDGER, "--pseudonym-key", "shared.key", name=apart, code=2)
-    assert "is another key" in add.said
+    assert "is a different key" in add.said
     key_id = do("dataset", "show", first, "--json")["pseudonyms"]["key_id"]
     (site.home / f"pseudonym-keys/{key_id}.key").unlink()
     add(name=first, code=2)
-    assert "If it is lost" in add.said
+    assert "If the key is lost" in add.said
     add(LEDGER, "--pseudonym-key", "shared.key", name=first)
 
 

@@ -63,7 +63,7 @@ def test_kinds_join_columns_and_dropped_ones_go(tmp_path):
         ("", "is empty"),
         ("id,nmae\n1,Ann\n", "no column 'name'"),
         ("name,Name \nAnn,Bo\n", "2 columns named 'name'"),
-        ('id,name\n"a\nb",Ann\n1,900,Bo\n', "3 cells, where its header has 2, on line 4"),
+        ('id,name\n"a\nb",Ann\n1,900,Bo\n', "3 cells, but its header has 2, on line 4"),
         ("id,name\n" + "1,Ann\n" * 3000 + "Bo\n", "1 cell, .* on line 3002"),
         ('id,name\n1,Ann\n2,"Bo\n3,Cy\n', "not closed.* on line 3"),
         ('name,memo\nAnn,"a\nBo,b\nCy,c"\n', "whole rows, on line 2"),
@@ -164,7 +164,9 @@ def test_parquet_value_has_the_token_of_its_text(tmp_path, array, text):
     assert values(made) == {token(text): text}
 
 
-@pytest.mark.parametrize(("value", "cause"), [(["Ann"], "no one spelling"), (2.0**53, "be exact")])
+@pytest.mark.parametrize(
+    ("value", "cause"), [(["Ann"], "no single text form"), (2.0**53, "be exact")]
+)
 def test_parquet_column_without_exact_text_is_refused(tmp_path, value, cause):
     with fails("INVALID_ARGUMENT", cause):
         hidden(tmp_path, parquet(pa.table({"name": [value]})))

@@ -93,8 +93,8 @@ def test_lies_about_signatures_are_caught(site, shared, verify):
         (citing(written(empty)), "not what its owners signed"),
         (citing(written(empty, policy=""), 3), "nor a narrowing"),
         (citing(written(empty, policy=cedar), 3), "not the one they signed"),
-        (citing(text.replace("motion.v1", "approval.v1")), "another envelope"),
-        (citing("[]"), "does not hold"),
+        (citing(text.replace("motion.v1", "approval.v1")), "not in the expected envelope"),
+        (citing("[]"), "malformed or inconsistent"),
     ):
         assert said in verify(lie, 3)
 

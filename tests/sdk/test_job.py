@@ -92,7 +92,7 @@ def test_bad_input_raises_a_known_error(client, tmp_path):
         client.list_runs(limit=0)
     with fails("INVALID_ARGUMENT", "`since` has no time zone"):
         client.list_runs(since=datetime.fromisoformat("2020-01-01"))
-    with fails("INVALID_ARGUMENT", "is not before"):
+    with fails("INVALID_ARGUMENT", "must be earlier than"):
         client.list_runs(since=date.max)
     with fails("NOT_FOUND"):
         client.list_grants("no-such")

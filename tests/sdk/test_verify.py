@@ -49,7 +49,7 @@ def test_paths_and_bytes_prove_what_the_command_does(command, folder, name, besi
         ({"trust": FORMATS / "4ee9467/trust.json"}, "PROOF_INVALID", None),
         ({"disclosure": FORMATS / "1/disclosure.json", "result": b""}, "PROOF_INVALID", "result"),
         ({"disclosure": b""}, "INVALID_ARGUMENT", "not JSON"),
-        ({"result": b"1"}, "INVALID_ARGUMENT", "needs the salt"),
+        ({"result": b"1"}, "INVALID_ARGUMENT", "needs --disclosure too"),
         ({"image": FORMATS}, "INVALID_ARGUMENT", "not an image"),
         ({"receipt": FORMATS / "4ee9467/bundle.zip", "result": b""}, "INVALID_ARGUMENT", "only"),
         ({"receipt": "no-such.json"}, "INVALID_ARGUMENT", "no-such.json cannot be used"),

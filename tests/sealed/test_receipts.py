@@ -83,7 +83,7 @@ def test_verify_names_the_release_and_the_stewards(verify, story):
 
 def test_receipt_without_its_section_is_only_the_brokers_word(verify, story):
     Path("r").write_text(stripped(story.receipt.read_text()))
-    assert "It was removed" in verify("r", code=3).text
+    assert "That section was removed" in verify("r", code=3).text
     found = verify("r", "--json", trust=story.exported)
     assert (found["sealed"], found["stewards_word"]) == (False, [])
     assert found["brokers_word"][0].startswith("the times")

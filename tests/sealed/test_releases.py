@@ -91,7 +91,7 @@ def test_operators_own_stewards_open_nothing(own_site):
     ("options", "words"),
     [
         (["--stewards", "nonsense"], "is not a steward's key"),
-        (["--stewards", "{a},{b}", "--threshold", "1"], "the threshold is 2, and not 1"),
+        (["--stewards", "{a},{b}", "--threshold", "1"], "the threshold must be 2, not 1"),
         (["--stewards", "{a},{a}"], "the same name or the same key"),
         (["--threshold", "2"], "Give --stewards too"),
     ],

@@ -110,7 +110,7 @@ def test_backup_is_restored_only_when_stewards_accept_it(site):
             works(site)
         (checkpoint,) = steward.json("status")["forks"]
         assert json.loads(Path(checkpoint).with_suffix(".json").read_text())["cosigned"]["note"]
-        assert "are undone" in steward.cli("accept", checkpoint, code=2).text
+        assert "is undone" in steward.cli("accept", checkpoint, code=2).text
         assert steward.json("accept", checkpoint, "--yes")["forgotten_at_least"] > 0
     site.wait_until_ready().cli("log", "accept", site.folder / "rolled-back.json")
     with fails("UNCONFIRMED"):

@@ -86,11 +86,11 @@ LATE = NOW + timedelta(days=1, seconds=1)
 LIES = {
     "another log": {"log_key": replace(LOG_KEY, public=bytes(32))},
     "another broker key": {"broker_key": bytes(32)},
-    "for something else": {"report": {"report_data": bytes(64)}},
+    "not bound to the claims": {"report": {"report_data": bytes(64)}},
     "debug": {"report": {"attributes": bytes([7]) + REPORT.attributes[1:]}},
     "fails the .*chain": {"another_vendor": True},
     "another root": {"settings": {"root": "00" * 32}},
-    "the threshold is 3 to 4": {"settings": {"threshold": 1}},
+    "the threshold must be 3 to 4": {"settings": {"threshold": 1}},
     "only an earlier checkpoint": {"witnessed": "a"},
     "has forked": {"witnessed": "axc"},
     "2 of the 3": {"cosigners": {"a": "a", "b": "b"}},
@@ -98,7 +98,7 @@ LIES = {
     "'e' is not one of": {"cosigners": {"a": "a", "b": "b", "e": "e"}},
     "Entry 1 is dated after": {"logged_at": NOW + MINUTE + timedelta(seconds=1)},
     "is dated after": {"logged_at": NOW + 2 * MINUTE, "times": (LATE, LATE, NOW)},
-    "over a day older": {"times": (LATE,) * 3},
+    "more than a day older": {"times": (LATE,) * 3},
 }
 
 

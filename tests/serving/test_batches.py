@@ -116,7 +116,11 @@ def test_dataset_that_needs_its_id_runs_until_its_version_is_withdrawn(site, do)
     site.dataset(b"newer", name)
     do("dataset", "withdraw", f"{name}@1", "--yes")
     said = do(*arguments, code=3).text
-    assert ("line 2 and the rest" in said, "resumes" in said, endings()) == (True, False, [0])
+    assert ("line 2 and all later lines" in said, "resumes" in said, endings()) == (
+        True,
+        False,
+        [0],
+    )
 
 
 def test_reveal_that_cannot_work_leaves_no_batch_stuck(site, do):
@@ -253,7 +257,9 @@ def test_batch_does_not_go_on_with_another_upload_that_took_its_versions_number(
     site.start("--slots", "4")
     do("log", "accept", "evidence")
     site.dataset(b"other", data)
-    assert "another upload's" in do(*batch(site, data), code=Code.CONFLICT.exit_code).text
+    assert (
+        "belongs to a different upload" in do(*batch(site, data), code=Code.CONFLICT.exit_code).text
+    )
     assert endings() == [0]
 
 

@@ -92,10 +92,10 @@ def test_bad_arguments_make_no_dataset(site, client, name, tmp_path):
         "not both": {"source": folder, "from_command": "true"},
         "keep their own names": {"source": folder, "file_name": "b"},
         "'../a' cannot be": {"source": folder, "file_name": "../"},
-        "cannot be a file's path": {"source": folder / "a", "file_name": "../b"},
+        "is not a valid file path": {"source": folder / "a", "file_name": "../b"},
         "must end in .parquet": {"source": frame(ANN), "file_name": "a.csv"},
         "not a key type": {"source": folder, "key_type": "rsa"},
-        "hides nothing": {"source": folder, "pseudonym_key": "key", "drop": "a"},
+        "works only with --pseudonymise": {"source": folder, "pseudonym_key": "key", "drop": "a"},
         "recipient cannot be used": {"source": folder, "recovery": private},
         "No such file": {"source": frame(ANN), "pseudonym_key": tmp_path / "no", **HIDE},
         "Nothing came": {"from_command": "true"},
@@ -226,7 +226,7 @@ def test_every_source_hides_columns_and_appends_with_no_plaintext_on_disk(
     monkeypatch.setattr(tempfile, "tempdir", str(spools))
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: (spools / unique("kept")).open("w+b"))
     notes = client.add_dataset(name, **first, **HIDE).notices
-    assert notes[0].startswith(f"The key of the tokens is in {site.home}")
+    assert notes[0].startswith(f"The pseudonym key is in {site.home}")
     more = {} if isinstance(first.get("source"), str) else {"file_name": "z.parquet"}
     assert (
         client.add_dataset(name, **source_of(BO), **more, **HIDE, append=True).uploaded_files == 1

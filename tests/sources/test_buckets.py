@@ -126,7 +126,7 @@ def test_folder_markers_are_no_files_even_where_the_bare_name_is_refused(store):
 def test_key_that_is_unsafe_as_a_path_is_refused(store):
     for path in ("../up", "/root", "a//b", "a\\b", "a\nb", "has-data/", "x" * 300):
         store.objects = {"p/good": b"1", f"p/{path}": b"1"}
-        with fails("INVALID_ARGUMENT", "The key of 's3://bucket/p/.*cannot be a file's path"):
+        with fails("INVALID_ARGUMENT", "The key of 's3://bucket/p/.*is not a valid file path"):
             read("s3://bucket/p/")
     store.objects = {"p/a": b"1", "p/a/b": b"1"}
     with fails("INVALID_ARGUMENT", "both a file and a folder"):

@@ -92,7 +92,7 @@ def test_column_that_would_change_is_refused_by_its_name_alone(values):
     [
         (pd.DataFrame(), "no columns"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns named 'a'"),
-        (pd.DataFrame([[1, 2]], columns=["a", 0]), "not all text"),
+        (pd.DataFrame([[1, 2]], columns=["a", 0]), "not all strings"),
         (pd.DataFrame({"a": [1j]}), "values in 'a'"),
         (pa.table([[1], [2]], ["a", "a"]), "two columns named 'a'"),
         (pa.chunked_array([[1]]), "cannot be written"),

@@ -115,7 +115,7 @@ def test_providers_refusal_and_another_providers_answer_are_told(site, provider,
     client = Provider(applicant_at(site).issuer(""), "strongroom")
     flow = client.begin("http://127.0.0.1/callback", "n")
     for answer in ({"iss": "https://other.example"}, {}):
-        with fails("DESTINATION_FAILED", "not the one that answered"):
+        with fails("DESTINATION_FAILED", "not the issuer that answered"):
             client.finish(flow, answer | {"state": flow.state, "code": "c"})
 
 
@@ -303,7 +303,7 @@ def test_token_for_a_sealed_broker_is_sent_nowhere_without_a_trust_file(site, pr
     assert "No token was sent" in told
     file.write_text(token.replace(".", ""))
     assert (
-        "does not hold a JWT"
+        "does not contain a JWT"
         in command("login", *site.sso, "--token-file", file, site=site, code=2).text
     )
 

@@ -193,7 +193,7 @@ def test_upload_outlasts_a_killed_broker(site, source):
         added = add(site, name, source, notice=notice)
     assert (added.resumed_bytes, added.dataset.latest.number) == (3 * SEGMENT, 1)
     assert "Trying again" in said[0]
-    assert "Carrying on after the 384 KiB" in said[-1]
+    assert "Resuming after the 384 KiB" in said[-1]
     eventually(site.workers)
     assert as_read(site, name) == {"data/big": sha256(source.read_bytes())}
 

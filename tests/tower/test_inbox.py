@@ -300,7 +300,7 @@ def test_signer_is_told_what_a_proposal_takes_away(ann, site, do, known, tmp_pat
     do("policy", "scan", data, "--block", "card", "--as", "bob")
     by_bob("dataset", "owners", data, "--add", known("ann"), "--quorum", 2)
     (tmp_path / "empty.cedar").write_text("// Nothing")
-    assert "takes away a prohibition" in cautions(
+    assert "removes a prohibition" in cautions(
         by_bob("policy", "set", data, tmp_path / "empty.cedar")
     )
 
