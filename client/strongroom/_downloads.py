@@ -24,7 +24,9 @@ def download(
     if not place.parent.is_dir():
         raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {place.parent}.")
     with broker.errors(), tempfile.TemporaryDirectory(dir=place.parent, prefix=".get-") as staging:
-        (header, replies), top = _begin(broker, dataset), Path(staging, "all")
+        request = pb.ReadDatasetRequest(dataset=dataset, takes_several=True)
+        replies: Iterator[Any] = broker.datasets.ReadDataset(request)
+        header, top = next(replies).header, Path(staging, "all")
         if header.folder:
             top.mkdir(mode=0o700)
         done = 0
@@ -37,20 +39,6 @@ def download(
                     progress(done := done + file.write(step.data))
         top.rename(place)
     return header
-
-
-def _begin(
-    broker: Connection, dataset: str, takes_several: bool = True
-) -> tuple[pb.ReadDatasetResponse.Header, Iterator[Any]]:
-    request = pb.ReadDatasetRequest(dataset=dataset, takes_several=takes_several)
-    try:
-        with broker.errors():
-            replies = broker.datasets.ReadDataset(request)
-            return next(replies).header, replies
-    except StrongroomError as error:
-        if error.code != Code.UNSUPPORTED or not takes_several:
-            raise
-    return _begin(broker, dataset, False)  # from a broker of an earlier release
 
 
 def _create(top: Path, path: str) -> IO[bytes]:

@@ -241,7 +241,7 @@ class Sender:
         if (resumed := sum(segment.size_bytes for segment in kept)) > self.resumed_bytes:
             self._notice(f"Resuming after the {format_size(resumed)} that the broker already has.")
         self.resumed_bytes = resumed
-        return self._stream(header, SEGMENT, upload.takes_several)
+        return self._stream(header, SEGMENT, together=True)
 
     def _usable(self, held: Iterable[Segment]) -> list[Segment]:
         by_path, kept = defaultdict(list), []

@@ -14,7 +14,6 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
-    Sequence,
 )
 from contextlib import suppress
 from functools import partial, wraps
@@ -23,10 +22,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from strongroom import _running
 from strongroom._batches.running import Job
 from strongroom._connection import Connection
-from strongroom._revealing import Revealed
 from strongroom.client import Client, Session
 from strongroom.pools import AsyncPool
-from strongroom.records import AddedDataset
 from strongroom.results import AsyncRelease, Outcome, Run, run_of
 from strongroom.streams import AsyncStream, Stream
 from strongroom_proto.errors import StrongroomError
@@ -183,53 +180,11 @@ class AsyncClient:
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
         return mapping.map_in_a_thread(self._client._broker, self._client._witness, job, tasks, out)
 
-    async def reveal(self, run: Run | Outcome) -> Revealed:
-        return await asyncio.to_thread(self._client.reveal, run)
-
-    async def add_dataset(
-        self,
-        name: str,
-        source: object = None,
-        *,
-        from_command: str | Sequence[str] | None = None,
-        file_name: str | None = None,
-        append: bool = False,
-        replace: Sequence[str] = (),
-        pseudonymise: Sequence[str] | Mapping[str, str] = (),
-        drop: Sequence[str] = (),
-        pseudonym_key: str | os.PathLike[str] | None = None,
-        recovery: Sequence[str] = (),
-        key_type: str | None = None,
-        retry: float = 60,
-    ) -> AddedDataset:
-        return await asyncio.to_thread(
-            self._client.add_dataset,
-            name,
-            source,
-            from_command=from_command,
-            file_name=file_name,
-            append=append,
-            replace=replace,
-            pseudonymise=pseudonymise,
-            drop=drop,
-            pseudonym_key=pseudonym_key,
-            recovery=recovery,
-            key_type=key_type,
-            retry=retry,
-        )
-
-    async def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
-        await asyncio.to_thread(self._client.download, dataset, path)
-
-    async def withdraw(
-        self, version: str, *, with_appends: bool = False, keep_derived: bool = False
-    ) -> str | None:
-        return await asyncio.to_thread(
-            self._client.withdraw, version, with_appends=with_appends, keep_derived=keep_derived
-        )
-
-    async def receipt(self, receipt_id: str) -> bytes:
-        return await asyncio.to_thread(self._client.receipt, receipt_id)
+    reveal = _in_a_thread(Client.reveal)
+    add_dataset = _in_a_thread(Client.add_dataset)
+    download = _in_a_thread(Client.download)
+    withdraw = _in_a_thread(Client.withdraw)
+    receipt = _in_a_thread(Client.receipt)
 
     async def release(
         self,

@@ -5,11 +5,10 @@ import json
 import tarfile
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from strongroom import Client, _downloads, _sending, _uploads
+from strongroom import Client, _sending, _uploads
 from strongroom._profiles import Profiles
 from strongroom_proto import limits
 from strongroom_proto.pem import fingerprint, key_fingerprint
@@ -71,16 +70,6 @@ def test_restated_partition_is_counted_once_and_its_receipt_verifies(site, do, a
     do("verify", "receipt", "--trust", "trust")
     (entry,) = logged(site, "dataset.added", dataset=described(site, name).id, version=2)
     assert (entry["replaced"]["files"], entry["replaced"]["size"]) == (2, 2)
-
-
-def test_download_from_a_broker_that_does_not_know_of_several_parts(site, do, monkeypatch):
-    def with_a_later_field(real=pb.ReadDatasetRequest, *, dataset, takes_several):
-        return real.FromString(real(dataset=dataset).SerializeToString() + b"x\1" * takes_several)
-
-    do("grant", name := site.dataset(FIRST), "--get", "uploads")
-    monkeypatch.setattr(_downloads, "pb", SimpleNamespace(ReadDatasetRequest=with_a_later_field))
-    do("dataset", "get", name, "copy")
-    assert {path: Path("copy", path).read_text() for path in FIRST} == FIRST
 
 
 def test_sdk_restates_a_partition_from_a_stream(site):

@@ -4,7 +4,6 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 from mcp.server.session import ServerSession
 
 from strongroom._connection import Connection
@@ -28,9 +27,9 @@ class Progress:
             if time.monotonic() >= self._last + _SILENCE:
                 await self._report("Running, or waiting for an approver.")
 
-    async def follow(self, broker: Connection, spec: RunSpec) -> RunAgentResponse | None:
-        """Runs it. None if the broker is of a release that cannot stream."""
-        call, done = broker.runs.StreamRun(StreamRunRequest(spec=spec)), None
+    async def follow(self, broker: Connection, spec: RunSpec) -> RunAgentResponse:
+        """Runs the agent, and reports each piece that it emits."""
+        call, done = broker.runs.StreamRun(StreamRunRequest(spec=spec)), RunAgentResponse()
         thread = ThreadPoolExecutor(1, "stream")  # its own, as a wait can last as long as the run
         try:
             while reply := await asyncio.wrap_future(thread.submit(lambda: next(call, None))):
@@ -39,9 +38,6 @@ class Progress:
                     is_short = len(text) <= self._most
                     await self._report(text.decode() if is_short else f"({len(text)} bytes)")
                 done = reply.done
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
-                raise
         finally:
             call.cancel()
             thread.shutdown(wait=False)

@@ -144,7 +144,9 @@ class _Tools:
         broker = self._offers.broker
         await asyncio.to_thread(self._witness.look_unless_recent)
         with broker.errors():
-            done = await progress.follow(broker, spec) if progress else None
-            done = done or await _answer(broker.runs.RunAgent.future(RunAgentRequest(spec=spec)))
+            if progress:
+                done = await progress.follow(broker, spec)
+            else:
+                done = await _answer(broker.runs.RunAgent.future(RunAgentRequest(spec=spec)))
         await asyncio.to_thread(self._witness.look_afterwards)
         return done

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from strongroom import _log, _running
+from strongroom._listing import STATES
 from strongroom_attestation.receipt import findings
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -13,20 +14,15 @@ from strongroom_tower.outages import is_outage
 from strongroom_tower.pages import log
 from strongroom_tower.visit import Download, Page, Visit
 
-_STATES = {
-    name.removeprefix("RUN_STATE_").lower(): number
-    for name, number in pb.RunState.items()
-    if number
-}
 _MOST_EVENTS = 200
 
 
 def listing(visit: Visit) -> Page:
-    return lists.filtered(visit, "runs", "Runs", _matching, states=[*_STATES])
+    return lists.filtered(visit, "runs", "Runs", _matching, states=[*STATES])
 
 
 def _matching(visit: Visit) -> dict[str, Any]:
-    if (state := visit.get("state")) and state not in _STATES:
+    if (state := visit.get("state")) and state not in STATES:
         message = f"There is no state {quoted(state)}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Choose one from the list.")
     found = visit.broker.runs.ListRuns(
@@ -34,7 +30,7 @@ def _matching(visit: Visit) -> dict[str, Any]:
             agent=visit.get("agent"),
             dataset=visit.get("dataset"),
             caller=visit.get("caller"),
-            state=_STATES.get(state, pb.RUN_STATE_UNSPECIFIED),
+            state=STATES.get(state, pb.RUN_STATE_UNSPECIFIED),
             **lists.period(visit),
             **visit.paging,
         )
