@@ -172,7 +172,7 @@ LIES = {
     "on other facts": lambda it, cite: facts(it[2], machine="00" * 16),
     "other facts than": lambda it, cite: it[0].update(actor="id-other"),
     "lacks the decision": lambda it, cite: it[2].update(time="2020-01-01T00:00:00+00:00"),
-    "whole story": lambda it, cite: it.pop(1),
+    "complete sequence": lambda it, cite: it.pop(1),
     "has expired": lambda it, cite: it[1].update(time="2999-01-01T00:00:00+00:00"),
     "CRL": lambda it, cite: it[2].update(collateral=cite(World().collateral.to_json())),
     "not bound": lambda it, cite: it[1].update(nonce="00" * 32),

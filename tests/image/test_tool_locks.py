@@ -202,7 +202,7 @@ REFUSED = [
     (standard("right") | {"pdm.lock": "a = " + "[" * 9999}, "pdm.lock cannot be read"),
     (standard("right") | {"uv.lock": "a = " + "[" * 9999}, "was made from, cannot be read"),
     (standard("right") | {"pylock.toml": "packages = 1"}, "pylock.toml cannot be read"),
-    (standard() | pylock(name="pylock.a.toml") | pylock(name="pylock.b.toml"), "which of"),
+    (standard() | pylock(name="pylock.a.toml") | pylock(name="pylock.b.toml"), "unclear which"),
     (
         standard("right") | lock("poetry", "right-1.0") | lock("pdm", "right-2.0"),
         "poetry.lock has right 1.0, and pdm.lock has 2.0",

@@ -132,7 +132,7 @@ def test_pandas_index_that_copies_a_chosen_column_is_refused(tmp_path, options):
         index_columns=[index],
         columns=[{"name": "name", "field_name": name} for name in ("name", index)],
     )
-    with fails("INVALID_ARGUMENT", "'name' again"):
+    with fails("INVALID_ARGUMENT", "'name' as its pandas index"):
         hidden(tmp_path, content, **options)
     assert b"Ann" not in hidden(tmp_path, content, drop=index).data
 

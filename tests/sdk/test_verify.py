@@ -53,7 +53,7 @@ def test_paths_and_bytes_prove_what_the_command_does(command, folder, name, besi
         ({"image": FORMATS}, "INVALID_ARGUMENT", "not an image"),
         ({"receipt": FORMATS / "4ee9467/bundle.zip", "result": b""}, "INVALID_ARGUMENT", "only"),
         ({"receipt": "no-such.json"}, "INVALID_ARGUMENT", "no-such.json cannot be used"),
-        ({"receipt": '{"type": 1}'}, "INVALID_ARGUMENT", "is text"),
+        ({"receipt": '{"type": 1}'}, "INVALID_ARGUMENT", "treated as a path"),
         ({"receipt": {"type": 1}}, "INVALID_ARGUMENT", "a path or bytes"),
     ],
     ids=range(11),
