@@ -191,7 +191,7 @@ def test_wrong_arguments_start_no_run(site, assistant):
         (agent.name, {}, "exactly these inputs: data"),
         (agent.name, {"inputs": {"data": "absent"}}, "no dataset"),
         (pinned(agent), {"inputs": inputs}, "not a valid agent name"),
-        ("absent", {}, "cannot run agents"),
+        ("absent", {}, "no agent"),
     ]:
         assert said in assistant.call(tool, **arguments)["error"]["message"]
     assert "run.created" not in [it["kind"] for it in site.log()[before:]]

@@ -294,7 +294,7 @@ def test_hint_for_a_new_version_keeps_the_limits_of_the_last(cage, site, do):
     with fails("POLICY_REFUSED") as refusal:
         site.run("", cage.data, new)
     assert "--max-runs 1 " in refusal.value.hint
-    assert "This grant lacks limits" in do("grant", cage.data, "--agent", pinned(new)).text
+    assert "It lacks limits" in do("grant", cage.data, "--agent", pinned(new)).text
 
 
 def test_calls_hold_only_in_as_many_runs_as_their_own_grant_permits(cage, server):

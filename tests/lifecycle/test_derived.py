@@ -149,7 +149,7 @@ def test_copies_close_at_the_date_unless_the_owner_chose_to_keep_them(
     doomed, spared = copy_of(first := ledger()), copy_of(second := ledger())
     traces = files_of(site, doomed)
     do("dataset", "retain", second, "--destroy-after", "never", "--keep-derived", code=2)
-    assert "go with it" in do("dataset", "retain", first, "--destroy-after", "1d").out
+    assert "are destroyed with it" in do("dataset", "retain", first, "--destroy-after", "1d").out
     do("dataset", "retain", second, "--destroy-after", "1d", "--keep-derived")
     stored = site.run(READ, doomed)
     with failing(site, "INSERT ON log WHEN NEW.kind = 'dataset.destroyed'"):

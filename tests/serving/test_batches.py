@@ -79,7 +79,7 @@ def test_each_task_has_its_line_and_nothing_else_can_pass_for_the_batch(site, do
     [
         (["--batch", "tasks.jsonl"], "needs a file"),
         (["--batch", "tasks.jsonl", "--out", "r", "--output", "x"], "would replace"),
-        (["--batch", "tasks.jsonl", "--out", "r", "--stream"], "takes no"),
+        (["--batch", "tasks.jsonl", "--out", "r", "--stream"], "Leave out --task"),
         (["--parallel", 2], "options of --batch"),
         (["--batch", "tasks.jsonl", "--out", "r"], "one JSON document"),
     ],

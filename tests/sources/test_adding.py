@@ -91,7 +91,7 @@ def test_bad_arguments_make_no_dataset(site, client, name, tmp_path):
         "a source or a command": {},
         "not both": {"source": folder, "from_command": "true"},
         "keep their own names": {"source": folder, "file_name": "b"},
-        "'../a' cannot be": {"source": folder, "file_name": "../"},
+        "'../a' is not a valid": {"source": folder, "file_name": "../"},
         "is not a valid file path": {"source": folder / "a", "file_name": "../b"},
         "must end in .parquet": {"source": frame(ANN), "file_name": "a.csv"},
         "not a key type": {"source": folder, "key_type": "rsa"},

@@ -46,10 +46,7 @@ def open_(
         for gap in unproved(found.logged, transcript)
     )
     if session := found.logged.session:
-        output.notice(
-            f"This run is one call of the session {session}. Each other call has its own "
-            "transcript."
-        )
+        output.notice(f"This run is one call of {session}. Each other call has its own transcript.")
     children = {entry["call"]: entry["child"] for entry in found.logged.every("gateway.delegated")}
     fates = dict.fromkeys(transcript.calls, "which the receipt does not have")
     fates |= {entry["call"]: "which was refused" for entry in found.logged.every("gateway.denied")}
