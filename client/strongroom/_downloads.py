@@ -26,7 +26,8 @@ def download(
     with broker.errors(), tempfile.TemporaryDirectory(dir=place.parent, prefix=".get-") as staging:
         request = pb.ReadDatasetRequest(dataset=dataset, takes_several=True)
         replies: Iterator[Any] = broker.datasets.ReadDataset(request)
-        header, top = next(replies).header, Path(staging, "all")
+        header: pb.ReadDatasetResponse.Header = next(replies).header
+        top = Path(staging, "all")
         if header.folder:
             top.mkdir(mode=0o700)
         done = 0
