@@ -24,7 +24,10 @@ def download(
     if not place.parent.is_dir():
         raise StrongroomError(Code.INVALID_ARGUMENT, f"There is no folder {place.parent}.")
     with broker.errors(), tempfile.TemporaryDirectory(dir=place.parent, prefix=".get-") as staging:
-        (header, replies), top = _begin(broker, dataset), Path(staging, "all")
+        request = pb.ReadDatasetRequest(dataset=dataset, takes_several=True)
+        replies: Iterator[Any] = broker.datasets.ReadDataset(request)
+        header: pb.ReadDatasetResponse.Header = next(replies).header
+        top = Path(staging, "all")
         if header.folder:
             top.mkdir(mode=0o700)
         done = 0
@@ -39,20 +42,6 @@ def download(
     return header
 
 
-def _begin(
-    broker: Connection, dataset: str, takes_several: bool = True
-) -> tuple[pb.ReadDatasetResponse.Header, Iterator[Any]]:
-    request = pb.ReadDatasetRequest(dataset=dataset, takes_several=takes_several)
-    try:
-        with broker.errors():
-            replies = broker.datasets.ReadDataset(request)
-            return next(replies).header, replies
-    except StrongroomError as error:
-        if error.code != Code.UNSUPPORTED or not takes_several:
-            raise
-    return _begin(broker, dataset, False)  # from a broker of an earlier release
-
-
 def _create(top: Path, path: str) -> IO[bytes]:
     """An agent may have chosen the path. Some systems take C:x for a drive, or A for a."""
     if (file := top / check_path(path) if path else top).is_relative_to(top):
@@ -60,5 +49,8 @@ def _create(top: Path, path: str) -> IO[bytes]:
             file.parent.mkdir(parents=True)
         with suppress(FileExistsError):
             return open(file, "xb", opener=partial(os.open, mode=0o600))
-    message = f"This system cannot hold a file named {quoted(path)} beside the others."
-    raise StrongroomError(Code.UNSUPPORTED, message, "Get the dataset on Linux.")
+    message = (
+        f"This file system cannot store a file named {quoted(path)} next to the dataset's other "
+        "files."
+    )
+    raise StrongroomError(Code.UNSUPPORTED, message, "Download the dataset on Linux.")

@@ -1,4 +1,4 @@
-"""`Client`, for asyncio. A run that is awaited holds no thread, and cancelling it is going away."""
+"""`Client` for asyncio. An awaited run holds no thread, and cancelling its task disconnects it."""
 
 # ruff: noqa: ASYNC109 - a timeout here is the broker's deadline for the run
 
@@ -14,7 +14,6 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
-    Sequence,
 )
 from contextlib import suppress
 from functools import partial, wraps
@@ -23,10 +22,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from strongroom import _running
 from strongroom._batches.running import Job
 from strongroom._connection import Connection
-from strongroom._revealing import Revealed
 from strongroom.client import Client, Session
 from strongroom.pools import AsyncPool
-from strongroom.records import AddedDataset
 from strongroom.results import AsyncRelease, Outcome, Run, run_of
 from strongroom.streams import AsyncStream, Stream
 from strongroom_proto.errors import StrongroomError
@@ -52,7 +49,7 @@ def _in_a_thread(
 
 
 class AsyncClient:
-    """Each method is as `Client`'s of that name."""
+    """`Client` for asyncio. Each method works like the `Client` method of the same name."""
 
     def __init__(
         self, profile: str | None = None, *, home: str | os.PathLike[str] | None = None
@@ -135,7 +132,7 @@ class AsyncClient:
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
     ) -> "_Opening[AsyncSession]":
-        """Use it with `async with`, or await it."""
+        """Open a session. Use the result with `async with`, or await it."""
         request = OpenSessionRequest(
             agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
         )
@@ -150,7 +147,7 @@ class AsyncClient:
         timeout: float | None = None,
         expected_mrenclave: str | None = None,
     ) -> "_Opening[AsyncPool]":
-        """Use it with `async with`, or await it."""
+        """Open a pool of sessions. Use the result with `async with`, or await it."""
 
         async def open_pool() -> AsyncPool:
             keeper = (client := self._client)._keeper(agent, inputs, size, expected_mrenclave)
@@ -177,59 +174,17 @@ class AsyncClient:
         expected_mrenclave: str | None = None,
         recipient: str | None = None,
     ) -> AsyncGenerator[Outcome, None]:
-        """Use it with `async for`. Tasks run as you iterate, even with `out`."""
+        """Use the result with `async for`. Tasks run as you iterate, even with `out`."""
         from strongroom._batches import mapping
 
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
         return mapping.map_in_a_thread(self._client._broker, self._client._witness, job, tasks, out)
 
-    async def reveal(self, run: Run | Outcome) -> Revealed:
-        return await asyncio.to_thread(self._client.reveal, run)
-
-    async def add_dataset(
-        self,
-        name: str,
-        source: object = None,
-        *,
-        from_command: str | Sequence[str] | None = None,
-        file_name: str | None = None,
-        append: bool = False,
-        replace: Sequence[str] = (),
-        pseudonymise: Sequence[str] | Mapping[str, str] = (),
-        drop: Sequence[str] = (),
-        pseudonym_key: str | os.PathLike[str] | None = None,
-        recovery: Sequence[str] = (),
-        key_type: str | None = None,
-        retry: float = 60,
-    ) -> AddedDataset:
-        return await asyncio.to_thread(
-            self._client.add_dataset,
-            name,
-            source,
-            from_command=from_command,
-            file_name=file_name,
-            append=append,
-            replace=replace,
-            pseudonymise=pseudonymise,
-            drop=drop,
-            pseudonym_key=pseudonym_key,
-            recovery=recovery,
-            key_type=key_type,
-            retry=retry,
-        )
-
-    async def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
-        await asyncio.to_thread(self._client.download, dataset, path)
-
-    async def withdraw(
-        self, version: str, *, with_appends: bool = False, keep_derived: bool = False
-    ) -> str | None:
-        return await asyncio.to_thread(
-            self._client.withdraw, version, with_appends=with_appends, keep_derived=keep_derived
-        )
-
-    async def receipt(self, receipt_id: str) -> bytes:
-        return await asyncio.to_thread(self._client.receipt, receipt_id)
+    reveal = _in_a_thread(Client.reveal)
+    add_dataset = _in_a_thread(Client.add_dataset)
+    download = _in_a_thread(Client.download)
+    withdraw = _in_a_thread(Client.withdraw)
+    receipt = _in_a_thread(Client.receipt)
 
     async def release(
         self,
@@ -264,7 +219,7 @@ class AsyncClient:
 
 
 class AsyncSession:
-    """Made by `AsyncClient.session`. Tasks may share one, and their calls take turns."""
+    """Returned by `AsyncClient.session`. Asyncio tasks may share it: calls run one at a time."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._turn = session, asyncio.Lock()

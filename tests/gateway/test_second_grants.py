@@ -390,7 +390,7 @@ def test_request_shows_what_it_lifts_and_needs_replace(cage, site, do):
     first = cage.grant("--max-runs", "1")
     do("grant", "request", cage.data, "--agent", pinned(site.scripted()))
     shown = do("requests", "show", "--dataset", cage.data).text
-    assert f"It lifts limits of {first['id']} (at most 1 run in all)" in shown
+    assert f"This grant lifts limits of {first['id']} (at most 1 run in all)" in shown
     digest = re.search(r"Digest: (\w+)", shown)[1]
     assert "would lift" in do("requests", "approve", digest, code=2).text
     do("requests", "approve", digest, "--replace")

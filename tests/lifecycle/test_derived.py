@@ -127,7 +127,7 @@ def test_what_was_kept_can_be_erased_later_with_its_runs_and_sessions(
     done = do("dataset", "destroy", source, "--keep-derived", "--yes", "--json")
     assert (done["descendants"], done["erased_versions"]) == ([f"{copy}@1"], [])
     assert download(copy) == ROWS
-    assert "outlive it" in do("dataset", "show", done["name"]).out
+    assert "are kept" in do("dataset", "show", done["name"]).out
     with Client(home=site.home) as client:
         session = client.session(pinned(site.scripted()), inputs={"data": copy})
         later = session.call({"code": READ})
@@ -149,7 +149,7 @@ def test_copies_close_at_the_date_unless_the_owner_chose_to_keep_them(
     doomed, spared = copy_of(first := ledger()), copy_of(second := ledger())
     traces = files_of(site, doomed)
     do("dataset", "retain", second, "--destroy-after", "never", "--keep-derived", code=2)
-    assert "go with it" in do("dataset", "retain", first, "--destroy-after", "1d").out
+    assert "are destroyed with it" in do("dataset", "retain", first, "--destroy-after", "1d").out
     do("dataset", "retain", second, "--destroy-after", "1d", "--keep-derived")
     stored = site.run(READ, doomed)
     with failing(site, "INSERT ON log WHEN NEW.kind = 'dataset.destroyed'"):
