@@ -9,7 +9,7 @@ __all__ = ["Context"]
 
 
 def __getattr__(name: str) -> object:
-    """Imported late, as the runtime must first take over imports."""
+    """Imports `Context` on first use, because the runtime must take over imports before that."""
     if name != "Context":
         raise AttributeError(name)
     from strongroom_enclave.context import Context

@@ -4,7 +4,7 @@ import sys
 from strongroom_enclave.image import Image
 
 try:
-    image = Image()  # most modules can be found only through it
+    image = Image()  # most modules can be imported only after this
     if image.is_a_broker:
         image.run_broker()
 

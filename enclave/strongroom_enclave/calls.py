@@ -1,4 +1,4 @@
-"""Calls to the broker's gateway, and this side's own record of them, for the statement."""
+"""Calls to the broker's gateway, and the enclave's own record of them for its signed statement."""
 
 import errno
 import threading
@@ -11,7 +11,8 @@ from strongroom_wire.channel import MAX_CALL, Message
 
 TOO_LARGE = f"the gateway takes requests of up to {MAX_CALL >> 20} MiB"
 
-# Takes the next bytes of a reply and, with the last, "whole" or "cut".
+# Receives the next bytes of a reply. The second argument is "whole" or "cut" at the end, else
+# empty.
 Sink = Callable[[bytes, str], None]
 
 
@@ -21,7 +22,8 @@ class Calls:
     def __init__(self, link: Link, salt: bytes, on_time: Callable[[str], None]) -> None:
         """`on_time` is given the broker's time whenever a call ends."""
         self._link, self._salt, self._on_time = link, salt, on_time
-        # Replies must be taken while a request is being written, or both ends could wait for ever.
+        # Separate locks: replies must be read while a request is being written, or both ends could
+        # deadlock.
         self._sending, self._ended = threading.RLock(), threading.Condition()
         self._record: list[list[str]] = []
         self._open: dict[int, tuple[Sink, Any]] = {}
@@ -29,7 +31,11 @@ class Calls:
 
     @classmethod
     def of_this_run(cls) -> "Calls":
-        """A session's connections and tools outlast the call that made them."""
+        """The current run's calls.
+
+        In a session, connections and tools outlive the run that made them, so they must look this
+        up each time.
+        """
         if not cls.current:
             raise ConnectionError("the gateway takes no call before main begins")
         return cls.current
@@ -57,7 +63,7 @@ class Calls:
             self._link.send(Message({"type": "hang_up", "call": number}))
 
     def close(self) -> list[list[str]]:
-        """Waits for each call's end, so that both sides have seen the same bytes."""
+        """Waits for every call to end, so that the enclave and the broker record the same bytes."""
         with self._sending:
             self._closed = True
         for number in list(self._open):

@@ -1,4 +1,4 @@
-"""Takes descriptors 0 to 2 away from the host, before any agent code loads."""
+"""Takes stdin, stdout and stderr away from the host, before any agent code is loaded."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ class Console:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
     def text(self, ending: str) -> bytes:
-        """The last of what was printed since the call before, then `ending`."""
+        """The end of what was printed since this was last called, followed by `ending`."""
         for stream in (self._stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from strongroom_enclave.sandbox import Sandbox
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
+_MARKS = (  # UTF-32 first, because its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -35,7 +35,7 @@ class Context:
     task: Any
     """The caller's JSON."""
     now: datetime
-    """The broker's time when the run began, in UTC. The enclave's own clock is the host's word."""
+    """The broker's time when the run began, in UTC. The host controls the enclave's own clock."""
     tools: Mapping[str, Tool]
     """The MCP tools that policy permits, each under the name DESTINATION__TOOL."""
 
@@ -99,7 +99,10 @@ class Context:
         errors: str | None = None,
         newline: str | None = None,
     ) -> IO[Any]:
-        """Stream "input" or "input/path". Text is UTF-8 unless its first bytes say otherwise."""
+        """Open "input" or "input/path" as a stream.
+
+        Text is UTF-8 unless its first bytes show another encoding.
+        """
         if mode not in ("r", "rt", "rb"):
             raise ValueError(f"inputs are read-only: the mode is 'r' or 'rb', not {mode!r}")
         top, _, path = self._file(name).partition("/")
@@ -133,7 +136,7 @@ class Context:
     def create(
         self, name: str, mode: str = "w", *, encoding: str = "utf-8", newline: str | None = ""
     ) -> IO[Any]:
-        """Stream out "output" or "output/path". It is kept only if the run succeeds."""
+        """Open "output" or "output/path" for writing. The file is kept only if the run succeeds."""
         if mode not in ("w", "wt", "wb"):
             raise ValueError(f"outputs are written once: the mode is 'w' or 'wb', not {mode!r}")
         top, _, path = name.partition("/")
@@ -148,7 +151,8 @@ class Context:
             raise FileExistsError(f"{name!r} has been created already")
         stream = io.BufferedWriter(self._writer(top, path), 4 * CHUNK)
         if mode != "wb" and codecs.lookup(encoding).name in ("utf-16", "utf-32"):
-            stream.write("".encode(encoding))  # io leaves the mark out where it cannot seek
+            # Io omits the byte-order mark on a stream that cannot seek.
+            stream.write("".encode(encoding))
         self._created[top, path] = (
             stream if mode == "wb" else io.TextIOWrapper(stream, encoding, newline=newline)
         )
@@ -157,10 +161,10 @@ class Context:
     def call_agent(
         self, agent: str, task: object = None, *, inputs: Mapping[str, str] | None = None
     ) -> Any:
-        """Run NAME or NAME@MRENCLAVE in an enclave of its own, and return its result.
+        """Run the agent NAME or NAME@MRENCLAVE in its own enclave, and return its result.
 
-        `inputs` maps the names that it opens to this run's inputs, or else to datasets. Raises
-        PermissionError if it is refused, and RuntimeError if it fails.
+        `inputs` maps the names that the other agent opens to this run's inputs, or else to
+        datasets. Raises PermissionError if the run is refused, and RuntimeError if it fails.
         """
         given = results.plain({} if task is None else task)
         return self._delegate({"agent": agent, "task": given, "inputs": dict(inputs or {})})
@@ -168,8 +172,8 @@ class Context:
     def emit(self, value: object) -> None:
         """Send progress, or part of an answer, to a caller who asked for a stream.
 
-        It takes what a result can be, and counts towards the result's limit. Any thread or task
-        may call it, and it does not wait for the broker's decision.
+        `value` can be anything that a result can be, and counts towards the result's size limit.
+        Any thread or task may call this. It does not wait for the broker's decision.
         """
         self._emit(*results.encode(value, "the piece", MAX_PIECE))
 
@@ -181,10 +185,10 @@ class Context:
         seconds: float = 20,
         memory: int | str | None = None,
     ) -> "Sandbox":
-        """A Python for code that a model wrote, with only these files and functions.
+        """A Python interpreter for code that a model wrote, with only these files and functions.
 
-        `files` maps the names that the code opens to inputs, or to bytes. `seconds` bounds each
-        run. `memory` is 512MiB, unless the agent's own is less.
+        `files` maps the names that the code opens to inputs, or to bytes. `seconds` limits each
+        run. `memory` defaults to 512MiB, or to the agent's own `memory` if that is less.
         """
         from strongroom_enclave.sandbox import Sandbox
 
@@ -218,7 +222,7 @@ class Context:
             else:
                 target = f"/proc/self/fd/{os.memfd_create('input')}"
             with self.open(file, "rb") as source, open(target, "wb") as copy:
-                # Its whole size at once, or Gramine would grow it by doubling and copying.
+                # Set the full size first, or Gramine would grow the file by doubling and copying.
                 copy.truncate(source.seek(0, os.SEEK_END))
                 source.seek(0)
                 while piece := source.read(1 << 20):
@@ -228,10 +232,11 @@ class Context:
 
 
 def _encoding(start: bytes, asked: str | None) -> str:
-    """A byte-order mark is surer than what the agent expected, so it wins."""
+    """A byte-order mark is more reliable than the encoding that the agent asked for, so it wins."""
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding
     if asked is None and len(start) >= 4 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"  # as some databases export it
+        # Some databases export UTF-16 with no mark.
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
     return asked or "utf-8"

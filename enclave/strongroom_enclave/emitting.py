@@ -1,4 +1,4 @@
-"""Pieces that an agent emits, sent at once, and this side's own record of them."""
+"""Sends the pieces that an agent emits at once, and records them for the signed statement."""
 
 import threading
 
@@ -10,7 +10,7 @@ from strongroom_wire.channel import MAX_RESULT, Message
 
 class Emitter:
     def __init__(self, link: Link, is_wanted: bool) -> None:
-        """Pieces that the broker does not want are dropped here."""
+        """If `is_wanted` is false, the broker asked for no pieces, and they are dropped here."""
         self._link, self._is_wanted, self._lock = link, is_wanted, threading.RLock()
         self._record: list[bytes] = []
         self._size, self._closed = 0, False

@@ -1,7 +1,7 @@
-"""What to say of an exception.
+"""Describes an exception at three levels of detail.
 
-Anyone who sees the run learns its status. Its type and place, and its traceback, each go only
-where policy permits.
+Anyone who can see the run learns its status. The exception's type and line, and its traceback, are
+each released only if policy permits.
 """
 
 import builtins
@@ -9,7 +9,7 @@ import errno
 
 from strongroom_enclave.results import ResultError
 
-# The dynamic linker reports through text alone, with no error number.
+# The dynamic linker reports errors only as text, with no error number.
 _NO_LIBRARY = "cannot open shared object file"
 _NO_ROOM_FOR_LIBRARY = "failed to map segment from shared object", "Cannot allocate memory"
 _MAX_CAUSES = 20  # a chain of causes can be a loop
@@ -51,12 +51,12 @@ def traceback(error: BaseException) -> str:
         from traceback import format_exception
 
         return "".join(format_exception(error))
-    except Exception:  # the agent hides a standard module, or has used all the memory
+    except Exception:  # the agent shadows a standard module, or has used all the memory
         return f"Traceback (not available):\n  ...\n{type(error).__name__}\n"
 
 
 def summary(error: BaseException) -> str:
-    """This is free text, so it is only for a failure before anything has been released."""
+    """Free text that could contain data. Use it only for a failure before any data is released."""
     text = f"{type(error).__name__}: {error}"
     if status(error) == "library":
         text = f"a native library is missing: {_linker_message(error, _NO_LIBRARY)}"
@@ -66,13 +66,16 @@ def summary(error: BaseException) -> str:
 
 def _has_room_for_a_stack() -> bool:
     try:
-        return bool(bytes(33 << 20))  # above the size that malloc would take from its own heap
+        return bool(bytes(33 << 20))  # too large for malloc to serve from its existing heap
     except MemoryError:
         return False
 
 
 def _first_of_group(error: BaseException) -> BaseException:
-    """A group, such as asyncio's TaskGroup raises, says nothing of what went wrong."""
+    """The first real exception.
+
+    A group, as raised by asyncio's TaskGroup, does not say what went wrong.
+    """
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
@@ -88,9 +91,10 @@ def _place(error: BaseException) -> tuple[str, int] | None:
 
 
 def _linker_message(error: BaseException, *phrases: str) -> str:
-    """The linker's message, if it has one of these phrases and is what caused the error.
+    """The linker's message, if it caused the error and contains one of these phrases.
 
-    Packages often catch it and raise their own advice, so the deepest cause is the one to quote.
+    Packages often catch the linker's error and raise their own advice, so this takes the deepest
+    cause.
     """
     message = ""
     for _ in range(_MAX_CAUSES):

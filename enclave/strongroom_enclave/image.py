@@ -16,7 +16,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Image:
-    """Making one takes over files and imports. Most modules cannot be found before that."""
+    """Creating one takes over file access and imports. Most modules cannot be found before that."""
 
     def __init__(self) -> None:
         self.index = index = Index(os.path.dirname(os.path.dirname(sys.executable)))
@@ -34,12 +34,14 @@ class Image:
 
     @property
     def is_a_broker(self) -> bool:
-        """An agent that claimed this would only miss its handshake, and so be given nothing."""
+        """An agent that pretended to be a broker would only skip its handshake, and get no data."""
         is_there = f"{self.index.root}/app/sealed_broker.py" in self.index.files
         return is_there and self.description["entrypoint"] == "sealed_broker:main"
 
     def run_broker(self) -> None:
-        """It keeps the network and the clock, and has a whole wire package in place of ours."""
+        """A broker keeps the real network and clock, and uses its own full copy of the wire
+        package.
+        """
         from strongroom_enclave.system import process
 
         root, description = self.index.root, self.description
@@ -54,17 +56,17 @@ class Image:
         process.install(self.index, description["limits"]["cpus"])
         clock.install_time_zones(self.index)
         libraries.install(self.index)
-        if description.get("sandbox"):  # now, so that a warm enclave has it
+        if description.get("sandbox"):  # load it now, so that a warm enclave is ready
             from strongroom_enclave.sandbox.interpreter import load_from_image
 
             load_from_image(root, description["limits"]["memory"])
         os.chdir(f"{root}/app")
-        # As for a script: its own folders, then the standard library, then what is installed.
+        # The same order as for a script: the agent's folders, the standard library, then packages.
         folders = [f"{root}/{folder}" for folder in description["import_path"]]
         sys.path[:0] = [folder for folder in folders if folder.startswith(f"{root}/app")]
         sys.path += [folder for folder in folders if folder not in sys.path]
         module, _, name = description["entrypoint"].partition(":")
-        # Importing makes many objects and little garbage, so it is collected less often meanwhile.
+        # Importing creates many objects and little garbage, so collect less often during it.
         usual = gc.get_threshold()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         function: Callable[[Any], object] = getattr(import_module(module), name)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from strongroom_enclave.index import Index
 from strongroom_enclave.system.files import locate
 
-# What the dynamic linker says of a file that it could read. The host can cause any other failure.
+# The linker's errors about a file that it could read. The host could cause any other error.
 _OWN_FAULTS = ("undefined symbol", "version ", "invalid ELF", "cannot allocate memory in static")
 _NO_ROOM = ("failed to map segment", "cannot map zero-fill pages")
 
@@ -20,12 +20,14 @@ _adapters: dict[str, Callable[[Any], object]] = {}
 
 
 def end_enclave(status: str, summary: str) -> NoReturn:
-    """The runtime replaces this, to tell the broker why."""
+    """The runtime replaces this function with one that tells the broker the reason."""
     os._exit(1)
 
 
 def install(index: Index) -> None:
-    """Python's own finder serves, as it asks `stat` and `listdir`, which the index answers."""
+    """Python's own finder works here, because it uses `stat` and `listdir`, which the index
+    answers.
+    """
     _Loader.index = index
     loaders = [(machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES), (_Loader, [".py"])]
     from_image = machinery.FileFinder.path_hook(*loaders)
@@ -38,7 +40,7 @@ def install(index: Index) -> None:
     sys.path_hooks.insert(0, path_hook)
     sys.path_importer_cache.clear()
     sys.path[:] = [f"{index.root}/python/lib"]
-    for name, module in sys.modules.items():  # these came from copies, which have no source
+    for name, module in sys.modules.items():  # these were loaded from boot.zip, which has no source
         if name != "__main__" and "/boot.zip/" in (copy := vars(module).get("__file__") or ""):
             path = copy.replace("/boot.zip/", "/lib/").removesuffix("c")
             spec: Any = util.spec_from_file_location(name, path, loader=_Loader(name, path))
@@ -54,7 +56,10 @@ def install(index: Index) -> None:
 
 
 def when_imported(name: str, adapter: Callable[[Any], object] | str) -> None:
-    """Calls `adapter` with that module, or imports it. An agent pays only for what it uses."""
+    """When the module is imported, calls `adapter` with it, or imports `adapter` if that is a name.
+
+    So an agent spends no time on adapters for modules that it does not use.
+    """
     adapt = (lambda _: import_module(adapter)) if isinstance(adapter, str) else adapter
     if name in sys.modules:
         adapt(sys.modules[name])
@@ -63,12 +68,16 @@ def when_imported(name: str, adapter: Callable[[Any], object] | str) -> None:
 
 
 def _guard_linker(index: Index, load: Callable[..., Any]) -> Callable[..., Any]:
-    """Judges the failure itself, as the host could show a file to a check and then hide it."""
+    """Ends the enclave if a measured library fails to load for a reason that the host could cause.
+
+    It examines the failure itself. Checking the file beforehand would not work, because the host
+    could hide the file after the check.
+    """
 
     def is_measured(file: str, asked_for: bool) -> bool:
-        if not asked_for:  # another library needs it, and the linker gives only its name
+        if not asked_for:  # a dependency of another library: the linker gives only its name
             return any(path.endswith(f"/{os.path.basename(file)}") for path in index.files)
-        if "/" in file:  # ctypes may be trying places where the file never was
+        if "/" in file:  # ctypes may try paths that were never in the image
             return os.path.abspath(file) in index.files
         return any(f"{index.root}/{folder}/{file}" in index.files for folder in ("glibc", "lib"))
 
@@ -87,7 +96,7 @@ def _guard_linker(index: Index, load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Loader(machinery.SourceFileLoader):
-    """Never looks for a __pycache__, which nobody reviewed."""
+    """Loads measured bytecode or source. It never uses a __pycache__, which nobody reviewed."""
 
     index: Index
 

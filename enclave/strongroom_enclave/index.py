@@ -1,12 +1,13 @@
-"""The measured list of an image's files, and reading what it lists.
+"""The measured list of an image's files, and reading those files.
 
-Gramine checks what a file holds, but lets the host say which files exist, and fail any read. A
-host could hide a blocklist, or a module so that `try: import checks` fails, without changing the
-measurement. So only this list says what exists, and a listed file that cannot be read ends the
-enclave. An exception would not do, as an agent that caught it would answer without the file.
+Gramine checks a file's content, but lets the host say which files exist, and fail any read. Without
+changing the measurement, a host could hide a blocklist, or hide a module so that
+`try: import checks` fails. So only this list says what exists, and a listed file that cannot be
+read ends the enclave. Raising an exception would not be safe: an agent that caught it would answer
+without the file.
 
-It is faster too. Gramine hashes every file in a folder that is listed, and starts more slowly with
-each file, so libraries' modules lie side by side in a few packs.
+The list is also faster. Gramine hashes every file in a folder when the folder is listed, and each
+file slows its start. So libraries' modules are stored together in a few packs.
 """
 
 import errno
@@ -16,19 +17,19 @@ from posix import open as open_on_host  # the name in `os` is about to be replac
 
 
 class Index:
-    """All paths here are absolute and normal."""
+    """All paths here are absolute and normalised."""
 
     def __init__(self, root: str) -> None:
         self.root = root
         with open(f"{root}/index.tsv", encoding="utf-8", newline="\n") as file:
             lines = (f"{root}/{line[:-1]}".partition("\t") for line in file)
-            # A real file has its size. A packed one has the pack, offset and size of its
-            # content, and then of its bytecode.
+            # For a real file, the value is its size. For a packed file, it is the pack, offset and
+            # size of the content, and then the same for the bytecode.
             self.files = {path: place for path, _, place in lines}
         self._sorted = list(self.files)
 
     def covers(self, path: str) -> bool:
-        """Whether the path is within the image, be there anything at it or not."""
+        """Whether the path is inside the image's folder, even if no file is there."""
         return f"{path}/".startswith(f"{self.root}/")
 
     def is_folder(self, path: str) -> bool:
@@ -45,7 +46,7 @@ class Index:
         return sorted({path[start:].partition("/")[0] for path in self.files_below(folder)})
 
     def number(self, path: str) -> int:
-        """A number that no other file or folder has, to stand for its inode."""
+        """A unique number for a file or folder, used as its inode."""
         first = path if path in self.files else f"{path}/"
         return bisect_left(self._sorted, first) << 10 | path.count("/")
 
@@ -53,7 +54,7 @@ class Index:
         return int(self.files[path].split("\t")[2] if self.is_packed(path) else self.files[path])
 
     def read(self, path: str, *, bytecode: bool = False) -> bytes:
-        """A file that is not packed has no bytecode, which reads as nothing."""
+        """With `bytecode`, returns empty bytes for a file that is not packed."""
         if self.is_packed(path):
             pack, offset, size = self.files[path].split("\t")[3 * bytecode :][:3]
             return self._read(f"{self.root}/{pack}", int(offset), int(size)) if int(size) else b""
@@ -65,7 +66,8 @@ class Index:
             return open_on_host(path, flags)
         except OSError as error:
             if error.errno == errno.EMFILE:
-                os.close(os.dup(0))  # raises if that is true, and the host has no say in it
+                # Raises if descriptors really ran out; the host cannot fake this.
+                os.close(os.dup(0))
             os._exit(1)
 
     def _read(self, path: str, offset: int, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The enclave's end of its one channel."""
+"""The enclave's end of its only channel to the broker."""
 
 import os
 import threading
@@ -18,14 +18,14 @@ ATTESTATION = "/dev/attestation"
 
 
 class Link:
-    """Making one performs the handshake. There is no second: later frames must be sealed."""
+    """Creating one performs the only handshake. Every later frame must be encrypted."""
 
     def __init__(self, source: IO[bytes], sink: IO[bytes]) -> None:
         self._source, self._sink = source, sink
         self._lock, self._asking, self._reading = (threading.RLock() for _ in range(3))
         self._outbox: list[Message] = []
-        self._unanswered: deque[SimpleQueue[bytes]] = deque()  # reads, which are answered in order
-        self._releases: SimpleQueue[Message] | None = None  # once a thread is listening
+        self._unanswered: deque[SimpleQueue[bytes]] = deque()  # pending reads, answered in order
+        self._releases: SimpleQueue[Message] | None = None  # set once a thread is listening
         self._signing_key = Ed25519PrivateKey.generate()
         kem_key, kem_public = hybrid.derive(os.urandom(32))
         signing_public = self._signing_key.public_key().public_bytes_raw()
@@ -40,7 +40,8 @@ class Link:
     def send(self, message: Message) -> None:
         with self._lock:
             self._outbox.append(message)
-            if len(self._outbox) > 1:  # a finaliser has interrupted this very thread's sending
+            # A finaliser interrupted this thread's send, which will continue.
+            if len(self._outbox) > 1:
                 return
             while self._outbox:
                 for frame in self._channel.seal(self._outbox[0]):
@@ -59,7 +60,8 @@ class Link:
             self.finish({"status": "channel_broken"})
 
     def listen(self, handle: Callable[[Message], None]) -> None:
-        """From now on the broker may speak at any time, so one thread does all the reading."""
+        """Starts one thread that does all the reading, because the broker may now send at any time.
+        """
 
         def pump(releases: SimpleQueue[Message]) -> None:
             try:
@@ -80,11 +82,11 @@ class Link:
         return len(self._unanswered)
 
     def ask_for_chunks(self, segment: int, first: int, count: int) -> Callable[[], bytes]:
-        """Gives what waits for the ciphertext, which the caller must authenticate."""
+        """Returns a function that waits for the ciphertext. The caller must authenticate it."""
         return self._ask({"type": "read", "segment": segment, "first": first, "count": count})
 
     def read_together(self, segment: int, count: int) -> bytes:
-        """The ciphertext of so many segments from that one on, each of which is one chunk."""
+        """The ciphertext of `count` consecutive segments, each of which is a single chunk."""
         return self._ask({"type": "read_together", "segment": segment, "count": count})()
 
     def _ask(self, fields: dict[str, Any]) -> Callable[[], bytes]:
@@ -105,7 +107,8 @@ class Link:
         return answer.get()
 
     def next_release(self, fields: dict[str, Any], result: bytes, printed: bytes) -> Message:
-        """Send one call's outcome, and be silent until a session's next."""
+        """Sends one call's outcome, and sends nothing more until the session's next call arrives.
+        """
         with self._asking, self._reading:
             self.send(Message({**fields, "result_size": len(result)}, result + printed, True))
             return self._releases.get() if self._releases else self.receive()
@@ -115,7 +118,7 @@ class Link:
         return statement.sign(self._signing_key, payload)
 
     def finish(self, fields: dict[str, Any], result: bytes = b"", printed: bytes = b"") -> NoReturn:
-        """Send the outcome and end the process, whatever the agent would catch or is doing."""
+        """Sends the outcome and ends the process. The agent cannot catch or delay this."""
         self._lock.acquire()
         try:
             self.send(Message({**fields, "result_size": len(result)}, result + printed, True))
@@ -128,7 +131,8 @@ class Link:
 
     def _quote(self, report_data: bytes) -> bytes:
         if not os.path.exists(f"{ATTESTATION}/quote"):
-            # The launcher plays the processor, and fills in the measurement that it took itself.
+            # In simulation the launcher acts as the processor, and adds the measurement that it
+            # took.
             return self._exchange(Kind.QUOTE_REQUEST, report_data, Kind.QUOTE)
         with open(f"{ATTESTATION}/user_report_data", "wb", buffering=0) as file:
             file.write(report_data)

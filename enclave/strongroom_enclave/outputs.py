@@ -1,4 +1,4 @@
-"""Files that an agent writes, sent as they are written, and this side's own record of them."""
+"""Sends an agent's output files as they are written, and hashes them for the signed statement."""
 
 import io
 import threading

@@ -26,10 +26,10 @@ class _Asked(NamedTuple):
 
 
 class SmallFiles:
-    """Fetches small segments many at a time, once the agent reads them in order.
+    """Fetches small segments in batches when the agent reads them in order.
 
-    It fetches more as the order keeps up, so that skipping about wastes little.
-    It holds only ciphertext, which `Reader` authenticates. If threads race, a read is repeated.
+    Batches grow while the reads stay in order, so random access wastes little. Only ciphertext is
+    held, which `Reader` authenticates. If threads race, a read is simply repeated.
     """
 
     def __init__(self, inputs: Mapping[str, Any], link: Link) -> None:
@@ -57,11 +57,11 @@ class SmallFiles:
 
     @cached_property
     def _sizes(self) -> dict[int, int]:
-        """Of each segment that is one chunk, as it is sealed."""
+        """The encrypted size of each segment that is a single chunk."""
         return {
             segment["number"]: segment["size"] + SEALED_CHUNK - CHUNK
             for given in self._inputs.values()
-            if given.get("together")  # which an earlier broker does not offer
+            if given.get("together")  # a broker of an earlier release does not offer batches
             for segments in given["files"].values()
             for segment in segments
             if segment["size"] <= CHUNK
@@ -69,7 +69,7 @@ class SmallFiles:
 
 
 class Reader(io.RawIOBase):
-    """Sizes and keys came through the channel, so the host can neither cut nor swap a file."""
+    """Sizes and keys come through the channel, so the host cannot truncate or swap a file."""
 
     def __init__(
         self, name: str, segments: list[dict[str, Any]], link: Link, small: SmallFiles
@@ -121,7 +121,7 @@ class Reader(io.RawIOBase):
         if not in_sequence or not self._asked:
             self._asked.clear()
             self._ask(self._position)
-        # A long read keeps the link busy while the agent works.
+        # In a long sequential read, request ahead so that data arrives while the agent works.
         while self._ahead == MAX_CHUNKS and self._window and len(self._asked) <= _IN_FLIGHT:
             end = self._asked[-1].end
             if end == self._starts[-1] or self._link.unanswered > _IN_FLIGHT:
@@ -139,7 +139,7 @@ class Reader(io.RawIOBase):
                     last=first + n + 1 == chunk_count(segment["size"]),
                 )
         except PayloadError:
-            # Not an exception: an agent that caught it would answer from part of the data.
+            # Do not raise: an agent that caught the exception would answer from partial data.
             self._link.finish({"status": "data_corrupt"})
         self._window, self._window_start = window, start
 

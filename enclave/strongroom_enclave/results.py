@@ -14,7 +14,7 @@ class ResultError(Exception):
 
 
 def encode(value: object, what: str = "the result", most: int = MAX_RESULT) -> tuple[str, bytes]:
-    """The run's status, which gives the result's format, and the result."""
+    """Returns the run's status, which is the result's format, and the encoded result."""
     if isinstance(value, bytes | bytearray | memoryview):
         status, result = "bytes", bytes(value)
     else:
@@ -28,7 +28,10 @@ def encode(value: object, what: str = "the result", most: int = MAX_RESULT) -> t
 
 
 def plain(value: Any) -> Any:
-    """Types are told by name or by method, so that none of their modules need be imported."""
+    """Converts a value for JSON.
+
+    Types are recognised by name or method, to avoid importing them.
+    """
     if isinstance(value, float):
         return None if math.isnan(value) else value  # NaN is how tables say "missing"
     if value is None or isinstance(value, str | int):

@@ -1,4 +1,4 @@
-"""An enclave's life: close the console, attest, load the agent, run one task or a session's."""
+"""An enclave's main loop: capture the console, attest, load the agent, and run each task."""
 
 import sys
 from collections.abc import Callable
@@ -37,13 +37,13 @@ def main(image: Image) -> NoReturn:
     try:
         agent = image.load_agent()
     except BaseException as error:
-        # Nothing has been released, so the caller may see this.
+        # No data has been released yet, so the caller may see the exception's text.
         fields = {"status": "import_failed", "summary": failures.summary(error)}
         link.finish(fields, b"", console.text(failures.traceback(error)))
     link.send(Message({"type": "ready"}))
 
     release = link.receive()
-    # A session's inputs are those of its first call, and what `ctx.path` has copied stays.
+    # A session keeps the inputs of its first call, and the copies that `ctx.path` made.
     inputs = {name: release.fields["inputs"][it] for name, it in release.fields["names"].items()}
     copies: dict[str, str] = {}
     small = SmallFiles(inputs, link)
@@ -76,7 +76,7 @@ def main(image: Image) -> NoReturn:
 
 
 def _run(agent: Callable[[Context], object], context: Context) -> tuple[str, bytes, str, object]:
-    """The status and the result, then the traceback and the description of any exception."""
+    """Returns the status, the result, and the traceback and description of any exception."""
     try:
         value = agent(context)
         if hasattr(value, "__await__"):
@@ -89,7 +89,7 @@ def _run(agent: Callable[[Context], object], context: Context) -> tuple[str, byt
 
 @cache
 def _event_loop() -> Any:
-    """One for all of a session's calls, as async clients are tied to theirs."""
+    """One loop for all of a session's calls, because async clients are tied to their loop."""
     import asyncio  # slow to import, and most agents never need it
 
     return asyncio.Runner()

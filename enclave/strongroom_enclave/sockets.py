@@ -1,9 +1,10 @@
-"""Sockets that lead to the gateway, so that HTTP libraries work as they are.
+"""Sockets that lead to the gateway, so that HTTP libraries work unchanged.
 
-It is loaded with `socket`. The bytes stay in this process's memory until they are sealed into the
-channel: a real socket, even on loopback, would pass them through the host's kernel. An eventfd
-says only that there is something to read. None of this is a guard. The jail has no network, and
-the broker checks every request.
+This module is loaded when `socket` is imported. The bytes stay in this process's memory until they
+are encrypted for the channel. A real socket, even on loopback, would pass them through the host's
+kernel. An eventfd only signals that there is something to read.
+
+Nothing here is a security check. The jail has no network, and the broker checks every request.
 """
 
 import errno
@@ -68,7 +69,7 @@ class Connection(socket.socket):
     def send(self, data: Any, flags: int = 0) -> int:
         if self._bell < 0:
             raise BrokenPipeError(errno.EPIPE, "the connection to the gateway is closed")
-        if not self._ended:  # if it has, the client finds out when it reads
+        if not self._ended:  # if the connection has ended, the client finds out when it reads
             self._request += data
         if self._request.startswith(SECURE):
             self._origin, self._request = (
@@ -76,7 +77,7 @@ class Connection(socket.socket):
                 self._request[1:],
             )
         if len(self._origin) + len(self._request) >= MAX_CALL:
-            # A reply, since libraries ignore an error in sending and go on to wait for one.
+            # Send a reply, because libraries ignore an error from `send` and then wait for one.
             self._request.clear()
             self._take(
                 f"HTTP/1.1 413 Too Large\r\nConnection: close\r\n\r\n{TOO_LARGE}".encode(), "cut"
@@ -145,7 +146,10 @@ class Connection(socket.socket):
     __del__ = _real_close
 
     def _take_reply(self, data: bytes, end: str) -> None:
-        """Read in parts, a body that is short of its stated length just ends in `http.client`."""
+        """A cut reply with a stated length must raise.
+
+        `http.client` would otherwise accept the short body when it is read in parts.
+        """
         if self._sized is None and _FINAL_HEAD.match(data):
             self._sized = b"\r\nContent-Length: " in data.partition(b"\r\n\r\n")[0]
         self._reset = bool(self._sized) and end == "cut"
@@ -162,7 +166,7 @@ class Connection(socket.socket):
             self._changed.notify_all()
 
     def _is_whole(self) -> bool:
-        """Only where a request ends. The broker parses it, and refuses what is not HTTP."""
+        """Only finds where a request ends. The broker parses it, and refuses what is not HTTP."""
         if (start := self._request.find(b"\r\n\r\n") + 4) < 4:
             return False
         if not (framing := _LENGTH.search(self._request, 0, start)) or framing[1]:
@@ -175,7 +179,7 @@ class Connection(socket.socket):
 
 
 def _new(kind: Any, family: int = -1, type: int = -1, proto: int = -1, fileno: Any = None) -> Any:
-    if fileno is None:  # asyncio wakes itself through a real pair
+    if fileno is None:  # with a `fileno` it stays real: asyncio wakes itself through a socket pair
         if family not in (-1, socket.AF_INET, socket.AF_INET6) or type not in (-1, Connection.type):
             _refuse()
         kind = Connection
@@ -183,7 +187,7 @@ def _new(kind: Any, family: int = -1, type: int = -1, proto: int = -1, fileno: A
 
 
 def _unresolved(host: str | bytes, port: Any, *_: Any, **__: Any) -> list[Any]:
-    """The gateway resolves names, after it has decided."""
+    """Returns the name unresolved. The gateway resolves names, after it has permitted the call."""
     address = host.decode() if isinstance(host, bytes) else host, int(port or 0)
     return [(Connection.family, Connection.type, 0, "", address)]
 

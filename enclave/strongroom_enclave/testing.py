@@ -20,12 +20,12 @@ Input = Content | os.PathLike[str] | Mapping[str, Content]
 
 
 class FakeContext(Context):
-    """The real Context over plain data.
+    """The real Context, over plain data.
 
-    An input is a file's bytes or text, a Path to a file or a folder, or a folder as a dict.
-    A tool is a function. So is another agent, which is given a FakeContext. `outputs` are the
-    names that may be created, and `written` gives back a file. `emitted` lists the pieces, as a
-    caller would receive them.
+    An input is a file's bytes or text, a Path to a file or a folder, or a dict that stands for a
+    folder. A tool is a function. Another agent is also a function, and is given a FakeContext.
+    `outputs` lists the names that may be created, and `written` returns a file's content. `emitted`
+    lists the pieces, as a caller would receive them.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ def _received(kind: str, data: bytes) -> Any:
 
 class _Kept(io.BytesIO):
     def close(self) -> None:
-        """Its bytes are still wanted."""
+        """Stays open, so that `written` can read the bytes."""
 
     def seekable(self) -> bool:
         return False

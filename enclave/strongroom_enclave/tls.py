@@ -1,4 +1,4 @@
-"""Loaded with `ssl`. A client's TLS is left to the gateway, which verifies the real server."""
+"""Loaded when `ssl` is imported. The gateway does the TLS, and verifies the real server."""
 
 import ssl
 from typing import Any
@@ -7,7 +7,7 @@ from strongroom_enclave.sockets import SECURE, Connection
 
 
 class _Session:
-    """What libraries ask of a TLS session. There is none to describe."""
+    """Stubs for what libraries ask of a TLS session. There is no real session here."""
 
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass

@@ -1,7 +1,7 @@
-"""Runs code that a model wrote, as CPython compiled to WebAssembly. See docs/sandbox.md.
+"""Runs code that a model wrote, in CPython compiled to WebAssembly. See docs/sandbox.md.
 
-The guest, which is that code with its whole interpreter, is not trusted. It can reach only what
-`wasi` answers, and `wasi` only what `disk` holds.
+The guest is that code together with its whole interpreter, and it is not trusted. It can only make
+the calls that `wasi` implements, and those can only reach the files in `disk`.
 """
 
 from strongroom_enclave.sandbox.box import Outcome, Sandbox

@@ -32,12 +32,12 @@ _claiming = threading.Lock()
 
 @dataclass(frozen=True)
 class Outcome:
-    """All of it is the word of the code that ran."""
+    """What one run produced. The code that ran controls every field, so do not trust them."""
 
     stdout: str
-    """What it printed, with its warnings."""
+    """What the code printed, including warnings."""
     value: Any
-    """Its last expression. Anything that is not plain data comes as its `repr`."""
+    """The value of the last expression. Anything that is not plain data arrives as its `repr`."""
     error: str | None
     """What went wrong, as text for the model."""
     restarted: bool = False
@@ -45,12 +45,12 @@ class Outcome:
 
 
 class Sandbox:
-    """Made by `Context.sandbox`. It does one thing at a time, and other threads wait."""
+    """Made by `Context.sandbox`. It serves one thread at a time, and other threads wait."""
 
     tools: dict[str, Callable[..., object]]
-    """What the code may call."""
+    """The functions that the code may call."""
     seconds: float
-    """The limit of each run. Both may be changed between runs."""
+    """The time limit of each run. This and `tools` may be changed between runs."""
 
     def __init__(
         self,
@@ -69,7 +69,8 @@ class Sandbox:
         self._turn, self._is_running = threading.RLock(), False
         self._live: list[Interpreter] = []
         _claim(self._python, self._disk, self._memory)
-        # A sandbox that is dropped without being closed must not stay for a session's next call.
+        # Free a sandbox that is dropped without being closed, or it would last into a session's
+        # next call.
         self._release = weakref.finalize(self, _release, self._python, self._disk, self._live)
         self._release.atexit = False
 
@@ -158,14 +159,17 @@ class Sandbox:
                     raise Trap(_GARBLED)
 
     def _call(self, name: str, arguments: list[object], options: dict[str, object]) -> bytes:
-        """On the agent's own thread. The guest learns an exception's type and text."""
+        """Calls a tool on the agent's thread.
+
+        If it raises, the guest gets the type and the text.
+        """
         try:
             if name not in self.tools:
                 raise NameError(f"there is no tool {name[:100]!r}")
             return values.encode([None, self.tools[name](*arguments, **options)])
         except (Exception, SystemExit) as error:
             kinds = (k for k in type(error).__mro__ if vars(builtins).get(k.__name__) is k)
-            # Those of Unicode and of groups cannot be made from text alone.
+            # Unicode errors and exception groups cannot be constructed from text alone.
             kind = next(k for k in kinds if not re.search("Unicode|Group", k.__name__))
             return values.encode([kind.__name__, str(error)[:1000]])
 
@@ -191,7 +195,11 @@ class Sandbox:
 
 
 def _parse(line: bytes) -> object:
-    """Refuses first what could exhaust the agent, or break its own encoding."""
+    """Parses a guest's message.
+
+    First refuses anything that could exhaust the agent's memory or stack, or that could not be
+    encoded as UTF-8 later.
+    """
     if re.search(rb"\\u[dD][89a-fA-F]", line.replace(b"\\\\", b"")):  # a surrogate
         raise Trap(_GARBLED)
     try:
@@ -203,7 +211,8 @@ def _parse(line: bytes) -> object:
 def _python() -> Python:
     with _claiming:
         if not Python.current:
-            if not util.find_spec(local := f"{__package__}.testing"):  # no image has it
+            # Images do not include this module.
+            if not util.find_spec(local := f"{__package__}.testing"):
                 raise RuntimeError(
                     "this image has no sandbox: set sandbox = true in pyproject.toml"
                 )
@@ -220,7 +229,7 @@ def _size(memory: int | str) -> int:
 
 
 def _give(folder: Node, name: str, source: str | bytes, context: "Context") -> None:
-    """Nothing is copied: an input is decrypted as the guest reads it."""
+    """Adds a file or folder without copying it. An input is decrypted as the guest reads it."""
     if not {"", ".", ".."}.isdisjoint(path := tuple(name.split("/"))):
         raise ValueError(f"{name!r} is not a plain relative path")
     if not isinstance(source, str | bytes):
@@ -238,10 +247,10 @@ def _give(folder: Node, name: str, source: str | bytes, context: "Context") -> N
 
 
 def _claim(python: Python, disk: Disk, memory: int) -> None:
-    """The image has room for this much, so that no guest can take the agent's own memory."""
+    """Reserves memory from the sandboxes' share, so that no guest can use up the agent's own."""
     with _claiming:
         if sum([*python.claims.values()]) + memory > python.memory:
-            gc.collect()  # for sandboxes that were dropped
+            gc.collect()  # frees sandboxes that were dropped without being closed
         if (taken := sum([*python.claims.values()])) + memory > python.memory:
             raise MemoryError(
                 f"open sandboxes would have {taken + memory >> 20} MiB, and the agent's `memory` "

@@ -1,6 +1,6 @@
-"""A sandbox's files. They are objects in the agent's memory, so no path leads to the host's.
+"""A sandbox's files. They are objects in the agent's memory, so no path leads to a host file.
 
-There are no links, and what was given can be neither changed nor moved.
+There are no links. The files that the agent provides cannot be changed or moved.
 """
 
 import errno
@@ -11,9 +11,9 @@ from typing import IO, NoReturn
 
 Path = tuple[str, ...]
 
-ENTRY_SIZE = 16 << 10  # what a file or a folder counts for, beside its content
+ENTRY_SIZE = 16 << 10  # charged for each file or folder, besides its content
 MAX_PATH = 1024
-_OPEN_STREAMS = 4  # each has buffers
+_OPEN_STREAMS = 4  # kept few, because each has buffers
 _numbers = count(1)
 
 
@@ -32,7 +32,7 @@ def resolve(start: Path, text: str) -> Path:
 
 
 class Node:
-    """A folder, or with `open` a file. Both are read-only."""
+    """A read-only folder, or a read-only file if `open` is given."""
 
     modified = 946_684_800 * 10**9  # the year 2000, as zipfile refuses a time before 1980
 
@@ -49,7 +49,7 @@ class Node:
             raise ValueError(f"{'/'.join(path)!r} is given twice, or is inside a file")
 
     def below(self) -> "Iterator[tuple[str, Node]]":
-        """All that this folder holds at any depth, each with its path from here."""
+        """Every file and folder under this one, with its relative path."""
         folders = [("", self)]
         while folders:
             prefix, folder = folders.pop()
@@ -60,7 +60,7 @@ class Node:
 
 
 class Written(Node):
-    """What the guest may change. It takes up room until it has no name and no descriptor."""
+    """A file or folder that the guest may change. It uses space until it is unlinked and closed."""
 
     def __init__(self, room: list[int], *, is_folder: bool) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class Disk:
             return
         if new[: len(old)] == old:
             fail(errno.EINVAL)
-        # Or moves could nest folders until the names of their files filled the agent's memory.
+        # Otherwise moves could nest folders until their paths filled the agent's memory.
         room = MAX_PATH - len("/".join(new))
         if any(len(path) >= room for path, _ in node.below()):
             fail(errno.ENAMETOOLONG)
@@ -154,7 +154,7 @@ class Disk:
         return stream
 
     def _folder_to_change(self, path: Path, now: int) -> Written:
-        """The one that holds this path, if the guest may make, replace or remove what is there."""
+        """The folder that contains this path. Fails unless the guest may change that entry."""
         if not (folder := self.find(path[:-1])).is_folder:
             fail(errno.ENOTDIR)
         if not isinstance(folder, Written) or type(folder.entries.get(path[-1])) is Node:

@@ -1,6 +1,6 @@
-"""The loop inside the sandbox, which runs after the text of values.py.
+"""The main loop inside the sandbox. It is appended to values.py, and the two run as one program.
 
-It is a convenience and no guard: the model's code can change all of it.
+Nothing here is a security check, because the model's code can change all of it.
 """
 
 import ast
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from strongroom_enclave.sandbox.values import bounded, decode, encode
 
 _CHANNEL = 5
-_FRAMES, _MESSAGE = 8, 4000  # how much of an exception is told
+_FRAMES, _MESSAGE = 8, 4000  # the most frames and characters of an exception that are reported
 _ROOM_TO_WORK = 16 << 20
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul"}
 _OPERATORS |= {ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift"}
@@ -27,7 +27,8 @@ _IN_PLACE = {kind: f"i{name.rstrip('_')}" for kind, name in _OPERATORS.items()}
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "in", ast.NotIn: "not in"}
 _REWRITTEN = {ast.BinOp, ast.AugAssign, ast.Call, ast.Compare}
 _REWRITTEN |= {ast.Subscript, ast.Attribute, ast.Name}
-# What can hold an expression. A pattern cannot hold a call, so it is left as it is.
+# Node types that can contain an expression. A match pattern cannot contain a call, so patterns are
+# not rewritten.
 _BRANCHES = {*ast.expr.__subclasses__(), *ast.stmt.__subclasses__()} - {ast.Name, ast.Constant}
 _BRANCHES |= {ast.arguments, ast.keyword, ast.comprehension, ast.withitem}
 _BRANCHES |= {ast.ExceptHandler, ast.match_case}
@@ -41,11 +42,11 @@ _reader = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
 _sources: dict[str, list[str]] = {}
 _integers: "dict[str, Any]" = {}
 _hooks: "dict[str, Any]" = {}
-_rewritten_code: "dict[Any, Any]" = {}  # by what `compile` gave
+_rewritten_code: "dict[Any, Any]" = {}  # keyed by the original code object from `compile`
 
 
 class _AfterImport:
-    """An import hook, which has integers.py take over as numpy and pandas are loaded."""
+    """An import hook that activates integers.py when numpy and pandas are loaded."""
 
     def __init__(self, loader: "Any" = None) -> None:
         self._loader = loader
@@ -78,7 +79,7 @@ def _hook(name: str, *arguments: "Any") -> "Any":
 
 
 def _rewritten(node: "Any") -> "Any":
-    """Sends what could make or use one of numpy's integers through integers.py."""
+    """Rewrites an expression that could create or use a numpy integer to go through integers.py."""
     kind, name = type(node), _name(node)
     if kind is ast.BinOp and type(node.op) in _OPERATORS:
         hooked = _hook(f"wide_{_OPERATORS[type(node.op)]}", node.left, node.right)
@@ -103,14 +104,15 @@ def _rewrite_call(node: "Any") -> None:
     if node.args and _name(function) in _TAKE_A_FUNCTION and type(node.args[0]) is not ast.Starred:
         node.args[0] = _hook("callee", node.args[0])
     if getattr(function, "id", "") in _TAKE_CODE and node.args and not node.keywords:
-        # It is still called from here, as it reads its caller's variables.
+        # Rewrite only the arguments, because these functions read their caller's variables.
         arguments = _hook("with_code_rewritten", function, *node.args)
         node.args = [ast.copy_location(ast.Starred(arguments), node)]
-    # pandas counts references, to warn of an `inplace` that changes only a copy.
+    # Leave `inplace` calls alone: pandas counts references to warn when one changes only a copy.
     is_in_place = any(option.arg == "inplace" for option in node.keywords)
     if not is_in_place and getattr(function, "id", "") not in _NEVER_NUMPY:
         node.func = _hook("callee", function)
-        if type(function) is ast.Attribute:  # in a chain, an error is on its method's line
+        # In a chain of calls, report an error on its method's line.
+        if type(function) is ast.Attribute:
             node.lineno, node.col_offset = function.end_lineno, 0
 
 
@@ -121,10 +123,11 @@ def _name(node: "Any") -> str:
 def _parsed(code: "str | bytes", file: str, mode: str = "exec") -> "Any":
     tree: Any = compile(code, file, mode, ast.PyCF_ONLY_AST)
     nodes, places = [tree], []
-    for node in nodes:  # with no recursion, as an expression can be deep
+    for node in nodes:  # not recursive, because an expression can be very deep
         fields = vars(node)
         for field in node._fields:
-            if field in ("annotation", "returns"):  # their text can be read back
+            # Leave annotations alone: code can read their text.
+            if field in ("annotation", "returns"):
                 continue
             value = fields[field]
             holder, keys = (value, range(len(value))) if type(value) is list else (fields, (field,))
@@ -139,16 +142,16 @@ def _parsed(code: "str | bytes", file: str, mode: str = "exec") -> "Any":
 
 
 def _augmented(node: "Any") -> "Any":
-    """Evaluates each part once, and in the usual order."""
+    """Rewrites `x += y` and the like, evaluating each part once and in the usual order."""
     target = node.target
     if type(node.op) in (ast.Add, ast.Sub) and getattr(node.value, "value", None) == 1:
-        return node  # for speed: no count gets to 2**31 by ones
+        return node  # for speed: counting by ones will not reach 2**31
     if type(target) is not ast.Name:
         target.value = _hook("holder", target.value)
         return node
     read = ast.copy_location(ast.Name(target.id), target)
     assignment = ast.Assign([target], _hook(f"wide_{_IN_PLACE[type(node.op)]}", read, node.value))
-    # Only the statement itself extends a string with no copy.
+    # Keep the original statement for strings, because only it appends without copying.
     kind, text = (ast.Attribute(each, "__class__") for each in (read, ast.Constant("")))
     choice = ast.If(test := ast.Compare(kind, [ast.Is()], [text]), [node], [assignment])
     for new in (choice, assignment, test, kind, text, text.value):
@@ -166,13 +169,17 @@ def _compared(left: "Any", right: "Any", how: str) -> "Any":
 
 
 def _with_code_rewritten(function: "Any", code: "Any", *rest: "Any") -> "tuple[Any, ...]":
-    """The arguments for `exec`, `eval` or `compile`, or for whatever has taken such a name."""
+    """Rewrites the code passed to `exec`, `eval` or `compile`.
+
+    Another function with such a name gets its arguments unchanged.
+    """
     is_text = isinstance(code, str | bytes)
-    if function is compile and is_text and len(rest) == 2:  # its caller may inspect what it gets
+    # Keep the original too: the caller may inspect it.
+    if function is compile and is_text and len(rest) == 2:
         _rewritten_code[compile(code, *rest)] = _compiled(code, *rest)
     if function is not exec and function is not eval:
         return code, *rest
-    if any(hasattr(scope, "__missing__") for scope in rest):  # it would answer for the hooks
+    if any(hasattr(scope, "__missing__") for scope in rest):  # such a scope would hide the hooks
         return code, *rest
     if rest and isinstance(rest[0], dict):
         own = rest[0].get("__builtins__", builtins)
@@ -193,7 +200,7 @@ def _install(hooks: "dict[str, Any]") -> None:
 
 
 def _install_hooks() -> None:
-    """Until numpy is imported, they change nothing."""
+    """The hooks do nothing until numpy is imported."""
     operators = *_OPERATORS.values(), *_IN_PLACE.values()
     _install({f"wide_{name}": getattr(operator, name) for name in operators})
     _install(dict.fromkeys(("callee", "wide", "holder", "platform_type"), lambda value: value))
@@ -221,7 +228,7 @@ def _tool(name: str) -> "Callable[..., object]":
 
 
 def _evaluate(code: str, scope: dict[str, object]) -> object:
-    """Gives the value of the last statement, if that is an expression."""
+    """Runs the code, and returns the value of the last statement if that is an expression."""
     _sources[file := f"<run {len(_sources) + 1}>"] = code.split("\n")
     tree = _parsed(code, file)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None

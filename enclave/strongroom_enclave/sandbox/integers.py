@@ -1,11 +1,11 @@
-"""Gives numpy and pandas inside the sandbox the whole numbers of a 64-bit machine.
+"""Makes integers in numpy and pandas behave inside the sandbox as they do on a 64-bit machine.
 
-The guest loads this file when it imports numpy. There, C's `long` has 32 bits, and it is numpy's
-default integer. So there is one rule: a `long` becomes an int64 on its way into or out of an
-operator or a library's call. An int32 that the code asks for is made a C `int`, which numpy
-tells from a `long`, and so it stays as it is. guest.py sends calls and operators here.
+The guest loads this file when it imports numpy. In WebAssembly, C's `long` has 32 bits, and it is
+numpy's default integer. So there is one rule: a `long` becomes an int64 when it enters or leaves an
+operator or a library call. When the code asks for an int32, it gets a C `int`. numpy distinguishes
+that from a `long`, so it is not widened. guest.py sends calls and operators here.
 
-Patching numpy itself would not do: the libraries' native code needs positions of 32 bits.
+Patching numpy itself would not work, because the libraries' native code needs 32-bit indexes.
 """
 
 import operator
@@ -31,10 +31,10 @@ _DEFAULTS = {"int", "int_", "intp", "long", "l", "uint", "uintp", "ulong", "L"}
 _TAKE_A_TYPE = {"astype", "to_numpy", "dtype", "view", "array", "asarray", "asanyarray", "fromiter"}
 _MAKERS = {"zeros", "ones", "empty", "full", "frombuffer"}
 _READ_THE_CALLERS_VARIABLES = {"eval", "query"}
-# numpy does these in its default integer, however few bits their input has.
+# numpy computes these in its default integer, even if the input's type is narrower.
 _TOTALS = {"sum", "prod", "cumsum", "cumprod", "trace", "cumulative_sum", "cumulative_prod"}
 _TOTALS |= {"nansum", "nanprod", "nancumsum", "nancumprod"}
-_FOLDS = {"reduce", "accumulate", "reduceat"}  # and these, of np.add and np.multiply
+_FOLDS = {"reduce", "accumulate", "reduceat"}  # likewise, as methods of np.add and np.multiply
 _ARRAY_FUNCTIONS = np.ufunc, type(np.sum)
 _TOO_NARROW = "this array has 32 bits, and the result does not fit: first do x = x.astype('int64')"
 
@@ -53,7 +53,7 @@ def wide(value: "Any") -> "Any":
 
 
 def wide_type(kind: "Any") -> "Any":
-    """What a 64-bit machine means by this dtype, or by those that a container holds."""
+    """The dtype that a 64-bit machine would use, for one dtype or a container of them."""
     if kind is int:
         return np.int64
     if type(kind) is list:  # of types, or of fields
@@ -68,14 +68,15 @@ def wide_type(kind: "Any") -> "Any":
 
 
 def holds_dtypes(value: "Any") -> bool:
-    """A dtype, or a Series of them."""
+    """Whether the value is a dtype, or a Series of dtypes."""
     if str(type(value).__module__).startswith("pandas") and hasattr(value, "iloc"):
         return any(isinstance(each, np.dtype) for each in value)
     return isinstance(value, np.dtype)
 
 
 def platform_type(value: "Any") -> "Any":
-    """For np.intp and its like, which here are the same classes as np.int32 and np.uint32."""
+    """Widens np.intp and similar types, which here are the same classes as np.int32 and np.uint32.
+    """
     return np.int64 if value is np.int32 else np.uint64 if value is np.uint32 else value
 
 
@@ -101,7 +102,7 @@ def _call(function: "Any", module: str, name: str, given: "list[Any]", options: 
     is_numpy, owner = module.startswith("numpy"), getattr(function, "__self__", None)
     if is_numpy:
         function = _exact(function)
-        if "a" in options and not given:  # what most functions call their input
+        if "a" in options and not given:  # most numpy functions name their input `a`
             given = [options.pop("a")]
         given = [np.int64 if each is int else _exact(each, name in _MAKERS) for each in given]
         if name == "randint" and len(given) < 4:
@@ -116,7 +117,8 @@ def _call(function: "Any", module: str, name: str, given: "list[Any]", options: 
     elif is_numpy and given and (name in _TOTALS or _folds(owner, name)):
         given[0] = _for_total(_array(given[0], _SEQUENCES))
 
-    # Others would store a list, shuffle it in place, or check its numbers against a dtype.
+    # Convert lists only for functions that compute. Other functions store a list, shuffle it in
+    # place, or check its numbers against a dtype.
     computes = module.startswith(("numpy", "scipy")) and not module.startswith("numpy.random")
     if computes and name not in _TAKE_A_TYPE and name not in np.sctypeDict:
         result = _compute(function, given, options)
@@ -131,7 +133,7 @@ def _compute(function: "Any", given: "list[Any]", options: "Any") -> "Any":
     try:
         return function(*inputs, **options)
     except TypeError as error:
-        if "to dtype('int32')" in str(error):  # counts and positions must have 32 bits
+        if "to dtype('int32')" in str(error):  # counts and indexes must have 32 bits
             return function(*map(_fitted, given), **{k: _fitted(v) for k, v in options.items()})
         if "only integer scalar arrays" in str(error):  # a tuple of axes must stay a tuple
             return function(*given, **options)
@@ -147,7 +149,7 @@ def _folds(owner: object, name: str) -> bool:
 
 
 def _has_c_int(value: "Any") -> bool:
-    if type(value) in (list, tuple) and value:  # as `concatenate` takes them
+    if type(value) in (list, tuple) and value:  # a sequence of arrays, as for `concatenate`
         value = value[0]
     kind = value.dtype if isinstance(value, _NUMPY) else value
     return kind is np.intc or kind is np.uintc or (isinstance(kind, np.dtype) and kind.char in "iI")
@@ -161,7 +163,7 @@ def _exact(kind: "Any", by_name: bool = False) -> "Any":
 
 
 def _array(value: "Any", containers: "Any") -> "Any":
-    """A container of Python's integers as the array that numpy would make of it elsewhere."""
+    """Converts a container of Python integers to the array that a 64-bit numpy would make."""
     first = value
     while isinstance(first, containers) and len(first):
         first, containers = first[0], _SEQUENCES
@@ -188,14 +190,17 @@ def _inputs(function: "Any", given: "list[Any]") -> "list[Any]":
 
 
 def _with_typed_integers(values: "list[Any]") -> "list[Any]":
-    """Python's integers take the type of the arrays beside them, or else numpy's default."""
+    """Python integers take the type of the arrays among the values.
+
+    If there are none, use int64.
+    """
     if any(getattr(getattr(each, "dtype", None), "kind", "b") != "b" for each in values):
         return values
     return [np.int64(n) if type(n) is int and abs(n) < 1 << 63 else n for n in values]
 
 
 def _wide_operand(value: "Any") -> "Any":
-    """Also a Series or an Index."""
+    """Widens an array, a Series or an Index."""
     kind = _WIDE.get(getattr(getattr(value, "dtype", None), "char", ""))
     return value.astype(kind) if kind else value
 
@@ -215,7 +220,7 @@ def _result(value: "Any", kinds: "dict[str, Any]") -> "Any":
     if type(value) in (tuple, list):
         if any(isinstance(each, _NUMPY) for each in value[:32]):
             return type(value)(_wide(each, kinds) for each in value)
-    elif isinstance(value, tuple) and type(value).__module__.startswith("numpy"):  # a named one
+    elif isinstance(value, tuple) and type(value).__module__.startswith("numpy"):  # a named tuple
         return type(value)(*(_wide(each, kinds) for each in value))
     return _wide(value, kinds)
 
@@ -223,7 +228,7 @@ def _result(value: "Any", kinds: "dict[str, Any]") -> "Any":
 def _operands(left: "Any", right: "Any") -> "list[Any]":
     if not isinstance(left, _NUMPY) and not isinstance(right, _NUMPY):
         return [left, right]
-    # A list times one of numpy's scalars is repeated, so it must stay a list.
+    # Multiplying a list by a numpy scalar repeats the list, so it must stay a list.
     lists = _SEQUENCES if np.ndarray in (type(left), type(right)) else ()
     return _with_typed_integers([_wide(_array(left, lists)), _wide(_array(right, lists))])
 
@@ -243,7 +248,7 @@ def _in_place(operate: "Callable[[Any, Any], Any]") -> "Callable[[Any, Any], Any
             return operate(left, right)
         if not isinstance(left, np.ndarray):
             return operate(*_operands(left, right))
-        # Others may hold this array, so it cannot be exchanged for a wider one.
+        # Other variables may refer to this array, so it cannot be replaced with a wider one.
         result = operate(_wide(left), right)
         if (result != result.astype(left.dtype)).any():
             raise OverflowError(_TOO_NARROW)
@@ -254,14 +259,16 @@ def _in_place(operate: "Callable[[Any, Any], Any]") -> "Callable[[Any, Any], Any
 
 
 def _can_wrap(value: "Any") -> bool:
-    """Whether it is a `long`, or a number that an operator could make one."""
+    """Whether the value is a `long`, or a number that an operator could turn into one."""
     if isinstance(value, np.ndarray):
         return value.dtype.char in _WIDE
     return isinstance(value, int | np.generic)
 
 
 def holder(held: "Any") -> "Any":
-    """For `held[key] += ...` and `held.name += ...`. pandas counts references to its own."""
+    """Wraps the object in `held[key] += ...` and `held.name += ...`. pandas objects are not
+    wrapped, because pandas counts references to them.
+    """
     return held if str(type(held).__module__).startswith("pandas") else _Holder(held)
 
 
@@ -283,14 +290,15 @@ class _Holder:
 
 
 class _Target:
-    """`hooks` gives it each operator that works in place."""
+    """The target of an augmented assignment. `hooks` adds the in-place operators to this class."""
 
     def __init__(self, value: "Any") -> None:
         self.value = value
 
 
 def _patch_pandas() -> None:
-    """Its arithmetic, totals and dtypes each pass through one place, whoever asks for them."""
+    """Patches the few internal functions through which all of pandas' arithmetic and totals pass.
+    """
 
     def patch(module: str, name: str, change: "Callable[..., Any]") -> None:
         holder = sys.modules[f"pandas.core.{module}"]
@@ -322,7 +330,7 @@ def _patch_pandas() -> None:
 
 
 def hooks(operators: "Iterable[str]", in_place: "Iterable[str]") -> "dict[str, Any]":
-    """What rewritten code calls, by name."""
+    """The functions that rewritten code calls, by name."""
     found = {name: _operator(getattr(operator, name)) for name in operators}
     for name in in_place:
         found[name] = operate = _in_place(getattr(operator, name))
@@ -334,9 +342,9 @@ def hooks(operators: "Iterable[str]", in_place: "Iterable[str]") -> "dict[str, A
 
 
 def adapt_pandas(module: "Any") -> None:
-    """Called once each of two modules is loaded."""
+    """Called after `pandas.core.dtypes.common` is loaded, and again after `pandas` is."""
     if module.__name__ == "pandas":
         _patch_pandas()
-    else:  # before the rest of pandas imports this function by its name
+    else:  # patch it before the rest of pandas imports the function by name
         inner = module.pandas_dtype
         module.pandas_dtype = lambda dtype: inner(wide_type(dtype))

@@ -16,7 +16,7 @@ _starting = threading.Lock()
 
 
 class Python:
-    """`memory` is what its open sandboxes may have together."""
+    """The compiled interpreter. `memory` is the total that all open sandboxes may use."""
 
     current: "Python | None" = None
 
@@ -30,7 +30,7 @@ class Python:
         integers = _source("integers.py")
         given = Node(partial(io.BytesIO, integers), len(integers))
         self.library.add(("usr", "share", "integers.py"), given)
-        # Native code opens matplotlib's fonts, so they must be files.
+        # Native code opens matplotlib's fonts, so they must be files and not members of a zip.
         with zipfile.ZipFile(library) as outer:
             fonts = zipfile.ZipFile(io.BytesIO(outer.read("matplotlib/mpl-data.zip")))
         for member in fonts.infolist():
@@ -46,7 +46,8 @@ def load_from_image(root: str, memory: int) -> None:
 
 
 class Interpreter:
-    """It has a thread of its own, so that its stack is known and its caller can keep the time."""
+    """Runs on its own thread, so that its stack size is known and the caller can enforce a timeout.
+    """
 
     def __init__(self, python: Python, disk: Disk, memory: int) -> None:
         self._engine, self.wasi = python.engine, Wasi(disk, python.program)
@@ -60,7 +61,7 @@ class Interpreter:
                 threading.stack_size(usual)
 
     def exchange(self, message: bytes, deadline: float) -> bytes:
-        """Lets the guest run until it answers. After TimeoutError or Trap, `stop` it."""
+        """Lets the guest run until it answers. After TimeoutError or Trap, call `stop`."""
         if not self._has_started:
             self._answer(deadline)
             self._has_started = True

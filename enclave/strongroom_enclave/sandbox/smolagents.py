@@ -1,4 +1,4 @@
-"""Has smolagents' CodeAgent run its code in a sandbox."""
+"""An executor that runs the code of smolagents' CodeAgent in a sandbox."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from strongroom_enclave.sandbox.box import Sandbox
 
 
 class SandboxExecutor(PythonExecutor):  # type: ignore[misc]
-    """Pass it as `CodeAgent(..., executor=SandboxExecutor(box))`. The box stays yours to close."""
+    """Pass it as `CodeAgent(..., executor=SandboxExecutor(box))`. You must still close the box."""
 
     def __init__(self, box: Sandbox) -> None:
         self.state = {"_print_outputs": ""}  # where CodeAgent looks after an error
@@ -20,7 +20,7 @@ class SandboxExecutor(PythonExecutor):  # type: ignore[misc]
         answers = self._answers
 
         def final_answer(*arguments: object, **options: object) -> None:
-            if not answers:  # the code could give more until they filled the agent's memory
+            if not answers:  # keep only the first, or the code could fill the agent's memory
                 answers.append(tools["final_answer"](*arguments, **options))
             raise SystemExit  # which `except Exception` in the model's code does not catch
 

@@ -1,6 +1,6 @@
-"""Messages between an agent and its sandbox: JSON, with bytes. Both sides run this file.
+"""Messages between an agent and its sandbox: JSON, extended with bytes. Both sides run this file.
 
-Bytes are written {"$": BASE64}, and any other key that starts with $ gets a second one.
+Bytes are written as {"$": BASE64}. Any other key that starts with $ is escaped with a second $.
 """
 
 import binascii
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE = 4 << 20
 MAX_DEPTH = 100
-MAX_VALUES = 200_000  # from the guest: two bytes of JSON can cost the agent a hundred
+MAX_VALUES = 200_000  # from the guest: two bytes of JSON can take a hundred in the agent's memory
 _MAX_DIGITS = 4300  # Python's own limit, which the other side may not have raised
 _TOO_LARGE = 10**_MAX_DIGITS
 _NO_MARKS = bytes(set(range(256)) - set(b"[{]},:"))
@@ -25,7 +25,7 @@ def refuse(value: object) -> str:
 
 
 def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> bytes:
-    """One line. `otherwise` gives the text that stands for what is not plain data."""
+    """Encodes a message as one line. `otherwise` turns a value that is not plain data into text."""
     plain = _plain(message, otherwise, MAX_DEPTH)
     text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
     if len(line := f"{text}\n".encode(errors="replace")) > MAX_MESSAGE:
@@ -36,7 +36,8 @@ def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> by
 
 
 def bounded(line: bytes) -> bytes:
-    """Refuses, without parsing it, what would take too much of the agent's memory or stack."""
+    """Refuses a line that would take too much of the agent's memory or stack, without parsing it.
+    """
     unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
     pieces = unescaped.split(b'"', 2 * MAX_VALUES)
     marks = b"".join(pieces[::2]).translate(None, _NO_MARKS)
@@ -78,7 +79,8 @@ def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> obj
         return str(value)
     if hasattr(kind, "isoformat"):
         return value.isoformat()
-    # As a list, a Series would lose its index, and a time in nanoseconds would be a number.
+    # numpy only: as a list, a pandas Series would lose its index. Times become text, because
+    # `tolist` turns nanosecond times into numbers.
     if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
         if value.dtype.kind in "mM":
             return _plain(_without_nat(value.astype(str).tolist()), otherwise, room)

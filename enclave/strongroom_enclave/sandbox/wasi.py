@@ -1,7 +1,7 @@
-"""All that a guest can ask for: the part of WASI preview 1 that CPython needs.
+"""Every call that a guest can make: the part of WASI preview 1 that CPython needs.
 
-Every argument is hostile. Memory is reached only through `_at`, which checks bounds. No call
-waits or loops without looking at `stopped`, as wasmtime cannot interrupt the host.
+Treat every argument as hostile. Guest memory is accessed only through `_at`, which checks bounds.
+Every wait and long loop checks `stopped`, because wasmtime cannot interrupt a host function.
 """
 
 import errno
@@ -28,7 +28,7 @@ _FOLDERS = {
 }
 _OUTPUTS, _CHANNEL = (1, 2), 5
 
-# WASI's own numbers.
+# WASI's error numbers.
 _ERRORS = {
     errno.EACCES: 2,
     errno.EBADF: 8,
@@ -67,7 +67,7 @@ class _Descriptor:
 class Wasi:
     """The guest runs only between taking a message from `inbox` and putting one in `outbox`.
 
-    Text in `outbox` says why the guest has ended.
+    A `str` in `outbox` is not a message: it says why the guest has ended.
     """
 
     def __init__(self, disk: Disk, program: bytes) -> None:
@@ -75,7 +75,8 @@ class Wasi:
         self.stopped, self.output, self.flooded = Event(), bytearray(), False
         self._disk, self._arguments = disk, [b"python\0", b"-c\0", program + b"\0"]
         self._incoming, self._outgoing = memoryview(b""), bytearray()
-        self._listed: tuple[int, list[tuple[int, str]]] = 0, []  # the last folder, in order
+        # The last folder listed, and its sorted entries.
+        self._listed: tuple[int, list[tuple[int, str]]] = 0, []
         self._started = time.monotonic_ns()
         self._open = {fd: _Descriptor(disk.find(path), path) for fd, (path, _) in _FOLDERS.items()}
 
@@ -84,7 +85,11 @@ class Wasi:
             raise Stopped
 
     def call(self, name: str, memory: memoryview, arguments: tuple[int, ...]) -> int:
-        """What has no method here is refused: sockets, links, and the interpreter's own calls."""
+        """Dispatches a guest's call.
+
+        One with no method here is refused, such as sockets, links and the interpreter's
+        non-standard calls.
+        """
         self.check()
         self._memory = memory
         if not (method := getattr(self, f"on_{name}", None)):
@@ -141,7 +146,7 @@ class Wasi:
         self._put(result, "I", 1)
 
     def _succeed(self, *_: int) -> None:
-        """For what has no effect here."""
+        """For calls that have no effect here."""
 
     on_environ_get = on_sched_yield = on_fd_sync = on_fd_datasync = _succeed
     on_fd_filestat_set_times = on_path_filestat_set_times = _succeed
@@ -171,7 +176,7 @@ class Wasi:
         self._writable(fd).resize(_natural(size))
 
     def on_fd_close(self, fd: int) -> None:
-        if fd > _CHANNEL and not self._open.pop(fd, None):  # the first ones stay open
+        if fd > _CHANNEL and not self._open.pop(fd, None):  # the initial descriptors stay open
             fail(errno.EBADF)
 
     def on_fd_seek(self, fd: int, offset: int, whence: int, result: int) -> None:
@@ -210,7 +215,8 @@ class Wasi:
         self._put(result, "I", len(data))
 
     def on_fd_readdir(self, fd: int, buffer: int, size: int, cookie: int, result: int) -> None:
-        """A cookie is a node's number and no index, so removing one entry skips no other."""
+        """A cookie is a node's number and not an index, so removing an entry does not skip another.
+        """
         target, listing = self._at(buffer, size), bytearray()
         if not (folder := self._find(fd).node).is_folder:
             fail(errno.ENOTDIR)
@@ -272,7 +278,8 @@ class Wasi:
         old, new = self._path(*paths[:3]), self._path(*paths[3:])
         self._disk.move(old, new, self._now())
         for found in self._open.values():
-            # The disk bounds the paths of what it holds, but not that of a removed file.
+            # The disk limits the path length of existing files, but an open file may have been
+            # removed.
             moved = new + found.path[len(old) :]
             if found.path[: len(old)] == old and len("/".join(moved)) <= MAX_PATH:
                 found.path = moved
@@ -318,7 +325,7 @@ class Wasi:
         return found.node
 
     def _now(self, clock: int = 0) -> int:
-        """To the millisecond, as a finer clock would help to time the processor's caches."""
+        """Rounded to the millisecond, because a finer clock would help cache-timing attacks."""
         now = time.monotonic_ns() - self._started if clock else time.time_ns()
         return now - now % 1_000_000
 
@@ -340,7 +347,9 @@ class Wasi:
         found.position = start + len(data)
 
     def _receive(self, buffer: memoryview) -> int:
-        """Asking for the next message sends the guest's own, and waits for the agent."""
+        """When the guest reads its next message, its own message is sent and it waits for the
+        agent.
+        """
         if not self._incoming:
             message, self._outgoing = bytes(self._outgoing), bytearray()
             self.outbox.put(message)

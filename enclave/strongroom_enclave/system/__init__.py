@@ -1,6 +1,6 @@
-"""The system that Python expects, made the same under every backend.
+"""Makes the operating system look the same to Python under every backend.
 
 Gramine is not quite Linux, a jail allows less than Linux, and the host can lie to both. These
-modules replace the standard library's calls where that would show. Each either gives the answer
-that Linux would, or raises on every backend. None confines the agent: the jail does that.
+modules replace the standard library's calls where an agent would notice. Each replacement either
+answers as Linux would, or raises on every backend. They do not confine the agent: the jail does.
 """

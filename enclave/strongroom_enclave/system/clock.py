@@ -1,8 +1,8 @@
-"""Python's wall clock, held to the broker's time.
+"""Python's wall clock, tied to the broker's time.
 
-The enclave's own clock is whatever the host says. So it is used only to measure how long ago the
-broker last gave the time, and only up to a limit. The host can stop the clock, or push it ahead
-by at most that limit. It cannot turn it back.
+The host controls the enclave's own clock. So that clock only measures how long ago the broker last
+gave the time, and only up to a limit. The host can stop the wall clock, or move it forward by at
+most that limit. It cannot move it back.
 """
 
 import datetime
@@ -23,16 +23,16 @@ class Clock:
 
     def __init__(self, limit_seconds: float, host: Callable[[], int] = time.monotonic_ns) -> None:
         self._limit, self._host = int(limit_seconds * 1e9), host
-        self._anchor = 0, 0  # the broker's time, and the host's count at that moment
+        self._anchor = 0, 0  # the broker's time, and the host's monotonic clock at that moment
         self._shown = 0
 
     def start(self, brokers_time: str) -> None:
-        """At the start of a task. What the host did to the clock before is forgotten."""
+        """Resets the clock at the start of a task, discarding any drift that the host caused."""
         self.advance(brokers_time)
         self._shown = self._anchor[0]
 
     def advance(self, brokers_time: str) -> None:
-        """Within a task, which may have paused for longer than the limit."""
+        """Updates the time during a task, which may have been paused for longer than the limit."""
         since_epoch = datetime.datetime.fromisoformat(brokers_time) - _EPOCH
         self._anchor = since_epoch // datetime.timedelta(microseconds=1) * 1000, self._host()
 
@@ -77,7 +77,9 @@ def install(clock: Clock) -> None:
 
 
 def install_time_zones(index: Index) -> None:
-    """glibc takes a zone that it cannot read for UTC, so it reads a copy that no host can hide."""
+    """Gives glibc a copy of each time zone file, which the host cannot hide. glibc would silently
+    use UTC for a zone that it could not read.
+    """
     system_putenv, folder = os.putenv, f"{TMP}/.zoneinfo"
 
     def putenv(name: Any, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Opening, writing and cutting files, so that Gramine and Linux give the same bytes."""
+"""Opening, writing and truncating files, so that Gramine and Linux give the same bytes."""
 
 import _io
 import _thread
@@ -31,7 +31,7 @@ _WRITES = "write", "pwrite", "sendfile"
 _SMALLEST_BUFFER = 16  # of a file in Gramine's tmpfs
 
 _write_to_file, _close_file_itself = _io.FileIO.write, _io.FileIO.close
-_opening = _thread._local()  # the flags of the `io.FileIO` that each thread is making
+_opening = _thread._local()  # the flags of the `io.FileIO` that each thread is opening
 _index: Index
 
 
@@ -43,7 +43,8 @@ def install(index: Index) -> None:
     vars(io)["open"] = vars(_io)["open"] = builtins.open
     replace_methods(_io.FileIO, truncate=_truncate_file, write=_write_file, close=_close_file)
     replace(os, **{name: _noting(getattr(os, name)) for name in _WRITES})
-    replace(os, writev=lambda fd, parts: os.write(fd, b"".join(parts)))  # Gramine would split them
+    # Gramine would write the parts separately.
+    replace(os, writev=lambda fd, parts: os.write(fd, b"".join(parts)))
     replace(os, lseek=_refusing_holes(os.lseek))
     replace_methods(_io.FileIO, seek=_refusing_holes(_io.FileIO.seek), name=_Name())
     replace(os, close=_close, dup=_dup, dup2=_dup2)
@@ -55,11 +56,12 @@ def _open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
         return _open_in_image(place, path, flags)
     if place.startswith(("/dev/", "/proc/")):
         return int(system.open(path, flags, mode, dir_fd=dir_fd))
-    if flags & os.O_TMPFILE == os.O_TMPFILE:  # Gramine lacks it, and `tempfile` does without
+    # Gramine lacks O_TMPFILE, and `tempfile` has a fallback.
+    if flags & os.O_TMPFILE == os.O_TMPFILE:
         fail(errno.EISDIR, path)
     is_new = bool(flags & os.O_CREAT) and not os.path.lexists(place)
     _check_mode(place, path, flags)
-    # The file itself stays writable, as `chmod` could not make it so again.
+    # Keep the real file writable, because `chmod` could not make it writable again.
     descriptor = int(system.open(path, flags & ~os.O_TRUNC, mode | 0o600, dir_fd=dir_fd))
     if is_new:
         records.unlink(place)
@@ -90,7 +92,7 @@ def _open_in_image(place: str, path: Any, flags: int) -> int:
         fail(errno.ENOTDIR, path)
     if not _index.is_packed(place):
         return _index.open(place, flags & ~(os.O_CREAT | os.O_EXCL))
-    # A packed file is no file to the system, so it is opened as a copy that has no name.
+    # A packed file is not a real file, so open a temporary copy and unlink it.
     copy = f"{TMP}/.packed-{os.urandom(8).hex()}"
     with system.open_file(copy, "xb") as file:
         file.write(_index.read(place))
@@ -101,7 +103,7 @@ def _open_in_image(place: str, path: Any, flags: int) -> int:
 
 
 class _ImageFile(io.FileIO):
-    """A read that the host spoils ends the enclave."""
+    """A file of the image. If the host makes a read fail, the enclave ends."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         return self.readall() if size is None or size < 0 else self._or_exit(super().read, size)
@@ -143,7 +145,8 @@ def _open_file(
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    """`io.FileIO(path)` is the one way of opening a file that goes past the functions above."""
+    """An audit hook for `io.FileIO(path)`, the only way to open a file without the functions above.
+    """
     if event == "open" and arguments[1] and not isinstance(arguments[0], int):
         place, _opening.flags = locate(arguments[0]), arguments[2]
         _check_mode(place, arguments[0], _opening.flags)
@@ -152,7 +155,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 class _Name:
-    """`io.FileIO(path)` sets its name once it has opened the file, so that is when it is noted."""
+    """Records a file that `io.FileIO(path)` opened. It sets `name` right after opening the file."""
 
     def __set__(self, file: io.FileIO, name: Any) -> None:
         just_opened = "name" not in vars(file) and not isinstance(name, int) and not file.closed
@@ -162,7 +165,8 @@ class _Name:
         if (place := locate(descriptor)).startswith(f"{TMP}/"):
             found = system.fstat(descriptor)
             records.by_descriptor[descriptor] = found.st_ino, records.at(place)
-            if _opening.flags & os.O_TRUNC and not found.st_size:  # Gramine has kept some bytes
+            # Gramine kept some of the old bytes.
+            if _opening.flags & os.O_TRUNC and not found.st_size:
                 system.ftruncate(descriptor, _SMALLEST_BUFFER)
                 _truncate(descriptor, 0)
 
@@ -207,7 +211,7 @@ def _write(descriptor: int, write: Callable[[], int]) -> int:
     if descriptor not in records.by_descriptor:  # a pipe or a device
         return write()
     record = record_of(descriptor)
-    if record.flush_map:  # Gramine is about to fill the map again from the file
+    if record.flush_map:  # Gramine will reload the map from the file after this write
         record.flush_map()
     before = system.fstat(descriptor)
     if (count := write()) == 0:
@@ -230,7 +234,7 @@ def _write_file(file: io.FileIO, data: Any, /) -> int:
 
 
 def _truncate(path: Any, length: int) -> None:
-    """Gramine keeps the bytes that are cut off, and shows them again if the file grows."""
+    """Zeroes the truncated bytes. Gramine keeps them, and shows them again if the file grows."""
     if length < 0:
         fail(errno.EINVAL, path)
     if not isinstance(path, int):
@@ -241,12 +245,14 @@ def _truncate(path: Any, length: int) -> None:
     if record.flush_map:
         record.flush_map()
     size = system.fstat(path).st_size
-    buffer = max(2 * length, _SMALLEST_BUFFER)  # at most, once it has been cut
+    # The largest that Gramine's buffer can be afterwards.
+    buffer = max(2 * length, _SMALLEST_BUFFER)
     end = min(size, buffer)
-    with suppress(OSError):  # Linux needs none of this, and may have no room for it
+    with suppress(OSError):  # Linux does not need this, and may have no space for it
         for offset in range(length, end, 1 << 20):
             system.pwrite(path, bytes(min(1 << 20, end - offset)), offset)
-        if system.fstat(path).st_size > size:  # it only appends, so make it take a new buffer
+        # The file is append-only, so force a new buffer instead.
+        if system.fstat(path).st_size > size:
             system.ftruncate(path, length)
             system.ftruncate(path, 2 * buffer)
     system.ftruncate(path, length)
@@ -256,6 +262,6 @@ def _truncate(path: Any, length: int) -> None:
 
 def _truncate_file(file: io.FileIO, size: int | None = None, /) -> int:
     if not file.writable():
-        return int(system.truncate_file(file, size))  # which raises as usual
+        return int(system.truncate_file(file, size))  # raises the usual error
     _truncate(file.fileno(), size := file.tell() if size is None else size)
     return size

@@ -1,6 +1,6 @@
-"""Calls on files and folders by name: the index answers for the image, and the system for /tmp.
+"""File and folder calls by path. The index answers for the image, and the system for /tmp.
 
-Each call that Gramine and Linux would answer differently is corrected, with the help of `records`.
+Where Gramine and Linux would answer differently, the answer is corrected using `records`.
 """
 
 import _io
@@ -43,7 +43,7 @@ def install(index: Index) -> None:
 
 
 def locate(path: Any, dir_fd: int | None = None) -> str:
-    """The absolute, normal path of a name or a descriptor. There are no links to follow."""
+    """The absolute, normalised path of a name or a descriptor. There are no links to follow."""
     if isinstance(path, int):
         try:
             return str(system.readlink(f"/proc/self/fd/{path}"))
@@ -58,7 +58,7 @@ def locate(path: Any, dir_fd: int | None = None) -> str:
 
 
 def _walk(text: str) -> str:
-    """`file/` and `missing/../file` lead nowhere, and so give a path at which nothing can be."""
+    """Resolves `.` and `..`. For `file/` or `missing/../file`, returns a path that cannot exist."""
     place = "/"
     for name in text.split("/")[1:]:
         needs_folder = name in (".", "..") or (not name and os.path.exists(place))
@@ -69,7 +69,7 @@ def _walk(text: str) -> str:
 
 
 def record_of(path: Any, dir_fd: int | None = None) -> records.Record:
-    """Of a name or a descriptor. It raises if there is no such file."""
+    """The record for a name or a descriptor. Raises if there is no such file."""
     found = system.stat(path, dir_fd=dir_fd)
     inode, record = records.by_descriptor.get(path if isinstance(path, int) else -1, (0, None))
     return record if record and inode == found.st_ino else records.at(locate(path, dir_fd))
@@ -85,7 +85,7 @@ def require_writable(path: Any, dir_fd: int | None = None) -> str:
     return place
 
 
-# What a file is
+# File metadata
 
 
 def _stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> Any:
@@ -105,7 +105,7 @@ def _lstat(path: Any, *, dir_fd: int | None = None) -> Any:
 
 
 def stat_in_image(place: str, path: Any) -> os.stat_result:
-    """The modes are a checkout's, so that a copy can be written to."""
+    """Reports the modes of a git checkout, so that a copy of an image's file is writable."""
     if place in _index.files:
         mode, size = stat.S_IFREG | 0o644, _index.size(place)
     elif _index.is_folder(place):
@@ -167,7 +167,7 @@ def _utime(
 
 
 def _listdir(path: Any = None) -> list[Any]:
-    """Sorted, as the order is otherwise the file system's own."""
+    """Sorted, because the order would otherwise depend on the file system."""
     path = "." if path is None else path
     if not _index.covers(place := locate(path)):
         return sorted(system.listdir(path))
@@ -178,7 +178,8 @@ def _listdir(path: Any = None) -> list[Any]:
 
 
 class DirEntry:
-    """As on Linux, it keeps the type that was listed, and the first `stat` that is asked for."""
+    """As on Linux, it caches the file's type from the listing, and the result of the first `stat`.
+    """
 
     __class_getitem__: Any = classmethod(GenericAlias)
 
@@ -246,7 +247,7 @@ class _Listing:
 
 
 def _getcwd() -> str:
-    if not _working_folder.is_linked:  # Gramine would go on using its name
+    if not _working_folder.is_linked:  # Gramine would keep returning the removed folder's name
         fail(errno.ENOENT, ".")
     return str(system.getcwd())
 
@@ -294,7 +295,7 @@ def _rename(
         system.rename(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
     elif new.startswith(f"{old}/"):
         fail(errno.EINVAL, src)
-    else:  # file by file, so another thread may see it half done
+    else:  # move a folder file by file, so another thread may see it half done
         if os.path.exists(new):
             system.rmdir(new)
         system.mkdir(new)
@@ -311,7 +312,7 @@ def _rename(
 
 
 def _move_users(old: str, new: str) -> None:
-    """The working folder and open descriptors go with a folder that is renamed."""
+    """Makes the working folder and open descriptors follow a folder that is renamed."""
     with suppress(FileNotFoundError):  # the working folder has been removed
         if _getcwd() == old:
             system.chdir(new)

@@ -10,7 +10,7 @@ from strongroom_enclave.system.files import TMP
 from strongroom_enclave.system.replacing import replace
 
 _OFFICE = "application/vnd.openxmlformats-officedocument"
-# What Python leaves to the system's /etc/mime.types, of the files that reports are made of.
+# Common report formats that Python would otherwise look up in the system's /etc/mime.types.
 _MEDIA_TYPES = {
     ".docx": f"{_OFFICE}.wordprocessingml.document",
     ".pptx": f"{_OFFICE}.presentationml.presentation",
@@ -44,17 +44,17 @@ def install(index: Index) -> None:
 
 
 def _compare_contents(filecmp: Any) -> None:
-    """It takes files of one size and time for equal, and the image's all have the same time."""
+    """filecmp treats files of equal size and time as equal, but all image files have one time."""
     filecmp._sig = lambda found: (filecmp.stat.S_IFMT(found.st_mode), found.st_size, object())
 
 
 def _add_media_types(mimetypes: Any) -> None:
-    mimetypes.knownfiles = []  # some jails show the host's
+    mimetypes.knownfiles = []  # some jails expose the host's mime.types
     mimetypes._types_map_default.update(_MEDIA_TYPES)
 
 
 def _find_libraries_in(index: Index, util: Any) -> None:
-    """It would run `ldconfig` or a compiler."""
+    """Searches the image. The original `find_library` would run `ldconfig` or a compiler."""
     names = index.names_in(f"{index.root}/glibc") + index.names_in(f"{index.root}/lib")
 
     def find_library(name: str) -> str | None:
@@ -64,7 +64,10 @@ def _find_libraries_in(index: Index, util: Any) -> None:
 
 
 def _adapt_sqlite(index: Index, sqlite: Any) -> None:
-    """A database in WAL mode wants to write beside itself, and to share a map of that file."""
+    """In WAL mode SQLite writes a file beside the database and shares a map of it.
+
+    Neither works for a database in the image.
+    """
     system_connect = sqlite.connect
 
     def connect(database: Any, *arguments: Any, uri: bool = False, **options: Any) -> Any:
@@ -81,7 +84,7 @@ def _adapt_sqlite(index: Index, sqlite: Any) -> None:
 
 
 def _sqlite_uri(index: Index, path: str, query: str) -> str:
-    if f"{path}-wal" in index.files:  # it has rows that the database itself does not have yet
+    if f"{path}-wal" in index.files:  # the WAL has rows that are not in the database file yet
         import shutil
         import tempfile
 
@@ -92,7 +95,7 @@ def _sqlite_uri(index: Index, path: str, query: str) -> str:
         os.close(index.open(path))
         query += "&immutable=1"
     escaped = path.replace("%", "%25").replace("?", "%3F").replace("#", "%23")
-    return f"file:{escaped}?{query}&vfs=unix-excl"  # which keeps the WAL's index in the heap
+    return f"file:{escaped}?{query}&vfs=unix-excl"  # unix-excl keeps the WAL index in the heap
 
 
 def _run_jobs_in_threads(joblib: Any) -> None:

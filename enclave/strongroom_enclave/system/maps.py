@@ -1,7 +1,7 @@
-"""Loaded with `mmap`. Keeps shared maps of files from losing writes.
+"""Loaded when `mmap` is imported. Prevents lost writes in shared maps of files.
 
 Under Gramine each map is a copy, which is written back whole when it is flushed or closed. So two
-maps of one file would overwrite each other, and a reader of the file would miss what is in a map.
+maps of one file would overwrite each other, and a read of the file would miss changes in a map.
 """
 
 import errno
@@ -33,7 +33,7 @@ def _after_flushing(read: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _flush_before_reads() -> None:
-    """From the first writable map on. `contents` does the same before writes."""
+    """Installed when the first writable map is made. `contents` does the same before writes."""
     names = "read", "readall", "readinto"
     replace_methods(
         io.FileIO, **{name: _after_flushing(getattr(io.FileIO, name)) for name in names}
@@ -53,7 +53,7 @@ def _then_flush(write: Callable[..., Any]) -> Any:
 
 
 class Map(mmap.mmap):
-    _record: records.Record | None = None  # of the file that it writes to, if any
+    _record: records.Record | None = None  # the record of the file that this map writes to, if any
     _descriptor, _offset = -1, 0
 
     def __new__(
@@ -82,8 +82,11 @@ class Map(mmap.mmap):
         return self
 
     def flush(self, *part: int) -> None:
-        """All of it, as Gramine then reads all of it back. Not if unchanged, to keep the time."""
-        if len(self) and self._record and UNDER_GRAMINE:  # `len` raises once it is closed
+        """Flushes the whole map, because Gramine then reloads all of it.
+
+        An unchanged map is skipped, to keep the file's modification time.
+        """
+        if len(self) and self._record and UNDER_GRAMINE:  # `len` raises if the map is closed
             size = min(len(self), self.size() - self._offset)  # the file may have been cut short
             if any(self._differs(at, min(_PART, size - at)) for at in range(0, size, _PART)):
                 super().flush(0, size)
@@ -101,7 +104,7 @@ class Map(mmap.mmap):
     def __del__(self) -> None:
         try:
             self.close()
-        except BufferError:  # a view of it is garbage too
+        except BufferError:  # a view of the map is being collected too
             self._let_go(lambda: None)
 
     def _let_go(self, unmap: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""Who and where the process is, and what it has used."""
+"""The process's user, host name, processor count and resource usage."""
 
 import _sitebuiltins
 import builtins
@@ -23,7 +23,7 @@ def install(index: Index, cpus: int) -> None:
     for name in ("exit", "quit"):
         setattr(builtins, name, _sitebuiltins.Quitter(name, "Ctrl-D"))
     os.putenv("LOCPATH", f"{index.root}/locale")
-    if UNDER_GRAMINE:  # only its root is writable
+    if UNDER_GRAMINE:  # only Gramine's root folder is writable
         os.chmod.__wrapped__("/", 0o555)  # type: ignore[attr-defined]
 
     machine = os.uname_result(("Linux", _HOST, "5.15.0", "1", os.uname().machine))
@@ -32,7 +32,7 @@ def install(index: Index, cpus: int) -> None:
     counts = [*_PROCESSOR_COUNTS, *(os.sysconf_names[name] for name in _PROCESSOR_COUNTS)]
     replace(os, sysconf=lambda name: cpus if name in counts else system.sysconf(name))
 
-    # Gramine has no count of processor time, and answers with the date. Time elapsed stands in.
+    # Gramine does not count processor time, and returns the date instead. Report elapsed time.
     started = time.monotonic_ns()
 
     def elapsed() -> float:
@@ -61,7 +61,7 @@ def _adapt_resource(resource: Any) -> None:
     def getrusage(who: int) -> Any:
         if who == resource.RUSAGE_CHILDREN:
             return resource.struct_rusage((0.0, 0.0, *[0] * 14))
-        with open("/proc/self/status") as status:  # Gramine's has only the address space
+        with open("/proc/self/status") as status:  # Gramine reports only the address space's size
             sizes = dict(line.split()[:2] for line in status if line.startswith("Vm"))
         peak = int(sizes.get("VmHWM:") or sizes["VmPeak:"])
         return resource.struct_rusage((time.process_time(), 0.0, peak, *[0] * 13))

@@ -1,4 +1,4 @@
-"""Putting our functions in the place of built-in ones, so that libraries cannot tell."""
+"""Replaces built-in functions with ours, in a way that libraries do not notice."""
 
 import errno
 import gc
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 
 class _Builtin:
-    """Unlike a function, and like a built-in, it does not become a method when a class holds it."""
+    """A callable that, like a built-in, does not become a bound method when stored in a class."""
 
     def __init__(self, original: Any, function: Callable[..., Any]) -> None:
         self.__wrapped__, self._function = original, function
@@ -27,7 +27,9 @@ class _Builtin:
 
 
 def replace(module: Any, **functions: Callable[..., Any]) -> None:
-    """Also in the module that defines each, such as `posix` for `os`. Unknown names are skipped."""
+    """Replaces functions in a module, and in the module that defines each, such as `posix` for
+    `os`. Unknown names are skipped.
+    """
     for name, function in functions.items():
         if original := getattr(module, name, None):
             builtin = _Builtin(original, function)

@@ -1,6 +1,7 @@
-"""Loaded with `multiprocessing`, whose locks, queues and ThreadPool need named semaphores.
+"""Loaded when `multiprocessing` is imported. Its locks, queues and ThreadPool need semaphores.
 
-Neither Gramine nor a jail has those. An enclave is one process, so a thread's semaphore does.
+Neither Gramine nor a jail has named semaphores. An enclave is a single process, so a semaphore
+between threads is enough.
 """
 
 import _multiprocessing  # type: ignore[import-not-found]

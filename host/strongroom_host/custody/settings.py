@@ -24,23 +24,29 @@ _Variable = Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_]*)?$")]
 
 class VaultSettings(Table):
     address: Annotated[str, AfterValidator(secure_url)]
-    """`https`, or `http` on loopback."""
+    """Vault's URL. It must be `https`, or `http` on loopback."""
     token_file: File = ""
-    """An absolute path. Give this or `token_env`."""
+    """The absolute path of a file with the Vault token. Set this or `token_env`."""
     token_env: _Variable = ""
-    """A variable's name."""
+    """The name of an environment variable with the Vault token."""
     ca: File = ""
-    """The absolute path of a PEM file, to trust in place of the public CAs."""
+    """The absolute path of a PEM file of CAs to trust for Vault, instead of the public CAs."""
     namespace: _Path = ""
     """Vault's namespace."""
     transit_mount: Annotated[_Path, Field(min_length=1)] = "transit"
     """Where the transit engine is mounted."""
     key: _Name = "strongroom"
-    """The transit key."""
+    """The name of the transit key that wraps the master key."""
     kv_mount: _Path = ""
-    """A KV version 2 engine. See docs/custody.md#secrets-in-vault."""
+    """Where a KV version 2 engine is mounted, for secrets that are kept in Vault.
+
+    See docs/custody.md#secrets-in-vault.
+    """
     kv_prefix: _Path = ""
-    """The folder in it. Give both or neither."""
+    """The folder for Strongroom's secrets in that engine.
+
+    Set both this and `kv_mount`, or neither.
+    """
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -55,15 +61,15 @@ class VaultSettings(Table):
 
 class Pkcs11Settings(Table):
     module: Annotated[File, Field(min_length=1)]
-    """The absolute path of the vendor's library."""
+    """The absolute path of the vendor's PKCS#11 library."""
     token_label: Annotated[str, Field(min_length=1, max_length=32)]
-    """Which token."""
+    """The label of the HSM token to use."""
     pin_file: File = ""
-    """The absolute path of the user PIN. Give this or `pin_env`."""
+    """The absolute path of a file with the user PIN. Set this or `pin_env`."""
     pin_env: _Variable = ""
-    """A variable's name."""
+    """The name of an environment variable with the user PIN."""
     key: _Name = "strongroom"
-    """How each key's label begins."""
+    """The prefix of the label of each key that the broker creates."""
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -74,11 +80,15 @@ class Pkcs11Settings(Table):
 
 class CustodySettings(Table):
     master_key: Literal["file", "vault", "pkcs11"] = "file"
-    """Where the next master key goes. Required if `[custody.vault]` or `[custody.pkcs11]` is
-    there."""
+    """Where the next master key is kept.
+
+    Required if there is a `[custody.vault]` or `[custody.pkcs11]` table.
+    """
     lease_seconds: float = Field(default=30, ge=1, le=3600)
-    """How long the broker keeps the key with no answer from custody. See
-    docs/custody.md#the-lease."""
+    """How long the broker keeps using the master key while Vault or the HSM does not answer.
+
+    See docs/custody.md#the-lease.
+    """
     vault: VaultSettings | None = None
     pkcs11: Pkcs11Settings | None = None
 
@@ -86,7 +96,8 @@ class CustodySettings(Table):
     def _whole(self) -> Self:
         if self.master_key != "file" and not getattr(self, self.master_key):
             raise ValueError(f"expected a table [custody.{self.master_key}]")
-        # Or one forgotten line would put in a file a key that was meant never to be in one.
+        # Otherwise one forgotten line would write to a file a key that was meant for Vault or an
+        # HSM.
         if (self.vault or self.pkcs11) and "master_key" not in self.model_fields_set:
             raise ValueError('expected master_key = "file", "vault" or "pkcs11"')
         return self

@@ -1,4 +1,4 @@
-"""Custody by a sealed broker's stewards. Their shares are only ever in its enclave's memory."""
+"""Custody by a sealed broker's stewards. The broker keeps their shares only in enclave memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from strongroom_host.custody.interface import Protected
 @dataclass(frozen=True)
 class Shares:
     council: Council
-    given: Mapping[str, bytes] = field(repr=False)  # by steward. It grows as they connect
+    given: Mapping[str, bytes] = field(repr=False)  # by steward; filled as they connect
 
     def protect(self, master: bytes, instead_of: str) -> Protected:
         name = f"{self.council.threshold} of {', '.join(self.council.names)}"
@@ -20,4 +20,4 @@ class Shares:
         return self.council.unwrap(protected.ciphertext, dict(self.given))
 
     def discard(self, before: str) -> None:
-        """A share lasts as long as its broker does."""
+        """Does nothing, because shares are never replaced."""

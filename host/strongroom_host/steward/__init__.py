@@ -1,5 +1,5 @@
-"""A steward: the service that a party who distrusts a sealed broker's operator runs for itself.
+"""A steward: a service run by a party that does not trust a sealed broker's operator.
 
-Its decisions are in `strongroom_attestation.sealing.steward`. Here are its folder (`home`), its
-connection (`service`), and what it tells a person about a release (`review`).
+Its decisions are in `strongroom_attestation.sealing.steward`. This package has its folder (`home`),
+its connection to the broker (`service`), and its description of a release (`review`).
 """

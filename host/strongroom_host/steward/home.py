@@ -1,7 +1,7 @@
 """A steward's folder: one small database, and the evidence of each fork that it has refused.
 
-Every change is one transaction. So commands can run beside the service, and two services that
-were started by mistake still cosign one history.
+Every change is one transaction. So commands can run while the service does, and if two services are
+started by mistake, they still cosign only one history.
 """
 
 import hashlib
@@ -40,7 +40,10 @@ _private_key = lru_cache(1)(Ed25519PrivateKey.from_private_bytes)
 
 @dataclass(frozen=True)
 class Token:
-    """Where a broker is. It is no secret, and a steward believes no more of it than that."""
+    """Tells a steward where its broker is.
+
+    It is not secret, and does not authenticate the broker.
+    """
 
     address: str
     simulated_root: str = ""
@@ -62,14 +65,14 @@ class Token:
 
 
 class Record(msgspec.Struct, omit_defaults=True):
-    """All that a steward keeps."""
+    """Everything that a steward stores."""
 
     format: int
     name: str
     simulation: bool
     private_key: bytes
     share: bytes
-    statuses: list[str] = []  # of a machine's TCB, that it accepts beside an up-to-date one
+    statuses: list[str] = []  # TCB statuses that the steward accepts besides UpToDate
     advisories: list[str] = []
     machines: list[str] = []  # if any are listed, the broker must be on one of them
     root: str = ""
@@ -79,7 +82,7 @@ class Record(msgspec.Struct, omit_defaults=True):
 
     @property
     def steward(self) -> Steward:
-        """What it saves goes into this record."""
+        """The steward's decision logic. Whatever it saves is written to this record."""
         return Steward(
             self.name,
             _private_key(self.private_key),
@@ -145,7 +148,7 @@ class Home:
 
     @contextmanager
     def changing(self) -> Iterator[Record]:
-        """What the block does to the record is on disk when it ends, unless it raises."""
+        """Saves the block's changes to the record durably when it ends, unless it raises."""
         try:
             with self._database:
                 self._database.execute("BEGIN IMMEDIATE")
@@ -159,19 +162,24 @@ class Home:
 
     @contextmanager
     def deciding(self) -> Iterator[Steward]:
-        """Send nothing that the steward gives before the block has ended."""
+        """Do not send the steward's answer until the block has ended, and its state is on disk."""
         with self.changing() as record:
             yield record.steward
 
     def note(self, name: str) -> Any:
-        """Something that no decision rests on, or None."""
+        """Reads a note, or None.
+
+        Notes are outside the record, and cosigning does not depend on them.
+        """
         return json.loads(self._get(f"note {name}") or b"null")
 
     def keep_note(self, name: str, value: object) -> None:
         self._put(f"note {name}", json.dumps(value).encode())
 
     def keep_evidence(self, fork: Fork) -> Path:
-        """Gives the file of the refused checkpoint. Beside it is the whole evidence, in JSON."""
+        """Saves a fork's evidence as JSON, and returns the path of the refused checkpoint beside
+        it.
+        """
         name = hashlib.sha256(fork.cosigned.digest + fork.refused.next.digest).hexdigest()[:16]
         if not (path := self.folder / FORKS / f"{name}.checkpoint").exists():
             path.parent.mkdir(exist_ok=True)

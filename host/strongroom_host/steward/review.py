@@ -1,4 +1,5 @@
-"""What a release is, in plain words, and whether this machine builds the same one."""
+"""Describes a broker's release in plain words, and checks that this machine builds the same image.
+"""
 
 import hashlib
 import json
@@ -25,7 +26,7 @@ from strongroom_manifests.lint import lint
 from strongroom_proto import sealed
 from strongroom_proto.errors import Code, StrongroomError
 
-Facts = Mapping[str, str]  # all that a release is made from, each under a name for people
+Facts = Mapping[str, str]  # every input of a release, by a readable name
 
 _FIXED = "sealed.stewards", "sealed.threshold", "sealed.root"
 _SETTING, _CA, _PUBLIC_CA, _PACKAGE = "setting ", "CA in ", "public CA ", "package "
@@ -33,7 +34,10 @@ _SETTING, _CA, _PUBLIC_CA, _PACKAGE = "setting ", "CA in ", "public CA ", "packa
 
 @dataclass(frozen=True)
 class Release:
-    """Its files come from the launcher, and each is checked against the measurement."""
+    """A broker's image.
+
+    Its files come from the launcher, and are checked against the measurement.
+    """
 
     image: Manifest
 
@@ -68,7 +72,7 @@ class Release:
 
     @cached_property
     def _public_cas(self) -> str:
-        """With nothing else in the file, which OpenSSL might read as one more."""
+        """The public CAs. Any other text in the file is refused: OpenSSL might read it as a CA."""
         text = self._own_file(measured.PUBLIC_CAS).decode(errors="replace")
         if measured.as_pem(measured.certificates_in(text)) != text:
             raise _unfit(f"its {measured.PUBLIC_CAS} is not as Strongroom writes it")
@@ -77,7 +81,11 @@ class Release:
         return text
 
     def require_known_cas(self, accepted: Collection[str], before: Facts | None) -> None:
-        """The operator chose the public CAs, and any of them can read every outside call."""
+        """Refuses public CAs that this machine does not trust, unless they are accepted or were
+        approved before.
+
+        The operator chose the public CAs, and any of them could be used to read every outside call.
+        """
         unknown = {
             digest: subject
             for digest, subject in _unknown_cas(self.facts).items()
@@ -91,7 +99,7 @@ class Release:
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def require_fit(self, record: Record, before: Facts | None) -> None:
-        """What no person could mean to approve."""
+        """Refuses a release that nobody could intend to approve, such as one for another broker."""
         own = self.public.with_operators({}).sealed
         if not own or record.steward.key not in own.council.stewards:
             raise _unfit("this steward is not among its stewards")
@@ -104,7 +112,9 @@ class Release:
             raise _unfit(f"its manifest has {finding.key}: {finding.problem}")
 
     def rebuild(self, local: Store, jail: Jail, before: Facts | None) -> None:
-        """From this installation, and from bases that this machine has made or imported."""
+        """Raises unless this installation builds the same image, from bases that this machine has
+        made or imported.
+        """
         bases = self.public.settings["bases"]
         if not local.vouches_for(bases[0]):
             local.own_base(find_gramine() if self.image.description["gramine"] else None)
@@ -130,7 +140,7 @@ class Release:
 
 
 def fetch(addresses: Sequence[str], measurement: str) -> Release:
-    """From the first launcher that listens, which one that stands by does not."""
+    """Fetches from the first launcher that answers. A standby launcher does not listen."""
     for address in addresses[:-1]:
         try:
             return Release.fetch(address, measurement)
@@ -223,7 +233,7 @@ def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str
 
 
 def _unknown_cas(facts: Facts) -> dict[str, str]:
-    """The subjects of the public ones that this machine does not trust, by SHA-256."""
+    """The subjects of the release's public CAs that this machine does not trust, by SHA-256."""
     known = {hashlib.sha256(certificate).hexdigest() for certificate in measured.machines_cas()}
     public = {name.split()[-1]: facts[name] for name in facts if name.startswith(_PUBLIC_CA)}
     return {digest: subject for digest, subject in public.items() if digest not in known}
@@ -231,7 +241,8 @@ def _unknown_cas(facts: Facts) -> dict[str, str]:
 
 def _subject(certificate: bytes) -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of old public CAs' serial numbers
+        # Some old public CAs have invalid serial numbers.
+        with warnings.catch_warnings(action="ignore"):
             return repr(x509.load_der_x509_certificate(certificate).subject.rfc4514_string())
     except (ValueError, x509.InvalidVersion):
         return "a CA that cannot be read"

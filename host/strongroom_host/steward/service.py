@@ -1,4 +1,4 @@
-"""The steward's process. It dials its broker, again and again, and answers each round."""
+"""The steward's process. It keeps reconnecting to its broker, and answers each round."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 
 log = logging.getLogger("strongroom.steward")
 
-STATE_SECONDS = 10  # how often it notes its state for `steward status`, at least
+STATE_SECONDS = 10  # the longest time between saves of the state that `steward status` shows
 
 _PAUSE, _PAUSE_AFTER_A_REFUSAL = 0.25, 1
 _MAX_FRAME, _SILENT_SECONDS = 1 << 20, 10
@@ -79,7 +79,7 @@ class _Service:
                 await asyncio.sleep(pause)
 
     async def _visit(self, session: aiohttp.ClientSession, address: str) -> None:
-        """It only ends by raising."""
+        """Serves one connection to the broker. It never returns, and ends only by raising."""
         home = self._home
         async with session.ws_connect(
             f"http://{address}{sealed.STEWARD}", heartbeat=_SILENT_SECONDS, max_msg_size=_MAX_FRAME
@@ -104,7 +104,10 @@ class _Service:
                 self._report(_WITNESSING)
 
     async def _require_reviewed(self, address: str) -> None:
-        """`serve --approve` names a release before there may be a broker to ask about it."""
+        """Reviews the approved release if that is not yet done.
+
+        `serve --approve` can name a release before there is a broker to fetch it from.
+        """
         record = self._home.read()
         if self._home.note(record.approved):
             return

@@ -1,25 +1,30 @@
-"""Witnessed first, for RPCs: a sealed broker answers only once its stewards have vouched.
+"""Holds back a sealed broker's replies until its stewards have witnessed the log.
 
-The store holds back every decision. This holds back the rest: who was let in, and what was read
-from memory. For an ordinary broker it does nothing.
+The store already does this for every decision. The gate covers the rest: authenticating the caller,
+and anything read from memory. On an ordinary broker it does nothing.
 """
 
 from strongroom_host.broker import clock
 from strongroom_host.broker.operations.stewards import Stewards, authenticated
 from strongroom_proto.errors import Code, StrongroomError
 
-# Any success of these comes from a transaction, and they make no change that is an effect itself.
-# So they are spared the first round, and their first transaction's vouches for their caller too.
+# Every successful reply of these methods comes from a transaction, and none of their changes takes
+# effect by itself. So they skip the gate's first round, and the round of their first transaction
+# also covers the caller's authentication.
 _DECIDED_THROUGHOUT = {"RunAgent"}
 
 
 class Gate:
     def __init__(self, stewards: Stewards | None, method: str) -> None:
         self._stewards, self._is_spared = stewards, method in _DECIDED_THROUGHOUT
-        self._vouched_for: int | None = None  # a batch, by a round that began after the request
+        # The last batch covered by a round that began after the request.
+        self._vouched_for: int | None = None
 
     async def enter(self) -> None:
-        """Before the caller is known, or a stopped clock would let an expired certificate in."""
+        """Runs before authentication.
+
+        Otherwise a stopped clock could admit an expired certificate.
+        """
         if self._stewards and self._is_spared:
             self._stewards.require_connected()
             authenticated.set([clock.now()])
@@ -31,7 +36,10 @@ class Gate:
             await self._cover(self._stewards)
 
     async def instead_of(self, error: StrongroomError) -> StrongroomError:
-        """That error once it may be sent, or else the one that names the missing stewards."""
+        """The error, once stewards have witnessed the state.
+
+        Else the error that names the missing ones.
+        """
         if self._stewards and error.code != Code.STEWARDS_MISSING:
             try:
                 await self._cover(self._stewards)

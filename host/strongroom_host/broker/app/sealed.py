@@ -1,8 +1,9 @@
-"""Starts a sealed broker, inside its enclave. From then on it is the same as any other.
+"""Starts a sealed broker inside its enclave. After that it runs like any other broker.
 
-1. It takes its settings from its image, and from the launcher only what cannot bear on secrecy.
-2. It waits for its stewards' shares, and opens its master key, or at the first start makes one.
-3. It opens its state, and waits until they have vouched that this is the latest.
+1. It takes its settings from its image. The launcher supplies only those that cannot affect
+   secrecy.
+2. It waits for its stewards' shares, and unwraps its master key, or creates one at the first start.
+3. It opens its state, and waits until the stewards confirm that this state is the latest.
 """
 
 import asyncio
@@ -66,7 +67,8 @@ from strongroom_proto.transport import Credentials
 log = logging.getLogger("strongroom.broker")
 
 _ATTESTATION = Path("/dev/attestation")
-_quoting = threading.Lock()  # its two files are one exchange
+# Getting a quote uses two files, so only one thread may do it at a time.
+_quoting = threading.Lock()
 
 
 def main(own_files: Path) -> NoReturn:
@@ -85,7 +87,7 @@ def main(own_files: Path) -> NoReturn:
 
 
 def _take_the_console() -> TextIO:
-    """For the log alone. What a library prints could be anything."""
+    """Keeps the console for the log, and discards other output. A library could print secrets."""
     console = os.fdopen(os.dup(1), "w", buffering=1)
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -203,7 +205,8 @@ class _Start:
         tx.put(FirstCertificate(certificate, certificates.ca_pem(tx, keys)))
 
     async def _wait_until_witnessed(self) -> None:
-        """Nothing is written to a state that may be an old one."""
+        """Waits for the stewards to confirm the state, so that nothing is written to an old copy.
+        """
         while True:
             await asyncio.sleep(0.1)
             with suppress(StewardsMissing):
@@ -229,7 +232,9 @@ class _Start:
         return await asyncio.to_thread(self._launcher.call, Piece, "collateral", name)
 
     async def _issue_restore_codes(self, store: Store) -> None:
-        """After a restore, and at each start until it is confirmed, in case the last is lost."""
+        """Issues a code after a restore, and again at each start until the restore is confirmed, in
+        case the last code was lost.
+        """
         issued_for = None
         while True:
             await asyncio.sleep(0.5)
@@ -261,7 +266,7 @@ class _Start:
             await asyncio.to_thread(self._launcher.tell, "stop_worker")
 
     def _pass_on_signals(self, loop: asyncio.AbstractEventLoop) -> None:
-        """It also ends this enclave when its launcher has gone."""
+        """Forwards the launcher's signals. Also ends the enclave if the launcher has gone."""
         with suppress(StrongroomError):
             while True:
                 self._launcher.tell("next_signal")
@@ -279,7 +284,10 @@ def _end_when(superseded: threading.Event) -> None:
 def _look_up(
     launcher: Launcher, host: str, port: object, family: int = 0, type: int = 0, *_: int, **__: int
 ) -> list[Any]:
-    """The host would answer for DNS anyway. TLS decides whom the gateway has reached."""
+    """Resolves a name through the launcher.
+
+    The host controls DNS anyway, and TLS authenticates the server.
+    """
     answer = list[tuple[int, int, int, str, tuple[Any, ...]]]
     return launcher.call(answer, "look_up", host, port, int(family), int(type))
 

@@ -1,4 +1,4 @@
-"""What a transaction leaves for the store to do. All of it commits, or none does."""
+"""The writes that a transaction asks the store to make. All of them commit, or none does."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

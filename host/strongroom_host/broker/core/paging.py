@@ -1,4 +1,4 @@
-"""Pages of lists. Each ends at a key and not an offset, so new items cause no gap or repeat."""
+"""Paging of lists. A page ends at a key and not an offset, so new items cause no gap or repeat."""
 
 import heapq
 from collections.abc import Callable, Iterable
@@ -38,7 +38,7 @@ def page(
     key: Callable[[_T], int] = attrgetter("seq"),
     newest_first: bool = False,
 ) -> tuple[list[_T], str]:
-    """With the token of the next page, if there is one."""
+    """Returns one page of items, and the token of the next page if there is one."""
     size, after = page_bounds(request)
     if after is not None:
         items = (

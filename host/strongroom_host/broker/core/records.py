@@ -1,7 +1,7 @@
-"""What the authority holds, beside the records that `strongroom_attestation.log.fold` makes.
+"""The records in the authority, besides those that `strongroom_attestation.log.fold` makes.
 
-A record that is `archived` has stopped changing, and has left memory for the store's archive.
-`seq` orders the records of a kind, for lists.
+An archived record no longer changes, and has moved from memory to the store's archive. `seq` orders
+the records of one kind in lists.
 """
 
 from dataclasses import dataclass, field
@@ -17,8 +17,9 @@ from strongroom_proto.v1.destination_pb2 import Destination
 from strongroom_proto.v1.run_pb2 import RUN_STATE_PENDING, RUN_STATE_RUNNING
 from strongroom_wire.age.payload import CHUNK, SEALED_CHUNK, chunk_count
 
-# What a wrapped value is, whose it is, and more. It opens under no other place, and a place that
-# has held one value never holds another, so an older value cannot be put back.
+# Identifies a wrapped value: its kind, its owner, and anything else that makes it unique. The value
+# can be unwrapped only with the same place. A place is never reused, so nobody can put an older
+# value back.
 Place = tuple[str | int, ...]
 Problem = dict[str, str]  # an error's reason, message and hint
 Ranges = tuple[tuple[int, int], ...]  # the first and the last number of each
@@ -32,10 +33,10 @@ class Constants(Record, frozen=True):
 
     KEY = ()
 
-    root: bytes  # of the one attestation root that it trusts
-    origin: str  # its log's name
+    root: bytes  # the only attestation root that the broker trusts
+    origin: str  # the name of the log
     embedded_worker: str
-    image_signer: str  # the MRSIGNER of its own image key
+    image_signer: str  # the MRSIGNER of the broker's own image key
 
     @property
     def simulated(self) -> bool:
@@ -43,13 +44,13 @@ class Constants(Record, frozen=True):
 
 
 class Tail(Record, frozen=True):
-    """Enough of the log's tree to append to it, and to know its root."""
+    """The part of the log's Merkle tree that is needed to append to it and compute its root."""
 
     KEY = ()
 
     size: int = 0
     leaf: bytes = b""
-    subtrees: tuple[bytes, ...] = ()  # the whole ones that make up the tree, from the left
+    subtrees: tuple[bytes, ...] = ()  # hashes of the complete subtrees, from left to right
 
     @property
     def root(self) -> bytes:
@@ -57,14 +58,17 @@ class Tail(Record, frozen=True):
 
 
 class Writer(Record, frozen=True):
-    """One opening of the store. All its batches up to this one have committed, and no later one."""
+    """One opening of the store.
+
+    Its batches up to `last_batch` have committed, and no later ones.
+    """
 
     id: str
     last_batch: int
 
 
 class Serial(Record, frozen=True):
-    """The last number that was given out under a name."""
+    """A named counter, with the last number that it gave out."""
 
     id: str
     last: int
@@ -72,9 +76,9 @@ class Serial(Record, frozen=True):
 
 class Rotation(Value, frozen=True):
     old: str  # a verifier key, a CA's certificate or a JWK
-    proof: str  # by the old key, of the new: a succession in base64, or a certificate
+    proof: str  # the old key's endorsement of the new: a succession in base64, or a certificate
     time: datetime
-    retired: bool = False  # of a CA
+    retired: bool = False  # only for a CA
 
 
 class PrivateKey(Record, frozen=True):
@@ -101,8 +105,8 @@ class JournalKeys(Record, frozen=True):
 
     KEY = ()
 
-    current: int  # which seals, from the batch that sets it
-    oldest: int  # that an archived record may be sealed under
+    current: int  # the version that seals, starting with the batch that sets it
+    oldest: int  # the oldest version that an archived record may be sealed under
 
 
 class OwnBase(Record, frozen=True):
@@ -118,18 +122,21 @@ class OwnBase(Record, frozen=True):
 
 
 class ClusterMember(Record, frozen=True):
-    """A broker's process that is serving."""
+    """A broker process that is serving in the cluster."""
 
     INDEXES = ("public_key",)
 
     id: str
     seq: int
     address: str
-    public_key: str  # the SHA-256 of the key with which it calls the others
+    public_key: str  # the SHA-256 of the key with which it calls other members
 
 
 class FirstCertificate(Record, frozen=True):
-    """A sealed broker's first admin's, which `init` could not be given. Both are PEM."""
+    """The certificate of a sealed broker's first admin, and its CA, both in PEM.
+
+    They are kept here because they did not exist when `init` ran.
+    """
 
     KEY = ()
 
@@ -138,13 +145,13 @@ class FirstCertificate(Record, frozen=True):
 
 
 class Leaving(Record, frozen=True):
-    """Marks an embedded database of which a cluster may have a copy."""
+    """Marks an embedded database that may have been copied to a cluster."""
 
     KEY = ()
 
 
 class Hold(Record, frozen=True):
-    """After a restore, on a dataset, a secret or the operator's policy."""
+    """Blocks a dataset, a secret or the operator's policy after a restore, until reconfirmed."""
 
     id: str
     backed_up: datetime
@@ -156,7 +163,7 @@ class RestoreCode(Record, frozen=True):
     KEY = ()
 
     sha256: str
-    certificate: str = ""  # the SHA-256 of the one that last showed the code
+    certificate: str = ""  # the SHA-256 of the certificate that last presented the code
 
 
 # The catalog.
@@ -168,14 +175,14 @@ class Certificate(Record, frozen=True):
     id: str  # its SHA-256
     identity_id: str
     expires: datetime
-    ca_number: int  # how many CAs the broker had had before the one that issued it
+    ca_number: int  # how many CAs the broker had before the one that issued this certificate
     invitation: bool = False
     supersedes: bool = False  # its first use ends the identity's other certificates
-    public_key: str = ""  # its SHA-256. Not recorded by earlier releases, or for a sign-in
+    public_key: str = ""  # the key's SHA-256. Empty for a sign-in, or from an earlier release
 
 
 class UsedToken(Record, frozen=True):
-    """One that an identity has signed in with."""
+    """A token that an identity has already used to sign in."""
 
     INDEXES = ("identity_id",)
 
@@ -185,13 +192,16 @@ class UsedToken(Record, frozen=True):
 
 
 class EnrolledWorkload(Record, frozen=True):
-    """Marks an identity as a workload, so that it is not taken for a person once it is unlisted."""
+    """Marks a workload, so that it is not treated as a person after the settings drop it."""
 
     id: str  # the identity's
 
 
 class LastRestore(Record, frozen=True):
-    """It forgot which tokens and idempotency keys were used after its backup."""
+    """When the broker was last restored.
+
+    A restore forgets which tokens and idempotency keys were used after the backup.
+    """
 
     KEY = ()
 
@@ -199,7 +209,7 @@ class LastRestore(Record, frozen=True):
 
 
 class Name(Record, frozen=True):
-    """All that a name has ever stood for. See `names`."""
+    """What a name has referred to. Two meanings show that it was reused: see `names`."""
 
     KEY = "kind", "name"
 
@@ -222,32 +232,33 @@ class AgentVersion(Record, frozen=True):
     INDEXES = "agent_id", "author_id"
 
     mrenclave: str
-    position: int  # highest for the one last added
+    position: int  # the version added last has the highest
     agent_id: str
     name: str
     label: str
     image: str
     base: str
-    upload: str  # a digest. Versions with the same one differ in their base alone
+    upload: str  # the upload's digest. Versions with the same one differ only in their base
     simulation_only: bool
     sigstruct: bytes
     timeout: float
     memory: int
-    footprints: dict[str, int]  # by backend, what an enclave takes of a worker
+    footprints: dict[str, int]  # by backend, how much of a worker's memory one enclave takes
     interface: dict[str, Any] | None  # how to call it, in its author's words
     author_id: str
     created: datetime
-    deleted: datetime | None = None  # the record stays, as refused runs name it
+    deleted: datetime | None = None  # the record stays, because refused runs refer to it
 
 
 class Suspension(Record, frozen=True):
-    id: str  # an agent's, or one version's measurement
+    id: str  # an agent's id, or one version's measurement
     authors_only: bool = False  # no admin can lift it
-    admins_too: bool = False  # with that: an admin's stays when an author lifts theirs
+    # With `authors_only`: an admin's suspension stays after an author lifts theirs.
+    admins_too: bool = False
 
 
 class DeletedFile(Record, frozen=True):
-    """Only deleted versions had it. It is not handed out, though a cache may still have it."""
+    """An image file that only deleted versions used. It is not served, even from a cache."""
 
     id: str
 
@@ -260,7 +271,7 @@ class PoolSize(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Segment:
-    """One of the age files that datasets are made of. A digest in the authority vouches for it."""
+    """One of the age files that make up a dataset. A digest in the authority authenticates it."""
 
     path: str
     blob: str
@@ -268,7 +279,7 @@ class Segment:
     size: int  # of the plaintext
     # The file key, the payload's nonce and the plaintext's SHA-256, which are wrapped together.
     secrets: bytes = field(repr=False)
-    version: int = 0  # that added it. Below 0 until an upload has become a version
+    version: int = 0  # the version that added it. Negative while an upload is not yet a version
     part: int = 0  # orders the segments of one file in that version
     alias: str = ""  # stored in place of a path that an agent chose
 
@@ -293,13 +304,16 @@ class Segment:
 class Pseudonyms(Value, frozen=True):
     """The columns that every upload to a dataset hides."""
 
-    columns: dict[str, str]  # each with its kind
+    columns: dict[str, str]  # the kind of each column
     dropped: tuple[str, ...]
     key_id: str
 
 
 class Replaced(Value, frozen=True):
-    """What an append leaves out. It has no path, as destruction could not erase one from here."""
+    """The files that an append replaces.
+
+    No path is stored here, because destroying the dataset could not erase it.
+    """
 
     positions: Ranges = ()  # see `layers`
     files: int = 0
@@ -309,7 +323,7 @@ class Replaced(Value, frozen=True):
 
 
 class DatasetVersion(Record, frozen=True):
-    """Archived at once. It has its own segments, and those of what it extends: see `layers`."""
+    """Archived when created. It has its own segments and those that it extends: see `layers`."""
 
     KEY = "dataset_id", "number"
 
@@ -319,21 +333,22 @@ class DatasetVersion(Record, frozen=True):
     folder: bool
     file_count: int
     appended_files: int  # a file counts once for each version that added to it
-    segment_count: int  # with those that were replaced
+    segment_count: int  # includes replaced segments
     size: int
     digest: str  # of its segments
     created: datetime
     uploader_id: str = ""
-    # If a run wrote it: which, and the version of each dataset that went into it (0 for several).
+    # If a run wrote the version: that run, and the version of each source dataset (0 for several).
     run_id: str = ""
     cohort: str = ""
     ancestors: dict[str, int] = {}
-    tables_digest: str = ""  # of the segments of its tables of pseudonyms, from version `first`
-    several: dict[str, tuple[int, ...]] = {}  # what 0 stands for, if the ancestor is pseudonymised
+    tables_digest: str = ""  # covers the segments of the pseudonym tables since version `first`
+    # For a pseudonymised ancestor, the versions that 0 stands for.
+    several: dict[str, tuple[int, ...]] = {}
     skipped: int = 0  # how many withdrawn versions lie between it and the one that it extends
-    waiting: int = 0  # the version under which its own segments are stored, unless its number
+    waiting: int = 0  # the temporary number that its segments are stored under, or 0 if none
     replaced: Ranges = ()
-    replaced_segments: int = 0  # by it, and by all that it extends
+    replaced_segments: int = 0  # by this version and all that it extends
 
     @property
     def after(self) -> int:
@@ -342,7 +357,7 @@ class DatasetVersion(Record, frozen=True):
 
 
 class StoredAs(Record, frozen=True):
-    """Archived at once. The version that the segments under `waiting` became."""
+    """Archived when created. The version that the segments stored under `waiting` became."""
 
     KEY = "dataset_id", "waiting"
 
@@ -361,7 +376,7 @@ class Abandoned(Record, frozen=True):
 
 
 class Withdrawal(Record, frozen=True):
-    """Of the version `number`, and of the appends up to `last`, which hold some of its files."""
+    """Withdraws the version `number`, and the appends up to `last` that contain its files."""
 
     KEY = "dataset_id", "number"
     INDEXES = ("dataset_id",)
@@ -370,7 +385,7 @@ class Withdrawal(Record, frozen=True):
     number: int
     last: int
     keep_derived: bool
-    added: datetime  # when that version was
+    added: datetime  # when the version was added
     time: datetime
 
 
@@ -387,11 +402,13 @@ class Dataset(Record, frozen=True):
     latest: DatasetVersion | None = None  # even if it is withdrawn
     keep_until: datetime | None = None
     destroy_after: datetime | None = None
-    keep_derived: bool = False  # when it is destroyed
+    keep_derived: bool = False  # whether derived versions stay when the dataset is destroyed
     destroyed: datetime | None = None
-    destructions: int = 0  # it is destroyed again to change `keep_derived`
-    keepers: tuple[str, ...] = ()  # once destroyed: those whose retention covers some of its runs
-    key_nonce: str = ""  # once its key has been replaced, so that no earlier row passes for it
+    destructions: int = 0  # a dataset is destroyed again to change `keep_derived`
+    # After destruction: the datasets whose retention covers some of its runs.
+    keepers: tuple[str, ...] = ()
+    # Set when the key is replaced, so that an earlier key's row is not accepted.
+    key_nonce: str = ""
     pseudonyms: Pseudonyms | None = None
 
     @property
@@ -408,7 +425,7 @@ class Dataset(Record, frozen=True):
 
 
 class Upload(Record, frozen=True):
-    """One that outlasts its streams. Its segments wait under the version `waiting`."""
+    """A resumable upload. Its segments are stored under the temporary version number `waiting`."""
 
     KEY = "identity_id", "dataset_id"
     INDEXES = "identity_id", "dataset_id"
@@ -419,13 +436,13 @@ class Upload(Record, frozen=True):
     label: str
     waiting: int
     touched: datetime
-    reserved: int  # what the quota counts, which is at least what is held
+    reserved: int  # bytes charged to the quota; at least `held`
     held: int = 0
     segments: int = 0
     last_part: int = 0
     digest: str = ""
-    version: int = 0  # that it has made
-    proposal: str = ""  # or that it waits as
+    version: int = 0  # the version that it became, once finished
+    proposal: str = ""  # or the proposal that it became
     pseudonyms: Pseudonyms | None = None
 
 
@@ -463,7 +480,7 @@ class StoredDestination(Record, frozen=True):
     seq: int
     name: str
     url: str
-    settings: bytes  # the API's own message
+    settings: bytes  # a serialised Destination message
     secret_ids: tuple[str, ...]
 
     @property
@@ -479,7 +496,7 @@ class HeldCollateral(Record, frozen=True):
 
 
 class HeldCrl(Record, frozen=True):
-    """How far the CRLs of one CA of a company have come."""
+    """The latest date and highest number among the CRLs of one company CA."""
 
     KEY = ("company", "ca")
     INDEXES = ("company",)
@@ -493,7 +510,7 @@ class HeldCrl(Record, frozen=True):
 
 
 class RevokedSerials(Record, frozen=True):
-    """Apart from its `HeldCrl`, so that a list that has not changed is not written again."""
+    """Separate from `HeldCrl`, so that an unchanged list is not written again."""
 
     KEY = ("company", "ca")
 
@@ -514,24 +531,27 @@ class StoredPolicy(Record, frozen=True):
 
 
 class PolicyVersion(Record, frozen=True):
-    """Archived at once."""
+    """One version of a policy. Archived when created."""
 
     KEY = "scope", "version"
 
     scope: str
     version: int
     policy: StoredPolicy
-    task_of: str = ""  # the identity that made it, if by a request that may be repeated
+    task_of: str = ""  # the identity that made this version, if its request may be repeated
 
 
 class CopiedGrant(Record, frozen=True):
-    """A rebuild made it in the operator's policy. If it is revoked, it is not made again."""
+    """A grant that a rebuild copied in the operator's policy.
+
+    If revoked, it is not copied again.
+    """
 
     id: str
 
 
 class GrantRequest(Record, frozen=True):
-    """For one dataset of a request."""
+    """The part of a request for grants that concerns one dataset."""
 
     KEY = "id", "dataset_id"
     INDEXES = "id", "dataset_id", "writer_id", "measurement"
@@ -541,7 +561,7 @@ class GrantRequest(Record, frozen=True):
     seq: int
     asker_id: str
     cedar: str
-    measurement: str  # that it names, if any
+    measurement: str  # the measurement that the grant names, if any
     created: datetime
     carried_over: bool  # a rebuild copied it from the dataset's policy
     state: str = "open"
@@ -549,18 +569,21 @@ class GrantRequest(Record, frozen=True):
 
     @property
     def writer_id(self) -> str:
-        """A request that a rebuild made would tell its asker whom a dataset's policy permits."""
+        """The asker, or empty for a request that a rebuild made.
+
+        Such a request would show its asker whom the dataset's policy permits.
+        """
         return "" if self.carried_over else self.asker_id
 
 
 class Signed(Value, frozen=True):
-    digest: str  # of the motion, so it stops counting when the version moves
+    digest: str  # the motion's digest, so the signature stops counting when the policy changes
     certificate: str
     signature: bytes
 
 
 class Proposal(Record, frozen=True):
-    """Only while it is open. The log has the rest."""
+    """An open proposal. Closed proposals are only in the log."""
 
     INDEXES = ("dataset_id",)
 
@@ -573,7 +596,7 @@ class Proposal(Record, frozen=True):
     cedar: str
     expires: datetime
     signatures: dict[str, Signed] = {}  # by identity
-    # Of an upload: the version under which its segments wait, their digest, and their charge.
+    # For an upload: its segments' temporary version number, their digest, and the bytes charged.
     waiting: int = 0
     digest: str = ""
     stored: int = 0
@@ -604,13 +627,13 @@ class KeptResult(Value, frozen=True):
 
 
 class Streamed(Value, frozen=True):
-    """The pieces that a run has let out."""
+    """The state of the pieces that a run has streamed to its caller."""
 
-    is_withheld: bool = False  # no more will be
+    is_withheld: bool = False  # no more pieces will be released
     batches: int = 0
     size: int = 0  # with their framing
     detected: tuple[str, ...] = ()
-    rest: str = ""  # once the enclave has signed: the commitment to those that did not leave
+    rest: str = ""  # once the enclave has signed: the commitment to the unreleased pieces
 
 
 class Run(Record, frozen=True):
@@ -621,23 +644,24 @@ class Run(Record, frozen=True):
     caller_id: str
     agent_id: str
     mrenclave: str
-    broker: str  # the process that conducts it
+    broker: str  # the broker process that conducts the run
     created: datetime
     inputs: dict[str, tuple[str, int]]  # by name, a dataset and its version
-    datasets: tuple[str, ...]  # each whose policy binds it, so that its owners see and can stop it
+    datasets: tuple[str, ...]  # every dataset that binds the run. Their owners can see and stop it
     outputs: dict[str, str] = {}
     parents: tuple[str, ...] = ()  # the runs whose agents called this one, nearest first
     session_id: str = ""
-    idempotency: tuple[str, str] | None = None  # commitments to its key, and to what it asked
+    # Commitments to the idempotency key and to the request.
+    idempotency: tuple[str, str] | None = None
     state: int = RUN_STATE_PENDING
     worker: dict[str, str] = {}
-    asked: Question | None = None  # on which it waits to be approved
-    approved: tuple[str, ...] = ()  # "run" and "result", once a person has
-    release: Question | None = None  # on which keys were released
+    asked: Question | None = None  # the question for which the run awaits approval
+    approved: tuple[str, ...] = ()  # "run" and "result", once a person has approved them
+    release: Question | None = None  # the question on which keys were released
     cohort: str = ""
     tally: Tally = Tally()
-    unanswered: tuple[int, ...] = ()  # its calls that are logged, whose replies are not yet
-    kept_requests: int = 0  # its transcript has at least so many
+    unanswered: tuple[int, ...] = ()  # calls that are logged, but whose replies are not yet
+    kept_requests: int = 0  # the transcript has at least this many requests
     kept_replies: int = 0
     alerts: dict[str, str] = {}  # by kind, in words
     children: tuple[str, ...] = ()
@@ -646,7 +670,7 @@ class Run(Record, frozen=True):
     has_failure: bool = False
     error: Problem | None = None
     ended: datetime | None = None
-    streamed: Streamed | None = None  # from its release, if its caller asked for a stream
+    streamed: Streamed | None = None  # set at the release, if the caller asked for a stream
 
     @property
     def unfinished(self) -> bool:
@@ -686,13 +710,13 @@ class Approval(Record, frozen=True):
 
 
 class SessionRecord(Record, frozen=True):
-    """Archived when it ends."""
+    """A session. Archived when it ends."""
 
     id: str
     seq: int
     caller_id: str
     mrenclave: str
-    broker: str  # the process that has its enclave
+    broker: str  # the broker process that is connected to its enclave
     inputs: dict[str, Input]
     binding_datasets: tuple[Input, ...]  # every dataset that has bound one of its calls
     created: datetime
@@ -702,19 +726,21 @@ class SessionRecord(Record, frozen=True):
 
 
 class Cohort(Record, frozen=True):
-    """The runs that the same datasets bind. They are retained and erased together.
+    """All runs that are bound by the same datasets. They are retained and erased together.
 
-    So the authority knows the fate of every run that there has been, without holding any of them.
+    This lets the authority know whether any past run is erased, without keeping a record per run.
     """
 
     INDEXES = ("datasets",)
 
     id: str
     datasets: tuple[str, ...] = ()
-    destroyed_before: tuple[str, ...] = ()  # those of which its runs had only what was derived
+    # Datasets already destroyed, so the runs used only their derived versions.
+    destroyed_before: tuple[str, ...] = ()
     runs: int = 0
     erased_by: str = ""
-    collected_until: datetime | None = None  # what runs that had ended by then left is deleted
+    # The content of runs that ended by this time is deleted.
+    collected_until: datetime | None = None
 
 
 class Derived(Record, frozen=True):
@@ -731,7 +757,7 @@ class Derived(Record, frozen=True):
 
 
 class Erasure(Record, frozen=True):
-    """What a destruction has closed, of which the stores may still hold some bytes."""
+    """What a destruction has closed, while the stores may still hold some of its bytes."""
 
     id: str  # the destroyed dataset's
     cohorts: tuple[str, ...]
@@ -757,7 +783,7 @@ class Nonce(Record, frozen=True):
 
 
 class Revealed(Record, frozen=True):
-    """Some of the tokens that a counter of reveals has counted. See `reveal_counts`."""
+    """One shard of the tokens that a reveal counter has counted. See `reveal_counts`."""
 
     KEY = "caller_id", "dataset_id", "tag", "shard"
     INDEXES = "caller_id", "dataset_id"
@@ -771,6 +797,6 @@ class Revealed(Record, frozen=True):
 
 
 class LoggedRead(Record, frozen=True):
-    """Archived at once. A read that is logged only the first time."""
+    """Marks a read that is logged only the first time. Archived when created."""
 
     id: str

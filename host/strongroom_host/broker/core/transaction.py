@@ -24,7 +24,8 @@ from strongroom_host.broker.settings.broker import Settings
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
 LAPSED = "The broker cannot get its master key from custody, so it releases nothing."
-LAST_SECOND = 2**37  # of a time that a client gives: in the year 6325, which every store can hold
+# The latest time that a client may give: the year 6325, which every store can hold.
+LAST_SECOND = 2**37
 _TAGGED = ("actor", "dataset", "secret", "scope", "agent", "mrenclave", "destination")
 _USUAL_TEXT = 64 << 10
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=datetime.isoformat).encode
@@ -48,7 +49,7 @@ BROKER = Actor("broker", "broker")
 
 @dataclass(frozen=True)
 class Process:
-    """What one broker's process knows, beside the authority that it shares with the others."""
+    """The state of one broker process, besides the authority that all brokers share."""
 
     settings: Settings
     id: str = field(default_factory=lambda: new_id("broker"))
@@ -60,7 +61,7 @@ class Process:
 
     @property
     def fresh_base(self) -> str:
-        """The one base that is not stale: the default, unless that is stale itself."""
+        """The only base that is not stale: the default, unless that is stale too."""
         return "" if self.stale_default else self.default_base
 
     @property
@@ -69,14 +70,17 @@ class Process:
 
 
 class NotLoaded(Exception):
-    """A decision needs an archived record. The store loads it, and has it decided again."""
+    """A decision needs an archived record. The store loads it, and runs the decision again."""
 
     def __init__(self, kind: type[Record], key: Key) -> None:
         self.kind, self.key = kind, key
 
 
 class Transaction(Authority):
-    """A copy of the authority. What is done to it is listed in `effects`, for the store."""
+    """A copy of the authority.
+
+    Every change to it is listed in `effects`, for the store to commit.
+    """
 
     def __init__(
         self,
@@ -91,7 +95,7 @@ class Transaction(Authority):
         super().__init__(authority)
         self.process, self.settings, self.actor, self.now = process, process.settings, actor, now
         self.effects: list[effects.Effect] = []
-        self.seed, self._drawn = "", 0  # the store gives each try of one request the same seed
+        self.seed, self._drawn = "", 0  # the store gives every retry of a request the same seed
         self._loaded, self._has_master_key = loaded, has_master_key
         self._archived: dict[tuple[type[Record], Key], Record] = {}
 
@@ -115,18 +119,22 @@ class Transaction(Authority):
         return serial.last if (serial := self.find(Serial, name)) else 0
 
     def new_statement_id(self, prefix: str) -> str:
-        """A second try writes the same policy as the first, and so finds it parsed already."""
+        """A retry gets the same ids, so it writes the same policy and finds it already parsed."""
         self.seed, self._drawn = self.seed or secrets.token_hex(), self._drawn + 1
         return prefix + hashlib.sha256(f"{self.seed} {self._drawn}".encode()).hexdigest()[:12]
 
     def log(self, kind: str, **facts: Any) -> None:
-        """Commits with the change that it records, or neither does. Never give it data."""
+        """Adds a log entry, which commits together with the change.
+
+        Never pass users' data to it.
+        """
         tail, run_id = self.tail, facts.get("run", "")
         entry: dict[str, Any] = {"format": FORMAT, "index": tail.size, "previous": tail.leaf.hex()}
         entry |= {"kind": kind, "time": self.now, "actor": self.actor.id}
         if "receipt" in facts or kind == "run.created":
             entry |= {"receipt": run_id, "after": None, "root": self.constants.root.hex()}
-        elif receipt := self.find(OpenReceipt, run_id):  # a cancelled enclave may still speak
+        elif receipt := self.find(OpenReceipt, run_id):
+            # A cancelled run's enclave may still send, after its receipt is closed.
             entry |= {"receipt": run_id, "after": receipt.latest}
         entry |= facts
         tags = tags_of(entry, self.recall(Run, run_id) if run_id else None)
@@ -137,19 +145,19 @@ class Transaction(Authority):
         self.effects.append(effects.Logged(entry, text, tags, nodes))
 
     def cite(self, text: str) -> str:
-        """Keeps a text for receipts, and gives the SHA-256 by which an entry names it."""
+        """Stores a text for receipts, and returns the SHA-256 by which log entries refer to it."""
         sha256 = _digest(text) if len(text) < _USUAL_TEXT else _digest.__wrapped__(text)
         self.effects.append(effects.Cited(sha256, text))
         return sha256
 
     def archive(self, record: R) -> R:
-        """Keeps a record that will not change again, outside the authority."""
+        """Stores a record that will not change again, outside the authority."""
         self._archived[type(record), record.key] = record
         self.effects.append(effects.Archived(record))
         return record
 
     def recall(self, kind: type[R], *key: str | int) -> R | None:
-        """From the authority, or else from the archive."""
+        """Finds a record in the authority, or else in the archive."""
         if found := self.find(kind, *key):
             return found
         for known in (self._archived, self._loaded):
@@ -158,15 +166,15 @@ class Transaction(Authority):
         raise NotLoaded(kind, key)
 
     def recall_all(self, kind: type[R], keys: Sequence[Key]) -> list[R]:
-        """Those that are not there are left out."""
+        """Like `recall` for several keys. Missing records are left out."""
         return [*filter(None, (self.recall(kind, *key) for key in keys))]
 
     def parsed(self, cedar: str) -> evaluate.Policy:
-        """For a stored policy, which the store may choose to parse outside its lock."""
+        """Parses a stored policy. The store may override this to parse outside its lock."""
         return evaluate.load(cedar)
 
     def keep(self, place: Place, value: bytes) -> None:
-        """Has the store wrap it under the master key. Only `keys` can open it again."""
+        """Stores a value, wrapped under the master key. Only the `keys` package can unwrap it."""
         self.require_master_key()
         self.effects.append(effects.Kept(place, value))
 
@@ -178,12 +186,12 @@ class Transaction(Authority):
         self.effects.append(effects.KeptSegments(dataset_id, segments))
 
     def discard_segments(self, dataset_id: str, version: int, parts: range = range(2**31)) -> None:
-        """Their blobs go too, unless other segments name them."""
+        """Deletes segments, and their blobs unless other segments use them."""
         if parts:
             self.effects.append(effects.DiscardedSegments(dataset_id, version, parts[0], parts[-1]))
 
     def discard_parts(self, dataset_id: str, segments: Sequence[Segment]) -> None:
-        """As `discard_segments`, for these alone."""
+        """Like `discard_segments`, for exactly these segments."""
         self.effects.append(effects.DiscardedParts(dataset_id, segments))
 
     def require_master_key(self) -> None:
@@ -202,7 +210,7 @@ class Transaction(Authority):
 
     @contextmanager
     def acting_as(self, identity_id: str) -> Iterator[None]:
-        """With none of its roles."""
+        """Makes another identity the actor, without any of its roles."""
         own, self.actor = self.actor, Actor(identity_id, self.get(Identity, identity_id).name)
         try:
             yield
@@ -211,7 +219,7 @@ class Transaction(Authority):
 
 
 def _appended(tail: Tail, leaf: bytes) -> tuple[Tail, dict[merkle.Range, bytes]]:
-    """With the hashes of the leaf, and of the subtrees that it completes."""
+    """The new tail, and the hashes of the leaf and of the subtrees that it completes."""
     size, subtrees, node, width = tail.size + 1, [*tail.subtrees], leaf, 2
     nodes = {(tail.size, size): leaf}
     while size % width == 0:
@@ -221,7 +229,7 @@ def _appended(tail: Tail, leaf: bytes) -> tuple[Tail, dict[merkle.Range, bytes]]
 
 
 def tags_of(entry: Mapping[str, Any], run: Run | None) -> frozenset[str]:
-    """For finding it. An entry of a run is about all that the run is about."""
+    """The tags by which a log entry can be found. A run's entries get all of that run's tags."""
     tags = {entry[name] for name in _TAGGED if name in entry}
     tags |= {dataset for dataset, _ in entry.get("inputs", {}).values()}
     tags |= {decision["scope"] for decision in entry.get("decisions", ())}
@@ -244,7 +252,10 @@ def new_id(prefix: str) -> str:
 
 
 def new_run_id(now: datetime) -> str:
-    """Those of one minute sort together, so that their rows share pages. It is no secret."""
+    """Ids from the same 64 seconds sort together, so their rows share database pages.
+
+    A run's id is not a secret.
+    """
     return f"run-{int(now.timestamp()) // 64:07x}{secrets.token_hex(7)[1:]}"
 
 
@@ -253,7 +264,7 @@ def timestamp(time: datetime | None) -> Timestamp | None:
 
 
 def nearest_time(time: Timestamp) -> datetime:
-    """To the second. One that is out of range becomes the first or the last that there is."""
+    """The time, to the second, clamped to the range that every store can hold."""
     return datetime.fromtimestamp(min(max(time.seconds, 0), LAST_SECOND), UTC)
 
 
@@ -264,14 +275,14 @@ def not_found(noun: str, name: str, known: Iterable[str] = ()) -> StrongroomErro
 
 
 def require_room(count: int, most: int, what: str) -> None:
-    """For the quotas on what one identity can add to the authority, which every broker holds."""
+    """Limits what one identity can add to the authority, which every broker keeps in memory."""
     if count >= most:
         message = f"An identity can have at most {most:,} {what}."
         raise StrongroomError(Code.QUOTA_EXCEEDED, message, "Use another identity for more.")
 
 
 def lost(what: str) -> StrongroomError:
-    """For what the authority says there is, and the store does not have as it was written."""
+    """The error for data that the authority says exists, but that the store has lost or changed."""
     message = f"The broker's store has lost or changed {what}."
     return StrongroomError(
         Code.DATA_CORRUPT, message, "The operator must restore it from a backup."

@@ -1,6 +1,7 @@
-"""A sealed broker's connections to its stewards, and waiting for them to vouch.
+"""A sealed broker's connections to its stewards, and waiting for them to witness its log.
 
-The rules are in `strongroom_attestation.sealing`. This carries its frames and keeps its turns.
+The protocol's rules are in `strongroom_attestation.sealing`. This module sends its frames and
+schedules its rounds.
 """
 
 import asyncio
@@ -39,25 +40,26 @@ from strongroom_proto.pem import fingerprint, pem
 
 log = logging.getLogger("strongroom.stewards")
 
-PATIENCE = 5  # seconds for which a decision waits, so that it outlasts a steward's restart
-_HEARTBEAT, _SILENT = 1, 4  # seconds between rounds when idle, and until a steward is missing
-_BEFORE_A_RESTORE = 3  # seconds in which stewards that have not accepted one may still answer
+PATIENCE = 5  # seconds that a decision waits for stewards; longer than a steward's restart
+_HEARTBEAT, _SILENT = 1, 4  # seconds between idle rounds; seconds until a steward counts as missing
+_BEFORE_A_RESTORE = 3  # seconds to wait for stewards that have not accepted the restore
 
-Quote = Callable[[bytes], tuple[bytes, Collateral]]  # given the report data. It blocks
+Quote = Callable[[bytes], tuple[bytes, Collateral]]  # takes the report data, and blocks
 
-# Holds the time at which a request was authenticated, until a round has vouched for that time too.
+# The time at which the current request was authenticated, until a round has confirmed that time.
 authenticated = ContextVar[list[datetime]]("authenticated")
 
 
 class Stewards:
     def __init__(self, council: Council, quote: Quote, measurement: str, settings: bytes) -> None:
         self.council, self._quote = council, quote
-        self.measurement, self.settings = measurement, settings  # the measured ones
+        self.measurement, self.settings = measurement, settings  # the measured settings
         self.clock = Clock(council.threshold, datetime.fromtimestamp(0, UTC))
         self.shares: dict[str, bytes] = {}
-        self.arrivals: dict[str, Arrival] = {}  # each steward's latest
+        self.arrivals: dict[str, Arrival] = {}  # the latest from each steward
         self.arrived = asyncio.Event()
-        self._quoter = ThreadPoolExecutor(1, "quotes")  # its own, as anyone can ask for one
+        # A separate thread, as anyone can ask for a quote.
+        self._quoter = ThreadPoolExecutor(1, "quotes")
         self._rounds = Rounds(council, self.clock)
         self._outboxes: dict[Link, asyncio.Queue[bytes | None]] = {}
         self._heard: dict[str, float] = {}
@@ -65,13 +67,17 @@ class Stewards:
         self._wanted = asyncio.Event()
         self._must_catch_up = False
         self._too_few_since = self._restore_due_since = math.inf
-        self._restored_for: set[str] = set()  # acceptances
+        # The stewards' acceptances whose restore is already logged.
+        self._restored_for: set[str] = set()
         self._store: Store | None = None
         self._signed: tuple[SigningKeys, Checkpoint, str] | None = None
 
     @property
     def missing(self) -> list[str]:
-        """Until it has a log to show them, a steward need only be connected."""
+        """The stewards that are not answering.
+
+        Before the store is open, being connected is enough.
+        """
         present = {link.name for link in self._outboxes}
         if self._store:
             recently = time.monotonic() - _SILENT
@@ -84,7 +90,7 @@ class Stewards:
 
     @property
     def batch(self) -> int:
-        """The last that has committed."""
+        """The number of the last committed batch."""
         return self._store.position.head.number if self._store else 0
 
     @property
@@ -93,11 +99,11 @@ class Stewards:
         return self._rounds.cosignatures
 
     def require_connected(self) -> None:
-        """So that nothing is committed when it is known that it could not be sent."""
+        """Raises without a quorum, so that nothing is committed whose effect could not be sent."""
         self.council.require_quorum(link.name for link in self._outboxes)
 
     async def witness(self, decided: datetime) -> None:
-        """Returns once a quorum has vouched for all that has committed, and for that time."""
+        """Returns once a quorum has witnessed every committed batch, and the decision's time."""
         if time.monotonic() > self._too_few_since + PATIENCE:
             self.require_connected()
         earlier = authenticated.get([])
@@ -108,7 +114,9 @@ class Stewards:
             async with asyncio.timeout(PATIENCE):
                 await vouched
         except TimeoutError:
-            self.require_connected()  # without a quorum the clock stops, and all would seem late
+            # Check this first: without a quorum the clock stops, and every decision would look
+            # late.
+            self.require_connected()
             self._rounds.require_witnessed(ticket)
         finally:
             del self._waiting[vouched]
@@ -123,7 +131,7 @@ class Stewards:
     async def converse(
         self, receive: Callable[[], Awaitable[bytes]], send: Callable[[bytes], Awaitable[None]]
     ) -> None:
-        """One connection, until either function raises or the steward connects again."""
+        """Serves one connection, until `receive` or `send` raises or the steward connects again."""
         greeting = Greeting(self.council, await receive())
         evidence = await asyncio.wrap_future(self._quoter.submit(greeting.evidence, self._quote))
         await send(evidence.encode())
@@ -141,7 +149,8 @@ class Stewards:
                 await listening
 
     async def keep_rounds(self, store: Store, keys: Keys) -> None:
-        """Begins one whenever something waits, and at each heartbeat, which keeps the time."""
+        """Starts a round whenever a decision waits, and at each heartbeat to keep the time current.
+        """
         self._store, store.witness = store, self.witness
         while True:
             with suppress(TimeoutError):
@@ -150,12 +159,13 @@ class Stewards:
             self._wanted.clear()
             try:
                 await self._restore_if_due(store)
-                while self._must_catch_up:  # or another broker's batches would look like a fork
+                # Otherwise another broker's batches would look like a fork.
+                while self._must_catch_up:
                     self._must_catch_up = False
                     await asyncio.to_thread(store.read, BROKER, Authority)
                 for link, frame in self._rounds.begin(self._history(store, keys)):
                     self._outboxes[link].put_nowait(frame)
-            except StrongroomError:  # the store is failing, as readiness says
+            except StrongroomError:  # the store is failing, which the readiness check reports
                 self._must_catch_up = True
                 await asyncio.sleep(_HEARTBEAT / 4)
 
@@ -186,7 +196,7 @@ class Stewards:
         while True:
             frame = await receive()
             self._rounds.receive(link, frame, now := time.monotonic())
-            if link.size is None:  # it has said where it stands, which is not where we thought
+            if link.size is None:  # the steward's checkpoint is not the one that we expected
                 self._must_catch_up = True
                 self._wanted.set()
                 continue
@@ -202,7 +212,7 @@ class Stewards:
         head, authority = store.position
         tail, signing = authority.get(Tail), keys.committed
         if self._signed and len(self._signed[0].log_key.line) > len(signing.log_key.line):
-            signing = self._signed[0]  # stewards refuse an older key than one that they have seen
+            signing = self._signed[0]  # stewards refuse a key older than one that they have seen
         if not self._signed or self._signed[0] is not signing or self._signed[1].size != tail.size:
             note = signing.log_key.sign(signing.log_signer, tail.size, tail.root)
             checkpoint = Checkpoint(tail.size, tail.root, note, signing.log_key)

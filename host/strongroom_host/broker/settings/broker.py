@@ -41,7 +41,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def local_host(address: str) -> str:
-    """By which this machine reaches what listens there."""
+    """The host name by which this machine reaches a server that listens at this address."""
     host, _ = split_address(address)
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # noqa: S104
 
@@ -67,76 +67,116 @@ def _optional(check: Callable[[str], str]) -> AfterValidator:
 
 
 class Quotas(Table):
-    """For each identity. 0 is no limit."""
+    """Limits for each identity. 0 means no limit."""
 
     calls_per_second: float = Field(default=0, ge=0, le=1e6)
-    """At each broker, with a burst of 10 s or 20 calls. Over it, a call gets `BUSY` and a time to
-    return. Calls that cancel, revoke or suspend have an allowance of their own."""
+    """Calls that an identity may make to each broker, with a burst of 10 seconds' worth or 20
+    calls. A call over the limit gets `BUSY` and a time to retry. Calls that cancel, revoke or
+    suspend are counted separately.
+    """
     storage_bytes: int = Field(default=0, ge=0)
-    """Of datasets, outputs, agents and unfinished uploads. See docs/storage.md#quotas."""
+    """Total size of an identity's datasets, outputs, agents and unfinished uploads.
+
+    See docs/storage.md#quotas.
+    """
 
 
 class Settings(Table):
     listen: Annotated[str, AfterValidator(check_address)]
-    """`HOST:PORT` of the API."""
+    """The `HOST:PORT` on which the gRPC API listens."""
     http: Annotated[str, _optional(check_address)] = ""
-    """`HOST:PORT` at which the API also answers in HTTP and JSON, over the same mTLS.
-    `serve --http` overrides it. See docs/http.md."""
+    """The `HOST:PORT` on which the API is also served as HTTP and JSON, with the same mTLS.
+
+    `serve --http` overrides it. See docs/http.md.
+    """
     hosts: list[Annotated[str, AfterValidator(_host)]] = []
-    """Names in the broker's certificate. Invitations point to the first."""
+    """Host names and IP addresses for the broker's certificate. Invitations use the first."""
     bases: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = []
-    """The digests of bases that agents may be built on. `init` lists one. The first is the
-    default, unless the broker follows upgrades. See docs/images.md#bases."""
+    """The digests of the bases that agents may be built on.
+
+    `init` lists one. The first is the default, unless the broker follows upgrades
+    (`follow_upgrades`). See docs/images.md#bases.
+    """
     follow_upgrades: bool | None = None
-    """Whether the default base is one that the broker makes from its own installation. If this is
-    not set, it is so when the broker made the first of `bases` itself."""
+    """Whether the broker makes the default base from its own installation, so that an upgrade
+    renews it. If not set, this is true when the broker itself made the first of `bases`.
+    """
     remote_simulated_workers: bool = False
-    """Gives a simulated platform's key to any worker, which can then forge quotes, and so read any
-    granted data."""
+    """Gives the simulated platform's key to any worker.
+
+    Such a worker can forge quotes, and so read any granted data.
+    """
     nonce_seconds: float = Field(30, gt=0, le=600)
-    """How long an enclave has to answer its challenge."""
+    """How long an enclave has to answer the broker's attestation challenge."""
     attestation_seconds: float = Field(600, gt=0, le=86400)
-    """The greatest age of a quote at release, and so of a session."""
+    """How old an enclave's quote may be when keys are released.
+
+    This also limits how long a session lasts.
+    """
     collateral_source: Annotated[str, _optional(pcs.check_source)] = ""
-    """`intel` for Intel's PCS, version 4, or the URL of a PCCS. With none, the broker fetches no
-    collateral. See docs/collateral.md."""
+    """Where to fetch collateral: `intel` for Intel's PCS, version 4, or the URL of a PCCS.
+
+    If empty, the broker fetches none. See docs/collateral.md.
+    """
     collateral_root_crl: Annotated[str, _optional(pcs.check_url)] = ""
-    """The root CRL's URL, for a mirror of the PCS, which has no route for it."""
+    """The URL of Intel's root CRL.
+
+    Set it for a mirror of the PCS, whose API does not serve that CRL.
+    """
     collateral_ca: str = ""
-    """A PEM file of CAs to trust for the source's TLS besides the system's, relative to the
-    broker's folder."""
+    """A PEM file of CAs to trust for TLS to `collateral_source`, besides the system's CAs.
+
+    The path is relative to the broker's folder.
+    """
     collateral_early: bool = False
-    """Ask for Intel's newest evaluation, and not the standard one."""
+    """Fetch Intel's newest ("early") TCB evaluation instead of the standard one."""
     collateral_refresh_seconds: float = Field(6 * 3600, ge=0.1, le=7 * 86400)
-    """How often each piece is fetched again. A new revocation can go unseen for this long."""
+    """How often each piece of collateral is fetched again.
+
+    A new revocation can go unnoticed for this long.
+    """
     approval_seconds: float = Field(900, gt=0, le=7200)
     """How long a request waits for an approver. See docs/controls.md#approvals."""
     gateway_proxy: Annotated[str, Field(pattern=r"^(http://[!-~]+)?$")] = ""
-    """A proxy for outside calls, like `http://user:password@proxy:3128`. See
-    docs/gateway.md#what-happens-to-a-request."""
+    """An HTTP proxy for the gateway's outside calls, like `http://user:password@proxy:3128`.
+
+    See docs/gateway.md#what-happens-to-a-request.
+    """
     jwks_listen: Annotated[str, _optional(check_address)] = ""
-    """`HOST:PORT` at which to publish the gateway's keys. See docs/gateway.md#credentials."""
+    """The `HOST:PORT` on which to publish the gateway's public keys.
+
+    See docs/gateway.md#credentials.
+    """
     backup_recipients: Annotated[list[str], AfterValidator(_recipients)] = []
     """The age recipients that backups are sealed to. See docs/lifecycle.md#backups."""
     output_bytes: int = Field(16 << 30, gt=0, le=MAX_DATASET)
-    """How much one run may write. See docs/pipelines.md#outputs."""
+    """The most that one run may write to its outputs. See docs/pipelines.md#outputs."""
     max_runs: int = Field(256, ge=2, le=100_000)
-    """Unfinished runs, waiting or not, outside sessions. See docs/sessions.md#the-queue."""
+    """The most runs that can be queued or running at once, not counting calls in sessions.
+
+    See docs/sessions.md#the-queue.
+    """
     pool_ceiling: int = Field(4, ge=0, le=MAX_POOL)
-    """How large a warm pool may grow. See docs/sessions.md#warm-pools."""
+    """The most enclaves in one warm pool, by default. See docs/sessions.md#warm-pools."""
     pool_idle_seconds: float = Field(60, gt=0, le=86400)
-    """How soon a warm pool shrinks."""
+    """How long a warm pool keeps enclaves that are not being used."""
     session_idle_seconds: float = Field(300, gt=0, le=86400)
-    """When an idle session ends. See docs/sessions.md#sessions."""
+    """How long a session may be idle before it ends. See docs/sessions.md#sessions."""
     sessions_per_caller: int = Field(16, ge=0, le=10_000)
-    """How many sessions a caller may hold."""
+    """How many sessions one caller may have open."""
     custody: CustodySettings = CustodySettings()
     company: CompanySettings = CompanySettings()
     sso: SsoSettings = SsoSettings()
     drain_seconds: float = Field(0, ge=0, le=86400)
-    """How long runs may go on after SIGTERM. See docs/deployment.md#restarting."""
+    """How long runs may continue after the broker gets SIGTERM.
+
+    See docs/deployment.md#restarting.
+    """
     result_days: float = Field(0, ge=0, le=36500)
-    """How long tasks and results are kept. 0 is for ever. See docs/storage.md#old-results."""
+    """How long tasks and results are kept. 0 keeps them forever.
+
+    See docs/storage.md#old-results.
+    """
     quotas: Quotas = Quotas()
     database: DatabaseSettings | None = None
     s3: BucketSettings | None = None
@@ -194,5 +234,5 @@ class Settings(Table):
 
     @property
     def names(self) -> list[str]:
-        """What the broker's certificate is good for."""
+        """The names in the broker's certificate."""
         return list(dict.fromkeys([*self.hosts, local_host(self.listen), "localhost"]))

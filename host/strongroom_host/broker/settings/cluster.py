@@ -32,31 +32,42 @@ def _database_url(url: str) -> str:
 
 class DatabaseSettings(Table):
     url: Annotated[str, AfterValidator(_database_url)]
-    """A libpq URL with no password. Unless the host is loopback or a socket, it needs
-    `sslmode=verify-full`. Of several hosts, the primary is used."""
+    """A libpq URL with no password.
+
+    It needs `sslmode=verify-full`, unless the host is loopback or a socket. If it lists several
+    hosts, the primary is used.
+    """
     password_file: File = ""
-    """An absolute path. It is read at each connection, so it can be replaced while the broker
-    runs."""
+    """The absolute path of a file with the password.
+
+    It is read for each connection, so you can replace it while the broker runs.
+    """
 
 
 class BucketSettings(Table):
     bucket: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")]
-    """Its name."""
+    """The bucket's name."""
     prefix: Annotated[str, Field(pattern=r"^([A-Za-z0-9_-]+(/[A-Za-z0-9_-]+)*/?)?$")] = ""
-    """One installation to a prefix. Another's is refused."""
+    """The prefix of this installation's objects.
+
+    A prefix that another installation uses is refused.
+    """
     region: Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?$")] = "us-east-1"
-    """The bucket's."""
+    """The bucket's region."""
     endpoint: Annotated[str, AfterValidator(lambda value: value and secure_url(value))] = ""
-    """For a store that is not AWS's: `https`, or `http` on loopback."""
+    """The URL of a store other than AWS S3. It must be `https`, or `http` on loopback."""
     ca: File = ""
-    """The absolute path of the endpoint's CA file."""
+    """The absolute path of a PEM file of CAs to trust for the endpoint."""
     access_key_file: File = ""
-    """An absolute path, read at start."""
+    """The absolute path of a file with the access key id. It is read at start."""
     secret_key_file: File = ""
-    """An absolute path, read at start."""
+    """The absolute path of a file with the secret access key. It is read at start."""
     ambient_credentials: bool = False
-    """In place of the two files, let the AWS SDK search, as for a pod's role. Never by default, as
-    its search ends at the machine's metadata service."""
+    """Let the AWS SDK find credentials, such as a pod's role, instead of using the two files.
+
+    It is off by default, because the SDK's last resort is to contact the machine's metadata
+    service.
+    """
 
     @model_validator(mode="after")
     def _whole(self) -> Self:

@@ -35,19 +35,32 @@ NAME_HINT = "Get a new certificate, or have the operator check [company] in brok
 
 class Rule(Table):
     uri: str = ""
-    """A URI name, such as a SPIFFE id. In `spiffe://bank.example/risk/*`, the `*` is one or more
-    path segments."""
+    """Matches a URI in the certificate, such as a SPIFFE id.
+
+    In `spiffe://bank.example/risk/*`, the `*` is one or more path segments.
+    """
     dns: str = ""
-    """A DNS name, matched in any case. In `*.bank.example`, the `*` is one label."""
+    """Matches a DNS name in the certificate, ignoring case.
+
+    In `*.bank.example`, the `*` is one label.
+    """
     email: str = ""
-    """An email name, matched in any case. In `*@bank.example`, the `*` is the whole local part."""
+    """Matches an email address in the certificate, ignoring case.
+
+    In `*@bank.example`, the `*` is the whole local part.
+    """
     subject: str = ""
-    """The whole subject, as in `openssl x509 -subject -nameopt RFC2253`, with no `*`."""
+    """Matches the certificate's whole subject, as printed by
+    `openssl x509 -subject -nameopt RFC2253`. It cannot have a `*`.
+    """
     name: str
-    """The identity's. If the rule has a `*`, this ends in one, which stands for what was matched,
-    with `.` for each `/`."""
+    """The identity's name.
+
+    If the rule has a `*`, the name must end in `*`, which is replaced by the matched text, with `.`
+    for each `/`.
+    """
     roles: list[_RoleName] = Field(min_length=1)
-    """A worker can have no other. See docs/operating.md#identities."""
+    """The identity's roles. A worker can have no other role. See docs/operating.md#identities."""
 
     @model_validator(mode="after")
     def _sound(self) -> Self:
@@ -78,7 +91,10 @@ class Rule(Table):
         return sorted({Role.Value(f"ROLE_{role.upper()}") for role in self.roles})
 
     def name_for(self, value: str) -> str | None:
-        """It may not be a valid name."""
+        """The name that this rule gives a subject, or None if it does not match.
+
+        It may be invalid.
+        """
         before, star, after = map(re.escape, self.pattern.partition("*"))
         match = re.fullmatch(f"{before}({star and _FORMS[self.kind][1]}){after}", value)
         return self.name.replace("*", match[1].replace("/", ".")) if match else None
@@ -89,12 +105,18 @@ class Rule(Table):
 
 class Company(Table):
     ca: str = Field(min_length=1)
-    """A file with the company's root or roots. If it has intermediates too, a certificate must come
-    through one of the lowest. That is how two companies share a root."""
+    """A file with the company's root CAs.
+
+    If it also has intermediate CAs, a certificate must chain through one of the lowest. This lets
+    two companies share a root.
+    """
     crl: str = ""
-    """A file with a CRL from each CA that issues to clients, and any from those above."""
+    """A file with a CRL from each CA that issues client certificates.
+
+    It may also have CRLs from the CAs above those.
+    """
     max_identities: int = Field(10_000, gt=0)  # a * must not grow the store without bound
-    """How many subjects can ever be given an identity."""
+    """The most identities that this company can ever have, including revoked ones."""
     identities: list[Rule] = Field(min_length=1)
 
 
@@ -115,7 +137,7 @@ class CompanySettings(RootModel[dict[Annotated[str, Field(pattern=f"^{_NAME}$")]
         return [(name, rule) for name, company in self.root.items() for rule in company.identities]
 
     def keeper_of(self, name: str) -> tuple[str, Rule] | None:
-        """The one rule that may give this name. One that spells it out comes before a *."""
+        """The only rule that may give this name. An exact name takes priority over one with a *."""
         keepers = (rule for rule in self.rules if rule[1].reserves(name))
         return min(keepers, key=lambda named: "*" in named[1].name, default=None)
 
@@ -132,7 +154,7 @@ class Member:
 
 
 class SignedCrl(NamedTuple):
-    """A CRL from a company's file, with the CA whose signature it has been found to bear."""
+    """A CRL from a company's file, with the CA whose signature on it has been verified."""
 
     company: str
     ca: x509.Certificate

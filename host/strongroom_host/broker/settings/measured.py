@@ -1,7 +1,7 @@
 """Which of a sealed broker's settings are in its image, where its operator cannot change them.
 
-Every setting is, unless it is listed here. So a new one is measured until someone decides that it
-cannot bear on secrecy.
+Every setting is in the image unless it is listed here. So a new setting is measured until someone
+decides that it cannot affect secrecy.
 """
 
 import hashlib
@@ -36,7 +36,7 @@ LAUNCHERS = {
 
 
 class Measured(Table):
-    """All of it is public."""
+    """The settings and CAs in a sealed broker's image. All of it is public."""
 
     format: Literal[1] = 1
     settings: dict[str, Any]  # as in broker.toml
@@ -45,7 +45,7 @@ class Measured(Table):
 
     @classmethod
     def of(cls, folder: Path, settings: Settings) -> tuple["Measured", bytes]:
-        """With the public CAs."""
+        """Returns the measured settings, and the content of the public CAs' file."""
         public_cas = (folder / cast(SealedSettings, settings.sealed).public_cas).read_text()
         public_cas = as_pem(certificates_in(public_cas))
         digest = hashlib.sha256(public_cas.encode()).hexdigest()
@@ -57,8 +57,10 @@ class Measured(Table):
 
     @classmethod
     def read(cls, data: bytes) -> "Measured":
-        """Only exactly what `of` makes. The operator writes this, and could otherwise name a file
-        twice, so that a CRL from the launcher took the place of a CA that stewards were shown.
+        """Accepts only the exact bytes that `of` would produce.
+
+        The operator writes this file, and could otherwise use one file name twice, so that a CRL
+        from the launcher replaced a CA that the stewards were shown.
         """
         given = validate(cls, json.loads(data), NAME)
 
@@ -97,7 +99,10 @@ class Measured(Table):
         return json.dumps(self.model_dump(), indent=1, sort_keys=True).encode()
 
     def with_operators(self, given: Mapping[str, object]) -> Settings:
-        """Anything else that is given is ignored."""
+        """Adds the settings that the operator may choose.
+
+        Any other setting in `given` is ignored.
+        """
         allowed = {name: given[name] for name in OPERATORS & given.keys()}
         return validate(Settings, {"listen": "127.0.0.1:7443"} | allowed | self.settings, NAME)
 

@@ -17,27 +17,37 @@ _Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 class SealedSettings(Table):
     stewards: list[str]
-    """Their keys, from `steward init`. They never change."""
+    """The stewards' public keys, from `steward init`. They can never be changed."""
     threshold: int
-    """How many must answer. It never changes."""
+    """How many stewards must answer for the broker to work. It can never be changed."""
     root: _Digest
-    """The SHA-256 of the one attestation root that it trusts. It never changes."""
+    """The SHA-256 of the only attestation root that the broker trusts. It can never be changed."""
     first_identity: str
     """The name of the first admin."""
     first_key: str
-    """That admin's public key, in PEM."""
+    """The first admin's public key, in PEM."""
     public_cas: str = "public-cas.pem"
-    """A PEM file of the CAs that the gateway trusts, relative to the broker's folder. `init`
-    copies the machine's."""
+    """A PEM file of the CAs that the gateway trusts, relative to the broker's folder.
+
+    `init` copies this machine's CAs into it.
+    """
     destination_cas: list[str] = []
-    """PEM files, relative to the broker's folder. `destination add --ca` takes only these."""
+    """PEM files of private CAs, relative to the broker's folder.
+
+    `destination add --ca` accepts only these CAs.
+    """
     mcp: bool = False
-    """Whether the image has the MCP SDK, for destinations that are MCP servers. `init` sets it if
-    that is installed."""
+    """Whether the image includes the MCP SDK, which destinations that are MCP servers need.
+
+    `init` turns it on if the SDK is installed.
+    """
     memory: str = "2GiB"
-    """Of the broker's enclave."""
+    """The memory size of the broker's enclave."""
     edmm: bool = False
-    """As for an agent. See docs/images.md."""
+    """Whether the broker's enclave uses EDMM (SGX2's dynamic memory), like an agent's `edmm`.
+
+    See docs/images.md.
+    """
     release: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
     """The measurement that `serve` launches. `init` and `upgrade` set it."""
 
@@ -47,7 +57,7 @@ class SealedSettings(Table):
 
     @property
     def origin(self) -> str:
-        """Marks its bucket, as the name of its log does an ordinary broker's."""
+        """Marks a sealed broker's bucket. An ordinary broker uses the name of its log for that."""
         return f"sealed/{hashlib.sha256(self.first_key.encode()).hexdigest()}"
 
     @model_validator(mode="after")

@@ -21,7 +21,7 @@ _RoleName = Literal["admin", "owner", "author", "caller", "approver", "auditor"]
 
 
 def _printable(text: str) -> str:
-    """Stewards read these."""
+    """Stewards are shown these values, so they must not contain control characters."""
     if not text.isprintable():
         raise ValueError("expected no line breaks or other control characters")
     return text
@@ -61,12 +61,15 @@ class Workload(Table):
     subject: _Text = Field(min_length=1, max_length=255)
     """The token's whole `sub`, like `system:serviceaccount:risk:scorer`."""
     claims: dict[_Text, _Text] = {}
-    """Other claims that the token must have. Use one that cannot be reassigned, such as
-    `repository_id`, where the subject is a name that can."""
+    """Other claims that the token must have.
+
+    If the subject is a name that can be reassigned, add a claim that cannot, such as
+    `repository_id`.
+    """
     name: str = Field(pattern="^[a-z0-9][a-z0-9._-]{0,62}$")
-    """The identity's."""
+    """The identity's name."""
     roles: list[_RoleName] = Field(min_length=1)
-    """See docs/operating.md#identities."""
+    """The identity's roles. See docs/operating.md#identities."""
 
     @property
     def role_numbers(self) -> frozenset[int]:
@@ -77,38 +80,43 @@ class Issuer(Table):
     """An OpenID Connect provider. See docs/sso.md."""
 
     issuer: Annotated[str, AfterValidator(_issuer_url)]
-    """Exactly as its tokens' `iss` has it."""
+    """The provider's URL, exactly as in the `iss` claim of its tokens."""
     ca: str = ""
-    """A PEM file of the only CAs to trust for its TLS, relative to the broker's folder."""
+    """A PEM file of the only CAs to trust for TLS to the provider, relative to the broker's folder.
+    """
     use_proxy: bool = False
-    """Whether its keys are fetched through `gateway_proxy`."""
+    """Whether the provider's keys are fetched through `gateway_proxy`."""
     jwks: Annotated[str, AfterValidator(_key_set)] = ""
-    """Its public keys, as a JWK Set in JSON. The broker then fetches nothing."""
+    """The provider's public keys, as a JWK Set in JSON. If set, the broker fetches nothing."""
     keys_seconds: float = Field(300, ge=1, le=3600)
-    """How long fetched keys are used, and so how long a withdrawn one still works."""
+    """How long fetched keys are cached. A key that the provider withdraws works for this long."""
     client_id: _Text = ""
-    """For people: a public client at the provider, which `login --sso` uses."""
+    """For people: the id of a public client at the provider, which `login --sso` uses."""
     tower_client_id: _Text = ""
-    """A client for the tower, if it does not use the same."""
+    """The id of the tower's client, if it is not `client_id`."""
     scopes: list[_Text] = ["profile"]
-    """What to ask for besides `openid`, so that ID tokens have the next two claims."""
+    """The scopes to request besides `openid`, so that ID tokens include `name_claim` and
+    `groups_claim`.
+    """
     name_claim: _Text = "preferred_username"
-    """Names a person at their first login. Choose one that people cannot edit."""
+    """The claim that names a person at their first login. Choose one that people cannot edit."""
     groups_claim: _Text = "groups"
     """The claim that lists a person's groups."""
     groups: dict[_Text, list[_RoleName]] = {}
-    """For each group, its roles. A person has those of all their groups."""
+    """The roles for each group. A person gets the roles of all their groups."""
     require_nonce: bool | None = None
-    """Whether to refuse a person's token that is not bound to their key, as most from the device
-    flow are not. If this is not set, it is so on a sealed broker."""
+    """Whether to refuse a person's token that has no nonce to bind it to their key.
+
+    Most tokens from the device flow have none. If not set, this is true on a sealed broker.
+    """
     person_seconds: float = Field(8 * 3600, ge=1, le=86400)
     """How long a person's certificate lasts."""
     audience: _Text = ""
-    """For workloads: the `aud` of their tokens. Give each broker its own."""
+    """For workloads: the `aud` claim of their tokens. Use a different value for each broker."""
     workload_seconds: float = Field(3600, ge=1, le=86400)
-    """How long a workload's certificate lasts. Its token must be replaced more often."""
+    """How long a workload's certificate lasts. The workload must get new tokens more often."""
     max_identities: int = Field(10_000, gt=0)
-    """How many subjects can ever be given an identity."""
+    """The most identities that this provider can ever have, including revoked ones."""
     workloads: list[Workload] = []
 
     @model_validator(mode="after")
@@ -180,7 +188,7 @@ def _gives(pattern: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class SignedToken:
-    """A token that has been found to bear its issuer's signature. Its claims are not yet judged."""
+    """A token whose issuer's signature has been verified. Its claims are not yet checked."""
 
     table: str
     digest: str  # of all that the signature covers

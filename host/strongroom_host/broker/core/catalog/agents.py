@@ -14,7 +14,7 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import agent_pb2 as pb
 from strongroom_wire.statement import canonical
 
-MAX_VERSIONS = 100_000  # of one author
+MAX_VERSIONS = 100_000  # per author
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Built:
     footprints: Mapping[str, int]
     signature: bytes  # the broker's SIGSTRUCT
     upload: dict[str, str]
-    blobs: Collection[str]  # with those of its base
+    blobs: Collection[str]  # includes the blobs of the base image
 
 
 def versions(tx: Transaction, reference: str, *, deleted_too: bool = False) -> list[AgentVersion]:
@@ -66,13 +66,13 @@ def one_version(tx: Transaction, reference: str, *, deleted_too: bool = False) -
 
 
 def versions_among(tx: Transaction, name: str, measurements: Iterable[str]) -> list[AgentVersion]:
-    """Newest first."""
+    """The agent's versions with these measurements, newest first, without deleted ones."""
     found = filter(None, (measured(tx, mrenclave) for mrenclave in measurements))
     return _newest_first(each for each in found if each.name == name and not each.deleted)
 
 
 def measured(tx: Transaction, mrenclave: str) -> AgentVersion | None:
-    """It may have been deleted."""
+    """The version with this measurement, even if it has been deleted."""
     return tx.find(AgentVersion, mrenclave)
 
 
@@ -90,24 +90,27 @@ def has_suspension(tx: Transaction, target: str) -> bool:
 
 
 def require_not_deleted(tx: Transaction, version: AgentVersion) -> None:
-    """Since that record of it was read."""
+    """Raises if the version has been deleted since the caller read its record."""
     if tx.get(AgentVersion, version.mrenclave).deleted:
         message = f"{version.name}@{version.mrenclave[:16]} has been deleted."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom agent list`.")
 
 
 def deleted_among(tx: Transaction, digests: Iterable[str]) -> set[str]:
-    """The image files that went with deleted versions."""
+    """Which of these image files were deleted together with their versions."""
     return {digest for digest in digests if tx.find(DeletedFile, digest)}
 
 
 def differ_in_base_alone(old: AgentVersion, new: AgentVersion) -> bool:
-    """An image is a function of its upload and its base."""
+    """Whether both were built from the same upload on different bases.
+
+    Only those two inputs determine an image.
+    """
     return bool(old.upload and old.upload == new.upload and old.base != new.base)
 
 
 def require_author(tx: Transaction, name: str) -> Agent | None:
-    """None if nobody has the name yet."""
+    """The agent, if the actor is one of its authors. None if the name is still free."""
     agent = tx.find_by(Agent, name=name)
     if agent and tx.actor.id not in agent.authors:
         raise StrongroomError(
@@ -132,7 +135,7 @@ def register(tx: Transaction, built: Built) -> AgentVersion:
 def add_version(
     tx: Transaction, built: Built, agent_id: str, author_id: str, **logged: str
 ) -> AgentVersion:
-    """Makes it the agent's newest version."""
+    """Records the built image as the agent's newest version."""
     mrenclave, project = built.mrenclave, built.project
     tx.drop(*(tx.find(DeletedFile, digest) for digest in built.blobs))
     if not (known := measured(tx, mrenclave)) or known.deleted:
@@ -215,7 +218,7 @@ def _newest_first(found: Iterable[AgentVersion]) -> list[AgentVersion]:
 
 
 def _declared(interface: Interface | None) -> dict[str, object] | None:
-    """As the fields of an AgentInterface."""
+    """The interface as the fields of an AgentInterface message."""
     if interface is None:
         return None
     return {

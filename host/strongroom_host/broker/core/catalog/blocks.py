@@ -1,5 +1,8 @@
-"""What stops a release that policy would permit: destruction, withdrawal, a restore not yet
-reconfirmed, and on a sealed broker an owner who can no longer revoke."""
+"""Conditions that block a release even when policy permits it.
+
+They are destruction, withdrawal, a restore that is not yet reconfirmed, and, on a sealed broker, an
+owner who can no longer revoke grants.
+"""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -26,20 +29,27 @@ _OF_A_STORED_RUN = {
 
 
 def require_clear(tx: Transaction, verdicts: Sequence[Verdict]) -> None:
-    """Called once every policy has permitted, before anything leaves."""
+    """Raises if anything blocks the release.
+
+    Call it after every policy has permitted, and before anything is sent.
+    """
     require_confirmed(tx, scopes := {verdict.scope for verdict in verdicts})
     require_owners_live(tx, scopes)
     for verdict in verdicts:
         if not (dataset := tx.find(Dataset, verdict.scope)):
             continue
-        # Destruction ended the dataset's runs. What it did not erase of them is under retention.
+        # Destruction erased the dataset's stored runs. Any that remain are kept by another
+        # dataset's retention, and stay readable.
         is_retained = dataset.destroyed and verdict.request.action in _OF_A_STORED_RUN
         if not is_retained and not (verdict.request.derived and dataset.keep_derived):
             _require_alive(tx, dataset)
 
 
 def require_owners_live(tx: Transaction, scopes: Iterable[str]) -> None:
-    """Or a sealed broker's admin could keep a grant by revoking whoever might take it back."""
+    """On a sealed broker, raises if an owner's identity is revoked.
+
+    Otherwise an admin could make a grant permanent by revoking the owner who might take it back.
+    """
     for scope in scopes if tx.settings.sealed else ():
         owners = ownership.owners if (ownership := tx.find(Ownership, scope)) else ()
         owners = (secret.owner_id,) if (secret := tx.find(Secret, scope)) else owners
@@ -56,13 +66,20 @@ def require_owners_live(tx: Transaction, scopes: Iterable[str]) -> None:
 
 
 def require_intact(tx: Transaction, dataset_id: str) -> None:
-    """Called before a dataset's own files are named, read or added to."""
+    """Raises if the dataset is destroyed, or due to be.
+
+    Call it before the dataset's files are named, read or added to.
+    """
     if dataset := tx.find(Dataset, dataset_id):
         _require_alive(tx, dataset)
 
 
 def require_open(tx: Transaction, version: DatasetVersion) -> None:
-    """Called before a version is named or read. One that a run wrote closes with its sources."""
+    """Raises if the version is withdrawn, or if a run made it from data that is now destroyed or
+    withdrawn.
+
+    Call it before a version is named or read.
+    """
     name, erased = tx.get(Dataset, version.dataset_id).name, erasure_of(tx, version)
     for source in (tx.get(Dataset, source_id) for source_id in version.ancestors):
         if _has_ended(tx, source) and (erased or not source.keep_derived):
@@ -77,7 +94,7 @@ def require_open(tx: Transaction, version: DatasetVersion) -> None:
 
 
 def erasure_of(tx: Transaction, version: DatasetVersion) -> datetime | None:
-    """When it was erased, because a dataset that went into it was destroyed."""
+    """When the version was erased because a dataset that it was made from was destroyed."""
     derived = tx.find(Derived, version.dataset_id, version.cohort)
     return derived.erased if derived else None
 
@@ -97,7 +114,10 @@ def _require_alive(tx: Transaction, dataset: Dataset) -> None:
 
 
 def require_intact_since(tx: Transaction, held: Sequence[Input], opened: datetime) -> None:
-    """A session's enclave may remember all that bound it, so it outlives none of it."""
+    """Raises if data that binds a session has been destroyed or withdrawn since it was opened.
+
+    The session's enclave may remember that data, so the session must end.
+    """
     for dataset in (tx.get(Dataset, binding.dataset_id) for binding in held):
         if not (dataset.destroyed and dataset.destroyed < opened):
             _require_alive(tx, dataset)
@@ -105,7 +125,10 @@ def require_intact_since(tx: Transaction, held: Sequence[Input], opened: datetim
 
 
 def require_unerased(tx: Transaction, run: Run) -> None:
-    """Called before anything that a run left is read."""
+    """Raises if a run's stored content is erased, expired or closed by a withdrawal.
+
+    Call it before reading that content.
+    """
     cohort = tx.find(Cohort, run.cohort) or Cohort(run.cohort)
     if cohort.erased_by:
         name = name_of(tx, cohort.erased_by)
@@ -117,16 +140,20 @@ def require_unerased(tx: Transaction, run: Run) -> None:
     for held in run.release.inputs if run.release else ():
         source = {held.dataset_id: held.version}
         closing = withdrawals.closing(tx, source.items(), run.created, run.ended or tx.now)
-        # Or anyone could close a retained run, by adding a dataset of their own to it.
+        # Another dataset's retention keeps the run readable. Otherwise anyone could close a
+        # retained run by adding their own dataset to it and withdrawing that.
         if closing and not any(is_retained(tx, other) for other in {*run.datasets} - {*source}):
             raise withdrawals.refusal_of(tx, closing, f"What {run.id} left", source)
 
 
 def require_confirmed(tx: Transaction, scopes: Iterable[str]) -> None:
-    """Of datasets, secrets or the operator."""
+    """Raises if one of these policies still awaits reconfirmation after a restore.
+
+    A scope is a dataset, a secret or the operator.
+    """
     if not (held := {scope for scope in scopes if tx.find(Hold, scope)}):
         return
-    # No other hold lifts before the operator's does.
+    # The operator's hold is always lifted first, so report it first.
     if tx.find(Hold, OPERATOR):
         message = "The broker was restored from a backup, and no admin has reconfirmed it."
         hint = "An admin, and each owner, must run `strongroom reconfirm`."
@@ -136,16 +163,25 @@ def require_confirmed(tx: Transaction, scopes: Iterable[str]) -> None:
 
 
 def is_retained(tx: Transaction, dataset_id: str) -> bool:
-    """Whether its retention is in force. A held one may have lost a later date."""
+    """Whether the dataset's retention is in force.
+
+    A dataset on hold after a restore counts as retained, because the restore may have lost a later
+    `keep_until`.
+    """
     dataset = tx.get(Dataset, dataset_id)
     has_a_date = dataset.keep_until and dataset.keep_until > tx.now
     return not dataset.destroyed and bool(has_a_date or tx.find(Hold, dataset_id))
 
 
 def require_no_other_owner_waits(tx: Transaction, dataset_id: str) -> None:
-    """Called before an owner does more than narrow: the restore may have revived that owner."""
+    """Raises if the dataset awaits reconfirmation after a restore, and has other owners.
+
+    Call it before an owner does anything but reduce access: the restore may have brought back an
+    owner who had been removed.
+    """
     others = {*tx.get(Ownership, dataset_id).owners} - {tx.actor.id}
-    if not tx.settings.sealed:  # where that owner could be an admin, and revoke the others
+    # On a sealed broker, this owner could be an admin who revoked the others.
+    if not tx.settings.sealed:
         others = {other for other in others if identities.is_live(tx, other)}
     if others and tx.find(Hold, dataset_id):
         name = name_of(tx, dataset_id)
@@ -156,7 +192,7 @@ def require_no_other_owner_waits(tx: Transaction, dataset_id: str) -> None:
 
 
 def name_of(tx: Transaction, scope: str) -> str:
-    """As `policy show` takes it. Empty for the operator, or for a secret that has been removed."""
+    """The name that `policy show` takes. Empty for the operator, or for a removed secret."""
     if secret := tx.find(Secret, scope):
         return f"secret:{secret.name}"
     return dataset.name if (dataset := tx.find(Dataset, scope)) else ""

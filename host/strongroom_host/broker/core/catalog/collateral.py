@@ -1,6 +1,6 @@
-"""The collateral that a broker holds: of each piece, the newest genuine one that it has seen.
+"""The broker's collateral: the newest genuine edition of each piece that it has seen.
 
-Pieces are shared between platforms, so a revocation that comes with one applies to all. They are
+Platforms share pieces, so a revocation that arrives for one platform applies to all. Pieces are
 verified again at each use.
 """
 
@@ -28,7 +28,10 @@ class CollateralMissing(StrongroomError):
 
 
 def verify(tx: Transaction, quote: bytes) -> VerifiedQuote:
-    """Under this broker's root, collateral and clock. Run it by `with_collateral`."""
+    """Verifies a quote with this broker's root, collateral and time.
+
+    Call it through `with_collateral`, which fetches missing pieces.
+    """
     roots = [tx.constants.root]
     tee, platform = platform_of(quote, roots)
     names = names_for(tee, platform.fmspc, platform.ca)
@@ -43,7 +46,7 @@ def verify(tx: Transaction, quote: bytes) -> VerifiedQuote:
 
 
 def editions(tx: Transaction, quote: VerifiedQuote) -> object:
-    """Differs once any piece that the quote needs is replaced, or has expired."""
+    """A value that changes when any piece that the quote needs is replaced or expires."""
     names = names_for(quote.report.tee, quote.platform.fmspc, quote.platform.ca)
     return [piece for name in names if (piece := _held(tx, name)) and piece.expires >= tx.now]
 
@@ -51,13 +54,14 @@ def editions(tx: Transaction, quote: VerifiedQuote) -> object:
 def admit(tx: Transaction, piece: Piece) -> Literal["stored", "already_held", "older"]:
     try:
         signer = _require_genuine(tx, piece)
-        # Intel reissues a signer under one key, so a current piece can come with an expired one.
+        # Intel reissues a signer's certificate with the same key, so a current piece can arrive
+        # with an expired certificate.
         signer.require_current(min(tx.now, max(piece.expires, signer.start)))
     except QuoteError as error:
         message = f"The {piece.name} is refused: {error.problem}."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Fetch it again.") from None
     piece = replace(piece, expires=min(piece.expires, signer.end))
-    if piece.issued > tx.now:  # or it would shut out all that is current
+    if piece.issued > tx.now:  # a piece from the future would make every current piece look older
         message = f"The {piece.name} is refused: it is dated {pki.iso(piece.issued)}."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Check the broker's clock.")
     stored, held = tx.find(HeldCollateral, piece.name), _held(tx, piece.name)
@@ -86,7 +90,7 @@ def warnings(tx: Transaction) -> list[str]:
 
 def admit_all(tx: Transaction, pieces: list[Piece]) -> pb.ImportCollateralResponse:
     response = pb.ImportCollateralResponse()
-    # The root's CRL goes first, as it may revoke the signers of the others.
+    # Admit the root's CRL first, because it may revoke the signers of the other pieces.
     for piece in sorted(pieces, key=lambda piece: (piece.name != ROOT_CRL, piece.edition)):
         getattr(response, admit(tx, piece)).append(_message(piece))
     if response.older and not response.stored:
@@ -115,7 +119,10 @@ def _require_genuine(tx: Transaction, piece: Piece) -> pki.Certified:
 
 
 def _stands(tx: Transaction, held: Piece) -> bool:
-    """What a revoked signer issued holds nothing back, whatever number it bears."""
+    """Whether a stored piece is still genuine.
+
+    A piece from a revoked signer must not block its replacement, however high its number.
+    """
     try:
         _require_genuine(tx, held)
     except QuoteError:

@@ -1,13 +1,15 @@
-"""What companies' CRLs have revoked. It is in the authority, so no older file can take it back.
+"""Certificates that companies' CRLs have revoked.
 
-Each CA, known by its name and key, has an edition: the latest date and the highest number that
-its CRLs have borne. A CRL that the CA signed is compared with that.
+The list is in the authority, so an older CRL file cannot undo a revocation. For each CA, identified
+by name and key, the broker remembers the latest date and the highest number of its CRLs. It
+compares each CRL from that CA with those two values:
 
-1. One that is behind in either, and ahead in neither, is older. It changes nothing.
-2. One that is ahead in either, and behind in neither, is newer. Its list replaces the last.
-3. Any other only adds to the list. So does one that is dated in the future, or may be partial.
+1. Behind in one and ahead in neither: the CRL is older, and changes nothing.
+2. Ahead in one and behind in neither: the CRL is newer, and replaces the list.
+3. Any other CRL only adds to the list. So does a CRL that has a future date or may be partial.
 
-So a CA that resets its numbers or misdates a CRL revives no certificate, and shuts nobody out.
+So a CA that resets its numbers or misdates a CRL neither revives a certificate nor locks anyone
+out.
 """
 
 import hashlib
@@ -28,7 +30,7 @@ from strongroom_host.broker.settings.company import NAME_HINT, Member, SignedCrl
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import pem
 
-_SKEW = timedelta(minutes=5)  # by which a CA's clock may be ahead
+_SKEW = timedelta(minutes=5)  # how far ahead a CA's clock may be
 _PARTIAL = x509.DeltaCRLIndicator, x509.IssuingDistributionPoint
 
 
@@ -61,7 +63,7 @@ class Crl:
 
 
 def admit_all(tx: Transaction, crls: Sequence[Crl]) -> list[Crl]:
-    """Gives those that are older than what the broker had seen."""
+    """Records the CRLs. Returns those that are older than one the broker has already seen."""
     in_order = sorted(crls, key=lambda crl: (crl.issued, crl.number))
     older = [crl for crl in in_order if _is_older(tx, crl)]
     for crl in in_order:
@@ -71,7 +73,10 @@ def admit_all(tx: Transaction, crls: Sequence[Crl]) -> list[Crl]:
 
 
 def require_unrevoked(authority: Authority, member: Member, now: datetime) -> None:
-    """The file has been checked already, but may be older than one that a broker has seen."""
+    """Checks a certificate against the recorded CRLs.
+
+    The CRL file has been checked already, but some broker may have seen a newer one.
+    """
     for subject, issuer in pairwise(member.path):
         if not (held := authority.find(HeldCrl, member.company, _id_of(issuer))):
             continue
@@ -85,7 +90,7 @@ def require_unrevoked(authority: Authority, member: Member, now: datetime) -> No
 
 
 def has_revoked(authority: Authority, company: str, leaf_pem: bytes) -> bool:
-    """Of a certificate that was good earlier, whose path is no longer at hand."""
+    """Whether a certificate that was accepted earlier is now revoked. Its chain is not needed."""
     leaf = x509.load_pem_x509_certificate(leaf_pem)
     return any(
         _is_listed(authority, held, leaf) and _has_issued(held, leaf)
@@ -102,7 +107,10 @@ def _is_older(tx: Transaction, crl: Crl) -> bool:
 
 
 def _compared(crl: Crl, held: HeldCrl, now: datetime) -> tuple[bool, bool]:
-    """Whether it is behind in anything, and ahead in anything. A future date says nothing."""
+    """Whether the CRL is behind, and whether it is ahead, in date or number.
+
+    A future date is ignored.
+    """
     issued = held.issued if crl.issued > now + _SKEW else crl.issued
     number = int(held.number, 16)
     return issued < held.issued or crl.number < number, issued > held.issued or crl.number > number
@@ -132,7 +140,10 @@ def _is_listed(authority: Authority, held: HeldCrl, certificate: x509.Certificat
 
 
 def _has_issued(held: HeldCrl, leaf: x509.Certificate) -> bool:
-    """A CA with a new key may use a serial number again."""
+    """Whether this CA issued the certificate.
+
+    The serial number alone does not tell, because a CA with a new key may reuse one.
+    """
     try:
         leaf.verify_directly_issued_by(x509.load_pem_x509_certificate(held.certificate.encode()))
     except (ValueError, InvalidSignature):

@@ -1,7 +1,8 @@
 """Identities that a company's CA vouches for.
 
-Each is one subject of one company, through any number of certificates, and none of those is
-stored. broker.toml gives its name and roles. No RPC makes one, or binds a subject to one.
+Each identity is one subject of one company. It may use any number of certificates, and none of them
+is stored. Its name and roles come from broker.toml. No RPC creates such an identity, or binds a
+subject to one.
 """
 
 from strongroom_attestation.log.authority import Authority
@@ -32,12 +33,15 @@ def authenticate(tx: Transaction, member: Member, sha256: str) -> Actor:
 
 
 def holder_of(authority: Authority, member: Member) -> Identity | None:
-    """Even if it is revoked."""
+    """The identity of this subject, even if it is revoked."""
     return authority.find_by(Identity, company_subject=f"{member.company} {member.subject}")
 
 
 def enrol_named(tx: Transaction) -> list[str]:
-    """So that those whom a rule spells out can be granted before they call. Gives any problems."""
+    """Creates the identities that rules name without a wildcard, and returns any problems.
+
+    Owners can then grant to them before their first call.
+    """
     settings, problems = tx.settings.company, []
     for company, rule in settings.rules:
         rules = (named for named in settings.root[company].identities if named.kind == rule.kind)
@@ -89,7 +93,10 @@ def _require_name(tx: Transaction, member: Member) -> None:
 
 
 def recognise(authority: Authority, member: Member, sha256: str) -> Actor | None:
-    """None if the identity is new, or its name or roles are, which `authenticate` records."""
+    """The actor, or None if the identity is new or its name or roles have changed.
+
+    In that case call `authenticate`, which records the change.
+    """
     identity, roles = holder_of(authority, member), tuple(member.rule.role_numbers)
     if identity and identity.revoked:
         message = f"The identity '{identity.name}' has been revoked."

@@ -1,6 +1,8 @@
-"""Adding a version to a dataset. It never changes, and its record has a digest of its segments.
+"""Adding a version to a dataset.
 
-`prepare` does all that grows with the number of files, so that `commit` holds up nobody.
+A version never changes, and its record has a digest of its segments. `prepare` does all the work
+that grows with the number of files, so that `commit` is short and does not delay other
+transactions.
 """
 
 from collections.abc import Sequence
@@ -36,20 +38,20 @@ from strongroom_wire.statement import canonical
 
 Header = pb.CreateDatasetVersionRequest.Header
 
-_MOST_LOGGED = 30_000  # blobs, that one entry lists
-_MOST_RANGES = 10_000  # that one append replaces, as the authority holds them
+_MOST_LOGGED = 30_000  # the most blobs that one log entry lists
+_MOST_RANGES = 10_000  # the most ranges that one append can replace, as the authority stores them
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Of the version that an upload makes, with all that it is appended to."""
+    """Describes the version that an upload makes, including the files that it is appended to."""
 
     follows: int  # the latest version so far, or 0
     append: bool
     folder: bool
     file_count: int
     size: int
-    skipped: int = 0  # it is appended to the version that is so many before `follows`
+    skipped: int = 0  # withdrawn versions between `follows` and the version that is extended
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,16 @@ class Layer:
     replaced: Replaced
     files: int
     blobs: dict[str, object]  # for the log
-    digest: str  # of the version that it makes, if its segments are stored already
+    digest: str  # of the new version; used if the segments are already stored
 
 
 @dataclass(frozen=True)
 class Prepared:
     layer: Layer
-    file_count: int  # with those that it keeps
-    size: int  # of its own files
+    file_count: int  # includes the files kept from earlier versions
+    size: int  # of the uploaded files only
     stored: int
-    sealed: str  # a digest for those who sign
+    sealed: str  # a digest of the upload, for the owners who sign
     segments: Sequence[Segment]
 
 
@@ -79,7 +81,7 @@ def begin(tx: Transaction, header: Header) -> Dataset:
     extended_by(tx, dataset := datasets.owned(tx, header.dataset), header)
     if datasets.quorum_of(tx, dataset.id) > 1:
         proposals.require_room(tx, dataset.id)
-    else:  # now, so that they still bind if this upload is cut
+    else:  # fix the columns now, so that they apply even if this upload is interrupted
         pseudonyms.fix(tx, dataset.id, pseudonyms.of_header(header))
     replacing.check(header.replace)
     if header.size_bytes < 0:
@@ -106,7 +108,7 @@ def prepare(
     extended: DatasetVersion | None = None,
     earlier: Listing | None = None,
 ) -> Prepared:
-    """`earlier` lists the version `extended`, which the upload is appended to."""
+    """`extended` is the version that the upload is appended to, and `earlier` lists its files."""
     earlier = earlier or Listing()
     layer = layer_of(
         added, pseudonyms.of_header(header), extended, earlier.replaced_by(header.replace)
@@ -128,7 +130,10 @@ def prepare(
 
 
 def files_kept(extended: DatasetVersion | None, replaced: Replaced) -> int:
-    """As the limit counts them: once for each version that added to a file."""
+    """How many earlier files an append keeps, counted as the limit counts them.
+
+    A file counts once for each version that added to it.
+    """
     return (extended.appended_files if extended else 0) - replaced.appended_files
 
 
@@ -139,7 +144,11 @@ def commit(
     room: int | None,
     upload: Upload | None = None,
 ) -> pb.CreateDatasetVersionResponse:
-    """`room` is in the quota. `upload` has the segments, if they are stored already."""
+    """Adds the version, or proposes it if the dataset's quorum is above 1.
+
+    `room` is the free space in the actor's quota. `upload` is given if the segments are already
+    stored.
+    """
     identities.require_live(tx, tx.actor.id)
     extended = extended_by(tx, dataset := datasets.owned(tx, header.dataset), header)
     layer, hidden = prepared.layer, pseudonyms.of_header(header)
@@ -180,9 +189,10 @@ def add_upload(
     waiting: int,
     **logged: object,
 ) -> None:
-    """Whoever calls this has checked that enough owners want it. The actor is its uploader.
+    """Makes the upload a version, with the actor as its uploader.
 
-    `waiting` is the version under which the layer is stored, or 0 if it is not stored yet.
+    The calling code must have checked that enough owners agree. `waiting` is the temporary version
+    number under which the layer is stored, or 0 if it is not stored yet.
     """
     number, replaced = shape.follows + 1, layer.replaced
     before = datasets.current(tx, tx.get(Dataset, dataset_id)) if shape.append else None
@@ -220,7 +230,7 @@ def add_upload(
 
 
 def blobs_for_the_log(blobs: list[str]) -> dict[str, object]:
-    """Whoever follows the log has to fetch each entry whole."""
+    """Replaces a long list with its count and hash, because readers fetch log entries whole."""
     if len(blobs) <= _MOST_LOGGED:
         return {"blobs": blobs}
     listed = "".join(f"{blob}\n" for blob in sorted(blobs))
@@ -236,7 +246,8 @@ def extended_by(tx: Transaction, dataset: Dataset, header: Header) -> DatasetVer
     """The version that an upload is appended to, if any. Raises unless the actor may upload."""
     blocks.require_intact(tx, dataset.id)
     blocks.require_no_other_owner_waits(tx, dataset.id)
-    # Or anyone could grant a dataset to themselves, and leave it under a name that its victim uses.
+    # Otherwise anyone could create a dataset that is granted to themselves, and make a victim its
+    # owner under a name that the victim uploads to.
     if tx.actor.id in tx.get(Ownership, dataset.id).newcomers:
         raise StrongroomError(
             Code.ACCESS_REFUSED,
@@ -253,7 +264,7 @@ def extended_by(tx: Transaction, dataset: Dataset, header: Header) -> DatasetVer
 
 
 def next_waiting(tx: Transaction) -> int:
-    """What stands for a version's number until an upload becomes one. No version is below 1."""
+    """A temporary version number for an upload. It is negative, so no real version has it."""
     return -tx.next_number("waiting")
 
 
@@ -265,7 +276,10 @@ def _propose(
     prepared: Prepared,
     upload: Upload | None,
 ) -> str:
-    """Receipts show what was signed, so it has no path and no hash of a plaintext."""
+    """Proposes the upload.
+
+    Receipts show what owners sign, so the proposal contains no path and no hash of plaintext.
+    """
     detail, replaced = {"shape": asdict(shape), "sealed": prepared.sealed}, prepared.layer.replaced
     if replaced.files:
         detail["replaced"] = _summary(replaced)

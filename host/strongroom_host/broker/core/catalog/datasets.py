@@ -19,20 +19,23 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_wire.age.keys import Identity
 
-MAX_DATASETS = 100_000  # that one identity has made
+MAX_DATASETS = 100_000  # per creator
 _KIND = names.Kind.DATASET
 
 
 def named(tx: Transaction, name: str) -> Dataset:
-    """The dataset with that id, or whichever has that name today. To use one, see `meant`."""
+    """The dataset with this id or current name. To read or write its data, use `meant`."""
     if dataset := tx.find(Dataset, name) or tx.find_by(Dataset, name=name):
         return dataset
     raise names.unknown(tx, Dataset, "dataset", name)
 
 
 def meant(tx: Transaction, name: str) -> Dataset:
-    """For reading, writing or asking for it. A reused name is enough only for those who know of
-    the new dataset, because they made it or adopted it."""
+    """The dataset that the actor wants to read, write or request.
+
+    If another dataset once had this name, only an owner who created or adopted the new dataset may
+    use the name. Everyone else must give the id.
+    """
     dataset = named(tx, name)
     if name == dataset.id or not names.is_reused(tx, _KIND, name):
         return dataset
@@ -54,7 +57,7 @@ def owned(tx: Transaction, name: str) -> Dataset:
 
 
 def owners_of(tx: Transaction, scope: str) -> list[str]:
-    """Secrets and the operator have none."""
+    """The ids of a dataset's owners. Empty for a secret or the operator."""
     return sorted(ownership.owners) if (ownership := tx.find(Ownership, scope)) else []
 
 
@@ -67,14 +70,17 @@ def owned_by(tx: Transaction, identity_id: str) -> list[str]:
 
 
 def resolve(tx: Transaction, reference: str) -> Input:
-    """The version that someone means to use."""
+    """The version that the actor wants to use. Raises if it is destroyed, withdrawn or closed."""
     blocks.require_intact(tx, meant(tx, reference.partition("@")[0]).id)
     blocks.require_open(tx, exact(tx, which := look_up(tx, reference)))
     return which
 
 
 def look_up(tx: Transaction, reference: str) -> Input:
-    """NAME is the newest version that is not withdrawn. An id can stand for the name."""
+    """Finds NAME@NUMBER, or for NAME alone the newest version that is not withdrawn.
+
+    An id can replace the name.
+    """
     name, pinned, number = reference.partition("@")
     latest = latest_number(dataset := named(tx, name))
     if pinned and not re.fullmatch("[1-9][0-9]{0,8}", number):
@@ -90,12 +96,12 @@ def look_up(tx: Transaction, reference: str) -> Input:
 
 
 def latest_number(dataset: Dataset) -> int:
-    """The last that was given out, even if that version is withdrawn. 0 until it has one."""
+    """The highest version number, even if that version is withdrawn. 0 if there is none."""
     return dataset.latest.number if dataset.latest else 0
 
 
 def current(tx: Transaction, dataset: Dataset) -> DatasetVersion | None:
-    """What its bare name means."""
+    """The newest version that is not withdrawn, which is what NAME alone refers to."""
     number = withdrawals.newest_left(tx, dataset)
     return exact(tx, Input(dataset.id, dataset.name, number)) if number else None
 
@@ -110,14 +116,14 @@ def exact(tx: Transaction, which: Input) -> DatasetVersion:
 
 
 def readable(tx: Transaction, which: Input) -> DatasetVersion:
-    """Called before a version's keys are opened."""
+    """The version, if it may still be read. Call this before unwrapping its keys."""
     blocks.require_intact(tx, which.dataset_id)
     blocks.require_open(tx, version := exact(tx, which))
     return version
 
 
 def uploaded(version: DatasetVersion, what: str) -> DatasetVersion:
-    """What a run wrote is not its dataset's owners' alone."""
+    """Raises if a run wrote the version, because the owners of its inputs also govern it."""
     if version.run_id:
         message = (
             f"Version {version.number} was written by {version.run_id}, so it cannot be {what}."
@@ -151,12 +157,15 @@ def create_dataset(tx: Transaction, request: pb.CreateDatasetRequest) -> pb.Crea
 
 
 def another_key(dataset: Dataset) -> Identity:
-    """A new one, of the same kind as its own."""
+    """A new key of the same type as the dataset's key."""
     return Identity.generate(post_quantum=dataset.recipient.startswith("age1pq1"))
 
 
 def replace_key(tx: Transaction, dataset: Dataset) -> None:
-    """For later uploads. Its versions are read by their files' own keys, so they stay."""
+    """Gives the dataset a new key for later uploads.
+
+    Existing versions stay readable, because each file is read with its own key.
+    """
     key = another_key(dataset)
     tx.discard(dataset.place)
     changed = tx.update(dataset, recipient=key.recipient().encode(), key_nonce=new_id("key"))
@@ -210,7 +219,8 @@ def describe_version(tx: Transaction, version: DatasetVersion) -> pb.DatasetVers
         withdraw_time=timestamp(withdrawn.time if withdrawn else None),
         close_time=timestamp(closed.time if closed else None),
     )
-    if not version.run_id:  # an agent chooses its sizes, and every role can see these
+    # Every role sees these sizes, and an agent could leak data by choosing them.
+    if not version.run_id:
         message.folder, message.file_count = version.folder, version.file_count
         message.size_bytes = version.size
     return message

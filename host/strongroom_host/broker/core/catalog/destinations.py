@@ -1,4 +1,4 @@
-"""Destinations as stored. They never change: one that is registered again has a new id."""
+"""Stored destinations. They never change: registering one again gives it a new id."""
 
 import hashlib
 import re
@@ -23,7 +23,10 @@ MAX_DESTINATIONS = 10_000
 
 
 def named(tx: Transaction, reference: str) -> StoredDestination:
-    """The destination that an owner permits. A grant has its id, which stands for its digest."""
+    """The destination that an owner wants to permit.
+
+    The grant stores its id, and an id always has the same digest on a sealed broker.
+    """
     stored = meant(tx, reference)
     if tx.settings.sealed and "@" not in reference:
         message = (
@@ -36,7 +39,7 @@ def named(tx: Transaction, reference: str) -> StoredDestination:
 
 
 def meant(tx: Transaction, reference: str) -> StoredDestination:
-    """By NAME, NAME@DIGEST or its id."""
+    """Finds a destination by NAME, NAME@DIGEST or id. Refuses a bare name that was reused."""
     name, pinned, digest = reference.partition("@")
     stored, check = _find(tx, name), f"Check it with `strongroom destination show {name}`"
     if pinned and digest.lower() != _digest_of(tx, stored):
@@ -55,7 +58,7 @@ def describe(tx: Transaction, stored: StoredDestination) -> pb.Destination:
     described = pb.Destination.FromString(stored.settings)
     described.digest = _digest_of(tx, stored)
     described.name_reused = names.is_reused(tx, _KIND, stored.name)
-    if stored.secret_ids:  # which are all of whoever registered it
+    if stored.secret_ids:  # all belong to the identity that registered the destination
         owner_id = tx.get(Secret, stored.secret_ids[0]).owner_id
         described.credential_owner = identities.with_fingerprint(tx, owner_id)
     return described
@@ -69,9 +72,10 @@ def _digest_of(tx: Transaction, stored: StoredDestination) -> str:
 
 
 def require_private(tx: Transaction, settings: pb.Destination) -> None:
-    """A sealed broker's operator has the network and the proxy, so only TLS keeps a call secret.
+    """On a sealed broker, requires https and measured CAs.
 
-    It is checked for each call too, as a later release may measure fewer CAs.
+    The operator controls the network and the proxy, so only TLS keeps a call secret. This is also
+    checked on each call, because a later release may measure fewer CAs.
     """
     if not tx.settings.sealed:
         return
@@ -110,27 +114,30 @@ def for_a_command(tx: Transaction, destination_id: str) -> str:
 
 
 class Registered:
-    """The destinations as they are now. Finding one costs no more for there being others."""
+    """A snapshot of the destinations. A lookup does not get slower as more are registered."""
 
     def __init__(self, authority: Authority) -> None:
         self._authority = Authority(authority)
 
     def holding(self, origin: Origin, path: str) -> Destination | None:
-        """The one with the longest URL that this is under."""
+        """The destination whose URL is the longest prefix of this address."""
         url = f"{origin}{path}/"[: MAX_URL + 1]
         starts = (url[:end] for end in reversed(range(len(url))) if url[end] == "/")
         found = (self._authority.find_by(StoredDestination, url=start) for start in starts)
         return next((_load(stored.settings) for stored in found if stored), None)
 
     def with_tool(self, name: str) -> Destination | None:
-        """A destination's own name may have "__" in it too. If two fit, the newer has the tool."""
+        """The destination that offers this tool.
+
+        A destination's name may itself contain "__", so two can match. The newer one wins.
+        """
         starts = (name[:end] for end in range(len(name)) if name.startswith("__", end))
         found = (self._authority.find_by(StoredDestination, name=start) for start in starts)
         fitting = [server for server in _oldest_first(found) if name in server.tools]
         return fitting[-1] if fitting else None
 
     def with_tools(self, among: Iterable[str] | None = None) -> list[Destination]:
-        """`among` has ids."""
+        """The destinations that offer tools, limited to the ids in `among` if that is given."""
         if among is None:
             return _oldest_first(self._authority.where(StoredDestination, has_tools=True))
         found = _oldest_first(self._authority.find(StoredDestination, each) for each in among)
@@ -148,7 +155,10 @@ def secrets_of(tx: Transaction, destination_id: str) -> list[Secret]:
 
 
 def propose(tx: Transaction, given: pb.Destination) -> tuple[Destination, list[Secret]]:
-    """With its secrets. Whoever could name another's could send it anywhere."""
+    """Validates a new destination, and returns it with its secrets.
+
+    The actor must own them, or they could send someone else's secret to any server.
+    """
     destination = checked(given)
     require_private(tx, destination.settings)
     _require_new(tx, destination.settings)
@@ -166,7 +176,8 @@ def register(tx: Transaction, destination: Destination) -> pb.CreateDestinationR
     _require_new(tx, settings := destination.settings)
     require_room(tx.count(StoredDestination), MAX_DESTINATIONS, "destinations")
     url = settings.url.removesuffix("/")
-    # With the same URL, it could still have another account's key.
+    # On a sealed broker, registering a name again always counts as reuse: the same URL could come
+    # with another account's key.
     names.record(tx, _KIND, settings.name, settings.id if tx.settings.sealed else url)
     settings.create_time.FromDatetime(tx.now)
     stored = settings.SerializeToString(deterministic=True)

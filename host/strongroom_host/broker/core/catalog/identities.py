@@ -1,10 +1,10 @@
-"""Identities, and which certificates stand for them.
+"""Identities, and the certificates that belong to them.
 
-No RPC gives anyone a certificate for an identity that someone else has claimed. So an admin can
-make and revoke identities, but cannot become one.
+No RPC issues a certificate for an identity that someone else has claimed. So an admin can create
+and revoke identities, but cannot impersonate one.
 
-A fleet is an identity that nobody claims. Each use of its invitation makes a worker's identity,
-which lapses unless it is renewed, since an autoscaler's workers leave without a word.
+A fleet is an identity that nobody claims. Each use of its invitation creates a worker's identity.
+That identity expires unless it is renewed, because autoscaled workers disappear without notice.
 """
 
 import re
@@ -39,7 +39,7 @@ MAX_FLEET = 10_000  # live identities
 _MAX_FLEET_NAME = 52  # leaves room for a worker's suffix
 
 _KIND = names.Kind.IDENTITY
-MAX_CERTIFICATES = 1000  # of one identity. A further one ends the one that would expire first
+MAX_CERTIFICATES = 1000  # per identity; one more ends the certificate that would expire first
 CERTIFICATE_LIFE, INVITATION_LIFE = timedelta(days=365), timedelta(days=7)
 _FLEET_TOKEN_LIFE, _FLEET_CERTIFICATE_LIFE = timedelta(days=90), timedelta(days=7)
 _FINGERPRINT = re.compile("[0-9a-fA-F]{64}")  # longer than any name
@@ -48,9 +48,12 @@ _ASK = "Ask them, and not an admin, for what `strongroom identity fingerprint` p
 
 
 def recognise(authority: Authority, sha256: str, now: datetime) -> Actor | None:
-    """Done for every call, as a connection may outlast a certificate.
+    """The actor for a certificate.
 
-    None if this is the first use of a certificate that ends others, which `authenticate` records.
+    Checked on every call, because a connection can outlast its certificate.
+
+    Returns None on the first use of a certificate that supersedes others. In that case call
+    `authenticate`, which records the change.
     """
     certificate = authority.find(Certificate, sha256)
     if (
@@ -78,7 +81,7 @@ def authenticate(tx: Transaction, sha256: str) -> Actor:
 
 
 def holder_of(tx: Transaction, sha256: str) -> Identity | None:
-    """Even if it is revoked or expired."""
+    """The identity that has this certificate, even if it is revoked or the certificate expired."""
     certificate = tx.find(Certificate, sha256)
     return tx.get(Identity, certificate.identity_id) if certificate else None
 
@@ -94,25 +97,28 @@ def is_live(authority: Authority, identity_id: str) -> bool:
 
 
 def signs_in(identity: Identity) -> bool:
-    """Whether its certificates come by single sign-on."""
+    """Whether the identity gets its certificates by single sign-on."""
     return identity.subject.startswith(SUBJECT_PREFIX)
 
 
 def stands(authority: Authority, actor: Actor) -> bool:
-    """Neither it nor its certificate has been ended, though that may have expired."""
+    """Whether the identity is not revoked and its certificate not replaced. Expiry is ignored."""
     return is_live(authority, actor.id) and bool(
         authority.find(Certificate, actor.certificate) or authority.get(Identity, actor.id).company
     )
 
 
 def expiry_of(tx: Transaction, identity_id: str) -> datetime | None:
-    """Of its last certificate. None until it has accepted its invitation."""
+    """When the identity's last certificate expires. None until it accepts its invitation."""
     own = tx.where(Certificate, identity_id=identity_id)
     return max((each.expires for each in own if not each.invitation), default=None)
 
 
 def named(tx: Transaction, reference: str) -> Identity:
-    """The identity that someone means, to give it something."""
+    """The identity to which the actor wants to give something.
+
+    A sealed broker requires a fingerprint or a company subject.
+    """
     is_proof = (
         "@" in reference or _FINGERPRINT.fullmatch(reference) or _SUBJECT.fullmatch(reference)
     )
@@ -127,7 +133,10 @@ def named(tx: Transaction, reference: str) -> Identity:
 
 
 def require_named(tx: Transaction, identity_ids: Iterable[str], references: Iterable[str]) -> None:
-    """Where text gives something to those ids, the actor must say whom they take each to be."""
+    """On a sealed broker, requires a fingerprint or subject for each id that is given access.
+
+    Policy text has only ids, so `references` must show who the actor believes each one is.
+    """
     known = {tx.actor.id, *(named(tx, reference).id for reference in references)}
     unknown = [each for each in identity_ids if each not in known and is_live(tx, each)]
     if tx.settings.sealed and unknown:
@@ -141,7 +150,10 @@ def require_named(tx: Transaction, identity_ids: Iterable[str], references: Iter
 
 
 def meant(tx: Transaction, reference: str) -> Identity:
-    """By NAME, NAME@FINGERPRINT, FINGERPRINT, COMPANY:SUBJECT or an id. See also `named`."""
+    """Finds an identity by NAME, NAME@FINGERPRINT, FINGERPRINT, COMPANY:SUBJECT or id.
+
+    Checks any fingerprint, and refuses a bare name that was reused. See also `named`.
+    """
     identity = referred_to(tx, reference)
     name, pinned, fingerprint = reference.partition("@")
     if _SUBJECT.fullmatch(reference):
@@ -160,7 +172,7 @@ def meant(tx: Transaction, reference: str) -> Identity:
 
 
 def referred_to(tx: Transaction, reference: str) -> Identity:
-    """As `meant`, but with no checks, for taking something away."""
+    """Like `meant`, but without its checks. Use it only to take access away."""
     if subject := _SUBJECT.fullmatch(reference):
         found = {each.id for each in tx.where(Identity, company_subject=" ".join(subject.groups()))}
     elif _FINGERPRINT.fullmatch(reference):
@@ -175,7 +187,7 @@ def referred_to(tx: Transaction, reference: str) -> Identity:
 
 
 def find(tx: Transaction, reference: str) -> Identity:
-    """The live identity with that id, or whichever has that name today."""
+    """The live identity with this id or current name."""
     if names.is_id(_KIND, reference):
         identity = tx.find(Identity, reference)
     else:
@@ -186,7 +198,10 @@ def find(tx: Transaction, reference: str) -> Identity:
 
 
 def require_fingerprint(tx: Transaction, identity: Identity, given: str) -> str:
-    """Returns it in its usual spelling."""
+    """Raises unless the fingerprint is this identity's.
+
+    Returns it in lower case, without colons.
+    """
     holder = holder_of(tx, fingerprint := given.replace(":", "").lower())
     of_a_company = identity.company and fingerprint == pem.subject_fingerprint(
         identity.company, identity.subject
@@ -200,7 +215,8 @@ def require_fingerprint(tx: Transaction, identity: Identity, given: str) -> str:
             "Ask them again for `strongroom identity fingerprint`. If it is the same, someone else "
             "holds that name.",
         )
-    # An admin could accept the invitation, and renew with a request that the victim had signed.
+    # An admin could accept the invitation, then renew with a certificate request that the victim
+    # had signed. The identity would then have both their keys.
     if tx.settings.sealed and len(keys) > 1:
         raise StrongroomError(
             Code.ACCESS_REFUSED,
@@ -212,7 +228,10 @@ def require_fingerprint(tx: Transaction, identity: Identity, given: str) -> str:
 
 
 def with_fingerprint(tx: Transaction, identity_id: str) -> str:
-    """NAME@FINGERPRINT, to compare with what its holder says. Only NAME, if it has no one key."""
+    """NAME@FINGERPRINT, to compare with what the holder reports.
+
+    Only NAME, unless the identity has exactly one key.
+    """
     identity, keys = tx.get(Identity, identity_id), _keys_of(tx, identity_id)
     if identity.company:
         keys = {pem.subject_fingerprint(identity.company, identity.subject)}
@@ -220,7 +239,10 @@ def with_fingerprint(tx: Transaction, identity_id: str) -> str:
 
 
 def _keys_of(tx: Transaction, identity_id: str) -> set[str]:
-    """Those that can act as it. The admin who made an invitation has its key."""
+    """The keys that can act as this identity.
+
+    An invitation's key is left out, because the admin who made the invitation has it.
+    """
     return {
         each.public_key
         for each in tx.where(Certificate, identity_id=identity_id)
@@ -229,7 +251,10 @@ def _keys_of(tx: Transaction, identity_id: str) -> set[str]:
 
 
 def name_for_review(tx: Transaction, identity_id: str) -> str:
-    """For an owner who is asked to sign for an identity that someone else chose."""
+    """The name to show an owner who is asked to sign for an identity that someone else chose.
+
+    It warns of a reused name.
+    """
     name = name_of(tx, identity_id)
     return name + " (NOT THE FIRST OF THAT NAME)" * names.is_reused(tx, _KIND, name)
 
@@ -237,18 +262,22 @@ def name_for_review(tx: Transaction, identity_id: str) -> str:
 def for_a_command(tx: Transaction, identity_id: str) -> str:
     """What `named` takes for this identity: its name, or its id if that name has been reused."""
     name = name_of(tx, identity_id)
-    if tx.settings.sealed:  # the owner must have it from its holder
+    if tx.settings.sealed:  # the owner must get the fingerprint from its holder
         return f"{name}@FINGERPRINT"
     return identity_id if names.is_reused(tx, _KIND, name) else name
 
 
 def record_name(tx: Transaction, name: str, identity_id: str, company: str, subject: str) -> None:
-    """No admin can become a company's subject, so one that is readmitted keeps its name."""
+    """Records who has a name.
+
+    A company identity is recorded by its subject, which no admin can take over, so readmitting it
+    does not count as reusing the name.
+    """
     names.record(tx, _KIND, name, f"{company} {subject}" if company else identity_id)
 
 
 def with_role(tx: Transaction, role: int) -> list[str]:
-    """The ids of the live identities that have it."""
+    """The ids of the live identities that have this role."""
     return [identity.id for identity in tx.where(Identity, live_roles=role)]
 
 
@@ -291,8 +320,11 @@ def role_names(roles: Iterable[int]) -> list[str]:
 
 
 def life_of_a_certificate(tx: Transaction, identity_id: str, *, invitation: bool) -> timedelta:
-    """Raises for a company's subject. Otherwise an hour's certificate could be traded for a
-    year's, which its company cannot revoke."""
+    """How long a new certificate is valid.
+
+    Raises for a company identity. Otherwise a one-hour company certificate could be traded for a
+    one-year certificate that the company cannot revoke.
+    """
     if (identity := tx.get(Identity, identity_id)).company:
         message = f"This identity's certificates come from the company {identity.company}."
         hint = (
@@ -319,8 +351,8 @@ def record_certificate(tx: Transaction, certificate: Certificate) -> None:
 
 
 def spend_invitation(tx: Transaction) -> str:
-    """Gives the id of the identity that is now the actor's."""
-    authenticate(tx, tx.actor.certificate)  # again, in the transaction that spends it
+    """Uses the actor's invitation, and returns the id of the identity that they now hold."""
+    authenticate(tx, tx.actor.certificate)  # check again in the transaction that uses it up
     if tx.get(Identity, tx.actor.id).fleet_id == tx.actor.id:
         return _join_fleet(tx)
     tx.drop(*tx.where(Certificate, identity_id=tx.actor.id))
@@ -330,7 +362,7 @@ def spend_invitation(tx: Transaction) -> str:
 def create_identity(
     tx: Transaction, request: pb.CreateIdentityRequest
 ) -> tuple[Identity, timedelta | None]:
-    """With the life that was asked for its invitation."""
+    """Returns the new identity, and the invitation's lifetime if the request sets one."""
     _require_unkept(tx, request.name)
     identity_id, life = new_id("id"), None
     if request.HasField("token_expire_time"):
@@ -356,9 +388,10 @@ def revoke_identity(
     if identity.id == tx.constants.embedded_worker:
         message = "The embedded worker cannot be revoked."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use `serve --no-worker`.")
-    if tx.actor != BROKER:  # as it is in a restore
+    if tx.actor != BROKER:  # during a restore the actor is the broker
         require_live(tx, tx.actor.id)
-    # The broker cannot tell whether a company's admin still has a certificate, unless it is asking.
+    # The broker does not store company certificates. So a company's admin counts as a remaining
+    # admin only when making this request.
     if not any(
         admin == tx.actor.id or (expiry_of(tx, admin) or tx.now) > tx.now
         for admin in with_role(tx, ROLE_ADMIN)
@@ -384,13 +417,14 @@ def list_identities(
 
 
 def _join_fleet(tx: Transaction) -> str:
-    """The id of a new worker of the fleet that is calling."""
+    """Creates a worker's identity in the calling fleet, and returns its id."""
     fleet = tx.actor
     for member in tx.where(Identity, live_fleet=fleet.id):
         expiry = expiry_of(tx, member.id)
         if member.id != fleet.id and (not expiry or expiry < tx.now):
             tx.log("identity.revoked", identity=member.id, lapsed=True)
-    if tx.count(Identity, live_fleet=fleet.id) > MAX_FLEET:  # the fleet's own is one more
+    # The count includes the fleet's own identity.
+    if tx.count(Identity, live_fleet=fleet.id) > MAX_FLEET:
         message = f"The fleet '{fleet.name}' has {MAX_FLEET} identities, which is the limit."
         raise StrongroomError(Code.TOO_LARGE, message, "Make another, and revoke this one.")
     _require_unkept(tx, name := f"{fleet.name}-{secrets.token_hex(5)}")

@@ -1,10 +1,11 @@
-"""What a version is made of: a layer of segments for itself, and for each version that it extends.
+"""A version is made of layers of segments: its own, and one for each version that it extends.
 
-A segment's position counts through those layers, oldest first, and within each by path and part.
-An append replaces a file by listing the positions of its segments, so no earlier layer changes.
+Segments are numbered by position: oldest layer first, and within a layer by path and part. An
+append replaces a file by listing the positions of that file's segments, so no earlier layer
+changes.
 
-A layer that had to wait, as a resumable or proposed upload does, stays stored under the number
-that it waited under. So making it a version takes the same time, however many files it has.
+A resumable or proposed upload is stored under a temporary version number, and stays there when it
+becomes a version. So that step takes the same time for any number of files.
 """
 
 import hashlib
@@ -27,7 +28,7 @@ from strongroom_host.broker.core.records import (
 from strongroom_host.broker.core.transaction import Transaction, lost
 from strongroom_proto import replacing
 
-_FEW = 1000  # segments, that one transaction deletes
+_FEW = 1000  # the most segments that one transaction deletes
 
 
 class Part(NamedTuple):
@@ -62,7 +63,7 @@ class Listing:
 
 
 def digest_of(segments: Iterable[Segment], earlier: str = "") -> str:
-    """A chain, so that an append need not read what it is appended to."""
+    """A hash chain over the segments, so that an append need not read the earlier layers."""
     for each in sorted(segments, key=lambda each: (each.version, each.part, each.path)):
         facts = earlier, each.version, each.part, each.path, each.blob, each.offset, each.size
         earlier = hashlib.sha256(each.secrets + json.dumps(facts).encode()).hexdigest()
@@ -70,13 +71,13 @@ def digest_of(segments: Iterable[Segment], earlier: str = "") -> str:
 
 
 def digest_below(extended: DatasetVersion | None, replaced: Ranges) -> str:
-    """What a layer's digest goes on from."""
+    """The digest from which a new layer's hash chain starts."""
     earlier = extended.digest if extended else ""
     return sha256(json.dumps([earlier, replaced])) if replaced else earlier
 
 
 def require_whole(segments: list[Segment], digest: str, earlier: str = "") -> list[Segment]:
-    """Gives them in the order in which they are read."""
+    """Checks the segments against the digest, and returns them in reading order."""
     if digest_of(segments, earlier) != digest:
         raise lost("the keys of a dataset's files")
     return in_order(segments)
@@ -95,7 +96,7 @@ def in_parts(added: Iterable[Segment], version: int) -> list[Segment]:
 
 
 def of(tx: Transaction, version: DatasetVersion) -> list[DatasetVersion]:
-    """The versions whose layers it has, oldest first."""
+    """The versions whose layers make up this version, oldest first."""
     keys = [(version.dataset_id, number) for number in range(version.first, version.number)]
     earlier, found = {each.number: each for each in tx.recall_all(DatasetVersion, keys)}, [version]
     while number := found[-1].after:
@@ -108,14 +109,14 @@ def of(tx: Transaction, version: DatasetVersion) -> list[DatasetVersion]:
 def opened(
     version: DatasetVersion, extended: DatasetVersion | None, stored: list[Segment]
 ) -> dict[int, Segment]:
-    """Checks the version's own layer as it is stored, and gives it by position."""
+    """Checks the version's own stored layer, and returns its segments by position."""
     own = require_whole(stored, version.digest, digest_below(extended, version.replaced))
     own = in_parts(own, version.number) if version.waiting else own
     return dict(enumerate(own, extended.segment_count if extended else 0))
 
 
 def abandon(tx: Transaction, upload: Upload | Proposal) -> None:
-    """Lets go of the segments of what will not become a version."""
+    """Discards the segments of an upload that will not become a version."""
     if upload.segments > _FEW:
         tx.put(Abandoned(upload.dataset_id, upload.waiting))
     else:

@@ -1,8 +1,8 @@
-"""Names that have stood for more than one thing.
+"""Tracks names that have been reused.
 
 Revoking an identity, destroying a dataset, or removing a secret or a destination frees its name,
-and whoever takes it next may be someone else. People and programs would go on using that name as
-before. So a name that has changed its meaning is no longer enough, and an id must be given.
+and someone else may take it. People and programs would keep using the name without noticing. So a
+reused name is no longer accepted alone, and an id must be given.
 """
 
 import re
@@ -13,11 +13,11 @@ from strongroom_host.broker.core.records import Agent, Dataset, Name, StoredDest
 from strongroom_host.broker.core.transaction import Transaction, not_found
 from strongroom_proto.errors import Code, StrongroomError
 
-_SUGGESTED_AMONG = 1000  # among more, the search for a like name would hold up other callers
+_SUGGESTED_AMONG = 1000  # with more names, searching for a similar one would delay other callers
 
 
 class Kind(StrEnum):
-    """With what a name of that kind stands for."""
+    """The kinds of name. Each comment says what must change for a name to count as reused."""
 
     IDENTITY = "identity"  # its id, or a company's subject
     DATASET = "dataset"  # its id
@@ -38,12 +38,12 @@ def is_id(kind: Kind, reference: str) -> bool:
 
 
 def record(tx: Transaction, kind: Kind, name: str, meaning: str) -> None:
-    """Called whenever a name is given."""
+    """Records what a name refers to. Call it whenever a name is assigned."""
     if is_id(kind, name):
         message = f"'{name}' has the form of an id, so it cannot be the name of a new {kind}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Choose another name.")
     known = tx.find(Name, kind.value, name) or Name(kind.value, name, ())
-    if meaning not in known.meanings and len(known.meanings) < 2:  # a third would tell nothing
+    if meaning not in known.meanings and len(known.meanings) < 2:  # two already prove reuse
         tx.put(known.replace(meanings=(*known.meanings, meaning)))
 
 
@@ -52,7 +52,7 @@ def is_reused(tx: Transaction, kind: Kind, name: str) -> bool:
 
 
 def identities_called(tx: Transaction, name: str) -> list[str]:
-    """The ids of all who have or had that name, revoked or not. An id stands for itself."""
+    """The ids of all identities with this name or id, including revoked ones."""
     people = [*tx.where(Identity, names=name), *filter(None, [tx.find(Identity, name)])]
     return [person.id for person in people if name in (person.name, person.id)]
 

@@ -1,4 +1,4 @@
-"""Proposals as stored. One says what is wanted; `quorum` puts it to the version of the day."""
+"""Stored proposals. Each describes a change, which `quorum` applies to the current policy."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -11,7 +11,7 @@ from strongroom_host.broker.core.records import Charge, Proposal, Upload
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
-MAX_OPEN = 50  # for each owner of a dataset, so that none can crowd out the others
+MAX_OPEN = 50  # per owner of a dataset, so that one owner cannot crowd out the others
 LIFE = timedelta(days=30)
 ADDITION, REPLACEMENT, OWNERS = "addition", "replacement", "owners"
 RETENTION, DESTRUCTION, UPLOAD, WITHDRAWAL = "retention", "destruction", "upload", "withdrawal"
@@ -20,7 +20,7 @@ Detail = dict[str, Any]
 
 
 def propose(tx: Transaction, dataset_id: str, kind: str, detail: Detail, cedar: str = "") -> str:
-    """Its id. The caller has checked that the actor owns the dataset."""
+    """Returns the new proposal's id. The calling code must check that the actor is an owner."""
     require_room(tx, dataset_id)
 
     facts = dataset_id, tx.actor.id, kind, detail, cedar, tx.now + LIFE
@@ -43,7 +43,11 @@ def lapse(tx: Transaction, among: Iterable[Proposal]) -> None:
 
 
 def propose_policy(tx: Transaction, dataset_id: str, old: str, new: str) -> str:
-    """What only adds statements keeps its meaning when something else changes the policy first."""
+    """Proposes new policy text.
+
+    Text that only adds statements is proposed as an addition, which stays valid if something else
+    changes the policy first.
+    """
     added = new[len(old.strip()) :].strip()
     if added and syntax.append(old, added) == new:
         return propose(tx, dataset_id, ADDITION, {"reviews": {}, "merges": []}, added)
@@ -63,7 +67,7 @@ def get(tx: Transaction, proposal_id: str) -> Proposal:
 
 
 def of_dataset(tx: Transaction, dataset_id: str) -> list[Proposal]:
-    """Oldest first."""
+    """The dataset's open proposals, oldest first."""
     found = (each for each in tx.where(Proposal, dataset_id=dataset_id) if each.expires > tx.now)
     return sorted(found, key=lambda proposal: proposal.seq)
 

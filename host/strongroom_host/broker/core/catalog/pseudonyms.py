@@ -1,11 +1,11 @@
-"""Which columns a dataset hides, and under which key. The first upload fixes both for good.
+"""Which columns a dataset hides, and under which key. The first upload fixes both permanently.
 
-The broker cannot tell a token from a name. It refuses an upload that does not say that it hid those
-columns with that key, which is what a forgotten option or an older client sends.
+The broker cannot tell a token from a name. It can only refuse an upload that does not declare those
+columns and that key, which catches a forgotten option or an older client.
 
-Each upload brings a table of its tokens' values. That is stored as segments of the dataset, so it
-is backed up, moved, rewrapped and erased with the rest. But their `version` is one that no version
-has, and a digest of their own vouches for them, so nothing that reads a version finds them.
+Each upload includes a table from tokens to values. The table is stored as segments of the dataset,
+so it is backed up, moved, rewrapped and erased with the rest. Those segments have a `version` that
+no real version has, and their own digest, so code that reads a version never finds them.
 """
 
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ from strongroom_proto import pseudonyms as formats
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
 
-TABLES = -(1 << 31)  # plus a version's number, the `version` under which its table is stored
+TABLES = -(1 << 31)  # a version's table is stored under the `version` TABLES + its number
 
 
 def version_of(stored: int) -> int:
-    """The version that a segment belongs to, be it of a file or of a table."""
+    """The version that a stored segment belongs to, whether it is part of a file or a table."""
     return stored - TABLES if stored < TABLES // 2 else stored
 
 
@@ -41,7 +41,11 @@ def message(pseudonyms: Pseudonyms) -> pb.Pseudonyms:
 
 
 def in_force(tx: Transaction, dataset: Dataset) -> Pseudonyms | None:
-    """Under a quorum they are fixed when the first upload passes. Until then, that one binds."""
+    """The pseudonym settings that uploads must use.
+
+    With a quorum, they are fixed when the first upload is approved. Until then, a pending upload's
+    settings apply.
+    """
     if dataset.pseudonyms or dataset.latest:
         return dataset.pseudonyms
     pending = [proposal.pseudonyms for proposal in proposals.of_dataset(tx, dataset.id)]
@@ -67,7 +71,10 @@ def require_same(tx: Transaction, dataset: Dataset, given: Pseudonyms | None) ->
 
 
 def fix(tx: Transaction, dataset_id: str, given: Pseudonyms | None) -> None:
-    """Whoever calls this has called `require_same`, and checked that enough owners want it."""
+    """Fixes the dataset's pseudonym settings, if it has none yet.
+
+    The calling code must have called `require_same`, and checked that enough owners agree.
+    """
     if given and not (dataset := tx.get(Dataset, dataset_id)).pseudonyms:
         tx.update(dataset, pseudonyms=given)
         facts = {"columns": given.columns, "dropped": given.dropped, "key_id": given.key_id}
@@ -75,7 +82,11 @@ def fix(tx: Transaction, dataset_id: str, given: Pseudonyms | None) -> None:
 
 
 def require_writable(tx: Transaction, dataset: Dataset) -> None:
-    """By a run, which has no key, and may have read names elsewhere."""
+    """Raises if the dataset is pseudonymised.
+
+    A run may not write to such a dataset: it has no pseudonym key, and may have read real names
+    elsewhere.
+    """
     if in_force(tx, dataset):
         message = f"'{dataset.name}' is pseudonymised, so only its owners' uploads can add to it."
         hint = "Write to another dataset. Tokens that are kept there can still be revealed."
@@ -83,7 +94,10 @@ def require_writable(tx: Transaction, dataset: Dataset) -> None:
 
 
 def versions_to_keep(tx: Transaction, sources: Sequence[Input]) -> dict[str, tuple[int, ...]]:
-    """Only a reveal asks which they were, and a dataset that feeds itself would gather many."""
+    """The exact source versions to record, for pseudonymised sources only.
+
+    Only a reveal needs them, and a dataset that is its own input would collect very many.
+    """
     return {
         source.dataset_id: source.several
         for source in sources
@@ -98,7 +112,7 @@ def is_of_a_table(pseudonyms: Pseudonyms | None, path: str) -> bool:
 def split(
     pseudonyms: Pseudonyms | None, added: Sequence[Segment]
 ) -> tuple[list[Segment], list[Segment]]:
-    """An upload's segments: those of its files, and those of its table."""
+    """Splits an upload's segments into those of its files and those of its pseudonym table."""
     files = [each for each in added if not is_of_a_table(pseudonyms, each.path)]
     table = [each for each in added if is_of_a_table(pseudonyms, each.path)]
     if pseudonyms and pseudonyms.columns and not (files and table):

@@ -1,4 +1,4 @@
-"""What each identity stores. A charge commits with what it is for, so the quota is exact."""
+"""Storage quotas. A charge commits together with the data that it is for, so quotas are exact."""
 
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.core.records import Charge
@@ -11,7 +11,7 @@ LEAST_OUTPUT = 64 << 10
 
 
 def require_within(room: int | None, more: int, what: str) -> None:
-    """`room` is None if there is no quota."""
+    """`room` is the free space in the quota, or None if there is no quota."""
     if room is not None and more > max(room, 0):
         raise StrongroomError(
             Code.QUOTA_EXCEEDED,
@@ -21,7 +21,10 @@ def require_within(room: int | None, more: int, what: str) -> None:
 
 
 def of_an_output(stored: int) -> int:
-    """An agent chooses the size, and its caller sees the charge. A power of two tells little."""
+    """The charge for an output, rounded up to a power of two.
+
+    The agent chooses the size and its caller sees the charge, so an exact figure could leak data.
+    """
     return 1 << (max(stored, LEAST_OUTPUT) - 1).bit_length()
 
 

@@ -1,7 +1,7 @@
-"""Uploads that outlast their streams: the whole age files that have arrived, until a commit.
+"""Resumable uploads. The complete age files that have arrived are kept until the commit.
 
-An identity has at most one for each dataset. Each stream is an attempt, and takes the upload over,
-so that an earlier stream which some broker still believes in can add nothing.
+An identity has at most one such upload per dataset. Each stream is an attempt, and takes the upload
+over. An earlier stream can then add nothing, even if another broker still has it open.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,15 +29,15 @@ _OVERTAKEN = (
     "The upload was abandoned, or another by this identity to this dataset took it over.",
     "Send one large upload to a dataset at a time.",
 )
-LIFE = timedelta(days=7)  # from when it was last added to
+LIFE = timedelta(days=7)  # since data was last added
 _DROPPED_AT_ONCE = 5000  # segments
 
 
 @dataclass(frozen=True)
 class Kept:
-    """What a new attempt keeps. It is worked out before the serial step."""
+    """What a new attempt keeps from the last one. It is computed before the write lock is taken."""
 
-    upload: Upload  # as it was read, and then without the segments that are not kept
+    upload: Upload  # the record as it was read, minus the dropped segments
     dropped: Sequence[Segment]
 
 
@@ -55,9 +55,10 @@ def kept_of(old: Upload, held: Sequence[Segment], header: dataset_versions.Heade
 def in_steps(
     old: Upload, held: Sequence[Segment], header: dataset_versions.Header
 ) -> Iterator[tuple[dataset_versions.Header, Kept]]:
-    """What to give `take_over`, in turn, so that no transaction deletes many segments.
+    """The arguments for successive `take_over` calls, so that no transaction deletes many segments.
 
-    Each step but the last is an attempt that sends nothing. So the upload is whole after any.
+    Each step but the last is an attempt that sends nothing. So the upload is consistent after any
+    step.
     """
     keep, asked = {*header.resumable.keep}, header.resumable
     unwanted = [segment.part for segment in held if segment.part not in keep]
@@ -79,7 +80,7 @@ def in_steps(
 def take_over(
     tx: Transaction, header: dataset_versions.Header, kept: Kept | None, room: int | None
 ) -> str:
-    """Returns the dataset's id."""
+    """Starts a new attempt at the upload, and returns the dataset's id."""
     dataset_id, asked = datasets.owned(tx, header.dataset).id, header.resumable
     limits.check_name(asked.attempt, "upload attempt")
     limits.check_at_most(len(asked.label), 64, "The upload's label", " characters")
@@ -108,7 +109,10 @@ def take_over(
 
 
 def _carried_on(tx: Transaction, old: Upload | None, kept: Kept | None) -> Upload:
-    """The earlier stream may have added more since it was read. None of that is kept."""
+    """The upload to continue.
+
+    Segments that the earlier stream added after `kept` was computed are discarded.
+    """
     if (
         not old
         or not kept
@@ -139,9 +143,9 @@ def finish(
     prepared: dataset_versions.Prepared,
     room: int | None,
 ) -> pb.CreateDatasetVersionResponse:
-    """`upload` is as it was when it was prepared.
+    """Commits the upload. `upload` is its record from the time when it was prepared.
 
-    The record stays, to tell a client that did not hear this that it has its version.
+    The record stays, so that a client that missed the response can learn that the version exists.
     """
     if current(tx, upload.dataset_id, upload.attempt) != upload:
         raise StrongroomError(*_OVERTAKEN)
@@ -152,7 +156,8 @@ def finish(
         version=0 if response.proposal else response.dataset.latest.number,
         proposal=response.proposal,
         touched=tx.now,
-        waiting=dataset_versions.next_waiting(tx),  # its segments are no longer its own
+        # The segments now belong to the version or the proposal.
+        waiting=dataset_versions.next_waiting(tx),
         segments=0,
         held=0,
         reserved=0,
@@ -162,7 +167,7 @@ def finish(
 
 
 def abandon(tx: Transaction, request: pb.AbandonUploadRequest) -> pb.AbandonUploadResponse:
-    """Even by one who has since stopped owning the dataset."""
+    """Abandons the actor's unfinished upload, even if they no longer own the dataset."""
     dataset = datasets.named(tx, request.dataset)
     upload = tx.find(Upload, tx.actor.id, dataset.id)
     if not upload or upload.version or upload.proposal:
@@ -193,7 +198,7 @@ def end(tx: Transaction, upload: Upload) -> None:
 
 
 def _add(tx: Transaction, upload: Upload, added: Sequence[Segment]) -> Upload:
-    """Each has a `part` above all that the upload holds."""
+    """Stores more segments. Each must have a higher `part` than any that the upload has."""
     segments = [replace(segment, version=upload.waiting) for segment in added]
     tx.keep_segments(upload.dataset_id, segments)
     held = upload.held + sum(segment.stored for segment in segments)

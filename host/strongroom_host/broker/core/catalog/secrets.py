@@ -18,9 +18,9 @@ from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import secret_pb2 as pb
 
-PREFIX = "secret:"  # where a dataset could be meant. No name has a colon
+PREFIX = "secret:"  # marks a secret where a dataset could be meant. No name has a colon
 _KIND = names.Kind.SECRET
-MAX_SECRETS = 10_000  # of one owner
+MAX_SECRETS = 10_000  # per owner
 
 
 def named(tx: Transaction, name: str) -> Secret:
@@ -31,7 +31,7 @@ def named(tx: Transaction, name: str) -> Secret:
 
 
 def require_releasable(secret: Secret) -> Secret:
-    """To an enclave."""
+    """Raises unless the secret may be released to an enclave."""
     if secret.vault:
         message = (
             f"The secret '{secret.name}' is in Vault, and such a secret is only for destinations."
@@ -50,7 +50,7 @@ def owned(tx: Transaction, name: str) -> Secret:
 
 
 def resolve(tx: Transaction, name: str) -> Input:
-    """The secret that someone means to use, by its name or its id."""
+    """The secret that the actor wants to use, by name or id."""
     by_id = tx.find(Secret, name.removeprefix(PREFIX))
     secret = by_id or named(tx, name)
     if not by_id and secret.owner_id != tx.actor.id and names.is_reused(tx, _KIND, secret.name):
@@ -113,7 +113,10 @@ def list_secrets(tx: Transaction, request: pb.ListSecretsRequest) -> pb.ListSecr
 
 
 def _require_replaceable(tx: Transaction, secret: Secret) -> None:
-    """Whoever has the account behind a key can read what is sent with it."""
+    """On a sealed broker, a destination's credential cannot be replaced.
+
+    Whoever holds the account behind a new API key could read the calls made with it.
+    """
     if tx.settings.sealed and (user := tx.find_by(StoredDestination, secret_ids=secret.id)):
         raise StrongroomError(
             Code.CONFLICT,
@@ -124,7 +127,11 @@ def _require_replaceable(tx: Transaction, secret: Secret) -> None:
 
 
 def _reference(tx: Transaction, request: pb.CreateSecretRequest) -> tuple[str, str]:
-    """Under the owner's id, not a name: an admin could invite that name again, and be it."""
+    """The Vault path and field of a secret.
+
+    The path is under the owner's id and not their name, because an admin could create a new
+    identity with that name.
+    """
 
     path, field = request.vault.path, request.vault.field
     if tx.settings.sealed:

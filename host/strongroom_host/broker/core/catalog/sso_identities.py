@@ -1,11 +1,13 @@
 """Identities that an OpenID Connect provider vouches for.
 
-Each is a company identity whose subject is an issuer's `sub`. Only a token gets it a certificate:
+Each is a company identity whose subject is an issuer's `sub`. It gets a certificate only in
+exchange for a token, by these steps:
 
 1. The token is current, and is for this broker (OpenID Connect Core, section 3.1.3.7).
-2. If a person's token has a nonce, it is that of the key. A workload's subject is in the settings.
+2. If a person's token has a nonce, it matches the key to certify. A workload's subject is listed in
+   the settings.
 3. The token has not been used. It is remembered for as long as step 1 would pass.
-4. The identity's roles become those of the token, even if that leaves it none.
+4. The identity's roles become those that the token gives, even if it gives none.
 """
 
 import re
@@ -28,8 +30,8 @@ from strongroom_host.broker.settings.sso import Issuer, SignedToken, SsoSettings
 from strongroom_proto import pem, sso
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
-MAX_USED_TOKENS = 2000  # of one identity, that are still remembered
-_PERSONS_TOKEN_AGE, _WORKLOADS_TOKEN_AGE = 600, 86400  # seconds, whatever its `exp`
+MAX_USED_TOKENS = 2000  # remembered at one time, per identity
+_PERSONS_TOKEN_AGE, _WORKLOADS_TOKEN_AGE = 600, 86400  # seconds, even if `exp` is later
 _ISSUERS_CLOCK_AHEAD = 30
 _BROKERS_CLOCKS_APART = timedelta(minutes=10)
 _AGAIN = "Sign in again, or get a new token."
@@ -43,7 +45,10 @@ class SignIn:
 
 
 def sign_in(tx: Transaction, token: SignedToken, nonce: str) -> SignIn | StrongroomError:
-    """`nonce` is that of the key to certify. A refusal is returned if it must be committed."""
+    """`nonce` is derived from the key to certify.
+
+    A refusal is returned, and not raised, when the transaction's changes must still commit.
+    """
     issuer, claims = tx.settings.sso.root[token.table], token.claims
     if not isinstance(sub := claims.get("sub"), str) or not (
         0 < len(sub) <= 255 and sub.isprintable()
@@ -75,7 +80,7 @@ def sign_in(tx: Transaction, token: SignedToken, nonce: str) -> SignIn | Strongr
 
 
 def holder_of(authority: Authority, issuer: Issuer, token: SignedToken) -> Identity | None:
-    """Even if it is revoked."""
+    """The identity of the token's subject, even if it is revoked."""
     subject = issuer.subject(str(token.claims.get("sub")))
     return authority.find_by(Identity, company_subject=f"{token.table} {subject}")
 
@@ -83,7 +88,7 @@ def holder_of(authority: Authority, issuer: Issuer, token: SignedToken) -> Ident
 def present_roles(
     authority: Authority, settings: SsoSettings, identity: Identity
 ) -> frozenset[int]:
-    """Those of its last sign-in, but for any that the settings have stopped giving."""
+    """The roles from the last sign-in, without any that the settings no longer give."""
     issuer = settings.root.get(identity.company)
     if not issuer or not identity.subject.startswith(prefix := issuer.subject("")):
         return frozenset()
@@ -103,7 +108,10 @@ def with_present_roles(authority: Authority, settings: SsoSettings, actor: Actor
 
 
 def enrol_workloads(tx: Transaction) -> list[str]:
-    """So that they can be granted before they sign in. Gives any problems."""
+    """Creates the identities of listed workloads, and returns any problems.
+
+    Owners can then grant to them before they sign in.
+    """
     problems = []
     for table, issuer in tx.settings.sso.root.items():
         for workload in issuer.workloads:
@@ -136,7 +144,7 @@ def _require_persons_token(issuer: Issuer, token: SignedToken, nonce: str, seale
 
 
 def _require_audience(claims: dict[str, Any], ours: list[str]) -> None:
-    """Any other audience could pass the token on to us."""
+    """Refuses a token that names any other audience, which could replay the token to us."""
     named = sso.audiences_in(claims)
     if not named or any(audience not in ours for audience in named):
         message = f"The token is for {quoted(claims.get('aud'))}, and not for this broker alone."
@@ -150,7 +158,7 @@ def _require_claims(claims: dict[str, Any], wanted: dict[str, str]) -> None:
 
 
 def _require_current(tx: Transaction, claims: dict[str, Any], age: int) -> datetime:
-    """Gives the time at which it stops being so."""
+    """Raises unless the token is valid now. Returns the time at which it stops being valid."""
     times: list[Any] = [claims.get("iat"), claims.get("nbf", 0), claims.get("exp")]
     if not all(type(time) in (int, float) and 0 <= time < 2**53 for time in times):
         raise _refused("The token lacks a valid `iat` or `exp`.", _SETTINGS)
@@ -171,7 +179,10 @@ def _groups_in(claims: dict[str, Any], claim: str) -> list[str]:
 
 
 def _first_name(tx: Transaction, token: SignedToken) -> str:
-    """Only a label. It never changes, and is never one that someone else has had."""
+    """The name for a new identity.
+
+    It is only a label: it never changes, and nobody else has had it.
+    """
     issuer, claims = tx.settings.sso.root[token.table], token.claims
     subject, said = issuer.subject(claims["sub"]), claims.get(issuer.name_claim)
     is_unverified = issuer.name_claim == "email" and claims.get("email_verified") is not True
@@ -181,7 +192,7 @@ def _first_name(tx: Transaction, token: SignedToken) -> str:
     is_free = not known or known.meanings == (f"{token.table} {subject}",)
     if label and is_free and all(workload.name != name for workload in issuer.workloads):
         return name
-    # No label is followed by two dashes, so nobody can choose this name first.
+    # A label never contains two dashes in a row, so nobody can claim this name first.
     return f"{token.table}-{label}--{pem.subject_fingerprint(token.table, subject)[:10]}"
 
 

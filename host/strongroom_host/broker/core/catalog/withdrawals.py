@@ -1,4 +1,7 @@
-"""Which versions are withdrawn, and what that closes. `governance/withdrawal` decides on one."""
+"""Which versions are withdrawn, and what is closed as a result.
+
+`governance/withdrawal` decides whether a version may be withdrawn.
+"""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -26,10 +29,10 @@ def newest_left(tx: Transaction, dataset: Dataset, up_to: int = 0) -> int:
 def closing(
     tx: Transaction, sources: Iterable[tuple[str, int]], began: datetime, ended: datetime
 ) -> Withdrawal | None:
-    """The withdrawal that closes what was made from these versions, between those times.
+    """The withdrawal, if any, that closes something made from these versions between these times.
 
-    Version 0 stands for several, which are not known. They are taken to include a withdrawn one
-    if they could have: if it had been added by the end, and was not withdrawn at the beginning.
+    Version 0 means several unknown versions. They are assumed to include a withdrawn version if
+    that is possible: it was added before `ended`, and not withdrawn before `began`.
     """
     for dataset_id, number in sources:
         for each in tx.where(Withdrawal, dataset_id=dataset_id):
@@ -53,7 +56,7 @@ def require_usable(tx: Transaction, version: DatasetVersion) -> None:
 
 
 def require_none_held(tx: Transaction, held: Iterable[Input], since: datetime) -> None:
-    """For a run or a session that has had these since then."""
+    """Raises if a withdrawal affects the inputs that a run or session has had since `since`."""
     for each in held:
         if not each.derived and (own := of(tx, each.dataset_id, each.version)):
             raise refusal(tx, own, each.version)
@@ -72,7 +75,7 @@ def refusal(tx: Transaction, withdrawal: Withdrawal, number: int) -> StrongroomE
 def refusal_of(
     tx: Transaction, source: Withdrawal, what: str, sources: Mapping[str, int]
 ) -> StrongroomError:
-    """For something that was made from a withdrawn version."""
+    """The error for something that was made from a withdrawn version."""
     number = sources[source.dataset_id]
     version = f"{tx.get(Dataset, source.dataset_id).name}@{number or source.number}"
     verb = "was" if number else "may have been"

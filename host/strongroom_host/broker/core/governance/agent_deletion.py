@@ -1,6 +1,6 @@
 """Deleting a version of an agent that has never been given a task or a key.
 
-One that has is kept for good, since receipts vouch for what its code did with data.
+Any other version is kept permanently, because receipts refer to what its code did with data.
 """
 
 from collections.abc import Collection
@@ -20,8 +20,8 @@ from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
 @dataclass(frozen=True)
 class Files:
     own: set[str]  # the digests that nothing else needs
-    kept: list[str]  # the paths of the rest of its source
-    other_images: Collection[str]  # that it was compared with
+    kept: list[str]  # source paths that stay, because other versions share them
+    other_images: Collection[str]  # the images that this version was compared with
 
 
 def choose(tx: Transaction, reference: str) -> AgentVersion:
@@ -42,7 +42,11 @@ def choose(tx: Transaction, reference: str) -> AgentVersion:
 
 
 def record(tx: Transaction, version: AgentVersion, files: Files) -> Stopped | None:
-    """None if a version has been added since `files` were found, as it may share some of them."""
+    """Records the deletion.
+
+    Returns None if a version was added after `files` was computed, because that version may share
+    some of the files.
+    """
     mrenclave = choose(tx, f"{version.name}@{version.mrenclave}").mrenclave
     others = [
         each for each in tx.values(AgentVersion) if not each.deleted and each.mrenclave != mrenclave

@@ -23,12 +23,12 @@ from strongroom_proto.errors import Code, StrongroomError
 
 @dataclass(frozen=True)
 class Kind:
-    # One sentence, which is signed. It must depend on nothing but the detail.
+    # The summary that owners sign. It must depend only on the detail.
     describe: Callable[[Detail], str]
-    # What would govern the dataset afterwards. It writes nothing, and raises if the change has
-    # become impossible.
+    # Returns the policy, owners and quorum after the change. It writes nothing, and raises if the
+    # change is no longer possible.
     plan: Callable[[Transaction, Proposal, Governance], Governance]
-    # All else that the change does, in the transaction of the last signature.
+    # Makes the rest of the change, in the transaction of the last signature.
     apply: Callable[[Transaction, Proposal], None] = lambda tx, proposal: None
 
 
@@ -59,7 +59,7 @@ def _apply_addition(tx: Transaction, proposal: Proposal) -> None:
 
 
 def _plan_replacement(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
-    """Put to a later text, it would quietly undo whatever came between."""
+    """Raises if the policy has changed, because the replacement would silently undo that change."""
     if sha256(now.cedar) != proposal.detail["written_for"]:
         message = "The policy has changed since this replacement was written."
         raise StrongroomError(Code.CONFLICT, message, "Withdraw it, and propose it again.")
@@ -78,7 +78,10 @@ KINDS = {
 
 
 def merge(tx: Transaction, parts: list[Proposal]) -> str:
-    """One round of signatures then serves them all. The parts stay open until it passes."""
+    """Merges proposals, so that one round of signatures covers them all.
+
+    The originals stay open until the merged proposal passes.
+    """
     if len(parts) < 2 or len({part.dataset_id for part in parts}) > 1:
         raise StrongroomError(Code.INVALID_ARGUMENT, "Name two or more proposals of one dataset.")
     reviews: dict[str, str] = {}

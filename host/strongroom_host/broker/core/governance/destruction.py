@@ -25,7 +25,7 @@ from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 
-MAX_NAMED = 1000  # versions, in each list
+MAX_NAMED = 1000  # the most versions named in each list of the response
 
 
 def destroy_dataset(
@@ -78,7 +78,10 @@ def destroy_one_that_is_due(tx: Transaction) -> bool:
 
 
 def erase_what_was_retained(tx: Transaction) -> bool:
-    """For one destroyed dataset, if another's retention has stopped covering what it left."""
+    """Erases what a destroyed dataset left, once another dataset's retention stops covering it.
+
+    Handles at most one dataset, and returns whether it found one.
+    """
     for dataset in tx.where(Dataset, has_keepers=True):
         is_freed = not all(blocks.is_retained(tx, keeper) for keeper in dataset.keepers)
         if is_freed and not tx.find(Erasure, dataset.id):
@@ -90,7 +93,7 @@ def erase_what_was_retained(tx: Transaction) -> bool:
 
 
 def destroy(tx: Transaction, dataset: Dataset, keep_derived: bool) -> pb.DestroyDatasetResponse:
-    """Whoever calls this has checked that enough owners want it. The broker does the rest."""
+    """The calling code must have checked that enough owners agree. The bytes are erased later."""
     outcome, found = _foresee(tx, dataset, keep_derived)
     if tx.find(Erasure, dataset.id):
         raise StrongroomError(Code.BUSY, f"'{dataset.name}' is still being erased.")
@@ -121,7 +124,10 @@ def destroy(tx: Transaction, dataset: Dataset, keep_derived: bool) -> pb.Destroy
 
 
 def finish(tx: Transaction, erasures: Iterable[Erasure]) -> None:
-    """Their bytes have gone. Another broker may have said so, or begun a later erasure."""
+    """Records that these erasures are complete.
+
+    Skips any that another broker has already recorded, or replaced with a later erasure.
+    """
     for erasure in erasures:
         if tx.find(Erasure, erasure.id) == erasure:
             tx.drop(erasure)
@@ -131,7 +137,7 @@ def finish(tx: Transaction, erasures: Iterable[Erasure]) -> None:
 def _foresee(
     tx: Transaction, dataset: Dataset, keep_derived: bool
 ) -> tuple[pb.DestroyDatasetResponse, Leftovers]:
-    """What destroying it would do. Raises if it cannot be destroyed."""
+    """What destroying the dataset would do. Raises if it cannot be destroyed."""
     if dataset.keep_until and tx.now < dataset.keep_until:
         message = f"'{dataset.name}' must be kept until {retention.spelt(dataset.keep_until)}."
         raise StrongroomError(Code.ACCESS_REFUSED, message, "Until then, revoke its grants.")
@@ -140,7 +146,7 @@ def _foresee(
     affected = found.kept or found.retained or found.free or free
     if dataset.destroyed and (keep_derived == dataset.keep_derived or not affected):
         blocks.require_intact(tx, dataset.id)
-    spared = keep_derived and dataset.destroyed  # its live runs have only what was derived
+    spared = keep_derived and dataset.destroyed  # its live runs use only derived versions
 
     live = [run for run in tx.every(Run) if dataset.id in run.datasets and not spared]
 
@@ -149,9 +155,10 @@ def _foresee(
 
     outcome = pb.DestroyDatasetResponse(
         id=dataset.id,
-        # No name that can be chosen has a tilde.
+        # Users cannot choose a name with a tilde, so this name is free.
         name=dataset.name if dataset.destroyed else f"{dataset.name}~{dataset.seq}",
-        erased_runs=free + sum(not run.release for run in live),  # those lose only their tasks
+        # Unreleased runs lose only their tasks.
+        erased_runs=free + sum(not run.release for run in live),
         retained_runs=bound - free,
         stopped_runs=[run.id for run in live],
         descendants=named(found.kept),
@@ -165,7 +172,11 @@ def _foresee(
 
 
 def _require_shown(derived: list[Detail], shown: Iterable[str]) -> None:
-    """More versions in a dataset that was shown do not count, or a busy agent could stall it."""
+    """Raises if a run has written to a dataset that the owner was not shown.
+
+    New versions in a dataset that was shown are allowed, or a busy agent could block the
+    destruction.
+    """
     known = set(shown)
     if unseen := [entry["name"] for entry in derived if entry["id"] not in known]:
         message = f"Since that was shown, a run has also written '{unseen[0]}' from the dataset."

@@ -1,10 +1,10 @@
 """What a dataset leaves elsewhere: the runs that it binds, and the versions made from it.
 
-Destroying it erases them, except for two kinds:
+Destroying the dataset erases these, with two exceptions:
 
-1. Its owners may choose to keep the versions, and then later runs on those stay too.
-2. What another dataset's retention covers waits until that ends. Otherwise anyone could erase a
-   retained run, by adding a dataset of their own to it and destroying that.
+1. Its owners may choose to keep the derived versions. Later runs on those versions then stay too.
+2. Anything that another dataset's retention covers stays until that retention ends. Otherwise
+   anyone could erase a retained run by adding their own dataset to it and destroying that.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ from strongroom_host.broker.core.transaction import Transaction
 
 @dataclass(frozen=True)
 class Leftovers:
-    runs: list[Cohort]  # that are not yet erased
+    runs: list[Cohort]  # not yet erased
     free_runs: list[Cohort]  # those of them that no retention covers
     kept: list[Derived]  # by the owners' choice
     retained: list[Derived]
@@ -52,7 +52,10 @@ def find(tx: Transaction, dataset: Dataset, keep_derived: bool) -> Leftovers:
 
 
 def erase(tx: Transaction, dataset: Dataset, found: Leftovers) -> None:
-    """Closes all that is free, for `erasure` to remove, and notes who keeps the rest."""
+    """Closes whatever is not retained, for `erasure` to remove.
+
+    Records which datasets' retention keeps the rest.
+    """
     for cohort in found.free_runs:
         tx.update(cohort, erased_by=dataset.id)
     for derived in found.free:
@@ -63,13 +66,17 @@ def erase(tx: Transaction, dataset: Dataset, found: Leftovers) -> None:
     tx.update(dataset, keepers=tuple(sorted(found.keepers)))
     cohort_ids, versions = tuple(cohort.id for cohort in found.free_runs), ranges(found.free)
     tx.put(Erasure(dataset.id, cohort_ids, tuple(versions.items()), tx.next_number("erasure")))
-    # Each one's owners read its entry, and must not learn what else was made from the dataset.
+    # One entry per dataset: its owners read that entry, and must not learn what else was derived
+    # from the destroyed dataset.
     for holder_id, numbers in versions.items():
         tx.log("versions.erased", dataset=holder_id, numbers=numbers, destroyed=dataset.id)
 
 
 def ranges(versions: Iterable[Derived]) -> dict[str, Ranges]:
-    """By dataset, and joined where they touch, since an agent's memory has a version per run."""
+    """The version numbers by dataset, with adjacent ranges merged.
+
+    A dataset that serves as an agent's memory has one version per run.
+    """
     found: dict[str, list[tuple[int, int]]] = {}
     for dataset_id, first, last in sorted(
         (derived.dataset_id, *numbers) for derived in versions for numbers in derived.numbers
@@ -100,14 +107,14 @@ def for_signers(tx: Transaction, dataset_id: str) -> list[dict[str, Any]]:
 
 
 def describe(derived: list[dict[str, Any]], keep_derived: bool) -> str:
-    """Of what `for_signers` gave."""
+    """Describes the result of `for_signers` in words."""
     places = ", ".join(f"{entry['versions']} in {entry['name']}" for entry in derived) or "none"
     fate = "stay usable, under its policy" if keep_derived else "go too"
     return f"All versions that runs made from it {fate} (when proposed: {places})."
 
 
 def _derived(tx: Transaction, dataset_id: str) -> list[Derived]:
-    """Those that are not yet erased."""
+    """The versions made from this dataset that are not yet erased."""
     return [
         derived
         for derived in lineage.derived_from(tx, dataset_id)

@@ -68,7 +68,7 @@ def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
 
 
 def apply(tx: Transaction, proposal: Proposal) -> None:
-    """Closes the proposals of those who leave, as nobody else could withdraw them."""
+    """Closes the proposals of removed owners, because nobody else could withdraw them."""
     leavers = {owner["id"] for owner in proposal.detail["remove"]}
     for other in proposals.of_dataset(tx, proposal.dataset_id):
         if other.proposer_id in leavers:
@@ -98,7 +98,10 @@ def _changed(tx: Transaction, dataset_id: str, detail: Detail, now: Governance) 
 
 
 def _newcomer(tx: Transaction, name: str, certificate: str) -> dict[str, str]:
-    """An admin chooses who gets a name, so only the fingerprint says who this is."""
+    """Checks a new owner.
+
+    An admin chooses who gets a name, so only the fingerprint identifies them.
+    """
     identity = identities.find(tx, name)
     if ROLE_OWNER not in identity.roles:
         raise _invalid(f"{name} lacks the owner role.", "Ask an admin for an identity that has it.")

@@ -56,7 +56,8 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
     if request.HasField("proposed_cedar") or request.caller not in ("", tx.actor.name):
         scopes = [policies.readable_scope(tx, name) for name in [i.dataset for i in inputs] or [""]]
         if request.caller not in ("", tx.actor.name) and not of_a_secret:
-            for bound in lineage.with_ancestors(tx, inputs):  # their grants would show too
+            # The answer would reveal the ancestors' grants too.
+            for bound in lineage.with_ancestors(tx, inputs):
                 policies.readable_scope(tx, bound.dataset)
         if request.HasField("proposed_cedar"):
             if len(scopes) > 1:
@@ -110,7 +111,7 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
 
 
 def _a_reveal(tx: Transaction, run: Question) -> Question:
-    """Of no token that has not been counted already."""
+    """The question for a reveal that adds no new tokens to any counter."""
     if not (issuers := [held for held in run.inputs if reveals.key_of(tx, held.dataset_id)]):
         raise StrongroomError(Code.INVALID_ARGUMENT, "None of those datasets is pseudonymised.")
     return reveals.question(tx, run, issuers, {})

@@ -16,7 +16,7 @@ class Bounds:
     name: str
     floor: int
     ceiling: int
-    newest: AgentVersion | None  # of the versions that are not suspended
+    newest: AgentVersion | None  # the newest version that is not suspended
 
 
 def every(tx: Transaction) -> list[Bounds]:

@@ -1,7 +1,8 @@
-"""Uploads to a dataset whose quorum is above 1. Each is a version only once enough owners sign.
+"""Uploads to a dataset whose quorum is above 1. Each becomes a version when enough owners sign.
 
-A grant serves the latest version, so one owner who could upload alone would choose what the others
-had granted. An upload's segments are stored under a number below 0.
+A grant applies to the latest version. If one owner could upload alone, they would choose the data
+that the other owners had granted. A proposed upload's segments are stored under a negative version
+number.
 """
 
 from strongroom_attestation.policy.question import Input
@@ -62,7 +63,7 @@ def extended_by(tx: Transaction, proposal: Proposal) -> DatasetVersion | None:
 
 
 def layer_of(tx: Transaction, proposal: Proposal, added: list[Segment]) -> Layer:
-    """Called before the serial step, with its segments, which have been checked."""
+    """The layer that the proposal adds. Call it with checked segments, outside the write lock."""
     extended = extended_by(tx, proposal)
     return dataset_versions.layer_of(added, proposal.pseudonyms, extended, proposal.replaced)
 

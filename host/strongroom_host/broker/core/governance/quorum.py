@@ -36,7 +36,7 @@ from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR, ROLE_OWNER
 def sign(
     tx: Transaction, request: pb.SignProposalRequest, certificate: str, layer: Layer | None
 ) -> tuple[pb.SignProposalResponse, stop_button.Stopped]:
-    """`layer` is what the proposal adds, if it is of an upload."""
+    """`layer` is given if the proposal is an upload."""
     identities.require_live(tx, tx.actor.id)
     proposal = _owned(tx, request.id)
     motion, after = _put(tx, proposal)
@@ -75,7 +75,10 @@ def sign(
 
 
 def withdraw(tx: Transaction, request: pb.WithdrawProposalRequest) -> pb.WithdrawProposalResponse:
-    """No owner closes another's, or one could veto their own removal."""
+    """Closes the actor's own proposal, or takes back their signature on another.
+
+    An owner cannot close someone else's proposal, or they could veto their own removal.
+    """
     proposal = _owned(tx, request.id)
     if proposal.proposer_id == tx.actor.id:
         proposals.close(tx, proposal, "withdrawn")
@@ -130,7 +133,7 @@ def _owned(tx: Transaction, proposal_id: str) -> Proposal:
 
 
 def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
-    """Puts a proposal to the version in force."""
+    """The motion to sign and the resulting governance, if the proposal were applied now."""
     kind, now = changes.KINDS[proposal.kind], policies.governance(tx, proposal.dataset_id)
     after = replace(kind.plan(tx, proposal, now), version=now.version + 1)
     motion = Motion(
@@ -148,17 +151,22 @@ def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
 
 
 def _chosen_by_others(tx: Transaction, proposal: Proposal, after: Governance) -> set[str]:
-    """The identities that it gives something to, unless the actor has already named them."""
+    """The identities that the proposal gives access or ownership to.
+
+    Empty if the actor named them already, when making the proposal.
+    """
     detail, now = proposal.detail, policies.governance(tx, proposal.dataset_id)
     if proposal.proposer_id == tx.actor.id and not (detail.get("reviews") or detail.get("merges")):
         return set()
-    if proposal.kind == proposals.OWNERS:  # whose edits of the policy only take away
+    if proposal.kind == proposals.OWNERS:  # a change of owners only removes permits
         return {*after.owners} - {*now.owners}
     return permits.identities_in(permits.added(now.cedar, after.cedar))
 
 
 def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:
-    """Those of this very motion, by a live identity, under a certificate that is not replaced."""
+    """The signatures that count: of this exact motion, by a live identity whose certificate has not
+    been replaced.
+    """
     found = []
     for signer_id, signed in sorted(proposal.signatures.items()):
         if identities.signs_in(signer := tx.get(Identity, signer_id)):

@@ -1,4 +1,4 @@
-"""Which versions of agents are on stale bases, and recording what a rebuild makes of them."""
+"""Finds agent versions that are on stale bases, and records their rebuilt versions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def stale_bases(tx: Transaction) -> list[StaleBase]:
 
 
 def choose(tx: Transaction, references: Sequence[str]) -> list[AgentVersion]:
-    """The versions to rebuild, each agent's oldest first. No references means every agent."""
+    """The versions to rebuild, each agent's oldest first. With no references, takes every agent."""
     is_admin, chosen = tx.actor.has(ROLE_ADMIN), dict[str, AgentVersion]()
     own = tx.values(Agent) if is_admin else tx.where(Agent, authors=tx.actor.id)
     for reference in references or sorted(agent.name for agent in own if agent.newest):
@@ -43,7 +43,10 @@ def choose(tx: Transaction, references: Sequence[str]) -> list[AgentVersion]:
 
 
 def earlier_rebuild(tx: Transaction, old: AgentVersion, base: str) -> AgentVersion | None:
-    """The version that has the same upload on that base. Raises if `old` may not be rebuilt."""
+    """The version built from the same upload on `base`, if any.
+
+    Raises if `old` may not be rebuilt.
+    """
     if old.base == base:
         raise StrongroomError(Code.CONFLICT, tx.process.stale_default, "Then rebuild again.")
     if agents.is_suspended(tx, old):
@@ -66,7 +69,7 @@ def record(tx: Transaction, old: AgentVersion, built: agents.Built) -> AgentVers
 
 
 def reuse(tx: Transaction, old: AgentVersion, earlier: AgentVersion) -> pb.RebuildAgentsResponse:
-    """As `record` and `conclude`, where the agent has been on the default base before."""
+    """Like `record` and then `conclude`, when the upload was built on the default base before."""
     newest, later = _place_of(tx, old)
     if newest.mrenclave != earlier.mrenclave:
         for version in (earlier, *later):
@@ -83,7 +86,7 @@ def reuse(tx: Transaction, old: AgentVersion, earlier: AgentVersion) -> pb.Rebui
 
 
 def conclude(tx: Transaction, old: AgentVersion, new: AgentVersion) -> pb.RebuildAgentsResponse:
-    """Asks for the old version's grants, and says what is left for people to do."""
+    """Requests the old version's grants for the new one, and reports what people must still do."""
     response = carried_grants.carry_over(tx, old, new)
     response.old_version.CopyFrom(agents.describe(tx, old))
     response.new_version.CopyFrom(agents.describe(tx, new))
@@ -94,8 +97,8 @@ def conclude(tx: Transaction, old: AgentVersion, new: AgentVersion) -> pb.Rebuil
 def _place_of(tx: Transaction, old: AgentVersion) -> tuple[AgentVersion, list[AgentVersion]]:
     """The newest build of the same upload, and the versions that came after it, oldest first.
 
-    A run takes the newest version that is permitted. So a rebuild must come after every build of
-    its upload, or it would never run, and it must not overtake a later upload.
+    A run takes the newest permitted version. So a rebuild must be ordered after every build of its
+    upload, or it would never run. It must also stay before any later upload.
     """
     versions = agents.versions(tx, old.name)
     newest = next(
@@ -107,7 +110,7 @@ def _place_of(tx: Transaction, old: AgentVersion) -> tuple[AgentVersion, list[Ag
 
 
 def _is_in_use(tx: Transaction, version: AgentVersion) -> bool:
-    """A version that a release key signed may be in use with no grant that names it."""
+    """A version signed by a release key counts as in use, because no grant needs to name it."""
     return not agents.is_suspended(tx, version) and (
         _has_release_key(tx, version) or bool(carried_grants.policies_naming(tx, version))
     )

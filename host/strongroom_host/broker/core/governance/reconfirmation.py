@@ -1,7 +1,8 @@
-"""After a restore, each policy is held until all who own it have seen it and still want it.
+"""After a restore, each policy is on hold until all its owners have reviewed and confirmed it.
 
-A confirmation is of a digest of what was shown, so any change before the hold lifts voids it.
-No hold lifts before the operator's, and until that does, `restore_lock` admits one admin only.
+A confirmation covers a digest of what the owner was shown, so any change before the hold is lifted
+cancels it. The operator's hold is always lifted first. Until then, `restore_lock` admits only one
+admin.
 """
 
 import hashlib
@@ -49,14 +50,15 @@ def after_a_restore(tx: Transaction, backed_up: datetime) -> None:
     _hold_everything(tx, backed_up)
     run_records.fail_unfinished(tx)
     tx.drop(*tx.every(ClusterMember))
-    # These work once, and may have been spent since.
+    # Invitations and nonces work once, and may have been used since the backup.
     tx.drop(*tx.where(Certificate, invitation=True), *tx.every(Nonce))
     tx.put(LastRestore(tx.now))
     for proposal in tx.every(Proposal):
-        tx.update(proposal, signatures={})  # and these may have been withdrawn
-    for upload in tx.every(Upload):  # no backup has their files
+        tx.update(proposal, signatures={})  # they may have been withdrawn since the backup
+    for upload in tx.every(Upload):  # backups do not include their files
         resumable_uploads.end(tx, upload)
-    # The operator has the files that were uploaded since, and may be an owner whom this revives.
+    # Replace the keys of a sealed broker's datasets. Its operator has the files uploaded since the
+    # backup, and may be a removed owner whom the restore brings back.
     for dataset in tx.every(Dataset) if tx.settings.sealed else ():
         if not dataset.destroyed:
             datasets.replace_key(tx, dataset)
@@ -75,7 +77,7 @@ def _hold_everything(tx: Transaction, backed_up: datetime) -> None:
 
 
 def own_scopes(tx: Transaction) -> list[str]:
-    """The held ones that the caller has a say in, the operator's first."""
+    """The scopes on hold that the actor can confirm, with the operator's first."""
     own = [hold.id for hold in tx.every(Hold) if tx.actor.id in _owners(tx, hold.id)]
     return [OPERATOR] * (tx.actor.has(ROLE_ADMIN) and bool(tx.find(Hold, OPERATOR))) + own
 
@@ -89,7 +91,7 @@ def show(tx: Transaction, scope: str) -> pb.Hold | None:
     shown = json.dumps([scope, name, policy.version, policy.cedar, facts])
     digest = hashlib.sha256(shown.encode()).hexdigest()
     confirmed = {owner for owner, seen in hold.confirmations.items() if seen == digest}
-    # A revoked owner is still awaited, or an admin could silence one who would object.
+    # A revoked owner must still confirm. Otherwise an admin could silence an owner who objects.
     awaiting = sorted(identities.name_of(tx, owner) for owner in owners if owner not in confirmed)
     return pb.Hold(
         scope=scope,
@@ -130,10 +132,14 @@ def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResp
 
 
 def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> None:
-    """Or an owner whom the restore revived could expel the one who would object."""
+    """Refuses to remove an owner who has not yet reconfirmed.
+
+    Otherwise an owner whom the restore brought back could remove the one who would object.
+    """
     if hold := show(tx, scope):
         for owner in (tx.get(Identity, each) for each in leavers):
-            # That owner may also be an admin, whom a sealed broker does not trust to revoke.
+            # The acting owner may also be an admin, so a sealed broker does not accept a revocation
+            # as an excuse.
             is_excused = owner.revoked and not tx.settings.sealed
             if not is_excused and identities.name_of(tx, owner.id) in hold.awaiting:
                 message = (

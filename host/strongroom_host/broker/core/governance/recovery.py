@@ -1,4 +1,4 @@
-"""Gives owners back the age files that they also sealed to a recipient of their own."""
+"""Returns stored age files to an owner who also sealed them to a recovery recipient."""
 
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from strongroom_proto.errors import Code, StrongroomError
 class Part(NamedTuple):
     path: str
     version: int
-    segment: int  # from 1, or 0 if it is the only one that its version added to that file
+    segment: int  # counts from 1; 0 if the version added only one segment to this file
     blob: str
     own: bool  # the caller uploaded it
 
 
 def require_entitled(tx: Transaction, which: Input) -> None:
-    """Called before each piece too, so that what is taken back stops a long download."""
+    """Also called before each piece of a download, so that losing access stops a long download."""
     identities.require_live(tx, tx.actor.id)
     blocks.require_confirmed(tx, [which.dataset_id, OPERATOR])
     blocks.require_intact(tx, which.dataset_id)

@@ -1,7 +1,7 @@
-"""A backup brings back identities that have been revoked since, admins among them.
+"""A restore brings back identities that were revoked after the backup, including admins.
 
-So a restored broker serves one admin only: the one who shows the code that `restore` printed. It
-serves the others once that admin has reviewed the identities, which lifts the operator's hold.
+So a restored broker serves only one admin: the one who presents the code that `restore` printed. It
+serves everyone else after that admin has reviewed the identities, which lifts the operator's hold.
 """
 
 import hashlib
@@ -16,7 +16,8 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER
 
-# These give no power. A restore voids every invitation, so any that works was made after it.
+# These methods give no access. A restore cancels every invitation, so any invitation that works was
+# made after the restore.
 _FOR_ANYONE = {
     *("UnlockRestore", "AcceptInvitation", "GetAuthority", "GetCheckpoint"),
     *("GetStatus", "Check", "Watch", "ServerReflectionInfo", "ListIssuers", "SignIn"),
@@ -28,7 +29,10 @@ _NEW_CODE = (
 
 
 def new_code(tx: Transaction) -> str:
-    """Only for the broker's own machine. It voids any earlier code, and what that unlocked."""
+    """Makes a new code, and cancels any earlier code and its unlocking.
+
+    Only for commands on the broker's own machine.
+    """
     _require_locked(tx)
     tx.put(RestoreCode(_digest(code := secrets.token_hex(16))))
     tx.log("restore.locked")
@@ -36,7 +40,10 @@ def new_code(tx: Transaction) -> str:
 
 
 def unlock(tx: Transaction, request: pb.UnlockRestoreRequest) -> pb.UnlockRestoreResponse:
-    """For one certificate, since the backup may also have revived a stolen one of that admin."""
+    """Unlocks only the certificate that presents the code.
+
+    The restore may also have brought back a stolen certificate of the same admin.
+    """
     identities.require_live(tx, tx.actor.id)
     _require_locked(tx)
     if not (code := tx.find(RestoreCode)) or code.sha256 != _digest(request.code.strip().lower()):
@@ -57,7 +64,11 @@ def _digest(code: str) -> str:
 
 
 def admit(authority: Authority, actor: Actor, method: str) -> None:
-    """Workers pass: nobody trusts them, and they get no run until the hold lifts."""
+    """Refuses calls to a locked broker.
+
+    Workers are let through, because they are untrusted anyway and get no run until the hold is
+    lifted.
+    """
     if not authority.find(Hold, OPERATOR) or method in _FOR_ANYONE or actor.has(ROLE_WORKER):
         return
     if not (code := authority.find(RestoreCode)) or code.certificate != actor.certificate:

@@ -1,4 +1,4 @@
-"""A dataset's two dates: until when it must be kept, and when it must go."""
+"""A dataset's two dates: how long it must be kept, and when it must be destroyed."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
@@ -16,7 +16,8 @@ from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 
-# A date that a restore brought back may have been moved since, so its owners get time to say so.
+# A restored `destroy_after` may have been postponed since the backup, so its owners get this long
+# to correct it.
 REPRIEVE = timedelta(days=30)
 
 _DATES: Final = "keep_until", "destroy_after"
@@ -70,12 +71,12 @@ def apply(tx: Transaction, proposal: Proposal) -> None:
 
 
 def keeps_derived(detail: Detail) -> bool:
-    """A proposal that does not say was made by a release that always kept it."""
+    """A stored proposal without this field comes from a release that always kept derived data."""
     return bool(detail.get("keep_derived", True))
 
 
 def _set_dates(tx: Transaction, dataset: Dataset, detail: Detail) -> None:
-    """Whoever calls this has checked that enough owners want it."""
+    """The calling code must have checked that enough owners agree."""
     dates: dict[str, object] = {**_dates_after(tx, dataset, detail)}
     if "destroy_after" in detail:
         dates["keep_derived"] = bool(dates["destroy_after"]) and keeps_derived(detail)
@@ -84,7 +85,7 @@ def _set_dates(tx: Transaction, dataset: Dataset, detail: Detail) -> None:
 
 
 def _dates_after(tx: Transaction, dataset: Dataset, detail: Detail) -> dict[str, datetime | None]:
-    """Raises if the dataset cannot have them."""
+    """The dataset's dates after the change. Raises if they are not allowed."""
     given = {
         date: None if detail[date] == _NEVER else datetime.fromisoformat(detail[date])
         for date in _DATES
@@ -119,7 +120,7 @@ def _destroys_more(dataset: Dataset, destroy_after: datetime | None, keep_derive
 
 
 def due(tx: Transaction) -> Dataset | None:
-    """A dataset that it is time to destroy."""
+    """One dataset whose destruction is due, if there is any."""
     for dataset in tx.where(Dataset, has_end_date=True):
         is_reprieved = (hold := tx.find(Hold, dataset.id)) and hold.restored > tx.now - REPRIEVE
         if dataset.destroy_after and dataset.destroy_after <= tx.now and not is_reprieved:
@@ -128,14 +129,14 @@ def due(tx: Transaction) -> Dataset | None:
 
 
 def results_due_before(tx: Transaction) -> datetime | None:
-    """What runs that ended before then left is deleted, under `result_days`."""
+    """Under `result_days`, the content of runs that ended before this time is deleted."""
     if not (days := tx.settings.result_days) or tx.find(Hold, OPERATOR):
         return None
     return tx.now - timedelta(days=days)
 
 
 def collect_results(tx: Transaction, runs: Iterable[Run]) -> list[Run]:
-    """Closes what those of these runs left that are old enough, and that no retention covers."""
+    """Marks as deleted the content of those runs that are old enough and not under retention."""
     before, collected = results_due_before(tx), []
     for run in runs:
         cohort = tx.find(Cohort, run.cohort) or Cohort(run.cohort)

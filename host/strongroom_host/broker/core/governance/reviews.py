@@ -1,6 +1,7 @@
-"""What an owner is shown of a request. Its SHA-256 is the digest that they approve.
+"""The review that an owner sees for a request. Its SHA-256 is the digest that they approve.
 
-The two measurements fix the differences in source and packages, which the client works out.
+The review names the old and new measurements. From those, the client computes the differences in
+source and packages.
 """
 
 import json
@@ -52,7 +53,7 @@ def write(tx: Transaction, request: GrantRequest) -> str:
 
 
 def _effect_on_limits(tx: Transaction, request: GrantRequest, policy: str) -> dict[str, object]:
-    """Only what there is to say, so that other reviews keep the digests that owners have signed."""
+    """Leaves out empty fields, so that reviews without them keep the digests that owners signed."""
     (new,) = grant_overlaps.terms_in(tx, request.dataset_id, request.cedar)
     existing = grant_overlaps.terms_in(tx, request.dataset_id, policy, new.grant.caller)
     lifts = grant_overlaps.lifted_by(tx, new, grant_overlaps.overlapping(new, existing))
@@ -72,7 +73,7 @@ def is_base_only(tx: Transaction, dataset_id: str, cedar: str) -> bool:
 
 
 def labels(tx: Transaction, new: str, old: str) -> dict[str, str]:
-    """For the ids and measurements in the statements that differ."""
+    """Readable names for the ids and measurements in the statements that differ."""
     before, after = (
         {json.dumps(statement): statement for statement in statements_in(text)}
         for text in (old, new)
@@ -98,7 +99,9 @@ def labels(tx: Transaction, new: str, old: str) -> dict[str, str]:
 def same_but_for_base(
     tx: Transaction, policy: str, asked: grants.Grant, version: AgentVersion
 ) -> AgentVersion | None:
-    """The version, if any, that the caller is granted on no tighter terms and on another base."""
+    """A build of the same upload on another base, if the caller is already granted one on terms
+    that are no stricter.
+    """
     statements = statements_in(policy)
     in_force = *statements, *statements_in(policies.current(tx, OPERATOR).cedar)
     forbids = json.dumps([statement for statement in in_force if statement["effect"] == "forbid"])
@@ -107,7 +110,7 @@ def same_but_for_base(
             grant.caller == asked.caller
             and (old := agents.measured(tx, grant.measurement))
             and agents.differ_in_base_alone(old, version)
-            # What holds the old measurement back would not hold the new one.
+            # A forbid that names the old measurement would not apply to the new one.
             and old.mrenclave not in forbids
             and not agents.is_suspended(tx, old)
             and no_wider(statements_in(asked.text), [statements[n] for n in grant.positions])
@@ -119,7 +122,10 @@ def same_but_for_base(
 def _baseline(
     tx: Transaction, policy: str, asked: grants.Grant, version: AgentVersion
 ) -> tuple[AgentVersion | None, bool]:
-    """The version to compare with, and whether only the base is new. It is never a revoked one."""
+    """The version to compare with, and whether only the base differs.
+
+    A version whose grant was revoked is never chosen.
+    """
     if old := same_but_for_base(tx, policy, asked, version):
         return old, True
     statements = statements_in(policy)
@@ -151,7 +157,7 @@ def _version(tx: Transaction, version: AgentVersion | None) -> dict[str, Any] | 
 def _destination(tx: Transaction, destination_id: str) -> dict[str, Any]:
     stored = tx.find(StoredDestination, destination_id)
     destination = destinations.describe(tx, stored) if stored else Destination()
-    # An ordinary broker's reviews keep the digests that owners have signed.
+    # Only a sealed broker adds these, so other reviews keep the digests that owners signed.
     whose = {"digest": destination.digest, "credential_owner": destination.credential_owner}
     return (whose if tx.settings.sealed else {}) | {
         "id": destination_id,

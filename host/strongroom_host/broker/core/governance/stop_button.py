@@ -1,4 +1,4 @@
-"""The stop button. Runs end in the very transaction that takes their permission away."""
+"""The stop button. A run ends in the same transaction that takes its permission away."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_APPROVER
 
-Stopped = dict[str, StrongroomError]  # by run. Their channels are still to be closed
+Stopped = dict[str, StrongroomError]  # by run id. Their channels must still be closed
 
 
 def stop(tx: Transaction, run_ids: Sequence[str], error: StrongroomError) -> Stopped:
@@ -23,10 +23,10 @@ def stop(tx: Transaction, run_ids: Sequence[str], error: StrongroomError) -> Sto
 
 
 def unpermitted(tx: Transaction, scope: str) -> Stopped:
-    """After a change to that policy, ends each run that it no longer permits.
+    """After a change to this scope's policy, ends each run that it no longer permits.
 
-    That includes those that asked an approver, or a later grant would bring them back to life.
-    A run that only waits for a worker has been given nothing, and is decided when it gets one.
+    This includes runs that wait for an approver, which a later grant would otherwise revive. A run
+    that only waits for a worker has been given nothing, and is decided when it gets one.
     """
     stopped: Stopped = {}
     for run in tx.every(Run):
@@ -42,7 +42,7 @@ def _require_permitted(tx: Transaction, run: Run, scope: str) -> None:
     if not (facts := run.release or run.asked):
         return
     binding = {held.dataset_id for question in (facts, *facts.parents) for held in question.inputs}
-    if scope != OPERATOR and scope not in binding:  # that policy would not be asked
+    if scope != OPERATOR and scope not in binding:  # this policy does not govern the run
         return
     approved = not run.release or Action.RUN in run.approved
     question = decisions.about(tx, facts, Action.RUN, approved=approved)
@@ -52,7 +52,11 @@ def _require_permitted(tx: Transaction, run: Run, scope: str) -> None:
 
 
 def _require_approvers(tx: Transaction, run: Run, scope: str) -> None:
-    """The grant that asked for an approval may go, while another still lets the agent run."""
+    """Raises if the change left nobody who can give an approval that the run awaits.
+
+    The grant that required the approval may be revoked while another grant still lets the agent
+    run.
+    """
     for question in approvals.open_questions(tx, run.id):
         asked = [
             replace(question, principal=approver)
@@ -81,7 +85,8 @@ def suspend(tx: Transaction, reference: str) -> Stopped:
     is_an_author = tx.actor.id in tx.get(Agent, versions[0].agent_id).authors
     authors_only = bool(tx.settings.sealed) and is_an_author
     suspension = Suspension(target, authors_only)
-    if (earlier := tx.find(Suspension, target)) and earlier != suspension:  # each has one now
+    # Both an author and an admin suspended it.
+    if (earlier := tx.find(Suspension, target)) and earlier != suspension:
         suspension = Suspension(target, authors_only=True, admins_too=True)
     if suspension != earlier:
         tx.put(suspension)
@@ -92,7 +97,7 @@ def suspend(tx: Transaction, reference: str) -> Stopped:
 
 
 def resume(tx: Transaction, reference: str) -> list[str]:
-    """Lifts the one suspension that `reference` names. Returns the others that still stop it."""
+    """Lifts the suspension that `reference` names. Returns the suspensions that still apply."""
     versions = agents.versions(tx, reference)
     newest, pinned = versions[0], "@" in reference
     target = newest.mrenclave if pinned else newest.agent_id
@@ -114,7 +119,10 @@ def resume(tx: Transaction, reference: str) -> list[str]:
 
 
 def _require_may_lift(tx: Transaction, suspension: Suspension | None, agent_id: str) -> None:
-    """An author may have found a flaw that a sealed broker's admin would like to use."""
+    """On a sealed broker, only authors can lift an author's suspension.
+
+    The author may have found a flaw that an admin would like to exploit.
+    """
     if suspension and suspension.authors_only:
         if tx.actor.id not in tx.get(Agent, agent_id).authors:
             message = "On a sealed broker, only its authors can resume what one of them suspended."

@@ -1,8 +1,10 @@
-"""Withdrawing one version of a dataset. It is closed for good, and nothing is erased.
+"""Withdrawing one version of a dataset. The version is closed permanently, but nothing is erased.
 
-1. Later appends that hold any of its files go with it, and only if the owners say so.
-2. What runs made from it is closed too, unless the owners keep it. They can change that choice.
-3. Nobody can read it again, so it obeys the quorum and the retention that destroying does.
+1. Later appends that contain any of its files are withdrawn too. The owners must agree to that.
+2. Whatever runs made from it is closed too, unless the owners choose to keep it. They can change
+   that choice later.
+3. Nobody can read the version again, so withdrawing obeys the same quorum and retention as
+   destroying.
 """
 
 from collections.abc import Iterator
@@ -21,9 +23,9 @@ from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 
-MAX_WITHDRAWALS = 1000  # of one dataset
+MAX_WITHDRAWALS = 1000  # per dataset
 
-_AT_ONCE = 200  # versions, that are loaded together
+_AT_ONCE = 200  # how many versions are loaded together
 
 Response = pb.WithdrawDatasetVersionResponse
 
@@ -82,7 +84,7 @@ def apply(tx: Transaction, proposal: Proposal) -> None:
 
 
 def stop_runs(tx: Transaction, dataset_id: str) -> Stopped:
-    """Ends those that hold, or wait for, what the dataset's withdrawals have closed."""
+    """Ends the runs that use, or wait to use, anything that this dataset's withdrawals closed."""
     for run_id, refusal in (stopped := _runs_to_stop(tx, dataset_id)).items():
         run_records.fail(tx, run_id, refusal)
     return stopped
@@ -109,7 +111,7 @@ def _proposed(tx: Transaction, proposal: Proposal) -> Withdrawal:
 
 
 def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool) -> Withdrawal:
-    """Raises if that version cannot be withdrawn."""
+    """The withdrawal to record. Raises if the version cannot be withdrawn."""
     blocks.require_intact(tx, dataset.id)
     blocks.require_no_other_owner_waits(tx, dataset.id)
     earlier = tx.find(Withdrawal, dataset.id, number)
@@ -129,7 +131,8 @@ def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool)
 
 
 def _require_no_more(tx: Transaction, wanted: Withdrawal, agreed: int) -> None:
-    """`agreed` is the last version that the owners mean to lose."""
+    """Raises if the withdrawal goes past `agreed`, the last version that the owners accept losing.
+    """
     dataset = tx.get(Dataset, wanted.dataset_id)
     if withdrawals.newest_left(tx, dataset, wanted.last) > agreed:
         raise StrongroomError(
@@ -146,7 +149,7 @@ def _is_in_force(tx: Transaction, wanted: Withdrawal) -> bool:
 
 
 def _withdraw(tx: Transaction, wanted: Withdrawal, **logged: str) -> None:
-    """Whoever calls this has checked that enough owners want it."""
+    """The calling code must have checked that enough owners agree."""
     if not _is_in_force(tx, wanted):
         tx.put(wanted)
     facts = {"version": wanted.number, "last": wanted.last, "keep_derived": wanted.keep_derived}
@@ -154,10 +157,10 @@ def _withdraw(tx: Transaction, wanted: Withdrawal, **logged: str) -> None:
 
 
 def _last_to_hold(tx: Transaction, dataset: Dataset, version: DatasetVersion) -> int:
-    """The last version that has any segment which this one added.
+    """The last version that contains any segment added by `version`.
 
-    An append extends the newest version that is not withdrawn. So each version in between has
-    one too, or is withdrawn already.
+    An append extends the newest version that is not withdrawn. So each version in between either
+    contains such a segment too, or is already withdrawn.
     """
     which = Input(dataset.id, dataset.name, version.after)
     start = datasets.exact(tx, which).segment_count if version.after else 0

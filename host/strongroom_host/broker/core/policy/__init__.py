@@ -1,1 +1,1 @@
-"""Policies as stored, asking them, the counters that they test, and explaining a refusal."""
+"""Storing and evaluating policies, the counters that they test, and explaining refusals."""

@@ -1,8 +1,8 @@
-"""What callers have spent, as policies are told it.
+"""The usage counts that policies can test.
 
-A count is read and raised in the transaction that permits the act, so every limit is exact. The
-entry of a release raises the counts of runs: see `fold`. Those of calls rise here, as their sizes
-are not for the log.
+A count is read and increased in the transaction that permits the action, so every limit is exact.
+Run counts increase when the log entry of a release is applied: see `fold`. Call counts increase
+here, because the sizes of calls must not be logged.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ Amounts = Mapping[str, int]  # of "runs", "calls" and "bytes"
 def shared_after(
     tx: Transaction, scope: str, caller_id: str, agent_id: str, amounts: Amounts
 ) -> dict[str, int]:
-    """The counts that all permits share, as they would be."""
+    """The counts that all permits share, after adding `amounts`."""
     found: dict[str, int] = {}
     for what in ("runs", "calls", "bytes"):
         name, amount = f"{what}:{agent_id}", amounts.get(what, 0)
@@ -34,7 +34,7 @@ def shared_after(
 def own_after(
     tx: Transaction, scope: str, caller_id: str, measurement: str, amounts: Amounts
 ) -> dict[str, int]:
-    """Permits' own counters that could apply, as they would be."""
+    """The counters of individual permits that could apply, after adding `amounts`."""
     in_force = [policies.in_force(tx, each).policy for each in {scope, OPERATOR}]
     tags = {tag for policy in in_force for tag in counters.tags_for(policy, caller_id, measurement)}
     return {
@@ -45,7 +45,10 @@ def own_after(
 
 
 def spent_under(tx: Transaction, scope: str, caller_id: str, tag: str) -> int:
-    """In all, or in the present period. A count for one run is in that run's tally instead."""
+    """A counter's value, in total or for the current period.
+
+    Per-run counts are in the run's tally instead.
+    """
     period = counters.budget_of(tag).rpartition("_")[2]
     return fold.count_after(tx, scope, caller_id, tag, 0, tx.now).spent.get(period, 0)
 
@@ -55,7 +58,7 @@ def runs_so_far(tx: Transaction, scope: str, caller_id: str, measurement: str) -
 
 
 def charged(verdicts: Iterable[Verdict]) -> Counts:
-    """The new count of each permit's counter that this run or call raises."""
+    """The new value of each permit's counter that this run or call increases."""
     found: Counts = {}
     for verdict in verdicts:
         request = verdict.request
@@ -65,7 +68,7 @@ def charged(verdicts: Iterable[Verdict]) -> Counts:
 
 
 def spend_on_a_call(tx: Transaction, run: Question, charges: Counts, size: int) -> None:
-    """Each count rises once, however many runs of the family share it."""
+    """Increases each count once, even if the run and its parents share that count."""
     raised = {
         (scope, f"{what}:{member.enclave.agent}")
         for member in (run, *run.parents)

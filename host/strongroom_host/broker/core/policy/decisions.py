@@ -1,4 +1,4 @@
-"""Asking the policies that are in force, and recording what they said."""
+"""Evaluates the policies that are in force, and records their verdicts."""
 
 import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
@@ -62,8 +62,10 @@ def raise_if_refused(
 
 
 def verdicts_safe_to_log(verdicts: list[Verdict]) -> list[Verdict]:
-    """Those that can be logged of a refusal of what an agent chose. Each policy can test a bit of
-    it, so an owner who brought many datasets could read many.
+    """The verdicts that may be logged when content that an agent chose is refused.
+
+    Each policy's verdict can reveal one bit of that content, so an owner who added many datasets to
+    a run could read many bits. With more than two verdicts, none is logged.
     """
     return verdicts if len(verdicts) <= 2 else []
 
@@ -71,13 +73,14 @@ def verdicts_safe_to_log(verdicts: list[Verdict]) -> list[Verdict]:
 def for_the_log(
     tx: Transaction, verdicts: Sequence[Verdict], quote: VerifiedQuote | None = None
 ) -> dict[str, object]:
-    """Enough to decide again: which policy, exactly what it was asked, and what it said."""
+    """What an auditor needs to repeat the decision: each policy, its exact request and its answer.
+    """
     for text in {verdict.policy.text for verdict in verdicts}:
         tx.cite(text)
     facts: dict[str, object] = {"decisions": [verdict.for_the_log() for verdict in verdicts]}
     if verdicts:
         facts |= {"schema": tx.cite(SCHEMA_TEXT), "cedar": _CEDAR}
-    # A refusal can be logged after its policy has changed.
+    # Look policies up by version, because a refusal may be logged after its policy has changed.
     asked = {(verdict.scope, verdict.policy_version) for verdict in verdicts}
     stored = (policies.as_of(tx, scope, version) for scope, version in asked if version)
     if signed := {policy.id: tx.cite(policy.mandate) for policy in stored if policy.mandate}:
@@ -91,7 +94,7 @@ def refusal_for_the_log(tx: Transaction, error: StrongroomError) -> dict[str, ob
 
 
 def needs_approval(tx: Transaction, question: Question, verdicts: Sequence[Verdict]) -> bool:
-    """Whether a person's approval is all that these verdicts lack."""
+    """Whether the request is refused now, but would be permitted with a person's approval."""
     if permitted(verdicts) or question.approved:
         return False
     return permitted(decide(tx, replace(question, approved=True)))
@@ -102,7 +105,10 @@ def permitted(verdicts: Sequence[Verdict]) -> bool:
 
 
 def in_force(tx: Transaction, question: Question) -> list[Policy]:
-    """Those that bind the run. An output's target does not, so it may not test the result."""
+    """The policies that bind the run.
+
+    The policy of an output's dataset is not among them, so it cannot test the result.
+    """
     scopes = {OPERATOR, *(held.dataset_id for held in question.inputs)}
     return [policies.in_force(tx, scope).policy for scope in scopes]
 
@@ -118,7 +124,7 @@ def question_for_release(
     parents: Sequence[Question] = (),
     alone: bool = False,
 ) -> Question:
-    """With the counts as they would be once the keys had gone."""
+    """The question for releasing keys, with the counts as they would be after the release."""
     scopes = [OPERATOR] * (alone or not inputs) + [
         dataset.dataset_id for dataset in (*inputs, *targets)
     ]
@@ -140,7 +146,10 @@ def question_for_release(
 
 
 def counts_of_runs(question: Question) -> counts.Counts:
-    """They stay as they were at the release. Counts of calls are read anew for each call."""
+    """The run counts, which stay as they were at the release.
+
+    Call counts are read again for each call.
+    """
     return {
         scope: {name: count for name, count in spent.items() if name.startswith("runs")}
         for scope, spent in question.counts.items()
@@ -150,7 +159,7 @@ def counts_of_runs(question: Question) -> counts.Counts:
 def charged_by_release(
     tx: Transaction, question: Question, verdicts: list[Verdict], targets: Sequence[Input] = ()
 ) -> dict[str, list[str]]:
-    """For the entry of a release: by scope, the permits' counters that it raises."""
+    """The permits' counters that a release increases, by scope, for its log entry."""
     if targets:
         numbers = {each.dataset_id: question.run_numbers[each.dataset_id] for each in targets}
         writing = replace(question, action=Action.WRITE, inputs=targets, run_numbers=numbers)
@@ -159,13 +168,13 @@ def charged_by_release(
 
 
 def to_keep(question: Question) -> Question:
-    """The facts of a run, from which `about` makes later questions."""
+    """The facts to store with a run. `about` builds later questions from them."""
     parents = [*map(to_keep, question.parents)]
     return replace(question, counts=counts_of_runs(question), approved=False, parents=parents)
 
 
 def about(tx: Transaction, kept: Question, action: Action, **facts: Any) -> Question:
-    """A later question about a run, by whoever is asking and at today's time."""
+    """A later question about a run, asked by the current actor at the current time."""
     parents = [about(tx, parent, action) for parent in kept.parents]
     asker: dict[str, Any] = {"principal": tx.actor.id, "time": tx.now}
     return replace(kept, action=action, parents=parents, **asker | facts)
@@ -180,7 +189,7 @@ def candidates(
 ) -> Sequence[AgentVersion]:
     """An agent's newest version, and then each older one that the policies do not rule out.
 
-    Grants name measurements, so this costs no more for the versions that nobody has granted.
+    Grants name measurements, so versions that nobody has granted add no cost.
     """
     newest = agents.one_version(tx, reference)
     if "@" in reference:
@@ -205,9 +214,10 @@ def choose_version(
     parents: Sequence[Question] = (),
     alone: bool = False,
 ) -> tuple[AgentVersion, Question]:
-    """The newest version that some machine might be permitted to run, or else the newest.
+    """The newest version that might be permitted to run on some machine, or else the newest.
 
-    A rebuild gives way to its original while a grant that the run may need awaits its owner.
+    The original is chosen instead of its rebuild while an owner has not yet decided on a grant that
+    the run may need.
     """
 
     def question(version: AgentVersion) -> Question:
@@ -237,7 +247,7 @@ def choose_version(
         old = next(filter(may, older), None)
         if not old or not agents.differ_in_base_alone(old, new):
             return False
-        # A run that calls agents or writes outputs can come to need any dataset.
+        # A run that calls agents or writes outputs may later need any dataset.
         reaches_further = may(old, Action.DELEGATE) or may(old, Action.DERIVE)
         return reaches_further or any(held.dataset_id in awaited for held in inputs)
 

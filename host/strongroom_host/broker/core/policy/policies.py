@@ -1,7 +1,7 @@
-"""Policies as stored: every version is kept, and only text that validates gets in.
+"""Stored policies. Every version is kept, and only valid text is stored.
 
-There are two ways in. `store` takes what one owner may do alone, and makes a proposal of the rest.
-`enact` takes a mandate, which cannot be made without the owners' signatures.
+A policy changes in two ways. `store` applies a change that one owner may make alone, and turns any
+other into a proposal. `enact` takes a mandate, which needs the owners' signatures.
 """
 
 from collections.abc import Iterable, Iterator
@@ -48,7 +48,7 @@ def current(tx: Transaction, scope: str) -> StoredPolicy:
 
 
 def as_of(tx: Transaction, scope: str, version: int) -> StoredPolicy:
-    """Version 0 stands for the one in force."""
+    """The policy at this version. Version 0 means the one in force."""
     if version in (0, (latest := current(tx, scope)).version):
         return latest
     if not 0 < version < latest.version:
@@ -73,12 +73,12 @@ def governance(tx: Transaction, dataset_id: str) -> Governance:
 
 
 def store(tx: Transaction, scope: str, cedar: str, *, by_a_task: bool = False) -> str:
-    """Gives "" if the text is now in force, and otherwise the id of the proposal made of it."""
+    """Returns "" if the text is now in force, or the id of a proposal if owners must sign it."""
     policy, old = validate(cedar), current(tx, scope)
     refuse_new_mistakes(tx, scope, policy)
     sealed_policies.require_allowed(tx, scope, old.cedar, cedar)
     mandate = _mandate_for_a_narrowing(old)
-    # A quorum is set by a new version, so with none yet this is part of making the dataset.
+    # Setting a quorum makes a version. With no version yet, the dataset is being created.
     shared = old.version and datasets.quorum_of(tx, scope) > 1
     if (shared or mandate) and not narrows(load(old.cedar), policy):
         if shared:
@@ -105,7 +105,10 @@ def validate(cedar: str) -> Policy:
 
 
 def refuse_new_mistakes(tx: Transaction, scope: str, policy: Policy) -> None:
-    """A statement that is in force may stay, or its mistake would stop every grant and revoke."""
+    """Refuses mistakes in new statements only.
+
+    Otherwise a mistake in an existing statement would block every grant and revocation.
+    """
     stored = set(in_force(tx, scope).policy.contents.values())
     new = [name for name, content in policy.contents.items() if content not in stored]
     for name, mistake in _mistakes(tx, policy, new):
@@ -116,7 +119,10 @@ def refuse_new_mistakes(tx: Transaction, scope: str, policy: Policy) -> None:
 def _mistakes(
     tx: Transaction, policy: Policy, names: Iterable[str]
 ) -> Iterator[tuple[str, domains.Mistake]]:
-    """In the statements of those names. The operator's patterns apply to every run."""
+    """The mistakes in the named statements.
+
+    The operator's patterns count as defined, because they apply to every run.
+    """
     defined = [kind for kind, _ in rules.patterns([policy, in_force(tx, OPERATOR).policy])]
     known = domains.of_facts([*scanning.BUILT_IN, scanning.UNSCANNED], defined, METHODS, _is_path)
     for name in names:
@@ -149,7 +155,10 @@ def _write(
 
 
 def _mandate_for_a_narrowing(old: StoredPolicy) -> str:
-    """It carries the text that the owners signed, so that an auditor can compare the two."""
+    """The mandate for a version that only narrows a signed policy.
+
+    It includes the signed text, so that an auditor can compare the two.
+    """
     if not old.mandate:
         return ""
     mandate, signed = Mandate.read(old.mandate)
@@ -177,7 +186,7 @@ def _check_annotations(policy: Policy) -> None:
 
 
 def scope_named(tx: Transaction, name: str, *, own: bool) -> str:
-    """The id of a dataset or a secret, which with `own` must be the actor's."""
+    """The id of a dataset or a secret. With `own`, the actor must own it."""
     if name.startswith(secrets.PREFIX):
         return (secrets.owned if own else secrets.named)(tx, name).id
     return (datasets.owned if own else datasets.named)(tx, name).id
@@ -247,5 +256,5 @@ def grant_message(tx: Transaction, grant: grants.Grant) -> pb.Grant:
 
 
 def changes(tx: Transaction) -> int:
-    """Rises whenever any policy changes."""
+    """A number that increases whenever any policy changes."""
     return tx.last_number("policy change")

@@ -17,7 +17,7 @@ def whose(verdict: Verdict) -> str:
 
 
 def describe(tx: Transaction, verdict: Verdict) -> tuple[str, str]:
-    """The message and the hint."""
+    """Returns the message and the hint for a refusal."""
     request, subject, answer = verdict.request, verdict.subject, verdict.answer
     dataset = f" {subject.dataset}" if subject and verdict.scope != OPERATOR else ""
     who = "Its owner" if dataset else "An admin"

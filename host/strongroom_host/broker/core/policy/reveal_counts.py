@@ -1,7 +1,7 @@
-"""Which tokens each counter of reveals has counted, so that it counts none twice.
+"""Remembers which tokens each reveal counter has counted, so that none is counted twice.
 
-A token is remembered by a mark. A counter's marks are spread over 256 records by their first byte,
-so that revealing a few tokens reads and writes only a few small records.
+A token is remembered by a mark, which is a short hash. A counter's marks are spread over 256
+records by their first byte, so revealing a few tokens reads and writes only a few small records.
 """
 
 import hashlib
@@ -16,17 +16,20 @@ from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pseudonyms import BODY
 
-MAX_REMEMBERED = 2_000_000  # marks, for one caller
+MAX_REMEMBERED = 2_000_000  # marks per caller
 _MARK = 10
 
 
 def mark_of(token: str) -> bytes:
-    """Of its body alone, as a token has two readings where one kind ends with another."""
+    """Hashes the token without its kind.
+
+    If one kind's name ends with another's, the same token can be read as either kind.
+    """
     return hashlib.sha256(token[-BODY:].encode()).digest()[:_MARK]
 
 
 def uncounted(tx: Transaction, dataset_id: str, tag: str, marks: Iterable[bytes]) -> list[bytes]:
-    """`forget_what_has_ended` has been called."""
+    """The marks that this counter has not counted. Call `forget_what_has_ended` first."""
     found: list[bytes] = []
     for shard, own in _by_shard(marks).items():
         record = tx.find(Revealed, tx.actor.id, dataset_id, tag, shard)
@@ -49,7 +52,7 @@ def remember(tx: Transaction, dataset_id: str, tag: str, marks: Iterable[bytes])
 
 
 def forget_what_has_ended(tx: Transaction, dataset_id: str) -> None:
-    """The actor's marks of past periods, and on that dataset, those of revoked grants' totals."""
+    """Drops the actor's marks for past periods, and for revoked grants' totals on this dataset."""
     in_force = {
         tag
         for scope in (dataset_id, OPERATOR)
@@ -66,7 +69,7 @@ def forget_what_has_ended(tx: Transaction, dataset_id: str) -> None:
 
 
 def _present_period(tx: Transaction, dataset_id: str, tag: str) -> str:
-    """By the counter's own reckoning, so that its marks end exactly when its count does."""
+    """The period as the counter computes it, so that marks expire exactly when the count resets."""
     count = fold.count_after(tx, dataset_id, tx.actor.id, tag, 0, tx.now)
     return count.name_of(counters.budget_of(tag).rpartition("_")[2])
 

@@ -1,9 +1,9 @@
-"""What a policy may not say on a sealed broker, whose admins the owners do not trust.
+"""Extra rules for policies on a sealed broker, whose admins the owners do not trust.
 
-An admin can make identities, have images built and signed, and register destinations. So an
-owner's permit must name each of those that it is for. An admin also reads the log and sees sizes,
-so the operator's policy may not put questions of its own to what an agent sends. Nor may it
-be all that guards someone else's task.
+An admin can create identities, have images built and signed, and register destinations. So an
+owner's permit must name its callers, code and destinations. An admin also reads the log and sees
+sizes, so the operator's policy may not test what an agent sends. The operator's policy also may not
+be the only protection for someone else's task.
 """
 
 from operator import attrgetter
@@ -33,10 +33,13 @@ def require_allowed(tx: Transaction, scope: str, old: str, new: str) -> None:
 
 
 def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
-    """On a task alone, the operator's policy chooses the code and where the task may be sent."""
+    """On a sealed broker, only the first admin may run without a dataset.
+
+    In such a run, the operator's policy alone chooses the code and where the task may be sent.
+    """
     if not tx.settings.sealed:
         return
-    # Not by `first_identity`, which a later release can set to anyone's name.
+    # Do not use the setting `first_identity`: a later release could set it to anyone's name.
     admins = (each for each in tx.values(Identity) if ROLE_ADMIN in each.roles)
     if caller_id != min(admins, key=attrgetter("seq")).id:
         raise StrongroomError(
@@ -49,9 +52,9 @@ def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
 
 
 def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
-    if (actions := syntax.actions_of(permit)) == {Action.ACCEPT}:  # which by itself gives nothing
+    if (actions := syntax.actions_of(permit)) == {Action.ACCEPT}:  # `accept` alone gives no access
         return
-    # Without `inspect`, a failure is told only to the run's caller.
+    # Without `inspect`, only the run's caller is told of a failure.
     if actions != {Action.FAILURE} and not permits.limited_to(permit, permits.PRINCIPAL):
         raise _refused(
             f"a permit must name whom it is for, as an admin can make any identity: see {label}",
@@ -74,7 +77,8 @@ def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
 
 def _require_blind(statement: syntax.Node, label: str) -> None:
     tests = [f"@{name}" for name in _SEARCHES.intersection(statement.get("annotations", ()))]
-    if statement["resource"].get("entity", {}).get("type") != "Task":  # the first admin's own
+    # Only the first admin runs on a task alone.
+    if statement["resource"].get("entity", {}).get("type") != "Task":
         used = _CONTENT.intersection(syntax.facts_used(statement))
         tests += [f"context.{name}" for name in used]
     if tests:

@@ -1,4 +1,4 @@
-"""When a run's calls are unusual. The rules are plain, so that an alert can say why."""
+"""Detects unusual calls by a run. The rules are simple, so that an alert can explain itself."""
 
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.policy import decisions, refusals
@@ -8,12 +8,15 @@ from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 
 REFUSALS = 5
-FLOORS = {"calls": 20, "bytes": 256 << 10}  # below which nothing is unusual
+FLOORS = {"calls": 20, "bytes": 256 << 10}  # nothing below these is unusual
 FACTOR, HISTORY, LEAST_HISTORY = 5, 50, 5
 
 
 def watch(tx: Transaction, run_id: str, size: int | None) -> StrongroomError | None:
-    """Before a call of this size leaves, or after a refusal. Says why, if the run must end."""
+    """Checks for alerts before a call of this size is sent, or after a refusal (`size` is None).
+
+    Returns an error if the run must end.
+    """
     run = tx.get(Run, run_id)
     for kind, words in _unusual(tx, run, size).items():
         if kind in run.alerts:
@@ -34,13 +37,13 @@ def watch(tx: Transaction, run_id: str, size: int | None) -> StrongroomError | N
 
 
 def remember(tx: Transaction, run: Run) -> None:
-    """Of a run that has succeeded."""
+    """Adds a successful run's calls to its agent's history."""
     usual = tx.find(UsualCalls, run.agent_id) or UsualCalls(run.agent_id)
     tx.put(usual.replace(runs=(*usual.runs, (run.tally.calls, run.tally.bytes))[-HISTORY:]))
 
 
 def _unusual(tx: Transaction, run: Run, size: int | None) -> dict[str, str]:
-    """The words give no size, as the agent chose those."""
+    """Describes each alert. The text has no sizes, because the agent could leak data in them."""
     if size is None:
         many = run.tally.refusals >= REFUSALS
         return {"refusals": f"{REFUSALS} of its calls were refused"} if many else {}

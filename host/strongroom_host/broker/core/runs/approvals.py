@@ -1,4 +1,4 @@
-"""Requests that wait for a person. An approval is of one commitment, and so of one request."""
+"""Requests that wait for a person. An approval covers one commitment, and so one exact request."""
 
 from collections.abc import Mapping
 from datetime import timedelta
@@ -33,7 +33,10 @@ def ask(tx: Transaction, run_id: str, action: Action, salt: bytes, content: byte
 
 
 def is_granted_for(tx: Transaction, approval_id: str, commitment: str) -> bool:
-    """For a call. A run has one task and one result, and its record says if those are approved."""
+    """Whether this exact call was approved.
+
+    Approvals of a task or a result are in the run's record instead.
+    """
     approval = tx.recall(Approval, approval_id)
     return bool(approval and approval.approved and approval.commitment == commitment)
 
@@ -43,7 +46,7 @@ def awaited(tx: Transaction, run_id: str) -> list[Approval]:
 
 
 def open_questions(tx: Transaction, run_id: str) -> list[Question]:
-    """For each approval that the run awaits, whether someone may answer it."""
+    """For each approval that the run awaits, the policy question of who may answer it."""
     return [_to_approve(tx, approval) for approval in awaited(tx, run_id)]
 
 
@@ -52,7 +55,7 @@ def answer_to(tx: Transaction, approval_id: str) -> bool | None:
 
 
 def lapse(tx: Transaction, run_id: str, approval_id: str = "") -> None:
-    """That one, or all of the run's. An answer that came first stands."""
+    """Expires one approval, or all of the run's. An approval that is already answered stays so."""
     for approval in awaited(tx, run_id):
         if approval_id in ("", approval.id):
             _close(tx, approval, approved=False)
@@ -75,7 +78,7 @@ def list_approvals(tx: Transaction, request: pb.ListApprovalsRequest) -> pb.List
 
 
 def show(tx: Transaction, approval_id: str) -> Approval:
-    """Its content may then be opened for the actor."""
+    """Decides and logs that the actor may see the approval's content."""
     approval, verdicts = _for_this_approver(tx, approval_id)
     tx.log("approval.shown", **_for_the_log(tx, approval, verdicts))
     return approval
@@ -118,7 +121,7 @@ def _run_of(tx: Transaction, approval: Approval) -> Run:
 
 
 def _to_approve(tx: Transaction, approval: Approval) -> Question:
-    """More datasets may have come to bind the run since it asked."""
+    """Uses the run's current facts, because more datasets may bind it than when it asked."""
     run = _run_of(tx, approval)
     if not (facts := run.release or run.asked):
         raise lost(f"the facts of {run.id}")
@@ -138,7 +141,7 @@ def _for_the_log(tx: Transaction, approval: Approval, verdicts: list[Verdict]) -
 
 def describe(tx: Transaction, approval: Approval) -> pb.Approval:
     run = _run_of(tx, approval)
-    # Only the first run of a family writes, and it can write what the others return to it.
+    # Only the top-level run writes outputs, and it can write what its child runs return.
     first = tx.recall(Run, run.parents[-1]) if run.parents else run
     return pb.Approval(
         id=approval.id,

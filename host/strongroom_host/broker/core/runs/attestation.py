@@ -1,4 +1,4 @@
-"""Judging an enclave's evidence: genuine, fresh, bound to its keys, and of the image asked for."""
+"""Checks an enclave's evidence: genuine, fresh, bound to its keys, and of the expected image."""
 
 import hmac
 import json
@@ -32,12 +32,12 @@ class _Appraised:
     quote: VerifiedQuote
     report: Report
     sigstruct: bytes
-    editions: object  # of its collateral
+    editions: object  # of the collateral that it was verified with
 
 
 @dataclass(frozen=True)
 class Attested:
-    """Made by `attest` alone."""
+    """Evidence that has been verified. Only `attest` creates one."""
 
     challenge: Challenge
     evidence: Evidence
@@ -45,7 +45,10 @@ class Attested:
 
     @cached_property
     def bulk(self) -> str:
-        """Cited, as each call of a session would otherwise repeat it."""
+        """The large fields.
+
+        Log entries cite them by hash, so a session's calls do not repeat them.
+        """
         shown = _shown(self.challenge, self.evidence)
         return json.dumps({name: shown[name] for name in _BULK})
 
@@ -57,7 +60,11 @@ class Attested:
 def attest(
     tx: Transaction, version: AgentVersion, challenge: Challenge, evidence: Evidence
 ) -> Attested:
-    """It is logged with each run that it is given, as a run may try several enclaves."""
+    """Verifies the evidence.
+
+    It is logged later, with each run that is given to the enclave, because a run may try several
+    enclaves.
+    """
     require_younger(tx, challenge.issued, tx.settings.nonce_seconds, "nonce")
     quote, report = _appraise(tx, version, challenge, evidence)
     appraised = _Appraised(quote, report, version.sigstruct, collateral.editions(tx, quote))
@@ -104,7 +111,11 @@ def _asked(challenge: Challenge) -> dict[str, object]:
 def appraise_again(
     tx: Transaction, version: AgentVersion, attested: Attested
 ) -> tuple[VerifiedQuote, Report]:
-    """At release. The answer stands unless collateral has changed or something has expired."""
+    """Checks the evidence again at the release.
+
+    The earlier result is reused unless the SIGSTRUCT or the collateral has changed, or something
+    has expired.
+    """
     limit = tx.settings.attestation_seconds
     require_younger(tx, attested.challenge.issued, limit, "quote")
     appraised = attested.appraised
@@ -124,7 +135,7 @@ def require_younger(tx: Transaction, issued: datetime, limit: float, what: str) 
 
 
 def verify_bound(tx: Transaction, data: bytes, bound: bytes) -> tuple[VerifiedQuote, Report]:
-    """A genuine quote of an SGX enclave, with this report data."""
+    """Raises unless this is a genuine quote of an SGX enclave whose report data is `bound`."""
     quote = collateral.verify(tx, data)
     if not isinstance(quote.report, Report):
         message = "This is the quote of a TD, and keys go only to SGX enclaves."

@@ -1,4 +1,4 @@
-"""What the broker that conducts a run knows of it, beside its record."""
+"""What the broker that conducts a run keeps in memory about it, besides the run's record."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Cage:
     destinations: Directory
     parents: "Sequence[Cage]"  # nearest first
     tools: Collection[str] = ()  # the names in `ctx.tools`
-    closed: bool = False  # its enclave has had its last word
+    closed: bool = False  # the enclave has sent its last message
 
     def commit(self, number: int, part: str, value: bytes) -> str:
         return statement.commit(statement.call_salt(self.salt, number, part), value)

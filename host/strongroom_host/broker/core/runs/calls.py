@@ -1,4 +1,4 @@
-"""The gateway's door: one transaction decides a call, counts it and logs it, before it leaves."""
+"""Decides gateway calls. One transaction decides, counts and logs a call before it is sent."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -20,8 +20,9 @@ from strongroom_host.gateway.scanning import Patterns
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_wire import statement
 
-MAX_REFUSALS = 50  # each says a few bits to whoever reads the log
-# So does each message that the gateway answers itself. Some clients shake hands for every call.
+MAX_REFUSALS = 50  # each refusal can leak a few bits to readers of the log
+# So can each MCP message that the gateway answers itself. The limit grows with the calls, because
+# some clients repeat their handshake for every call.
 MAX_HANDLED, HANDLED_PER_CALL = 100, 10
 REMOVED = Code.DESTINATION_REFUSED, "The destination has been removed."
 
@@ -32,15 +33,15 @@ _UNNAMED = CallFacts("dest-none")
 
 @dataclass(repr=False)
 class Attempt:
-    """One call, as far as it has been understood."""
+    """One call, with what the gateway has worked out about it so far."""
 
     number: int
     sent: bytes
     outgoing: Outgoing | None = None
-    patterns: Patterns = ()  # with which it was scanned
+    patterns: Patterns = ()  # the patterns that it was scanned with
     redacted: Collection[str] = ()
-    approval: str = ""  # that it has waited for
-    logged: bool = False  # its decision is
+    approval: str = ""  # the id of the approval that it waited for
+    logged: bool = False  # whether its decision is in the log
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Denial:
 
 
 def permitted_tools(tx: Transaction, run: Question) -> list[dict[str, object]]:
-    """Those that some arguments might be permitted for. Each call is still decided."""
+    """The tools that policy might permit with some arguments. Each call is still decided."""
 
     def refusing(call: CallFacts, unknown: frozenset[str]) -> list[Policy]:
         verdicts = decisions.decide(tx, replace(run, action=Action.CALL, call=call))
@@ -81,8 +82,8 @@ def permitted_tools(tx: Transaction, run: Question) -> list[dict[str, object]]:
 
     if not tx.count(StoredDestination, has_tools=True):
         return []
-    # A policy treats alike all the destinations that it does not name. If it refuses one of those,
-    # only the destinations that it names are worth asking about.
+    # A policy treats all destinations that it does not name alike. If it refuses an unnamed one,
+    # only the destinations that it names need to be checked.
     named = [policy.destinations for policy in refusing(_UNNAMED, _NOT_YET_KNOWN | {"tool"})]
     known, found = destinations.Registered(tx), list[dict[str, object]]()
     for server in known.with_tools(among=min(named, key=len, default=None)):
@@ -127,7 +128,8 @@ def decide(
     question = _counted(run, spent, action=Action.CALL, time=tx.now, call=facts, approved=approved)
     verdicts = decisions.decide(tx, question)
     if not all(verdict.answer.permitted or _might_permit(verdict) for verdict in verdicts):
-        # Asked without the content, which a policy that may not have it could test and so read.
+        # Some policy refuses this destination whatever is sent. Decide again without the content,
+        # so that such a policy cannot learn the content by testing it.
         blank = [{scope: _without_sizes(each[scope]) for scope in each} for each in spent]
         question = _counted(question, blank, call=CallFacts(facts.destination))
         verdicts = decisions.decide(tx, question)
@@ -153,7 +155,10 @@ def decide(
 
 
 def handle(tx: Transaction, cage: Cage, attempt: Attempt) -> Denial | None:
-    """An MCP message that the gateway answers itself. Nothing leaves, so no policy is asked."""
+    """Logs an MCP message that the gateway answers itself.
+
+    Nothing is sent, so no policy is asked.
+    """
     if len(family := _family(tx, cage)) <= len(cage.parents):
         return Denial(StrongroomError(*_ENDED), True)
     if (tally := family[-1].tally).handled >= MAX_HANDLED + HANDLED_PER_CALL * tally.calls:
@@ -171,7 +176,7 @@ def handle(tx: Transaction, cage: Cage, attempt: Attempt) -> Denial | None:
 def counts_after(
     tx: Transaction, run: Question, scope: str, tally: Tally, size: int
 ) -> dict[str, int]:
-    """As they would be after a call of that size. Those of runs stay as at the release."""
+    """The counts after a call of this size. Run counts stay as they were at the release."""
     amounts, in_run = {"calls": 1, "bytes": size}, tally.counters.get(scope, {})
     own = counts.own_after(tx, scope, run.caller, run.enclave.measurement, amounts)
     return {
@@ -197,7 +202,7 @@ def deny(
 
 
 def count_refusal(tx: Transaction, cage: Cage) -> StrongroomError | None:
-    """Says why, if the run must end."""
+    """Counts a refused call. Returns an error if the run must end."""
     family = [
         tx.update(member, tally=member.tally.replace(refusals=member.tally.refusals + 1))
         for member in _family(tx, cage)
@@ -213,9 +218,10 @@ def count_refusal(tx: Transaction, cage: Cage) -> StrongroomError | None:
 
 
 def answered(tx: Transaction, cage: Cage, replies: Sequence[tuple[int, bytes, str, str]]) -> None:
-    """Nothing waits for this, so a few replies share a transaction.
+    """Logs and stores replies. Nothing waits for this, so several replies share a transaction.
 
-    A call that was cancelled while it was being decided may not be in the log, and is left out.
+    A call that was cancelled while it was being decided may not be in the log. Its reply is
+    skipped.
     """
     run = run_records.get(tx, cage.run_id)
     replies = [reply for reply in replies if reply[0] in run.unanswered]
@@ -240,7 +246,7 @@ def _counted(run: Question, spent: Sequence[counts.Counts], **facts: Any) -> Que
 
 
 def _might_permit(verdict: Verdict) -> bool:
-    """With some other content, or with an approval."""
+    """Whether the policy could permit the call with other content, or with an approval."""
     return verdict.policy.might_permit(verdict.request, CHOSEN[Action.CALL] | {"approved"})
 
 
@@ -263,7 +269,7 @@ def _refuse(
 def record(
     tx: Transaction, cage: Cage, attempt: Attempt, asked: Question | None
 ) -> dict[str, object]:
-    """Keeps the request for the transcript, and gives the commitments for its entry."""
+    """Stores the request for the transcript, and returns the commitments for its log entry."""
     run, number = run_records.get(tx, cage.run_id), attempt.number
     parts, said = {"request": attempt.sent}, dict[str, object]()
     if attempt.outgoing:
@@ -283,7 +289,7 @@ def record(
 
 
 def _family(tx: Transaction, cage: Cage) -> list[Run]:
-    """The run and those above it, without any that has ended."""
+    """The run and the runs that called it, nearest first, without any that has ended."""
     return [*filter(None, (tx.find(Run, member.run_id) for member in (cage, *cage.parents)))]
 
 

@@ -9,7 +9,7 @@ from strongroom_host.broker.core.transaction import Transaction
 
 
 def bind(tx: Transaction, run_id: str, release: Question) -> None:
-    """At its release, and whenever more datasets come to bind it."""
+    """Call this at the run's release, and whenever more datasets start to bind it."""
     join(
         tx,
         tx.get(Run, run_id).replace(release=release),

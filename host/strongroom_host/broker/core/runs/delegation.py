@@ -1,7 +1,8 @@
-"""One agent calling another. The datasets that each holds bind the other.
+"""One agent calling another. The datasets of each run also bind the other.
 
-Down: the child is bound from its start by all that binds its parent. Up: its parents are bound by
-its datasets in the very transaction that releases them, as even its failure says something.
+The child is bound from its start by every dataset that binds its parent. The parents become bound
+by the child's datasets in the transaction that releases those datasets, because even the child's
+failure tells them something about the data.
 """
 
 import json
@@ -24,11 +25,11 @@ from strongroom_proto.v1.run_pb2 import RunSpec
 from strongroom_wire.text import utf8_json
 
 TARGET = b"agent\n"
-MAX_DEPTH, MAX_CHILDREN = 3, 64  # below the first run, and in all
+MAX_DEPTH, MAX_CHILDREN = 3, 64  # levels below the top-level run, and child runs in total
 
 
 def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
-    """Returns the child's id alone if it was refused."""
+    """Returns the child's plan, only its id if the child was refused, or a denial of the call."""
     family = [cage, *cage.parents]
     try:
         running = require_running(tx, family)
@@ -43,7 +44,8 @@ def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
             raise StrongroomError(Code.ACCESS_REFUSED, message, "Do more of the work in one run.")
         spec = _spec(attempt.sent)
         given = {name: _input(tx, cage, reference) for name, reference in spec.inputs.items()}
-        # The agent chose these names and their order, so the log has numbers for them.
+        # The agent chose these names and their order, and could leak data in them. Log numbers
+        # instead.
         inputs = sorted(
             set(given.values()), key=lambda dataset: (dataset.dataset_id, dataset.version)
         )
@@ -76,7 +78,10 @@ def require_running(tx: Transaction, family: Sequence[Cage]) -> list[Run]:
 def join(
     tx: Transaction, child_id: str, parents: Sequence[Cage], asked: Sequence[Question]
 ) -> None:
-    """`asked` is the child's release, as each parent was permitted it."""
+    """Binds the parents by the child's datasets.
+
+    `asked` has, for each parent, the question on which the child's release was permitted.
+    """
     for height, (run, relative) in enumerate(
         zip(require_running(tx, parents), asked, strict=True), 1
     ):
@@ -94,7 +99,10 @@ def join(
 
 
 def _grown(run: Question, asked: Question) -> Question:
-    """It keeps the counts that it was released with, and gains those of the new datasets."""
+    """The run's facts with more datasets.
+
+    It keeps its counts from the release, and gains the counts of the new datasets.
+    """
     return replace(
         run,
         inputs=asked.inputs,
@@ -120,5 +128,5 @@ def _spec(sent: bytes) -> RunSpec:
 
 
 def _input(tx: Transaction, cage: Cage, name: str) -> Input:
-    """No version can be named, as the choice would be a way to signal."""
+    """An agent cannot name a version, because it could leak data through that choice."""
     return cage.inputs.get(name) or datasets.resolve(tx, check_name(name, "input or dataset"))

@@ -1,6 +1,6 @@
-"""`dataset get`: files in the clear, for whoever every policy behind them permits.
+"""`dataset get`: plaintext files, for a caller whom every policy that binds them permits.
 
-This and every other download is decided again before each piece, so it ends with its permission.
+Every download is decided again before each piece, so it stops when its permission is revoked.
 """
 
 from dataclasses import replace
@@ -47,6 +47,6 @@ def begin(tx: Transaction, reference: str) -> tuple[Header, DatasetVersion, Ques
 
 
 def require_still_permitted(tx: Transaction, question: Question) -> None:
-    """The question that began a download, put to today's policies at today's time."""
+    """Decides a download's original question again, with the current policies and time."""
     decisions.require(tx, replace(question, time=tx.now))
     withdrawals.require_none_held(tx, question.inputs, question.time)

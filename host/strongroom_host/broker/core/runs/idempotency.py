@@ -1,7 +1,8 @@
-"""Idempotency keys: a request that is sent again gets its first run.
+"""Idempotency keys: a repeated request gets the run that the first request started.
 
-A key works for good, from the archive. But only the authority can prove that a key is new, so it
-also holds each caller's recent ones. No change to the store can have one of those run twice.
+A key works permanently, through the archive. But only the authority can prove that a key is new, so
+it also holds each caller's recent keys. No tampering with the store can make a request with a
+recent key run twice.
 """
 
 from collections.abc import Callable
@@ -13,24 +14,26 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import RunSpec
 from strongroom_proto.v1.session_pb2 import OpenSessionRequest
 
-RECENT, MAX_RECENT = timedelta(days=7), 10_000  # of one caller
+RECENT, MAX_RECENT = timedelta(days=7), 10_000  # per caller
 
-# To a request's key, and to each form of all that it asks, with spaces between the forms.
+# The commitment to a request's key, and the commitments to each form of the request, joined by
+# spaces.
 Commitments = tuple[str, str]
 
 
 def commitments(
     commit: Callable[[bytes], str], spec: RunSpec, session: OpenSessionRequest | None
 ) -> Commitments | None:
-    """A session's call has a second form: the run that asks the same of an enclave of its own.
+    """The commitments for a request, or None if it has no idempotency key.
 
-    So its key outlives the session, and works in any other that was opened in the same words.
+    A session's call has a second form: the same request as a standalone run. So its key outlives
+    the session, and works in any other session that was opened with the same agent and inputs.
     """
     if not spec.idempotency_key:
         return None
     forms = [sent := RunSpec()]
     sent.CopyFrom(spec)
-    sent.history = ""  # it is a condition, and no part of what is asked
+    sent.history = ""  # a precondition, not part of the request's identity
     if session:
         alone = RunSpec(
             agent=session.agent,
@@ -45,7 +48,7 @@ def commitments(
 
 
 def repeated(tx: Transaction, asked: Commitments | None) -> str:
-    """The id of the run that the same request began, if there is one."""
+    """The id of the run that this same request already started, if there is one."""
     if not asked or not (earlier := tx.recall(KeyedRun, tx.actor.id, asked[0])):
         return ""
     if set(earlier.spec.split(" ")).isdisjoint(asked[1].split(" ")):
@@ -60,7 +63,10 @@ def history(tx: Transaction) -> str:
 
 
 def require_history(tx: Transaction, expected: str) -> None:
-    """After a restore, a key that looks new may have been used since the backup."""
+    """Raises if the broker was restored since the client last looked.
+
+    A key that looks new may then have been used after the backup.
+    """
     if expected and expected != history(tx):
         message = "The broker was restored, and cannot tell whether this request has already run."
         raise StrongroomError(Code.CONFLICT, message, "Check for its effects.")
@@ -70,14 +76,17 @@ def claim(tx: Transaction, run: Run) -> None:
     if run.idempotency:
         slot = f"{run.caller_id} {tx.next_number(f'key of {run.caller_id}') % MAX_RECENT}"
         if (oldest := tx.find_by(KeyedRun, slot=slot)) and tx.find(Run, oldest.run_id):
-            tx.update(oldest, slot="")  # the archive has it only once its run ends
+            tx.update(oldest, slot="")  # keep it, because it is archived only when its run ends
         else:
             tx.drop(oldest)
         tx.put(_keyed(run).replace(slot=slot))
 
 
 def settle(tx: Transaction, run: Run) -> None:
-    """As a run ends. If it was given nothing, nothing happened, so a retry may start afresh."""
+    """Called when a run ends.
+
+    If nothing was released to the run, its key is dropped, so that a retry starts a new run.
+    """
     if run.idempotency and run.release:
         tx.archive(_keyed(run))
     elif run.idempotency:

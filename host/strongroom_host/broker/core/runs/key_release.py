@@ -1,4 +1,7 @@
-"""Release to an enclave that someone else launched: proof, policy and the log, but no jail."""
+"""Key release to an enclave that someone else launched.
+
+It has attestation, policy and logging, but no jail.
+"""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +20,7 @@ from strongroom_host.broker.core.transaction import Transaction, new_id, timesta
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.v1 import key_release_pb2 as pb
 
-MAX_OPEN = 256  # challenges, for each identity
+MAX_OPEN = 256  # open challenges per identity
 
 
 def create_challenge(tx: Transaction, _: pb.CreateChallengeRequest) -> pb.CreateChallengeResponse:
@@ -32,7 +35,7 @@ def create_challenge(tx: Transaction, _: pb.CreateChallengeRequest) -> pb.Create
 
 
 def spend_nonce(tx: Transaction, given: bytes) -> datetime:
-    """Gives when it was issued."""
+    """Uses up the nonce, and returns when it was issued."""
     if not (nonce := tx.find(Nonce, given.hex())) or nonce.identity_id != tx.actor.id:
         message = "The nonce was not given to this identity, or is used or expired."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Ask for a new challenge.")
@@ -53,7 +56,7 @@ class Permitted:
 def decide(
     tx: Transaction, request: pb.ReleaseKeyRequest, issued: datetime
 ) -> Permitted | StrongroomError:
-    """What it returns, be it a refusal, is sent only once its log entry has committed."""
+    """A refusal is returned, and not raised, so that its log entry commits before it is sent."""
     identities.require_live(tx, caller := tx.actor.id)
     is_secret = request.resource.startswith(secrets.PREFIX)
     subject = (secrets if is_secret else datasets).resolve(tx, request.resource)

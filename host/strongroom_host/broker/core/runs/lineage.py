@@ -1,6 +1,6 @@
-"""What each written version was made from.
+"""What each version that a run wrote was made from.
 
-Its ancestors are stored whole when it is written, so that no decision walks a graph.
+All its ancestors are stored with it when it is written, so no decision has to walk a graph.
 """
 
 from collections import deque
@@ -30,7 +30,7 @@ def with_ancestors(tx: Transaction, inputs: Sequence[Input]) -> list[Input]:
 
 
 def derived_from(tx: Transaction, dataset_id: str) -> list[Derived]:
-    """The versions in other datasets that it went into, however indirectly."""
+    """The versions in other datasets that were made from this one, directly or indirectly."""
     return [
         derived
         for cohort in tx.where(Cohort, datasets=dataset_id)
@@ -58,7 +58,8 @@ def get_lineage(tx: Transaction, request: pb.GetLineageRequest) -> pb.GetLineage
         datasets.owned(tx, dataset.name)
     reference, last = request.dataset, datasets.latest_number(dataset)
     if last and "@" not in reference and not datasets.current(tx, dataset):
-        reference += f"@{last}"  # all are withdrawn, and its owners need to see what they went into
+        # All versions are withdrawn, but owners still need to see what was made from them.
+        reference += f"@{last}"
     start = datasets.look_up(tx, reference)
     held = bound_by([], with_ancestors(tx, [start]))
     made = {blocks.name_of(tx, derived.dataset_id) for derived in derived_from(tx, dataset.id)}
@@ -71,7 +72,7 @@ def get_lineage(tx: Transaction, request: pb.GetLineageRequest) -> pb.GetLineage
     while waiting and len(response.steps) < MAX_STEPS:
         written = waiting.popleft()
         family = [run_records.get(tx, run_id) for run_id in writers(tx, {"": written}).values()]
-        for run in family:  # it grows
+        for run in family:  # the loop adds child runs to this list
             inputs = run_records.inputs_of(tx, run).values()
             response.steps.add(
                 run_id=run.id,

@@ -1,6 +1,6 @@
-"""Ends each run and session that no broker is conducting, so that every one has an end.
+"""Ends runs and sessions that no broker is conducting, so that none stays open forever.
 
-Its broker has died, or could not record the end, or never heard that the beginning had committed.
+This happens when a broker dies, cannot record the end, or never learns that the start committed.
 """
 
 from collections.abc import Collection
@@ -15,7 +15,10 @@ _AT_ONCE = 200
 
 
 def end(tx: Transaction, lost: Collection[str] = ()) -> set[str]:
-    """Those of brokers that have gone, and the `lost` ones of this. Gives this one's others."""
+    """Ends the runs and sessions of brokers that have gone, and this broker's `lost` ones.
+
+    Returns the ids of this broker's other runs and sessions.
+    """
     own, ended = set(), 0
     unended: list[Run | SessionRecord] = [*tx.every(Run), *tx.every(SessionRecord)]
     for each in unended:

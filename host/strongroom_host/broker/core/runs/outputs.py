@@ -1,4 +1,4 @@
-"""Outputs: kept as versions that stay under the policies of all that went into them."""
+"""Outputs are stored as dataset versions, which stay under the policies of all their sources."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_wire.age.keys import Recipient
 
-Written = Mapping[str, Sequence[Segment]]  # by output. A lone file has an empty path
+Written = Mapping[str, Sequence[Segment]]  # by output name. A single file has an empty path
 
 
 def target(tx: Transaction, name: str) -> Input:
@@ -38,10 +38,12 @@ def target(tx: Transaction, name: str) -> Input:
 
 
 def recipients(tx: Transaction, targets: Mapping[str, Input]) -> dict[str, Recipient]:
-    """Nobody keeps their keys, as a version is read by its files' own keys.
+    """New recipients for the outputs.
 
-    If the target's key opened an output, an owner who had the stored file could upload it as a
-    fresh version, which no ancestor binds.
+    Their private keys are thrown away, because a version is read with each file's own key.
+
+    If the target dataset's key could open an output, an owner with the stored file could upload it
+    as a new version, which no ancestor's policy would bind.
     """
     return {
         name: datasets.another_key(tx.get(Dataset, target.dataset_id)).recipient()
@@ -63,7 +65,10 @@ def require_permitted(
 def require_current(
     tx: Transaction, run: Question, targets: Mapping[str, Input], written: Written
 ) -> None:
-    """A run that replaces what it read must have read the latest, or an update would be lost."""
+    """A run that writes to a dataset it read must have read the latest version.
+
+    Otherwise an update would be lost.
+    """
     for target in (targets[name] for name in written):
         blocks.require_intact(tx, target.dataset_id)
         pseudonyms.require_writable(tx, tx.get(Dataset, target.dataset_id))
@@ -82,7 +87,11 @@ def require_current(
 
 
 def require_room(room: int | None, targets: Mapping[str, Input], written: Written) -> None:
-    """With nothing written, for the least that the run might write. The words give away no size."""
+    """Raises if the outputs do not fit the quota.
+
+    Before anything is written, checks for the smallest possible outputs. The message has no sizes,
+    which could leak data.
+    """
     needed = sum(map(_charge, written.values())) or quotas.LEAST_OUTPUT * len(targets)
     if room is not None and needed > room:
         message = "The caller's storage quota has no room for the run's outputs."

@@ -1,7 +1,9 @@
-"""What an agent emits. It is the first part of the result, and leaves in batches.
+"""The pieces that an agent emits.
+
+They count as the first part of the result, and are released in batches.
 
 Each batch is decided as if all the pieces so far were the result. Once a policy needs the whole
-result to decide, no more of them leave, and those that did not leave count for nothing.
+result to decide, no more pieces are released. Unreleased pieces do not count towards the result.
 """
 
 from contextlib import suppress
@@ -25,11 +27,11 @@ PIECES = "pieces"
 @dataclass(frozen=True)
 class Batch:
     data: bytes = field(repr=False)  # framed pieces
-    detected: frozenset[str]  # in it, or across it and its neighbours
+    detected: frozenset[str]  # kinds found in this batch, or spanning it and its neighbours
 
 
 def let_out(tx: Transaction, plan: Plan, batch: Batch) -> bool:
-    """Logs and keeps the batch, for its caller to read. False if no more pieces can leave."""
+    """Logs and stores the batch for the caller to read. False if no more pieces can be released."""
     run = tx.find(Run, plan.id)
     if not run or not (before := run.streamed) or before.is_withheld:
         return False
@@ -58,7 +60,7 @@ def let_out(tx: Transaction, plan: Plan, batch: Batch) -> bool:
 
 
 def let_out_or_fail(tx: Transaction, plan: Plan, batch: Batch) -> bool | StrongroomError:
-    """A refusal is returned, so that the end of the run commits."""
+    """A refusal is returned, and not raised, so that the end of the run commits."""
     try:
         return let_out(tx, plan, batch)
     except decisions.PolicyRefusal as refusal:
@@ -67,7 +69,10 @@ def let_out_or_fail(tx: Transaction, plan: Plan, batch: Batch) -> bool | Strongr
 
 
 def verdicts_on_reading(tx: Transaction, run: Run) -> list[Verdict] | None:
-    """None unless today's policies permit its caller the pieces that were let out."""
+    """The verdicts, if current policies let the run's caller read the released pieces.
+
+    Else None.
+    """
     if not run.streamed or run.caller_id != tx.actor.id:
         return None
     verdicts = decisions.decide(tx, _question(tx, run, run.streamed))
@@ -76,7 +81,7 @@ def verdicts_on_reading(tx: Transaction, run: Run) -> list[Verdict] | None:
     )
     if not decisions.permitted([*verdicts, *whole]) or any(map(early.needs_the_whole, verdicts)):
         return None
-    with suppress(StrongroomError):  # how the run ended can still be told
+    with suppress(StrongroomError):  # the caller can still learn how the run ended
         identities.require_live(tx, tx.actor.id)
         blocks.require_unerased(tx, run)
         blocks.require_clear(tx, verdicts)
@@ -85,13 +90,13 @@ def verdicts_on_reading(tx: Transaction, run: Run) -> list[Verdict] | None:
 
 
 def log_read(tx: Transaction, run: Run, verdicts: list[Verdict]) -> None:
-    """For pieces that leave a second time."""
+    """Logs that pieces which were already released are read again."""
     facts = {"receipt": new_id("read"), "names": {tx.actor.id: tx.actor.name}, "part": PIECES}
     tx.log("run.read", run=run.id, **facts, **decisions.for_the_log(tx, verdicts))
 
 
 def was_stopped(tx: Transaction, run: Run) -> bool:
-    """By a person, who does not want a slow caller to go on getting its pieces."""
+    """Whether a person stopped the run. A slow caller must then get no more of its pieces."""
     reason = run.error["reason"] if run.error else ""
     if reason == Code.POLICY_REFUSED.name and run.release:
         again = decisions.about(tx, run.release, Action.RUN, approved=Action.RUN in run.approved)

@@ -1,4 +1,4 @@
-"""From a request to a recorded run that is worth an enclave, or to its refusal."""
+"""Turns a request into a recorded run that is ready for an enclave, or records its refusal."""
 
 import os
 import re
@@ -33,28 +33,29 @@ class SessionPlan:
     id: str
     version: AgentVersion
     inputs: dict[str, Input]
-    binding_datasets: Sequence[Input]  # every dataset that has bound one of them
+    binding_datasets: Sequence[Input]  # every dataset that has bound one of its calls
     opened: datetime
 
 
 @dataclass(frozen=True)
 class Asked:
-    """A request for a run, with what the core cannot work out about it."""
+    """A request for a run, with the facts about it that the core cannot compute itself."""
 
     spec: pb.RunSpec
     commitments: idempotency.Commitments | None = None
-    room: int | None = None  # in the caller's storage quota, if the run has outputs
+    room: int | None = None  # free space in the caller's quota, if the run has outputs
     streams: bool = False  # the caller wants its pieces
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Nothing has been released to it."""
+    """A recorded run to which nothing has been released yet."""
 
     id: str
     version: AgentVersion
     inputs: dict[str, Input]  # by the names that the log has
-    names: dict[str, str] = field(repr=False)  # from those that the agent opens, to those
+    # Maps the names that the agent opens to the keys of `inputs`.
+    names: dict[str, str] = field(repr=False)
     binding_datasets: list[Input]  # every dataset that binds it
     outputs: dict[str, Input]
     parents: Sequence[Cage]
@@ -62,17 +63,20 @@ class Plan:
     recipient: Recipient | None
     salts: dict[str, bytes] = field(repr=False)
     session: SessionPlan | None
-    approval: str = ""  # that it must first wait for, if any
+    approval: str = ""  # the id of an approval that the run must wait for, if any
     streams: bool = False
 
     @property
     def alone(self) -> bool:
-        """A session that began on a task alone stays under the operator's terms for that."""
+        """Whether this is a call in a session with no inputs.
+
+        Such a session stays under the operator's terms for runs on a task alone.
+        """
         return bool(self.session and not self.inputs)
 
 
 def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) -> Plan | str:
-    """Returns an id if there is nothing to do: the run was refused, or was asked for before."""
+    """Returns only a run's id if there is nothing to do: the run was refused, or is a repeat."""
     validate(spec := asked.spec)
     if earlier := idempotency.repeated(tx, asked.commitments):
         return earlier
@@ -144,7 +148,7 @@ def record(
 
 
 def callers(tx: Transaction, parents: Sequence[Cage]) -> list[Run]:
-    """The records of the runs above one, all of which must still be running."""
+    """The records of a run's parents. Raises unless all of them are still running."""
     found = [run for cage in parents if not cage.closed and (run := tx.find(Run, cage.run_id))]
     if len(found) < len(parents):
         raise StrongroomError(Code.CANCELLED, "The run that called it had already ended.")
@@ -163,7 +167,7 @@ def candidates(
 
 
 def require_expected(tx: Transaction, spec: pb.RunSpec, version: AgentVersion) -> None:
-    """And neither suspended nor deleted."""
+    """Raises if the version is deleted, suspended, or not the measurement that was expected."""
     agents.require_not_deleted(tx, version)
     if (expected := spec.expected_mrenclave.lower()) not in ("", actual := version.mrenclave):
         message = f"The expected measurement is {expected}, but {version.name} has {actual}."
@@ -173,7 +177,7 @@ def require_expected(tx: Transaction, spec: pb.RunSpec, version: AgentVersion) -
 
 
 def _admit(tx: Transaction, plan: Plan, question: Question, room: int | None) -> str:
-    """Gives the id of an approval, if the run must first wait for one."""
+    """Decides the run. Returns the id of an approval if the run must wait for one."""
     verdicts = decisions.decide(tx, question)
     if not (waits := decisions.needs_approval(tx, question, verdicts)):
         decisions.raise_if_refused(tx, verdicts)

@@ -1,7 +1,7 @@
-"""The two doors: what goes into an enclave, and what comes out.
+"""The two decisions of a run: what goes into its enclave, and what comes out.
 
-Each function runs in one transaction that decides and logs. What it returns is sent only after
-that transaction has committed, so if the log cannot be written, nothing leaves.
+Each function runs in one transaction that decides and logs. Its return value is sent only after
+that transaction has committed. So if the log cannot be written, nothing is sent.
 """
 
 import json
@@ -46,7 +46,7 @@ FAILURE = "failure"
 
 @dataclass(frozen=True)
 class Failure:
-    """Only `failures.check` makes one from what an enclave said."""
+    """The exception that ended a run. Only `failures.check` builds one from an enclave's report."""
 
     exception: str
     file: str = ""  # empty if no line of the agent's own code is known
@@ -61,7 +61,7 @@ class Content:
 
 @dataclass(frozen=True)
 class Release:
-    """Made by `_release` alone. Whoever has it may send the enclave its task and its keys."""
+    """Permission to send an enclave its task and its keys. Only `_release` creates one."""
 
     fields: dict[str, Any] = field(repr=False)
     task: bytes = field(repr=False)
@@ -82,7 +82,7 @@ class Release:
 
 @dataclass(frozen=True)
 class ResultPending:
-    """A result that must first be tried against these schemas, scanned, or approved."""
+    """A result that must first be validated against these schemas, scanned, or approved."""
 
     schemas: Mapping[str, str] = field(default_factory=dict)
     scan: bool = False
@@ -91,25 +91,30 @@ class ResultPending:
 
 @dataclass
 class Findings:
-    """What is known of a result. It is worked out between transactions, as that can be slow."""
+    """What is known about a result.
+
+    It is computed between transactions, because that can be slow.
+    """
 
     fits: dict[str, bool] = field(default_factory=dict)  # for each schema that has been tried
     detected: frozenset[str] | None = None  # once it has been scanned
-    with_pieces: frozenset[str] = frozenset()  # what was detected where they meet it
-    sealed: bytes | None = field(default=None, repr=False)  # to the run's recipient, if it has one
+    # Kinds detected across the boundary of the pieces and the result.
+    with_pieces: frozenset[str] = frozenset()
+    sealed: bytes | None = field(default=None, repr=False)  # sealed to the run's recipient, if any
     written: outputs.Written = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How an enclave said that its run ended."""
+    """How a run ended, as its enclave reported it."""
 
     ending: Content | StrongroomError
     diagnostics: bytes = field(repr=False)
     statement: dict[str, object] | None
     failure: Failure | None = field(default=None, repr=False)
-    rest_of_pieces: str = ""  # if it emitted any: the commitment to those that did not leave
-    detected_with_pieces: frozenset[str] = frozenset()  # where they meet the result
+    rest_of_pieces: str = ""  # the commitment to the unreleased pieces, if the run emitted any
+    # Across the boundary of the pieces and the result.
+    detected_with_pieces: frozenset[str] = frozenset()
 
     @property
     def reusable(self) -> bool:
@@ -132,7 +137,7 @@ def release(tx: Transaction, plan: Plan, attested: Attested) -> Release:
 
 
 def release_to_waiting(tx: Transaction, plan: Plan, waiting: Waiting) -> Release | StrongroomError:
-    """A refusal is returned, so that the entry which shows what was refused commits."""
+    """A refusal is returned, and not raised, so that its log entry commits."""
     run_records.update(tx, plan.id, worker=waiting.worker)
     try:
         quote, report = attestation.appraise_again(tx, plan.version, waiting.attested)
@@ -214,13 +219,16 @@ def _shows_nothing_early(tx: Transaction, plan: Plan, kept: Question) -> bool:
 def conclude(
     tx: Transaction, plan: Plan, outcome: Outcome, findings: Findings, room: int | None
 ) -> Content | ResultPending | None:
-    """The result, if there is one and policy lets it out. Otherwise the run's record says why."""
+    """Returns the result, if there is one and policy permits it.
+
+    Otherwise the run's record says why.
+    """
     run = run_records.get(tx, plan.id)
     if outcome.statement:
         tx.log("run.stated", run=plan.id, statement=outcome.statement)
     if run.unfinished and run.streamed and outcome.rest_of_pieces:
         tx.update(run, streamed=run.streamed.replace(rest=outcome.rest_of_pieces))
-    if run.unfinished and not run.release:  # its import failed, and it leaves only diagnostics
+    if run.unfinished and not run.release:  # the import failed, so there are only diagnostics
         cohorts.join(tx, run, run.datasets)
     if (run.unfinished or run.cohort) and not run_records.is_erased(tx, run):
         tx.keep((DIAGNOSTICS, plan.id), outcome.diagnostics)
@@ -236,7 +244,7 @@ def conclude(
 def deliver(
     tx: Transaction, plan: Plan, result: Content, findings: Findings, room: int | None
 ) -> Content | ResultPending | None:
-    """`room` is in the caller's storage quota, if the run wrote anything."""
+    """`room` is the free space in the caller's quota, if the run wrote anything."""
     run, fits, written = run_records.unfinished(tx, plan.id), findings.fits, findings.written
     detected = {scanning.UNSCANNED} if findings.detected is None else findings.detected
     kept = KeptResult(
@@ -280,7 +288,11 @@ def deliver(
 
 
 def about_the_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
-    """Together with any pieces that left, unless only they would make it permitted."""
+    """The question about the result together with its released pieces.
+
+    If that would be permitted but the result alone would not, returns the question about the result
+    alone.
+    """
     alone = decisions.about(
         tx,
         run_records.released_on(run),
@@ -304,8 +316,10 @@ def about_the_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
 def raise_if_refused(
     tx: Transaction, question: Question, verdicts: list[Verdict], *, with_pieces: bool = False
 ) -> list[Verdict]:
-    """Whoever writes a policy could learn a result from how it was refused. So the words are of
-    the worst result that there could be, and say nothing of this one.
+    """Raises a refusal that does not depend on the result.
+
+    A policy's author could otherwise learn about a result from the way it was refused. So the
+    message describes the worst possible result, and not this one.
     """
     if decisions.permitted(verdicts) or question.action != Action.RESULT:
         return decisions.raise_if_refused(tx, verdicts)
@@ -319,7 +333,7 @@ def raise_if_refused(
     words = " ".join([*said][:3]) or "Policy refuses a result of that size or shape."
     words += " What the agent emitted counts as part of its result." * with_pieces
     hint = next(iter(said.values()), "")
-    if len(said) > 1 and not certain:  # one command could widen a grant that did not refuse
+    if len(said) > 1 and not certain:  # a specific command might widen a grant that did not refuse
         hint = "Return less. Or the owners can grant with --max-result or --pass, and --replace."
     refusal = decisions.PolicyRefusal(Code.POLICY_REFUSED, words, hint)
     refusal.verdicts = worst if _hopeless(verdicts) else decisions.verdicts_safe_to_log(verdicts)

@@ -1,14 +1,14 @@
-"""Turning the tokens in a result back into values.
+"""Turns the tokens in a result back into their values.
 
-1. Only a run's caller may, and only while today's policies let them read its result.
-2. The datasets that bound the run and have pseudonyms are asked for `reveal`. Those that share a
-   key must all permit it, whichever holds the token: it is what joins their rows.
-3. Each must have room for all the uncounted tokens of its kinds, be they in its table or not. A
-   refusal costs nothing, so it must not depend on what the table has.
-4. Each is charged for the tokens in its own table that its counters have not yet counted.
+1. Only the run's caller may do this, and only while current policies let them read the result.
+2. Each pseudonymised dataset that bound the run must permit `reveal`. Datasets that share a key
+   must all permit it, whichever has the token, because the token joins their rows.
+3. Each dataset's budget must have room for all uncounted tokens of its kinds, even those not in its
+   table. A refusal costs nothing, so it must not reveal what the table contains.
+4. Each dataset is charged for the tokens in its own table that it has not yet counted.
 
-`permit` decides before any table is opened. `settle` decides again with the counts, in the serial
-step, and its cost depends on the result and the budget but not on the tables.
+`permit` decides before any table is opened. `settle` decides again with the counts, under the write
+lock. Its cost depends on the result and the budget, but not on the size of the tables.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,17 +31,18 @@ from strongroom_proto.v1 import run_pb2 as pb
 @dataclass(frozen=True)
 class Permitted:
     run: Run
-    asked: list[Input] = field(default_factory=list)  # whose policies permit it
+    # The datasets whose policies permit the reveal.
+    asked: list[Input] = field(default_factory=list)
     issuers: list[Input] = field(default_factory=list)  # those of them that still have tables
     withheld: dict[str, StrongroomError] = field(default_factory=dict)  # by a dataset's id
 
 
 @dataclass(frozen=True)
 class Marks:
-    """Of a result's tokens, for one issuer."""
+    """The marks of a result's tokens, for one dataset that issued tokens."""
 
-    sought: set[bytes]  # all that are of its kinds
-    found: set[bytes]  # those of them that its tables have
+    sought: set[bytes]  # all tokens of that dataset's kinds
+    found: set[bytes]  # those that are in its tables
 
 
 def permit(tx: Transaction, run_id: str) -> Permitted:
@@ -71,7 +72,7 @@ def permit(tx: Transaction, run_id: str) -> Permitted:
 
 
 def settle(tx: Transaction, permitted: Permitted, marks: Mapping[str, Marks]) -> str:
-    """Gives the receipt's id."""
+    """Decides the reveal again, charges and logs it, and returns the receipt's id."""
     run, on_the_result = _with_a_readable_result(tx, permitted.run.id)
     about, fresh = _about(tx, run), dict[tuple[str, str], Sequence[bytes]]()
     for dataset_id, own in marks.items():
@@ -103,7 +104,7 @@ def settle(tx: Transaction, permitted: Permitted, marks: Mapping[str, Marks]) ->
 
 
 def key_of(tx: Transaction, dataset_id: str) -> str:
-    """Empty unless it has tokens."""
+    """The id of the dataset's pseudonym key, or empty if the dataset has no tokens."""
     pseudonyms = tx.get(Dataset, dataset_id).pseudonyms
     return pseudonyms.key_id if pseudonyms else ""
 
@@ -111,7 +112,7 @@ def key_of(tx: Transaction, dataset_id: str) -> str:
 def question(
     tx: Transaction, run: Question, asked: Sequence[Input], more: Mapping[tuple[str, str], int]
 ) -> Question:
-    """`more` is what each dataset's counters would rise by."""
+    """`more` is the amount to add to each counter, by dataset and tag."""
     spent = {
         scope: {**run.counts.get(scope, {})}
         | {

@@ -1,4 +1,4 @@
-"""Reading what a run left. Each read is decided and logged."""
+"""Reading a run's stored content. Each read is decided and logged."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ _PARTS = {
 
 
 def asked_for(tx: Transaction, request: pb.ReadRunRequest) -> dict[str, str]:
-    """What a refused read was of. A run that does not exist is only the asker's own text."""
+    """The run and part to log for a refused read.
+
+    An unknown run id is not logged, because it is arbitrary text from the asker.
+    """
     with suppress(StrongroomError, KeyError):
         run, _ = run_records.visible_or_authored(tx, request.id)
         return {"run": run.id, "part": _PARTS[request.part][0]}
@@ -31,7 +34,7 @@ def asked_for(tx: Transaction, request: pb.ReadRunRequest) -> dict[str, str]:
 
 
 def refusals_of_diagnostics(tx: Transaction, run: Run) -> list[Verdict]:
-    """The verdicts that would keep this identity from the diagnostics of a released run."""
+    """The verdicts that would refuse the actor the diagnostics of a released run."""
     actions = [Action.INSPECT] * (run.caller_id != tx.actor.id) + [Action.DIAGNOSTICS]
     return [
         verdict
@@ -42,7 +45,10 @@ def refusals_of_diagnostics(tx: Transaction, run: Run) -> list[Verdict]:
 
 
 def _require_open_to_an_author(tx: Transaction, run: Run) -> None:
-    """The usual refusals name datasets and carry their policies, which an author is not told."""
+    """Raises a generic refusal.
+
+    The usual refusals name datasets and cite their policies, which an author may not see.
+    """
     with suppress(StrongroomError):
         blocks.require_unerased(tx, run)
         if not run.release or not refusals_of_diagnostics(tx, run):
@@ -53,7 +59,7 @@ def _require_open_to_an_author(tx: Transaction, run: Run) -> None:
 
 
 def _question(tx: Transaction, run: Run, action: Action, part: str) -> Question:
-    """`inspect` is told when only diagnostics are read, so that a permit can stop at those."""
+    """Tells `inspect` when only diagnostics are read, so that a permit can be limited to those."""
     of_diagnostics = action == Action.INSPECT and part in (DIAGNOSTICS, FAILURE)
     return decisions.about(
         tx, run_records.released_on(run), action, finding=DIAGNOSTICS if of_diagnostics else ""
@@ -73,7 +79,7 @@ class Reading:
 
     run: Run
     part: str
-    with_result: bool  # for a disclosure, as is the next
+    with_result: bool  # this field and the next are for a disclosure
     with_pieces: bool = False
 
 
@@ -95,20 +101,21 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
         if not own:
             message = "A disclosure is for the run's caller to hand out."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "See `strongroom transcript open`.")
-        actions = [Action.RESULT] * bool(run.result)  # its salt alone would let it be guessed
-        actions += [Action.TRANSCRIPT] * bool(run.parents)  # an agent wrote its task
+        actions = [Action.RESULT] * bool(run.result)  # the result could be guessed from its salt
+        actions += [Action.TRANSCRIPT] * bool(run.parents)  # an agent wrote this run's task
     elif not run.release and (own or run_records.is_authored(tx, run)):
-        actions = []  # an import's traceback: the enclave had been given nothing
+        actions = []  # an import's traceback, from before the enclave was given any data
     elif not own and not opens_salts:
         actions = [Action.INSPECT, *actions]
     if run.parents and part == RESULT:
-        actions = [*actions, Action.TRANSCRIPT]  # it was for the parent, whose transcript has it
+        actions = [*actions, Action.TRANSCRIPT]  # the result is part of the parent's transcript
     exists = {RESULT: run.result, DIAGNOSTICS: has_diagnostics}.get(part, run.release)
     if not exists or (actions and not run.release):
         hint = "It may be unfinished, or have been stopped first: see `strongroom runs show`."
         raise StrongroomError(Code.NOT_FOUND, f"The run {run.id} has no {part}.", hint)
     verdicts = []
-    # The answer on a result may depend on what it is, so only those who pass the rest hear it.
+    # Decide `result` last. Its verdict can depend on the content, so only a reader who passes the
+    # other checks may learn it.
     for action in sorted(actions, key=lambda action: action == Action.RESULT):
         question = _question(tx, run, action, part)
         if action == Action.RESULT and run.result:
@@ -123,15 +130,19 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
 
 
 def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:
-    """None unless today's policies permit this identity to know which exception ended the run.
+    """The verdicts, if current policies let the actor know which exception ended the run.
 
-    That comes with the run's record. Nobody asked for it by name, so a "no" is not a refusal.
+    Else None.
+
+    The exception is shown with the run's record. Nobody asked for it, so leaving it out is not
+    logged as a refusal.
     """
     if not run.has_failure or not run.release:
         return None
     if run.caller_id == tx.actor.id:
         questions = [_question(tx, run, Action.FAILURE, FAILURE)]
-    elif run_records.is_authored(tx, run) and not tx.settings.sealed:  # an admin could be one
+    elif run_records.is_authored(tx, run) and not tx.settings.sealed:
+        # A sealed broker's admin could be an author.
         questions = [decisions.about(tx, run.release, Action.FAILURE, finding=AUTHOR)]
     else:
         actions = Action.INSPECT, Action.FAILURE
@@ -146,7 +157,10 @@ def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:
 
 
 def log_failure_once(tx: Transaction, receipt: str, run: Run, verdicts: list[Verdict]) -> None:
-    """A record is fetched often. `receipt` is the same for each reader and set of policies."""
+    """Logs the read only once, because a run's record is fetched often.
+
+    `receipt` stays the same for the same reader and policies.
+    """
     if not tx.recall(LoggedRead, receipt):
         tx.archive(LoggedRead(receipt))
         _log_read(tx, receipt, run.id, FAILURE, verdicts)

@@ -1,4 +1,4 @@
-"""The record of each run: ending it, and who sees it. It holds no task and no result."""
+"""Run records: how a run ends, and who may see it. A record has no task and no result."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _HAD_BEGUN = "It had begun, and may have made outside calls. Check before you ru
 
 
 def update(tx: Transaction, run_id: str, /, **changes: object) -> None:
-    """A run that has ended never changes again."""
+    """Does nothing if the run has ended, because its record never changes after that."""
     if run := tx.find(Run, run_id):
         tx.update(run, **changes)
 
@@ -34,7 +34,7 @@ def unfinished(tx: Transaction, run_id: str) -> Run:
 
 
 def released_on(run: Run) -> Question:
-    """The facts on which its enclave was given keys."""
+    """The facts on which keys were released to the run's enclave."""
     if not run.release:
         raise StrongroomError(Code.CANCELLED, "The run ended before it began.")
     return run.release
@@ -45,7 +45,8 @@ def fail(tx: Transaction, run_id: str, error: StrongroomError) -> None:
         return
     state = pb.RUN_STATE_REFUSED if error.code.exit_code == REFUSED else pb.RUN_STATE_FAILED
     kind = "run.refused" if state == pb.RUN_STATE_REFUSED else "run.failed"
-    # The same words whether or not it made any, or an agent could tell its caller a bit.
+    # The hint is the same whether or not the run made calls. Otherwise an agent could signal one
+    # bit to its caller.
     hint = _HAD_BEGUN if run.release and error.code == Code.INTERRUPTED else error.hint
     tx.update(
         run,
@@ -57,7 +58,7 @@ def fail(tx: Transaction, run_id: str, error: StrongroomError) -> None:
 
 
 def finish_as(tx: Transaction, run_id: str, last_kind: str, facts: Mapping[str, object]) -> None:
-    """Logs its last entry, and moves its record to the archive."""
+    """Logs the run's last entry, and moves its record to the archive."""
     run, below = tx.get(Run, run_id), tx.get(OpenReceipt, run_id).children
     tx.log(
         last_kind, run=run_id, **{CHILDREN: below.for_the_log()} if run.children else {}, **facts
@@ -69,7 +70,10 @@ def finish_as(tx: Transaction, run_id: str, last_kind: str, facts: Mapping[str, 
 def named_for_the_log(
     tx: Transaction, inputs: Mapping[str, Input], names: dict[str, str], held: Sequence[Input] = ()
 ) -> dict[str, object]:
-    """Ids bind. The names of the day are for those who read a receipt years later."""
+    """The ids are what counts.
+
+    The current names are added for people who read a receipt years later.
+    """
     ancestors = {dataset.dataset_id: dataset.version for dataset in held if dataset.derived}
     return {
         "inputs": {name: [dataset.dataset_id, dataset.version] for name, dataset in inputs.items()},
@@ -90,7 +94,10 @@ def get(tx: Transaction, run_id: str) -> Run:
 
 
 def is_erased(tx: Transaction, run: Run) -> bool:
-    """Its enclave can be heard until its channel closes, but nothing more of it may be kept."""
+    """Whether the run is erased.
+
+    Its enclave may still send until its channel closes, but nothing more may be stored.
+    """
     return bool((cohort := tx.find(Cohort, run.cohort)) and cohort.erased_by)
 
 
@@ -99,7 +106,7 @@ def why_it_ended(tx: Transaction, run_id: str) -> StrongroomError:
 
 
 def visible(tx: Transaction, run_id: str) -> Run:
-    """Someone else's run looks the same as none."""
+    """The run, if the actor may see all of it. Otherwise the same error as for an unknown run."""
     run, is_in_full = visible_or_authored(tx, run_id)
     if not is_in_full:
         raise _unknown(run_id)
@@ -107,7 +114,7 @@ def visible(tx: Transaction, run_id: str) -> Run:
 
 
 def visible_or_authored(tx: Transaction, run_id: str) -> tuple[Run, bool]:
-    """With whether this identity may see its whole record, and not only what an author may."""
+    """The run, and whether the actor may see its whole record and not only an author's view."""
     run = tx.recall(Run, run_id)
     if run and (in_full(tx, run) or is_authored(tx, run)):
         return run, in_full(tx, run)
@@ -126,7 +133,7 @@ def require_stoppable(tx: Transaction, run_id: str) -> None:
 
 
 def inputs_of(tx: Transaction, run: Run) -> dict[str, Input]:
-    """Under the datasets' names of today."""
+    """The run's inputs, with the datasets' current names."""
     return {
         name: Input(dataset_id, tx.get(Dataset, dataset_id).name, version)
         for name, (dataset_id, version) in sorted(run.inputs.items())
@@ -145,12 +152,12 @@ def failure(run: pb.Run) -> StrongroomError:
 
 
 def in_full(tx: Transaction, run: Run) -> bool:
-    """Whether this identity may see its whole record."""
+    """Whether the actor may see the run's whole record."""
     return tx.actor.has(ROLE_ADMIN, ROLE_AUDITOR) or _concerns_the_actor(tx, run)
 
 
 def is_authored(tx: Transaction, run: Run) -> bool:
-    """Whether it has ended, and is of one of this identity's agents."""
+    """Whether the run has ended, and the actor is an author of its agent."""
     is_an_author = tx.actor.has(ROLE_AUTHOR) and tx.actor.id in tx.get(Agent, run.agent_id).authors
     return is_an_author and not run.unfinished
 

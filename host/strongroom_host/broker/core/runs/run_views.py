@@ -1,8 +1,8 @@
-"""A run's record as one identity is shown it.
+"""The view of a run's record that one identity gets.
 
-What is stored is the same for all. An author is shown less, and the exception that ended the run
-is added only for those whom policy permits. Whatever the broker passes on by itself, to a parent
-agent or into a session's record, is the stored record and never one of these.
+The stored record is the same for everyone. An author is shown less, and the exception that ended
+the run is added only if policy permits. A parent agent and a session's record always get the stored
+record, never one of these views.
 """
 
 from contextlib import suppress
@@ -17,7 +17,8 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
 
 _WITH_A_TRACEBACK = {Code.AGENT_FAILED.name, Code.RESULT_INVALID.name}
-# Their messages are about the agent alone. Others can name a dataset, a person or a policy.
+# The messages of these codes are only about the agent. Others can name a dataset, a person or a
+# policy.
 _OF_THE_AGENT = {
     *_WITH_A_TRACEBACK,
     *(Code.AGENT_IMPORT_FAILED.name, Code.AGENT_CRASHED.name, Code.TIME_LIMIT.name),
@@ -26,7 +27,7 @@ _OF_THE_AGENT = {
 
 
 def _for_an_author(run: pb.Run) -> pb.Run:
-    """Exact times are left out, because an agent can spell data by how long it takes."""
+    """Rounds times down to the minute, because an agent can encode data in how long it takes."""
     shown = pb.Run(
         id=run.id,
         state=run.state,
@@ -47,7 +48,10 @@ def _for_an_author(run: pb.Run) -> pb.Run:
 
 
 def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bool) -> str:
-    """Says whether it can be read, so that no client has to try and be logged as refused."""
+    """A hint that says whether the traceback can be read.
+
+    Clients then need not try, and be logged as refused.
+    """
     refusals = run_content.refusals_of_diagnostics(tx, record)
     if not refusals:
         return f"See `strongroom runs logs {run.id}`."
@@ -73,7 +77,10 @@ def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bo
 
 
 def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
-    """For an identity that may see it. `failure` is given only if policy permits that."""
+    """The actor must be allowed to see the run.
+
+    Pass `failure` only if policy permits showing it.
+    """
     shown, in_full = run_records.to_message(tx, run), run_records.in_full(tx, run)
     if not in_full:
         shown = _for_an_author(shown)

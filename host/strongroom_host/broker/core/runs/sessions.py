@@ -1,4 +1,4 @@
-"""The record of each session, and the decisions that are about it as a whole."""
+"""Session records, and the decisions about a session as a whole."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -30,7 +30,7 @@ STOPPED = Code.SESSION_ENDED, "The broker stopped."
 
 
 def plan(tx: Transaction, request: pb.OpenSessionRequest) -> SessionPlan:
-    """Raises unless it is worth an enclave."""
+    """Plans a session. Raises if it would be refused, before an enclave is launched for it."""
     spec = RunSpec(
         agent=request.agent, inputs=request.inputs, expected_mrenclave=request.expected_mrenclave
     )
@@ -50,7 +50,7 @@ def plan(tx: Transaction, request: pb.OpenSessionRequest) -> SessionPlan:
 
 
 def require_permitted(tx: Transaction, planned: SessionPlan) -> None:
-    """Whether another call could be. Each is decided in full when it comes."""
+    """Raises unless another call could be permitted. Each call is still decided in full."""
     identities.require_live(tx, tx.actor.id)
     plans.require_expected(tx, RunSpec(), planned.version)
     _, question = decisions.choose_version(
@@ -84,7 +84,10 @@ def record(tx: Transaction, planned: SessionPlan, seconds: float) -> pb.Session:
 
 
 def as_it_stands(tx: Transaction, planned: SessionPlan) -> SessionPlan:
-    """With all that has come to bind it. Raises if it has ended, as any broker can end it."""
+    """The plan with every dataset that now binds the session.
+
+    Raises if the session has ended, which any broker can cause.
+    """
     if not (session := tx.find(SessionRecord, planned.id)):
         raise refusal(tx, planned.id)
     return replace(planned, binding_datasets=session.binding_datasets)
@@ -93,12 +96,15 @@ def as_it_stands(tx: Transaction, planned: SessionPlan) -> SessionPlan:
 def call(
     tx: Transaction, asked: plans.Asked, planned: SessionPlan, enclave: release.Waiting
 ) -> tuple[plans.Plan | str, release.Release | StrongroomError | None]:
-    """Records a call, and releases it unless it must wait. An error ends the session."""
+    """Records a call, and releases it unless it needs approval.
+
+    A returned error ends the session.
+    """
     if earlier := idempotency.repeated(tx, asked.commitments):
         return earlier, None
     planned = as_it_stands(tx, planned)
     if isinstance(run := plans.create(tx, asked, planned), str):
-        try:  # it may have been refused for its outputs alone
+        try:  # the call may have been refused only for its outputs
             require_permitted(tx, planned)
         except StrongroomError as error:
             return run, error
@@ -107,7 +113,11 @@ def call(
 
 
 def call_after_the_end(tx: Transaction, asked: plans.Asked) -> str:
-    """A key from another session can be compared only in one that is open."""
+    """Answers a call to an ended session with its earlier run, or raises that the session ended.
+
+    A key that was used in another session can be matched only in an open session, so a mismatch
+    here is not reported.
+    """
     try:
         if earlier := idempotency.repeated(tx, asked.commitments):
             return earlier
@@ -118,7 +128,7 @@ def call_after_the_end(tx: Transaction, asked: plans.Asked) -> str:
 
 
 def review(tx: Transaction, planned: SessionPlan, changed: set[str]) -> None:
-    """Raises if a change to these policies, agents or versions has left it unpermitted."""
+    """Raises if a change to these policies, agents or versions no longer permits the session."""
     planned = as_it_stands(tx, planned)
     code = planned.version.agent_id, planned.version.mrenclave
     if changed & {OPERATOR, *code, *(held.dataset_id for held in planned.binding_datasets)}:
@@ -140,9 +150,10 @@ def end_all(tx: Transaction) -> None:
 
 
 def end_unpermitted_elsewhere(tx: Transaction) -> None:
-    """Idle ones of other brokers, which may not look until the permission has been given back.
+    """Ends other brokers' idle sessions that this transaction no longer permits.
 
-    Only those are decided again whose policies or agent this transaction has changed.
+    Those brokers might not check until the permission has been granted again. Only sessions whose
+    policies or agent changed are decided again.
     """
     changed = {
         str(part)
@@ -165,14 +176,14 @@ def end_unpermitted_elsewhere(tx: Transaction) -> None:
 
 
 def holder(authority: Authority, session_id: str, own_process: str) -> str:
-    """The address of the other broker that has it open, if one has."""
+    """The address of the other broker that has this session open, if any."""
     session = authority.find(SessionRecord, session_id)
     member = authority.find(ClusterMember, session.broker) if session else None
     return member.address if member and member.id != own_process else ""
 
 
 def refusal(tx: Transaction, session_id: str) -> StrongroomError:
-    """What a call gets, if its session is not one that the caller has open."""
+    """The error for a call to a session that is not open, or is not the caller's."""
     session = tx.recall(SessionRecord, session_id)
     if not session or session.caller_id != tx.actor.id:
         return _unknown(session_id)
