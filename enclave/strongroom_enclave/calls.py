@@ -37,7 +37,9 @@ class Calls:
         up each time.
         """
         if not cls.current:
-            raise ConnectionError("the gateway takes no call before main begins")
+            raise ConnectionError(
+                "the gateway cannot be called before main begins: move the call out of import time"
+            )
         return cls.current
 
     def begin(self, target: str, request: bytes, sink: Sink) -> int:
@@ -46,12 +48,15 @@ class Calls:
             raise OSError(errno.EMSGSIZE, TOO_LARGE)
         with self._sending:
             if self._closed:
-                raise ConnectionError("the gateway takes no call once main has returned")
+                raise ConnectionError(
+                    "the gateway cannot be called after main has returned: wait for your threads "
+                    "first"
+                )
             if not self._record:
                 self._link.listen(self._take)
             number = len(self._record) + 1
             asked, answered = (
-                statement.call_salt(self._salt, number, it) for it in ("request", "reply")
+                statement.call_salt(self._salt, number, part) for part in ("request", "reply")
             )
             self._record.append([statement.commit(asked, data)])
             self._open[number] = sink, statement.committer(answered)

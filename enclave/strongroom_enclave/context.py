@@ -53,7 +53,7 @@ class Context:
         emit: Callable[[str, bytes], None],
     ) -> None:
         self.task, self.now = json.loads(task), now
-        self.tools = {it.name: it for it in tools}
+        self.tools = {tool.name: tool for tool in tools}
         self._inputs, self._reader, self._scratch = inputs, reader, scratch
         self._outputs, self._writer, self._delegate = outputs, writer, delegate
         self._emit = emit
@@ -146,7 +146,9 @@ class Context:
                 f"pass --output {top}=DATASET"
             )
         if not {"", ".", ".."}.isdisjoint(name.split("/")):
-            raise ValueError(f"{name!r} is not a plain relative path")
+            raise ValueError(
+                f"{name!r} is not a plain relative path: it has an empty, '.' or '..' part"
+            )
         if (top, path) in self._created:
             raise FileExistsError(f"{name!r} has been created already")
         stream = io.BufferedWriter(self._writer(top, path), 4 * CHUNK)
@@ -210,7 +212,11 @@ class Context:
             return name
         found = self.files(name)
         if self._inputs[top]["folder"]:
-            jail = "" if self._scratch else " (and this worker's jail has no room for folders)"
+            jail = (
+                ""
+                if self._scratch
+                else " (this worker's jail has no private /tmp, so ctx.path cannot copy folders)"
+            )
             raise IsADirectoryError(f"{name!r} is a folder{jail}: see ctx.files({name!r})")
         return found[0]
 

@@ -18,7 +18,9 @@ class Emitter:
     def send(self, status: str, data: bytes) -> None:
         with self._lock:
             if self._closed:
-                raise ValueError("A piece can be emitted only until its call's main has returned.")
+                raise ValueError(
+                    "ctx.emit was called after the main function of its run had returned."
+                )
             if not self._is_wanted:
                 return
             size = self._size + len(piece := pieces.frame(status, data))

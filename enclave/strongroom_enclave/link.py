@@ -60,8 +60,7 @@ class Link:
             self.finish({"status": "channel_broken"})
 
     def listen(self, handle: Callable[[Message], None]) -> None:
-        """Starts one thread that does all the reading, because the broker may now send at any time.
-        """
+        """Starts one thread that does all the reading, as the broker may now send at any time."""
 
         def pump(releases: SimpleQueue[Message]) -> None:
             try:
@@ -107,8 +106,7 @@ class Link:
         return answer.get()
 
     def next_release(self, fields: dict[str, Any], result: bytes, printed: bytes) -> Message:
-        """Sends one call's outcome, and sends nothing more until the session's next call arrives.
-        """
+        """Sends one call's outcome, and nothing more until the session's next call arrives."""
         with self._asking, self._reading:
             self.send(Message({**fields, "result_size": len(result)}, result + printed, True))
             return self._releases.get() if self._releases else self.receive()

@@ -25,7 +25,9 @@ class Outputs:
     def send(self, name: str, path: str, data: bytes) -> None:
         with self._lock:
             if self._closed:
-                raise ValueError("An output can be written only during the call that was given it.")
+                raise ValueError(
+                    "An output was written after the main function of its run had returned."
+                )
             self._digests[name, path].update(data)
             self._link.send(Message({"type": "write", "output": name, "path": path}, data))
 

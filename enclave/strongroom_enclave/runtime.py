@@ -44,7 +44,7 @@ def main(image: Image) -> NoReturn:
 
     release = link.receive()
     # A session keeps the inputs of its first call, and the copies that `ctx.path` made.
-    inputs = {name: release.fields["inputs"][it] for name, it in release.fields["names"].items()}
+    inputs = {name: release.fields["inputs"][key] for name, key in release.fields["names"].items()}
     copies: dict[str, str] = {}
     small = SmallFiles(inputs, link)
     while True:
@@ -58,7 +58,7 @@ def main(image: Image) -> NoReturn:
             inputs,
             lambda name, segments: Reader(name, segments, link, small),
             "/tmp/inputs" if private_tmp else None,  # noqa: S108 - the enclave's own memory
-            [Tool(**it, call=through(it["name"])) for it in release.fields["tools"]],
+            [Tool(**tool, call=through(tool["name"])) for tool in release.fields["tools"]],
             release.fields["outputs"],
             outputs.create,
             lambda request: ask("agent", request, RuntimeError),

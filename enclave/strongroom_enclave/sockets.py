@@ -35,7 +35,10 @@ _CHUNK = re.compile(rb"([0-9a-f]+).*\r\n", re.I)
 
 
 def _refuse(*_: object) -> NoReturn:
-    why = "an enclave has no network: HTTP libraries and ctx.tools reach the broker's gateway"
+    why = (
+        "an enclave has no network: use an HTTP library or ctx.tools, which reach the broker's "
+        "gateway"
+    )
     raise OSError(errno.ENETUNREACH, why)
 
 
@@ -46,7 +49,7 @@ class Connection(socket.socket):
     def __init__(self, *_: Any, **__: Any) -> None:
         self._io_refs, self._closed = 0, False  # for makefile
         self._changed, self._timeout = threading.Condition(), socket.getdefaulttimeout()
-        self._peer, self._origin, self._number, self._bell = ("", 0), "", 0, -1
+        self._peer, self._origin, self._number, self._eventfd = ("", 0), "", 0, -1
         self._request, self._next_chunk = bytearray(), 0
         self._reply, self._ended = bytearray(), False
         self._sized: bool | None = None  # whether the reply states its length, once that is known
@@ -64,10 +67,10 @@ class Connection(socket.socket):
         self._calls = Calls.of_this_run()
         host, port = self._peer = address[:2]
         self._origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK)
+        self._eventfd = os.eventfd(0, os.EFD_NONBLOCK)
 
     def send(self, data: Any, flags: int = 0) -> int:
-        if self._bell < 0:
+        if self._eventfd < 0:
             raise BrokenPipeError(errno.EPIPE, "the connection to the gateway is closed")
         if not self._ended:  # if the connection has ended, the client finds out when it reads
             self._request += data
@@ -103,7 +106,7 @@ class Connection(socket.socket):
             data = bytes(self._reply[:size])
             del self._reply[:size]
             if not self._reply and not self._ended:
-                os.eventfd_read(self._bell)
+                os.eventfd_read(self._eventfd)
         return data
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
@@ -116,7 +119,7 @@ class Connection(socket.socket):
             self._take(b"", "cut")
 
     def fileno(self) -> int:
-        return self._bell
+        return self._eventfd
 
     def settimeout(self, value: float | None) -> None:
         self._timeout = value
@@ -138,9 +141,9 @@ class Connection(socket.socket):
     def _real_close(self) -> None:
         self._take(b"", "cut")
         with self._changed:
-            bell, self._bell = self._bell, -1
-        if bell >= 0:
-            os.close(bell)
+            eventfd, self._eventfd = self._eventfd, -1
+        if eventfd >= 0:
+            os.close(eventfd)
             self._calls.hang_up(self._number)
 
     __del__ = _real_close
@@ -161,8 +164,8 @@ class Connection(socket.socket):
                 return
             self._reply += data
             self._ended = end == "cut"
-            if self._bell >= 0 and (data or self._ended):
-                os.eventfd_write(self._bell, 1)
+            if self._eventfd >= 0 and (data or self._ended):
+                os.eventfd_write(self._eventfd, 1)
             self._changed.notify_all()
 
     def _is_whole(self) -> bool:

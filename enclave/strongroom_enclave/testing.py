@@ -40,12 +40,12 @@ class FakeContext(Context):
         def delegate(request: dict[str, Any]) -> Any:
             if not (agent := (agents or {}).get(request["agent"].partition("@")[0])):
                 raise RuntimeError(f"there is no agent {request['agent']!r}: pass agents=")
-            given = {name: (inputs or {})[it] for name, it in request["inputs"].items()}
+            given = {name: (inputs or {})[source] for name, source in request["inputs"].items()}
             return as_result(agent(FakeContext(request["task"], given, now, tools, (), agents)))
 
         files = self._files = dict[tuple[str, str], io.BytesIO]()
         emitted = self.emitted = list[Any]()
-        described = {name: _describe(name, it) for name, it in (inputs or {}).items()}
+        described = {name: _describe(name, given) for name, given in (inputs or {}).items()}
         self._folder = tempfile.TemporaryDirectory(prefix="strongroom-")
         super().__init__(
             json.dumps({} if task is None else task).encode(),
@@ -54,11 +54,11 @@ class FakeContext(Context):
             _open,
             self._folder.name,
             [
-                Tool(name, it.__doc__ or "", {"type": "object"}, it)
-                for name, it in (tools or {}).items()
+                Tool(name, function.__doc__ or "", {"type": "object"}, function)
+                for name, function in (tools or {}).items()
             ],
             outputs,
-            lambda *file: cast(io.RawIOBase, files.setdefault((file[0], file[1]), _Kept())),
+            lambda *file: cast(io.RawIOBase, files.setdefault((file[0], file[1]), _OutputFile())),
             delegate,
             lambda *piece: emitted.append(_received(*piece)),
         )
@@ -82,7 +82,7 @@ def _received(kind: str, data: bytes) -> Any:
     return json.loads(data) if kind == "json" else data
 
 
-class _Kept(io.BytesIO):
+class _OutputFile(io.BytesIO):
     def close(self) -> None:
         """Stays open, so that `written` can read the bytes."""
 
@@ -97,7 +97,7 @@ def _describe(name: str, given: Input) -> dict[str, Any]:
         return {"folder": True, "files": dict(given)}
     if not (top := Path(given)).is_dir():
         return {"folder": False, "files": {top.name: top}}
-    files = {it.relative_to(top).as_posix(): it for it in top.rglob("*") if it.is_file()}
+    files = {path.relative_to(top).as_posix(): path for path in top.rglob("*") if path.is_file()}
     return {"folder": True, "files": files}
 
 

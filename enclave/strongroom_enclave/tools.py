@@ -28,7 +28,7 @@ def through(name: str) -> Callable[..., Any]:
 
 def ask(target: str, request: object, failure: type[Exception]) -> Any:
     pieces: SimpleQueue[tuple[bytes, str]] = SimpleQueue()
-    Calls.of_this_run().begin(target, utf8_json(request), lambda *it: pieces.put(it))
+    Calls.of_this_run().begin(target, utf8_json(request), lambda *piece: pieces.put(piece))
     reply, end = b"", ""
     while not end:
         data, end = pieces.get()

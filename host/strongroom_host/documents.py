@@ -46,7 +46,7 @@ def secure_url(url: str) -> str:
     if not re.fullmatch(r"https?://[\w.:\[\]-]+/?", url, re.ASCII) or parts.port == 0:
         raise ValueError("expected an address like https://example.com:8200")
     if parts.scheme == "http" and not is_loopback(parts.hostname or ""):
-        raise ValueError("expected https, as credentials cross this connection")
+        raise ValueError("expected https, because credentials are sent over this connection")
     return url.removesuffix("/")
 
 
@@ -70,7 +70,7 @@ def validate(model: type[_Model], table: object, where: str) -> _Model:
     if error["type"] == "extra_forbidden":
         message = f"{where} has no setting {key}."
         close = difflib.get_close_matches(str(name), known, 1)
-        hint = f"Did you mean '{close[0]}'?" if close else f"It has {', '.join(known)}."
+        hint = f"Did you mean '{close[0]}'?" if close else f"Its settings are {', '.join(known)}."
     elif error["type"] == "missing":
         message = f"{where} needs {key}."
         example = name in known and known[str(name)].examples

@@ -36,6 +36,6 @@ def find_gramine() -> Gramine | None:
     library = re.search(r"""^LIBPAL_PATH=["']?([^"'\n]+)""", script, re.MULTILINE)
     version = re.search(r'echo "Gramine (\S+)', script)
     if not library or not version:
-        message = f"{command} is not the launcher of a Gramine that is known."
+        message = f"{command} is not a Gramine launcher that Strongroom recognises."
         raise StrongroomError(Code.UNSUPPORTED, message, INSTALL)
     return Gramine(version[1], Path(library[1]).parent.parent)

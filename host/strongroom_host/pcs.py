@@ -102,7 +102,7 @@ class Pcs:
                 if piece.name == name:
                     self._chain = chain
                     return piece
-        raise self._failed(name, "its reply is something else")
+        raise self._failed(name, "its reply is not the requested collateral")
 
     async def _get(
         self, name: str, url: str, query: Mapping[str, str]
@@ -166,7 +166,9 @@ def _proxy_for(url: str) -> str | None:
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     if not proxy.startswith(("http:", "https:")):
         message = "The proxy that the environment names is not an HTTP or an HTTPS one."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Set HTTPS_PROXY to one that is.")
+        raise StrongroomError(
+            Code.UNSUPPORTED, message, "Set HTTPS_PROXY to an http:// or https:// URL."
+        )
     return proxy
 
 

@@ -183,7 +183,7 @@ def test_database_is_useless_without_its_master_key_and_old_versions_still_open(
     path = own_site.home / "broker/master-keys.json"
     keys = json.loads(path.read_text())["keys"]
     path.write_text(json.dumps({"format": 1, "keys": {"1": "00" * 32}}))
-    assert "does not open" in own_site.cli("serve", code=1).text
+    assert "cannot be decrypted" in own_site.cli("serve", code=1).text
     path.write_text(json.dumps({"format": 1, "keys": keys | {"2": "11" * 32}}))
     assert own_site.start().run("return ctx.open('data').read()", data).result == "old"
 

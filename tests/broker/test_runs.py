@@ -49,7 +49,7 @@ def test_retried_key_returns_the_first_result(site, data):
     runs.append(site.run(RANDOM, data, idempotency_key=key))
     assert len({(run.run_id, run.result) for run in runs}) == 1
     assert site.run(RANDOM, data).result != runs[0].result
-    with fails("ALREADY_EXISTS", "asked something else"):
+    with fails("ALREADY_EXISTS", "was a different request"):
         site.run("return 2", data, idempotency_key=key)
 
 

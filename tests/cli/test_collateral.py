@@ -88,8 +88,8 @@ def test_older_header_and_any_encoding_of_a_crl_are_taken(fetch, case, encoding)
 
 FAULTS = {
     "lacks the header TCB-Info-Issuer-Chain": lambda headers, body: (200, {}, body),
-    "is something else": lambda headers, body: (200, headers, b"<html>Sign in</html>"),
-    "something else": lambda headers, body: (
+    "is not the requested": lambda headers, body: (200, headers, b"<html>Sign in</html>"),
+    "requested collateral": lambda headers, body: (
         200,
         headers,
         body_of(real_case("sgx-automata").collateral, "tcb_info").encode(),

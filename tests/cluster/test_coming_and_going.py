@@ -100,7 +100,7 @@ def test_a_frozen_brokers_work_is_ended_and_stays_ended_when_it_thaws(site, cage
         site.behind.process.send_signal(signal.SIGSTOP)
         try:
             eventually(lambda: site.record(run_id).HasField("end_time"), 60)
-            with fails("BROKER_UNREACHABLE", "may have carried it out"), broker.errors():
+            with fails("BROKER_UNREACHABLE", "may have carried out the call"), broker.errors():
                 passed_on.result(60)
             with fails("SESSION_ENDED"):
                 session.call({"code": ""})

@@ -70,7 +70,7 @@ def sign_in(core, given=None, **changes):
         ({"groups": ["Owners", {"owners": 1}]}, "No group"),
         ({"aud": "broker"}, "No workload"),
         (WORKLOAD | {"aud": "cli"}, "not for this broker"),
-        (WORKLOAD | {"repository_id": "8"}, "not this workload's"),
+        (WORKLOAD | {"repository_id": "8"}, "the value that this workload requires"),
         (WORKLOAD | {"iat": SECOND - 86400}, "has expired"),
     ],
 )
@@ -115,7 +115,7 @@ def test_unverified_address_gives_no_name():
 @pytest.mark.parametrize("name", ["bank-ann", "reports"])
 def test_admin_cannot_take_such_a_name_first(name):
     request = pb.CreateIdentityRequest(name=name, roles=[ROLE_OWNER])
-    with fails("ALREADY_EXISTS", "kept for the company bank"):
+    with fails("ALREADY_EXISTS", "reserved for the company bank"):
         core_with().do("admin", identities.create_identity, request)
 
 

@@ -142,7 +142,7 @@ def test_rotations_resume_after_failures_and_kills_and_move_the_key(site, do, va
     go_past("erasing")
     ends_in("file", old + 1)
     assert [*in_the_file(site)] == [status(site).current.custody_key]
-    assert "not yet where" in do("status").text
+    assert "not yet in the custody" in do("status").text
     assert "THE_TOKEN" not in site.descendants()[0].environ()
 
     break_at("ending")

@@ -176,7 +176,7 @@ def test_reference_stays_in_its_owners_folder_and_is_never_released(site, do, va
             broker.secrets.CreateSecret(request)
 
     do("grant", f"secret:{secret}", *ENCLAVE)
-    with fails("ACCESS_REFUSED", "only for destinations"):
+    with fails("ACCESS_REFUSED", "only destinations can use it"):
         release(site, f"secret:{secret}")
 
 

@@ -228,7 +228,7 @@ def test_damaged_version_or_secret_keeps_nothing_else_from_being_upgraded(tmp_pa
     said = site.cli("upgrade").text
     assert said.count("lost or changed the keys of a dataset's files") == 1
     assert "The secret api-key is damaged" in said
-    assert said.count("A stored file key does not open") == 1
+    assert said.count("A stored file key cannot be decrypted") == 1
 
 
 def everything_in(site):

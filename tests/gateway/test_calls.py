@@ -53,8 +53,8 @@ def test_refusal_is_a_403_that_says_why(cage, server):
         "/v10/chat": "not under any registered",
         "/v1/models/../../v2": "not under any registered",
         "/v1/models/%2e%2e/admin": f"{name} has only the paths",
-        "/v1/models/..%2fadmin": "hides a slash",
-        "/v1/models/..;/admin": "hides a slash",
+        "/v1/models/..%2fadmin": "an escaped slash",
+        "/v1/models/..;/admin": "an escaped slash",
         "/other": "not among the permitted destinations",
     }
     *found, put, zipped, unknown = cage.run(f"""

@@ -23,14 +23,14 @@ URL = "https://api.example.invalid"
 WRONG = {
     "in the clear": ["http://api.example.invalid"],
     "no user name": ["https://me:pw@api.example.invalid"],
-    "is not a method": [URL, "--method", "CONNECT"],
+    "is not an HTTP method": [URL, "--method", "CONNECT"],
     "would never match": [URL, "--path", "models"],
     "is not a network": [URL, "--network", "10.0.0.1/8"],
     "NAME: VALUE": [URL, "--header", "hunter2"],
     "Everyone can list": [URL, "--header", "Authorization: Bearer hunter2"],
     "is malformed": [URL, "--header", "X-A: a\r\nX-B: b"],
     "header x-a is malformed": [URL, "--header", "X-A: {secrets:a}"],
-    "not yours to set": [URL, "--header", "Host: other"],
+    "reserved for the gateway": [URL, "--header", "Host: other"],
     "may not set range": [URL, "--pass-header", "Range"],
     "may not set x-api-key": [URL, "--pass-header", "X-API-Key"],
     "no secret named": [URL, "--header", "X-A: {secret:missing}"],
@@ -40,7 +40,7 @@ WRONG = {
         *("--oauth-resource", "crm"),
     ],
     "is not certificates in PEM": [URL, "--ca", __file__],
-    "reached by its tools": [URL, "--mcp", "--path", "/a"],
+    "called through its tools": [URL, "--mcp", "--path", "/a"],
 }
 
 

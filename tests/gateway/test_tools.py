@@ -85,7 +85,7 @@ def test_tool_that_has_changed_is_refused(cage, bank):
 
 def test_server_that_is_not_mcp_is_not_registered(do, server):
     assert (
-        "as MCP servers do"
+        "a valid MCP answer"
         in do("destination", "add", "no", f"{server.url}/ok", "--mcp", code=1).text
     )
 
@@ -281,7 +281,7 @@ def test_messages_that_call_no_tool_are_bounded_with_those_of_children(cage, ban
     """
     (refusal,), of_the_child, paid = cage.run(with_rpc(bank.url, code))
     assert (of_the_child, paid) == ([True, True, False], [False, "paid"])
-    assert f"up to {MAX_HANDLED} MCP messages" in refusal
+    assert f"at most {MAX_HANDLED} MCP messages" in refusal
     assert (kinds(cage)["gateway.denied"], kinds(cage)["alert.raised"]) == (1, 0)
 
 

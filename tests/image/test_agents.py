@@ -131,7 +131,7 @@ def test_export_refuses_files_that_are_not_the_measured_ones(site, do, tmp_path)
     path.unlink()
     path.write_text("def main(ctx): return 'looks fine'")
     assert (
-        "not as the image's" in do("agent", "export", pinned(agent), tmp_path / "out", code=3).text
+        "match the image's" in do("agent", "export", pinned(agent), tmp_path / "out", code=3).text
     )
     assert not (tmp_path / "out").exists()
 
@@ -184,7 +184,7 @@ def test_pyproject_as_windows_saves_it(site, encoding):
         (PYPROJECT + "cpus = 0", "cpus"),
         (PYPROJECT + 'timeout = "soon"', "duration"),
         (PYPROJECT + 'include = ["*.onnx"]', "matches no file"),
-        (PYPROJECT + 'env = {LD_PRELOAD = "x"}', "belongs to the runtime"),
+        (PYPROJECT + 'env = {LD_PRELOAD = "x"}', "reserved for the runtime"),
         (PYPROJECT.replace('"a"', '"a"\ndependencies = ["numpy"]'), "does not satisfy"),
         (PYPROJECT.replace("agent:", "json:"), "standard module"),
         (PYPROJECT + f'env = {{BIG = "{"x" * 40_000}"}}', "at most"),

@@ -201,7 +201,7 @@ def test_packages_are_found_by_usual_name_and_by_version(site, built):
     assert shipped("left>1") == shipped("zlib<1") == set()
     assert shipped("libc.so.6<1") == {""}
     for wrong in ("left 1.0", "left=1.0", "left[all]", "<2"):
-        with fails("INVALID_ARGUMENT", "not a package's name"):
+        with fails("INVALID_ARGUMENT", "not a package name"):
             shipped(wrong)
 
 
@@ -240,7 +240,7 @@ def test_damaged_base_or_unknown_gramine_is_refused(site, built, auditor):
     stranger = Site(auditor.folder / "stranger")
     stranger.folder.mkdir()
     (stranger.folder / "cut.zip").write_bytes(data[: len(data) // 2])
-    assert "not a whole" in stranger.cli("base", "import", "cut.zip", code=2).text
+    assert "not a complete" in stranger.cli("base", "import", "cut.zip", code=2).text
 
     with (
         zipfile.ZipFile(auditor.folder / "base.zip") as real,

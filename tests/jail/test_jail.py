@@ -205,5 +205,5 @@ def test_path_stays_in_memory(site):
     assert run.result[0].startswith("/proc/self/fd/" if shared else "/tmp/inputs/")
     assert run.result[1] == "data"
     if shared:
-        with fails("AGENT_FAILED", "no room for folders"):
+        with fails("AGENT_FAILED", "cannot copy folders"):
             site.run("ctx.path('data')", site.granted({"a": "1"}))

@@ -247,7 +247,7 @@ def test_company_has_a_limit_on_identities(site, cas):
 
 def test_no_admin_call_or_renewal_gives_a_company_identity_our_certificate(site, do, cas):
     for name in ("a-chief", "a-not-yet-seen", "clerk"):
-        assert "kept for" in do("identity", "add", name, "--role", "owner", code=2).text
+        assert "reserved for" in do("identity", "add", name, "--role", "owner", code=2).text
     do("identity", "recover", "a-chief", code=3)
     request = identity_pb2.RenewCertificateRequest(csr=pem.new_request()[1])
     with fails("ACCESS_REFUSED", "bank-a"), dial(site, cas.a.leaf(BOSS)) as broker:
@@ -498,7 +498,7 @@ def test_settings_that_cannot_be_enforced_are_refused(own_site, cas):
         ("no setting 'company.x.clr'", rules(rule("x", "caller", uri=BOSS), clr="a.crl")),
         ("same name", COMPANIES | rules(rule("a-eu-*", "caller", uri=f"{A}/*"))),
         ("No such file", rules(rule("x", "caller", uri=BOSS), crl="missing")),
-        ("could speak for", COMPANIES | rules(rule("x", "caller", uri=BOSS))),
+        ("could also issue certificates for", COMPANIES | rules(rule("x", "caller", uri=BOSS))),
     ]:
         prepare(own_site, cas, company)
         assert said in refusal(start)
@@ -507,7 +507,7 @@ def test_settings_that_cannot_be_enforced_are_refused(own_site, cas):
         start()
     assert misspelt.value.hint == "Did you mean 'roles'?"
     for said, text in [
-        ("south could speak for north", cas.group.pem),
+        ("south could also issue certificates for north", cas.group.pem),
         ("no self-signed root", cas.south.pem),
         ("not a CA's", cas.group.pem + cas.south.leaf(BOSS).pem),
         ("broker's own CA", Profiles(own_site.home).load(None).ca),

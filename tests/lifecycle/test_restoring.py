@@ -82,7 +82,7 @@ def test_backup_that_is_cut_changed_or_forged_is_refused_whole(command, key, mad
     forged = {
         "not those that": changed,
         "not the one that the broker logged": relisted,
-        "not shown to be from": relisted | {"proof.json": json.dumps(proof).encode()},
+        "cannot be verified as coming from": relisted | {"proof.json": json.dumps(proof).encode()},
         "no backup has a file": {"../outside": b"x"},
         "not a plain file": {"broker": str(tmp_path)},
         "is not a backup": {"broker/broker.toml": b""},

@@ -122,7 +122,7 @@ def test_writing_needs_the_permit_of_each_input_and_of_the_target(site, do):
 def test_second_agent_cannot_launder_what_the_first_wrote(site, do, made, other, target, get):
     ledger, copy, _ = made
     site.grant(copy, other, outputs=True)
-    with fails("POLICY_REFUSED", f"'{ledger}'.*binds all that is made from") as caught:
+    with fails("POLICY_REFUSED", f"'{ledger}'.*governs everything that is made from") as caught:
         site.run(READ, copy, other)
     assert "--derived" in caught.value.hint
 

@@ -99,7 +99,7 @@ def test_dataset_takes_nobodys_outputs_by_its_name(site, planted):
     code = "with ctx.create('out') as file: file.write('rows')"
     with fails("INVALID_ARGUMENT", "once belonged") as caught:
         site.run(code, data, profile="app", outputs={"out": name})
-    assert "its id" in caught.value.hint
+    assert "the dataset's id" in caught.value.hint
     written = site.run(code, data, profile="app", outputs={"out": new_id}).outputs
     assert written == {"out": f"{new_id}@2"}
     with fails("INVALID_ARGUMENT", "same dataset"):

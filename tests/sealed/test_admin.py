@@ -218,9 +218,9 @@ def test_http_a_ca_of_the_admins_and_vault_are_refused(admin, tmp_path):
         said = admin("destination", "add", "own", server.url, "--ca", server.ca, code=3).text
         assert "not measured" in said
         plain = server.url.replace("https", "http")
-        assert "could read http" in admin("destination", "add", "own", plain, code=3).text
+        assert "could read plain http" in admin("destination", "add", "own", plain, code=3).text
     refusal = admin("secret", "add", "kept", "--vault", "keys#key", "--json", code=1)["error"]
-    assert "no secret is in Vault" in refusal["message"]
+    assert "a secret cannot be in Vault" in refusal["message"]
 
 
 def test_operators_proxy_can_neither_read_a_call_nor_answer_it(site, ann, admin, proxy, tmp_path):

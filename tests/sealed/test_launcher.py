@@ -180,7 +180,7 @@ def test_launcher_cannot_give_a_measured_setting(site):
     [
         (["identity", "recover", "admin"], 3, "nothing outside its enclave can open its state"),
         (["identity", "readmit", "admin"], 3, "nothing outside its enclave can open its state"),
-        (["backup", "copy.tar"], 1, "a backup is only a copy"),
+        (["backup", "copy.tar"], 1, "cannot make a backup"),
     ],
 )
 def test_ways_in_from_outside_are_refused_with_the_reason(site, arguments, code, words):

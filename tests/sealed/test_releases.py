@@ -39,7 +39,7 @@ def test_changed_file_of_the_image_is_not_launched(own_site):
     content = pack.read_bytes()
     pack.unlink()
     pack.write_bytes(content[:-1] + b"?")
-    assert "is not as the image's manifest says" in own_site.cli("serve", code=3).text
+    assert "does not match the image's manifest" in own_site.cli("serve", code=3).text
 
 
 def test_upgrade_needs_each_stewards_approval_and_ends_the_release_before(own_site):

@@ -83,7 +83,7 @@ def test_issuers_fixed_keys_are_shown_as_a_way_to_sign_in(image):
 @pytest.mark.parametrize("names", [{"crl": "company-bank.pem"}, {"ca": "/image/app/other.pem"}])
 def test_settings_that_would_let_the_launcher_supply_a_ca_are_refused(image, tmp_path, names):
     ca = outside.make_ca(tmp_path / "ca.pem").read_text()
-    with fails("MEASUREMENT_MISMATCH", "not as Strongroom writes them"):
+    with fails("MEASUREMENT_MISMATCH", "settings are not in the form that Strongroom writes"):
         _ = with_company(image, ca, **names).facts
 
 
@@ -99,7 +99,7 @@ def test_ca_among_the_public_ones_must_be_known_or_accepted(image, tmp_path):
     release.require_known_cas([digest_of(ca)], before)
     assert digest_of(ca) in "".join(review.describe(release.facts))
     relabelled = ca.replace(" CERTIFICATE", " TRUSTED CERTIFICATE").encode()
-    with fails("MEASUREMENT_MISMATCH", "not as Strongroom writes it"):
+    with fails("MEASUREMENT_MISMATCH", "pem is not in the form that Strongroom writes"):
         _ = with_file(image, PUBLIC_CAS, lambda data: data + relabelled).facts
 
 
@@ -107,7 +107,7 @@ def test_base_that_came_from_a_broker_is_not_trusted(image, sealed_template, tmp
     local, base = Store(tmp_path), image.description["base"]
     local.take_base(base, lambda digest: (sealed_template / "broker/images" / digest).read_bytes())
     monkeypatch.setattr(local, "own_base", lambda gramine: "another machine's")
-    with fails("MEASUREMENT_MISMATCH", "which this machine does not make"):
+    with fails("MEASUREMENT_MISMATCH", "which this machine has not made"):
         Release(image).rebuild(local, None, None)
 
 

@@ -80,7 +80,7 @@ def test_people_sign_in_grant_run_sign_and_verify(site, provider, log_in, comman
 
     do("identity", "revoke", "bank-bob")
     assert "revoked" in do("dataset", "list", "--as", "bank-bob", code=3).text
-    assert "does not bring it back" in log_in(bob_sub, code=3).text
+    assert "does not restore it" in log_in(bob_sub, code=3).text
     do("log", "verify")
 
 

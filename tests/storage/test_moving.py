@@ -80,7 +80,7 @@ def test_all_outlasts_a_move_that_is_cut_at_each_step_and_then_a_backup(
     with open_installation(folder):  # so far it can still serve as it was
         assert site.log() == log
     cut_at(Path, "rename")
-    assert "cut short" in do("serve", "--no-worker", code=1).text
+    assert "was interrupted" in do("serve", "--no-worker", code=1).text
     cut_at(cluster_move, "write_private")
     assert "has moved" in do("serve", "--no-worker", code=2).text
     assert "not the database" in do("cluster", "move", stores_file(taken), code=1).text

@@ -103,7 +103,7 @@ def test_segments_sealed_without_the_recovery_key_are_sent_again(site, key, sour
 
 def test_stream_that_was_taken_over_adds_nothing(site, source, tmp_path):
     name, other = unique("data"), write_files(tmp_path / "other", {"big": noise(3)}) / "big"
-    with after(2, lambda: add(site, name, other), site, name), fails("CONFLICT", "took it over"):
+    with after(2, lambda: add(site, name, other), site, name), fails("CONFLICT", "replaced by"):
         add(site, name, source)
     assert described(site, name).latest.number == 1
     assert as_read(site, name) == {"data/big": sha256(other.read_bytes())}

@@ -107,7 +107,7 @@ def test_transaction_that_began_during_the_copy_still_sees_every_row(
         if "WHERE TRUE" in statement:
             other.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
 
-    with fails("BUSY", "long transaction"):
+    with fails("BUSY", "long-running"):
         rewrite(postgres, name, begin_a_backup)
     assert len(other.execute(ROWS).fetchall()) == 150
 

@@ -133,7 +133,7 @@ def test_pools_and_sessions_keep_within_the_workers_memory_and_yield_to_runs(
     with client.session(large.name, inputs={"data": data}):
         settled_beside = lambda: pool(site).ready == 2 and len(site.enclaves()) == 3  # noqa: E731
         eventually(settled_beside)
-        with fails("BUSY", "less is left"):
+        with fails("BUSY", "as much as is left"):
             client.session(large.name, inputs={"data": data})
         assert client.run(large.name, inputs={"data": data}).result == 1
     do("pool", "set", site.scripted().name, "--floor", 2, "--ceiling", 1, code=2)
@@ -149,7 +149,7 @@ def test_one_caller_cannot_take_all_the_room_for_sessions(site, warm, client):
     with Client(home=site.home) as greedy, Client(other, home=site.home) as late:
         for _ in range(2):
             greedy.session(agent, inputs={"data": data})
-        with fails("BUSY", "less is left"):
+        with fails("BUSY", "as much as is left"):
             greedy.session(agent, inputs={"data": data})
         assert late.session(agent, inputs={"data": data}).call({"code": "return 1"}).result == 1
         site.grant(data, site.scripted(), caller=(third := site.identity("caller").name))

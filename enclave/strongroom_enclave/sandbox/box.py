@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 USUAL_MEMORY, MIN_MEMORY, MAX_MEMORY = 512 << 20, 64 << 20, 4 << 30
 _MAX_ERROR = 8000
-_FRESH = " The next run starts a fresh interpreter: variables and imports are gone, and files stay."
+_RESTART_NOTE = (
+    " The next run starts a fresh interpreter: variables and imports are gone, and files stay."
+)
 _FLOOD = f"OSError: the code printed over {MAX_OUTPUT >> 20} MiB. Print less."
 _GARBLED = "SystemError: the interpreter sent the agent something that is not a message."
 
@@ -65,8 +67,8 @@ class Sandbox:
         self._memory = min(USUAL_MEMORY, self._python.memory) if memory is None else _size(memory)
         self._disk = Disk(self._python.library, self._memory // 4)
         for name, source in files.items():
-            _give(self._disk.work, name, source, context)
-        self._turn, self._is_running = threading.RLock(), False
+            _add_files(self._disk.work, name, source, context)
+        self._lock, self._is_running = threading.RLock(), False
         self._live: list[Interpreter] = []
         _claim(self._python, self._disk, self._memory)
         # Free a sandbox that is dropped without being closed, or it would last into a session's
@@ -84,7 +86,7 @@ class Sandbox:
         """Sets these variables, and runs the code. Nothing that the code does makes this raise."""
         if not isinstance(code, str):
             raise TypeError(f"the code must be text, not {type(code).__name__}")
-        with self._turn:
+        with self._lock:
             self._require_idle()
             self._check_settings()
             try:
@@ -102,13 +104,13 @@ class Sandbox:
 
     def files(self) -> list[str]:
         """The files that the code has written in its folder, sorted and ready for `read`."""
-        with self._turn:
+        with self._lock:
             self._require_open()
             return sorted(self._disk.written())
 
     def read(self, name: str) -> bytes:
         """A file that the code has written. Raises FileNotFoundError for any other name."""
-        with self._turn:
+        with self._lock:
             self._require_open()
             try:
                 node = self._disk.find(resolve(("work",), name))
@@ -120,7 +122,7 @@ class Sandbox:
 
     def close(self) -> None:
         """Ends the interpreter, and drops its files."""
-        with self._turn:
+        with self._lock:
             if self._release.alive:
                 self._require_idle()
                 self._release()
@@ -138,7 +140,7 @@ class Sandbox:
             ending = str(trap)
         if ending:
             _stop(self._live)
-            error = ending + _FRESH
+            error = ending + _RESTART_NOTE
         elif wasi.flooded:
             value, error = None, _FLOOD
         printed, wasi.output, wasi.flooded = wasi.output, bytearray(), False
@@ -179,7 +181,8 @@ class Sandbox:
         for name, tool in self.tools.items():
             if not name.isidentifier() or not callable(tool):
                 raise ValueError(
-                    f"the tool {name!r} must be a function, with a name like a variable's"
+                    f"the tool {name!r} must be a function, and its name must be a Python "
+                    "identifier"
                 )
             if getattr(getattr(tool, "__code__", None), "co_flags", 0) & 0x80:  # CO_COROUTINE
                 raise TypeError(f"the tool {name!r} is async: wrap it in a plain function")
@@ -228,10 +231,12 @@ def _size(memory: int | str) -> int:
     return memory
 
 
-def _give(folder: Node, name: str, source: str | bytes, context: "Context") -> None:
+def _add_files(folder: Node, name: str, source: str | bytes, context: "Context") -> None:
     """Adds a file or folder without copying it. An input is decrypted as the guest reads it."""
     if not {"", ".", ".."}.isdisjoint(path := tuple(name.split("/"))):
-        raise ValueError(f"{name!r} is not a plain relative path")
+        raise ValueError(
+            f"{name!r} is not a plain relative path: it has an empty, '.' or '..' part"
+        )
     if not isinstance(source, str | bytes):
         raise TypeError(f"{name!r} must be an input's name or bytes, not {type(source).__name__}")
 
@@ -243,7 +248,7 @@ def _give(folder: Node, name: str, source: str | bytes, context: "Context") -> N
             folder.add(path, Node(opener, stream.seek(0, io.SEEK_END)))
     except IsADirectoryError:
         for file in context.files(top := str(source).rstrip("/")):
-            _give(folder, name + file.removeprefix(top), file, context)
+            _add_files(folder, name + file.removeprefix(top), file, context)
 
 
 def _claim(python: Python, disk: Disk, memory: int) -> None:

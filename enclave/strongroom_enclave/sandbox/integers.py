@@ -75,8 +75,7 @@ def holds_dtypes(value: "Any") -> bool:
 
 
 def platform_type(value: "Any") -> "Any":
-    """Widens np.intp and similar types, which here are the same classes as np.int32 and np.uint32.
-    """
+    """Widens np.intp and similar types, which here are aliases of np.int32 and np.uint32."""
     return np.int64 if value is np.int32 else np.uint64 if value is np.uint32 else value
 
 
@@ -297,8 +296,7 @@ class _Target:
 
 
 def _patch_pandas() -> None:
-    """Patches the few internal functions through which all of pandas' arithmetic and totals pass.
-    """
+    """Patches the internal functions through which all of pandas' arithmetic and totals pass."""
 
     def patch(module: str, name: str, change: "Callable[..., Any]") -> None:
         holder = sys.modules[f"pandas.core.{module}"]

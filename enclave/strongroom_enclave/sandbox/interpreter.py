@@ -46,8 +46,7 @@ def load_from_image(root: str, memory: int) -> None:
 
 
 class Interpreter:
-    """Runs on its own thread, so that its stack size is known and the caller can enforce a timeout.
-    """
+    """Has its own thread, so that its stack size is known and the caller can time it out."""
 
     def __init__(self, python: Python, disk: Disk, memory: int) -> None:
         self._engine, self.wasi = python.engine, Wasi(disk, python.program)

@@ -21,7 +21,9 @@ _NO_MARKS = bytes(set(range(256)) - set(b"[{]},:"))
 
 
 def refuse(value: object) -> str:
-    raise TypeError(f"a {type(value).__name__} cannot cross the sandbox's wall, only plain data")
+    raise TypeError(
+        f"a {type(value).__name__} cannot be passed into or out of the sandbox, only plain data"
+    )
 
 
 def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> bytes:
@@ -30,14 +32,14 @@ def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> by
     text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
     if len(line := f"{text}\n".encode(errors="replace")) > MAX_MESSAGE:
         raise ValueError(
-            f"over {MAX_MESSAGE >> 20} MiB cannot cross the sandbox's wall: use a file"
+            f"over {MAX_MESSAGE >> 20} MiB cannot be passed into or out of the sandbox at once: "
+            "use a file"
         )
     return line
 
 
 def bounded(line: bytes) -> bytes:
-    """Refuses a line that would take too much of the agent's memory or stack, without parsing it.
-    """
+    """Refuses, before parsing, a line that would take too much of the agent's memory or stack."""
     unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
     pieces = unescaped.split(b'"', 2 * MAX_VALUES)
     marks = b"".join(pieces[::2]).translate(None, _NO_MARKS)
@@ -45,7 +47,9 @@ def bounded(line: bytes) -> bytes:
     if len(pieces) > 2 * MAX_VALUES or len(marks) - len(brackets) // 2 > MAX_VALUES:
         raise ValueError(f"over {MAX_VALUES:,} values cannot leave the sandbox at once: use a file")
     if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH:
-        raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
+        raise ValueError(
+            f"data nested over {MAX_DEPTH} levels deep cannot be passed into or out of the sandbox"
+        )
     return line
 
 
@@ -55,9 +59,13 @@ def decode(line: bytes) -> "Any":
 
 def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> object:
     if not room:
-        raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
+        raise ValueError(
+            f"data nested over {MAX_DEPTH} levels deep cannot be passed into or out of the sandbox"
+        )
     if isinstance(value, int) and abs(value) >= _TOO_LARGE:
-        raise ValueError(f"an int of over {_MAX_DIGITS} digits cannot cross the sandbox's wall")
+        raise ValueError(
+            f"an int of over {_MAX_DIGITS} digits cannot be passed into or out of the sandbox"
+        )
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray):

@@ -208,15 +208,16 @@ class Wasi:
                 fail(errno.EFBIG)
         elif fd == _CHANNEL:
             if len(self._outgoing) + len(data) > MAX_MESSAGE:
-                raise Trap("SystemError: the code sent the agent too much at once.")
+                raise Trap(
+                    f"SystemError: the code sent the agent over {MAX_MESSAGE >> 20} MiB at once."
+                )
             self._outgoing += data
         else:
             self._write(fd, data)
         self._put(result, "I", len(data))
 
     def on_fd_readdir(self, fd: int, buffer: int, size: int, cookie: int, result: int) -> None:
-        """A cookie is a node's number and not an index, so removing an entry does not skip another.
-        """
+        """A cookie is a node's number and not an index, so removing an entry skips no other."""
         target, listing = self._at(buffer, size), bytearray()
         if not (folder := self._find(fd).node).is_folder:
             fail(errno.ENOTDIR)

@@ -42,7 +42,7 @@ def install(index: Index) -> None:
     replace(builtins, open=_open_file)
     vars(io)["open"] = vars(_io)["open"] = builtins.open
     replace_methods(_io.FileIO, truncate=_truncate_file, write=_write_file, close=_close_file)
-    replace(os, **{name: _noting(getattr(os, name)) for name in _WRITES})
+    replace(os, **{name: _recording_writes(getattr(os, name)) for name in _WRITES})
     # Gramine would write the parts separately.
     replace(os, writev=lambda fd, parts: os.write(fd, b"".join(parts)))
     replace(os, lseek=_refusing_holes(os.lseek))
@@ -145,8 +145,7 @@ def _open_file(
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    """An audit hook for `io.FileIO(path)`, the only way to open a file without the functions above.
-    """
+    """An audit hook for `io.FileIO(path)`, the only opener that bypasses the functions above."""
     if event == "open" and arguments[1] and not isinstance(arguments[0], int):
         place, _opening.flags = locate(arguments[0]), arguments[2]
         _check_mode(place, arguments[0], _opening.flags)
@@ -221,7 +220,7 @@ def _write(descriptor: int, write: Callable[[], int]) -> int:
     return count
 
 
-def _noting(write: Callable[..., int]) -> Callable[..., int]:
+def _recording_writes(write: Callable[..., int]) -> Callable[..., int]:
     def noted(*arguments: Any, **options: Any) -> int:
         descriptor = arguments[0] if arguments else options["out_fd"]
         return _write(descriptor, lambda: write(*arguments, **options))

@@ -178,8 +178,7 @@ def _listdir(path: Any = None) -> list[Any]:
 
 
 class DirEntry:
-    """As on Linux, it caches the file's type from the listing, and the result of the first `stat`.
-    """
+    """As on Linux, it caches the file's listed type, and the result of the first `stat`."""
 
     __class_getitem__: Any = classmethod(GenericAlias)
 
@@ -301,7 +300,7 @@ def _rename(
         system.mkdir(new)
         for name in system.listdir(old):
             _rename(f"{old}/{name}", f"{new}/{name}")
-        _move_users(old, new)
+        _move_open_references(old, new)
         system.rmdir(old)
     record = records.by_path.pop(old, None) or records.Record()
     records.unlink(old)
@@ -311,7 +310,7 @@ def _rename(
     _utime(new, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
-def _move_users(old: str, new: str) -> None:
+def _move_open_references(old: str, new: str) -> None:
     """Makes the working folder and open descriptors follow a folder that is renamed."""
     with suppress(FileNotFoundError):  # the working folder has been removed
         if _getcwd() == old:

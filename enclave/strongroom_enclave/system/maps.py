@@ -96,7 +96,7 @@ class Map(mmap.mmap):
         return bool(self[at : at + size] != system.pread(self._descriptor, size, self._offset + at))
 
     def close(self) -> None:
-        self._let_go(super().close)
+        self._release(super().close)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -105,9 +105,9 @@ class Map(mmap.mmap):
         try:
             self.close()
         except BufferError:  # a view of the map is being collected too
-            self._let_go(lambda: None)
+            self._release(lambda: None)
 
-    def _let_go(self, unmap: Callable[[], None]) -> None:
+    def _release(self, unmap: Callable[[], None]) -> None:
         if not (record := self._record):
             return unmap()
         self.flush()

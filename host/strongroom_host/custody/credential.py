@@ -18,7 +18,7 @@ class Credential:
     def read(self) -> str:
         """Each time afresh, as an agent may have renewed the file."""
         where = self._file or f"${self._variable}"
-        hint = f"Put the {self._what} there, alone on one line."
+        hint = f"Put the {self._what} in {where}, alone on one line."
         try:
             text = self._from_file() if self._file else _taken.get(self._variable, "")
         except OSError as error:

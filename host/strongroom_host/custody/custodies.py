@@ -37,7 +37,9 @@ class Custodies:
     def __getitem__(self, name: str) -> Custody:
         if name not in self._all:
             message = f"A master key is in {name}, but broker.toml has no [custody.{name}]."
-            raise unavailable(message, "Put it back, until a rotation has moved the key.")
+            raise unavailable(
+                message, "Put that table back, and keep it until a rotation has moved the key."
+            )
         return self._all[name]
 
     @property
@@ -49,7 +51,7 @@ class Custodies:
     def require_secrets(self) -> "Vault":
         if not self._vault or not self.secrets_folder:
             hint = "The operator sets kv_mount and kv_prefix under [custody.vault] in broker.toml."
-            message = "This broker reads no secrets from Vault."
+            message = "This broker is not set up to read secrets from Vault."
             raise StrongroomError(Code.UNSUPPORTED, message, hint)
         return self._vault
 

@@ -32,7 +32,10 @@ class KeyFile:
         try:
             return aes_key_unwrap(self._read()[int(protected.key)], protected.ciphertext)
         except (InvalidUnwrap, KeyError, ValueError):
-            message = f"The database does not open under key {protected.key} of {self._path}."
+            message = (
+                f"The database's master key cannot be decrypted with key {protected.key} of "
+                f"{self._path}."
+            )
             raise unavailable(message, _RESTORE) from None
 
     def discard(self, before: str) -> None:

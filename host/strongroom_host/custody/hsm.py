@@ -59,7 +59,10 @@ class Hsm:
     def _session(self, write: bool = False) -> Iterator[Any]:
         module, label, pin = self._settings.module, self._settings.token_label, self._pin.read()
         token = f"The PKCS#11 token '{label}'"
-        wrong = unavailable(f"{token} refused the PIN.", "Correct it. It is not tried twice.")
+        wrong = unavailable(
+            f"{token} refused the PIN.",
+            "Correct the PIN. The broker does not retry a wrong one, which could lock the token.",
+        )
         if not _one_at_a_time.acquire(timeout=SECONDS):
             raise unavailable(f"{token} does not answer.", _CHECK)
         try:

@@ -51,4 +51,6 @@ async def aside(work: Callable[[], _T]) -> _T:
     try:
         return await asyncio.wait_for(asyncio.wrap_future(done), 4 * SECONDS)
     except TimeoutError:
-        raise unavailable("Custody did not answer in time.", "Check that it is up.") from None
+        raise unavailable(
+            "Custody did not answer in time.", "Check that Vault or the HSM is running."
+        ) from None

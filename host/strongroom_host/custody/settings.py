@@ -55,7 +55,7 @@ class VaultSettings(Table):
         if bool(self.kv_mount) != bool(self.kv_prefix):
             raise ValueError("expected both kv_mount and kv_prefix, or neither")
         if self.ca and not self.address.startswith("https:"):
-            raise ValueError("expected an https address, as there is a ca")
+            raise ValueError("expected an https address, because `ca` is set")
         return self
 
 

@@ -19,9 +19,9 @@ log = logging.getLogger("strongroom.custody")
 
 _RENEW = "auth/token/renew-self"
 _HINTS = {
-    403: "Check that the token is live, that its policy allows that path, and that the transit key "
-    "exists.",
-    503: "Unseal Vault, or wait for it.",
+    403: "Check that the Vault token is valid, that its policy allows that path, and that the "
+    "transit key exists.",
+    503: "Unseal Vault, or wait until it is available.",
 }
 _CHECK = "Check [custody.vault] in broker.toml."
 
@@ -114,7 +114,10 @@ class Vault:
             said = ""
         message = f"Vault at {self._settings.address} answered {path} with HTTP {status}{said}."
         if (path, status) == (_RENEW, 403):
-            raise unavailable(message, "Check that it is live, and that its policy has that path.")
+            raise unavailable(
+                message,
+                "Check that the Vault token is valid, and that its policy allows that path.",
+            )
         if "(too old)" in said:
             raise unavailable(message, "Lower the transit key's min_decryption_version.")
         raise unavailable(message, _HINTS.get(status, _CHECK))
@@ -122,7 +125,10 @@ class Vault:
     def _send(self, path: str, given: dict[str, str] | None) -> requests.Response:
         configured, token = self._settings, self._token.read()
         if not token.isascii():
-            raise unavailable("The Vault token is not ASCII.", "Check where it comes from.")
+            raise unavailable(
+                "The Vault token is not ASCII.",
+                "Check the file or variable that `token_file` or `token_env` names.",
+            )
         # Not hvac.Client, which takes defaults from VAULT_ variables. Nor does a proxy variable
         # or a redirect choose where the token goes.
         with requests.Session() as session:
@@ -142,9 +148,9 @@ class Vault:
                 problem = "failed TLS, or its certificate is not trusted for that name"
                 hint = "Set `ca` under [custody.vault] to a PEM file of its CA."
             except requests.Timeout:
-                problem, hint = f"did not answer within {SECONDS} s", "Check that it is up."
+                problem, hint = f"did not answer within {SECONDS} s", "Check that Vault is running."
             except requests.RequestException:
-                problem, hint = "cannot be reached", f"Check that it is up. {_CHECK}"
+                problem, hint = "cannot be reached", f"Check that Vault is running. {_CHECK}"
             except OSError:
                 problem, hint = f"needs the CA file {configured.ca}, which cannot be read", _CHECK
         raise unavailable(f"Vault at {configured.address} {problem}.", hint)

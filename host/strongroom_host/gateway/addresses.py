@@ -57,7 +57,9 @@ def normalise(path: str) -> str:
     for written in (segments := path.split("/")):
         segment = unquote_to_bytes(written)
         if re.search(rb"[\x00-\x1f\x7f/\\;]|%[0-9a-fA-F]{2}", segment):
-            raise ValueError("its path hides a slash, a ';', an escape or a control character")
+            raise ValueError(
+                "its path has a ';', a control character, an escaped slash or a double escape"
+            )
         if segment == b"..":
             del kept[-1:]
         elif segment not in (b"", b"."):

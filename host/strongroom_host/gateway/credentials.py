@@ -63,7 +63,11 @@ class AccessTokens:
             pass
         name, status = self._settings.name, response.status
         message = f"The token server of {name} gave no token (HTTP {status})."
-        raise StrongroomError(Code.DESTINATION_FAILED, message)
+        raise StrongroomError(
+            Code.DESTINATION_FAILED,
+            message,
+            "Have the operator check the destination's OAuth settings and secret.",
+        )
 
 
 def headers_for(destination: Destination, values: Mapping[str, bytes]) -> list[tuple[str, str]]:

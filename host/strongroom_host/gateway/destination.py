@@ -83,9 +83,15 @@ def checked(given: pb.Destination) -> Destination:
         mcp=given.mcp,
     )
     if settings.mcp and (given.methods or given.paths or given.pass_headers):
-        raise _invalid("An MCP server is reached by its tools, not by methods, paths or headers.")
+        raise _invalid(
+            "An MCP server is called through its tools, so it cannot have methods, paths or "
+            "passed headers."
+        )
     if unknown := [each for each in settings.methods if each not in METHODS]:
-        raise _invalid(f"{quoted(unknown[0])} is not a method.", f"Use {', '.join(METHODS)}.")
+        raise _invalid(
+            f"{quoted(unknown[0])} is not an HTTP method that the gateway supports.",
+            f"Use {', '.join(METHODS)}.",
+        )
     for path in settings.paths:
         try:
             if (normal := addresses.normalise(path)) != path:
@@ -118,7 +124,7 @@ def _url(url: str, settings: pb.Destination) -> str:
     networks = settings.networks if origin.host == addresses.split_url(settings.url)[0].host else ()
     if origin.scheme == "http" and not addresses.is_inside(origin.host, networks):
         hint = "Use https. For a host on a network of your own, give --network."
-        raise _invalid(f"{origin} would carry data over the internet in the clear.", hint)
+        raise _invalid(f"{origin} would send data over the internet in the clear.", hint)
     return f"{origin}{path}"
 
 
@@ -126,10 +132,14 @@ def _check_headers(settings: pb.Destination) -> None:
     added = [each.name.lower() for each in settings.headers]
     for name in (*added, *settings.pass_headers):
         if not _TOKEN.fullmatch(name) or _FRAMING.fullmatch(name) or added.count(name) > 1:
-            raise _invalid(f"The header {quoted(name)} is malformed, repeated or not yours to set.")
+            raise _invalid(
+                f"The header {quoted(name)} is malformed, repeated, or reserved for the gateway."
+            )
     for name in settings.pass_headers:
         if _CREDENTIAL.fullmatch(name) or _REROUTING.fullmatch(name):
-            raise _invalid(f"An agent may not set {name}.", "The gateway can add it: --header.")
+            raise _invalid(
+                f"An agent may not set {name}.", "Use --header to have the gateway add it."
+            )
     for name, value in zip(added, (each.value for each in settings.headers), strict=True):
         rest = PLACEHOLDER.sub("", value)
         if not re.fullmatch("[ -~]{1,8000}", value) or re.search(r"\{[\w:. -]*(\}|$)", rest):
@@ -137,7 +147,10 @@ def _check_headers(settings: pb.Destination) -> None:
             raise _invalid(f"The value of the header {name} is malformed.", hint)
         if rest == value and _CREDENTIAL.fullmatch(name):
             hint = "Keep it with `strongroom secret add NAME`, and write {secret:NAME}."
-            raise _invalid(f"Everyone can list destinations, so {name} cannot be in one.", hint)
+            raise _invalid(
+                f"Everyone can list destinations, so the value of {name} cannot be written in one.",
+                hint,
+            )
 
 
 def _check_ca(pem: str) -> None:

@@ -105,9 +105,13 @@ def prepare(sent: bytes, destinations: Directory) -> Outgoing | mcp_endpoint.Mes
     outgoing = _to_a_path(found, method, path)
     headers = [name for name in given if name[0] in outgoing.destination.headers]
     if not all(value.isascii() and value.isprintable() for _, value in headers) or "#" in query:
-        raise _refused("A header or the query has a character that it should not.")
+        raise _refused(
+            "A header has a character that is not printable ASCII, or the query has a '#'."
+        )
     if any(name == "content-encoding" for name, _ in given):
-        raise _refused("The gateway must read each request, so it takes no Content-Encoding.")
+        raise _refused(
+            "The gateway must read each request, so it does not accept a Content-Encoding."
+        )
     return replace(outgoing, query=query, headers=headers, body=body)
 
 
@@ -122,7 +126,7 @@ def to_a_tool(destination: Destination, tool: pb.Destination.Tool, data: bytes) 
         check_task(data.decode())
         body = _compact(arguments := json.loads(data)).encode()
     except (StrongroomError, ValueError):
-        raise _refused("A tool's arguments are plain JSON, of at most 1 MiB.") from None
+        raise _refused("A tool's arguments must be plain JSON, of at most 1 MiB.") from None
     # Or a server might read "900" as a number where policy saw none.
     if not isinstance(arguments, dict) or not schemas.load(tool.input_schema).is_valid(arguments):
         raise _refused(f"The arguments do not fit the input schema of {tool.name}.")

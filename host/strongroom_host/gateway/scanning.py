@@ -49,7 +49,7 @@ def check_pattern(pattern: str) -> None:
         raise refusal("is too costly", "Use smaller repeat counts and fewer Unicode classes.")
     for before, after in product(_NEIGHBOURS, repeat=2):
         if expression.fullmatch(before + after, len(before), len(before)):
-            raise refusal("matches the empty string", "Make it need at least one character.")
+            raise refusal("matches the empty string", "Change it to match at least one character.")
 
 
 def scan(data: bytes, patterns: Patterns = ()) -> frozenset[str]:

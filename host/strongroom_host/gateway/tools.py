@@ -95,7 +95,7 @@ class Server(httpx2.AsyncBaseTransport):
             if isinstance(error, StrongroomError):
                 raise error from None
             name, status = self.settings.name, f" (HTTP {self.status})" * bool(self.status)
-            message = f"The destination {name} did not answer as MCP servers do{status}."
+            message = f"The destination {name} did not give a valid MCP answer{status}."
             raise StrongroomError(Code.DESTINATION_FAILED, message) from None
 
     async def _list(self, client: Client) -> list[pb.Destination.Tool]:

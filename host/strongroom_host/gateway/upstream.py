@@ -143,8 +143,11 @@ class _Resolver(AbstractResolver):
             or any(addresses.may_connect(str(at[0]), host, network) for network in self._networks)
         ]
         if not found:
-            message = f"{host} is at a private, loopback or link-local address, or off its network."
-            hint = "If that is meant, register it with --network."
+            message = (
+                f"{host} resolves to a private, loopback or link-local address, or to one outside "
+                "the destination's networks."
+            )
+            hint = "If that is intended, register the destination with --network."
             raise StrongroomError(Code.DESTINATION_REFUSED, message, hint)
         return found
 

@@ -111,7 +111,11 @@ def _with_dependencies(names: list[str]) -> Iterator[importlib.metadata.Distribu
             yield (distribution := importlib.metadata.distribution(name))
         except importlib.metadata.PackageNotFoundError:
             message = f"The broker's image needs the package {name}, which is not installed."
-            raise StrongroomError(Code.UNSUPPORTED, message, "See docs/sealed.md.") from None
+            raise StrongroomError(
+                Code.UNSUPPORTED,
+                message,
+                f"Install {name} where Strongroom is installed. See docs/sealed.md.",
+            ) from None
         for needed in map(Requirement, distribution.requires or ()):
             extras = ({"extra": extra} for extra in ("", *wanted.extras))
             if not needed.marker or any(map(needed.marker.evaluate, extras)):

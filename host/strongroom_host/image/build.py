@@ -169,5 +169,5 @@ def _check_time_zone(zone: str, base: Base) -> None:
     is_known = f"python/lib/tzdata/zoneinfo/{zone.removeprefix(':')}" in base.layer.packed
     if base.format > 1 and not is_known and not _TIME_ZONE_RULE.fullmatch(zone):
         message = f"env.TZ is {quoted(zone)}, which is not the name of a time zone."
-        hint = 'Write it as IANA does, like "Europe/London".'
+        hint = 'Use an IANA name, like "Europe/London".'
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)

@@ -115,7 +115,7 @@ def _encoding(module: bytes) -> str:
             return ""
     except SyntaxError:
         pass
-    return "it is not UTF-8, so Python may read it otherwise than it is shown"
+    return "it is not UTF-8, so Python may read it differently from how it is shown"
 
 
 def _text_diff(name: str, old: bytes, new: bytes) -> str:

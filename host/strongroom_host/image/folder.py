@@ -21,7 +21,7 @@ SIGSTRUCT = "agent.sig"
 def require_free(folder: Path) -> None:
     if folder.exists() and any(folder.iterdir()):
         message = f"{folder} already has files in it."
-        raise StrongroomError(Code.ALREADY_EXISTS, message, "Choose a new folder.")
+        raise StrongroomError(Code.ALREADY_EXISTS, message, "Choose a new or empty folder.")
 
 
 def write_folder(image: Manifest, folder: Path) -> None:
@@ -63,7 +63,7 @@ def check_folder(image: Manifest, folder: Path) -> None:
     changed = [path for path, _ in sorted(found.items() ^ image.files.items())]
     twin = folder / f"{NAME}.sgx"
     if changed := changed + [twin.name] * (twin.exists() and twin.read_bytes() != image.data):
-        message = f"{changed[0]!r} is not as the image's manifest says."
+        message = f"{changed[0]!r} does not match the image's manifest."
         raise StrongroomError(Code.IMAGE_CHANGED, message, "Get a fresh copy of the image.")
 
 

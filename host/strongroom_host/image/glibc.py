@@ -25,7 +25,9 @@ _JUMP_TO_GRAMINE = bytes.fromhex("65ff242518000000")  # jmp *%gs:24, in gramine_
 def version(libc: bytes) -> str:
     if not (match := re.search(rb"GNU C Library [^\n]* version (\d+\.\d+)", libc)):
         message = "This Python is not built on glibc, which Gramine and Linux wheels need."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Use Debian's or another such Python.")
+        raise StrongroomError(
+            Code.UNSUPPORTED, message, "Use a Python that is built on glibc, such as Debian's."
+        )
     return match[1].decode()
 
 

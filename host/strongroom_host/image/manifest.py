@@ -100,6 +100,6 @@ class Manifest:
     def read(self, sha256: str) -> bytes:
         if hashlib.sha256(data := self.fetch(sha256)).hexdigest() != sha256:
             name = next((path for path, digest in self.files.items() if digest == sha256), sha256)
-            message = f"{name!r} is not as the image's manifest says."
+            message = f"{name!r} does not match the image's manifest."
             raise StrongroomError(Code.IMAGE_CHANGED, message, "Get a fresh copy of the image.")
         return data

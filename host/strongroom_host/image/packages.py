@@ -46,7 +46,9 @@ def read_packages(source: Mapping[str, str], base: Base, blobs: Blobs) -> list[P
     for top in sorted(paths):
         if (path := f"{top}pyproject.toml") not in source:
             message = f"The local dependency {top} has no pyproject.toml."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message)
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, message, "Add one, or remove the dependency."
+            )
         old = base.format == 1
         metadata = read_metadata(read(path), path) if old else read_full_metadata(top, read)
         if not SpecifierSet(metadata.python).contains(base.python, prereleases=True):

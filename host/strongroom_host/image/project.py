@@ -78,7 +78,9 @@ class Interface(Table):
         except RecursionError:
             schema, depth = "", sys.maxsize
         except (TypeError, ValueError):
-            raise ValueError("the task's schema has a date, inf or nan, which JSON lacks") from None
+            raise ValueError(
+                "the task's schema has a date, inf or nan, which JSON cannot represent"
+            ) from None
         text = "".join([self.description, *self.inputs.values(), schema])
         # An assistant must be told nothing that a reviewer could not see.
         if hidden := next(filter(_is_hidden, text), None):
@@ -130,7 +132,7 @@ class Settings(Limits):
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
                 raise ValueError(f"{name!r} cannot be an environment variable")
             if name in FIXED_ENV or name.startswith(("PYTHON", "LD_", "GLIBC_")):
-                raise ValueError(f"{name} belongs to the runtime")
+                raise ValueError(f"{name} is reserved for the runtime")
         return env
 
 

@@ -64,8 +64,10 @@ class Store:
                     raise KeyError
                 return self._vouch(self.take_base(digest, archive.read))
         except (zipfile.BadZipFile, zlib.error, KeyError, IndexError, EOFError):
-            message = f"{path} is not a whole, exported base."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Export it again.") from None
+            message = f"{path} is not a complete exported base."
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, message, "Export it again with `strongroom base export`."
+            ) from None
 
     def vouches_for(self, digest: str) -> bool:
         """Whether it was made here or imported by a person, and not just taken from a broker."""

@@ -19,8 +19,10 @@ MAX_CODE = 64 << 20  # of the agent's own modules and locks, which are read whol
 def check_source(source: Mapping[str, Path]) -> Project:
     """What can be refused before anything is stored."""
     if "pyproject.toml" not in source:
-        message = "The agent has no pyproject.toml at its top."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "`strongroom new` makes one.")
+        message = "The agent has no pyproject.toml in its top folder."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Add one, or start a project with `strongroom new`."
+        )
     sizes = {path: file.stat().st_size for path, file in source.items()}
     check_upload(sizes)
     code = (path for path in sizes if path.endswith(".py") or is_lock(path))
@@ -34,7 +36,9 @@ def check_source(source: Mapping[str, Path]) -> Project:
             path.endswith(".pyc") or f"{folder}{slash}{name.partition('.')[0]}.py" in source
         ):
             message = f"{path} is compiled, and would run in place of source that can be reviewed."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, message, "Delete the file, or list it in .gitignore."
+            )
     project = read_project(source["pyproject.toml"].read_bytes())
     module = project.settings.entrypoint.partition(":")[0].replace(".", "/")
     places = {f"{top}{module}{end}" for top in ("", "src/") for end in (".py", "/__init__.py")}

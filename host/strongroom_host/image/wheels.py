@@ -50,7 +50,11 @@ def install(
     blobs, loose = compiler.blobs, [canonicalize_name(name) for name in loose]
     if unknown := set(loose) - {wheel.name for wheel in wheels}:
         message = f"`unpacked` names {quoted(min(unknown))}, which is not a dependency."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "Add it to `dependencies`, or remove it from `unpacked`.",
+        )
 
     whole, owners, needs = Layer(), dict[str, str](), dict[str, list[str]]()
     with ThreadPoolExecutor(4) as pool:
@@ -61,7 +65,9 @@ def install(
             for path in layer.files.keys() | layer.packed.keys():
                 if path in owners and _content(path, whole, blobs) != _content(path, layer, blobs):
                     message = f"{owners[path]} and {wheel.name} both install {quoted(path)}."
-                    raise StrongroomError(Code.INVALID_ARGUMENT, message, "Depend on only one.")
+                    raise StrongroomError(
+                        Code.INVALID_ARGUMENT, message, "Depend on only one of them."
+                    )
                 owners[path] = wheel.name
             whole |= layer
             needs[wheel.name] = libraries
@@ -111,7 +117,7 @@ def _missing(needs: dict[str, list[str]], image: Layer) -> list[str]:
         if absent := sorted(names - present):
             warnings.append(
                 f"{wheel} needs {', '.join(map(quoted, absent[:5]))}, which neither the base nor "
-                "a wheel has, so the parts of it that use that will fail to load"
+                f"a wheel has, so the parts of {wheel} that use it will fail to load"
             )
     return warnings
 

@@ -109,8 +109,13 @@ def to_launch(folder: Path, settings: Settings, images: Blobs, jail: Callable[[]
         read_folder(place) if (place := folder / RELEASES / wanted).is_dir() and wanted else None
     )
     if not image or image.read(image.source[measured.NAME]) != with_settings.write():
-        message = "The measured settings, or this installation, are not those of the release."
-        hint = "Undo the change. Or run `strongroom upgrade`, and have each steward approve it."
+        message = (
+            "The measured settings, or this installation, have changed since the release was built."
+        )
+        hint = (
+            "Undo the change. Or run `strongroom upgrade`, and have each steward approve the new "
+            "release."
+        )
         raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
     return place
 

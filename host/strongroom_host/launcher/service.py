@@ -151,11 +151,15 @@ class _Launcher:
         if code == SUPERSEDED and self._settings.database:
             log.warning("It has lost its turn to serve, and stands by.")
         elif code == SUPERSEDED:
-            message = "Another broker has written to this one's database."
-            raise StrongroomError(Code.CONFLICT, message, "Serve it from one launcher alone.")
+            message = "Another broker has written to this broker's database."
+            raise StrongroomError(
+                Code.CONFLICT, message, "Run only one launcher for this database."
+            )
         elif code or not self._stopping:
             message = f"The broker's enclave ended, with the status {code}."
-            raise StrongroomError(Code.INTERRUPTED, message, "See the log, and start it again.")
+            raise StrongroomError(
+                Code.INTERRUPTED, message, "See the broker's log for the cause, and start it again."
+            )
 
     def _migrate(self) -> None:
         """Only in its turn, or a newer standby would break the broker that serves."""

@@ -61,7 +61,11 @@ class Token:
         except (ValueError, TypeError, KeyError):
             pass
         message = "That is not a steward's token."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Copy it again, whole.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "Copy the whole token again, as `strongroom init --stewards` printed it.",
+        )
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -106,7 +110,7 @@ class Record(msgspec.Struct, omit_defaults=True):
             raise StrongroomError(Code.ATTESTATION_REFUSED, message, hint)
         if self.root not in ("", root := token.simulated_root or INTEL_ROOT.hex()):
             message = "That token is for another broker than the one that this steward serves."
-            hint = "Make a steward for each broker, each in a STRONGROOM_HOME of its own."
+            hint = "Make a steward for each broker, each in its own STRONGROOM_HOME."
             raise StrongroomError(Code.CONFLICT, message, hint)
         self.root, self.addresses = root, [token.address]
 

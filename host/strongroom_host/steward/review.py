@@ -1,5 +1,4 @@
-"""Describes a broker's release in plain words, and checks that this machine builds the same image.
-"""
+"""Describes a broker's release for a person, and checks that this machine builds the same."""
 
 import hashlib
 import json
@@ -52,9 +51,11 @@ class Release:
             if error.code != Code.NOT_FOUND:
                 raise
             message = f"The broker at {address} has no release with the measurement {measurement}."
-            raise StrongroomError(Code.NOT_FOUND, message, "Ask its operator.") from None
+            raise StrongroomError(
+                Code.NOT_FOUND, message, "Check the measurement with the broker's operator."
+            ) from None
         if image.mrenclave.hex() != measurement or image.description["entrypoint"] != ENTRYPOINT:
-            raise _unfit("what the launcher sent is not a broker with that measurement")
+            raise _refusal("what the launcher sent is not a broker with that measurement")
         return cls(image)
 
     @cached_property
@@ -75,9 +76,9 @@ class Release:
         """The public CAs. Any other text in the file is refused: OpenSSL might read it as a CA."""
         text = self._own_file(measured.PUBLIC_CAS).decode(errors="replace")
         if measured.as_pem(measured.certificates_in(text)) != text:
-            raise _unfit(f"its {measured.PUBLIC_CAS} is not as Strongroom writes it")
+            raise _refusal(f"its {measured.PUBLIC_CAS} is not in the form that Strongroom writes")
         if hashlib.sha256(text.encode()).hexdigest() != self.public.public_cas:
-            raise _unfit(f"its settings do not have the SHA-256 of its {measured.PUBLIC_CAS}")
+            raise _refusal(f"its settings do not have the SHA-256 of its {measured.PUBLIC_CAS}")
         return text
 
     def require_known_cas(self, accepted: Collection[str], before: Facts | None) -> None:
@@ -95,21 +96,24 @@ class Release:
             subjects = ", ".join(unknown.values())
             message = f"The release's gateway trusts {subjects}, which this machine does not."
             options = " ".join(f"--accept-ca {digest}" for digest in unknown)
-            hint = f"If you know each to be a public CA, give `steward approve` {options}"
+            hint = (
+                "If you know that each is a public CA, run `strongroom steward approve` with "
+                f"{options}"
+            )
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def require_fit(self, record: Record, before: Facts | None) -> None:
         """Refuses a release that nobody could intend to approve, such as one for another broker."""
         own = self.public.with_operators({}).sealed
         if not own or record.steward.key not in own.council.stewards:
-            raise _unfit("this steward is not among its stewards")
+            raise _refusal("this steward is not among its stewards")
         if own.root != record.root:
-            raise _unfit("it trusts another attestation root than this steward does")
+            raise _refusal("it trusts another attestation root than this steward does")
         for name in _FIXED:
             if before and before[_SETTING + name] != self.facts[_SETTING + name]:
-                raise _unfit(f"it changes {name}, which would make it another broker")
+                raise _refusal(f"it changes {name}, which would make it another broker")
         for finding in lint(self.image.document):
-            raise _unfit(f"its manifest has {finding.key}: {finding.problem}")
+            raise _refusal(f"its manifest has {finding.key}: {finding.problem}")
 
     def rebuild(self, local: Store, jail: Jail, before: Facts | None) -> None:
         """Raises unless this installation builds the same image, from bases that this machine has
@@ -121,21 +125,28 @@ class Release:
         approved = json.loads(before[f"{_SETTING}bases"]) if before else []
         for base in bases:
             if not local.vouches_for(base) and (base not in approved or base == bases[0]):
-                message = f"The release has the base {base}, which this machine does not make."
-                hint = "Get it from someone whom you trust, and run `strongroom base import`."
+                message = (
+                    f"The release has the base {base}, which this machine has not made or imported."
+                )
+                hint = "Get that base from someone you trust, and run `strongroom base import`."
                 raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
         files = {name: self._own_file(name) for name in (measured.NAME, measured.PUBLIC_CAS)}
         own = build_broker(files, self.public.settings["sealed"], bases[0], local.blobs, jail)
         if own.mrenclave != self.image.mrenclave:
             theirs, ours = diff.packages(self.image).items(), diff.packages(own).items()
             names = ", ".join(sorted({name for name, _ in theirs ^ ours})) or "its built files"
-            message = f"This installation builds another image. They differ in {names}."
-            hint = "Install the same wheel by the same lock. If you have, do not approve it."
+            message = (
+                f"This installation builds another image than the release. They differ in {names}."
+            )
+            hint = (
+                "Install the same Strongroom wheel with the same lock file as the operator. If "
+                "you already have, do not approve the release."
+            )
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def _own_file(self, name: str) -> bytes:
         if name not in self.image.source:
-            raise _unfit(f"it has no {name}")
+            raise _refusal(f"it has no {name}")
         return self.image.read(self.image.source[name])
 
 
@@ -248,6 +259,8 @@ def _subject(certificate: bytes) -> str:
         return "a CA that cannot be read"
 
 
-def _unfit(problem: str) -> StrongroomError:
+def _refusal(problem: str) -> StrongroomError:
     message = f"This steward refuses the release: {problem}."
-    return StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Tell the other stewards.")
+    return StrongroomError(
+        Code.MEASUREMENT_MISMATCH, message, "Do not approve it, and tell the other stewards."
+    )

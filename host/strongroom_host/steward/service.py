@@ -63,7 +63,7 @@ class _Service:
                 pause, problems = _PAUSE, []
                 for address in self._home.read().addresses:
                     try:
-                        await self._visit(session, address)
+                        await self._serve_connection(session, address)
                     except Fork as fork:
                         path, pause = self._home.keep_evidence(fork), _PAUSE_AFTER_A_REFUSAL
                         problems.append(
@@ -78,7 +78,7 @@ class _Service:
                 self._report(" ".join(problems))
                 await asyncio.sleep(pause)
 
-    async def _visit(self, session: aiohttp.ClientSession, address: str) -> None:
+    async def _serve_connection(self, session: aiohttp.ClientSession, address: str) -> None:
         """Serves one connection to the broker. It never returns, and ends only by raising."""
         home = self._home
         async with session.ws_connect(
@@ -131,7 +131,7 @@ async def _receive(socket: aiohttp.ClientWebSocketResponse, seconds: float) -> b
     message = await socket.receive(seconds)
     if message.type == aiohttp.WSMsgType.TEXT:
         problem = f"The broker turned this steward away, saying {quoted(message.data)}."
-        raise StrongroomError(Code.ACCESS_REFUSED, problem, "Ask its operator.")
+        raise StrongroomError(Code.ACCESS_REFUSED, problem, "Ask the broker's operator why.")
     if message.type != aiohttp.WSMsgType.BINARY:
         raise ConnectionError
     return bytes(message.data)

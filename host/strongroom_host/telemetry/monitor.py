@@ -163,7 +163,9 @@ def _listen(address: str) -> socket.socket:
     try:
         return socket.create_server((host, int(port)), family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError, TypeError) as error:
-        cause = (getattr(error, "strerror", "") or "it is no address here").partition(" (")[0]
+        cause = (
+            getattr(error, "strerror", "") or "it is not an address of this machine"
+        ).partition(" (")[0]
         raise StrongroomError(
             Code.UNSUPPORTED,
             f"The monitor cannot listen on {quoted(address)}: {cause.lower()}.",

@@ -129,7 +129,9 @@ def require_fit(name: str, broker_is_simulated: bool) -> None:
     if broker_is_simulated == (name == "sgx"):
         root = "a simulated root" if broker_is_simulated else "Intel's root"
         message = f"This broker trusts only {root}, so it would refuse the {name} backend's quotes."
-        raise StrongroomError(Code.UNSUPPORTED, message, "Choose another --backend, or broker.")
+        raise StrongroomError(
+            Code.UNSUPPORTED, message, "Choose another --backend, or use another broker."
+        )
 
 
 def prepare(name: str, jail: JailKind) -> Backend:
@@ -148,7 +150,9 @@ def prepare(name: str, jail: JailKind) -> Backend:
         return Direct(gramine)
     for path in (DEVICE, AESM):
         if not os.access(path, os.R_OK | os.W_OK):
-            message = f"The sgx backend needs {path}, which is missing or not open to this user."
+            message = (
+                f"The sgx backend needs {path}, which is missing, or which this user cannot open."
+            )
             raise StrongroomError(Code.UNSUPPORTED, message, "See `strongroom doctor`.")
     require_executable(DEVICE)
     return Sgx.of(gramine)

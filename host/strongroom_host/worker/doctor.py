@@ -99,7 +99,7 @@ def _driver() -> str:
 
 
 def _device() -> str:
-    remedy = "Once it exists, add this user to its group (usually sgx) and log in again."
+    remedy = "Once the device exists, add this user to its group (usually sgx) and log in again."
     usable = os.access(backends.DEVICE, os.R_OK | os.W_OK)
     _require(usable, f"This user cannot open {backends.DEVICE}.", remedy)
     backends.require_executable(backends.DEVICE)
@@ -130,7 +130,7 @@ def _landlock() -> str:
 
 
 def _cgroup() -> str:
-    remedy = "Delegate one to the worker, as systemd's Delegate=yes does."
+    remedy = "Delegate a cgroup to the worker, for example with systemd's Delegate=yes."
     _require(cgroup.find_parents(), "None is writable, so only a watchdog limits memory.", remedy)
     return "One is writable."
 

@@ -174,7 +174,9 @@ class Images:
             while self._size + size > self._limit:
                 if not self._evict():
                     message = f"Images in use need more than --cache {format_size(self._limit)}."
-                    raise StrongroomError(Code.STORAGE_FAILED, message, "Raise it.")
+                    raise StrongroomError(
+                        Code.STORAGE_FAILED, message, "Raise the worker's --cache."
+                    )
                 self._size -= self._drop_blobs()
             self._size += size
 
@@ -226,4 +228,4 @@ class Images:
     def _discard(self, folder: Path, path: str) -> StrongroomError:
         with self._lock, suppress(OSError):
             self._remove(folder)
-        return StrongroomError(Code.IMAGE_CHANGED, f"{path!r} is not as its image's manifest says.")
+        return StrongroomError(Code.IMAGE_CHANGED, f"{path!r} does not match its image's manifest.")

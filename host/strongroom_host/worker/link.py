@@ -51,7 +51,9 @@ class Link:
         except grpc.RpcError as failure:
             raise translate(failure, self.address.name) from None
         except ValueError:  # the channel is closed
-            raise StrongroomError(Code.BROKER_UNREACHABLE, "The broker has gone.") from None
+            raise StrongroomError(
+                Code.BROKER_UNREACHABLE, "The connection to the broker was closed."
+            ) from None
 
     def drain(self) -> None:
         self.draining = True

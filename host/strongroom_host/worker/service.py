@@ -73,7 +73,9 @@ class Worker:
             return ["It is draining."]
         if not link or link.closed or not link.pulse:
             return ["It is not attached to a broker."]
-        return ["Its broker has benched it for failing."] * link.pulse.benched
+        return [
+            "Its broker has stopped giving it runs for now, because too many failed."
+        ] * link.pulse.benched
 
     def run(self) -> None:
         """Returns once a signal has drained it. Raises if a broker refuses it."""
@@ -241,6 +243,6 @@ def _alone_in(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             message = f"Another worker is using {folder}."
-            hint = "Give each its own profile with --as, or its own STRONGROOM_HOME."
+            hint = "Give each worker its own profile with --as, or its own STRONGROOM_HOME."
             raise StrongroomError(Code.CONFLICT, message, hint) from None
         yield

@@ -30,12 +30,13 @@ _UNREACHABLE = (
 )
 _TAKEN_FOR_DEAD = (
     Code.BROKER_UNREACHABLE,
-    "This broker is rejoining its cluster, which had taken it for dead. Nothing was carried out.",
+    "This broker is rejoining its cluster, which had marked it as dead. Nothing was carried out.",
     "Try again.",
 )
 _LOST = (
     Code.BROKER_UNREACHABLE,
-    "The broker to which this call was passed has not answered. It may have carried it out.",
+    "The broker to which this call was forwarded has not answered. It may have carried out the "
+    "call.",
     "See `strongroom runs list`, or repeat the call with the same idempotency key.",
 )
 

@@ -11,12 +11,12 @@ from strongroom_proto.errors import Code, StrongroomError
 # Every successful reply of these methods comes from a transaction, and none of their changes takes
 # effect by itself. So they skip the gate's first round, and the round of their first transaction
 # also covers the caller's authentication.
-_DECIDED_THROUGHOUT = {"RunAgent"}
+_ALWAYS_TRANSACTED = {"RunAgent"}
 
 
 class Gate:
     def __init__(self, stewards: Stewards | None, method: str) -> None:
-        self._stewards, self._is_spared = stewards, method in _DECIDED_THROUGHOUT
+        self._stewards, self._skips_first_round = stewards, method in _ALWAYS_TRANSACTED
         # The last batch covered by a round that began after the request.
         self._vouched_for: int | None = None
 
@@ -25,14 +25,14 @@ class Gate:
 
         Otherwise a stopped clock could admit an expired certificate.
         """
-        if self._stewards and self._is_spared:
+        if self._stewards and self._skips_first_round:
             self._stewards.require_connected()
             authenticated.set([clock.now()])
         elif self._stewards:
             await self._round(self._stewards)
 
     async def before_a_reply(self) -> None:
-        if self._stewards and not self._is_spared:
+        if self._stewards and not self._skips_first_round:
             await self._cover(self._stewards)
 
     async def instead_of(self, error: StrongroomError) -> StrongroomError:

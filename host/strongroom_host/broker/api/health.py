@@ -22,7 +22,9 @@ def handlers(services: Collection[str]) -> dict[str, Handler]:
     async def check(rpc: Rpc, request: HealthCheckRequest) -> HealthCheckResponse:
         if (status := now(rpc, request.service)).status == HealthCheckResponse.SERVICE_UNKNOWN:
             message = f"There is no service named {quoted(request.service)}."
-            raise StrongroomError(Code.NOT_FOUND, message, "Name none, to ask about all.")
+            raise StrongroomError(
+                Code.NOT_FOUND, message, "Leave the service's name empty to ask about all of them."
+            )
         return status
 
     async def watch(rpc: Rpc, request: HealthCheckRequest) -> None:

@@ -56,7 +56,7 @@ class Rates:
             if method not in _AS_ORDERED and (wait := self._workers.take(actor.id)):
                 raise busy("This worker calls too often.", math.ceil(wait * 10) / 10)
         elif self._calls and (wait := self._calls.take(f"{actor.id} {method in _URGENT}")):
-            message = f"'{actor.name}' is over its {self._per_second:g} calls a second."
+            message = f"'{actor.name}' is over its limit of {self._per_second:g} calls a second."
             raise busy(message, math.ceil(wait * 10) / 10)
 
     async def pace_refusal(self, actor: Actor) -> StrongroomError | None:

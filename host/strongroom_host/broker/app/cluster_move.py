@@ -53,7 +53,11 @@ class Moved:
 def move(folder: Path, to: Stores, progress: Callable[[str], None]) -> Moved:
     chosen, own = Settings.load(folder), folder / stores.DATABASE
     if chosen.database and not own.exists():
-        raise StrongroomError(Code.CONFLICT, "This broker is in a cluster already.", "Start it.")
+        raise StrongroomError(
+            Code.CONFLICT,
+            "This broker is in a cluster already.",
+            "Start it with `strongroom serve`.",
+        )
     if own.exists() and not chosen.sealed:
         with open_installation(folder, moving=True):
             pass  # any upgrade takes the folder's lock itself
@@ -75,7 +79,11 @@ def move(folder: Path, to: Stores, progress: Callable[[str], None]) -> Moved:
                     _tree(link) == (size, root) if chosen.sealed else _continues(link, size, root)
                 ):
                     message = "That is not the database that this broker moved to."
-                    raise StrongroomError(Code.CONFLICT, message, "Name that one.")
+                    raise StrongroomError(
+                        Code.CONFLICT,
+                        message,
+                        "Give the settings of the database that it moved to.",
+                    )
         document = chosen.model_dump() | to.model_dump()
         write_private(folder / NAME, tomli_w.dumps(document).encode())
         sync(folder)
@@ -172,7 +180,9 @@ def _send(bucket: "Bucket", kind: str, blobs: Blobs, digest: str) -> None:
         bucket.put(f"{kind}/{digest}", blobs.path(digest))
     if not is_there():
         message = f"The broker's file {kind}/{digest} is missing or damaged, so nothing has moved."
-        raise StrongroomError(Code.DATA_CORRUPT, message, "Restore it, or destroy its dataset.")
+        raise StrongroomError(
+            Code.DATA_CORRUPT, message, "Restore the file from a backup, or destroy its dataset."
+        )
 
 
 def _claim(bucket: "Bucket", origin: str) -> None:
@@ -185,7 +195,9 @@ def _claim(bucket: "Bucket", origin: str) -> None:
 def _require_empty(connection: Connection) -> None:
     if inspect(connection).get_table_names():
         message = "That database is not empty, so nothing has moved."
-        raise StrongroomError(Code.ALREADY_EXISTS, message, "Name a new one.")
+        raise StrongroomError(
+            Code.ALREADY_EXISTS, message, "Create an empty database, and give its URL."
+        )
 
 
 def _continues(link: Link, size: int, root: bytes) -> bool:

@@ -30,8 +30,9 @@ log = logging.getLogger("strongroom.broker")
 # In the folder for images, since a broker's settings may be read-only.
 _NOTE = "own-base"
 _FOLLOW = (
-    "The operator chose it. To build on this release's base, run `strongroom base follow` on the "
-    "broker's machine, or set `follow_upgrades = true` in broker.toml, and restart the broker."
+    "The operator chose that base. To build on this release's base, run `strongroom base follow` "
+    "on the broker's machine, or set `follow_upgrades = true` in broker.toml, and restart the "
+    "broker."
 )
 
 

@@ -38,7 +38,7 @@ def open_installation(
         parts = database, *stores.blobs_in(folder, bucket), journal, keyring, Process(settings)
         with closing(Store(*parts, bucket)) as store:
             if store.last_seen.find(Leaving) and not moving:
-                message = "A move of this broker to a cluster was cut short."
+                message = "A move of this broker to a cluster was interrupted."
                 hint = "Run `strongroom cluster move` again."
                 raise StrongroomError(Code.CONFLICT, message, hint)
             if bucket:
@@ -57,9 +57,9 @@ def _unlock(
     if (is_old := revision in schema.BEFORE_THE_AUTHORITY) and not may_upgrade:
         raise StrongroomError(
             Code.NOT_SET_UP,
-            "The cluster's database is as an earlier Strongroom left it.",
-            "Stop every broker, and run `strongroom upgrade` once. If that was done before, do "
-            "not: someone has put old tables back. See docs/deployment.md.",
+            "The cluster's database is still in the format of an earlier Strongroom.",
+            "Stop every broker, and run `strongroom upgrade` once. If this cluster was already "
+            "upgraded, do not run it: someone has put old tables back. See docs/deployment.md.",
         )
     keyring = Keyring(Custodies(folder, settings.custody), masters)
     with exclusively(folder) if is_old else nullcontext(), database.begin() as link:
@@ -78,7 +78,9 @@ def exclusively(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             message = f"A broker is already serving {folder}."
-            raise StrongroomError(Code.CONFLICT, message, "Use that one, or stop it.") from None
+            raise StrongroomError(
+                Code.CONFLICT, message, "Use the running broker, or stop it first."
+            ) from None
         yield
 
 

@@ -48,7 +48,7 @@ def monitor(address: str | socket.socket, broker: Broker) -> AbstractContextMana
     async def reasons() -> Sequence[str]:
         return broker.readiness.reasons()
 
-    stuck = f"The event loop has not turned for {_STUCK_SECONDS} s."
+    stuck = f"The event loop has been blocked for {_STUCK_SECONDS} s."
     slow = f"The broker could not check itself within {_READY_SECONDS} s."
     return monitoring(
         address,

@@ -123,7 +123,7 @@ def _workroom(folder: Path) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             message = f"Another restore is under way in {folder.parent}."
-            raise StrongroomError(Code.CONFLICT, message, "Wait for it.") from None
+            raise StrongroomError(Code.CONFLICT, message, "Wait for it to finish.") from None
         if os.path.lexists(folder):
             message = f"There is already a broker in {folder}."
             hint = "Stop it and move that folder away, or set STRONGROOM_HOME to another."

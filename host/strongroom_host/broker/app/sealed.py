@@ -131,7 +131,7 @@ class _Start:
             asyncio.create_task(process.keep_running(lambda: self._issue_restore_codes(store))),
         ]
         await self._wait_until_witnessed()
-        first = await asyncio.wrap_future(store.submit(BROKER, self._take_up_the_state))
+        first = await asyncio.wrap_future(store.submit(BROKER, self._log_the_start))
         door.first_profile = {"certificate": first.certificate, "ca": first.ca}
 
         monitor = socket.create_server(("127.0.0.1", 0)) if orders.with_monitor else None
@@ -185,8 +185,14 @@ class _Start:
         store = Store(self._database, next(blobs), next(blobs), journal, keyring, own)
         keyring.require_pinned(store.last_seen)
         if store.constants.root.hex() != self._sealed.root:
-            message = "This state trusts another attestation root than this release does."
-            raise StrongroomError(Code.CONFLICT, message, "A broker's root never changes.")
+            message = (
+                "The broker's stored state trusts another attestation root than this release does."
+            )
+            raise StrongroomError(
+                Code.CONFLICT,
+                message,
+                "A broker's root cannot be changed. Undo the change to `sealed.root`.",
+            )
         self._fetch_crls()
         fetch = self._fetch_collateral if self._orders.has_a_collateral_source else None
         opened = Installation.around(store, self._folder, keyring, fetch)
@@ -205,14 +211,13 @@ class _Start:
         tx.put(FirstCertificate(certificate, certificates.ca_pem(tx, keys)))
 
     async def _wait_until_witnessed(self) -> None:
-        """Waits for the stewards to confirm the state, so that nothing is written to an old copy.
-        """
+        """Waits for stewards to confirm the state, so that nothing is written to an old copy."""
         while True:
             await asyncio.sleep(0.1)
             with suppress(StewardsMissing):
                 return await self._stewards.witness(clock.now())
 
-    def _take_up_the_state(self, tx: StoreTransaction) -> FirstCertificate:
+    def _log_the_start(self, tx: StoreTransaction) -> FirstCertificate:
         stewards = self._stewards
         settings = tx.cite(stewards.settings.decode())
         tx.log("broker.unlocked", measurement=stewards.measurement, settings=settings)

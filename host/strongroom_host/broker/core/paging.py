@@ -23,7 +23,11 @@ def page_bounds(request: Paged) -> tuple[int, int | None]:
             raise ValueError
     except ValueError:
         message = "The page token or the page size is not valid."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "List from the start.") from None
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "List again without a page token, and with a page size that is not negative.",
+        ) from None
     size = min(request.page_size or DEFAULT_PAGE, MAX_PAGE)
     return size, int.from_bytes(after) if after else None
 

@@ -243,7 +243,9 @@ def tags_of(entry: Mapping[str, Any], run: Run | None) -> frozenset[str]:
 @lru_cache(256)
 def _digest(text: str) -> str:
     if "\0" in text:  # which PostgreSQL cannot store
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The request has a NUL character.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, "The request has a NUL character.", "Remove it."
+        )
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -285,5 +287,5 @@ def lost(what: str) -> StrongroomError:
     """The error for data that the authority says exists, but that the store has lost or changed."""
     message = f"The broker's store has lost or changed {what}."
     return StrongroomError(
-        Code.DATA_CORRUPT, message, "The operator must restore it from a backup."
+        Code.DATA_CORRUPT, message, "The operator must restore the broker from a backup."
     )

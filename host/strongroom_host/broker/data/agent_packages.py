@@ -58,7 +58,7 @@ def _ships(tx: StoreTransaction, wanted: str) -> dict[str, set[str]]:
             raise InvalidSpecifier
         name, specifier = match[1], SpecifierSet(match[2])
     except InvalidSpecifier:
-        message = f"{quoted(wanted)} is not a package's name, with or without versions."
+        message = f"{quoted(wanted)} is not a package name, with or without a version range."
         hint = "Write it like six, 'six==1.16.0' or 'openssl<3.0.14'."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
 

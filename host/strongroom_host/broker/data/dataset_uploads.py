@@ -146,4 +146,8 @@ def get_upload(
 def _require_same_dataset(tx: StoreTransaction, begun: Begun) -> None:
     if datasets.named(tx, name := begun.header.dataset).recipient != begun.key.recipient().encode():
         message = f"'{name}' was destroyed during the upload, and its name reused."
-        raise StrongroomError(Code.DESTROYED, message)
+        raise StrongroomError(
+            Code.DESTROYED,
+            message,
+            f"Check the new dataset with `strongroom dataset show {name}`, then upload again.",
+        )

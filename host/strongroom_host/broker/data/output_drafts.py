@@ -18,7 +18,7 @@ from strongroom_wire.frames import ProtocolError
 # The agent chose the paths and the sizes, so neither message has any.
 _BAD_PATH = (
     Code.RESULT_INVALID,
-    "The agent created a file that no dataset can have.",
+    "The agent created a file whose path is not allowed in a dataset.",
     "An output is one file, or a folder of relative paths without '..' or control characters.",
 )
 _TOO_MUCH = (

@@ -150,5 +150,8 @@ def _table(segments: Sequence[Segment], blobs: Blobs) -> pseudonyms.Table:
 
 
 def _too_many() -> StrongroomError:
-    message = f"At most {MAX_TOKENS:,} tokens and {MAX_VALUES >> 20} MiB are revealed in a result."
-    return StrongroomError(Code.TOO_LARGE, message, "Have the agent return fewer.")
+    message = (
+        f"At most {MAX_TOKENS:,} tokens, and {MAX_VALUES >> 20} MiB of values, can be revealed in "
+        "one result."
+    )
+    return StrongroomError(Code.TOO_LARGE, message, "Have the agent return fewer tokens.")

@@ -62,8 +62,13 @@ def require_stored(tx: StoreTransaction, blobs: Blobs, added: Sequence[Segment])
             select(tables.dropped_blobs).where(_DROPPED.in_(batch)) for batch in batches(digests)
         )
         if any(map(tx.connection.scalar, noted)):
-            message = "The very same age file was deleted in the last two days."
-            raise StrongroomError(Code.CONFLICT, message, "Seal it again.")
+            message = (
+                "An identical age file was deleted in the last two days, and its erasure may be "
+                "pending."
+            )
+            raise StrongroomError(
+                Code.CONFLICT, message, "Seal the data again, and upload the new file."
+            )
     elif not all(map(blobs.has, digests)):
         message = "A file was deleted before its version could be recorded."
         raise StrongroomError(Code.CONFLICT, message, "Send it again.")

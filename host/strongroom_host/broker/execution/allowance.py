@@ -30,7 +30,9 @@ class Allowance:
             message = "This worker was not told to launch that image."
             raise StrongroomError(Code.ACCESS_REFUSED, message, _HINT)
         if self._sending >= MOST_AT_ONCE:
-            raise StrongroomError(Code.BUSY, f"This worker has {MOST_AT_ONCE} downloads.", _HINT)
+            raise StrongroomError(
+                Code.BUSY, f"This worker already has {MOST_AT_ONCE} downloads in progress.", _HINT
+            )
         self._sending += 1
         try:
             yield
@@ -42,6 +44,8 @@ class Allowance:
             raise StrongroomError(Code.ACCESS_REFUSED, "That file is not in that image.", _HINT)
         sent = self._sent.get(image, Counter())
         if sent[digest] >= MOST_TIMES:
-            message = f"This worker has had that file {MOST_TIMES} times for one launch."
+            message = (
+                f"This worker has already fetched that file {MOST_TIMES} times for one launch."
+            )
             raise StrongroomError(Code.ACCESS_REFUSED, message, _HINT)
         sent[digest] += 1

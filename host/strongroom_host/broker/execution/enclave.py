@@ -75,12 +75,16 @@ _FAILURES: dict[str, tuple[Code, str] | tuple[Code, str, str]] = {
     "unloadable": (
         Code.AGENT_CRASHED,
         "A native library that is in the image could not be loaded.",
-        "Either it is not where the library that needs it looks, or the host hid it.",
+        "Either it is not where the library that needs it looks for it, or the worker's host hid "
+        "it.",
     ),
     "failed": (Code.AGENT_FAILED, "The agent raised an exception."),
-    "bad_result": (Code.RESULT_INVALID, "The agent returned something that cannot be a result."),
+    "bad_result": (Code.RESULT_INVALID, "The agent returned a value that cannot be a result."),
     "data_corrupt": (Code.DATA_CORRUPT, "A dataset's ciphertext was swapped, cut or damaged."),
-    "channel_broken": (Code.CHANNEL_BROKEN, "The enclave received a frame that was not ours."),
+    "channel_broken": (
+        Code.CHANNEL_BROKEN,
+        "The enclave received a frame that did not come from the broker.",
+    ),
     "memory": _MEMORY,
     "disk": _DISK,
     "processes": _PROCESSES,
@@ -203,7 +207,7 @@ class Enclave:
         """`start`, ahead of any run."""
         await self.start(actor)
         if (failed := self._import_failure) and isinstance(failed.ending, StrongroomError):
-            failed.ending.hint = "A run outside a session keeps the traceback."
+            failed.ending.hint = "To see the traceback, run the agent once outside a session."
             raise failed.ending
 
     def rest(self, on_event: Callable[[], None]) -> None:
@@ -243,8 +247,10 @@ class Enclave:
     async def _attest(self, actor: Actor, run_id: str) -> None:
         version, backend = self.place.version, self.place.worker.claims.backend
         if version.simulation_only and backend != "process":
-            message = f"This version's base has no Gramine, which {backend} needs."
-            raise StrongroomError(Code.UNSUPPORTED, message, "Add the agent again.")
+            message = f"This version's base has no Gramine, which the {backend} backend needs."
+            raise StrongroomError(
+                Code.UNSUPPORTED, message, "Add the agent again, on a base that has Gramine."
+            )
         try:
             async with within(LAUNCH_SECONDS, _SLOW_LAUNCH):
                 if not (relay := await self.place.arrival):

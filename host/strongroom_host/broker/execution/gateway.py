@@ -81,7 +81,7 @@ class Gateway:
 
     def begin(self, sent: bytes) -> None:
         if len(sent) > MAX_CALL:
-            raise ProtocolError("a call is too large")
+            raise ProtocolError(f"a call is over {MAX_CALL >> 20} MiB")
         if (number := len(self.record) + 1) > MAX_CALLS:
             raise _over_the_limit()
         self._count(len(sent))
@@ -91,7 +91,7 @@ class Gateway:
 
     def hang_up(self, number: int) -> None:
         if call := self._open.get(number):
-            _drop(call, Code.CANCELLED, "The agent hung up.")
+            _drop(call, Code.CANCELLED, "The agent closed the connection.")
 
     def drop_calls_to(self, destination_id: str) -> None:
         for call in self._open.values():
@@ -238,7 +238,10 @@ class Gateway:
         async with _droppable(call), aclosing(reply) as pieces:
             async for data, last in pieces:
                 if len(call.reply) + len(data) > MAX_REPLY:
-                    raise StrongroomError(Code.DESTINATION_FAILED, "The reply is too large.")
+                    raise StrongroomError(
+                        Code.DESTINATION_FAILED,
+                        f"The reply is too large: the limit is {MAX_REPLY >> 20} MiB.",
+                    )
                 if call.ending_if_cut is None:
                     call.ending_if_cut = replies.ending_if_cut(data)
                 self._reply(call, data, "whole" * last)
@@ -305,7 +308,11 @@ class Gateway:
 
 def _require(room: bool) -> None:
     if not room:
-        raise StrongroomError(Code.BUSY, f"A run makes up to {MAX_AT_ONCE} calls at once.")
+        raise StrongroomError(
+            Code.BUSY,
+            f"A run can make at most {MAX_AT_ONCE} calls at once.",
+            "Wait for a reply before the next call.",
+        )
 
 
 def _of_an_error(call: _Call, error: StrongroomError) -> bytes:
@@ -316,7 +323,10 @@ def _of_an_error(call: _Call, error: StrongroomError) -> bytes:
 
 
 def _over_the_limit() -> StrongroomError:
-    message = f"A run has up to {MAX_CALLS} calls, and {MAX_TRANSCRIPT >> 20} MiB of them."
+    message = (
+        f"A run can make at most {MAX_CALLS} calls, with {MAX_TRANSCRIPT >> 20} MiB of requests "
+        "and replies in all."
+    )
     return StrongroomError(Code.CALL_LIMIT, message)
 
 
@@ -334,6 +344,8 @@ async def _droppable(call: _Call) -> AsyncIterator[None]:
         async with asyncio.timeout(0 if call.dropped else None) as call.patience:
             yield
     except TimeoutError:
-        raise StrongroomError(*call.dropped or (Code.DESTINATION_FAILED, "It timed out.")) from None
+        raise StrongroomError(
+            *call.dropped or (Code.DESTINATION_FAILED, "The call timed out.")
+        ) from None
     finally:
         call.patience = None

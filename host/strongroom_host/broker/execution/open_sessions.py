@@ -22,7 +22,10 @@ from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.text import format_size
 from strongroom_proto.v1 import session_pb2 as pb
 
-TOO_OLD = Code.SESSION_ENDED, "Its attestation reached the greatest age that the broker accepts."
+TOO_OLD = (
+    Code.SESSION_ENDED,
+    "Its attestation became older than the broker's `attestation_seconds`.",
+)
 _MARGIN = 0.25  # seconds, so that a call which is let in is seldom refused for age
 
 
@@ -162,8 +165,8 @@ class OpenSessions:
         """As in the queue, a caller gets more only while they hold less than is left."""
         most, shares = self._store.settings.sessions_per_caller, self._queue.memory_for_sessions
         if not most:
-            hint = "Raise `sessions_per_caller`."
-            raise StrongroomError(Code.UNSUPPORTED, "This broker opens no sessions.", hint)
+            hint = "The operator can raise `sessions_per_caller` in broker.toml."
+            raise StrongroomError(Code.UNSUPPORTED, "Sessions are turned off on this broker.", hint)
         if shares and memory > max(shares):
             message = f"No worker is large enough for a session of {format_size(memory)}."
             hint = "Lower the agent's `memory`, or raise a worker's --memory."
@@ -176,11 +179,14 @@ class OpenSessions:
             self._queue.footprint(session.version) for who, session in every if who.id == caller.id
         ]
         if len(own) >= most:
-            raise busy(f"A caller has at most {most} sessions.", 5, ", or close one")
+            raise busy(f"A caller can have at most {most} sessions open.", 5, ", or close one")
         if own and sum(own) >= sum(shares) - sum(
             self._queue.footprint(session.version) for _, session in every
         ):
-            message = f"Your sessions hold {format_size(sum(own))}, and less is left for others."
+            message = (
+                f"Your sessions hold {format_size(sum(own))}, which is at least as much as is "
+                "left for other callers."
+            )
             raise busy(message, 5, ", close one, or lower the agent's `memory`")
 
     def _rest(self, session: Session) -> None:

@@ -88,7 +88,9 @@ class Worker:
     def opening(self) -> Iterator[None]:
         awaited = sum(not place.arrival.done() for place in self.places.values())
         if self._opening >= awaited + _LATE_STREAMS:
-            raise StrongroomError(Code.BUSY, "This worker has more streams than enclaves.")
+            raise StrongroomError(
+                Code.BUSY, "This worker has opened more streams than it has enclaves to launch."
+            )
         self._opening += 1
         try:
             yield
@@ -226,7 +228,11 @@ class Workers:
     @contextmanager
     def attach(self, actor: Actor, claims: pb.AttachRequest, embedded: bool) -> Iterator[Worker]:
         if self.draining and not embedded:
-            raise StrongroomError(Code.BROKER_UNREACHABLE, "This broker is draining.")
+            raise StrongroomError(
+                Code.BROKER_UNREACHABLE,
+                "This broker is draining.",
+                "Connect to another broker, or wait for this one to restart.",
+            )
         if earlier := self._by_id.get(actor.id):  # as after a break that only the worker noticed
             message = f"Another worker has attached as '{actor.name}'."
             hint = "Give each worker its own identity, as a --reusable token does."

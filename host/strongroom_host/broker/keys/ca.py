@@ -79,7 +79,11 @@ def requested_key(csr: str) -> ec.EllipticCurvePublicKey:
             return key
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
         pass
-    raise StrongroomError(Code.INVALID_ARGUMENT, "The CSR is not a signed PEM request for P-256.")
+    raise StrongroomError(
+        Code.INVALID_ARGUMENT,
+        "The CSR is not a signed PEM request for P-256.",
+        "Make the CSR with a P-256 (prime256v1) key.",
+    )
 
 
 def _certify_ca(

@@ -87,7 +87,7 @@ class Keyring:
         except _UNOPENED:
             raise StrongroomError(
                 Code.DATA_CORRUPT,
-                f"A stored {place[0]} does not open under the broker's master keys.",
+                f"A stored {place[0]} cannot be decrypted with the broker's master keys.",
                 "Restore the database and the master keys from the same backup.",
             ) from None
 
@@ -224,7 +224,9 @@ def new_master(custodies: Custodies, after: Master | None) -> Master:
     instead_of = after.custody_key if after and after.custody == name else ""
     protected = custodies[name].protect(master, instead_of)
     if custodies[name].recover(protected) != master:
-        raise unavailable(f"The {name} custody gave back another key.", "Check its settings.")
+        raise unavailable(
+            f"The {name} custody gave back another key.", "Check [custody] in broker.toml."
+        )
     version = after.version + 1 if after else 1
     return Master(version, name, protected.key, protected.ciphertext, clock.now())
 

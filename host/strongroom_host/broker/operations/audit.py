@@ -92,7 +92,11 @@ def receipt(tx: StoreTransaction, keys: Keys, request: pb.GetReceiptRequest) -> 
         raise merkle.rolled_back(size, tx.tail.size)
     if size <= indexes[-1]:
         message = f"That checkpoint is from before {request.id} ended."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give `verify` it and a --log.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "Pass that checkpoint to `strongroom verify` instead, together with --log.",
+        )
     paths = [merkle.inclusion_ranges(index, size) for index in indexes]
     wanted = list({node for path in paths for node in path})  # neighbours share most of theirs
     nodes = dict(zip(wanted, log.hashes(tx.rows, wanted), strict=True))
@@ -215,7 +219,7 @@ def count_entries(
     start, end = nearest_time(request.start_time), nearest_time(request.end_time)
     if not start < end <= start + _LONGEST_COUNT:
         message = f"The period must end after it starts, and within {_LONGEST_COUNT.days} days."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give a shorter period.")
     hour = func.substr(cast(_LOG.time, Text), 1, 13).label("hour")
     may_be_cancelled = _LOG.kind.in_(["run.failed", "gateway.denied"])
     cancelled = case((may_be_cancelled & _LOG.entry.contains('"reason":"CANCELLED"'), 1))

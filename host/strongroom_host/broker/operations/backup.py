@@ -145,7 +145,9 @@ class Backup:
             source.seek(0)
             while left:
                 if not (piece := source.read(min(left, PIECE))):
-                    raise StrongroomError(Code.CONFLICT, f"{name} shrank during the backup.")
+                    raise StrongroomError(
+                        Code.CONFLICT, f"{name} shrank during the backup.", "Make the backup again."
+                    )
                 digest.update(piece)
                 left -= len(piece)
                 yield piece

@@ -34,7 +34,11 @@ def unpack(source: IO[bytes], keys: Sequence[Identity], folder: Path, pin: Trust
             pass
     except NoMatchError:
         message = "The backup was not sealed to that identity."
-        raise StrongroomError(Code.WRONG_KEY, message, "Use a recovery identity.") from None
+        raise StrongroomError(
+            Code.WRONG_KEY,
+            message,
+            "Give the private key of one of the broker's `backup_recipients` as --identity.",
+        ) from None
     except (AgeError, tarfile.TarError) as error:
         hint = "" if keys else "A backup that is still sealed needs --identity."
         raise _refused(str(error), hint) from None
@@ -48,7 +52,10 @@ def unpack(source: IO[bytes], keys: Sequence[Identity], folder: Path, pin: Trust
     if isinstance(pin, Trust):
         _require_logged(folder / PROOF, fingerprint, pin)
     elif pin != fingerprint:
-        raise _refused("it has another fingerprint", "Check which backup is which.")
+        raise _refused(
+            "it has another fingerprint",
+            "Check that the file and the fingerprint are from the same backup.",
+        )
     return fingerprint
 
 
@@ -90,7 +97,9 @@ def _require_logged(path: Path, fingerprint: str, trust: Trust) -> None:
         leaf, proof = merkle.leaf_hash(given["entry"].encode()), map(from_base64, given["proof"])
         merkle.verify_inclusion(leaf, signed.size - 1, signed.size, [*proof], signed.root)
     except (StrongroomError, ValueError, TypeError) as error:
-        message = f"The backup is not shown to be from the broker of that trust file. {error}"
+        message = (
+            f"The backup cannot be verified as coming from the broker in that trust file. {error}"
+        )
         raise StrongroomError(Code.PROOF_INVALID, message) from None
     entry = json.loads(given["entry"])
     if (entry["kind"], entry.get("fingerprint")) != ("backup.finished", fingerprint):

@@ -63,8 +63,8 @@ def retire(
         )
     restarts = any(certificate.identity_id == tx.constants.embedded_worker for certificate in old)
     if restarts and embedded_is_busy and not force:
-        message = "The embedded worker must restart for this, and it has runs."
-        raise StrongroomError(Code.CONFLICT, message, "Wait for them, or use --force.")
+        message = "The embedded worker must restart for this, and it has runs in progress."
+        raise StrongroomError(Code.CONFLICT, message, "Wait for the runs to end, or use --force.")
     tx.drop(*old)
     tx.update(ca, past=tuple(rotation.replace(retired=True) for rotation in ca.past))
     tx.log("ca.retired", retired=retired, locked_out=len(names))

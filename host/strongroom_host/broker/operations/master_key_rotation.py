@@ -41,8 +41,11 @@ async def begin_rotation(store: Store, keyring: Keyring, actor: Actor) -> bool:
     if len(before := await store.consult(BROKER, _masters)) > 1:
         return False
     if store.bucket and store.settings.custody.master_key == "file":
-        message = "A key file is on one broker's disk, so a cluster cannot rotate into one."
-        hint = "Name Vault or an HSM under [custody] on every broker, then rotate."
+        message = (
+            "A cluster cannot rotate its master key into a key file, which would be on only one "
+            "broker's disk."
+        )
+        hint = "Set up Vault or an HSM under [custody] on every broker, then rotate."
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
     new = await aside(lambda: new_master(keyring.custodies, before[0]))
     begun = await store.transact(actor, _add, before, new)
@@ -92,9 +95,9 @@ def warnings(tx: StoreTransaction, keyring: Keyring) -> list[str]:
     if custody.lease_problem:
         found.append("The broker's last request to custody failed")
     if custody.rotation_problem:
-        found.append("The master key's rotation is held up")
+        found.append("The master key's rotation is blocked")
     if custody.configured != custody.current.custody:
-        found.append("The master key is not yet where broker.toml says")
+        found.append("The master key is not yet in the custody that broker.toml names")
     return [f"{each}: see `strongroom custody status`." for each in found]
 
 

@@ -149,8 +149,7 @@ class Stewards:
                 await listening
 
     async def keep_rounds(self, store: Store, keys: Keys) -> None:
-        """Starts a round whenever a decision waits, and at each heartbeat to keep the time current.
-        """
+        """Starts a round whenever a decision waits, and at each heartbeat to update the time."""
         self._store, store.witness = store, self.witness
         while True:
             with suppress(TimeoutError):

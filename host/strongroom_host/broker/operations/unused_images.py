@@ -18,7 +18,10 @@ from strongroom_proto.errors import Code, StrongroomError
 
 class Unreadable(StrongroomError):
     def __init__(self, digest: str, needed: set[str]) -> None:
-        message = f"The image file {digest} is missing or damaged, so none is collected."
+        message = (
+            f"The image file {digest} is missing or damaged, so no unused image files are "
+            "collected."
+        )
         super().__init__(Code.DATA_CORRUPT, message, "Restore it from a backup.")
         self.needed = needed  # at least
 

@@ -18,7 +18,7 @@ def _database_url(url: str) -> str:
     options = {name: values[-1] for name, values in parse_qs(parts.query).items()}
     user, _, named = parts.netloc.rpartition("@")
     if ":" in user or options.keys() & {"password", "sslpassword"}:
-        raise ValueError("expected no password in it: name a password_file")
+        raise ValueError("expected no password in the URL: put it in a file, and set password_file")
     hosts = [unquote(re.sub(r":\d*$", "", host)).strip("[]") for host in named.split(",") if host]
     for name in ("host", "hostaddr"):
         hosts += filter(None, options.get(name, "").split(","))
@@ -26,7 +26,10 @@ def _database_url(url: str) -> str:
         raise ValueError("expected a host, or ?host=/the/folder/of/its/socket")
     local = all(host.startswith("/") or is_loopback(host) for host in hosts)
     if not local and options.get("sslmode") != "verify-full":
-        raise ValueError("expected ?sslmode=verify-full, as policy and the log cross this link")
+        raise ValueError(
+            "expected ?sslmode=verify-full, because policies and the log are sent over this "
+            "connection"
+        )
     return url
 
 

@@ -68,7 +68,7 @@ class Measured(Table):
             return as_pem(certificates_in(given.files.get(name, "")))
 
         if cls._of(given.with_operators({}), read, given.public_cas).write() != data:
-            message = "The release's settings are not as Strongroom writes them."
+            message = "The release's settings are not in the form that Strongroom writes."
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Do not approve it.")
         return given
 

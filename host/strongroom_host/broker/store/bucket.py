@@ -150,7 +150,7 @@ class Bucket:
                 raise FileNotFoundError(2, "it is not in the bucket", key) from None
             if type(error).__name__ != self._said:  # its text names hosts, so it stays here
                 log.warning("S3: %s", error)
-            self._said, hint = type(error).__name__, "Try again. The broker's output says why."
+            self._said, hint = type(error).__name__, "Try again. The broker's log has the cause."
             raise StrongroomError(
                 Code.STORAGE_FAILED, "The broker cannot use its S3 bucket.", hint
             ) from None

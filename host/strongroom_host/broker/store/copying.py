@@ -17,7 +17,9 @@ def copy(source: Connection, target: Connection) -> None:
     schema.create(target)
     if unknown := {*inspect(target).get_table_names()} - {"alembic_version", *metadata.tables}:
         message = f"The database has tables that are not Strongroom's, like {min(unknown)}."
-        raise StrongroomError(Code.CONFLICT, message, "Give it a database of its own.")
+        raise StrongroomError(
+            Code.CONFLICT, message, "Give Strongroom an empty database of its own."
+        )
     for table in metadata.sorted_tables:
         size = _WIDE_ROWS if table is tables.run_contents else _ROWS
         query = select(table).order_by(*table.primary_key).execution_options(yield_per=size)

@@ -133,7 +133,9 @@ class Postgresql(Database):
         self.skew = max(asked - now.timestamp(), now.timestamp() - time.time(), 0)
         if self.skew > _MOST_SKEW:  # it would end grants, restart budgets and destroy data early
             message = f"This broker's clock and its database's are {self.skew:.0f} s apart."
-            raise StrongroomError(Code.STORAGE_FAILED, message, "The operator must set them.")
+            raise StrongroomError(
+                Code.STORAGE_FAILED, message, "The operator must synchronise the two clocks."
+            )
 
     def failure(self, error: DBAPIError) -> StrongroomError:
         if isinstance(error.orig, psycopg.DataError):
@@ -146,7 +148,7 @@ class Postgresql(Database):
             return super().failure(error)
         # These name hosts and accounts, which are not for every client to hear.
         self._say(" ".join(str(error.orig).split()))
-        hint = "Try again. The broker's output says why."
+        hint = "Try again. The broker's log has the cause."
         return StrongroomError(Code.STORAGE_FAILED, "The broker cannot reach its database.", hint)
 
     def _say(self, cause: str) -> None:
@@ -163,7 +165,11 @@ class Postgresql(Database):
             if connection.execute("SELECT current_setting(%s)", [name]).fetchone() != (value,):
                 connection.close()
                 message = f"The broker's PostgreSQL does not have {name} = {value}."
-                raise StrongroomError(Code.UNSUPPORTED, message, "See docs/deployment.md.")
+                raise StrongroomError(
+                    Code.UNSUPPORTED,
+                    message,
+                    "Set that in PostgreSQL's configuration. See docs/deployment.md.",
+                )
 
         connection.execute(_SESSION)
         return connection

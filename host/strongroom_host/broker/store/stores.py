@@ -25,13 +25,16 @@ def open_stores(folder: Path, settings: Settings) -> tuple[Database, "Bucket | N
         return open_shared(settings.database, settings.s3)
     if settings.database:
         message = f"broker.toml names a shared database, but {folder} has one of its own."
-        hint = "Take [database] and [s3] to a file, and run `strongroom cluster move FILE`."
+        hint = (
+            "Move [database] and [s3] from broker.toml to another file, and run `strongroom "
+            "cluster move FILE`."
+        )
         raise StrongroomError(Code.CONFLICT, message, hint)
     if (folder / MOVED).exists() and not embedded:
         message = "This broker has moved to a cluster, but broker.toml does not name it."
         raise StrongroomError(Code.NOT_SET_UP, message, "Run `strongroom cluster move` again.")
     if not embedded:
-        message = f"There is no broker's database in {folder}."
+        message = f"There is no broker database in {folder}."
         raise StrongroomError(Code.NOT_SET_UP, message, "Restore it from a backup.")
     return Sqlite(folder / DATABASE), None
 

@@ -42,7 +42,9 @@ class Supply:
         try:
             piece, problem = await fetch(name), ""
             if await admit(piece) == "older":
-                problem = f"The source has an older {name} than the broker, which is kept."
+                problem = (
+                    f"The source has an older {name} than the broker, so the broker keeps its own."
+                )
                 problem += " If the broker's has a higher number, set `collateral_early`."
             elif piece.expires < clock.now():
                 problem = f"The source's {name} has expired too."

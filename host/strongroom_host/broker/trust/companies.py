@@ -51,7 +51,7 @@ class Companies:
         """A broker does not start with a file that it cannot use."""
         self._stamps, loaded = self._stamp(), self._read()
         for problem in loaded.problems.values():
-            hint = "Mend the file, or [company] in broker.toml."
+            hint = "Correct the file, or [company] in broker.toml."
             raise StrongroomError(Code.INVALID_ARGUMENT, problem, hint)
         self._use(loaded)
 
@@ -86,7 +86,7 @@ class Companies:
             }
             if len(found) != 1:
                 unusable = " whose files it can use" * bool(loaded.problems)
-                raise UnfitError(f"does not lead to the CA of exactly one company{unusable}")
+                raise UnfitError(f"does not chain to the CA of exactly one company{unusable}")
             ((company, vouched),) = found.items()
             member = self._match(company, vouched)
         except (UnfitError, *_UNREADABLE) as error:
@@ -156,7 +156,9 @@ class Companies:
                 problems[name] = f"The CA of the company {name} cannot be used: {cause}."
         for (name, ca), (other, theirs) in permutations(cas.items(), 2):
             if any(issuer.public_key() in theirs.keys for issuer in ca.issuers):
-                problems[name] = f"The CA of the company {name} could speak for {other} too."
+                problems[name] = (
+                    f"The CA of the company {name} could also issue certificates for {other}."
+                )
         return _Loaded({name: ca for name, ca in cas.items() if name not in problems}, problems)
 
 

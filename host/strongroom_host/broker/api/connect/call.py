@@ -63,10 +63,14 @@ def _admit(routes: Mapping[str, Route], request: web.BaseRequest) -> tuple[Route
         hint = "Use a path like /strongroom.v1.RunService/RunAgent. See docs/reference/grpc.md."
         raise NotServedError(404, "The broker has no RPC at this path.", hint)
     if request.method != "POST":
-        raise NotServedError(405, "An RPC is called by POST.", "Send a body, if only {}.")
+        raise NotServedError(405, "An RPC must be called with POST.", "Send a body, if only {}.")
     method = route.method
     if method.client_streaming and method.server_streaming:
-        raise NotServedError(501, f"{method.name} streams both ways at once.", "Use gRPC.")
+        raise NotServedError(
+            501,
+            f"{method.name} streams in both directions, which HTTP cannot serve here.",
+            "Use gRPC.",
+        )
     is_stream = method.client_streaming or method.server_streaming
     content_type = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     if content_type not in (accepted := _STREAMING if is_stream else _UNARY):
@@ -120,7 +124,11 @@ class Call:
             self._deadline = time.monotonic() + int(timeout) / 1000
         header = "Connect-Content-Encoding" if self._is_stream else "Content-Encoding"
         if (encoding := headers.get(header, "identity").lower()) not in ("gzip", "identity"):
-            raise NotServedError(501, f"{header} must be gzip or identity.", "Use one of those.")
+            raise NotServedError(
+                501,
+                f"{header} must be gzip or identity.",
+                "Compress with gzip, or leave the header out.",
+            )
         self._is_gzip = encoding == "gzip"
 
     async def _serve(self) -> Any:

@@ -66,7 +66,7 @@ def _unzip(data: bytes) -> bytes:
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(found := dict(pairs)) < len(pairs):
-        raise _invalid("An object in the request has the same key twice.", "Remove one.")
+        raise _invalid("An object in the request has the same key twice.", "Remove one of them.")
     return found
 
 

@@ -97,7 +97,9 @@ async def create_agent_version(rpc: Rpc, _: object) -> pb.CreateAgentVersionResp
 
 def _no_file_for(path: str) -> StrongroomError:
     message = f"The broker has no file for {quoted(path)}."
-    return StrongroomError(Code.NOT_FOUND, message, "Upload it.")
+    return StrongroomError(
+        Code.NOT_FOUND, message, "Upload the file's content instead of its hash."
+    )
 
 
 @uninterrupted
@@ -143,14 +145,14 @@ def _rebuild(rpc: Rpc, old: AgentVersion, base: str) -> tuple[AgentVersion, list
             upload = Manifest(images.read(old.image), images.read).upload
             built = _build(rpc.broker, upload, base)
         except FileNotFoundError:
-            message = "A file of its image is missing from the broker's store."
+            message = "A file of this version's image is missing from the broker's store."
             raise StrongroomError(Code.DATA_CORRUPT, message, "Add the agent again.") from None
         except StrongroomError as error:
             if error.code != Code.INVALID_ARGUMENT:
                 raise
             message = f"Its source and wheels do not fit the new base: {error.message}"
             hint = (
-                "That takes more than a change of base. Update the project and its lock, then run "
+                "A rebuild cannot fix that. Update the project and its lock, then run "
                 "`strongroom agent add` and `strongroom grant request`."
             )
             raise StrongroomError(error.code, message, hint) from None
@@ -241,7 +243,9 @@ def _listed_base(broker: Broker, digest: str = "") -> str:
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom base list`.")
     if not broker.store.constants.simulated and not broker.bases[digest].gramine:
         message = "That base has no Gramine, so it is for simulation only."
-        raise StrongroomError(Code.UNSUPPORTED, message, "See `strongroom base make`.")
+        raise StrongroomError(
+            Code.UNSUPPORTED, message, "Run `strongroom base make` on a machine that has Gramine."
+        )
     return digest
 
 

@@ -29,7 +29,11 @@ from strongroom_proto.v1.upload_pb2 import UploadPart
 async def create_dataset_version(rpc: Rpc, _: object) -> pb.CreateDatasetVersionResponse:
     first = await rpc.read()
     if not first or not first.HasField("header"):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The upload does not start with a header.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "The upload does not start with a header.",
+            "Send the header as the first message.",
+        )
     require_understood(first)
     broker, header = rpc.broker, first.header
     begun = await rpc.consult(dataset_uploads.begin, broker.keys, broker.listings, header)

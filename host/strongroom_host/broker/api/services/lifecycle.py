@@ -34,8 +34,8 @@ log = logging.getLogger("strongroom.broker")
 _STALL_IF_WANTED, _STALL = 10, 600
 _STALLED = (
     Code.CANCELLED,
-    "The backup was given up, because its client had stopped reading it.",
-    "Check where it was being written to, and make it again.",
+    "The backup was abandoned, because its client had stopped reading it.",
+    "Check the place that it was being written to, and make the backup again.",
 )
 
 _erasing = asyncio.Lock()
@@ -76,8 +76,11 @@ async def end_backups(why: tuple[Code, str, str] = backup.RACED) -> None:
 
 async def create_backup(rpc: Rpc, _: object) -> None:
     if rpc.broker.stewards:
-        message = "On a sealed broker, a backup is only a copy, as the master key never leaves."
-        hint = "Copy its stores: see docs/sealed.md#backups."
+        message = (
+            "On a sealed broker, this command cannot make a backup, because the master key never "
+            "leaves the enclave."
+        )
+        hint = "Copy the broker's stores instead: see docs/sealed.md#backups."
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
     await rpc.send_headers()
     async with _erasing:  # so that it waits for one that is under way

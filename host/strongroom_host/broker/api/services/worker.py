@@ -41,7 +41,11 @@ async def attach(rpc: Rpc, _: object) -> None:
     sizes = claims.memory_bytes, claims.capacity_bytes
     sized = 0 < claims.slots <= MAX_SLOTS and all(0 <= size <= MAX_MEMORY for size in sizes)
     if not sized or len(words) > 2000 or not words.isprintable():
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The worker's claims are malformed.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "The worker's claims are malformed.",
+            "Check the worker's --slots and --memory, and that it runs the broker's release.",
+        )
     claims.DiscardUnknownFields()
     embedded = rpc.actor.id == store.constants.embedded_worker
     if store.constants.simulated and not embedded and not store.settings.remote_simulated_workers:

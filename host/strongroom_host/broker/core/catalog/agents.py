@@ -53,8 +53,10 @@ def versions(tx: Transaction, reference: str, *, deleted_too: bool = False) -> l
         message = f"Every version of {name} has been deleted."
         raise StrongroomError(Code.NOT_FOUND, message, "Add one with `strongroom agent add`.")
     if pinned and len(found) > 1:
-        message = f"{reference} could be any of {len(found)} versions."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give more of the measurement.")
+        message = f"{reference} matches {len(found)} versions."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Give more digits of the measurement."
+        )
     return _newest_first(found)
 
 
@@ -116,8 +118,8 @@ def require_author(tx: Transaction, name: str) -> Agent | None:
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             f"The agent '{name}' belongs to other authors.",
-            f"Choose another name, or ask one for `strongroom agent share {name} --with "
-            f"{tx.actor.name}`.",
+            f"Choose another name, or ask one of them to run `strongroom agent share {name} "
+            f"--with {tx.actor.name}`.",
         )
     return agent
 

@@ -23,7 +23,7 @@ from strongroom_host.broker.core.records import (
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 
-_OF_A_STORED_RUN = {
+_STORED_RUN_ACTIONS = {
     *(Action.RESULT, Action.DIAGNOSTICS, Action.FAILURE, Action.INSPECT, Action.TRANSCRIPT)
 }
 
@@ -40,7 +40,7 @@ def require_clear(tx: Transaction, verdicts: Sequence[Verdict]) -> None:
             continue
         # Destruction erased the dataset's stored runs. Any that remain are kept by another
         # dataset's retention, and stay readable.
-        is_retained = dataset.destroyed and verdict.request.action in _OF_A_STORED_RUN
+        is_retained = dataset.destroyed and verdict.request.action in _STORED_RUN_ACTIONS
         if not is_retained and not (verdict.request.derived and dataset.keep_derived):
             _require_alive(tx, dataset)
 
@@ -56,12 +56,13 @@ def require_owners_live(tx: Transaction, scopes: Iterable[str]) -> None:
         if gone := [owner for owner in owners if not identities.is_live(tx, owner)]:
             raise StrongroomError(
                 Code.ACCESS_REFUSED,
-                f"On a sealed broker, '{name_of(tx, scope)}' gives nothing while it has an owner "
+                f"On a sealed broker, '{name_of(tx, scope)}' cannot be used while it has an owner "
                 f"who cannot revoke its grants: {identities.name_of(tx, gone[0])}.",
-                "Add a secret under another name, and any destination that used this one again."
+                "Add the secret under another name, then register again any destination that "
+                "used it."
                 if secret
-                else "Its other owners can run `strongroom dataset owners NAME --remove OWNER`. "
-                "If it has too few, add the data again under another name.",
+                else "Its other owners can run `strongroom dataset owners NAME --remove OWNER`. If "
+                "too few are left for the quorum, add the data again under another name.",
             )
 
 
@@ -109,7 +110,7 @@ def _require_alive(tx: Transaction, dataset: Dataset) -> None:
     if dataset.destroyed:
         message = f"The dataset '{dataset.name}' was destroyed on {dataset.destroyed:%Y-%m-%d}."
         raise StrongroomError(Code.DESTROYED, message)
-    message = f"The time to destroy the dataset '{dataset.name}' has come."
+    message = f"The dataset '{dataset.name}' has reached its date for destruction."
     raise StrongroomError(Code.DESTROYED, message, f"See `strongroom dataset show {dataset.name}`.")
 
 
@@ -132,10 +133,10 @@ def require_unerased(tx: Transaction, run: Run) -> None:
     cohort = tx.find(Cohort, run.cohort) or Cohort(run.cohort)
     if cohort.erased_by:
         name = name_of(tx, cohort.erased_by)
-        message = f"What {run.id} left was erased when the dataset '{name}' was destroyed."
+        message = f"The content of {run.id} was erased when the dataset '{name}' was destroyed."
         raise StrongroomError(Code.DESTROYED, message, "Its record and its receipt remain.")
     if run.ended and cohort.collected_until and run.ended <= cohort.collected_until:
-        message = f"What {run.id} left was deleted for its age, under `result_days`."
+        message = f"The content of {run.id} was deleted because it was older than `result_days`."
         raise StrongroomError(Code.COLLECTED, message)
     for held in run.release.inputs if run.release else ():
         source = {held.dataset_id: held.version}
@@ -158,7 +159,10 @@ def require_confirmed(tx: Transaction, scopes: Iterable[str]) -> None:
         message = "The broker was restored from a backup, and no admin has reconfirmed it."
         hint = "An admin, and each owner, must run `strongroom reconfirm`."
         raise StrongroomError(Code.UNCONFIRMED, message, hint)
-    message = f"The broker was restored from a backup, and '{name_of(tx, min(held))}' waits."
+    message = (
+        f"The broker was restored from a backup, and '{name_of(tx, min(held))}' waits for its "
+        "owners to reconfirm it."
+    )
     raise StrongroomError(Code.UNCONFIRMED, message)
 
 
@@ -186,7 +190,7 @@ def require_no_other_owner_waits(tx: Transaction, dataset_id: str) -> None:
     if others and tx.find(Hold, dataset_id):
         name = name_of(tx, dataset_id)
         message = f"The broker was restored, and not every owner has reconfirmed '{name}'."
-        hint = "Until each runs `strongroom reconfirm`, you can revoke grants"
+        hint = "Until each owner runs `strongroom reconfirm`, you can only revoke grants"
         hint += "." if tx.settings.sealed else ", and remove an owner whose identity is revoked."
         raise StrongroomError(Code.UNCONFIRMED, message, hint)
 

@@ -35,7 +35,7 @@ def verify(tx: Transaction, quote: bytes) -> VerifiedQuote:
     roots = [tx.constants.root]
     tee, platform = platform_of(quote, roots)
     names = names_for(tee, platform.fmspc, platform.ca)
-    held = {name: piece for name in names if (piece := _held(tx, name))}
+    held = {name: piece for name in names if (piece := _stored_piece(tx, name))}
     if lacking := [name for name in names if name not in held or held[name].expires < tx.now]:
         first = held.get(lacking[0])
         message = _expiry(tx, first) if first else f"The broker has no {lacking[0]}."
@@ -48,7 +48,9 @@ def verify(tx: Transaction, quote: bytes) -> VerifiedQuote:
 def editions(tx: Transaction, quote: VerifiedQuote) -> object:
     """A value that changes when any piece that the quote needs is replaced or expires."""
     names = names_for(quote.report.tee, quote.platform.fmspc, quote.platform.ca)
-    return [piece for name in names if (piece := _held(tx, name)) and piece.expires >= tx.now]
+    return [
+        piece for name in names if (piece := _stored_piece(tx, name)) and piece.expires >= tx.now
+    ]
 
 
 def admit(tx: Transaction, piece: Piece) -> Literal["stored", "already_held", "older"]:
@@ -59,16 +61,21 @@ def admit(tx: Transaction, piece: Piece) -> Literal["stored", "already_held", "o
         signer.require_current(min(tx.now, max(piece.expires, signer.start)))
     except QuoteError as error:
         message = f"The {piece.name} is refused: {error.problem}."
-        raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Fetch it again.") from None
+        raise StrongroomError(
+            Code.ATTESTATION_REFUSED, message, "Fetch it again with `strongroom collateral fetch`."
+        ) from None
     piece = replace(piece, expires=min(piece.expires, signer.end))
     if piece.issued > tx.now:  # a piece from the future would make every current piece look older
-        message = f"The {piece.name} is refused: it is dated {pki.iso(piece.issued)}."
+        message = (
+            f"The {piece.name} is refused: it is dated {pki.iso(piece.issued)}, which is in the "
+            "future."
+        )
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Check the broker's clock.")
-    stored, held = tx.find(HeldCollateral, piece.name), _held(tx, piece.name)
+    stored, held = tx.find(HeldCollateral, piece.name), _stored_piece(tx, piece.name)
     if (
         held
         and (piece.edition, piece.expires) <= (held.edition, held.expires)
-        and _stands(tx, held)
+        and _is_still_genuine(tx, held)
     ):
         tx.update(tx.get(HeldCollateral, piece.name), checked=tx.now)
         return "older" if piece.edition < held.edition else "already_held"
@@ -111,14 +118,14 @@ def list_collateral(
 def _require_genuine(tx: Transaction, piece: Piece) -> pki.Certified:
     root = tx.constants.root
     signer = piece.signer(root)
-    if piece.name != ROOT_CRL and (crl := _held(tx, ROOT_CRL)):
+    if piece.name != ROOT_CRL and (crl := _stored_piece(tx, ROOT_CRL)):
         pki.verified_crl(bytes.fromhex(crl.content), crl.signer(root), "CRL").require_unrevoked(
             signer
         )
     return signer
 
 
-def _stands(tx: Transaction, held: Piece) -> bool:
+def _is_still_genuine(tx: Transaction, held: Piece) -> bool:
     """Whether a stored piece is still genuine.
 
     A piece from a revoked signer must not block its replacement, however high its number.
@@ -130,7 +137,7 @@ def _stands(tx: Transaction, held: Piece) -> bool:
     return True
 
 
-def _held(tx: Transaction, name: str) -> Piece | None:
+def _stored_piece(tx: Transaction, name: str) -> Piece | None:
     return held.piece if (held := tx.find(HeldCollateral, name)) else None
 
 

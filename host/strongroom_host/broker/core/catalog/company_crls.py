@@ -85,7 +85,7 @@ def require_unrevoked(authority: Authority, member: Member, now: datetime) -> No
             raise StrongroomError(Code.UNAUTHENTICATED, message, NAME_HINT)
         if subject == member.path[0] and held.expires <= now:
             message = "The certificate cannot be checked: the broker's newest CRL is out of date."
-            hint = "Have the operator supply a current one."
+            hint = "Ask the operator to supply a current CRL."
             raise StrongroomError(Code.UNAUTHENTICATED, message, hint)
 
 

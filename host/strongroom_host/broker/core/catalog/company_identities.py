@@ -88,7 +88,9 @@ def _require_name(tx: Transaction, member: Member) -> None:
         raise StrongroomError(Code.UNAUTHENTICATED, error.message, hint) from None
     kept = tx.settings.company.keeper_of(name) == (member.company, member.rule)
     if not kept or tx.find_by(Identity, live_name=name):
-        message = f"{quoted(member.subject)} would be named '{name}', which is someone else's."
+        message = (
+            f"{quoted(member.subject)} would be named '{name}', but that name is someone else's."
+        )
         raise StrongroomError(Code.UNAUTHENTICATED, message, NAME_HINT)
 
 
@@ -100,7 +102,11 @@ def recognise(authority: Authority, member: Member, sha256: str) -> Actor | None
     identity, roles = holder_of(authority, member), tuple(member.rule.role_numbers)
     if identity and identity.revoked:
         message = f"The identity '{identity.name}' has been revoked."
-        raise StrongroomError(Code.UNAUTHENTICATED, message, "No new certificate brings it back.")
+        raise StrongroomError(
+            Code.UNAUTHENTICATED,
+            message,
+            "A new certificate does not restore it. Ask an admin to readmit it.",
+        )
     if identity and (identity.name, {*identity.roles}) == (member.name, {*roles}):
         return Actor(identity.id, member.name, frozenset(roles), sha256)
     return None

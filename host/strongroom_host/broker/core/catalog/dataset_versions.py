@@ -85,7 +85,11 @@ def begin(tx: Transaction, header: Header) -> Dataset:
         pseudonyms.fix(tx, dataset.id, pseudonyms.of_header(header))
     replacing.check(header.replace)
     if header.size_bytes < 0:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The upload's size is negative.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            f"The upload's size is negative: {header.size_bytes}.",
+            "Give its size in bytes.",
+        )
     limits.check_at_most(header.size_bytes, limits.MAX_SEALED, "The upload")
     return dataset
 
@@ -176,8 +180,13 @@ def _require_within_limits(extended: DatasetVersion | None, layer: Layer) -> Non
     segments = len(layer.data) + (extended.segment_count if extended else 0) - gone
     limits.check_at_most(segments, limits.MAX_SEGMENTS, "The number of segments", "")
     if gone > limits.MAX_REPLACED or len(layer.replaced.positions) > _MOST_RANGES:
-        message = "The appends to this dataset have replaced more than the broker keeps track of."
-        raise StrongroomError(Code.TOO_LARGE, message, "Add the whole again, without --append.")
+        message = (
+            "The appends to this dataset have replaced more files than the broker can keep track "
+            "of."
+        )
+        raise StrongroomError(
+            Code.TOO_LARGE, message, "Upload the whole dataset again, without --append."
+        )
 
 
 def add_upload(
@@ -252,14 +261,19 @@ def extended_by(tx: Transaction, dataset: Dataset, header: Header) -> DatasetVer
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             f"Someone else made '{dataset.name}' and its policy, and then made you an owner.",
-            f"See `strongroom dataset adopt {dataset.name}`, or use another name.",
+            f"Review and accept it with `strongroom dataset adopt {dataset.name}`, or upload "
+            "under another name.",
         )
     pseudonyms.require_same(tx, dataset, pseudonyms.of_header(header))
     if not header.append_to:
         return None
     if not (latest := datasets.current(tx, dataset)) or latest.number != header.append_to:
         message = f"Version {header.append_to} is not the latest of '{dataset.name}'."
-        raise StrongroomError(Code.CONFLICT, message)
+        raise StrongroomError(
+            Code.CONFLICT,
+            message,
+            f"See `strongroom dataset show {dataset.name}`, and append again.",
+        )
     return datasets.uploaded(latest, "appended to")
 
 

@@ -43,8 +43,8 @@ def meant(tx: Transaction, name: str) -> Dataset:
     if tx.actor.id in ownership.owners and tx.actor.id not in ownership.newcomers:
         return dataset
     hint = (
-        f"Ask the owner whom you expect for its id, which `strongroom dataset show {name}` "
-        f"prints, and give that in place of the name, as in --input {name}=ID."
+        f"Ask the owner you expect for the dataset's id, which `strongroom dataset show {name}` "
+        f"prints. Give that id instead of the name, as in --input {name}=ID."
     )
     raise names.reused(_KIND, name, hint)
 
@@ -84,14 +84,14 @@ def look_up(tx: Transaction, reference: str) -> Input:
     name, pinned, number = reference.partition("@")
     latest = latest_number(dataset := named(tx, name))
     if pinned and not re.fullmatch("[1-9][0-9]{0,8}", number):
-        message = f"{quoted(number)} is not a version's number."
+        message = f"{quoted(number)} is not a version number."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Write it like {name}@2.")
     if not 0 < int(number or latest) <= latest:
         message = f"The dataset '{name}' has no version {number or 'yet'}."
         raise StrongroomError(Code.NOT_FOUND, message, f"See `strongroom dataset show {name}`.")
     if not (meant := int(number or withdrawals.newest_left(tx, dataset))):
         message = f"Every version of '{name}' was withdrawn."
-        raise StrongroomError(Code.WITHDRAWN, message, "Its owner can add another.")
+        raise StrongroomError(Code.WITHDRAWN, message, "Ask its owner to add a new version.")
     return Input(dataset.id, dataset.name, meant)
 
 
@@ -128,7 +128,10 @@ def uploaded(version: DatasetVersion, what: str) -> DatasetVersion:
         message = (
             f"Version {version.number} was written by {version.run_id}, so it cannot be {what}."
         )
-        hint = "It stays under the policies of its inputs: use an agent, or `dataset get`."
+        hint = (
+            "The policies of that run's inputs still govern it. Read it with an agent, or with "
+            "`strongroom dataset get`."
+        )
         raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
     return version
 
@@ -136,7 +139,11 @@ def uploaded(version: DatasetVersion, what: str) -> DatasetVersion:
 def create_dataset(tx: Transaction, request: pb.CreateDatasetRequest) -> pb.CreateDatasetResponse:
     name = limits.check_name(request.name, "dataset")
     if request.key_type not in pb.KeyType.values():
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The key type is not known.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            f"The key type {request.key_type} is not known.",
+            f"Use one of {', '.join(pb.KeyType.keys())}.",
+        )
     if tx.find_by(Dataset, name=name) or tx.find(Dataset, name):
         raise StrongroomError(Code.ALREADY_EXISTS, f"There is already a dataset named '{name}'.")
     require_room(tx.count(Dataset, creator_id=tx.actor.id), MAX_DATASETS, "datasets")

@@ -81,7 +81,10 @@ def require_private(tx: Transaction, settings: pb.Destination) -> None:
         return
     for url in filter(None, (settings.url, settings.oauth.token_url)):
         if not url.startswith("https://"):
-            message = f"On a sealed broker, {url} cannot be used, as the operator could read http."
+            message = (
+                f"On a sealed broker, {url} cannot be used, because the operator could read plain "
+                "http."
+            )
             raise StrongroomError(Code.DESTINATION_REFUSED, message, "Use https.")
     if {*re.split("(?=-----BEGIN )", settings.ca)} - {""} - tx.process.destination_cas:
         raise StrongroomError(

@@ -44,7 +44,7 @@ CERTIFICATE_LIFE, INVITATION_LIFE = timedelta(days=365), timedelta(days=7)
 _FLEET_TOKEN_LIFE, _FLEET_CERTIFICATE_LIFE = timedelta(days=90), timedelta(days=7)
 _FINGERPRINT = re.compile("[0-9a-fA-F]{64}")  # longer than any name
 _SUBJECT = re.compile("([a-z0-9._-]+):((?:uri|dns|email|subject|oidc):.+)")
-_ASK = "Ask them, and not an admin, for what `strongroom identity fingerprint` prints"
+_ASK_THEM = "Ask them, and not an admin, for what `strongroom identity fingerprint` prints"
 
 
 def recognise(authority: Authority, sha256: str, now: datetime) -> Actor | None:
@@ -127,7 +127,10 @@ def named(tx: Transaction, reference: str) -> Identity:
             f"{quoted(reference)} needs a fingerprint, as an admin of a sealed broker can give "
             "a name to anyone."
         )
-        hint = f"{_ASK}, and give that. For a company's identity, COMPANY:SUBJECT will do."
+        hint = (
+            f"{_ASK_THEM}, and give that. For a company's identity, you can give COMPANY:SUBJECT "
+            "instead."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     return meant(tx, reference)
 
@@ -146,7 +149,7 @@ def require_named(tx: Transaction, identity_ids: Iterable[str], references: Iter
             "broker can give a name to anyone."
         )
         options = " ".join(f"--identity {name}@FINGERPRINT" for name in whom)
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, f"{_ASK}, and add {options}.")
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, f"{_ASK_THEM}, and add {options}.")
 
 
 def meant(tx: Transaction, reference: str) -> Identity:
@@ -164,8 +167,8 @@ def meant(tx: Transaction, reference: str) -> Identity:
         require_fingerprint(tx, identity, fingerprint)
     elif identity.id not in (name, tx.actor.id) and names.is_reused(tx, _KIND, name):
         hint = (
-            "Ask whoever you mean for what `strongroom identity fingerprint` prints, or for "
-            "their id, and give that in place of the name."
+            "Ask the person you mean for their id, or for what `strongroom identity fingerprint` "
+            "prints. Give that instead of the name."
         )
         raise names.reused(_KIND, name, hint)
     return identity
@@ -182,7 +185,7 @@ def referred_to(tx: Transaction, reference: str) -> Identity:
         return find(tx, reference.partition("@")[0])
     if len(live := [each for each in found if is_live(tx, each)]) != 1:
         message = f"{quoted(reference)} is not the key or the subject of exactly one identity."
-        raise StrongroomError(Code.NOT_FOUND, message, f"{_ASK}, and give all of it.")
+        raise StrongroomError(Code.NOT_FOUND, message, f"{_ASK_THEM}, and give all of it.")
     return tx.get(Identity, live[0])
 
 
@@ -220,9 +223,10 @@ def require_fingerprint(tx: Transaction, identity: Identity, given: str) -> str:
     if tx.settings.sealed and len(keys) > 1:
         raise StrongroomError(
             Code.ACCESS_REFUSED,
-            f"The identity named {identity.name} has {len(keys)} keys, and a fingerprint says who "
-            "holds only one of them.",
-            "Have them run `strongroom identity renew`, which ends the others, and ask them again.",
+            f"The identity named {identity.name} has {len(keys)} keys, and a fingerprint "
+            "identifies the holder of only one of them.",
+            "Ask them to run `strongroom identity renew`, which ends their other keys, and then "
+            "to give you the new fingerprint.",
         )
     return fingerprint
 
@@ -328,7 +332,9 @@ def life_of_a_certificate(tx: Transaction, identity_id: str, *, invitation: bool
     if (identity := tx.get(Identity, identity_id)).company:
         message = f"This identity's certificates come from the company {identity.company}."
         hint = (
-            "Run `strongroom login --sso`." if signs_in(identity) else "Get a new one from its CA."
+            "Run `strongroom login --sso`."
+            if signs_in(identity)
+            else "Get a new certificate from that company's CA."
         )
         raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
     if invitation:
@@ -363,20 +369,23 @@ def create_identity(
     tx: Transaction, request: pb.CreateIdentityRequest
 ) -> tuple[Identity, timedelta | None]:
     """Returns the new identity, and the invitation's lifetime if the request sets one."""
-    _require_unkept(tx, request.name)
+    _require_unreserved(tx, request.name)
     identity_id, life = new_id("id"), None
     if request.HasField("token_expire_time"):
         seconds = request.token_expire_time.seconds - tx.now.timestamp()
         if not 0 < seconds <= CERTIFICATE_LIFE.total_seconds():
-            message = f"A token must end in the future, and within {CERTIFICATE_LIFE.days} days."
+            message = f"A token must expire in the future, and within {CERTIFICATE_LIFE.days} days."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Change --expires.")
         life = timedelta(seconds=seconds)
     if request.reusable and {*request.roles} != {ROLE_WORKER}:
         message = "Only workers can share a token."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --role worker alone.")
     if request.reusable and len(request.name) > _MAX_FLEET_NAME:
-        message = f"A fleet's name has at most {_MAX_FLEET_NAME} characters."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+        message = (
+            f"A fleet's name has at most {_MAX_FLEET_NAME} characters, and this one has "
+            f"{len(request.name)}."
+        )
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Choose a shorter name.")
     facts = {"fleet": identity_id} if request.reusable else {}
     return create(tx, request.name, request.roles, identity_id, **facts), life
 
@@ -387,7 +396,9 @@ def revoke_identity(
     identity = find(tx, request.name)
     if identity.id == tx.constants.embedded_worker:
         message = "The embedded worker cannot be revoked."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use `serve --no-worker`.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "To run without it, use `strongroom serve --no-worker`."
+        )
     if tx.actor != BROKER:  # during a restore the actor is the broker
         require_live(tx, tx.actor.id)
     # The broker does not store company certificates. So a company's admin counts as a remaining
@@ -426,13 +437,13 @@ def _join_fleet(tx: Transaction) -> str:
     # The count includes the fleet's own identity.
     if tx.count(Identity, live_fleet=fleet.id) > MAX_FLEET:
         message = f"The fleet '{fleet.name}' has {MAX_FLEET} identities, which is the limit."
-        raise StrongroomError(Code.TOO_LARGE, message, "Make another, and revoke this one.")
-    _require_unkept(tx, name := f"{fleet.name}-{secrets.token_hex(5)}")
+        raise StrongroomError(Code.TOO_LARGE, message, "Create another fleet, and revoke this one.")
+    _require_unreserved(tx, name := f"{fleet.name}-{secrets.token_hex(5)}")
     return create(tx, name, [ROLE_WORKER], new_id("id"), fleet=fleet.id).id
 
 
-def _require_unkept(tx: Transaction, name: str) -> None:
+def _require_unreserved(tx: Transaction, name: str) -> None:
     by_rule = tx.settings.company.keeper_of(name)
     if keeper := by_rule[0] if by_rule else tx.settings.sso.keeper_of(name):
-        message = f"The name {quoted(name)} is kept for the company {keeper}."
+        message = f"The name {quoted(name)} is reserved for the company {keeper}."
         raise StrongroomError(Code.ALREADY_EXISTS, message)

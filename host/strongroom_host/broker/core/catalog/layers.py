@@ -28,7 +28,7 @@ from strongroom_host.broker.core.records import (
 from strongroom_host.broker.core.transaction import Transaction, lost
 from strongroom_proto import replacing
 
-_FEW = 1000  # the most segments that one transaction deletes
+_MAX_DELETED_AT_ONCE = 1000  # the most segments that one transaction deletes
 
 
 class Part(NamedTuple):
@@ -117,7 +117,7 @@ def opened(
 
 def abandon(tx: Transaction, upload: Upload | Proposal) -> None:
     """Discards the segments of an upload that will not become a version."""
-    if upload.segments > _FEW:
+    if upload.segments > _MAX_DELETED_AT_ONCE:
         tx.put(Abandoned(upload.dataset_id, upload.waiting))
     else:
         tx.discard_segments(upload.dataset_id, upload.waiting)

@@ -33,7 +33,9 @@ def require_room(tx: Transaction, dataset_id: str) -> None:
     lapse(tx, tx.where(Proposal, dataset_id=dataset_id))
     if sum(each.proposer_id == tx.actor.id for each in of_dataset(tx, dataset_id)) >= MAX_OPEN:
         message = f"You already have {MAX_OPEN} open proposals for this dataset."
-        raise StrongroomError(Code.TOO_LARGE, message, "Use `strongroom proposals withdraw`.")
+        raise StrongroomError(
+            Code.TOO_LARGE, message, "Close some with `strongroom proposals withdraw`."
+        )
 
 
 def lapse(tx: Transaction, among: Iterable[Proposal]) -> None:

@@ -24,9 +24,9 @@ from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import dataset_pb2 as pb
 
-_OVERTAKEN = (
+_TAKEN_OVER = (
     Code.CONFLICT,
-    "The upload was abandoned, or another by this identity to this dataset took it over.",
+    "The upload was abandoned, or replaced by another upload from this identity to this dataset.",
     "Send one large upload to a dataset at a time.",
 )
 LIFE = timedelta(days=7)  # since data was last added
@@ -46,7 +46,7 @@ def kept_of(old: Upload, held: Sequence[Segment], header: dataset_versions.Heade
     keep = set(header.resumable.keep)
     kept = [segment for segment in held if segment.part in keep]
     if old.attempt != header.resumable.continues or len(kept) < len(keep):
-        raise StrongroomError(*_OVERTAKEN)
+        raise StrongroomError(*_TAKEN_OVER)
     size, digest = sum(segment.stored for segment in kept), layers.digest_of(kept)
     dropped = [segment for segment in held if segment.part not in keep]
     return Kept(old.replace(segments=len(kept), held=size, digest=digest), dropped)
@@ -86,9 +86,13 @@ def take_over(
     limits.check_at_most(len(asked.label), 64, "The upload's label", " characters")
     old, hidden = tx.find(Upload, tx.actor.id, dataset_id), pseudonyms.of_header(header)
     if old and old.attempt == asked.attempt:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Each attempt at an upload needs a new name.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Each attempt at an upload needs a new name.",
+            "Give another `resumable.attempt`.",
+        )
     if asked.keep:
-        upload = _carried_on(tx, old, kept)
+        upload = _continued(tx, old, kept)
         if upload.pseudonyms != hidden:
             message = (
                 "The earlier attempt did not hide the same columns, so none of it can be kept."
@@ -108,7 +112,7 @@ def take_over(
     return dataset_id
 
 
-def _carried_on(tx: Transaction, old: Upload | None, kept: Kept | None) -> Upload:
+def _continued(tx: Transaction, old: Upload | None, kept: Kept | None) -> Upload:
     """The upload to continue.
 
     Segments that the earlier stream added after `kept` was computed are discarded.
@@ -118,7 +122,7 @@ def _carried_on(tx: Transaction, old: Upload | None, kept: Kept | None) -> Uploa
         or not kept
         or (old.attempt, old.waiting) != (kept.upload.attempt, kept.upload.waiting)
     ):
-        raise StrongroomError(*_OVERTAKEN)
+        raise StrongroomError(*_TAKEN_OVER)
     tx.discard_parts(old.dataset_id, kept.dropped)
     since = range(kept.upload.last_part + 1, old.last_part + 1)
     tx.discard_segments(old.dataset_id, old.waiting, since)
@@ -148,7 +152,7 @@ def finish(
     The record stays, so that a client that missed the response can learn that the version exists.
     """
     if current(tx, upload.dataset_id, upload.attempt) != upload:
-        raise StrongroomError(*_OVERTAKEN)
+        raise StrongroomError(*_TAKEN_OVER)
     room = None if room is None else room + upload.reserved
     response = dataset_versions.commit(tx, header, prepared, room, upload)
     tx.update(
@@ -188,7 +192,7 @@ def current(tx: Transaction, dataset_id: str, attempt: str) -> Upload:
     blocks.require_intact(tx, dataset_id)
     upload = tx.find(Upload, tx.actor.id, dataset_id)
     if not upload or upload.attempt != attempt or upload.version or upload.proposal:
-        raise StrongroomError(*_OVERTAKEN)
+        raise StrongroomError(*_TAKEN_OVER)
     return upload
 
 

@@ -33,10 +33,13 @@ def named(tx: Transaction, name: str) -> Secret:
 def require_releasable(secret: Secret) -> Secret:
     """Raises unless the secret may be released to an enclave."""
     if secret.vault:
-        message = (
-            f"The secret '{secret.name}' is in Vault, and such a secret is only for destinations."
+        message = f"The secret '{secret.name}' is in Vault, so only destinations can use it."
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            message,
+            "Its owner can store the value in the broker instead, with `strongroom secret add "
+            "--replace`.",
         )
-        raise StrongroomError(Code.ACCESS_REFUSED, message, "Its owner can add the value itself.")
     return secret
 
 
@@ -54,7 +57,7 @@ def resolve(tx: Transaction, name: str) -> Input:
     by_id = tx.find(Secret, name.removeprefix(PREFIX))
     secret = by_id or named(tx, name)
     if not by_id and secret.owner_id != tx.actor.id and names.is_reused(tx, _KIND, secret.name):
-        hint = f"Ask the owner whom you expect for its id, and give {PREFIX}ID."
+        hint = f"Ask the owner you expect for the secret's id, and give {PREFIX}ID."
         raise names.reused(_KIND, secret.name, hint)
     return Input(secret.id, PREFIX + secret.name, secret.version)
 
@@ -71,7 +74,7 @@ def create_secret(tx: Transaction, request: pb.CreateSecretRequest) -> pb.Create
     limits.check_at_most(len(request.value), limits.MAX_SECRET, "The secret")
     reference = _reference(tx, request) if request.HasField("vault") else None
     if not request.value and not reference:
-        message = "The secret is empty, as it is when the command that feeds it fails."
+        message = "The secret is empty. The command that feeds it may have failed."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give its value on stdin.")
     if old := tx.find_by(Secret, name=name):
         if not request.replace:
@@ -135,14 +138,20 @@ def _reference(tx: Transaction, request: pb.CreateSecretRequest) -> tuple[str, s
 
     path, field = request.vault.path, request.vault.field
     if tx.settings.sealed:
-        message = "On a sealed broker, no secret is in Vault, where others could read or change it."
+        message = (
+            "On a sealed broker, a secret cannot be in Vault, where others could read or change it."
+        )
         raise StrongroomError(Code.UNSUPPORTED, message, "Give its value on stdin.")
     if request.value:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "A secret is a value or in Vault, not both.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "The request has both a value and a Vault path for the secret.",
+            "Give only one.",
+        )
     if not VAULT_PATH.fullmatch(path) or not re.fullmatch(r"[\w.-]{1,128}", field, re.ASCII):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"{quoted(path)} and {quoted(field)} are not a path and a field that the broker reads.",
+            f"The Vault path {quoted(path)} or the field {quoted(field)} is not valid.",
             "Use letters, digits, '_', '.' and '-', and '/' between a path's parts. The path is "
             "within your own folder, which `strongroom custody status` gives.",
         )

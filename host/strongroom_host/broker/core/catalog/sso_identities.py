@@ -34,8 +34,8 @@ MAX_USED_TOKENS = 2000  # remembered at one time, per identity
 _PERSONS_TOKEN_AGE, _WORKLOADS_TOKEN_AGE = 600, 86400  # seconds, even if `exp` is later
 _ISSUERS_CLOCK_AHEAD = 30
 _BROKERS_CLOCKS_APART = timedelta(minutes=10)
-_AGAIN = "Sign in again, or get a new token."
-_SETTINGS = "Have the operator check [sso] in broker.toml."
+_RETRY_HINT = "Sign in again, or get a new token."
+_SETTINGS_HINT = "Have the operator check [sso] in broker.toml."
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def sign_in(tx: Transaction, token: SignedToken, nonce: str) -> SignIn | Strongr
     if not isinstance(sub := claims.get("sub"), str) or not (
         0 < len(sub) <= 255 and sub.isprintable()
     ):
-        raise _refused("The token has no valid `sub`.", _SETTINGS)
+        raise _refused("The token has no valid `sub`.", _SETTINGS_HINT)
     if workload := issuer.workload(sub):
         _require_audience(claims, [issuer.audience])
         _require_claims(claims, workload.claims)
@@ -69,7 +69,8 @@ def sign_in(tx: Transaction, token: SignedToken, nonce: str) -> SignIn | Strongr
     identity = holder_of(tx, issuer, token)
     no_roles = _refused(
         f"No group in the token's {quoted(issuer.groups_claim)} claim has a role here.",
-        f"Ask to join one that has. If you are in one, check `scopes` in [sso.{token.table}].",
+        "Ask to join a group that has a role. If you are in one, have the operator check "
+        f"`scopes` in [sso.{token.table}].",
     )
     if not identity and not roles:
         raise no_roles
@@ -130,7 +131,7 @@ def forget_expired(tx: Transaction) -> None:
 def _require_persons_token(issuer: Issuer, token: SignedToken, nonce: str, sealed: bool) -> None:
     claims = token.claims
     if issuer.audience in sso.audiences_in(claims) or not issuer.client_id:
-        raise _refused(f"No workload has the subject {quoted(claims['sub'])}.", _SETTINGS)
+        raise _refused(f"No workload has the subject {quoted(claims['sub'])}.", _SETTINGS_HINT)
     _require_audience(claims, issuer.client_ids)
     if claims.get("azp") not in (None, *issuer.client_ids):
         raise _refused(f"The token was issued to another client, {quoted(claims['azp'])}.")
@@ -148,20 +149,24 @@ def _require_audience(claims: dict[str, Any], ours: list[str]) -> None:
     named = sso.audiences_in(claims)
     if not named or any(audience not in ours for audience in named):
         message = f"The token is for {quoted(claims.get('aud'))}, and not for this broker alone."
-        raise _refused(message, f"Get one whose only audience is {quoted(ours[0])}.")
+        raise _refused(message, f"Get a token whose only audience is {quoted(ours[0])}.")
 
 
 def _require_claims(claims: dict[str, Any], wanted: dict[str, str]) -> None:
     for name, value in wanted.items():
         if claims.get(name) != value:
-            raise _refused(f"The token's {quoted(name)} is not this workload's.", _SETTINGS)
+            raise _refused(
+                f"The token's {quoted(name)} claim does not have the value that this workload "
+                "requires.",
+                _SETTINGS_HINT,
+            )
 
 
 def _require_current(tx: Transaction, claims: dict[str, Any], age: int) -> datetime:
     """Raises unless the token is valid now. Returns the time at which it stops being valid."""
     times: list[Any] = [claims.get("iat"), claims.get("nbf", 0), claims.get("exp")]
     if not all(type(time) in (int, float) and 0 <= time < 2**53 for time in times):
-        raise _refused("The token lacks a valid `iat` or `exp`.", _SETTINGS)
+        raise _refused("The token lacks a valid `iat` or `exp`.", _SETTINGS_HINT)
     (issued, begins, expires), now = times, tx.now.timestamp()
     if max(issued, begins) > now + _ISSUERS_CLOCK_AHEAD:
         raise _refused("The token is not valid yet.", "Check the issuer's and the broker's clocks.")
@@ -202,12 +207,14 @@ def _enrol(tx: Transaction, table: str, sub: str, name: str, roles: frozenset[in
     identity = tx.find_by(Identity, company_subject=f"{table} {subject}")
     if identity and identity.revoked:
         message = f"The identity '{identity.name}' has been revoked."
-        raise _refused(message, "Signing in does not bring it back.")
+        raise _refused(message, "Signing in does not restore it. Ask an admin to readmit it.")
     if tx.find_by(Identity, live_name=name) not in (None, identity):
-        raise _refused(f"The name '{name}' is someone else's.", _SETTINGS)
+        raise _refused(f"The name '{name}' is someone else's.", _SETTINGS_HINT)
     if not identity:
         if tx.count(Identity, company=table) >= (most := issuer.max_identities):
-            raise _refused(f"[sso.{table}] has reached its `max_identities`, {most}.", _SETTINGS)
+            raise _refused(
+                f"[sso.{table}] has reached its `max_identities`, {most}.", _SETTINGS_HINT
+            )
         identity = identities.create(tx, name, roles, new_id("id"), company=table, subject=subject)
     elif (identity.name, frozenset(identity.roles)) != (name, roles):
         identities.record_name(tx, name, identity.id, table, subject)
@@ -236,5 +243,5 @@ def _forget_expired_of(tx: Transaction, identity: Identity) -> None:
     tx.drop(*(own for own in tx.where(Certificate, identity_id=identity.id) if own.expires < past))
 
 
-def _refused(message: str, hint: str = _AGAIN) -> StrongroomError:
+def _refused(message: str, hint: str = _RETRY_HINT) -> StrongroomError:
     return StrongroomError(Code.UNAUTHENTICATED, message, hint)

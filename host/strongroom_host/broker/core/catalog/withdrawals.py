@@ -66,7 +66,9 @@ def require_none_held(tx: Transaction, held: Iterable[Input], since: datetime) -
 
 def refusal(tx: Transaction, withdrawal: Withdrawal, number: int) -> StrongroomError:
     name = tx.get(Dataset, withdrawal.dataset_id).name
-    why = f", as it holds files of version {withdrawal.number}" * (number != withdrawal.number)
+    why = f", because it contains files of version {withdrawal.number}" * (
+        number != withdrawal.number
+    )
     message = f"{name}@{number} was withdrawn on {withdrawal.time:%Y-%m-%d}{why}."
     hint = f"Use another version. See `strongroom dataset show {name}`."
     return StrongroomError(Code.WITHDRAWN, message, hint)
@@ -80,5 +82,8 @@ def refusal_of(
     version = f"{tx.get(Dataset, source.dataset_id).name}@{number or source.number}"
     verb = "was" if number else "may have been"
     message = f"{what} is closed: it {verb} made from {version}, which was withdrawn."
-    hint = "Make it again from another version. Or the owners can withdraw with --keep-derived."
+    hint = (
+        "Make it again from another version. Or the owners can keep it, by withdrawing again "
+        "with --keep-derived."
+    )
     return StrongroomError(Code.WITHDRAWN, message, hint)

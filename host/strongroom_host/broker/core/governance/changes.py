@@ -43,7 +43,9 @@ def _describe_addition(detail: Detail) -> str:
 def _plan_addition(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
     for merged in proposal.detail["merges"]:
         if not proposals.find(tx, merged):
-            raise StrongroomError(Code.CONFLICT, f"It includes {merged}, which is no longer open.")
+            raise StrongroomError(
+                Code.CONFLICT, f"The proposal includes {merged}, which is no longer open."
+            )
     added = proposal.cedar, proposal.detail["reviews"]
     return replace(
         now, cedar=grant_requests.with_addition(tx, proposal.dataset_id, now.cedar, *added)
@@ -62,7 +64,9 @@ def _plan_replacement(tx: Transaction, proposal: Proposal, now: Governance) -> G
     """Raises if the policy has changed, because the replacement would silently undo that change."""
     if sha256(now.cedar) != proposal.detail["written_for"]:
         message = "The policy has changed since this replacement was written."
-        raise StrongroomError(Code.CONFLICT, message, "Withdraw it, and propose it again.")
+        raise StrongroomError(
+            Code.CONFLICT, message, "Withdraw the proposal, and propose it again."
+        )
     return replace(now, cedar=proposal.cedar)
 
 
@@ -83,15 +87,21 @@ def merge(tx: Transaction, parts: list[Proposal]) -> str:
     The originals stay open until the merged proposal passes.
     """
     if len(parts) < 2 or len({part.dataset_id for part in parts}) > 1:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Name two or more proposals of one dataset.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Name two or more proposals of one dataset.",
+            "See `strongroom proposals list`.",
+        )
     reviews: dict[str, str] = {}
     for merged in parts:
         if merged.kind != proposals.ADDITION or merged.detail["merges"]:
-            message = f"{merged.id} does more than add to the policy, or is itself a merger."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+            message = (
+                f"{merged.id} does more than add to the policy, or is itself a merged proposal."
+            )
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out of the merge.")
         if reviews.keys() & merged.detail["reviews"]:
-            message = f"{merged.id} grants a request that another of these does."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+            message = f"{merged.id} grants a request that another of these proposals also grants."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out of the merge.")
         _plan_addition(tx, merged, policies.governance(tx, merged.dataset_id))
         reviews |= merged.detail["reviews"]
     detail = {"reviews": reviews, "merges": [part.id for part in parts]}

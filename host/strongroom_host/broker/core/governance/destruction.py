@@ -34,14 +34,18 @@ def destroy_dataset(
     identities.require_live(tx, tx.actor.id)
     dataset, keep_derived = datasets.owned(tx, request.dataset), request.keep_derived
     if request.id not in ("", dataset.id):
-        raise StrongroomError(Code.CONFLICT, f"'{dataset.name}' is now another dataset's name.")
+        raise StrongroomError(
+            Code.CONFLICT,
+            f"The name '{dataset.name}' now belongs to another dataset.",
+            f"Check it with `strongroom dataset show {dataset.name}`.",
+        )
     blocks.require_no_other_owner_waits(tx, dataset.id)
     derived = leftovers.for_signers(tx, dataset.id)
     if request.HasField("shown"):
         _require_shown(derived, request.shown.dataset_ids)
     if datasets.quorum_of(tx, dataset.id) == 1 and not request.dry_run:
         return destroy(tx, dataset, keep_derived)
-    outcome, _ = _foresee(tx, dataset, keep_derived)
+    outcome, _ = _preview(tx, dataset, keep_derived)
     outcome.shown.dataset_ids.extend(entry["id"] for entry in derived)
     outcome.shown.SetInParent()
     if not request.dry_run:
@@ -60,7 +64,7 @@ def describe(detail: Detail) -> str:
 def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
     dataset, detail = tx.get(Dataset, proposal.dataset_id), proposal.detail
     blocks.require_no_other_owner_waits(tx, dataset.id)
-    _foresee(tx, dataset, retention.keeps_derived(detail))
+    _preview(tx, dataset, retention.keeps_derived(detail))
     if "derived" in detail:
         shown = [entry["id"] for entry in detail["derived"]]
         _require_shown(leftovers.for_signers(tx, dataset.id), shown)
@@ -94,7 +98,7 @@ def erase_what_was_retained(tx: Transaction) -> bool:
 
 def destroy(tx: Transaction, dataset: Dataset, keep_derived: bool) -> pb.DestroyDatasetResponse:
     """The calling code must have checked that enough owners agree. The bytes are erased later."""
-    outcome, found = _foresee(tx, dataset, keep_derived)
+    outcome, found = _preview(tx, dataset, keep_derived)
     if tx.find(Erasure, dataset.id):
         raise StrongroomError(Code.BUSY, f"'{dataset.name}' is still being erased.")
     error = StrongroomError(Code.DESTROYED, f"The dataset '{dataset.name}' was destroyed.")
@@ -134,13 +138,17 @@ def finish(tx: Transaction, erasures: Iterable[Erasure]) -> None:
             tx.log("dataset.erased", dataset=erasure.id)
 
 
-def _foresee(
+def _preview(
     tx: Transaction, dataset: Dataset, keep_derived: bool
 ) -> tuple[pb.DestroyDatasetResponse, Leftovers]:
     """What destroying the dataset would do. Raises if it cannot be destroyed."""
     if dataset.keep_until and tx.now < dataset.keep_until:
         message = f"'{dataset.name}' must be kept until {retention.spelt(dataset.keep_until)}."
-        raise StrongroomError(Code.ACCESS_REFUSED, message, "Until then, revoke its grants.")
+        raise StrongroomError(
+            Code.ACCESS_REFUSED,
+            message,
+            "You can revoke its grants now, and destroy it after that date.",
+        )
     found = leftovers.find(tx, dataset, keep_derived)
     bound, free = (sum(cohort.runs for cohort in each) for each in (found.runs, found.free_runs))
     affected = found.kept or found.retained or found.free or free
@@ -179,6 +187,9 @@ def _require_shown(derived: list[Detail], shown: Iterable[str]) -> None:
     """
     known = set(shown)
     if unseen := [entry["name"] for entry in derived if entry["id"] not in known]:
-        message = f"Since that was shown, a run has also written '{unseen[0]}' from the dataset."
+        message = (
+            f"Since the destruction was previewed, a run has also written '{unseen[0]}' from the "
+            "dataset."
+        )
         hint = "Run `strongroom dataset destroy` again. Revoke its grants first to stop such runs."
         raise StrongroomError(Code.CONFLICT, message, hint)

@@ -47,8 +47,12 @@ def propose_owners(tx: Transaction, request: pb.ProposeOwnersRequest) -> pb.Prop
 def adopt(tx: Transaction, request: pb.AdoptDatasetRequest) -> pb.AdoptDatasetResponse:
     dataset = datasets.owned(tx, request.dataset)
     if (request.id, request.version) != (dataset.id, policies.current(tx, dataset.id).version):
-        message = f"The policy or the owners of '{dataset.name}' are not those that were shown."
-        raise StrongroomError(Code.CONFLICT, message)
+        message = (
+            f"The policy or the owners of '{dataset.name}' have changed since they were shown."
+        )
+        raise StrongroomError(
+            Code.CONFLICT, message, f"Run `strongroom dataset adopt {dataset.name}` again."
+        )
     if tx.actor.id in tx.get(Ownership, dataset.id).newcomers:
         now = policies.governance(tx, dataset.id)
         others = {*now.owners, *permits.identities_in(permits.added("", now.cedar))}
@@ -76,9 +80,9 @@ def apply(tx: Transaction, proposal: Proposal) -> None:
 
 
 def _changed(tx: Transaction, dataset_id: str, detail: Detail, now: Governance) -> Governance:
-    for owner_id in detail["add"]:
-        if owner_id["id"] in now.owners or not identities.is_live(tx, owner_id["id"]):
-            raise _invalid(f"{owner_id['name']} is an owner already, or has been revoked.")
+    for newcomer in detail["add"]:
+        if newcomer["id"] in now.owners or not identities.is_live(tx, newcomer["id"]):
+            raise _invalid(f"{newcomer['name']} is an owner already, or has been revoked.")
     added, removed = ({named["id"] for named in detail[which]} for which in ("add", "remove"))
     reconfirmation.require_unawaited(tx, dataset_id, removed.intersection(now.owners))
     if added or not removed or detail["quorum"] > now.quorum:
@@ -90,7 +94,10 @@ def _changed(tx: Transaction, dataset_id: str, detail: Detail, now: Governance) 
     check_at_most(len(owners), MAX_OWNERS, "The number of owners", "")
     live = sum(identities.is_live(tx, owner) for owner in owners)
     if not 1 <= after.quorum <= live:
-        message = f"That would leave a quorum of {after.quorum}, and {live} who can sign."
+        message = (
+            f"That would leave a quorum of {after.quorum}, and the number of owners who can sign "
+            f"would be {live}."
+        )
         raise _invalid(message, "Add an owner, or lower --quorum in the same command.")
     for leaver in sorted(removed.intersection(now.owners)):
         after = replace(after, cedar=without_caller(after.cedar, leaver))
@@ -104,7 +111,9 @@ def _newcomer(tx: Transaction, name: str, certificate: str) -> dict[str, str]:
     """
     identity = identities.find(tx, name)
     if ROLE_OWNER not in identity.roles:
-        raise _invalid(f"{name} lacks the owner role.", "Ask an admin for an identity that has it.")
+        raise _invalid(
+            f"{name} lacks the owner role.", "Ask an admin to invite them with the owner role."
+        )
     if not identities.expiry_of(tx, identity.id) and not identity.company:
         raise _invalid(f"{name} has not accepted their invitation.", "Wait until they log in.")
     certificate = identities.require_fingerprint(tx, identity, certificate)
@@ -118,7 +127,7 @@ def _leaver(tx: Transaction, now: Governance, given: str) -> dict[str, str]:
     ]
     if len(found) != 1:
         message = f"{quoted(given)} is not the name or id of exactly one owner."
-        raise _invalid(message, "`strongroom dataset owners DATASET` gives the ids.")
+        raise _invalid(message, "See the owners' ids with `strongroom dataset owners DATASET`.")
     return found[0]
 
 

@@ -24,7 +24,7 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import MAX_INPUTS, check_at_most
 from strongroom_proto.v1 import policy_pb2 as pb
 
-_OF_A_RUN = (
+_RUN_ACTIONS = (
     Action.RUN,
     Action.RESULT,
     Action.DIAGNOSTICS,
@@ -40,15 +40,20 @@ _OF_A_RUN = (
 
 def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPolicyResponse:
     check_at_most(len(request.datasets), MAX_INPUTS, "The number of datasets", "")
-    if request.action not in ("", *_OF_A_RUN):
+    if request.action not in ("", *_RUN_ACTIONS):
         message = f"A run has no action {quoted(request.action)}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Use one of {', '.join(_OF_A_RUN)}.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, f"Use one of {', '.join(_RUN_ACTIONS)}."
+        )
     if request.tcb_status not in ("", *TcbStatus):
         message = f"There is no TCB status {quoted(request.tcb_status)}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"Use one of {', '.join(TcbStatus)}.")
     outside = request.release_to_mrenclave.lower()
     if outside and (not is_digest(outside) or len(request.datasets) != 1 or request.agent):
-        message = "A release is of one dataset or secret, to a whole MRENCLAVE and no agent."
+        message = (
+            "Checking a release needs exactly one dataset or secret, a full MRENCLAVE, and no "
+            "agent."
+        )
         raise StrongroomError(Code.INVALID_ARGUMENT, message)
     of_a_secret = outside and request.datasets[0].startswith(secrets.PREFIX)
     inputs = [(secrets if of_a_secret else datasets).resolve(tx, name) for name in request.datasets]
@@ -61,7 +66,12 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
                 policies.readable_scope(tx, bound.dataset)
         if request.HasField("proposed_cedar"):
             if len(scopes) > 1:
-                raise StrongroomError(Code.INVALID_ARGUMENT, "A proposal is for one dataset.")
+                raise StrongroomError(
+                    Code.INVALID_ARGUMENT,
+                    f"A proposed policy can be checked for only one dataset, and {len(scopes)} "
+                    "were given.",
+                    "Name one dataset.",
+                )
             policies.refuse_new_mistakes(tx, scopes[0], load(request.proposed_cedar))
             proposed = {scopes[0]: request.proposed_cedar}
     caller = identities.meant(tx, request.caller or tx.actor.name).id
@@ -74,9 +84,9 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
         _, question = choose_version(tx, versions, caller, binding_datasets, proposed)
         question = replace(question, action=Action(request.action or Action.RUN))
         if question.action == Action.REVEAL:
-            question = _a_reveal(tx, question)
+            question = _reveal_question(tx, question)
         if request.url:
-            question = _first_call(tx, question, request.url, request.method.upper() or "GET")
+            question = _call_question(tx, question, request.url, request.method.upper() or "GET")
     question = replace(
         question,
         machine=MachineFacts(
@@ -110,14 +120,14 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
     return response
 
 
-def _a_reveal(tx: Transaction, run: Question) -> Question:
+def _reveal_question(tx: Transaction, run: Question) -> Question:
     """The question for a reveal that adds no new tokens to any counter."""
     if not (issuers := [held for held in run.inputs if reveals.key_of(tx, held.dataset_id)]):
         raise StrongroomError(Code.INVALID_ARGUMENT, "None of those datasets is pseudonymised.")
     return reveals.question(tx, run, issuers, {})
 
 
-def _first_call(tx: Transaction, run: Question, url: str, method: str) -> Question:
+def _call_question(tx: Transaction, run: Question, url: str, method: str) -> Question:
     try:
         parts = urlsplit(url)
     except ValueError:

@@ -32,13 +32,15 @@ def every(tx: Transaction) -> list[Bounds]:
 
 def set_pool(tx: Transaction, request: pb.SetPoolRequest) -> pb.Pool:
     if "@" in request.agent:
-        message = "A pool's bounds are for all versions of an agent."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give its name alone.")
+        message = "A pool's bounds apply to all versions of an agent."
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Give the agent's name without @MRENCLAVE."
+        )
     agent_id, floor = agents.one_version(tx, request.agent).agent_id, request.floor
     usual = max(tx.settings.pool_ceiling, floor)
     ceiling = request.ceiling if request.HasField("ceiling") else usual
     if not 0 <= floor <= ceiling <= MAX_POOL:
-        message = f"A floor of {floor} and a ceiling of {ceiling} do not fit."
+        message = f"A floor of {floor} and a ceiling of {ceiling} are not valid bounds."
         raise StrongroomError(
             Code.INVALID_ARGUMENT, message, f"Keep 0 <= floor <= ceiling <= {MAX_POOL}."
         )

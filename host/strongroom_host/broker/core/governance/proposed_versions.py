@@ -44,7 +44,7 @@ def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
     latest = tx.get(Dataset, proposal.dataset_id).latest
     if latest and latest.number != proposal.detail["shape"]["follows"]:
         message = f"Version {latest.number} has been added since this was uploaded."
-        raise StrongroomError(Code.CONFLICT, message, "Withdraw it, and upload it again.")
+        raise StrongroomError(Code.CONFLICT, message, "Withdraw the proposal, and upload it again.")
     shape = dataset_versions.Shape(**proposal.detail["shape"])
     if shape.append and (
         gone := withdrawals.of(tx, proposal.dataset_id, after := shape.follows - shape.skipped)

@@ -39,19 +39,24 @@ def sign(
     """`layer` is given if the proposal is an upload."""
     identities.require_live(tx, tx.actor.id)
     proposal = _owned(tx, request.id)
-    motion, after = _put(tx, proposal)
+    motion, after = _motion_for(tx, proposal)
     if request.digest != motion.digest:
-        message = f"{motion.dataset_name} is now at version {motion.replaces.version}, and that"
-        hint = f"Look again: strongroom proposals show {proposal.id}"
+        message = (
+            f"The policy of {motion.dataset_name} is now at version {motion.replaces.version}, "
+            "and that"
+        )
+        hint = f"Review it again: strongroom proposals show {proposal.id}"
         raise StrongroomError(
-            Code.CONFLICT, f"{message} digest is not of the proposal as it stands.", hint
+            Code.CONFLICT, f"{message} digest does not match the proposal as it now stands.", hint
         )
     own = Signature(tx.actor.id, tx.actor.name, certificate, request.signature)
     own.verify(motion)
-    others = [each for each in _counted(tx, proposal, motion) if each.identity != own.identity]
+    others = [
+        each for each in _valid_signatures(tx, proposal, motion) if each.identity != own.identity
+    ]
     for other in others:
         if other.key == own.key:
-            message = f"{other.name} has signed with this same key, and a key counts once."
+            message = f"{other.name} has signed with this same key, and a key counts only once."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "Ask another owner to sign.")
     identities.require_named(tx, _chosen_by_others(tx, proposal, after), request.identities)
     signed = {own.identity: Signed(motion.digest, certificate, own.value)}
@@ -118,7 +123,7 @@ def get_proposal(tx: Transaction, request: pb.GetProposalRequest) -> pb.GetPropo
     response = pb.GetProposalResponse(proposal=_message(tx, proposal))
     if response.proposal.motion:
         response.old_cedar = policies.current(tx, proposal.dataset_id).cedar
-        response.new_cedar = _put(tx, proposal)[1].cedar
+        response.new_cedar = _motion_for(tx, proposal)[1].cedar
         asked = grant_requests.reviewed(tx, proposal.dataset_id, proposal.detail.get("reviews", {}))
         response.reviews.extend(text for _, text in asked)
         response.labels.update(reviews.labels(tx, response.new_cedar, response.old_cedar))
@@ -132,7 +137,7 @@ def _owned(tx: Transaction, proposal_id: str) -> Proposal:
     return proposal
 
 
-def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
+def _motion_for(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
     """The motion to sign and the resulting governance, if the proposal were applied now."""
     kind, now = changes.KINDS[proposal.kind], policies.governance(tx, proposal.dataset_id)
     after = replace(kind.plan(tx, proposal, now), version=now.version + 1)
@@ -163,7 +168,7 @@ def _chosen_by_others(tx: Transaction, proposal: Proposal, after: Governance) ->
     return permits.identities_in(permits.added(now.cedar, after.cedar))
 
 
-def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:
+def _valid_signatures(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:
     """The signatures that count: of this exact motion, by a live identity whose certificate has not
     been replaced.
     """
@@ -190,11 +195,11 @@ def _message(tx: Transaction, proposal: Proposal) -> pb.Proposal:
         expire_time=timestamp(proposal.expires),
     )
     try:
-        motion, _ = _put(tx, proposal)
+        motion, _ = _motion_for(tx, proposal)
     except StrongroomError as error:
         message.problem = error.message
         return message
-    counted = _counted(tx, proposal, motion)
+    counted = _valid_signatures(tx, proposal, motion)
     message.motion, message.quorum = motion.payload.decode(), motion.replaces.quorum
     message.signers.extend(sorted(signature.name for signature in counted))
     message.signed = any(signature.identity == tx.actor.id for signature in counted)

@@ -50,8 +50,13 @@ def earlier_rebuild(tx: Transaction, old: AgentVersion, base: str) -> AgentVersi
     if old.base == base:
         raise StrongroomError(Code.CONFLICT, tx.process.stale_default, "Then rebuild again.")
     if agents.is_suspended(tx, old):
-        message = "It is suspended, and a new measurement must not be a way round that."
-        raise StrongroomError(Code.SUSPENDED, message, "See `strongroom agent resume`.")
+        message = (
+            f"{old.name}@{old.mrenclave[:16]} is suspended, and rebuilding it would bypass the "
+            "suspension."
+        )
+        raise StrongroomError(
+            Code.SUSPENDED, message, "An admin can lift it with `strongroom agent resume`."
+        )
     on_base = (version for version in agents.versions(tx, old.name) if version.base == base)
     return next((new for new in on_base if agents.differ_in_base_alone(old, new)), None)
 
@@ -61,7 +66,7 @@ def record(tx: Transaction, old: AgentVersion, built: agents.Built) -> AgentVers
     agents.require_not_deleted(tx, old)
     if earlier := earlier_rebuild(tx, old, built.base):
         return earlier
-    _, later = _place_of(tx, old)
+    _, later = _position_of(tx, old)
     new = agents.add_version(tx, built, old.agent_id, old.author_id, rebuilds=old.mrenclave)
     for version in later:
         agents.make_newest(tx, version)
@@ -70,7 +75,7 @@ def record(tx: Transaction, old: AgentVersion, built: agents.Built) -> AgentVers
 
 def reuse(tx: Transaction, old: AgentVersion, earlier: AgentVersion) -> pb.RebuildAgentsResponse:
     """Like `record` and then `conclude`, when the upload was built on the default base before."""
-    newest, later = _place_of(tx, old)
+    newest, later = _position_of(tx, old)
     if newest.mrenclave != earlier.mrenclave:
         for version in (earlier, *later):
             agents.make_newest(tx, version)
@@ -94,7 +99,7 @@ def conclude(tx: Transaction, old: AgentVersion, new: AgentVersion) -> pb.Rebuil
     return response
 
 
-def _place_of(tx: Transaction, old: AgentVersion) -> tuple[AgentVersion, list[AgentVersion]]:
+def _position_of(tx: Transaction, old: AgentVersion) -> tuple[AgentVersion, list[AgentVersion]]:
     """The newest build of the same upload, and the versions that came after it, oldest first.
 
     A run takes the newest permitted version. So a rebuild must be ordered after every build of its

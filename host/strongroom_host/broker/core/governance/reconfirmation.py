@@ -87,7 +87,7 @@ def show(tx: Transaction, scope: str) -> pb.Hold | None:
         return None
     name, policy = blocks.name_of(tx, scope), policies.current(tx, scope)
     owners = _owners(tx, scope)
-    facts = _of_the_broker(tx) if scope == OPERATOR else _of_its_data(tx, scope, owners)
+    facts = _broker_facts(tx) if scope == OPERATOR else _scope_facts(tx, scope, owners)
     shown = json.dumps([scope, name, policy.version, policy.cedar, facts])
     digest = hashlib.sha256(shown.encode()).hexdigest()
     confirmed = {owner for owner, seen in hold.confirmations.items() if seen == digest}
@@ -115,8 +115,13 @@ def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResp
         message = f"Only {'its owners' if hold.name else _AN_ADMIN} can reconfirm {scope}."
         raise StrongroomError(Code.ACCESS_REFUSED, message)
     if request.digest != hold.digest:
-        message = f"What is in force over {hold.name or 'the broker'} is not what was shown."
-        raise StrongroomError(Code.CONFLICT, message, "See it again: `strongroom reconfirm`.")
+        message = (
+            f"The policy or the other facts of {hold.name or 'the broker'} have changed since "
+            "they were shown."
+        )
+        raise StrongroomError(
+            Code.CONFLICT, message, "Run `strongroom reconfirm` again to review them."
+        )
     stored = tx.get(Hold, scope)
     tx.update(stored, confirmations=stored.confirmations | {tx.actor.id: hold.digest})
     tx.log("hold.confirmed", scope=scope, version=hold.policy_version, digest=hold.digest)
@@ -146,7 +151,11 @@ def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> No
                     f"The broker was restored, and {owner.name} has yet to reconfirm {hold.name}."
                 )
                 hint = "Wait for them, or have an admin revoke their identity."
-                hint = "Wait for them, or add the data again." if tx.settings.sealed else hint
+                hint = (
+                    "Wait for them, or add the data again under another name."
+                    if tx.settings.sealed
+                    else hint
+                )
                 raise StrongroomError(Code.UNCONFIRMED, message, hint)
 
 
@@ -160,7 +169,7 @@ def _owners(tx: Transaction, scope: str) -> list[str]:
     return [secret.owner_id] if secret else datasets.owners_of(tx, scope)
 
 
-def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
+def _scope_facts(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
     facts = [f"owner {identities.name_of(tx, owner)} ({owner})" for owner in owners]
     if secret := tx.find(Secret, scope):
         urls = sorted(user.url for user in tx.where(StoredDestination, secret_ids=scope))
@@ -190,7 +199,7 @@ def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
     return facts
 
 
-def _of_the_broker(tx: Transaction) -> list[str]:
+def _broker_facts(tx: Transaction) -> list[str]:
     facts, in_order = [], attrgetter("seq")
     for identity in sorted(tx.values(Identity), key=in_order):
         roles = ", ".join(identities.role_names(identity.roles)).replace("ROLE_", "").lower()

@@ -33,8 +33,8 @@ def let_out(tx: Transaction, which: Input, parts: list[Part]) -> None:
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             f"No file of {which.dataset}@{which.version} was sealed by this identity to a "
-            "recipient of its own.",
-            "That is chosen at `strongroom dataset add --recovery`.",
+            "recovery recipient.",
+            "Recovery must be chosen when uploading, with `strongroom dataset add --recovery`.",
         )
     blobs = dataset_versions.blobs_for_the_log([part.blob for part in parts])
     tx.log("dataset.recovered", dataset=which.dataset_id, version=which.version, **blobs)

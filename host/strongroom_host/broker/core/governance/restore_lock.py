@@ -18,13 +18,13 @@ from strongroom_proto.v1.access_pb2 import ROLE_WORKER
 
 # These methods give no access. A restore cancels every invitation, so any invitation that works was
 # made after the restore.
-_FOR_ANYONE = {
+_UNLOCKED_METHODS = {
     *("UnlockRestore", "AcceptInvitation", "GetAuthority", "GetCheckpoint"),
     *("GetStatus", "Check", "Watch", "ServerReflectionInfo", "ListIssuers", "SignIn"),
 }
-_NEW_CODE = (
-    "If it is lost, run `strongroom reconfirm --new-code` on the broker's machine. A sealed broker "
-    "leaves it in the file restore-code."
+_LOST_CODE_HINT = (
+    "If the code is lost, run `strongroom reconfirm --new-code` on the broker's machine. A "
+    "sealed broker writes it to the file restore-code."
 )
 
 
@@ -47,7 +47,9 @@ def unlock(tx: Transaction, request: pb.UnlockRestoreRequest) -> pb.UnlockRestor
     identities.require_live(tx, tx.actor.id)
     _require_locked(tx)
     if not (code := tx.find(RestoreCode)) or code.sha256 != _digest(request.code.strip().lower()):
-        raise StrongroomError(Code.ACCESS_REFUSED, "That is not this restore's code.", _NEW_CODE)
+        raise StrongroomError(
+            Code.ACCESS_REFUSED, "That is not this restore's code.", _LOST_CODE_HINT
+        )
     tx.update(code, certificate=tx.actor.certificate)
     tx.log("restore.unlocked", certificate=tx.actor.certificate)
     return pb.UnlockRestoreResponse()
@@ -55,8 +57,8 @@ def unlock(tx: Transaction, request: pb.UnlockRestoreRequest) -> pb.UnlockRestor
 
 def _require_locked(tx: Transaction) -> None:
     if not tx.find(Hold, OPERATOR):
-        message = "The broker does not wait for a restore's code."
-        raise StrongroomError(Code.NOT_FOUND, message, "Run `strongroom reconfirm` without one.")
+        message = "The broker is not waiting for a restore code."
+        raise StrongroomError(Code.NOT_FOUND, message, "Run `strongroom reconfirm` without --code.")
 
 
 def _digest(code: str) -> str:
@@ -69,12 +71,12 @@ def admit(authority: Authority, actor: Actor, method: str) -> None:
     Workers are let through, because they are untrusted anyway and get no run until the hold is
     lifted.
     """
-    if not authority.find(Hold, OPERATOR) or method in _FOR_ANYONE or actor.has(ROLE_WORKER):
+    if not authority.find(Hold, OPERATOR) or method in _UNLOCKED_METHODS or actor.has(ROLE_WORKER):
         return
     if not (code := authority.find(RestoreCode)) or code.certificate != actor.certificate:
         raise StrongroomError(
             Code.UNCONFIRMED,
             "The broker was restored from a backup, and no admin has reconfirmed it.",
             "An admin must run `strongroom reconfirm --code CODE`, with the code that "
-            f"`restore` printed. {_NEW_CODE}",
+            f"`restore` printed. {_LOST_CODE_HINT}",
         )

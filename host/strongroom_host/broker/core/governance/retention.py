@@ -36,10 +36,14 @@ def set_retention(tx: Transaction, request: pb.SetRetentionRequest) -> pb.SetRet
         derived = leftovers.for_signers(tx, dataset.id)
         detail |= {"keep_derived": request.keep_derived, "derived": derived}
     elif request.keep_derived:
-        message = "Keeping what was derived is chosen together with a date for destroying."
+        message = "--keep-derived can be set only together with a date for destruction."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give --destroy-after TIME too.")
     if not detail:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "The request sets no date.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "The request sets no date.",
+            "Give --keep-until or --destroy-after.",
+        )
     if datasets.quorum_of(tx, dataset.id) == 1:
         _set_dates(tx, dataset, detail)
         return pb.SetRetentionResponse()
@@ -106,8 +110,9 @@ def _dates_after(tx: Transaction, dataset: Dataset, detail: Detail) -> dict[str,
     if keep_until and destroy_after and destroy_after < keep_until:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"It cannot be kept until {spelt(keep_until)} and destroyed at {spelt(destroy_after)}.",
-            "Give a later --destroy-after, or never.",
+            f"'{dataset.name}' cannot be kept until {spelt(keep_until)} and destroyed at "
+            f"{spelt(destroy_after)}.",
+            "Give a later --destroy-after, or --destroy-after never.",
         )
     return {"keep_until": keep_until, "destroy_after": destroy_after}
 
@@ -158,5 +163,9 @@ def spelt(time: datetime) -> str:
 
 def _spelt_field(time: Timestamp) -> str:
     if not 0 <= time.seconds < LAST_SECOND:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "A date is out of range.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "A date is out of range.",
+            "Give a date from 1970 to the year 6000.",
+        )
     return spelt(datetime.fromtimestamp(time.seconds, UTC))

@@ -68,7 +68,9 @@ def _require_approvers(tx: Transaction, run: Run, scope: str) -> None:
         version = policies.current(tx, scope).version
         before = {scope: policies.as_of(tx, scope, version - 1).cedar if version > 1 else ""}
         if any(_permits(scope, decisions.decide(tx, each, before)) for each in asked):
-            message = "The run was waiting for an approval that policy now lets nobody give."
+            message = (
+                "The run was waiting for an approval, and the policy no longer lets anyone give it."
+            )
             raise StrongroomError(Code.APPROVAL_REFUSED, message, "Ask for a new grant.")
 
 

@@ -30,7 +30,7 @@ _AT_ONCE = 200  # how many versions are loaded together
 Response = pb.WithdrawDatasetVersionResponse
 
 
-class _Foreseen(Exception):
+class _DryRun(Exception):
     """Undoes what a dry run did."""
 
 
@@ -46,7 +46,7 @@ def withdraw_version(
     number = datasets.look_up(tx, request.dataset).version
     wanted = _checked(tx, dataset, number, request.keep_derived)
     if not request.with_appends:
-        _require_no_more(tx, wanted, number)
+        _require_agreed(tx, wanted, number)
     response = Response(first=number, last=wanted.last)
     if _is_in_force(tx, wanted):
         response.latest = withdrawals.newest_left(tx, dataset)
@@ -56,11 +56,11 @@ def withdraw_version(
         response.latest = withdrawals.newest_left(tx, dataset)
         response.stopped_runs.extend(stopped := stop_runs(tx, dataset.id))
         return response, stopped
-    with suppress(_Foreseen), tx.attempt():
+    with suppress(_DryRun), tx.attempt():
         tx.put(wanted)
         response.latest = withdrawals.newest_left(tx, dataset)
         response.stopped_runs.extend(_runs_to_stop(tx, dataset.id))
-        raise _Foreseen
+        raise _DryRun
     if not request.dry_run:
         detail = {"version": number, "last": wanted.last, "keep_derived": wanted.keep_derived}
         response.proposal = proposals.propose(tx, dataset.id, proposals.WITHDRAWAL, detail)
@@ -106,7 +106,7 @@ def _runs_to_stop(tx: Transaction, dataset_id: str) -> Stopped:
 def _proposed(tx: Transaction, proposal: Proposal) -> Withdrawal:
     dataset, detail = tx.get(Dataset, proposal.dataset_id), proposal.detail
     wanted = _checked(tx, dataset, detail["version"], detail["keep_derived"])
-    _require_no_more(tx, wanted, detail["last"])
+    _require_agreed(tx, wanted, detail["last"])
     return wanted
 
 
@@ -126,13 +126,12 @@ def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool)
     count = tx.count(Withdrawal, dataset_id=dataset.id) + (not earlier)
     limits.check_at_most(count, MAX_WITHDRAWALS, "The number of withdrawals from one dataset", "")
     version = datasets.exact(tx, Input(dataset.id, dataset.name, number))
-    last = earlier.last if earlier else _last_to_hold(tx, dataset, version)
+    last = earlier.last if earlier else _last_with_files_of(tx, dataset, version)
     return Withdrawal(dataset.id, number, last, keep_derived, version.created, tx.now)
 
 
-def _require_no_more(tx: Transaction, wanted: Withdrawal, agreed: int) -> None:
-    """Raises if the withdrawal goes past `agreed`, the last version that the owners accept losing.
-    """
+def _require_agreed(tx: Transaction, wanted: Withdrawal, agreed: int) -> None:
+    """Raises if the withdrawal goes past `agreed`, the last version that owners accept losing."""
     dataset = tx.get(Dataset, wanted.dataset_id)
     if withdrawals.newest_left(tx, dataset, wanted.last) > agreed:
         raise StrongroomError(
@@ -156,7 +155,7 @@ def _withdraw(tx: Transaction, wanted: Withdrawal, **logged: str) -> None:
     tx.log("version.withdrawn", dataset=wanted.dataset_id, **facts, **logged)
 
 
-def _last_to_hold(tx: Transaction, dataset: Dataset, version: DatasetVersion) -> int:
+def _last_with_files_of(tx: Transaction, dataset: Dataset, version: DatasetVersion) -> int:
     """The last version that contains any segment added by `version`.
 
     An append extends the newest version that is not withdrawn. So each version in between either
@@ -165,7 +164,7 @@ def _last_to_hold(tx: Transaction, dataset: Dataset, version: DatasetVersion) ->
     which = Input(dataset.id, dataset.name, version.after)
     start = datasets.exact(tx, which).segment_count if version.after else 0
     end, left = version.segment_count, {version.number: version.segment_count - start}
-    for later in _after(tx, dataset, version.number):
+    for later in _versions_after(tx, dataset, version.number):
         gone = sum(max(min(last + 1, end) - max(first, start), 0) for first, last in later.replaced)
         if left.get(later.after, 0) > gone:
             left[later.number] = left[later.after] - gone
@@ -174,7 +173,7 @@ def _last_to_hold(tx: Transaction, dataset: Dataset, version: DatasetVersion) ->
     return max(left)
 
 
-def _after(tx: Transaction, dataset: Dataset, number: int) -> Iterator[DatasetVersion]:
+def _versions_after(tx: Transaction, dataset: Dataset, number: int) -> Iterator[DatasetVersion]:
     later = range(number + 1, datasets.latest_number(dataset) + 1)
     for start in range(0, len(later), _AT_ONCE):
         keys = [(dataset.id, each) for each in later[start : start + _AT_ONCE]]

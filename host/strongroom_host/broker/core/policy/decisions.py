@@ -73,8 +73,7 @@ def verdicts_safe_to_log(verdicts: list[Verdict]) -> list[Verdict]:
 def for_the_log(
     tx: Transaction, verdicts: Sequence[Verdict], quote: VerifiedQuote | None = None
 ) -> dict[str, object]:
-    """What an auditor needs to repeat the decision: each policy, its exact request and its answer.
-    """
+    """What an auditor needs to repeat the decision: each policy, exact request and answer."""
     for text in {verdict.policy.text for verdict in verdicts}:
         tx.cite(text)
     facts: dict[str, object] = {"decisions": [verdict.for_the_log() for verdict in verdicts]}
@@ -242,7 +241,7 @@ def choose_version(
     def gives_way(new: AgentVersion, older: Sequence[AgentVersion]) -> bool:
         if all(version.base == new.base for version in older):
             return False
-        if not (awaited := _awaited_copies(tx, new, caller)):
+        if not (awaited := _datasets_yet_to_grant(tx, new, caller)):
             return False
         old = next(filter(may, older), None)
         if not old or not agents.differ_in_base_alone(old, new):
@@ -257,7 +256,7 @@ def choose_version(
     return versions[0], question(versions[0])
 
 
-def _awaited_copies(tx: Transaction, version: AgentVersion, caller: str) -> set[str]:
+def _datasets_yet_to_grant(tx: Transaction, version: AgentVersion, caller: str) -> set[str]:
     """The datasets whose owners have yet to decide on a rebuild's request for that caller."""
     return {
         request.dataset_id

@@ -52,7 +52,11 @@ def as_of(tx: Transaction, scope: str, version: int) -> StoredPolicy:
     if version in (0, (latest := current(tx, scope)).version):
         return latest
     if not 0 < version < latest.version:
-        raise StrongroomError(Code.NOT_FOUND, f"The policy has no version {version}.")
+        raise StrongroomError(
+            Code.NOT_FOUND,
+            f"The policy has no version {version}.",
+            f"Its latest version is {latest.version}.",
+        )
     return archived(tx, scope, version).policy
 
 
@@ -176,11 +180,17 @@ def _check_annotations(policy: Policy) -> None:
         if kind == scanning.UNSCANNED or (
             rules.PATTERN not in notes and kind not in scanning.BUILT_IN
         ):
-            message = f"'{kind}' needs a pattern, or is a name that the scanner keeps for itself."
+            message = (
+                f"'{kind}' is not a built-in detector and has no pattern, or is a reserved name."
+            )
             hint = f"Write NAME=PATTERN, or use one of {', '.join(scanning.BUILT_IN)}."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         if rules.REDACT in notes and policy.statements[name]["effect"] != "forbid":
-            raise StrongroomError(Code.INVALID_ARGUMENT, "@redact goes on a forbid.")
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT,
+                f"@redact is allowed only on a forbid, and {policy.label(name)} is a permit.",
+                "Move @redact to a forbid.",
+            )
         if rules.PATTERN in notes:
             scanning.check_pattern(notes[rules.PATTERN] or "")
 
@@ -210,7 +220,11 @@ def set_policy(tx: Transaction, request: pb.SetPolicyRequest) -> pb.SetPolicyRes
     scope = writable_scope(tx, request.dataset)
     if request.replaces_version not in (0, version := current(tx, scope).version):
         message = f"The policy is at version {version}, not {request.replaces_version}."
-        raise StrongroomError(Code.CONFLICT, message)
+        raise StrongroomError(
+            Code.CONFLICT,
+            message,
+            "Read it again with `strongroom policy show`, and redo your change.",
+        )
     old = current(tx, scope).cedar
     proposal = store(tx, scope, request.cedar)
     if scope != OPERATOR:

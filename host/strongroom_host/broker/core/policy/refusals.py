@@ -65,8 +65,10 @@ def describe(tx: Transaction, verdict: Verdict) -> tuple[str, str]:
             hint = f"Is an --input missing? A run on the task alone needs its own grant. {hint}"
     else:
         hint = f"{who} can change it: see `strongroom policy show{dataset}` and `policy set`."
-    why = " It binds all that is made from its data." * bool(request.derived and dataset)
-    why += " An agent's runs and calls are also those of the agents above it." * bool(
+    why = " It also governs everything that is made from its data." * bool(
+        request.derived and dataset
+    )
+    why += " A called agent's runs and calls also count as those of the agents above it." * bool(
         verdict.height
     )
     return f"The {whose(verdict)} refuses {what}: {refusal.reason}.{why}", hint

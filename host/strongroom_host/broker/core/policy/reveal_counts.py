@@ -47,7 +47,7 @@ def remember(tx: Transaction, dataset_id: str, tag: str, marks: Iterable[bytes])
     held = sum(len(record.marks) for record in tx.where(Revealed, caller_id=tx.actor.id))
     if held > MAX_REMEMBERED * _MARK:
         message = f"An identity's budgets can count at most {MAX_REMEMBERED:,} tokens at a time."
-        hint = "Ask the owners to revoke the grants of --reveal that are spent."
+        hint = "Ask the owners to revoke the --reveal grants whose budgets are used up."
         raise StrongroomError(Code.QUOTA_EXCEEDED, message, hint)
 
 

@@ -27,7 +27,7 @@ def require_allowed(tx: Transaction, scope: str, old: str, new: str) -> None:
         return
     for name, statement in permits.new_statements(old, new).items():
         if scope == OPERATOR:
-            _require_blind(statement, load(new).label(name))
+            _require_no_content_tests(statement, load(new).label(name))
         elif statement["effect"] == "permit":
             _require_limited(tx, statement, load(new).label(name))
 
@@ -46,8 +46,8 @@ def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
             Code.POLICY_REFUSED,
             "On a sealed broker, a run needs a dataset. With none, only the operator's policy "
             "would guard the task, so the operator could read it.",
-            "Give it a dataset whose owner you trust as an input. One small file of your own will "
-            "do: `strongroom dataset add`, and then `strongroom grant` on that.",
+            "Give it an input from an owner you trust. One small file of your own is enough: run "
+            "`strongroom dataset add`, and then `strongroom grant` on that dataset.",
         )
 
 
@@ -75,7 +75,7 @@ def _require_limited(tx: Transaction, permit: syntax.Node, label: str) -> None:
         )
 
 
-def _require_blind(statement: syntax.Node, label: str) -> None:
+def _require_no_content_tests(statement: syntax.Node, label: str) -> None:
     tests = [f"@{name}" for name in _SEARCHES.intersection(statement.get("annotations", ()))]
     # Only the first admin runs on a task alone.
     if statement["resource"].get("entity", {}).get("type") != "Task":

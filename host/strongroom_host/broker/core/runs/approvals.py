@@ -106,11 +106,15 @@ def _for_this_approver(tx: Transaction, approval_id: str) -> tuple[Approval, lis
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom approvals list`.")
     if _run_of(tx, approval).caller_id == tx.actor.id:
         raise StrongroomError(
-            Code.ACCESS_REFUSED, "Nobody approves their own run.", "Ask another approver."
+            Code.ACCESS_REFUSED, "You cannot approve your own run.", "Ask another approver."
         )
     verdicts = decisions.require(tx, _to_approve(tx, approval))
     if approval.approved is not None or approval.expires <= tx.now:
-        raise StrongroomError(Code.CONFLICT, f"{approval.id} has been answered, or has lapsed.")
+        raise StrongroomError(
+            Code.CONFLICT,
+            f"{approval.id} has been answered, or has lapsed.",
+            "See `strongroom approvals list` for those that still wait.",
+        )
     return approval, verdicts
 
 

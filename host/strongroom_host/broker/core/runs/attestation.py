@@ -49,7 +49,7 @@ class Attested:
 
         Log entries cite them by hash, so a session's calls do not repeat them.
         """
-        shown = _shown(self.challenge, self.evidence)
+        shown = _evidence_fields(self.challenge, self.evidence)
         return json.dumps({name: shown[name] for name in _BULK})
 
     @property
@@ -79,7 +79,7 @@ def log(tx: Transaction, run_id: str, attested: Attested, quote: VerifiedQuote) 
         collateral=cited,
         evidence=tx.cite(attested.bulk),
         signing_key=to_base64(attested.evidence.signing_key),
-        **_asked(challenge),
+        **_challenge_fields(challenge),
     )
 
 
@@ -92,15 +92,17 @@ def reject(
     error: StrongroomError,
 ) -> None:
     which = {"run": run_id} if run_id else {"mrenclave": version.mrenclave}
-    tx.log("enclave.rejected", problem=error.message, **which, **_shown(challenge, evidence))
+    tx.log(
+        "enclave.rejected", problem=error.message, **which, **_evidence_fields(challenge, evidence)
+    )
 
 
-def _shown(challenge: Challenge, evidence: Evidence) -> dict[str, object]:
+def _evidence_fields(challenge: Challenge, evidence: Evidence) -> dict[str, object]:
     shown = {name: to_base64(value[:MAX_QUOTE]) for name, value in evidence._asdict().items()}
-    return _asked(challenge) | shown
+    return _challenge_fields(challenge) | shown
 
 
-def _asked(challenge: Challenge) -> dict[str, object]:
+def _challenge_fields(challenge: Challenge) -> dict[str, object]:
     return {
         "worker": challenge.worker_id,
         "nonce": challenge.nonce.hex(),

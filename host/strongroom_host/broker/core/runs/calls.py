@@ -125,13 +125,15 @@ def decide(
     approved = bool(attempt.approval) and approvals.is_granted_for(
         tx, attempt.approval, cage.commit(attempt.number, "outgoing", outgoing.text)
     )
-    question = _counted(run, spent, action=Action.CALL, time=tx.now, call=facts, approved=approved)
+    question = _with_counts(
+        run, spent, action=Action.CALL, time=tx.now, call=facts, approved=approved
+    )
     verdicts = decisions.decide(tx, question)
     if not all(verdict.answer.permitted or _might_permit(verdict) for verdict in verdicts):
         # Some policy refuses this destination whatever is sent. Decide again without the content,
         # so that such a policy cannot learn the content by testing it.
         blank = [{scope: _without_sizes(each[scope]) for scope in each} for each in spent]
-        question = _counted(question, blank, call=CallFacts(facts.destination))
+        question = _with_counts(question, blank, call=CallFacts(facts.destination))
         verdicts = decisions.decide(tx, question)
         return _refuse(tx, cage, attempt, question, verdicts, verdicts)
     if (patterns := rules.patterns(verdict.policy for verdict in verdicts)) != attempt.patterns:
@@ -163,7 +165,7 @@ def handle(tx: Transaction, cage: Cage, attempt: Attempt) -> Denial | None:
         return Denial(StrongroomError(*_ENDED), True)
     if (tally := family[-1].tally).handled >= MAX_HANDLED + HANDLED_PER_CALL * tally.calls:
         message = (
-            f"A run sends up to {MAX_HANDLED} MCP messages that call no tool, and "
+            f"A run may send at most {MAX_HANDLED} MCP messages that call no tool, and "
             f"{HANDLED_PER_CALL} more for each permitted call."
         )
         hint = "Keep one MCP session open, and ping or list its tools less often."
@@ -238,7 +240,7 @@ def _without_sizes(counts: dict[str, int]) -> dict[str, int]:
     return {name: 0 if name.startswith("bytes") else count for name, count in counts.items()}
 
 
-def _counted(run: Question, spent: Sequence[counts.Counts], **facts: Any) -> Question:
+def _with_counts(run: Question, spent: Sequence[counts.Counts], **facts: Any) -> Question:
     parents = [
         replace(parent, counts=each) for parent, each in zip(run.parents, spent[1:], strict=True)
     ]

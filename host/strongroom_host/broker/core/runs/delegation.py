@@ -40,7 +40,10 @@ def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
         question = decisions.about(tx, run_records.released_on(run), Action.DELEGATE)
         verdicts = decisions.require(tx, question)
         if len(family) > MAX_DEPTH or first.tally.children >= MAX_CHILDREN:
-            message = f"Agents call agents up to {MAX_DEPTH} deep, and {MAX_CHILDREN} times in all."
+            message = (
+                f"Calls between agents are limited to {MAX_DEPTH} deep, and to {MAX_CHILDREN} in "
+                "all."
+            )
             raise StrongroomError(Code.ACCESS_REFUSED, message, "Do more of the work in one run.")
         spec = _spec(attempt.sent)
         given = {name: _input(tx, cage, reference) for name, reference in spec.inputs.items()}
@@ -89,8 +92,10 @@ def join(
         if [*relative.inputs] == [*before.inputs]:
             continue
         lineage.require_few(relative.inputs)
-        above = [_grown(*each) for each in zip(before.parents, asked[height:], strict=True)]
-        cohorts.bind(tx, run.id, replace(_grown(before, relative), parents=above))
+        above = [
+            _with_more_datasets(*each) for each in zip(before.parents, asked[height:], strict=True)
+        ]
+        cohorts.bind(tx, run.id, replace(_with_more_datasets(before, relative), parents=above))
         if session := tx.find(SessionRecord, run.session_id):
             tx.update(session, binding_datasets=tuple(relative.inputs))
         facts = run_records.named_for_the_log(tx, {}, {}, relative.inputs)
@@ -98,7 +103,7 @@ def join(
         tx.log("run.joined", run=run.id, child=child_id, **facts)
 
 
-def _grown(run: Question, asked: Question) -> Question:
+def _with_more_datasets(run: Question, asked: Question) -> Question:
     """The run's facts with more datasets.
 
     It keeps its counts from the release, and gains the counts of the new datasets.

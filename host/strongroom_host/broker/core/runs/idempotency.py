@@ -52,7 +52,9 @@ def repeated(tx: Transaction, asked: Commitments | None) -> str:
     if not asked or not (earlier := tx.recall(KeyedRun, tx.actor.id, asked[0])):
         return ""
     if set(earlier.spec.split(" ")).isdisjoint(asked[1].split(" ")):
-        message = f"That idempotency key belongs to {earlier.run_id}, which asked something else."
+        message = (
+            f"That idempotency key belongs to {earlier.run_id}, which was a different request."
+        )
         raise StrongroomError(Code.ALREADY_EXISTS, message, "Use a new key for a new request.")
     return earlier.run_id
 
@@ -69,7 +71,9 @@ def require_history(tx: Transaction, expected: str) -> None:
     """
     if expected and expected != history(tx):
         message = "The broker was restored, and cannot tell whether this request has already run."
-        raise StrongroomError(Code.CONFLICT, message, "Check for its effects.")
+        raise StrongroomError(
+            Code.CONFLICT, message, "Check whether it had any effects before you send it again."
+        )
 
 
 def claim(tx: Transaction, run: Run) -> None:

@@ -29,7 +29,11 @@ def create_challenge(tx: Transaction, _: pb.CreateChallengeRequest) -> pb.Create
         own = tx.where(Nonce, identity_id=tx.actor.id)
         tx.drop(*(nonce for nonce in own if nonce.issued < tx.now - life))
     if tx.count(Nonce, identity_id=tx.actor.id) >= MAX_OPEN:
-        raise StrongroomError(Code.BUSY, f"This identity has {MAX_OPEN} unanswered challenges.")
+        raise StrongroomError(
+            Code.BUSY,
+            f"This identity has {MAX_OPEN} unanswered challenges.",
+            f"Answer them, or wait {life.total_seconds():g} s until they expire.",
+        )
     tx.put(Nonce((nonce := os.urandom(32)).hex(), tx.actor.id, tx.now))
     return pb.CreateChallengeResponse(nonce=nonce, expire_time=timestamp(tx.now + life))
 

@@ -49,7 +49,7 @@ def writers(tx: Transaction, inputs: Mapping[str, Input]) -> dict[str, str]:
         for name, dataset in inputs.items()
         if dataset.version
     }
-    return {name: dataset for name, dataset in found.items() if dataset}
+    return {name: run_id for name, run_id in found.items() if run_id}
 
 
 def get_lineage(tx: Transaction, request: pb.GetLineageRequest) -> pb.GetLineageResponse:

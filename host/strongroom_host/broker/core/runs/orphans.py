@@ -10,7 +10,7 @@ from strongroom_host.broker.core.runs import run_records, sessions
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 
-_UNRECORDED = "The broker could not record how it ended."
+_UNRECORDED = "The broker could not record how the run or session ended."
 _AT_ONCE = 200
 
 

@@ -30,7 +30,10 @@ def target(tx: Transaction, name: str) -> Input:
     except StrongroomError as error:
         if error.code != Code.NOT_FOUND:
             raise
-        hint = "An output goes to a dataset's NAME, which an owner makes with `dataset create`."
+        hint = (
+            "An output must name an existing dataset, with no version. An owner can make one "
+            "with `strongroom dataset create`."
+        )
         raise StrongroomError(error.code, error.message, hint) from None
     blocks.require_intact(tx, dataset.id)
     pseudonyms.require_writable(tx, dataset)

@@ -85,7 +85,11 @@ def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) ->
         name: outputs.target(tx, reference) for name, reference in sorted(spec.outputs.items())
     }
     if len(set(targets.values())) < len(targets):
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Two outputs go to the same dataset.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Two outputs go to the same dataset.",
+            "Give each output its own dataset.",
+        )
     empty = {
         spec.outputs[name]: target
         for name, target in targets.items()
@@ -250,7 +254,11 @@ def validate(spec: pb.RunSpec) -> None:
         limits.check_name(name, "output")
     if not re.fullmatch("([0-9a-fA-F]{64})?", spec.expected_mrenclave):
         message = "The expected measurement is not 64 hexadecimal digits."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message)
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "Copy the full measurement from `strongroom agent list --json`.",
+        )
     _recipient(spec)
 
 
@@ -259,4 +267,6 @@ def _recipient(spec: pb.RunSpec) -> Recipient | None:
         return Recipient.parse(spec.recipient.strip()[:4096]) if spec.recipient else None
     except AgeError as error:
         message = f"The recipient is not valid: {error}."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "See `age-keygen -y`.") from None
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT, message, "Give an age public key, as printed by `age-keygen -y`."
+        ) from None

@@ -172,7 +172,7 @@ def _release(
             datasets.readable(tx, dataset)
 
     cohorts.bind(tx, plan.id, kept := decisions.to_keep(question))
-    streamed = Streamed(is_withheld=_shows_nothing_early(tx, plan, kept)) if plan.streams else None
+    streamed = Streamed(is_withheld=_withholds_pieces(tx, plan, kept)) if plan.streams else None
     tx.update(run, state=pb.RUN_STATE_RUNNING, asked=None, streamed=streamed)
     salts = {name: salt.hex() for name, salt in plan.salts.items()}
     tx.keep((TASK, plan.id), plan.task)
@@ -211,7 +211,7 @@ def _release(
     return Release(fields, plan.task, cage, outputs.recipients(tx, plan.outputs))
 
 
-def _shows_nothing_early(tx: Transaction, plan: Plan, kept: Question) -> bool:
+def _withholds_pieces(tx: Transaction, plan: Plan, kept: Question) -> bool:
     verdicts = decisions.decide(tx, decisions.about(tx, kept, Action.RESULT))
     return bool(plan.recipient) or any(map(early.needs_the_whole, verdicts))
 
@@ -328,19 +328,24 @@ def raise_if_refused(
     )
     worst = decisions.decide(tx, worst_result)
     refusing = [verdict for verdict in worst if not verdict.answer.permitted]
-    certain = [verdict for verdict in refusing if _hopeless([verdict])]
+    certain = [verdict for verdict in refusing if _refuses_any_result([verdict])]
     said = dict(refusals.describe(tx, verdict) for verdict in certain or refusing)
     words = " ".join([*said][:3]) or "Policy refuses a result of that size or shape."
     words += " What the agent emitted counts as part of its result." * with_pieces
     hint = next(iter(said.values()), "")
     if len(said) > 1 and not certain:  # a specific command might widen a grant that did not refuse
-        hint = "Return less. Or the owners can grant with --max-result or --pass, and --replace."
+        hint = (
+            "Return less. Or the owners can replace their grants (--replace), with --max-result "
+            "or --pass."
+        )
     refusal = decisions.PolicyRefusal(Code.POLICY_REFUSED, words, hint)
-    refusal.verdicts = worst if _hopeless(verdicts) else decisions.verdicts_safe_to_log(verdicts)
+    refusal.verdicts = (
+        worst if _refuses_any_result(verdicts) else decisions.verdicts_safe_to_log(verdicts)
+    )
     raise refusal
 
 
-def _hopeless(verdicts: list[Verdict]) -> bool:
+def _refuses_any_result(verdicts: list[Verdict]) -> bool:
     """Whether some policy would refuse any result at all."""
     return not all(
         verdict.policy.might_permit(verdict.request, CHOSEN[Action.RESULT]) for verdict in verdicts

@@ -53,8 +53,8 @@ def _require_open_to_an_author(tx: Transaction, run: Run) -> None:
         blocks.require_unerased(tx, run)
         if not run.release or not refusals_of_diagnostics(tx, run):
             return
-    message = "The run's prints and tracebacks are not open to its agent's authors."
-    hint = "The data's owners can open them, with `strongroom grant --tracebacks`."
+    message = "Policy does not let the agent's authors read this run's prints and tracebacks."
+    hint = "The data's owners can allow that with `strongroom grant --tracebacks`."
     raise StrongroomError(Code.POLICY_REFUSED, message, hint)
 
 
@@ -86,7 +86,11 @@ class Reading:
 def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -> Reading:
     """Decided by today's policy, so a revoked grant also closes what was stored under it."""
     if (which := request.part) not in _PARTS:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Say which part of the run to read.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Say which part of the run to read.",
+            "Set `part` in the request.",
+        )
     identities.require_live(tx, tx.actor.id)
     part, actions = _PARTS[which]
     if which == pb.RUN_PART_DIAGNOSTICS:
@@ -99,7 +103,7 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
     own, opens_salts = run.caller_id == tx.actor.id, part not in (RESULT, DIAGNOSTICS)
     if which == pb.RUN_PART_DISCLOSURE:
         if not own:
-            message = "A disclosure is for the run's caller to hand out."
+            message = "Only the run's caller can get its disclosure."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "See `strongroom transcript open`.")
         actions = [Action.RESULT] * bool(run.result)  # the result could be guessed from its salt
         actions += [Action.TRANSCRIPT] * bool(run.parents)  # an agent wrote this run's task

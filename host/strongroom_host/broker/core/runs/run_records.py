@@ -18,7 +18,7 @@ from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR, ROLE_AUTHOR
 
 STOPPED = Code.INTERRUPTED, "The broker stopped during the run."
 
-_HAD_BEGUN = "It had begun, and may have made outside calls. Check before you run it again."
+_HAD_BEGUN = "The run had begun, and may have made outside calls. Check before you run it again."
 
 
 def update(tx: Transaction, run_id: str, /, **changes: object) -> None:

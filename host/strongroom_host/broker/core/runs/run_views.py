@@ -19,7 +19,7 @@ from strongroom_proto.v1 import run_pb2 as pb
 _WITH_A_TRACEBACK = {Code.AGENT_FAILED.name, Code.RESULT_INVALID.name}
 # The messages of these codes are only about the agent. Others can name a dataset, a person or a
 # policy.
-_OF_THE_AGENT = {
+_AGENT_FAILURES = {
     *_WITH_A_TRACEBACK,
     *(Code.AGENT_IMPORT_FAILED.name, Code.AGENT_CRASHED.name, Code.TIME_LIMIT.name),
     *(Code.MEMORY_LIMIT.name, Code.PROCESS_LIMIT.name, Code.DISK_LIMIT.name),
@@ -38,16 +38,16 @@ def _for_an_author(run: pb.Run) -> pb.Run:
     )
     shown.create_time.FromSeconds(run.create_time.seconds // 60 * 60)
     shown.end_time.FromSeconds(run.end_time.seconds // 60 * 60)
-    if run.error.reason in _OF_THE_AGENT:
+    if run.error.reason in _AGENT_FAILURES:
         shown.error.CopyFrom(run.error)
     elif run.error.reason:
         shown.error.reason = run.error.reason
         shown.error.message = f"The run ended with the code {run.error.reason}."
-        shown.error.hint = "Its caller was told more."
+        shown.error.hint = "The run's caller can see the full error."
     return shown
 
 
-def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bool) -> str:
+def _traceback_hint(tx: Transaction, record: Run, run: pb.Run, in_full: bool) -> str:
     """A hint that says whether the traceback can be read.
 
     Clients then need not try, and be logged as refused.
@@ -65,7 +65,7 @@ def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bo
         verdict.answer.deciding or (verdict.scope == OPERATOR and verdict.subject)
         for verdict in refusals
     ):
-        return f"{closed} A forbid, or the operator's policy, rules that out."
+        return f"{closed} A forbid, or the operator's policy, prevents any such permit."
     commands = dict.fromkeys(
         f"strongroom grant {verdict.subject.dataset} {options}"
         if verdict.subject
@@ -84,7 +84,7 @@ def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
     shown, in_full = run_records.to_message(tx, run), run_records.in_full(tx, run)
     if not in_full:
         shown = _for_an_author(shown)
-    if not run.release or shown.error.reason not in _OF_THE_AGENT:
+    if not run.release or shown.error.reason not in _AGENT_FAILURES:
         return shown
     if failure:
         shown.failure.CopyFrom(pb.Run.Failure(**vars(failure)))
@@ -94,5 +94,5 @@ def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
         blocks.require_unerased(tx, run)
         if (error := shown.error).reason in _WITH_A_TRACEBACK:
             own_hint = "" if error.hint == Code[error.reason].hint else error.hint
-            error.hint = f"{own_hint} {_way_to_the_traceback(tx, run, shown, in_full)}".strip()
+            error.hint = f"{own_hint} {_traceback_hint(tx, run, shown, in_full)}".strip()
     return shown

@@ -112,5 +112,7 @@ def _exclusively(own: ClientCursor[Any], tables: str, statements: str) -> None:
 
 
 def _in_use() -> StrongroomError:
-    message = "A long transaction of PostgreSQL can still see deleted keys."
-    return StrongroomError(Code.BUSY, message, "The broker will go on when it has ended.")
+    message = "A long-running PostgreSQL transaction can still see deleted keys."
+    return StrongroomError(
+        Code.BUSY, message, "The broker will continue when that transaction has ended."
+    )
