@@ -61,7 +61,6 @@ class SmallFiles:
         return {
             segment["number"]: segment["size"] + SEALED_CHUNK - CHUNK
             for given in self._inputs.values()
-            if given.get("together")  # a broker of an earlier release does not offer batches
             for segments in given["files"].values()
             for segment in segments
             if segment["size"] <= CHUNK

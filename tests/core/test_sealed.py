@@ -492,7 +492,7 @@ def test_no_call_is_made_once_an_owner_is_revoked(core, call):
 
 def test_no_call_is_made_with_the_credential_of_a_revoked_owner(core, call):
     core.do("broker", lambda tx: tx.log("identity.revoked", identity=core.actors["admin"].id))
-    assert "'secret:key' gives nothing" in call().error.message
+    assert "'secret:key' cannot be used while" in call().error.message
 
 
 def test_secret_of_a_revoked_owner_is_not_released(core):
@@ -500,7 +500,7 @@ def test_secret_of_a_revoked_owner_is_not_released(core):
     secret = core.do("owner", secrets.create_secret, request).secret
     core.do("broker", blocks.require_owners_live, [secret.id])
     core.do("admin", identities.revoke_identity, identity_pb2.RevokeIdentityRequest(name="owner"))
-    with fails("ACCESS_REFUSED", "'secret:key' gives nothing"):
+    with fails("ACCESS_REFUSED", "'secret:key' cannot be used while"):
         core.do("broker", blocks.require_owners_live, [secret.id])
 
 

@@ -137,7 +137,7 @@ def test_verify_finds_bytecode_that_is_not_of_the_wheel(auditor, image, tmp_path
 def test_diff_refuses_a_folder_edited_behind_its_manifest(auditor, image, tmp_path):
     copy = shutil.copytree(image, tmp_path / "image")
     (copy / "image/app/agent.py").write_text("edited")
-    assert "'app/agent.py' is not as" in auditor.cli("image", "diff", image, copy, code=3).text
+    assert "'app/agent.py' does not match" in auditor.cli("image", "diff", image, copy, code=3).text
 
 
 def test_diff_names_settings_packages_and_lines(site, built, image):

@@ -1,6 +1,5 @@
 """A worker's process: attach to a broker, launch what it orders, move on, and drain."""
 
-import fcntl
 import logging
 import math
 import random
@@ -21,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from strongroom_attestation.simulation.processor import Processor
 from strongroom_host.jail import memory
 from strongroom_host.jail.walls import Jail, JailKind
+from strongroom_host.locks import lock_or_refuse
 from strongroom_host.worker import backends
 from strongroom_host.worker.brokers import Address, Brokers, split
 from strongroom_host.worker.enclave import Enclave
@@ -239,10 +239,6 @@ def _alone_in(folder: Path) -> Iterator[None]:
     """Or one worker would evict the images that another is running."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"Another worker is using {folder}."
-            hint = "Give each worker its own profile with --as, or its own STRONGROOM_HOME."
-            raise StrongroomError(Code.CONFLICT, message, hint) from None
+        hint = "Give each worker its own profile with --as, or its own STRONGROOM_HOME."
+        lock_or_refuse(lock, f"Another worker is using {folder}.", hint)
         yield

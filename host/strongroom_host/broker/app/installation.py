@@ -1,6 +1,5 @@
 """A broker's folder, opened."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -18,6 +17,7 @@ from strongroom_host.broker.store.database import Database
 from strongroom_host.broker.store.journal import Journal
 from strongroom_host.broker.store.store import Store
 from strongroom_host.broker.trust.simulation import Simulation
+from strongroom_host.locks import lock_or_refuse
 from strongroom_host.pcs import Pcs
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -74,13 +74,8 @@ def _unlock(
 @contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
     with (folder / "serve.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"A broker is already serving {folder}."
-            raise StrongroomError(
-                Code.CONFLICT, message, "Use the running broker, or stop it first."
-            ) from None
+        message = f"A broker is already serving {folder}."
+        lock_or_refuse(lock, message, "Use the running broker, or stop it first.")
         yield
 
 

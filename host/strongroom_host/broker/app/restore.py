@@ -1,6 +1,5 @@
 """Makes a broker's state folder from a backup: all of it, with everything held, or none."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +24,7 @@ from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.database import Damaged
 from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_host.documents import read_toml, validate
+from strongroom_host.locks import lock_or_refuse
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.private import write_private
 from strongroom_proto.v1.identity_pb2 import RevokeIdentityRequest
@@ -119,11 +119,8 @@ def _workroom(folder: Path) -> Iterator[Path]:
     room, lock = folder.parent / ".restoring", os.open(folder.parent, os.O_RDONLY)
     with ExitStack() as afterwards:
         afterwards.callback(os.close, lock)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"Another restore is under way in {folder.parent}."
-            raise StrongroomError(Code.CONFLICT, message, "Wait for it to finish.") from None
+        message = f"Another restore is under way in {folder.parent}."
+        lock_or_refuse(lock, message, "Wait for it to finish.")
         if os.path.lexists(folder):
             message = f"There is already a broker in {folder}."
             hint = "Stop it and move that folder away, or set STRONGROOM_HOME to another."

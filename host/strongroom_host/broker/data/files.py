@@ -110,7 +110,7 @@ def of_inputs(tx: StoreTransaction, keys: Keys, inputs: Mapping[str, Input]) -> 
             )
             found.segments.append(segment)
         folder = bool(version and version.folder)
-        found.described[name] = {"folder": folder, "files": paths, "together": True}
+        found.described[name] = {"folder": folder, "files": paths}
         if (size := size + len(json.dumps(paths))) > MAX_DESCRIBED:
             raise StrongroomError(
                 Code.TOO_LARGE,

@@ -27,7 +27,7 @@ def news(
     if count and not pieces.was_stopped(tx, run):
         is_permitted = bool(verdicts := pieces.verdicts_on_reading(tx, run))
         if verdicts and is_a_repeat:
-            pieces.log_read(tx, run, verdicts)
+            run_records.log_read(tx, run, pieces.PIECES, verdicts)
     if is_permitted and after is not None:
         size = 0
         while size < PIECE and (number := after + len(batches) + 1) <= count:

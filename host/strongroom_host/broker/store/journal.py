@@ -77,6 +77,8 @@ _DECODERS: dict[str, msgspec.msgpack.Decoder[Any]] = {
     }.items()
 }
 
+FORKED = "has another history than the one that this broker saw"
+
 
 class Untrusted(StrongroomError):
     def __init__(self, problem: str) -> None:
@@ -112,7 +114,7 @@ class Journal:
         for _, sealed in later:
             previous, put, dropped = self._open("batch", sealed, least, number := number + 1)
             if previous != digest:
-                raise Untrusted("has another history than the one that this broker saw")
+                raise Untrusted(FORKED)
             for record in put:
                 authority.put(record)
             for kind, key in dropped:
@@ -132,7 +134,7 @@ class Journal:
             for record in held:
                 authority.put(record)
             if known.head.number and not has_committed(authority, known.head):
-                raise Untrusted("has another history than the one that this broker saw")
+                raise Untrusted(FORKED)
             with suppress(Behind):
                 return self.follow(start := Position(head, authority), link.send(self.since(start)))
         raise Untrusted("has lost some of its batches")

@@ -40,7 +40,14 @@ from strongroom_host.broker.store.batch import (
     Wrapper,
 )
 from strongroom_host.broker.store.database import Database, Link, Statement
-from strongroom_host.broker.store.journal import Behind, Journal, Position, Untrusted, has_committed
+from strongroom_host.broker.store.journal import (
+    FORKED,
+    Behind,
+    Journal,
+    Position,
+    Untrusted,
+    has_committed,
+)
 from strongroom_proto.errors import StrongroomError
 
 if TYPE_CHECKING:
@@ -181,7 +188,7 @@ class Store:
         """Of a copy of this store's database, which must open as a broker that starts would."""
         position = self._journal.load(link)
         if not has_committed(self.read(BROKER, Authority), position.head):
-            raise Untrusted("has another history than the one that this broker saw")
+            raise Untrusted(FORKED)
         return position.authority
 
     def compact(self, every: int = SNAPSHOT_EVERY, *, keep_recent: bool = True) -> bool:
@@ -236,7 +243,7 @@ class Store:
             earlier, later = sorted((position, self._position), key=lambda each: each.head.number)
             if earlier.head != later.head and not has_committed(later.authority, earlier.head):
                 self.superseded.set()
-                raise Untrusted("has another history than the one that this broker saw")
+                raise Untrusted(FORKED)
             if self.settings.sealed and later is not self._position:
                 self._require_own(position)
             self._position = later

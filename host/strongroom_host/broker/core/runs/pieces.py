@@ -17,7 +17,7 @@ from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import Run, Streamed
 from strongroom_host.broker.core.runs import release, run_records
 from strongroom_host.broker.core.runs.plans import Plan
-from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_wire import statement
 
@@ -87,12 +87,6 @@ def verdicts_on_reading(tx: Transaction, run: Run) -> list[Verdict] | None:
         blocks.require_clear(tx, verdicts)
         return verdicts
     return None
-
-
-def log_read(tx: Transaction, run: Run, verdicts: list[Verdict]) -> None:
-    """Logs that pieces which were already released are read again."""
-    facts = {"receipt": new_id("read"), "names": {tx.actor.id: tx.actor.name}, "part": PIECES}
-    tx.log("run.read", run=run.id, **facts, **decisions.for_the_log(tx, verdicts))
 
 
 def was_stopped(tx: Transaction, run: Run) -> bool:

@@ -10,7 +10,7 @@ from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import LoggedRead, Run
 from strongroom_host.broker.core.runs import pieces, release, run_records
 from strongroom_host.broker.core.runs.release import DIAGNOSTICS, FAILURE, RESULT
-from strongroom_host.broker.core.transaction import Transaction, new_id
+from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
 
@@ -66,13 +66,6 @@ def _question(tx: Transaction, run: Run, action: Action, part: str) -> Question:
     )
 
 
-def _log_read(
-    tx: Transaction, receipt: str, run_id: str, part: str, verdicts: list[Verdict]
-) -> None:
-    facts = {"receipt": receipt, "names": {tx.actor.id: tx.actor.name}, "part": part}
-    tx.log("run.read", run=run_id, **facts, **decisions.for_the_log(tx, verdicts))
-
-
 @dataclass(frozen=True)
 class Reading:
     """A read that was permitted and logged."""
@@ -126,10 +119,10 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
             question = release.about_the_result(tx, run, run.result)
         verdicts += release.raise_if_refused(tx, question, decisions.decide(tx, question))
     tx.require_master_key()
-    _log_read(tx, new_id("read"), run.id, part, verdicts)
+    run_records.log_read(tx, run, part, verdicts)
     has_pieces = which == pb.RUN_PART_DISCLOSURE and run.streamed and run.streamed.batches
     if on_the_pieces := has_pieces and pieces.verdicts_on_reading(tx, run):
-        pieces.log_read(tx, run, on_the_pieces)
+        run_records.log_read(tx, run, pieces.PIECES, on_the_pieces)
     return Reading(run, part, Action.RESULT in actions, bool(on_the_pieces))
 
 
@@ -167,4 +160,4 @@ def log_failure_once(tx: Transaction, receipt: str, run: Run, verdicts: list[Ver
     """
     if not tx.recall(LoggedRead, receipt):
         tx.archive(LoggedRead(receipt))
-        _log_read(tx, receipt, run.id, FAILURE, verdicts)
+        run_records.log_read(tx, run, FAILURE, verdicts, receipt)

@@ -5,12 +5,12 @@ from typing import Any
 
 from strongroom_attestation.log.activity import CHILDREN
 from strongroom_attestation.log.fold import OpenReceipt, Ownership
-from strongroom_attestation.policy.question import Input, Question
+from strongroom_attestation.policy.question import Input, Question, Verdict
 from strongroom_host.broker.core.catalog import agents, blocks, identities
 from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.records import Agent, Cohort, Dataset, Run
 from strongroom_host.broker.core.runs import approvals, idempotency
-from strongroom_host.broker.core.transaction import Transaction, lost, timestamp
+from strongroom_host.broker.core.transaction import Transaction, lost, new_id, timestamp
 from strongroom_proto import status
 from strongroom_proto.errors import REFUSED, Code, StrongroomError, quoted
 from strongroom_proto.v1 import run_pb2 as pb
@@ -65,6 +65,14 @@ def finish_as(tx: Transaction, run_id: str, last_kind: str, facts: Mapping[str, 
     )
     tx.drop(run)
     idempotency.settle(tx, tx.archive(run.replace(ended=tx.now)))
+
+
+def log_read(
+    tx: Transaction, run: Run, part: str, verdicts: Sequence[Verdict], receipt: str = ""
+) -> None:
+    """Logs that the actor has read a stored part of the run."""
+    facts = {"receipt": receipt or new_id("read"), "names": {tx.actor.id: tx.actor.name}}
+    tx.log("run.read", run=run.id, part=part, **facts, **decisions.for_the_log(tx, verdicts))
 
 
 def named_for_the_log(
