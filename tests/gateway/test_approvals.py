@@ -71,7 +71,9 @@ def test_release_call_and_result_each_wait_for_their_own_approval(
         "not for this request": lambda it, _: first_of(it, "approval.denied").update(
             kind="approval.granted"
         ),
-        "your own run": lambda it, _: first_of(it, "approval.granted").update(actor=it[0]["actor"]),
+        "their own run": lambda it, _: first_of(it, "approval.granted").update(
+            actor=it[0]["actor"]
+        ),
         "on other facts": lambda it, _: first_of(it, "gateway.permitted").update(outgoing="00"),
         "other outside calls": lambda it, _: first_of(it, "gateway.permitted").update(request="00"),
         "for other outside": lambda it, _: [

@@ -159,7 +159,7 @@ class Settings(Table):
     pool_ceiling: int = Field(4, ge=0, le=MAX_POOL)
     """The most enclaves in one warm pool, by default. See docs/sessions.md#warm-pools."""
     pool_idle_seconds: float = Field(60, gt=0, le=86400)
-    """How long a warm pool keeps enclaves that are not being used."""
+    """A warm pool that is not being used shrinks by one enclave each time this passes."""
     session_idle_seconds: float = Field(300, gt=0, le=86400)
     """How long a session may be idle before it ends. See docs/sessions.md#sessions."""
     sessions_per_caller: int = Field(16, ge=0, le=10_000)
