@@ -176,7 +176,7 @@ def test_depth_is_limited_and_full_slots_stop_no_child(site, other):
         try:
             return 1 + ctx.call_agent({pinned(other)!r}, ctx.task)
         except PermissionError as error:
-            assert "up to 3 deep" in str(error)
+            assert "limited to 3 deep" in str(error)
             return 0
     """
     assert site.run(code, ledger, other).result == 3
