@@ -236,9 +236,9 @@ def test_owners_change_by_the_old_rule(site, shared, do, known):
     invited = site.invite("owner")
     unused = f"{invited.name}@{sha256(invited.certificate)}"
     for options, said in (
-        (("--quorum", 3), "quorum of 3, and 2"),
-        (("--remove", "bob"), "quorum of 2, and 1"),
-        (("--remove", "ann,bob", "--quorum", 1), "and 0"),
+        (("--quorum", 3), "quorum of 3, and the number of owners who can sign would be 2"),
+        (("--remove", "bob"), "quorum of 2, and the number of owners who can sign would be 1"),
+        (("--remove", "ann,bob", "--quorum", 1), "who can sign would be 0"),
         (("--remove", "cy"), "exactly one owner"),
         (("--quorum", 2), "nothing"),
         (("--add", "cy"), "needs a fingerprint"),
