@@ -1,9 +1,10 @@
-"""Sockets that lead to the gateway, so that HTTP libraries work as they are.
+"""Sockets that lead to the gateway, so that HTTP libraries work unchanged.
 
-It is loaded with `socket`. The bytes stay in this process's memory until they are sealed into the
-channel: a real socket, even on loopback, would pass them through the host's kernel. An eventfd
-says only that there is something to read. None of this is a guard. The jail has no network, and
-the broker checks every request.
+This module is loaded when `socket` is imported. The bytes stay in this process's memory until they
+are encrypted for the channel. A real socket, even on loopback, would pass them through the host's
+kernel. An eventfd only signals that there is something to read.
+
+Nothing here is a security check. The jail has no network, and the broker checks every request.
 """
 
 import errno
@@ -34,7 +35,10 @@ _CHUNK = re.compile(rb"([0-9a-f]+).*\r\n", re.I)
 
 
 def _refuse(*_: object) -> NoReturn:
-    why = "an enclave has no network: HTTP libraries and ctx.tools reach the broker's gateway"
+    why = (
+        "an enclave has no network: use an HTTP library or ctx.tools, which reach the broker's "
+        "gateway"
+    )
     raise OSError(errno.ENETUNREACH, why)
 
 
@@ -45,7 +49,7 @@ class Connection(socket.socket):
     def __init__(self, *_: Any, **__: Any) -> None:
         self._io_refs, self._closed = 0, False  # for makefile
         self._changed, self._timeout = threading.Condition(), socket.getdefaulttimeout()
-        self._peer, self._origin, self._number, self._bell = ("", 0), "", 0, -1
+        self._peer, self._origin, self._number, self._eventfd = ("", 0), "", 0, -1
         self._request, self._next_chunk = bytearray(), 0
         self._reply, self._ended = bytearray(), False
         self._sized: bool | None = None  # whether the reply states its length, once that is known
@@ -63,12 +67,12 @@ class Connection(socket.socket):
         self._calls = Calls.of_this_run()
         host, port = self._peer = address[:2]
         self._origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK)
+        self._eventfd = os.eventfd(0, os.EFD_NONBLOCK)
 
     def send(self, data: Any, flags: int = 0) -> int:
-        if self._bell < 0:
+        if self._eventfd < 0:
             raise BrokenPipeError(errno.EPIPE, "the connection to the gateway is closed")
-        if not self._ended:  # if it has, the client finds out when it reads
+        if not self._ended:  # if the connection has ended, the client finds out when it reads
             self._request += data
         if self._request.startswith(SECURE):
             self._origin, self._request = (
@@ -76,7 +80,7 @@ class Connection(socket.socket):
                 self._request[1:],
             )
         if len(self._origin) + len(self._request) >= MAX_CALL:
-            # A reply, since libraries ignore an error in sending and go on to wait for one.
+            # Send a reply, because libraries ignore an error from `send` and then wait for one.
             self._request.clear()
             self._take(
                 f"HTTP/1.1 413 Too Large\r\nConnection: close\r\n\r\n{TOO_LARGE}".encode(), "cut"
@@ -102,7 +106,7 @@ class Connection(socket.socket):
             data = bytes(self._reply[:size])
             del self._reply[:size]
             if not self._reply and not self._ended:
-                os.eventfd_read(self._bell)
+                os.eventfd_read(self._eventfd)
         return data
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
@@ -115,7 +119,7 @@ class Connection(socket.socket):
             self._take(b"", "cut")
 
     def fileno(self) -> int:
-        return self._bell
+        return self._eventfd
 
     def settimeout(self, value: float | None) -> None:
         self._timeout = value
@@ -137,15 +141,18 @@ class Connection(socket.socket):
     def _real_close(self) -> None:
         self._take(b"", "cut")
         with self._changed:
-            bell, self._bell = self._bell, -1
-        if bell >= 0:
-            os.close(bell)
+            eventfd, self._eventfd = self._eventfd, -1
+        if eventfd >= 0:
+            os.close(eventfd)
             self._calls.hang_up(self._number)
 
     __del__ = _real_close
 
     def _take_reply(self, data: bytes, end: str) -> None:
-        """Read in parts, a body that is short of its stated length just ends in `http.client`."""
+        """A cut reply with a stated length must raise.
+
+        `http.client` would otherwise accept the short body when it is read in parts.
+        """
         if self._sized is None and _FINAL_HEAD.match(data):
             self._sized = b"\r\nContent-Length: " in data.partition(b"\r\n\r\n")[0]
         self._reset = bool(self._sized) and end == "cut"
@@ -157,12 +164,12 @@ class Connection(socket.socket):
                 return
             self._reply += data
             self._ended = end == "cut"
-            if self._bell >= 0 and (data or self._ended):
-                os.eventfd_write(self._bell, 1)
+            if self._eventfd >= 0 and (data or self._ended):
+                os.eventfd_write(self._eventfd, 1)
             self._changed.notify_all()
 
     def _is_whole(self) -> bool:
-        """Only where a request ends. The broker parses it, and refuses what is not HTTP."""
+        """Only finds where a request ends. The broker parses it, and refuses what is not HTTP."""
         if (start := self._request.find(b"\r\n\r\n") + 4) < 4:
             return False
         if not (framing := _LENGTH.search(self._request, 0, start)) or framing[1]:
@@ -175,7 +182,7 @@ class Connection(socket.socket):
 
 
 def _new(kind: Any, family: int = -1, type: int = -1, proto: int = -1, fileno: Any = None) -> Any:
-    if fileno is None:  # asyncio wakes itself through a real pair
+    if fileno is None:  # with a `fileno` it stays real: asyncio wakes itself through a socket pair
         if family not in (-1, socket.AF_INET, socket.AF_INET6) or type not in (-1, Connection.type):
             _refuse()
         kind = Connection
@@ -183,7 +190,7 @@ def _new(kind: Any, family: int = -1, type: int = -1, proto: int = -1, fileno: A
 
 
 def _unresolved(host: str | bytes, port: Any, *_: Any, **__: Any) -> list[Any]:
-    """The gateway resolves names, after it has decided."""
+    """Returns the name unresolved. The gateway resolves names, after it has permitted the call."""
     address = host.decode() if isinstance(host, bytes) else host, int(port or 0)
     return [(Connection.family, Connection.type, 0, "", address)]
 

@@ -20,12 +20,12 @@ Input = Content | os.PathLike[str] | Mapping[str, Content]
 
 
 class FakeContext(Context):
-    """The real Context over plain data.
+    """The real Context, over plain data.
 
-    An input is a file's bytes or text, a Path to a file or a folder, or a folder as a dict.
-    A tool is a function. So is another agent, which is given a FakeContext. `outputs` are the
-    names that may be created, and `written` gives back a file. `emitted` lists the pieces, as a
-    caller would receive them.
+    An input is a file's bytes or text, a Path to a file or a folder, or a dict that stands for a
+    folder. A tool is a function. Another agent is also a function, and is given a FakeContext.
+    `outputs` lists the names that may be created, and `written` returns a file's content. `emitted`
+    lists the pieces, as a caller would receive them.
     """
 
     def __init__(
@@ -40,12 +40,12 @@ class FakeContext(Context):
         def delegate(request: dict[str, Any]) -> Any:
             if not (agent := (agents or {}).get(request["agent"].partition("@")[0])):
                 raise RuntimeError(f"there is no agent {request['agent']!r}: pass agents=")
-            given = {name: (inputs or {})[it] for name, it in request["inputs"].items()}
+            given = {name: (inputs or {})[source] for name, source in request["inputs"].items()}
             return as_result(agent(FakeContext(request["task"], given, now, tools, (), agents)))
 
         files = self._files = dict[tuple[str, str], io.BytesIO]()
         emitted = self.emitted = list[Any]()
-        described = {name: _describe(name, it) for name, it in (inputs or {}).items()}
+        described = {name: _describe(name, given) for name, given in (inputs or {}).items()}
         self._folder = tempfile.TemporaryDirectory(prefix="strongroom-")
         super().__init__(
             json.dumps({} if task is None else task).encode(),
@@ -54,11 +54,11 @@ class FakeContext(Context):
             _open,
             self._folder.name,
             [
-                Tool(name, it.__doc__ or "", {"type": "object"}, it)
-                for name, it in (tools or {}).items()
+                Tool(name, function.__doc__ or "", {"type": "object"}, function)
+                for name, function in (tools or {}).items()
             ],
             outputs,
-            lambda *file: cast(io.RawIOBase, files.setdefault((file[0], file[1]), _Kept())),
+            lambda *file: cast(io.RawIOBase, files.setdefault((file[0], file[1]), _OutputFile())),
             delegate,
             lambda *piece: emitted.append(_received(*piece)),
         )
@@ -82,9 +82,9 @@ def _received(kind: str, data: bytes) -> Any:
     return json.loads(data) if kind == "json" else data
 
 
-class _Kept(io.BytesIO):
+class _OutputFile(io.BytesIO):
     def close(self) -> None:
-        """Its bytes are still wanted."""
+        """Stays open, so that `written` can read the bytes."""
 
     def seekable(self) -> bool:
         return False
@@ -97,7 +97,7 @@ def _describe(name: str, given: Input) -> dict[str, Any]:
         return {"folder": True, "files": dict(given)}
     if not (top := Path(given)).is_dir():
         return {"folder": False, "files": {top.name: top}}
-    files = {it.relative_to(top).as_posix(): it for it in top.rglob("*") if it.is_file()}
+    files = {path.relative_to(top).as_posix(): path for path in top.rglob("*") if path.is_file()}
     return {"folder": True, "files": files}
 
 

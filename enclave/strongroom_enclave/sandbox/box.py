@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 USUAL_MEMORY, MIN_MEMORY, MAX_MEMORY = 512 << 20, 64 << 20, 4 << 30
 _MAX_ERROR = 8000
-_FRESH = " The next run starts a fresh interpreter: variables and imports are gone, and files stay."
+_RESTART_NOTE = (
+    " The next run starts a fresh interpreter: variables and imports are gone, and files stay."
+)
 _FLOOD = f"OSError: the code printed over {MAX_OUTPUT >> 20} MiB. Print less."
 _GARBLED = "SystemError: the interpreter sent the agent something that is not a message."
 
@@ -32,12 +34,12 @@ _claiming = threading.Lock()
 
 @dataclass(frozen=True)
 class Outcome:
-    """All of it is the word of the code that ran."""
+    """What one run produced. The code that ran controls every field, so do not trust them."""
 
     stdout: str
-    """What it printed, with its warnings."""
+    """What the code printed, including warnings."""
     value: Any
-    """Its last expression. Anything that is not plain data comes as its `repr`."""
+    """The value of the last expression. Anything that is not plain data arrives as its `repr`."""
     error: str | None
     """What went wrong, as text for the model."""
     restarted: bool = False
@@ -45,12 +47,12 @@ class Outcome:
 
 
 class Sandbox:
-    """Made by `Context.sandbox`. It does one thing at a time, and other threads wait."""
+    """Made by `Context.sandbox`. It serves one thread at a time, and other threads wait."""
 
     tools: dict[str, Callable[..., object]]
-    """What the code may call."""
+    """The functions that the code may call."""
     seconds: float
-    """The limit of each run. Both may be changed between runs."""
+    """The time limit of each run. This and `tools` may be changed between runs."""
 
     def __init__(
         self,
@@ -65,11 +67,12 @@ class Sandbox:
         self._memory = min(USUAL_MEMORY, self._python.memory) if memory is None else _size(memory)
         self._disk = Disk(self._python.library, self._memory // 4)
         for name, source in files.items():
-            _give(self._disk.work, name, source, context)
-        self._turn, self._is_running = threading.RLock(), False
+            _add_files(self._disk.work, name, source, context)
+        self._lock, self._is_running = threading.RLock(), False
         self._live: list[Interpreter] = []
         _claim(self._python, self._disk, self._memory)
-        # A sandbox that is dropped without being closed must not stay for a session's next call.
+        # Free a sandbox that is dropped without being closed, or it would last into a session's
+        # next call.
         self._release = weakref.finalize(self, _release, self._python, self._disk, self._live)
         self._release.atexit = False
 
@@ -83,7 +86,7 @@ class Sandbox:
         """Sets these variables, and runs the code. Nothing that the code does makes this raise."""
         if not isinstance(code, str):
             raise TypeError(f"the code must be text, not {type(code).__name__}")
-        with self._turn:
+        with self._lock:
             self._require_idle()
             self._check_settings()
             try:
@@ -101,13 +104,13 @@ class Sandbox:
 
     def files(self) -> list[str]:
         """The files that the code has written in its folder, sorted and ready for `read`."""
-        with self._turn:
+        with self._lock:
             self._require_open()
             return sorted(self._disk.written())
 
     def read(self, name: str) -> bytes:
         """A file that the code has written. Raises FileNotFoundError for any other name."""
-        with self._turn:
+        with self._lock:
             self._require_open()
             try:
                 node = self._disk.find(resolve(("work",), name))
@@ -119,7 +122,7 @@ class Sandbox:
 
     def close(self) -> None:
         """Ends the interpreter, and drops its files."""
-        with self._turn:
+        with self._lock:
             if self._release.alive:
                 self._require_idle()
                 self._release()
@@ -137,7 +140,7 @@ class Sandbox:
             ending = str(trap)
         if ending:
             _stop(self._live)
-            error = ending + _FRESH
+            error = ending + _RESTART_NOTE
         elif wasi.flooded:
             value, error = None, _FLOOD
         printed, wasi.output, wasi.flooded = wasi.output, bytearray(), False
@@ -158,14 +161,17 @@ class Sandbox:
                     raise Trap(_GARBLED)
 
     def _call(self, name: str, arguments: list[object], options: dict[str, object]) -> bytes:
-        """On the agent's own thread. The guest learns an exception's type and text."""
+        """Calls a tool on the agent's thread.
+
+        If it raises, the guest gets the type and the text.
+        """
         try:
             if name not in self.tools:
                 raise NameError(f"there is no tool {name[:100]!r}")
             return values.encode([None, self.tools[name](*arguments, **options)])
         except (Exception, SystemExit) as error:
             kinds = (k for k in type(error).__mro__ if vars(builtins).get(k.__name__) is k)
-            # Those of Unicode and of groups cannot be made from text alone.
+            # Unicode errors and exception groups cannot be constructed from text alone.
             kind = next(k for k in kinds if not re.search("Unicode|Group", k.__name__))
             return values.encode([kind.__name__, str(error)[:1000]])
 
@@ -175,7 +181,8 @@ class Sandbox:
         for name, tool in self.tools.items():
             if not name.isidentifier() or not callable(tool):
                 raise ValueError(
-                    f"the tool {name!r} must be a function, with a name like a variable's"
+                    f"the tool {name!r} must be a function, and its name must be a Python "
+                    "identifier"
                 )
             if getattr(getattr(tool, "__code__", None), "co_flags", 0) & 0x80:  # CO_COROUTINE
                 raise TypeError(f"the tool {name!r} is async: wrap it in a plain function")
@@ -191,7 +198,11 @@ class Sandbox:
 
 
 def _parse(line: bytes) -> object:
-    """Refuses first what could exhaust the agent, or break its own encoding."""
+    """Parses a guest's message.
+
+    First refuses anything that could exhaust the agent's memory or stack, or that could not be
+    encoded as UTF-8 later.
+    """
     if re.search(rb"\\u[dD][89a-fA-F]", line.replace(b"\\\\", b"")):  # a surrogate
         raise Trap(_GARBLED)
     try:
@@ -203,7 +214,8 @@ def _parse(line: bytes) -> object:
 def _python() -> Python:
     with _claiming:
         if not Python.current:
-            if not util.find_spec(local := f"{__package__}.testing"):  # no image has it
+            # Images do not include this module.
+            if not util.find_spec(local := f"{__package__}.testing"):
                 raise RuntimeError(
                     "this image has no sandbox: set sandbox = true in pyproject.toml"
                 )
@@ -219,10 +231,12 @@ def _size(memory: int | str) -> int:
     return memory
 
 
-def _give(folder: Node, name: str, source: str | bytes, context: "Context") -> None:
-    """Nothing is copied: an input is decrypted as the guest reads it."""
+def _add_files(folder: Node, name: str, source: str | bytes, context: "Context") -> None:
+    """Adds a file or folder without copying it. An input is decrypted as the guest reads it."""
     if not {"", ".", ".."}.isdisjoint(path := tuple(name.split("/"))):
-        raise ValueError(f"{name!r} is not a plain relative path")
+        raise ValueError(
+            f"{name!r} is not a plain relative path: it has an empty, '.' or '..' part"
+        )
     if not isinstance(source, str | bytes):
         raise TypeError(f"{name!r} must be an input's name or bytes, not {type(source).__name__}")
 
@@ -234,14 +248,14 @@ def _give(folder: Node, name: str, source: str | bytes, context: "Context") -> N
             folder.add(path, Node(opener, stream.seek(0, io.SEEK_END)))
     except IsADirectoryError:
         for file in context.files(top := str(source).rstrip("/")):
-            _give(folder, name + file.removeprefix(top), file, context)
+            _add_files(folder, name + file.removeprefix(top), file, context)
 
 
 def _claim(python: Python, disk: Disk, memory: int) -> None:
-    """The image has room for this much, so that no guest can take the agent's own memory."""
+    """Reserves memory from the sandboxes' share, so that no guest can use up the agent's own."""
     with _claiming:
         if sum([*python.claims.values()]) + memory > python.memory:
-            gc.collect()  # for sandboxes that were dropped
+            gc.collect()  # frees sandboxes that were dropped without being closed
         if (taken := sum([*python.claims.values()])) + memory > python.memory:
             raise MemoryError(
                 f"open sandboxes would have {taken + memory >> 20} MiB, and the agent's `memory` "

@@ -1,6 +1,6 @@
-"""Messages between an agent and its sandbox: JSON, with bytes. Both sides run this file.
+"""Messages between an agent and its sandbox: JSON, extended with bytes. Both sides run this file.
 
-Bytes are written {"$": BASE64}, and any other key that starts with $ gets a second one.
+Bytes are written as {"$": BASE64}. Any other key that starts with $ is escaped with a second $.
 """
 
 import binascii
@@ -14,29 +14,32 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE = 4 << 20
 MAX_DEPTH = 100
-MAX_VALUES = 200_000  # from the guest: two bytes of JSON can cost the agent a hundred
+MAX_VALUES = 200_000  # from the guest: two bytes of JSON can take a hundred in the agent's memory
 _MAX_DIGITS = 4300  # Python's own limit, which the other side may not have raised
 _TOO_LARGE = 10**_MAX_DIGITS
 _NO_MARKS = bytes(set(range(256)) - set(b"[{]},:"))
 
 
 def refuse(value: object) -> str:
-    raise TypeError(f"a {type(value).__name__} cannot cross the sandbox's wall, only plain data")
+    raise TypeError(
+        f"a {type(value).__name__} cannot be passed into or out of the sandbox, only plain data"
+    )
 
 
 def encode(message: object, otherwise: "Callable[[object], str]" = refuse) -> bytes:
-    """One line. `otherwise` gives the text that stands for what is not plain data."""
+    """Encodes a message as one line. `otherwise` turns a value that is not plain data into text."""
     plain = _plain(message, otherwise, MAX_DEPTH)
     text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
     if len(line := f"{text}\n".encode(errors="replace")) > MAX_MESSAGE:
         raise ValueError(
-            f"over {MAX_MESSAGE >> 20} MiB cannot cross the sandbox's wall: use a file"
+            f"over {MAX_MESSAGE >> 20} MiB cannot be passed into or out of the sandbox at once: "
+            "use a file"
         )
     return line
 
 
 def bounded(line: bytes) -> bytes:
-    """Refuses, without parsing it, what would take too much of the agent's memory or stack."""
+    """Refuses, before parsing, a line that would take too much of the agent's memory or stack."""
     unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
     pieces = unescaped.split(b'"', 2 * MAX_VALUES)
     marks = b"".join(pieces[::2]).translate(None, _NO_MARKS)
@@ -44,7 +47,9 @@ def bounded(line: bytes) -> bytes:
     if len(pieces) > 2 * MAX_VALUES or len(marks) - len(brackets) // 2 > MAX_VALUES:
         raise ValueError(f"over {MAX_VALUES:,} values cannot leave the sandbox at once: use a file")
     if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH:
-        raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
+        raise ValueError(
+            f"data nested over {MAX_DEPTH} levels deep cannot be passed into or out of the sandbox"
+        )
     return line
 
 
@@ -54,9 +59,13 @@ def decode(line: bytes) -> "Any":
 
 def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> object:
     if not room:
-        raise ValueError(f"data of over {MAX_DEPTH} levels cannot cross the sandbox's wall")
+        raise ValueError(
+            f"data nested over {MAX_DEPTH} levels deep cannot be passed into or out of the sandbox"
+        )
     if isinstance(value, int) and abs(value) >= _TOO_LARGE:
-        raise ValueError(f"an int of over {_MAX_DIGITS} digits cannot cross the sandbox's wall")
+        raise ValueError(
+            f"an int of over {_MAX_DIGITS} digits cannot be passed into or out of the sandbox"
+        )
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray):
@@ -78,7 +87,8 @@ def _plain(value: "Any", otherwise: "Callable[[object], str]", room: int) -> obj
         return str(value)
     if hasattr(kind, "isoformat"):
         return value.isoformat()
-    # As a list, a Series would lose its index, and a time in nanoseconds would be a number.
+    # numpy only: as a list, a pandas Series would lose its index. Times become text, because
+    # `tolist` turns nanosecond times into numbers.
     if kind.__module__.startswith("numpy") and hasattr(kind, "tolist"):
         if value.dtype.kind in "mM":
             return _plain(_without_nat(value.astype(str).tolist()), otherwise, room)

@@ -1,4 +1,4 @@
-"""What a release is, in plain words, and whether this machine builds the same one."""
+"""Describes a broker's release for a person, and checks that this machine builds the same."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ from strongroom_manifests.lint import lint
 from strongroom_proto import sealed
 from strongroom_proto.errors import Code, StrongroomError
 
-Facts = Mapping[str, str]  # all that a release is made from, each under a name for people
+Facts = Mapping[str, str]  # every input of a release, by a readable name
 
 _FIXED = "sealed.stewards", "sealed.threshold", "sealed.root"
 _SETTING, _CA, _PUBLIC_CA, _PACKAGE = "setting ", "CA in ", "public CA ", "package "
@@ -33,7 +33,10 @@ _SETTING, _CA, _PUBLIC_CA, _PACKAGE = "setting ", "CA in ", "public CA ", "packa
 
 @dataclass(frozen=True)
 class Release:
-    """Its files come from the launcher, and each is checked against the measurement."""
+    """A broker's image.
+
+    Its files come from the launcher, and are checked against the measurement.
+    """
 
     image: Manifest
 
@@ -48,9 +51,11 @@ class Release:
             if error.code != Code.NOT_FOUND:
                 raise
             message = f"The broker at {address} has no release with the measurement {measurement}."
-            raise StrongroomError(Code.NOT_FOUND, message, "Ask its operator.") from None
+            raise StrongroomError(
+                Code.NOT_FOUND, message, "Check the measurement with the broker's operator."
+            ) from None
         if image.mrenclave.hex() != measurement or image.description["entrypoint"] != ENTRYPOINT:
-            raise _unfit("what the launcher sent is not a broker with that measurement")
+            raise _refusal("what the launcher sent is not a broker with that measurement")
         return cls(image)
 
     @cached_property
@@ -68,16 +73,20 @@ class Release:
 
     @cached_property
     def _public_cas(self) -> str:
-        """With nothing else in the file, which OpenSSL might read as one more."""
+        """The public CAs. Any other text in the file is refused: OpenSSL might read it as a CA."""
         text = self._own_file(measured.PUBLIC_CAS).decode(errors="replace")
         if measured.as_pem(measured.certificates_in(text)) != text:
-            raise _unfit(f"its {measured.PUBLIC_CAS} is not as Strongroom writes it")
+            raise _refusal(f"its {measured.PUBLIC_CAS} is not in the form that Strongroom writes")
         if hashlib.sha256(text.encode()).hexdigest() != self.public.public_cas:
-            raise _unfit(f"its settings do not have the SHA-256 of its {measured.PUBLIC_CAS}")
+            raise _refusal(f"its settings do not have the SHA-256 of its {measured.PUBLIC_CAS}")
         return text
 
     def require_known_cas(self, accepted: Collection[str], before: Facts | None) -> None:
-        """The operator chose the public CAs, and any of them can read every outside call."""
+        """Refuses public CAs that this machine does not trust, unless they are accepted or were
+        approved before.
+
+        The operator chose the public CAs, and any of them could be used to read every outside call.
+        """
         unknown = {
             digest: subject
             for digest, subject in _unknown_cas(self.facts).items()
@@ -87,50 +96,62 @@ class Release:
             subjects = ", ".join(unknown.values())
             message = f"The release's gateway trusts {subjects}, which this machine does not."
             options = " ".join(f"--accept-ca {digest}" for digest in unknown)
-            hint = f"If you know each to be a public CA, give `steward approve` {options}"
+            hint = (
+                "If you know that each is a public CA, run `strongroom steward approve` with "
+                f"{options}"
+            )
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def require_fit(self, record: Record, before: Facts | None) -> None:
-        """What no person could mean to approve."""
+        """Refuses a release that nobody could intend to approve, such as one for another broker."""
         own = self.public.with_operators({}).sealed
         if not own or record.steward.key not in own.council.stewards:
-            raise _unfit("this steward is not among its stewards")
+            raise _refusal("this steward is not among its stewards")
         if own.root != record.root:
-            raise _unfit("it trusts another attestation root than this steward does")
+            raise _refusal("it trusts another attestation root than this steward does")
         for name in _FIXED:
             if before and before[_SETTING + name] != self.facts[_SETTING + name]:
-                raise _unfit(f"it changes {name}, which would make it another broker")
+                raise _refusal(f"it changes {name}, which would make it another broker")
         for finding in lint(self.image.document):
-            raise _unfit(f"its manifest has {finding.key}: {finding.problem}")
+            raise _refusal(f"its manifest has {finding.key}: {finding.problem}")
 
     def rebuild(self, local: Store, jail: Jail, before: Facts | None) -> None:
-        """From this installation, and from bases that this machine has made or imported."""
+        """Raises unless this installation builds the same image, from bases that this machine has
+        made or imported.
+        """
         bases = self.public.settings["bases"]
         if not local.vouches_for(bases[0]):
             local.own_base(find_gramine() if self.image.description["gramine"] else None)
         approved = json.loads(before[f"{_SETTING}bases"]) if before else []
         for base in bases:
             if not local.vouches_for(base) and (base not in approved or base == bases[0]):
-                message = f"The release has the base {base}, which this machine does not make."
-                hint = "Get it from someone whom you trust, and run `strongroom base import`."
+                message = (
+                    f"The release has the base {base}, which this machine has not made or imported."
+                )
+                hint = "Get that base from someone you trust, and run `strongroom base import`."
                 raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
         files = {name: self._own_file(name) for name in (measured.NAME, measured.PUBLIC_CAS)}
         own = build_broker(files, self.public.settings["sealed"], bases[0], local.blobs, jail)
         if own.mrenclave != self.image.mrenclave:
             theirs, ours = diff.packages(self.image).items(), diff.packages(own).items()
             names = ", ".join(sorted({name for name, _ in theirs ^ ours})) or "its built files"
-            message = f"This installation builds another image. They differ in {names}."
-            hint = "Install the same wheel by the same lock. If you have, do not approve it."
+            message = (
+                f"This installation builds another image than the release. They differ in {names}."
+            )
+            hint = (
+                "Install the same Strongroom wheel with the same lock file as the operator. If "
+                "you already have, do not approve the release."
+            )
             raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
 
     def _own_file(self, name: str) -> bytes:
         if name not in self.image.source:
-            raise _unfit(f"it has no {name}")
+            raise _refusal(f"it has no {name}")
         return self.image.read(self.image.source[name])
 
 
 def fetch(addresses: Sequence[str], measurement: str) -> Release:
-    """From the first launcher that listens, which one that stands by does not."""
+    """Fetches from the first launcher that answers. A standby launcher does not listen."""
     for address in addresses[:-1]:
         try:
             return Release.fetch(address, measurement)
@@ -223,7 +244,7 @@ def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str
 
 
 def _unknown_cas(facts: Facts) -> dict[str, str]:
-    """The subjects of the public ones that this machine does not trust, by SHA-256."""
+    """The subjects of the release's public CAs that this machine does not trust, by SHA-256."""
     known = {hashlib.sha256(certificate).hexdigest() for certificate in measured.machines_cas()}
     public = {name.split()[-1]: facts[name] for name in facts if name.startswith(_PUBLIC_CA)}
     return {digest: subject for digest, subject in public.items() if digest not in known}
@@ -231,12 +252,15 @@ def _unknown_cas(facts: Facts) -> dict[str, str]:
 
 def _subject(certificate: bytes) -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of old public CAs' serial numbers
+        # Some old public CAs have invalid serial numbers.
+        with warnings.catch_warnings(action="ignore"):
             return repr(x509.load_der_x509_certificate(certificate).subject.rfc4514_string())
     except (ValueError, x509.InvalidVersion):
         return "a CA that cannot be read"
 
 
-def _unfit(problem: str) -> StrongroomError:
+def _refusal(problem: str) -> StrongroomError:
     message = f"This steward refuses the release: {problem}."
-    return StrongroomError(Code.MEASUREMENT_MISMATCH, message, "Tell the other stewards.")
+    return StrongroomError(
+        Code.MEASUREMENT_MISMATCH, message, "Do not approve it, and tell the other stewards."
+    )

@@ -1,4 +1,4 @@
-"""The steward's process. It dials its broker, again and again, and answers each round."""
+"""The steward's process. It keeps reconnecting to its broker, and answers each round."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from strongroom_proto.errors import Code, StrongroomError, quoted
 
 log = logging.getLogger("strongroom.steward")
 
-STATE_SECONDS = 10  # how often it notes its state for `steward status`, at least
+STATE_SECONDS = 10  # the longest time between saves of the state that `steward status` shows
 
 _PAUSE, _PAUSE_AFTER_A_REFUSAL = 0.25, 1
 _MAX_FRAME, _SILENT_SECONDS = 1 << 20, 10
@@ -63,7 +63,7 @@ class _Service:
                 pause, problems = _PAUSE, []
                 for address in self._home.read().addresses:
                     try:
-                        await self._visit(session, address)
+                        await self._serve_connection(session, address)
                     except Fork as fork:
                         path, pause = self._home.keep_evidence(fork), _PAUSE_AFTER_A_REFUSAL
                         problems.append(
@@ -78,8 +78,8 @@ class _Service:
                 self._report(" ".join(problems))
                 await asyncio.sleep(pause)
 
-    async def _visit(self, session: aiohttp.ClientSession, address: str) -> None:
-        """It only ends by raising."""
+    async def _serve_connection(self, session: aiohttp.ClientSession, address: str) -> None:
+        """Serves one connection to the broker. It never returns, and ends only by raising."""
         home = self._home
         async with session.ws_connect(
             f"http://{address}{sealed.STEWARD}", heartbeat=_SILENT_SECONDS, max_msg_size=_MAX_FRAME
@@ -104,7 +104,10 @@ class _Service:
                 self._report(_WITNESSING)
 
     async def _require_reviewed(self, address: str) -> None:
-        """`serve --approve` names a release before there may be a broker to ask about it."""
+        """Reviews the approved release if that is not yet done.
+
+        `serve --approve` can name a release before there is a broker to fetch it from.
+        """
         record = self._home.read()
         if self._home.note(record.approved):
             return
@@ -128,7 +131,7 @@ async def _receive(socket: aiohttp.ClientWebSocketResponse, seconds: float) -> b
     message = await socket.receive(seconds)
     if message.type == aiohttp.WSMsgType.TEXT:
         problem = f"The broker turned this steward away, saying {quoted(message.data)}."
-        raise StrongroomError(Code.ACCESS_REFUSED, problem, "Ask its operator.")
+        raise StrongroomError(Code.ACCESS_REFUSED, problem, "Ask the broker's operator why.")
     if message.type != aiohttp.WSMsgType.BINARY:
         raise ConnectionError
     return bytes(message.data)

@@ -1,6 +1,5 @@
 """A broker's folder, opened."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -18,6 +17,7 @@ from strongroom_host.broker.store.database import Database
 from strongroom_host.broker.store.journal import Journal
 from strongroom_host.broker.store.store import Store
 from strongroom_host.broker.trust.simulation import Simulation
+from strongroom_host.locks import lock_or_refuse
 from strongroom_host.pcs import Pcs
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -38,7 +38,7 @@ def open_installation(
         parts = database, *stores.blobs_in(folder, bucket), journal, keyring, Process(settings)
         with closing(Store(*parts, bucket)) as store:
             if store.last_seen.find(Leaving) and not moving:
-                message = "A move of this broker to a cluster was cut short."
+                message = "A move of this broker to a cluster was interrupted."
                 hint = "Run `strongroom cluster move` again."
                 raise StrongroomError(Code.CONFLICT, message, hint)
             if bucket:
@@ -57,9 +57,9 @@ def _unlock(
     if (is_old := revision in schema.BEFORE_THE_AUTHORITY) and not may_upgrade:
         raise StrongroomError(
             Code.NOT_SET_UP,
-            "The cluster's database is as an earlier Strongroom left it.",
-            "Stop every broker, and run `strongroom upgrade` once. If that was done before, do "
-            "not: someone has put old tables back. See docs/deployment.md.",
+            "The cluster's database is still in the format of an earlier Strongroom.",
+            "Stop every broker, and run `strongroom upgrade` once. If this cluster was already "
+            "upgraded, do not run it: someone has put old tables back. See docs/deployment.md.",
         )
     keyring = Keyring(Custodies(folder, settings.custody), masters)
     with exclusively(folder) if is_old else nullcontext(), database.begin() as link:
@@ -74,11 +74,8 @@ def _unlock(
 @contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
     with (folder / "serve.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"A broker is already serving {folder}."
-            raise StrongroomError(Code.CONFLICT, message, "Use that one, or stop it.") from None
+        message = f"A broker is already serving {folder}."
+        lock_or_refuse(lock, message, "Use the running broker, or stop it first.")
         yield
 
 

@@ -1,4 +1,4 @@
-"""Pages of lists. Each ends at a key and not an offset, so new items cause no gap or repeat."""
+"""Paging of lists. A page ends at a key and not an offset, so new items cause no gap or repeat."""
 
 import heapq
 from collections.abc import Callable, Iterable
@@ -23,7 +23,11 @@ def page_bounds(request: Paged) -> tuple[int, int | None]:
             raise ValueError
     except ValueError:
         message = "The page token or the page size is not valid."
-        raise StrongroomError(Code.INVALID_ARGUMENT, message, "List from the start.") from None
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            message,
+            "List again without a page token, and with a page size that is not negative.",
+        ) from None
     size = min(request.page_size or DEFAULT_PAGE, MAX_PAGE)
     return size, int.from_bytes(after) if after else None
 
@@ -38,7 +42,7 @@ def page(
     key: Callable[[_T], int] = attrgetter("seq"),
     newest_first: bool = False,
 ) -> tuple[list[_T], str]:
-    """With the token of the next page, if there is one."""
+    """Returns one page of items, and the token of the next page if there is one."""
     size, after = page_bounds(request)
     if after is not None:
         items = (

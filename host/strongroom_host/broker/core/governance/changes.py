@@ -23,12 +23,12 @@ from strongroom_proto.errors import Code, StrongroomError
 
 @dataclass(frozen=True)
 class Kind:
-    # One sentence, which is signed. It must depend on nothing but the detail.
+    # The summary that owners sign. It must depend only on the detail.
     describe: Callable[[Detail], str]
-    # What would govern the dataset afterwards. It writes nothing, and raises if the change has
-    # become impossible.
+    # Returns the policy, owners and quorum after the change. It writes nothing, and raises if the
+    # change is no longer possible.
     plan: Callable[[Transaction, Proposal, Governance], Governance]
-    # All else that the change does, in the transaction of the last signature.
+    # Makes the rest of the change, in the transaction of the last signature.
     apply: Callable[[Transaction, Proposal], None] = lambda tx, proposal: None
 
 
@@ -43,7 +43,9 @@ def _describe_addition(detail: Detail) -> str:
 def _plan_addition(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
     for merged in proposal.detail["merges"]:
         if not proposals.find(tx, merged):
-            raise StrongroomError(Code.CONFLICT, f"It includes {merged}, which is no longer open.")
+            raise StrongroomError(
+                Code.CONFLICT, f"The proposal includes {merged}, which is no longer open."
+            )
     added = proposal.cedar, proposal.detail["reviews"]
     return replace(
         now, cedar=grant_requests.with_addition(tx, proposal.dataset_id, now.cedar, *added)
@@ -59,10 +61,12 @@ def _apply_addition(tx: Transaction, proposal: Proposal) -> None:
 
 
 def _plan_replacement(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
-    """Put to a later text, it would quietly undo whatever came between."""
+    """Raises if the policy has changed, because the replacement would silently undo that change."""
     if sha256(now.cedar) != proposal.detail["written_for"]:
         message = "The policy has changed since this replacement was written."
-        raise StrongroomError(Code.CONFLICT, message, "Withdraw it, and propose it again.")
+        raise StrongroomError(
+            Code.CONFLICT, message, "Withdraw the proposal, and propose it again."
+        )
     return replace(now, cedar=proposal.cedar)
 
 
@@ -78,17 +82,26 @@ KINDS = {
 
 
 def merge(tx: Transaction, parts: list[Proposal]) -> str:
-    """One round of signatures then serves them all. The parts stay open until it passes."""
+    """Merges proposals, so that one round of signatures covers them all.
+
+    The originals stay open until the merged proposal passes.
+    """
     if len(parts) < 2 or len({part.dataset_id for part in parts}) > 1:
-        raise StrongroomError(Code.INVALID_ARGUMENT, "Name two or more proposals of one dataset.")
+        raise StrongroomError(
+            Code.INVALID_ARGUMENT,
+            "Name two or more proposals of one dataset.",
+            "See `strongroom proposals list`.",
+        )
     reviews: dict[str, str] = {}
     for merged in parts:
         if merged.kind != proposals.ADDITION or merged.detail["merges"]:
-            message = f"{merged.id} does more than add to the policy, or is itself a merger."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+            message = (
+                f"{merged.id} does more than add to the policy, or is itself a merged proposal."
+            )
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out of the merge.")
         if reviews.keys() & merged.detail["reviews"]:
-            message = f"{merged.id} grants a request that another of these does."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out.")
+            message = f"{merged.id} grants a request that another of these proposals also grants."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out of the merge.")
         _plan_addition(tx, merged, policies.governance(tx, merged.dataset_id))
         reviews |= merged.detail["reviews"]
     detail = {"reviews": reviews, "merges": [part.id for part in parts]}

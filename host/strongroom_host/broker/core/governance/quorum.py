@@ -36,22 +36,27 @@ from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR, ROLE_OWNER
 def sign(
     tx: Transaction, request: pb.SignProposalRequest, certificate: str, layer: Layer | None
 ) -> tuple[pb.SignProposalResponse, stop_button.Stopped]:
-    """`layer` is what the proposal adds, if it is of an upload."""
+    """`layer` is given if the proposal is an upload."""
     identities.require_live(tx, tx.actor.id)
     proposal = _owned(tx, request.id)
-    motion, after = _put(tx, proposal)
+    motion, after = _motion_for(tx, proposal)
     if request.digest != motion.digest:
-        message = f"{motion.dataset_name} is now at version {motion.replaces.version}, and that"
-        hint = f"Look again: strongroom proposals show {proposal.id}"
+        message = (
+            f"The policy of {motion.dataset_name} is now at version {motion.replaces.version}, "
+            "and that"
+        )
+        hint = f"Review it again: strongroom proposals show {proposal.id}"
         raise StrongroomError(
-            Code.CONFLICT, f"{message} digest is not of the proposal as it stands.", hint
+            Code.CONFLICT, f"{message} digest does not match the proposal as it now stands.", hint
         )
     own = Signature(tx.actor.id, tx.actor.name, certificate, request.signature)
     own.verify(motion)
-    others = [each for each in _counted(tx, proposal, motion) if each.identity != own.identity]
+    others = [
+        each for each in _valid_signatures(tx, proposal, motion) if each.identity != own.identity
+    ]
     for other in others:
         if other.key == own.key:
-            message = f"{other.name} has signed with this same key, and a key counts once."
+            message = f"{other.name} has signed with this same key, and a key counts only once."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "Ask another owner to sign.")
     identities.require_named(tx, _chosen_by_others(tx, proposal, after), request.identities)
     signed = {own.identity: Signed(motion.digest, certificate, own.value)}
@@ -75,7 +80,10 @@ def sign(
 
 
 def withdraw(tx: Transaction, request: pb.WithdrawProposalRequest) -> pb.WithdrawProposalResponse:
-    """No owner closes another's, or one could veto their own removal."""
+    """Closes the actor's own proposal, or takes back their signature on another.
+
+    An owner cannot close someone else's proposal, or they could veto their own removal.
+    """
     proposal = _owned(tx, request.id)
     if proposal.proposer_id == tx.actor.id:
         proposals.close(tx, proposal, "withdrawn")
@@ -115,7 +123,7 @@ def get_proposal(tx: Transaction, request: pb.GetProposalRequest) -> pb.GetPropo
     response = pb.GetProposalResponse(proposal=_message(tx, proposal))
     if response.proposal.motion:
         response.old_cedar = policies.current(tx, proposal.dataset_id).cedar
-        response.new_cedar = _put(tx, proposal)[1].cedar
+        response.new_cedar = _motion_for(tx, proposal)[1].cedar
         asked = grant_requests.reviewed(tx, proposal.dataset_id, proposal.detail.get("reviews", {}))
         response.reviews.extend(text for _, text in asked)
         response.labels.update(reviews.labels(tx, response.new_cedar, response.old_cedar))
@@ -129,8 +137,8 @@ def _owned(tx: Transaction, proposal_id: str) -> Proposal:
     return proposal
 
 
-def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
-    """Puts a proposal to the version in force."""
+def _motion_for(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
+    """The motion to sign and the resulting governance, if the proposal were applied now."""
     kind, now = changes.KINDS[proposal.kind], policies.governance(tx, proposal.dataset_id)
     after = replace(kind.plan(tx, proposal, now), version=now.version + 1)
     motion = Motion(
@@ -148,17 +156,22 @@ def _put(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
 
 
 def _chosen_by_others(tx: Transaction, proposal: Proposal, after: Governance) -> set[str]:
-    """The identities that it gives something to, unless the actor has already named them."""
+    """The identities that the proposal gives access or ownership to.
+
+    Empty if the actor named them already, when making the proposal.
+    """
     detail, now = proposal.detail, policies.governance(tx, proposal.dataset_id)
     if proposal.proposer_id == tx.actor.id and not (detail.get("reviews") or detail.get("merges")):
         return set()
-    if proposal.kind == proposals.OWNERS:  # whose edits of the policy only take away
+    if proposal.kind == proposals.OWNERS:  # a change of owners only removes permits
         return {*after.owners} - {*now.owners}
     return permits.identities_in(permits.added(now.cedar, after.cedar))
 
 
-def _counted(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:
-    """Those of this very motion, by a live identity, under a certificate that is not replaced."""
+def _valid_signatures(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:
+    """The signatures that count: of this exact motion, by a live identity whose certificate has not
+    been replaced.
+    """
     found = []
     for signer_id, signed in sorted(proposal.signatures.items()):
         if identities.signs_in(signer := tx.get(Identity, signer_id)):
@@ -182,11 +195,11 @@ def _message(tx: Transaction, proposal: Proposal) -> pb.Proposal:
         expire_time=timestamp(proposal.expires),
     )
     try:
-        motion, _ = _put(tx, proposal)
+        motion, _ = _motion_for(tx, proposal)
     except StrongroomError as error:
         message.problem = error.message
         return message
-    counted = _counted(tx, proposal, motion)
+    counted = _valid_signatures(tx, proposal, motion)
     message.motion, message.quorum = motion.payload.decode(), motion.replaces.quorum
     message.signers.extend(sorted(signature.name for signature in counted))
     message.signed = any(signature.identity == tx.actor.id for signature in counted)

@@ -1,7 +1,8 @@
-"""After a restore, each policy is held until all who own it have seen it and still want it.
+"""After a restore, each policy is on hold until all its owners have reviewed and confirmed it.
 
-A confirmation is of a digest of what was shown, so any change before the hold lifts voids it.
-No hold lifts before the operator's, and until that does, `restore_lock` admits one admin only.
+A confirmation covers a digest of what the owner was shown, so any change before the hold is lifted
+cancels it. The operator's hold is always lifted first. Until then, `restore_lock` admits only one
+admin.
 """
 
 import hashlib
@@ -49,14 +50,15 @@ def after_a_restore(tx: Transaction, backed_up: datetime) -> None:
     _hold_everything(tx, backed_up)
     run_records.fail_unfinished(tx)
     tx.drop(*tx.every(ClusterMember))
-    # These work once, and may have been spent since.
+    # Invitations and nonces work once, and may have been used since the backup.
     tx.drop(*tx.where(Certificate, invitation=True), *tx.every(Nonce))
     tx.put(LastRestore(tx.now))
     for proposal in tx.every(Proposal):
-        tx.update(proposal, signatures={})  # and these may have been withdrawn
-    for upload in tx.every(Upload):  # no backup has their files
+        tx.update(proposal, signatures={})  # they may have been withdrawn since the backup
+    for upload in tx.every(Upload):  # backups do not include their files
         resumable_uploads.end(tx, upload)
-    # The operator has the files that were uploaded since, and may be an owner whom this revives.
+    # Replace the keys of a sealed broker's datasets. Its operator has the files uploaded since the
+    # backup, and may be a removed owner whom the restore brings back.
     for dataset in tx.every(Dataset) if tx.settings.sealed else ():
         if not dataset.destroyed:
             datasets.replace_key(tx, dataset)
@@ -75,7 +77,7 @@ def _hold_everything(tx: Transaction, backed_up: datetime) -> None:
 
 
 def own_scopes(tx: Transaction) -> list[str]:
-    """The held ones that the caller has a say in, the operator's first."""
+    """The scopes on hold that the actor can confirm, with the operator's first."""
     own = [hold.id for hold in tx.every(Hold) if tx.actor.id in _owners(tx, hold.id)]
     return [OPERATOR] * (tx.actor.has(ROLE_ADMIN) and bool(tx.find(Hold, OPERATOR))) + own
 
@@ -85,11 +87,11 @@ def show(tx: Transaction, scope: str) -> pb.Hold | None:
         return None
     name, policy = blocks.name_of(tx, scope), policies.current(tx, scope)
     owners = _owners(tx, scope)
-    facts = _of_the_broker(tx) if scope == OPERATOR else _of_its_data(tx, scope, owners)
+    facts = _broker_facts(tx) if scope == OPERATOR else _scope_facts(tx, scope, owners)
     shown = json.dumps([scope, name, policy.version, policy.cedar, facts])
     digest = hashlib.sha256(shown.encode()).hexdigest()
     confirmed = {owner for owner, seen in hold.confirmations.items() if seen == digest}
-    # A revoked owner is still awaited, or an admin could silence one who would object.
+    # A revoked owner must still confirm. Otherwise an admin could silence an owner who objects.
     awaiting = sorted(identities.name_of(tx, owner) for owner in owners if owner not in confirmed)
     return pb.Hold(
         scope=scope,
@@ -113,8 +115,13 @@ def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResp
         message = f"Only {'its owners' if hold.name else _AN_ADMIN} can reconfirm {scope}."
         raise StrongroomError(Code.ACCESS_REFUSED, message)
     if request.digest != hold.digest:
-        message = f"What is in force over {hold.name or 'the broker'} is not what was shown."
-        raise StrongroomError(Code.CONFLICT, message, "See it again: `strongroom reconfirm`.")
+        message = (
+            f"The policy or the other facts of {hold.name or 'the broker'} have changed since "
+            "they were shown."
+        )
+        raise StrongroomError(
+            Code.CONFLICT, message, "Run `strongroom reconfirm` again to review them."
+        )
     stored = tx.get(Hold, scope)
     tx.update(stored, confirmations=stored.confirmations | {tx.actor.id: hold.digest})
     tx.log("hold.confirmed", scope=scope, version=hold.policy_version, digest=hold.digest)
@@ -130,17 +137,25 @@ def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResp
 
 
 def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> None:
-    """Or an owner whom the restore revived could expel the one who would object."""
+    """Refuses to remove an owner who has not yet reconfirmed.
+
+    Otherwise an owner whom the restore brought back could remove the one who would object.
+    """
     if hold := show(tx, scope):
         for owner in (tx.get(Identity, each) for each in leavers):
-            # That owner may also be an admin, whom a sealed broker does not trust to revoke.
+            # The acting owner may also be an admin, so a sealed broker does not accept a revocation
+            # as an excuse.
             is_excused = owner.revoked and not tx.settings.sealed
             if not is_excused and identities.name_of(tx, owner.id) in hold.awaiting:
                 message = (
                     f"The broker was restored, and {owner.name} has yet to reconfirm {hold.name}."
                 )
                 hint = "Wait for them, or have an admin revoke their identity."
-                hint = "Wait for them, or add the data again." if tx.settings.sealed else hint
+                hint = (
+                    "Wait for them, or add the data again under another name."
+                    if tx.settings.sealed
+                    else hint
+                )
                 raise StrongroomError(Code.UNCONFIRMED, message, hint)
 
 
@@ -154,7 +169,7 @@ def _owners(tx: Transaction, scope: str) -> list[str]:
     return [secret.owner_id] if secret else datasets.owners_of(tx, scope)
 
 
-def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
+def _scope_facts(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
     facts = [f"owner {identities.name_of(tx, owner)} ({owner})" for owner in owners]
     if secret := tx.find(Secret, scope):
         urls = sorted(user.url for user in tx.where(StoredDestination, secret_ids=scope))
@@ -184,7 +199,7 @@ def _of_its_data(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
     return facts
 
 
-def _of_the_broker(tx: Transaction) -> list[str]:
+def _broker_facts(tx: Transaction) -> list[str]:
     facts, in_order = [], attrgetter("seq")
     for identity in sorted(tx.values(Identity), key=in_order):
         roles = ", ".join(identities.role_names(identity.roles)).replace("ROLE_", "").lower()

@@ -1,8 +1,10 @@
-"""Withdrawing one version of a dataset. It is closed for good, and nothing is erased.
+"""Withdrawing one version of a dataset. The version is closed permanently, but nothing is erased.
 
-1. Later appends that hold any of its files go with it, and only if the owners say so.
-2. What runs made from it is closed too, unless the owners keep it. They can change that choice.
-3. Nobody can read it again, so it obeys the quorum and the retention that destroying does.
+1. Later appends that contain any of its files are withdrawn too. The owners must agree to that.
+2. Whatever runs made from it is closed too, unless the owners choose to keep it. They can change
+   that choice later.
+3. Nobody can read the version again, so withdrawing obeys the same quorum and retention as
+   destroying.
 """
 
 from collections.abc import Iterator
@@ -21,14 +23,14 @@ from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 
-MAX_WITHDRAWALS = 1000  # of one dataset
+MAX_WITHDRAWALS = 1000  # per dataset
 
-_AT_ONCE = 200  # versions, that are loaded together
+_AT_ONCE = 200  # how many versions are loaded together
 
 Response = pb.WithdrawDatasetVersionResponse
 
 
-class _Foreseen(Exception):
+class _DryRun(Exception):
     """Undoes what a dry run did."""
 
 
@@ -44,7 +46,7 @@ def withdraw_version(
     number = datasets.look_up(tx, request.dataset).version
     wanted = _checked(tx, dataset, number, request.keep_derived)
     if not request.with_appends:
-        _require_no_more(tx, wanted, number)
+        _require_agreed(tx, wanted, number)
     response = Response(first=number, last=wanted.last)
     if _is_in_force(tx, wanted):
         response.latest = withdrawals.newest_left(tx, dataset)
@@ -54,11 +56,11 @@ def withdraw_version(
         response.latest = withdrawals.newest_left(tx, dataset)
         response.stopped_runs.extend(stopped := stop_runs(tx, dataset.id))
         return response, stopped
-    with suppress(_Foreseen), tx.attempt():
+    with suppress(_DryRun), tx.attempt():
         tx.put(wanted)
         response.latest = withdrawals.newest_left(tx, dataset)
         response.stopped_runs.extend(_runs_to_stop(tx, dataset.id))
-        raise _Foreseen
+        raise _DryRun
     if not request.dry_run:
         detail = {"version": number, "last": wanted.last, "keep_derived": wanted.keep_derived}
         response.proposal = proposals.propose(tx, dataset.id, proposals.WITHDRAWAL, detail)
@@ -82,7 +84,7 @@ def apply(tx: Transaction, proposal: Proposal) -> None:
 
 
 def stop_runs(tx: Transaction, dataset_id: str) -> Stopped:
-    """Ends those that hold, or wait for, what the dataset's withdrawals have closed."""
+    """Ends the runs that use, or wait to use, anything that this dataset's withdrawals closed."""
     for run_id, refusal in (stopped := _runs_to_stop(tx, dataset_id)).items():
         run_records.fail(tx, run_id, refusal)
     return stopped
@@ -104,12 +106,12 @@ def _runs_to_stop(tx: Transaction, dataset_id: str) -> Stopped:
 def _proposed(tx: Transaction, proposal: Proposal) -> Withdrawal:
     dataset, detail = tx.get(Dataset, proposal.dataset_id), proposal.detail
     wanted = _checked(tx, dataset, detail["version"], detail["keep_derived"])
-    _require_no_more(tx, wanted, detail["last"])
+    _require_agreed(tx, wanted, detail["last"])
     return wanted
 
 
 def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool) -> Withdrawal:
-    """Raises if that version cannot be withdrawn."""
+    """The withdrawal to record. Raises if the version cannot be withdrawn."""
     blocks.require_intact(tx, dataset.id)
     blocks.require_no_other_owner_waits(tx, dataset.id)
     earlier = tx.find(Withdrawal, dataset.id, number)
@@ -124,12 +126,12 @@ def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool)
     count = tx.count(Withdrawal, dataset_id=dataset.id) + (not earlier)
     limits.check_at_most(count, MAX_WITHDRAWALS, "The number of withdrawals from one dataset", "")
     version = datasets.exact(tx, Input(dataset.id, dataset.name, number))
-    last = earlier.last if earlier else _last_to_hold(tx, dataset, version)
+    last = earlier.last if earlier else _last_with_files_of(tx, dataset, version)
     return Withdrawal(dataset.id, number, last, keep_derived, version.created, tx.now)
 
 
-def _require_no_more(tx: Transaction, wanted: Withdrawal, agreed: int) -> None:
-    """`agreed` is the last version that the owners mean to lose."""
+def _require_agreed(tx: Transaction, wanted: Withdrawal, agreed: int) -> None:
+    """Raises if the withdrawal goes past `agreed`, the last version that owners accept losing."""
     dataset = tx.get(Dataset, wanted.dataset_id)
     if withdrawals.newest_left(tx, dataset, wanted.last) > agreed:
         raise StrongroomError(
@@ -146,23 +148,23 @@ def _is_in_force(tx: Transaction, wanted: Withdrawal) -> bool:
 
 
 def _withdraw(tx: Transaction, wanted: Withdrawal, **logged: str) -> None:
-    """Whoever calls this has checked that enough owners want it."""
+    """The calling code must have checked that enough owners agree."""
     if not _is_in_force(tx, wanted):
         tx.put(wanted)
     facts = {"version": wanted.number, "last": wanted.last, "keep_derived": wanted.keep_derived}
     tx.log("version.withdrawn", dataset=wanted.dataset_id, **facts, **logged)
 
 
-def _last_to_hold(tx: Transaction, dataset: Dataset, version: DatasetVersion) -> int:
-    """The last version that has any segment which this one added.
+def _last_with_files_of(tx: Transaction, dataset: Dataset, version: DatasetVersion) -> int:
+    """The last version that contains any segment added by `version`.
 
-    An append extends the newest version that is not withdrawn. So each version in between has
-    one too, or is withdrawn already.
+    An append extends the newest version that is not withdrawn. So each version in between either
+    contains such a segment too, or is already withdrawn.
     """
     which = Input(dataset.id, dataset.name, version.after)
     start = datasets.exact(tx, which).segment_count if version.after else 0
     end, left = version.segment_count, {version.number: version.segment_count - start}
-    for later in _after(tx, dataset, version.number):
+    for later in _versions_after(tx, dataset, version.number):
         gone = sum(max(min(last + 1, end) - max(first, start), 0) for first, last in later.replaced)
         if left.get(later.after, 0) > gone:
             left[later.number] = left[later.after] - gone
@@ -171,7 +173,7 @@ def _last_to_hold(tx: Transaction, dataset: Dataset, version: DatasetVersion) ->
     return max(left)
 
 
-def _after(tx: Transaction, dataset: Dataset, number: int) -> Iterator[DatasetVersion]:
+def _versions_after(tx: Transaction, dataset: Dataset, number: int) -> Iterator[DatasetVersion]:
     later = range(number + 1, datasets.latest_number(dataset) + 1)
     for start in range(0, len(later), _AT_ONCE):
         keys = [(dataset.id, each) for each in later[start : start + _AT_ONCE]]

@@ -1,4 +1,7 @@
-"""Release to an enclave that someone else launched: proof, policy and the log, but no jail."""
+"""Key release to an enclave that someone else launched.
+
+It has attestation, policy and logging, but no jail.
+"""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +20,7 @@ from strongroom_host.broker.core.transaction import Transaction, new_id, timesta
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
 from strongroom_proto.v1 import key_release_pb2 as pb
 
-MAX_OPEN = 256  # challenges, for each identity
+MAX_OPEN = 256  # open challenges per identity
 
 
 def create_challenge(tx: Transaction, _: pb.CreateChallengeRequest) -> pb.CreateChallengeResponse:
@@ -26,13 +29,17 @@ def create_challenge(tx: Transaction, _: pb.CreateChallengeRequest) -> pb.Create
         own = tx.where(Nonce, identity_id=tx.actor.id)
         tx.drop(*(nonce for nonce in own if nonce.issued < tx.now - life))
     if tx.count(Nonce, identity_id=tx.actor.id) >= MAX_OPEN:
-        raise StrongroomError(Code.BUSY, f"This identity has {MAX_OPEN} unanswered challenges.")
+        raise StrongroomError(
+            Code.BUSY,
+            f"This identity has {MAX_OPEN} unanswered challenges.",
+            f"Answer them, or wait {life.total_seconds():g} s until they expire.",
+        )
     tx.put(Nonce((nonce := os.urandom(32)).hex(), tx.actor.id, tx.now))
     return pb.CreateChallengeResponse(nonce=nonce, expire_time=timestamp(tx.now + life))
 
 
 def spend_nonce(tx: Transaction, given: bytes) -> datetime:
-    """Gives when it was issued."""
+    """Uses up the nonce, and returns when it was issued."""
     if not (nonce := tx.find(Nonce, given.hex())) or nonce.identity_id != tx.actor.id:
         message = "The nonce was not given to this identity, or is used or expired."
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Ask for a new challenge.")
@@ -53,7 +60,7 @@ class Permitted:
 def decide(
     tx: Transaction, request: pb.ReleaseKeyRequest, issued: datetime
 ) -> Permitted | StrongroomError:
-    """What it returns, be it a refusal, is sent only once its log entry has committed."""
+    """A refusal is returned, and not raised, so that its log entry commits before it is sent."""
     identities.require_live(tx, caller := tx.actor.id)
     is_secret = request.resource.startswith(secrets.PREFIX)
     subject = (secrets if is_secret else datasets).resolve(tx, request.resource)

@@ -1,8 +1,8 @@
-"""A run's record as one identity is shown it.
+"""The view of a run's record that one identity gets.
 
-What is stored is the same for all. An author is shown less, and the exception that ended the run
-is added only for those whom policy permits. Whatever the broker passes on by itself, to a parent
-agent or into a session's record, is the stored record and never one of these.
+The stored record is the same for everyone. An author is shown less, and the exception that ended
+the run is added only if policy permits. A parent agent and a session's record always get the stored
+record, never one of these views.
 """
 
 from contextlib import suppress
@@ -17,8 +17,9 @@ from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
 
 _WITH_A_TRACEBACK = {Code.AGENT_FAILED.name, Code.RESULT_INVALID.name}
-# Their messages are about the agent alone. Others can name a dataset, a person or a policy.
-_OF_THE_AGENT = {
+# The messages of these codes are only about the agent. Others can name a dataset, a person or a
+# policy.
+_AGENT_FAILURES = {
     *_WITH_A_TRACEBACK,
     *(Code.AGENT_IMPORT_FAILED.name, Code.AGENT_CRASHED.name, Code.TIME_LIMIT.name),
     *(Code.MEMORY_LIMIT.name, Code.PROCESS_LIMIT.name, Code.DISK_LIMIT.name),
@@ -26,7 +27,7 @@ _OF_THE_AGENT = {
 
 
 def _for_an_author(run: pb.Run) -> pb.Run:
-    """Exact times are left out, because an agent can spell data by how long it takes."""
+    """Rounds times down to the minute, because an agent can encode data in how long it takes."""
     shown = pb.Run(
         id=run.id,
         state=run.state,
@@ -37,17 +38,20 @@ def _for_an_author(run: pb.Run) -> pb.Run:
     )
     shown.create_time.FromSeconds(run.create_time.seconds // 60 * 60)
     shown.end_time.FromSeconds(run.end_time.seconds // 60 * 60)
-    if run.error.reason in _OF_THE_AGENT:
+    if run.error.reason in _AGENT_FAILURES:
         shown.error.CopyFrom(run.error)
     elif run.error.reason:
         shown.error.reason = run.error.reason
         shown.error.message = f"The run ended with the code {run.error.reason}."
-        shown.error.hint = "Its caller was told more."
+        shown.error.hint = "The run's caller can see the full error."
     return shown
 
 
-def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bool) -> str:
-    """Says whether it can be read, so that no client has to try and be logged as refused."""
+def _traceback_hint(tx: Transaction, record: Run, run: pb.Run, in_full: bool) -> str:
+    """A hint that says whether the traceback can be read.
+
+    Clients then need not try, and be logged as refused.
+    """
     refusals = run_content.refusals_of_diagnostics(tx, record)
     if not refusals:
         return f"See `strongroom runs logs {run.id}`."
@@ -61,7 +65,7 @@ def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bo
         verdict.answer.deciding or (verdict.scope == OPERATOR and verdict.subject)
         for verdict in refusals
     ):
-        return f"{closed} A forbid, or the operator's policy, rules that out."
+        return f"{closed} A forbid, or the operator's policy, prevents any such permit."
     commands = dict.fromkeys(
         f"strongroom grant {verdict.subject.dataset} {options}"
         if verdict.subject
@@ -73,11 +77,14 @@ def _way_to_the_traceback(tx: Transaction, record: Run, run: pb.Run, in_full: bo
 
 
 def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
-    """For an identity that may see it. `failure` is given only if policy permits that."""
+    """The actor must be allowed to see the run.
+
+    Pass `failure` only if policy permits showing it.
+    """
     shown, in_full = run_records.to_message(tx, run), run_records.in_full(tx, run)
     if not in_full:
         shown = _for_an_author(shown)
-    if not run.release or shown.error.reason not in _OF_THE_AGENT:
+    if not run.release or shown.error.reason not in _AGENT_FAILURES:
         return shown
     if failure:
         shown.failure.CopyFrom(pb.Run.Failure(**vars(failure)))
@@ -87,5 +94,5 @@ def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
         blocks.require_unerased(tx, run)
         if (error := shown.error).reason in _WITH_A_TRACEBACK:
             own_hint = "" if error.hint == Code[error.reason].hint else error.hint
-            error.hint = f"{own_hint} {_way_to_the_traceback(tx, run, shown, in_full)}".strip()
+            error.hint = f"{own_hint} {_traceback_hint(tx, run, shown, in_full)}".strip()
     return shown
