@@ -249,7 +249,7 @@ class Client:
     def withdraw(
         self, version: str, *, with_appends: bool = False, keep_derived: bool = False
     ) -> str | None:
-        """Permanently block NAME@VERSION, and what runs made from it. Nothing is erased.
+        """Permanently close NAME@VERSION, and what runs made from it. Nothing is erased.
 
         `with_appends` also withdraws later appends that include this version's files.
         `keep_derived` keeps what runs made from it usable. If other owners must sign first, this

@@ -131,7 +131,11 @@ class Code(Enum):
     BUSY = FAILED, "RESOURCE_EXHAUSTED", "Try again shortly."
     BROKER_UNREACHABLE = FAILED, "UNAVAILABLE", "Start the broker with `strongroom serve`."
     STORAGE_FAILED = FAILED, "UNAVAILABLE", "Check free space and permissions, then try again."
-    UNSUPPORTED = FAILED, "FAILED_PRECONDITION", "See docs/operating.md for what a machine needs."
+    UNSUPPORTED = (
+        FAILED,
+        "FAILED_PRECONDITION",
+        "See docs/reference/broker.md for what a machine needs.",
+    )
     INTERNAL = FAILED, "INTERNAL", "This is a bug in Strongroom. Please report it."
 
 

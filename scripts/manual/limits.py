@@ -31,7 +31,8 @@ from strongroom_wire import channel, pieces
 RUNS = {
     "Task": f"{size(limits.MAX_TASK)}, nested {limits.MAX_TASK_DEPTH} deep",
     "Result": f"{size(channel.MAX_RESULT)}. A grant's default is {size(grants.DEFAULT_MAX_RESULT)}",
-    "[Pieces](streaming.md)": f"{size(pieces.MAX_PIECE)} each, and {pieces.MAX_PIECES:,} in a run. "
+    "[Pieces](agents.md#streaming)": f"{size(pieces.MAX_PIECE)} each, and "
+    f"{pieces.MAX_PIECES:,} in a run. "
     "They count as part of the result",
     "Diagnostics": f"The last {size(channel.MAX_DIAGNOSTICS)}",
     "Inputs to a run": f"{limits.MAX_INPUTS}. Counting the datasets that they were made from, "
@@ -43,7 +44,7 @@ RUNS = {
     f"{delegation.MAX_CHILDREN} calls in all for one top-level run",
     "An agent's declared task schema": f"{MAX_SCHEMA_DEPTH} levels",
     "Idempotency key": size(plans.MAX_IDEMPOTENCY_KEY),
-    "Unfinished runs on a broker": "`max_runs`, [shared fairly](sessions.md#the-queue)",
+    "Unfinished runs on a broker": "`max_runs`, [shared fairly](broker.md#the-queue)",
     "Sessions": "`sessions_per_caller`, each for at most `attestation_seconds`",
     "A warm pool": f"{broker.MAX_POOL:,}",
     "Wait for any worker to attach": f"{queue.NO_WORKER_SECONDS} s. If the workers are "
@@ -80,7 +81,7 @@ STORED = {
     f"characters. {pseudonym_tables.MAX_TOKENS:,} tokens and {size(pseudonym_tables.MAX_VALUES)} "
     f"revealed in a result. One caller's reveal budgets track "
     f"{reveal_counts.MAX_REMEMBERED:,} distinct tokens at a time",
-    "Stored by one identity": "`storage_bytes` under [`[quotas]`](storage.md#quotas)",
+    "Stored by one identity": "`storage_bytes` under [`[quotas]`](datasets.md#quotas)",
     "Made by one identity": f"{datasets.MAX_DATASETS:,} datasets, {agents.MAX_VERSIONS:,} versions "
     f"of agents and {secrets.MAX_SECRETS:,} secrets",
     "Certificates of one identity": f"{identities.MAX_CERTIFICATES:,}. Beyond that, a new "
@@ -115,7 +116,7 @@ EVIDENCE = {
     "Unanswered challenges": f"{key_release.MAX_OPEN} for each identity",
     "Receipt": size(documents.MAX_RECEIPT),
     "gRPC request": size(limits.MAX_REQUEST),
-    "[HTTP](http.md) request": f"As for gRPC, in a body of {size(messages.MAX_BODY)} before and "
+    "HTTP request": f"As for gRPC, in a body of {size(messages.MAX_BODY)} before and "
     f"after gzip. {call.PATIENCE_SECONDS} s to send it, or each message of a stream",
     "HTTP connections": f"{places.MAX_CONNECTIONS} to a broker. {server.HANDSHAKE_SECONDS} s for "
     f"the handshake, {server.IDLE_SECONDS} s idle, and {reply.STALLED_SECONDS} s without reading",

@@ -87,7 +87,7 @@ def document() -> _Json:
             "title": "Strongroom",
             "version": importlib.metadata.version("strongroom"),
             "description": "The broker's unary RPCs, by the Connect protocol. A reply leaves out "
-            "each field that has its default value. Streams are in docs/reference/clients.md#http-and-json.",
+            "each field that has its default value. Streams are in docs/reference/clients.md.",
         },
         "servers": [
             {"url": "https://{address}", "variables": {"address": {"default": "127.0.0.1:8443"}}}

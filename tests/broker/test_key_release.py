@@ -198,7 +198,7 @@ def test_unclear_grant_is_refused(do, secret, options):
 
 
 def exchange(site, world, resource, *, asker=None, answerer=None, times=1, bind=None, **changes):
-    """As a program in another language would: from docs/reference/formats.md#key-release, with plain X25519."""
+    """As a program in another language would: from docs/reference/formats.md, with X25519."""
 
     def digest(*parts):
         parts = (b"strongroom-key-release/1", *parts)

@@ -1,4 +1,4 @@
-"""The chart's pods under runc, on PostgreSQL and S3, in the order of docs/guides/deploy-a-cluster.md."""
+"""The chart's pods under runc, on PostgreSQL and S3, in the order of the cluster's guide."""
 
 import json
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""A sealed broker's pods under runc, on PostgreSQL and S3, in the order of docs/guides/deploy-a-cluster.md.
+"""A sealed broker's pods under runc, on PostgreSQL and S3, in the order of the cluster's guide.
 
 The steward and the first broker run under their systemd units' system call filters.
 """

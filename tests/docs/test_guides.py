@@ -14,8 +14,8 @@ from tests.shared import CHECKOUT, lacking, program
 from tests.site import write_files
 
 pytestmark = pytest.mark.slow
-# The first needs hardware, and the second has a test of its own below.
-APART = "run-on-sgx.md", "deploy-a-cluster.md"
+# The first needs hardware, and the others have tests of their own.
+APART = "run-on-sgx.md", "deploy-a-cluster.md", "train-and-score.md"
 GUIDES = sorted(it.name for it in CHECKOUT.glob("docs/guides/*.md") if it.name not in APART)
 
 

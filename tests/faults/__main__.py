@@ -1,4 +1,4 @@
-"""Kills, cuts and fills under load, and judges what is left. See docs/reference/measurements.md#faults."""
+"""Kills, cuts and fills under load, and judges what is left. See docs/reference/measurements.md."""
 
 import argparse
 import os

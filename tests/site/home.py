@@ -77,7 +77,7 @@ class Home:
         return self
 
     def sibling(self, folder, **settings):
-        """Another broker of this cluster, given only what docs/reference/broker.md#a-cluster says it needs."""
+        """Another broker of this cluster, given only what the manual says it needs."""
         other = copy.copy(self)
         other.folder, other.home, other.process = folder, folder / "home", None
         other.behind = None

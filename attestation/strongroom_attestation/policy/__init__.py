@@ -1,1 +1,1 @@
-"""Cedar policy: what it is asked, what it decides, and why. See docs/policy.md."""
+"""Cedar policy: what it is asked, what it decides, and why. See docs/reference/grants.md."""

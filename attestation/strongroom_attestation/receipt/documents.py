@@ -1,4 +1,4 @@
-"""The files that an auditor is handed, read strictly. docs/formats.md describes them."""
+"""The files that an auditor is handed, read strictly. docs/reference/formats.md describes them."""
 
 import hashlib
 import json

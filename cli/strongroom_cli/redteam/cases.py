@@ -11,7 +11,7 @@ from strongroom_proto.errors import Code
 
 Judge = Callable[[Evidence], bool]
 
-# From docs/threat-model.md, and the table of jails in docs/operating.md.
+# From docs/concepts/threat-model.md, and the table of jails in docs/reference/broker.md.
 EVERY_JAIL = ("bubblewrap", "landlock", "none")
 WALLED, HIDDEN, NO_JAIL = EVERY_JAIL[:2], EVERY_JAIL[:1], ()
 SANDBOX = "sandbox"  # a group that runs only when it is named, as it needs wheels and compiling

@@ -57,7 +57,7 @@ def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
                         file.write(piece)
             except OSError as error:
                 message = f"{wanted.name} cannot be fetched: {error}."
-                hint = "For a private index, see docs/dependencies.md."
+                hint = "For a private index, see docs/reference/images.md#private-indexes."
                 raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
             if digest.hexdigest() != wanted.sha256:
                 message = f"{wanted.name} does not have the SHA-256 that the lock gives it."

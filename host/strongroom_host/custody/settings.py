@@ -40,7 +40,7 @@ class VaultSettings(Table):
     kv_mount: _Path = ""
     """Where a KV version 2 engine is mounted, for secrets that are kept in Vault.
 
-    See docs/custody.md#secrets-in-vault.
+    See docs/reference/keys-and-identities.md#vault.
     """
     kv_prefix: _Path = ""
     """The folder for Strongroom's secrets in that engine.
@@ -87,7 +87,7 @@ class CustodySettings(Table):
     lease_seconds: float = Field(default=30, ge=1, le=3600)
     """How long the broker keeps using the master key while Vault or the HSM does not answer.
 
-    See docs/custody.md#the-lease.
+    See docs/reference/keys-and-identities.md#the-lease.
     """
     vault: VaultSettings | None = None
     pkcs11: Pkcs11Settings | None = None

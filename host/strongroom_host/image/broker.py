@@ -114,7 +114,7 @@ def _with_dependencies(names: list[str]) -> Iterator[importlib.metadata.Distribu
             raise StrongroomError(
                 Code.UNSUPPORTED,
                 message,
-                f"Install {name} where Strongroom is installed. See docs/sealed.md.",
+                f"Install {name} where Strongroom is installed.",
             ) from None
         for needed in map(Requirement, distribution.requires or ()):
             extras = ({"extra": extra} for extra in ("", *wanted.extras))

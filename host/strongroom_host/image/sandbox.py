@@ -120,7 +120,7 @@ def warnings(wheels: Iterable[Wheel], uses_our_executor: Callable[[], bool]) -> 
             )
             found.append(
                 f"{name} can run code that a model wrote with all of the agent's powers: set "
-                f"`sandbox = true` and {remedy} (see docs/sandbox.md)"
+                f"`sandbox = true` and {remedy} (see docs/reference/agents.md#the-sandbox)"
             )
     return found
 

@@ -1,1 +1,1 @@
-"""The jail around an enclave: no network, no host files, and limits. See docs/operating.md."""
+"""The jail around an enclave: no network, no host files, and limits."""

@@ -122,7 +122,9 @@ def to_launch(folder: Path, settings: Settings, images: Blobs, jail: Callable[[]
 
 def sealed_in(settings: Settings) -> SealedSettings:
     if not settings.sealed:
-        raise StrongroomError(Code.UNSUPPORTED, "This broker is not sealed.", "See docs/sealed.md.")
+        raise StrongroomError(
+            Code.UNSUPPORTED, "This broker is not sealed.", "See docs/concepts/sealed-broker.md."
+        )
     return settings.sealed
 
 

@@ -192,7 +192,9 @@ class AnswerApprovalRequest(_message.Message):
     approved: _builtins.bool
     """False denies it."""
     signature: _builtins.bytes
-    """Signed with the key of this connection's certificate. docs/formats.md says what is signed."""
+    """Signed with the key of this connection's certificate.
+    docs/reference/formats.md says what is signed.
+    """
     def __init__(
         self,
         *,

@@ -661,7 +661,6 @@ class GetUploadResponse(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
-    TAKES_SEVERAL_FIELD_NUMBER: _builtins.int
     attempt: _builtins.str
     """The name of the latest attempt."""
     label: _builtins.str
@@ -669,8 +668,6 @@ class GetUploadResponse(_message.Message):
     """If that attempt committed, the version that it made."""
     proposal: _builtins.str
     """Or the proposal that it made, while that is open."""
-    takes_several: _builtins.bool
-    """Whether CreateDatasetVersion takes `several`. Earlier releases do not."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetUploadResponse.Segment]:
         """The segments that are safely stored, in the order in which they arrived. If they do not all fit
@@ -685,11 +682,10 @@ class GetUploadResponse(_message.Message):
         segments: _abc.Iterable[Global___GetUploadResponse.Segment] | None = ...,
         version: _builtins.int = ...,
         proposal: _builtins.str = ...,
-        takes_several: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "label", b"label", "proposal", b"proposal", "segments", b"segments", "takes_several", b"takes_several", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "label", b"label", "proposal", b"proposal", "segments", b"segments", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class KeyReleaseServiceStub:
     """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
-    jail confines what that enclave then does. docs/key-release.md describes the formats.
+    jail confines what that enclave then does. See docs/reference/formats.md#key-release.
     """
 
     def __init__(self, channel):
@@ -50,7 +50,7 @@ class KeyReleaseServiceStub:
 
 class KeyReleaseServiceServicer:
     """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
-    jail confines what that enclave then does. docs/key-release.md describes the formats.
+    jail confines what that enclave then does. See docs/reference/formats.md#key-release.
     """
 
     def CreateChallenge(self, request, context):
@@ -91,7 +91,7 @@ def add_KeyReleaseServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class KeyReleaseService:
     """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
-    jail confines what that enclave then does. docs/key-release.md describes the formats.
+    jail confines what that enclave then does. See docs/reference/formats.md#key-release.
     """
 
     @staticmethod

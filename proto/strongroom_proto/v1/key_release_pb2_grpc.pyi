@@ -14,7 +14,7 @@ GRPC_VERSION: str
 
 class KeyReleaseServiceStub:
     """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
-    jail confines what that enclave then does. docs/key-release.md describes the formats.
+    jail confines what that enclave then does. See docs/reference/formats.md#key-release.
     """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
@@ -27,7 +27,7 @@ class KeyReleaseServiceStub:
 
 class KeyReleaseServiceServicer(metaclass=_abc_1.ABCMeta):
     """Releases a secret, or a dataset with its keys, to an SGX enclave that someone else launched. No
-    jail confines what that enclave then does. docs/key-release.md describes the formats.
+    jail confines what that enclave then does. See docs/reference/formats.md#key-release.
     """
 
     @_abc_1.abstractmethod

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class KeysServiceStub:
-    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each.
+    """The broker's own keys. See docs/reference/keys-and-identities.md#rotating-keys.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class KeysServiceStub:
 
 
 class KeysServiceServicer:
-    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each.
+    """The broker's own keys. See docs/reference/keys-and-identities.md#rotating-keys.
     """
 
     def ListKeys(self, request, context):
@@ -121,7 +121,7 @@ def add_KeysServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KeysService:
-    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each.
+    """The broker's own keys. See docs/reference/keys-and-identities.md#rotating-keys.
     """
 
     @staticmethod

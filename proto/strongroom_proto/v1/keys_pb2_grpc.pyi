@@ -13,7 +13,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class KeysServiceStub:
-    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each."""
+    """The broker's own keys. See docs/reference/keys-and-identities.md#rotating-keys."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     ListKeys: _grpc.UnaryUnaryMultiCallable[_keys_pb2.ListKeysRequest, _keys_pb2.ListKeysResponse]
@@ -26,7 +26,7 @@ class KeysServiceStub:
     """Gets the certificate of the current CA."""
 
 class KeysServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The broker's own keys. docs/keys.md says what a rotation means for those who rely on each."""
+    """The broker's own keys. See docs/reference/keys-and-identities.md#rotating-keys."""
 
     @_abc_1.abstractmethod
     def ListKeys(

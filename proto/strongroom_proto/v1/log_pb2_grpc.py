@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class LogServiceStub:
-    """The transparency log, and receipts from it. docs/formats.md has the formats.
+    """The transparency log, and receipts from it. docs/reference/formats.md has the formats.
     """
 
     def __init__(self, channel):
@@ -63,7 +63,7 @@ class LogServiceStub:
 
 
 class LogServiceServicer:
-    """The transparency log, and receipts from it. docs/formats.md has the formats.
+    """The transparency log, and receipts from it. docs/reference/formats.md has the formats.
     """
 
     def GetCheckpoint(self, request, context):
@@ -142,7 +142,7 @@ def add_LogServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LogService:
-    """The transparency log, and receipts from it. docs/formats.md has the formats.
+    """The transparency log, and receipts from it. docs/reference/formats.md has the formats.
     """
 
     @staticmethod

@@ -13,7 +13,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class LogServiceStub:
-    """The transparency log, and receipts from it. docs/formats.md has the formats."""
+    """The transparency log, and receipts from it. docs/reference/formats.md has the formats."""
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     GetCheckpoint: _grpc.UnaryUnaryMultiCallable[_log_pb2.GetCheckpointRequest, _log_pb2.GetCheckpointResponse]
@@ -35,7 +35,7 @@ class LogServiceStub:
     """
 
 class LogServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The transparency log, and receipts from it. docs/formats.md has the formats."""
+    """The transparency log, and receipts from it. docs/reference/formats.md has the formats."""
 
     @_abc_1.abstractmethod
     def GetCheckpoint(

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class ReviewServiceStub:
     """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
-    docs/review.md has the formats of a review and a motion.
+    docs/reference/formats.md#reviews-and-proposals has the formats of a review and a motion.
     """
 
     def __init__(self, channel):
@@ -105,7 +105,7 @@ class ReviewServiceStub:
 
 class ReviewServiceServicer:
     """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
-    docs/review.md has the formats of a review and a motion.
+    docs/reference/formats.md#reviews-and-proposals has the formats of a review and a motion.
     """
 
     def RequestGrant(self, request, context):
@@ -277,7 +277,7 @@ def add_ReviewServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class ReviewService:
     """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
-    docs/review.md has the formats of a review and a motion.
+    docs/reference/formats.md#reviews-and-proposals has the formats of a review and a motion.
     """
 
     @staticmethod

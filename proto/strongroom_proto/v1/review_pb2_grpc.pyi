@@ -14,7 +14,7 @@ GRPC_VERSION: str
 
 class ReviewServiceStub:
     """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
-    docs/review.md has the formats of a review and a motion.
+    docs/reference/formats.md#reviews-and-proposals has the formats of a review and a motion.
     """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
@@ -47,7 +47,7 @@ class ReviewServiceStub:
 
 class ReviewServiceServicer(metaclass=_abc_1.ABCMeta):
     """Authors' requests for grants, and the proposals by which owners change what governs a dataset.
-    docs/review.md has the formats of a review and a motion.
+    docs/reference/formats.md#reviews-and-proposals has the formats of a review and a motion.
     """
 
     @_abc_1.abstractmethod

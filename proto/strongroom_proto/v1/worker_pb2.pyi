@@ -242,7 +242,7 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 
 @_typing.final
 class Frame(_message.Message):
-    """See docs/protocol.md."""
+    """See docs/reference/formats.md#the-enclaves-channel."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

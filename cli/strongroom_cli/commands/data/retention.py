@@ -134,7 +134,7 @@ def withdraw(
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Permanently block one bad version, and what runs made from it. Nothing is erased.
+    """Permanently close one bad version, and what runs made from it. Nothing is erased.
 
     Examples:
         strongroom dataset withdraw ledger@3
@@ -146,7 +146,7 @@ def withdraw(
     with connect() as broker:
         if not yes:
             plan = broker.lifecycle.WithdrawDatasetVersion(request)
-            consent.require(f"This permanently blocks {_withdrawn(request, plan)}", version)
+            consent.require(f"This permanently closes {_withdrawn(request, plan)}", version)
         request.dry_run = False
         if (done := broker.lifecycle.WithdrawDatasetVersion(request)).proposal:
             proposing.sign_own(broker, done.proposal)
@@ -217,7 +217,7 @@ def _withdrawn(
     name = request.dataset.partition("@")[0]
     appends = f", and the appends up to {name}@{outcome.last}" * (outcome.last > outcome.first)
     fate = (
-        "stay usable" if request.keep_derived else "are blocked too, unless you give --keep-derived"
+        "stay usable" if request.keep_derived else "are closed too, unless you give --keep-derived"
     )
     lines = [
         f"{name}@{outcome.first}{appends}.",

@@ -30,7 +30,7 @@ def open_installation(
     settings = Settings.load(folder)
     if settings.sealed:
         message = "On a sealed broker, nothing outside its enclave can open its state."
-        hint = "To replace a lost identity, add a new one. See docs/sealed.md."
+        hint = "To replace a lost identity, add a new one. See docs/concepts/sealed-broker.md."
         raise StrongroomError(Code.ACCESS_REFUSED, message, hint)
     database, bucket = stores.open_stores(folder, settings)
     with closing(database):
@@ -59,7 +59,8 @@ def _unlock(
             Code.NOT_SET_UP,
             "The cluster's database is still in the format of an earlier Strongroom.",
             "Stop every broker, and run `strongroom upgrade` once. If this cluster was already "
-            "upgraded, do not run it: someone has put old tables back. See docs/deployment.md.",
+            "upgraded, do not run it: someone has put old tables back. "
+            "See docs/reference/broker.md#runbook.",
         )
     keyring = Keyring(Custodies(folder, settings.custody), masters)
     with exclusively(folder) if is_old else nullcontext(), database.begin() as link:

@@ -122,13 +122,12 @@ def get_upload(
     tx: StoreTransaction, keys: Keys, request: pb.GetUploadRequest
 ) -> pb.GetUploadResponse:
     if not (upload := tx.find(Upload, tx.actor.id, datasets.owned(tx, request.dataset).id)):
-        return pb.GetUploadResponse(takes_several=True)
+        return pb.GetUploadResponse()
     response = pb.GetUploadResponse(
         attempt=upload.attempt,
         label=upload.label,
         version=upload.version,
         proposal=upload.proposal,
-        takes_several=True,
     )
     # An owner who is also the operator could send another's stored file, and be told its hash.
     if tx.settings.sealed and datasets.quorum_of(tx, upload.dataset_id) > 1:

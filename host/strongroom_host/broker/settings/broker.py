@@ -77,7 +77,7 @@ class Quotas(Table):
     storage_bytes: int = Field(default=0, ge=0)
     """Total size of an identity's datasets, outputs, agents and unfinished uploads.
 
-    See docs/storage.md#quotas.
+    See docs/reference/datasets.md#quotas.
     """
 
 
@@ -87,7 +87,7 @@ class Settings(Table):
     http: Annotated[str, _optional(check_address)] = ""
     """The `HOST:PORT` on which the API is also served as HTTP and JSON, with the same mTLS.
 
-    `serve --http` overrides it. See docs/http.md.
+    `serve --http` overrides it. See docs/reference/clients.md#http-and-json.
     """
     hosts: list[Annotated[str, AfterValidator(_host)]] = []
     """Host names and IP addresses for the broker's certificate. Invitations use the first."""
@@ -95,7 +95,7 @@ class Settings(Table):
     """The digests of the bases that agents may be built on.
 
     `init` lists one. The first is the default, unless the broker follows upgrades
-    (`follow_upgrades`). See docs/images.md#bases.
+    (`follow_upgrades`). See docs/reference/images.md#bases.
     """
     follow_upgrades: bool | None = None
     """Whether the broker makes the default base from its own installation, so that an upgrade
@@ -116,7 +116,7 @@ class Settings(Table):
     collateral_source: Annotated[str, _optional(pcs.check_source)] = ""
     """Where to fetch collateral: `intel` for Intel's PCS, version 4, or the URL of a PCCS.
 
-    If empty, the broker fetches none. See docs/collateral.md.
+    If empty, the broker fetches none. See docs/reference/broker.md#collateral.
     """
     collateral_root_crl: Annotated[str, _optional(pcs.check_url)] = ""
     """The URL of Intel's root CRL.
@@ -136,32 +136,35 @@ class Settings(Table):
     A new revocation can go unnoticed for this long.
     """
     approval_seconds: float = Field(900, gt=0, le=7200)
-    """How long a request waits for an approver. See docs/controls.md#approvals."""
+    """How long a request waits for an approver. See docs/reference/grants.md#approvals."""
     gateway_proxy: Annotated[str, Field(pattern=r"^(http://[!-~]+)?$")] = ""
     """An HTTP proxy for the gateway's outside calls, like `http://user:password@proxy:3128`.
 
-    See docs/gateway.md#what-happens-to-a-request.
+    See docs/reference/gateway.md#what-happens-to-a-request.
     """
     jwks_listen: Annotated[str, _optional(check_address)] = ""
     """The `HOST:PORT` on which to publish the gateway's public keys.
 
-    See docs/gateway.md#credentials.
+    See docs/reference/gateway.md#credentials.
     """
     backup_recipients: Annotated[list[str], AfterValidator(_recipients)] = []
-    """The age recipients that backups are sealed to. See docs/lifecycle.md#backups."""
+    """The age recipients that backups are sealed to.
+
+    See docs/reference/keys-and-identities.md#backups.
+    """
     output_bytes: int = Field(16 << 30, gt=0, le=MAX_DATASET)
-    """The most that one run may write to its outputs. See docs/pipelines.md#outputs."""
+    """The most that one run may write to its outputs. See docs/reference/agents.md#outputs."""
     max_runs: int = Field(256, ge=2, le=100_000)
     """The most runs that can be queued or running at once, not counting calls in sessions.
 
-    See docs/sessions.md#the-queue.
+    See docs/reference/broker.md#the-queue.
     """
     pool_ceiling: int = Field(4, ge=0, le=MAX_POOL)
-    """The most enclaves in one warm pool, by default. See docs/sessions.md#warm-pools."""
+    """The most enclaves in one warm pool, by default. See docs/reference/broker.md#warm-pools."""
     pool_idle_seconds: float = Field(60, gt=0, le=86400)
     """A warm pool that is not being used shrinks by one enclave each time this passes."""
     session_idle_seconds: float = Field(300, gt=0, le=86400)
-    """How long a session may be idle before it ends. See docs/sessions.md#sessions."""
+    """How long a session may be idle before it ends. See docs/reference/clients.md#sessions."""
     sessions_per_caller: int = Field(16, ge=0, le=10_000)
     """How many sessions one caller may have open."""
     custody: CustodySettings = CustodySettings()
@@ -170,12 +173,12 @@ class Settings(Table):
     drain_seconds: float = Field(0, ge=0, le=86400)
     """How long runs may continue after the broker gets SIGTERM.
 
-    See docs/deployment.md#restarting.
+    See docs/reference/broker.md#a-cluster.
     """
     result_days: float = Field(0, ge=0, le=36500)
     """How long tasks and results are kept. 0 keeps them forever.
 
-    See docs/storage.md#old-results.
+    See docs/reference/datasets.md#old-results.
     """
     quotas: Quotas = Quotas()
     database: DatabaseSettings | None = None

@@ -60,7 +60,10 @@ class Rule(Table):
     for each `/`.
     """
     roles: list[_RoleName] = Field(min_length=1)
-    """The identity's roles. A worker can have no other role. See docs/operating.md#identities."""
+    """The identity's roles. A worker can have no other role.
+
+    See docs/reference/keys-and-identities.md#roles.
+    """
 
     @model_validator(mode="after")
     def _sound(self) -> Self:

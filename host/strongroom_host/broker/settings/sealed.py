@@ -46,7 +46,7 @@ class SealedSettings(Table):
     edmm: bool = False
     """Whether the broker's enclave uses EDMM (SGX2's dynamic memory), like an agent's `edmm`.
 
-    See docs/images.md.
+    See docs/reference/images.md.
     """
     release: Annotated[str, Field(pattern="^([0-9a-f]{64})?$")] = ""
     """The measurement that `serve` launches. `init` and `upgrade` set it."""

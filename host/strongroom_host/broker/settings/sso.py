@@ -69,7 +69,7 @@ class Workload(Table):
     name: str = Field(pattern="^[a-z0-9][a-z0-9._-]{0,62}$")
     """The identity's name."""
     roles: list[_RoleName] = Field(min_length=1)
-    """The identity's roles. See docs/operating.md#identities."""
+    """The identity's roles. See docs/reference/keys-and-identities.md#roles."""
 
     @property
     def role_numbers(self) -> frozenset[int]:
@@ -77,7 +77,7 @@ class Workload(Table):
 
 
 class Issuer(Table):
-    """An OpenID Connect provider. See docs/sso.md."""
+    """An OpenID Connect provider. See docs/reference/keys-and-identities.md#single-sign-on."""
 
     issuer: Annotated[str, AfterValidator(_issuer_url)]
     """The provider's URL, exactly as in the `iss` claim of its tokens."""

@@ -83,7 +83,7 @@ FORKED = "has another history than the one that this broker saw"
 class Untrusted(StrongroomError):
     def __init__(self, problem: str) -> None:
         message = f"The broker's database {problem}, so the broker will not use it."
-        hint = "The operator must follow the runbook in docs/deployment.md."
+        hint = "The operator must follow docs/reference/broker.md#runbook."
         super().__init__(Code.STORAGE_FAILED, message, hint)
 
 

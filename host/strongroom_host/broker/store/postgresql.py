@@ -168,7 +168,7 @@ class Postgresql(Database):
                 raise StrongroomError(
                     Code.UNSUPPORTED,
                     message,
-                    "Set that in PostgreSQL's configuration. See docs/deployment.md.",
+                    "Set that in PostgreSQL's configuration. See docs/reference/broker.md.",
                 )
 
         connection.execute(_SESSION)

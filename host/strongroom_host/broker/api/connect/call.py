@@ -75,7 +75,11 @@ def _admit(routes: Mapping[str, Route], request: web.BaseRequest) -> tuple[Route
     content_type = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     if content_type not in (accepted := _STREAMING if is_stream else _UNARY):
         message = f"{method.name} takes the Content-Type {' or '.join(accepted)}."
-        hint = "It is a stream: see docs/http.md#streams." if is_stream else "Set that header."
+        hint = (
+            "It is a stream: see docs/reference/clients.md#http-and-json."
+            if is_stream
+            else "Set that header."
+        )
         raise NotServedError(415, message, hint)
     return route, content_type
 
@@ -180,7 +184,9 @@ class Call:
         flag, size = _ENVELOPE.unpack(start + await content.readexactly(_ENVELOPE.size - 1))
         if flag and not (flag == _COMPRESSED and self._is_gzip):
             message = "A message of the stream does not start with a flag and its length."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, "See docs/http.md#streams.")
+            raise StrongroomError(
+                Code.INVALID_ARGUMENT, message, "See docs/reference/clients.md#http-and-json."
+            )
         check_at_most(size, messages.MAX_BODY, "A message of the stream")
         return flag, await content.readexactly(size)
 

@@ -80,7 +80,7 @@ async def create_backup(rpc: Rpc, _: object) -> None:
             "On a sealed broker, this command cannot make a backup, because the master key never "
             "leaves the enclave."
         )
-        hint = "Copy the broker's stores instead: see docs/sealed.md#backups."
+        hint = "Copy the broker's stores instead: see docs/guides/run-a-sealed-broker.md."
         raise StrongroomError(Code.UNSUPPORTED, message, hint)
     await rpc.send_headers()
     async with _erasing:  # so that it waits for one that is under way

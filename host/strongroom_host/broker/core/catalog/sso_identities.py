@@ -140,7 +140,7 @@ def _require_persons_token(issuer: Issuer, token: SignedToken, nonce: str, seale
     if "nonce" in claims and claims["nonce"] != nonce:
         raise _refused("The token was issued for another key.")
     if "nonce" not in claims and (sealed if issuer.require_nonce is None else issuer.require_nonce):
-        hint = "Sign in with a browser, without --device. See `require_nonce` in docs/sso.md."
+        hint = "Sign in with a browser, without --device. The setting is `require_nonce`."
         raise _refused("The token has no nonce, so it is not bound to your key.", hint)
 
 
