@@ -1,6 +1,7 @@
-"""Shows that no file of a folder has changed."""
+"""Shows that no file of a folder has changed, and unpacks those that are archives."""
 
 import hashlib
+import tarfile
 
 
 def digest_of(folder):
@@ -11,3 +12,10 @@ def digest_of(folder):
         if (folder / name).is_file()
     )
     return hashlib.sha256("".join(sums).encode()).hexdigest()
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as files:
+        files.extraction_filter = getattr(tarfile, "data_filter", None)
+        files.extractall(folder)
+    return folder
