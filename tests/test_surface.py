@@ -1,20 +1,39 @@
 """What programs may rely on from one release to the next. These lists only ever grow."""
 
+import dataclasses
 import inspect
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from strongroom import AsyncClient, Client, Pool, Release, Run, Session, Stream, verify
-from strongroom_enclave import Context
+import strongroom
+from strongroom import (
+    AsyncClient,
+    AsyncPool,
+    AsyncSession,
+    AsyncStream,
+    Client,
+    Pool,
+    Revealed,
+    Run,
+    Session,
+    Stream,
+    StrongroomError,
+    verify,
+)
+from strongroom_enclave import Context, sandbox
 from strongroom_enclave.sandbox import Sandbox
 from strongroom_enclave.testing import FakeContext, as_result
 from strongroom_proto.errors import Code
+from strongroom_proto.v1 import session_pb2
 
 TOP = Path(__file__).parent.parent
 PUBLIC = {
@@ -74,6 +93,7 @@ SIGNATURES = {
     Session.call: (
         "(self, task=None, *, outputs=None, timeout=None, recipient=None, idempotency_key=None)"
     ),
+    Revealed.apply: "(self, value)",
     Context.emit: "(self, value)",
     Context.files: "(self, name)",
     Context.open: "(self, name, mode='r', *, encoding=None, errors=None, newline=None)",
@@ -88,7 +108,32 @@ SIGNATURES = {
     as_result: "(value)",
 }
 SIGNATURES |= {Client.stream: SIGNATURES[Client.run], Session.stream: SIGNATURES[Session.call]}
-SIGNATURES[Pool.call] = SIGNATURES[Session.call]
+SIGNATURES |= {Pool.call: SIGNATURES[Session.call], AsyncClient: SIGNATURES[Client]}
+SIGNATURES |= dict.fromkeys([Stream.wait, Sandbox.files], "(self)")
+SIGNATURES |= {kind.close: "(self)" for kind in (Client, Session, Pool, Stream, Sandbox)}
+ASYNC_TWINS = {Client: AsyncClient, Session: AsyncSession, Pool: AsyncPool, Stream: AsyncStream}
+FIELDS = {
+    strongroom.AddedDataset: (
+        "name id version proposal uploaded_files uploaded_bytes left_out warnings notices"
+    ),
+    strongroom.AgentVersion: (
+        "reference name version mrenclave author base stale suspended simulation_only create_time "
+        "notices"
+    ),
+    strongroom.AsyncRelease: "id version simulated secret pieces",
+    strongroom.Dataset: (
+        "id name owners quorum version file_count size_bytes create_time destroy_time"
+    ),
+    strongroom.Outcome: "line run_id result error simulated",
+    strongroom.Release: "id version simulated secret pieces",
+    strongroom.Revealed: "result values withheld receipt_id",
+    strongroom.Run: "run_id result simulated agent mrenclave inputs outputs _fetch",
+    strongroom.RunRecord: (
+        "run_id state agent mrenclave caller inputs error simulated create_time end_time"
+    ),
+    strongroom.Verification: "id outcome agent mrenclave simulated sealed details",
+    sandbox.Outcome: "stdout value error restarted",
+}
 # By exit code and gRPC status. The records of old runs hold these names too.
 CODES = {
     (1, "ABORTED"): "INTERRUPTED CONFLICT",
@@ -104,7 +149,7 @@ CODES = {
     """,
     (1, "UNAVAILABLE"): """
         DESTINATION_FAILED NO_WORKER COLLATERAL_UNAVAILABLE CUSTODY_UNAVAILABLE BROKER_UNREACHABLE
-        STORAGE_FAILED
+        STORAGE_FAILED STEWARDS_MISSING
     """,
     (1, "UNKNOWN"): "AGENT_FAILED AGENT_CRASHED",
     (2, "ALREADY_EXISTS"): "ALREADY_EXISTS",
@@ -125,6 +170,11 @@ def public(it):
     return {name for name in dir(it) if not name.startswith("_")}
 
 
+def arguments_of(function):
+    given = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in given]))
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_package_offers_exactly_what_it_promises(name):
     module = import_module(name)
@@ -139,9 +189,40 @@ def test_caller_is_given_exactly_what_is_promised():
     assert public(Session) == {"call", "stream", "close"}
     assert public(Pool) == {"call", "close"}
     assert public(Stream) == {"wait", "close"}
-    given = "run_id result simulated agent mrenclave inputs outputs _fetch"
-    assert ([*Run.__dataclass_fields__], public(Run)) == (given.split(), {"receipt"})
-    assert [*Release.__dataclass_fields__] == ["id", "version", "simulated", "secret", "pieces"]
+    assert (public(Run), public(Revealed)) == ({"receipt"}, {"apply"})
+    assert (public(AsyncSession), public(AsyncPool)) == (public(Session), public(Pool))
+    assert public(AsyncStream) == {"wait", "close", "run_id", "withheld"}
+    own = public(StrongroomError(Code.BUSY, "")) - public(Exception)
+    assert own == {"code", "message", "hint", "run_id", "details", "retry_after"}
+
+
+def test_open_session_has_exactly_the_promised_attributes():
+    session = Session(SimpleNamespace(_sessions=set()), session_pb2.Session())
+    promised = {"id", "agent", "mrenclave", "inputs", "simulated", "expire_time"}
+    assert public(session) - public(Session) == promised
+    assert public(AsyncSession(session)) == public(session)
+
+
+@pytest.mark.parametrize("kind", FIELDS, ids=lambda kind: f"{kind.__module__}.{kind.__name__}")
+def test_records_keep_their_fields_in_order(kind):
+    assert [field.name for field in dataclasses.fields(kind)] == FIELDS[kind].split()
+
+
+@pytest.mark.parametrize(("plain", "twin"), ASYNC_TWINS.items())
+def test_async_class_takes_the_same_arguments(plain, twin):
+    not_awaited = {"map", "pool", "session", "stream"}  # these are for `async with` or `async for`
+    for name in public(plain):
+        assert arguments_of(method := getattr(twin, name)) == SIGNATURES[getattr(plain, name)]
+        assert inspect.iscoroutinefunction(method) == (name not in not_awaited), name
+
+
+def test_with_and_for_work_where_they_are_promised():
+    for kind in (*ASYNC_TWINS, Sandbox):
+        assert issubclass(kind, AbstractContextManager), kind
+    for kind in ASYNC_TWINS.values():
+        assert issubclass(kind, AbstractAsyncContextManager), kind
+    assert issubclass(Stream, Iterator)
+    assert issubclass(AsyncStream, AsyncIterator)
 
 
 def test_agent_is_given_exactly_what_is_promised():
@@ -150,18 +231,22 @@ def test_agent_is_given_exactly_what_is_promised():
     assert public(Context) == methods
     assert public(context) == methods | {"task", "now", "tools", "written", "emitted"}
     assert public(context.tools["lookup"]) == {"name", "description", "input_schema"}
+    assert public(Sandbox) == {"run", "read", "files", "close"}
 
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda it: it.__qualname__)
 def test_arguments_keep_their_names_order_and_defaults(function):
-    given = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([it.replace(annotation=it.empty) for it in given])
-    assert str(bare) == SIGNATURES[function]
+    assert arguments_of(function) == SIGNATURES[function]
+
+
+def test_every_method_has_its_arguments_pinned():
+    for kind in (*ASYNC_TWINS, Revealed, Context, FakeContext, Sandbox):
+        assert {getattr(kind, name) for name in public(kind)} <= SIGNATURES.keys()
 
 
 def test_no_error_code_goes_or_changes_its_meaning():
     promised = {name: meaning for meaning, names in CODES.items() for name in names.split()}
-    assert {name: (Code[name].exit_code, Code[name].status) for name in promised} == promised
+    assert {code.name: (code.exit_code, code.status) for code in Code} == promised
 
 
 def test_lint_refuses_an_api_that_has_lost_a_field(tmp_path):
