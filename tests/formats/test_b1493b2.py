@@ -66,7 +66,8 @@ def proved(found):
 @pytest.mark.parametrize("name", RECEIPTS)
 def test_receipt_verifies(verify, files, name):
     number, outcome, what_left = RECEIPTS[name]
-    assert json.loads((receipt := files / f"{name}.json").read_bytes())["format"] == number
+    receipt = files / f"{name}.json"
+    assert json.loads(receipt.read_bytes())["format"] == number
     found = verify(receipt, "--log", files / "log.jsonl")
     assert (found["id"], found["outcome"]) == (id_of(files, name), outcome)
     assert what_left in found["what_left"]

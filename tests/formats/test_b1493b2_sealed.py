@@ -48,7 +48,8 @@ def steward(command, files, tmp_path):
 
 def test_receipt_verifies_with_its_release_and_its_stewards(verify, files, settings):
     found = verify(files / "receipt.json", "--disclosure", files / "disclosure.json")
-    assert (found["outcome"], found["sealed"], found["not_reopened"]) == ("succeeded", True, [])
+    assert (found["outcome"], found["sealed"]) == ("succeeded", True)
+    assert {"task", "result"} <= {step["check"] for step in found["proved"]}
     broker = found["broker"]
     assert (broker["measurement"], broker["cosigned_by"]) == (settings["release"], STEWARDS)
     assert (broker["stewards"], broker["threshold"]) == (settings["stewards"], 2)
