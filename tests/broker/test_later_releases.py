@@ -1,9 +1,13 @@
 """What this release does with the requests, orders and files of a later one."""
 
 import json
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 
+from strongroom_attestation.dcap.appraisal import Expectations
 from strongroom_host.custody.file import NAME, KeyFile
+from strongroom_host.steward.home import DATABASE, Home
 from strongroom_host.worker.identity import Identity
 from strongroom_host.worker.options import Options
 from strongroom_host.worker.service import Worker
@@ -50,3 +54,11 @@ def test_key_file_of_a_later_format_is_not_written_over(tmp_path):
     with fails("CUSTODY_UNAVAILABLE", "newer Strongroom"):
         KeyFile(tmp_path).protect(bytes(32), "1")
     assert (tmp_path / NAME).read_text() == later
+
+
+def test_stewards_folder_of_a_later_format_asks_for_an_upgrade(tmp_path):
+    with closing(Home.create(tmp_path, "bank", True, Expectations())) as home:
+        with closing(sqlite3.connect(tmp_path / DATABASE)) as database, database:
+            database.execute("UPDATE kept SET value = ?", [b'{"format": 2}'])
+        with fails("UNSUPPORTED", "newer Strongroom"):
+            home.read()

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing
 
+import msgspec
 import pytest
 from sqlalchemy import func, select
 
@@ -84,6 +85,19 @@ def test_broker_that_was_away_catches_up_from_the_snapshot(own_site):
         assert suspended(away) == [*"abcd"]
     with own_site.opened() as restarted:
         assert suspended(restarted) == [*"abcd"]
+
+
+def test_record_with_a_field_from_a_later_release_is_refused(own_site, monkeypatch):
+    def with_another_field(value, encode=msgspec.msgpack.encode):
+        known = b"\xa4type\xaaSuspension"  # after the number of fields
+        return encode(value).replace(b"\x82" + known, b"\x83" + known + b"\xa5until\x01")
+
+    with own_site.opened() as earlier, own_site.opened() as later:
+        with monkeypatch.context() as patch:
+            patch.setattr(msgspec.msgpack, "encode", with_another_field)
+            suspend(later, "a")
+        with fails("UNSUPPORTED", "newer Strongroom"):
+            suspend(earlier, "b")
 
 
 @pytest.mark.parametrize("batches", [0, 1, 2, 3])

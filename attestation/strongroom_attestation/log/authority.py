@@ -14,8 +14,11 @@ from rpds import HashTrieMap, HashTrieSet
 Key = tuple[str | int, ...]
 
 
-class Value(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Brokers store these by the names of their classes and fields. A new field needs a default."""
+class Value(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Brokers store these by the names of their classes and fields. A new field needs a default.
+
+    An unknown field is an error, because it could be a restriction that a later release added.
+    """
 
     def replace(self, **changes: object) -> Self:
         return msgspec.structs.replace(self, **changes)

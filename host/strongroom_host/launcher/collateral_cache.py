@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -28,7 +29,7 @@ _RENEWAL, _RETRY = timedelta(hours=1), timedelta(minutes=1)
 
 class _Saved(msgspec.Struct):
     pieces: list[Piece]
-    format: int = 1
+    format: Literal[1] = 1
 
 
 class CollateralCache:

@@ -144,11 +144,11 @@ class Home:
         self._database.close()
 
     def read(self) -> Record:
-        record = msgspec.json.decode(self._get("record") or b"", type=Record)
-        if record.format != 1:
+        stored = self._get("record") or b""
+        if json.loads(stored)["format"] != 1:
             message = "This steward's folder was written by a newer Strongroom."
             raise StrongroomError(Code.UNSUPPORTED, message, "Upgrade Strongroom.")
-        return record
+        return msgspec.json.decode(stored, type=Record)
 
     @contextmanager
     def changing(self) -> Iterator[Record]:
