@@ -144,6 +144,7 @@ def check_bundle(
         "checkpoints_matched": len(kept),
         "not_reopened": found.not_reopened,
         "releases": found.releases,
+        "restores": found.restores,
     }
     brokers = {"brokers": [*map(findings.broker_facts, found.sealed)]}
     return found, document | brokers | _sealed_fields(found.sealed, found.simulated)

@@ -102,6 +102,21 @@ def test_broker_on_an_older_database_is_caught_by_all_who_saw_the_newer(own_site
     do("dataset", "list", code=0)
 
 
+def test_monitor_goes_on_after_a_renewal_and_stops_at_a_revocation(do, site, story):
+    eve = site.identity("auditor").name
+    argv = [*COMMAND, "log", "watch", "renewed", "--trust", story.trust, "--interval", "0.05"]
+    with subprocess.Popen([*argv, "--as", eve], env=site.env, stdout=subprocess.PIPE) as monitor:
+        try:
+            monitor.stdout.readline()
+            do("identity", "renew", "--as", eve)
+            name = site.dataset()
+            eventually(lambda: name in Path("renewed").read_text())
+            do("identity", "revoke", eve)
+            assert monitor.wait(20) == 3
+        finally:
+            monitor.kill()
+
+
 def test_monitor_follows_and_resumes_after_a_crash(do, site, story):
     argv = [*COMMAND, "log", "watch", "mirror", "--trust", story.trust, "--interval", "0.05"]
     with subprocess.Popen(argv, env=site.env, stdout=subprocess.PIPE) as monitor:

@@ -352,6 +352,27 @@ def restored(site, do, key, made, new):
     return code
 
 
+def test_status_and_the_auditors_tools_tell_of_a_restore(site, do, key, made, new):
+    site.dataset()
+    do("backup", "b.age")
+    code, trust = restored(site, do, key, made, new), ("--trust", made["trust"])
+
+    def there(*arguments, **options):
+        said = do(*arguments, site=new, **options)
+        return said if "--json" in arguments else said.text
+
+    assert "runs nothing until an admin" in there("status")
+    assert "may have lost entries" in there("log", "watch", "mirror", *trust, code=3)
+    there("reconfirm", "--code", code)
+    there("reconfirm", there("reconfirm", "--json")["holds"][0]["digest"])
+    assert "cannot be used until their owners" in there("status")
+    assert "restored from a backup at" in there("log", "verify")
+    there("audit", "export", "bundle.zip", "--from", "1s")
+    assert "restored from a backup at" in there("verify", "bundle.zip", *trust)
+    assert len(there("verify", "bundle.zip", *trust, "--json")["restores"]) == 1
+    assert "restore" not in do("status").text + do("log", "verify").text
+
+
 def test_revived_admin_has_no_power_without_the_code_of_whoever_restored(site, do, key, made, new):
     fired = site.identity("admin", "owner", "caller", "auditor").name
     ledger = site.dataset(profile=fired)

@@ -184,6 +184,20 @@ def test_swapped_bytecode_is_neither_signed_for_nor_adopted(site, ann, owner, ad
         assert "not what its source builds" in owner(*arguments, "--identity", his, code=3).text
 
 
+def test_receipt_shows_the_fingerprints_that_its_signers_know(site, ann, owner, admin):
+    hers, his = (run("identity", "fingerprint").out.strip() for run in (owner, admin))
+    owner("dataset", "owners", shared := ann.dataset(), "--add", his, "--quorum", 2)
+    owner("grant", shared, "--agent", pinned(site.scripted()))
+    (proposal,) = admin("proposals", "list", "--dataset", shared, "--json")["proposals"]
+    digest = admin("proposals", "show", proposal["id"], "--json")["digest"]
+    admin("proposals", "sign", digest, "--identity", hers)
+    (receipt := ann.folder / "signed.json").write_bytes(
+        ann.run("", shared, site.scripted()).receipt
+    )
+    said = owner("verify", receipt, "--trust", ann.folder / "trust.json").text
+    assert all(f"key {each.partition('@')[2]}" in said for each in (hers, his))
+
+
 def test_owner_is_shown_a_destination_and_it_cannot_change_under_her(site, ann, owner, admin):
     def keep_key():
         with site.connect() as broker:

@@ -48,6 +48,7 @@ class History:
         self.signed: dict[tuple[str, int], tuple[Ownership, dict[str, str]]] = {}
         # Each start of a sealed broker: the entry's index, and the release's measurement.
         self.unlocked: dict[int, str] = {}
+        self.restores: list[str] = []  # when the broker came back from a backup
         self._policies: dict[str, tuple[int, str]] = {}
         self._writers: dict[tuple[str, int], str] = {}  # of each version that a run wrote
         self._signers: dict[str, dict[str, str]] = {}  # of each motion, by its digest
@@ -179,6 +180,8 @@ class History:
         match entry["kind"]:
             case "broker.unlocked":
                 self.unlocked[entry["index"]] = str(entry["measurement"])
+            case "broker.restored":
+                self.restores.append(entry["time"])
             case "run.created":
                 self._inputs[entry["receipt"]] = [*map(tuple, entry["inputs"].values())]
             case "run.succeeded" | "run.failed" | "run.refused":

@@ -67,6 +67,7 @@ class VerifiedBundle:
     not_reopened: int
     sealed: list[SealedBroker]  # each that gave out receipts. Empty unless all are sealed
     releases: list[str]  # each that the log says was unlocked
+    restores: list[str]  # the time of each that the log has
 
 
 def lines_of(file: IO[bytes]) -> Iterator[bytes]:
@@ -159,8 +160,9 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
             raise invalid(f"The bundle lacks the image whose measurement is {mrenclave}.")
     _require_none("has files that nothing vouches for:", map(quoted, set(names) - checked))
     brokers, releases = [*sealed.values()], replay.history.releases_between(0, last.size)
+    restores = replay.history.restores
     return VerifiedBundle(
-        period, last, last_time, simulated, closed, brokers * all_are_sealed, releases
+        period, last, last_time, simulated, closed, brokers * all_are_sealed, releases, restores
     )
 
 

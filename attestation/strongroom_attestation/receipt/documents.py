@@ -33,6 +33,9 @@ def read_document(data: bytes, kind: str, *shapes: Mapping[str, type]) -> dict[s
             Code.INVALID_ARGUMENT, message, "Get a complete copy of the file."
         ) from None
     if not isinstance(document, dict) or document.get("type") != f"strongroom-{kind}":
+        if kind == "output":
+            hint = "With --output, give the file that `dataset get --disclosure` saved."
+            raise invalid("This is not the disclosure of a download.", hint)
         raise invalid(f"This is not a {kind} file.", "Check that you have not swapped two files.")
     if type(number := document.get("format")) is not int or not 1 <= number <= len(shapes):
         raise invalid(

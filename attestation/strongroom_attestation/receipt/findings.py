@@ -232,3 +232,11 @@ def brokers_word(found: Verified, with_log: bool = False) -> list[str]:
     if not found.quote:
         word.append("all that is said of the enclave and the machine, as no quote was verified")
     return word
+
+
+def restores(times: list[str]) -> list[str]:
+    return [
+        f"The broker was restored from a backup at {time}. Whatever happened between that backup "
+        "and the restore is not in this log."
+        for time in times
+    ]

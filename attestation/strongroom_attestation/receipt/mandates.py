@@ -11,7 +11,7 @@ from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.narrowing import narrows
 from strongroom_attestation.receipt.documents import invalid
 from strongroom_attestation.receipt.logged import Logged
-from strongroom_proto.pem import fingerprint
+from strongroom_proto.pem import fingerprint, key_fingerprint
 
 
 def steps(logged: Logged) -> list[tuple[str, str]]:
@@ -47,8 +47,10 @@ def _checked(
         which = f" only narrows version {signed.version}, which"
     if not follows:
         raise invalid(f"The policy {scope} is not what its owners signed, nor a narrowing of it.")
+    # Each owner must be able to compare this with their own `identity fingerprint`.
+    kind, digest = ("key", key_fingerprint) if logged.sealed else ("certificate", fingerprint)
     signers = ", ".join(
-        f"{signature.name} ({signature.identity}, certificate {fingerprint(signature.certificate)})"
+        f"{signature.name} ({signature.identity}, {kind} {digest(signature.certificate)})"
         for signature in mandate.signatures
     )
     return (

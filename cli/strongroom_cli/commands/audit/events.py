@@ -32,18 +32,18 @@ _BULKY = ("quote", "kem_key", "public_key", "signing_key", "statement", "decisio
 class Feed:
     """The cursor is the next index and the last entry's hash, so that a gap or a fork shows."""
 
-    def __init__(self, broker: Connection, cursor: Path | None) -> None:
-        self._broker, self._cursor, self._next, self._previous = broker, cursor, 0, ""
+    def __init__(self, cursor: Path | None) -> None:
+        self._cursor, self._next, self._previous = cursor, 0, ""
         if cursor and cursor.exists():
             kept = read_document(read_bytes(cursor, 4096), "cursor", {"next": int, "previous": str})
             self._next, self._previous = kept["next"], kept["previous"]
 
-    def print_new(self) -> None:
-        with self._broker.errors():
-            trust = _log.brokers_trust(self._broker)
+    def print_new(self, broker: Connection) -> None:
+        with broker.errors():
+            trust = _log.brokers_trust(broker)
         start = self._next
         try:
-            for line in _log.brokers_lines(self._broker, start):
+            for line in _log.brokers_lines(broker, start):
                 if isinstance(entry := json.loads(line), str):
                     if (size := trust.log_key.open(entry).size) < self._next:
                         raise merkle.rolled_back(self._next, size)

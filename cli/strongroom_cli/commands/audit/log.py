@@ -1,5 +1,3 @@
-import time
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,18 +5,20 @@ from typing import Annotated, Any
 import typer
 
 from strongroom import _log
+from strongroom._connection import Connection
 from strongroom._witness import Witness
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
+from strongroom_attestation.receipt import findings
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset, wrong_usage
 from strongroom_cli.arguments.times import Since, Until, period
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.commands.audit.events import Feed
+from strongroom_cli.commands.audit.following import follow_log
 from strongroom_cli.commands.audit.mirror import Mirror
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, dial
 from strongroom_cli.rows import COLUMNS, to_csv
-from strongroom_proto.errors import FAILED, StrongroomError
 from strongroom_proto.private import writing
 
 Interval = Annotated[
@@ -186,7 +186,7 @@ def verify(
                 "`strongroom trust export` saves a trust file.",
             )
         kept = evidence.read_checkpoints(checkpoints, key)
-        last = evidence.replay_file(Replay(key, kept, saved=True), file)
+        last = evidence.replay_file(replay := Replay(key, kept, saved=True), file)
     else:
         with dial() as broker:
             witness = Witness(broker)
@@ -194,7 +194,8 @@ def verify(
             kept = witness.kept() + evidence.read_checkpoints(checkpoints, key)
             with progress.bar("Replaying", "entries") as bar:
                 lines = bar.counting(_log.brokers_lines(broker))
-                last = evidence.replayed(Replay(key, kept), lines)
+                last = evidence.replayed(replay := Replay(key, kept), lines)
+    output.notices(findings.restores(replay.history.restores))
     _say(last, f"The log is valid, and extends {output.counted(len(kept), 'earlier checkpoint')}")
 
 
@@ -219,13 +220,12 @@ def watch(
     output.as_json &= once  # a follower never has one document to print
     kept, shown = Mirror(mirror, Replay(evidence.read_trust(trust).log_key)), None
 
-    def catch_up() -> None:
+    def catch_up(broker: Connection) -> None:
         nonlocal shown
         if (latest := kept.catch_up(broker)) != shown:
             _say(shown := latest, "Consistent")
 
-    with dial() as broker:
-        _follow(catch_up, interval, once)
+    follow_log(catch_up, interval, once)
 
 
 @command(PROFILE)
@@ -249,27 +249,12 @@ def events(
     Examples:
         strongroom log events --cursor siem.cursor --follow >> events.jsonl
     """
-    with dial() as broker:
-        _follow(Feed(broker, cursor).print_new, interval, once=not follow)
+    follow_log(Feed(cursor).print_new, interval, once=not follow)
 
 
 def _story(entry: dict[str, Any]) -> object:
     """What it shares with the entries whose names it can use."""
     return entry.get("receipt") or entry.get("session") or entry["index"]
-
-
-def _follow(look: Callable[[], None], interval: float, once: bool) -> None:
-    """A follower waits for a broker that is down, but not for one that refuses it or lies."""
-    if once:
-        return look()
-    while True:
-        try:
-            look()
-        except StrongroomError as error:
-            if error.code.exit_code != FAILED:
-                raise
-            output.notice(f"{error.message} Trying again.")
-        time.sleep(interval)
 
 
 def _say(latest: Checkpoint, verdict: str) -> None:

@@ -18,7 +18,7 @@ from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, command
 from strongroom_proto.errors import REFUSED
 
-_SAID_APART = "brokers", "sealed", "stewards_word", "advice"
+_SAID_APART = "brokers", "sealed", "stewards_word", "advice", "restores", "not_reopened"
 
 
 @command(JSON)
@@ -152,6 +152,8 @@ def _show_bundle(found: VerifiedBundle, document: dict[str, Any]) -> None:
     if found.sealed:
         word = "That the log has every run and ends here is the broker's word."
     said = {name: value for name, value in document.items() if name not in _SAID_APART}
+    said["decisions_not_made_again"] = found.not_reopened
     lines = [*[output.SIMULATED] * found.simulated, output.details(said), "", verdict, word]
+    lines += findings.restores(found.restores)
     lines += _sealed_lines(found.sealed, found.simulated)
     output.answer(document, "\n".join(lines))

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.core.catalog import collateral, identities
-from strongroom_host.broker.core.governance import rebuilds
+from strongroom_host.broker.core.governance import rebuilds, restore_lock
 from strongroom_host.broker.core.runs import idempotency
 from strongroom_host.broker.execution.workers import Use
 from strongroom_host.broker.keys.private_keys import Keys
@@ -39,6 +39,7 @@ async def get_status(rpc: Rpc, _: object) -> broker_pb2.GetStatusResponse:
 
 def _as_stored(tx: StoreTransaction, keys: Keys) -> broker_pb2.GetStatusResponse:
     warnings = collateral.warnings(tx) + master_key_rotation.warnings(tx, keys.keyring)
+    warnings += restore_lock.warnings(tx)
     return broker_pb2.GetStatusResponse(
         version=_version(),
         simulated=tx.constants.simulated,

@@ -55,6 +55,21 @@ def unlock(tx: Transaction, request: pb.UnlockRestoreRequest) -> pb.UnlockRestor
     return pb.UnlockRestoreResponse()
 
 
+def warnings(tx: Transaction) -> list[str]:
+    """For `status`. The broker counts as ready meanwhile, so that people can reach it."""
+    if tx.find(Hold, OPERATOR):
+        return [
+            "The broker was restored from a backup, and runs nothing until an admin has run "
+            "`strongroom reconfirm --code CODE` and then `strongroom reconfirm`."
+        ]
+    if count := len(tx.every(Hold)):
+        return [
+            f"Since the restore, {count} of the datasets and secrets cannot be used until their "
+            "owners run `strongroom reconfirm`."
+        ]
+    return []
+
+
 def _require_locked(tx: Transaction) -> None:
     if not tx.find(Hold, OPERATOR):
         message = "The broker is not waiting for a restore code."
