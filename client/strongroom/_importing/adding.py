@@ -48,7 +48,12 @@ def add(
 ) -> Added:
     """`notice` is told each warning and note as it arises, and what passes meanwhile."""
     check_name(name, "dataset")
-    if (source is None) == (from_command is None):
+    if source is None and from_command is None:
+        raise wrong_usage(
+            "Give the data to add: a path, an s3:// address or a command.",
+            "For an empty dataset that an agent will write, use `strongroom dataset create`.",
+        )
+    if source is not None and from_command is not None:
         raise wrong_usage(
             "Give either a source or a command, but not both.",
             "A source is a path or an s3:// address.",

@@ -48,6 +48,9 @@ class Release:
         try:
             image = Manifest(get(""), get)
         except StrongroomError as error:
+            if error.code == Code.BROKER_UNREACHABLE:
+                hint = "Try again once its operator has started it."
+                raise StrongroomError(error.code, error.message, hint) from None
             if error.code != Code.NOT_FOUND:
                 raise
             message = f"The broker at {address} has no release with the measurement {measurement}."

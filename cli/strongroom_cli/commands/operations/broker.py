@@ -254,7 +254,8 @@ def _ready() -> tuple[str, GetStatusResponse]:
         raise StrongroomError(Code.CUSTODY_UNAVAILABLE, message)
     if all(worker.draining for worker in found.workers):
         message = "The broker is up, but has no worker."
-        raise StrongroomError(Code.NO_WORKER, message, "See the output of `strongroom serve`.")
+        hint = "See the output of `strongroom serve`, or start one with `strongroom worker`."
+        raise StrongroomError(Code.NO_WORKER, message, hint)
     if found.unready:
         message = f"The broker is up, but not ready. {' '.join(found.unready)}"
         raise StrongroomError(Code.BUSY, message, "See the output of `strongroom serve`.")

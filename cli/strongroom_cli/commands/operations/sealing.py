@@ -51,9 +51,9 @@ def upgrade(jail: machine.JailName | None) -> None:
         release = _release(releases.upgrade(machine.broker_folder(), walls))
     text = (
         f"{output.marked('Built the next release.', release['simulated'])}\n"
-        "While the broker is running, each steward: "
-        f"strongroom steward approve {release['measurement']}\n"
-        "Then start the broker again."
+        "If the broker is stopped, start it now: strongroom serve\n"
+        f"Then each steward: strongroom steward approve {release['measurement']}\n"
+        "If the broker is still running the earlier release, restart it after that."
     )
     output.answer(release, text)
 

@@ -84,9 +84,9 @@ def init(
     wanted = Expectations(accept_status or (), accept_advisory or (), machines=machine_ or ())
     with closing(Home.create(default_home() / "steward", name, simulation, wanted)) as home:
         key = str(home.read().steward.key)
-    text = f"Made the steward {name} in {home.folder}. Keep a safe copy of that folder. Its key:"
+    text = f"Made the steward {name} in {home.folder}. Keep a safe copy of that folder."
     fields = {"key": key, "name": name, "folder": str(home.folder), "simulated": simulation}
-    output.answer(fields, f"{output.marked(text, simulation)}\n{key}")
+    output.answer(fields, f"{output.marked(text, simulation)}\nIts key:\n{key}")
 
 
 @command()

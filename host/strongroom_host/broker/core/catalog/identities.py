@@ -61,7 +61,7 @@ def recognise(authority: Authority, sha256: str, now: datetime) -> Actor | None:
         or certificate.expires < now
         or not is_live(authority, certificate.identity_id)
     ):
-        message = "This certificate is revoked, replaced, expired or already used."
+        message = "This certificate or invitation is revoked, replaced, expired or already used."
         hint = "Ask an admin for a new invitation. If you use single sign-on, sign in again."
         raise StrongroomError(Code.UNAUTHENTICATED, message, hint)
     identity = authority.get(Identity, certificate.identity_id)

@@ -73,7 +73,9 @@ def _traceback_hint(tx: Transaction, record: Run, run: pb.Run, in_full: bool) ->
         for verdict in refusals
     )
     who = "An owner" if refusals[0].subject else "An admin"
-    return f"{closed} {who} can grant one to themselves, or --to a name: {'; '.join(commands)}"
+    return (
+        f"{closed} {who} can grant one to themselves, or to others with --to: {'; '.join(commands)}"
+    )
 
 
 def view(tx: Transaction, run: Run, failure: Failure | None) -> pb.Run:
