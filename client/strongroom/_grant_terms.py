@@ -48,6 +48,7 @@ class GrantTerms(TypedDict, total=False):
     reveal: int | str | Sequence[int | str] | None
     derived: bool
     get: str
+    output_name: str
     machines: str | Sequence[str] | None
     min_evaluation: int | None
     release: bool
@@ -132,6 +133,7 @@ def _request(dataset: str, agent: str, terms: GrantTerms) -> CreateGrantRequest:
         delegate=terms.get("delegate", False),
         derived=terms.get("derived", False),
         get=terms.get("get", ""),
+        output_name=terms.get("output_name", ""),
         replace=terms.get("replace", False),
         release=enclave if terms.get("release") else None,
     )

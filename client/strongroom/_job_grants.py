@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from strongroom import _granting, _review, _sealed
+from strongroom import _granting, _job_leftovers, _review, _sealed
 from strongroom._arguments import listed
 from strongroom._connection import Connection
 from strongroom._proposing import Signed, sign_own
@@ -46,6 +46,12 @@ class Revoked:
     dataset: str
     grants: list[pb.Grant]
     signed: Signed | None
+    withdrawn: list[str]  # your proposals that would have made such a grant
+    still_proposed: list[str]  # and those of other owners
+
+    @property
+    def withdrawals(self) -> list[str]:
+        return [f"On {self.dataset}, withdrew {proposal}." for proposal in self.withdrawn]
 
 
 @dataclass
@@ -57,9 +63,7 @@ class Outcome:
 
 
 def job_of(inputs: Names, output: Names, ancestor: Names, download: Names) -> Job:
-    job = Job(listed(inputs), listed(output), listed(ancestor), listed(download))
-    job.check()
-    return job
+    return job_grants.parse(listed(inputs), listed(output), listed(ancestor), listed(download))
 
 
 def grant(
@@ -79,13 +83,18 @@ def grant(
     terms.dataset = job.inputs[0]  # or `pin` takes it for a grant of the operator's
     images = _sealed.pin(broker, terms, workspace) if _sealed.is_sealed(broker) else []
     with_tokens = [name for name, dataset in found.items() if dataset.pseudonyms.columns]
-    parts = job_grants.split(job, terms, with_tokens)
+    real_names = {name: dataset.name for name, dataset in found.items()}
+    parts = job_grants.split(job, terms, with_tokens, real_names)
     parts = {name: grants for name, grants in parts.items() if name not in outcome.skipped}
+
+    leftovers: dict[str, list[str]] = {}
 
     def preview(name: str) -> None:
         with _failing_on(broker, name, outcome):
-            for part in parts[name]:
-                _preview(broker, part, terms)
+            previews = [_preview(broker, part, terms) for part in parts[name]]
+            if terms.replace:
+                is_read = name in job.inputs or name in job.ancestors
+                leftovers[name] = _job_leftovers.find(broker, name, previews, is_read=is_read)
 
     for name in parts:
         if name in found:
@@ -101,7 +110,14 @@ def grant(
         outcome.granted.append(granted := Granted(name, [], []))
         try:
             with _failing_on(broker, name, outcome):
-                granted.grants.extend(map(broker.policies.CreateGrant, grants))
+                for grant_id in leftovers.get(name, ()):
+                    which = pb.RevokeGrantsRequest(grant=grant_id)
+                    which.unless_revoked = not terms.unless_granted.renew  # a task's own change
+                    _report_leftover(_revoke_on(broker, name, which, workspace), workspace)
+                for part in grants:
+                    if any(made.replaced for made in granted.grants):
+                        _preview(broker, part, terms)  # what it would replace may be gone
+                    granted.grants.append(broker.policies.CreateGrant(part))
                 granted.signed.extend(_sign(broker, granted, terms, workspace))
         finally:
             if granted.grants:
@@ -113,11 +129,12 @@ def grant(
 def request(
     broker: Connection, job: Job, terms: pb.CreateGrantRequest
 ) -> review_pb2.RequestGrantResponse:
+    named = {output: f"{name}={output}" for output, name in job.output_names.items()}
     return broker.review.RequestGrant(
         review_pb2.RequestGrantRequest(
             datasets=job.inputs,
             terms=terms,
-            outputs=job.outputs,
+            outputs=[named.get(output, output) for output in job.outputs],
             ancestors=job.ancestors,
             downloads=job.downloads,
         )
@@ -131,7 +148,10 @@ def revoke(
     workspace: Workspace,
     show: Callable[[Revoked], None] = lambda _: None,
 ) -> Outcome:
-    """Revokes on the datasets that you own. A failure on one does not leave the others open."""
+    """Revokes on the datasets that you own, and withdraws your proposals of such grants.
+
+    A failure on one does not leave the others open.
+    """
     outcome, errors = Outcome(skipped=_owned_by_others(broker, job, _look_up(broker, job))), {}
     for name in job.datasets:
         if name in outcome.skipped:
@@ -141,12 +161,28 @@ def revoke(
         except StrongroomError as error:
             errors[name] = error
             continue
-        if revoked.grants:
+        if revoked.grants or revoked.withdrawn:
             outcome.revoked.append(revoked)
             show(revoked)
+        if revoked.still_proposed:
+            hint = (
+                "Its proposer can run `strongroom proposals withdraw`. Until then, do not sign it."
+            )
+            errors[name] = StrongroomError(Code.CONFLICT, _still_proposed(revoked), hint)
     if errors:
         first = next(iter(errors.values()))
-        first.message = f"Revoking failed on {', '.join(errors)}. {first.message}"
+        reasons = dict.fromkeys(error.message for error in errors.values())
+        gone = [done.dataset for done in outcome.revoked if done.grants and not done.signed]
+        withdrawn = [proposal for done in outcome.revoked for proposal in done.withdrawn]
+        first.message = " ".join(
+            [
+                f"Revoking failed on {', '.join(errors)}.",
+                *reasons,
+                *[f"The grants in force were revoked on {', '.join(gone)}."] * bool(gone),
+                *[f"Withdrew {', '.join(withdrawn)}."] * bool(withdrawn),
+            ]
+        )
+        first.details["withdrawn"] = withdrawn
         first.details["revoked"] = [grant.id for done in outcome.revoked for grant in done.grants]
         raise first
     return outcome
@@ -155,17 +191,27 @@ def revoke(
 def _revoke_on(
     broker: Connection, dataset: str, which: pb.RevokeGrantsRequest, workspace: Workspace
 ) -> Revoked:
-    asked = pb.RevokeGrantsRequest(dataset=dataset)
+    asked = pb.RevokeGrantsRequest(dataset=dataset, withdraw_proposals=True)
     asked.MergeFrom(which)
-    try:
-        response, signed = _granting.revoke(broker, asked, workspace)
-    except StrongroomError as error:
-        if error.code != Code.NOT_FOUND or asked.unless_revoked:
-            raise
-        # No match is fine here. This still fails for an unknown name, or for a proposed grant.
-        asked.unless_revoked = True
-        response, signed = _granting.revoke(broker, asked, workspace)
-    return Revoked(dataset, [*response.grants], signed)
+    done, signed = _granting.revoke(broker, asked, workspace)
+    return Revoked(dataset, [*done.grants], signed, [*done.withdrawn], [*done.still_proposed])
+
+
+def _still_proposed(revoked: Revoked) -> str:
+    proposals = " and ".join(revoked.still_proposed)
+    return f"On {revoked.dataset}, another owner's {proposals} would still make such a grant."
+
+
+def _report_leftover(revoked: Revoked, workspace: Workspace) -> None:
+    verb = "proposed to revoke" if revoked.signed else "removed"
+    for gone in revoked.grants:
+        kind = "download" if _job_leftovers.is_a_download(gone) else "run or write"
+        workspace.notice(
+            f"On {revoked.dataset}, {verb} {gone.id}, a grant to {kind} that this job lacks."
+        )
+    workspace.notices(revoked.withdrawals)
+    if revoked.still_proposed:
+        workspace.notice(f"This job replaces an earlier one. {_still_proposed(revoked)}")
 
 
 def _look_up(
@@ -198,19 +244,22 @@ def _owned_by_others(
     return others
 
 
-def _preview(broker: Connection, part: pb.CreateGrantRequest, terms: pb.CreateGrantRequest) -> None:
+def _preview(
+    broker: Connection, part: pb.CreateGrantRequest, terms: pb.CreateGrantRequest
+) -> pb.PreviewGrantResponse:
     """Binds `part` to its preview, and the whole job to the first preview's measurement."""
     part.agent = terms.agent
     preview = broker.policies.PreviewGrant(pb.PreviewGrantRequest(terms=part))
     if preview.grant.mrenclave:
         part.agent = terms.agent = f"{preview.grant.agent}@{preview.grant.mrenclave}"
     part.preview_digest = preview.digest
+    return preview
 
 
 def _sign(
     broker: Connection, granted: Granted, terms: pb.CreateGrantRequest, workspace: Workspace
 ) -> list[Signed]:
-    """Merges a dataset's proposals, because the first to pass would void the other's signatures."""
+    """Merges a dataset's proposals, because the first to pass would void the others' signatures."""
     proposals = list(dict.fromkeys(made.proposal for made in granted.grants if made.proposal))
     if len(proposals) > 1:
         kinds = {_review.fetch(broker, proposal).motion.kind for proposal in proposals}
@@ -219,8 +268,8 @@ def _sign(
             named = [*filter(None, [terms.caller, *terms.approvers])]
             return [sign_own(broker, merged.proposal, workspace, named)]
         workspace.notice(
-            f"Replacing the grants on {granted.dataset} takes two proposals, and only one can pass "
-            "at a time. When one has passed, repeat this to propose the other again."
+            f"Replacing the grants on {granted.dataset} takes {len(proposals)} proposals, and "
+            "only one can pass at a time. When one has passed, repeat this to propose the rest."
         )
     return [sign_own(broker, proposal, workspace) for proposal in proposals]
 

@@ -59,6 +59,7 @@ class Manager:
 
     def grant_job(self, names: _JobNames, agent: str, terms: _grant_terms.GrantTerms) -> JobGrants:
         _require_names(agent=agent)
+        _refuse_outputs(terms)
         job, request = _job(names), _grant_terms.repeatable("", agent, **terms)
         with self._collecting() as (workspace, notices), self._witness.watching():
             outcome = _job_grants.grant(self._broker, job, request, workspace)
@@ -72,6 +73,7 @@ class Manager:
         self, names: _JobNames, agent: str, terms: _grant_terms.GrantTerms
     ) -> GrantRequest:
         _require_names(agent=agent)
+        _refuse_outputs(terms)
         job, request = _job(names), _grant_terms.draft("", agent, **terms)
         with self._witness.watching(), self._broker.errors():
             made = _job_grants.request(self._broker, job, request)
@@ -83,7 +85,12 @@ class Manager:
         which = policy_pb2.RevokeGrantsRequest(agent=agent, caller=caller, unless_revoked=True)
         with self._collecting() as (workspace, notices), self._witness.watching():
             outcome = _job_grants.revoke(self._broker, _job(names), which, workspace)
-        grants = {done.dataset: (*_revoked(done.grants, done.signed),) for done in outcome.revoked}
+        grants = {
+            done.dataset: (*_revoked(done.grants, done.signed),)
+            for done in outcome.revoked
+            if done.grants
+        }
+        notices += [withdrawal for done in outcome.revoked for withdrawal in done.withdrawals]
         return _job_result(grants, outcome, notices)
 
     def datasets(self, destroyed: bool) -> list[Dataset]:
@@ -131,6 +138,12 @@ def _require_names(**given: object) -> None:
         if not isinstance(value, str):
             hint = "Of a record, give `dataset.name`, `agent.reference` or `grant.id`."
             raise wrong_usage(f"`{keyword}` must be text, and not {type(value).__name__}.", hint)
+
+
+def _refuse_outputs(terms: _grant_terms.GrantTerms) -> None:
+    if "outputs" in terms:
+        message = "`outputs` is for a grant on one dataset, not for a job."
+        raise wrong_usage(message, "Did you mean output=? It takes one name, or a list.")
 
 
 def _job(names: _JobNames) -> Job:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -61,7 +62,21 @@ class Replies:
         self._call.cancel()
 
 
+def by_name(given: Mapping[str, str] | None, keyword: str) -> Mapping[str, str] | None:
+    """Checks a run's `inputs` or `outputs`."""
+    if given is None or (
+        isinstance(given, Mapping)
+        and all(isinstance(each, str) for pair in given.items() for each in pair)
+    ):
+        return given
+    message = f"`{keyword}` must be a dict from the agent's name for each to a dataset's name."
+    hint = f'Write {keyword}={{"NAME": "DATASET"}}, even if the two are the same.'
+    raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+
+
 def spec_of(task: object, **fields: Any) -> pb.RunSpec:
+    for keyword in ("inputs", "outputs"):
+        by_name(fields.get(keyword), keyword)
     try:
         task_json = utf8_json({} if task is None else task).decode()
     except (TypeError, ValueError, RecursionError) as error:

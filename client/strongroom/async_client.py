@@ -134,7 +134,9 @@ class AsyncClient:
     ) -> "_Opening[AsyncSession]":
         """Open a session. Use the result with `async with`, or await it."""
         request = OpenSessionRequest(
-            agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
+            agent=agent,
+            inputs=_running.by_name(inputs, "inputs"),
+            expected_mrenclave=expected_mrenclave or "",
         )
         return _Opening(self._open(request, timeout))
 

@@ -141,7 +141,9 @@ class Client:
     ) -> "Session":
         """Open a session: many calls into one enclave, which keeps its state between them."""
         request = OpenSessionRequest(
-            agent=agent, inputs=inputs, expected_mrenclave=expected_mrenclave or ""
+            agent=agent,
+            inputs=_running.by_name(inputs, "inputs"),
+            expected_mrenclave=expected_mrenclave or "",
         )
         self._witness.look_unless_recent()
         with self._broker.errors():
@@ -337,9 +339,11 @@ class Client:
     ) -> JobGrants:
         """Permit a caller to run one measurement on `inputs`, and to write each `output`.
 
-        `download` names the outputs that the caller may download in the clear. `ancestor` names the
-        datasets that an input was made from. It creates an output that does not exist, and skips
-        the datasets that you do not own. Calling it again makes only the grants that are missing.
+        An output is DATASET, or NAME=DATASET if the agent writes it under another name. `download`
+        names those of these datasets that the caller may download in the clear, and covers only
+        what the agent wrote under that name. `ancestor` names the datasets that an input was made
+        from. It creates an output that does not exist, and skips the datasets that you do not own.
+        Calling it again makes only the grants that are missing.
         """
         return self._manager.grant_job((inputs, output, ancestor, download), agent, terms)
 
@@ -372,6 +376,7 @@ class Client:
         """Call `revoke` on each of the job's datasets that you own.
 
         That removes every grant for that agent and caller, including those made for other jobs.
+        It also withdraws your open proposals of such grants.
         """
         return self._manager.revoke_job((inputs, output, ancestor, download), agent, to)
 
@@ -419,7 +424,11 @@ class Client:
     def _keeper(
         self, agent: str, inputs: Mapping[str, str] | None, size: int, expected: str | None
     ) -> Keeper:
-        request = OpenSessionRequest(agent=agent, inputs=inputs, expected_mrenclave=expected or "")
+        request = OpenSessionRequest(
+            agent=agent,
+            inputs=_running.by_name(inputs, "inputs"),
+            expected_mrenclave=expected or "",
+        )
         history = partial(history_of, self._broker)
         keeper = Keeper(self._broker, self._witness, request, size, ask_history=history)
         self._keepers.add(keeper)

@@ -5,10 +5,10 @@ this module, so a job means the same either way. Nothing records a job once it i
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from strongroom_proto.errors import Code, StrongroomError, quoted
-from strongroom_proto.limits import MAX_INPUTS, MAX_OUTPUTS, check_at_most
+from strongroom_proto.limits import MAX_INPUTS, MAX_OUTPUTS, check_at_most, check_name
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 
 # These choose the kind of a single grant. A job chooses the kind for each dataset.
@@ -16,6 +16,7 @@ _REFUSED_TERMS = {
     "outputs": "Name each output with --output DATASET.",
     "write": "Name each output with --output DATASET.",
     "get": "Name an output with both --output and --download.",
+    "output_name": "Write --output NAME=DATASET.",
     "derived": "Name a dataset that an input was made from with --ancestor DATASET.",
     **dict.fromkeys(("release", "transcripts", "tracebacks"), "Grant it on each dataset."),
 }
@@ -33,10 +34,21 @@ class Job:
     outputs: Sequence[str] = ()
     ancestors: Sequence[str] = ()  # the datasets that an input was made from
     downloads: Sequence[str] = ()  # the outputs that the caller may download
+    # By output, the name that the agent writes it under, where that is not the dataset's name.
+    output_names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def datasets(self) -> list[str]:
         return list(dict.fromkeys([*self.inputs, *self.ancestors, *self.outputs]))
+
+    @property
+    def uses(self) -> dict[str, Sequence[str]]:
+        return {
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "ancestors": self.ancestors,
+            "downloads": self.downloads,
+        }
 
     def check(self) -> None:
         if not self.inputs:
@@ -48,10 +60,31 @@ class Job:
         check_at_most(len({*self.outputs}), MAX_OUTPUTS, "The number of outputs", "")
         if names := {*self.downloads} - {*self.outputs}:
             message = f"--download names {quoted(min(names))}, which is not an output of the job."
-            raise _invalid(message, "Name it with --output too.")
+            raise _invalid(message, "Name it with --output too. Of NAME=DATASET, give the DATASET.")
         if names := {*self.ancestors} & {*self.inputs, *self.outputs}:
             message = f"{quoted(min(names))} is an ancestor, and also an input or an output."
             raise _invalid(message, "Name it as an input, which covers what was made from it too.")
+
+
+def parse(
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    ancestors: Sequence[str],
+    downloads: Sequence[str],
+) -> Job:
+    """Each output is DATASET or NAME=DATASET, as in `run`."""
+    targets, names = list[str](), dict[str, str]()
+    for output in dict.fromkeys(outputs):
+        name, is_named, dataset = output.rpartition("=")
+        if dataset in targets:
+            message = f"Two outputs go to the dataset {quoted(dataset)}."
+            raise _invalid(message, "Give each output its own dataset.")
+        targets.append(dataset)
+        if is_named:
+            names[dataset] = check_name(name, "output")
+    job = Job(_once(inputs), targets, _once(ancestors), _once(downloads), names)
+    job.check()
+    return job
 
 
 def require_one_name_each(ids: Mapping[str, str]) -> None:
@@ -64,10 +97,17 @@ def require_one_name_each(ids: Mapping[str, str]) -> None:
 
 
 def split(
-    job: Job, terms: CreateGrantRequest, pseudonymised: Collection[str]
+    job: Job,
+    terms: CreateGrantRequest,
+    pseudonymised: Collection[str],
+    dataset_names: Mapping[str, str],
 ) -> dict[str, list[CreateGrantRequest]]:
-    """For each dataset, its grant to run or to write, and then its grant to download, if any."""
+    """For each dataset, its grant to run or to write, and then one for each download that it binds.
+
+    `dataset_names` has the real name of each dataset that the job may have given by its id.
+    """
     _check_terms(job, terms)
+    output_names = _output_names(job, dataset_names)
     # If no dataset has tokens, --reveal stays in each grant and the broker explains the mistake.
     with_tokens = {*pseudonymised} & {*job.inputs, *job.ancestors} or {*job.datasets}
     grants = {}
@@ -79,20 +119,38 @@ def split(
         if name in job.ancestors:
             use.ClearField("version")
         grants[name] = [use]
-        if name in job.downloads or (is_read and job.downloads):
+        for download in (each for each in job.downloads if is_read or each == name):
             get = _copy(terms, _SHARED_TERMS | ({"version"} if name in job.inputs else set()))
             # The agent may have written an input too. `derived` keeps that input closed.
-            get.get, get.derived = "outputs", name not in job.downloads
+            get.get, get.derived = "outputs", name != download
+            # A caller can send any output to any dataset, so only the name says what it holds.
+            get.output_name = output_names[download]
             grants[name].append(get)
         for grant in grants[name]:
             grant.dataset = name
     return grants
 
 
+def _output_names(job: Job, dataset_names: Mapping[str, str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for output in job.outputs:
+        name = job.output_names.get(output) or dataset_names.get(output, output)
+        if name in names.values():
+            message = f"The output {quoted(name)} is given twice."
+            raise _invalid(message, "Give each its own name, with --output NAME=DATASET.")
+        names[output] = name
+    return names
+
+
+def _once(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
 def _check_terms(job: Job, terms: CreateGrantRequest) -> None:
-    for field, _ in terms.ListFields():
-        if hint := _REFUSED_TERMS.get(field.name):
-            raise _invalid(f"--{field.name} is for a grant on one dataset, not for a job.", hint)
+    for term, _ in terms.ListFields():
+        if hint := _REFUSED_TERMS.get(term.name):
+            option = term.name.replace("_", "-")
+            raise _invalid(f"--{option} is for a grant on one dataset, not for a job.", hint)
     if terms.HasField("version") and len({*job.inputs}) > 1:
         message = "--version is for a job with one input."
         raise _invalid(message, "Grant each input with its own command and its own --version.")
@@ -121,7 +179,7 @@ def _only_run_limits(terms: CreateGrantRequest) -> CreateGrantRequest:
 
 def _copy(terms: CreateGrantRequest, names: Collection[str]) -> CreateGrantRequest:
     return CreateGrantRequest(
-        **{field.name: value for field, value in terms.ListFields() if field.name in names}
+        **{term.name: value for term, value in terms.ListFields() if term.name in names}
     )
 
 

@@ -38,8 +38,12 @@ _UNSAFE_IN_PATH = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\\\\]")
 _BRACKET_OR_STRING = re.compile(r'[\[\]{}]|"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 
 
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
 def check_name(name: str, what: str) -> str:
-    if not _NAME.fullmatch(name):
+    if not is_name(name):
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             f"{quoted(name)} is not a valid {what} name.",

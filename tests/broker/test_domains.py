@@ -80,10 +80,16 @@ def test_conditions_that_can_hold_are_taken_with_no_warning(site, command, data)
     ]
     cedar = '@detect("account") @pattern("ACC-[0-9]+") ' + "".join(map(forbid, of_calls))
     cedar += forbid('context.measurement == "" && context.agent == Agent::"agent-none"', "get")
+    cedar += forbid('context.output_name == "report" || context.output_name like "*-raw"', "get")
     cedar += forbid('["debug", "INTEL-SA-00615"].contains(context.finding)', "accept")
     cedar += forbid('["bytes", "author", "diagnostics", "call"].contains(context.finding)', "")
     site.set_policy(data, cedar)
     assert command("policy", "show", data, "--json", site=site)["warnings"] == []
+
+
+def test_name_that_no_output_can_have_is_refused(site, data):
+    with fails("INVALID_ARGUMENT", "output_name never has the value 'Report'"):
+        site.set_policy(data, forbid('context.output_name == "Report"', "get"))
 
 
 def test_dataset_may_test_a_kind_that_the_operator_defines(site, command, data):

@@ -41,6 +41,9 @@ def test_dev_shows_prints_and_tracebacks(laptop):
     said = laptop.cli("dev", "broken", "--input", "ledger=broken/sample", code=1).text
     assert "['ledger/ledger.csv']\nTraceback" in said.partition("Halfway!")[2]
     assert "return {}['missing']" in said
+    assert "[project] dependencies" not in said
+    (laptop.folder / "broken/agent.py").write_text("import no_such_package\n" + source)
+    assert "[project] dependencies" in laptop.cli("dev", "broken", code=1).text
     assert (
         "needs the path of a file"
         in laptop.cli("dev", "broken", "--input", "ledger=nothing", code=2).text

@@ -16,6 +16,7 @@ from tests.site import eventually, fails, pinned, unique
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("people")]
 
 COPY = 'ctx.create("out", "wb").write(ctx.open("data", "rb").read())'
+BOTH = 'ctx.create("detail", "wb").write(b"raw rows"); ctx.create("out", "wb").write(b"total")'
 
 
 class Job:
@@ -29,7 +30,7 @@ class Job:
 
     def words(self, download=True):
         downloads = ("--download", self.report) * download
-        return self.ledger, "--output", self.report, *downloads, *self.whose
+        return self.ledger, "--output", f"out={self.report}", *downloads, *self.whose
 
     def grant(self, *more, by="ann", **options):
         return self._do(by, "grant", *self.words(), *more, **options)
@@ -85,6 +86,9 @@ def test_one_command_gets_a_report_out_and_shows_all_that_it_permits(job):
         assert all("; ".join(words) in said for words in (grant.permits, grant.unlimited))
     assert f"but not {job.ledger} itself" in said
     assert "the size or contents of downloads" in said
+    assert said.count("only what the agent wrote as its output 'out'") == 2
+    assert "which of the agent's outputs" not in said
+    assert "unscanned (data that the scanner cannot read)" in said
     assert f"Created the empty dataset {job.report}" in said
     assert f"In force on {job.ledger}, {job.report}." in said
 
@@ -93,9 +97,9 @@ def test_it_writes_what_the_separate_grants_would(job, do):
     limits = "--expires", "2099-01-01", "--machine", "ab" * 16
     separate = [
         (job.ledger, "--outputs", "--max-runs", "3", "--max-result", "1KiB"),
-        (job.ledger, "--get", "outputs", "--derived"),
+        (job.ledger, "--get", "outputs", "--output-name", "out", "--derived"),
         (job.report, "--write", "--max-runs", "3"),
-        (job.report, "--get", "outputs"),
+        (job.report, "--get", "outputs", "--output-name", "out"),
     ]
     job.grant(*limits, "--max-runs", "3", "--max-result", "1KiB")
     together = job.grants(job.ledger) + job.grants(job.report)
@@ -130,6 +134,142 @@ def test_what_was_not_granted_stays_refused(job, site, do):
     for version in (2, 3):
         with refused(job.report, "the download"):
             job.get(f"{job.report}@{version}")
+
+
+@pytest.mark.parametrize("how", ["granted", "requested"])
+def test_caller_cannot_download_another_output_by_sending_it_to_that_dataset(job, site, do, how):
+    do("ann", "dataset", "create", closed := unique("closed"))
+    do("ann", "dataset", "create", job.report)
+    words = *job.words(), "--output", f"detail={closed}"
+    if how == "granted":
+        do("ann", "grant", *words)
+    else:
+        job.approve("ann", do("dev", "grant", "request", *words)["id"])
+    site.run(BOTH, job.ledger, profile="app", outputs={"detail": job.report, "out": closed})
+    with refused(job.report, "the download.* 'out' is permitted, but this was written as 'detail'"):
+        job.get()
+    with refused(closed, "the download"):
+        job.get(closed)
+    site.run(BOTH, job.ledger, profile="app", outputs={"detail": closed, "out": job.report})
+    assert job.get() == b"total"
+    check = "policy", "check", "--action", "get", *job.whose
+    do("ann", *check, job.report)
+    do("ann", *check, f"{job.report}@1", code=3, text=True)
+
+
+@pytest.mark.parametrize("closed_by", ["input", "ancestor"])
+def test_caller_cannot_download_another_output_through_their_own_dataset(job, site, do, closed_by):
+    eve = site.identity("owner", "caller").name
+    eves = "--agent", job.agent, "--to", naming.identity(site, eve)
+    own, source, words = unique("own"), job.ledger, job.words()[:5]
+    if closed_by == "ancestor":
+        do(eve, "dataset", "create", source := unique("model"))
+        site.grant(job.ledger, site.scripted(), "ann", caller="admin", outputs=True)
+        site.grant(source, site.scripted(), eve, caller="admin", write=True)
+        job.run(target=source, profile="admin")
+        do(eve, "grant", source, "--outputs", *eves)
+        do(eve, "grant", source, "--get", "outputs", *eves)
+        words = source, "--ancestor", *words
+    do("ann", "grant", *words, *eves)
+    do(eve, "dataset", "create", own)
+    do(eve, "grant", own, "--write", *eves)
+    do(eve, "grant", own, "--get", "outputs", *eves)
+    site.run(BOTH, source, profile=eve, outputs={"detail": own, "out": job.report})
+    with refused(job.ledger, "the download.* written as 'detail'"):
+        job.get(own, by=eve)
+    assert job.get(by=eve) == b"total"
+
+
+def test_output_is_named_after_its_dataset_even_if_that_is_given_by_id(job, site, do):
+    report_id = do("ann", "dataset", "create", job.report)["id"]
+    do("ann", "grant", job.ledger, "--output", report_id, "--download", report_id, *job.whose)
+    job.run()
+    with refused(job.report, "the download"):
+        job.get()
+    code = COPY.replace('"out"', repr(job.report))
+    site.run(code, job.ledger, profile="app", outputs={job.report: report_id})
+    assert job.get() == b"rows"
+
+
+def test_further_download_is_added_and_a_plain_grant_covers_every_output(job, site, do):
+    job.grant()
+    do("ann", "dataset", "create", more := unique("more"))
+    both = "--output", f"detail={more}", "--download", more
+    made = [grant for grant in job.grant(*both)["grants"] if not grant["existed"]]
+    assert [grant["dataset"] for grant in made] == [job.ledger, more, more]
+    site.run(BOTH, job.ledger, profile="app", outputs={"detail": more, "out": job.report})
+    assert (job.get(), job.get(more)) == (b"total", b"raw rows")
+
+    site.run(BOTH, job.ledger, profile="app", outputs={"out": more, "detail": job.report})
+    plain = "grant", job.report, "--get", "outputs", *job.whose
+    assert "its output 'out'" in do("ann", *plain, code=2)["message"]
+    said = do("ann", *plain, "--replace", text=True)
+    assert "may download every output" in said
+    assert "which of the agent's outputs is downloaded" in said
+    assert job.get() == b"raw rows"
+
+    do("ann", "grant", job.ledger, *plain[2:], "--derived", "--replace")
+    job.grant(*both, "--replace")  # two downloads both stand in place of that one
+    assert len(job.grants(job.ledger)) == 3
+    with refused(job.report, "the download"):
+        job.get()
+
+
+def test_receipt_of_a_download_names_the_output_and_verifies(job, site, do, command):
+    job.grant()
+    Path("run.json").write_bytes(job.run().receipt)
+    got = do("app", "dataset", "get", job.report, "report.bin")
+    with Client("app", home=site.home) as client:
+        Path("read.json").write_bytes(receipt := client.receipt(got["receipt_id"]))
+    assert rb"\"output_name\":\"out\"" in receipt
+    do("app", "trust", "export", "trust.json")
+    proved = command(
+        "verify", "read.json", "--trust", "trust.json", "--linked", "run.json", "--json"
+    )
+    assert "link" in [step["check"] for step in proved["proved"]]
+
+
+def test_replace_removes_the_downloads_that_the_job_no_longer_has(job, site, do):
+    job.grant()
+    job.run()
+    downloads = [job.grants(name)[1].id for name in (job.ledger, job.report)]
+    kept = site.grant(job.report, site.scripted(), "ann", caller="admin", get="outputs").id
+    said = do("ann", "grant", *job.words(download=False), "--replace", text=True)
+    assert re.findall(r"removed (grant-\w+), a grant to download", said) == downloads
+    with refused(job.report, "the download"):
+        job.get()
+    assert (len(job.grants(job.ledger)), job.grants(job.report)[-1].id) == (1, kept)
+    job.run()
+
+
+def test_replace_withdraws_a_download_that_was_only_proposed(site, do, shared):
+    dataset = shared()
+    job = Job(site, do, dataset.name)
+    job.grant()
+    do("ann", "grant", *job.words(download=False), "--replace")
+    (proposal,) = do("bob", "proposals", "list", "--dataset", job.ledger)["proposals"]
+    assert dataset.sign("bob", proposal["id"])["passed"]
+    assert ["run the agent" in grant.permits for grant in job.grants(job.ledger)] == [True]
+
+
+def test_download_that_outlasts_the_runs_says_so_and_how_to_end_it(job, do):
+    do("ann", "grant", job.ledger, *job.whose, "--expires", "1d")
+    said = job.grant(text=True)
+    (remedy,) = re.findall("is permitted with no expiry.* repeat this with (.*)\\.", said)
+    assert "To end both" not in job.grant(*remedy.split(), text=True)
+    ends = {grant.expire_time for grant in job.grants(job.ledger) + job.grants(job.report)}
+    assert len(ends) == 1
+    assert None not in ends
+    job.run()
+
+
+def test_renewing_spent_runs_is_told_which_expiry_to_give(job):
+    job.grant("--expires", "30d", "--max-runs", "1")
+    job.run()
+    hint = job.grant("--expires", "721h", "--max-runs", "1", code=2)["hint"]  # 30d, an hour later
+    (expiry,) = re.findall(r"--expires (\S+Z)", hint)
+    job.grant("--expires", expiry, "--max-runs", "1")
+    job.run()
 
 
 def test_without_download_nothing_can_be_downloaded(job, do):
@@ -278,9 +418,8 @@ def test_dataset_with_a_quorum_gets_one_proposal_for_both_of_its_grants(site, do
     assert f"NOT YET IN FORCE on {job.ledger}" in job.grant(text=True)
     with refused(job.ledger, "to run"):
         job.run()
-    error = do("ann", "revoke", *job.words(), code=1)
-    assert re.match(f"Revoking failed on {job.ledger}.* would make one", error["message"])
-    assert (len(error["revoked"]), job.grants(job.report)) == (2, [])
+    (listed,) = do("bob", "proposals", "list", "--dataset", job.ledger)["proposals"]
+    assert (listed["id"], listed["summary"]) == (proposal["proposal"], "Add to the policy.")
 
     digest = do("bob", "proposals", "show", proposal["proposal"])["digest"]
     assert do("bob", "proposals", "sign", digest, "--identity", job.app)["passed"]
@@ -290,12 +429,37 @@ def test_dataset_with_a_quorum_gets_one_proposal_for_both_of_its_grants(site, do
     assert job.get() == b"data"
 
 
+def test_revoke_withdraws_your_proposals_and_lists_those_of_others(site, do, shared):
+    dataset = shared()
+    job = Job(site, do, dataset.name)
+
+    def proposed():
+        listed = do("cy", "proposals", "list", "--dataset", job.ledger)["proposals"]
+        return [proposal["id"] for proposal in listed]
+
+    do("ann", "proposals", "withdraw", job.grant()["proposals"][0]["proposal"])
+    assert proposed() == []
+    job.grant()
+    (own,), revoked = proposed(), do("ann", "revoke", *job.words())
+    assert (revoked["withdrawn"], len(revoked["grants"]), proposed()) == ([own], 2, [])
+
+    do("ann", "grant", *job.words(download=False))
+    dataset.sign("bob", *proposed())
+    job.grant()
+    job.grant(by="bob")
+    own, bobs = proposed()
+    message = do("ann", "revoke", *job.words(), code=1)["message"]
+    assert f"another owner's {bobs} would still make such a grant" in message
+    assert message.endswith(f"revoked on {job.ledger}, {job.report}. Withdrew {own}.")
+    assert (proposed(), job.grants(job.ledger)) == ([bobs], [])
+
+
 def test_replacing_under_a_quorum_takes_a_round_for_each_grant(site, do, shared):
     dataset = shared()
     job = Job(site, do, dataset.name)
     dataset.sign("bob", job.grant("--expires", "2098-01-01")["proposals"][0]["proposal"])
     longer = "--expires", "2099-01-01", "--replace"
-    assert "takes two proposals" in job.grant(*longer, text=True)
+    assert "takes 2 proposals" in job.grant(*longer, text=True)
     for left in (2, 1):
         proposals = job.grant(*longer)["proposals"]
         assert len(proposals) == left
@@ -356,7 +520,14 @@ def test_revoke_removes_the_job_and_leaves_other_callers(job, site, do):
         ("LEDGER --output new --download LEDGER", "not an output of the job"),
         ("LEDGER --output new --ancestor LEDGER", "is an ancestor, and also"),
         ("LEDGER LEDGER2 --version 1", "a job with one input"),
-        ("LEDGER --output new --output out=new", "not a valid dataset name"),
+        ("LEDGER --output new --output out=new", "Two outputs go to the dataset 'new'"),
+        ("LEDGER --output new --output new=other", "The output 'new' is given twice"),
+        ("LEDGER --output out=new --download out", "give the DATASET"),
+        ('LEDGER --output a"||true=new --download new', "not a valid output name"),
+        ("LEDGER --output =new", "not a valid output name"),
+        ("LEDGER --output new --output-name out", "Write --output NAME=DATASET"),
+        ("LEDGER --output-name out", "Add --get outputs"),
+        ('LEDGER --get outputs --output-name a"', "not a valid output name"),
         ("LEDGER --output new,", "cannot be empty"),
         ("LEDGER --output LEDGER_ID", "are the same dataset"),
         ("LEDGER nowhere --output new", "no dataset"),
@@ -377,7 +548,8 @@ def test_bad_job_is_refused_and_changes_nothing(job, site, do, words, said):
 
 def test_one_request_asks_each_owner_for_their_part_of_the_job(job, site, do):
     payees = site.dataset(profile="bob")
-    do("cy", "dataset", "create", job.report)
+    made = do("cy", "dataset", "create", job.report, text=True)
+    assert f"--output {job.report} --download {job.report}" in made
     asked = do("dev", "grant", "request", payees, *job.words(), "--expires", "7d")
     assert [part["dataset"] for part in asked["requests"]] == [payees, job.ledger, job.report]
     (review,) = do("ann", "requests", "show", asked["id"])["reviews"]
@@ -387,13 +559,16 @@ def test_one_request_asks_each_owner_for_their_part_of_the_job(job, site, do):
         f"job's inputs +{payees}, {job.ledger}\n.*\njob's downloads +{job.report}", said
     )
     assert re.search("permits +download in the clear\nlimits +only what was made from.*until", said)
-    assert "The caller could download data in the clear." in said
+    assert "download the agent's output 'out', decrypted, but not this dataset itself" in said
+    assert "download the data" not in said
+    assert (" --identity app@FINGERPRINT\n" in said) == bool(site.stewards)
 
     inputs = {"data": job.ledger, "payees": payees}
     for owner, dataset in ("ann", job.ledger), ("bob", payees), ("cy", job.report):
         with refused(dataset, ""):
             job.run(inputs)
-        job.approve(owner, asked["id"])
+        said = job.approve(owner, asked["id"], text=True)
+        assert f"In force on {dataset}: the grants that were asked for in {asked['id']}." in said
     job.run(inputs)
     assert job.get() == b"rows"
     with refused(job.ledger, "the download"):
@@ -436,7 +611,7 @@ def test_grant_that_a_preview_found_is_not_made_again_once_it_is_revoked(job, si
 
 
 def test_sdk_grants_requests_and_revokes_a_job(job, site, do, shared):
-    terms = {"output": job.report, "download": [job.report], "to": job.app}
+    terms = {"output": f"out={job.report}", "download": [job.report], "to": job.app}
     with Client("ann", home=site.home) as ann, Client("dev", home=site.home) as dev:
         first = ann.grant_job(job.ledger, job.agent, **terms, expires="7d")
         again = ann.grant_job([job.ledger], job.agent, **terms, expires="7d")
@@ -458,6 +633,16 @@ def test_sdk_grants_requests_and_revokes_a_job(job, site, do, shared):
             ann.grant_job(job.ledger, job.agent, **terms)
         with fails("INVALID_ARGUMENT", "`download` must be text"):
             ann.grant_job(job.ledger, job.agent, output=job.report, download=True)
+
+        with fails("INVALID_ARGUMENT", "`outputs` is for a grant on one dataset") as error:
+            ann.grant_job(job.ledger, job.agent, outputs=job.report)
+        assert "Did you mean output=" in error.value.hint
+        for wrong in {"inputs": ["a", "b"]}, {"outputs": ["report"]}, {"inputs": {"a": 1}}:
+            with fails("INVALID_ARGUMENT", "must be a dict"):
+                ann.run(job.agent, **wrong)
+        for opening in ann.session, ann.pool:
+            with fails("INVALID_ARGUMENT", "`inputs` must be a dict"):
+                opening(job.agent, inputs=["a"])
 
         joint, bobs = shared().name, site.dataset(profile="bob")
         made = ann.grant_job(

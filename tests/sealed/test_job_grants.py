@@ -11,7 +11,9 @@ from tests.review.test_job_grants import job  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("people")
 
-globals().update(again({test_job_grants: "one_command dataset_with_a_quorum one_request"}))
+globals().update(
+    again({test_job_grants: "one_command dataset_with_a_quorum one_request receipt_of_a_download"})
+)
 
 
 @pytest.fixture(scope="module")

@@ -28,6 +28,13 @@ def conditions(rule):
     return [*rule.shared, *(each for found in rule.statements for each in found.conditions)]
 
 
+def test_download_of_one_output_names_it():
+    draft = grants.Draft("id-app", "ds-1", "ab", [Action.GET], output_name="report")
+    (rule,) = terms.of_policy(grants.add_grant("", "grant-1", draft, ""), str, "ds-1", NOW)
+    assert ("the agent wrote it as its output 'report'", True) in conditions(rule)
+    assert "which of the agent's outputs is downloaded" not in rule.unlimited
+
+
 def test_every_term_of_a_grant_has_words_and_common_ones_are_said_once():
     cedar = granted(
         expires=datetime(2028, 1, 1, tzinfo=UTC),

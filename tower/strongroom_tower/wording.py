@@ -49,6 +49,7 @@ _COMPARISONS = {
     ("product_id", "=="): "its product id is {}",
     ("svn", ">="): "its security version is at least {}",
     ("version", "=="): "the data is version {}",
+    ("output_name", "=="): "the agent wrote it as its output '{}'",
     ("time", "<"): "it is before {}",
     ("run_number", "<="): "this caller has run this code at most {} times in all",
     ("result_bytes", "<="): "the result is at most {}",
@@ -186,6 +187,8 @@ def _condition(node: syntax.Node, name: _Name) -> str:
     if value not in (None, "") and (words := _COMPARISONS.get((fact, operator))):
         if isinstance(value, datetime):
             return words.format(f"{value:%Y-%m-%d %H:%M:%S %Z}")
+        if fact == "output_name":  # which is no id, even if it looks like one
+            return words.format(value)
         return words.format(_size(value) if "bytes" in fact else name(str(value)))
     if among := _among(node, name):
         return _AMONG[among[0]].format(among[1])

@@ -16,6 +16,7 @@ from strongroom_attestation.policy import exceptions, rules, syntax
 from strongroom_attestation.policy.request import AUTHOR, CALL_COUNTS, NO_AGENT, RUN_COUNTS, Action
 from strongroom_attestation.policy.syntax import Node
 from strongroom_proto.errors import quoted
+from strongroom_proto.limits import is_name
 
 
 class Mistake(NamedTuple):
@@ -87,6 +88,11 @@ def of_facts(
             has_a_path,
         ),
         "detected": Domain(f"Use one of {', '.join(kinds)}, or define it with @detect.", kinds),
+        "output_name": Domain(
+            "An output's name has up to 63 lower-case letters, digits, '.', '_' and '-'.",
+            [""],
+            _has_a_name,
+        ),
         "result_detected": Domain(f"Results are scanned for {', '.join(built_in)}.", built_in),
     }
 
@@ -194,6 +200,10 @@ def _hex(digits: int, *values: str) -> Domain:
 def _has_an_advisory(pieces: Sequence[str]) -> bool:
     form = _ADVISORY if len(pieces) == 1 else re.compile("[A-Z0-9-]*")
     return bool(form.fullmatch("".join(pieces)))
+
+
+def _has_a_name(pieces: Sequence[str]) -> bool:
+    return is_name("a" * (not pieces[0]) + "".join(pieces))
 
 
 def _is_like(value: str, pieces: Sequence[str]) -> bool:

@@ -52,6 +52,7 @@ _MEANINGS = {
     ("signer", "=="): "the permitted signer is {wanted}, but the actual signer is {actual}",
     ("svn", ">="): "the SVN must be at least {wanted}, but it is {actual}",
     ("version", "=="): "version {wanted} is permitted, but this is version {actual}",
+    ("output_name", "=="): "the output '{wanted}' is permitted, but this was written as '{actual}'",
     **{
         (fact, "<="): "the budget is {{wanted}} {} per {}, and this would make {{actual}}".format(
             *fact.split("_in_")
@@ -102,14 +103,15 @@ def explain(policy: Policy, request: Request, answer: Answer) -> Refusal:
 
     def distance(permit: str) -> tuple[bool, bool, bool, int]:
         facts = set(syntax.facts_used(failed := failures[permit]))
-        return "measurement" in facts, "destination" in facts, "version" in facts, len(failed)
+        for_another = not facts.isdisjoint({"destination", "output_name"})
+        return "measurement" in facts, for_another, "version" in facts, len(failed)
 
     # The nearest permit is one for this very code, then one with fewest failures, then the latest.
     name = min(reversed(failures), key=distance)
     failed = failures[name]
     reasons = "; ".join(dict.fromkeys(_describe(condition, request) for condition in failed))
     remedy = Remedy.MACHINE if _tests(failed, MACHINE_FACTS) else Remedy.GRANT
-    for_this = not _tests(failed, _OF_THE_CODE | {"destination", "caller"})
+    for_this = not _tests(failed, _OF_THE_CODE | {"destination", "output_name", "caller"})
     position = int(name.removeprefix("policy")) if for_this else None
     return Refusal(f"under {policy.label(name)}, {reasons}", remedy, position, failed)
 

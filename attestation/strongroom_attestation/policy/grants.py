@@ -76,6 +76,7 @@ class Draft:
     derived: bool = False  # only on what was made from the dataset
     failures: bool = False  # the caller and the agent's authors learn where its runs failed
     agent: str = ""  # its id
+    output_name: str = ""  # only downloads of what the agent wrote under this name
 
 
 @dataclass(frozen=True)
@@ -216,6 +217,8 @@ def _run_conditions(grant_id: str, draft: Draft) -> list[str]:
         conditions.append(f"context.tcb_evaluation_number >= {draft.min_evaluation_number:d}")
     if draft.derived:
         conditions.append("context.derived")
+    if draft.output_name:
+        conditions.append(f"context.output_name == {string(draft.output_name)}")
     if draft.version is not None:
         conditions.append(f"context.version == {draft.version:d}")
     if draft.expires is not None:

@@ -3,7 +3,7 @@
 Permits add up, so a second grant with a looser limit voids the first one's.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from operator import ge, le
@@ -110,13 +110,19 @@ def unlimited(terms: Terms, kinds: Sequence[str]) -> list[str]:
         and names.isdisjoint(REVEAL_COUNTS),
         "the size or contents of downloads": Action.GET in abilities,
         "whose run wrote the files, or when": gets_outputs,
-        "which output is downloaded, as long as that output's policy permits it too": gets_outputs,
+        "which of the agent's outputs is downloaded": gets_outputs and "output_name" not in names,
     }
     for name, where in SCANNED.items():
         given = calls if where == "calls" else Action.RESULT in abilities
         passed = passed_by(terms, name, kinds)
-        lacking[f"{', '.join(passed)} in {where}"] = given and bool(passed)
+        lacking[f"{kinds_in_words(passed)} in {where}"] = given and bool(passed)
     return [words for words, is_lacking in lacking.items() if is_lacking]
+
+
+def kinds_in_words(kinds: Iterable[str]) -> str:
+    """The scanner's kinds, by the names that `--pass` takes."""
+    explained = {"unscanned": "unscanned (data that the scanner cannot read)"}
+    return ", ".join(explained.get(kind, kind) for kind in kinds)
 
 
 def passed_by(terms: Terms, scan: str, kinds: Sequence[str]) -> list[str]:
@@ -142,9 +148,14 @@ def overlap(first: Terms, second: Terms) -> bool:
 
 def same_use(first: Terms, second: Terms) -> bool:
     """As `overlap`, but whatever code they are for."""
-    versions = {terms.limits["version"] for terms in (first, second) if "version" in terms.limits}
     same_caller = first.grant.caller == second.grant.caller
-    return same_caller and first.kind == second.kind and len(versions) < 2
+    return same_caller and first.kind == second.kind and not are_apart(first, second)
+
+
+def are_apart(first: Terms, second: Terms, by: Iterable[str] = ("version", "output_name")) -> bool:
+    """Whether each is limited to a different version, or to a different output."""
+    both = first.limits.keys() & second.limits.keys() & {*by}
+    return any(first.limits[name] != second.limits[name] for name in both)
 
 
 def lifted(new: Terms, old: Terms, now: datetime) -> list[str]:
@@ -232,6 +243,8 @@ def _limits_in(condition: syntax.Node) -> Iterator[tuple[str, Any]]:
             yield fact, least
         case {"==": {"left": {".": _}, "right": {"Value": int(version)}}} if fact == "version":
             yield fact, version
+        case {"==": {"left": {".": _}, "right": {"Value": str(name)}}} if fact == "output_name":
+            yield fact, name
         case {"<": {"left": {".": _}, "right": {"datetime": [{"Value": str(time)}]}}} if (
             time.endswith("Z")
         ):

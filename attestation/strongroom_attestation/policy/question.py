@@ -85,6 +85,7 @@ class Question:
     result_detected: Sequence[str] = ()
     # The runs whose agents called this one, nearest first. Its runs and calls are theirs too.
     parents: Sequence["Question"] = ()
+    output_name: str = ""  # for a download, the name under which the agent wrote the files
 
     def with_run_approved(self) -> "Question":
         parents = [parent.with_run_approved() for parent in self.parents]
@@ -152,6 +153,7 @@ def _decide(question: Question, policy_of: Callable[[str], Edition], height: int
             enclave=question.enclave,
             machine=question.machine,
             finding=question.finding,
+            output_name=question.output_name,
             run_approved=counted in question.run_approved,
             result_detected=question.result_detected,
             approved=question.approved,
@@ -241,6 +243,7 @@ def _question(action: Action, group: list[Decision]) -> Question:
         run_approved=[scope for scope, context in contexts.items() if context.get("run_approved")],
         approved=facts["approved"],
         finding=facts["finding"] if action in _WITH_A_FINDING else "",
+        output_name=facts.get("output_name", ""),
         result_fits=facts["result_fits"] or (),
         call=CallFacts(facts["destination"]["id"]) if action == Action.CALL else None,
     )

@@ -50,7 +50,7 @@ COUNTER_FACTS = {
 }
 CALL_FACTS = frozenset({"destination", "call_counts", *CALL_COUNTS})
 # The first release's receipts have a schema without these, and decisions that do not state them.
-LATER_FACTS = frozenset({"run_approved", "result_detected", *COUNTER_FACTS.values()})
+LATER_FACTS = frozenset({"run_approved", "result_detected", "output_name", *COUNTER_FACTS.values()})
 # What the agent chose. The log has only commitments to these.
 CHOSEN = {
     Action.RESULT: frozenset({"result_bytes", "result_fits", "result_detected"}),
@@ -126,6 +126,7 @@ class Request:
     derived: bool = False
     run_approved: bool = False
     result_detected: Sequence[str] = ()
+    output_name: str = ""
     undeclared: frozenset[str] = frozenset()  # facts that the policy's schema does not have
 
     def to_cedar(self) -> dict[str, Any]:
@@ -157,6 +158,8 @@ class Request:
             "result_detected": list(self.result_detected),
             "run_counts": _entity("Counts", "run_counts"),
         }
+        if self.action == Action.GET:
+            facts["output_name"] = self.output_name
         if self.action == Action.REVEAL:
             facts["reveal_counts"] = _entity("Counts", "reveal_counts")
         return {name: value for name, value in facts.items() if name not in self.undeclared}

@@ -78,9 +78,20 @@ def _read_from(reader: Logged, writer: Logged) -> bool:
             f"{reader.id} and {writer.id} disagree on which dataset version one wrote and the "
             "other read."
         )
+    if read and first["kind"] == "dataset.read":
+        _require_same_output(reader, writer)
     if read:
         _require_bound(reader, held(reader, first["index"]), held(writer))
     return bool(read)
+
+
+def _require_same_output(download: Logged, writer: Logged) -> None:
+    """Downloads that were logged before policy was told the output's name state none."""
+    entry = download.entries[0]
+    contexts = (decision["request"]["context"] for decision in entry["decisions"])
+    for name in {context["output_name"] for context in contexts if "output_name" in context}:
+        if _written(writer).get(name) not in entry["inputs"].values():
+            raise invalid(f"{download.id} was decided for another output than {writer.id} wrote.")
 
 
 def _called(parent: Logged, child: Logged) -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 from strongroom._building.images import downloader, measured_image
 from strongroom._connection import Connection
 from strongroom._review import Review
+from strongroom_attestation.policy import syntax
 from strongroom_host.image.diff import Change as Change
 from strongroom_host.image.diff import Difference as Difference
 from strongroom_host.image.diff import compare
 from strongroom_host.image.manifest import Manifest
-from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.errors import Code, StrongroomError, quoted
 
 _GRAVE = {
-    "get": "The caller could download the data, decrypted.",
     "release": "The data itself would go to an enclave outside the jail.",
     "diagnostics": "The caller would see prints and tracebacks, which can contain data.",
     "inspect": "The caller could also read from other callers' runs.",
@@ -64,11 +64,26 @@ class Examiner:
 
 def _of_the_terms(reviewed: dict[str, Any]) -> Iterator[str]:
     yield from (_GRAVE[action] for action in reviewed["actions"] if action in _GRAVE)
+    yield from dict.fromkeys(_of_downloads(reviewed["cedar"]))
     yield from (f"This grant lifts limits of {lifted}." for lifted in reviewed.get("lifts", ()))
     if replaced := reviewed.get("replaces"):
         yield f"Approving this grant revokes {', '.join(replaced)}."
     if looser := reviewed.get("looser_than"):
         yield f"This grant lacks limits that another version has under {looser}."
+
+
+def _of_downloads(cedar: str) -> Iterator[str]:
+    for statement in syntax.parse(cedar):
+        if "get" not in syntax.actions_of(statement):
+            continue
+        name = syntax.pinned(statement, "output_name")
+        which = f"the agent's output {quoted(name)}" if name else "every output of the agent"
+        if not (syntax.pinned(statement, "measurement") or syntax.pinned(statement, "signer")):
+            yield "The caller could download the data, decrypted."
+        elif "derived" in map(syntax.fact_named, syntax.conditions(statement)):
+            yield f"The caller could download {which}, decrypted, but not this dataset itself."
+        else:
+            yield f"The caller could download {which}, decrypted."
 
 
 def _of_the_code(found: Difference | None, how_to_save: str) -> Iterator[str]:

@@ -350,6 +350,7 @@ class CreateGrantRequest(_message.Message):
     REPLACE_FIELD_NUMBER: _builtins.int
     UNLESS_GRANTED_FIELD_NUMBER: _builtins.int
     PREVIEW_DIGEST_FIELD_NUMBER: _builtins.int
+    OUTPUT_NAME_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """Empty permits runs on a task alone."""
     agent: _builtins.str
@@ -406,6 +407,8 @@ class CreateGrantRequest(_message.Message):
     """Revokes the caller's grants of the same thing, even if this one lifts their limits."""
     preview_digest: _builtins.str
     """From PreviewGrant. If set, the call is refused unless it would still do exactly that."""
+    output_name: _builtins.str
+    """Narrows a grant to get "outputs" to what the agent wrote under this name."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """The default is never."""
@@ -486,10 +489,11 @@ class CreateGrantRequest(_message.Message):
         replace: _builtins.bool = ...,
         unless_granted: Global___CreateGrantRequest.UnlessGranted | None = ...,
         preview_digest: _builtins.str = ...,
+        output_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "release", b"release", "unless_granted", b"unless_granted", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "outputs", b"outputs", "passed", b"passed", "preview_digest", b"preview_digest", "release", b"release", "replace", b"replace", "result_schema", b"result_schema", "tracebacks", b"tracebacks", "transcripts", b"transcripts", "unless_granted", b"unless_granted", "version", b"version", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics", "_failures", b"_failures", "_max_result_bytes", b"_max_result_bytes", "_max_runs", b"_max_runs", "_min_evaluation_number", b"_min_evaluation_number", "_min_svn", b"_min_svn", "_version", b"_version", "agent", b"agent", "approvers", b"approvers", "budgets", b"budgets", "caller", b"caller", "dataset", b"dataset", "delegate", b"delegate", "derived", b"derived", "destinations", b"destinations", "diagnostics", b"diagnostics", "expire_time", b"expire_time", "failures", b"failures", "get", b"get", "machines", b"machines", "max_result_bytes", b"max_result_bytes", "max_runs", b"max_runs", "min_evaluation_number", b"min_evaluation_number", "min_svn", b"min_svn", "mrsigner", b"mrsigner", "need_approval", b"need_approval", "output_name", b"output_name", "outputs", b"outputs", "passed", b"passed", "preview_digest", b"preview_digest", "release", b"release", "replace", b"replace", "result_schema", b"result_schema", "tracebacks", b"tracebacks", "transcripts", b"transcripts", "unless_granted", b"unless_granted", "version", b"version", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__diagnostics: _TypeAlias = _typing.Literal["diagnostics"]  # noqa: Y015
     _WhichOneofArgType__diagnostics: _TypeAlias = _typing.Literal["_diagnostics", b"_diagnostics"]  # noqa: Y015
@@ -757,6 +761,7 @@ class RevokeGrantsRequest(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
     UNLESS_REVOKED_FIELD_NUMBER: _builtins.int
+    WITHDRAW_PROPOSALS_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     grant: _builtins.str
     """A grant's id."""
@@ -768,6 +773,10 @@ class RevokeGrantsRequest(_message.Message):
     """Makes the request safe to repeat: it succeeds if no grant matches, and proposes nothing twice.
     An unknown name still fails, as does a match that is only in an open proposal.
     """
+    withdraw_proposals: _builtins.bool
+    """Also closes your own open proposals that would make a matching grant. It succeeds if nothing
+    matches, and lists other owners' proposals in place of failing.
+    """
     def __init__(
         self,
         *,
@@ -776,10 +785,11 @@ class RevokeGrantsRequest(_message.Message):
         agent: _builtins.str = ...,
         caller: _builtins.str = ...,
         unless_revoked: _builtins.bool = ...,
+        withdraw_proposals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller", b"caller", "dataset", b"dataset", "grant", b"grant", "unless_revoked", b"unless_revoked"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller", b"caller", "dataset", b"dataset", "grant", b"grant", "unless_revoked", b"unless_revoked", "withdraw_proposals", b"withdraw_proposals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -791,21 +801,33 @@ class RevokeGrantsResponse(_message.Message):
 
     GRANTS_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
+    WITHDRAWN_FIELD_NUMBER: _builtins.int
+    STILL_PROPOSED_FIELD_NUMBER: _builtins.int
     proposal: _builtins.str
     """If set, nothing has changed yet: this proposal awaits the owners' signatures, yours too."""
     @_builtins.property
     def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grant]:
         """Those that matched."""
 
+    @_builtins.property
+    def withdrawn(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With withdraw_proposals, the ids of the proposals that were closed."""
+
+    @_builtins.property
+    def still_proposed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With withdraw_proposals, the ids of other owners' proposals that would make a matching grant."""
+
     def __init__(
         self,
         *,
         grants: _abc.Iterable[Global___Grant] | None = ...,
         proposal: _builtins.str = ...,
+        withdrawn: _abc.Iterable[_builtins.str] | None = ...,
+        still_proposed: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grants", b"grants", "proposal", b"proposal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grants", b"grants", "proposal", b"proposal", "still_proposed", b"still_proposed", "withdrawn", b"withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -96,7 +96,9 @@ class RequestGrantRequest(_message.Message):
 
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Datasets that the job may write. At most 8."""
+        """Datasets that the job may write. At most 8. Each is DATASET, or NAME=DATASET if the agent writes
+        it under another name than the dataset's.
+        """
 
     @_builtins.property
     def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -104,8 +106,8 @@ class RequestGrantRequest(_message.Message):
 
     @_builtins.property
     def downloads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The outputs that the caller may download in the clear. The inputs and ancestors are asked to
-        permit that only for what the agent makes from them.
+        """The datasets, among the outputs, that the caller may download in the clear. Every dataset is
+        asked to permit that only for what the agent writes under that output's name.
         """
 
     def __init__(

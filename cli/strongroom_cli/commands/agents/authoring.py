@@ -145,16 +145,21 @@ def dev(
             broker.policies.SetPolicy(policy_pb2.SetPolicyRequest(dataset=name, cedar=_ANYTHING))
         spec.agent = added.agent_version.name
 
-        def show_prints(run_id: str) -> None:
+        def show_prints(run_id: str) -> bytes:
+            printed = b""
             with suppress(StrongroomError):  # an enclave that was killed leaves none
                 if printed := _running.read(broker, run_id, run_pb2.RUN_PART_DIAGNOSTICS)[1]:
                     output.notice(printed.decode(errors="replace").removesuffix("\n"))
+            return printed
 
         try:
             done = pieces.follow(broker, spec, None, sys.stderr, in_json=False)
         except StrongroomError as error:
-            show_prints(error.run_id)
+            printed = show_prints(error.run_id)
             hint = "See the traceback above." if "runs logs" in error.hint else error.hint
+            if printed.rstrip().rpartition(b"\n")[2].startswith(b"ModuleNotFoundError:"):
+                hint += " List each package that the agent imports in pyproject.toml, under "
+                hint += "[project] dependencies."
             shown = StrongroomError(error.code, error.message, hint)
             shown.details = error.details
             raise shown from None

@@ -27,7 +27,10 @@ def create(name: str) -> None:
     """
     with connect() as broker:
         made = broker.datasets.CreateDataset(pb.CreateDatasetRequest(name=name)).dataset
-    text = f"Made {name}. To let an agent write it: strongroom grant {name} --agent AGENT --write"
+    text = (
+        f"Made {name}. To let an agent write it, and its caller download it:\n"
+        f"  strongroom grant INPUT --agent AGENT --output {name} --download {name}"
+    )
     output.answer({"name": made.name, "id": made.id}, text)
 
 

@@ -30,8 +30,8 @@ _DATASETS = (
 )
 
 
-def _dataset_option(name: str, text: str) -> Any:
-    return typer.Option(name, metavar="DATASET", help=text, autocompletion=names.datasets)
+def _dataset_option(name: str, text: str, metavar: str = "DATASET") -> Any:
+    return typer.Option(name, metavar=metavar, help=text, autocompletion=names.datasets)
 
 
 @command(PROFILE, JSON)
@@ -48,11 +48,18 @@ def grant(
     to: To = "",
     job_outputs: Annotated[
         Repeated,
-        _dataset_option("--output", "A dataset that the job writes. It is created if missing."),
+        _dataset_option(
+            "--output",
+            "A dataset that the job writes. It is created if missing. NAME is the agent's name for "
+            "that output, as in `run`.",
+            "[NAME=]DATASET",
+        ),
     ] = None,
     downloads: Annotated[
         Repeated,
-        _dataset_option("--download", "An output that the caller may download, in the clear."),
+        _dataset_option(
+            "--download", "An output's dataset, which the caller may download in the clear."
+        ),
     ] = None,
     ancestors: Annotated[
         Repeated,
@@ -163,6 +170,14 @@ def grant(
             metavar="outputs|uploads", help="Permit only downloading these, in the clear."
         ),
     ] = "",
+    output_name: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="With --get outputs: only what the agent wrote under this name. "
+            "[default: every output]",
+        ),
+    ] = "",
     machines: Machines = None,
     min_evaluation: MinEvaluation = None,
     release: Annotated[
@@ -178,7 +193,9 @@ def grant(
     replace: Annotated[
         bool,
         typer.Option(
-            "--replace", help="Revoke the caller's earlier grant, and so lift its limits."
+            "--replace",
+            help="Revoke the caller's earlier grant, and so lift its limits. For a job, also "
+            "revoke the runs, writes and downloads that it no longer has on its datasets.",
         ),
     ] = False,
 ) -> None:
@@ -232,6 +249,7 @@ def grant(
         reveal=reveal,
         derived=derived,
         get=get,
+        output_name=output_name,
         machines=machines,
         min_evaluation=min_evaluation,
         release=release,
@@ -290,7 +308,8 @@ def revoke(
         str, typer.Option("--to", metavar="NAME", help="Only this caller's grants.")
     ] = "",
     job_outputs: Annotated[
-        Repeated, _dataset_option("--output", "An output of the job. Revoke there too.")
+        Repeated,
+        _dataset_option("--output", "An output of the job. Revoke there too.", "[NAME=]DATASET"),
     ] = None,
     downloads: Annotated[
         Repeated, _dataset_option("--download", "Accepted as in `grant`. It changes nothing here.")
@@ -308,7 +327,8 @@ def revoke(
     """Remove the grants that match every option given, and stop the runs that needed them.
 
     To revoke a job, name its datasets as you did for `grant`. That removes every matching grant on
-    those that you own, including grants that were made for other jobs.
+    those that you own, including grants that were made for other jobs. It also withdraws your open
+    proposals of such grants.
 
     Examples:
         strongroom revoke ledger --agent aml --to reports

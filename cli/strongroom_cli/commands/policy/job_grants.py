@@ -59,7 +59,8 @@ def revoke(job: Job, which: pb.RevokeGrantsRequest) -> None:
     signed = [done.signed for done in outcome.revoked if done.signed]
     gone = [done.dataset for done in outcome.revoked if not done.signed]
     lines = [f"Revoked on {', '.join(gone)}."] * bool(gone)
-    _conclude({"grants": grants}, lines, signed, outcome, skipped)
+    withdrawn = [proposal for done in outcome.revoked for proposal in done.withdrawn]
+    _conclude({"grants": grants, "withdrawn": withdrawn}, lines, signed, outcome, skipped)
 
 
 def whose(grant: pb.Grant) -> str:
@@ -95,6 +96,8 @@ def _show_revoked(done: Revoked) -> None:
         verb = "proposed to revoke" if done.signed else "removed"
         for grant in done.grants:
             output.say(f"On {done.dataset}, {verb} {whose(grant)}.")
+        for withdrawal in done.withdrawals:
+            output.say(withdrawal)
 
 
 def _has_passed(signed: Signed) -> bool:

@@ -1,5 +1,6 @@
 """What a command does when its change has become a proposal."""
 
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,9 @@ def outcome(signed: SignProposalResponse) -> tuple[dict[str, Any], str]:
         "stopped_runs": stopped,
     }
     if signed.passed:
-        text = f"In force on {proposal.dataset}: {proposal.summary}"
+        requests = ", ".join(json.loads(proposal.motion)["detail"].get("reviews", ()))
+        change = f"the grants that were asked for in {requests}." if requests else proposal.summary
+        text = f"In force on {proposal.dataset}: {change}"
         return fields, text + f" Runs stopped: {', '.join(stopped)}." * bool(stopped)
     return fields, (
         f"NOT YET IN FORCE on {proposal.dataset}, "

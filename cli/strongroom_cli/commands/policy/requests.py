@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _deciding, _review
+from strongroom import _deciding, _review, _sealed
 from strongroom._connection import Connection
 from strongroom._review import Review
 from strongroom_cli import output
@@ -13,6 +13,7 @@ from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import review_pb2 as pb
+from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
 BaseOnly = Annotated[
@@ -54,7 +55,11 @@ def show(
     with connect() as broker:
         found = _deciding.open_reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
+        unknown = _need_fingerprints(broker, found)
     advice = f"To approve: strongroom requests approve {' '.join(each.digest for each in found)}"
+    if unknown:
+        advice += "".join(f" --identity {name}@FINGERPRINT" for name in unknown)
+        advice += "\nAsk each of them yourself for what `strongroom identity fingerprint` prints."
     if any("lifts" in request.fields for request in found):
         advice += "\nThat is refused where limits would be lifted, unless you add --replace."
     text = "\n\n".join([*(review for _, review in shown), advice])
@@ -140,6 +145,20 @@ def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
         review = row.pop("review")
         row["base_only"] = Review(review).fields["base_only"] if review else None
     return rows
+
+
+def _need_fingerprints(broker: Connection, reviews: list[Review]) -> list[str]:
+    """On a sealed broker, the names of the others to whom these requests would give access."""
+    if not _sealed.is_sealed(broker):
+        return []
+    you = broker.broker.GetStatus(GetStatusRequest()).identity.id
+    people = (
+        each
+        for review in reviews
+        for each in (review.fields["caller"], *review.fields["approvers"])
+    )
+    # A warning may follow the name.
+    return sorted({each["name"].partition(" ")[0] for each in people if each["id"] != you})
 
 
 def _confirm(broker: Connection, reviews: list[Review]) -> None:

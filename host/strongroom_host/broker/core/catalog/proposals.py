@@ -74,6 +74,11 @@ def of_dataset(tx: Transaction, dataset_id: str) -> list[Proposal]:
     return sorted(found, key=lambda proposal: proposal.seq)
 
 
+def absorbed(among: Iterable[Proposal]) -> set[str]:
+    """The ids of the proposals that these stand in for. See `changes.merge`."""
+    return {part for proposal in among for part in proposal.detail.get("absorbs", ())}
+
+
 def close(tx: Transaction, proposal: Proposal, outcome: str, **facts: object) -> None:
     if proposal.kind == UPLOAD and outcome != "passed":
         layers.abandon(tx, proposal)

@@ -107,12 +107,15 @@ def _overlap(copy: Grant, other: Grant) -> bool:
     first, second = statements_in(copy.text)[0], statements_in(other.text)[0]
     same_parties = all(first[part] == second[part] for part in ("principal", "resource"))
     # A grant to run and a grant of tracebacks may both give diagnostics, for different runs.
-    shared = _abilities(copy) & _abilities(other)
+    copied, chosen = _read(copy), _read(other)
+    shared = copied.abilities & chosen.abilities
+    if limits.are_apart(copied, chosen, by=["output_name"]):
+        return False
     return same_parties and bool(shared - {Action.DIAGNOSTICS, Action.FAILURE})
 
 
-def _abilities(grant: Grant) -> frozenset[str]:
-    return limits.read(grants.find_grants(grant.text)[0], statements_in(grant.text)).abilities
+def _read(grant: Grant) -> limits.Terms:
+    return limits.read(grants.find_grants(grant.text)[0], statements_in(grant.text))
 
 
 def _was_made(tx: Transaction, scope: str, copy: Grant) -> bool:

@@ -33,6 +33,10 @@ class Kind:
 
 
 def _describe_addition(detail: Detail) -> str:
+    if absorbed := len(detail.get("absorbs", ())):
+        others = len(detail["merges"]) - absorbed
+        also = f", with what {others} other proposal{'s' * (others > 1)} would" * bool(others)
+        return f"Add to the policy{also}."
     if count := len(detail["merges"]):
         return f"Add to the policy what {count} other proposals would."
     if count := len(detail["reviews"]):
@@ -81,10 +85,16 @@ KINDS = {
 }
 
 
+def _is_own_draft(tx: Transaction, proposal: Proposal) -> bool:
+    is_own = proposal.proposer_id == tx.actor.id
+    return is_own and not proposal.signatures and not proposal.detail["reviews"]
+
+
 def merge(tx: Transaction, parts: list[Proposal]) -> str:
     """Merges proposals, so that one round of signatures covers them all.
 
-    The originals stay open until the merged proposal passes.
+    The originals stay open until the merged proposal passes. It absorbs those that the actor wrote
+    and nobody has signed, such as a job's grants: they are not listed, and are withdrawn with it.
     """
     if len(parts) < 2 or len({part.dataset_id for part in parts}) > 1:
         raise StrongroomError(
@@ -104,5 +114,7 @@ def merge(tx: Transaction, parts: list[Proposal]) -> str:
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave it out of the merge.")
         _plan_addition(tx, merged, policies.governance(tx, merged.dataset_id))
         reviews |= merged.detail["reviews"]
-    detail = {"reviews": reviews, "merges": [part.id for part in parts]}
+    detail: Detail = {"reviews": reviews, "merges": [part.id for part in parts]}
+    if absorbed := [part.id for part in parts if _is_own_draft(tx, part)]:
+        detail["absorbs"] = absorbed
     return grant_requests.propose_addition(tx, parts[0].dataset_id, detail, parts)

@@ -62,10 +62,7 @@ def draft(
         subject = "what is made from " * request.derived + (request.dataset or "a task alone")
         comment = f"may run {label} on {subject}."
         if request.get:
-            actions, comment = [Action.GET], f"may download what {label} writes, in the clear."
-        if request.get and request.derived:
-            made = f"what {label} makes from {request.dataset}"
-            comment = f"may download {made}, in the clear, but not {request.dataset} itself."
+            actions, comment = [Action.GET], _download_comment(request, label)
         if request.transcripts:
             has_limits = request.HasField("max_runs") or request.HasField("max_result_bytes")
             if request.diagnostics or has_limits:
@@ -84,6 +81,14 @@ def draft(
             more += ["see failures"] * drafted.failures
             comment = f"may also {' and '.join(more)} in runs of {label}. This gives no runs."
     return drafted, f"{caller.name} {comment}"
+
+
+def _download_comment(request: pb.CreateGrantRequest, label: str) -> str:
+    which = f"the output '{request.output_name}'" if request.output_name else "every output"
+    if not request.derived:
+        return f"may download {which} that {label} writes, in the clear."
+    made = f"{which} that {label} makes from {request.dataset}"
+    return f"may download {made}, in the clear, but not {request.dataset} itself."
 
 
 def _reveals(tx: Transaction, request: pb.CreateGrantRequest, scope: str) -> bool:
@@ -270,6 +275,7 @@ def _terms(
         max_result_bytes=given("max_result_bytes") or default_size,
         version=number,
         derived=request.derived,
+        output_name=request.output_name,
         failures=Action.RUN in actions and (request.failures or not request.HasField("failures")),
         machines=tuple(machine.lower() for machine in request.machines),
         min_evaluation_number=given("min_evaluation_number"),

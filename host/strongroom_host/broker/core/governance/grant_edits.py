@@ -1,10 +1,12 @@
 """Adds grants, exceptions and rules to a policy, and removes them."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import exceptions, grants, limits, rules
 from strongroom_attestation.policy.question import OPERATOR
+from strongroom_attestation.policy.request import Action, cedar_time
 from strongroom_host.broker.core.catalog import (
     agents,
     datasets,
@@ -17,12 +19,15 @@ from strongroom_host.broker.core.governance.grant_drafts import draft, expiry
 from strongroom_host.broker.core.governance.grant_terms import require_among
 from strongroom_host.broker.core.policy import grant_overlaps, policies
 from strongroom_host.broker.core.policy.policies import grant_message, store, writable_scope
+from strongroom_host.broker.core.records import Proposal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN
 from strongroom_proto.v1.destination_pb2 import AllowDestinationRequest, AllowDestinationResponse
 from strongroom_wire.statement import canonical
+
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -111,10 +116,36 @@ def _plan(tx: Transaction, request: pb.CreateGrantRequest) -> _Planned:
         cedar = grants.remove_grants(cedar, replaced) if replaced else cedar
     else:
         pending = grant_overlaps.proposed_terms(tx, scope, drafted.caller)
-        hint = "To keep them, give this grant the same limits. To lift them, add --replace."
+        hint = _how_to_keep_limits(tx, new, others + pending)
         grant_overlaps.require_nothing_lifted(tx, new, others + pending, hint)
     cedar = grants.add_grant(cedar, grant_id, drafted, comment)
     return _Planned(scope, drafted, new, others, replaced, cedar)
+
+
+def _how_to_keep_limits(tx: Transaction, new: limits.Terms, existing: list[limits.Terms]) -> str:
+    """A duration such as 30d ends later each time that it is given, so this names the time."""
+    lifted = limits.lifts(new, grant_overlaps.overlapping(new, existing), tx.now)
+    ends = [old.limits["time"] for old, names in lifted if "time" in names]
+    same = f", with --expires {cedar_time(min(ends))}" if ends else ""
+    return f"To keep them, give this grant the same limits{same}. To lift them, add --replace."
+
+
+def _outlasts_runs(tx: Transaction, new: limits.Terms, others: list[limits.Terms]) -> str:
+    """A notice, if a grant to download lasts longer than the caller may run that code."""
+    ends = [
+        old.limits.get("time", _NEVER)
+        for old in others
+        if Action.RUN in old.abilities and old.agent == new.agent and not old.has_expired(tx.now)
+    ]
+    if new.kind != Action.GET or not new.agent or not ends or max(ends) == _NEVER:
+        return ""
+    if (own := new.limits.get("time")) and own <= max(ends):
+        return ""
+    lasts, end = f"until {cedar_time(own)}" if own else "with no expiry", cedar_time(max(ends))
+    return (
+        f"The caller's runs end at {end}, but this download is permitted {lasts}. "
+        f"To end both together, repeat this with --expires {end} --replace."
+    )
 
 
 def _described(tx: Transaction, planned: _Planned, proposal: str) -> pb.CreateGrantResponse:
@@ -129,6 +160,8 @@ def _described(tx: Transaction, planned: _Planned, proposal: str) -> pb.CreateGr
         if old.is_live(tx.now)
     ):
         response.notices.append("Grants add up. For these terms to bind, add --replace.")
+    if outlasts := _outlasts_runs(tx, new, others):
+        response.notices.append(outlasts)
     if looser := grant_overlaps.looser_than_other_versions(tx, new, others):
         response.notices.append(f"It lacks limits that another version has under {looser}.")
     return response
@@ -179,21 +212,32 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
         message = "Say which grants to revoke."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use --agent, --to or --grant.")
     cedar = policies.current(tx, scope).cedar
-    found = _matching(tx, request, cedar)
-    if not found and request.unless_revoked:
+    found, response = _matching(tx, request, cedar), pb.RevokeGrantsResponse()
+    if request.withdraw_proposals:
+        response.withdrawn.extend(_withdraw_own(tx, _proposing(tx, request, scope)))
+    elif not found and request.unless_revoked:
         _require_none_proposed(tx, request, scope)
-        return pb.RevokeGrantsResponse()
-    if not found:
+    elif not found:
         hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."
         raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
-    cedar = grants.remove_grants(cedar, found)
+    if found:
+        response.proposal = _remove(tx, request, scope, found)
+        response.grants.extend(grant_message(tx, grant) for grant in found)
+    if request.withdraw_proposals:
+        response.still_proposed.extend(_listed(_proposing(tx, request, scope)))
+    return response
+
+
+def _remove(
+    tx: Transaction, request: pb.RevokeGrantsRequest, scope: str, found: list[grants.Grant]
+) -> str:
+    """Returns the id of the proposal, if the removal needs one."""
+    cedar = grants.remove_grants(policies.current(tx, scope).cedar, found)
     earlier = grant_repeats.earlier_proposal(tx, scope, cedar) if request.unless_revoked else ""
     proposal = earlier or store(tx, scope, cedar, by_a_task=request.unless_revoked)
     if scope != OPERATOR and tx.actor.has(ROLE_ADMIN) and not proposal:
         _remove_operators_permits(tx, found)
-    return pb.RevokeGrantsResponse(
-        grants=[grant_message(tx, grant) for grant in found], proposal=proposal
-    )
+    return proposal
 
 
 def _matching(tx: Transaction, request: pb.RevokeGrantsRequest, cedar: str) -> list[grants.Grant]:
@@ -215,11 +259,34 @@ def _matching(tx: Transaction, request: pb.RevokeGrantsRequest, cedar: str) -> l
 
 def _require_none_proposed(tx: Transaction, request: pb.RevokeGrantsRequest, scope: str) -> None:
     """Otherwise the revocation would succeed, and the grant could still take effect later."""
-    for proposal in proposals.of_dataset(tx, scope):
-        if grant_repeats.can_pass(tx, proposal) and _matching(tx, request, proposal.cedar):
-            message = f"No such grant is in force, but {proposal.id} would make one."
-            hint = f"Its proposer can run: strongroom proposals withdraw {proposal.id}"
-            raise StrongroomError(Code.CONFLICT, message, hint)
+    if proposed := _listed(_proposing(tx, request, scope)):
+        message = f"No such grant is in force, but {' and '.join(proposed)} would make one."
+        hint = f"Its proposer can run: strongroom proposals withdraw {proposed[0]}"
+        raise StrongroomError(Code.CONFLICT, message, hint)
+
+
+def _proposing(tx: Transaction, request: pb.RevokeGrantsRequest, scope: str) -> list[Proposal]:
+    """The open proposals that would make a matching grant."""
+    in_force = {grant.text for grant in grants.find_grants(policies.current(tx, scope).cedar)}
+    return [
+        proposal
+        for proposal in proposals.of_dataset(tx, scope)
+        if grant_repeats.can_pass(tx, proposal)
+        and any(grant.text not in in_force for grant in _matching(tx, request, proposal.cedar))
+    ]
+
+
+def _withdraw_own(tx: Transaction, among: list[Proposal]) -> list[str]:
+    own = [proposal for proposal in among if proposal.proposer_id == tx.actor.id]
+    for proposal in own:
+        proposals.close(tx, proposal, "withdrawn")
+    return _listed(own)
+
+
+def _listed(found: list[Proposal]) -> list[str]:
+    """The ids of those that `proposals list` shows."""
+    hidden = proposals.absorbed(found)
+    return [proposal.id for proposal in found if proposal.id not in hidden]
 
 
 def _remove_operators_permits(tx: Transaction, gone: list[grants.Grant]) -> None:

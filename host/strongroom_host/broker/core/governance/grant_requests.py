@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import grants
@@ -68,18 +68,17 @@ def _grants_by_dataset(
             asked.MergeFrom(request.terms)
             wanted.setdefault(datasets.meant(tx, name).id, [asked])
         return wanted, ()
-    lists = request.datasets, request.outputs, request.ancestors, request.downloads
-    job = job_grants.Job(*(list(dict.fromkeys(names)) for names in lists))
-    job.check()
+    job = job_grants.parse(request.datasets, request.outputs, request.ancestors, request.downloads)
     found = {name: _dataset_of(tx, job, name) for name in job.datasets}
     job_grants.require_one_name_each(ids := {name: dataset.id for name, dataset in found.items()})
     with_tokens = [
         name for name, dataset in found.items() if dataset.pseudonyms and dataset.pseudonyms.columns
     ]
-    parts = job_grants.split(job, request.terms, with_tokens)
+    real_names = {name: dataset.name for name, dataset in found.items()}
+    parts = job_grants.split(job, request.terms, with_tokens, real_names)
     return (
         {ids[name]: its_grants for name, its_grants in parts.items()},
-        tuple((use, ids[name]) for use, names in asdict(job).items() for name in names),
+        tuple((use, ids[name]) for use, names in job.uses.items() for name in names),
     )
 
 

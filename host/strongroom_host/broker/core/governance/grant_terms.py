@@ -11,6 +11,7 @@ from strongroom_host.broker.core.catalog import destinations, identities, secret
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.gateway import scanning
 from strongroom_proto.errors import Code, StrongroomError, quoted
+from strongroom_proto.limits import check_name
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_APPROVER
 
@@ -24,6 +25,7 @@ _OF_DOWNLOADS = {"get", "dataset", "caller", "expire_time", "version", "replace"
 _OF_OUTPUT_DOWNLOADS = {
     *_OF_DOWNLOADS,
     *("agent", "mrsigner", "min_svn", "derived", "machines", "min_evaluation_number"),
+    "output_name",
 }
 
 
@@ -84,12 +86,16 @@ def require_coherent(request: pb.CreateGrantRequest) -> None:
     if request.tracebacks and given - _OF_TRACEBACKS:
         hint = "It takes --agent, --to, --expires, --version, --derived and --signer."
         raise invalid("A grant of --tracebacks gives no runs, and has no other terms.", hint)
+    if request.output_name:
+        check_name(request.output_name, "output")
+        if request.get != "outputs":
+            raise invalid("--output-name narrows a grant to download.", "Add --get outputs.")
     if request.get:
         require_among([request.get], ("outputs", "uploads"), "thing to get")
         if given - (_OF_OUTPUT_DOWNLOADS if request.get == "outputs" else _OF_DOWNLOADS):
             hint = (
                 "It takes --to, --expires and --version. For outputs it also takes --agent, "
-                "--signer, --derived, --machine and --min-evaluation."
+                "--signer, --output-name, --derived, --machine and --min-evaluation."
             )
             raise invalid("A grant of --get gives no runs, and has no other terms.", hint)
 

@@ -83,6 +83,9 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
         versions = decisions.candidates(tx, request.agent, caller, binding_datasets, proposed)
         _, question = choose_version(tx, versions, caller, binding_datasets, proposed)
         question = replace(question, action=Action(request.action or Action.RUN))
+        if question.action == Action.GET and inputs:
+            name = lineage.output_name(tx, datasets.exact(tx, inputs[0]))
+            question = replace(question, output_name=name)
         if question.action == Action.REVEAL:
             question = _reveal_question(tx, question)
         if request.url:

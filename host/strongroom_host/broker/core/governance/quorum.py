@@ -87,6 +87,10 @@ def withdraw(tx: Transaction, request: pb.WithdrawProposalRequest) -> pb.Withdra
     proposal = _owned(tx, request.id)
     if proposal.proposer_id == tx.actor.id:
         proposals.close(tx, proposal, "withdrawn")
+        left = proposals.of_dataset(tx, proposal.dataset_id)
+        for part in left:
+            if part.id in proposals.absorbed([proposal]) - proposals.absorbed(left):
+                proposals.close(tx, part, "withdrawn")
         return pb.WithdrawProposalResponse(closed=True)
     if tx.actor.id not in proposal.signatures:
         message = f"You neither made {proposal.id} nor signed it."
@@ -112,7 +116,8 @@ def list_proposals(tx: Transaction, request: pb.ListProposalsRequest) -> pb.List
     else:
         own = datasets.owned_by(tx, tx.actor.id)
         listed = [each for dataset_id in own for each in tx.where(Proposal, dataset_id=dataset_id)]
-    found, token = paging.page((each for each in listed if each.expires > tx.now), request)
+    hidden = proposals.absorbed(listed := [each for each in listed if each.expires > tx.now])
+    found, token = paging.page((each for each in listed if each.id not in hidden), request)
     messages = [_message(tx, proposal) for proposal in found]
     return pb.ListProposalsResponse(proposals=messages, next_page_token=token)
 

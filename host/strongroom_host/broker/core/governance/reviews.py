@@ -22,7 +22,7 @@ from strongroom_wire.statement import canonical
 
 
 def write(tx: Transaction, request: GrantRequest) -> str:
-    # A job may ask for a second grant, to download. It has the same caller and the same code.
+    # A job may ask for further grants, to download. They have the same caller and the same code.
     (asked, *more), statements = grants.find_grants(request.cedar), statements_in(request.cedar)
     named = list(dict.fromkeys(syntax.entities(statements)))
     version = agents.measured(tx, asked.measurement)

@@ -68,7 +68,8 @@ def _for_a_new_grant(
         request.action == Action.INSPECT and not request.finding
     ):
         return None
-    return [*_of_its_kind(request), *derived]
+    only_this = [f"--output-name {request.output_name}"] * bool(request.output_name)
+    return [*_of_its_kind(request), *only_this, *derived]
 
 
 def _of_its_kind(request: Request) -> list[str]:

@@ -1,9 +1,18 @@
 """A grant's terms in words, and as the options of `strongroom grant` that would write them."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from strongroom_attestation.policy.limits import BUDGETS, OF_CALLS, OTHER, SCANNED, Terms, passed_by
+from strongroom_attestation.policy.limits import (
+    BUDGETS,
+    OF_CALLS,
+    OTHER,
+    SCANNED,
+    Terms,
+    kinds_in_words,
+    passed_by,
+)
 from strongroom_attestation.policy.request import (
     REVEAL_COUNTS,
     Action,
@@ -12,6 +21,7 @@ from strongroom_attestation.policy.request import (
 from strongroom_host.broker.core.catalog import destinations, identities
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.gateway.scanning import KINDS
+from strongroom_proto.errors import quoted
 from strongroom_proto.text import format_size
 
 ABILITIES = {
@@ -51,7 +61,7 @@ def limit(tx: Transaction, terms: Terms, name: str) -> str:
             amount = f"{value:,} token{'s' * (value != 1)} revealed"
         return f"at most {amount} " + ("in all" if period == "total" else f"per {period}")
     if name in SCANNED:
-        return f"{SCANNED[name]} free of {', '.join(kind for kind in KINDS if kind in value)}"
+        return f"{SCANNED[name]} free of {kinds_in_words(kind for kind in KINDS if kind in value)}"
     match name:
         case "time":
             return f"until {cedar_time(value)}"
@@ -66,6 +76,8 @@ def limit(tx: Transaction, terms: Terms, name: str) -> str:
             return f"approved only by {', '.join(names)}"
         case "version":
             return f"only version {value}"
+        case "output_name":
+            return f"only what the agent wrote as its output {quoted(value)}"
         case "derived":
             return "only what was made from the dataset"
         case "machine":
@@ -153,6 +165,8 @@ def _option(tx: Transaction, terms: Terms, name: str, instead: str) -> str:
             return f"--approver {','.join(names) or 'NAME'}"
         case "version":
             return f"--version {instead or value}"
+        case "output_name":
+            return f"--output-name {shlex.quote(value)}"
         case "derived":
             return "--derived"
         case "machine":

@@ -27,6 +27,7 @@ def begin(tx: Transaction, reference: str) -> tuple[Header, DatasetVersion, Ques
         writer = run_records.released_on(run_records.get(tx, run_id))
         enclave, machine = writer.enclave, writer.machine
     question = decisions.question_for_release(tx, Action.GET, getter, held, enclave, machine)
+    question = replace(question, output_name=lineage.output_name(tx, version))
     verdicts = decisions.require(tx, question)
     tx.require_master_key()
     tx.log(

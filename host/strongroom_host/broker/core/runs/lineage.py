@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from strongroom_attestation.policy.question import Input, bound_by
 from strongroom_host.broker.core.catalog import agents, blocks, datasets
-from strongroom_host.broker.core.records import Cohort, Dataset, Derived
+from strongroom_host.broker.core.records import Cohort, Dataset, DatasetVersion, Derived
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.limits import check_at_most
@@ -50,6 +50,16 @@ def writers(tx: Transaction, inputs: Mapping[str, Input]) -> dict[str, str]:
         if dataset.version
     }
     return {name: run_id for name, run_id in found.items() if run_id}
+
+
+def output_name(tx: Transaction, version: DatasetVersion) -> str:
+    """The name under which an agent wrote that version, or empty if it was uploaded.
+
+    The caller chooses the dataset that each output goes to, so only this name says what the files
+    are. A run cannot send two outputs to one dataset.
+    """
+    outputs = run_records.get(tx, version.run_id).outputs if version.run_id else {}
+    return next((name for name, target in outputs.items() if target == version.dataset_id), "")
 
 
 def get_lineage(tx: Transaction, request: pb.GetLineageRequest) -> pb.GetLineageResponse:
