@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from strongroom import Client
 from strongroom_host.broker.core.records import Dataset, Name
 from tests.bases import lend_to_broker
 from tests.broker.test_datasets import COMMIT, blob_of, file, sealed_for, upload
@@ -138,6 +139,15 @@ def test_old_run_gives_all_that_it_left(do):
         assert json.loads(Path(now).read_bytes()) == json.loads(
             (FILES / f"{then}.json").read_bytes()
         )
+
+
+def test_policy_is_told_the_name_that_a_stored_output_was_written_under(old, do):
+    got = do("dataset", "get", "flagged", "named", "--json")
+    with Client(home=old.home) as client:
+        (entry,) = json.loads(client.receipt(got["receipt_id"]))["entries"]
+    decisions = json.loads(entry["entry"])["decisions"]
+    written_as = json.loads((FILES / "output.json").read_bytes())["output"]
+    assert {each["request"]["context"]["output_name"] for each in decisions} == {written_as}
 
 
 def test_stored_output_cannot_be_uploaded_to_shed_its_ancestors(old):

@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 
 from strongroom import Client, _sealed
+from strongroom_attestation.receipt.documents import Trust
+from strongroom_attestation.receipt.lineage import link
+from strongroom_attestation.receipt.logged import read_receipt
+from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, CreateRunRequest
@@ -227,6 +231,12 @@ def test_receipt_of_a_download_names_the_output_and_verifies(job, site, do, comm
         "verify", "read.json", "--trust", "trust.json", "--linked", "run.json", "--json"
     )
     assert "link" in [step["check"] for step in proved["proved"]]
+
+    key = Trust.read(Path("trust.json").read_bytes()).log_key
+    read, run = (read_receipt(Path(name).read_bytes(), key) for name in ("read.json", "run.json"))
+    read.entries[0]["decisions"][0]["request"]["context"]["output_name"] = "detail"
+    with pytest.raises(StrongroomError, match="decided for another output"):
+        link(read, run)  # as if the broker had logged that
 
 
 def test_replace_removes_the_downloads_that_the_job_no_longer_has(job, site, do):

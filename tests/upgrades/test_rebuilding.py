@@ -98,6 +98,15 @@ def test_grants_that_would_widen_or_are_void_are_not_requested(site, do):
     assert (rebuild["grants_requested"], rebuild["grants_left"]) == (0, 3)
 
 
+def test_download_is_requested_though_another_output_is_granted_already(site, do):
+    old, data = add(site), site.dataset()
+    site.grant(data, old, caller="app", get="outputs", output_name="summary")
+    new = add(site, name=old.name, base="")
+    site.grant(data, new, caller="app", get="outputs", output_name="chart")
+    (rebuild,) = do("dev", "agent", "rebuild", old.name)["rebuilds"]
+    assert rebuild["grants_requested"] == 1
+
+
 def test_copy_of_a_grant_shares_its_count_of_runs(site, do):
     old, data = add(site), site.dataset()
     site.grant(data, old, caller="app", max_runs=2)
