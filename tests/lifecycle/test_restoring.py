@@ -367,6 +367,8 @@ def test_status_and_the_auditors_tools_tell_of_a_restore(site, do, key, made, ne
     there("reconfirm", there("reconfirm", "--json")["holds"][0]["digest"])
     assert "cannot be used until their owners" in there("status")
     assert "restored from a backup at" in there("log", "verify")
+    assert "restored from a backup at" in there("log", "watch", "mirror", *trust, "--once")
+    assert len(there("log", "verify", "--json")["restores"]) == 1
     there("audit", "export", "bundle.zip", "--from", "1s")
     assert "restored from a backup at" in there("verify", "bundle.zip", *trust)
     assert len(there("verify", "bundle.zip", *trust, "--json")["restores"]) == 1

@@ -464,6 +464,24 @@ def test_revoke_withdraws_your_proposals_and_lists_those_of_others(site, do, sha
     assert (proposed(), job.grants(job.ledger)) == ([bobs], [])
 
 
+def test_plain_revoke_names_the_proposals_that_would_grant_again(site, do, shared):
+    dataset = shared()
+    job = Job(site, do, dataset.name)
+    plain = "ann", "revoke", job.ledger, *job.whose
+    first = job.grant()["proposals"][0]["proposal"]
+    assert f"{first} would make one" in do(*plain, code=2, text=True)
+    dataset.sign("bob", first)
+    second = do("ann", "grant", job.ledger, *job.whose, "--delegate")["proposal"]
+    assert f"strongroom proposals withdraw {second}" in do(*plain, text=True)
+
+
+def test_approving_a_narrower_request_says_that_it_replaced_nothing(job, site, do):
+    job.grant()
+    asked = do("dev", "grant", "request", *job.words(download=False), "--expires", "2h")
+    said = job.approve("ann", asked["requests"][0]["id"], "--replace", text=True)
+    assert "--replace removed nothing" in said
+
+
 def test_replacing_under_a_quorum_takes_a_round_for_each_grant(site, do, shared):
     dataset = shared()
     job = Job(site, do, dataset.name)

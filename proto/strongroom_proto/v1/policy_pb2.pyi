@@ -815,7 +815,7 @@ class RevokeGrantsResponse(_message.Message):
 
     @_builtins.property
     def still_proposed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """With withdraw_proposals, the ids of other owners' proposals that would make a matching grant."""
+        """The ids of the proposals that are still open, and would make a matching grant."""
 
     def __init__(
         self,

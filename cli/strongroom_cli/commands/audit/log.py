@@ -195,8 +195,9 @@ def verify(
             with progress.bar("Replaying", "entries") as bar:
                 lines = bar.counting(_log.brokers_lines(broker))
                 last = evidence.replayed(replay := Replay(key, kept), lines)
-    output.notices(findings.restores(replay.history.restores))
-    _say(last, f"The log is valid, and extends {output.counted(len(kept), 'earlier checkpoint')}")
+    output.notices(findings.restores(restores := replay.history.restores))
+    verdict = f"The log is valid, and extends {output.counted(len(kept), 'earlier checkpoint')}"
+    _say(last, verdict, restores=restores)
 
 
 @command(PROFILE, JSON)
@@ -222,8 +223,10 @@ def watch(
 
     def catch_up(broker: Connection) -> None:
         nonlocal shown
+        reported = len(kept.restores) if shown else 0
         if (latest := kept.catch_up(broker)) != shown:
-            _say(shown := latest, "Consistent")
+            output.notices(findings.restores(kept.restores[reported:]))
+            _say(shown := latest, "Consistent", restores=kept.restores)
 
     follow_log(catch_up, interval, once)
 
@@ -257,6 +260,6 @@ def _story(entry: dict[str, Any]) -> object:
     return entry.get("receipt") or entry.get("session") or entry["index"]
 
 
-def _say(latest: Checkpoint, verdict: str) -> None:
+def _say(latest: Checkpoint, verdict: str, **more: object) -> None:
     document = {"size": latest.size, "root": latest.root.hex(), "checkpoint": latest.note}
-    output.answer(document, f"{verdict}: {latest.size} entries, root {latest.root.hex()}.")
+    output.answer(document | more, f"{verdict}: {latest.size} entries, root {latest.root.hex()}.")

@@ -36,6 +36,10 @@ class Mirror:
             for line in self._vouched():
                 replay.read(line)
 
+    @property
+    def restores(self) -> list[str]:
+        return self._replay.history.restores
+
     def catch_up(self, broker: Connection) -> Checkpoint:
         trial, size = copy.deepcopy(self._replay), self._replay.tree.size
         self._require_tail(broker, size)

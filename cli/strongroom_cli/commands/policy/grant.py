@@ -343,6 +343,10 @@ def revoke(
     request.dataset = datasets[0] if datasets else ""
     with connect() as broker:
         removed, signed = _granting.revoke(broker, request, terminal())
+    output.notices(
+        f"{proposal} would make such a grant again: strongroom proposals withdraw {proposal}"
+        for proposal in removed.still_proposed
+    )
     if signed:
         return proposing.show_signed(signed, output.plain(removed))
     lines = (f"Revoked {job_grants.whose(grant)}." for grant in removed.grants)

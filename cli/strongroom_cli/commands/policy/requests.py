@@ -19,6 +19,10 @@ RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
 BaseOnly = Annotated[
     bool, typer.Option("--base-only", help="Only requests that change nothing but the base.")
 ]
+_REPLACED_NOTHING = (
+    "--replace removed nothing there, because no limit was lifted. Earlier grants stay in force, "
+    "even wider ones: see `strongroom dataset grants`, and `strongroom revoke --grant ID`."
+)
 
 
 @command(PROFILE, JSON)
@@ -103,6 +107,8 @@ def approve(
             done.append(fields | {"requests": [request.fields["request"] for request in approved]})
             # Print it now, because a later dataset may fail.
             (output.notice if output.as_json else output.say)(text)
+            if replace and not any("replaces" in request.fields for request in approved):
+                output.notice(_REPLACED_NOTHING)
     if output.as_json:
         output.document({"proposals": done})
 

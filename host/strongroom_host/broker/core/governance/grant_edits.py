@@ -219,12 +219,13 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
         _require_none_proposed(tx, request, scope)
     elif not found:
         hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."
+        if proposed := _listed(_proposing(tx, request, scope)):
+            hint = f"{' and '.join(proposed)} would make one: use `strongroom proposals withdraw`."
         raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
     if found:
         response.proposal = _remove(tx, request, scope, found)
         response.grants.extend(grant_message(tx, grant) for grant in found)
-    if request.withdraw_proposals:
-        response.still_proposed.extend(_listed(_proposing(tx, request, scope)))
+    response.still_proposed.extend(_listed(_proposing(tx, request, scope)))
     return response
 
 
