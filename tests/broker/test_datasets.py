@@ -98,7 +98,7 @@ def test_only_what_programs_leave_beside_data_is_left_out_and_it_is_named(site, 
     assert ", ".join(left_out) in done.stderr.decode()
     assert site.run(EVERYTHING, name).result == {f"data/{path}": kept[path] for path in kept}
     assert (
-        "no files but ~$book.xlsx"
+        "no files except ~$book.xlsx"
         in site.cli("dataset", "add", name, tmp_path / "sub", code=2).text
     )
 

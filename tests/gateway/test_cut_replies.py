@@ -124,4 +124,4 @@ return {{how: [read(url + how + "&wait=1", go), read(url + how)] for how in {lis
     assert len(answers) == 2 * (len(ENDINGS) - len(whole))
     cage.grant("--transcripts")
     shown = cage.do("transcript", "open", cage.last.run_id).out
-    assert shown.count("ended in DESTINATION_FAILED, so that is not") == len(answers)
+    assert shown.count("ended with DESTINATION_FAILED, so this is not") == len(answers)

@@ -88,7 +88,7 @@ def test_bad_arguments_make_no_dataset(site, client, name, tmp_path):
     folder = write_files(tmp_path / "in", {"a": "1"})
     private = Identity.generate(post_quantum=False).encode()
     for said, given in {
-        "a source or a command": {},
+        "Give the data to add": {},
         "not both": {"source": folder, "from_command": "true"},
         "keep their own names": {"source": folder, "file_name": "b"},
         "'../a' is not a valid": {"source": folder, "file_name": "../"},
