@@ -352,6 +352,42 @@ def restored(site, do, key, made, new):
     return code
 
 
+def test_jobs_download_holds_through_a_session_a_child_a_restore_and_a_revocation(
+    site, do, key, made, new
+):
+    app, ledger, other = site.identity("caller").name, site.dataset(b"rows"), site.dataset(b"more")
+    parent, child = site.scripted(), site.agent(f"def main(ctx): {READ}")
+    report = f"{ledger}-report"
+    job = ledger, "--agent", pinned(parent), "--to", app, "--output", f"out={report}"
+    do("grant", *job, "--download", report, "--delegate")
+    for dataset, agent in ((ledger, child), (other, child), (other, parent)):
+        site.grant(dataset, agent, caller=app, outputs=True)
+    asking = f"ctx.call_agent({pinned(child)!r}, 0, inputs={{'data': {other!r}}})"
+    with (
+        Client(app, home=site.home) as client,
+        client.session(pinned(parent), inputs={"data": ledger}) as session,
+    ):
+        for name, text in (("out", "'total'"), ("detail", "'raw rows'"), ("out", asking)):
+            session.call({"code": f"ctx.create({name!r}).write({text})"}, outputs={name: report})
+    do("backup", "b.age")
+    code = restored(site, do, key, made, new)
+
+    def get(version, **options):
+        return do("dataset", "get", f"{report}@{version}", "got", "--as", app, site=new, **options)
+
+    assert "was restored" in get(1, code=3).text
+    do("reconfirm", "--code", code, site=new)
+    holds = do("reconfirm", "--json", site=new)["holds"]  # the operator's comes first
+    do("reconfirm", *(hold["digest"] for hold in holds), site=new)
+    assert "refuses the download" in get(2, code=3).text  # the withheld output
+    assert f"'{other}' refuses the download" in get(3, code=3).text  # it has the child's data
+    get(1)
+    assert Path("got").read_text() == "total"
+    Path("got").unlink()
+    do("revoke", *job, site=new)
+    assert "refuses the download" in get(1, code=3).text
+
+
 def test_status_and_the_auditors_tools_tell_of_a_restore(site, do, key, made, new):
     site.dataset()
     do("backup", "b.age")
