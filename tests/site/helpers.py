@@ -1,13 +1,14 @@
 """Small things that any test may want, with or without a broker."""
 
 import asyncio
+import itertools
 import re
 import secrets
 import socket
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import wraps
+from functools import cache, wraps
 
 import psutil
 import pytest
@@ -17,9 +18,23 @@ from strongroom import StrongroomError
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 
 
+@cache
+def _own_ports():
+    """Claims a block of ports for this process, by a socket name that it keeps until it ends."""
+    claim = socket.socket(socket.AF_UNIX)
+    for first in range(12_000, 32_000, 400):
+        with suppress(OSError):
+            claim.bind(f"\0strongroom-test-ports-{first}")
+            return claim, itertools.cycle(range(first, first + 400))
+    raise RuntimeError("Too many test processes are running.")
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that stays free until it is used: Linux gives out only those from 32768 up."""
+    for port in itertools.islice(_own_ports()[1], 400):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("All of this process's ports are in use.")
 
 
 def unique(prefix):
