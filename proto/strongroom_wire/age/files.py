@@ -24,7 +24,9 @@ def seal(read: Callable[[int], bytes], recipient: Recipient, *others: Recipient)
     """Encrypt all that `read` gives. It must return short only at the end, as a buffer does."""
     require_alike(recipient, *others)
     file_key, nonce = os.urandom(16), os.urandom(NONCE_SIZE)
-    yield write_header(tuple(it.wrap(file_key) for it in (recipient, *others)), file_key) + nonce
+    yield (
+        write_header(tuple(each.wrap(file_key) for each in (recipient, *others)), file_key) + nonce
+    )
     payload = Payload(file_key, nonce)
     chunk = read(CHUNK)
     for index in count():

@@ -108,7 +108,7 @@ class Identity:
 
 def require_alike(*recipients: Recipient) -> None:
     """As age does: a file is only as safe as its weakest recipient."""
-    if len({it.post_quantum for it in recipients}) > 1:
+    if len({recipient.post_quantum for recipient in recipients}) > 1:
         raise AgeError("post-quantum and classic recipients cannot be mixed")
 
 
