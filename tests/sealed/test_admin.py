@@ -190,6 +190,9 @@ def test_receipt_shows_the_fingerprints_that_its_signers_know(site, ann, owner, 
     owner("grant", shared, "--agent", pinned(site.scripted()))
     (proposal,) = admin("proposals", "list", "--dataset", shared, "--json")["proposals"]
     digest = admin("proposals", "show", proposal["id"], "--json")["digest"]
+    advice = f"proposals sign {digest} --identity {hers.partition('@')[0]}@FINGERPRINT\n"
+    assert advice in admin("proposals", "show", proposal["id"]).out
+    assert "--identity" not in owner("proposals", "show", proposal["id"]).out
     admin("proposals", "sign", digest, "--identity", hers)
     (receipt := ann.folder / "signed.json").write_bytes(
         ann.run("", shared, site.scripted()).receipt

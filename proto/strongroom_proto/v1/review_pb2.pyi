@@ -709,11 +709,32 @@ class GetProposalResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NeedsFingerprintsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROPOSAL_FIELD_NUMBER: _builtins.int
     OLD_CEDAR_FIELD_NUMBER: _builtins.int
     NEW_CEDAR_FIELD_NUMBER: _builtins.int
     REVIEWS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    NEEDS_FINGERPRINTS_FIELD_NUMBER: _builtins.int
     old_cedar: _builtins.str
     new_cedar: _builtins.str
     @_builtins.property
@@ -726,6 +747,10 @@ class GetProposalResponse(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the ids and measurements in the change stand for today. These are not signed."""
 
+    @_builtins.property
+    def needs_fingerprints(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """On a sealed broker, whom you must give as `identities` to sign it: their names, by id."""
+
     def __init__(
         self,
         *,
@@ -734,10 +759,11 @@ class GetProposalResponse(_message.Message):
         new_cedar: _builtins.str = ...,
         reviews: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        needs_fingerprints: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["proposal", b"proposal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "new_cedar", b"new_cedar", "old_cedar", b"old_cedar", "proposal", b"proposal", "reviews", b"reviews"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "needs_fingerprints", b"needs_fingerprints", "new_cedar", b"new_cedar", "old_cedar", b"old_cedar", "proposal", b"proposal", "reviews", b"reviews"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

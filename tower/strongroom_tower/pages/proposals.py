@@ -37,7 +37,7 @@ def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None)
         return names.get(key, key)
 
     examiner, share = Examiner(visit.broker), 1 / max(1, len(proposed.reviews))
-    newcomers = ((key, name(key)) for key in sorted(_to_be_named(proposed, is_own)))
+    newcomers = sorted(proposed.given.needs_fingerprints.items())
     removed = terms.only_in(old, new, name, motion.dataset, visit.now)
     upload = _upload(visit, proposed) if is_owner and motion.kind == "upload" else None
     is_cut = bool(upload and (upload.next_page_token or visit.get("page")))
@@ -94,16 +94,6 @@ def _cautions(motion: Motion, removed: list[terms.Terms], is_cut: bool) -> Itera
         yield f"This removes or replaces {replaced['files']:,} of the files that agents get today."
     if is_cut:
         yield "This page lists only some of the files, and you sign for all of them."
-
-
-def _to_be_named(proposed: Proposed, is_own: bool) -> set[str]:
-    """Whom a sealed broker will ask about. This only chooses the form's fields."""
-    motion, given = proposed.motion, proposed.given
-    if is_own and not (motion.detail.get("reviews") or motion.detail.get("merges")):
-        return set()
-    if motion.kind == "owners":
-        return {*motion.result.owners} - {*motion.replaces.owners}
-    return permits.identities_in(permits.added(given.old_cedar, given.new_cedar))
 
 
 def _unreviewed_versions(visit: Visit, proposed: Proposed) -> dict[str, AgentVersion | None]:

@@ -41,8 +41,10 @@ def show(proposal: ProposalId) -> None:
     from strongroom_cli.reviewing import Reader
 
     with connect() as broker:
-        fields, text = Reader(broker).proposal(_review.fetch(broker, proposal))
-    advice = f"To sign: strongroom proposals sign {fields['digest']}"
+        proposed = _review.fetch(broker, proposal)
+        fields, text = Reader(broker).proposal(proposed)
+    identities = proposing.identity_options(proposed.given.needs_fingerprints.values())
+    advice = f"To sign: strongroom proposals sign {fields['digest']}{identities}"
     output.answer(fields, f"{text}\n\n{advice}")
 
 

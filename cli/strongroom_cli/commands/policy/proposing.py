@@ -1,7 +1,7 @@
 """What a command does when its change has become a proposal."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from strongroom._connection import Connection
@@ -56,6 +56,13 @@ def outcome(signed: SignProposalResponse) -> tuple[dict[str, Any], str]:
         f"with {len(proposal.signers)} of {proposal.quorum} signatures. "
         f"Another owner runs:\n  strongroom proposals show {proposal.id}"
     )
+
+
+def identity_options(names: Collection[str]) -> str:
+    """The end of a command that gives these people access on a sealed broker."""
+    options = "".join(f" --identity {name}@FINGERPRINT" for name in sorted(names))
+    advice = "\nAsk each of them yourself for what `strongroom identity fingerprint` prints."
+    return options + advice if names else ""
 
 
 def check_digest(text: str) -> str:

@@ -61,9 +61,7 @@ def show(
         shown = [*map(Reader(broker).review, found)]
         unknown = _need_fingerprints(broker, found)
     advice = f"To approve: strongroom requests approve {' '.join(each.digest for each in found)}"
-    if unknown:
-        advice += "".join(f" --identity {name}@FINGERPRINT" for name in unknown)
-        advice += "\nAsk each of them yourself for what `strongroom identity fingerprint` prints."
+    advice += proposing.identity_options(unknown)
     if any("lifts" in request.fields for request in found):
         advice += "\nThat is refused where limits would be lifted, unless you add --replace."
     text = "\n\n".join([*(review for _, review in shown), advice])

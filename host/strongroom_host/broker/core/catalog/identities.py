@@ -140,16 +140,21 @@ def require_named(tx: Transaction, identity_ids: Iterable[str], references: Iter
 
     Policy text has only ids, so `references` must show who the actor believes each one is.
     """
-    known = {tx.actor.id, *(named(tx, reference).id for reference in references)}
-    unknown = [each for each in identity_ids if each not in known and is_live(tx, each)]
-    if tx.settings.sealed and unknown:
-        whom = sorted(name_of(tx, identity_id) for identity_id in unknown)
+    known = {named(tx, reference).id for reference in references}
+    if whom := sorted(needing_fingerprints(tx, {*identity_ids} - known).values()):
         message = (
             f"That needs the fingerprint of {' and of '.join(whom)}, as an admin of a sealed "
             "broker can give a name to anyone."
         )
         options = " ".join(f"--identity {name}@FINGERPRINT" for name in whom)
         raise StrongroomError(Code.INVALID_ARGUMENT, message, f"{_ASK_THEM}, and add {options}.")
+
+
+def needing_fingerprints(tx: Transaction, identity_ids: set[str]) -> dict[str, str]:
+    """Whom the actor must identify by fingerprint to give them access: their names, by id."""
+    if not tx.settings.sealed:
+        return {}
+    return {each: name_of(tx, each) for each in identity_ids - {tx.actor.id} if is_live(tx, each)}
 
 
 def meant(tx: Transaction, reference: str) -> Identity:

@@ -128,7 +128,10 @@ def get_proposal(tx: Transaction, request: pb.GetProposalRequest) -> pb.GetPropo
     response = pb.GetProposalResponse(proposal=_message(tx, proposal))
     if response.proposal.motion:
         response.old_cedar = policies.current(tx, proposal.dataset_id).cedar
-        response.new_cedar = _motion_for(tx, proposal)[1].cedar
+        after = _motion_for(tx, proposal)[1]
+        response.new_cedar = after.cedar
+        chosen = _chosen_by_others(tx, proposal, after)
+        response.needs_fingerprints.update(identities.needing_fingerprints(tx, chosen))
         asked = grant_requests.reviewed(tx, proposal.dataset_id, proposal.detail.get("reviews", {}))
         response.reviews.extend(text for _, text in asked)
         response.labels.update(reviews.labels(tx, response.new_cedar, response.old_cedar))
