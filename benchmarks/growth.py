@@ -16,7 +16,7 @@ from benchmarks.baselines import bench, in_turns, medians, report, timed
 from benchmarks.latency import AGENT, TASK
 from strongroom import Client
 from strongroom_host.broker.core.catalog import agents, destinations
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_host.gateway.destination import Destination
 from strongroom_proto.v1 import destination_pb2

@@ -14,7 +14,7 @@ from strongroom import Client
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import datasets
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.v1.dataset_pb2 import KEY_TYPE_X25519, CreateDatasetRequest
 from tests.site import Site, eventually

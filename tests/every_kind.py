@@ -17,7 +17,8 @@ import pytest
 from strongroom import Client
 from strongroom._profiles import Profiles
 from strongroom_cli.main import main
-from strongroom_host.broker.core.records import Dataset, Proposal
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_proto.pem import fingerprint
 from strongroom_proto.v1.agent_pb2 import ListAgentVersionsRequest
 from strongroom_proto.v1.run_pb2 import CreateRunRequest

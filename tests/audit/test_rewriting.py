@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import text
 
 from strongroom import Client
-from strongroom_host.broker.core.records import StoredPolicy
+from strongroom_host.broker.core.records.governance import StoredPolicy
 from strongroom_host.broker.core.transaction import BROKER
 from tests.site import COMMAND, eventually, fails
 

@@ -12,7 +12,7 @@ import pytest
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.errors import Check
 from strongroom_attestation.simulation.vendor import Signer
-from strongroom_host.broker.core.records import HeldCollateral
+from strongroom_host.broker.core.records.catalog import HeldCollateral
 from strongroom_proto.v1 import attestation_pb2 as pb
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from tests.pcs import serving

@@ -2,7 +2,7 @@
 
 import pytest
 
-from strongroom_host.broker.core.records import StoredPolicy
+from strongroom_host.broker.core.records.governance import StoredPolicy
 from tests.site import fails
 
 ANYTHING = "permit (principal, action, resource);\n"

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 from strongroom import StrongroomError, _enrolment
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
-from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto import pem
 from strongroom_proto.v1 import broker_pb2, broker_pb2_grpc

@@ -19,7 +19,8 @@ from strongroom import Client, _key_release
 from strongroom_attestation import key_release
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.collateral import Piece
-from strongroom_host.broker.core.records import HeldCollateral, Nonce
+from strongroom_host.broker.core.records.catalog import HeldCollateral
+from strongroom_host.broker.core.records.runs import Nonce
 from strongroom_proto.v1 import attestation_pb2, secret_pb2
 from strongroom_proto.v1 import key_release_pb2 as pb
 from strongroom_wire import handshake

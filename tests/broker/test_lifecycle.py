@@ -12,7 +12,7 @@ from strongroom._profiles import Profiles
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_attestation.simulation.processor import QUOTING_ENCLAVE
-from strongroom_host.broker.core.records import Constants, PrivateKey
+from strongroom_host.broker.core.records.installation import Constants, PrivateKey
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from strongroom_proto.v1.broker_pb2_grpc import BrokerServiceStub
 from tests.site import BEST_JAIL, COMMAND, Site, eventually, fails, free_port, gone

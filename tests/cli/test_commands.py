@@ -9,7 +9,7 @@ from functools import partial
 import pyrage
 import pytest
 
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from tests import naming
 from tests.cli.test_help import nouns
 from tests.site import Site, write_files

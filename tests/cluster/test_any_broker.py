@@ -10,7 +10,8 @@ import pytest
 from strongroom import Client, StrongroomError
 from strongroom._connection import Connection
 from strongroom._profiles import Profiles
-from strongroom_host.broker.core.records import ClusterMember, SessionRecord
+from strongroom_host.broker.core.records.installation import ClusterMember
+from strongroom_host.broker.core.records.runs import SessionRecord
 from strongroom_proto.pem import key_pem
 from strongroom_proto.v1 import approval_pb2, broker_pb2, run_pb2, session_pb2
 from tests.connect.client import Http

@@ -12,7 +12,8 @@ from strongroom_host.broker.core.governance import (
     retention,
     stop_button,
 )
-from strongroom_host.broker.core.records import Certificate, KeyedRun, Run
+from strongroom_host.broker.core.records.catalog import Certificate
+from strongroom_host.broker.core.records.runs import KeyedRun, Run
 from strongroom_host.broker.core.runs import idempotency, release, run_content, run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.broker.store.journal import KINDS

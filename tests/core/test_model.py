@@ -15,7 +15,7 @@ from strongroom_attestation.log.history import History
 from strongroom_host.broker.core import effects
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.core.governance import stop_button
-from strongroom_host.broker.core.records import Run
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import release, run_records
 from strongroom_host.broker.store import journal
 from strongroom_proto.v1.identity_pb2 import RevokeIdentityRequest

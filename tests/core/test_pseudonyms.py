@@ -6,7 +6,8 @@ from strongroom_attestation.log.fold import Ownership
 from strongroom_host.broker.core.catalog import dataset_versions, datasets, resumable_uploads
 from strongroom_host.broker.core.governance import grant_effects
 from strongroom_host.broker.core.policy import policies, reveal_counts
-from strongroom_host.broker.core.records import Revealed, Segment, Upload
+from strongroom_host.broker.core.records.catalog import Segment, Upload
+from strongroom_host.broker.core.records.runs import Revealed
 from strongroom_host.broker.core.runs import reveals
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.pseudonyms import TABLE_PATH

@@ -28,7 +28,8 @@ from strongroom_host.broker.core.governance import (
     stop_button,
 )
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Certificate, Constants, Segment
+from strongroom_host.broker.core.records.catalog import Certificate, Segment
+from strongroom_host.broker.core.records.installation import Constants
 from strongroom_host.broker.core.runs import calls, plans, run_content, run_records, sessions
 from strongroom_host.broker.data import listings
 from strongroom_host.broker.keys.ca import CertificateAuthority

@@ -9,7 +9,8 @@ import pytest
 
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import company_identities, identities, sso_identities
-from strongroom_host.broker.core.records import Certificate, PrivateKey, Rotation, UsedToken
+from strongroom_host.broker.core.records.catalog import Certificate, UsedToken
+from strongroom_host.broker.core.records.installation import PrivateKey, Rotation
 from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.keys.signing_keys import CA
 from strongroom_host.broker.operations import key_rotation

@@ -19,7 +19,7 @@ from strongroom_host.broker.core.governance import (
     retention,
     withdrawal,
 )
-from strongroom_host.broker.core.records import Abandoned, Segment, Upload
+from strongroom_host.broker.core.records.catalog import Abandoned, Segment, Upload
 from strongroom_host.broker.core.runs import run_content, sessions
 from strongroom_host.broker.data import dataset_uploads, files, key_releases, listings
 from strongroom_proto import limits

@@ -18,7 +18,8 @@ from strongroom_host.broker.core.catalog import (
 )
 from strongroom_host.broker.core.governance import grant_edits, stop_button
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Constants, Segment
+from strongroom_host.broker.core.records.catalog import Segment
+from strongroom_host.broker.core.records.installation import Constants
 from strongroom_host.broker.core.runs import attestation, plans, release, run_records
 from strongroom_host.broker.core.transaction import (
     BROKER,

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from strongroom import Client
-from strongroom_host.broker.core.records import Dataset, Name
+from strongroom_host.broker.core.records.catalog import Dataset, Name
 from tests.bases import lend_to_broker
 from tests.broker.test_datasets import COMMIT, blob_of, file, sealed_for, upload
 from tests.formats.sums import digest_of

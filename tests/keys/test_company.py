@@ -17,7 +17,7 @@ from strongroom._connection import Connection
 from strongroom._profiles import Profiles
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.trust.company_ca import CompanyCa, UnfitError
 from strongroom_proto import pem
 from strongroom_proto.pem import key_bytes, key_pem

@@ -9,7 +9,9 @@ import pytest
 from strongroom import Client
 from strongroom_host.broker.core.catalog import datasets
 from strongroom_host.broker.core.governance import destruction
-from strongroom_host.broker.core.records import Dataset, Hold, Proposal
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.installation import Hold
 from strongroom_host.broker.data.files import of_inputs
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 from strongroom_proto.v1 import run_pb2

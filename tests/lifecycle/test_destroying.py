@@ -13,7 +13,7 @@ import pytest
 
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_host.broker.core.runs import run_records
 from strongroom_proto.v1 import dataset_pb2, lifecycle_pb2
 from strongroom_proto.v1.run_pb2 import CreateRunRequest

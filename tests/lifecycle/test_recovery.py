@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_proto.v1.lifecycle_pb2 import RecoverDatasetRequest
 from tests.lifecycle.tools import described, logged, new_key, opened, share
 from tests.site import fails, unique, write_files

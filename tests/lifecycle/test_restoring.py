@@ -17,7 +17,9 @@ from strongroom._profiles import Profiles
 from strongroom_attestation.log import merkle
 from strongroom_host.broker.core.catalog import datasets
 from strongroom_host.broker.core.governance import destruction
-from strongroom_host.broker.core.records import Dataset, Erasure, Hold
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.installation import Hold
+from strongroom_host.broker.core.records.runs import Erasure
 from strongroom_proto.v1 import lifecycle_pb2 as pb
 from tests.lifecycle.tools import (
     described,

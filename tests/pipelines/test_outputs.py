@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from strongroom import Client
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_proto.v1 import dataset_pb2, run_pb2
 from strongroom_proto.v1.upload_pb2 import UploadPart
 from tests.audit.forging import forged

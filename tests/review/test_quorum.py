@@ -12,7 +12,8 @@ from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.narrowing import narrows
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Dataset, Proposal, StoredPolicy
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import Proposal, StoredPolicy
 from strongroom_proto import pem
 from strongroom_proto.v1 import identity_pb2, policy_pb2, run_pb2
 from strongroom_proto.v1 import review_pb2 as pb

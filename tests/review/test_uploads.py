@@ -6,7 +6,7 @@ import pytest
 
 from strongroom import StrongroomError, _sending
 from strongroom_attestation.mandate import sha256
-from strongroom_host.broker.core.records import Proposal
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_proto.errors import Code
 from strongroom_proto.v1.dataset_pb2 import ListDatasetFilesRequest
 from strongroom_wire.age.keys import Identity

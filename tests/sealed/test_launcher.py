@@ -9,7 +9,8 @@ import pytest
 
 from strongroom import _first_profile
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.core.records import Dataset, PrivateKey, Secret
+from strongroom_host.broker.core.records.catalog import Dataset, Secret
+from strongroom_host.broker.core.records.installation import PrivateKey
 from strongroom_host.broker.core.transaction import BROKER, Process
 from strongroom_host.broker.keys.keyring import Custodies, Keyring, stored_masters
 from strongroom_host.broker.keys.private_keys import Keys, open_journal

@@ -10,7 +10,8 @@ import pytest
 
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_host.broker.app.installation import open_installation, simulation_of
-from strongroom_host.broker.core.records import Constants, PrivateKey, Run
+from strongroom_host.broker.core.records.installation import Constants, PrivateKey
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.store.journal import row_name
 from strongroom_host.broker.store.tables import archive
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from tests.site import LONG_AGO, eventually, fails, unique
 from tests.storage import test_quotas, test_resuming, test_tidying
 from tests.storage.test_resuming import as_read

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from strongroom import Code, StrongroomError, _sending
-from strongroom_host.broker.core.records import Upload
+from strongroom_host.broker.core.records.catalog import Upload
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
 from strongroom_wire.age import files

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from strongroom import Client, _source, _uploads
-from strongroom_host.broker.core.records import Certificate, Hold, Nonce
+from strongroom_host.broker.core.records.catalog import Certificate
+from strongroom_host.broker.core.records.installation import Hold
+from strongroom_host.broker.core.records.runs import Nonce
 from strongroom_proto.v1.key_release_pb2 import CreateChallengeRequest
 from tests.index import pin, wheel
 from tests.lifecycle.tools import described, logged

@@ -16,7 +16,10 @@ from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.policy import evaluate
 from strongroom_host.broker.core.effects import Changed
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import JournalKeys, LoggedRead, StoredPolicy, Suspension
+from strongroom_host.broker.core.records.catalog import Suspension
+from strongroom_host.broker.core.records.governance import StoredPolicy
+from strongroom_host.broker.core.records.installation import JournalKeys
+from strongroom_host.broker.core.records.runs import LoggedRead
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.operations import master_key_rotation
 from strongroom_host.broker.store.database import Statement

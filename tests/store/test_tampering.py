@@ -19,7 +19,7 @@ from strongroom_attestation.log import merkle
 from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_host.broker.api.server import start_server
 from strongroom_host.broker.app import process
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_proto.v1 import dataset_pb2, identity_pb2, log_pb2, policy_pb2, run_pb2, secret_pb2
 from strongroom_proto.v1.pseudonym_pb2 import RevealRequest
 from tests.broker.test_key_release import exchange

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from strongroom_host.broker.core.records import OwnBase
+from strongroom_host.broker.core.records.installation import OwnBase
 from strongroom_proto.v1.agent_pb2 import ListBasesRequest
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 

@@ -6,7 +6,7 @@ import pytest
 from google.rpc import error_details_pb2, status_pb2
 
 from strongroom import Client
-from strongroom_host.broker.core.records import HeldCollateral
+from strongroom_host.broker.core.records.catalog import HeldCollateral
 from strongroom_proto import status
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1.pool_pb2 import ListPoolsRequest

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from strongroom import AsyncClient, AsyncSession, Client, Session
-from strongroom_host.broker.core.records import Dataset, StoredPolicy
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import StoredPolicy
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_proto.v1.session_pb2 import GetSessionRequest
 from tests.outside import script

@@ -9,7 +9,7 @@ from strongroom import _enrolment
 from strongroom._profiles import Profiles
 from strongroom_attestation.log import fold
 from strongroom_host.broker.core.catalog.identities import MAX_FLEET
-from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.worker.identity import Identity
 from strongroom_proto import pem

@@ -278,7 +278,7 @@ def upgrade(jail: machine.BestJail = None) -> None:
     machine.require_linux()
     from strongroom_cli.commands.operations import sealing
     from strongroom_host.broker.app.installation import open_installation
-    from strongroom_host.broker.core.records import Tail
+    from strongroom_host.broker.core.records.installation import Tail
 
     if machine.is_sealed():
         sealing.upgrade(jail)

@@ -13,7 +13,7 @@ from pathlib import Path
 from strongroom_host.broker.api.rpc import Rpc
 from strongroom_host.broker.api.uploads import Allowed, outlast, receive
 from strongroom_host.broker.core.catalog import quotas
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.data import dataset_uploads, unused_blobs, usage
 from strongroom_host.broker.data.dataset_uploads import Begun
 from strongroom_host.broker.data.intake import Sealed

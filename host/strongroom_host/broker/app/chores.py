@@ -11,7 +11,9 @@ from strongroom_host.broker.api.rpc import Broker
 from strongroom_host.broker.api.services.lifecycle import finish_erasures
 from strongroom_host.broker.core.catalog import proposals, resumable_uploads, sso_identities
 from strongroom_host.broker.core.governance import destruction
-from strongroom_host.broker.core.records import Certificate, Nonce, Proposal
+from strongroom_host.broker.core.records.catalog import Certificate
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.runs import Nonce
 from strongroom_host.broker.core.runs import idempotency
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.data import unused_blobs, usage

@@ -25,7 +25,7 @@ from sqlalchemy import Connection, inspect, select
 from strongroom_host.blobs import Blobs, at_once, sync
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.installation import exclusively, open_installation
-from strongroom_host.broker.core.records import Leaving, Tail
+from strongroom_host.broker.core.records.installation import Leaving, Tail
 from strongroom_host.broker.core.runs import run_records, sessions
 from strongroom_host.broker.keys.keyring import MASTER_KEYS
 from strongroom_host.broker.settings.broker import NAME, Settings

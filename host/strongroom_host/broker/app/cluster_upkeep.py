@@ -10,7 +10,7 @@ from strongroom_host.broker.api.services.destination import drop_calls_to
 from strongroom_host.broker.api.services.identity import cut_off
 from strongroom_host.broker.api.services.lifecycle import end_backups
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.records.installation import Tail
 from strongroom_host.broker.core.runs import orphans, run_records
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.operations.members import BEAT_SECONDS

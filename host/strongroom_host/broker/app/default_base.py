@@ -14,7 +14,7 @@ from pathlib import Path
 from subprocess import CalledProcessError
 
 from strongroom_host.broker.app.assembly import Installation
-from strongroom_host.broker.core.records import OwnBase
+from strongroom_host.broker.core.records.installation import OwnBase
 from strongroom_host.broker.core.transaction import BROKER, Transaction
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.store import stores

@@ -12,7 +12,7 @@ from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker import clock
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Constants
+from strongroom_host.broker.core.records.installation import Constants
 from strongroom_host.broker.core.transaction import BROKER, Process, Transaction, new_id
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.keys.keyring import Custodies, first_keyring

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.upgrade.old_tables import import_old_tables
-from strongroom_host.broker.core.records import Leaving
+from strongroom_host.broker.core.records.installation import Leaving
 from strongroom_host.broker.core.transaction import Process
 from strongroom_host.broker.keys.keyring import Custodies, Keyring, stored_masters
 from strongroom_host.broker.keys.private_keys import open_journal

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from prometheus_client import Gauge
 
 from strongroom_host.broker.api.rpc import Broker
-from strongroom_host.broker.core.records import HeldCollateral, Tail
+from strongroom_host.broker.core.records.catalog import HeldCollateral
+from strongroom_host.broker.core.records.installation import Tail
 from strongroom_host.broker.execution.workers import Use
 from strongroom_host.telemetry.monitor import monitoring
 from strongroom_proto.errors import StrongroomError

@@ -38,7 +38,7 @@ from strongroom_host.broker.app import first_start, process
 from strongroom_host.broker.app.assembly import Installation
 from strongroom_host.broker.app.orders import SUPERSEDED, Orders
 from strongroom_host.broker.core.governance import restore_lock
-from strongroom_host.broker.core.records import FirstCertificate, Hold, Tail
+from strongroom_host.broker.core.records.installation import FirstCertificate, Hold, Tail
 from strongroom_host.broker.core.runs import orphans
 from strongroom_host.broker.core.transaction import BROKER, Process
 from strongroom_host.broker.keys import certificates

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.authority import Key, Record
-from strongroom_host.broker.core.records import Place, Segment
+from strongroom_host.broker.core.records import Place
+from strongroom_host.broker.core.records.catalog import Segment
 
 
 class Changed(NamedTuple):

@@ -19,7 +19,10 @@ from strongroom_attestation.log.fold import Identity, OpenReceipt
 from strongroom_attestation.log.replay import FORMAT
 from strongroom_attestation.policy import evaluate
 from strongroom_host.broker.core import effects
-from strongroom_host.broker.core.records import Constants, Place, Run, Segment, Serial, Tail
+from strongroom_host.broker.core.records import Place
+from strongroom_host.broker.core.records.catalog import Segment
+from strongroom_host.broker.core.records.installation import Constants, Serial, Tail
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_proto.errors import Code, StrongroomError, quoted
 

@@ -12,7 +12,7 @@ from sqlalchemy import select
 
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.image.natives import usual_name

@@ -20,7 +20,7 @@ from strongroom_host.broker.core.catalog.dataset_versions import Header, Layer, 
 from strongroom_host.broker.core.catalog.layers import Listing
 from strongroom_host.broker.core.catalog.resumable_uploads import Kept
 from strongroom_host.broker.core.governance import proposed_versions
-from strongroom_host.broker.core.records import DatasetVersion, Pseudonyms, Segment, Upload
+from strongroom_host.broker.core.records.catalog import DatasetVersion, Pseudonyms, Segment, Upload
 from strongroom_host.broker.data import files, pseudonym_tables, unused_blobs, usage
 from strongroom_host.broker.data.intake import Sealed
 from strongroom_host.broker.data.listings import Listings

@@ -13,14 +13,14 @@ from strongroom_attestation.policy.question import Input
 from strongroom_host.blobs import Blobs, at_once
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, datasets, layers
-from strongroom_host.broker.core.records import (
+from strongroom_host.broker.core.records.catalog import (
     Abandoned,
     DatasetVersion,
-    Proposal,
     Segment,
     StoredAs,
     Upload,
 )
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_wire import age
 from strongroom_wire.age import armor, files

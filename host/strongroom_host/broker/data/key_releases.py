@@ -6,7 +6,7 @@ from datetime import datetime
 
 from strongroom_attestation import key_release as sealing
 from strongroom_host.broker.core.catalog import datasets
-from strongroom_host.broker.core.records import Secret, Segment
+from strongroom_host.broker.core.records.catalog import Secret, Segment
 from strongroom_host.broker.core.runs import key_release
 from strongroom_host.broker.data import files
 from strongroom_host.broker.keys.private_keys import Keys

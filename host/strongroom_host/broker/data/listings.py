@@ -13,7 +13,8 @@ from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, datasets, layers, proposals, pseudonyms
 from strongroom_host.broker.core.catalog.layers import Listing, Part
 from strongroom_host.broker.core.governance import proposed_versions
-from strongroom_host.broker.core.records import DatasetVersion, Proposal, Segment
+from strongroom_host.broker.core.records.catalog import DatasetVersion, Segment
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.data import files
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction

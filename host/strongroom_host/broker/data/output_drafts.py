@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from strongroom_host.blobs import Blobs, at_once
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.runs import outputs
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError

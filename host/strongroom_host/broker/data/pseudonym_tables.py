@@ -11,7 +11,7 @@ from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.catalog import blocks, datasets, layers
 from strongroom_host.broker.core.catalog.pseudonyms import TABLES
 from strongroom_host.broker.core.policy.reveal_counts import mark_of
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Segment, Withdrawal
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion, Segment, Withdrawal
 from strongroom_host.broker.core.runs import reveals
 from strongroom_host.broker.core.runs.release import RESULT
 from strongroom_host.broker.core.transaction import lost

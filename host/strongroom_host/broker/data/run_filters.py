@@ -12,7 +12,8 @@ from sqlalchemy import ColumnElement, and_, select, true
 
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents, datasets, names
-from strongroom_host.broker.core.records import Agent, AgentVersion, Run
+from strongroom_host.broker.core.records.catalog import Agent, AgentVersion
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import nearest_time, not_found
 from strongroom_host.broker.store import tables

@@ -5,7 +5,7 @@ import json
 from sqlalchemy import select
 
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.records import Run, SessionRecord
+from strongroom_host.broker.core.records.runs import Run, SessionRecord
 from strongroom_host.broker.core.runs import run_content, run_records, run_views, sessions
 from strongroom_host.broker.core.runs.release import FAILURE, Failure
 from strongroom_host.broker.data import run_filters

@@ -8,7 +8,8 @@ from sqlalchemy import select
 from strongroom_attestation.receipt.documents import Disclosure, to_base64, write_document
 from strongroom_host.broker.core.catalog import blocks
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import DatasetVersion, Run
+from strongroom_host.broker.core.records.catalog import DatasetVersion
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import run_content, run_records
 from strongroom_host.broker.core.runs.pieces import PIECES
 from strongroom_host.broker.core.runs.release import DIAGNOSTICS, RESULT, SALTS, TASK, Content

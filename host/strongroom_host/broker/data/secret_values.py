@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from strongroom_host.broker.core.catalog import secrets
-from strongroom_host.broker.core.records import Secret
+from strongroom_host.broker.core.records.catalog import Secret
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError

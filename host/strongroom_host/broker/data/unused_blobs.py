@@ -16,7 +16,7 @@ from typing import TypeVar
 from sqlalchemy import ColumnElement, bindparam, select
 
 from strongroom_host.blobs import Blobs
-from strongroom_host.broker.core.records import Abandoned, Segment
+from strongroom_host.broker.core.records.catalog import Abandoned, Segment
 from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, func, select
 
 from strongroom_host.broker.core.catalog import identities, quotas, resumable_uploads
-from strongroom_host.broker.core.records import Charge, Dataset, Upload
+from strongroom_host.broker.core.records.catalog import Charge, Dataset, Upload
 from strongroom_host.broker.core.transaction import timestamp
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from strongroom_attestation.policy.question import Input
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.runs import attestation
 from strongroom_host.broker.core.runs.attestation import Attested, Challenge
 from strongroom_host.broker.core.runs.release import Content, Outcome, Release, Waiting

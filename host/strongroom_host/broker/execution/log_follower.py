@@ -9,7 +9,7 @@ from typing import Any
 
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import pool_bounds
-from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.records.installation import Tail
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.execution.open_sessions import OpenSessions
 from strongroom_host.broker.execution.pools import Pools

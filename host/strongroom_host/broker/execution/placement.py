@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from strongroom_host.broker import metrics
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.execution.enclave import Enclave, explained, is_the_brokers

@@ -15,7 +15,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.execution.enclave import Attester, Enclave
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.workers import Place, Use, Worker, Workers

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import Actor, new_id
 from strongroom_host.broker.execution.allowance import Allowance
 from strongroom_host.broker.execution.standing import Standing

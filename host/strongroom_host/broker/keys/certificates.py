@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import identities, sso_identities
-from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.keys.ca import requested_key
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.keys.signing_keys import CA

@@ -26,7 +26,7 @@ from sqlalchemy import Connection, select
 
 from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker import clock
-from strongroom_host.broker.core.records import MasterKeys
+from strongroom_host.broker.core.records.installation import MasterKeys
 from strongroom_host.broker.core.transaction import LAPSED, lost
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.database import Link

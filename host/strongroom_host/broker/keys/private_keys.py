@@ -12,7 +12,9 @@ from cryptography.hazmat.primitives.serialization import load_der_private_key
 from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_attestation.log.succession import verified_history
 from strongroom_attestation.simulation.vendor import Signer
-from strongroom_host.broker.core.records import JournalKeys, Place, PrivateKey, Segment, Writer
+from strongroom_host.broker.core.records import Place
+from strongroom_host.broker.core.records.catalog import Segment
+from strongroom_host.broker.core.records.installation import JournalKeys, PrivateKey, Writer
 from strongroom_host.broker.core.transaction import BROKER, Process, Transaction, lost, new_id
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.keys.keyring import (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 from strongroom_attestation.log.checkpoint import LogKey
-from strongroom_host.broker.core.records import PrivateKey, Rotation
+from strongroom_host.broker.core.records.installation import PrivateKey, Rotation
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_host.broker.keys.ca import CertificateAuthority
 

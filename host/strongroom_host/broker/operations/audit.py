@@ -16,7 +16,8 @@ from strongroom_attestation.receipt.story import citations, of_refusals_alone
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents, datasets, names
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Run, Secret
+from strongroom_host.broker.core.records.catalog import Secret
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.transaction import (
     Transaction,
     lost,

@@ -22,7 +22,10 @@ from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.receipt.documents import to_base64, write_document
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Dataset, Erasure, MasterKeys, Proposal, Tail
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.installation import MasterKeys, Tail
+from strongroom_host.broker.core.records.runs import Erasure
 from strongroom_host.broker.core.transaction import BROKER, Actor, Transaction, new_id
 from strongroom_host.broker.data import files as dataset_files
 from strongroom_host.broker.keys.private_keys import Keys

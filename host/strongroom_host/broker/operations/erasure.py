@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import select
 
 from strongroom_host.broker.core.governance import destruction, retention
-from strongroom_host.broker.core.records import Erasure, Run
+from strongroom_host.broker.core.records.runs import Erasure, Run
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.runs.release import SALTS
 from strongroom_host.broker.core.transaction import BROKER, Transaction

@@ -12,7 +12,8 @@ from strongroom_attestation.log.fold import Identity
 from strongroom_attestation.log.replay import LOG_KEY_ROTATED
 from strongroom_attestation.log.succession import MAX_SUCCESSIONS, Succession, pack
 from strongroom_host.broker.core.catalog.identities import signs_in
-from strongroom_host.broker.core.records import Certificate, PrivateKey, Rotation
+from strongroom_host.broker.core.records.catalog import Certificate
+from strongroom_host.broker.core.records.installation import PrivateKey, Rotation
 from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_host.broker.keys import tokens
 from strongroom_host.broker.keys.private_keys import Keys

@@ -19,7 +19,7 @@ from typing import Any
 
 from sqlalchemy import Column
 
-from strongroom_host.broker.core.records import JournalKeys, MasterKeys
+from strongroom_host.broker.core.records.installation import JournalKeys, MasterKeys
 from strongroom_host.broker.core.transaction import BROKER, Actor, timestamp
 from strongroom_host.broker.keys.keyring import Keyring, Master, checked_masters, new_master, pin
 from strongroom_host.broker.keys.rewrapping import (

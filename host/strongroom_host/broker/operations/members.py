@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from sqlalchemy import select
 
 from strongroom_attestation.log.authority import Authority
-from strongroom_host.broker.core.records import ClusterMember
+from strongroom_host.broker.core.records.installation import ClusterMember
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.store import tables
 from strongroom_host.broker.store.batch import StoreTransaction

@@ -26,7 +26,7 @@ from strongroom_attestation.sealing.greeting import Arrival, Greeting
 from strongroom_attestation.sealing.rounds import Cosignatures, History, Link, Rounds, Ticket
 from strongroom_attestation.sealing.statement import Statement
 from strongroom_host.broker.core.governance import reconfirmation
-from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.records.installation import Tail
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.keys.signing_keys import SigningKeys

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.governance import agent_deletion
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import BROKER
 from strongroom_host.broker.store.store import Store
 from strongroom_host.image.base import Base

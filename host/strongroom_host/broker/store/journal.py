@@ -27,16 +27,17 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from strongroom_attestation.log import fold, merkle
 from strongroom_attestation.log.authority import Authority, Key, Record, Value
-from strongroom_host.broker.core import records
 from strongroom_host.broker.core.effects import Changed
-from strongroom_host.broker.core.records import JournalKeys, Tail, Writer
+from strongroom_host.broker.core.records import catalog, governance, installation, runs
+from strongroom_host.broker.core.records.installation import JournalKeys, Tail, Writer
 from strongroom_host.broker.store.database import NEWER, Link, Rows, Statement
 from strongroom_proto.errors import Code, StrongroomError
 
 KINDS = {
     kind.__name__: kind
     for kind in Record.__subclasses__()
-    if kind.__module__ in (records.__name__, fold.__name__)
+    if kind.__module__
+    in (module.__name__ for module in (fold, installation, catalog, governance, runs))
 }
 KEY_SIZE = 64
 

@@ -8,7 +8,7 @@ from typing import Any
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.merkle import Range
-from strongroom_host.broker.core.records import Tail
+from strongroom_host.broker.core.records.installation import Tail
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.store.database import Rows, batches, placeholders
 from strongroom_proto.errors import Code, StrongroomError

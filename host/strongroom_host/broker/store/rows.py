@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker.core import effects
-from strongroom_host.broker.core.records import Place, Run, Segment, SessionRecord
+from strongroom_host.broker.core.records import Place
+from strongroom_host.broker.core.records.catalog import Segment
+from strongroom_host.broker.core.records.runs import Run, SessionRecord
 from strongroom_host.broker.store import log
 from strongroom_host.broker.store.columns import stored_time
 from strongroom_host.broker.store.database import Statement

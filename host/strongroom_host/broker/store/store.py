@@ -27,7 +27,7 @@ from strongroom_attestation.log.merkle import Range, whole_subtrees
 from strongroom_attestation.policy import evaluate
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock, metrics
-from strongroom_host.broker.core.records import Constants, Tail
+from strongroom_host.broker.core.records.installation import Constants, Tail
 from strongroom_host.broker.core.transaction import BROKER, Actor, Process, new_id
 from strongroom_host.broker.settings.broker import Settings
 from strongroom_host.broker.store import tables

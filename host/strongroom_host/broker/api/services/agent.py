@@ -15,7 +15,7 @@ from strongroom_host.broker.api.rpc import Broker, Handler, Rpc, transactional, 
 from strongroom_host.broker.api.uploads import Allowed, receive
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import agent_deletion, rebuilds, stop_button
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.broker.data import agent_packages, usage
 from strongroom_host.broker.data.intake import Staged

@@ -4,7 +4,7 @@ import asyncio
 
 from strongroom_host.broker.api.rpc import Handler, Rpc
 from strongroom_host.broker.core.catalog import collateral
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.runs import downloads, key_release
 from strongroom_host.broker.data import key_releases
 from strongroom_host.broker.data.files import read_chunks

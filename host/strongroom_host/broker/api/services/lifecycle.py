@@ -20,7 +20,8 @@ from strongroom_host.broker.core.governance import (
     retention,
     withdrawal,
 )
-from strongroom_host.broker.core.records import Erasure, Segment
+from strongroom_host.broker.core.records.catalog import Segment
+from strongroom_host.broker.core.records.runs import Erasure
 from strongroom_host.broker.data import files
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import backup, erasure, unused_images

@@ -14,8 +14,43 @@ from strongroom_attestation.policy import grants
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import PERIODS
 from strongroom_host.broker.app.upgrade.reading import OldTables, Row, unless_damaged
-from strongroom_host.broker.core import records
 from strongroom_host.broker.core.catalog import dataset_versions, layers, proposals
+from strongroom_host.broker.core.records.catalog import (
+    Agent,
+    AgentVersion,
+    Certificate,
+    Charge,
+    Dataset,
+    DeletedFile,
+    HeldCollateral,
+    Name,
+    PoolSize,
+    Secret,
+    Segment,
+    StoredDestination,
+    Suspension,
+    Upload,
+)
+from strongroom_host.broker.core.records.governance import (
+    CopiedGrant,
+    GrantRequest,
+    PolicyVersion,
+    Proposal,
+    Signed,
+    StoredPolicy,
+)
+from strongroom_host.broker.core.records.installation import (
+    Constants,
+    Hold,
+    Leaving,
+    OwnBase,
+    PrivateKey,
+    RestoreCode,
+    Rotation,
+    Serial,
+    Tail,
+)
+from strongroom_host.broker.core.records.runs import Erasure
 from strongroom_host.broker.core.transaction import new_id
 from strongroom_host.broker.keys.signing_keys import CA, keep_private_key
 from strongroom_host.broker.store import log
@@ -46,33 +81,32 @@ def _the_broker(tx: StoreTransaction, old: OldTables) -> None:
     keys = {row.name: old.keyring.unwrap(row.wrapped, "key", row.name) for row in old.rows("keys")}
     for row in old.rows("keys"):
         rotations = tuple(
-            records.Rotation(each.old, each.proof, each.time, each.retired)
-            for each in past[row.name]
+            Rotation(each.old, each.proof, each.time, each.retired) for each in past[row.name]
         )
         keep_private_key(tx, row.name, keys[row.name], row.certificate or "", rotations)
     image_key: Any = load_der_private_key(keys["image"], None, unsafe_skip_rsa_key_validation=True)
     names = constants["origin"], constants["embedded worker"], sigstruct.signer_of(image_key).hex()
-    tx.put(records.Constants(bytes.fromhex(constants["root"]), *names))
+    tx.put(Constants(bytes.fromhex(constants["root"]), *names))
     if "leaving" in constants:
-        tx.put(records.Leaving())
+        tx.put(Leaving())
 
     ((size,),) = tx.rows("SELECT max(seq) + 1 FROM log")
     leaf, *subtrees = log.hashes(tx.rows, [(size - 1, size), *merkle.whole_subtrees(0, size)])
-    tx.put(records.Tail(size, leaf, tuple(subtrees)))
+    tx.put(Tail(size, leaf, tuple(subtrees)))
 
-    tx.put(records.OwnBase(tx.next_number("base"), old.entries(seq=[0])[0]["base"]))
+    tx.put(OwnBase(tx.next_number("base"), old.entries(seq=[0])[0]["base"]))
     for row in old.rows("own_bases"):
         origin = row.has_gramine, row.release_key, row.system_key
-        tx.put(records.OwnBase(tx.next_number("base"), row.digest, *origin))
+        tx.put(OwnBase(tx.next_number("base"), row.digest, *origin))
     confirmations = old.by("scope", "confirmations")
     for row in old.rows("holds"):
         seen = {each.identity_id: each.digest for each in confirmations[row.scope]}
-        tx.put(records.Hold(row.scope, row.backed_up, row.restored, seen))
+        tx.put(Hold(row.scope, row.backed_up, row.restored, seen))
     for row in old.rows("restore_codes"):
-        tx.put(records.RestoreCode(row.sha256, row.certificate or ""))
+        tx.put(RestoreCode(row.sha256, row.certificate or ""))
     for row in old.rows("collateral"):
         piece = Piece(*(getattr(row, member.name) for member in fields(Piece)))
-        tx.put(records.HeldCollateral(row.name, row.seq, piece, row.checked))
+        tx.put(HeldCollateral(row.name, row.seq, piece, row.checked))
 
 
 def _identities(tx: StoreTransaction, old: OldTables) -> None:
@@ -82,11 +116,11 @@ def _identities(tx: StoreTransaction, old: OldTables) -> None:
         tx.put(Identity(row.id, row.seq, *facts, *subjects.get(row.id, ("", ""))))
     of_earlier_cas = {row.sha256 for row in old.rows("old_certificates")}
     for row in old.rows("certificates"):
-        ca = 0 if row.sha256 in of_earlier_cas else len(tx.get(records.PrivateKey, CA).past)
-        certificate = records.Certificate(row.sha256, row.identity_id, row.expires, ca)
+        ca = 0 if row.sha256 in of_earlier_cas else len(tx.get(PrivateKey, CA).past)
+        certificate = Certificate(row.sha256, row.identity_id, row.expires, ca)
         tx.put(certificate.replace(invitation=row.invitation, supersedes=row.supersedes))
     for row in old.rows("name_meanings"):
-        known = tx.find(records.Name, row.kind, row.name) or records.Name(row.kind, row.name, ())
+        known = tx.find(Name, row.kind, row.name) or Name(row.kind, row.name, ())
         tx.put(known.replace(meanings=(*known.meanings, row.meaning)))
 
 
@@ -94,19 +128,19 @@ def _agents(tx: StoreTransaction, old: OldTables) -> None:
     authors = old.ids("agent_id", "identity_id", "agent_authors")
     uploads = {row.mrenclave: row.sha256 for row in old.rows("agent_uploads")}
     for row in old.rows("agents"):
-        tx.put(records.Agent(row.id, row.name, authors[row.id]))
+        tx.put(Agent(row.id, row.name, authors[row.id]))
     for row in sorted(old.rows("agent_versions"), key=lambda row: row.position):
-        agent, row.footprints = tx.get(records.Agent, row.agent_id), row.footprints or {}
+        agent, row.footprints = tx.get(Agent, row.agent_id), row.footprints or {}
         upload = uploads.get(row.mrenclave, "")
-        tx.put(records.AgentVersion(**vars(row), name=agent.name, upload=upload))
-        tx.put(records.Serial("agent version", row.position))
+        tx.put(AgentVersion(**vars(row), name=agent.name, upload=upload))
+        tx.put(Serial("agent version", row.position))
         tx.update(agent, newest=agent.newest if row.deleted else row.mrenclave)
     for row in old.rows("suspensions"):
-        tx.put(records.Suspension(row.target))
+        tx.put(Suspension(row.target))
     for row in old.rows("deleted_image_files"):
-        tx.put(records.DeletedFile(row.sha256))
+        tx.put(DeletedFile(row.sha256))
     for row in old.rows("pools"):
-        tx.put(records.PoolSize(row.agent_id, row.floor, row.ceiling))
+        tx.put(PoolSize(row.agent_id, row.floor, row.ceiling))
 
 
 def _datasets(tx: StoreTransaction, old: OldTables) -> None:
@@ -115,9 +149,9 @@ def _datasets(tx: StoreTransaction, old: OldTables) -> None:
     keepers = old.ids("dataset_id", "keeper_id", "deferred_erasures")
     creators = {entry["dataset"]: entry["actor"] for entry in old.entries(kind=["dataset.created"])}
     backups = [row.time for row in old.rows("log", kind=["backup.started"])]
-    tx.put(records.Serial("backup", len(backups)))
+    tx.put(Serial("backup", len(backups)))
     for row in old.rows("datasets"):
-        dataset = records.Dataset(
+        dataset = Dataset(
             id=row.id,
             seq=row.seq,
             name=row.name,
@@ -132,12 +166,12 @@ def _datasets(tx: StoreTransaction, old: OldTables) -> None:
             destructions=int(bool(row.destroyed)),
             keepers=keepers[row.id],
         )
-        tx.put(records.Serial("dataset", tx.put(dataset).seq))
+        tx.put(Serial("dataset", tx.put(dataset).seq))
         tx.put(Ownership(row.id, owners[row.id], row.quorum, newcomers[row.id]))
     for row in old.rows("dataset_charges"):
-        tx.put(records.Charge(**vars(row)))
+        tx.put(Charge(**vars(row)))
     for row in old.rows("erasures"):  # its rows have gone already, but not its blobs
-        tx.put(records.Erasure(row.dataset_id, (), (), tx.next_number("erasure")))
+        tx.put(Erasure(row.dataset_id, (), (), tx.next_number("erasure")))
         for blob in row.blobs:
             tx.rows("INSERT INTO discarded_blobs VALUES (?) ON CONFLICT DO NOTHING", blob)
 
@@ -146,12 +180,12 @@ def _secrets_and_destinations(tx: StoreTransaction, old: OldTables) -> None:
     in_vault = {row.secret_id: (row.path, row.field) for row in old.rows("secret_references")}
     for row in old.rows("secrets"):
         facts = row.name, row.owner_id, row.version, row.updated, new_id("value")
-        secret = tx.put(records.Secret(row.id, row.seq, *facts, in_vault.get(row.id)))
+        secret = tx.put(Secret(row.id, row.seq, *facts, in_vault.get(row.id)))
         with unless_damaged(f"The secret {row.name}"):
             tx.keep(secret.place, old.keyring.unwrap(row.wrapped, "secret", row.id, row.version))
     used = old.ids("destination_id", "secret_id", "destination_secrets")
     for row in old.rows("destinations"):
-        tx.put(records.StoredDestination(**vars(row), secret_ids=used[row.id]))
+        tx.put(StoredDestination(**vars(row), secret_ids=used[row.id]))
 
 
 def _policies(tx: StoreTransaction, old: OldTables) -> None:
@@ -164,14 +198,14 @@ def _policies(tx: StoreTransaction, old: OldTables) -> None:
     for row in old.rows("policies"):
         digest = signed.get((row.scope, row.version))
         mandate = texts[digest] if digest else ""
-        policy = records.StoredPolicy(row.scope, row.version, row.cedar, row.created, mandate)
-        tx.archive(records.PolicyVersion(row.scope, row.version, tx.put(policy)))
+        policy = StoredPolicy(row.scope, row.version, row.cedar, row.created, mandate)
+        tx.archive(PolicyVersion(row.scope, row.version, tx.put(policy)))
         if row.scope == OPERATOR:
             for grant_id in re.findall(f'"({grants.ID_PREFIX}\\w+)"', row.cedar):
-                tx.put(records.CopiedGrant(grant_id))  # the old tables do not say which were copies
+                tx.put(CopiedGrant(grant_id))  # the old tables do not say which were copies
     for row in old.rows("grant_requests"):
         measurement = grants.find_grants(row.cedar)[0].measurement
-        tx.put(records.GrantRequest(**vars(row), measurement=measurement))
+        tx.put(GrantRequest(**vars(row), measurement=measurement))
 
 
 def _counts(tx: StoreTransaction, old: OldTables) -> None:
@@ -190,11 +224,11 @@ def _proposals(tx: StoreTransaction, old: OldTables) -> None:
     signatures = old.by("proposal_id", "proposal_signatures")
     for row in old.rows("proposals"):
         signed = {
-            each.identity_id: records.Signed(each.digest, each.certificate, each.signature)
+            each.identity_id: Signed(each.digest, each.certificate, each.signature)
             for each in signatures[row.id]
         }
-        proposal = tx.put(records.Proposal(**vars(row), signatures=signed))
-        tx.put(records.Serial("waiting", row.seq))
+        proposal = tx.put(Proposal(**vars(row), signatures=signed))
+        tx.put(Serial("waiting", row.seq))
         if row.kind == proposals.UPLOAD:
             segments = old.segments(row.dataset_id, -row.seq)
             digest = layers.digest_of(segments)
@@ -203,7 +237,7 @@ def _proposals(tx: StoreTransaction, old: OldTables) -> None:
 
 
 def _uploads(tx: StoreTransaction, old: OldTables) -> None:
-    proposed = {each.waiting: each.id for each in tx.every(records.Proposal) if each.waiting}
+    proposed = {each.waiting: each.id for each in tx.every(Proposal) if each.waiting}
     for row in old.rows("uploads"):
         with unless_damaged(f"An unfinished upload to {row.dataset_id}"):
             _upload(tx, old, row, proposed.get(row.version, ""))
@@ -219,9 +253,9 @@ def _upload(tx: StoreTransaction, old: OldTables, row: Row, proposal: str) -> No
             place = "upload", *own, each.number, each.path, each.size
             keys = old.keyring.unwrap(each.wrapped_secrets, *place)
             file = each.path, each.blob, each.offset, each.size
-            segments.append(records.Segment(*file, keys, waiting, each.number))
+            segments.append(Segment(*file, keys, waiting, each.number))
     tx.keep_segments(row.dataset_id, segments)
-    upload = records.Upload(
+    upload = Upload(
         *(*own, row.attempt, row.label, waiting, row.touched, row.reserved, row.held),
         segments=len(segments),
         last_part=max((segment.part for segment in segments), default=0),

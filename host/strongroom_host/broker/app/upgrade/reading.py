@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import MetaData, select
 
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.transaction import lost
 from strongroom_host.broker.keys.keyring import Keyring
 from strongroom_host.broker.keys.private_keys import stored_segments

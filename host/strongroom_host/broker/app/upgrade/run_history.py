@@ -15,11 +15,10 @@ from strongroom_attestation.policy.question import Input, Question
 from strongroom_attestation.policy.request import Action, EnclaveFacts, MachineFacts
 from strongroom_host.broker.app.upgrade.reading import OldTables, Row
 from strongroom_host.broker.core.catalog import datasets, layers, quotas
-from strongroom_host.broker.core.records import (
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion
+from strongroom_host.broker.core.records.runs import (
     Approval,
     Cohort,
-    Dataset,
-    DatasetVersion,
     KeptResult,
     Run,
     SessionRecord,

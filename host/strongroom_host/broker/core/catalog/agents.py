@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from strongroom_attestation import sigstruct
 from strongroom_attestation.mandate import sha256
 from strongroom_host.broker.core.catalog import identities, names
-from strongroom_host.broker.core.records import Agent, AgentVersion, DeletedFile, Suspension
+from strongroom_host.broker.core.records.catalog import Agent, AgentVersion, DeletedFile, Suspension
 from strongroom_host.broker.core.transaction import Transaction, new_id, require_room, timestamp
 from strongroom_host.image.project import Interface, Project
 from strongroom_proto.errors import Code, StrongroomError, quoted

@@ -11,15 +11,9 @@ from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.policy.question import OPERATOR, Input, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import identities, withdrawals
-from strongroom_host.broker.core.records import (
-    Cohort,
-    Dataset,
-    DatasetVersion,
-    Derived,
-    Hold,
-    Run,
-    Secret,
-)
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion, Secret
+from strongroom_host.broker.core.records.installation import Hold
+from strongroom_host.broker.core.records.runs import Cohort, Derived, Run
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 

@@ -15,7 +15,7 @@ from strongroom_attestation.dcap.collateral import ROOT_CRL, Collateral, Piece, 
 from strongroom_attestation.dcap.errors import QuoteError
 from strongroom_attestation.dcap.verify import VerifiedQuote, platform_of, verify_quote
 from strongroom_host.broker.core import paging
-from strongroom_host.broker.core.records import HeldCollateral
+from strongroom_host.broker.core.records.catalog import HeldCollateral
 from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import attestation_pb2 as pb

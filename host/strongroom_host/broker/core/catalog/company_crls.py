@@ -24,7 +24,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from strongroom_attestation.log.authority import Authority
-from strongroom_host.broker.core.records import HeldCrl, RevokedSerials
+from strongroom_host.broker.core.records.catalog import HeldCrl, RevokedSerials
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.broker.settings.company import NAME_HINT, Member, SignedCrl
 from strongroom_proto.errors import Code, StrongroomError

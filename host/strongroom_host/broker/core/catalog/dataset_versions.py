@@ -20,7 +20,7 @@ from strongroom_host.broker.core.catalog import (
     quotas,
 )
 from strongroom_host.broker.core.catalog.layers import Listing
-from strongroom_host.broker.core.records import (
+from strongroom_host.broker.core.records.catalog import (
     Dataset,
     DatasetVersion,
     Pseudonyms,

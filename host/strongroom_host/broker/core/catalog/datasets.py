@@ -6,7 +6,7 @@ from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, identities, names, pseudonyms, withdrawals
-from strongroom_host.broker.core.records import Dataset, DatasetVersion
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion
 from strongroom_host.broker.core.transaction import (
     Transaction,
     lost,

@@ -9,7 +9,7 @@ from operator import attrgetter
 from strongroom_attestation.log.authority import Authority
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, identities, names, secrets
-from strongroom_host.broker.core.records import Secret, StoredDestination
+from strongroom_host.broker.core.records.catalog import Secret, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction, new_id, require_room
 from strongroom_host.gateway import credentials
 from strongroom_host.gateway.addresses import MAX_URL, Origin

@@ -16,7 +16,7 @@ from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import names
-from strongroom_host.broker.core.records import Certificate
+from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.core.transaction import (
     BROKER,
     Actor,

@@ -16,15 +16,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from strongroom_attestation.mandate import sha256
-from strongroom_host.broker.core.records import (
+from strongroom_host.broker.core.records import Ranges
+from strongroom_host.broker.core.records.catalog import (
     Abandoned,
     DatasetVersion,
-    Proposal,
-    Ranges,
     Replaced,
     Segment,
     Upload,
 )
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import Transaction, lost
 from strongroom_proto import replacing
 

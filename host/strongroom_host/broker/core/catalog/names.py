@@ -9,7 +9,7 @@ import re
 from enum import StrEnum
 
 from strongroom_attestation.log.fold import Identity
-from strongroom_host.broker.core.records import Agent, Dataset, Name, StoredDestination
+from strongroom_host.broker.core.records.catalog import Agent, Dataset, Name, StoredDestination
 from strongroom_host.broker.core.transaction import Transaction, not_found
 from strongroom_proto.errors import Code, StrongroomError
 

@@ -7,7 +7,8 @@ from typing import Any
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy import syntax
 from strongroom_host.broker.core.catalog import layers
-from strongroom_host.broker.core.records import Charge, Proposal, Upload
+from strongroom_host.broker.core.records.catalog import Charge, Upload
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_proto.errors import Code, StrongroomError, quoted
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core.catalog import proposals
-from strongroom_host.broker.core.records import Dataset, Pseudonyms, Segment, Upload
+from strongroom_host.broker.core.records.catalog import Dataset, Pseudonyms, Segment, Upload
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto import pseudonyms as formats
 from strongroom_proto.errors import Code, StrongroomError

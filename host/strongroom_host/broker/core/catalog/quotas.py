@@ -1,7 +1,7 @@
 """Storage quotas. A charge commits together with the data that it is for, so quotas are exact."""
 
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Charge
+from strongroom_host.broker.core.records.catalog import Charge
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.text import format_size

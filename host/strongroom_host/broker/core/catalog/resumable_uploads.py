@@ -18,7 +18,7 @@ from strongroom_host.broker.core.catalog import (
     pseudonyms,
     quotas,
 )
-from strongroom_host.broker.core.records import Segment, Upload
+from strongroom_host.broker.core.records.catalog import Segment, Upload
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError

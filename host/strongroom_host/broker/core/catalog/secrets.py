@@ -5,7 +5,7 @@ import re
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import identities, names
-from strongroom_host.broker.core.records import Secret, StoredDestination
+from strongroom_host.broker.core.records.catalog import Secret, StoredDestination
 from strongroom_host.broker.core.transaction import (
     Transaction,
     new_id,

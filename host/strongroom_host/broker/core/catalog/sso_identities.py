@@ -18,7 +18,7 @@ from typing import Any
 from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import identities, names
-from strongroom_host.broker.core.records import (
+from strongroom_host.broker.core.records.catalog import (
     Certificate,
     EnrolledWorkload,
     LastRestore,

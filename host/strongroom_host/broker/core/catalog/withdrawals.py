@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from strongroom_attestation.policy.question import Input
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Withdrawal
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion, Withdrawal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 

@@ -10,7 +10,8 @@ from strongroom_attestation.log.fold import Count
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import grant_requests
 from strongroom_host.broker.core.governance.stop_button import Stopped, stop
-from strongroom_host.broker.core.records import Agent, AgentVersion, DeletedFile, PoolSize, Run
+from strongroom_host.broker.core.records.catalog import Agent, AgentVersion, DeletedFile, PoolSize
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import sessions
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError

@@ -18,7 +18,8 @@ from strongroom_host.broker.core.catalog import blocks
 from strongroom_host.broker.core.governance import grant_requests, reviews
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.policy.grant_overlaps import statements_in
-from strongroom_host.broker.core.records import AgentVersion, CopiedGrant, Dataset, StoredPolicy
+from strongroom_host.broker.core.records.catalog import AgentVersion, Dataset
+from strongroom_host.broker.core.records.governance import CopiedGrant, StoredPolicy
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN

@@ -11,16 +11,9 @@ from strongroom_host.broker.core.catalog.proposals import Detail
 from strongroom_host.broker.core.governance import leftovers, retention, stop_button
 from strongroom_host.broker.core.governance.leftovers import Leftovers
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import (
-    Charge,
-    Dataset,
-    Derived,
-    Erasure,
-    Proposal,
-    Revealed,
-    Run,
-    Upload,
-)
+from strongroom_host.broker.core.records.catalog import Charge, Dataset, Upload
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.runs import Derived, Erasure, Revealed, Run
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb

@@ -20,7 +20,7 @@ from strongroom_host.broker.core.policy import (
     policies,
     sealed_policies,
 )
-from strongroom_host.broker.core.records import Dataset
+from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
 from strongroom_proto.errors import quoted
 from strongroom_proto.v1 import policy_pb2 as pb

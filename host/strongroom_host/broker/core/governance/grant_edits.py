@@ -19,7 +19,7 @@ from strongroom_host.broker.core.governance.grant_drafts import draft, expiry
 from strongroom_host.broker.core.governance.grant_terms import require_among
 from strongroom_host.broker.core.policy import grant_overlaps, policies
 from strongroom_host.broker.core.policy.policies import grant_message, store, writable_scope
-from strongroom_host.broker.core.records import Proposal
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb

@@ -12,7 +12,7 @@ from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import datasets, proposals
 from strongroom_host.broker.core.governance import grant_effects
 from strongroom_host.broker.core.policy import grant_overlaps, policies
-from strongroom_host.broker.core.records import Proposal
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb

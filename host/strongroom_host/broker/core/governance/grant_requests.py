@@ -10,7 +10,8 @@ from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import blocks, datasets, identities, proposals
 from strongroom_host.broker.core.governance import grant_drafts, grant_effects, reviews
 from strongroom_host.broker.core.policy import grant_overlaps, policies
-from strongroom_host.broker.core.records import Dataset, GrantRequest, Proposal
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import GrantRequest, Proposal
 from strongroom_host.broker.core.transaction import Transaction, new_id, timestamp
 from strongroom_proto import job_grants
 from strongroom_proto.errors import Code, StrongroomError, quoted

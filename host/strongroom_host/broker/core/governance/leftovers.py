@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from strongroom_host.broker.core.catalog import blocks
-from strongroom_host.broker.core.records import Charge, Cohort, Dataset, Derived, Erasure, Ranges
+from strongroom_host.broker.core.records import Ranges
+from strongroom_host.broker.core.records.catalog import Charge, Dataset
+from strongroom_host.broker.core.records.runs import Cohort, Derived, Erasure
 from strongroom_host.broker.core.runs import lineage
 from strongroom_host.broker.core.transaction import Transaction
 

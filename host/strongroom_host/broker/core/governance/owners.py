@@ -10,7 +10,7 @@ from strongroom_host.broker.core.catalog.proposals import Detail
 from strongroom_host.broker.core.governance import reconfirmation
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Proposal
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.limits import check_at_most

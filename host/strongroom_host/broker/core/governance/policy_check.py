@@ -16,7 +16,7 @@ from strongroom_host.broker.core.policy.decisions import (
     question_for_release,
     to_keep,
 )
-from strongroom_host.broker.core.records import Tally
+from strongroom_host.broker.core.records.runs import Tally
 from strongroom_host.broker.core.runs import calls, lineage, reveals
 from strongroom_host.broker.core.transaction import Transaction, nearest_time
 from strongroom_host.gateway.outgoing import locate

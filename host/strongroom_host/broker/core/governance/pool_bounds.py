@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strongroom_host.broker.core.catalog import agents
-from strongroom_host.broker.core.records import AgentVersion, PoolSize
+from strongroom_host.broker.core.records.catalog import AgentVersion, PoolSize
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.broker.settings.broker import MAX_POOL
 from strongroom_proto.errors import Code, StrongroomError

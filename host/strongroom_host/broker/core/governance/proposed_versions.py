@@ -17,7 +17,8 @@ from strongroom_host.broker.core.catalog import (
 from strongroom_host.broker.core.catalog.dataset_versions import Layer
 from strongroom_host.broker.core.catalog.proposals import Detail
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Proposal, Segment, Upload
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion, Segment, Upload
+from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 

@@ -25,7 +25,7 @@ from strongroom_host.broker.core.governance import (
 )
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Proposal, Signed
+from strongroom_host.broker.core.records.governance import Proposal, Signed
 from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from strongroom_attestation import sigstruct
 from strongroom_host.broker.core.catalog import agents
 from strongroom_host.broker.core.governance import carried_grants
-from strongroom_host.broker.core.records import Agent, AgentVersion
+from strongroom_host.broker.core.records.catalog import Agent, AgentVersion
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import agent_pb2 as pb

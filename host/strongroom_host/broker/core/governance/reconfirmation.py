@@ -22,21 +22,19 @@ from strongroom_host.broker.core.catalog import (
 )
 from strongroom_host.broker.core.governance.retention import spelt
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import (
+from strongroom_host.broker.core.records.catalog import (
     Certificate,
-    ClusterMember,
     Dataset,
-    Hold,
     LastRestore,
-    Nonce,
-    Proposal,
-    RestoreCode,
     Secret,
     StoredDestination,
     Suspension,
     Upload,
     Withdrawal,
 )
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.installation import ClusterMember, Hold, RestoreCode
+from strongroom_host.broker.core.records.runs import Nonce
 from strongroom_host.broker.core.runs import lineage, run_records
 from strongroom_host.broker.core.transaction import Transaction, timestamp
 from strongroom_proto.errors import Code, StrongroomError, quoted

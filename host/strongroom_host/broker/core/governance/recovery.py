@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from strongroom_attestation.policy.question import OPERATOR, Input
 from strongroom_host.broker.core.catalog import blocks, dataset_versions, datasets, identities
-from strongroom_host.broker.core.records import Segment
+from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 

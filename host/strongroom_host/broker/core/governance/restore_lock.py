@@ -10,7 +10,7 @@ import secrets
 from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import identities
-from strongroom_host.broker.core.records import Hold, RestoreCode
+from strongroom_host.broker.core.records.installation import Hold, RestoreCode
 from strongroom_host.broker.core.transaction import Actor, Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb

@@ -11,7 +11,10 @@ from strongroom_host.broker.core.catalog import blocks, datasets, identities, pr
 from strongroom_host.broker.core.catalog.proposals import Detail
 from strongroom_host.broker.core.governance import leftovers
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Cohort, Dataset, Hold, Proposal, Run
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.installation import Hold
+from strongroom_host.broker.core.records.runs import Cohort, Run
 from strongroom_host.broker.core.transaction import LAST_SECOND, Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import lifecycle_pb2 as pb

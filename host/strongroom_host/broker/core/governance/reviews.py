@@ -14,7 +14,8 @@ from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, blocks, destinations, identities
 from strongroom_host.broker.core.policy import grant_overlaps, grant_wording, policies
 from strongroom_host.broker.core.policy.grant_overlaps import statements_in
-from strongroom_host.broker.core.records import AgentVersion, GrantRequest, StoredDestination
+from strongroom_host.broker.core.records.catalog import AgentVersion, StoredDestination
+from strongroom_host.broker.core.records.governance import GrantRequest
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_host.gateway.scanning import KINDS
 from strongroom_proto.v1.destination_pb2 import Destination

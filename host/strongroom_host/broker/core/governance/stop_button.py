@@ -7,7 +7,8 @@ from strongroom_attestation.policy.question import OPERATOR, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, identities
 from strongroom_host.broker.core.policy import decisions, policies
-from strongroom_host.broker.core.records import Agent, Run, Suspension
+from strongroom_host.broker.core.records.catalog import Agent, Suspension
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import approvals, run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError

@@ -16,7 +16,9 @@ from strongroom_host.broker.core.catalog.proposals import Detail
 from strongroom_host.broker.core.governance import retention
 from strongroom_host.broker.core.governance.stop_button import Stopped
 from strongroom_host.broker.core.policy.policies import Governance
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Proposal, Run, Withdrawal
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion, Withdrawal
+from strongroom_host.broker.core.records.governance import Proposal
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import lineage, run_records
 from strongroom_host.broker.core.transaction import Transaction, lost
 from strongroom_proto import limits

@@ -21,7 +21,8 @@ from strongroom_attestation.policy.question import (
 from strongroom_attestation.policy.request import Action, EnclaveFacts, MachineFacts, resource_of
 from strongroom_host.broker.core.catalog import agents, blocks
 from strongroom_host.broker.core.policy import counts, policies, refusals
-from strongroom_host.broker.core.records import AgentVersion, GrantRequest
+from strongroom_host.broker.core.records.catalog import AgentVersion
+from strongroom_host.broker.core.records.governance import GrantRequest
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 

@@ -16,7 +16,7 @@ from strongroom_attestation.policy.narrowing import narrows
 from strongroom_attestation.policy.question import OPERATOR, Edition
 from strongroom_host.broker.core.catalog import agents, datasets, identities, proposals, secrets
 from strongroom_host.broker.core.policy import sealed_policies
-from strongroom_host.broker.core.records import PolicyVersion, StoredPolicy
+from strongroom_host.broker.core.records.governance import PolicyVersion, StoredPolicy
 from strongroom_host.broker.core.transaction import Transaction, lost, timestamp
 from strongroom_host.gateway import addresses, scanning
 from strongroom_host.gateway.destination import METHODS

@@ -11,7 +11,7 @@ from strongroom_attestation.log import fold
 from strongroom_attestation.policy import counters
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.policy import policies
-from strongroom_host.broker.core.records import Revealed
+from strongroom_host.broker.core.records.runs import Revealed
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pseudonyms import BODY

@@ -2,7 +2,7 @@
 
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.policy import decisions, refusals
-from strongroom_host.broker.core.records import Run, UsualCalls
+from strongroom_host.broker.core.records.runs import Run, UsualCalls
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError

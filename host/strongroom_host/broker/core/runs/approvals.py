@@ -10,7 +10,7 @@ from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import agents, blocks, identities
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Approval, Run
+from strongroom_host.broker.core.records.runs import Approval, Run
 from strongroom_host.broker.core.transaction import Transaction, lost, new_id, timestamp
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.v1 import approval_pb2 as pb

@@ -11,7 +11,7 @@ from strongroom_attestation.dcap.quote import MAX_QUOTE, Report
 from strongroom_attestation.dcap.verify import VerifiedQuote
 from strongroom_attestation.receipt.documents import to_base64
 from strongroom_host.broker.core.catalog import collateral
-from strongroom_host.broker.core.records import AgentVersion
+from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_wire import handshake

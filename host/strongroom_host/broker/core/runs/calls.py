@@ -11,7 +11,8 @@ from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import CALL_COUNTS, CHOSEN, Action, CallFacts
 from strongroom_host.broker.core.catalog import blocks, destinations, identities
 from strongroom_host.broker.core.policy import counts, decisions, refusals
-from strongroom_host.broker.core.records import Run, Secret, StoredDestination, Tally
+from strongroom_host.broker.core.records.catalog import Secret, StoredDestination
+from strongroom_host.broker.core.records.runs import Run, Tally
 from strongroom_host.broker.core.runs import alerts, approvals, run_records
 from strongroom_host.broker.core.runs.cage import Cage
 from strongroom_host.broker.core.transaction import Transaction

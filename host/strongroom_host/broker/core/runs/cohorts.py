@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.question import Question
-from strongroom_host.broker.core.records import Cohort, Dataset, Derived, Run
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.runs import Cohort, Derived, Run
 from strongroom_host.broker.core.transaction import Transaction
 
 

@@ -13,7 +13,7 @@ from strongroom_attestation.policy.question import Input, Question
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import datasets, identities
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Run, SessionRecord
+from strongroom_host.broker.core.records.runs import Run, SessionRecord
 from strongroom_host.broker.core.runs import calls, cohorts, lineage, plans, run_records
 from strongroom_host.broker.core.runs.cage import Cage
 from strongroom_host.broker.core.runs.calls import Attempt, Denial

@@ -9,7 +9,7 @@ from strongroom_attestation.policy.question import Question
 from strongroom_attestation.policy.request import NO_AGENT, Action, EnclaveFacts, MachineFacts
 from strongroom_host.broker.core.catalog import datasets, identities, withdrawals
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import DatasetVersion
+from strongroom_host.broker.core.records.catalog import DatasetVersion
 from strongroom_host.broker.core.runs import lineage, run_records
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_proto.v1 import dataset_pb2 as pb

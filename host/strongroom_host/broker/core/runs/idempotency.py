@@ -8,7 +8,8 @@ recent key run twice.
 from collections.abc import Callable
 from datetime import timedelta
 
-from strongroom_host.broker.core.records import KeyedRun, LastRestore, Run
+from strongroom_host.broker.core.records.catalog import LastRestore
+from strongroom_host.broker.core.records.runs import KeyedRun, Run
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import RunSpec

@@ -14,7 +14,8 @@ from strongroom_attestation.policy.request import NO_AGENT, Action, facts_of
 from strongroom_attestation.receipt.documents import to_base64
 from strongroom_host.broker.core.catalog import datasets, identities, secrets
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Nonce, Secret
+from strongroom_host.broker.core.records.catalog import Secret
+from strongroom_host.broker.core.records.runs import Nonce
 from strongroom_host.broker.core.runs import attestation, run_records
 from strongroom_host.broker.core.transaction import Transaction, new_id, timestamp
 from strongroom_proto.errors import REFUSED, Code, StrongroomError

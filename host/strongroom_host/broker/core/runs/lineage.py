@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from strongroom_attestation.policy.question import Input, bound_by
 from strongroom_host.broker.core.catalog import agents, blocks, datasets
-from strongroom_host.broker.core.records import Cohort, Dataset, DatasetVersion, Derived
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion
+from strongroom_host.broker.core.records.runs import Cohort, Derived
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.limits import check_at_most

@@ -5,7 +5,8 @@ This happens when a broker dies, cannot record the end, or never learns that the
 
 from collections.abc import Collection
 
-from strongroom_host.broker.core.records import ClusterMember, Run, SessionRecord
+from strongroom_host.broker.core.records.installation import ClusterMember
+from strongroom_host.broker.core.records.runs import Run, SessionRecord
 from strongroom_host.broker.core.runs import run_records, sessions
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError

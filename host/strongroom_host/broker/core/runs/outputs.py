@@ -15,7 +15,8 @@ from strongroom_host.broker.core.catalog import (
     withdrawals,
 )
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Dataset, DatasetVersion, Derived, Run, Segment
+from strongroom_host.broker.core.records.catalog import Dataset, DatasetVersion, Segment
+from strongroom_host.broker.core.records.runs import Derived, Run
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import Transaction
 from strongroom_proto.errors import Code, StrongroomError

@@ -14,7 +14,7 @@ from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import blocks, identities
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Run, Streamed
+from strongroom_host.broker.core.records.runs import Run, Streamed
 from strongroom_host.broker.core.runs import release, run_records
 from strongroom_host.broker.core.runs.plans import Plan
 from strongroom_host.broker.core.transaction import Transaction

@@ -12,7 +12,8 @@ from strongroom_attestation.policy.question import Input, Question, bound_by
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import agents, datasets, withdrawals
 from strongroom_host.broker.core.policy import decisions, sealed_policies
-from strongroom_host.broker.core.records import AgentVersion, Dataset, Run
+from strongroom_host.broker.core.records.catalog import AgentVersion, Dataset
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import approvals, idempotency, lineage, outputs, run_records
 from strongroom_host.broker.core.runs.cage import Cage
 from strongroom_host.broker.core.transaction import Transaction, new_run_id

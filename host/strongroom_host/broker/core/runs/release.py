@@ -17,7 +17,7 @@ from strongroom_attestation.policy.request import CHOSEN, Action, facts_of
 from strongroom_host.broker.core.catalog import blocks, datasets, destinations, identities
 from strongroom_host.broker.core.catalog.collateral import CollateralMissing
 from strongroom_host.broker.core.policy import decisions, refusals
-from strongroom_host.broker.core.records import KeptResult, Run, Streamed
+from strongroom_host.broker.core.records.runs import KeptResult, Run, Streamed
 from strongroom_host.broker.core.runs import (
     alerts,
     approvals,

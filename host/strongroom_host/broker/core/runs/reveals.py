@@ -21,7 +21,8 @@ from strongroom_attestation.policy.question import Input, Question, Verdict
 from strongroom_attestation.policy.request import Action
 from strongroom_host.broker.core.catalog import blocks, identities
 from strongroom_host.broker.core.policy import counts, decisions, reveal_counts
-from strongroom_host.broker.core.records import Dataset, Run
+from strongroom_host.broker.core.records.catalog import Dataset
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import release, run_records
 from strongroom_host.broker.core.transaction import Transaction, new_id
 from strongroom_proto.errors import Code, StrongroomError

@@ -7,7 +7,7 @@ from strongroom_attestation.policy.question import Question, Verdict
 from strongroom_attestation.policy.request import AUTHOR, Action
 from strongroom_host.broker.core.catalog import blocks, identities
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import LoggedRead, Run
+from strongroom_host.broker.core.records.runs import LoggedRead, Run
 from strongroom_host.broker.core.runs import pieces, release, run_records
 from strongroom_host.broker.core.runs.release import DIAGNOSTICS, FAILURE, RESULT
 from strongroom_host.broker.core.transaction import Transaction

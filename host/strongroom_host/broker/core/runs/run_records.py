@@ -8,7 +8,8 @@ from strongroom_attestation.log.fold import OpenReceipt, Ownership
 from strongroom_attestation.policy.question import Input, Question, Verdict
 from strongroom_host.broker.core.catalog import agents, blocks, identities
 from strongroom_host.broker.core.policy import decisions
-from strongroom_host.broker.core.records import Agent, Cohort, Dataset, Run
+from strongroom_host.broker.core.records.catalog import Agent, Dataset
+from strongroom_host.broker.core.records.runs import Cohort, Run
 from strongroom_host.broker.core.runs import approvals, idempotency
 from strongroom_host.broker.core.transaction import Transaction, lost, new_id, timestamp
 from strongroom_proto import status

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import blocks, identities
-from strongroom_host.broker.core.records import Run
+from strongroom_host.broker.core.records.runs import Run
 from strongroom_host.broker.core.runs import run_content, run_records
 from strongroom_host.broker.core.runs.release import Failure
 from strongroom_host.broker.core.transaction import Transaction

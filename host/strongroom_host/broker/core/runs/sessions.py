@@ -8,15 +8,10 @@ from strongroom_attestation.policy.question import OPERATOR
 from strongroom_host.broker.core.catalog import blocks, datasets, identities
 from strongroom_host.broker.core.effects import Changed
 from strongroom_host.broker.core.policy import decisions, sealed_policies
-from strongroom_host.broker.core.records import (
-    AgentVersion,
-    ClusterMember,
-    Run,
-    SessionRecord,
-    StoredPolicy,
-    Suspension,
-    Withdrawal,
-)
+from strongroom_host.broker.core.records.catalog import AgentVersion, Suspension, Withdrawal
+from strongroom_host.broker.core.records.governance import StoredPolicy
+from strongroom_host.broker.core.records.installation import ClusterMember
+from strongroom_host.broker.core.records.runs import Run, SessionRecord
 from strongroom_host.broker.core.runs import idempotency, lineage, plans, release, run_records
 from strongroom_host.broker.core.runs.plans import SessionPlan
 from strongroom_host.broker.core.transaction import Transaction, new_id, timestamp
