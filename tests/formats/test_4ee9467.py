@@ -3,12 +3,9 @@
 import base64
 import gzip
 import json
-import os
 import shutil
-import subprocess
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -17,11 +14,10 @@ from alembic.migration import MigrationContext
 from strongroom import Client
 from strongroom_attestation.log.fold import Count
 from strongroom_host.broker.store.columns import metadata
-from tests.bases import lend_to_broker
+from tests.formats.brokers import load_cluster, serving
 from tests.formats.sums import digest_of
 from tests.lifecycle.tools import failing
-from tests.shared import program
-from tests.site import Site, fails, free_port, pinned
+from tests.site import Site, fails, pinned
 from tests.store.tampering import writer_of
 
 FILES = Path(__file__).parent / "4ee9467"
@@ -99,22 +95,11 @@ def load_sqlite(site, _request):
 
 
 def load_postgresql(site, request):
-    postgres, s3 = request.getfixturevalue("postgres"), request.getfixturevalue("s3")
-    site.postgres, site.database = postgres, postgres.new_database()
-    subprocess.run(
-        [program("psql"), "--quiet", "--set=ON_ERROR_STOP=1", postgres.url(site.database)],
-        input=gzip.decompress((FILES / "postgresql/dump.sql.gz").read_bytes()),
-        env=os.environ | {"PGPASSWORD": postgres.password_file.read_text().strip()},
-        check=True,
-    )
-    bucket = FILES / "postgresql/bucket"
-    for path in filter(Path.is_file, bucket.rglob("*")):
-        key = f"{site.database}/{path.relative_to(bucket)}"
-        s3.client.put_object(Bucket=s3.BUCKET, Key=key, Body=path.read_bytes())
     (site.home / "broker").mkdir(parents=True)
     for name in ("sqlite/broker.toml", "postgresql/master-keys.json"):
         shutil.copy(FILES / name, site.home / "broker")
-    site.configure(database=postgres.settings(site.database), s3=s3.settings(site.database))
+    dump = gzip.decompress((FILES / "postgresql/dump.sql.gz").read_bytes())
+    load_cluster(site, request, dump, FILES / "postgresql/bucket")
 
 
 @pytest.fixture(
@@ -129,15 +114,9 @@ def old(request, tmp_path_factory):
     if site.postgres:  # whose administrator could have forged the old tables
         assert "strongroom upgrade" in site.cli("serve", code=2).text
         site.cli("upgrade")
-    site.address = f"127.0.0.1:{free_port()}"
-    site.configure(listen=site.address)
-    # Its own base cannot run. An upgrade that makes a new one is in tests/upgrades.
-    lend_to_broker(site, request.getfixturevalue("template"))
-    site.take_profiles(SimpleNamespace(home=FILES))
-    try:
-        yield site.start()
-    finally:
-        site.stop()
+    # An upgrade that makes a new base is in tests/upgrades.
+    with serving(site, request.getfixturevalue("template"), FILES):
+        yield site
 
 
 @pytest.fixture

@@ -2,9 +2,7 @@
 
 import json
 import lzma
-import os
 import shutil
-import subprocess
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -18,10 +16,9 @@ from alembic.migration import MigrationContext
 from strongroom import Client
 from strongroom_host.broker.store import journal
 from strongroom_host.broker.store.columns import metadata
-from tests.bases import lend_to_broker
+from tests.formats.brokers import load_cluster, serving
 from tests.formats.sums import digest_of, unpack
-from tests.shared import program
-from tests.site import Site, fails, free_port, pinned
+from tests.site import Site, fails, pinned
 
 FILES = Path(__file__).parent / "b1493b2"
 AGENT = "script@43beae7701f93bbb2a330876188f92c816eb98847028913bf470aec45b8e6d1d"
@@ -158,21 +155,10 @@ def test_every_stored_field_of_the_journal_and_the_archive_is_read(files, tmp_pa
 
 
 def load_postgresql(site, files, request):
-    postgres, s3 = request.getfixturevalue("postgres"), request.getfixturevalue("s3")
-    site.postgres, site.database = postgres, postgres.new_database()
-    subprocess.run(
-        [program("psql"), "--quiet", "--set=ON_ERROR_STOP=1", postgres.url(site.database)],
-        input=(files / "dump.sql").read_bytes(),
-        env=os.environ | {"PGPASSWORD": postgres.password_file.read_text().strip()},
-        check=True,
-    )
-    for path in filter(Path.is_file, (bucket := files / "bucket").rglob("*")):
-        key = f"{site.database}/{path.relative_to(bucket)}"
-        s3.client.put_object(Bucket=s3.BUCKET, Key=key, Body=path.read_bytes())
     (site.home / "broker/broker.db").unlink()
     for kind in ("datasets", "images"):
         shutil.rmtree(site.home / "broker" / kind)
-    site.configure(database=postgres.settings(site.database), s3=s3.settings(site.database))
+    load_cluster(site, request, (files / "dump.sql").read_bytes(), files / "bucket")
     site.cli("upgrade")
 
 
@@ -182,16 +168,11 @@ def old(request, files, template, tmp_path_factory):
     shutil.copytree(files / "home", (site := Site(tmp_path_factory.mktemp("b1493b2"))).home)
     if request.param == "postgresql":
         load_postgresql(site, files, request)
-    site.address = f"127.0.0.1:{free_port()}"
     issuer = tomllib.loads((site.home / "broker/broker.toml").read_text())["sso"]["sso"]
     issuer["jwks"] = '{"keys": []}'  # so that the provider's old port is never dialled
-    site.configure(listen=site.address, sso={"sso": issuer})
-    lend_to_broker(site, template)
-    site.take_profiles(SimpleNamespace(home=files / "home"))
-    try:
-        yield site.start()
-    finally:
-        site.stop()
+    site.configure(sso={"sso": issuer})
+    with serving(site, template, files / "home"):
+        yield site
 
 
 @pytest.fixture
