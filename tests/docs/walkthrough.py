@@ -11,7 +11,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -19,7 +18,7 @@ from pathlib import Path
 
 from tests.docs.pages import blocks
 from tests.shared import CHECKOUT
-from tests.site import BEST_JAIL, Site
+from tests.site import BEST_JAIL, Site, free_port
 
 ENDED = "-- ended with"
 REFUSED = 3
@@ -27,7 +26,7 @@ REFUSED = 3
 RUNNING_BROKER = "install.md#start-a-broker"
 START = (CHECKOUT / "docs/getting-started/install.md").read_text().partition("## Start a broker")[2]
 START = START.partition("\n## ")[0]
-# A person who has started a server takes a moment to type the next command.
+# Python's file server has no command that waits for it. A broker has, so the guides must use it.
 UNTIL_LISTENING = """
 import psutil, sys, time
 server = psutil.Process(int(sys.argv[1]))
@@ -35,16 +34,6 @@ while not any(socket.status == "LISTEN" for socket in server.net_connections()):
     assert server.status() != "zombie"
     time.sleep(0.1)
 """
-_PORTS = iter(range(20_000 + os.getpid() % 100 * 100, 32_000))  # apart from other pytest processes
-
-
-def quiet_port():
-    """Below those that the kernel hands out, which other tests may take before this is bound."""
-    for port in _PORTS:
-        with suppress(OSError):
-            socket.create_server(("127.0.0.1", port)).close()
-            return port
-    raise AssertionError("No port is free.")
 
 
 def steps(text):
@@ -66,7 +55,7 @@ def follow_page(page, folder, *, swap=None, env=None):
         text = START + text
     init = r"^(\$ strongroom init (?!.*--listen))"
     text = re.sub(init, r"\1--listen 127.0.0.1:7443 ", text, flags=re.MULTILINE)
-    ports = {port: str(quiet_port()) for port in set(re.findall(r"127\.0\.0\.1:(\d+)", text))}
+    ports = {port: str(free_port()) for port in set(re.findall(r"127\.0\.0\.1:(\d+)", text))}
     for shown, here in (swap or {}).items():
         assert shown in text, shown
         text = text.replace(shown, here)
@@ -85,7 +74,7 @@ def follow(text, folder, more_env=None):
     script = ["set -o pipefail", "trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT"]
     for command, shown in todo:
         script += [command, stop.format(REFUSED * any(it.startswith("Error:") for it in shown))]
-        if re.search(r"(strongroom serve|http\.server).*&$", command):
+        if re.search(r"http\.server.*&$", command):
             script.append(f"python -c {shlex.quote(UNTIL_LISTENING)} $!")
     with subprocess.Popen(
         ["bash", "-c", "\n".join([*script, "echo finished"])],

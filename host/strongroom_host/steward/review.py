@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from strongroom_proto.errors import Code, StrongroomError
 
 Facts = Mapping[str, str]  # every input of a release, by a readable name
 
+_START_SECONDS = 10  # how long to wait for a launcher that is still starting
 _FIXED = "sealed.stewards", "sealed.threshold", "sealed.root"
 _SETTING, _CA, _PUBLIC_CA, _PACKAGE = "setting ", "CA in ", "public CA ", "package "
 
@@ -155,13 +157,16 @@ class Release:
 
 def fetch(addresses: Sequence[str], measurement: str) -> Release:
     """Fetches from the first launcher that answers. A standby launcher does not listen."""
-    for address in addresses[:-1]:
-        try:
-            return Release.fetch(address, measurement)
-        except StrongroomError as error:
-            if error.code != Code.BROKER_UNREACHABLE:
-                raise
-    return Release.fetch(addresses[-1], measurement)
+    give_up = time.monotonic() + _START_SECONDS
+    while True:
+        for address in addresses:
+            try:
+                return Release.fetch(address, measurement)
+            except StrongroomError as error:
+                is_last_try = address == addresses[-1] and time.monotonic() > give_up
+                if error.code != Code.BROKER_UNREACHABLE or is_last_try:
+                    raise
+        time.sleep(0.2)
 
 
 def describe(facts: Facts) -> list[str]:
