@@ -38,7 +38,7 @@ def find(
     return [
         old.id
         for old in found.values()
-        if old.id not in handled and _whose(old) == _whose(new) and kinds & _actions(old.text)
+        if old.id not in handled and old.holder == new.holder and kinds & _actions(old.text)
     ]
 
 
@@ -49,10 +49,6 @@ def is_a_download(grant: pb.Grant) -> bool:
 def _by_id(cedar: str) -> dict[str, grants.Grant]:
     found = grants.find_grants(cedar)
     return {grant.id: grant for grant in found if grant.id.startswith(grants.ID_PREFIX)}
-
-
-def _whose(grant: grants.Grant) -> tuple[str, ...]:
-    return grant.caller, grant.measurement, grant.agent, grant.signer
 
 
 def _actions(cedar: str) -> set[str]:

@@ -10,9 +10,10 @@ from typing import Any
 from strongroom._connection import Connection, pages
 from strongroom._witness import Witness
 from strongroom_attestation.mandate import Motion, sha256
-from strongroom_attestation.policy import syntax
+from strongroom_attestation.policy import grants, syntax
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import review_pb2 as pb
+from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,18 @@ def approve(
         _require_only(proposed, chosen)
         yield proposed.reviews, sign(broker, proposed, identities)
         left = [each for each in left if each.fields["request"] not in chosen]
+
+
+def earlier_grants(broker: Connection, approved: Sequence[Review]) -> tuple[list[str], list[str]]:
+    """The ids of the grants that these requests on one dataset replace, and of those that they
+    leave in force for the same caller and code."""
+    asked = [grant for each in approved for grant in grants.find_grants(each.fields["cedar"])]
+    replaced = {name for each in approved for name in each.fields.get("replaces", ())}
+    holders, handled = {grant.holder for grant in asked}, replaced | {grant.id for grant in asked}
+    request = GetPolicyRequest(dataset=approved[0].fields["dataset"]["id"])
+    in_force = grants.find_grants(broker.policies.GetPolicy(request).policy.cedar)
+    kept = [grant.id for grant in in_force if grant.holder in holders and grant.id not in handled]
+    return sorted(replaced), kept
 
 
 def _require_only(proposed: Proposed, digests: dict[str, str]) -> None:

@@ -472,14 +472,30 @@ def test_plain_revoke_names_the_proposals_that_would_grant_again(site, do, share
     assert f"{first} would make one" in do(*plain, code=2, text=True)
     dataset.sign("bob", first)
     second = do("ann", "grant", job.ledger, *job.whose, "--delegate")["proposal"]
-    assert f"strongroom proposals withdraw {second}" in do(*plain, text=True)
+    assert f"its proposer can run: strongroom proposals withdraw {second}" in do(*plain, text=True)
 
 
-def test_approving_a_narrower_request_says_that_it_replaced_nothing(job, site, do):
-    job.grant()
-    asked = do("dev", "grant", "request", *job.words(download=False), "--expires", "2h")
-    said = job.approve("ann", asked["requests"][0]["id"], "--replace", text=True)
-    assert "--replace removed nothing" in said
+def test_revoke_by_id_names_a_proposal_for_the_same_caller_and_code(site, do, shared):
+    dataset = shared(granted=True)
+    (grant,) = do("ann", "dataset", "grants", dataset.name)["grants"]
+    again = dataset.grant("--delegate", by="bob")["proposal"]
+    do("bob", "grant", dataset.name, "--agent", pinned(site.scripted()), "--to", "admin")
+    assert do("ann", "revoke", dataset.name, "--grant", grant["id"])["still_proposed"] == [again]
+
+
+def test_approval_names_the_grants_that_it_replaces_and_those_that_stay(job, site, do):
+    def approved(*terms, **options):
+        asked = do("dev", "grant", "request", *job.words(download=False), *terms)
+        return job.approve("ann", asked["id"], "--replace", **options)
+
+    job.grant("--max-runs", "2")
+    site.grant(job.ledger, site.scripted(), "ann", caller="admin")
+    run, download, _of_admin = (grant.id for grant in job.grants(job.ledger))
+    wider = approved("--max-runs", "3")["proposals"][0]
+    assert (wider["replaces"], wider["keeps"]) == ([run], [download])
+    said, new = approved("--max-runs", "1", text=True), job.grants(job.ledger)[2].id
+    assert f"{download}, {new}. To remove one: strongroom revoke {job.ledger} --grant ID" in said
+    assert "replaces" not in said
 
 
 def test_replacing_under_a_quorum_takes_a_round_for_each_grant(site, do, shared):

@@ -14,7 +14,7 @@ import pytest
 from strongroom_proto.v1 import run_pb2
 from strongroom_tower.gate import HOURS, LINK_SECONDS, Gate, Shut
 from strongroom_tower.pages import ACTIONS, PAGES
-from tests.site import eventually
+from tests.site import eventually, pinned
 from tests.tower.conftest import tower
 
 
@@ -231,3 +231,14 @@ def test_revoking_that_needs_a_quorum_leads_to_the_proposal(visitor, site, do):
     reply = visitor.post(f"datasets/{data}/revoke", {"grant": rule})
     page = visitor.ask("GET", reply.headers["Location"]).text
     assert re.search(f"Nothing has changed yet.*It takes away.*{rule}.*Sign exactly", page, re.S)
+
+
+def test_revoking_names_a_proposal_that_would_grant_again(visitor, site, do):
+    data, other = site.dataset(), site.identity("owner").name
+    grant = site.grant(data, site.scripted()).id
+    known = do("identity", "fingerprint", "--as", other).out.strip()
+    do("dataset", "owners", data, "--add", known, "--quorum", 2)
+    again = do("grant", data, "--agent", pinned(site.scripted()), "--delegate", "--json")
+    reply = visitor.post(f"datasets/{data}/revoke", {"grant": grant})
+    page = visitor.ask("GET", reply.headers["Location"]).text
+    assert f"If signed, {again['proposal']} would make such a grant again" in page

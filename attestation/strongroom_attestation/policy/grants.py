@@ -89,6 +89,11 @@ class Grant:
     text: str
     positions: tuple[int, ...]
 
+    @property
+    def holder(self) -> tuple[str, ...]:
+        """The caller and the code that it is for."""
+        return self.caller, self.measurement, self.agent, self.signer
+
 
 def add_grant(policy: str, grant_id: str, draft: Draft, comment: str) -> str:
     """Each statement repeats the terms of the run, so that none holds in another grant's runs."""

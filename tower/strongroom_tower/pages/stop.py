@@ -83,7 +83,10 @@ def revoke(visit: Visit, name: str) -> Done:
         raise StrongroomError(Code.INVALID_ARGUMENT, "No grant was chosen.")
     request = policy_pb2.RevokeGrantsRequest(dataset=name, grant=grant)
     notice = f"Revoked {grant}. Any run that needed it is stopped."
-    if proposal := visit.broker.policies.RevokeGrants(request).proposal:
+    done = visit.broker.policies.RevokeGrants(request)
+    if done.still_proposed:
+        notice += f" If signed, {' or '.join(done.still_proposed)} would make such a grant again."
+    if proposal := done.proposal:
         notice = (
             "Nothing has changed yet. The owners, including you, must review and sign the proposal."
         )

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -19,10 +19,6 @@ RequestId = Annotated[str, typer.Argument(metavar="REQUEST")]
 BaseOnly = Annotated[
     bool, typer.Option("--base-only", help="Only requests that change nothing but the base.")
 ]
-_REPLACED_NOTHING = (
-    "--replace removed nothing there, because no limit was lifted. Earlier grants stay in force, "
-    "even wider ones: see `strongroom dataset grants`, and `strongroom revoke --grant ID`."
-)
 
 
 @command(PROFILE, JSON)
@@ -102,11 +98,12 @@ def approve(
             broker, found, terminal(), replace, identities or ()
         ):
             fields, text = proposing.outcome(signed)
-            done.append(fields | {"requests": [request.fields["request"] for request in approved]})
+            replaced, kept = _review.earlier_grants(broker, approved)
+            fields |= {"requests": [request.fields["request"] for request in approved]}
+            done.append(fields | {"replaces": replaced, "keeps": kept})
             # Print it now, because a later dataset may fail.
             (output.notice if output.as_json else output.say)(text)
-            if replace and not any("replaces" in request.fields for request in approved):
-                output.notice(_REPLACED_NOTHING)
+            output.notices(_effects(signed.proposal.dataset, replaced, kept))
     if output.as_json:
         output.document({"proposals": done})
 
@@ -149,6 +146,16 @@ def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
         review = row.pop("review")
         row["base_only"] = Review(review).fields["base_only"] if review else None
     return rows
+
+
+def _effects(dataset: str, replaced: list[str], kept: list[str]) -> Iterator[str]:
+    if replaced:
+        yield f"That replaces {', '.join(replaced)}."
+    if kept:
+        yield (
+            f"That caller keeps its earlier grants for this code, even wider ones: "
+            f"{', '.join(kept)}. To remove one: strongroom revoke {dataset} --grant ID"
+        )
 
 
 def _need_fingerprints(broker: Connection, reviews: list[Review]) -> list[str]:

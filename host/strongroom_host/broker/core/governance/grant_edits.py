@@ -1,5 +1,6 @@
 """Adds grants, exceptions and rules to a policy, and removes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -220,12 +221,14 @@ def revoke_grants(tx: Transaction, request: pb.RevokeGrantsRequest) -> pb.Revoke
     elif not found:
         hint = f"See `{f'strongroom policy show {request.dataset}'.strip()}`."
         if proposed := _listed(_proposing(tx, request, scope)):
-            hint = f"{' and '.join(proposed)} would make one: use `strongroom proposals withdraw`."
+            hint = f"{' and '.join(proposed)} would make one. {_how_to_withdraw(proposed[0])}"
         raise StrongroomError(Code.NOT_FOUND, "No grant matches, so nothing was revoked.", hint)
     if found:
         response.proposal = _remove(tx, request, scope, found)
         response.grants.extend(grant_message(tx, grant) for grant in found)
-    response.still_proposed.extend(_listed(_proposing(tx, request, scope)))
+    # A job that revokes by id is replacing grants, and its own new ones are meant to stay proposed.
+    like = [] if request.withdraw_proposals else found
+    response.still_proposed.extend(_listed(_proposing(tx, request, scope, like)))
     return response
 
 
@@ -262,18 +265,28 @@ def _require_none_proposed(tx: Transaction, request: pb.RevokeGrantsRequest, sco
     """Otherwise the revocation would succeed, and the grant could still take effect later."""
     if proposed := _listed(_proposing(tx, request, scope)):
         message = f"No such grant is in force, but {' and '.join(proposed)} would make one."
-        hint = f"Its proposer can run: strongroom proposals withdraw {proposed[0]}"
-        raise StrongroomError(Code.CONFLICT, message, hint)
+        raise StrongroomError(Code.CONFLICT, message, _how_to_withdraw(proposed[0]))
 
 
-def _proposing(tx: Transaction, request: pb.RevokeGrantsRequest, scope: str) -> list[Proposal]:
-    """The open proposals that would make a matching grant."""
+def _how_to_withdraw(proposal: str) -> str:
+    return f"Its proposer can run: strongroom proposals withdraw {proposal}"
+
+
+def _proposing(
+    tx: Transaction, request: pb.RevokeGrantsRequest, scope: str, like: Sequence[grants.Grant] = ()
+) -> list[Proposal]:
+    """The open proposals that would make a matching grant, or one for the same holder as `like`."""
     in_force = {grant.text for grant in grants.find_grants(policies.current(tx, scope).cedar)}
+    holders = {grant.holder for grant in like if grant.caller}
+
+    def would_grant(cedar: str) -> bool:
+        alike = [grant for grant in grants.find_grants(cedar) if grant.holder in holders]
+        return any(grant.text not in in_force for grant in _matching(tx, request, cedar) + alike)
+
     return [
         proposal
         for proposal in proposals.of_dataset(tx, scope)
-        if grant_repeats.can_pass(tx, proposal)
-        and any(grant.text not in in_force for grant in _matching(tx, request, proposal.cedar))
+        if grant_repeats.can_pass(tx, proposal) and would_grant(proposal.cedar)
     ]
 
 
