@@ -122,11 +122,11 @@ def earlier_grants(broker: Connection, approved: Sequence[Review]) -> tuple[list
     leave in force for the same caller and code."""
     asked = [grant for each in approved for grant in grants.find_grants(each.fields["cedar"])]
     replaced = {name for each in approved for name in each.fields.get("replaces", ())}
-    holders, handled = {grant.holder for grant in asked}, replaced | {grant.id for grant in asked}
+    handled = replaced | {grant.id for grant in asked}
     request = GetPolicyRequest(dataset=approved[0].fields["dataset"]["id"])
     in_force = grants.find_grants(broker.policies.GetPolicy(request).policy.cedar)
-    kept = [grant.id for grant in in_force if grant.holder in holders and grant.id not in handled]
-    return sorted(replaced), kept
+    similar = (grant.id for grant in in_force if any(map(grant.may_share_runs, asked)))
+    return sorted(replaced), [name for name in similar if name not in handled]
 
 
 def _require_only(proposed: Proposed, digests: dict[str, str]) -> None:

@@ -498,6 +498,15 @@ def test_approval_names_the_grants_that_it_replaces_and_those_that_stay(job, sit
     assert "replaces" not in said
 
 
+def test_approval_names_a_grant_by_signer_but_not_one_for_another_version(job, site, do):
+    by_signer = "--agent", site.scripted().name, "--signer", "ab" * 32, "--min-svn", "0"
+    do("ann", "grant", job.ledger, *by_signer, "--to", job.app)
+    site.grant(job.ledger, site.agent(), "ann", caller="app")
+    wider, _other = job.grants(job.ledger)
+    asked = do("dev", "grant", "request", job.ledger, *job.whose, "--max-runs", "1")
+    assert job.approve("ann", asked["id"])["proposals"][0]["keeps"] == [wider.id]
+
+
 def test_replacing_under_a_quorum_takes_a_round_for_each_grant(site, do, shared):
     dataset = shared()
     job = Job(site, do, dataset.name)

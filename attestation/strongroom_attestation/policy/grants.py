@@ -94,6 +94,11 @@ class Grant:
         """The caller and the code that it is for."""
         return self.caller, self.measurement, self.agent, self.signer
 
+    def may_share_runs(self, other: "Grant") -> bool:
+        """Whether one run could fall under both. A grant by signer may cover any version."""
+        versions = {self.measurement, other.measurement} - {""}
+        return bool(self.caller) and self.caller == other.caller and len(versions) < 2
+
 
 def add_grant(policy: str, grant_id: str, draft: Draft, comment: str) -> str:
     """Each statement repeats the terms of the run, so that none holds in another grant's runs."""

@@ -344,8 +344,8 @@ def revoke(
     with connect() as broker:
         removed, signed = _granting.revoke(broker, request, terminal())
     output.notices(
-        f"{proposal} would make such a grant again. Leave it unsigned, or its proposer can run: "
-        f"strongroom proposals withdraw {proposal}"
+        f"{proposal} would make such a grant again. Tell the other owners not to sign it, or "
+        f"its proposer can run: strongroom proposals withdraw {proposal}"
         for proposal in removed.still_proposed
     )
     if signed:

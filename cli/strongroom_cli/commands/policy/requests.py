@@ -98,12 +98,12 @@ def approve(
             broker, found, terminal(), replace, identities or ()
         ):
             fields, text = proposing.outcome(signed)
+            # Print it now, because a later step may fail.
+            (output.notice if output.as_json else output.say)(text)
             replaced, kept = _review.earlier_grants(broker, approved)
             fields |= {"requests": [request.fields["request"] for request in approved]}
             done.append(fields | {"replaces": replaced, "keeps": kept})
-            # Print it now, because a later dataset may fail.
-            (output.notice if output.as_json else output.say)(text)
-            output.notices(_effects(signed.proposal.dataset, replaced, kept))
+            output.notices(_effects(signed, replaced, kept))
     if output.as_json:
         output.document({"proposals": done})
 
@@ -148,13 +148,16 @@ def rows_of(requests: Iterable[pb.GrantRequest]) -> list[dict[str, Any]]:
     return rows
 
 
-def _effects(dataset: str, replaced: list[str], kept: list[str]) -> Iterator[str]:
+def _effects(
+    signed: pb.SignProposalResponse, replaced: list[str], kept: list[str]
+) -> Iterator[str]:
     if replaced:
-        yield f"That replaces {', '.join(replaced)}."
+        yield f"That {'replaces' if signed.passed else 'will replace'} {', '.join(replaced)}."
     if kept:
         yield (
-            f"That caller keeps its earlier grants for this code, even wider ones: "
-            f"{', '.join(kept)}. To remove one: strongroom revoke {dataset} --grant ID"
+            f"Earlier grants stay in force, even wider ones: {', '.join(kept)}. "
+            f"To remove one{' once this has passed' * (not signed.passed)}: "
+            f"strongroom revoke {signed.proposal.dataset} --grant ID"
         )
 
 

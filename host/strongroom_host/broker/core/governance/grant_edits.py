@@ -275,12 +275,13 @@ def _how_to_withdraw(proposal: str) -> str:
 def _proposing(
     tx: Transaction, request: pb.RevokeGrantsRequest, scope: str, like: Sequence[grants.Grant] = ()
 ) -> list[Proposal]:
-    """The open proposals that would make a matching grant, or one for the same holder as `like`."""
+    """The open proposals that would make a matching grant, or one similar to any in `like`."""
     in_force = {grant.text for grant in grants.find_grants(policies.current(tx, scope).cedar)}
-    holders = {grant.holder for grant in like if grant.caller}
 
     def would_grant(cedar: str) -> bool:
-        alike = [grant for grant in grants.find_grants(cedar) if grant.holder in holders]
+        alike = [
+            grant for grant in grants.find_grants(cedar) if any(map(grant.may_share_runs, like))
+        ]
         return any(grant.text not in in_force for grant in _matching(tx, request, cedar) + alike)
 
     return [
