@@ -7,6 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from boto3.s3.transfer import TransferConfig
+
 from benchmarks.baselines import MIB, bench
 from tests.cluster.services import S3
 from tests.site import Site, unique
@@ -40,7 +42,8 @@ print(f"{{size}}, in {{took:.2f}} s, with {{grew}} MiB more memory")
 def measure(site: Site, s3: S3) -> None:
     with (path := site.folder / "random").open("wb") as file:
         file.writelines(os.urandom(MIB) for _ in range(SIZE))
-    s3.client.upload_file(str(path), s3.BUCKET, "large")
+    # A new SeaweedFS can fail parts that arrive together.
+    s3.client.upload_file(str(path), s3.BUCKET, "large", Config=TransferConfig(use_threads=False))
 
     def put(number: int) -> None:
         s3.client.put_object(Bucket=s3.BUCKET, Key=f"small/{number}", Body=os.urandom(1000))
