@@ -1,7 +1,9 @@
 """Brokers that start together, drain, freeze, lose a store, or meet a newer database."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -168,3 +170,22 @@ def test_draining_finishes_what_has_begun_and_takes_nothing_more(site, cage, ser
         assert begun.result() == [200, "late"]
     assert [it.process.wait(30) for it in (site, site.behind)] == [0, 0]
     assert site.sql("SELECT id FROM brokers") == []
+
+
+def test_run_ends_soon_if_its_launch_failed_while_the_database_was_away(own_site):
+    """The broker refuses the enclave's stream then, and must not wait minutes for another."""
+    with closing(Link(own_site.postgres.port)) as link:
+        own_site.configure(database=own_site.postgres.settings(own_site.database, link.port))
+        site, data = own_site.start(), own_site.granted()
+        (worker,) = (each for each in site.descendants() if "worker" in each.cmdline()[-1])
+        worker.suspend()
+        with site.connect() as broker:
+            run = broker.runs.CreateRun(run_pb2.CreateRunRequest(spec=site.spec("", data))).run
+        eventually(lambda: site.record(run.id).worker)
+        with link.cut(False, lambda *_: True, 20):
+            worker.resume()
+            eventually(lambda: "An enclave could not run" in site.output)
+            time.sleep(1)  # in which the worker tries to say so
+        assert site.ended(run.id).error.reason in ("NO_WORKER", "INTERRUPTED")
+        assert site.run("return 1", data).result == 1
+        site.stop()

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ class Link:
         self.stub = worker_pb2_grpc.WorkerServiceStub(self.channel)
         self.pulse: pb.Pulse | None = None  # the latest
         self.draining = False
+        self.ended: deque[str] = deque()  # the ids of enclaves, until they are reported
         self._heard = time.monotonic()
         self._news, self._closed = threading.Event(), threading.Event()
 
@@ -73,6 +75,7 @@ class Link:
         while not self.closed:
             self._news.clear()
             claims.draining = self.draining
+            claims.ended_enclaves[:] = [self.ended.popleft() for _ in range(len(self.ended))]
             yield claims
             self._news.wait(_REPORT_SECONDS)
 

@@ -185,7 +185,8 @@ class Worker:
                 )
             elif order.HasField("launch"):
                 enclave = Enclave(order.launch, self._backend, self._jail, self._images, processor)
-                thread = threading.Thread(target=self._hold, args=[enclave, link], daemon=True)
+                given = enclave, order.launch.enclave_id, link
+                thread = threading.Thread(target=self._hold, args=given, daemon=True)
                 self._enclaves.add(thread)
                 thread.start()
             elif order.HasField("pulse") and not link.draining:
@@ -194,10 +195,11 @@ class Worker:
                 attached, self._may_enrol = True, False
                 self._keep_current(link, order.pulse)
 
-    def _hold(self, enclave: Enclave, link: Link) -> None:
+    def _hold(self, enclave: Enclave, enclave_id: str, link: Link) -> None:
         try:
             enclave.serve(link.stub)
         finally:
+            link.ended.append(enclave_id)
             self._enclaves.discard(threading.current_thread())
 
     def _keep_current(self, link: Link, pulse: pb.Pulse) -> None:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from strongroom_proto.v1 import access_pb2 as strongroom__proto_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/worker.proto\x12\rstrongroom.v1\x1a strongroom_proto/v1/access.proto\"\x91\x01\n\rAttachRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0c\n\x04jail\x18\x02 \x01(\t\x12\r\n\x05slots\x18\x03 \x01(\x05\x12\x12\n\nweaknesses\x18\x04 \x03(\t\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x03\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x07 \x01(\x03\"7\n\x11SimulatedPlatform\x12\x0f\n\x07pck_key\x18\x01 \x01(\x0c\x12\x11\n\tpck_chain\x18\x02 \x01(\x0c\"i\n\x06Launch\x12\x12\n\nenclave_id\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12\x11\n\tsigstruct\x18\x03 \x01(\x0c\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"9\n\x05Pulse\x12\x0c\n\x04idle\x18\x01 \x01(\x08\x12\x0f\n\x07\x62\x65nched\x18\x02 \x01(\x08\x12\x11\n\tauthority\x18\x03 \x01(\t\"\x9f\x01\n\x0e\x41ttachResponse\x12\x34\n\x08platform\x18\x01 \x01(\x0b\x32 .strongroom.v1.SimulatedPlatformH\x00\x12\'\n\x06launch\x18\x02 \x01(\x0b\x32\x15.strongroom.v1.LaunchH\x00\x12%\n\x05pulse\x18\x03 \x01(\x0b\x32\x14.strongroom.v1.PulseH\x00\x42\x07\n\x05order\"#\n\x05\x46rame\x12\x0c\n\x04kind\x18\x01 \x01(\r\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"y\n\x0cRelayRequest\x12\x14\n\nenclave_id\x18\x01 \x01(\tH\x00\x12%\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x14.strongroom.v1.FrameH\x00\x12#\n\x04stop\x18\x03 \x01(\x0e\x32\x13.strongroom.v1.StopH\x00\x42\x07\n\x05\x65vent\"4\n\rRelayResponse\x12#\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x14.strongroom.v1.Frame\"6\n\x15\x46\x65tchImageFileRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"&\n\x16\x46\x65tchImageFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*\xb7\x02\n\x04Stop\x12\x14\n\x10STOP_UNSPECIFIED\x10\x00\x12\x16\n\x12STOP_LAUNCH_FAILED\x10\x01\x12\x16\n\x12STOP_IMAGE_CHANGED\x10\x02\x12\x0f\n\x0bSTOP_EXITED\x10\x03\x12\x13\n\x0fSTOP_TIME_LIMIT\x10\x04\x12\x15\n\x11STOP_MEMORY_LIMIT\x10\x05\x12\x16\n\x12STOP_PROCESS_LIMIT\x10\x06\x12\x13\n\x0fSTOP_DISK_LIMIT\x10\x07\x12\x10\n\x0cSTOP_SIGSEGV\x10\x08\x12\x10\n\x0cSTOP_SIGABRT\x10\t\x12\x0f\n\x0bSTOP_SIGBUS\x10\n\x12\x0f\n\x0bSTOP_SIGILL\x10\x0b\x12\x0f\n\x0bSTOP_SIGFPE\x10\x0c\x12\x10\n\x0cSTOP_SIGTRAP\x10\r\x12\x16\n\x12STOP_WORKER_MEMORY\x10\x0e\x32\x9e\x02\n\rWorkerService\x12R\n\x06\x41ttach\x12\x1c.strongroom.v1.AttachRequest\x1a\x1d.strongroom.v1.AttachResponse\"\x07\x9a\x8f\x19\x03\n\x01\x07(\x01\x30\x01\x12O\n\x05Relay\x12\x1b.strongroom.v1.RelayRequest\x1a\x1c.strongroom.v1.RelayResponse\"\x07\x9a\x8f\x19\x03\n\x01\x07(\x01\x30\x01\x12h\n\x0e\x46\x65tchImageFile\x12$.strongroom.v1.FetchImageFileRequest\x1a%.strongroom.v1.FetchImageFileResponse\"\x07\x9a\x8f\x19\x03\n\x01\x07\x30\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n strongroom_proto/v1/worker.proto\x12\rstrongroom.v1\x1a strongroom_proto/v1/access.proto\"\xa9\x01\n\rAttachRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0c\n\x04jail\x18\x02 \x01(\t\x12\r\n\x05slots\x18\x03 \x01(\x05\x12\x12\n\nweaknesses\x18\x04 \x03(\t\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x03\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x07 \x01(\x03\x12\x16\n\x0e\x65nded_enclaves\x18\x08 \x03(\t\"7\n\x11SimulatedPlatform\x12\x0f\n\x07pck_key\x18\x01 \x01(\x0c\x12\x11\n\tpck_chain\x18\x02 \x01(\x0c\"i\n\x06Launch\x12\x12\n\nenclave_id\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12\x11\n\tsigstruct\x18\x03 \x01(\x0c\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"9\n\x05Pulse\x12\x0c\n\x04idle\x18\x01 \x01(\x08\x12\x0f\n\x07\x62\x65nched\x18\x02 \x01(\x08\x12\x11\n\tauthority\x18\x03 \x01(\t\"\x9f\x01\n\x0e\x41ttachResponse\x12\x34\n\x08platform\x18\x01 \x01(\x0b\x32 .strongroom.v1.SimulatedPlatformH\x00\x12\'\n\x06launch\x18\x02 \x01(\x0b\x32\x15.strongroom.v1.LaunchH\x00\x12%\n\x05pulse\x18\x03 \x01(\x0b\x32\x14.strongroom.v1.PulseH\x00\x42\x07\n\x05order\"#\n\x05\x46rame\x12\x0c\n\x04kind\x18\x01 \x01(\r\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"y\n\x0cRelayRequest\x12\x14\n\nenclave_id\x18\x01 \x01(\tH\x00\x12%\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x14.strongroom.v1.FrameH\x00\x12#\n\x04stop\x18\x03 \x01(\x0e\x32\x13.strongroom.v1.StopH\x00\x42\x07\n\x05\x65vent\"4\n\rRelayResponse\x12#\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x14.strongroom.v1.Frame\"6\n\x15\x46\x65tchImageFileRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"&\n\x16\x46\x65tchImageFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*\xb7\x02\n\x04Stop\x12\x14\n\x10STOP_UNSPECIFIED\x10\x00\x12\x16\n\x12STOP_LAUNCH_FAILED\x10\x01\x12\x16\n\x12STOP_IMAGE_CHANGED\x10\x02\x12\x0f\n\x0bSTOP_EXITED\x10\x03\x12\x13\n\x0fSTOP_TIME_LIMIT\x10\x04\x12\x15\n\x11STOP_MEMORY_LIMIT\x10\x05\x12\x16\n\x12STOP_PROCESS_LIMIT\x10\x06\x12\x13\n\x0fSTOP_DISK_LIMIT\x10\x07\x12\x10\n\x0cSTOP_SIGSEGV\x10\x08\x12\x10\n\x0cSTOP_SIGABRT\x10\t\x12\x0f\n\x0bSTOP_SIGBUS\x10\n\x12\x0f\n\x0bSTOP_SIGILL\x10\x0b\x12\x0f\n\x0bSTOP_SIGFPE\x10\x0c\x12\x10\n\x0cSTOP_SIGTRAP\x10\r\x12\x16\n\x12STOP_WORKER_MEMORY\x10\x0e\x32\x9e\x02\n\rWorkerService\x12R\n\x06\x41ttach\x12\x1c.strongroom.v1.AttachRequest\x1a\x1d.strongroom.v1.AttachResponse\"\x07\x9a\x8f\x19\x03\n\x01\x07(\x01\x30\x01\x12O\n\x05Relay\x12\x1b.strongroom.v1.RelayRequest\x1a\x1c.strongroom.v1.RelayResponse\"\x07\x9a\x8f\x19\x03\n\x01\x07(\x01\x30\x01\x12h\n\x0e\x46\x65tchImageFile\x12$.strongroom.v1.FetchImageFileRequest\x1a%.strongroom.v1.FetchImageFileResponse\"\x07\x9a\x8f\x19\x03\n\x01\x07\x30\x01\x42\x34\n\x10io.strongroom.v1P\x01Z\x1estrongroom/gen/v1;strongroomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,28 +39,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERSERVICE'].methods_by_name['Relay']._serialized_options = b'\232\217\031\003\n\001\007'
   _globals['_WORKERSERVICE'].methods_by_name['FetchImageFile']._loaded_options = None
   _globals['_WORKERSERVICE'].methods_by_name['FetchImageFile']._serialized_options = b'\232\217\031\003\n\001\007'
-  _globals['_STOP']._serialized_start=929
-  _globals['_STOP']._serialized_end=1240
+  _globals['_STOP']._serialized_start=953
+  _globals['_STOP']._serialized_end=1264
   _globals['_ATTACHREQUEST']._serialized_start=86
-  _globals['_ATTACHREQUEST']._serialized_end=231
-  _globals['_SIMULATEDPLATFORM']._serialized_start=233
-  _globals['_SIMULATEDPLATFORM']._serialized_end=288
-  _globals['_LAUNCH']._serialized_start=290
-  _globals['_LAUNCH']._serialized_end=395
-  _globals['_PULSE']._serialized_start=397
-  _globals['_PULSE']._serialized_end=454
-  _globals['_ATTACHRESPONSE']._serialized_start=457
-  _globals['_ATTACHRESPONSE']._serialized_end=616
-  _globals['_FRAME']._serialized_start=618
-  _globals['_FRAME']._serialized_end=653
-  _globals['_RELAYREQUEST']._serialized_start=655
-  _globals['_RELAYREQUEST']._serialized_end=776
-  _globals['_RELAYRESPONSE']._serialized_start=778
-  _globals['_RELAYRESPONSE']._serialized_end=830
-  _globals['_FETCHIMAGEFILEREQUEST']._serialized_start=832
-  _globals['_FETCHIMAGEFILEREQUEST']._serialized_end=886
-  _globals['_FETCHIMAGEFILERESPONSE']._serialized_start=888
-  _globals['_FETCHIMAGEFILERESPONSE']._serialized_end=926
-  _globals['_WORKERSERVICE']._serialized_start=1243
-  _globals['_WORKERSERVICE']._serialized_end=1529
+  _globals['_ATTACHREQUEST']._serialized_end=255
+  _globals['_SIMULATEDPLATFORM']._serialized_start=257
+  _globals['_SIMULATEDPLATFORM']._serialized_end=312
+  _globals['_LAUNCH']._serialized_start=314
+  _globals['_LAUNCH']._serialized_end=419
+  _globals['_PULSE']._serialized_start=421
+  _globals['_PULSE']._serialized_end=478
+  _globals['_ATTACHRESPONSE']._serialized_start=481
+  _globals['_ATTACHRESPONSE']._serialized_end=640
+  _globals['_FRAME']._serialized_start=642
+  _globals['_FRAME']._serialized_end=677
+  _globals['_RELAYREQUEST']._serialized_start=679
+  _globals['_RELAYREQUEST']._serialized_end=800
+  _globals['_RELAYRESPONSE']._serialized_start=802
+  _globals['_RELAYRESPONSE']._serialized_end=854
+  _globals['_FETCHIMAGEFILEREQUEST']._serialized_start=856
+  _globals['_FETCHIMAGEFILEREQUEST']._serialized_end=910
+  _globals['_FETCHIMAGEFILERESPONSE']._serialized_start=912
+  _globals['_FETCHIMAGEFILERESPONSE']._serialized_end=950
+  _globals['_WORKERSERVICE']._serialized_start=1267
+  _globals['_WORKERSERVICE']._serialized_end=1553
 # @@protoc_insertion_point(module_scope)

@@ -78,6 +78,7 @@ class AttachRequest(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     CAPACITY_BYTES_FIELD_NUMBER: _builtins.int
+    ENDED_ENCLAVES_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """"sgx", "direct" or "process"."""
     jail: _builtins.str
@@ -96,6 +97,12 @@ class AttachRequest(_message.Message):
     def weaknesses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What it does not enforce, in words."""
 
+    @_builtins.property
+    def ended_enclaves(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The launches that have ended since its last report. The broker stops waiting for any whose
+        stream it never got, for example because it refused the stream while its database was away.
+        """
+
     def __init__(
         self,
         *,
@@ -106,10 +113,11 @@ class AttachRequest(_message.Message):
         memory_bytes: _builtins.int = ...,
         draining: _builtins.bool = ...,
         capacity_bytes: _builtins.int = ...,
+        ended_enclaves: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capacity_bytes", b"capacity_bytes", "draining", b"draining", "jail", b"jail", "memory_bytes", b"memory_bytes", "slots", b"slots", "weaknesses", b"weaknesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "capacity_bytes", b"capacity_bytes", "draining", b"draining", "ended_enclaves", b"ended_enclaves", "jail", b"jail", "memory_bytes", b"memory_bytes", "slots", b"slots", "weaknesses", b"weaknesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

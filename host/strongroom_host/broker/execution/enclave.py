@@ -41,6 +41,7 @@ _DISK = Code.DISK_LIMIT, "The agent was stopped for filling its temporary space.
 _PROCESSES = Code.PROCESS_LIMIT, "The agent was stopped for starting a process or too many threads."
 TIME = Code.TIME_LIMIT, "The agent was stopped at its time limit."
 _CRASHED = Code.AGENT_CRASHED, "The enclave ended without a result."
+_NOT_LAUNCHED = Code.NO_WORKER, "The worker could not launch the enclave."
 _SIGNALS = {
     pb.STOP_SIGSEGV: "a segmentation fault (SIGSEGV)",
     pb.STOP_SIGABRT: "an abort (SIGABRT)",
@@ -54,7 +55,7 @@ _STOPS: dict[int, tuple[Code, str] | tuple[Code, str, str]] = {
         stop: (Code.AGENT_CRASHED, f"The agent crashed in native code, with {signal}.")
         for stop, signal in _SIGNALS.items()
     },
-    pb.STOP_LAUNCH_FAILED: (Code.NO_WORKER, "The worker could not launch the enclave."),
+    pb.STOP_LAUNCH_FAILED: _NOT_LAUNCHED,
     pb.STOP_IMAGE_CHANGED: (Code.IMAGE_CHANGED, "The image's files are not the ones measured."),
     pb.STOP_TIME_LIMIT: TIME,
     pb.STOP_MEMORY_LIMIT: _MEMORY,
@@ -254,7 +255,8 @@ class Enclave:
         try:
             async with within(LAUNCH_SECONDS, _SLOW_LAUNCH):
                 if not (relay := await self.place.arrival):
-                    raise StrongroomError(*self.place.worker.lost)
+                    why = _NOT_LAUNCHED if self.place.abandoned else self.place.worker.lost
+                    raise StrongroomError(*why)
                 self._relay = relay
                 await self._shake_hands(actor, run_id)
         except (StrongroomError, ProtocolError) as error:

@@ -103,6 +103,13 @@ class Worker:
             raise StrongroomError(Code.ACCESS_REFUSED, "This worker has no such enclave to launch.")
         place.arrival.set_result(relay)
 
+    def give_up(self, enclave_ids: Iterable[str]) -> None:
+        """Stops waiting for the streams of enclaves that this worker says have ended."""
+        for place in filter(None, map(self.places.get, enclave_ids)):
+            if not place.arrival.done():
+                place.abandoned = True
+                place.cut()
+
     def count(self, *uses: Use) -> int:
         return sum(place.use in uses for place in self.places.values())
 
@@ -181,9 +188,10 @@ class Place:
     on_leaving: Callable[[], None]
     on_draining: Callable[[], None] = lambda: None
     confirmed: bool = False  # its handshake, after which the agent's code is loaded
+    abandoned: bool = False  # the worker ended it before its stream arrived
     ordered: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=lambda: new_id("enclave"))
-    # None says that the worker left before opening the stream.
+    # None says that the worker left, or abandoned it, before its stream arrived.
     arrival: "asyncio.Future[Relay | None]" = field(default_factory=asyncio.Future)
     parent: "Place | None" = None  # of the run that called it
 

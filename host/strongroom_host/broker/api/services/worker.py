@@ -92,6 +92,7 @@ async def _order(rpc: Rpc, worker: Worker) -> None:
 
 async def _listen(rpc: Rpc, worker: Worker) -> None:
     while report := await _promptly(rpc, rpc.read()):
+        worker.give_up(report.ended_enclaves)
         if report.draining:
             rpc.broker.workers.drain(worker)
         await asyncio.sleep(_REPORT_SECONDS)
