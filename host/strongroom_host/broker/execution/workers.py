@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
 
 from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import Actor, new_id
@@ -105,7 +106,8 @@ class Worker:
 
     def give_up(self, enclave_ids: Iterable[str]) -> None:
         """Stops waiting for the streams of enclaves that this worker says have ended."""
-        for place in filter(None, map(self.places.get, enclave_ids)):
+        named = islice(enclave_ids, _MOST_PLACES)  # or a flood of ids would stall the broker
+        for place in filter(None, map(self.places.get, named)):
             if not place.arrival.done():
                 place.abandoned = True
                 place.cut()
