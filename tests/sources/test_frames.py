@@ -14,7 +14,8 @@ from strongroom._importing import finding, frames
 from tests.site import fails
 from tests.sources.tools import read
 
-pytestmark = pytest.mark.filterwarnings("error")
+# What another test left unclosed may be collected during one of these.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 NOON = datetime(2026, 1, 2, 12)  # noqa: DTZ001
 EVERY_TYPE = pd.DataFrame(
     {
