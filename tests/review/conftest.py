@@ -4,6 +4,7 @@ import pytest
 
 from strongroom._profiles import Profiles
 from strongroom_proto.pem import fingerprint, key_fingerprint
+from tests.review.jobs import Job
 from tests.site import pinned
 
 
@@ -60,3 +61,8 @@ def shared(site, people, do, known):
         )
 
     return make
+
+
+@pytest.fixture
+def job(site, do):
+    return Job(site, do)

@@ -1,73 +1,19 @@
-"""One grant, request or revocation for a job's inputs, its outputs and their download."""
+"""One grant or revocation for a job's inputs, its outputs and their download."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from strongroom import Client, _sealed
-from strongroom_attestation.receipt.documents import Trust
-from strongroom_attestation.receipt.lineage import link
-from strongroom_attestation.receipt.logged import read_receipt
-from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import policy_pb2 as pb
-from strongroom_proto.v1.review_pb2 import RequestGrantRequest
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, CreateRunRequest
 from tests import naming
+from tests.review.jobs import COPY, Job, refused
 from tests.site import eventually, fails, pinned, unique
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("people")]
-
-COPY = 'ctx.create("out", "wb").write(ctx.open("data", "rb").read())'
-BOTH = 'ctx.create("detail", "wb").write(b"raw rows"); ctx.create("out", "wb").write(b"total")'
-
-
-class Job:
-    """A ledger of ann's that the script agent copies to a report, for app."""
-
-    def __init__(self, site, do, ledger=None):
-        self.site, self._do = site, do
-        self.ledger, self.report = ledger or site.dataset(b"rows", profile="ann"), unique("report")
-        self.agent, self.app = pinned(site.scripted()), naming.identity(site, "app")
-        self.whose = "--agent", self.agent, "--to", self.app
-
-    def words(self, download=True):
-        downloads = ("--download", self.report) * download
-        return self.ledger, "--output", f"out={self.report}", *downloads, *self.whose
-
-    def grant(self, *more, by="ann", **options):
-        return self._do(by, "grant", *self.words(), *more, **options)
-
-    def run(self, source=None, target=None, **options):
-        options = {"profile": "app", "outputs": {"out": target or self.report}} | options
-        return self.site.run(COPY, source or self.ledger, **options)
-
-    def get(self, dataset=None, by="app"):
-        with Client(by, home=self.site.home) as client:
-            client.download(dataset or self.report, path := Path(unique("got")))
-        return path.read_bytes()
-
-    def grants(self, dataset, owner="ann"):
-        with Client(owner, home=self.site.home) as client:
-            return client.list_grants(dataset)
-
-    def approve(self, owner, request, *more, **options):
-        digests = [
-            shown["digest"] for shown in self._do(owner, "requests", "show", request)["reviews"]
-        ]
-        return self._do(
-            owner, "requests", "approve", *digests, "--identity", self.app, *more, **options
-        )
-
-
-@pytest.fixture
-def job(site, do):
-    return Job(site, do)
-
-
-def refused(dataset, what):
-    return fails("POLICY_REFUSED", f"dataset '{dataset}' refuses {what}")
 
 
 def without_ids(grants):
@@ -140,139 +86,6 @@ def test_what_was_not_granted_stays_refused(job, site, do):
             job.get(f"{job.report}@{version}")
 
 
-@pytest.mark.parametrize("how", ["granted", "requested"])
-def test_caller_cannot_download_another_output_by_sending_it_to_that_dataset(job, site, do, how):
-    do("ann", "dataset", "create", closed := unique("closed"))
-    do("ann", "dataset", "create", job.report)
-    words = *job.words(), "--output", f"detail={closed}"
-    if how == "granted":
-        do("ann", "grant", *words)
-    else:
-        job.approve("ann", do("dev", "grant", "request", *words)["id"])
-    site.run(BOTH, job.ledger, profile="app", outputs={"detail": job.report, "out": closed})
-    with refused(job.report, "the download.* 'out' is permitted, but this was written as 'detail'"):
-        job.get()
-    with refused(closed, "the download"):
-        job.get(closed)
-    site.run(BOTH, job.ledger, profile="app", outputs={"detail": closed, "out": job.report})
-    assert job.get() == b"total"
-    check = "policy", "check", "--action", "get", *job.whose
-    do("ann", *check, job.report)
-    do("ann", *check, f"{job.report}@1", code=3, text=True)
-
-
-@pytest.mark.parametrize("closed_by", ["input", "ancestor"])
-def test_caller_cannot_download_another_output_through_their_own_dataset(job, site, do, closed_by):
-    eve = site.identity("owner", "caller").name
-    eves = "--agent", job.agent, "--to", naming.identity(site, eve)
-    own, source, words = unique("own"), job.ledger, job.words()[:5]
-    if closed_by == "ancestor":
-        do(eve, "dataset", "create", source := unique("model"))
-        site.grant(job.ledger, site.scripted(), "ann", caller="admin", outputs=True)
-        site.grant(source, site.scripted(), eve, caller="admin", write=True)
-        job.run(target=source, profile="admin")
-        do(eve, "grant", source, "--outputs", *eves)
-        do(eve, "grant", source, "--get", "outputs", *eves)
-        words = source, "--ancestor", *words
-    do("ann", "grant", *words, *eves)
-    do(eve, "dataset", "create", own)
-    do(eve, "grant", own, "--write", *eves)
-    do(eve, "grant", own, "--get", "outputs", *eves)
-    site.run(BOTH, source, profile=eve, outputs={"detail": own, "out": job.report})
-    with refused(job.ledger, "the download.* written as 'detail'"):
-        job.get(own, by=eve)
-    assert job.get(by=eve) == b"total"
-
-
-def test_output_is_named_after_its_dataset_even_if_that_is_given_by_id(job, site, do):
-    report_id = do("ann", "dataset", "create", job.report)["id"]
-    do("ann", "grant", job.ledger, "--output", report_id, "--download", report_id, *job.whose)
-    job.run()
-    with refused(job.report, "the download"):
-        job.get()
-    code = COPY.replace('"out"', repr(job.report))
-    site.run(code, job.ledger, profile="app", outputs={job.report: report_id})
-    assert job.get() == b"rows"
-
-
-def test_further_download_is_added_and_a_plain_grant_covers_every_output(job, site, do):
-    job.grant()
-    do("ann", "dataset", "create", more := unique("more"))
-    both = "--output", f"detail={more}", "--download", more
-    made = [grant for grant in job.grant(*both)["grants"] if not grant["existed"]]
-    assert [grant["dataset"] for grant in made] == [job.ledger, more, more]
-    site.run(BOTH, job.ledger, profile="app", outputs={"detail": more, "out": job.report})
-    assert (job.get(), job.get(more)) == (b"total", b"raw rows")
-
-    site.run(BOTH, job.ledger, profile="app", outputs={"out": more, "detail": job.report})
-    plain = "grant", job.report, "--get", "outputs", *job.whose
-    assert "its output 'out'" in do("ann", *plain, code=2)["message"]
-    said = do("ann", *plain, "--replace", text=True)
-    assert "may download every output" in said
-    assert "which of the agent's outputs is downloaded" in said
-    assert job.get() == b"raw rows"
-
-    do("ann", "grant", job.ledger, *plain[2:], "--derived", "--replace")
-    job.grant(*both, "--replace")  # two downloads both stand in place of that one
-    assert len(job.grants(job.ledger)) == 3
-    with refused(job.report, "the download"):
-        job.get()
-
-
-def test_receipt_of_a_download_names_the_output_and_verifies(job, site, do, command):
-    job.grant()
-    Path("run.json").write_bytes(job.run().receipt)
-    got = do("app", "dataset", "get", job.report, "report.bin")
-    with Client("app", home=site.home) as client:
-        Path("read.json").write_bytes(receipt := client.receipt(got["receipt_id"]))
-    assert rb"\"output_name\":\"out\"" in receipt
-    do("app", "trust", "export", "trust.json")
-    proved = command(
-        "verify", "read.json", "--trust", "trust.json", "--linked", "run.json", "--json"
-    )
-    assert "link" in [step["check"] for step in proved["proved"]]
-
-    key = Trust.read(Path("trust.json").read_bytes()).log_key
-    read, run = (read_receipt(Path(name).read_bytes(), key) for name in ("read.json", "run.json"))
-    read.entries[0]["decisions"][0]["request"]["context"]["output_name"] = "detail"
-    with pytest.raises(StrongroomError, match="decided for another output"):
-        link(read, run)  # as if the broker had logged that
-
-
-def test_replace_removes_the_downloads_that_the_job_no_longer_has(job, site, do):
-    job.grant()
-    job.run()
-    downloads = [job.grants(name)[1].id for name in (job.ledger, job.report)]
-    kept = site.grant(job.report, site.scripted(), "ann", caller="admin", get="outputs").id
-    said = do("ann", "grant", *job.words(download=False), "--replace", text=True)
-    assert re.findall(r"removed (grant-\w+), a grant to download", said) == downloads
-    with refused(job.report, "the download"):
-        job.get()
-    assert (len(job.grants(job.ledger)), job.grants(job.report)[-1].id) == (1, kept)
-    job.run()
-
-
-def test_replace_withdraws_a_download_that_was_only_proposed(site, do, shared):
-    dataset = shared()
-    job = Job(site, do, dataset.name)
-    job.grant()
-    do("ann", "grant", *job.words(download=False), "--replace")
-    (proposal,) = do("bob", "proposals", "list", "--dataset", job.ledger)["proposals"]
-    assert dataset.sign("bob", proposal["id"])["passed"]
-    assert ["run the agent" in grant.permits for grant in job.grants(job.ledger)] == [True]
-
-
-def test_download_that_outlasts_the_runs_says_so_and_how_to_end_it(job, do):
-    do("ann", "grant", job.ledger, *job.whose, "--expires", "1d")
-    said = job.grant(text=True)
-    (remedy,) = re.findall("is permitted with no expiry.* repeat this with (.*)\\.", said)
-    assert "To end both" not in job.grant(*remedy.split(), text=True)
-    ends = {grant.expire_time for grant in job.grants(job.ledger) + job.grants(job.report)}
-    assert len(ends) == 1
-    assert None not in ends
-    job.run()
-
-
 def test_renewing_spent_runs_is_told_which_expiry_to_give(job):
     job.grant("--expires", "30d", "--max-runs", "1")
     job.run()
@@ -280,14 +93,6 @@ def test_renewing_spent_runs_is_told_which_expiry_to_give(job):
     (expiry,) = re.findall(r"--expires (\S+Z)", hint)
     job.grant("--expires", expiry, "--max-runs", "1")
     job.run()
-
-
-def test_without_download_nothing_can_be_downloaded(job, do):
-    do("ann", "grant", *job.words(download=False))
-    job.run()
-    with refused(job.report, "the download"):
-        job.get()
-    assert len(job.grants(job.ledger) + job.grants(job.report)) == 2
 
 
 def test_input_that_the_same_agent_wrote_stays_closed_and_so_do_its_ancestors(job, site, do):
@@ -483,30 +288,6 @@ def test_revoke_by_id_names_a_proposal_for_the_same_caller_and_code(site, do, sh
     assert do("ann", "revoke", dataset.name, "--grant", grant["id"])["still_proposed"] == [again]
 
 
-def test_approval_names_the_grants_that_it_replaces_and_those_that_stay(job, site, do):
-    def approved(*terms, **options):
-        asked = do("dev", "grant", "request", *job.words(download=False), *terms)
-        return job.approve("ann", asked["id"], "--replace", **options)
-
-    job.grant("--max-runs", "2")
-    site.grant(job.ledger, site.scripted(), "ann", caller="admin")
-    run, download, _of_admin = (grant.id for grant in job.grants(job.ledger))
-    wider = approved("--max-runs", "3")["proposals"][0]
-    assert (wider["replaces"], wider["keeps"]) == ([run], [download])
-    said, new = approved("--max-runs", "1", text=True), job.grants(job.ledger)[2].id
-    assert f"{download}, {new}. To remove one: strongroom revoke {job.ledger} --grant ID" in said
-    assert "replaces" not in said
-
-
-def test_approval_names_a_grant_by_signer_but_not_one_for_another_version(job, site, do):
-    by_signer = "--agent", site.scripted().name, "--signer", "ab" * 32, "--min-svn", "0"
-    do("ann", "grant", job.ledger, *by_signer, "--to", job.app)
-    site.grant(job.ledger, site.agent(), "ann", caller="app")
-    wider, _other = job.grants(job.ledger)
-    asked = do("dev", "grant", "request", job.ledger, *job.whose, "--max-runs", "1")
-    assert job.approve("ann", asked["id"])["proposals"][0]["keeps"] == [wider.id]
-
-
 def test_replacing_under_a_quorum_takes_a_round_for_each_grant(site, do, shared):
     dataset = shared()
     job = Job(site, do, dataset.name)
@@ -540,16 +321,6 @@ def test_reveal_goes_to_the_inputs_that_have_tokens(job, do):
     do("ann", "dataset", "add", names := unique("names"), "names.csv", "--pseudonymise", "name")
     granted = job.grant(names, "--reveal", "5")["grants"]
     assert [grant["dataset"] for grant in granted if '"reveal"' in grant["cedar"]] == [names]
-
-
-def test_version_limits_the_input_and_the_download(job, site):
-    job.grant("--version", "1")
-    site.dataset(b"newer", job.ledger, "ann")
-    with refused(job.ledger, "to run"):
-        job.run()
-    job.run(f"{job.ledger}@1")
-    assert job.get() == b"rows"
-    assert all("only version 1" in grant.limits for grant in job.grants(job.ledger))
 
 
 def test_revoke_removes_the_job_and_leaves_other_callers(job, site, do):
@@ -597,57 +368,6 @@ def test_bad_job_is_refused_and_changes_nothing(job, site, do, words, said):
     assert said in do(who, "grant", *words, *job.whose, code=2, text=True)
     assert job.grants(job.ledger) == []
     do("ann", "dataset", "show", "new", code=2)
-
-
-def test_one_request_asks_each_owner_for_their_part_of_the_job(job, site, do):
-    payees = site.dataset(profile="bob")
-    made = do("cy", "dataset", "create", job.report, text=True)
-    assert f"--output {job.report} --download {job.report}" in made
-    asked = do("dev", "grant", "request", payees, *job.words(), "--expires", "7d")
-    assert [part["dataset"] for part in asked["requests"]] == [payees, job.ledger, job.report]
-    (review,) = do("ann", "requests", "show", asked["id"])["reviews"]
-    said = do("ann", "requests", "show", asked["id"], text=True)
-    assert review["actions"] == ["derive", "failure", "get", "result", "run"]
-    assert re.search(
-        f"job's inputs +{payees}, {job.ledger}\n.*\njob's downloads +{job.report}", said
-    )
-    assert re.search("permits +download in the clear\nlimits +only what was made from.*until", said)
-    assert "download the agent's output 'out', decrypted, but not this dataset itself" in said
-    assert "download the data" not in said
-    assert (" --identity app@FINGERPRINT\n" in said) == bool(site.stewards)
-
-    inputs = {"data": job.ledger, "payees": payees}
-    for owner, dataset in ("ann", job.ledger), ("bob", payees), ("cy", job.report):
-        with refused(dataset, ""):
-            job.run(inputs)
-        said = job.approve(owner, asked["id"], text=True)
-        assert f"In force on {dataset}: the grants that were asked for in {asked['id']}." in said
-    job.run(inputs)
-    assert job.get() == b"rows"
-    with refused(job.ledger, "the download"):
-        job.get(job.ledger)
-    with refused(job.report, "to run"):
-        site.run("", job.report, profile="app")
-
-
-def test_request_whose_download_would_lift_a_limit_needs_replace(job, site, do):
-    do("ann", "dataset", "create", job.report)
-    soon = datetime.now(UTC) + timedelta(days=1)
-    earlier = site.grant(
-        job.report, site.scripted(), "ann", caller="app", get="outputs", expire_time=soon
-    )
-    request = do("dev", "grant", "request", *job.words())["id"]
-    assert f"lift limits of {earlier.id}" in job.approve("ann", request, code=2)["message"]
-    job.approve("ann", request, "--replace")
-    assert [grant.expire_time for grant in job.grants(job.report)] == [None, None]
-
-
-def test_broker_checks_a_requested_job_itself(job, site):
-    terms = pb.CreateGrantRequest(agent=job.agent, caller="app")
-    with fails("INVALID_ARGUMENT", "not an output"), site.connect("dev") as broker:
-        broker.review.RequestGrant(
-            RequestGrantRequest(datasets=[job.ledger], downloads=[job.ledger], terms=terms)
-        )
 
 
 def test_grant_that_a_preview_found_is_not_made_again_once_it_is_revoked(job, site, do):

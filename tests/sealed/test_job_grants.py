@@ -5,14 +5,19 @@ import shutil
 import pytest
 
 from tests.again import again
-from tests.review import test_job_grants
-from tests.review.conftest import do, known, people, shared  # noqa: F401
-from tests.review.test_job_grants import job  # noqa: F401
+from tests.review import test_job_downloads, test_job_grants, test_job_requests
+from tests.review.conftest import do, job, known, people, shared  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("people")
 
 globals().update(
-    again({test_job_grants: "one_command dataset_with_a_quorum one_request receipt_of_a_download"})
+    again(
+        {
+            test_job_grants: "one_command dataset_with_a_quorum",
+            test_job_requests: "one_request",
+            test_job_downloads: "receipt_of_a_download",
+        }
+    )
 )
 
 
