@@ -281,7 +281,7 @@ def started_here(site, loop):
         try:
             yield
         finally:
-            on_the_loop(server.stop(None))
+            on_the_loop(server.stop(0))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The gRPC server and the HTTP one. They have the same routes, and speak only mTLS."""
 
+import asyncio
 import pkgutil
 import socket
 from collections.abc import Callable
@@ -36,6 +37,7 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_CLEAN_UP_SECONDS = 2
 _SHAPES = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -57,13 +59,46 @@ def _services() -> dict[ServiceDescriptor, dict[str, Handler]]:
 _SERVICES = _services()
 
 
-async def start_server(broker: Broker, listen: str) -> tuple[grpc.aio.Server, int]:
-    """With its port. If `listen` is empty, the system chooses one on loopback."""
+class GrpcServer(grpc.GenericRpcHandler):
+    def __init__(self, routes: list[Route]) -> None:
+        self._by_path = {each.path: _for_grpc(each) for each in routes}
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
+
+    async def start(self, listen: str, credentials: grpc.ServerCredentials) -> int:
+        """Returns its port. If `listen` is empty, the system chooses one on loopback."""
+        hint = "Stop what is using it, or change `listen` in broker.toml and `address` in profiles."
+        if listen:  # gRPC does not say why it could not bind, so ask the system
+            listen_on(listen, hint).close()
+        try:
+            port = self._server.add_secure_port(listen or "127.0.0.1:0", credentials)
+        except RuntimeError:
+            raise cannot_listen(listen, "", hint) from None
+        await self._server.start()
+        return port
+
+    async def stop(self, grace: float) -> None:
+        """Cancels the calls that are open after `grace` seconds, and waits for them to clean up.
+
+        gRPC's own stop returns first. They would then find the store closed, or be cancelled again
+        as the loop ends, which gRPC reports with a traceback.
+        """
+        await self._server.stop(grace)
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=_CLEAN_UP_SECONDS)
+
+    def service(self, call: grpc.HandlerCallDetails) -> Any:
+        """gRPC asks this in the task that goes on to serve the call."""
+        if task := asyncio.current_task():
+            self._calls.add(task)
+            task.add_done_callback(self._calls.discard)
+        return self._by_path.get(call.method)
+
+
+async def start_server(broker: Broker, listen: str) -> tuple[GrpcServer, int]:
     broker.companies.load()
-    server = grpc.aio.server(handlers=[_Handlers(_routes(broker))], options=_OPTIONS)
-    port = _listen(server, tls.for_grpc(_certificates(broker)), listen)
-    await server.start()
-    return server, port
+    server = GrpcServer(_routes(broker))
+    return server, await server.start(listen, tls.for_grpc(_certificates(broker)))
 
 
 def start_http_server(broker: Broker, listener: socket.socket, address: str) -> HttpServer:
@@ -101,14 +136,6 @@ def _routes(broker: Broker) -> list[Route]:
     return [each for of_a_service in routes for each in of_a_service]
 
 
-class _Handlers(grpc.GenericRpcHandler):
-    def __init__(self, routes: list[Route]) -> None:
-        self._by_path = {each.path: _for_grpc(each) for each in routes}
-
-    def service(self, call: grpc.HandlerCallDetails) -> Any:
-        return self._by_path.get(call.method)
-
-
 def _for_grpc(served: Route) -> "grpc.RpcMethodHandler[Any, Any]":
     async def behaviour(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
         try:
@@ -126,14 +153,3 @@ def _for_grpc(served: Route) -> "grpc.RpcMethodHandler[Any, Any]":
         GetMessageClass(method.input_type).FromString,
         GetMessageClass(method.output_type).SerializeToString,
     )
-
-
-def _listen(server: grpc.aio.Server, credentials: grpc.ServerCredentials, listen: str) -> int:
-    if not listen:
-        return server.add_secure_port("127.0.0.1:0", credentials)
-    hint = "Stop what is using it, or change `listen` in broker.toml and `address` in profiles."
-    listen_on(listen, hint).close()  # gRPC does not say why it could not bind, so ask the system
-    try:
-        return server.add_secure_port(listen, credentials)
-    except RuntimeError:
-        raise cannot_listen(listen, "", hint) from None

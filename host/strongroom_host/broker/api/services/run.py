@@ -61,7 +61,7 @@ async def _attending(
 
     def abandon(started: "asyncio.Task[str]") -> None:
         late = (left := rpc.context.time_remaining()) is not None and left < _NEARLY_OVER
-        if not started.exception() and not spec.idempotency_key:
+        if not (started.cancelled() or started.exception() or spec.idempotency_key):
             reason = DEADLINE if late else (Code.CANCELLED, "The caller went away.")
             runner.stop(started.result(), StrongroomError(*reason))
 
