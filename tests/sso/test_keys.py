@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import jwt
@@ -45,6 +46,23 @@ def test_keys_that_cannot_be_fetched_again_are_not_used_for_long(
         with fails("DESTINATION_FAILED"):
             verify(token)
     assert caplog.text.count("The issuer") == 1
+
+
+def test_few_forged_tokens_wait_for_keys_and_they_keep_out_no_known_one(provider, tmp_path):
+    settings = Settings(listen="127.0.0.1:1", sso={"bank": provider.table(keys_seconds=1)})
+    verify, token = issuers.Issuers(tmp_path, settings).verify, provider.workload_token("reports")
+    forged = [jwt.encode({"iss": provider.url}, pem.new_key(), "ES256")] * (issuers.MAX_WAITING + 2)
+
+    async def flood():
+        await verify(token)
+        await asyncio.sleep(1.1)  # so that it must wait too
+        return await asyncio.gather(*map(verify, [*forged, token]), return_exceptions=True)
+
+    for _ in range(2):  # the places are given back
+        *refused, signed = asyncio.run(flood())
+        codes = Counter(error.code.name for error in refused)
+        assert codes == {"UNAUTHENTICATED": issuers.MAX_WAITING, "BUSY": 2}
+        assert signed.claims["sub"] == "reports"
 
 
 @pytest.mark.filterwarnings("ignore:The RSA key")

@@ -1,7 +1,7 @@
 """The issuers' keys, kept current, and whether a token bears the signature of one.
 
 Anyone can send a token. So keys are fetched only from an issuer in the settings, by one task at a
-time, with a pause between fetches.
+time, with a pause between fetches, and only so many unproven tokens wait for a fetch.
 """
 
 import asyncio
@@ -33,6 +33,7 @@ _ALGORITHMS = [
     "EdDSA",
 ]
 _PAUSE, _FETCH_SECONDS, _WARN_EVERY = 5, 10, 3600
+MAX_WAITING = 256  # for each issuer
 _GRACE = 30  # seconds past `keys_seconds`, for a fetch that is slow or fails once
 _MALFORMED = jwt.PyJWTError, ValueError, TypeError, LookupError, RecursionError
 
@@ -83,6 +84,7 @@ class _KeySet:
         self._keys = keys_in(json.loads(issuer.jwks)) if issuer.jwks else []
         self._fetched = self._tried = self._warned = -math.inf
         self._fetching: asyncio.Task[None] | None = None
+        self._unproven = 0  # tokens that wait for it, and that no known key has signed
         self._tls: ssl.SSLContext | None = None
         self._problem = ""
 
@@ -93,9 +95,7 @@ class _KeySet:
     async def require_signed(self, token: str, header: dict[str, Any]) -> None:
         life, is_signed = self._issuer.keys_seconds, self._has_signed(token, header)
         if not self._issuer.jwks and (not is_signed or _now() > self._fetched + life):
-            if not self._fetching or self._fetching.done():
-                self._fetching = asyncio.create_task(self._refresh())
-            await asyncio.shield(self._fetching)  # or a caller who left would end it for all
+            await self._wait_for_a_fetch(is_signed)
             is_signed = self._has_signed(token, header)
             if _now() > self._fetched + life + _GRACE or (self._problem and not is_signed):
                 message = f"The issuer {self._issuer.issuer} {self._problem or 'is too slow'}."
@@ -103,6 +103,19 @@ class _KeySet:
                 raise StrongroomError(Code.DESTINATION_FAILED, message, hint)
         if not is_signed:
             raise _refused(f"is not signed by a current key of {self._issuer.issuer}")
+
+    async def _wait_for_a_fetch(self, is_signed: bool) -> None:
+        """A flood delays only a token with a new key, and only until the fetch that it causes."""
+        if not self._fetching or self._fetching.done():
+            self._fetching = asyncio.create_task(self._refresh())
+        if not is_signed and self._unproven >= MAX_WAITING:
+            message = f"Too many sign-ins are waiting for the keys of {self._issuer.issuer}."
+            raise StrongroomError(Code.BUSY, message)
+        self._unproven += not is_signed
+        try:
+            await asyncio.shield(self._fetching)  # or a caller who left would end it for all
+        finally:
+            self._unproven -= not is_signed
 
     def _has_signed(self, token: str, header: dict[str, Any]) -> bool:
         algorithm = header["alg"]
