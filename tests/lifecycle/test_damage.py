@@ -1,5 +1,6 @@
 """A database whose pages have rotted, in a broker and in a backup."""
 
+import asyncio
 import hashlib
 import sqlite3
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from strongroom_host.broker.operations.readiness import Readiness
 from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from tests.lifecycle.tools import logged, members, opened, tar_of
@@ -62,6 +64,23 @@ def test_status_notices_damage_that_comes_while_the_broker_serves(broker, comman
     with broker.connect() as connection:
         eventually(lambda: connection.broker.GetStatus(GetStatusRequest()).unready)
     assert "damaged" in command("status", site=broker, code=1).text
+
+
+def test_status_waits_for_no_check_of_a_large_database_and_still_learns_its_result(broker):
+    broker.sql("INSERT INTO run_contents VALUES ('run-0', 'result', zeroblob(20e6))")
+    spoil_page(broker.home / "broker/broker.db", "runs")
+
+    async def story(store, keyring):
+        readiness = Readiness(broker.folder, store, keyring, asyncio.Event(), None)
+        assert await readiness.fresh_reasons() == []
+        watching = asyncio.create_task(readiness.watch())
+        await asyncio.to_thread(eventually, readiness.reasons)
+        watching.cancel()
+        return await readiness.fresh_reasons()
+
+    with broker.opened() as installation:
+        (reason,) = asyncio.run(story(installation.store, installation.keys.keyring))
+    assert "damaged" in reason
 
 
 def test_backup_notices_a_log_entry_that_has_rotted(broker, command):

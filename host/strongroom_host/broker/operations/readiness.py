@@ -74,6 +74,8 @@ class Readiness:
 
     async def fresh_reasons(self) -> list[str]:
         """First looks for damage, if the database is small enough for that to be quick."""
+        if self._database.is_slow_to_check:
+            return self.reasons()
         if self._check_took < _QUICK_CHECK:
             self._check_after(_CHECK_PAUSE_WHEN_ASKED * self._check_took)
         patience = self._check_began + _CHECK_PATIENCE - time.monotonic()

@@ -94,6 +94,11 @@ class Database(ABC):
     def _open(self, connection: Connection, write: bool, query: Sequence[Statement]) -> Rows:
         """Begins a transaction, and gives the rows of the query, if there is one."""
 
+    @property
+    def is_slow_to_check(self) -> bool:
+        """Whether that is known beforehand, from its size."""
+        return False
+
     def turn_to_serve(self) -> AbstractContextManager[Callable[[], None]]:
         """For a sealed broker's launcher. It raises if another has the turn.
 

@@ -16,6 +16,7 @@ from strongroom_host.broker.store.rewriting.sqlite import rewrite, zero_free_pag
 from strongroom_proto.errors import Code, StrongroomError
 
 _TRIES = 15
+_SLOW_TO_CHECK = 16 << 20  # bytes
 _BETWEEN_STEPS = 0.002  # seconds, in which a writer that was waiting takes the lock
 _PRAGMAS = "journal_mode=WAL synchronous=FULL foreign_keys=ON secure_delete=ON temp_store=MEMORY"
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
@@ -97,6 +98,10 @@ class Sqlite(Database):
         raise StrongroomError(
             Code.BUSY, "Something else is reading the broker's database.", _IN_USE
         )
+
+    @property
+    def is_slow_to_check(self) -> bool:
+        return self._path.stat().st_size > _SLOW_TO_CHECK
 
     def check(self) -> None:
         with self._check_lock, self._directly() as own:
