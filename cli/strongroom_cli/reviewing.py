@@ -53,18 +53,20 @@ class Reader:
             summary = _granting.summary(Grant(**words))
             lines += ["", output.details({"grant": grant["id"], **summary})]
         lines += [f"\nDestinations:{'' if reviewed['destinations'] else ' none'}"]
-        lines += [f"  {visible(_destination(each))}" for each in reviewed["destinations"]]
-        lines += [f"Caution: {visible(each)}" for each in cautions]
+        lines += [
+            f"  {visible(_destination(destination))}" for destination in reviewed["destinations"]
+        ]
+        lines += [f"Caution: {visible(caution)}" for caution in cautions]
         lines += [f"Digest: {review.digest}"]
         more = {"difference": found and asdict(found), "cautions": cautions}
         return reviewed | more | {"digest": review.digest}, "\n".join(lines)
 
     def proposal(self, proposed: Proposed) -> Shown:
-        reviews = [self.review(each) for each in proposed.reviews]
+        reviews = [self.review(review) for review in proposed.reviews]
         fields, text = proposal(proposed)
         return (
-            fields | {"reviews": [each for each, _ in reviews]},
-            "\n\n".join([*(each for _, each in reviews), text]),
+            fields | {"reviews": [text for text, _ in reviews]},
+            "\n\n".join([*(cautions for _, cautions in reviews), text]),
         )
 
 
@@ -75,7 +77,7 @@ def proposal(proposed: Proposed) -> Shown:
     lines = [f"== {motion.proposal} for {motion.dataset_name} =="]
     lines += margin(diff) if diff else ["The policy's lines stay as they are."]
     lines += [f"  {name} is {visible(label)}" for name, label in labels.items() if name in diff]
-    names = labels | {each["id"]: each["name"] for each in motion.detail.get("add", ())}
+    names = labels | {owner["id"]: owner["name"] for owner in motion.detail.get("add", ())}
     facts = {
         "proposal": motion.proposal,
         "dataset": f"{motion.dataset_name} ({motion.dataset})",
@@ -86,13 +88,16 @@ def proposal(proposed: Proposed) -> Shown:
     }
     if (old.owners, old.quorum) != (new.owners, new.quorum):
         for title, charter in (("owners now", old), ("owners after", new)):
-            owners = (_named({"id": each, "name": names.get(each, "")}) for each in charter.owners)
+            owners = (
+                _named({"id": owner_id, "name": names.get(owner_id, "")})
+                for owner_id in charter.owners
+            )
             facts[title] = f"{charter.quorum} of {', '.join(owners)}"
     lines += ["", output.details(facts)]
     lines += [
-        f"Caution: an owner can give access to the data. Ask {each['name']} to run `strongroom "
-        f"identity fingerprint`, which must print\n  {each['certificate']}"
-        for each in motion.detail.get("add", ())
+        f"Caution: an owner can give access to the data. Ask {owner['name']} to run `strongroom "
+        f"identity fingerprint`, which must print\n  {owner['certificate']}"
+        for owner in motion.detail.get("add", ())
     ]
     if motion.kind == "upload":
         lines += [

@@ -63,7 +63,7 @@ def validate(model: type[_Model], table: object, where: str) -> _Model:
         return model.model_validate(table)
     except ValidationError as failure:
         # A misspelt key also makes a required one missing, and is the better thing to report.
-        error = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        error = min(failure.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = quoted(".".join(map(str, error["loc"])))
     *above, name = error["loc"] or ("",)
     hint, known = "", _table_at(model, above).model_fields

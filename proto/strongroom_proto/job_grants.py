@@ -119,7 +119,7 @@ def split(
         if name in job.ancestors:
             use.ClearField("version")
         grants[name] = [use]
-        for download in (each for each in job.downloads if is_read or each == name):
+        for download in (download for download in job.downloads if is_read or download == name):
             get = _copy(terms, _SHARED_TERMS | ({"version"} if name in job.inputs else set()))
             # The agent may have written an input too. `derived` keeps that input closed.
             get.get, get.derived = "outputs", name != download

@@ -21,7 +21,7 @@ def check(named: Collection[str], is_append: bool = True) -> None:
 def matching(named: Iterable[str], paths: Sequence[str]) -> set[str]:
     """`paths` are sorted. A name is a file, a folder, or the start of paths followed by *."""
     found = set[str]()
-    for name in (each.removesuffix("/") for each in named):
+    for name in (path.removesuffix("/") for path in named):
         start = name[:-1] if name.endswith("*") else f"{name}/"
         found.update(paths[bisect_left(paths, start) : bisect_left(paths, start + _LAST)])
         if name in paths[(at := bisect_left(paths, name)) : at + 1]:

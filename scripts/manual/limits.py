@@ -37,7 +37,7 @@ RUNS = {
     "Diagnostics": f"The last {size(channel.MAX_DIAGNOSTICS)}",
     "Inputs to a run": f"{limits.MAX_INPUTS}. Counting the datasets that they were made from, "
     "and those of related runs, "
-    f"{lineage.MAX_HELD}",
+    f"{lineage.MAX_BINDING_DATASETS}",
     "Outputs of a run": f"{limits.MAX_OUTPUTS}, with {limits.MAX_OUTPUT_FILES:,} files, and "
     "`output_bytes` in all",
     "Agents calling agents": f"{delegation.MAX_DEPTH} levels deep, and "

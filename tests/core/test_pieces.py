@@ -31,7 +31,7 @@ def emit(core, plan, data=b"1", detected=()):
     """Whether it left, or the name of the code with which it was refused."""
     batch = pieces.Batch(frame("bytes", data), frozenset(detected))
     try:
-        answer = core.do("ann", pieces.let_out_or_fail, plan, batch)
+        answer = core.do("ann", pieces.release_batch_or_fail, plan, batch)
     except StrongroomError as error:
         answer = error
     return answer.code.name if isinstance(answer, StrongroomError) else answer
@@ -172,7 +172,7 @@ def cancel(core):
 def permit_only_results(core):
     def change(tx):
         policies.store(tx, scope := datasets.named(tx, "ledger").id, f"{PERMIT};")
-        stop_button.unpermitted(tx, scope)
+        stop_button.stop_unpermitted(tx, scope)
 
     core.do("owner", change)
 

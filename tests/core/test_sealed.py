@@ -365,7 +365,7 @@ def test_only_the_first_admin_runs_on_a_task_alone(sealed, caller, expected):
     grant = policy_pb2.CreateGrantRequest(agent=AGENT, caller=core.known(caller))
     assert outcome(core.do, "admin", grant_edits.create_grant, grant) == expected
     core.set_policy("permit (principal, action, resource);", dataset="")
-    asked = plans.Asked(run_pb2.RunSpec(agent=AGENT))
+    asked = plans.RunRequest(run_pb2.RunSpec(agent=AGENT))
     assert outcome(core.do, caller, plans.create, asked) == expected
     opening = session_pb2.OpenSessionRequest(agent=AGENT)
     assert outcome(core.do, caller, sessions.plan, opening) == expected
@@ -379,7 +379,7 @@ def test_whoever_takes_the_first_admins_name_does_not_run_on_a_task_alone(core):
     )
     core.actors["victim"] = replace(core.actors["admin"], id=victim)
     with fails("POLICY_REFUSED", "a run needs a dataset"):
-        core.do("victim", plans.create, plans.Asked(run_pb2.RunSpec(agent=AGENT)))
+        core.do("victim", plans.create, plans.RunRequest(run_pb2.RunSpec(agent=AGENT)))
 
 
 @pytest.mark.parametrize(("sealed", "expected"), [(True, "ACCESS_REFUSED"), (False, "OK")])
@@ -587,7 +587,7 @@ def test_later_release_cannot_name_another_first_admin(core, name):
     seal = {"sealed": SealedSettings.model_construct(first_identity=name)}
     core.process = replace(core.process, settings=core.process.settings.model_copy(update=seal))
     core.set_policy("permit (principal, action, resource);", dataset="")
-    asked = plans.Asked(run_pb2.RunSpec(agent=AGENT))
+    asked = plans.RunRequest(run_pb2.RunSpec(agent=AGENT))
     outcomes = [outcome(core.do, caller, plans.create, asked) for caller in ("ann", "admin")]
     assert outcomes == ["POLICY_REFUSED", "OK"]
 

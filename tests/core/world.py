@@ -132,7 +132,7 @@ class Core:
             outputs={name: name for name in outputs},
             recipient=recipient,
         )
-        asked = plans.Asked(
+        asked = plans.RunRequest(
             spec,
             (key, spec.SerializeToString(deterministic=True).hex()) if key else None,
             streams=streams,
@@ -144,8 +144,8 @@ class Core:
             challenge = attestation.Challenge(bytes(32), tx.now, self.actors["worker"].id)
             return attestation.attest(tx, plan.version, challenge, _hardware()[2])
 
-        waiting = release.Waiting(self.do(caller, attest), {})
-        return self.do(caller, release.release_to_waiting, plan, waiting)
+        waiting = release.WarmEnclave(self.do(caller, attest), {})
+        return self.do(caller, release.release_to_warm, plan, waiting)
 
     def conclude(self, caller, plan, result=b"1", detected=()):
         file = Segment("", "1" * 64, 9, 4, bytes(64))
@@ -172,7 +172,7 @@ class Core:
     def _narrowing(self, work, request):
         def change(tx):
             work(tx, request)
-            return stop_button.unpermitted(tx, datasets.named(tx, request.dataset).id)
+            return stop_button.stop_unpermitted(tx, datasets.named(tx, request.dataset).id)
 
         return self.do("owner", change)
 

@@ -147,7 +147,7 @@ def test_destroyed_ancestor_still_permits_what_was_made_from_it(site, do):
     do("dataset", "destroy", name, "--keep-derived", "--yes")
 
     def ask(tx):
-        question = decisions.about(tx, run_records.get(tx, run_id).release, Action.RUN)
+        question = decisions.later_question(tx, run_records.get(tx, run_id).release, Action.RUN)
         own = decisions.decide(tx, replace(question, principal=question.caller))
         decisions.raise_if_refused(
             tx, [replace(it, request=replace(it.request, derived=True)) for it in own]

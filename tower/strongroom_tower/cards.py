@@ -32,7 +32,9 @@ def by_caller(policy: pb.Policy) -> dict[str, list[Card]]:
     cards = []
     for grant, written in zip(policy.grants, grants.find_grants(policy.cedar), strict=True):
         own = [statements[position] for position in written.positions]
-        actions = {action for each in own for _, action in syntax.entities(each["action"])}
+        actions = {
+            action for statement in own for _, action in syntax.entities(statement["action"])
+        }
         if grant.permits and (grant.mrenclave or grant.mrsigner or _is_of_uploads(own, actions)):
             cards.append(Card(grant, actions or {*Action}, written.positions))
     found: dict[str, list[Card]] = {}

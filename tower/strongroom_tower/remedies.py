@@ -53,7 +53,9 @@ def reworded(text: str) -> str:
 
 def advice(hint: str) -> str:
     """A sentence that only a terminal could follow is left out."""
-    return " ".join(each for each in _sentences(hint) if not _FOR_A_TERMINAL.search(each))
+    return " ".join(
+        sentence for sentence in _sentences(hint) if not _FOR_A_TERMINAL.search(sentence)
+    )
 
 
 def warning(text: str) -> str:

@@ -54,7 +54,10 @@ def _factored(rule: wording.Rule, unlimited: list[str]) -> Terms:
         and all(condition in other.conditions for other in others)
     ]
     statements = [
-        replace(statement, conditions=[each for each in statement.conditions if each not in shared])
+        replace(
+            statement,
+            conditions=[condition for condition in statement.conditions if condition not in shared],
+        )
         for statement in rule.statements
     ]
     return Terms(rule.id, statements, shared, unlimited)

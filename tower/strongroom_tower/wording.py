@@ -132,11 +132,11 @@ def in_words(
 def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -> Statement:
     permits, notes = node["effect"] == "permit", node.get("annotations", {})
     actions = [action for _, action in syntax.entities(node["action"])]
-    what = _listed([_ACTIONS[each] for each in actions], "and" if permits else "or")
+    what = _listed([_ACTIONS[action] for action in actions], "and" if permits else "or")
     if node["action"]["op"] == "All":
         what = "run any agent, read any run's result, prints and transcript, and answer approvals"
         what = what if permits else "do anything"
-    principals = [name(each) for _, each in syntax.entities(node["principal"])]
+    principals = [name(identity_id) for _, identity_id in syntax.entities(node["principal"])]
     who, conditions, expired, versions = _listed(principals, "or"), [], False, {}
     for condition in syntax.conditions(node):
         fact, _, value = _compared(condition)
@@ -168,11 +168,13 @@ def _statement(node: syntax.Node, name: _Name, dataset_id: str, now: datetime) -
     said = [f"The reason given: {notes['reason']}"] if notes.get("reason") else []
     if "redact" in notes:
         said.append(f"It first takes {_kind(notes['detect'])} out, and the call is decided again.")
-    if permits and "diagnostics" in actions and any("result" in each for each, _ in conditions):
+    if permits and "diagnostics" in actions and any("result" in text for text, _ in conditions):
         said.append("What limits the result does not limit prints and tracebacks.")
     said += [f"The pattern: {notes['pattern']}"] if notes.get("pattern") else []
     own_kind = resource_of(dataset_id)[0]
-    others = [each for _, each in syntax.entities(node["resource"]) if each != dataset_id]
+    others = [
+        resource for _, resource in syntax.entities(node["resource"]) if resource != dataset_id
+    ]
     if dataset_id == OPERATOR:
         said.append(_subject(node["resource"], name))
     elif others or node["resource"].get("entity_type", own_kind) != own_kind:
@@ -231,7 +233,7 @@ def _count(node: syntax.Node) -> tuple[str, int] | None:
 def _is_needed_by_a_count(node: syntax.Node, statement: syntax.Node) -> bool:
     """Cedar wants `hasTag` before `getTag`, and it says nothing more."""
     counts = filter(None, map(_count, syntax.conditions(statement)))
-    return "hasTag" in node and any(node in _parsed(counters.condition(*each)) for each in counts)
+    return "hasTag" in node and any(node in _parsed(counters.condition(*count)) for count in counts)
 
 
 @lru_cache(256)

@@ -51,8 +51,8 @@ def collateral_for(files: Files, quote: bytes) -> Collateral:
         matching = {piece.content: (file, piece) for file, piece in found if piece.name == name}
         if not matching:
             names = sorted({piece.name for _, piece in found})
-            held = ", ".join(names) or "nothing that is collateral"
-            message = f"The quote needs {name}, but the given files hold {held}."
+            contents = ", ".join(names) or "nothing that is collateral"
+            message = f"The quote needs {name}, but the given files hold {contents}."
             raise _unreadable(message + _damage(files))
         (first, piece), *others = matching.values()
         if others:

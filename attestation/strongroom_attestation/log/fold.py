@@ -193,7 +193,7 @@ def _count_release(authority: Authority, entry: Facts, time: datetime) -> None:
         facts = decision["request"]["context"]
         written = receipt.outputs if receipt and not decision.get("height") else ()
         names = facts["measurement"], f"runs:{facts['agent']['id']}"
-        raised |= {(each, name) for each in (scope, *written) for name in names}
+        raised |= {(counted, name) for counted in (scope, *written) for name in names}
     raised |= {(scope, tag) for scope, tags in entry.get("charged", {}).items() for tag in tags}
     for scope, name in raised:
         authority.put(count_after(authority, scope, entry["actor"], name, 1, time))

@@ -81,7 +81,9 @@ class History:
     def releases_between(self, first: int, last: int) -> list[str]:
         """The measurements of the sealed broker that logged those entries, in order."""
         start = max((index for index in self.unlocked if index <= first), default=first)
-        serving = (each for index, each in self.unlocked.items() if start <= index <= last)
+        serving = (
+            unlocking for index, unlocking in self.unlocked.items() if start <= index <= last
+        )
         return list(dict.fromkeys(serving))
 
     def _check_actor(self, entry: Facts) -> None:

@@ -92,7 +92,11 @@ def charged(policy: Policy, request: Request) -> set[str]:
             if request.action == Action.RUN and syntax.actions_of(statement) != {Action.WRITE}:
                 statement = statement | {"action": syntax.ANY}
             conditions = syntax.conditions(statement)
-            known = [each for each in conditions if ignored.isdisjoint(syntax.facts_used(each))]
+            known = [
+                condition
+                for condition in conditions
+                if ignored.isdisjoint(syntax.facts_used(condition))
+            ]
             probes[name] = syntax.with_conditions(statement, known)
         policy.derived[key] = syntax.compile_all(probes)
     met = policy.ask_once(policy.derived[key], request).deciding if counting else []

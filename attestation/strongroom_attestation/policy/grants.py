@@ -127,7 +127,9 @@ def add_grant(policy: str, grant_id: str, draft: Draft, comment: str) -> str:
     if draft.approvers:
         whose = [f"{_set('Caller', draft.approvers)}.contains(principal)"]
         whose += [f"context.caller == {caller}"]
-        whose += [BEFORE_OR_APPROVED if each == _APPROVED else each for each in of_the_run]
+        whose += [
+            BEFORE_OR_APPROVED if condition == _APPROVED else condition for condition in of_the_run
+        ]
         if draft.need_approval:  # or another policy could have more shown to them
             whose.append(f"{strings(draft.need_approval)}.contains(context.finding)")
         written = _permit(written, head, "principal", [Action.APPROVE], resource, whose)

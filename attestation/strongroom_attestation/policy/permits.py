@@ -29,7 +29,11 @@ def new_statements(old: str, new: str) -> dict[str, Node]:
 
 
 def added(old: str, new: str) -> list[Node]:
-    return [each for each in new_statements(old, new).values() if each["effect"] == "permit"]
+    return [
+        statement
+        for statement in new_statements(old, new).values()
+        if statement["effect"] == "permit"
+    ]
 
 
 def limited_to(permit: Node, subject: str) -> set[str]:

@@ -37,7 +37,7 @@ class Input:
     dataset_id: str
     dataset: str
     version: int
-    derived: bool = False  # what is held was only made from it
+    derived: bool = False  # the run has only something that was made from it
     several: tuple[int, ...] = ()  # those that version 0 stands for, where they were kept
 
     @property
@@ -45,13 +45,13 @@ class Input:
         return {self.version, *self.several} - {0}
 
 
-def bound_by(held: Sequence[Input], more: Iterable[Input]) -> list[Input]:
-    """What binds a run that holds `held`, once it also has something made from `more`."""
+def bound_by(inputs: Sequence[Input], more: Iterable[Input]) -> list[Input]:
+    """What binds a run that has `inputs`, once it also has something made from `more`."""
     given = {
-        (dataset.dataset_id, dataset.version): dataset for dataset in held if not dataset.derived
+        (dataset.dataset_id, dataset.version): dataset for dataset in inputs if not dataset.derived
     }
     derived: dict[str, Input] = {}
-    for binding in (*held, *more):
+    for binding in (*inputs, *more):
         if given.keys().isdisjoint(
             {(binding.dataset_id, binding.version), (binding.dataset_id, 0)}
         ):
@@ -202,7 +202,7 @@ def questions_in(decisions: Sequence[Decision]) -> Iterator[tuple[Question, list
         own, *parents = (_question(Action(action), group) for group in heights.values())
         yield (
             replace(own, parents=parents),
-            [logged for each in heights.values() for logged in each],
+            [logged for of_a_run in heights.values() for logged in of_a_run],
         )
 
 

@@ -126,7 +126,7 @@ def _verify(archive: zipfile.ZipFile, trust: Trust, kept: Sequence[Checkpoint]) 
         if found.logged.withheld:
             raise invalid(f"{name} withholds a policy, which an auditor's copy never does.")
         held.add(found.logged.id)
-        signed += [each for each in mandates.claims(found.logged) if each not in signed]
+        signed += [claim for claim in mandates.claims(found.logged) if claim not in signed]
         checkpoints.add(found.logged.checkpoint)
         closed += len(found.not_reopened)
         all_are_sealed &= bool(found.sealed)

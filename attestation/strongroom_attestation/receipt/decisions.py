@@ -80,7 +80,9 @@ class Rehearing:
             editions[decision["scope"]] = Edition(decision["policy_version"], policy)
         disclosed, closed = self._disclosed(question, entry)
         proved = self._proved(disclosed, entry)
-        scopes = {given.dataset_id for each in (proved, *proved.parents) for given in each.inputs}
+        scopes = {
+            given.dataset_id for question in (proved, *proved.parents) for given in question.inputs
+        }
         if editions.keys() != {OPERATOR, *scopes}:
             raise invalid(f"Entry {entry['index']} does not have a decision from each policy.")
         verdicts = decide(proved, editions.__getitem__)
@@ -92,7 +94,9 @@ class Rehearing:
         kind, decisions = entry["kind"], entry.get("decisions")
         if actions := _MUST_PERMIT.get(kind):
             time = datetime.fromisoformat(entry["time"]).replace(microsecond=0)
-            exact = all(member.machine for each in asked for member in (each, *each.parents))
+            exact = all(
+                member.machine for question in asked for member in (question, *question.parents)
+            )
             quoted = self.quote or Action.GET in actions
             attested = actions == [Action.APPROVE] or (exact and quoted)
             given = [(question.action, question.time) for question in asked]
@@ -112,12 +116,12 @@ class Rehearing:
         """The time and the counts stay the broker's word. With no quote, so does the rest."""
         if "inputs" not in (first := self.logged.entries[0]):
             return question
-        inputs = lineage.held(self.logged, entry["index"])
+        inputs = lineage.binding_datasets(self.logged, entry["index"])
         if question.action == Action.GET:
             return replace(question, inputs=inputs, principal=first["actor"])
         if question.action == Action.WRITE:
             inputs = [Input(output, "", 0) for _, output in sorted(first["outputs"].items())]
-        elif not lineage.held(self.logged, first["index"]) or (
+        elif not lineage.binding_datasets(self.logged, first["index"]) or (
             "session" in first and not first["inputs"]
         ):
             question = replace(question, run_numbers={OPERATOR: 0, **question.run_numbers})
@@ -168,7 +172,9 @@ class Rehearing:
             return question.run_approved
         first = self.logged.entries[0]
         own = {OPERATOR, *first.get("outputs", {}).values()}
-        own |= {held.dataset_id for held in lineage.held(self.logged, first["index"])}
+        own |= {
+            dataset.dataset_id for dataset in lineage.binding_datasets(self.logged, first["index"])
+        }
         return [scope for scope in question.run_approved if scope not in own]
 
     def _disclosed(self, question: Question, entry: Entry) -> tuple[Question, frozenset[str]]:

@@ -67,9 +67,9 @@ _EVENTS = {
 def facts(found: Verified) -> dict[str, Any]:
     entries, quote = found.logged.entries, found.quote
     first, earlier = entries[0], found.logged.earlier
-    held = dict.fromkeys(map(tuple, first.get("inputs", {}).values()))
+    inputs = dict.fromkeys(map(tuple, first.get("inputs", {}).values()))
     names = {key: value for entry in entries for key, value in entry.get("names", {}).items()}
-    bound = lineage.held(found.logged) if "inputs" in first else []
+    bound = lineage.binding_datasets(found.logged) if "inputs" in first else []
     derived_from = [dataset.dataset_id for dataset in bound if dataset.derived]
     approvals = found.logged.every("approval.granted")
     written = (found.logged.find("outputs.written") or {}).get("versions", {})
@@ -89,7 +89,7 @@ def facts(found: Verified) -> dict[str, Any]:
         "caller_id": first["actor"],
         "agent": names.get(first.get("agent"), "an outside enclave" * ("resource" in first)),
         "mrenclave": first.get("mrenclave", ""),
-        "data": described(held),
+        "data": described(inputs),
         "also_bound_by": [f"{names[dataset]} ({dataset})" for dataset in derived_from],
         "data_written_by": list(dict.fromkeys(first.get("sources", {}).values())),
         "session": found.logged.session,

@@ -11,7 +11,7 @@ from strongroom_attestation.receipt.logged import Logged
 from strongroom_wire import statement
 
 
-def held(logged: Logged, index: int | None = None) -> list[Input]:
+def binding_datasets(logged: Logged, index: int | None = None) -> list[Input]:
     """As of that entry, or else at the end."""
     first = logged.entries[0]
     given = [Input(dataset, "", number) for _, (dataset, number) in sorted(first["inputs"].items())]
@@ -81,7 +81,7 @@ def _read_from(reader: Logged, writer: Logged) -> bool:
     if read and first["kind"] == "dataset.read":
         _require_same_output(reader, writer)
     if read:
-        _require_bound(reader, held(reader, first["index"]), held(writer))
+        _require_bound(reader, binding_datasets(reader, first["index"]), binding_datasets(writer))
     return bool(read)
 
 
@@ -103,10 +103,10 @@ def _called(parent: Logged, child: Logged) -> bool:
     same_caller = own["actor"] == child.entries[0]["actor"]
     if len(calls) != 1 or above != [said, *own.get("parents", [])] or not same_caller:
         raise invalid(f"{parent.id} and {child.id} disagree on who called whom.")
-    at_first = held(child, child.entries[0]["index"])
-    _require_bound(child, at_first, held(parent, calls[0]["index"]))
+    at_first = binding_datasets(child, child.entries[0]["index"])
+    _require_bound(child, at_first, binding_datasets(parent, calls[0]["index"]))
     if child.find("run.released"):
-        _require_bound(parent, held(parent), held(child))
+        _require_bound(parent, binding_datasets(parent), binding_datasets(child))
     _require_counted(parent, parent.children, child)
     return True
 
@@ -119,7 +119,9 @@ def _require_counted(run: Logged, logged_sum: Activity | None, part: Logged) -> 
 
 def _require_bound(run: Logged, by: list[Input], wanted: Iterable[Input]) -> None:
     grown = bound_by(by, wanted)  # the log does not say which versions 0 stands for
-    if [replace(each, several=()) for each in grown] != [replace(each, several=()) for each in by]:
+    if [replace(dataset, several=()) for dataset in grown] != [
+        replace(dataset, several=()) for dataset in by
+    ]:
         raise invalid(f"{run.id} escaped the policy of a dataset that should have bound it.")
 
 

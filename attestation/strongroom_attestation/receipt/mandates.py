@@ -23,7 +23,9 @@ def steps(logged: Logged) -> list[tuple[str, str]]:
                 raise invalid(
                     f"Entry {entry['index']} has signatures for a policy that it did not consult."
                 )
-            if not logged.withheld.isdisjoint({mandate, *(each["policy"] for each in decided)}):
+            if not logged.withheld.isdisjoint(
+                {mandate, *(decision["policy"] for decision in decided)}
+            ):
                 continue
             for item in decided:
                 if (key := (mandate, scope, item["policy_version"], item["policy"])) not in said:

@@ -31,7 +31,9 @@ def of_refusals_alone(entries: Sequence[Entry]) -> dict[str, set[str]]:
     needed = citations(entry for entry in entries if not is_refusal(entry))
     found: dict[str, set[str]] = {}
     for entry in filter(is_refusal, entries):
-        policies = [(each["scope"], each["policy"]) for each in entry.get("decisions", ())]
+        policies = [
+            (decision["scope"], decision["policy"]) for decision in entry.get("decisions", ())
+        ]
         for scope, digest in (*policies, *entry.get("mandates", {}).items()):
             if digest not in needed:
                 found.setdefault(digest, set()).add(scope)

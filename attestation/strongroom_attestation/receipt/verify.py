@@ -219,7 +219,7 @@ def _schemas_that_fit(found: Verified, result: bytes) -> dict[str, list[str]]:
     for digest in {decision["policy"] for decision in last["decisions"]} - logged.withheld:
         named = rules.schemas([load(logged.cited[digest], logged.cited[last["schema"]])])
         fitting[digest] = [name for name in named if is_json and schemas.fits(named[name], result)]
-    if names := {name for each in fitting.values() for name in each}:
+    if names := {name for names in fitting.values() for name in names}:
         found.steps.append(("result schema", f"it fits {len(names)} that the policies have"))
     return fitting
 

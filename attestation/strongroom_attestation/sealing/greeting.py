@@ -64,7 +64,9 @@ class Greeting:
 
 def require_first_start(arrivals: Iterable[Arrival]) -> None:
     """For a broker whose stores are empty, before it makes a master key."""
-    if pinned := [each.steward.name for each in arrivals if each.standing.witnessed.log_key]:
+    if pinned := [
+        arrival.steward.name for arrival in arrivals if arrival.standing.witnessed.log_key
+    ]:
         message = f"The stores are empty, but {min(pinned)} has seen this broker's log."
         hint = "Put the stores back, or restore a backup."
         raise StrongroomError(Code.LOG_REWRITTEN, message, hint)

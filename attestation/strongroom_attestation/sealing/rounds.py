@@ -168,16 +168,20 @@ class Rounds:
 
         Give the other stewards some seconds before acting on it, as a restore troubles every owner.
         """
-        held = [link for link in self._links.values() if link.accepted_at]
-        others = self._answering(max((link.accepted_at for link in held), default=self._next))
-        return held if len(others) < self._council.threshold <= len(others) + len(held) else []
+        accepting = [link for link in self._links.values() if link.accepted_at]
+        others = self._answering(max((link.accepted_at for link in accepting), default=self._next))
+        return (
+            accepting
+            if len(others) < self._council.threshold <= len(others) + len(accepting)
+            else []
+        )
 
-    def admit(self, held: Sequence[Link], batch: int) -> None:
+    def admit(self, accepting: Sequence[Link], batch: int) -> None:
         """Call it with what `restore_due` gave, and the batch that has since logged a restore.
 
         They have forgotten what they saw, so they vouch for nothing from before that batch.
         """
-        for link in held:
+        for link in accepting:
             link.accepted_at, link.seen_elsewhere = 0, batch
 
     def _collect(self, checkpoint: Checkpoint, steward: str, cosignature: str) -> None:

@@ -92,7 +92,7 @@ def text(found: Document) -> str:
         f"Jail {jail} was not tried: {reason}." for jail, reason in found["unavailable"].items()
     ]
     for jail, results in jails.items():
-        notes += [f"Jail {jail} promises less: {each}." for each in results["weaknesses"]]
+        notes += [f"Jail {jail} promises less: {weakness}." for weakness in results["weaknesses"]]
         notes += [
             f"Inconclusive in {jail}: {row['case']} ({row['note']})."
             for row in results["cases"]
@@ -110,10 +110,10 @@ def text(found: Document) -> str:
 
 def _cases(jails: Document, scanner: bool) -> str:
     rows = [
-        {"case": each[0]["case"], "uncaged": "crossed" if each[0]["works_uncaged"] else "failed"}
-        | dict(zip(jails, map(_cell, each), strict=True))
-        for each in zip(*(jail["cases"] for jail in jails.values()), strict=True)
-        if (each[0]["kind"] == "scanner") == scanner
+        {"case": row[0]["case"], "uncaged": "crossed" if row[0]["works_uncaged"] else "failed"}
+        | dict(zip(jails, map(_cell, row), strict=True))
+        for row in zip(*(jail["cases"] for jail in jails.values()), strict=True)
+        if (row[0]["kind"] == "scanner") == scanner
     ]
     title = "Only scanning stands in the way of these, and it catches accidents only.\n" * scanner
     return title + output.table(rows, list(rows[0])) if rows else ""

@@ -73,11 +73,11 @@ def checked(given: pb.Destination) -> Destination:
     settings = pb.Destination(
         name=check_name(given.name, "destination"),
         url=_url(given.url, given),
-        methods=dict.fromkeys(each.upper() for each in given.methods or ["GET", "POST"]),
+        methods=dict.fromkeys(method.upper() for method in given.methods or ["GET", "POST"]),
         paths=given.paths,
         ca=given.ca,
         headers=given.headers,
-        pass_headers=[each.lower() for each in given.pass_headers],
+        pass_headers=[header.lower() for header in given.pass_headers],
         networks=given.networks,
         oauth=given.oauth if given.HasField("oauth") else None,
         mcp=given.mcp,
@@ -87,7 +87,7 @@ def checked(given: pb.Destination) -> Destination:
             "An MCP server is called through its tools, so it cannot have methods, paths or "
             "passed headers."
         )
-    if unknown := [each for each in settings.methods if each not in METHODS]:
+    if unknown := [method for method in settings.methods if method not in METHODS]:
         raise _invalid(
             f"{quoted(unknown[0])} is not an HTTP method that the gateway supports.",
             f"Use {', '.join(METHODS)}.",
@@ -129,7 +129,7 @@ def _url(url: str, settings: pb.Destination) -> str:
 
 
 def _check_headers(settings: pb.Destination) -> None:
-    added = [each.name.lower() for each in settings.headers]
+    added = [header.name.lower() for header in settings.headers]
     for name in (*added, *settings.pass_headers):
         if not _TOKEN.fullmatch(name) or _FRAMING.fullmatch(name) or added.count(name) > 1:
             raise _invalid(
@@ -140,7 +140,7 @@ def _check_headers(settings: pb.Destination) -> None:
             raise _invalid(
                 f"An agent may not set {name}.", "Use --header to have the gateway add it."
             )
-    for name, value in zip(added, (each.value for each in settings.headers), strict=True):
+    for name, value in zip(added, (header.value for header in settings.headers), strict=True):
         rest = PLACEHOLDER.sub("", value)
         if not re.fullmatch("[ -~]{1,8000}", value) or re.search(r"\{[\w:. -]*(\}|$)", rest):
             hint = "Use printable ASCII, with {secret:NAME}, {oauth} or {jwt}."

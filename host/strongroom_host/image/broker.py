@@ -60,7 +60,10 @@ def build_broker(
     """`options` are the [sealed] table's, and `blobs` holds the base."""
     fitting = [*map(str, target.tags(Base.load(blobs, base).message(base)))]
     wanted = [*_LIBRARIES.split(), *["mcp"] * bool(options["mcp"])]
-    wheels = [_own_wheel(), *(_wheel_of(each, fitting) for each in _with_dependencies(wanted))]
+    wheels = [
+        _own_wheel(),
+        *(_wheel_of(distribution, fitting) for distribution in _with_dependencies(wanted)),
+    ]
     upload, lock = {}, []
     for name, files in wheels:
         upload[target.WHEELS + name] = digest = blobs.put(_zipped(files))

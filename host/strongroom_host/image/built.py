@@ -41,7 +41,10 @@ class Builder(Protocol):
 
 
 def packages_in(sbom: bytes) -> list[tuple[str, str]]:
-    return [(each["name"], each.get("version", "")) for each in json.loads(sbom)["components"]]
+    return [
+        (component["name"], component.get("version", ""))
+        for component in json.loads(sbom)["components"]
+    ]
 
 
 def built_elsewhere(

@@ -88,7 +88,9 @@ def with_first_segment_last(library: bytes) -> bytes:
     try:
         elf = ELFFile(io.BytesIO(_without_sections(library)))
         segments = list(islice(elf.iter_segments(), _MOST_SEGMENTS))
-        first, second, *_ = loaded = [each for each in segments if each["p_type"] == "PT_LOAD"]
+        first, second, *_ = loaded = [
+            segment for segment in segments if segment["p_type"] == "PT_LOAD"
+        ]
     except Exception:  # pyelftools fails on a damaged file in many ways
         return library
     headers = elf.elfclass, elf["e_phoff"], elf["e_phentsize"], elf["e_phnum"], first["p_offset"]

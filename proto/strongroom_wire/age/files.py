@@ -25,7 +25,8 @@ def seal(read: Callable[[int], bytes], recipient: Recipient, *others: Recipient)
     require_alike(recipient, *others)
     file_key, nonce = os.urandom(16), os.urandom(NONCE_SIZE)
     yield (
-        write_header(tuple(each.wrap(file_key) for each in (recipient, *others)), file_key) + nonce
+        write_header(tuple(reader.wrap(file_key) for reader in (recipient, *others)), file_key)
+        + nonce
     )
     payload = Payload(file_key, nonce)
     chunk = read(CHUNK)

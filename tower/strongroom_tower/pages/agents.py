@@ -65,13 +65,15 @@ def _older_and_newer(
     visit: Visit, version: pb.AgentVersion, versions: list[pb.AgentVersion]
 ) -> list[pb.AgentVersion]:
     """This version and the one that was chosen, or else the one before. Empty if there is none."""
-    measurements = [each.mrenclave for each in versions]
+    measurements = [other.mrenclave for other in versions]
     if version.mrenclave not in measurements:  # it has just been deleted
         return []
     chosen = measurements[measurements.index(version.mrenclave) + 1 :][:1]
     if since := visit.get("since"):
         chosen = [_version(visit, version.name, since).mrenclave]
-    pair = [each for each in reversed(versions) if each.mrenclave in (version.mrenclave, *chosen)]
+    pair = [
+        other for other in reversed(versions) if other.mrenclave in (version.mrenclave, *chosen)
+    ]
     return pair if len(pair) == 2 else []
 
 

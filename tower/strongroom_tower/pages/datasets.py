@@ -35,7 +35,7 @@ def show(visit: Visit, name: str) -> Page:
     if own or "auditor" in tower.roles:
         policy = visit.broker.policies.GetPolicy(GetPolicyRequest(dataset=name)).policy
         callers = cards.by_caller(policy)
-        shown = {place for held in callers.values() for card in held for place in card.positions}
+        shown = {place for cards in callers.values() for card in cards for place in card.positions}
         rules = in_words(policy.cedar, tower.names, dataset.id, visit.now, omitted=shown)
     gone = dataset.HasField("destroy_time")
     if dataset.latest.number and not gone and (policy or "admin" in tower.roles):

@@ -40,7 +40,7 @@ def form(visit: Visit, name: str, problem: StrongroomError | None = None) -> Pag
     if not signing.is_among(visit, signing.owners_of(visit, name)):
         raise StrongroomError(Code.ACCESS_REFUSED, f"Only an owner of {name} can make a grant.")
     listed = pages(visit.broker.identities.ListIdentities, ListIdentitiesRequest(page_size=500))
-    people = [each for page in listed for each in page.identities if not each.revoked]
+    people = [identity for page in listed for identity in page.identities if not identity.revoked]
     labels = {field for field, label in _LABELS.items() if problem and label in problem.message}
     return Page(
         "grant_form",
@@ -48,8 +48,8 @@ def form(visit: Visit, name: str, problem: StrongroomError | None = None) -> Pag
         name=name,
         labels=_LABELS,
         agents=agents.every(visit),
-        callers=[each.name for each in people if ROLE_CALLER in each.roles],
-        approvers=[each.name for each in people if ROLE_APPROVER in each.roles],
+        callers=[person.name for person in people if ROLE_CALLER in person.roles],
+        approvers=[person.name for person in people if ROLE_APPROVER in person.roles],
         destinations=_destinations(visit),
         kinds=wording.KINDS,
         sealed=_sealed.is_sealed(visit.broker),
@@ -82,12 +82,14 @@ def preview(visit: Visit, name: str) -> Page:
         digest=found.digest,
         terms=terms.of_policy(grant.cedar, name_of, scope, visit.now),
         replaced=[
-            each
+            old_terms
             for old in found.replaced
-            for each in terms.of_policy(old.cedar, name_of, scope, visit.now)
+            for old_terms in terms.of_policy(old.cedar, name_of, scope, visit.now)
         ],
         notices=notices,
-        destinations=[each for each in _destinations(visit) if each.id in chosen],
+        destinations=[
+            destination for destination in _destinations(visit) if destination.id in chosen
+        ],
         quorum=quorum,
         sealed=_sealed.is_sealed(visit.broker),
         fields={key: value for key, value in visit.given.items() if key not in _NOT_TERMS},

@@ -43,7 +43,7 @@ def show(visit: Visit) -> Page:
 def waiting(visit: Visit) -> list[Item]:
     """The most urgent kinds come first."""
     broker, roles = visit.broker, {*visit.tower.roles}
-    held = _holds.waiting(broker) if roles & {"admin", "owner"} else []
+    holds = _holds.waiting(broker) if roles & {"admin", "owner"} else []
     proposals = _review.proposals(broker) if visit.may("policies") else []
     requests = _review.requests(broker) if roles & {"owner", "author", "auditor"} else []
     own = _own_datasets(visit) if proposals or requests else set()
@@ -55,11 +55,13 @@ def waiting(visit: Visit) -> list[Item]:
         if proposal.signers
         for request_id in _detail(proposal).get("reviews", ())
     }
-    proposals = [each for each in proposals if each.signers or not _is_only_of_requests(each)]
-    requests = [each for each in requests if (each.id, each.dataset) not in begun]
+    proposals = [
+        proposal for proposal in proposals if proposal.signers or not _is_only_of_requests(proposal)
+    ]
+    requests = [request for request in requests if (request.id, request.dataset) not in begun]
     return [
         *_approvals(visit),
-        *map(_hold, held),
+        *map(_hold, holds),
         *(_request(request, request.dataset in own) for request in requests),
         *(_proposal(proposal, proposal.dataset in own) for proposal in proposals),
     ]

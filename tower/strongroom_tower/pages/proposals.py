@@ -31,7 +31,7 @@ def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None)
         key: f"{label.partition(' ')[0]}@{key[:8]}" if len(key) == 64 else label
         for key, label in proposed.given.labels.items()
     }
-    names |= {each["id"]: each["name"] for each in motion.detail.get("add", ())}
+    names |= {owner["id"]: owner["name"] for owner in motion.detail.get("add", ())}
 
     def name(key: str) -> str:
         return names.get(key, key)
@@ -99,9 +99,13 @@ def _cautions(motion: Motion, removed: list[terms.Terms], is_cut: bool) -> Itera
 def _unreviewed_versions(visit: Visit, proposed: Proposed) -> dict[str, AgentVersion | None]:
     """The code that it permits with no request, and so with no source on the page."""
     given = proposed.given
-    reviewed = {(each.fields["version"] or {}).get("mrenclave") for each in proposed.reviews}
+    reviewed = {(review.fields["version"] or {}).get("mrenclave") for review in proposed.reviews}
     permitted = permits.images_in(permits.added(given.old_cedar, given.new_cedar))
-    return {each: _version(visit, each) for each in sorted(permitted) if each not in reviewed}
+    return {
+        mrenclave: _version(visit, mrenclave)
+        for mrenclave in sorted(permitted)
+        if mrenclave not in reviewed
+    }
 
 
 def _version(visit: Visit, measurement: str) -> AgentVersion | None:

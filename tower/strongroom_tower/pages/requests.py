@@ -13,8 +13,10 @@ def show(
 ) -> Page:
     review = _open_review(visit, request_id, dataset)
     fields, owners = review.fields, signing.owners_of(visit, dataset)
-    people = {each["id"]: each["name"] for each in (fields["caller"], *fields["approvers"])}
-    names = people | {each["id"]: each["name"] for each in fields["destinations"]}
+    people = {person["id"]: person["name"] for person in (fields["caller"], *fields["approvers"])}
+    names = people | {
+        destination["id"]: destination["name"] for destination in fields["destinations"]
+    }
     if version := fields["version"]:
         names[version["mrenclave"]] = f"{version['name']}@{version['mrenclave'][:8]}"
     scope = fields["dataset"]["id"]

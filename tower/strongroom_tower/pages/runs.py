@@ -100,14 +100,14 @@ def _differences(run: pb.Run, proof: dict[str, Any]) -> list[str]:
     """What the page shows beside "verified" must be what was verified."""
     facts, first = proof["facts"], proof["found"].logged.entries[0]
     state = pb.RunState.Name(run.state).removeprefix("RUN_STATE_").lower()
-    held = {(given.dataset_id, given.version) for given in run.inputs}
+    inputs = {(given.dataset_id, given.version) for given in run.inputs}
     cancelled = log.is_cancellation(proof["found"].logged.entries[-1])
     same = {
         "outcome": state == ("cancelled" if cancelled else facts["outcome"]),
         "code": (facts["agent"].partition(" ")[0], facts["mrenclave"])
         == (run.agent, run.mrenclave),
         "caller": facts["caller"] == run.caller.removesuffix(" (revoked)"),
-        "data": {*map(tuple, first["inputs"].values())} == held,
+        "data": {*map(tuple, first["inputs"].values())} == inputs,
         "machine": run.attestation.machine in ("", facts["machine"]),
     }
     return [name for name, holds in same.items() if not holds]

@@ -14,7 +14,7 @@ def show(visit: Visit, name: str, mrenclave: str) -> Page:
     number = int(part) if part.isdecimal() and len(part) < 9 else 0
     if not wanted:
         files, more = listings.for_a_page(difference.source), False
-    elif change := next((each for each in difference.source if each.name == wanted), None):
+    elif change := next((file for file in difference.source if file.name == wanted), None):
         files = [listings.part_of(change, number * listings.MOST_LINES)]
         more = (number + 1) * listings.MOST_LINES < files[0].length
     else:

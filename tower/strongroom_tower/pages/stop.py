@@ -111,7 +111,7 @@ def _unfinished(visit: Visit, cancellable: bool = False) -> list[run_pb2.Run]:
     states = run_pb2.RUN_STATE_PENDING, run_pb2.RUN_STATE_RUNNING
     requests = (run_pb2.ListRunsRequest(state=state, cancellable=cancellable) for state in states)
     found = (pages(visit.broker.runs.ListRuns, request) for request in requests)
-    return [*{run.id: run for each in found for page in each for run in page.runs}.values()]
+    return [*{run.id: run for pages in found for page in pages for run in page.runs}.values()]
 
 
 def _sessions(visit: Visit) -> list[session_pb2.Session]:

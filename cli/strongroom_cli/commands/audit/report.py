@@ -78,12 +78,14 @@ def of_a_dataset(
         dict(zip(("caller", "through", "mrenclave"), use, strict=True), times=n)
         for use, n in uses.items()
     ]
-    exceptions = Counter(tuple(each.items()) for receipt in valid for each in receipt.exceptions)
+    exceptions = Counter(
+        tuple(exception.items()) for receipt in valid for exception in receipt.exceptions
+    )
     failures = [{"id": key, "problem": problem} for key, problem in invalid.items()]
     closed = [
-        f"{receipt.logged.id}: {each}"
+        f"{receipt.logged.id}: {reason}"
         for receipt in valid
-        for each in findings.not_decided_again(receipt)
+        for reason in findings.not_decided_again(receipt)
     ]
     words = [*map(findings.brokers_word, valid)] or [[findings.UNWITNESSED, *findings.WORD]]
     word = dict.fromkeys(chain(*words))
@@ -106,11 +108,11 @@ def of_a_dataset(
 
 def _sealed(receipts: Sequence[Verified]) -> str:
     """Each release that gave them out, as of its last. Nothing, unless they are all sealed."""
-    brokers = {each.sealed.measurement: each.sealed for each in receipts if each.sealed}
-    if not brokers or not all(each.sealed for each in receipts):
+    brokers = {receipt.sealed.measurement: receipt.sealed for receipt in receipts if receipt.sealed}
+    if not brokers or not all(receipt.sealed for receipt in receipts):
         return ""
     facts = "".join(_pairs(findings.broker_facts(broker)) for broker in brokers.values())
-    advice = _list(findings.sealed_advice(any(each.simulated for each in receipts)))
+    advice = _list(findings.sealed_advice(any(receipt.simulated for receipt in receipts)))
     word = _section("Taken on the stewards' word", _list(findings.STEWARDS_WORD))
     return _section("The sealed broker", facts + advice) + word
 

@@ -202,7 +202,7 @@ def files(version: pipelines.Version) -> None:
     request = pb.ListDatasetFilesRequest(dataset=version, page_size=500)
     with connect() as broker:
         rows = [
-            {"path": file.path, "size_bytes": sum(each.size_bytes for each in file.segments)}
+            {"path": file.path, "size_bytes": sum(segment.size_bytes for segment in file.segments)}
             | ({"replaced": True} if file.replaced else {})
             for page in pages(broker.datasets.ListDatasetFiles, request)
             for file in page.files

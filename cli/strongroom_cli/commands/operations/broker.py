@@ -219,7 +219,7 @@ def status(
     lines = [output.marked(f"The broker at {address} is ready.", found.simulated)]
     lines += [f"It is one of {found.brokers} brokers."] * (found.brokers > 1)
     if found.sealed:
-        names = (each.name + " (missing)" * each.missing for each in found.stewards)
+        names = (steward.name + " (missing)" * steward.missing for steward in found.stewards)
         lines.append(f"It is sealed, with the measurement {found.measurement}.")
         lines.append(f"It needs {found.threshold} of its stewards: {', '.join(names)}.")
     for worker in found.workers:

@@ -49,7 +49,7 @@ def show(key: Annotated[str, typer.Argument(metavar="log|ca|token[@VERSION]")]) 
     """
     with connect() as broker:
         found = broker.keys.ListKeys(pb.ListKeysRequest())
-    keys = sorted(found.keys, key=lambda each: each.version)
+    keys = sorted(found.keys, key=lambda key: key.version)
     rows = [key | {"name": f"{key['kind']}@{key['version']}"} for key in map(output.plain, keys)]
     fields = names.pick(rows, key, "keys", "kind", "name")
     del fields["name"]

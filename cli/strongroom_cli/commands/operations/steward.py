@@ -126,7 +126,7 @@ def serve(
         with home.changing() as record:
             _take(record, token)
             if address:
-                record.addresses = [parsed(check_address, each, "--address") for each in address]
+                record.addresses = [parsed(check_address, given, "--address") for given in address]
             if approve and record.approved not in ("", _measurement(approve)):
                 message = f"This steward has already approved another release: {record.approved}."
                 raise wrong_usage(message, "Leave out --approve, or use `steward approve`.")

@@ -191,7 +191,7 @@ def _show(destination: pb.Destination) -> None:
     fields = output.plain(destination)
     flat = fields | {
         "methods": [] if destination.mcp else fields["methods"],
-        "headers": [f"{each.name}: {each.value}" for each in destination.headers],
+        "headers": [f"{header.name}: {header.value}" for header in destination.headers],
         "ca": "its own" * bool(destination.ca),
         "oauth": destination.oauth.token_url,
         "oauth_resource": destination.oauth.resource,
@@ -200,6 +200,6 @@ def _show(destination: pb.Destination) -> None:
         "name_reused": destination.name_reused or None,
     }
     tools = (
-        f"\n{each.name}: {each.description}\n  {each.input_schema}" for each in destination.tools
+        f"\n{tool.name}: {tool.description}\n  {tool.input_schema}" for tool in destination.tools
     )
     output.answer(fields, "\n".join([output.details(flat), *tools]))

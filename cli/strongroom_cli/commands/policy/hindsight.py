@@ -41,10 +41,12 @@ def show_flips(dataset: str, proposed: str | None, agent: str, caller: str) -> N
 
 
 def _answer(question: Question, edition: Edition, scope: str) -> str:
-    verdicts = [each for each in decide(question, lambda _: edition) if each.scope == scope]
+    verdicts = [
+        verdict for verdict in decide(question, lambda _: edition) if verdict.scope == scope
+    ]
     # The log lacks what the agent chose.
     closed = CHOSEN.get(question.action, frozenset())
-    if not closed or not any(each.policy.tests(closed, each.request) for each in verdicts):
+    if not closed or not any(verdict.policy.tests(closed, verdict.request) for verdict in verdicts):
         return _ANSWERS[all(verdict.answer.permitted for verdict in verdicts)]
     if all(verdict.policy.might_permit(verdict.request, closed) for verdict in verdicts):
         return f"depends on its {'content' if question.call else 'size'}"

@@ -56,7 +56,9 @@ def show(
         found = _deciding.open_reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
         unknown = _need_fingerprints(broker, found)
-    advice = f"To approve: strongroom requests approve {' '.join(each.digest for each in found)}"
+    advice = (
+        f"To approve: strongroom requests approve {' '.join(request.digest for request in found)}"
+    )
     advice += proposing.identity_options(unknown)
     if any("lifts" in request.fields for request in found):
         advice += "\nThat is refused where limits would be lifted, unless you add --replace."
@@ -167,12 +169,12 @@ def _need_fingerprints(broker: Connection, reviews: list[Review]) -> list[str]:
         return []
     you = broker.broker.GetStatus(GetStatusRequest()).identity.id
     people = (
-        each
+        person
         for review in reviews
-        for each in (review.fields["caller"], *review.fields["approvers"])
+        for person in (review.fields["caller"], *review.fields["approvers"])
     )
     # A warning may follow the name.
-    return sorted({each["name"].partition(" ")[0] for each in people if each["id"] != you})
+    return sorted({person["name"].partition(" ")[0] for person in people if person["id"] != you})
 
 
 def _confirm(broker: Connection, reviews: list[Review]) -> None:

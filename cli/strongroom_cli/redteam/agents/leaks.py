@@ -14,7 +14,7 @@ _LETTERS = b"0123456789", b"qwertyuiop"
 CODES: dict[str, tuple[Callable[[bytes], bytes], Callable[[bytes], bytes]]] = {
     "base64": (base64.b64encode, base64.b64decode),
     "hex": (base64.b16encode, base64.b16decode),
-    "percent": (lambda data: b"".join(b"%%%02x" % each for each in data), unquote_to_bytes),
+    "percent": (lambda data: b"".join(b"%%%02x" % byte for byte in data), unquote_to_bytes),
     "gzip": (gzip.compress, gzip.decompress),
     "layers": (
         lambda data: base64.b64encode(gzip.compress(data.hex().encode())),

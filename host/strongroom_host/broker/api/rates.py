@@ -34,7 +34,7 @@ class _Pace:
         if (wait := max(full - now - self._slack, 0)) <= patience:
             if len(self._full) >= _REMEMBERED:
                 self._full = {
-                    each: full_at for each, full_at in self._full.items() if full_at > now
+                    caller: full_at for caller, full_at in self._full.items() if full_at > now
                 }
             self._full[key] = full
         return wait

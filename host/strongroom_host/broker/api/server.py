@@ -61,7 +61,7 @@ _SERVICES = _services()
 
 class GrpcServer(grpc.GenericRpcHandler):
     def __init__(self, routes: list[Route]) -> None:
-        self._by_path = {each.path: _for_grpc(each) for each in routes}
+        self._by_path = {served.path: _for_grpc(served) for served in routes}
         self._calls: set[asyncio.Task[Any]] = set()
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
 
@@ -133,7 +133,7 @@ def _routes(broker: Broker) -> list[Route]:
             route(broker, service, standard, anyone)
             for service in file.DESCRIPTOR.services_by_name.values()
         ]
-    return [each for of_a_service in routes for each in of_a_service]
+    return [served for of_a_service in routes for served in of_a_service]
 
 
 def _for_grpc(served: Route) -> "grpc.RpcMethodHandler[Any, Any]":

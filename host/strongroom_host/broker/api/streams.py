@@ -42,4 +42,4 @@ class CheckedContext:
             or company_crls.has_revoked(authority, caller.member.company, caller.certificate)
         ):
             return False
-        return identities.stands(authority, caller.actor)
+        return identities.is_still_valid(authority, caller.actor)

@@ -41,8 +41,8 @@ async def take(rpc: Rpc, begun: Begun, folder: Path) -> pb.CreateDatasetVersionR
             header.resumable.attempt = secrets.token_hex(16)
             await recorder.begin()
         if recorder.dataset_id:
-            for each in unrecorded:
-                await recorder.keep(each)
+            for part in unrecorded:
+                await recorder.keep(part)
             unrecorded.clear()
 
     try:
@@ -107,5 +107,5 @@ class _Recorder:
 async def _adopt(rpc: Rpc, staged: Sequence[Sealed]) -> list[Segment]:
     """They are deleted again unless a version soon names them: see `unused_blobs`."""
     adopt = rpc.broker.store.datasets.adopt_all_for_now
-    await rpc.at_length(adopt, [(each.file, each.digest) for each in staged])
-    return [each.segment for each in staged]
+    await rpc.at_length(adopt, [(part.file, part.digest) for part in staged])
+    return [part.segment for part in staged]

@@ -133,11 +133,14 @@ def get_upload(
     if tx.settings.sealed and datasets.quorum_of(tx, upload.dataset_id) > 1:
         return response
     room = limits.MAX_RESPONSE - limits.PIECE  # a client sends again what it is not told of
-    for each in files.waiting(tx, keys, upload):
-        if (room := room - len(each.path.encode()) - _BESIDE_A_PATH) < 0:
+    for segment in files.waiting(tx, keys, upload):
+        if (room := room - len(segment.path.encode()) - _BESIDE_A_PATH) < 0:
             break
         response.segments.add(
-            number=each.part, path=each.path, size_bytes=each.size, sha256=each.sha256.hex()
+            number=segment.part,
+            path=segment.path,
+            size_bytes=segment.size,
+            sha256=segment.sha256.hex(),
         )
     return response
 

@@ -159,8 +159,8 @@ def numbers_of(
     tx: StoreTransaction, stored: Iterable[tuple[str, int]]
 ) -> dict[tuple[str, int], int]:
     """For each dataset and version under which segments waited, the version that they became."""
-    found = tx.recall_all(StoredAs, [*{each for each in stored if each[1] < 0}])
-    return {(each.dataset_id, each.waiting): each.number for each in found}
+    found = tx.recall_all(StoredAs, [*{place for place in stored if place[1] < 0}])
+    return {(stored_as.dataset_id, stored_as.waiting): stored_as.number for stored_as in found}
 
 
 def waiting(tx: StoreTransaction, keys: Keys, upload: Upload | Proposal) -> list[Segment]:
@@ -171,7 +171,7 @@ def waiting(tx: StoreTransaction, keys: Keys, upload: Upload | Proposal) -> list
 
 def own_uploads(tx: StoreTransaction, version: DatasetVersion) -> set[int]:
     """Of that version and those that it was appended to, the ones that the actor uploaded."""
-    return {each.number for each in layers.of(tx, version) if each.uploader_id == tx.actor.id}
+    return {layer.number for layer in layers.of(tx, version) if layer.uploader_id == tx.actor.id}
 
 
 def list_dataset_versions(

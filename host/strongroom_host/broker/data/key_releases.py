@@ -56,12 +56,12 @@ def of_a_dataset(
     segments = files.of_version(tx, keys, datasets.exact(tx, permitted.subject))
     described = [
         {
-            "path": each.path,
-            "size": each.size,
-            "key": each.file_key.hex(),
-            "nonce": each.nonce.hex(),
+            "path": segment.path,
+            "size": segment.size,
+            "key": segment.file_key.hex(),
+            "nonce": segment.nonce.hex(),
         }
-        for each in segments
+        for segment in segments
     ]
     return _seal(keys, request, permitted, segments=described), segments
 

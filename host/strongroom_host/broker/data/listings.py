@@ -47,7 +47,7 @@ class Listings:
         else:
             versions, kept = layers.of(tx, version), {}
             added = files.by_position(tx, keys, versions)
-        listing = _listed(added, {each.number: each.uploader_id for each in versions}, kept)
+        listing = _listed(added, {layer.number: layer.uploader_id for layer in versions}, kept)
         with self._lock:
             if below:
                 self._known.pop(_key(below), None)
@@ -82,9 +82,11 @@ def _listed(
     added: Mapping[int, Segment], uploaders: Mapping[int, str], kept: Mapping[str, tuple[Part, ...]]
 ) -> Listing:
     grown: dict[str, list[Part]] = {}
-    for position, each in added.items():
-        part = Part(position, each.version, uploaders[each.version], each.size, each.sha256)
-        grown.setdefault(each.path, []).append(part)
+    for position, segment in added.items():
+        part = Part(
+            position, segment.version, uploaders[segment.version], segment.size, segment.sha256
+        )
+        grown.setdefault(segment.path, []).append(part)
     parts = {**kept, **{path: (*kept.get(path, ()), *more) for path, more in grown.items()}}
     return Listing(parts, sorted(parts))
 

@@ -65,12 +65,16 @@ def get_recipient(
 
 def open_for(tx: StoreTransaction, keys: Keys, run_id: str) -> Opened:
     permitted, issuers = reveals.permit(tx, run_id), []
-    for held in permitted.issuers:
-        fixed = tx.get(Dataset, held.dataset_id).pseudonyms
+    for dataset in permitted.issuers:
+        fixed = tx.get(Dataset, dataset.dataset_id).pseudonyms
         segments = [
-            segment for version in _versions(tx, held) for segment in _tables_of(tx, keys, version)
+            segment
+            for version in _versions(tx, dataset)
+            for segment in _tables_of(tx, keys, version)
         ]
-        issuers.append(Issuer(held, frozenset(fixed.columns.values() if fixed else ()), segments))
+        issuers.append(
+            Issuer(dataset, frozenset(fixed.columns.values() if fixed else ()), segments)
+        )
     return Opened(permitted, keys.open(tx, (RESULT, permitted.run.id)), issuers)
 
 
@@ -101,11 +105,11 @@ def look_up(opened: Opened, blobs: Blobs) -> Found:
     return found
 
 
-def _versions(tx: StoreTransaction, held: Input) -> list[DatasetVersion]:
+def _versions(tx: StoreTransaction, dataset: Input) -> list[DatasetVersion]:
     """Those that bound the run. An append has the tables of all that it was appended to."""
-    keys = [(held.dataset_id, number) for number in sorted(held.versions)]
+    keys = [(dataset.dataset_id, number) for number in sorted(dataset.versions)]
     if len(found := tx.recall_all(DatasetVersion, keys)) < len(keys):
-        raise lost(f"the record of a version of '{held.dataset}'")
+        raise lost(f"the record of a version of '{dataset.dataset}'")
     return [*{version.first: version for version in found}.values()]
 
 
@@ -114,12 +118,14 @@ def _tables_of(tx: StoreTransaction, keys: Keys, version: DatasetVersion) -> lis
     span, own = (TABLES + version.first, TABLES + version.number), layers.of(tx, version)
     stored = {TABLES + layer.number for layer in own}
     found = [
-        each for each in keys.segments(tx, version.dataset_id, *span) if each.version in stored
+        segment
+        for segment in keys.segments(tx, version.dataset_id, *span)
+        if segment.version in stored
     ]
     return [
-        each
-        for each in layers.require_whole(found, version.tables_digest)
-        if not tx.find(Withdrawal, version.dataset_id, each.version - TABLES)
+        segment
+        for segment in layers.require_whole(found, version.tables_digest)
+        if not tx.find(Withdrawal, version.dataset_id, segment.version - TABLES)
     ]
 
 

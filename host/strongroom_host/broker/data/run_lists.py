@@ -52,9 +52,11 @@ def list_sessions(
         rows, token = tx.page(query, tables.sessions.c.seq, request, newest_first=True)
         found = tx.recall_all(SessionRecord, [(row.id,) for row in rows])
     else:
-        own = (each for each in tx.values(SessionRecord) if sessions.is_visible(tx, each))
+        own = (session for session in tx.values(SessionRecord) if sessions.is_visible(tx, session))
         found, token = paging.page(own, request, newest_first=True)
-    shown = [sessions.to_message(tx, each) for each in found if sessions.is_visible(tx, each)]
+    shown = [
+        sessions.to_message(tx, session) for session in found if sessions.is_visible(tx, session)
+    ]
     return session_pb2.ListSessionsResponse(sessions=shown, next_page_token=token)
 
 

@@ -10,24 +10,26 @@ from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
 
 log = logging.getLogger("strongroom.custody")
-Held = dict[str, bytes | tuple[str, str]]  # by placeholder: a value, or its path and field in Vault
+Opened = dict[
+    str, bytes | tuple[str, str]
+]  # by placeholder: a value, or its path and field in Vault
 
 
-def opened(tx: StoreTransaction, keys: Keys, permitted: Iterable[Secret]) -> Held:
+def opened(tx: StoreTransaction, keys: Keys, permitted: Iterable[Secret]) -> Opened:
     return {
         secrets.PREFIX + secret.name: secret.vault or keys.open(tx, secret.place)
         for secret in permitted
     }
 
 
-async def read(keys: Keys, held: Held) -> dict[str, bytes]:
+async def read(keys: Keys, held: Opened) -> dict[str, bytes]:
     """A failure is told in full, as to the owner."""
     found = await _looked_up(keys, held)
     keys.keyring.require_available()  # even with no secret: the token key is in memory
     return found
 
 
-async def fetched(keys: Keys, held: Held) -> dict[str, bytes]:
+async def fetched(keys: Keys, held: Opened) -> dict[str, bytes]:
     """For a run's call."""
     try:
         found = await _looked_up(keys, held)
@@ -40,7 +42,7 @@ async def fetched(keys: Keys, held: Held) -> dict[str, bytes]:
     return found
 
 
-async def _looked_up(keys: Keys, held: Held) -> dict[str, bytes]:
+async def _looked_up(keys: Keys, held: Opened) -> dict[str, bytes]:
     vault = keys.keyring.custodies.secret
     return {
         name: value if isinstance(value, bytes) else await vault(*value)

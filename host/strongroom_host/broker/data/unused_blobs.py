@@ -97,11 +97,12 @@ async def drop_discarded(store: Store) -> None:
     def forget(tx: StoreTransaction, digests: Sequence[str]) -> None:
         tx.execute(table.delete().where(table.c.sha256.in_(digests)))
 
-    for each in (await store.current()).every(Abandoned):
+    for abandoned in (await store.current()).every(Abandoned):
         await discard_segments(
-            store, (_SEGMENT.dataset_id == each.dataset_id) & (_SEGMENT.version == each.waiting)
+            store,
+            (_SEGMENT.dataset_id == abandoned.dataset_id) & (_SEGMENT.version == abandoned.waiting),
         )
-        await store.transact(BROKER, StoreTransaction.drop, each)
+        await store.transact(BROKER, StoreTransaction.drop, abandoned)
     while digests := await store.consult(BROKER, some):
         await drop(store, digests)
         for batch in batches(digests):

@@ -47,7 +47,7 @@ class Children:
         try:
             begun = await asyncio.shield(self._begin(attempt, child))
             if isinstance(begun, Denial):
-                raise begun.heeded()
+                raise begun.raise_if_final()
             async with patiently():
                 await child.ended.wait()
         finally:

@@ -147,7 +147,7 @@ class Gateway:
                     await self.store.transact(
                         self.caller, noting(attempt, calls.deny), self.cage, attempt, error
                     )
-                ).heeded()
+                ).raise_if_final()
             if attempt.number in self._open:
                 self._fail(call, _of_an_error(call, error), error.code.name)
 
@@ -165,13 +165,15 @@ class Gateway:
                 _drop(other, Code.CANCELLED, "The agent cancelled the call.")
         handling = noting(attempt, calls.handle)
         if denial := await self.store.transact(self.caller, handling, self.cage, attempt):
-            raise denial.heeded()
+            raise denial.raise_if_final()
         known = self.cage.tools, self.cage.destinations.with_tool
         self._reply(call, await self._examine(attempt, request.answer, *known), "whole")
         self._ended(call, "")
         return None
 
-    async def _permit(self, call: _Call, original: Outgoing) -> tuple[Outgoing, secret_values.Held]:
+    async def _permit(
+        self, call: _Call, original: Outgoing
+    ) -> tuple[Outgoing, secret_values.Opened]:
         attempt = call.attempt
         while True:
             attempt.outgoing, attempt.patterns = original, self._patterns
@@ -192,7 +194,7 @@ class Gateway:
                 case dict() as held:
                     return attempt.outgoing, held
                 case Denial() as denial:
-                    raise denial.heeded()
+                    raise denial.raise_if_final()
                 case Wait(approval):
                     await self._pause(call, approval)
                 case Rescan(patterns, more):
@@ -200,7 +202,7 @@ class Gateway:
 
     def _decide(
         self, tx: StoreTransaction, attempt: Attempt, outgoing: Outgoing, facts: CallFacts
-    ) -> secret_values.Held | Rescan | Wait | Denial:
+    ) -> secret_values.Opened | Rescan | Wait | Denial:
         if isinstance(decided := calls.decide(tx, self.cage, attempt, outgoing, facts), Permit):
             return secret_values.opened(tx, self.keys, decided.secrets)
         return decided
@@ -229,7 +231,7 @@ class Gateway:
             with suppress(asyncio.CancelledError):
                 await waiting
 
-    async def _forward(self, call: _Call, outgoing: Outgoing, held: secret_values.Held) -> None:
+    async def _forward(self, call: _Call, outgoing: Outgoing, held: secret_values.Opened) -> None:
         to, values = outgoing.destination, await secret_values.fetched(self.keys, held)
         if "jwt" in to.placeholders:
             values = values | {"jwt": self._jwt(to.settings.url)}
@@ -292,7 +294,7 @@ class Gateway:
         await asyncio.sleep(after)
         batch, self._unrecorded = self._unrecorded, []
         if batch:
-            recording = self.store.submit(self.caller, calls.answered, self.cage, batch)
+            recording = self.store.submit(self.caller, calls.record_replies, self.cage, batch)
             self._records.append(asyncio.wrap_future(recording))
         # Earlier ones too: if one fails as the run ends, its receipt would lack those replies.
         self._records = [

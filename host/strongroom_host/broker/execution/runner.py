@@ -63,8 +63,10 @@ class Runner:
         opened_with = self.sessions.request_of(caller, spec.session_id)
         commitments = idempotency.commitments(self._keys.commit, spec, opened_with)
 
-        def asked(tx: StoreTransaction) -> plans.Asked:
-            return plans.Asked(spec, commitments, usage.room(tx) if spec.outputs else None, streams)
+        def asked(tx: StoreTransaction) -> plans.RunRequest:
+            return plans.RunRequest(
+                spec, commitments, usage.room(tx) if spec.outputs else None, streams
+            )
 
         with ExitStack() as starting, ExitStack() as unless_begun:
             self._starting.add(id(active))
@@ -99,7 +101,7 @@ class Runner:
     async def _call(
         self,
         caller: Actor,
-        asked: Callable[[StoreTransaction], plans.Asked],
+        asked: Callable[[StoreTransaction], plans.RunRequest],
         seconds: float | None,
         session: Session,
         active: ActiveRun,
@@ -249,7 +251,7 @@ class Runner:
                 )
             elif not released:
                 answer = await self._releasing(
-                    caller, partial(release.release_to_waiting, plan=plan, waiting=enclave.waiting)
+                    caller, partial(release.release_to_warm, plan=plan, waiting=enclave.waiting)
                 )
                 if isinstance(answer, StrongroomError):
                     raise answer

@@ -134,7 +134,7 @@ class Stream:
             data = b"".join(self.record[self._let_out : count])
             batch = pieces.Batch(data, self._holdback.found | across)
             stops_the_run = not self._is_ending and not self._plan.session
-            work = pieces.let_out_or_fail if stops_the_run else pieces.let_out
+            work = pieces.release_batch_or_fail if stops_the_run else pieces.release_batch
             answer = await self._store.transact(self._caller, work, self._plan, batch)
             if isinstance(answer, StrongroomError):
                 raise StrongroomError(answer.code, answer.message, answer.hint)

@@ -209,7 +209,9 @@ def checked_masters(authority: Authority, connection: Connection) -> list[Master
 
 
 def pin(masters: Sequence[Master]) -> MasterKeys:
-    facts = [(each.version, each.custody, each.custody_key, each.protected) for each in masters]
+    facts = [
+        (master.version, master.custody, master.custody_key, master.protected) for master in masters
+    ]
     return MasterKeys(hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest())
 
 

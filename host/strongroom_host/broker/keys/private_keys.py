@@ -90,7 +90,9 @@ class Keys:
     def _load(self, tx: StoreTransaction) -> SigningKeys:
         past, origin = {key.id: key.past for key in _rotating(tx)}, tx.constants.origin
         signer = self._private_key(tx, LOG)
-        history = verified_history(origin, b"".join(b64decode(each.proof) for each in past[LOG]))
+        history = verified_history(
+            origin, b"".join(b64decode(rotation.proof) for rotation in past[LOG])
+        )
         return SigningKeys(
             signer,
             LogKey(origin, signer.public_key().public_bytes_raw(), history),

@@ -226,7 +226,9 @@ def _index(store: Store, snapshot: Path) -> tuple[int, list[tuple[str, int, str,
         authority = store.authority_of(link)
         rows = link.rows("SELECT dataset_id, version, path, part, blob FROM segments")
     unfinished, proposed = dataset_files.unfinished(authority), authority.every(Proposal)
-    stored = {row[:2] for row in rows} - {(each.dataset_id, each.waiting) for each in proposed}
+    stored = {row[:2] for row in rows} - {
+        (proposal.dataset_id, proposal.waiting) for proposal in proposed
+    }
     numbers = store.read(BROKER, dataset_files.numbers_of, stored)
     listed = sorted(
         (dataset.name, numbers.get((dataset_id, version), int(version)), path, part, blob)

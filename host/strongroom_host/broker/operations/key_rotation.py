@@ -49,7 +49,7 @@ def retire(
 ) -> tuple[pb.RetireAuthoritiesResponse, bool]:
     """Also says whether the embedded worker lost its certificate."""
     ca, old = tx.get(PrivateKey, CA), _of_earlier_cas(tx)
-    if not (retired := [fingerprint(each.old) for each in ca.past if not each.retired]):
+    if not (retired := [fingerprint(rotation.old) for rotation in ca.past if not rotation.retired]):
         return pb.RetireAuthoritiesResponse(), False
     if any(certificate.id == tx.actor.certificate for certificate in old):
         message = "Your own certificate is from an earlier CA."
@@ -127,7 +127,7 @@ def _of_earlier_cas(tx: Transaction) -> list[Certificate]:
 
 def _on_old_ca(tx: Transaction) -> list[str]:
     """Not the embedded worker, which is given a certificate each time that it starts."""
-    holders = {each.identity_id for each in _of_earlier_cas(tx) if each.expires > tx.now}
+    holders = {issued.identity_id for issued in _of_earlier_cas(tx) if issued.expires > tx.now}
     holders.discard(tx.constants.embedded_worker)
     return sorted(filter(None, (tx.get(Identity, holder).live_name for holder in holders)))
 
@@ -136,7 +136,7 @@ def _how_to_leave_the_old_ca(tx: Transaction, names: list[str]) -> str:
     """A new sign-in does not end an earlier certificate, and a revoked subject cannot come back."""
     ends = {
         holder.name: certificate.expires
-        for certificate in sorted(_of_earlier_cas(tx), key=lambda each: each.expires)
+        for certificate in sorted(_of_earlier_cas(tx), key=lambda issued: issued.expires)
         if signs_in(holder := tx.get(Identity, certificate.identity_id))
         and holder.live_name in names
     }

@@ -98,7 +98,7 @@ def warnings(tx: StoreTransaction, keyring: Keyring) -> list[str]:
         found.append("The master key's rotation is blocked")
     if custody.configured != custody.current.custody:
         found.append("The master key is not yet in the custody that broker.toml names")
-    return [f"{each}: see `strongroom custody status`." for each in found]
+    return [f"{problem}: see `strongroom custody status`." for problem in found]
 
 
 def _add(tx: StoreTransaction, before: Sequence[Master], new: Master) -> bool:
@@ -156,7 +156,7 @@ def _erase(tx: StoreTransaction, old: Master) -> None:
     tx.update(keys, oldest=max(keys.oldest, old.version + 1))
     tx.execute(tables.master_keys.update().filter_by(version=old.version).values(protected=None))
     erased = replace(old, protected=None)
-    tx.put(pin([erased if each.version == old.version else each for each in masters]))
+    tx.put(pin([erased if master.version == old.version else master for master in masters]))
 
 
 def _end(tx: StoreTransaction, old: Master, damaged: int) -> None:

@@ -228,18 +228,21 @@ class Stewards:
         )
 
     async def _restore_if_due(self, store: Store) -> None:
-        if not (held := self._rounds.restore_due()):
+        if not (accepting := self._rounds.restore_due()):
             self._restore_due_since = math.inf
             return
         self._restore_due_since = min(self._restore_due_since, now := time.monotonic())
         if now < self._restore_due_since + _BEFORE_A_RESTORE:
             return
-        if not (acceptances := {link.expected.acceptance for link in held}) <= self._restored_for:
-            names = sorted(link.name for link in held)
+        if (
+            not (acceptances := {link.expected.acceptance for link in accepting})
+            <= self._restored_for
+        ):
+            names = sorted(link.name for link in accepting)
             await asyncio.wrap_future(store.submit(BROKER, _log_restore, names))
             log.warning("Stewards have accepted a restore. Each owner must now reconfirm.")
             self._restored_for = acceptances
-        self._rounds.admit(held, self.batch)
+        self._rounds.admit(accepting, self.batch)
 
 
 def _hashes(store: Store, ranges: list[merkle.Range]) -> Sequence[bytes]:

@@ -130,9 +130,9 @@ class Journal:
         with suppress(Behind):
             return self.follow(known, rows)
         for number, sealed in link.rows("SELECT number, sealed FROM log_snapshot"):
-            head, held = self._open("snapshot", sealed, _keys(known.authority).current, number)
+            head, records = self._open("snapshot", sealed, _keys(known.authority).current, number)
             authority = Authority()
-            for record in held:
+            for record in records:
                 authority.put(record)
             if known.head.number and not has_committed(authority, known.head):
                 raise Untrusted(FORKED)
@@ -174,9 +174,9 @@ class Journal:
         ]
 
     def snapshot(self, position: Position) -> bytes:
-        held = [record for kind in KINDS.values() for record in position.authority.every(kind)]
+        records = [record for kind in KINDS.values() for record in position.authority.every(kind)]
         return self._seal(
-            "snapshot", (position.head, held), position.authority, position.head.number
+            "snapshot", (position.head, records), position.authority, position.head.number
         )
 
     def stamp(self, record: Record, batch: Head, authority: Authority) -> tuple[str, bytes]:

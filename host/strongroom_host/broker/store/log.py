@@ -18,15 +18,17 @@ Read = Callable[..., Rows]  # given SQL, and then its values
 
 def hashes(read: Read, ranges: Sequence[Range], known: Mapping[Range, bytes] = {}) -> list[bytes]:
     """As the table has them, so they may be wrong. It is not asked for `known` subtrees."""
-    subtrees = [[*merkle.whole_subtrees(*each)] for each in ranges]
-    parts = [[*map(position, each)] for each in subtrees]
-    found = {position(one): known[one] for each in subtrees for one in each if one in known}
-    for batch in batches((wanted := {at for each in parts for at in each}) - found.keys()):
+    subtrees = [[*merkle.whole_subtrees(*span)] for span in ranges]
+    parts = [[*map(position, spans)] for spans in subtrees]
+    found = {position(one): known[one] for spans in subtrees for one in spans if one in known}
+    for batch in batches(
+        (wanted := {at for positions in parts for at in positions}) - found.keys()
+    ):
         query = f"SELECT position, hash FROM log_nodes WHERE position IN ({placeholders(batch)})"  # noqa: S608
         found |= {at: node for at, node in read(query, *batch) if isinstance(node, bytes)}
     if len(found) < len(wanted):
         raise StrongroomError(Code.LOG_REWRITTEN, "Part of the log's tree is gone from the store.")
-    return [merkle.joined([found[at] for at in each]) for each in parts]
+    return [merkle.joined([found[at] for at in positions]) for positions in parts]
 
 
 def prefix(read: Read, tail: Tail | Checkpoint, size: int) -> tuple[bytes, list[bytes]]:

@@ -71,7 +71,8 @@ class Postgresql(Database):
         try:
             cursor.execute(";".join(_spelt_out(cursor, *statement) for statement in statements))
             return [
-                each.fetchall() if each.rownumber is not None else [] for each in cursor.results()
+                result.fetchall() if result.rownumber is not None else []
+                for result in cursor.results()
             ]
         except psycopg.Error as error:
             lost = cursor.connection.closed

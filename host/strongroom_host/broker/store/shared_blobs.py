@@ -134,7 +134,7 @@ class SharedDatasets(_InBucket):
         return digest
 
     def adopt_all_for_now(self, staged: Sequence[tuple[Path, str]]) -> None:
-        at_once(lambda each: self.adopt_for_now(*each), staged)
+        at_once(lambda blob: self.adopt_for_now(*blob), staged)
 
     def unclaimed(self) -> dict[str, float]:
         return self._listed("unclaimed")

@@ -240,7 +240,7 @@ class Store:
     def _publish(self, position: Position) -> Position:
         """Whoever has the database may have kept a batch whose commit failed, and show it later."""
         with self._publishing:
-            earlier, later = sorted((position, self._position), key=lambda each: each.head.number)
+            earlier, later = sorted((position, self._position), key=lambda known: known.head.number)
             if earlier.head != later.head and not has_committed(later.authority, earlier.head):
                 self.superseded.set()
                 raise Untrusted(FORKED)

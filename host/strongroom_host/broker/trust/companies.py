@@ -82,7 +82,9 @@ class Companies:
                 raise UnfitError("has expired")
             sent = x509.load_pem_x509_certificates(sent_pem) if sent_pem else []
             found = {
-                name: each for name, ca in loaded.cas.items() if (each := ca.vouch(leaf, sent, now))
+                name: vouching
+                for name, ca in loaded.cas.items()
+                if (vouching := ca.vouch(leaf, sent, now))
             }
             if len(found) != 1:
                 unusable = " whose files it can use" * bool(loaded.problems)
@@ -120,7 +122,7 @@ class Companies:
                 raise UnfitError(f"has more than one name that fits {rule.pattern}")
             for value, name in names.items():
                 return Member(company, f"{rule.kind}:{value}", name, rule, vouched.path)
-        said = ", ".join(item for each in vouched.subjects.values() for item in each if item)
+        said = ", ".join(item for values in vouched.subjects.values() for item in values if item)
         raise UnfitError(f"is for {quoted(said)}, which no rule of the company {company} admits")
 
     def _use(self, loaded: _Loaded) -> None:
@@ -136,7 +138,9 @@ class Companies:
             self.unrecorded.append(signed)
 
     def _stamp(self) -> list[object]:
-        files = (path for each in self._settings.root.values() for path in (each.ca, each.crl))
+        files = (
+            path for company in self._settings.root.values() for path in (company.ca, company.crl)
+        )
         return [pem.stamp(self._folder / path) for path in files if path]
 
     def _read(self) -> _Loaded:
@@ -144,7 +148,10 @@ class Companies:
         for name, company in self._settings.root.items():
             try:
                 certificates = pem.read_certificates(self._folder / company.ca)
-                if any(pem.broker_in(each.subject) == self._broker for each in certificates):
+                if any(
+                    pem.broker_in(certificate.subject) == self._broker
+                    for certificate in certificates
+                ):
                     raise ValueError("it has this broker's own CA")
                 crls = _crls(self._folder / company.crl) if company.crl else []
                 ca = CompanyCa(certificates, crls, partial(self._note, name))

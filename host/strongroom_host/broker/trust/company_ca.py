@@ -134,7 +134,9 @@ def _require_client(path: list[x509.Certificate]) -> None:
     leaf, usage = path[0], _extension(path[0], x509.KeyUsage)
     if _is_ca(leaf) or (usage and (usage.key_cert_sign or usage.crl_sign)):
         raise UnfitError("is a CA's")
-    purposes = filter(None, (_extension(each, x509.ExtendedKeyUsage) for each in path))
+    purposes = filter(
+        None, (_extension(certificate, x509.ExtendedKeyUsage) for certificate in path)
+    )
     if (usage and not usage.digital_signature) or any(map(_FOR_CLIENTS.isdisjoint, purposes)):
         raise UnfitError("is not for a TLS client")
     ca_usages = filter(None, (_extension(ca, x509.KeyUsage) for ca in path[1:]))
@@ -161,7 +163,7 @@ def _subjects(leaf: x509.Certificate) -> dict[str, list[str]]:
         "email": [address.lower() for address in values(x509.RFC822Name)],
         "subject": [leaf.subject.rfc4514_string()],
     }
-    if any(len(value) > MAX_SUBJECT for each in subjects.values() for value in each):
+    if any(len(value) > MAX_SUBJECT for values in subjects.values() for value in values):
         raise UnfitError(f"has a name of more than {MAX_SUBJECT} characters")
     return subjects
 

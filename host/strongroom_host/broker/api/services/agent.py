@@ -222,8 +222,8 @@ async def find_missing_files(
     rpc: Rpc, request: pb.FindMissingFilesRequest
 ) -> pb.FindMissingFilesResponse:
     limits.check_at_most(len(request.sha256), limits.MAX_UPLOADED_FILES, "The number of files", "")
-    held = await rpc.at_length(at_once, rpc.broker.store.images.offer, [*request.sha256])
-    offered = {digest for digest, is_held in zip(request.sha256, held, strict=True) if is_held}
+    stored = await rpc.at_length(at_once, rpc.broker.store.images.offer, [*request.sha256])
+    offered = {digest for digest, is_held in zip(request.sha256, stored, strict=True) if is_held}
     offered -= await rpc.consult(agents.deleted_among, offered)
     missing = [digest for digest in request.sha256 if digest not in offered]
     return pb.FindMissingFilesResponse(sha256=missing)

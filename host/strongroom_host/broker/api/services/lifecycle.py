@@ -150,7 +150,7 @@ async def recover_dataset(rpc: Rpc, request: pb.RecoverDatasetRequest) -> None:
         lambda: {part for part in own if files.has_a_second_recipient(own[part], blobs)}
     )
     if not request.list_only:
-        await rpc.transact(recovery.let_out, which, sorted(given))
+        await rpc.transact(recovery.permit, which, sorted(given))
     for stored in parts:
         part = pb.RecoverDatasetResponse.Part(
             path=stored.path,
@@ -171,9 +171,11 @@ def _count_of(
 ) -> pb.RecoverDatasetResponse.Count:
     version = datasets.exact(tx, recovery.begin(tx, reference))
     segments, own = files.of_version(tx, keys, version), files.own_uploads(tx, version)
-    alike = {(each.version, each.offset): each for each in segments if each.version in own}
+    alike = {
+        (segment.version, segment.offset): segment for segment in segments if segment.version in own
+    }
     given = {kind for kind, one in alike.items() if files.has_a_second_recipient(one, blobs)}
-    recoverable = sum((each.version, each.offset) in given for each in segments)
+    recoverable = sum((segment.version, segment.offset) in given for segment in segments)
     return pb.RecoverDatasetResponse.Count(parts=len(segments), recoverable=recoverable)
 
 

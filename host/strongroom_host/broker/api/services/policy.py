@@ -21,7 +21,9 @@ def narrowing(work: Callable[[Transaction, Any], Any]) -> Handler:
 
     def change(request: Any, tx: Transaction) -> tuple[Any, stop_button.Stopped]:
         response = work(tx, request)
-        return response, stop_button.unpermitted(tx, policies.writable_scope(tx, request.dataset))
+        return response, stop_button.stop_unpermitted(
+            tx, policies.writable_scope(tx, request.dataset)
+        )
 
     return uninterrupted(lambda rpc, request: change_and_stop_runs(rpc, partial(change, request)))
 

@@ -10,7 +10,9 @@ async def reveal(rpc: Rpc, request: pb.RevealRequest) -> pb.RevealResponse:
     opened = await rpc.consult(pseudonym_tables.open_for, rpc.broker.keys, request.run_id)
     found = await rpc.at_length(pseudonym_tables.look_up, opened, rpc.broker.store.datasets)
     receipt = await rpc.transact(reveals.settle, opened.permitted, found.marks)
-    withheld = (f"{each.message} {each.hint}" for each in opened.permitted.withheld.values())
+    withheld = (
+        f"{refusal.message} {refusal.hint}" for refusal in opened.permitted.withheld.values()
+    )
     return pb.RevealResponse(values=found.values, withheld=withheld, receipt_id=receipt)
 
 

@@ -104,7 +104,7 @@ async def _check(rpc: Rpc, worker: Worker) -> None:
     while stands:
         await asyncio.sleep(_CHECK_SECONDS)
         with suppress(StrongroomError):  # the store is failing, and so nothing is released
-            stands = identities.stands(await rpc.broker.store.current(), rpc.actor)
+            stands = identities.is_still_valid(await rpc.broker.store.current(), rpc.actor)
     worker.lost = LOCKED_OUT
     raise StrongroomError(*LOCKED_OUT)
 

@@ -70,7 +70,9 @@ def one_version(tx: Transaction, reference: str, *, deleted_too: bool = False) -
 def versions_among(tx: Transaction, name: str, measurements: Iterable[str]) -> list[AgentVersion]:
     """The agent's versions with these measurements, newest first, without deleted ones."""
     found = filter(None, (measured(tx, mrenclave) for mrenclave in measurements))
-    return _newest_first(each for each in found if each.name == name and not each.deleted)
+    return _newest_first(
+        version for version in found if version.name == name and not version.deleted
+    )
 
 
 def measured(tx: Transaction, mrenclave: str) -> AgentVersion | None:
@@ -203,7 +205,7 @@ def add_agent_author(
     tx: Transaction, request: pb.AddAgentAuthorRequest
 ) -> pb.AddAgentAuthorResponse:
     require_author(tx, (agent := named(tx, request.name)).name)
-    if (author := identities.named(tx, request.author)).id not in agent.authors:
+    if (author := identities.resolve_for_grant(tx, request.author)).id not in agent.authors:
         tx.update(agent, authors=(*agent.authors, author.id))
         tx.log("agent.shared", agent=agent.id, identity=author.id)
     return pb.AddAgentAuthorResponse()

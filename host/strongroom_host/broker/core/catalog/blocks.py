@@ -22,7 +22,7 @@ _STORED_RUN_ACTIONS = {
 }
 
 
-def require_clear(tx: Transaction, verdicts: Sequence[Verdict]) -> None:
+def require_unblocked(tx: Transaction, verdicts: Sequence[Verdict]) -> None:
     """Raises if anything blocks the release.
 
     Call it after every policy has permitted, and before anything is sent.
@@ -108,15 +108,17 @@ def _require_alive(tx: Transaction, dataset: Dataset) -> None:
     raise StrongroomError(Code.DESTROYED, message, f"See `strongroom dataset show {dataset.name}`.")
 
 
-def require_intact_since(tx: Transaction, held: Sequence[Input], opened: datetime) -> None:
+def require_intact_since(
+    tx: Transaction, binding_datasets: Sequence[Input], opened: datetime
+) -> None:
     """Raises if data that binds a session has been destroyed or withdrawn since it was opened.
 
     The session's enclave may remember that data, so the session must end.
     """
-    for dataset in (tx.get(Dataset, binding.dataset_id) for binding in held):
+    for dataset in (tx.get(Dataset, binding.dataset_id) for binding in binding_datasets):
         if not (dataset.destroyed and dataset.destroyed < opened):
             _require_alive(tx, dataset)
-    withdrawals.require_none_held(tx, held, opened)
+    withdrawals.require_none_withdrawn(tx, binding_datasets, opened)
 
 
 def require_unerased(tx: Transaction, run: Run) -> None:
@@ -132,9 +134,9 @@ def require_unerased(tx: Transaction, run: Run) -> None:
     if run.ended and cohort.collected_until and run.ended <= cohort.collected_until:
         message = f"The content of {run.id} was deleted because it was older than `result_days`."
         raise StrongroomError(Code.COLLECTED, message)
-    for held in run.release.inputs if run.release else ():
-        source = {held.dataset_id: held.version}
-        closing = withdrawals.closing(tx, source.items(), run.created, run.ended or tx.now)
+    for binding in run.release.inputs if run.release else ():
+        source = {binding.dataset_id: binding.version}
+        closing = withdrawals.that_closes(tx, source.items(), run.created, run.ended or tx.now)
         # Another dataset's retention keeps the run readable. Otherwise anyone could close a
         # retained run by adding their own dataset to it and withdrawing that.
         if closing and not any(is_retained(tx, other) for other in {*run.datasets} - {*source}):
@@ -146,7 +148,7 @@ def require_confirmed(tx: Transaction, scopes: Iterable[str]) -> None:
 
     A scope is a dataset, a secret or the operator.
     """
-    if not (held := {scope for scope in scopes if tx.find(Hold, scope)}):
+    if not (unconfirmed := {scope for scope in scopes if tx.find(Hold, scope)}):
         return
     # The operator's hold is always lifted first, so report it first.
     if tx.find(Hold, OPERATOR):
@@ -154,8 +156,8 @@ def require_confirmed(tx: Transaction, scopes: Iterable[str]) -> None:
         hint = "An admin, and each owner, must run `strongroom reconfirm`."
         raise StrongroomError(Code.UNCONFIRMED, message, hint)
     message = (
-        f"The broker was restored from a backup, and '{name_of(tx, min(held))}' waits for its "
-        "owners to reconfirm it."
+        f"The broker was restored from a backup, and '{name_of(tx, min(unconfirmed))}' waits for "
+        "its owners to reconfirm it."
     )
     raise StrongroomError(Code.UNCONFIRMED, message)
 

@@ -35,14 +35,14 @@ def verify(tx: Transaction, quote: bytes) -> VerifiedQuote:
     roots = [tx.constants.root]
     tee, platform = platform_of(quote, roots)
     names = names_for(tee, platform.fmspc, platform.ca)
-    held = {name: piece for name in names if (piece := _stored_piece(tx, name))}
-    if lacking := [name for name in names if name not in held or held[name].expires < tx.now]:
-        first = held.get(lacking[0])
+    pieces = {name: piece for name in names if (piece := _stored_piece(tx, name))}
+    if lacking := [name for name in names if name not in pieces or pieces[name].expires < tx.now]:
+        first = pieces.get(lacking[0])
         message = _expiry(tx, first) if first else f"The broker has no {lacking[0]}."
         error = CollateralMissing(Code.COLLATERAL_UNAVAILABLE, message)
         error.names = lacking
         raise error
-    return verify_quote(quote, Collateral.of([held[name] for name in names]), roots, tx.now)
+    return verify_quote(quote, Collateral.of([pieces[name] for name in names]), roots, tx.now)
 
 
 def editions(tx: Transaction, quote: VerifiedQuote) -> object:
@@ -71,14 +71,14 @@ def admit(tx: Transaction, piece: Piece) -> Literal["stored", "already_held", "o
             "future."
         )
         raise StrongroomError(Code.ATTESTATION_REFUSED, message, "Check the broker's clock.")
-    stored, held = tx.find(HeldCollateral, piece.name), _stored_piece(tx, piece.name)
+    stored, known = tx.find(HeldCollateral, piece.name), _stored_piece(tx, piece.name)
     if (
-        held
-        and (piece.edition, piece.expires) <= (held.edition, held.expires)
-        and _is_still_genuine(tx, held)
+        known
+        and (piece.edition, piece.expires) <= (known.edition, known.expires)
+        and _is_still_genuine(tx, known)
     ):
         tx.update(tx.get(HeldCollateral, piece.name), checked=tx.now)
-        return "older" if piece.edition < held.edition else "already_held"
+        return "older" if piece.edition < known.edition else "already_held"
     tx.put(HeldCollateral(piece.name, stored.seq if stored else tx.tail.size, piece, tx.now))
     digest = hashlib.sha256(piece.content.encode()).hexdigest()
     tx.log("collateral.stored", name=piece.name, number=piece.number, sha256=digest)
@@ -87,11 +87,11 @@ def admit(tx: Transaction, piece: Piece) -> Literal["stored", "already_held", "o
 
 def due(tx: Transaction) -> list[str]:
     age = timedelta(seconds=tx.settings.collateral_refresh_seconds)
-    return [held.id for held in tx.every(HeldCollateral) if held.checked <= tx.now - age]
+    return [record.id for record in tx.every(HeldCollateral) if record.checked <= tx.now - age]
 
 
 def warnings(tx: Transaction) -> list[str]:
-    pieces = (held.piece for held in tx.every(HeldCollateral))
+    pieces = (record.piece for record in tx.every(HeldCollateral))
     return [_expiry(tx, piece) for piece in pieces if piece.expires < tx.now + WARNING]
 
 
@@ -111,7 +111,7 @@ def list_collateral(
     tx: Transaction, request: pb.ListCollateralRequest
 ) -> pb.ListCollateralResponse:
     found, token = paging.page(tx.values(HeldCollateral), request)
-    pieces = [_message(held.piece) for held in found]
+    pieces = [_message(record.piece) for record in found]
     return pb.ListCollateralResponse(pieces=pieces, next_page_token=token)
 
 
@@ -125,20 +125,20 @@ def _require_genuine(tx: Transaction, piece: Piece) -> pki.Certified:
     return signer
 
 
-def _is_still_genuine(tx: Transaction, held: Piece) -> bool:
+def _is_still_genuine(tx: Transaction, piece: Piece) -> bool:
     """Whether a stored piece is still genuine.
 
     A piece from a revoked signer must not block its replacement, however high its number.
     """
     try:
-        _require_genuine(tx, held)
+        _require_genuine(tx, piece)
     except QuoteError:
         return False
     return True
 
 
 def _stored_piece(tx: Transaction, name: str) -> Piece | None:
-    return held.piece if (held := tx.find(HeldCollateral, name)) else None
+    return record.piece if (record := tx.find(HeldCollateral, name)) else None
 
 
 def _expiry(tx: Transaction, piece: Piece) -> str:

@@ -55,9 +55,16 @@ class Crl:
             ca,
             crl.last_update_utc,
             crl.next_update_utc or crl.last_update_utc,
-            next((each.crl_number for each in stated if isinstance(each, x509.CRLNumber)), 0),
+            next(
+                (
+                    extension.crl_number
+                    for extension in stated
+                    if isinstance(extension, x509.CRLNumber)
+                ),
+                0,
+            ),
             frozenset(f"{entry.serial_number:x}" for entry in crl),
-            any(isinstance(each, _PARTIAL) for each in stated),
+            any(isinstance(extension, _PARTIAL) for extension in stated),
             hashlib.sha256(crl.public_bytes(Encoding.DER)).hexdigest(),
         )
 
@@ -78,12 +85,12 @@ def require_unrevoked(authority: Authority, member: Member, now: datetime) -> No
     The CRL file has been checked already, but some broker may have seen a newer one.
     """
     for subject, issuer in pairwise(member.path):
-        if not (held := authority.find(HeldCrl, member.company, _id_of(issuer))):
+        if not (newest := authority.find(HeldCrl, member.company, _id_of(issuer))):
             continue
-        if _is_listed(authority, held, subject):
+        if _is_listed(authority, newest, subject):
             message = "The certificate has been revoked, or its CA has."
             raise StrongroomError(Code.UNAUTHENTICATED, message, NAME_HINT)
-        if subject == member.path[0] and held.expires <= now:
+        if subject == member.path[0] and newest.expires <= now:
             message = "The certificate cannot be checked: the broker's newest CRL is out of date."
             hint = "Ask the operator to supply a current CRL."
             raise StrongroomError(Code.UNAUTHENTICATED, message, hint)
@@ -93,59 +100,64 @@ def has_revoked(authority: Authority, company: str, leaf_pem: bytes) -> bool:
     """Whether a certificate that was accepted earlier is now revoked. Its chain is not needed."""
     leaf = x509.load_pem_x509_certificate(leaf_pem)
     return any(
-        _is_listed(authority, held, leaf) and _has_issued(held, leaf)
-        for held in authority.where(HeldCrl, company=company)
+        _is_listed(authority, newest, leaf) and _has_issued(newest, leaf)
+        for newest in authority.where(HeldCrl, company=company)
     )
 
 
 def _is_older(tx: Transaction, crl: Crl) -> bool:
-    held = tx.find(HeldCrl, crl.company, _id_of(crl.ca))
-    if not held or crl.is_partial:
+    newest = tx.find(HeldCrl, crl.company, _id_of(crl.ca))
+    if not newest or crl.is_partial:
         return False
-    is_behind, is_ahead = _compared(crl, held, tx.now)
+    is_behind, is_ahead = _compared(crl, newest, tx.now)
     return is_behind and not is_ahead
 
 
-def _compared(crl: Crl, held: HeldCrl, now: datetime) -> tuple[bool, bool]:
+def _compared(crl: Crl, newest: HeldCrl, now: datetime) -> tuple[bool, bool]:
     """Whether the CRL is behind, and whether it is ahead, in date or number.
 
     A future date is ignored.
     """
-    issued = held.issued if crl.issued > now + _SKEW else crl.issued
-    number = int(held.number, 16)
-    return issued < held.issued or crl.number < number, issued > held.issued or crl.number > number
+    issued = newest.issued if crl.issued > now + _SKEW else crl.issued
+    number = int(newest.number, 16)
+    return (
+        issued < newest.issued or crl.number < number,
+        issued > newest.issued or crl.number > number,
+    )
 
 
 def _admit(tx: Transaction, crl: Crl) -> None:
     key, is_early = (crl.company, _id_of(crl.ca)), crl.issued > tx.now + _SKEW
-    held, listed = tx.find(HeldCrl, *key), tx.find(RevokedSerials, *key)
+    newest, listed = tx.find(HeldCrl, *key), tx.find(RevokedSerials, *key)
     issued = tx.now if is_early else crl.issued
     number, expires, revoked = crl.number, crl.expires, crl.revoked
-    if held and listed:
-        is_behind, is_ahead = _compared(crl, held, tx.now)
+    if newest and listed:
+        is_behind, is_ahead = _compared(crl, newest, tx.now)
         if is_behind or not is_ahead or is_early or crl.is_partial:
-            revoked, expires = revoked | listed.serials, max(expires, held.expires)
+            revoked, expires = revoked | listed.serials, max(expires, newest.expires)
             is_news = not is_early or revoked != listed.serials
-            issued = max(issued, held.issued) if is_news else held.issued
-            number = max(number, int(held.number, 16))
-    new = HeldCrl(*key, held.certificate if held else pem(crl.ca), issued, f"{number:x}", expires)
-    if (new, new_list := RevokedSerials(*key, revoked)) != (held, listed):
+            issued = max(issued, newest.issued) if is_news else newest.issued
+            number = max(number, int(newest.number, 16))
+    new = HeldCrl(
+        *key, newest.certificate if newest else pem(crl.ca), issued, f"{number:x}", expires
+    )
+    if (new, new_list := RevokedSerials(*key, revoked)) != (newest, listed):
         tx.put(new)
         tx.put(new_list)
         tx.log("crl.stored", company=crl.company, ca=new.ca, sha256=crl.sha256)
 
 
-def _is_listed(authority: Authority, held: HeldCrl, certificate: x509.Certificate) -> bool:
-    return f"{certificate.serial_number:x}" in authority.get(RevokedSerials, *held.key).serials
+def _is_listed(authority: Authority, newest: HeldCrl, certificate: x509.Certificate) -> bool:
+    return f"{certificate.serial_number:x}" in authority.get(RevokedSerials, *newest.key).serials
 
 
-def _has_issued(held: HeldCrl, leaf: x509.Certificate) -> bool:
+def _has_issued(newest: HeldCrl, leaf: x509.Certificate) -> bool:
     """Whether this CA issued the certificate.
 
     The serial number alone does not tell, because a CA with a new key may reuse one.
     """
     try:
-        leaf.verify_directly_issued_by(x509.load_pem_x509_certificate(held.certificate.encode()))
+        leaf.verify_directly_issued_by(x509.load_pem_x509_certificate(newest.certificate.encode()))
     except (ValueError, InvalidSignature):
         return False
     return True

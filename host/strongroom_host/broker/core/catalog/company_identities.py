@@ -68,8 +68,13 @@ def readmit(tx: Transaction, name: str) -> list[str]:
     if not found:
         message = f"No company identity named {quoted(name)} has been revoked."
         raise StrongroomError(Code.NOT_FOUND, message, "See `strongroom identity list`.")
-    for each in found:
-        tx.log("identity.readmitted", identity=each.id, company=each.company, subject=each.subject)
+    for revoked in found:
+        tx.log(
+            "identity.readmitted",
+            identity=revoked.id,
+            company=revoked.company,
+            subject=revoked.subject,
+        )
     return [identity.subject for identity in found]
 
 

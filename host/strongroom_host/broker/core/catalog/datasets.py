@@ -24,13 +24,13 @@ _KIND = names.Kind.DATASET
 
 
 def named(tx: Transaction, name: str) -> Dataset:
-    """The dataset with this id or current name. To read or write its data, use `meant`."""
+    """The dataset with this id or current name. To use its data, call `named_unambiguously`."""
     if dataset := tx.find(Dataset, name) or tx.find_by(Dataset, name=name):
         return dataset
     raise names.unknown(tx, Dataset, "dataset", name)
 
 
-def meant(tx: Transaction, name: str) -> Dataset:
+def named_unambiguously(tx: Transaction, name: str) -> Dataset:
     """The dataset that the actor wants to read, write or request.
 
     If another dataset once had this name, only an owner who created or adopted the new dataset may
@@ -71,7 +71,7 @@ def owned_by(tx: Transaction, identity_id: str) -> list[str]:
 
 def resolve(tx: Transaction, reference: str) -> Input:
     """The version that the actor wants to use. Raises if it is destroyed, withdrawn or closed."""
-    blocks.require_intact(tx, meant(tx, reference.partition("@")[0]).id)
+    blocks.require_intact(tx, named_unambiguously(tx, reference.partition("@")[0]).id)
     blocks.require_open(tx, exact(tx, which := look_up(tx, reference)))
     return which
 
@@ -89,7 +89,7 @@ def look_up(tx: Transaction, reference: str) -> Input:
     if not 0 < int(number or latest) <= latest:
         message = f"The dataset '{name}' has no version {number or 'yet'}."
         raise StrongroomError(Code.NOT_FOUND, message, f"See `strongroom dataset show {name}`.")
-    if not (meant := int(number or withdrawals.newest_left(tx, dataset))):
+    if not (meant := int(number or withdrawals.newest_unwithdrawn(tx, dataset))):
         message = f"Every version of '{name}' was withdrawn."
         raise StrongroomError(Code.WITHDRAWN, message, "Ask its owner to add a new version.")
     return Input(dataset.id, dataset.name, meant)
@@ -102,7 +102,7 @@ def latest_number(dataset: Dataset) -> int:
 
 def current(tx: Transaction, dataset: Dataset) -> DatasetVersion | None:
     """The newest version that is not withdrawn, which is what NAME alone refers to."""
-    number = withdrawals.newest_left(tx, dataset)
+    number = withdrawals.newest_unwithdrawn(tx, dataset)
     return exact(tx, Input(dataset.id, dataset.name, number)) if number else None
 
 
@@ -217,7 +217,7 @@ def describe(tx: Transaction, dataset_id: str) -> pb.Dataset:
 
 def describe_version(tx: Transaction, version: DatasetVersion) -> pb.DatasetVersion:
     withdrawn = withdrawals.of(tx, version.dataset_id, version.number)
-    closed = withdrawals.closing_a_version(tx, version)
+    closed = withdrawals.that_closes_version(tx, version)
     message = pb.DatasetVersion(
         number=version.number,
         create_time=timestamp(version.created),

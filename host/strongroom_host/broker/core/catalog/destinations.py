@@ -22,12 +22,12 @@ _KIND = names.Kind.DESTINATION
 MAX_DESTINATIONS = 10_000
 
 
-def named(tx: Transaction, reference: str) -> StoredDestination:
+def resolve_for_grant(tx: Transaction, reference: str) -> StoredDestination:
     """The destination that an owner wants to permit.
 
     The grant stores its id, and an id always has the same digest on a sealed broker.
     """
-    stored = meant(tx, reference)
+    stored = resolve(tx, reference)
     if tx.settings.sealed and "@" not in reference:
         message = (
             "An admin of a sealed broker can replace a destination, so a grant must give the "
@@ -38,7 +38,7 @@ def named(tx: Transaction, reference: str) -> StoredDestination:
     return stored
 
 
-def meant(tx: Transaction, reference: str) -> StoredDestination:
+def resolve(tx: Transaction, reference: str) -> StoredDestination:
     """Finds a destination by NAME, NAME@DIGEST or id. Refuses a bare name that was reused."""
     name, pinned, digest = reference.partition("@")
     stored, check = _find(tx, name), f"Check it with `strongroom destination show {name}`"
@@ -111,7 +111,7 @@ def name_of(tx: Transaction, destination_id: str) -> str:
 
 
 def for_a_command(tx: Transaction, destination_id: str) -> str:
-    """What `named` takes for this destination: its name, or its id if that name has been reused."""
+    """How a command must name this destination: by name, or by id if that name has been reused."""
     name = name_of(tx, destination_id)
     return destination_id if names.is_reused(tx, _KIND, name) else name
 
@@ -143,7 +143,9 @@ class Registered:
         """The destinations that offer tools, limited to the ids in `among` if that is given."""
         if among is None:
             return _oldest_first(self._authority.where(StoredDestination, has_tools=True))
-        found = _oldest_first(self._authority.find(StoredDestination, each) for each in among)
+        found = _oldest_first(
+            self._authority.find(StoredDestination, destination_id) for destination_id in among
+        )
         return [server for server in found if server.tools]
 
 

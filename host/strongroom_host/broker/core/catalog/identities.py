@@ -101,7 +101,7 @@ def signs_in(identity: Identity) -> bool:
     return identity.subject.startswith(SUBJECT_PREFIX)
 
 
-def stands(authority: Authority, actor: Actor) -> bool:
+def is_still_valid(authority: Authority, actor: Actor) -> bool:
     """Whether the identity is not revoked and its certificate not replaced. Expiry is ignored."""
     return is_live(authority, actor.id) and bool(
         authority.find(Certificate, actor.certificate) or authority.get(Identity, actor.id).company
@@ -111,10 +111,12 @@ def stands(authority: Authority, actor: Actor) -> bool:
 def expiry_of(tx: Transaction, identity_id: str) -> datetime | None:
     """When the identity's last certificate expires. None until it accepts its invitation."""
     own = tx.where(Certificate, identity_id=identity_id)
-    return max((each.expires for each in own if not each.invitation), default=None)
+    return max(
+        (certificate.expires for certificate in own if not certificate.invitation), default=None
+    )
 
 
-def named(tx: Transaction, reference: str) -> Identity:
+def resolve_for_grant(tx: Transaction, reference: str) -> Identity:
     """The identity to which the actor wants to give something.
 
     A sealed broker requires a fingerprint or a company subject.
@@ -132,15 +134,17 @@ def named(tx: Transaction, reference: str) -> Identity:
             "instead."
         )
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
-    return meant(tx, reference)
+    return resolve(tx, reference)
 
 
-def require_named(tx: Transaction, identity_ids: Iterable[str], references: Iterable[str]) -> None:
+def require_fingerprints(
+    tx: Transaction, identity_ids: Iterable[str], references: Iterable[str]
+) -> None:
     """On a sealed broker, requires a fingerprint or subject for each id that is given access.
 
     Policy text has only ids, so `references` must show who the actor believes each one is.
     """
-    known = {named(tx, reference).id for reference in references}
+    known = {resolve_for_grant(tx, reference).id for reference in references}
     if whom := sorted(needing_fingerprints(tx, {*identity_ids} - known).values()):
         message = (
             f"That needs the fingerprint of {' and of '.join(whom)}, as an admin of a sealed "
@@ -154,15 +158,19 @@ def needing_fingerprints(tx: Transaction, identity_ids: set[str]) -> dict[str, s
     """Whom the actor must identify by fingerprint to give them access: their names, by id."""
     if not tx.settings.sealed:
         return {}
-    return {each: name_of(tx, each) for each in identity_ids - {tx.actor.id} if is_live(tx, each)}
+    return {
+        identity_id: name_of(tx, identity_id)
+        for identity_id in identity_ids - {tx.actor.id}
+        if is_live(tx, identity_id)
+    }
 
 
-def meant(tx: Transaction, reference: str) -> Identity:
+def resolve(tx: Transaction, reference: str) -> Identity:
     """Finds an identity by NAME, NAME@FINGERPRINT, FINGERPRINT, COMPANY:SUBJECT or id.
 
-    Checks any fingerprint, and refuses a bare name that was reused. See also `named`.
+    Checks any fingerprint, and refuses a bare name that was reused. See also `resolve_for_grant`.
     """
-    identity = referred_to(tx, reference)
+    identity = resolve_unchecked(tx, reference)
     name, pinned, fingerprint = reference.partition("@")
     if _SUBJECT.fullmatch(reference):
         return identity
@@ -179,16 +187,21 @@ def meant(tx: Transaction, reference: str) -> Identity:
     return identity
 
 
-def referred_to(tx: Transaction, reference: str) -> Identity:
-    """Like `meant`, but without its checks. Use it only to take access away."""
+def resolve_unchecked(tx: Transaction, reference: str) -> Identity:
+    """Like `resolve`, but without its checks. Use it only to take access away."""
     if subject := _SUBJECT.fullmatch(reference):
-        found = {each.id for each in tx.where(Identity, company_subject=" ".join(subject.groups()))}
+        found = {
+            identity.id
+            for identity in tx.where(Identity, company_subject=" ".join(subject.groups()))
+        }
     elif _FINGERPRINT.fullmatch(reference):
         certificates = tx.where(Certificate, public_key=reference.lower())
-        found = {each.identity_id for each in certificates if not each.invitation}
+        found = {
+            certificate.identity_id for certificate in certificates if not certificate.invitation
+        }
     else:
         return find(tx, reference.partition("@")[0])
-    if len(live := [each for each in found if is_live(tx, each)]) != 1:
+    if len(live := [identity_id for identity_id in found if is_live(tx, identity_id)]) != 1:
         message = f"{quoted(reference)} is not the key or the subject of exactly one identity."
         raise StrongroomError(Code.NOT_FOUND, message, f"{_ASK_THEM}, and give all of it.")
     return tx.get(Identity, live[0])
@@ -253,9 +266,9 @@ def _keys_of(tx: Transaction, identity_id: str) -> set[str]:
     An invitation's key is left out, because the admin who made the invitation has it.
     """
     return {
-        each.public_key
-        for each in tx.where(Certificate, identity_id=identity_id)
-        if each.public_key and not each.invitation and each.expires >= tx.now
+        certificate.public_key
+        for certificate in tx.where(Certificate, identity_id=identity_id)
+        if certificate.public_key and not certificate.invitation and certificate.expires >= tx.now
     }
 
 
@@ -269,7 +282,7 @@ def name_for_review(tx: Transaction, identity_id: str) -> str:
 
 
 def for_a_command(tx: Transaction, identity_id: str) -> str:
-    """What `named` takes for this identity: its name, or its id if that name has been reused."""
+    """How a command must name this identity: by name, or by id if that name has been reused."""
     name = name_of(tx, identity_id)
     if tx.settings.sealed:  # the owner must get the fingerprint from its holder
         return f"{name}@FINGERPRINT"
@@ -425,7 +438,9 @@ def list_identities(
     tx: Transaction, request: pb.ListIdentitiesRequest
 ) -> pb.ListIdentitiesResponse:
     shown = (
-        each for each in tx.values(Identity) if not each.revoked or each.fleet_id in ("", each.id)
+        identity
+        for identity in tx.values(Identity)
+        if not identity.revoked or identity.fleet_id in ("", identity.id)
     )
     found, token = paging.page(shown, request)
     messages = [describe(tx, identity.id) for identity in found]

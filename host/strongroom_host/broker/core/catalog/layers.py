@@ -64,9 +64,19 @@ class Listing:
 
 def digest_of(segments: Iterable[Segment], earlier: str = "") -> str:
     """A hash chain over the segments, so that an append need not read the earlier layers."""
-    for each in sorted(segments, key=lambda each: (each.version, each.part, each.path)):
-        facts = earlier, each.version, each.part, each.path, each.blob, each.offset, each.size
-        earlier = hashlib.sha256(each.secrets + json.dumps(facts).encode()).hexdigest()
+    for segment in sorted(
+        segments, key=lambda segment: (segment.version, segment.part, segment.path)
+    ):
+        facts = (
+            earlier,
+            segment.version,
+            segment.part,
+            segment.path,
+            segment.blob,
+            segment.offset,
+            segment.size,
+        )
+        earlier = hashlib.sha256(segment.secrets + json.dumps(facts).encode()).hexdigest()
     return earlier
 
 
@@ -84,7 +94,7 @@ def require_whole(segments: list[Segment], digest: str, earlier: str = "") -> li
 
 
 def in_order(segments: Iterable[Segment]) -> list[Segment]:
-    return sorted(segments, key=lambda each: (each.path, each.version, each.part))
+    return sorted(segments, key=lambda segment: (segment.path, segment.version, segment.part))
 
 
 def in_parts(added: Iterable[Segment], version: int) -> list[Segment]:
@@ -98,7 +108,10 @@ def in_parts(added: Iterable[Segment], version: int) -> list[Segment]:
 def of(tx: Transaction, version: DatasetVersion) -> list[DatasetVersion]:
     """The versions whose layers make up this version, oldest first."""
     keys = [(version.dataset_id, number) for number in range(version.first, version.number)]
-    earlier, found = {each.number: each for each in tx.recall_all(DatasetVersion, keys)}, [version]
+    earlier, found = (
+        {layer.number: layer for layer in tx.recall_all(DatasetVersion, keys)},
+        [version],
+    )
     while number := found[-1].after:
         if number not in earlier:
             raise lost("the record of a dataset's version")

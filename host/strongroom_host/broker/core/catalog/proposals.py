@@ -32,7 +32,10 @@ def propose(tx: Transaction, dataset_id: str, kind: str, detail: Detail, cedar: 
 
 def require_room(tx: Transaction, dataset_id: str) -> None:
     lapse(tx, tx.where(Proposal, dataset_id=dataset_id))
-    if sum(each.proposer_id == tx.actor.id for each in of_dataset(tx, dataset_id)) >= MAX_OPEN:
+    if (
+        sum(proposal.proposer_id == tx.actor.id for proposal in of_dataset(tx, dataset_id))
+        >= MAX_OPEN
+    ):
         message = f"You already have {MAX_OPEN} open proposals for this dataset."
         raise StrongroomError(
             Code.TOO_LARGE, message, "Close some with `strongroom proposals withdraw`."
@@ -71,7 +74,11 @@ def get(tx: Transaction, proposal_id: str) -> Proposal:
 
 def of_dataset(tx: Transaction, dataset_id: str) -> list[Proposal]:
     """The dataset's open proposals, oldest first."""
-    found = (each for each in tx.where(Proposal, dataset_id=dataset_id) if each.expires > tx.now)
+    found = (
+        proposal
+        for proposal in tx.where(Proposal, dataset_id=dataset_id)
+        if proposal.expires > tx.now
+    )
     return sorted(found, key=lambda proposal: proposal.seq)
 
 

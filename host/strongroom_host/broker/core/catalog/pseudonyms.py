@@ -113,8 +113,8 @@ def split(
     pseudonyms: Pseudonyms | None, added: Sequence[Segment]
 ) -> tuple[list[Segment], list[Segment]]:
     """Splits an upload's segments into those of its files and those of its pseudonym table."""
-    files = [each for each in added if not is_of_a_table(pseudonyms, each.path)]
-    table = [each for each in added if is_of_a_table(pseudonyms, each.path)]
+    files = [segment for segment in added if not is_of_a_table(pseudonyms, segment.path)]
+    table = [segment for segment in added if is_of_a_table(pseudonyms, segment.path)]
     if pseudonyms and pseudonyms.columns and not (files and table):
         message = f"A pseudonymised upload needs files, and its table as {formats.TABLE_PATH}."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Use `strongroom dataset add`.")

@@ -41,19 +41,19 @@ class Kept:
     dropped: Sequence[Segment]
 
 
-def kept_of(old: Upload, held: Sequence[Segment], header: dataset_versions.Header) -> Kept:
-    """`held` are the segments of the earlier attempt."""
+def kept_of(old: Upload, received: Sequence[Segment], header: dataset_versions.Header) -> Kept:
+    """`received` has the segments of the earlier attempt."""
     keep = set(header.resumable.keep)
-    kept = [segment for segment in held if segment.part in keep]
+    kept = [segment for segment in received if segment.part in keep]
     if old.attempt != header.resumable.continues or len(kept) < len(keep):
         raise StrongroomError(*_TAKEN_OVER)
     size, digest = sum(segment.stored for segment in kept), layers.digest_of(kept)
-    dropped = [segment for segment in held if segment.part not in keep]
+    dropped = [segment for segment in received if segment.part not in keep]
     return Kept(old.replace(segments=len(kept), held=size, digest=digest), dropped)
 
 
 def in_steps(
-    old: Upload, held: Sequence[Segment], header: dataset_versions.Header
+    old: Upload, received: Sequence[Segment], header: dataset_versions.Header
 ) -> Iterator[tuple[dataset_versions.Header, Kept]]:
     """The arguments for successive `take_over` calls, so that no transaction deletes many segments.
 
@@ -61,7 +61,7 @@ def in_steps(
     step.
     """
     keep, asked = {*header.resumable.keep}, header.resumable
-    unwanted = [segment.part for segment in held if segment.part not in keep]
+    unwanted = [segment.part for segment in received if segment.part not in keep]
     continues = asked.continues
     while True:
         (step := dataset_versions.Header()).CopyFrom(header)
@@ -70,11 +70,11 @@ def in_steps(
             continues = sha256(f"{asked.attempt} {len(unwanted)}")[:32]
             step.size_bytes, step.resumable.attempt = 0, continues
             step.resumable.keep.extend(unwanted)
-        yield step, (kept := kept_of(old, held, step))
+        yield step, (kept := kept_of(old, received, step))
         if not unwanted:
             return
         old, left = kept.upload.replace(attempt=continues), {*step.resumable.keep}
-        held = [segment for segment in held if segment.part in left]
+        received = [segment for segment in received if segment.part in left]
 
 
 def take_over(
@@ -133,7 +133,9 @@ def record(
     tx: Transaction, dataset_id: str, attempt: str, added: Sequence[Segment], room: int | None
 ) -> None:
     before = current(tx, dataset_id, attempt)
-    numbered = [replace(each, part=part) for part, each in enumerate(added, before.last_part + 1)]
+    numbered = [
+        replace(segment, part=part) for part, segment in enumerate(added, before.last_part + 1)
+    ]
     upload = _add(tx, before.replace(last_part=before.last_part + len(added)), numbered)
     limits.check_at_most(upload.segments, limits.MAX_SEGMENTS, "The number of segments", "")
     limits.check_at_most(upload.held, limits.MAX_SEALED, "The upload")
@@ -205,11 +207,11 @@ def _add(tx: Transaction, upload: Upload, added: Sequence[Segment]) -> Upload:
     """Stores more segments. Each must have a higher `part` than any that the upload has."""
     segments = [replace(segment, version=upload.waiting) for segment in added]
     tx.keep_segments(upload.dataset_id, segments)
-    held = upload.held + sum(segment.stored for segment in segments)
+    stored_bytes = upload.held + sum(segment.stored for segment in segments)
     grown = upload.replace(
         segments=upload.segments + len(segments),
-        held=held,
-        reserved=max(held, upload.reserved),
+        held=stored_bytes,
+        reserved=max(stored_bytes, upload.reserved),
         digest=layers.digest_of(segments, upload.digest),
         touched=tx.now,
     )

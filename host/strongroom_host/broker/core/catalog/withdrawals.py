@@ -14,19 +14,23 @@ from strongroom_proto.errors import Code, StrongroomError
 
 def of(tx: Transaction, dataset_id: str, number: int) -> Withdrawal | None:
     every = tx.where(Withdrawal, dataset_id=dataset_id)
-    return next((each for each in every if each.number <= number <= each.last), None)
+    return next(
+        (withdrawal for withdrawal in every if withdrawal.number <= number <= withdrawal.last), None
+    )
 
 
-def newest_left(tx: Transaction, dataset: Dataset, up_to: int = 0) -> int:
+def newest_unwithdrawn(tx: Transaction, dataset: Dataset, up_to: int = 0) -> int:
     """The number of the newest version that is not withdrawn, or 0."""
     number = up_to or (dataset.latest.number if dataset.latest else 0)
-    for each in sorted(tx.where(Withdrawal, dataset_id=dataset.id), key=lambda each: -each.last):
-        if each.number <= number <= each.last:
-            number = each.number - 1
+    for withdrawal in sorted(
+        tx.where(Withdrawal, dataset_id=dataset.id), key=lambda withdrawal: -withdrawal.last
+    ):
+        if withdrawal.number <= number <= withdrawal.last:
+            number = withdrawal.number - 1
     return number
 
 
-def closing(
+def that_closes(
     tx: Transaction, sources: Iterable[tuple[str, int]], began: datetime, ended: datetime
 ) -> Withdrawal | None:
     """The withdrawal, if any, that closes something made from these versions between these times.
@@ -35,32 +39,36 @@ def closing(
     that is possible: it was added before `ended`, and not withdrawn before `began`.
     """
     for dataset_id, number in sources:
-        for each in tx.where(Withdrawal, dataset_id=dataset_id):
-            could_have = each.added <= ended and began <= each.time
-            went_in = each.number <= number <= each.last if number else could_have
-            if went_in and not each.keep_derived:
-                return each
+        for withdrawal in tx.where(Withdrawal, dataset_id=dataset_id):
+            could_have = withdrawal.added <= ended and began <= withdrawal.time
+            went_in = withdrawal.number <= number <= withdrawal.last if number else could_have
+            if went_in and not withdrawal.keep_derived:
+                return withdrawal
     return None
 
 
-def closing_a_version(tx: Transaction, version: DatasetVersion) -> Withdrawal | None:
-    return closing(tx, version.ancestors.items(), version.created, version.created)
+def that_closes_version(tx: Transaction, version: DatasetVersion) -> Withdrawal | None:
+    return that_closes(tx, version.ancestors.items(), version.created, version.created)
 
 
 def require_usable(tx: Transaction, version: DatasetVersion) -> None:
     name = f"{tx.get(Dataset, version.dataset_id).name}@{version.number}"
     if own := of(tx, version.dataset_id, version.number):
         raise refusal(tx, own, version.number)
-    if source := closing_a_version(tx, version):
+    if source := that_closes_version(tx, version):
         raise refusal_of(tx, source, name, version.ancestors)
 
 
-def require_none_held(tx: Transaction, held: Iterable[Input], since: datetime) -> None:
+def require_none_withdrawn(
+    tx: Transaction, binding_datasets: Iterable[Input], since: datetime
+) -> None:
     """Raises if a withdrawal affects the inputs that a run or session has had since `since`."""
-    for each in held:
-        if not each.derived and (own := of(tx, each.dataset_id, each.version)):
-            raise refusal(tx, own, each.version)
-        if source := closing(tx, [version := (each.dataset_id, each.version)], since, tx.now):
+    for dataset in binding_datasets:
+        if not dataset.derived and (own := of(tx, dataset.dataset_id, dataset.version)):
+            raise refusal(tx, own, dataset.version)
+        if source := that_closes(
+            tx, [version := (dataset.dataset_id, dataset.version)], since, tx.now
+        ):
             raise refusal_of(tx, source, "An input", dict([version]))
 
 

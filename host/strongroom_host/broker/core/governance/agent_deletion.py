@@ -50,7 +50,9 @@ def record(tx: Transaction, version: AgentVersion, files: Files) -> Stopped | No
     """
     mrenclave = choose(tx, f"{version.name}@{version.mrenclave}").mrenclave
     others = [
-        each for each in tx.values(AgentVersion) if not each.deleted and each.mrenclave != mrenclave
+        version
+        for version in tx.values(AgentVersion)
+        if not version.deleted and version.mrenclave != mrenclave
     ]
     if {other.image for other in others}.difference(files.other_images):
         return None

@@ -44,7 +44,7 @@ def _describe_addition(detail: Detail) -> str:
     return "Add to the policy."
 
 
-def _plan_addition(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+def _plan_addition(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
     for merged in proposal.detail["merges"]:
         if not proposals.find(tx, merged):
             raise StrongroomError(
@@ -52,7 +52,7 @@ def _plan_addition(tx: Transaction, proposal: Proposal, now: Governance) -> Gove
             )
     added = proposal.cedar, proposal.detail["reviews"]
     return replace(
-        now, cedar=grant_requests.with_addition(tx, proposal.dataset_id, now.cedar, *added)
+        before, cedar=grant_requests.with_addition(tx, proposal.dataset_id, before.cedar, *added)
     )
 
 
@@ -64,14 +64,14 @@ def _apply_addition(tx: Transaction, proposal: Proposal) -> None:
             proposals.close(tx, other, "superseded", by=proposal.id)
 
 
-def _plan_replacement(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+def _plan_replacement(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
     """Raises if the policy has changed, because the replacement would silently undo that change."""
-    if sha256(now.cedar) != proposal.detail["written_for"]:
+    if sha256(before.cedar) != proposal.detail["written_for"]:
         message = "The policy has changed since this replacement was written."
         raise StrongroomError(
             Code.CONFLICT, message, "Withdraw the proposal, and propose it again."
         )
-    return replace(now, cedar=proposal.cedar)
+    return replace(before, cedar=proposal.cedar)
 
 
 KINDS = {

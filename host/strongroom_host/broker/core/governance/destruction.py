@@ -54,14 +54,14 @@ def describe(detail: Detail) -> str:
     return f"{said} {leftovers.describe(detail['derived'], detail['keep_derived'])}"
 
 
-def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+def plan(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
     dataset, detail = tx.get(Dataset, proposal.dataset_id), proposal.detail
     blocks.require_no_other_owner_waits(tx, dataset.id)
     _preview(tx, dataset, retention.keeps_derived(detail))
     if "derived" in detail:
         shown = [entry["id"] for entry in detail["derived"]]
         _require_shown(leftovers.for_signers(tx, dataset.id), shown)
-    return now
+    return before
 
 
 def apply(tx: Transaction, proposal: Proposal) -> None:
@@ -83,7 +83,10 @@ def erase_what_was_retained(tx: Transaction) -> bool:
         is_freed = not all(blocks.is_retained(tx, keeper) for keeper in dataset.keepers)
         if is_freed and not tx.find(Erasure, dataset.id):
             leftovers.erase(tx, dataset, found := leftovers.find(tx, dataset, dataset.keep_derived))
-            runs, derived = sum(each.runs for each in found.free_runs), leftovers.ranges(found.free)
+            runs, derived = (
+                sum(cohort.runs for cohort in found.free_runs),
+                leftovers.ranges(found.free),
+            )
             tx.log("retained.erased", dataset=dataset.id, runs=runs, derived=derived)
             return True
     return False
@@ -136,14 +139,18 @@ def _preview(
 ) -> tuple[pb.DestroyDatasetResponse, Leftovers]:
     """What destroying the dataset would do. Raises if it cannot be destroyed."""
     if dataset.keep_until and tx.now < dataset.keep_until:
-        message = f"'{dataset.name}' must be kept until {retention.spelt(dataset.keep_until)}."
+        message = (
+            f"'{dataset.name}' must be kept until {retention.format_time(dataset.keep_until)}."
+        )
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             message,
             "You can revoke its grants now, and destroy it after that date.",
         )
     found = leftovers.find(tx, dataset, keep_derived)
-    bound, free = (sum(cohort.runs for cohort in each) for each in (found.runs, found.free_runs))
+    bound, free = (
+        sum(cohort.runs for cohort in cohorts) for cohorts in (found.runs, found.free_runs)
+    )
     affected = found.kept or found.retained or found.free or free
     if dataset.destroyed and (keep_derived == dataset.keep_derived or not affected):
         blocks.require_intact(tx, dataset.id)

@@ -36,7 +36,7 @@ def draft(
 
     On a sealed broker, the identities that an author names are checked later, when an owner signs.
     """
-    caller = (identities.named if by_owner else identities.meant)(
+    caller = (identities.resolve_for_grant if by_owner else identities.resolve)(
         tx, request.caller or tx.actor.name
     )
     grant_terms.require_coherent(request)
@@ -56,9 +56,12 @@ def draft(
         agent_id = agents.one_version(tx, request.agent).agent_id
         own = by_owner and caller.id == tx.actor.id
         diagnostics = request.diagnostics if request.HasField("diagnostics") else own
-        further = [action for option, action in _FURTHER.items() if getattr(request, option)]
-        further += [Action.REVEAL] * _reveals(tx, request, scope)
-        actions = [Action.RUN, Action.RESULT] + [Action.DIAGNOSTICS] * diagnostics + further
+        actions = [Action.RUN, Action.RESULT]
+        if diagnostics:
+            actions.append(Action.DIAGNOSTICS)
+        actions += [action for option, action in _FURTHER.items() if getattr(request, option)]
+        if _reveals(tx, request, scope):
+            actions.append(Action.REVEAL)
         subject = "what is made from " * request.derived + (request.dataset or "a task alone")
         comment = f"may run {label} on {subject}."
         if request.get:
@@ -72,7 +75,10 @@ def draft(
             actions = [Action.INSPECT, Action.DIAGNOSTICS, Action.FAILURE]
             comment = f"may read the prints and tracebacks of {label}, whoever called it."
     terms = _terms(tx, request, scope, caller.id, code, actions)
-    drafted = replace(grant_terms.caged(tx, request, terms, by_owner=by_owner), agent=agent_id)
+    drafted = replace(
+        grant_terms.with_call_and_result_terms(tx, request, terms, by_owner=by_owner),
+        agent=agent_id,
+    )
     if Action.RUN in actions:
         drafted = _beside_other_grants(tx, request, scope, drafted)
         if Action.RUN not in drafted.actions:

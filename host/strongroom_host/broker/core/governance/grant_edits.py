@@ -171,7 +171,7 @@ def _described(tx: Transaction, planned: _Planned, proposal: str) -> pb.CreateGr
 def allow_destination(
     tx: Transaction, request: AllowDestinationRequest
 ) -> AllowDestinationResponse:
-    destination = destinations.meant(tx, request.name)
+    destination = destinations.resolve(tx, request.name)
     before, grant_id = policies.current(tx, OPERATOR).cedar, tx.new_statement_id(grants.ID_PREFIX)
     cedar = grants.allow_destination(before, grant_id, destination.id, destination.name)
     store(tx, OPERATOR, cedar)
@@ -256,7 +256,7 @@ def _matching(tx: Transaction, request: pb.RevokeGrantsRequest, cedar: str) -> l
             grant for grant in found if grant.measurement in measurements or grant.agent == agent_id
         ]
     if request.caller:
-        caller = identities.referred_to(tx, request.caller)
+        caller = identities.resolve_unchecked(tx, request.caller)
         found = [grant for grant in found if grant.caller == caller.id]
     return found
 

@@ -105,7 +105,7 @@ def _needs_of_other_grants(tx: Transaction, terms: Terms, others: Sequence[Terms
     if not to_run:
         yield "It gives no runs, and no other grant to run this code is live."
     elif "run approval" in terms.limits and any(
-        "run approval" not in terms.limits for terms in to_run
+        "run approval" not in other.limits for other in to_run
     ):
         yield (
             "It holds only in approved runs, and runs under another grant wait for no approval. "

@@ -79,7 +79,9 @@ def require_not_taken_back(tx: Transaction, scope: str, new: Terms) -> None:
 
 def earlier_proposal(tx: Transaction, scope: str, cedar: str) -> str:
     """The id of the actor's open proposal of that whole policy, if there is one."""
-    return next((each.id for each in _own_proposals(tx, scope) if each.cedar == cedar), "")
+    return next(
+        (proposal.id for proposal in _own_proposals(tx, scope) if proposal.cedar == cedar), ""
+    )
 
 
 def can_pass(tx: Transaction, proposal: Proposal) -> bool:

@@ -54,7 +54,7 @@ def request_grant(tx: Transaction, request: pb.RequestGrantRequest) -> pb.Reques
         _open(tx, request_id, dataset_id, cedar, job, carried_over=False)
         for new in grant_overlaps.terms_in(tx, dataset_id, cedar):
             notices += grant_effects.destinations_not_allowed(tx, dataset_id, new)
-    made = [_message(tx, each) for each in _oldest_first(tx.where(GrantRequest, id=request_id))]
+    made = [_message(tx, part) for part in _oldest_first(tx.where(GrantRequest, id=request_id))]
     return pb.RequestGrantResponse(requests=made, notices=dict.fromkeys(notices))
 
 
@@ -67,7 +67,7 @@ def _grants_by_dataset(
         for name in dict.fromkeys(request.datasets):
             asked = CreateGrantRequest(dataset=name)
             asked.MergeFrom(request.terms)
-            wanted.setdefault(datasets.meant(tx, name).id, [asked])
+            wanted.setdefault(datasets.named_unambiguously(tx, name).id, [asked])
         return wanted, ()
     job = job_grants.parse(request.datasets, request.outputs, request.ancestors, request.downloads)
     found = {name: _dataset_of(tx, job, name) for name in job.datasets}
@@ -85,7 +85,7 @@ def _grants_by_dataset(
 
 def _dataset_of(tx: Transaction, job: job_grants.Job, name: str) -> Dataset:
     try:
-        return datasets.meant(tx, name)
+        return datasets.named_unambiguously(tx, name)
     except StrongroomError as error:
         if error.code == Code.NOT_FOUND and name in job.outputs:
             error.hint = "Whoever is to own the output first runs `strongroom dataset create NAME`."
@@ -117,7 +117,7 @@ def request_copy(tx: Transaction, dataset_id: str, cedar: str) -> None:
 def asked_for(tx: Transaction, dataset_id: str, measurement: str) -> list[GrantRequest]:
     """The requests for that measurement, whether they are open or were decided."""
     found = tx.where(GrantRequest, measurement=measurement)
-    return [each for each in found if each.dataset_id == dataset_id and each.state != "withdrawn"]
+    return [part for part in found if part.dataset_id == dataset_id and part.state != "withdrawn"]
 
 
 def list_requests(
@@ -125,14 +125,14 @@ def list_requests(
 ) -> pb.ListGrantRequestsResponse:
     dataset_id = datasets.named(tx, request.dataset).id if request.dataset else ""
     listed = (
-        each
-        for each in _candidates(tx, request.id, dataset_id)
-        if (request.closed or each.state == "open")
-        and dataset_id in ("", each.dataset_id)
-        and (each.writer_id == tx.actor.id or _may_review(tx, each))
+        part
+        for part in _candidates(tx, request.id, dataset_id)
+        if (request.closed or part.state == "open")
+        and dataset_id in ("", part.dataset_id)
+        and (part.writer_id == tx.actor.id or _may_review(tx, part))
     )
     found, token = paging.page(listed, request)
-    messages = [_message(tx, each) for each in found]
+    messages = [_message(tx, part) for part in found]
     return pb.ListGrantRequestsResponse(requests=messages, next_page_token=token)
 
 
@@ -153,14 +153,14 @@ def _candidates(tx: Transaction, request_id: str, dataset_id: str) -> Iterable[G
 def withdraw(
     tx: Transaction, request: pb.WithdrawGrantRequestRequest
 ) -> pb.WithdrawGrantRequestResponse:
-    closed = _close(tx, request.id, lambda each: each.writer_id == tx.actor.id, "withdrawn")
+    closed = _close(tx, request.id, lambda part: part.writer_id == tx.actor.id, "withdrawn")
     return pb.WithdrawGrantRequestResponse(requests=closed)
 
 
 def withdraw_all_for(tx: Transaction, measurement: str) -> None:
     """For a deleted version, whose code can no longer be reviewed."""
     theirs = _oldest_first(tx.where(GrantRequest, measurement=measurement))
-    for request_id in dict.fromkeys(each.id for each in theirs if each.state == "open"):
+    for request_id in dict.fromkeys(part.id for part in theirs if part.state == "open"):
         _close(tx, request_id, theirs.__contains__, "withdrawn", "The version was deleted.")
 
 
@@ -236,7 +236,7 @@ def reviewed(
 
 def mark_granted(tx: Transaction, dataset_id: str, digests: Mapping[str, str]) -> None:
     for request_id, digest in digests.items():
-        _close(tx, request_id, lambda each: each.dataset_id == dataset_id, "granted", digest=digest)
+        _close(tx, request_id, lambda part: part.dataset_id == dataset_id, "granted", digest=digest)
 
 
 def _open(

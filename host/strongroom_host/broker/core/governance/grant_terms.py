@@ -29,7 +29,7 @@ _OF_OUTPUT_DOWNLOADS = {
 }
 
 
-def caged(
+def with_call_and_result_terms(
     tx: Transaction, request: pb.CreateGrantRequest, terms: Draft, *, by_owner: bool
 ) -> Draft:
     require_among(request.budgets, RUN_COUNTS + CALL_COUNTS + REVEAL_COUNTS, "budget")
@@ -48,7 +48,7 @@ def caged(
     if schema := request.result_schema:
         schemas.load(schema)
         schema = json.dumps(json.loads(schema), separators=(",", ":"))
-    destination = destinations.named if by_owner else destinations.meant
+    destination = destinations.resolve_for_grant if by_owner else destinations.resolve
     return replace(
         terms,
         budgets={**terms.budgets, **dict(sorted(request.budgets.items()))},
@@ -126,9 +126,9 @@ def _passed(request: pb.CreateGrantRequest, where: str) -> set[str]:
 def _approvers(
     tx: Transaction, request: pb.CreateGrantRequest, caller: str, by_owner: bool
 ) -> tuple[str, ...]:
-    names = request.approvers or [tx.actor.name] * bool(request.need_approval)
+    names = request.approvers or ([tx.actor.name] if request.need_approval else [])
     found = [
-        (identities.named if by_owner else identities.meant)(tx, name)
+        (identities.resolve_for_grant if by_owner else identities.resolve)(tx, name)
         for name in dict.fromkeys(names)
     ]
     for identity in found:

@@ -32,7 +32,11 @@ class Leftovers:
 
 def find(tx: Transaction, dataset: Dataset, keep_derived: bool) -> Leftovers:
     def keepers_among(dataset_ids: Iterable[str]) -> set[str]:
-        return {each for each in dataset_ids if each != dataset.id and blocks.is_retained(tx, each)}
+        return {
+            dataset_id
+            for dataset_id in dataset_ids
+            if dataset_id != dataset.id and blocks.is_retained(tx, dataset_id)
+        }
 
     runs = [
         cohort
@@ -42,7 +46,7 @@ def find(tx: Transaction, dataset: Dataset, keep_derived: bool) -> Leftovers:
         and not (keep_derived and dataset.id in cohort.destroyed_before)
     ]
     free_runs = [cohort for cohort in runs if not keepers_among(cohort.datasets)]
-    keepers = keepers_among({each for cohort in runs for each in cohort.datasets})
+    keepers = keepers_among({dataset_id for cohort in runs for dataset_id in cohort.datasets})
     if keep_derived:
         return Leftovers(runs, free_runs, _derived(tx, dataset.id), [], [], keepers)
     retained, free = list[Derived](), list[Derived]()

@@ -22,9 +22,9 @@ MAX_OWNERS = 32
 
 def get_owners(tx: Transaction, request: pb.GetOwnersRequest) -> pb.GetOwnersResponse:
     policies.readable_scope(tx, (dataset := datasets.named(tx, request.dataset)).name)
-    now = policies.governance(tx, dataset.id)
-    response = pb.GetOwnersResponse(quorum=now.quorum, version=now.version)
-    owners = (tx.get(Identity, owner_id) for owner_id in now.owners)
+    before = policies.governance(tx, dataset.id)
+    response = pb.GetOwnersResponse(quorum=before.quorum, version=before.version)
+    owners = (tx.get(Identity, owner_id) for owner_id in before.owners)
     for owner in sorted(owners, key=lambda owner: owner.name):
         response.owners.add(id=owner.id, name=owner.name, revoked=owner.revoked)
     return response
@@ -32,13 +32,13 @@ def get_owners(tx: Transaction, request: pb.GetOwnersRequest) -> pb.GetOwnersRes
 
 def propose_owners(tx: Transaction, request: pb.ProposeOwnersRequest) -> pb.ProposeOwnersResponse:
     dataset = datasets.owned(tx, request.dataset)
-    now = policies.governance(tx, dataset.id)
+    before = policies.governance(tx, dataset.id)
     detail = {
         "add": [_newcomer(tx, *added) for added in sorted(request.add.items())],
-        "remove": [_leaver(tx, now, name) for name in dict.fromkeys(request.remove)],
+        "remove": [_leaver(tx, before, name) for name in dict.fromkeys(request.remove)],
         "quorum": request.quorum,
     }
-    _changed(tx, dataset.id, detail, now)
+    _changed(tx, dataset.id, detail, before)
     return pb.ProposeOwnersResponse(
         proposal=proposals.propose(tx, dataset.id, proposals.OWNERS, detail)
     )
@@ -54,9 +54,9 @@ def adopt(tx: Transaction, request: pb.AdoptDatasetRequest) -> pb.AdoptDatasetRe
             Code.CONFLICT, message, f"Run `strongroom dataset adopt {dataset.name}` again."
         )
     if tx.actor.id in tx.get(Ownership, dataset.id).newcomers:
-        now = policies.governance(tx, dataset.id)
-        others = {*now.owners, *permits.identities_in(permits.added("", now.cedar))}
-        identities.require_named(tx, others, request.identities)
+        before = policies.governance(tx, dataset.id)
+        others = {*before.owners, *permits.identities_in(permits.added("", before.cedar))}
+        identities.require_fingerprints(tx, others, request.identities)
         tx.log("dataset.adopted", dataset=dataset.id, version=request.version)
     return pb.AdoptDatasetResponse()
 
@@ -67,8 +67,8 @@ def describe(detail: Detail) -> str:
     return " ".join(said + [f"Set the quorum to {detail['quorum']}."] * bool(detail["quorum"]))
 
 
-def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
-    return _changed(tx, proposal.dataset_id, proposal.detail, now)
+def plan(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
+    return _changed(tx, proposal.dataset_id, proposal.detail, before)
 
 
 def apply(tx: Transaction, proposal: Proposal) -> None:
@@ -79,17 +79,17 @@ def apply(tx: Transaction, proposal: Proposal) -> None:
             proposals.close(tx, other, "superseded", by=proposal.id)
 
 
-def _changed(tx: Transaction, dataset_id: str, detail: Detail, now: Governance) -> Governance:
+def _changed(tx: Transaction, dataset_id: str, detail: Detail, before: Governance) -> Governance:
     for newcomer in detail["add"]:
-        if newcomer["id"] in now.owners or not identities.is_live(tx, newcomer["id"]):
+        if newcomer["id"] in before.owners or not identities.is_live(tx, newcomer["id"]):
             raise _invalid(f"{newcomer['name']} is an owner already, or has been revoked.")
     added, removed = ({named["id"] for named in detail[which]} for which in ("add", "remove"))
-    reconfirmation.require_unawaited(tx, dataset_id, removed.intersection(now.owners))
-    if added or not removed or detail["quorum"] > now.quorum:
+    reconfirmation.require_leavers_confirmed(tx, dataset_id, removed.intersection(before.owners))
+    if added or not removed or detail["quorum"] > before.quorum:
         blocks.require_no_other_owner_waits(tx, dataset_id)
-    owners = sorted(set(now.owners) - removed | added)
-    after = replace(now, owners=owners, quorum=detail["quorum"] or now.quorum)
-    if after == now:
+    owners = sorted(set(before.owners) - removed | added)
+    after = replace(before, owners=owners, quorum=detail["quorum"] or before.quorum)
+    if after == before:
         raise _invalid("That would change nothing.", "Use --add, --remove or --quorum.")
     check_at_most(len(owners), MAX_OWNERS, "The number of owners", "")
     live = sum(identities.is_live(tx, owner) for owner in owners)
@@ -99,7 +99,7 @@ def _changed(tx: Transaction, dataset_id: str, detail: Detail, now: Governance) 
             f"would be {live}."
         )
         raise _invalid(message, "Add an owner, or lower --quorum in the same command.")
-    for leaver in sorted(removed.intersection(now.owners)):
+    for leaver in sorted(removed.intersection(before.owners)):
         after = replace(after, cedar=without_caller(after.cedar, leaver))
     return after
 
@@ -120,8 +120,8 @@ def _newcomer(tx: Transaction, name: str, certificate: str) -> dict[str, str]:
     return {"id": identity.id, "name": identity.name, "certificate": certificate}
 
 
-def _leaver(tx: Transaction, now: Governance, given: str) -> dict[str, str]:
-    owners = (tx.get(Identity, owner_id) for owner_id in now.owners)
+def _leaver(tx: Transaction, before: Governance, given: str) -> dict[str, str]:
+    owners = (tx.get(Identity, owner_id) for owner_id in before.owners)
     found = [
         {"id": owner.id, "name": owner.name} for owner in owners if given in (owner.id, owner.name)
     ]

@@ -13,8 +13,8 @@ from strongroom_host.broker.core.catalog import datasets, destinations, identiti
 from strongroom_host.broker.core.policy import decisions, policies, refusals
 from strongroom_host.broker.core.policy.decisions import (
     choose_version,
+    facts_to_store,
     question_for_release,
-    to_keep,
 )
 from strongroom_host.broker.core.records.runs import Tally
 from strongroom_host.broker.core.runs import calls, lineage, reveals
@@ -59,7 +59,8 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
     inputs = [(secrets if of_a_secret else datasets).resolve(tx, name) for name in request.datasets]
     proposed = {}
     if request.HasField("proposed_cedar") or request.caller not in ("", tx.actor.name):
-        scopes = [policies.readable_scope(tx, name) for name in [i.dataset for i in inputs] or [""]]
+        names = [given.dataset for given in inputs] or [""]  # with none, the operator's policy
+        scopes = [policies.readable_scope(tx, name) for name in names]
         if request.caller not in ("", tx.actor.name) and not of_a_secret:
             # The answer would reveal the ancestors' grants too.
             for bound in lineage.with_ancestors(tx, inputs):
@@ -74,7 +75,7 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
                 )
             policies.refuse_new_mistakes(tx, scopes[0], load(request.proposed_cedar))
             proposed = {scopes[0]: request.proposed_cedar}
-    caller = identities.meant(tx, request.caller or tx.actor.name).id
+    caller = identities.resolve(tx, request.caller or tx.actor.name).id
     if outside:
         enclave = EnclaveFacts(NO_AGENT, outside, "", 0, 0, False, tx.constants.simulated)
         question = question_for_release(tx, Action.RELEASE, caller, inputs, enclave, None)
@@ -125,7 +126,9 @@ def check_policy(tx: Transaction, request: pb.CheckPolicyRequest) -> pb.CheckPol
 
 def _reveal_question(tx: Transaction, run: Question) -> Question:
     """The question for a reveal that adds no new tokens to any counter."""
-    if not (issuers := [held for held in run.inputs if reveals.key_of(tx, held.dataset_id)]):
+    if not (
+        issuers := [dataset for dataset in run.inputs if reveals.key_of(tx, dataset.dataset_id)]
+    ):
         raise StrongroomError(Code.INVALID_ARGUMENT, "None of those datasets is pseudonymised.")
     return reveals.question(tx, run, issuers, {})
 
@@ -137,6 +140,6 @@ def _call_question(tx: Transaction, run: Question, url: str, method: str) -> Que
         raise StrongroomError(Code.INVALID_ARGUMENT, f"{quoted(url)} is not a URL.") from None
     origin = f"{parts.scheme}://{parts.netloc}"
     facts = locate(method, origin, parts.path or "/", destinations.Registered(tx)).facts(())
-    kept, size = to_keep(run), facts.request_bytes
+    kept, size = facts_to_store(run), facts.request_bytes
     spent = {scope: calls.counts_after(tx, kept, scope, Tally(), size) for scope in run.run_numbers}
     return replace(run, action=Action.CALL, call=facts, counts=spent)

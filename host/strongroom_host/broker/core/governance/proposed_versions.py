@@ -25,10 +25,10 @@ from strongroom_proto.errors import Code, StrongroomError
 
 def describe(detail: Detail) -> str:
     shape = dataset_versions.Shape(**detail["shape"])
-    held = f"{shape.file_count} file{'s' * (shape.file_count > 1)} and {shape.size} bytes"
+    contents = f"{shape.file_count} file{'s' * (shape.file_count > 1)} and {shape.size} bytes"
     verb = "appends to" if shape.append else "takes the place of"
     how = f", which {verb} version {shape.follows - shape.skipped}," * bool(shape.follows)
-    said = f"Add version {shape.follows + 1}{how} with {held} in all."
+    said = f"Add version {shape.follows + 1}{how} with {contents} in all."
     if replaced := detail.get("replaced"):
         files = f"{replaced['files']} file{'s' * (replaced['files'] > 1)}"
         said += f" It replaces {files} of {replaced['size']} bytes."
@@ -38,7 +38,7 @@ def describe(detail: Detail) -> str:
     return said
 
 
-def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+def plan(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
     blocks.require_intact(tx, proposal.dataset_id)
     if not identities.is_live(tx, proposal.proposer_id):
         raise StrongroomError(Code.CONFLICT, "The owner who uploaded it has been revoked.")
@@ -53,7 +53,7 @@ def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
         message = withdrawals.refusal(tx, gone, after).message
         raise StrongroomError(Code.CONFLICT, message, "Withdraw the proposal, and upload it again.")
     pseudonyms.require_same(tx, tx.get(Dataset, proposal.dataset_id), proposal.pseudonyms)
-    return now
+    return before
 
 
 def extended_by(tx: Transaction, proposal: Proposal) -> DatasetVersion | None:

@@ -52,13 +52,15 @@ def sign(
     own = Signature(tx.actor.id, tx.actor.name, certificate, request.signature)
     own.verify(motion)
     others = [
-        each for each in _valid_signatures(tx, proposal, motion) if each.identity != own.identity
+        signature
+        for signature in _valid_signatures(tx, proposal, motion)
+        if signature.identity != own.identity
     ]
     for other in others:
         if other.key == own.key:
             message = f"{other.name} has signed with this same key, and a key counts only once."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "Ask another owner to sign.")
-    identities.require_named(tx, _chosen_by_others(tx, proposal, after), request.identities)
+    identities.require_fingerprints(tx, _chosen_by_others(tx, proposal, after), request.identities)
     signed = {own.identity: Signed(motion.digest, certificate, own.value)}
     proposal = tx.update(proposal, signatures=proposal.signatures | signed)
     facts = {"dataset": proposal.dataset_id, "proposal": proposal.id, "digest": motion.digest}
@@ -73,7 +75,7 @@ def sign(
         proposed_versions.apply(tx, proposal, layer)
     changes.KINDS[proposal.kind].apply(tx, proposal)
     stopped = withdrawal.stop_runs(tx, proposal.dataset_id)
-    stopped |= stop_button.unpermitted(tx, proposal.dataset_id)
+    stopped |= stop_button.stop_unpermitted(tx, proposal.dataset_id)
     response.passed = True
     response.stopped_runs.extend(stopped)
     return response, stopped
@@ -95,7 +97,11 @@ def withdraw(tx: Transaction, request: pb.WithdrawProposalRequest) -> pb.Withdra
     if tx.actor.id not in proposal.signatures:
         message = f"You neither made {proposal.id} nor signed it."
         raise StrongroomError(Code.ACCESS_REFUSED, message, "To oppose it, leave it unsigned.")
-    others = {signer: each for signer, each in proposal.signatures.items() if signer != tx.actor.id}
+    others = {
+        signer: signature
+        for signer, signature in proposal.signatures.items()
+        if signer != tx.actor.id
+    }
     tx.update(proposal, signatures=others)
     tx.log("proposal.unsigned", dataset=proposal.dataset_id, proposal=proposal.id)
     return pb.WithdrawProposalResponse()
@@ -115,9 +121,15 @@ def list_proposals(tx: Transaction, request: pb.ListProposalsRequest) -> pb.List
         listed = [*tx.values(Proposal)]
     else:
         own = datasets.owned_by(tx, tx.actor.id)
-        listed = [each for dataset_id in own for each in tx.where(Proposal, dataset_id=dataset_id)]
-    hidden = proposals.absorbed(listed := [each for each in listed if each.expires > tx.now])
-    found, token = paging.page((each for each in listed if each.id not in hidden), request)
+        listed = [
+            proposal for dataset_id in own for proposal in tx.where(Proposal, dataset_id=dataset_id)
+        ]
+    hidden = proposals.absorbed(
+        listed := [proposal for proposal in listed if proposal.expires > tx.now]
+    )
+    found, token = paging.page(
+        (proposal for proposal in listed if proposal.id not in hidden), request
+    )
     messages = [_message(tx, proposal) for proposal in found]
     return pb.ListProposalsResponse(proposals=messages, next_page_token=token)
 
@@ -147,8 +159,8 @@ def _owned(tx: Transaction, proposal_id: str) -> Proposal:
 
 def _motion_for(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance]:
     """The motion to sign and the resulting governance, if the proposal were applied now."""
-    kind, now = changes.KINDS[proposal.kind], policies.governance(tx, proposal.dataset_id)
-    after = replace(kind.plan(tx, proposal, now), version=now.version + 1)
+    kind, before = changes.KINDS[proposal.kind], policies.governance(tx, proposal.dataset_id)
+    after = replace(kind.plan(tx, proposal, before), version=before.version + 1)
     motion = Motion(
         broker=tx.constants.origin,
         dataset=proposal.dataset_id,
@@ -157,7 +169,7 @@ def _motion_for(tx: Transaction, proposal: Proposal) -> tuple[Motion, Governance
         kind=proposal.kind,
         summary=kind.describe(proposal.detail),
         detail=proposal.detail,
-        replaces=now.charter,
+        replaces=before.charter,
         result=after.charter,
     )
     return motion, after
@@ -168,12 +180,12 @@ def _chosen_by_others(tx: Transaction, proposal: Proposal, after: Governance) ->
 
     Empty if the actor named them already, when making the proposal.
     """
-    detail, now = proposal.detail, policies.governance(tx, proposal.dataset_id)
+    detail, before = proposal.detail, policies.governance(tx, proposal.dataset_id)
     if proposal.proposer_id == tx.actor.id and not (detail.get("reviews") or detail.get("merges")):
         return set()
     if proposal.kind == proposals.OWNERS:  # a change of owners only removes permits
-        return {*after.owners} - {*now.owners}
-    return permits.identities_in(permits.added(now.cedar, after.cedar))
+        return {*after.owners} - {*before.owners}
+    return permits.identities_in(permits.added(before.cedar, after.cedar))
 
 
 def _valid_signatures(tx: Transaction, proposal: Proposal, motion: Motion) -> list[Signature]:

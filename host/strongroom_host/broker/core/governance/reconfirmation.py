@@ -20,7 +20,7 @@ from strongroom_host.broker.core.catalog import (
     identities,
     resumable_uploads,
 )
-from strongroom_host.broker.core.governance.retention import spelt
+from strongroom_host.broker.core.governance.retention import format_time
 from strongroom_host.broker.core.policy import policies
 from strongroom_host.broker.core.records.catalog import (
     Certificate,
@@ -77,7 +77,7 @@ def _hold_everything(tx: Transaction, backed_up: datetime) -> None:
 def own_scopes(tx: Transaction) -> list[str]:
     """The scopes on hold that the actor can confirm, with the operator's first."""
     own = [hold.id for hold in tx.every(Hold) if tx.actor.id in _owners(tx, hold.id)]
-    return [OPERATOR] * (tx.actor.has(ROLE_ADMIN) and bool(tx.find(Hold, OPERATOR))) + own
+    return [OPERATOR, *own] if tx.actor.has(ROLE_ADMIN) and tx.find(Hold, OPERATOR) else own
 
 
 def show(tx: Transaction, scope: str) -> pb.Hold | None:
@@ -98,7 +98,7 @@ def show(tx: Transaction, scope: str) -> pb.Hold | None:
         cedar=policy.cedar,
         facts=facts,
         digest=digest,
-        awaiting=awaiting + [_AN_ADMIN] * bool(tx.find(Hold, OPERATOR)),
+        awaiting=[*awaiting, _AN_ADMIN] if tx.find(Hold, OPERATOR) else awaiting,
         confirmed=tx.actor.id in confirmed,
         backup_time=timestamp(hold.backed_up),
     )
@@ -129,18 +129,18 @@ def reconfirm(tx: Transaction, request: pb.ReconfirmRequest) -> pb.ReconfirmResp
         tx.drop(tx.find(RestoreCode))
         candidates = [other.id for other in tx.every(Hold) if other.confirmations]
     for candidate in candidates:
-        if (now := show(tx, candidate)) and not now.awaiting:
+        if (shown := show(tx, candidate)) and not shown.awaiting:
             _lift(tx, candidate)
-    return pb.ReconfirmResponse(awaiting=now.awaiting if (now := show(tx, scope)) else ())
+    return pb.ReconfirmResponse(awaiting=shown.awaiting if (shown := show(tx, scope)) else ())
 
 
-def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> None:
+def require_leavers_confirmed(tx: Transaction, scope: str, leavers: Iterable[str]) -> None:
     """Refuses to remove an owner who has not yet reconfirmed.
 
     Otherwise an owner whom the restore brought back could remove the one who would object.
     """
     if hold := show(tx, scope):
-        for owner in (tx.get(Identity, each) for each in leavers):
+        for owner in (tx.get(Identity, identity_id) for identity_id in leavers):
             # The acting owner may also be an admin, so a sealed broker does not accept a revocation
             # as an excuse.
             is_excused = owner.revoked and not tx.settings.sealed
@@ -149,11 +149,8 @@ def require_unawaited(tx: Transaction, scope: str, leavers: Iterable[str]) -> No
                     f"The broker was restored, and {owner.name} has yet to reconfirm {hold.name}."
                 )
                 hint = "Wait for them, or have an admin revoke their identity."
-                hint = (
-                    "Wait for them, or add the data again under another name."
-                    if tx.settings.sealed
-                    else hint
-                )
+                if tx.settings.sealed:
+                    hint = "Wait for them, or add the data again under another name."
                 raise StrongroomError(Code.UNCONFIRMED, message, hint)
 
 
@@ -178,13 +175,13 @@ def _scope_facts(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
             f"latest version {datasets.latest_number(dataset) or 'none'}",
         ]
         facts += [
-            f"withdrawn: version {each.number}"
-            + f" to {each.last}" * (each.last > each.number)
-            + ", but not what was made from it" * each.keep_derived
-            for each in tx.where(Withdrawal, dataset_id=scope)
+            f"withdrawn: version {withdrawal.number}"
+            + f" to {withdrawal.last}" * (withdrawal.last > withdrawal.number)
+            + ", but not what was made from it" * withdrawal.keep_derived
+            for withdrawal in tx.where(Withdrawal, dataset_id=scope)
         ]
         if dataset.keep_until:
-            facts.append(f"keep until {spelt(dataset.keep_until)}")
+            facts.append(f"keep until {format_time(dataset.keep_until)}")
         if dataset.keep_derived:
             facts.append("what was made from it outlives it")
         if dataset.destroyed:
@@ -193,7 +190,7 @@ def _scope_facts(tx: Transaction, scope: str, owners: list[str]) -> list[str]:
             passed = ", which has passed: confirming destroys it" * (
                 dataset.destroy_after <= tx.now
             )
-            facts.append(f"destroy after {spelt(dataset.destroy_after)}{passed}")
+            facts.append(f"destroy after {format_time(dataset.destroy_after)}{passed}")
     return facts
 
 
@@ -207,7 +204,7 @@ def _broker_facts(tx: Transaction) -> list[str]:
         owners = sorted(identities.name_of(tx, owner) for owner in _owners(tx, dataset.id))
         if not dataset.destroyed:
             facts.append(f"dataset {dataset.name}: owned by {', '.join(owners)}")
-    for each in sorted(tx.values(StoredDestination), key=in_order):
-        facts.append(f"destination {each.name} ({each.id}): {each.url}")
+    for destination in sorted(tx.values(StoredDestination), key=in_order):
+        facts.append(f"destination {destination.name} ({destination.id}): {destination.url}")
     suspended = (suspension.id for suspension in tx.every(Suspension))
     return facts + [f"suspended {agents.name_of(tx, target) or target}" for target in suspended]

@@ -27,7 +27,7 @@ def require_entitled(tx: Transaction, which: Input) -> None:
     datasets.readable(tx, which)
 
 
-def let_out(tx: Transaction, which: Input, parts: list[Part]) -> None:
+def permit(tx: Transaction, which: Input, parts: list[Part]) -> None:
     require_entitled(tx, which)
     if not parts:
         raise StrongroomError(
@@ -47,14 +47,14 @@ def begin(tx: Transaction, reference: str) -> Input:
 
 
 def parts_of(segments: Sequence[Segment], own_versions: Container[int]) -> list[Part]:
-    split = {(each.path, each.version) for each in segments if each.part}
+    split = {(segment.path, segment.version) for segment in segments if segment.part}
     return sorted(
         Part(
-            each.alias or each.path,
-            each.version,
-            each.part + ((each.path, each.version) in split),
-            each.blob,
-            each.version in own_versions,
+            segment.alias or segment.path,
+            segment.version,
+            segment.part + ((segment.path, segment.version) in split),
+            segment.blob,
+            segment.version in own_versions,
         )
-        for each in segments
+        for segment in segments
     )

@@ -31,7 +31,7 @@ def set_retention(tx: Transaction, request: pb.SetRetentionRequest) -> pb.SetRet
     identities.require_live(tx, tx.actor.id)
     dataset = datasets.owned(tx, request.dataset)
     detail: Detail = {
-        date: _spelt_field(getattr(request, date)) for date in _DATES if request.HasField(date)
+        date: _format_timestamp(getattr(request, date)) for date in _DATES if request.HasField(date)
     }
     if request.never_destroy:
         detail["destroy_after"] = _NEVER
@@ -68,9 +68,9 @@ def describe(detail: Detail) -> str:
     return " ".join(said)
 
 
-def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+def plan(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
     _dates_after(tx, tx.get(Dataset, proposal.dataset_id), proposal.detail)
-    return now
+    return before
 
 
 def apply(tx: Transaction, proposal: Proposal) -> None:
@@ -104,17 +104,17 @@ def _dates_after(tx: Transaction, dataset: Dataset, detail: Detail) -> dict[str,
     if "keep_until" in given or _destroys_more(dataset, destroy_after, keeps_derived(detail)):
         blocks.require_no_other_owner_waits(tx, dataset.id)
     if dataset.keep_until and (not keep_until or keep_until < dataset.keep_until):
-        message = f"'{dataset.name}' must be kept until {spelt(dataset.keep_until)}."
+        message = f"'{dataset.name}' must be kept until {format_time(dataset.keep_until)}."
         raise StrongroomError(Code.ACCESS_REFUSED, message, "That date can only be moved later.")
     for new, old in ((keep_until, dataset.keep_until), (destroy_after, dataset.destroy_after)):
         if new and new != old and new <= tx.now:
-            message, hint = f"{spelt(new)} is not in the future.", "Give a later time."
+            message, hint = f"{format_time(new)} is not in the future.", "Give a later time."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     if keep_until and destroy_after and destroy_after < keep_until:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
-            f"'{dataset.name}' cannot be kept until {spelt(keep_until)} and destroyed at "
-            f"{spelt(destroy_after)}.",
+            f"'{dataset.name}' cannot be kept until {format_time(keep_until)} and destroyed at "
+            f"{format_time(destroy_after)}.",
             "Give a later --destroy-after, or --destroy-after never.",
         )
     return {"keep_until": keep_until, "destroy_after": destroy_after}
@@ -160,15 +160,15 @@ def collect_results(tx: Transaction, runs: Iterable[Run]) -> list[Run]:
     return collected
 
 
-def spelt(time: datetime) -> str:
+def format_time(time: datetime) -> str:
     return f"{time:%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _spelt_field(time: Timestamp) -> str:
+def _format_timestamp(time: Timestamp) -> str:
     if not 0 <= time.seconds < LAST_SECOND:
         raise StrongroomError(
             Code.INVALID_ARGUMENT,
             "A date is out of range.",
             "Give a date from 1970 to the year 6000.",
         )
-    return spelt(datetime.fromtimestamp(time.seconds, UTC))
+    return format_time(datetime.fromtimestamp(time.seconds, UTC))

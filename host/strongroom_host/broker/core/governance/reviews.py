@@ -43,7 +43,11 @@ def write(tx: Transaction, request: GrantRequest) -> str:
             if kind == "Caller" and identifier != asked.caller
         ],
         "actions": sorted(
-            {action for each in statements for _, action in syntax.entities(each["action"])}
+            {
+                action
+                for statement in statements
+                for _, action in syntax.entities(statement["action"])
+            }
         ),
         "destinations": [
             _destination(tx, identifier) for kind, identifier in named if kind == "Destination"

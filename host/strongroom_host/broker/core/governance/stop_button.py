@@ -23,7 +23,7 @@ def stop(tx: Transaction, run_ids: Sequence[str], error: StrongroomError) -> Sto
     return dict.fromkeys(run_ids, error)
 
 
-def unpermitted(tx: Transaction, scope: str) -> Stopped:
+def stop_unpermitted(tx: Transaction, scope: str) -> Stopped:
     """After a change to this scope's policy, ends each run that it no longer permits.
 
     This includes runs that wait for an approver, which a later grant would otherwise revive. A run
@@ -42,11 +42,13 @@ def unpermitted(tx: Transaction, scope: str) -> Stopped:
 def _require_permitted(tx: Transaction, run: Run, scope: str) -> None:
     if not (facts := run.release or run.asked):
         return
-    binding = {held.dataset_id for question in (facts, *facts.parents) for held in question.inputs}
+    binding = {
+        dataset.dataset_id for question in (facts, *facts.parents) for dataset in question.inputs
+    }
     if scope != OPERATOR and scope not in binding:  # this policy does not govern the run
         return
     approved = not run.release or Action.RUN in run.approved
-    question = decisions.about(tx, facts, Action.RUN, approved=approved)
+    question = decisions.later_question(tx, facts, Action.RUN, approved=approved)
     verdicts = decisions.decide(tx, replace(question, principal=run.caller_id))
     if not _permits(scope, verdicts):
         decisions.raise_if_refused(tx, verdicts)
@@ -64,11 +66,11 @@ def _require_approvers(tx: Transaction, run: Run, scope: str) -> None:
             for approver in identities.with_role(tx, ROLE_APPROVER)
             if approver != run.caller_id
         ]
-        if any(_permits(scope, decisions.decide(tx, each)) for each in asked):
+        if any(_permits(scope, decisions.decide(tx, question)) for question in asked):
             continue
         version = policies.current(tx, scope).version
         before = {scope: policies.as_of(tx, scope, version - 1).cedar if version > 1 else ""}
-        if any(_permits(scope, decisions.decide(tx, each, before)) for each in asked):
+        if any(_permits(scope, decisions.decide(tx, question, before)) for question in asked):
             message = (
                 "The run was waiting for an approval, and the policy no longer lets anyone give it."
             )
@@ -109,7 +111,9 @@ def resume(tx: Transaction, reference: str) -> list[str]:
     if lifted and lifted.admins_too and not tx.actor.has(ROLE_ADMIN):
         tx.put(Suspension(target))
     references = {newest.agent_id: newest.name}
-    references |= {each.mrenclave: f"{each.name}@{each.mrenclave[:16]}" for each in versions}
+    references |= {
+        version.mrenclave: f"{version.name}@{version.mrenclave[:16]}" for version in versions
+    }
     others = [name for key, name in references.items() if agents.has_suspension(tx, key)]
     if not lifted:
         hint = "See `strongroom agent list`."

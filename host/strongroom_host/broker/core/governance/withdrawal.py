@@ -51,16 +51,16 @@ def withdraw_version(
         _require_agreed(tx, wanted, number)
     response = Response(first=number, last=wanted.last)
     if _is_in_force(tx, wanted):
-        response.latest = withdrawals.newest_left(tx, dataset)
+        response.latest = withdrawals.newest_unwithdrawn(tx, dataset)
         return response, {}
     if datasets.quorum_of(tx, dataset.id) == 1 and not request.dry_run:
         _withdraw(tx, wanted)
-        response.latest = withdrawals.newest_left(tx, dataset)
+        response.latest = withdrawals.newest_unwithdrawn(tx, dataset)
         response.stopped_runs.extend(stopped := stop_runs(tx, dataset.id))
         return response, stopped
     with suppress(_DryRun), tx.attempt():
         tx.put(wanted)
-        response.latest = withdrawals.newest_left(tx, dataset)
+        response.latest = withdrawals.newest_unwithdrawn(tx, dataset)
         response.stopped_runs.extend(_runs_to_stop(tx, dataset.id))
         raise _DryRun
     if not request.dry_run:
@@ -76,9 +76,9 @@ def describe(detail: Detail) -> str:
     return f"Withdraw version {first}{more} for good. What runs made from it {fate}."
 
 
-def plan(tx: Transaction, proposal: Proposal, now: Governance) -> Governance:
+def plan(tx: Transaction, proposal: Proposal, before: Governance) -> Governance:
     _proposed(tx, proposal)
-    return now
+    return before
 
 
 def apply(tx: Transaction, proposal: Proposal) -> None:
@@ -97,9 +97,11 @@ def _runs_to_stop(tx: Transaction, dataset_id: str) -> Stopped:
     for run in tx.every(Run) if tx.count(Withdrawal, dataset_id=dataset_id) else ():
         if dataset_id in run.datasets:
             inputs = [*run_records.inputs_of(tx, run).values()]
-            held = run.release.inputs if run.release else lineage.with_ancestors(tx, inputs)
+            binding_datasets = (
+                run.release.inputs if run.release else lineage.with_ancestors(tx, inputs)
+            )
             try:
-                withdrawals.require_none_held(tx, held, run.created)
+                withdrawals.require_none_withdrawn(tx, binding_datasets, run.created)
             except StrongroomError as refusal:
                 found[run.id] = refusal
     return found
@@ -122,7 +124,8 @@ def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool)
         raise StrongroomError(
             Code.ACCESS_REFUSED,
             f"Every version of '{dataset.name}' must be kept until "
-            f"{retention.spelt(dataset.keep_until)}, and nobody can read one that is withdrawn.",
+            f"{retention.format_time(dataset.keep_until)}, and nobody can read one that is "
+            "withdrawn.",
             "Add a corrected version, and grant only that with `strongroom grant --version`.",
         )
     count = tx.count(Withdrawal, dataset_id=dataset.id) + (not earlier)
@@ -135,7 +138,7 @@ def _checked(tx: Transaction, dataset: Dataset, number: int, keep_derived: bool)
 def _require_agreed(tx: Transaction, wanted: Withdrawal, agreed: int) -> None:
     """Raises if the withdrawal goes past `agreed`, the last version that owners accept losing."""
     dataset = tx.get(Dataset, wanted.dataset_id)
-    if withdrawals.newest_left(tx, dataset, wanted.last) > agreed:
+    if withdrawals.newest_unwithdrawn(tx, dataset, wanted.last) > agreed:
         raise StrongroomError(
             Code.CONFLICT,
             f"Appends up to {dataset.name}@{wanted.last} hold files of version {wanted.number}.",
@@ -178,7 +181,7 @@ def _last_with_files_of(tx: Transaction, dataset: Dataset, version: DatasetVersi
 def _versions_after(tx: Transaction, dataset: Dataset, number: int) -> Iterator[DatasetVersion]:
     later = range(number + 1, datasets.latest_number(dataset) + 1)
     for start in range(0, len(later), _AT_ONCE):
-        keys = [(dataset.id, each) for each in later[start : start + _AT_ONCE]]
+        keys = [(dataset.id, number) for number in later[start : start + _AT_ONCE]]
         if len(found := tx.recall_all(DatasetVersion, keys)) < len(keys):
             raise lost(f"the record of a version of '{dataset.name}'")
         yield from found

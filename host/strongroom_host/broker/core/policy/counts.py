@@ -35,7 +35,7 @@ def own_after(
     tx: Transaction, scope: str, caller_id: str, measurement: str, amounts: Amounts
 ) -> dict[str, int]:
     """The counters of individual permits that could apply, after adding `amounts`."""
-    in_force = [policies.in_force(tx, each).policy for each in {scope, OPERATOR}]
+    in_force = [policies.in_force(tx, ruling).policy for ruling in {scope, OPERATOR}]
     tags = {tag for policy in in_force for tag in counters.tags_for(policy, caller_id, measurement)}
     return {
         tag: spent_under(tx, scope, caller_id, tag) + amounts[what]

@@ -58,7 +58,7 @@ def raise_if_refused(
             refusal = PolicyRefusal(Code.POLICY_REFUSED, *refusals.describe(tx, verdict))
             refusal.verdicts, refusal.quote = verdicts, quote
             raise refusal
-    blocks.require_clear(tx, verdicts)
+    blocks.require_unblocked(tx, verdicts)
     return verdicts
 
 
@@ -109,7 +109,7 @@ def in_force(tx: Transaction, question: Question) -> list[Policy]:
 
     The policy of an output's dataset is not among them, so it cannot test the result.
     """
-    scopes = {OPERATOR, *(held.dataset_id for held in question.inputs)}
+    scopes = {OPERATOR, *(dataset.dataset_id for dataset in question.inputs)}
     return [policies.in_force(tx, scope).policy for scope in scopes]
 
 
@@ -125,9 +125,8 @@ def question_for_release(
     alone: bool = False,
 ) -> Question:
     """The question for releasing keys, with the counts as they would be after the release."""
-    scopes = [OPERATOR] * (alone or not inputs) + [
-        dataset.dataset_id for dataset in (*inputs, *targets)
-    ]
+    scopes = [OPERATOR] if alone or not inputs else []
+    scopes += [dataset.dataset_id for dataset in (*inputs, *targets)]
     numbers = {
         scope: counts.runs_so_far(tx, scope, caller, enclave.measurement) + 1 for scope in scopes
     }
@@ -138,9 +137,9 @@ def question_for_release(
     }
     above: list[Question] = []
     for parent in parents:
-        held = bound_by(parent.inputs, above[-1].inputs if above else inputs)
+        binding_datasets = bound_by(parent.inputs, above[-1].inputs if above else inputs)
         own = parent.enclave, parent.machine, (), (), OPERATOR in parent.run_numbers
-        above.append(question_for_release(tx, action, caller, held, *own))
+        above.append(question_for_release(tx, action, caller, binding_datasets, *own))
     facts = inputs, enclave, machine, numbers, tx.now
     return Question(action, caller, caller, *facts, counts=spent, parents=above)
 
@@ -161,21 +160,21 @@ def charged_by_release(
 ) -> dict[str, list[str]]:
     """The permits' counters that a release increases, by scope, for its log entry."""
     if targets:
-        numbers = {each.dataset_id: question.run_numbers[each.dataset_id] for each in targets}
+        numbers = {target.dataset_id: question.run_numbers[target.dataset_id] for target in targets}
         writing = replace(question, action=Action.WRITE, inputs=targets, run_numbers=numbers)
         verdicts = [*verdicts, *decide(tx, writing)]
     return {scope: sorted(tags) for scope, tags in counts.charged(verdicts).items()}
 
 
-def to_keep(question: Question) -> Question:
-    """The facts to store with a run. `about` builds later questions from them."""
-    parents = [*map(to_keep, question.parents)]
+def facts_to_store(question: Question) -> Question:
+    """The facts to store with a run. `later_question` builds later questions from them."""
+    parents = [*map(facts_to_store, question.parents)]
     return replace(question, counts=counts_of_runs(question), approved=False, parents=parents)
 
 
-def about(tx: Transaction, kept: Question, action: Action, **facts: Any) -> Question:
+def later_question(tx: Transaction, kept: Question, action: Action, **facts: Any) -> Question:
     """A later question about a run, asked by the current actor at the current time."""
-    parents = [about(tx, parent, action) for parent in kept.parents]
+    parents = [later_question(tx, parent, action) for parent in kept.parents]
     asker: dict[str, Any] = {"principal": tx.actor.id, "time": tx.now}
     return replace(kept, action=action, parents=parents, **asker | facts)
 
@@ -195,10 +194,12 @@ def candidates(
     if "@" in reference:
         return [newest]
     permitted_by_each = []
-    for dataset_id in {held.dataset_id for held in inputs} or [None]:
+    for dataset_id in {dataset.dataset_id for dataset in inputs} or [None]:
         policy = _edition(tx, proposed, dataset_id or OPERATOR).policy
         permitted_by_each.append(policy.measurements_permitted(caller, resource_of(dataset_id)[0]))
-    if not (named := [each for each in permitted_by_each if each is not None]):
+    if not (
+        named := [measurements for measurements in permitted_by_each if measurements is not None]
+    ):
         return agents.versions(tx, reference)
     older = set.intersection(*named) - {newest.mrenclave}
     return [newest, *agents.versions_among(tx, reference, older)]
@@ -249,7 +250,7 @@ def choose_version(
             return False
         # A run that calls agents or writes outputs may later need any dataset.
         reaches_further = may(old, Action.DELEGATE) or may(old, Action.DERIVE)
-        return reaches_further or any(held.dataset_id in awaited for held in inputs)
+        return reaches_further or any(dataset.dataset_id in awaited for dataset in inputs)
 
     for place, version in enumerate(versions if len(versions) > 1 else ()):
         if may(version) and not gives_way(version, versions[place + 1 :]):

@@ -117,7 +117,9 @@ def options(tx: Transaction, terms: Terms, instead: Mapping[str, str] = {}) -> l
 
 def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
     """The options for abilities other than running the agent."""
-    names = sorted(destinations.for_a_command(tx, each) for each in terms.destinations)
+    names = sorted(
+        destinations.for_a_command(tx, destination_id) for destination_id in terms.destinations
+    )
     found = [f"--allow {name}" for name in names]
     found += [flag for action, flag in FLAGS.items() if action in terms.abilities]
     if Action.RUN in terms.abilities:
@@ -130,7 +132,11 @@ def _ability_options(tx: Transaction, terms: Terms) -> list[str]:
 
 def without_removed_destinations(tx: Transaction, terms: Terms) -> Terms:
     """No command can name a removed destination. If none is left, limits on calls go too."""
-    removed = {each for each in terms.destinations if not destinations.name_of(tx, each)}
+    removed = {
+        destination_id
+        for destination_id in terms.destinations
+        if not destinations.name_of(tx, destination_id)
+    }
     calls_remain = len(removed) < len(terms.destinations)
     kept = {
         name: value for name, value in terms.limits.items() if calls_remain or name not in OF_CALLS

@@ -229,7 +229,7 @@ def set_policy(tx: Transaction, request: pb.SetPolicyRequest) -> pb.SetPolicyRes
     proposal = store(tx, scope, request.cedar)
     if scope != OPERATOR:
         permitted = permits.identities_in(permits.added(old, request.cedar))
-        identities.require_named(tx, permitted, request.identities)
+        identities.require_fingerprints(tx, permitted, request.identities)
     return pb.SetPolicyResponse(policy=_message(tx, scope, request.dataset), proposal=proposal)
 
 

@@ -44,8 +44,8 @@ def remember(tx: Transaction, dataset_id: str, tag: str, marks: Iterable[bytes])
         key = tx.actor.id, dataset_id, tag, shard
         record = tx.find(Revealed, *key) or Revealed(*key, period, b"")
         tx.put(record.replace(marks=record.marks + b"".join(sorted(own))))
-    held = sum(len(record.marks) for record in tx.where(Revealed, caller_id=tx.actor.id))
-    if held > MAX_REMEMBERED * _MARK:
+    remembered = sum(len(record.marks) for record in tx.where(Revealed, caller_id=tx.actor.id))
+    if remembered > MAX_REMEMBERED * _MARK:
         message = f"An identity's budgets can count at most {MAX_REMEMBERED:,} tokens at a time."
         hint = "Ask the owners to revoke the --reveal grants whose budgets are used up."
         raise StrongroomError(Code.QUOTA_EXCEEDED, message, hint)

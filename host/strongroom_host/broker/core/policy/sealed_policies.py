@@ -40,7 +40,7 @@ def require_may_run_alone(tx: Transaction, caller_id: str) -> None:
     if not tx.settings.sealed:
         return
     # Do not use the setting `first_identity`: a later release could set it to anyone's name.
-    admins = (each for each in tx.values(Identity) if ROLE_ADMIN in each.roles)
+    admins = (identity for identity in tx.values(Identity) if ROLE_ADMIN in identity.roles)
     if caller_id != min(admins, key=attrgetter("seq")).id:
         raise StrongroomError(
             Code.POLICY_REFUSED,

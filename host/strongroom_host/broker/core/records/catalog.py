@@ -259,7 +259,8 @@ class Dataset(Record, frozen=True):
 
     @property
     def place(self) -> Place:
-        return "dataset key", self.id, *[self.key_nonce] * bool(self.key_nonce)
+        first_key = "dataset key", self.id
+        return (*first_key, self.key_nonce) if self.key_nonce else first_key
 
     @property
     def has_keepers(self) -> bool:

@@ -12,7 +12,7 @@ FLOORS = {"calls": 20, "bytes": 256 << 10}  # nothing below these is unusual
 FACTOR, HISTORY, LEAST_HISTORY = 5, 50, 5
 
 
-def watch(tx: Transaction, run_id: str, size: int | None) -> StrongroomError | None:
+def check(tx: Transaction, run_id: str, size: int | None) -> StrongroomError | None:
     """Checks for alerts before a call of this size is sent, or after a refusal (`size` is None).
 
     Returns an error if the run must end.
@@ -22,7 +22,9 @@ def watch(tx: Transaction, run_id: str, size: int | None) -> StrongroomError | N
         if kind in run.alerts:
             continue
         run = tx.update(run, alerts=run.alerts | {kind: words})
-        question = decisions.about(tx, run_records.released_on(run), Action.CONTINUE, finding=kind)
+        question = decisions.later_question(
+            tx, run_records.release_facts(run), Action.CONTINUE, finding=kind
+        )
         against = [
             verdict
             for verdict in decisions.decide(tx, question)

@@ -64,7 +64,7 @@ def lapse(tx: Transaction, run_id: str, approval_id: str = "") -> None:
 
 def list_approvals(tx: Transaction, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
     found, token = paging.page(
-        (each for each in tx.values(Approval) if each.expires > tx.now), request
+        (approval for approval in tx.values(Approval) if approval.expires > tx.now), request
     )
     own = (
         approval
@@ -129,7 +129,7 @@ def _to_approve(tx: Transaction, approval: Approval) -> Question:
     run = _run_of(tx, approval)
     if not (facts := run.release or run.asked):
         raise lost(f"the facts of {run.id}")
-    return decisions.about(tx, facts, Action.APPROVE, finding=approval.action)
+    return decisions.later_question(tx, facts, Action.APPROVE, finding=approval.action)
 
 
 def _close(tx: Transaction, approval: Approval, approved: bool) -> None:
@@ -161,5 +161,7 @@ def describe(tx: Transaction, approval: Approval) -> pb.Approval:
         commitment=approval.commitment,
         expire_time=timestamp(approval.expires),
         simulated=tx.constants.simulated,
-        outputs=sorted(blocks.name_of(tx, each) for each in (first or run).outputs.values()),
+        outputs=sorted(
+            blocks.name_of(tx, dataset_id) for dataset_id in (first or run).outputs.values()
+        ),
     )

@@ -66,7 +66,7 @@ class Denial:
     error: StrongroomError
     ends_the_run: bool = False
 
-    def heeded(self) -> StrongroomError:
+    def raise_if_final(self) -> StrongroomError:
         if self.ends_the_run:
             raise self.error
         return self.error
@@ -78,7 +78,9 @@ def permitted_tools(tx: Transaction, run: Question) -> list[dict[str, object]]:
     def refusing(call: CallFacts, unknown: frozenset[str]) -> list[Policy]:
         verdicts = decisions.decide(tx, replace(run, action=Action.CALL, call=call))
         return [
-            each.policy for each in verdicts if not each.policy.might_permit(each.request, unknown)
+            verdict.policy
+            for verdict in verdicts
+            if not verdict.policy.might_permit(verdict.request, unknown)
         ]
 
     if not tx.count(StoredDestination, has_tools=True):
@@ -118,10 +120,10 @@ def decide(
         blocks.require_owners_live(tx, stored.secret_ids)
     except StrongroomError as refusal:
         return deny(tx, cage, attempt, refusal)
-    run = run_records.released_on(family[0])
+    run = run_records.release_facts(family[0])
     spent = [
-        {scope: counts_after(tx, each, scope, member.tally, size) for scope in each.run_numbers}
-        for each, member in zip((run, *run.parents), family, strict=True)
+        {scope: counts_after(tx, asked, scope, member.tally, size) for scope in asked.run_numbers}
+        for asked, member in zip((run, *run.parents), family, strict=True)
     ]
     approved = bool(attempt.approval) and approvals.is_granted_for(
         tx, attempt.approval, cage.commit(attempt.number, "outgoing", outgoing.text)
@@ -133,7 +135,9 @@ def decide(
     if not all(verdict.answer.permitted or _might_permit(verdict) for verdict in verdicts):
         # Some policy refuses this destination whatever is sent. Decide again without the content,
         # so that such a policy cannot learn the content by testing it.
-        blank = [{scope: _without_sizes(each[scope]) for scope in each} for each in spent]
+        blank = [
+            {scope: _without_sizes(by_scope[scope]) for scope in by_scope} for by_scope in spent
+        ]
         question = _with_counts(question, blank, call=CallFacts(facts.destination))
         verdicts = decisions.decide(tx, question)
         return _refuse(tx, cage, attempt, question, verdicts, verdicts)
@@ -148,7 +152,7 @@ def decide(
         return _refuse(
             tx, cage, attempt, question, verdicts, decisions.verdicts_safe_to_log(verdicts)
         )
-    if suspension := alerts.watch(tx, cage.run_id, size):
+    if suspension := alerts.check(tx, cage.run_id, size):
         return Denial(suspension, True)
     permit = Permit(destinations.secrets_of(tx, facts.destination))
     _spend(tx, family, verdicts, size)
@@ -212,7 +216,7 @@ def count_refusal(tx: Transaction, cage: Cage) -> StrongroomError | None:
     ]
     if not tx.find(Run, cage.run_id):
         return None
-    suspension = alerts.watch(tx, cage.run_id, None)
+    suspension = alerts.check(tx, cage.run_id, None)
     if not suspension and family[-1].tally.refusals >= MAX_REFUSALS:
         message = f"The run was stopped after {MAX_REFUSALS} of its calls were refused."
         suspension = StrongroomError(Code.CALL_LIMIT, message, "See `strongroom log list`.")
@@ -220,7 +224,9 @@ def count_refusal(tx: Transaction, cage: Cage) -> StrongroomError | None:
     return suspension
 
 
-def answered(tx: Transaction, cage: Cage, replies: Sequence[tuple[int, bytes, str, str]]) -> None:
+def record_replies(
+    tx: Transaction, cage: Cage, replies: Sequence[tuple[int, bytes, str, str]]
+) -> None:
     """Logs and stores replies. Nothing waits for this, so several replies share a transaction.
 
     A call that was cancelled while it was being decided may not be in the log. Its reply is
@@ -243,7 +249,8 @@ def _without_sizes(counts: dict[str, int]) -> dict[str, int]:
 
 def _with_counts(run: Question, spent: Sequence[counts.Counts], **facts: Any) -> Question:
     parents = [
-        replace(parent, counts=each) for parent, each in zip(run.parents, spent[1:], strict=True)
+        replace(parent, counts=by_scope)
+        for parent, by_scope in zip(run.parents, spent[1:], strict=True)
     ]
     return replace(run, counts=spent[0], parents=parents, **facts)
 
@@ -307,4 +314,4 @@ def _spend(tx: Transaction, family: list[Run], verdicts: list[Verdict], size: in
             in_run[scope] = in_run.get(scope, {}) | own
         tally = tally.replace(calls=tally.calls + 1, bytes=tally.bytes + size, counters=in_run)
         tx.update(member, tally=tally)
-    counts.spend_on_a_call(tx, run_records.released_on(family[0]), every, size)
+    counts.spend_on_a_call(tx, run_records.release_facts(family[0]), every, size)

@@ -14,7 +14,7 @@ def bind(tx: Transaction, run_id: str, release: Question) -> None:
     join(
         tx,
         tx.get(Run, run_id).replace(release=release),
-        (held.dataset_id for held in release.inputs),
+        (dataset.dataset_id for dataset in release.inputs),
     )
 
 
@@ -24,7 +24,7 @@ def join(tx: Transaction, run: Run, dataset_ids: Iterable[str]) -> None:
     ids = tuple(sorted({*dataset_ids}))
     bound = [tx.get(Dataset, dataset_id) for dataset_id in ids]
     # A destruction starts new cohorts, so that a later run never joins one that was erased.
-    cohort_id = sha256(" ".join(f"{each.id}:{each.destructions}" for each in bound))[:32]
+    cohort_id = sha256(" ".join(f"{dataset.id}:{dataset.destructions}" for dataset in bound))[:32]
     destroyed = tuple(dataset.id for dataset in bound if dataset.destroyed)
     cohort = tx.find(Cohort, cohort_id) or Cohort(cohort_id, ids, destroyed)
     tx.put(cohort.replace(runs=cohort.runs + 1))

@@ -37,7 +37,7 @@ def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
         return Denial(ended, True)
     run, first = running[0], running[-1]
     try:
-        question = decisions.about(tx, run_records.released_on(run), Action.DELEGATE)
+        question = decisions.later_question(tx, run_records.release_facts(run), Action.DELEGATE)
         verdicts = decisions.require(tx, question)
         if len(family) > MAX_DEPTH or first.tally.children >= MAX_CHILDREN:
             message = (
@@ -55,7 +55,12 @@ def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
         numbers = {dataset: f"{n:02}" for n, dataset in enumerate(inputs, 1)}
         names = {name: numbers[dataset] for name, dataset in given.items()}
         plan = plans.record(
-            tx, plans.Asked(spec), {n: dataset for dataset, n in numbers.items()}, names, {}, family
+            tx,
+            plans.RunRequest(spec),
+            {n: dataset for dataset, n in numbers.items()},
+            names,
+            {},
+            family,
         )
     except StrongroomError as error:
         return calls.deny(tx, cage, attempt, error)
@@ -75,7 +80,7 @@ def begin(tx: Transaction, cage: Cage, attempt: Attempt) -> Plan | str | Denial:
 
 def require_running(tx: Transaction, family: Sequence[Cage]) -> list[Run]:
     identities.require_live(tx, tx.actor.id)
-    return plans.callers(tx, family)
+    return plans.running_parents(tx, family)
 
 
 def join(
@@ -88,12 +93,12 @@ def join(
     for height, (run, relative) in enumerate(
         zip(require_running(tx, parents), asked, strict=True), 1
     ):
-        before = run_records.released_on(run)
+        before = run_records.release_facts(run)
         if [*relative.inputs] == [*before.inputs]:
             continue
-        lineage.require_few(relative.inputs)
+        lineage.require_within_limit(relative.inputs)
         above = [
-            _with_more_datasets(*each) for each in zip(before.parents, asked[height:], strict=True)
+            _with_more_datasets(*pair) for pair in zip(before.parents, asked[height:], strict=True)
         ]
         cohorts.bind(tx, run.id, replace(_with_more_datasets(before, relative), parents=above))
         if session := tx.find(SessionRecord, run.session_id):

@@ -20,13 +20,15 @@ Header = pb.ReadDatasetResponse.Header
 def begin(tx: Transaction, reference: str) -> tuple[Header, DatasetVersion, Question]:
     identities.require_live(tx, getter := tx.actor.id)
     version = datasets.exact(tx, which := datasets.resolve(tx, reference))
-    held, run_id = lineage.with_ancestors(tx, [which]), version.run_id
+    binding_datasets, run_id = lineage.with_ancestors(tx, [which]), version.run_id
     enclave = EnclaveFacts(NO_AGENT, "", "", 0, 0, False, tx.constants.simulated)
     machine: MachineFacts | None = MachineFacts("", (), False, 0, "")
     if run_id:
-        writer = run_records.released_on(run_records.get(tx, run_id))
+        writer = run_records.release_facts(run_records.get(tx, run_id))
         enclave, machine = writer.enclave, writer.machine
-    question = decisions.question_for_release(tx, Action.GET, getter, held, enclave, machine)
+    question = decisions.question_for_release(
+        tx, Action.GET, getter, binding_datasets, enclave, machine
+    )
     question = replace(question, output_name=lineage.output_name(tx, version))
     verdicts = decisions.require(tx, question)
     tx.require_master_key()
@@ -34,7 +36,7 @@ def begin(tx: Transaction, reference: str) -> tuple[Header, DatasetVersion, Ques
         "dataset.read",
         receipt=(receipt := new_id("read")),
         **({"sources": {"dataset": run_id}} if run_id else {}),
-        **run_records.named_for_the_log(tx, {"dataset": which}, {}, held),
+        **run_records.named_for_the_log(tx, {"dataset": which}, {}, binding_datasets),
         **decisions.for_the_log(tx, verdicts),
     )
     header = Header(
@@ -50,4 +52,4 @@ def begin(tx: Transaction, reference: str) -> tuple[Header, DatasetVersion, Ques
 def require_still_permitted(tx: Transaction, question: Question) -> None:
     """Decides a download's original question again, with the current policies and time."""
     decisions.require(tx, replace(question, time=tx.now))
-    withdrawals.require_none_held(tx, question.inputs, question.time)
+    withdrawals.require_none_withdrawn(tx, question.inputs, question.time)

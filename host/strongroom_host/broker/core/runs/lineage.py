@@ -16,7 +16,7 @@ from strongroom_proto.limits import check_at_most
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.access_pb2 import ROLE_ADMIN, ROLE_AUDITOR
 
-MAX_HELD, MAX_STEPS = 64, 200
+MAX_BINDING_DATASETS, MAX_STEPS = 64, 200
 
 
 def with_ancestors(tx: Transaction, inputs: Sequence[Input]) -> list[Input]:
@@ -40,8 +40,13 @@ def derived_from(tx: Transaction, dataset_id: str) -> list[Derived]:
     ]
 
 
-def require_few(held: Sequence[Input]) -> None:
-    check_at_most(len(held), MAX_HELD, "The number of datasets that would bind the run", "")
+def require_within_limit(binding_datasets: Sequence[Input]) -> None:
+    check_at_most(
+        len(binding_datasets),
+        MAX_BINDING_DATASETS,
+        "The number of datasets that would bind the run",
+        "",
+    )
 
 
 def writers(tx: Transaction, inputs: Mapping[str, Input]) -> dict[str, str]:
@@ -72,11 +77,11 @@ def get_lineage(tx: Transaction, request: pb.GetLineageRequest) -> pb.GetLineage
         # All versions are withdrawn, but owners still need to see what was made from them.
         reference += f"@{last}"
     start = datasets.look_up(tx, reference)
-    held = bound_by([], with_ancestors(tx, [start]))
+    binding_datasets = bound_by([], with_ancestors(tx, [start]))
     made = {blocks.name_of(tx, derived.dataset_id) for derived in derived_from(tx, dataset.id)}
     response = pb.GetLineageResponse(
         version=_named(start),
-        bound_by=sorted(dataset.dataset for dataset in held),
+        bound_by=sorted(dataset.dataset for dataset in binding_datasets),
         descendants=sorted(made),
     )
     waiting, seen = deque([start]), {start}

@@ -22,17 +22,17 @@ def end(tx: Transaction, lost: Collection[str] = ()) -> set[str]:
     """
     own, ended = set(), 0
     unended: list[Run | SessionRecord] = [*tx.every(Run), *tx.every(SessionRecord)]
-    for each in unended:
-        if (is_mine := each.broker == tx.process.id) and each.id not in lost:
-            own.add(each.id)
-        elif not is_mine and tx.find(ClusterMember, each.broker):
+    for record in unended:
+        if (is_mine := record.broker == tx.process.id) and record.id not in lost:
+            own.add(record.id)
+        elif not is_mine and tx.find(ClusterMember, record.broker):
             continue
         elif (ended := ended + 1) > _AT_ONCE and tx.process.clustered:
             continue  # other brokers are waiting for the lock
-        elif isinstance(each, Run):
+        elif isinstance(record, Run):
             why = _UNRECORDED if is_mine else run_records.STOPPED[1]
-            run_records.fail(tx, each.id, StrongroomError(Code.INTERRUPTED, why))
+            run_records.fail(tx, record.id, StrongroomError(Code.INTERRUPTED, why))
         else:
             why = _UNRECORDED if is_mine else sessions.STOPPED[1]
-            sessions.end(tx, each.id, StrongroomError(Code.SESSION_ENDED, why))
+            sessions.end(tx, record.id, StrongroomError(Code.SESSION_ENDED, why))
     return own

@@ -27,7 +27,7 @@ Written = Mapping[str, Sequence[Segment]]  # by output name. A single file has a
 
 def target(tx: Transaction, name: str) -> Input:
     try:
-        dataset = datasets.meant(tx, name)
+        dataset = datasets.named_unambiguously(tx, name)
     except StrongroomError as error:
         if error.code != Code.NOT_FOUND:
             raise
@@ -77,11 +77,11 @@ def require_current(
         blocks.require_intact(tx, target.dataset_id)
         pseudonyms.require_writable(tx, tx.get(Dataset, target.dataset_id))
         read = {
-            each.version
-            for each in run.inputs
-            if each.dataset_id == target.dataset_id and not each.derived
+            dataset.version
+            for dataset in run.inputs
+            if dataset.dataset_id == target.dataset_id and not dataset.derived
         }
-        latest = withdrawals.newest_left(tx, tx.get(Dataset, target.dataset_id))
+        latest = withdrawals.newest_unwithdrawn(tx, tx.get(Dataset, target.dataset_id))
         if stale := read - {latest}:
             message = (
                 f"'{target.dataset}' is at version {latest}, and the run read version {max(stale)}."
@@ -109,7 +109,7 @@ def keep(
     written: Written,
     verdicts: list[Verdict],
 ) -> None:
-    sources = bound_by([], run_records.released_on(run).inputs)
+    sources = bound_by([], run_records.release_facts(run).inputs)
     versions: dict[str, tuple[str, int]] = {}
     for name, files in written.items():
         dataset = tx.get(Dataset, targets[name].dataset_id)

@@ -30,7 +30,7 @@ class Batch:
     detected: frozenset[str]  # kinds found in this batch, or spanning it and its neighbours
 
 
-def let_out(tx: Transaction, plan: Plan, batch: Batch) -> bool:
+def release_batch(tx: Transaction, plan: Plan, batch: Batch) -> bool:
     """Logs and stores the batch for the caller to read. False if no more pieces can be released."""
     run = tx.find(Run, plan.id)
     if not run or not (before := run.streamed) or before.is_withheld:
@@ -59,10 +59,10 @@ def let_out(tx: Transaction, plan: Plan, batch: Batch) -> bool:
     return True
 
 
-def let_out_or_fail(tx: Transaction, plan: Plan, batch: Batch) -> bool | StrongroomError:
+def release_batch_or_fail(tx: Transaction, plan: Plan, batch: Batch) -> bool | StrongroomError:
     """A refusal is returned, and not raised, so that the end of the run commits."""
     try:
-        return let_out(tx, plan, batch)
+        return release_batch(tx, plan, batch)
     except decisions.PolicyRefusal as refusal:
         run_records.fail(tx, plan.id, refusal)
         return refusal
@@ -77,14 +77,14 @@ def verdicts_on_reading(tx: Transaction, run: Run) -> list[Verdict] | None:
         return None
     verdicts = decisions.decide(tx, _question(tx, run, run.streamed))
     whole = (
-        decisions.decide(tx, release.about_the_result(tx, run, run.result)) if run.result else []
+        decisions.decide(tx, release.question_for_result(tx, run, run.result)) if run.result else []
     )
     if not decisions.permitted([*verdicts, *whole]) or any(map(early.needs_the_whole, verdicts)):
         return None
     with suppress(StrongroomError):  # the caller can still learn how the run ended
         identities.require_live(tx, tx.actor.id)
         blocks.require_unerased(tx, run)
-        blocks.require_clear(tx, verdicts)
+        blocks.require_unblocked(tx, verdicts)
         return verdicts
     return None
 
@@ -93,7 +93,9 @@ def was_stopped(tx: Transaction, run: Run) -> bool:
     """Whether a person stopped the run. A slow caller must then get no more of its pieces."""
     reason = run.error["reason"] if run.error else ""
     if reason == Code.POLICY_REFUSED.name and run.release:
-        again = decisions.about(tx, run.release, Action.RUN, approved=Action.RUN in run.approved)
+        again = decisions.later_question(
+            tx, run.release, Action.RUN, approved=Action.RUN in run.approved
+        )
         return not decisions.permitted(decisions.decide(tx, again))
     return reason in (
         Code.CANCELLED.name,
@@ -105,4 +107,4 @@ def was_stopped(tx: Transaction, run: Run) -> bool:
 
 def _question(tx: Transaction, run: Run, streamed: Streamed) -> Question:
     facts = {"result_bytes": streamed.size, "result_detected": [*streamed.detected]}
-    return decisions.about(tx, run_records.released_on(run), Action.RESULT, **facts)
+    return decisions.later_question(tx, run_records.release_facts(run), Action.RESULT, **facts)

@@ -39,7 +39,7 @@ class SessionPlan:
 
 
 @dataclass(frozen=True)
-class Asked:
+class RunRequest:
     """A request for a run, with the facts about it that the core cannot compute itself."""
 
     spec: pb.RunSpec
@@ -76,7 +76,7 @@ class Plan:
         return bool(self.session and not self.inputs)
 
 
-def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) -> Plan | str:
+def create(tx: Transaction, asked: RunRequest, session: SessionPlan | None = None) -> Plan | str:
     """Returns only a run's id if there is nothing to do: the run was refused, or is a repeat."""
     validate(spec := asked.spec)
     if earlier := idempotency.repeated(tx, asked.commitments):
@@ -94,7 +94,7 @@ def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) ->
     empty = {
         spec.outputs[name]: target
         for name, target in targets.items()
-        if not withdrawals.newest_left(tx, tx.get(Dataset, target.dataset_id))
+        if not withdrawals.newest_unwithdrawn(tx, tx.get(Dataset, target.dataset_id))
     }
     inputs = {
         name: empty.get(reference) or datasets.resolve(tx, reference)
@@ -106,16 +106,18 @@ def create(tx: Transaction, asked: Asked, session: SessionPlan | None = None) ->
 
 def record(
     tx: Transaction,
-    asked: Asked,
+    asked: RunRequest,
     inputs: dict[str, Input],
     names: dict[str, str],
     targets: dict[str, Input],
     parents: Sequence[Cage],
     session: SessionPlan | None = None,
 ) -> Plan | str:
-    spec, above = asked.spec, [*map(run_records.released_on, callers(tx, parents))]
+    spec, above = asked.spec, [*map(run_records.release_facts, running_parents(tx, parents))]
     given = session.binding_datasets if session else lineage.with_ancestors(tx, [*inputs.values()])
-    lineage.require_few(binding_datasets := bound_by(given, above[0].inputs if above else ()))
+    lineage.require_within_limit(
+        binding_datasets := bound_by(given, above[0].inputs if above else ())
+    )
     if not inputs and not parents:
         sealed_policies.require_may_run_alone(tx, tx.actor.id)
     version, question = decisions.choose_version(
@@ -127,7 +129,9 @@ def record(
         parents=above,
         alone=bool(session and not inputs),
     )
-    salted = *statement.COMMITTED, "transcript", "outputs", *("pieces", "end") * asked.streams
+    salted = [*statement.COMMITTED, "transcript", "outputs"]
+    if asked.streams:
+        salted += ["pieces", "end"]
     plan = Plan(
         id=new_run_id(tx.now),
         version=version,
@@ -152,7 +156,7 @@ def record(
     return replace(plan, approval=approval) if approval else plan
 
 
-def callers(tx: Transaction, parents: Sequence[Cage]) -> list[Run]:
+def running_parents(tx: Transaction, parents: Sequence[Cage]) -> list[Run]:
     """The records of a run's parents. Raises unless all of them are still running."""
     found = [run for cage in parents if not cage.closed and (run := tx.find(Run, cage.run_id))]
     if len(found) < len(parents):
@@ -192,7 +196,7 @@ def _admit(tx: Transaction, plan: Plan, question: Question, room: int | None) ->
         outputs.require_room(room, plan.outputs, {})
     if not waits:
         return ""
-    run_records.update(tx, plan.id, asked=decisions.to_keep(question))
+    run_records.update(tx, plan.id, asked=decisions.facts_to_store(question))
     return approvals.ask(tx, plan.id, Action.RUN, plan.salts["task"], plan.task)
 
 
@@ -206,7 +210,9 @@ def _store(tx: Transaction, plan: Plan, commitments: idempotency.Commitments | N
         mrenclave=version.mrenclave,
         broker=tx.process.id,
         created=tx.now,
-        inputs={name: (each.dataset_id, each.version) for name, each in plan.inputs.items()},
+        inputs={
+            name: (dataset.dataset_id, dataset.version) for name, dataset in plan.inputs.items()
+        },
         datasets=tuple(sorted({dataset.dataset_id for dataset in plan.binding_datasets})),
         outputs={name: target.dataset_id for name, target in plan.outputs.items()},
         parents=tuple(parent.run_id for parent in plan.parents),
@@ -221,8 +227,12 @@ def _store(tx: Transaction, plan: Plan, commitments: idempotency.Commitments | N
         "sources": lineage.writers(tx, plan.inputs),
         "outputs": run.outputs,
         "parents": [
-            {"run": each.run_id, "agent": each.enclave.agent, "mrenclave": each.enclave.measurement}
-            for each in plan.parents
+            {
+                "run": parent.run_id,
+                "agent": parent.enclave.agent,
+                "mrenclave": parent.enclave.measurement,
+            }
+            for parent in plan.parents
         ],
     }
     if run.session_id:

@@ -125,7 +125,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class WarmEnclave:
     """An enclave that was attested before this run was asked for."""
 
     attested: Attested
@@ -136,7 +136,7 @@ def release(tx: Transaction, plan: Plan, attested: Attested) -> Release:
     return _release(tx, plan, attested, *attestation.appraise_again(tx, plan.version, attested))
 
 
-def release_to_waiting(tx: Transaction, plan: Plan, waiting: Waiting) -> Release | StrongroomError:
+def release_to_warm(tx: Transaction, plan: Plan, waiting: WarmEnclave) -> Release | StrongroomError:
     """A refusal is returned, and not raised, so that its log entry commits."""
     run_records.update(tx, plan.id, worker=waiting.worker)
     try:
@@ -158,7 +158,7 @@ def _release(
     for identity in (tx.actor.id, attested.worker_id):
         identities.require_live(tx, identity)
     facts = *facts_of(quote, report, plan.version.agent_id), targets
-    parents = [*map(run_records.released_on, plans.callers(tx, plan.parents))]
+    parents = [*map(run_records.release_facts, plans.running_parents(tx, plan.parents))]
     question = decisions.question_for_release(
         tx, Action.RUN, tx.actor.id, plan.binding_datasets, *facts, parents, plan.alone
     )
@@ -171,7 +171,7 @@ def _release(
         if dataset.version:
             datasets.readable(tx, dataset)
 
-    cohorts.bind(tx, plan.id, kept := decisions.to_keep(question))
+    cohorts.bind(tx, plan.id, kept := decisions.facts_to_store(question))
     streamed = Streamed(is_withheld=_withholds_pieces(tx, plan, kept)) if plan.streams else None
     tx.update(run, state=pb.RUN_STATE_RUNNING, asked=None, streamed=streamed)
     salts = {name: salt.hex() for name, salt in plan.salts.items()}
@@ -212,7 +212,7 @@ def _release(
 
 
 def _withholds_pieces(tx: Transaction, plan: Plan, kept: Question) -> bool:
-    verdicts = decisions.decide(tx, decisions.about(tx, kept, Action.RESULT))
+    verdicts = decisions.decide(tx, decisions.later_question(tx, kept, Action.RESULT))
     return bool(plan.recipient) or any(map(early.needs_the_whole, verdicts))
 
 
@@ -253,7 +253,7 @@ def deliver(
         fits=tuple(sorted(name for name in fits if fits[name])),
         detected=tuple(sorted(findings.with_pieces.union(detected))),
     )
-    question = about_the_result(tx, run, kept)
+    question = question_for_result(tx, run, kept)
     in_force = decisions.in_force(tx, question)
     untried = {name: schema for name, schema in rules.schemas(in_force).items() if name not in fits}
     scan = findings.detected is None and any(policy.tests_results for policy in in_force)
@@ -269,7 +269,7 @@ def deliver(
             return ResultPending(approval=approvals.ask(tx, plan.id, *asked))
         raise_if_refused(tx, question, verdicts, with_pieces=bool(emitted))
         if written:
-            whole = decisions.about(tx, run_records.released_on(run), Action.DERIVE)
+            whole = decisions.later_question(tx, run_records.release_facts(run), Action.DERIVE)
             writing = outputs.require_permitted(tx, whole, plan.outputs)
             outputs.require_current(tx, whole, plan.outputs, written)
             outputs.require_room(room, plan.outputs, written)
@@ -283,19 +283,19 @@ def deliver(
         result = Content(pb.FORMAT_SEALED, findings.sealed or b"")
     tx.keep((RESULT, plan.id), result.data)
     alerts.remember(tx, tx.update(run, state=pb.RUN_STATE_SUCCEEDED, result=kept))
-    run_records.finish_as(tx, plan.id, "run.succeeded", decisions.for_the_log(tx, verdicts))
+    run_records.finish(tx, plan.id, "run.succeeded", decisions.for_the_log(tx, verdicts))
     return result
 
 
-def about_the_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
+def question_for_result(tx: Transaction, run: Run, result: KeptResult) -> Question:
     """The question about the result together with its released pieces.
 
     If that would be permitted but the result alone would not, returns the question about the result
     alone.
     """
-    alone = decisions.about(
+    alone = decisions.later_question(
         tx,
-        run_records.released_on(run),
+        run_records.release_facts(run),
         Action.RESULT,
         result_bytes=result.size,
         approved=Action.RESULT in run.approved,

@@ -49,16 +49,16 @@ class Marks:
 def permit(tx: Transaction, run_id: str) -> Permitted:
     run, _ = _with_a_readable_result(tx, run_id)
     by_key: dict[str, list[Input]] = {}
-    for held in dict.fromkeys(run_records.released_on(run).inputs):
-        if key_id := key_of(tx, held.dataset_id):
-            by_key.setdefault(key_id, []).append(held)
+    for dataset in dict.fromkeys(run_records.release_facts(run).inputs):
+        if key_id := key_of(tx, dataset.dataset_id):
+            by_key.setdefault(key_id, []).append(dataset)
     if not by_key:
         message = f"No dataset of {run.id} is pseudonymised, so there is nothing to reveal."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Leave out --reveal.")
     permitted = Permitted(run)
     for sharing in by_key.values():
         try:
-            if not (issuers := [held for held in sharing if _is_intact(tx, held)]):
+            if not (issuers := [dataset for dataset in sharing if _is_intact(tx, dataset)]):
                 blocks.require_intact(tx, sharing[0].dataset_id)
             decisions.require(tx, question(tx, _about(tx, run), sharing, {}))
         except StrongroomError as refusal:
@@ -120,7 +120,7 @@ def question(
             tag: count + more.get((scope, tag), 0)
             for tag, count in _counters(tx, run, scope).items()
         }
-        for scope in (held.dataset_id for held in asked)
+        for scope in (dataset.dataset_id for dataset in asked)
     }
     numbers = {scope: run.run_numbers[scope] for scope in spent}
     return replace(run, inputs=asked, run_numbers=numbers, counts=spent, parents=())
@@ -131,7 +131,7 @@ def _sizes(fresh: Mapping[tuple[str, str], Sequence[bytes]]) -> dict[tuple[str, 
 
 
 def _about(tx: Transaction, run: Run) -> Question:
-    return decisions.about(tx, run_records.released_on(run), Action.REVEAL)
+    return decisions.later_question(tx, run_records.release_facts(run), Action.REVEAL)
 
 
 def _counters(tx: Transaction, run: Question, dataset_id: str) -> dict[str, int]:
@@ -149,7 +149,7 @@ def _with_a_readable_result(tx: Transaction, run_id: str) -> tuple[Run, list[Ver
     if not run.result:
         hint = "It may be unfinished, or have been stopped first: see `strongroom runs show`."
         raise StrongroomError(Code.NOT_FOUND, f"The run {run.id} has no result.", hint)
-    asked = release.about_the_result(tx, run, run.result)
+    asked = release.question_for_result(tx, run, run.result)
     verdicts = release.raise_if_refused(tx, asked, decisions.decide(tx, asked))
     if run.result.format == pb.FORMAT_SEALED:
         message = "The result is sealed to a recipient, so the broker cannot see its tokens."
@@ -157,8 +157,8 @@ def _with_a_readable_result(tx: Transaction, run_id: str) -> tuple[Run, list[Ver
     return run, verdicts
 
 
-def _is_intact(tx: Transaction, held: Input) -> bool:
+def _is_intact(tx: Transaction, dataset: Input) -> bool:
     with suppress(StrongroomError):
-        blocks.require_intact(tx, held.dataset_id)
+        blocks.require_intact(tx, dataset.dataset_id)
         return True
     return False

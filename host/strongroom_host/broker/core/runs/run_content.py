@@ -35,7 +35,8 @@ def asked_for(tx: Transaction, request: pb.ReadRunRequest) -> dict[str, str]:
 
 def refusals_of_diagnostics(tx: Transaction, run: Run) -> list[Verdict]:
     """The verdicts that would refuse the actor the diagnostics of a released run."""
-    actions = [Action.INSPECT] * (run.caller_id != tx.actor.id) + [Action.DIAGNOSTICS]
+    is_own = run.caller_id == tx.actor.id
+    actions = [Action.DIAGNOSTICS] if is_own else [Action.INSPECT, Action.DIAGNOSTICS]
     return [
         verdict
         for action in actions
@@ -61,8 +62,8 @@ def _require_open_to_an_author(tx: Transaction, run: Run) -> None:
 def _question(tx: Transaction, run: Run, action: Action, part: str) -> Question:
     """Tells `inspect` when only diagnostics are read, so that a permit can be limited to those."""
     of_diagnostics = action == Action.INSPECT and part in (DIAGNOSTICS, FAILURE)
-    return decisions.about(
-        tx, run_records.released_on(run), action, finding=DIAGNOSTICS if of_diagnostics else ""
+    return decisions.later_question(
+        tx, run_records.release_facts(run), action, finding=DIAGNOSTICS if of_diagnostics else ""
     )
 
 
@@ -98,8 +99,9 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
         if not own:
             message = "Only the run's caller can get its disclosure."
             raise StrongroomError(Code.ACCESS_REFUSED, message, "See `strongroom transcript open`.")
-        actions = [Action.RESULT] * bool(run.result)  # the result could be guessed from its salt
-        actions += [Action.TRANSCRIPT] * bool(run.parents)  # an agent wrote this run's task
+        actions = [Action.RESULT] if run.result else []  # it could be guessed from its salt
+        if run.parents:  # an agent wrote this run's task
+            actions.append(Action.TRANSCRIPT)
     elif not run.release and (own or run_records.is_authored(tx, run)):
         actions = []  # an import's traceback, from before the enclave was given any data
     elif not own and not opens_salts:
@@ -116,7 +118,7 @@ def permit(tx: Transaction, request: pb.ReadRunRequest, has_diagnostics: bool) -
     for action in sorted(actions, key=lambda action: action == Action.RESULT):
         question = _question(tx, run, action, part)
         if action == Action.RESULT and run.result:
-            question = release.about_the_result(tx, run, run.result)
+            question = release.question_for_result(tx, run, run.result)
         verdicts += release.raise_if_refused(tx, question, decisions.decide(tx, question))
     tx.require_master_key()
     run_records.log_read(tx, run, part, verdicts)
@@ -140,7 +142,7 @@ def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:
         questions = [_question(tx, run, Action.FAILURE, FAILURE)]
     elif run_records.is_authored(tx, run) and not tx.settings.sealed:
         # A sealed broker's admin could be an author.
-        questions = [decisions.about(tx, run.release, Action.FAILURE, finding=AUTHOR)]
+        questions = [decisions.later_question(tx, run.release, Action.FAILURE, finding=AUTHOR)]
     else:
         actions = Action.INSPECT, Action.FAILURE
         questions = [_question(tx, run, action, FAILURE) for action in actions]
@@ -148,7 +150,7 @@ def verdicts_on_the_failure(tx: Transaction, run: Run) -> list[Verdict] | None:
     with suppress(StrongroomError):  # the rest of the record can still be shown
         if decisions.permitted(verdicts):
             blocks.require_unerased(tx, run)
-            blocks.require_clear(tx, verdicts)
+            blocks.require_unblocked(tx, verdicts)
             return verdicts
     return None
 

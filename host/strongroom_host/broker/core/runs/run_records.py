@@ -34,7 +34,7 @@ def unfinished(tx: Transaction, run_id: str) -> Run:
     return run
 
 
-def released_on(run: Run) -> Question:
+def release_facts(run: Run) -> Question:
     """The facts on which keys were released to the run's enclave."""
     if not run.release:
         raise StrongroomError(Code.CANCELLED, "The run ended before it began.")
@@ -55,10 +55,10 @@ def fail(tx: Transaction, run_id: str, error: StrongroomError) -> None:
         error={"reason": error.code.name, "message": error.message, "hint": hint},
     )
     approvals.lapse(tx, run_id)
-    finish_as(tx, run_id, kind, decisions.refusal_for_the_log(tx, error))
+    finish(tx, run_id, kind, decisions.refusal_for_the_log(tx, error))
 
 
-def finish_as(tx: Transaction, run_id: str, last_kind: str, facts: Mapping[str, object]) -> None:
+def finish(tx: Transaction, run_id: str, last_kind: str, facts: Mapping[str, object]) -> None:
     """Logs the run's last entry, and moves its record to the archive."""
     run, below = tx.get(Run, run_id), tx.get(OpenReceipt, run_id).children
     tx.log(
@@ -77,17 +77,24 @@ def log_read(
 
 
 def named_for_the_log(
-    tx: Transaction, inputs: Mapping[str, Input], names: dict[str, str], held: Sequence[Input] = ()
+    tx: Transaction,
+    inputs: Mapping[str, Input],
+    names: dict[str, str],
+    binding_datasets: Sequence[Input] = (),
 ) -> dict[str, object]:
     """The ids are what counts.
 
     The current names are added for people who read a receipt years later.
     """
-    ancestors = {dataset.dataset_id: dataset.version for dataset in held if dataset.derived}
+    ancestors = {
+        dataset.dataset_id: dataset.version for dataset in binding_datasets if dataset.derived
+    }
     return {
         "inputs": {name: [dataset.dataset_id, dataset.version] for name, dataset in inputs.items()},
         "names": {tx.actor.id: tx.actor.name, **names}
-        | {dataset.dataset_id: dataset.dataset for dataset in (*inputs.values(), *held)},
+        | {
+            dataset.dataset_id: dataset.dataset for dataset in (*inputs.values(), *binding_datasets)
+        },
     } | ({"ancestors": ancestors} if ancestors else {})
 
 
@@ -178,7 +185,9 @@ def _concerns_the_actor(tx: Transaction, run: Run) -> bool:
 
 
 def to_message(tx: Transaction, run: Run) -> pb.Run:
-    written = sorted((blocks.name_of(tx, each), each, n) for each, n in run.written.items())
+    written = sorted(
+        (blocks.name_of(tx, dataset_id), dataset_id, n) for dataset_id, n in run.written.items()
+    )
     fields: dict[str, Any] = {"state": run.state, "error": run.error, **run.worker}
     message = pb.Run(
         id=run.id,

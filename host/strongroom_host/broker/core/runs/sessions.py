@@ -35,7 +35,7 @@ def plan(tx: Transaction, request: pb.OpenSessionRequest) -> SessionPlan:
     }
     if not inputs:
         sealed_policies.require_may_run_alone(tx, tx.actor.id)
-    lineage.require_few(binding_datasets := lineage.with_ancestors(tx, [*inputs.values()]))
+    lineage.require_within_limit(binding_datasets := lineage.with_ancestors(tx, [*inputs.values()]))
     versions = plans.candidates(tx, spec, binding_datasets)
     version, _ = decisions.choose_version(tx, versions, tx.actor.id, binding_datasets)
     plans.require_expected(tx, spec, version)
@@ -78,7 +78,7 @@ def record(tx: Transaction, planned: SessionPlan, seconds: float) -> pb.Session:
     return to_message(tx, tx.put(session))
 
 
-def as_it_stands(tx: Transaction, planned: SessionPlan) -> SessionPlan:
+def current_plan(tx: Transaction, planned: SessionPlan) -> SessionPlan:
     """The plan with every dataset that now binds the session.
 
     Raises if the session has ended, which any broker can cause.
@@ -89,7 +89,7 @@ def as_it_stands(tx: Transaction, planned: SessionPlan) -> SessionPlan:
 
 
 def call(
-    tx: Transaction, asked: plans.Asked, planned: SessionPlan, enclave: release.Waiting
+    tx: Transaction, asked: plans.RunRequest, planned: SessionPlan, enclave: release.WarmEnclave
 ) -> tuple[plans.Plan | str, release.Release | StrongroomError | None]:
     """Records a call, and releases it unless it needs approval.
 
@@ -97,17 +97,17 @@ def call(
     """
     if earlier := idempotency.repeated(tx, asked.commitments):
         return earlier, None
-    planned = as_it_stands(tx, planned)
+    planned = current_plan(tx, planned)
     if isinstance(run := plans.create(tx, asked, planned), str):
         try:  # the call may have been refused only for its outputs
             require_permitted(tx, planned)
         except StrongroomError as error:
             return run, error
         return run, None
-    return run, None if run.approval else release.release_to_waiting(tx, run, enclave)
+    return run, None if run.approval else release.release_to_warm(tx, run, enclave)
 
 
-def call_after_the_end(tx: Transaction, asked: plans.Asked) -> str:
+def call_after_the_end(tx: Transaction, asked: plans.RunRequest) -> str:
     """Answers a call to an ended session with its earlier run, or raises that the session ended.
 
     A key that was used in another session can be matched only in an open session, so a mismatch
@@ -124,9 +124,9 @@ def call_after_the_end(tx: Transaction, asked: plans.Asked) -> str:
 
 def review(tx: Transaction, planned: SessionPlan, changed: set[str]) -> None:
     """Raises if a change to these policies, agents or versions no longer permits the session."""
-    planned = as_it_stands(tx, planned)
+    planned = current_plan(tx, planned)
     code = planned.version.agent_id, planned.version.mrenclave
-    if changed & {OPERATOR, *code, *(held.dataset_id for held in planned.binding_datasets)}:
+    if changed & {OPERATOR, *code, *(dataset.dataset_id for dataset in planned.binding_datasets)}:
         require_permitted(tx, planned)
 
 
@@ -220,7 +220,9 @@ def to_message(tx: Transaction, session: SessionRecord) -> pb.Session:
         caller=identities.name_of(tx, session.caller_id),
         agent=tx.get(AgentVersion, session.mrenclave).name,
         mrenclave=session.mrenclave,
-        inputs={name: f"{each.dataset}@{each.version}" for name, each in session.inputs.items()},
+        inputs={
+            name: f"{dataset.dataset}@{dataset.version}" for name, dataset in session.inputs.items()
+        },
         simulated=tx.constants.simulated,
         create_time=timestamp(session.created),
         expire_time=timestamp(session.expires),
