@@ -83,7 +83,8 @@ STORED = {
     f"{reveal_counts.MAX_REMEMBERED:,} distinct tokens at a time",
     "Stored by one identity": "`storage_bytes` under [`[quotas]`](datasets.md#quotas)",
     "Made by one identity": f"{datasets.MAX_DATASETS:,} datasets, {agents.MAX_VERSIONS:,} versions "
-    f"of agents and {secrets.MAX_SECRETS:,} secrets",
+    f"of agents and {secrets.MAX_SECRETS:,} secrets, with {secrets.MAX_NAMES:,} names of secrets "
+    "in all",
     "Certificates of one identity": f"{identities.MAX_CERTIFICATES:,}. Beyond that, a new "
     "certificate replaces the one that would expire first",
     "Destinations": f"{destinations.MAX_DESTINATIONS:,}",

@@ -5,7 +5,9 @@ import re
 from strongroom_attestation.policy.question import Input
 from strongroom_host.broker.core import paging
 from strongroom_host.broker.core.catalog import identities, names
-from strongroom_host.broker.core.records.catalog import Secret, StoredDestination
+from strongroom_host.broker.core.records.catalog import Name, Secret, StoredDestination
+from strongroom_host.broker.core.records.governance import StoredPolicy
+from strongroom_host.broker.core.records.installation import Hold
 from strongroom_host.broker.core.transaction import (
     Transaction,
     new_id,
@@ -21,6 +23,7 @@ from strongroom_proto.v1 import secret_pb2 as pb
 PREFIX = "secret:"  # marks a secret where a dataset could be meant. No name has a colon
 _KIND = names.Kind.SECRET
 MAX_SECRETS = 10_000  # per owner
+MAX_NAMES = 100_000  # that one owner was the first to use. A name is remembered for good
 
 
 def named(tx: Transaction, name: str) -> Secret:
@@ -84,6 +87,9 @@ def create_secret(tx: Transaction, request: pb.CreateSecretRequest) -> pb.Create
         _require_replaceable(tx, old)
     else:
         require_room(tx.count(Secret, owner_id=tx.actor.id), MAX_SECRETS, "secrets")
+    if not tx.find(Name, _KIND.value, name):
+        earlier = tx.next_number(f"secret names of {tx.actor.id}") - 1
+        require_room(earlier, MAX_NAMES, "names of secrets, counting removed ones")
     names.record(tx, _KIND, name, tx.actor.id)
     secret = Secret(
         id=old.id if old else new_id("secret"),
@@ -103,7 +109,7 @@ def create_secret(tx: Transaction, request: pb.CreateSecretRequest) -> pb.Create
 
 def delete_secret(tx: Transaction, request: pb.DeleteSecretRequest) -> pb.DeleteSecretResponse:
     require_unused(tx, (secret := owned(tx, request.name)).id, Code.CONFLICT)
-    tx.drop(secret)
+    tx.drop(secret, tx.find(StoredPolicy, secret.id), tx.find(Hold, secret.id))
     tx.discard(secret.place)
     tx.log("secret.deleted", secret=secret.id)
     return pb.DeleteSecretResponse()

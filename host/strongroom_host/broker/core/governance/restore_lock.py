@@ -9,7 +9,7 @@ import secrets
 
 from strongroom_attestation.log.authority import Authority
 from strongroom_attestation.policy.question import OPERATOR
-from strongroom_host.broker.core.catalog import identities
+from strongroom_host.broker.core.catalog import blocks, identities
 from strongroom_host.broker.core.records.installation import Hold, RestoreCode
 from strongroom_host.broker.core.transaction import Actor, Transaction
 from strongroom_proto.errors import Code, StrongroomError
@@ -62,7 +62,8 @@ def warnings(tx: Transaction) -> list[str]:
             "The broker was restored from a backup, and runs nothing until an admin has run "
             "`strongroom reconfirm --code CODE` and then `strongroom reconfirm`."
         ]
-    if count := len(tx.every(Hold)):
+    # An upgraded state can have a hold on a secret that was removed, which has no name.
+    if count := sum(bool(blocks.name_of(tx, hold.id)) for hold in tx.every(Hold)):
         return [
             f"Since the restore, {count} of the datasets and secrets cannot be used until their "
             "owners run `strongroom reconfirm`."
