@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from strongroom_host.steward.home import Token
+from strongroom_proto.v1.lifecycle_pb2 import DestroyDatasetRequest
 from tests.sealed import operator
 from tests.site import Site, eventually, fails, free_port
 from tests.stewards import Steward, seal
@@ -150,6 +151,9 @@ def test_standby_takes_over_on_postgresql_and_s3(own_site, postgres, s3):
         assert site.wait_until_ready().run(READ, data).result == "data"
         site.process.kill()
         assert standby.wait_until_ready().run(READ, data).result == "data"
+        with standby.connect() as broker:  # erasing takes a lock too, beside the turn to serve
+            request = DestroyDatasetRequest(dataset=data)
+            assert broker.lifecycle.DestroyDataset(request, timeout=30).erased
     finally:
         standby.stop()
 

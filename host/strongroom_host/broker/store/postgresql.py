@@ -15,7 +15,7 @@ from sqlalchemy import Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from strongroom_host.broker.settings.cluster import DatabaseSettings, read_credential
-from strongroom_host.broker.store import copying, tables
+from strongroom_host.broker.store import advisory_locks, copying, tables
 from strongroom_host.broker.store.columns import HasNul
 from strongroom_host.broker.store.database import NEWER, Database, Rows, Statement, cursor_of
 from strongroom_host.broker.store.rewriting.postgresql import rewrite
@@ -42,8 +42,8 @@ WHERE current_setting('synchronous_commit') IN ('off', 'local')
 """
 _PATIENT = "SET LOCAL idle_in_transaction_session_timeout = 0"
 _NEEDED = {"fsync": "on", "server_encoding": "UTF8"}
-_WRITERS_LOCK = "SELECT pg_advisory_xact_lock(1937011311)"
-_TURN_TO_SERVE = "SELECT pg_try_advisory_lock(1937011312)"
+_WRITERS_LOCK = f"SELECT pg_advisory_xact_lock({advisory_locks.WRITING})"
+_TURN_TO_SERVE = f"SELECT pg_try_advisory_lock({advisory_locks.SERVING})"
 _NOTICE_SILENCE = "SET tcp_keepalives_idle = 3; SET tcp_keepalives_interval = 1"
 # At any stricter level the snapshot would be taken before the lock, and miss its last holder.
 _LOCK = Statement("BEGIN ISOLATION LEVEL READ COMMITTED"), Statement(_WRITERS_LOCK)

@@ -7,7 +7,7 @@ from psycopg import ClientCursor
 from psycopg.errors import LockNotAvailable
 from sqlalchemy import Table
 
-from strongroom_host.broker.store import schema
+from strongroom_host.broker.store import advisory_locks, schema
 from strongroom_host.broker.store.rewriting import SPARE
 from strongroom_proto.errors import Code, StrongroomError
 
@@ -16,7 +16,7 @@ _TRIES, _PAUSE = 40, 0.05  # seconds
 
 # One broker rewrites at a time, and loses its turn if it stalls.
 _SESSION = "SET idle_session_timeout = '10s'; SET default_transaction_isolation = 'read committed'"
-_TURN = "SELECT pg_try_advisory_lock(1937011312)"
+_TURN = f"SELECT pg_try_advisory_lock({advisory_locks.REWRITING})"
 # Autovacuum gives way to the first lock, for which nobody else waits. All wait for the second.
 _LOCK = """
 LOCK {0} IN SHARE UPDATE EXCLUSIVE MODE; SET LOCAL lock_timeout = '50ms';
