@@ -10,9 +10,8 @@ from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_proto.errors import Code, StrongroomError
 
 log = logging.getLogger("strongroom.custody")
-Opened = dict[
-    str, bytes | tuple[str, str]
-]  # by placeholder: a value, or its path and field in Vault
+# By placeholder: a value, or its path and field in Vault.
+Opened = dict[str, bytes | tuple[str, str]]
 
 
 def opened(tx: StoreTransaction, keys: Keys, permitted: Iterable[Secret]) -> Opened:
@@ -22,17 +21,17 @@ def opened(tx: StoreTransaction, keys: Keys, permitted: Iterable[Secret]) -> Ope
     }
 
 
-async def read(keys: Keys, held: Opened) -> dict[str, bytes]:
+async def read(keys: Keys, stored: Opened) -> dict[str, bytes]:
     """A failure is told in full, as to the owner."""
-    found = await _looked_up(keys, held)
+    found = await _looked_up(keys, stored)
     keys.keyring.require_available()  # even with no secret: the token key is in memory
     return found
 
 
-async def fetched(keys: Keys, held: Opened) -> dict[str, bytes]:
+async def fetched(keys: Keys, stored: Opened) -> dict[str, bytes]:
     """For a run's call."""
     try:
-        found = await _looked_up(keys, held)
+        found = await _looked_up(keys, stored)
     except StrongroomError as error:  # an agent hears this, and need not learn where Vault is
         log.warning("A destination's secret could not be read. %s %s", error, error.hint)
         message = "The destination's secret could not be read from Vault."
@@ -42,9 +41,9 @@ async def fetched(keys: Keys, held: Opened) -> dict[str, bytes]:
     return found
 
 
-async def _looked_up(keys: Keys, held: Opened) -> dict[str, bytes]:
+async def _looked_up(keys: Keys, stored: Opened) -> dict[str, bytes]:
     vault = keys.keyring.custodies.secret
     return {
         name: value if isinstance(value, bytes) else await vault(*value)
-        for name, value in held.items()
+        for name, value in stored.items()
     }

@@ -234,10 +234,8 @@ class Stewards:
         self._restore_due_since = min(self._restore_due_since, now := time.monotonic())
         if now < self._restore_due_since + _BEFORE_A_RESTORE:
             return
-        if (
-            not (acceptances := {link.expected.acceptance for link in accepting})
-            <= self._restored_for
-        ):
+        acceptances = {link.expected.acceptance for link in accepting}
+        if acceptances - self._restored_for:
             names = sorted(link.name for link in accepting)
             await asyncio.wrap_future(store.submit(BROKER, _log_restore, names))
             log.warning("Stewards have accepted a restore. Each owner must now reconfirm.")

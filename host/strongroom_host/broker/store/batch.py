@@ -112,10 +112,9 @@ class Batch:
     process: Process
     position: Position
     writer: str = ""  # empty without the lock
-    recent: Loaded = field(
-        default_factory=dict
-    )  # archived records that are known to have committed
-    stored_texts: Container[str] = ()  # the cited texts that are, by SHA-256
+    # What is known to have committed: archived records, and cited texts by their SHA-256.
+    recent: Loaded = field(default_factory=dict)
+    stored_texts: Container[str] = ()
 
     def __post_init__(self) -> None:
         self.authority = self.position.authority

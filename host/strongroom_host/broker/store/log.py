@@ -21,9 +21,8 @@ def hashes(read: Read, ranges: Sequence[Range], known: Mapping[Range, bytes] = {
     subtrees = [[*merkle.whole_subtrees(*span)] for span in ranges]
     parts = [[*map(position, spans)] for spans in subtrees]
     found = {position(one): known[one] for spans in subtrees for one in spans if one in known}
-    for batch in batches(
-        (wanted := {at for positions in parts for at in positions}) - found.keys()
-    ):
+    wanted = {at for positions in parts for at in positions}
+    for batch in batches(wanted - found.keys()):
         query = f"SELECT position, hash FROM log_nodes WHERE position IN ({placeholders(batch)})"  # noqa: S608
         found |= {at: node for at, node in read(query, *batch) if isinstance(node, bytes)}
     if len(found) < len(wanted):

@@ -50,10 +50,11 @@ class Writes:
         match effect:
             case effects.Changed(record=Run() as run) | effects.Archived(Run() as run):
                 self._index(run, before.find(Run, run.id))
-            case effects.Changed(record=SessionRecord() as each) | effects.Archived(
-                SessionRecord() as each
+            case effects.Changed(record=SessionRecord() as session) | effects.Archived(
+                SessionRecord() as session
             ):
-                self._added[_SESSION][each.id] = each.seq, each.id, each.caller_id, each.mrenclave
+                indexed = session.seq, session.id, session.caller_id, session.mrenclave
+                self._added[_SESSION][session.id] = indexed
             case effects.Logged(entry, text, tags, nodes):
                 index, time = entry["index"], stored_time(entry["time"])
                 self._added[_ENTRY][index] = index, entry["kind"], time, entry.get("receipt"), text
