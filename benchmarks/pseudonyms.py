@@ -16,9 +16,9 @@ from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
-from strongroom._pseudonyms import columns, hiding, tokens
-from strongroom._pseudonyms.keys import Key
-from strongroom._pseudonyms.spool import Spool, SpooledFile
+from strongroom._datasets.pseudonyms import columns, hidden_files, tokens
+from strongroom._datasets.pseudonyms.keys import Key
+from strongroom._datasets.pseudonyms.spool import Spool, SpooledFile
 from strongroom_proto import pseudonyms
 
 MANY = 10_000_000
@@ -82,7 +82,7 @@ def compare(
             copy(path, SpooledFile(Spool(file)))
 
     def pseudonymising() -> None:
-        with hiding.hide({path.name: path}, columns.parse([chosen], []), KEY):
+        with hidden_files.hide({path.name: path}, columns.parse([chosen], []), KEY):
             pass
 
     works = copying, pseudonymising, lambda: take_hmacs(distinct)
@@ -110,7 +110,7 @@ def memory(folder: Path) -> None:
         file.write("name\n")
         file.writelines(f"Customer number-{row:08}\n" for row in range(MANY))
     start = time.perf_counter()
-    with hiding.hide({path.name: path}, columns.parse(["name"], []), KEY) as hidden:
+    with hidden_files.hide({path.name: path}, columns.parse(["name"], []), KEY) as hidden:
         took, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(f"{MANY:,} distinct values: {took:.0f} s, and {peak >> 10} MiB resident at the peak.")
         table, sizes = hidden.table.open(), []

@@ -15,7 +15,7 @@ import pyrage
 import pytest
 
 from strongroom import Client
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_cli.main import main
 from strongroom_host.broker.core.records.catalog import Dataset
 from strongroom_host.broker.core.records.governance import Proposal

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from strongroom._connection import pages
-from strongroom._profiles import Profiles
+from strongroom._broker.connection import pages
+from strongroom._broker.profiles import Profiles
 from strongroom._sso.profile import SignedIn
 from strongroom_proto import pem
 from strongroom_proto.v1.agent_pb2 import GetAgentVersionRequest

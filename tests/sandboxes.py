@@ -11,7 +11,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from strongroom import _uploads
+from strongroom._agents import agent_versions
 from strongroom_enclave.sandbox.testing import cached_file
 from strongroom_host.blobs import Blobs
 from strongroom_host.image import sandbox
@@ -44,7 +44,7 @@ def compiled():
 def lend(site):
     """As if its broker, and the owner's machine, had built an agent with a sandbox before."""
     with site.connect() as broker:
-        base = _uploads.listed_base(broker, "").digest
+        base = agent_versions.listed_base(broker, "").digest
     for folder in ("broker/images", "images"):
         lend_to_store(site.home / folder, base)
     site.env = site.env | {"UV_FIND_LINKS": str(WHEELS), "UV_OFFLINE": "1"}

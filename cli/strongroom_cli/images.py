@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from strongroom._building.images import downloader, measured_image
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._images.manifests import downloader, measured_image
 from strongroom_cli.invocation import connect
 from strongroom_host.image.diff import compare
 from strongroom_host.image.folder import check_folder, read_folder

@@ -20,7 +20,7 @@ from strongroom_cli import output, progress
 from strongroom_cli.arguments import names
 
 if TYPE_CHECKING:
-    from strongroom._connection import Connection
+    from strongroom._broker.connection import Connection
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
@@ -61,7 +61,7 @@ def command(*shared: Parameter) -> Callable[[_Function], _Function]:
 
 @contextmanager
 def connect() -> Iterator["Connection"]:
-    from strongroom._witness import Witness
+    from strongroom._broker.witness import Witness
 
     with dial() as broker, Witness(broker).watching():
         yield broker
@@ -69,8 +69,8 @@ def connect() -> Iterator["Connection"]:
 
 def dial() -> "Connection":
     """Without checking the log: for a broker that may be down, or whose log is being examined."""
-    from strongroom._connection import Connection
-    from strongroom._profiles import Profiles
+    from strongroom._broker.connection import Connection
+    from strongroom._broker.profiles import Profiles
     from strongroom._sso.profile import SignedIn
     from strongroom_proto.pem import expiry_of
 
@@ -87,6 +87,6 @@ def dial() -> "Connection":
 
 def terminal() -> Workspace:
     """For the SDK's functions, so that their notices and progress are shown."""
-    from strongroom._profiles import default_home
+    from strongroom._broker.profiles import default_home
 
     return Workspace(default_home(), output.notice, progress.bar)

@@ -99,7 +99,7 @@ Monitor = Annotated[
 
 
 def broker_folder() -> Path:
-    from strongroom._profiles import default_home
+    from strongroom._broker.profiles import default_home
 
     return default_home() / "broker"
 
@@ -119,9 +119,9 @@ def chosen_gramine(wanted: bool | None) -> "Gramine | None":
 
 
 def chosen_jail(wanted: JailName | None) -> "JailKind":
-    from strongroom._building import rebuilding
+    from strongroom._images import rebuilds
 
-    return rebuilding.chosen_jail(wanted, terminal())
+    return rebuilds.chosen_jail(wanted, terminal())
 
 
 def free_port() -> int:
@@ -132,7 +132,7 @@ def free_port() -> int:
 def worker_options(
     name: str, backend: str | None, jail: str, slots: int | None, memory: str
 ) -> "Options":
-    from strongroom._profiles import default_home
+    from strongroom._broker.profiles import default_home
     from strongroom_host.worker.options import Options
 
     folder = default_home() / "workers" / name

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from strongroom import _granting
-from strongroom._building.images import before_and_after, kind_of
-from strongroom._building.reviews import Difference, Examiner
-from strongroom._connection import Connection
-from strongroom._review import Proposed, Review, policy_diff
+from strongroom._broker.connection import Connection
+from strongroom._images.examiner import Difference, Examiner
+from strongroom._images.manifests import before_and_after, kind_of
+from strongroom._policy import grants
+from strongroom._policy.reviews import Proposed, Review, policy_diff
 from strongroom_cli import output
 from strongroom_proto.text import visible
 from strongroom_proto.v1.policy_pb2 import Grant
@@ -50,7 +50,7 @@ class Reader:
         lines += ["", "Cedar:", *margin(reviewed["cedar"]), "", output.details(facts)]
         for grant in reviewed.get("grants", ()):
             words = {name: grant[name] for name in ("permits", "limits", "unlimited")}
-            summary = _granting.summary(Grant(**words))
+            summary = grants.summary(Grant(**words))
             lines += ["", output.details({"grant": grant["id"], **summary})]
         lines += [f"\nDestinations:{'' if reviewed['destinations'] else ' none'}"]
         lines += [

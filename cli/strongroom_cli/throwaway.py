@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom_cli.machine import COMMAND, free_port
 from strongroom_host.broker.app.initialise import initialise
 from strongroom_host.gramine import Gramine

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from strongroom_proto.errors import Code, StrongroomError
 
 if TYPE_CHECKING:
-    from strongroom._grant_terms import GrantTerms
-    from strongroom._revealing import Revealed
+    from strongroom._datasets.pseudonyms.reveals import Revealed
+    from strongroom._policy.grant_terms import GrantTerms
     from strongroom.async_client import AsyncClient, AsyncSession
     from strongroom.client import Client, Session
     from strongroom.pools import AsyncPool, Pool

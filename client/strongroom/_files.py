@@ -1,6 +1,6 @@
 """Reading the files that a user names, each up to a limit, and saying why one cannot be used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,3 +28,7 @@ def file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise file_error(error) from error
+
+
+def first_few(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if paths[5:] else "")

@@ -19,9 +19,9 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from strongroom import _running
-from strongroom._batches.running import Job
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._runs import run_calls
+from strongroom._runs.batches.runner import Job
 from strongroom.client import Client, Session
 from strongroom.pools import AsyncPool
 from strongroom.results import AsyncRelease, Outcome, Run, run_of
@@ -77,7 +77,7 @@ class AsyncClient:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             agent=agent,
             inputs=inputs,
@@ -108,7 +108,7 @@ class AsyncClient:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> AsyncStream:
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             agent=agent,
             inputs=inputs,
@@ -135,7 +135,7 @@ class AsyncClient:
         """Open a session. Use the result with `async with`, or await it."""
         request = OpenSessionRequest(
             agent=agent,
-            inputs=_running.by_name(inputs, "inputs"),
+            inputs=run_calls.by_name(inputs, "inputs"),
             expected_mrenclave=expected_mrenclave or "",
         )
         return _Opening(self._open(request, timeout))
@@ -177,10 +177,10 @@ class AsyncClient:
         recipient: str | None = None,
     ) -> AsyncGenerator[Outcome, None]:
         """Use the result with `async for`. Tasks run as you iterate, even with `out`."""
-        from strongroom._batches import mapping
+        from strongroom._runs.batches import maps
 
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
-        return mapping.map_in_a_thread(self._client._broker, self._client._witness, job, tasks, out)
+        return maps.map_in_a_thread(self._client._broker, self._client._witness, job, tasks, out)
 
     reveal = _in_a_thread(Client.reveal)
     add_dataset = _in_a_thread(Client.add_dataset)
@@ -245,7 +245,7 @@ class AsyncSession:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             session_id=self.id,
             outputs=outputs,
@@ -254,7 +254,7 @@ class AsyncSession:
         )
         asked, client = await self._take_turn(timeout), self._session._client
         try:
-            left = _running.time_left(timeout, asked)
+            left = run_calls.time_left(timeout, asked)
             response = await _run(client._broker, RunAgentRequest(spec=spec), left)
         finally:
             self._turn.release()
@@ -269,7 +269,7 @@ class AsyncSession:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> AsyncStream:
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             session_id=self.id,
             outputs=outputs,
@@ -289,13 +289,13 @@ class AsyncSession:
 
     async def _take_turn(self, timeout: float | None) -> float:
         if self._streaming is asyncio.current_task():
-            raise _running.still_streaming()
+            raise run_calls.still_streaming()
         asked = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
                 await self._turn.acquire()
         except TimeoutError:
-            raise _running.no_turn() from None
+            raise run_calls.no_turn() from None
         return asked
 
     def _end_turn(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -330,7 +330,7 @@ async def _run(
                 broker.runs.RunAgent.future(request, timeout)
             )
     except StrongroomError as error:
-        raise await asyncio.to_thread(_running.with_exception, broker, error) from None
+        raise await asyncio.to_thread(run_calls.with_exception, broker, error) from None
     return response
 
 

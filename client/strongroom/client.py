@@ -9,15 +9,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
-from strongroom import _downloads, _key_release, _revealing, _running
-from strongroom._batches.running import Job
-from strongroom._connection import Connection
-from strongroom._grant_terms import GrantTerms
-from strongroom._profiles import Profiles, default_home
-from strongroom._revealing import Revealed
-from strongroom._serving.keeper import Keeper
-from strongroom._serving.resending import history_of
-from strongroom._witness import Witness
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles, default_home
+from strongroom._broker.witness import Witness
+from strongroom._datasets import downloads, key_release
+from strongroom._datasets.pseudonyms import reveals
+from strongroom._datasets.pseudonyms.reveals import Revealed
+from strongroom._policy.grant_terms import GrantTerms
+from strongroom._runs import run_calls
+from strongroom._runs.batches.runner import Job
+from strongroom._runs.keeper import Keeper
+from strongroom._runs.retries import history_of
 from strongroom.pools import Pool
 from strongroom.records import (
     AddedDataset,
@@ -37,7 +39,7 @@ from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec, StreamRunRequ
 from strongroom_proto.v1.session_pb2 import CloseSessionRequest, OpenSessionRequest
 
 if TYPE_CHECKING:
-    from strongroom._managing import Manager
+    from strongroom._manager import Manager
 
 
 class Client:
@@ -87,7 +89,7 @@ class Client:
         stopped when it passes. `recipient` is an age public key to encrypt the result to. A second
         call with the same `idempotency_key` returns the first call's outcome.
         """
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             agent=agent,
             inputs=inputs,
@@ -98,7 +100,7 @@ class Client:
         )
         proofs = self._witness.look_unless_recent()
         try:
-            response = _running.run(self._broker, spec, timeout, proofs)
+            response = run_calls.run(self._broker, spec, timeout, proofs)
         except StrongroomError:
             self._witness.look_afterwards()
             raise
@@ -120,7 +122,7 @@ class Client:
 
         A second call with the same `idempotency_key` replays the pieces from the start.
         """
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             agent=agent,
             inputs=inputs,
@@ -142,7 +144,7 @@ class Client:
         """Open a session: many calls into one enclave, which keeps its state between them."""
         request = OpenSessionRequest(
             agent=agent,
-            inputs=_running.by_name(inputs, "inputs"),
+            inputs=run_calls.by_name(inputs, "inputs"),
             expected_mrenclave=expected_mrenclave or "",
         )
         self._witness.look_unless_recent()
@@ -188,15 +190,17 @@ class Client:
         each task its own enclave. `timeout` applies to each task. An error that would fail every
         remaining task raises StrongroomError.
         """
-        from strongroom._batches import mapping  # which an enclave that asks for a key never needs
+        from strongroom._runs.batches import (
+            maps,  # which an enclave that asks for a key never needs
+        )
 
         job = Job.of(agent, inputs, expected_mrenclave, recipient, parallel, isolate, timeout)
-        return mapping.map_tasks(self._broker, self._witness, job, tasks, out)
+        return maps.map_tasks(self._broker, self._witness, job, tasks, out)
 
     def reveal(self, run: Run | Outcome) -> Revealed:
         """Return the result of a run or a session's call, with its tokens replaced by values."""
         with self._witness.watching():
-            return _revealing.reveal(self._broker, run.run_id, run.result)
+            return reveals.reveal(self._broker, run.run_id, run.result)
 
     def add_dataset(
         self,
@@ -222,10 +226,10 @@ class Client:
         replace. `pseudonymise` is a list of columns, or a mapping from columns to kinds. If the
         source fails, no version is added. An exception from your own stream is raised unchanged.
         """
-        from strongroom._importing import adding
+        from strongroom._datasets import additions
 
         with self._witness.watching():
-            added = adding.add(
+            added = additions.add(
                 self._broker,
                 name,
                 source,
@@ -241,12 +245,12 @@ class Client:
                 retry=retry,
                 home=self._home,
             )
-            return adding.conclude(self._broker, added)
+            return additions.conclude(self._broker, added)
 
     def download(self, dataset: str, path: str | os.PathLike[str]) -> None:
         """Save NAME or NAME@VERSION, decrypted, as a new file or folder, if policy permits."""
         with self._witness.watching():
-            _downloads.download(self._broker, dataset, Path(path))
+            downloads.download(self._broker, dataset, Path(path))
 
     def withdraw(
         self, version: str, *, with_appends: bool = False, keep_derived: bool = False
@@ -257,10 +261,10 @@ class Client:
         `keep_derived` keeps what runs made from it usable. If other owners must sign first, this
         returns the proposal's id. Otherwise it returns None.
         """
-        from strongroom import _withdrawing
+        from strongroom._datasets import withdrawals
 
         with self._witness.watching():
-            return _withdrawing.withdraw(
+            return withdrawals.withdraw(
                 self._broker, version, with_appends=with_appends, keep_derived=keep_derived
             )
 
@@ -270,9 +274,9 @@ class Client:
         `receipt_id` is `Run.run_id`, `Release.id` or an error's `run_id`.
         """
         if not self._closed:
-            return _running.receipt(self._broker, receipt_id)
+            return run_calls.receipt(self._broker, receipt_id)
         with Connection(self._broker.credentials) as broker:
-            return _running.receipt(broker, receipt_id)
+            return run_calls.receipt(broker, receipt_id)
 
     def release(
         self,
@@ -290,9 +294,7 @@ class Client:
         the time to read the pieces.
         """
         with self._witness.watching():
-            content, pieces = _key_release.obtain(
-                self._broker, resource, broker_key, quote, timeout
-            )
+            content, pieces = key_release.obtain(self._broker, resource, broker_key, quote, timeout)
         return Release(
             id=content["id"],
             version=content["version"],
@@ -417,7 +419,7 @@ class Client:
     @cached_property
     def _manager(self) -> "Manager":
         """Loaded on first use, which an enclave that only asks for a key never makes."""
-        from strongroom._managing import Manager
+        from strongroom._manager import Manager
 
         return Manager(self._broker, self._witness, self._home)
 
@@ -426,7 +428,7 @@ class Client:
     ) -> Keeper:
         request = OpenSessionRequest(
             agent=agent,
-            inputs=_running.by_name(inputs, "inputs"),
+            inputs=run_calls.by_name(inputs, "inputs"),
             expected_mrenclave=expected or "",
         )
         history = partial(history_of, self._broker)
@@ -485,7 +487,7 @@ class Session:
 
         `timeout` includes the time spent waiting for earlier calls.
         """
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             session_id=self.id,
             outputs=outputs,
@@ -494,7 +496,9 @@ class Session:
         )
         asked = self._take_turn(timeout)
         try:
-            response = _running.run(self._client._broker, spec, _running.time_left(timeout, asked))
+            response = run_calls.run(
+                self._client._broker, spec, run_calls.time_left(timeout, asked)
+            )
         finally:
             self._turn.release()
         return run_of(spec, response, self._client.receipt)
@@ -512,7 +516,7 @@ class Session:
 
         Closing the stream before its call has finished ends the session.
         """
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task,
             session_id=self.id,
             outputs=outputs,
@@ -531,11 +535,11 @@ class Session:
     def _take_turn(self, timeout: float | None) -> float:
         """Gives the time at which it was asked for."""
         if self._streaming is threading.current_thread():
-            raise _running.still_streaming()
+            raise run_calls.still_streaming()
         asked = time.monotonic()
         patience = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         if not self._turn.acquire(timeout=max(patience, 0)):
-            raise _running.no_turn()
+            raise run_calls.no_turn()
         return asked
 
     def _end_turn(self) -> None:
@@ -547,7 +551,7 @@ class Session:
     ) -> Stream:
         broker, finish = self._client._broker, partial(run_of, spec, receipt=self._client.receipt)
         try:
-            left = _running.time_left(timeout, asked)
+            left = run_calls.time_left(timeout, asked)
             return Stream(broker, StreamRunRequest(spec=spec), left, finish, end_turn)
         except BaseException:
             end_turn()

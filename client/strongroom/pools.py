@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Self
 
-from strongroom import _running
-from strongroom._serving import resending
-from strongroom._serving.keeper import Keeper
+from strongroom._runs import retries, run_calls
+from strongroom._runs.keeper import Keeper
 from strongroom.results import Run, run_of
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1.run_pb2 import RunAgentRequest, RunAgentResponse
@@ -40,11 +39,11 @@ class Pool:
 
         `timeout` includes the time spent waiting for a free session or a busy broker.
         """
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task, outputs=outputs, recipient=recipient, idempotency_key=idempotency_key
         )
-        send = partial(_running.run, self._keeper.broker)
-        return run_of(spec, resending.call(self._keeper, spec, send, timeout), self._receipt)
+        send = partial(run_calls.run, self._keeper.broker)
+        return run_of(spec, retries.call(self._keeper, spec, send, timeout), self._receipt)
 
     def close(self) -> None:
         """Close the pool. Calls that are waiting for a session fail, and running calls finish."""
@@ -77,10 +76,10 @@ class AsyncPool:
         recipient: str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        spec = _running.spec_of(
+        spec = run_calls.spec_of(
             task, outputs=outputs, recipient=recipient, idempotency_key=idempotency_key
         )
-        attempts = resending.Attempts((keeper := self._keeper).broker, spec, timeout, keeper)
+        attempts = retries.Attempts((keeper := self._keeper).broker, spec, timeout, keeper)
         while True:
             with keeper.lease() as ticket:
                 try:

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from strongroom import _running
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._runs import run_calls
 from strongroom.results import Run
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, StreamRunRequest
@@ -36,7 +36,7 @@ class Stream:
     ) -> None:
         self.run_id, self.withheld = "", False
         self._finish, self._on_failure = finish, on_failure
-        self._replies = _running.Replies(broker, request, timeout)
+        self._replies = run_calls.Replies(broker, request, timeout)
         self._end = weakref.finalize(self, _end, self._replies, on_end)  # even if it is dropped
         self._pieces = deque[Any]()
         self._ending: Run | StrongroomError | None = None
@@ -148,6 +148,6 @@ class AsyncStream:
             raise
 
 
-def _end(replies: _running.Replies, on_end: Callable[[], object]) -> None:
+def _end(replies: run_calls.Replies, on_end: Callable[[], object]) -> None:
     replies.close()
     on_end()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from strongroom import _evidence, _verifying
 from strongroom._arguments import wrong_usage
-from strongroom._evidence import Document
+from strongroom._audit import checks, evidence
+from strongroom._audit.evidence import Document
 from strongroom._files import file_errors
 from strongroom_attestation.log.checkpoint import MAX_NOTE, Checkpoint
 from strongroom_attestation.log.replay import Replay
@@ -59,29 +59,29 @@ def verify(
     `collateral`, this also raises if the machine would not be accepted today.
     """
     with file_errors():
-        trusted = _evidence.read_trust(_document(trust, "trust"))
+        trusted = evidence.read_trust(_document(trust, "trust"))
         notes = [
-            _evidence.content_of(each, 2 * MAX_NOTE + 2)
+            evidence.content_of(each, 2 * MAX_NOTE + 2)
             for each in _documents(checkpoints, "checkpoints")
         ]
         kept = [
-            _evidence.open_checkpoint(decode(note, "The checkpoint"), trusted.log_key)
+            evidence.open_checkpoint(decode(note, "The checkpoint"), trusted.log_key)
             for note in notes
         ]
-        beside = _verifying.Beside(
+        beside = checks.Beside(
             disclosure=None if disclosure is None else _document(disclosure, "disclosure"),
             result=None if result is None else _document(result, "result"),
             output=None if output is None else Path(output),
             linked=_documents(linked, "linked"),
             image=None if image is None else Path(image),
-            collateral=None if collateral is None else _evidence.read_collateral(Path(collateral)),
+            collateral=None if collateral is None else evidence.read_collateral(Path(collateral)),
             log=None if log is None else Path(log),
         )
-        required = _verifying.Required(hardware=require_hardware, sealed=require_sealed)
-        if _verifying.is_bundle(given := _document(receipt, "receipt")):
-            _, details = _verifying.check_bundle(given, trusted, kept, beside, required)
+        required = checks.Required(hardware=require_hardware, sealed=require_sealed)
+        if checks.is_bundle(given := _document(receipt, "receipt")):
+            _, details = checks.check_bundle(given, trusted, kept, beside, required)
         else:
-            _, details = _verifying.check_receipt(given, trusted, kept, beside, required, _replay)
+            _, details = checks.check_receipt(given, trusted, kept, beside, required, _replay)
     if details.get("valid_now") is False:
         message = f"The receipt was valid then, but is not now: {details['valid_now_because']}."
         hint = "To check only whether it was valid at the time, leave out `collateral`."
@@ -114,4 +114,4 @@ def _documents(given: Sequence[File], name: str) -> tuple[Document, ...]:
 
 
 def _replay(replay: Replay, log: Path) -> Checkpoint:
-    return _evidence.replayed(replay, _evidence.lines_in(log))
+    return evidence.replayed(replay, evidence.lines_in(log))

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, _log
+from strongroom import Client
+from strongroom._audit import broker_log
 from strongroom_cli.rows import to_csv
 from strongroom_proto.v1 import log_pb2
 from tests.shared import program
@@ -53,7 +54,7 @@ def test_counts_are_of_the_entries_that_each_may_list(site):
     for profile in (None, owner):
         with site.connect(profile) as broker:
             counts = broker.log.CountLogEntries(log_pb2.CountLogEntriesRequest(**period)).counts
-            listed = Counter((it["time"][:13], it["kind"]) for it in _log.entries(broker))
+            listed = Counter((it["time"][:13], it["kind"]) for it in broker_log.entries(broker))
         assert {(it.hour.ToJsonString()[:13], it.kind): it.entries for it in counts} == listed
         assert any(kind == "run.succeeded" for _, kind in listed) == (not profile)
     with fails("INVALID_ARGUMENT", "32 days"), site.connect() as broker:

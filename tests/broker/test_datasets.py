@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_proto.v1 import agent_pb2
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart

@@ -7,9 +7,10 @@ import grpc
 import pytest
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from strongroom import StrongroomError, _enrolment
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom import StrongroomError
+from strongroom._broker import enrolment
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_proto import pem
@@ -47,7 +48,7 @@ def test_of_many_who_race_for_an_invitation_one_wins(site, tmp_path):
 
     def attempt(number):
         try:
-            return _enrolment.log_in(Profiles(tmp_path / str(number)), "me", invitation)
+            return enrolment.log_in(Profiles(tmp_path / str(number)), "me", invitation)
         except StrongroomError:
             return None
 

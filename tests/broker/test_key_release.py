@@ -15,7 +15,7 @@ import pytest
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from strongroom import Client, _key_release
+from strongroom import Client
 from strongroom_attestation import key_release
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.collateral import Piece
@@ -277,7 +277,7 @@ def test_enclave_takes_a_reply_only_from_the_broker_that_it_expects(site, world,
 
 
 def test_quote_comes_from_gramine_by_default(site, secret, monkeypatch, tmp_path):
-    monkeypatch.setattr(_key_release, "ATTESTATION", str(tmp_path))
+    monkeypatch.setattr("strongroom._datasets.key_release.ATTESTATION", str(tmp_path))
     with Client(home=site.home) as client:
         with fails("UNSUPPORTED", "cannot get a quote"):
             client.release(secret)

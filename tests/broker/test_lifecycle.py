@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import grpc
 import pytest
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.dcap.verify import verify_quote
 from strongroom_attestation.simulation.processor import QUOTING_ENCLAVE

@@ -1,6 +1,6 @@
 """Pages of lists, on plain values."""
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_host.broker.core.catalog import agents, datasets, names
 from strongroom_host.broker.core.governance import grant_requests
 from strongroom_proto.v1.dataset_pb2 import ListDatasetsRequest

@@ -6,7 +6,7 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom_host.broker.api import server  # noqa: F401 - registers every message
 from strongroom_host.broker.api.dispatch import route
 from strongroom_proto import pem

@@ -6,7 +6,7 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_proto.v1 import run_pb2 as pb
 from strongroom_wire.age import files
 from strongroom_wire.age.keys import Identity

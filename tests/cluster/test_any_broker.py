@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from strongroom import Client, StrongroomError
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom_host.broker.core.records.installation import ClusterMember
 from strongroom_host.broker.core.records.runs import SessionRecord
 from strongroom_proto.pem import key_pem

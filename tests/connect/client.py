@@ -7,7 +7,7 @@ import struct
 import tempfile
 from dataclasses import dataclass
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_proto.pem import key_pem
 
 JSON, STREAM = "application/json", "application/connect+json"

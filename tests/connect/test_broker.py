@@ -16,7 +16,7 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_host.broker.api.connect.messages import MAX_BODY
 from strongroom_host.broker.api.server import _SERVICES
 from strongroom_proto import transport

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from strongroom._grant_terms import draft, repeatable
+from strongroom._policy.grant_terms import draft, repeatable
 from strongroom_host.broker.core.governance import grant_edits
 from strongroom_proto.v1.policy_pb2 import RevokeGrantsRequest
 from tests.core.world import AGENT

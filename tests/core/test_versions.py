@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from strongroom import StrongroomError, _key_release
+from strongroom import StrongroomError
+from strongroom._datasets import key_release
 from strongroom_attestation.key_release import Sealed
 from strongroom_attestation.log.history import Contradiction
 from strongroom_host.broker.core import effects
@@ -220,7 +221,7 @@ def test_keys_that_do_not_fit_one_message_come_in_several():
     sealed = Sealed(b"a" * limits.MAX_RESPONSE + b"end", bytes(32), bytes(64))
     replies = [*key_releases.in_replies(sealed)]
     assert max(reply.ByteSize() for reply in replies) <= limits.MAX_RESPONSE
-    assert _key_release.keys_in(iter(replies)) == sealed
+    assert key_release.keys_in(iter(replies)) == sealed
 
 
 def test_resuming_deletes_a_few_segments_at_a_time_and_is_whole_after_each(core, monkeypatch):

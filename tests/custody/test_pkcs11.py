@@ -6,7 +6,7 @@ import shutil
 import pytest
 from pkcs11 import Attribute, ObjectClass
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_host.broker.app.initialise import initialise
 from strongroom_host.broker.settings.broker import Settings
 from tests.custody.tools import LEASE, READ, on_disk, status, versions, with_the_workers_cache

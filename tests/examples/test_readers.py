@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from strongroom._importing.ledgers import oddities
+from strongroom._datasets.sources.csv_warnings import oddities
 from strongroom_enclave.testing import FakeContext
 from tests.shared import CHECKOUT, shared
 

@@ -6,8 +6,9 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from strongroom import StrongroomError, _running
-from strongroom._connection import pages
+from strongroom import StrongroomError
+from strongroom._broker.connection import pages
+from strongroom._runs import run_calls
 from strongroom_proto.v1 import dataset_pb2, run_pb2
 from tests.faults.faults import soon
 from tests.faults.load import WRITTEN, state_of
@@ -67,7 +68,7 @@ def _record(broker, run):
     record = state_of(run) | {"outputs": [*run.outputs]}
     if run.state == run_pb2.RUN_STATE_SUCCEEDED:
         try:
-            record["result"] = json.loads(_running.read(broker, run.id, "RUN_PART_RESULT")[1])
+            record["result"] = json.loads(run_calls.read(broker, run.id, "RUN_PART_RESULT")[1])
         except StrongroomError as error:
             record["result"] = error.code.name
     return record

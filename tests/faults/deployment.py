@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 
 from strongroom import StrongroomError
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from tests.cluster.services import S3, Postgres
 from tests.faults import mortal
 from tests.faults.disks import Disk

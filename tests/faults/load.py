@@ -11,9 +11,11 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from strongroom import Client, StrongroomError, _running, _uploads
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom import Client, StrongroomError
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
+from strongroom._datasets import uploads
+from strongroom._runs import run_calls
 from strongroom_proto.v1 import (
     dataset_pb2,
     destination_pb2,
@@ -133,7 +135,7 @@ class Load:
     def run_and_watch(self, chance):
         """Begun at one broker, and then followed or cancelled at any."""
         request = self._request(chance, self._plain, keyed=chance.random() < 0.5)
-        tag, spec = request["task"]["tag"], _running.spec_of(**request)
+        tag, spec = request["task"]["tag"], run_calls.spec_of(**request)
         with self._connection(chance) as broker:
             run = broker.runs.CreateRun(run_pb2.CreateRunRequest(spec=spec), DEADLINE).run
         self._told(tag, run.id, **state_of(run))
@@ -225,7 +227,7 @@ class Load:
         sent = {"dataset": name, "sha256": hashlib.sha256(content).hexdigest()}
         self._history.uploads.append(sent)
         (path := self._home / f"upload-{threading.get_ident()}").write_bytes(content)
-        added = _uploads.add_dataset(broker, name, path, append=False, key_type=0)
+        added = uploads.add_dataset(broker, name, path, append=False, key_type=0)
         sent["version"] = added.dataset.latest.number
 
     def _succeeded(self, tag, run):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from tests.formats.sums import unpack
 from tests.sealed import operator
 from tests.site import BEST_JAIL, Site, fails, free_port

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from strongroom import _source, _uploads
+from strongroom._agents import agent_versions, source_files
 from tests.index import pin, serving, wheel
 from tests.site import fails, project, unique, write_files
 
@@ -42,12 +42,12 @@ def added_and_run(site, do):
 def upload(site, folder, *wheels, lock=None):
     """As a client that does not check what it sends."""
     write_files(folder, {"requirements.lock": pin("any", *wheels) if lock is None else lock})
-    source = _source.select(folder)
+    source = source_files.select(folder)
     source.files |= {
         f".wheels/{it}": write_files(folder.parent, {it: data}) / it for it, data in wheels
     }
     with site.connect() as broker:
-        return _uploads.add_agent(broker, source)
+        return agent_versions.add_agent(broker, source)
 
 
 def test_dependencies_are_locked_by_hash_and_stay_locked(site, do, added_and_run, index, tmp_path):
@@ -304,9 +304,9 @@ def test_after_a_change_only_that_file_is_sent(site, tmp_path, monkeypatch):
     big, sent = wheel("big", files={"big.bin": bytes(range(256)) * 8000}), []
     folder = project(tmp_path / "a", name="again")
     upload(site, folder, big)
-    parts = _uploads._parts
+    parts = agent_versions._parts
     monkeypatch.setattr(
-        _uploads, "_parts", lambda files: (sent.append(it) or it for it in parts(files))
+        agent_versions, "_parts", lambda files: (sent.append(it) or it for it in parts(files))
     )
     upload(site, project(folder, "def main(ctx): return 'changed'", "again"), big)
     assert [it.file for it in sent if it.file] == ["agent.py"]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from strongroom import _source
+from strongroom._agents import source_files
 from tests.shared import program
 from tests.site import fails, project, write_files
 
@@ -40,7 +40,7 @@ def test_selection_is_what_git_would_track(tmp_path):
             rules[place] = ["!" * (chance.random() < 0.45) + line for line in lines]
             (place / ".gitignore").write_text(chance.choice(["\n", "\r\n"]).join(rules[place]))
         tracked = git(agent, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
-        chosen = _source.select(agent).files.keys() - OWN
+        chosen = source_files.select(agent).files.keys() - OWN
         assert chosen == data.keys() & tracked, rules
         outcomes.add(frozenset(chosen))
     assert len(outcomes) > 50
@@ -50,27 +50,27 @@ def test_parents_count_up_to_the_repositorys_root_and_a_machines_own_excludes_ne
     files = dict.fromkeys(["above", "root", "own", "sub/nested", "sub/kept"], "")
     agent = project(tmp_path / "repo/agent", files=files | {"sub/.gitignore": "nested"})
     write_files(tmp_path, {".gitignore": "above", "repo/.gitignore": b"# caf\xe9\nroot"})
-    assert _source.select(agent).ignored == ["sub/nested"]
+    assert source_files.select(agent).ignored == ["sub/nested"]
     write_files(tmp_path, {"repo/.git/info/exclude": "own"})
-    assert _source.select(agent).ignored == ["root", "sub/nested"]
+    assert source_files.select(agent).ignored == ["root", "sub/nested"]
     write_files(agent, {".git": "gitdir: a worktree's or a submodule's"})
-    assert _source.select(agent).ignored == ["sub/nested"]
+    assert source_files.select(agent).ignored == ["sub/nested"]
 
 
 def test_only_include_brings_back_a_hidden_or_an_ignored_file(tmp_path):
     files = {".gitignore": "!.token\nmodels/", ".token": "", "models/a.onnx": "", "models/b": ""}
     agent = project(tmp_path, files=files, include=["*.onnx"])
-    assert _source.select(agent).files.keys() == {*OWN, "models/a.onnx"}
+    assert source_files.select(agent).files.keys() == {*OWN, "models/a.onnx"}
 
 
 def test_project_in_an_ignored_folder_must_say_what_goes_in(tmp_path):
     write_files(tmp_path, {".git/HEAD": "", ".gitignore": "scratch/"})
     with fails("INVALID_ARGUMENT", "gitignore ignores all of"):
-        _source.select(project(agent := tmp_path / "scratch/agent", files={"rows.csv": ""}))
-    assert _source.select(project(agent, include=["*.py"])).files.keys() == OWN
+        source_files.select(project(agent := tmp_path / "scratch/agent", files={"rows.csv": ""}))
+    assert source_files.select(project(agent, include=["*.py"])).files.keys() == OWN
 
 
 @pytest.mark.parametrize("pattern", ["[[:punct:]]", "[z-a]"])
 def test_pattern_that_cannot_be_followed_is_refused_and_not_skipped(tmp_path, pattern):
     with fails("INVALID_ARGUMENT", "gitignore has a pattern"):
-        _source.select(project(tmp_path, files={".gitignore": pattern}))
+        source_files.select(project(tmp_path, files={".gitignore": pattern}))

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from uv import find_uv_bin
 
-from strongroom._building.images import downloader
+from strongroom._images.manifests import downloader
 from strongroom_host.image.manifest import Manifest
 from tests.index import pin, serving, wheel
 from tests.site import project, write_files

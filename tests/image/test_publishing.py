@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, _source, _uploads
+from strongroom import Client
+from strongroom._agents import agent_versions, source_files
 from strongroom_attestation.receipt.bundle import Period
 from strongroom_host.broker.operations.unused_images import Needed
 from strongroom_proto.v1 import agent_pb2, run_pb2
@@ -71,7 +72,7 @@ def test_secret_is_refused_by_the_command_and_by_the_broker(site, do, tmp_path, 
     assert KEY not in said
     assert set((site.home / "broker/images").iterdir()) == stored
     with fails("INVALID_ARGUMENT", "key or token in 'conf/cloud'"), site.connect() as broker:
-        _uploads.add_agent(broker, _source.select(folder))
+        agent_versions.add_agent(broker, source_files.select(folder))
     do("agent", "show", name, code=2)
 
 

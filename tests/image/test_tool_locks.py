@@ -10,7 +10,8 @@ import pytest
 import tomli_w
 from uv import find_uv_bin
 
-from strongroom import _project, _source, _uploads
+from strongroom._agents import agent_versions, source_files
+from strongroom._agents.project import gather as gather_project
 from strongroom_proto import limits, poetry
 from strongroom_proto.v1.agent_pb2 import Base
 from tests.index import serving, wheel
@@ -41,7 +42,7 @@ def gather(index, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "uv-of-tool-locks"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "no-config"))
-    return lambda files: _project.gather(
+    return lambda files: gather_project(
         write_files(tmp_path / "a", files), lambda: BASE, tmp_path / "wheels"
     )
 
@@ -289,11 +290,11 @@ def test_broker_builds_from_poetry_lock_and_refuses_an_upload_without_its_wheels
     project(tmp_path / "a", "import right\ndef main(ctx): return right.VERSION")
     source = gather(files)
     with site.connect() as broker:
-        _uploads.add_agent(broker, source)
+        agent_versions.add_agent(broker, source)
     site.grant("", "a")
     assert site.run("", {}, "a").result == "1.0"
     with fails("INVALID_ARGUMENT", "'right>=1,<2'"), site.connect() as broker:
-        _uploads.add_agent(broker, _source.select(tmp_path / "a"))
+        agent_versions.add_agent(broker, source_files.select(tmp_path / "a"))
 
 
 def test_too_many_installed_files_are_refused_with_the_largest_packages():

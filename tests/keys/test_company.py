@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from strongroom import Client, StrongroomError
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom_attestation.log.fold import Identity
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.core.records.catalog import Certificate

@@ -12,9 +12,10 @@ import grpc
 import jwt
 import pytest
 
-from strongroom import StrongroomError, _enrolment
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom import StrongroomError
+from strongroom._broker import enrolment
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom_host.broker.keys import tokens
 from strongroom_host.broker.keys.ca import CertificateAuthority
 from strongroom_host.broker.keys.signing_keys import MAX_CROSS_SIGNED
@@ -53,7 +54,7 @@ def test_ca_is_replaced_twice_under_everyone_and_then_retired(site, do):
     do("identity", "renew", "--as", second)
     newest = do("keys", "rotate", "ca", "--json")["id"]
 
-    _enrolment.log_in(profiles, "invited", invitation)
+    enrolment.log_in(profiles, "invited", invitation)
     held = [profiles.load(it) for it in (late, second, "invited")]
     assert len({it.ca for it in held}) == 3
     assert pem.fingerprint(held[2].ca) == newest

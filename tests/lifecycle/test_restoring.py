@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, StrongroomError, _enrolment
-from strongroom._profiles import Profiles
+from strongroom import Client, StrongroomError
+from strongroom._broker import enrolment
+from strongroom._broker.profiles import Profiles
 from strongroom_attestation.log import merkle
 from strongroom_host.broker.core.catalog import datasets
 from strongroom_host.broker.core.governance import destruction
@@ -285,7 +286,7 @@ def test_rehearsal(site, do, key, made, cage, server, new, tmp_path):
     assert there("reconfirm", "--as", fired.name, code=3)["error"]["code"] == "UNAUTHENTICATED"
     invitation.address = address
     with fails("UNAUTHENTICATED"):
-        _enrolment.log_in(Profiles(new.home), invitation.name, invitation)
+        enrolment.log_in(Profiles(new.home), invitation.name, invitation)
     assert new.record(unfinished).error.reason == "INTERRUPTED"
 
     expelling = "dataset", "owners", joint, "--remove", bank.name

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, _sending, _uploads
-from strongroom._profiles import Profiles
+from strongroom import Client
+from strongroom._broker.profiles import Profiles
+from strongroom._datasets import sender, uploads
 from strongroom_proto import limits
 from strongroom_proto.pem import fingerprint, key_fingerprint
 from strongroom_proto.v1 import dataset_pb2 as pb
@@ -37,7 +38,7 @@ def add(do):
 @pytest.fixture
 def resumable(monkeypatch):
     """Every upload then goes as a large one does."""
-    monkeypatch.setattr(_sending, "_FEW_FILES", 0)
+    monkeypatch.setattr(sender, "_FEW_FILES", 0)
 
 
 def listed(do, reference, *options):
@@ -183,7 +184,7 @@ def test_count_of_what_can_be_recovered_agrees_with_the_list(site, add, key):
         key.recipient,
     )
     with site.connect() as broker:
-        found = [sorted(_uploads.recoverable(broker, name, files)) for files in (3, 100_000)]
+        found = [sorted(uploads.recoverable(broker, name, files)) for files in (3, 100_000)]
     assert found == [[False, True, True]] * 2
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pyrage
 import pytest
 
-from strongroom import AsyncClient, Client, StrongroomError, _sending
-from strongroom._connection import stream
-from strongroom._profiles import Profiles
+from strongroom import AsyncClient, Client, StrongroomError
+from strongroom._broker.connection import stream
+from strongroom._broker.profiles import Profiles
+from strongroom._datasets import sender
 from strongroom_proto.pem import fingerprint, key_fingerprint
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.pseudonym_pb2 import GetTableRecipientRequest
@@ -199,15 +200,15 @@ def test_made_up_tokens_need_room_but_are_not_charged(site, add):
 
 
 def test_cut_upload_carries_on_and_a_table_spans_segments(site, add, monkeypatch):
-    monkeypatch.setattr(_sending, "SEGMENT", 100_000)
+    monkeypatch.setattr(sender, "SEGMENT", 100_000)
     names = [f"Person {number}" for number in range(8000)]
     content, hide, name = "\n".join(["name", *names]), ("--pseudonymise", "name"), unique("big")
 
     def cut(*_):
-        raise StrongroomError(_sending.Code.INTERRUPTED, "Cut.")
+        raise StrongroomError(sender.Code.INTERRUPTED, "Cut.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_sending.LocalFile, "require_unchanged", cut)
+        patch.setattr(sender.LocalFile, "require_unchanged", cut)
         add(content, name=name, hide=hide, code=1)
     add(content, name=name, hide=(), code=2)
     add(content, name=name, hide=hide)

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from strongroom._pseudonyms import columns, hiding, tokens
-from strongroom._revealing import Revealed
+from strongroom._datasets.pseudonyms import columns, hidden_files, tokens
+from strongroom._datasets.pseudonyms.reveals import Revealed
 from tests.pseudonyms.test_files import parquet
 from tests.pseudonyms.tools import KEY, hidden, rows, token, values
 from tests.site import fails, write_files
@@ -77,7 +77,7 @@ def test_path_is_refused_for_a_value_in_a_later_file_or_in_a_long_one(tmp_path, 
     write_files(tmp_path, files)
     paths = {name: tmp_path / name for name in files}
     chosen = columns.parse(["name"], [])
-    with fails("INVALID_ARGUMENT", "Lee.csv is named after"), hiding.hide(paths, chosen, KEY):
+    with fails("INVALID_ARGUMENT", "Lee.csv is named after"), hidden_files.hide(paths, chosen, KEY):
         pass
     monkeypatch.setattr(tokens, "_REMEMBERED", 1000)
     with fails("INVALID_ARGUMENT", "named after a value"):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from strongroom import _pseudonyms
+from strongroom._datasets import pseudonyms
 from tests.pseudonyms.tools import hidden, rows, token, values
 from tests.shared import shared
 from tests.site import fails
@@ -179,8 +179,8 @@ def test_parquet_index_that_repeats_the_names_is_warned_of(tmp_path):
 
 def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    monkeypatch.delitem(sys.modules, "strongroom._pseudonyms.parquet_files", raising=False)
-    monkeypatch.delattr(_pseudonyms, "parquet_files", raising=False)
+    monkeypatch.delitem(sys.modules, "strongroom._datasets.pseudonyms.parquet_files", raising=False)
+    monkeypatch.delattr(pseudonyms, "parquet_files", raising=False)
     with fails("UNSUPPORTED", "pyarrow") as refusal:
         hidden(tmp_path, b"PAR1\x15")
     assert "[parquet]" in refusal.value.hint

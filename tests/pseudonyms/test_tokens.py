@@ -7,10 +7,10 @@ from itertools import product
 
 import pytest
 
-from strongroom._pseudonyms import table, tokens
-from strongroom._pseudonyms.keys import Key
-from strongroom._pseudonyms.spool import Spool, SpooledFile
-from strongroom._revealing import Revealed
+from strongroom._datasets.pseudonyms import table, tokens
+from strongroom._datasets.pseudonyms.keys import Key
+from strongroom._datasets.pseudonyms.reveals import Revealed
+from strongroom._datasets.pseudonyms.spool import Spool, SpooledFile
 from strongroom_host.gateway.scanning import scan
 from strongroom_proto import pseudonyms
 from strongroom_proto.v1.dataset_pb2 import Pseudonyms

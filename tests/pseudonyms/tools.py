@@ -4,8 +4,8 @@ import csv
 import io
 from types import SimpleNamespace
 
-from strongroom._pseudonyms import columns, hiding, tokens
-from strongroom._pseudonyms.keys import Key
+from strongroom._datasets.pseudonyms import columns, hidden_files, tokens
+from strongroom._datasets.pseudonyms.keys import Key
 from strongroom_proto import pseudonyms
 from tests.site import write_files
 
@@ -19,7 +19,7 @@ def token(value, kind="name", key=KEY):
 def hidden(folder, content, pseudonymise="name", drop="", held=0, path="a.csv"):
     chosen = columns.parse(filter(None, [pseudonymise]), filter(None, [drop]))
     write_files(folder, {path: content})
-    with hiding.hide({path: folder / path}, chosen, KEY, {path: held}) as made:
+    with hidden_files.hide({path: folder / path}, chosen, KEY, {path: held}) as made:
         data, table = made.files[path].open().read(), made.table.open().read()
     return SimpleNamespace(data=data, table=table, warnings=made.warnings)
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_proto.pem import fingerprint, key_fingerprint
 from tests.review.jobs import Job
 from tests.site import pinned

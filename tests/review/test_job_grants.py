@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, _sealed
+from strongroom import Client
+from strongroom._policy import sealed_brokers
 from strongroom_proto.v1 import policy_pb2 as pb
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, CreateRunRequest
 from tests import naming
@@ -183,7 +184,7 @@ def test_change_after_the_preview_stops_it_halfway_and_a_repeat_finishes(
     job, site, do, known, monkeypatch
 ):
     site.dataset(name=job.report, profile="ann")
-    rebuild = _sealed.require_rebuilt
+    rebuild = sealed_brokers.require_rebuilt
 
     def raise_the_quorum(*arguments):
         site.cli(
@@ -192,7 +193,7 @@ def test_change_after_the_preview_stops_it_halfway_and_a_repeat_finishes(
         rebuild(*arguments)
 
     with monkeypatch.context() as patch:  # between the previews and the first grant
-        patch.setattr(_sealed, "require_rebuilt", raise_the_quorum)
+        patch.setattr(sealed_brokers, "require_rebuilt", raise_the_quorum)
         error = job.grant(code=1)
     assert error["message"].startswith(f"On {job.report}: The grant would no longer be what")
     assert f"stay, on {job.ledger}. Repeating this is safe" in error["message"]

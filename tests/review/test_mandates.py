@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_attestation.mandate import Mandate
 from strongroom_proto.pem import fingerprint
 from tests.audit.forging import forged

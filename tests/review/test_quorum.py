@@ -6,8 +6,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from strongroom import _review
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._policy import reviews
 from strongroom_attestation.log.fold import Ownership
 from strongroom_attestation.mandate import sha256
 from strongroom_attestation.policy.narrowing import narrows
@@ -29,7 +29,7 @@ FORBID = "forbid (principal, action, resource) when { context.debug };\n"
 
 def signed_by(connection, proposal, *named):
     with connection as broker:
-        return _review.sign(broker, _review.fetch(broker, proposal), named)
+        return reviews.sign(broker, reviews.fetch(broker, proposal), named)
 
 
 def with_key(site, name, key):
@@ -145,11 +145,11 @@ def test_signature_does_not_outlive_the_version_it_replaces(site, shared, do):
     data = shared()
     made = data.grant()
     with site.connect("bob") as broker:
-        stale = _review.fetch(broker, made["proposal"])
+        stale = reviews.fetch(broker, made["proposal"])
     do("cy", "policy", "suspend", data.name)
     assert do("bob", "proposals", "sign", made["digest"], code=1)["code"] == "CONFLICT"
     with fails("CONFLICT"), site.connect("bob") as broker:
-        _review.sign(broker, stale)
+        reviews.sign(broker, stale)
     request = pb.SignProposalRequest(
         id=made["proposal"],
         digest=do("bob", "proposals", "show", made["proposal"])["digest"],
@@ -218,10 +218,10 @@ def test_admin_gains_nothing_by_revoking_and_inviting_again(site, shared, do, kn
     signed = data.sign("ann", proposal)
     assert (signed["passed"], signed["signers"]) == (False, ["ann"])
     with site.connect("ann") as broker:
-        proposed = _review.fetch(broker, proposal)
+        proposed = reviews.fetch(broker, proposal)
     for who in (name, "admin"):
         with fails("ACCESS_REFUSED"), site.connect(who) as broker:
-            _review.sign(broker, proposed)
+            reviews.sign(broker, proposed)
         do(who, "dataset", "owners", data.name, "--quorum", 1, code=3)
         do(who, "proposals", "merge", proposal, code=3)
     do(name, "proposals", "show", proposal, code=3)
@@ -323,7 +323,7 @@ def test_client_signs_only_the_text_that_it_shows(site, shared, monkeypatch):
         given = broker.review.GetProposal(pb.GetProposalRequest(id=proposal))
         given.new_cedar = FORBID
         monkeypatch.setattr(broker.review, "GetProposal", lambda _: given)
-        _review.fetch(broker, proposal)
+        reviews.fetch(broker, proposal)
 
 
 def test_dates_and_destruction_need_the_quorum(site, do, shared):

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from strongroom import _review, _source, _uploads
+from strongroom._agents import agent_versions, source_files
+from strongroom._policy import reviews
 from strongroom_cli.reviewing import Reader
 from strongroom_proto.v1 import policy_pb2
 from strongroom_proto.v1 import review_pb2 as pb
@@ -27,12 +28,12 @@ def site(template, tmp_path_factory, backend):
 
 def add(site, source, name, base="", wheels=(), **settings):
     folder = project(site.folder / unique("project"), source, name, **settings)
-    selected = _source.select(folder)
+    selected = source_files.select(folder)
     for file, content in wheels:
         (folder / file).write_bytes(content)
         selected.files[f".wheels/{file}"] = folder / file
     with site.connect("dev") as broker:
-        return _uploads.add_agent(broker, selected, base).agent_version
+        return agent_versions.add_agent(broker, selected, base).agent_version
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +82,8 @@ def test_each_owner_reviews_and_decides_for_their_own(site, do, ask, aml):
 
     do("ann", "requests", "approve", bobs["digest"], code=1)
     with fails("ACCESS_REFUSED"), site.connect("admin") as broker:
-        reviews = {request: bobs["digest"]}
-        broker.review.ProposeGrants(pb.ProposeGrantsRequest(dataset=second, reviews=reviews))
+        digests = {request: bobs["digest"]}
+        broker.review.ProposeGrants(pb.ProposeGrantsRequest(dataset=second, reviews=digests))
     do("admin", "requests", "decline", request, code=2)
     do("ann", "requests", "approve", anns["digest"])
     assert do("ann", "policy", "show", first)["cedar"].endswith(f"{anns['cedar']}\n")
@@ -116,7 +117,7 @@ def test_author_learns_the_outcome_and_nothing_of_the_policy(site, do, ask, aml)
     first, second = ask(data, aml["base"]), ask(data, aml["source"], to="dev")
     assert "diagnostics" not in review(do, "ann", second)["actions"]
     with site.connect("dev") as broker:
-        assert [it.review for it in _review.requests(broker, dataset=data)] == ["", ""]
+        assert [it.review for it in reviews.requests(broker, dataset=data)] == ["", ""]
     stranger = site.identity("author", "owner").name
     assert do(stranger, "requests", "list") == {"requests": []}
     do(stranger, "requests", "withdraw", second, code=2)
@@ -205,16 +206,16 @@ def test_client_checks_the_brokers_label_and_proposal(site, ask, aml, monkeypatc
     for version in ("both", "source"):
         ask(data, aml[version])
     with site.connect("ann") as broker:
-        one, other = (_review.Review(it.review) for it in _review.requests(broker, dataset=data))
+        one, other = (reviews.Review(it.review) for it in reviews.requests(broker, dataset=data))
         with fails("PROOF_INVALID", "only the base"):
-            Reader(broker).review(_review.Review(json.dumps(one.fields | {"base_only": True})))
-        reviews = {other.fields["request"]: other.digest}
+            Reader(broker).review(reviews.Review(json.dumps(one.fields | {"base_only": True})))
+        digests = {other.fields["request"]: other.digest}
         swapped = broker.review.ProposeGrants(
-            pb.ProposeGrantsRequest(dataset=data, reviews=reviews)
+            pb.ProposeGrantsRequest(dataset=data, reviews=digests)
         )
         monkeypatch.setattr(broker.review, "ProposeGrants", lambda _: swapped)
         with fails("PROOF_INVALID"):
-            list(_review.approve(broker, data, [one]))
+            list(reviews.approve(broker, data, [one]))
 
 
 def test_wheel_replaced_under_the_same_version_is_shown(site, do, ask, people):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import StrongroomError, _sending
+from strongroom import StrongroomError
+from strongroom._datasets import sender
 from strongroom_attestation.mandate import sha256
 from strongroom_host.broker.core.records.governance import Proposal
 from strongroom_proto.errors import Code
@@ -96,14 +97,14 @@ def test_upload_that_does_not_pass_goes_with_its_files_and_its_charge(site, do, 
 
 
 def test_large_upload_whose_answer_is_lost_makes_one_proposal(site, do, data, monkeypatch):
-    monkeypatch.setattr(_sending, "SEGMENT", SEGMENT)
-    real = _sending.stream
+    monkeypatch.setattr(sender, "SEGMENT", SEGMENT)
+    real = sender.stream
 
     def losing(*arguments):
         real(*arguments)
         raise StrongroomError(Code.BROKER_UNREACHABLE, "The answer was lost.")
 
-    monkeypatch.setattr(_sending, "stream", losing)
+    monkeypatch.setattr(sender, "stream", losing)
     Path("big").write_bytes(content := noise(3.5))
     added = add(site, data.name, Path("big"), "bob", patience=5)
     listed = do("ann", "proposals", "list", "--dataset", data.name)["proposals"]

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import AsyncClient, Client, _granting, verify
-from strongroom._grant_terms import draft
+from strongroom import AsyncClient, Client, verify
+from strongroom._policy import grants
+from strongroom._policy.grant_terms import draft
 from strongroom._workspace import Workspace
 from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
 from tests import naming
@@ -108,7 +109,9 @@ def test_bad_input_raises_a_known_error(client, tmp_path):
 
 
 def test_secret_does_not_leave_the_machine(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("strongroom._uploads.add_agent", lambda *_: pytest.fail("It was sent."))
+    monkeypatch.setattr(
+        "strongroom._agents.agent_versions.add_agent", lambda *_: pytest.fail("It was sent.")
+    )
     folder = project(tmp_path / "p", f"TOKEN = 'ghp_{'aB3dE5gH7jK9' * 3}'", files={"a.txt": ""})
     with fails("INVALID_ARGUMENT", "key or token in 'agent.py'") as refusal:
         client.add_agent(folder)
@@ -187,10 +190,10 @@ def test_description_permits_nothing_and_is_true_of_the_grant_that_is_made(site)
     workspace = Workspace(site.home, [].append)
     request = draft(data, "described", max_runs=[5, "2/day"], expires="7d")
     with site.connect() as broker:
-        shown = _granting.describe(broker, request, workspace).grant
+        shown = grants.describe(broker, request, workspace).grant
         assert not broker.policies.GetPolicy(GetPolicyRequest(dataset=data)).policy.grants
         newer = site.agent("def main(ctx): return 2", name="described")
-        made = _granting.make(broker, request, workspace).response.grant
+        made = grants.make(broker, request, workspace).response.grant
     assert "at most 2 runs per day, 2 left" in shown.limits
-    assert _granting.summary(made) == _granting.summary(shown)
+    assert grants.summary(made) == grants.summary(shown)
     assert made.mrenclave == first.mrenclave != newer.mrenclave

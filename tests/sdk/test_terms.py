@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, timedelta, timezone
 import pytest
 
 from strongroom import GrantTerms
-from strongroom._grant_terms import draft, repeatable
+from strongroom._policy.grant_terms import draft, repeatable
 from strongroom_cli.commands.policy.grant import grant
 from tests.site import fails
 

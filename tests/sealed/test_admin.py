@@ -13,7 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from strongroom import Client, verify
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_proto import pem
 from strongroom_proto.v1.dataset_pb2 import CreateDatasetVersionRequest, GetUploadRequest
 from strongroom_proto.v1.secret_pb2 import CreateSecretRequest

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import _first_profile
+from strongroom._broker import first_profile
 from strongroom_host.blobs import Blobs
 from strongroom_host.broker.core.records.catalog import Dataset, Secret
 from strongroom_host.broker.core.records.installation import PrivateKey
@@ -165,9 +165,9 @@ def test_owners_are_shown_every_file_of_an_upload_that_they_sign_for(site):
 
 def test_first_profile_is_taken_only_from_the_release_that_init_made(site):
     sealed = Settings.load(site.home / "broker").sealed
-    assert _first_profile.complete(site.address, "key", sealed.release, sealed.root).certificate
+    assert first_profile.complete(site.address, "key", sealed.release, sealed.root).certificate
     with fails("MEASUREMENT_MISMATCH", "not the release"):
-        _first_profile.complete(site.address, "key", "0" * 64, sealed.root)
+        first_profile.complete(site.address, "key", "0" * 64, sealed.root)
 
 
 def test_launcher_cannot_give_a_measured_setting(site):

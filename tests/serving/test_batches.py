@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import AsyncClient, Client, Code, StrongroomError, _running
-from strongroom._batches import running
-from strongroom._serving import keeper
+from strongroom import AsyncClient, Client, Code, StrongroomError
+from strongroom._runs import keeper, run_calls
+from strongroom._runs.batches import runner
 from tests import forks
 from tests.lifecycle.tools import kill
 from tests.serving.tools import (
@@ -151,7 +151,7 @@ def test_map_gives_all_that_ran_and_does_not_burn_tasks(site, client, monkeypatc
 
     assert asyncio.run(isolated()) == [1, 1, 1]  # of which the queue took two at a time
 
-    monkeypatch.setattr(running, "MOST_FAILURES", 3)
+    monkeypatch.setattr(runner, "MOST_FAILURES", 3)
     with fails("AGENT_FAILED", "last 3 tasks all failed"):
         client.map(agent, [{"code": "1 / 0"}] * 99, inputs=inputs, parallel=1, out=RESULTS)
     assert 3 <= len(endings()) < 10
@@ -160,7 +160,7 @@ def test_map_gives_all_that_ran_and_does_not_burn_tasks(site, client, monkeypatc
 def test_map_with_no_file_gives_what_ran_behind_a_task_that_stopped_it(
     site, client, do, monkeypatch
 ):
-    run, data, has_run = _running.run, site.granted(), threading.Event()
+    run, data, has_run = run_calls.run, site.granted(), threading.Event()
 
     def losing_some(broker, spec, timeout):
         if "collected" in spec.task_json:
@@ -171,7 +171,7 @@ def test_map_with_no_file_gives_what_ran_behind_a_task_that_stopped_it(
         has_run.set()
         return response
 
-    monkeypatch.setattr(_running, "run", losing_some)
+    monkeypatch.setattr(run_calls, "run", losing_some)
     tasks, found = map(giving, ["collected", "lost", "ran"]), []
     with fails("INTERNAL", "stopped at line 2"):
         found.extend(client.map(site.scripted().name, tasks, inputs={"data": data}, parallel=2))
@@ -222,7 +222,7 @@ def test_killed_command_resumes_and_runs_no_task_twice(site, do, cage, server):
 
 @pytest.mark.ordinary("It opens the state from outside.")
 def test_restore_to_just_before_a_task_was_sent_repeats_nothing(site, do, client, monkeypatch):
-    run, data, database = _running.run, site.granted(), site.home / "broker/broker.db"
+    run, data, database = run_calls.run, site.granted(), site.home / "broker/broker.db"
 
     def restoring_after_the_second(broker, spec, timeout):
         if not spec.idempotency_key.endswith("-2") or Path("old").exists():
@@ -237,7 +237,7 @@ def test_restore_to_just_before_a_task_was_sent_repeats_nothing(site, do, client
         client.map(pinned(site.scripted()), tasks, **asked, out=RESULTS)
         return endings(), len(released(site, data))
 
-    monkeypatch.setattr(_running, "run", restoring_after_the_second)
+    monkeypatch.setattr(run_calls, "run", restoring_after_the_second)
     with fails("CONFLICT", "stopped at line 2. The broker was restored"):
         resume()
     RESULTS.write_text("")  # so the lines do not show how far it got, and the first is fetched

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from strongroom import Code, Outcome, StrongroomError
-from strongroom._batches import results_file, tasks
-from strongroom._batches.results_file import ResultsFile
+from strongroom._runs.batches import results_file, tasks
+from strongroom._runs.batches.results_file import ResultsFile
 from strongroom_proto.limits import MAX_TASK
 from tests.site import fails
 

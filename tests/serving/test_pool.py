@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from strongroom import AsyncClient, AsyncPool, Client, Code, Pool, StrongroomError, _running
-from strongroom._serving import keeper
+from strongroom import AsyncClient, AsyncPool, Client, Code, Pool, StrongroomError
+from strongroom._runs import keeper, run_calls
 from strongroom_proto.v1 import run_pb2 as pb
 from tests.lifecycle.tools import kill
 from tests.serving.tools import (
@@ -161,7 +161,7 @@ def test_pool_outlives_its_broker_and_repeats_nothing(site, client, cage, server
 
 @pytest.mark.ordinary("It opens the state from outside.")
 def test_call_that_is_sent_again_after_a_restore_does_not_run_twice(site, do, client, monkeypatch):
-    run, data = _running.run, site.granted()
+    run, data = run_calls.run, site.granted()
 
     def lose(*_):
         raise StrongroomError(Code.BROKER_UNREACHABLE, "The connection failed.")
@@ -174,7 +174,7 @@ def test_call_that_is_sent_again_after_a_restore_does_not_run_twice(site, do, cl
 
     def call_after(first_try):
         tries = iter([first_try])
-        monkeypatch.setattr(_running, "run", lambda *call: next(tries, run)(*call))
+        monkeypatch.setattr(run_calls, "run", lambda *call: next(tries, run)(*call))
         return pool.call(giving(1), idempotency_key=unique("key"))
 
     with pool_on(client, site, data) as pool:

@@ -4,7 +4,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from strongroom_proto.v1.run_pb2 import ListRunsRequest
 from strongroom_proto.v1.session_pb2 import ListSessionsRequest

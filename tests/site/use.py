@@ -5,9 +5,13 @@ import subprocess
 import textwrap
 from datetime import UTC, datetime, timedelta
 
-from strongroom import Client, _enrolment, _running, _source, _uploads
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom import Client
+from strongroom._agents import agent_versions, source_files
+from strongroom._broker import enrolment
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
+from strongroom._datasets import uploads
+from strongroom._runs import run_calls
 from strongroom_attestation.dcap.tcb import TcbStatus
 from strongroom_proto.pem import read_token
 from strongroom_proto.v1 import broker_pb2, identity_pb2, policy_pb2, run_pb2
@@ -70,12 +74,12 @@ class Use:
 
     def identity(self, *roles, name=None):
         invitation = self.invite(*roles, name=name)
-        return _enrolment.log_in(Profiles(self.home), invitation.name, invitation)
+        return enrolment.log_in(Profiles(self.home), invitation.name, invitation)
 
     def agent(self, *source, profile=None, **settings):
         folder = project(self.folder / unique("project"), *source, **settings)
         with self.connect(profile) as broker:
-            return _uploads.add_agent(broker, _source.select(folder)).agent_version
+            return agent_versions.add_agent(broker, source_files.select(folder)).agent_version
 
     def dataset(self, content=b"data", name=None, profile=None, append=False):
         """Bytes make a file, and a dict makes a folder. Returns the name."""
@@ -85,7 +89,7 @@ class Use:
         )
         with self.connect(profile) as broker:
             path = source if is_folder else source / "a.csv"
-            _uploads.add_dataset(broker, name, path, append=append, key_type=0)
+            uploads.add_dataset(broker, name, path, append=append, key_type=0)
         self.accept_machine(name, profile)
         return name
 
@@ -152,6 +156,6 @@ class Use:
 
     def read(self, run_id, part, profile=None):
         with self.connect(profile) as broker:
-            return _running.read(broker, run_id, run_pb2.RunPart.Value(f"RUN_PART_{part.upper()}"))[
-                1
-            ]
+            return run_calls.read(
+                broker, run_id, run_pb2.RunPart.Value(f"RUN_PART_{part.upper()}")
+            )[1]

@@ -12,9 +12,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from strongroom import AsyncClient, Client, _sending
-from strongroom._importing import adding
-from strongroom._profiles import Profiles
+from strongroom import AsyncClient, Client
+from strongroom._broker.profiles import Profiles
+from strongroom._datasets import additions, sender
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint, key_fingerprint
@@ -261,16 +261,16 @@ def test_one_partition_is_restated_from_its_own_prefix(client, name, stored, put
 def test_s3_upload_resumes_and_appends_and_adds_nothing_if_an_object_changes(
     site, do, name, stored, put, monkeypatch
 ):
-    monkeypatch.setattr(_sending, "SEGMENT", limits.PIECE)
+    monkeypatch.setattr(sender, "SEGMENT", limits.PIECE)
     objects = {"a.csv": HEADER, "sub/big": random.Random(1).randbytes(3_000_000)}
-    top, real = put(objects), _sending.LocalFile.require_unchanged
+    top, real = put(objects), sender.LocalFile.require_unchanged
 
     def before_the_commit(action):
         def once(*arguments):
-            monkeypatch.setattr(_sending.LocalFile, "require_unchanged", real)
+            monkeypatch.setattr(sender.LocalFile, "require_unchanged", real)
             action()
 
-        monkeypatch.setattr(_sending.LocalFile, "require_unchanged", once)
+        monkeypatch.setattr(sender.LocalFile, "require_unchanged", once)
 
     def cut():
         raise StrongroomError(Code.STORAGE_FAILED, "Cut.")
@@ -305,9 +305,9 @@ def test_under_a_quorum_the_sdk_signs_its_upload_and_nothing_else(site, do, clie
         assert latest(site, name) == version
     other = do("dataset", "destroy", name, "--yes", "--as", bob, "--json")["proposal"]
     with site.connect() as broker:
-        waiting = adding.add(broker, name, io.BytesIO(BO))
+        waiting = additions.add(broker, name, io.BytesIO(BO))
         with fails("PROOF_INVALID", "not this upload"):
-            adding.conclude(broker, replace(waiting, proposal=other))
+            additions.conclude(broker, replace(waiting, proposal=other))
 
 
 @pytest.mark.parametrize("options", [{}, HIDE], ids=["plain", "hidden"])

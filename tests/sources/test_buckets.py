@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 import pytest
 from botocore import handlers
 
-from strongroom._importing import finding
+from strongroom._datasets.sources import kinds
 from strongroom_proto import limits
 from tests.site import fails, free_port
 from tests.sources.tools import read
@@ -69,7 +69,7 @@ def test_each_mistake_is_named(put, monkeypatch):
 def test_object_that_changes_is_a_conflict(put, when, below):
     top = put({"big": b"a" * (2 * limits.PIECE)})
     with ExitStack() as stack:
-        found = finding.of_source(top + below, stack, False)
+        found = kinds.of_source(top + below, stack, False)
         (opened := found.files["big"].open("rb")).read(10 if when == "midway" else -1)
         put({"big": b"b" * (2 * limits.PIECE)})
         with fails("CONFLICT", "big changed"):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from strongroom._importing import finding, frames
+from strongroom._datasets.sources import frames, kinds
 from tests.site import fails
 from tests.sources.tools import read
 
@@ -126,7 +126,7 @@ def test_batches_are_taken_as_they_are_needed_and_a_failure_is_not_an_end():
 
     with ExitStack() as stack:
         reader = pa.RecordBatchReader.from_batches(batch.schema, batches())
-        (file,) = finding.of_source(reader, stack, False).files.values()
+        (file,) = kinds.of_source(reader, stack, False).files.values()
         opened = file.open("rb")
         assert len(taken) < 4
         with pytest.raises(OSError, match="ConnectionError"):

@@ -9,7 +9,7 @@ from http.client import HTTPResponse
 import psutil
 import pytest
 
-from strongroom._importing import finding
+from strongroom._datasets.sources import kinds
 from tests.site import eventually, fails, gone
 from tests.sources.tools import read
 
@@ -56,9 +56,7 @@ def test_command_cannot_prompt_and_what_it_says_comes_back():
 def test_upload_that_ends_early_stops_every_stage():
     command = "(echo $BASHPID; head -c 2000000 /dev/zero; exec sleep 600) | cat"
     with ExitStack() as stack:
-        (output,) = finding.of_command(
-            "sleep 600 & echo $!; " + command, stack, print
-        ).files.values()
+        (output,) = kinds.of_command("sleep 600 & echo $!; " + command, stack, print).files.values()
         reader = output.open("rb")
         stages = [psutil.Process(int(reader.readline())) for _ in range(2)]
     eventually(lambda: all(map(gone, stages)), 5)

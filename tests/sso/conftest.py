@@ -3,7 +3,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from tests.sealed import operator
 from tests.site import BEST_JAIL, Site, free_port
 from tests.sso.tools import providing

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 import pytest
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_proto.pem import subject_fingerprint
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 from strongroom_tower import shared

@@ -21,9 +21,10 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from strongroom import Client, StrongroomError, _enrolment
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom import Client, StrongroomError
+from strongroom._broker import enrolment
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom._sso import browser
 from strongroom._sso.profile import SignedIn
 from strongroom._sso.provider import Provider
@@ -200,7 +201,7 @@ def test_strangers_tokens_fill_no_log_and_cause_few_fetches(site, provider):
     assert "issuer" not in site.output.removeprefix(before[1])
 
     invitation = site.invite("caller")
-    _enrolment.log_in(Profiles(site.home), invitation.name, invitation)
+    enrolment.log_in(Profiles(site.home), invitation.name, invitation)
     with fails("UNAUTHENTICATED"):  # which is as unknown, and is still logged
         who(Credentials.of(invitation))
     assert site.log()[-1]["kind"] == "call.refused"

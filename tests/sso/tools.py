@@ -21,7 +21,7 @@ from urllib.request import (
 from cryptography.hazmat.primitives.asymmetric import rsa
 from jwt.algorithms import RSAAlgorithm
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom._sso.exchange import Applicant
 from strongroom._sso.provider import Provider as Client
 from strongroom_host.broker.keys.ca import CertificateAuthority

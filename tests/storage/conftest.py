@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from strongroom import _sending
+from strongroom._datasets import sender
 from strongroom_host.broker.app import chores
 from tests.lifecycle.tools import new_key
 from tests.site import Site
@@ -33,7 +33,7 @@ def do(site, command):
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
     """So that a few MiB are a large upload. The broker takes segments of any size."""
-    monkeypatch.setattr(_sending, "SEGMENT", SEGMENT)
+    monkeypatch.setattr(sender, "SEGMENT", SEGMENT)
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from strongroom import StrongroomError, _source, _uploads
+from strongroom import StrongroomError
+from strongroom._agents import agent_versions, source_files
 from strongroom_proto.v1 import agent_pb2
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
@@ -120,7 +121,7 @@ def test_agents_files_count_once_and_a_cut_upload_keeps_the_large_ones(site, who
     def send(name, **files):
         folder = project(tmp_path / name, name=f"{who}-{name}", files=files, include=[*files])
         with site.connect(who) as broker:
-            return _uploads.add_agent(broker, _source.select(folder))
+            return agent_versions.add_agent(broker, source_files.select(folder))
 
     def missing():
         with site.connect(who) as broker:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Code, StrongroomError, _sending
+from strongroom import Code, StrongroomError
+from strongroom._datasets import sender
 from strongroom_host.broker.core.records.catalog import Upload
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.upload_pb2 import UploadPart
@@ -110,11 +111,11 @@ def test_stream_that_was_taken_over_adds_nothing(site, source, tmp_path):
 
 
 def test_commit_whose_answer_is_lost_makes_one_version(site, source, monkeypatch):
-    def deaf(method, requests, real=_sending.stream):
+    def deaf(method, requests, real=sender.stream):
         real(method, requests)
         raise StrongroomError(Code.BROKER_UNREACHABLE, "The link was lost.")
 
-    monkeypatch.setattr(_sending, "stream", deaf)
+    monkeypatch.setattr(sender, "stream", deaf)
     assert add(site, unique("data"), source).dataset.latest.number == 1
 
 
@@ -204,7 +205,7 @@ def test_upload_that_gets_nowhere_is_given_up(site, source, monkeypatch):
         raise StrongroomError(Code.BROKER_UNREACHABLE, "The link was lost.")
 
     tries = []
-    monkeypatch.setattr(_sending, "stream", unreachable)
+    monkeypatch.setattr(sender, "stream", unreachable)
     with fails("BROKER_UNREACHABLE") as gave_up:
         add(site, unique("data"), source, patience=0.1)
     assert tries[1:]

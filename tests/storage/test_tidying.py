@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from strongroom import Client, _source, _uploads
+from strongroom import Client
+from strongroom._agents import agent_versions, source_files
 from strongroom_host.broker.core.records.catalog import Certificate
 from strongroom_host.broker.core.records.installation import Hold
 from strongroom_host.broker.core.records.runs import Nonce
@@ -18,13 +19,13 @@ READ = "return ctx.open('data').read()"
 
 def with_wheels(site, folder, *wheels):
     source = "def main(ctx):\n    import kept\n    return kept.VERSION"
-    chosen = _source.select(
+    chosen = source_files.select(
         project(folder, source, files={"requirements.lock": pin("any", *wheels)})
     )
     for name, data in wheels:
         chosen.files[f".wheels/{name}"] = write_files(folder, {name: data}) / name
     with site.connect() as broker:
-        return _uploads.add_agent(broker, chosen).agent_version
+        return agent_versions.add_agent(broker, chosen).agent_version
 
 
 def test_old_results_go_unless_retained_or_held_and_their_receipts_still_verify(site, do):

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from strongroom import _sending, _uploads
+from strongroom._datasets import sender, uploads
 from strongroom_host.broker.app.chores import Chores
 from strongroom_host.broker.core.runs import run_records
 from strongroom_proto.v1 import dataset_pb2 as pb
@@ -38,7 +38,7 @@ def sha256(data):
 def add(site, name, source, profile=None, **options):
     with site.connect(profile) as broker:
         options = {"append": False, "key_type": 0} | options
-        return _uploads.add_dataset(broker, name, source, **options)
+        return uploads.add_dataset(broker, name, source, **options)
 
 
 def held(site, name, profile=None):
@@ -57,7 +57,7 @@ def after(count, action, site, name, profile=None):
 
     It gives a list of every segment that the client begins.
     """
-    begun, real = [], _sending._in_pieces
+    begun, real = [], sender._in_pieces
 
     def watched(chunks):
         begun.append(chunks)
@@ -67,8 +67,8 @@ def after(count, action, site, name, profile=None):
         return real(chunks)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_sending, "_in_pieces", watched)
-        patch.setattr(_sending, "_TOGETHER", 1)  # or the last few would not have left yet
+        patch.setattr(sender, "_in_pieces", watched)
+        patch.setattr(sender, "_TOGETHER", 1)  # or the last few would not have left yet
         yield begun
 
 

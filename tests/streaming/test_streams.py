@@ -12,7 +12,8 @@ from pathlib import Path
 import pyrage
 import pytest
 
-from strongroom import AsyncClient, StrongroomError, _log
+from strongroom import AsyncClient, StrongroomError
+from strongroom._audit import broker_log
 from strongroom_attestation.receipt import findings
 from strongroom_attestation.receipt.documents import Disclosure
 from strongroom_attestation.receipt.verify import verify_receipt
@@ -69,12 +70,12 @@ def drained(stream):
 
 def entries(site, run_id, kind="pieces.released"):
     with site.connect() as broker:
-        return [entry for entry in _log.entries(broker, run=run_id) if entry["kind"] == kind]
+        return [entry for entry in broker_log.entries(broker, run=run_id) if entry["kind"] == kind]
 
 
 def proofs(site, client, run_id):
     with site.connect() as broker:
-        trust = _log.brokers_trust(broker)
+        trust = broker_log.brokers_trust(broker)
     return client.receipt(run_id), trust, Disclosure.read(site.read(run_id, "disclosure"))
 
 
@@ -167,7 +168,7 @@ def test_waiting_piece_never_leaves_once_its_data_is_taken_away(
     assert drained(run) == ([], code)
     assert drained(stream(*asked, idempotency_key=key))[0] == []
     with site.connect() as broker:
-        assert verify_receipt(client.receipt(run.run_id), _log.brokers_trust(broker))
+        assert verify_receipt(client.receipt(run.run_id), broker_log.brokers_trust(broker))
     assert len(entries(site, run.run_id)) == 1
 
 

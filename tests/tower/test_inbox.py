@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from strongroom import _review
+from strongroom._policy import reviews
 from strongroom_host.broker.core.governance import reconfirmation, restore_lock
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest, GetPolicyRequest
 from strongroom_proto.v1.review_pb2 import RequestGrantRequest
@@ -171,7 +171,7 @@ def test_request_that_changes_after_it_is_shown_is_not_signed(ann, site, aml):
     reason.fill("It returns whole rows")
     click(ann, "Decline")
     with site.connect("dev") as broker:
-        (closed,) = _review.requests(broker, dataset=data, closed=True)
+        (closed,) = reviews.requests(broker, dataset=data, closed=True)
     assert (closed.state, closed.reason) == ("declined", "It returns whole rows")
 
 

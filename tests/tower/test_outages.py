@@ -2,8 +2,8 @@ import socket
 import threading
 from dataclasses import replace
 
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom_proto.errors import REFUSED, USAGE, Code, StewardsMissing, StrongroomError
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from strongroom_tower.outages import is_outage

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from strongroom._building.reviews import Change, Difference
-from strongroom._review import Review
+from strongroom._images.examiner import Change, Difference
+from strongroom._policy.reviews import Review
 from strongroom_attestation.policy import grants, rules
 from strongroom_attestation.policy.question import OPERATOR
 from strongroom_attestation.policy.request import Action

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from strongroom import _source, _uploads
+from strongroom._agents import agent_versions, source_files
 from tests.index import pin, wheel
 from tests.site import Site, fails, pinned, project, unique
 
@@ -40,13 +40,13 @@ def do(site, command):
 def add(site, result=1, name=None, base=None, profile="dev", wheels=(), **settings):
     source = f"def main(ctx):\n    return {result}\n"
     folder = project(site.folder / unique("project"), source, name, **settings)
-    selected = _source.select(folder)
+    selected = source_files.select(folder)
     for filename, content in wheels:
         (folder / filename).write_bytes(content)
         selected.files[f".wheels/{filename}"] = folder / filename
     with site.connect(profile) as broker:
         chosen = site.old_base if base is None else base
-        return _uploads.add_agent(broker, selected, chosen).agent_version
+        return agent_versions.add_agent(broker, selected, chosen).agent_version
 
 
 def test_owners_are_asked_for_exactly_the_old_terms_and_the_author_sees_no_policy(site, do):

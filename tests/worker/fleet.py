@@ -6,7 +6,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_proto.v1 import identity_pb2
 from tests import forks
 from tests.site import BEST_JAIL, eventually, free_port, unique

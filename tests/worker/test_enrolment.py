@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from strongroom import _enrolment
-from strongroom._profiles import Profiles
+from strongroom._broker import enrolment
+from strongroom._broker.profiles import Profiles
 from strongroom_attestation.log import fold
 from strongroom_host.broker.core.catalog.identities import MAX_FLEET
 from strongroom_host.broker.core.records.catalog import Certificate
@@ -28,7 +28,7 @@ def fleet(bare, command):
 
 def join(site, fleet):
     name = unique("profile")
-    return name, _enrolment.log_in(Profiles(site.home), name, pem.read_token(fleet["token"]))
+    return name, enrolment.log_in(Profiles(site.home), name, pem.read_token(fleet["token"]))
 
 
 def use(site, profile):

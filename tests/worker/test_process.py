@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from strongroom import Client
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_proto.v1.run_pb2 import RUN_STATE_SUCCEEDED, CreateRunRequest
 from tests.site import eventually, fails, free_port, pinned
 from tests.telemetry.watchers import value

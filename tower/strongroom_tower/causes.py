@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom_attestation.policy.evaluate import Policy, load
 from strongroom_attestation.policy.explain import explain
 from strongroom_attestation.policy.question import (

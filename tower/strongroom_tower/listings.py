@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from strongroom._building.images import kind_of
-from strongroom._building.reviews import Change
+from strongroom._images.examiner import Change
+from strongroom._images.manifests import kind_of
 
 MOST_LINES, _MOST_LETTERS = 2000, 300_000  # on one page
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")

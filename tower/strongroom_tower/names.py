@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from strongroom._connection import Connection, pages
+from strongroom._broker.connection import Connection, pages
 from strongroom_proto.v1.agent_pb2 import ListAgentVersionsRequest
 from strongroom_proto.v1.dataset_pb2 import ListDatasetsRequest
 from strongroom_proto.v1.destination_pb2 import ListDestinationsRequest

@@ -23,7 +23,7 @@ from aiohttp.typedefs import Handler
 from cachetools import TTLCache
 from jinja2 import Environment, PackageLoader
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom._sso.exchange import Applicant
 from strongroom._sso.provider import CodeFlow, Provider
 from strongroom_proto import pem

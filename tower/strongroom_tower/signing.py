@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from strongroom import _sealed
-from strongroom._building.reviews import Difference, Examiner
-from strongroom._profiles import default_home
-from strongroom._review import Review
-from strongroom._source import first_few
+from strongroom._broker.profiles import default_home
+from strongroom._files import first_few
+from strongroom._images.examiner import Difference, Examiner
+from strongroom._policy import sealed_brokers
+from strongroom._policy.reviews import Review
 from strongroom._workspace import Workspace
 from strongroom_proto.v1.review_pb2 import GetOwnersRequest, GetOwnersResponse, SignProposalResponse
 from strongroom_tower import listings
@@ -55,7 +55,7 @@ def is_among(visit: Visit, owners: GetOwnersResponse) -> bool:
 
 def fingerprint_fields(visit: Visit, people: Iterable[tuple[str, str]]) -> dict[str, str]:
     """From ids and names, to fields and names. The broker's word must never fill them in."""
-    if not _sealed.is_sealed(visit.broker):
+    if not sealed_brokers.is_sealed(visit.broker):
         return {}
     others = ((key, name) for key, name in people if key != visit.tower.identity.id)
     return {_FINGERPRINT + key: name for key, name in others}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
 
-from strongroom._connection import Connection
-from strongroom._witness import Witness
+from strongroom._broker.connection import Connection
+from strongroom._broker.witness import Witness
 from strongroom_attestation.receipt.documents import Trust
 from strongroom_proto.v1.access_pb2 import Role
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest

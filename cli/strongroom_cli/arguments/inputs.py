@@ -72,12 +72,10 @@ def read_input(path: Path, limit: int) -> bytes:
 
 def read_collateral(path: Path) -> dict[str, bytes]:
     """A file, a folder, or standard input for "-"."""
-    from strongroom import _evidence
+    from strongroom._audit import evidence
     from strongroom_attestation.dcap.collateral_files import MAX_FILE
 
-    return (
-        {"-": read_input(path, MAX_FILE)} if str(path) == "-" else _evidence.read_collateral(path)
-    )
+    return {"-": read_input(path, MAX_FILE)} if str(path) == "-" else evidence.read_collateral(path)
 
 
 def read_quote(file: Path) -> bytes:

@@ -11,7 +11,7 @@ import typer
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
 if TYPE_CHECKING:
-    from strongroom._connection import Connection
+    from strongroom._broker.connection import Connection
 
 Row = dict[str, Any]
 
@@ -32,7 +32,7 @@ def pick(rows: Iterable[Row], wanted: str, noun: str, *keys: str) -> Row:
 
 
 def profiles() -> list[str]:
-    from strongroom._profiles import Profiles
+    from strongroom._broker.profiles import Profiles
 
     return Profiles().names()
 
@@ -70,8 +70,8 @@ def mend_words_of_bash() -> None:
 
 def _offer(ctx: typer.Context, ask: Callable[["Connection"], Iterable[Any]]) -> list[str]:
     """Nothing if the broker is down. A shell may evaluate these, so only well-formed names pass."""
-    from strongroom._connection import Connection
-    from strongroom._profiles import Profiles
+    from strongroom._broker.connection import Connection
+    from strongroom._broker.profiles import Profiles
 
     try:
         with Connection(Profiles().load(ctx.params.get("profile"))) as broker:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from strongroom._connection import Connection, pages
+from strongroom._broker.connection import Connection, pages
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.access_pb2 import ROLE_CALLER
 from strongroom_proto.v1.agent_pb2 import (

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from mcp.server.session import ServerSession
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom_cli.commands.runs.pieces import in_words
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec, StreamRunRequest
 

@@ -13,8 +13,8 @@ from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from strongroom._running import spec_of
-from strongroom._witness import Witness
+from strongroom._broker.witness import Witness
+from strongroom._runs.run_calls import spec_of
 from strongroom.async_client import _answer
 from strongroom_cli import output
 from strongroom_cli.assistant import answers, tools

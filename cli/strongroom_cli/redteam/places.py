@@ -12,9 +12,11 @@ from typing import Any
 
 import tomli_w
 
-from strongroom import _running, _source, _uploads
-from strongroom._building import projects
-from strongroom._connection import Connection
+from strongroom._agents import agent_versions, source_files
+from strongroom._broker.connection import Connection
+from strongroom._datasets import uploads
+from strongroom._images import projects
+from strongroom._runs import run_calls
 from strongroom_cli.commands.agents import building
 from strongroom_cli.invocation import terminal
 from strongroom_cli.redteam.agents import excess
@@ -94,7 +96,7 @@ class Caged:
             task_json=json.dumps({"agent": agent, "scene": scene | {"key": ""}}),
         )
         try:
-            done = _running.run(self.broker, spec, 3 * _PATIENCE)
+            done = run_calls.run(self.broker, spec, 3 * _PATIENCE)
         except StrongroomError as error:
             told = f"{error.message} {error.hint} {self._traces(error.run_id)}"
             return Ending(told, error.code, error.code.name)
@@ -107,7 +109,7 @@ class Caged:
         found = (self.home / "log").read_bytes()
         for part in (run_pb2.RUN_PART_DIAGNOSTICS, run_pb2.RUN_PART_RESULT):
             with suppress(StrongroomError):
-                found += _running.read(self.broker, run_id, part)[1]
+                found += run_calls.read(self.broker, run_id, part)[1]
         return found.decode(errors="replace")
 
 
@@ -135,18 +137,18 @@ def _furnish(broker: Connection, stage: Stage, with_sandbox: bool) -> None:
         request = destination_pb2.CreateDestinationRequest(destination=to)
         broker.destinations.CreateDestination(request)
     for name in sorted(_TIMEOUTS.keys() - {SANDBOX}):
-        _uploads.add_agent(broker, _source.select(stage.folder / name))
+        agent_versions.add_agent(broker, source_files.select(stage.folder / name))
     if with_sandbox:
         project = projects.gather(
-            stage.folder / SANDBOX, lambda: _uploads.listed_base(broker, ""), terminal()
+            stage.folder / SANDBOX, lambda: agent_versions.listed_base(broker, ""), terminal()
         )
         projects.warn_of_compiling(project, terminal())
-        _uploads.add_agent(broker, project)
+        agent_versions.add_agent(broker, project)
     for name, terms in _GRANTS.items():
         if name == SANDBOX and not with_sandbox:
             continue
         source = stage.inputs / _input_for(name)
-        _uploads.add_dataset(broker, name, source, append=False, key_type=KEY_TYPE_UNSPECIFIED)
+        uploads.add_dataset(broker, name, source, append=False, key_type=KEY_TYPE_UNSPECIFIED)
         grant = policy_pb2.CreateGrantRequest(
             dataset=name, agent=_agent_for(name), destinations=["api"], diagnostics=False, **terms
         )

@@ -2,7 +2,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_proto.v1 import agent_pb2 as pb
 from strongroom_tower import lists
 from strongroom_tower.visit import Download, Page, Visit

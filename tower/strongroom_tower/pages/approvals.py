@@ -1,5 +1,5 @@
-from strongroom import _approvals
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
+from strongroom._policy import approvals
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import approval_pb2 as pb
 from strongroom_tower import lists
@@ -17,7 +17,7 @@ def waiting(visit: Visit) -> list[pb.Approval]:
 
 def show(visit: Visit, approval_id: str) -> Page:
     """The broker logs that this approver has seen it."""
-    found = _approvals.read(visit.broker, approval_id)
+    found = approvals.read(visit.broker, approval_id)
     content = found.content.decode(errors="surrogateescape")
     starts = range(0, len(content) or 1, _PART)
     shown, after = lists.page_of(visit, starts, 1)
@@ -47,6 +47,6 @@ def answer(visit: Visit, approval_id: str) -> Done:
         action=visit.get("action"),
         commitment=visit.get("commitment"),
     )
-    _approvals.answer(visit.broker, shown, approved := visit.get("answer") == "approve")
+    approvals.answer(visit.broker, shown, approved := visit.get("answer") == "approve")
     verb = "approved" if approved else "denied"
     return Done(f"You {verb} the {shown.action} of {shown.run_id}.", ("inbox",))

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from strongroom import _review
+from strongroom._policy import reviews
 from strongroom_proto.v1 import dataset_pb2 as pb
 from strongroom_proto.v1.lifecycle_pb2 import ListHoldsRequest
 from strongroom_proto.v1.policy_pb2 import GetPolicyRequest
@@ -50,7 +50,7 @@ def show(visit: Visit, name: str) -> Page:
         policy=policy,
         callers=callers,
         rules=rules,
-        proposals=_review.proposals(visit.broker, name) if policy else [],
+        proposals=reviews.proposals(visit.broker, name) if policy else [],
         unconfirmed=own and _awaits_reconfirming(visit, dataset.id),
         revocable=[grant.id for grant in policy.grants] if policy and own else [],
         own=own,

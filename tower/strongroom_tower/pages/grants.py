@@ -4,9 +4,9 @@ from collections.abc import Callable
 from datetime import date
 from typing import TypeVar
 
-from strongroom import _grant_terms, _granting, _sealed
 from strongroom._arguments import INT32
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
+from strongroom._policy import grant_terms, grants, sealed_brokers
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_proto.text import parse_size
 from strongroom_proto.v1.access_pb2 import ROLE_APPROVER, ROLE_CALLER
@@ -52,7 +52,7 @@ def form(visit: Visit, name: str, problem: StrongroomError | None = None) -> Pag
         approvers=[person.name for person in people if ROLE_APPROVER in person.roles],
         destinations=_destinations(visit),
         kinds=wording.KINDS,
-        sealed=_sealed.is_sealed(visit.broker),
+        sealed=sealed_brokers.is_sealed(visit.broker),
         wrong=labels,
         problem=problem,
     )
@@ -61,7 +61,7 @@ def form(visit: Visit, name: str, problem: StrongroomError | None = None) -> Pag
 @or_back_to(form)
 def preview(visit: Visit, name: str) -> Page:
     request = _drafted(visit, name)
-    found = _granting.describe(visit.broker, request, signing.workspace())
+    found = grants.describe(visit.broker, request, signing.workspace())
     grant, names = found.grant, visit.tower.names
     scope = visit.broker.datasets.GetDataset(GetDatasetRequest(name=name)).dataset.id
     known = {grant.mrenclave: f"{grant.agent}@{grant.mrenclave[:8]}", grant.caller_id: grant.caller}
@@ -91,7 +91,7 @@ def preview(visit: Visit, name: str) -> Page:
             destination for destination in _destinations(visit) if destination.id in chosen
         ],
         quorum=quorum,
-        sealed=_sealed.is_sealed(visit.broker),
+        sealed=sealed_brokers.is_sealed(visit.broker),
         fields={key: value for key, value in visit.given.items() if key not in _NOT_TERMS},
     )
 
@@ -103,7 +103,7 @@ def make(visit: Visit, name: str) -> Done:
         raise StrongroomError(Code.INVALID_ARGUMENT, "First see what the grant will permit.")
     request = _drafted(visit, name)
     request.preview_digest = digest
-    made = _granting.create(visit.broker, request, signing.workspace())
+    made = grants.create(visit.broker, request, signing.workspace())
     if made.proposal:
         notice = "Nothing has changed yet. The grant is now a proposal, for you and others to sign."
         return Done(notice, ("inbox", "proposals", made.proposal))
@@ -126,7 +126,7 @@ def _drafted(visit: Visit, dataset: str) -> CreateGrantRequest:
     if visit.get("approver") and not ticked("approve-"):
         message = "“Approver” is filled in, and nothing is ticked for them to approve."
         raise StrongroomError(Code.INVALID_ARGUMENT, message)
-    return _grant_terms.draft(
+    return grant_terms.draft(
         dataset,
         visit.get("agent"),
         to=visit.get("to"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 
-from strongroom import _holds
+from strongroom._policy import restore_holds
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_tower import signing, terms
 from strongroom_tower.remedies import or_back_to
@@ -34,12 +34,12 @@ def unless_locked(view: Callable[[Visit], Page]) -> Callable[[Visit], Page]:
 
 @or_back_to(locked)
 def unlock(visit: Visit) -> Done:
-    _holds.unlock(visit.broker, visit.get("code"))
+    restore_holds.unlock(visit.broker, visit.get("code"))
     return Done("The code is right. The broker serves only you until you reconfirm.", ("inbox",))
 
 
 def show(visit: Visit, scope: str, problem: StrongroomError | None = None) -> Page:
-    hold = next((hold for hold in _holds.waiting(visit.broker) if hold.scope == scope), None)
+    hold = next((hold for hold in restore_holds.waiting(visit.broker) if hold.scope == scope), None)
     if not hold:
         message = "You have nothing to reconfirm here."
         raise StrongroomError(
@@ -47,7 +47,7 @@ def show(visit: Visit, scope: str, problem: StrongroomError | None = None) -> Pa
         )
     return Page(
         "hold",
-        f"Reconfirm {_holds.title(hold)}",
+        f"Reconfirm {restore_holds.title(hold)}",
         hold=hold,
         terms=terms.of_policy(hold.cedar, visit.tower.names, scope, visit.now),
         changed=signing.has_changed(visit, hold.digest),
@@ -57,7 +57,7 @@ def show(visit: Visit, scope: str, problem: StrongroomError | None = None) -> Pa
 
 @or_back_to(show)
 def reconfirm(visit: Visit, scope: str) -> Done:
-    hold = _holds.matching(_holds.waiting(visit.broker), visit.get("digest"))
-    others = ", ".join(_holds.reconfirm(visit.broker, hold))
+    hold = restore_holds.matching(restore_holds.waiting(visit.broker), visit.get("digest"))
+    others = ", ".join(restore_holds.reconfirm(visit.broker, hold))
     rest = f" It still waits for {others}." if others else ""
-    return Done(f"You reconfirmed {_holds.title(hold)}.{rest}", ("inbox",))
+    return Done(f"You reconfirmed {restore_holds.title(hold)}.{rest}", ("inbox",))

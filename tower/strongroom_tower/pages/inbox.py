@@ -5,9 +5,9 @@ from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from strongroom import _holds, _review, _sealed
-from strongroom._connection import pages
-from strongroom._fingerprints import own_fingerprint
+from strongroom._broker.connection import pages
+from strongroom._broker.fingerprints import own_fingerprint
+from strongroom._policy import restore_holds, reviews, sealed_brokers
 from strongroom_attestation.mandate import Motion
 from strongroom_proto.v1 import review_pb2 as pb
 from strongroom_proto.v1.dataset_pb2 import ListDatasetsRequest
@@ -36,16 +36,16 @@ def show(visit: Visit) -> Page:
         live=2 if visit.may("approvals") else 10,  # a run waits for an approval
         yours=[item for item in items if item.is_yours],
         others=[item for item in items if not item.is_yours],
-        fingerprint=own_fingerprint(me, broker.credentials, _sealed.is_sealed(broker)),
+        fingerprint=own_fingerprint(me, broker.credentials, sealed_brokers.is_sealed(broker)),
     )
 
 
 def waiting(visit: Visit) -> list[Item]:
     """The most urgent kinds come first."""
     broker, roles = visit.broker, {*visit.tower.roles}
-    holds = _holds.waiting(broker) if roles & {"admin", "owner"} else []
-    proposals = _review.proposals(broker) if visit.may("policies") else []
-    requests = _review.requests(broker) if roles & {"owner", "author", "auditor"} else []
+    holds = restore_holds.waiting(broker) if roles & {"admin", "owner"} else []
+    proposals = reviews.proposals(broker) if visit.may("policies") else []
+    requests = reviews.requests(broker) if roles & {"owner", "author", "auditor"} else []
     own = _own_datasets(visit) if proposals or requests else set()
 
     # Approving a request makes a proposal of it. One item stands for both.
@@ -105,7 +105,7 @@ def _approvals(visit: Visit) -> list[Item]:
 def _hold(hold: Hold) -> Item:
     return Item(
         "hold",
-        f"Reconfirm {_holds.title(hold)}",
+        f"Reconfirm {restore_holds.title(hold)}",
         ("inbox", "holds", hold.scope),
         f"The broker was restored from a backup. This waits for {', '.join(hold.awaiting)}.",
         ("Backed up", hold.backup_time),
@@ -114,7 +114,7 @@ def _hold(hold: Hold) -> Item:
 
 
 def _request(request: pb.GrantRequest, is_own: bool) -> Item:
-    base_only = request.review and _review.Review(request.review).fields["base_only"]
+    base_only = request.review and reviews.Review(request.review).fields["base_only"]
     what = f"{request.agent} on {request.dataset}" if request.agent else request.dataset
     return Item(
         "request",

@@ -4,7 +4,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_attestation.log.fold import ends_a_receipt
 from strongroom_attestation.receipt import findings
 from strongroom_proto.errors import Code

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from operator import itemgetter
 from typing import Any
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import attestation_pb2, broker_pb2, log_pb2, run_pb2
 from strongroom_tower.causes import REFUSALS

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from strongroom import _deciding, _review
-from strongroom._building.reviews import Examiner
-from strongroom._review import Proposed
+from strongroom._images.examiner import Examiner
+from strongroom._policy import decisions, reviews
+from strongroom._policy.reviews import Proposed
 from strongroom_attestation.mandate import Motion
 from strongroom_attestation.policy import permits
 from strongroom_proto.errors import Code, StrongroomError
@@ -25,7 +25,7 @@ def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None)
         title = f"A proposal for {proposal.dataset}"
         return Page("proposal", title, live=0, proposal=proposal, motion=None, **common)
 
-    proposed = _review.fetch(visit.broker, proposal_id)
+    proposed = reviews.fetch(visit.broker, proposal_id)
     motion, old, new = proposed.motion, proposed.given.old_cedar, proposed.given.new_cedar
     names = {  # a version goes by its measurement, as its label is the author's text
         key: f"{label.partition(' ')[0]}@{key[:8]}" if len(key) == 64 else label
@@ -51,7 +51,7 @@ def show(visit: Visit, proposal_id: str, problem: StrongroomError | None = None)
         added=terms.only_in(new, old, name, motion.dataset, visit.now),
         removed=removed,
         cautions=[*_cautions(motion, removed, is_cut)],
-        cedar=_review.policy_diff(proposed),
+        cedar=reviews.policy_diff(proposed),
         readings=[signing.read(examiner, review, share) for review in proposed.reviews],
         versions=_unreviewed_versions(visit, proposed),
         upload=upload,
@@ -67,13 +67,13 @@ def sign(visit: Visit, proposal_id: str) -> Done:
     """The digest says which proposal, and against which version of the policy."""
     identities = signing.fingerprints(visit)
     return signing.outcome(
-        _deciding.sign(visit.broker, visit.get("digest"), signing.workspace(), identities)
+        decisions.sign(visit.broker, visit.get("digest"), signing.workspace(), identities)
     )
 
 
 @or_back_to(show)
 def withdraw(visit: Visit, proposal_id: str) -> Done:
-    closed = _deciding.withdraw(visit.broker, proposal_id)
+    closed = decisions.withdraw(visit.broker, proposal_id)
     return Done(
         f"You {'cancelled the proposal' if closed else 'took your signature back'}.", ("inbox",)
     )

@@ -1,7 +1,7 @@
 """The page where an owner approves or declines an author's request, for one dataset."""
 
-from strongroom import _deciding, _review
-from strongroom._building.reviews import Examiner
+from strongroom._images.examiner import Examiner
+from strongroom._policy import decisions, reviews
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_tower import signing, terms
 from strongroom_tower.remedies import or_back_to
@@ -37,13 +37,13 @@ def show(
 
 @or_back_to(show)
 def approve(visit: Visit, request_id: str, dataset: str) -> Done:
-    found = _deciding.open_reviews(visit.broker, id=request_id, dataset=dataset)
-    shown = _deciding.with_digests(found, {visit.get("digest")})
+    found = decisions.open_reviews(visit.broker, id=request_id, dataset=dataset)
+    shown = decisions.with_digests(found, {visit.get("digest")})
     if visit.get("quorum") != str(signing.owners_of(visit, dataset).quorum):
         message = "The number of owners who must sign has changed, so nothing was signed."
         raise StrongroomError(Code.CONFLICT, message, "Read it again before you decide.")
     replace, identities = bool(visit.get("replace")), signing.fingerprints(visit)
-    ((_, signed),) = _deciding.approve(
+    ((_, signed),) = decisions.approve(
         visit.broker, shown, signing.workspace(), replace, identities
     )
     return signing.outcome(signed)
@@ -51,14 +51,14 @@ def approve(visit: Visit, request_id: str, dataset: str) -> Done:
 
 @or_back_to(show)
 def decline(visit: Visit, request_id: str, dataset: str) -> Done:
-    (declined,) = _deciding.decline(visit.broker, request_id, dataset, visit.get("reason"))
+    (declined,) = decisions.decline(visit.broker, request_id, dataset, visit.get("reason"))
     return Done(f"You declined {declined.asker}'s request for {declined.dataset}.", ("inbox",))
 
 
-def _open_review(visit: Visit, request_id: str, dataset: str) -> _review.Review:
-    for request in _review.requests(visit.broker, id=request_id, dataset=dataset, closed=True):
+def _open_review(visit: Visit, request_id: str, dataset: str) -> reviews.Review:
+    for request in reviews.requests(visit.broker, id=request_id, dataset=dataset, closed=True):
         if request.review:
-            return _review.Review(request.review)
+            return reviews.Review(request.review)
         if request.state != "open":
             message = f"This request is closed: it was {request.state}."
             raise StrongroomError(Code.NOT_FOUND, message, "Your inbox has those that are open.")

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from strongroom import _log, _running
-from strongroom._listing import STATES
+from strongroom._audit import broker_log
+from strongroom._broker.lists import STATES
+from strongroom._runs import run_calls
 from strongroom_attestation.receipt import findings
 from strongroom_attestation.receipt.verify import verify_receipt
 from strongroom_proto.errors import Code, StrongroomError, quoted
@@ -81,7 +82,7 @@ def receipt(visit: Visit, receipt_id: str) -> Page:
 
 
 def receipt_file(visit: Visit, receipt_id: str) -> Download:
-    data = _running.receipt(visit.broker, receipt_id)
+    data = run_calls.receipt(visit.broker, receipt_id)
     return Download(f"{re.sub('[^a-z0-9-]', '', receipt_id)}.json", data)
 
 
@@ -114,9 +115,9 @@ def _differences(run: pb.Run, proof: dict[str, Any]) -> list[str]:
 
 
 def _proof(visit: Visit, receipt_id: str) -> dict[str, Any]:
-    trust = visit.tower.trust or _log.brokers_trust(visit.broker)
+    trust = visit.tower.trust or broker_log.brokers_trust(visit.broker)
     try:
-        found = verify_receipt(_running.receipt(visit.broker, receipt_id), trust)
+        found = verify_receipt(run_calls.receipt(visit.broker, receipt_id), trust)
         if found.logged.id != receipt_id:
             raise StrongroomError(Code.PROOF_INVALID, "The broker returned a different receipt.")
     except StrongroomError as error:

@@ -1,6 +1,6 @@
 """An agent's own files, each checked against its measurement."""
 
-from strongroom._building.reviews import Examiner
+from strongroom._images.examiner import Examiner
 from strongroom_proto.errors import Code, StrongroomError, quoted
 from strongroom_tower import listings
 from strongroom_tower.visit import Download, Page, Visit

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1 import agent_pb2, policy_pb2, run_pb2, session_pb2
 from strongroom_tower.pages import agents

@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _listing, _sealed
-from strongroom._source import first_few
-from strongroom._witness import Witness
+from strongroom._broker import lists
+from strongroom._broker.witness import Witness
+from strongroom._files import first_few
+from strongroom._policy import sealed_brokers
 from strongroom_cli import output, progress
 from strongroom_cli.arguments.inputs import read_bytes
 from strongroom_cli.arguments.options import AgentName, Project, wrong_usage
@@ -32,7 +33,7 @@ def add(
         strongroom agent add ./aml
         strongroom agent add ./aml --json
     """
-    from strongroom._building.projects import add_agent
+    from strongroom._images.projects import add_agent
 
     with dial() as broker:
         response = add_agent(broker, Witness(broker), folder, base, terminal())
@@ -92,10 +93,12 @@ def sign(
         name=name.partition("@")[0], sigstruct=read_bytes(sigstruct, 1 << 16)
     )
     with connect() as broker:
-        if _sealed.is_sealed(broker):  # owners who grant by signer rely on this
+        if sealed_brokers.is_sealed(broker):  # owners who grant by signer rely on this
             from strongroom_attestation.sigstruct import read
 
-            _sealed.require_rebuilt(broker, [read(request.sigstruct).mrenclave.hex()], terminal())
+            sealed_brokers.require_rebuilt(
+                broker, [read(request.sigstruct).mrenclave.hex()], terminal()
+            )
         signed = broker.agents.SignAgentVersion(request).agent_version
     text = f"{signed.name}@{signed.mrenclave[:16]} now has the signer {signed.mrsigner}."
     output.answer(output.plain(signed), text)
@@ -119,7 +122,7 @@ def list_(
         strongroom agent list --package 'openssl<3.0.14'
     """
     with connect() as broker:
-        rows = [*map(output.plain, _listing.agents(broker, name, package))]
+        rows = [*map(output.plain, lists.agents(broker, name, package))]
     if package and not rows:
         output.notice(
             "No image's bill of materials lists that package. Libraries that are bundled inside "

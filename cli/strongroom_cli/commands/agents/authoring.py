@@ -12,8 +12,10 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _downloads, _running, _uploads
-from strongroom._connection import Connection
+from strongroom._agents import agent_versions
+from strongroom._broker.connection import Connection
+from strongroom._datasets import downloads, uploads
+from strongroom._runs import run_calls
 from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_task
 from strongroom_cli.arguments.options import Project, Task, wrong_usage
@@ -102,7 +104,7 @@ def dev(
         strongroom dev . --allow https://api.example.com/v1 --header 'X-Key: {secret:API_KEY}'
     """
     machine.require_linux()
-    from strongroom._building.projects import gather, warn_of_compiling
+    from strongroom._images.projects import gather, warn_of_compiling
 
     paths = _paths_by_name(inputs, "input")
     if missing := [name for name, path in paths.items() if not path or not Path(path).exists()]:
@@ -125,13 +127,13 @@ def dev(
     with _throwaway_broker(backend or "", machine.chosen_jail(jail)) as broker:
         for number, url in enumerate(allow or ()):
             _register(broker, f"allowed-{number}", url, (header or []) * (number == 0))
-        source = gather(project, lambda: _uploads.listed_base(broker, ""), terminal())
+        source = gather(project, lambda: agent_versions.listed_base(broker, ""), terminal())
         warn_of_compiling(source, terminal())
         with progress.bar("Building and measuring"):
-            added = _uploads.add_agent(broker, source)
+            added = agent_versions.add_agent(broker, source)
         output.notices(f"Warning: {warning}" for warning in added.warnings)
         for name, path in paths.items():
-            _uploads.add_dataset(
+            uploads.add_dataset(
                 broker,
                 name,
                 Path(path),
@@ -148,7 +150,7 @@ def dev(
         def show_prints(run_id: str) -> bytes:
             printed = b""
             with suppress(StrongroomError):  # an enclave that was killed leaves none
-                if printed := _running.read(broker, run_id, run_pb2.RUN_PART_DIAGNOSTICS)[1]:
+                if printed := run_calls.read(broker, run_id, run_pb2.RUN_PART_DIAGNOSTICS)[1]:
                     output.notice(printed.decode(errors="replace").removesuffix("\n"))
             return printed
 
@@ -165,7 +167,7 @@ def dev(
             raise shown from None
         show_prints(done.run.id)
         for written in done.run.outputs:
-            _downloads.download(broker, written, Path(saved[written.partition("@")[0]]))
+            downloads.download(broker, written, Path(saved[written.partition("@")[0]]))
     results.deliver(done.run, *results.content_of(done), out)
 
 

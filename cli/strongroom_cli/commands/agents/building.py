@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from strongroom._building import images, rebuilding
-from strongroom._building.projects import gather
+from strongroom._images import manifests, rebuilds
+from strongroom._images.projects import gather
 from strongroom_cli import progress
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.invocation import connect, terminal
@@ -21,7 +21,7 @@ from strongroom_proto.v1 import agent_pb2 as pb
 
 
 def local_store() -> Store:
-    return rebuilding.local_store(terminal())
+    return rebuilds.local_store(terminal())
 
 
 def brokers_bases() -> list[str]:
@@ -66,7 +66,7 @@ def obtain_base(store: Store, wanted: str) -> str:
     try:
         if is_digest(wanted):
             with connect() as broker, progress.bar("Getting the base"):
-                return store.take_base(wanted, images.downloader(broker))
+                return store.take_base(wanted, manifests.downloader(broker))
     except StrongroomError as error:
         if error.code not in (Code.NOT_FOUND, Code.NOT_SET_UP):
             raise
@@ -87,11 +87,11 @@ def reproduce(
     if source:
         upload = store_project(store, source, lambda: digest)
     elif claimed:
-        upload = rebuilding.store_source(store, claimed)
+        upload = rebuilds.store_source(store, claimed)
     else:
         raise wrong_usage("To verify a bare measurement, give the project to build with --source.")
-    built = rebuilding.build_here(store, upload, digest, kind, terminal())
-    rebuilding.require_measurement(built, wanted, claimed, terminal())
+    built = rebuilds.build_here(store, upload, digest, kind, terminal())
+    rebuilds.require_measurement(built, wanted, claimed, terminal())
     return built[0]
 
 

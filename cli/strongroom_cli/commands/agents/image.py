@@ -45,7 +45,7 @@ def build(
         strongroom image build ./aml --out aml-image
         strongroom image build ./aml --base base.zip --json
     """
-    from strongroom._building.rebuilding import build_here
+    from strongroom._images.rebuilds import build_here
     from strongroom_cli.commands.agents import building
     from strongroom_host.image import folder
 
@@ -145,7 +145,7 @@ def diff(old: ImageName, new: ImageName) -> None:
     Examples:
         strongroom image diff aml@4025fd54 aml@909cbd84
     """
-    from strongroom._building.images import in_words
+    from strongroom._images.manifests import in_words
     from strongroom_cli import images
     from strongroom_host.image.diff import compare
 

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _log, _running
-from strongroom._witness import Witness
+from strongroom._audit import broker_log
+from strongroom._broker.witness import Witness
+from strongroom._runs import run_calls
 from strongroom_attestation.dcap.pki import iso
 from strongroom_attestation.log.fold import ends_a_receipt
 from strongroom_attestation.log.replay import Replay
@@ -37,7 +38,7 @@ def export(
     Examples:
         strongroom audit export q1.zip --from 2027-01-01 --to 2027-03-31
     """
-    from strongroom._building.images import downloader
+    from strongroom._images.manifests import downloader
 
     wanted = bundle.Period(*period(since, until))
     with (
@@ -52,7 +53,7 @@ def export(
             archive.open(bundle.LOG, "w", force_zip64=True) as log,
             progress.bar("Log", "entries") as bar,
         ):
-            for line in bar.counting(_log.brokers_lines(broker)):
+            for line in bar.counting(broker_log.brokers_lines(broker)):
                 wanted.read(replay.read(line))
                 log.write(line)
         size = replay.finish().size
@@ -60,7 +61,7 @@ def export(
             for receipt_id in bar.counting(wanted.ended, len(wanted.ended)):
                 archive.writestr(
                     f"{bundle.RECEIPTS}{receipt_id}.json",
-                    _running.receipt(broker, receipt_id, size),
+                    run_calls.receipt(broker, receipt_id, size),
                 )
         download, digests = downloader(broker), set(wanted.images)
         for image in wanted.images:
@@ -145,12 +146,12 @@ def _verify_all(
     """The receipts that end in the period, and the runs that were active in it and had not."""
     valid, invalid, ended = [], {}, dict[str, bool]()
     with connect() as broker, progress.bar("Verifying", "entries") as bar:
-        for entry in bar.counting(_log.entries(broker, within, dataset=dataset)):
+        for entry in bar.counting(broker_log.entries(broker, within, dataset=dataset)):
             if not (receipt_id := entry.get("receipt")):
                 continue
             ended[receipt_id] = ends_a_receipt(entry["kind"])
             if ended[receipt_id]:
-                data = _running.receipt(broker, receipt_id)
+                data = run_calls.receipt(broker, receipt_id)
                 try:
                     found = verify_receipt(data, trust)
                 except StrongroomError as error:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_attestation.dcap import pki
 from strongroom_attestation.dcap.collateral import Collateral, Piece, names_claimed_by, names_for
 from strongroom_attestation.dcap.errors import QuoteError

@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from strongroom import _log
-from strongroom._connection import Connection
+from strongroom._audit import broker_log
+from strongroom._broker.connection import Connection
 from strongroom_attestation.log import merkle
 from strongroom_attestation.receipt.documents import read_document, write_document
 from strongroom_cli.arguments.inputs import read_bytes
@@ -40,10 +40,10 @@ class Feed:
 
     def print_new(self, broker: Connection) -> None:
         with broker.errors():
-            trust = _log.brokers_trust(broker)
+            trust = broker_log.brokers_trust(broker)
         start = self._next
         try:
-            for line in _log.brokers_lines(broker, start):
+            for line in broker_log.brokers_lines(broker, start):
                 if isinstance(entry := json.loads(line), str):
                     if (size := trust.log_key.open(entry).size) < self._next:
                         raise merkle.rolled_back(self._next, size)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from strongroom._evidence import lines_in as lines_in
-from strongroom._evidence import open_checkpoint
-from strongroom._evidence import read_trust as read_trust
-from strongroom._evidence import replayed as replayed
+from strongroom._audit.evidence import lines_in as lines_in
+from strongroom._audit.evidence import open_checkpoint
+from strongroom._audit.evidence import read_trust as read_trust
+from strongroom._audit.evidence import replayed as replayed
 from strongroom_attestation.log.checkpoint import MAX_NOTE, Checkpoint, LogKey
 from strongroom_attestation.log.replay import Replay
 from strongroom_cli import progress

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.invocation import chosen_profile, dial
 from strongroom_proto.errors import FAILED, Code, StrongroomError

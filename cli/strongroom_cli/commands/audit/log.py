@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _log
-from strongroom._connection import Connection
-from strongroom._witness import Witness
+from strongroom._audit import broker_log
+from strongroom._broker.connection import Connection
+from strongroom._broker.witness import Witness
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.receipt import findings
@@ -78,10 +78,12 @@ def list_(
     most = limit or (INT32 if csv else 100)
     with connect() as broker:
         within = period(since, until) if since or until else None
-        entries = _log.entries(broker, within, newest_first=True, **filters)
+        entries = broker_log.entries(broker, within, newest_first=True, **filters)
         found = list(islice(entries, most + 100))  # only a receipt's first entry has its names
     names = {_story(entry): entry["names"] for entry in found if "names" in entry}
-    rows = [_log.row({"names": names.get(_story(entry), {})} | entry) for entry in found[:most]]
+    rows = [
+        broker_log.row({"names": names.get(_story(entry), {})} | entry) for entry in found[:most]
+    ]
     if csv:
         csv.write_bytes(to_csv(rows, COLUMNS))
         output.answer(
@@ -103,7 +105,7 @@ def show(index: Annotated[int, typer.Argument(help="The entry's index, from `log
         strongroom log show 42
     """
     with connect() as broker:
-        entry = _log.entry(broker, index)
+        entry = broker_log.entry(broker, index)
     output.show(entry)
 
 
@@ -160,7 +162,7 @@ def export(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
         strongroom log export log.jsonl
     """
     with dial() as broker, writing(file) as saved, progress.bar("Exporting", "entries") as bar:
-        saved.writelines(bar.counting(_log.brokers_lines(broker)))
+        saved.writelines(bar.counting(broker_log.brokers_lines(broker)))
     output.answer({"file": str(file)}, f"Saved the log in {file}.")
 
 
@@ -193,7 +195,7 @@ def verify(
             key = key or witness.key
             kept = witness.kept() + evidence.read_checkpoints(checkpoints, key)
             with progress.bar("Replaying", "entries") as bar:
-                lines = bar.counting(_log.brokers_lines(broker))
+                lines = bar.counting(broker_log.brokers_lines(broker))
                 last = evidence.replayed(replay := Replay(key, kept), lines)
     output.notices(findings.restores(restores := replay.history.restores))
     verdict = f"The log is valid, and extends {output.counted(len(kept), 'earlier checkpoint')}"

@@ -8,8 +8,8 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 
-from strongroom import _log
-from strongroom._connection import Connection
+from strongroom._audit import broker_log
+from strongroom._broker.connection import Connection
 from strongroom_attestation.log import merkle
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
@@ -48,7 +48,7 @@ class Mirror:
             if file.read(file.seek(max(self._length - 1, 0)) and 1) not in (b"", b"\n"):
                 self._length += file.write(b"\n")
             try:
-                for line in _log.brokers_lines(broker, size):
+                for line in broker_log.brokers_lines(broker, size):
                     if line.startswith(b'"') and trial.tree.size == size:
                         return self._unchanged(line)
                     trial.read(line)
@@ -66,7 +66,7 @@ class Mirror:
 
     def _require_tail(self, broker: Connection, size: int) -> None:
         """No checkpoint vouches for these entries, but they may be the last trace of a run."""
-        theirs = _log.brokers_lines(broker, size)
+        theirs = broker_log.brokers_lines(broker, size)
         for index, own in enumerate(self._tail, size):
             if next(theirs, b"").rstrip() != own:
                 message = f"The broker no longer has entry {index} as it is in {self._path}."
@@ -85,7 +85,7 @@ class Mirror:
                 yield line
 
     def _first_difference(self, broker: Connection) -> StrongroomError | None:
-        theirs = (line for line in _log.brokers_lines(broker) if line.startswith(b"{"))
+        theirs = (line for line in broker_log.brokers_lines(broker) if line.startswith(b"{"))
         ours = (line for line in self._vouched() if not line.startswith(b'"'))
         for index, own in enumerate(ours):
             if (line := next(theirs, None)) is None:

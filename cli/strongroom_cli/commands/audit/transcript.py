@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _log, _running
+from strongroom._audit import broker_log
+from strongroom._runs import run_calls
 from strongroom_attestation.receipt.cage import unproved
 from strongroom_attestation.receipt.documents import Disclosure
 from strongroom_attestation.receipt.verify import verify_receipt
@@ -34,9 +35,9 @@ def open_(
         strongroom transcript open RUN --trust trust.json --out transcript.json
     """
     with connect() as broker:
-        pinned = evidence.read_trust(trust) if trust else _log.brokers_trust(broker)
-        receipt = _running.receipt(broker, run_id)
-        _, data = _running.read(broker, run_id, RUN_PART_TRANSCRIPT)
+        pinned = evidence.read_trust(trust) if trust else broker_log.brokers_trust(broker)
+        receipt = run_calls.receipt(broker, run_id)
+        _, data = run_calls.read(broker, run_id, RUN_PART_TRANSCRIPT)
     found = verify_receipt(receipt, pinned, transcript := Disclosure.read(data))
     if out:
         write_private(out, data)

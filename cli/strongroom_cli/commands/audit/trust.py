@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _log
+from strongroom._audit import broker_log
 from strongroom_cli import output
 from strongroom_cli.commands.audit import evidence
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
@@ -26,7 +26,7 @@ def export(
         strongroom trust export trust.json --extends trust.json
     """
     with connect() as broker:
-        trust = _log.brokers_trust(broker)
+        trust = broker_log.brokers_trust(broker)
     if extends:
         trust.require_extends(evidence.read_trust(extends))
     file.write_bytes(trust.write())
@@ -53,7 +53,7 @@ def show(
         trust = evidence.read_trust(file)
     else:
         with connect() as broker:
-            trust = _log.brokers_trust(broker)
+            trust = broker_log.brokers_trust(broker)
     fields = {
         "fingerprint": trust.fingerprint,
         "log_key": str(trust.log_key),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _verifying
+from strongroom._audit import checks
 from strongroom_attestation.dcap.pki import iso
 from strongroom_attestation.receipt import findings
 from strongroom_attestation.receipt.bundle import VerifiedBundle
@@ -88,7 +88,7 @@ def verify(
     """
     trust = evidence.read_trust(trust_file)
     kept = evidence.read_checkpoints(checkpoints, trust.log_key)
-    beside = _verifying.Beside(
+    beside = checks.Beside(
         disclosure=disclosure,
         result=result,
         output=written,
@@ -97,12 +97,12 @@ def verify(
         collateral=read_collateral(collateral) if collateral else None,
         log=log,
     )
-    required = _verifying.Required(hardware=require_hardware, sealed=require_sealed)
-    if _verifying.is_bundle(file):
+    required = checks.Required(hardware=require_hardware, sealed=require_sealed)
+    if checks.is_bundle(file):
         with progress.bar("Verifying the bundle"):
-            checked = _verifying.check_bundle(file, trust, kept, beside, required)
+            checked = checks.check_bundle(file, trust, kept, beside, required)
         return _show_bundle(*checked)
-    found, document = _verifying.check_receipt(
+    found, document = checks.check_receipt(
         file, trust, kept, beside, required, evidence.replay_file
     )
     _show_receipt(found, document)

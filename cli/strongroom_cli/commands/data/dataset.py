@@ -3,9 +3,9 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _listing
-from strongroom._connection import pages
-from strongroom._importing import adding
+from strongroom._broker import lists
+from strongroom._broker.connection import pages
+from strongroom._datasets import additions
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys
 from strongroom_cli.arguments.options import DatasetName, Repeated
@@ -108,7 +108,7 @@ def add(
     own = age_keys.read_recipients(recovery or [])
     check_name(name, "dataset")
     with connect() as broker, progress.bar(f"Sealing {name}", "bytes") as bar:
-        added = adding.add(
+        added = additions.add(
             broker,
             name,
             "/dev/stdin" if source == "-" else source,
@@ -158,7 +158,7 @@ def list_(
         strongroom dataset list --destroyed
     """
     with connect() as broker:
-        rows = [*map(_fields, _listing.datasets(broker, destroyed))]
+        rows = [*map(_fields, lists.datasets(broker, destroyed))]
     columns = ["name", "version", "file_count", "size_bytes", "owners"]
     columns += [
         date for date in (*_DATES, "erase_time", "close_time") if any(row[date] for row in rows)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _sealed
+from strongroom._policy import sealed_brokers
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.consent import Yes
@@ -84,8 +84,8 @@ def adopt(name: DatasetName, yes: Yes = False, identities: Identities = None) ->
         if not yes:
             output.notices(lines)
             consent.require("This policy would apply to your data.", "yes")
-        if _sealed.is_sealed(broker):
-            _sealed.rebuild_for(broker, "", policy.cedar, terminal())
+        if sealed_brokers.is_sealed(broker):
+            sealed_brokers.rebuild_for(broker, "", policy.cedar, terminal())
         asked = pb.AdoptDatasetRequest(
             dataset=name, id=policy.scope, version=policy.version, identities=identities
         )

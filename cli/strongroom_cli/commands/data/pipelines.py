@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom._downloads import download
+from strongroom._datasets.downloads import download
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import names
 from strongroom_cli.commands.runs import results

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom._pseudonyms import columns, keys, tokens
+from strongroom._datasets.pseudonyms import columns, keys, tokens
 from strongroom_cli import output
 from strongroom_cli.arguments.options import DatasetName, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, connect

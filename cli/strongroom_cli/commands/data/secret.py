@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_input

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _holds
+from strongroom._policy import restore_holds
 from strongroom_cli import output, progress
 from strongroom_cli.arguments import age_keys, consent
 from strongroom_cli.arguments.options import listed, wrong_usage
@@ -191,20 +191,20 @@ def reconfirm(
         return
     with connect() as broker:
         if code:
-            _holds.unlock(broker, sys.stdin.readline() if code == "-" else code)
-        holds = _holds.waiting(broker)
+            restore_holds.unlock(broker, sys.stdin.readline() if code == "-" else code)
+        holds = restore_holds.waiting(broker)
         if not digests and not (holds and consent.can_ask()):
             text = "\n\n".join(map(_shown, holds)) or "You have nothing to reconfirm."
             output.answer({"holds": [*map(output.plain, holds)]}, text)
             return
-        matches = (_holds.matching(holds, digest) for digest in digests or ())
+        matches = (restore_holds.matching(holds, digest) for digest in digests or ())
         chosen = {hold.scope: hold for hold in matches}
         awaiting = {}
         for hold in chosen.values() or filter(_agreed, holds):
-            awaiting[hold.scope] = others = _holds.reconfirm(broker, hold)
+            awaiting[hold.scope] = others = restore_holds.reconfirm(broker, hold)
             if not output.as_json:
                 rest = f" It still waits for {', '.join(others)}." if others else ""
-                output.say(f"Reconfirmed {_holds.title(hold)}.{rest}")
+                output.say(f"Reconfirmed {restore_holds.title(hold)}.{rest}")
     if output.as_json:
         output.document({"awaiting": awaiting})
 
@@ -233,12 +233,12 @@ def _unlocking(code: str) -> str:
 def _shown(hold: pb.Hold) -> str:
     when = output.plain(hold)["backup_time"]
     policy = hold.cedar.strip().splitlines() or ["(permits nothing)"]
-    lines = [f"== {_holds.title(hold)}, from a backup of {when}", *hold.facts]
+    lines = [f"== {restore_holds.title(hold)}, from a backup of {when}", *hold.facts]
     lines += [f"policy version {hold.policy_version}:", *(f"| {line}" for line in policy)]
     lines.append(f"Waits for {', '.join(hold.awaiting)}.")
     if not hold.confirmed:
         lines.append(
             "If anything was revoked or destroyed after the backup, do that again. When all is "
-            f"correct: strongroom reconfirm {hold.digest[: _holds.SHORT]}"
+            f"correct: strongroom reconfirm {hold.digest[: restore_holds.SHORT]}"
         )
     return "\n".join(lines)

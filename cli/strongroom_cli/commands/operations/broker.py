@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom._profiles import Profiles
-from strongroom._witness import Witness
+from strongroom._broker.profiles import Profiles
+from strongroom._broker.witness import Witness
 from strongroom_cli import machine, output, progress
 from strongroom_cli.arguments.inputs import read_bytes
 from strongroom_cli.arguments.options import wrong_usage

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _enrolment
-from strongroom._connection import pages
-from strongroom._fingerprints import own_fingerprint
-from strongroom._profiles import Profiles
+from strongroom._broker import enrolment
+from strongroom._broker.connection import pages
+from strongroom._broker.fingerprints import own_fingerprint
+from strongroom._broker.profiles import Profiles
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_password
@@ -66,7 +66,7 @@ def add(
         )
     end = parsed(parse_time, expires, "--expires") if expires else None
     if not invite:
-        _enrolment.make_room(Profiles(), name)
+        enrolment.make_room(Profiles(), name)
     with connect() as broker:
         request = pb.CreateIdentityRequest(
             name=name,
@@ -79,7 +79,7 @@ def add(
         return _invited(created.identity, created.token)
     invitation = pem.read_token(created.token)
     invitation.address = broker.credentials.address
-    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
+    return say_saved(name, enrolment.log_in(Profiles(), name, invitation))
 
 
 @command(PROFILE, JSON)
@@ -140,7 +140,7 @@ def renew(
         strongroom identity renew --as reports
     """
     name = Profiles().resolve(chosen_profile.get())
-    identity = _enrolment.renew(Profiles(), name, keep_old)
+    identity = enrolment.renew(Profiles(), name, keep_old)
     with connect() as broker:
         broker.broker.GetStatus(GetStatusRequest())  # this first use ends the old certificate
     say_saved(name, identity)

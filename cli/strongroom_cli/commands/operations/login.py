@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _enrolment
-from strongroom._fingerprints import own_fingerprint
-from strongroom._profiles import Profiles
+from strongroom._broker import enrolment
+from strongroom._broker.fingerprints import own_fingerprint
+from strongroom._broker.profiles import Profiles
 from strongroom._sso.exchange import Applicant
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
@@ -126,7 +126,7 @@ def login(
         raise wrong_usage("--device, --token-file, --issuer and --port need --sso.")
     if cert and address and ca and not token:
         _checked_ca(address, ca, trust)
-        identity = _enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
+        identity = enrolment.adopt(Profiles(), profile, address, ca, cert, key or cert)
         return say_saved(profile or identity.name, identity)
     if not token or cert or key or address or ca:
         message = "Give either an invitation, or --sso, or --cert, --address and --ca."
@@ -141,7 +141,7 @@ def login(
     elif invitation.needs_trust:
         message = "To log in to a sealed broker as an owner, you need a steward's trust file."
         raise wrong_usage(message, "Ask your own steward for one, and give --trust FILE.")
-    return say_saved(name, _enrolment.log_in(Profiles(), name, invitation))
+    return say_saved(name, enrolment.log_in(Profiles(), name, invitation))
 
 
 def applicant_at(address: str, ca: Path | None, trust: Path | None) -> Applicant:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_attestation.dcap.pki import INTEL_ROOT
 from strongroom_attestation.sealing.cosignature import StewardKey
 from strongroom_attestation.sealing.council import Council

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from strongroom._connection import Connection
-from strongroom._profiles import Profiles
+from strongroom._broker.connection import Connection
+from strongroom._broker.profiles import Profiles
 from strongroom._sso.exchange import Applicant, digest_of, read_token
 from strongroom._sso.profile import SignedIn, holder_of
 from strongroom_cli import output

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strongroom._profiles import default_home
+from strongroom._broker.profiles import default_home
 from strongroom_attestation.dcap.appraisal import Expectations
 from strongroom_attestation.log.checkpoint import LogKey
 from strongroom_attestation.receipt.documents import Trust

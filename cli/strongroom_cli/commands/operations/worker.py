@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from prometheus_client import Gauge
 
-from strongroom._profiles import Profiles
+from strongroom._broker.profiles import Profiles
 from strongroom_cli import machine
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (

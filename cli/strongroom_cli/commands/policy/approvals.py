@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _approvals
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
+from strongroom._policy import approvals as _approvals
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.invocation import JSON, PROFILE, command, connect

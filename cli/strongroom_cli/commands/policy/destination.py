@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_cli import output
 from strongroom_cli.arguments.options import Repeated, listed, wrong_usage
 from strongroom_cli.invocation import JSON, PROFILE, command, connect

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _granting, _job_grants
-from strongroom._grant_terms import draft, repeatable
+from strongroom._policy import grants as _granting
+from strongroom._policy import job_grants as _job_grants
+from strongroom._policy.grant_terms import draft, repeatable
 from strongroom_cli import output
 from strongroom_cli.arguments import names
 from strongroom_cli.arguments.inputs import read_text

@@ -2,8 +2,8 @@
 
 import re
 
-from strongroom import _listing
-from strongroom._connection import Connection
+from strongroom._broker import lists as _listing
+from strongroom._broker.connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.names import Row
 from strongroom_proto.v1.access_pb2 import ROLE_AUDITOR

@@ -1,6 +1,6 @@
 """`policy check --against-log`: the logged questions, put to another policy."""
 
-from strongroom import _log
+from strongroom._audit import broker_log as _log
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import Edition, Question, decide, questions_in
 from strongroom_attestation.policy.request import CHOSEN

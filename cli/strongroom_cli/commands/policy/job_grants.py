@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from strongroom import _granting, _job_grants
-from strongroom._job_grants import Granted, Outcome, Revoked
-from strongroom._proposing import Signed
+from strongroom._policy import grants as _granting
+from strongroom._policy import job_grants as _job_grants
+from strongroom._policy.job_grants import Granted, Outcome, Revoked
+from strongroom._policy.reviews import Signed
 from strongroom_cli import output
 from strongroom_cli.commands.policy import proposing
 from strongroom_cli.invocation import connect, terminal

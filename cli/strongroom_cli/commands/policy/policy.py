@@ -2,8 +2,8 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _sealed
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
+from strongroom._policy import sealed_brokers as _sealed
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (

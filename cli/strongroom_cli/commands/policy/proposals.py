@@ -2,7 +2,8 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _deciding, _review
+from strongroom._policy import decisions as _deciding
+from strongroom._policy import reviews as _review
 from strongroom_cli import output
 from strongroom_cli.arguments.options import Identities, OnlyDataset
 from strongroom_cli.commands.policy import proposing

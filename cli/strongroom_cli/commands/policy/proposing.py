@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_cli.invocation import terminal
@@ -12,7 +12,7 @@ from strongroom_proto.errors import quoted
 from strongroom_proto.v1.review_pb2 import SignProposalResponse
 
 if TYPE_CHECKING:
-    from strongroom._proposing import Signed
+    from strongroom._policy.reviews import Signed
 
 
 def conclude(broker: Connection, proposal: str, fields: dict[str, Any], text: str) -> None:
@@ -25,7 +25,7 @@ def conclude(broker: Connection, proposal: str, fields: dict[str, Any], text: st
 
 def sign_own(broker: Connection, proposal: str, more: Mapping[str, Any] = {}) -> None:
     """Signs it for its proposer, and prints what was signed. `more` goes into the JSON."""
-    from strongroom import _proposing
+    from strongroom._policy import reviews as _proposing
 
     show_signed(_proposing.sign_own(broker, proposal, terminal()), more)
 

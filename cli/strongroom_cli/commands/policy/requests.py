@@ -3,9 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _deciding, _review, _sealed
-from strongroom._connection import Connection
-from strongroom._review import Review
+from strongroom._broker.connection import Connection
+from strongroom._policy import decisions as _deciding
+from strongroom._policy import reviews as _review
+from strongroom._policy import sealed_brokers as _sealed
+from strongroom._policy.reviews import Review
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.arguments.options import Identities, OnlyDataset, wrong_usage

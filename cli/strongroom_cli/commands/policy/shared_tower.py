@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
 from strongroom._sso.exchange import Applicant
 from strongroom._sso.provider import Provider
 from strongroom_cli import output

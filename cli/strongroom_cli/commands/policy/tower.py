@@ -13,7 +13,7 @@ from strongroom_cli.invocation import JSON, PROFILE, chosen_profile, command, di
 from strongroom_proto.errors import extra
 
 if TYPE_CHECKING:
-    from strongroom._connection import Connection
+    from strongroom._broker.connection import Connection
 
 
 @command(PROFILE, JSON)

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import cast
 
-from strongroom._batches import resuming, tasks
-from strongroom._batches.running import Job
-from strongroom._connection import Connection
-from strongroom._witness import Witness
+from strongroom._broker.connection import Connection
+from strongroom._broker.witness import Witness
+from strongroom._runs.batches import resumable, tasks
+from strongroom._runs.batches.runner import Job
 from strongroom_cli import output, progress
 from strongroom_proto.errors import FAILED
 
@@ -24,7 +24,7 @@ def run_batch(broker: Connection, job: Job, source: Path, out: Path) -> int:
         if is_piped
         else tasks.of_file(source)
     )
-    with resuming.opened(broker, Witness(broker), job, given, out) as batch:
+    with resumable.opened(broker, Witness(broker), job, given, out) as batch:
         name, at, mrenclave = batch.record.agent.partition("@")
         inputs = ", ".join(map("=".join, sorted(batch.record.inputs.items())))
         what = f"{name}{at}{mrenclave[:16]}" + f" on {inputs}" * bool(inputs)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import cast
 
-from strongroom._batches import tasks
-from strongroom._connection import Connection
-from strongroom._serving import resending
-from strongroom._serving.keeper import Keeper
-from strongroom._witness import Witness
+from strongroom._broker.connection import Connection
+from strongroom._broker.witness import Witness
+from strongroom._runs import retries
+from strongroom._runs.batches import tasks
+from strongroom._runs.keeper import Keeper
 from strongroom_cli import output
 from strongroom_cli.commands.runs import results, revealing
 from strongroom_proto.errors import StrongroomError
@@ -32,9 +32,7 @@ def converse(
             try:
                 task.check()
                 call = RunSpec(task_json=task.text, outputs=spec.outputs, recipient=spec.recipient)
-                done = resending.call(
-                    keeper, call, lambda sent, _: runs(broker, sent, seconds), None
-                )
+                done = retries.call(keeper, call, lambda sent, _: runs(broker, sent, seconds), None)
                 content = revealing.revealed(broker, done.run.id, results.content_of(done), reveal)
                 shown = results.document(done.run, *content)
                 output.say(json.dumps(shown if output.as_json else shown["result"]))

@@ -5,8 +5,8 @@ import json
 from contextlib import closing
 from typing import TextIO
 
-from strongroom import _running
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._runs import run_calls
 from strongroom_cli import output
 from strongroom_proto.v1 import run_pb2 as pb
 
@@ -21,7 +21,7 @@ def follow(
 ) -> pb.RunAgentResponse:
     """Runs it. Text is printed as it is, so that a model's tokens join up."""
     is_mid_line = False
-    with closing(_running.Replies(broker, pb.StreamRunRequest(spec=spec), seconds)) as replies:
+    with closing(run_calls.Replies(broker, pb.StreamRunRequest(spec=spec), seconds)) as replies:
         try:
             while not (reply := replies.read()).HasField("done"):
                 for piece in reply.pieces:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom import _running
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._runs import run_calls
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.private import write_private
@@ -48,9 +48,9 @@ def save_proofs(
     broker: Connection, run_id: str, receipt: Path | None, disclosure: Path | None, size: int = 0
 ) -> None:
     if receipt:
-        write_private(receipt, _running.receipt(broker, run_id, size))
+        write_private(receipt, run_calls.receipt(broker, run_id, size))
     if disclosure:
-        write_private(disclosure, _running.read(broker, run_id, pb.RUN_PART_DISCLOSURE)[1])
+        write_private(disclosure, run_calls.read(broker, run_id, pb.RUN_PART_DISCLOSURE)[1])
 
 
 def run_fields(run: pb.Run) -> dict[str, Any]:

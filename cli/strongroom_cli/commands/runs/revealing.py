@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _revealing
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._datasets.pseudonyms import reveals
 from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.errors import StrongroomError
@@ -37,7 +37,7 @@ def revealed(broker: Connection, run_id: str, content: Content, reveal: bool) ->
         return content
     is_json = content[0] == pb.FORMAT_JSON
     try:
-        done = _revealing.reveal(broker, run_id, json.loads(content[1]) if is_json else content[1])
+        done = reveals.reveal(broker, run_id, json.loads(content[1]) if is_json else content[1])
     except StrongroomError as error:
         error.hint += f"\nThe run succeeded. Its result is kept: strongroom runs result {run_id}"
         raise

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _running
-from strongroom._batches.running import MAX_PARALLEL, Job
-from strongroom._connection import Connection
+from strongroom._broker.connection import Connection
+from strongroom._runs import run_calls
+from strongroom._runs.batches.runner import MAX_PARALLEL, Job
 from strongroom_cli import output
 from strongroom_cli.arguments import age_keys, names
 from strongroom_cli.arguments.inputs import read_task
@@ -165,7 +165,9 @@ def run(
         raise wrong_usage(message, "See `runs result` and `runs receipt`.")
     revealing.require_possible(reveal, recipient, detach)
     results.require_places(out, receipt, disclosure)
-    runs = partial(pieces.follow, to=sys.stdout, in_json=output.as_json) if stream else _running.run
+    runs = (
+        partial(pieces.follow, to=sys.stdout, in_json=output.as_json) if stream else run_calls.run
+    )
     with connect() as broker:
         if tasks and out:
             job = Job(spec, parallel or 4, isolate, seconds, reveal, output.notice)
@@ -176,7 +178,7 @@ def run(
                 raise typer.Exit(converse(broker, spec, seconds, runs, reveal))
         if detach:
             started = broker.runs.CreateRun(pb.CreateRunRequest(spec=spec)).run
-            _running.raise_if_failed(started)
+            run_calls.raise_if_failed(started)
             return output.answer(results.run_fields(started), started.id)
         try:
             with _telling_of_pauses(broker, agent):

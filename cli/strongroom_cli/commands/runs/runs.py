@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from strongroom import _listing, _running
-from strongroom._witness import Witness
+from strongroom._broker import lists
+from strongroom._broker.witness import Witness
+from strongroom._runs import run_calls
 from strongroom_cli import output
 from strongroom_cli.arguments.options import INT32, OnlyAgent, OnlyDataset, RunId
 from strongroom_cli.arguments.times import Since, Until
@@ -40,7 +41,7 @@ def list_(
         strongroom runs list --agent aml --state failed --limit 10
     """
     with connect() as broker:
-        runs = _listing.runs(broker, agent, state or "", limit + 1, dataset, caller, since, until)
+        runs = lists.runs(broker, agent, state or "", limit + 1, dataset, caller, since, until)
     columns = ("run_id", "state", "agent", "mrenclave", "caller", "simulated", "create_time")
     rows = [results.run_fields(run) | {"ending": _ending(run)} for run in runs[:limit]]
     output.listing("runs", rows, (*columns, "ending"))
@@ -69,8 +70,8 @@ def result(run_id: RunId, out: results.Out = None, reveal: revealing.Reveal = Fa
     """
     with connect() as broker:
         *_, last = broker.runs.WatchRun(pb.WatchRunRequest(id=run_id))
-        _running.raise_if_failed(last.run)
-        content = _running.read(broker, run_id, pb.RUN_PART_RESULT)
+        run_calls.raise_if_failed(last.run)
+        content = run_calls.read(broker, run_id, pb.RUN_PART_RESULT)
         content = revealing.revealed(broker, run_id, content, reveal)
     results.deliver(last.run, *content, out)
 
@@ -112,7 +113,7 @@ def logs(run_id: RunId) -> None:
     """
     with connect() as broker:
         run = broker.runs.GetRun(pb.GetRunRequest(id=run_id)).run
-        _, printed = _running.read(broker, run_id, pb.RUN_PART_DIAGNOSTICS)
+        _, printed = run_calls.read(broker, run_id, pb.RUN_PART_DIAGNOSTICS)
     if run.simulated:
         output.notice(output.SIMULATED)
     if len(printed) >= MAX_DIAGNOSTICS:

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom._connection import pages
+from strongroom._broker.connection import pages
 from strongroom_cli import output
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
 from strongroom_proto.v1 import session_pb2 as pb

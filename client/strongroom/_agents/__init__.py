@@ -1,0 +1,1 @@
+"""An agent's project: which files and wheels it is made of, and uploading them."""

@@ -1,0 +1,110 @@
+"""Fetching locked wheels into a cache, with the credentials of private indexes."""
+
+import base64
+import hashlib
+import json
+import netrc
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import IO
+from urllib.parse import unquote, urlsplit
+
+from strongroom._agents.dependencies.indexes import indexes_of, login_in_environment
+from strongroom._agents.dependencies.lock import Lock, Wanted, wanted_by
+from strongroom._agents.dependencies.requirements import (
+    local_path,
+    pyproject_of,
+    requirements_of,
+    table,
+)
+from strongroom_proto.errors import Code, StrongroomError
+from strongroom_proto.limits import PIECE, check_path
+from strongroom_proto.private import write_private, writing
+from strongroom_proto.v1.agent_pb2 import Base
+
+_URL = re.compile(r"https?://[^\s\"']+")
+_VARIABLE = re.compile(r"(UV|PIP)_(DEFAULT_|EXTRA_)?INDEX(_URL)?")
+
+
+def fetch_all(lock: Lock, base: Base, cache: Path) -> list[Wanted]:
+    """Returns local places. A lock that was fetched before needs neither uv nor the network."""
+    cache.mkdir(parents=True, exist_ok=True)
+    inputs = f"{base.python} {base.machine} {base.glibc} {lock.member} {lock.text}"
+    if lock.declared:  # one poetry.lock or pdm.lock gives whichever of its wheels are asked for
+        inputs += f"{lock.declared} {requirements_of(lock.folder).lines}"
+    memo = cache / f"{hashlib.sha256(inputs.encode()).hexdigest()}.json"
+    with suppress(OSError, ValueError):
+        known = [Wanted(*wheel) for wheel in json.loads(memo.read_bytes())]
+        if all((lock.folder / wheel.place).exists() for wheel in known):
+            return known
+    wanted = wanted_by(lock, base)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda file: _fetch(file, lock.folder, cache), wanted))
+    write_private(memo, json.dumps([astuple(wheel) for wheel in found]).encode())
+    return found
+
+
+def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
+    if not wanted.sha256:
+        return wanted
+    if not (path := cache / check_path(wanted.sha256)).exists():
+        with writing(path) as file:  # which appears only if all of this succeeds
+            digest = hashlib.sha256()
+            try:
+                with _open(wanted.place, project) as source:
+                    while piece := source.read(PIECE):
+                        digest.update(piece)
+                        file.write(piece)
+            except OSError as error:
+                message = f"{wanted.name} cannot be fetched: {error}."
+                hint = "For a private index, see docs/reference/images.md#private-indexes."
+                raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
+            if digest.hexdigest() != wanted.sha256:
+                message = f"{wanted.name} does not have the SHA-256 that the lock gives it."
+                hint = "The wheel or the lock was changed. Find out why before you lock again."
+                raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
+    return replace(wanted, place=str(path))
+
+
+def _open(place: str, project: Path) -> IO[bytes]:
+    from urllib.request import Request, urlopen
+
+    if not _URL.fullmatch(place):
+        return local_path(project, place).open("rb")
+    parts = urlsplit(place)
+    request = Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())  # noqa: S310
+    if login := next(_logins(place, project), None):
+        # Not passed on if the index redirects to another host.
+        encoded = base64.b64encode(login.encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    response: IO[bytes] = urlopen(request, timeout=60)  # noqa: S310 - http or https, checked above
+    return response
+
+
+def _logins(url: str, project: Path) -> Iterator[str]:
+    """Where uv and pip look: in an index's URL, in a named index's variables, and in .netrc."""
+
+    def origin(of: str) -> object:
+        return urlsplit(of).scheme, urlsplit(of).hostname, urlsplit(of).port
+
+    listed = requirements_of(project)
+    settings = [value for name, value in os.environ.items() if _VARIABLE.fullmatch(name)]
+    settings += [*map(os.path.expandvars, listed.indexes + listed.lines), url]
+    settings += [index.url for index in indexes_of(project)]
+    for address in _URL.findall(" ".join(settings)):
+        parts = urlsplit(address)
+        if origin(address) == origin(url) and parts.username:
+            yield f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    for index in table(pyproject_of(project), "tool", "uv", "index") or ():
+        login = login_in_environment("UV_INDEX", index.get("name", ""))
+        if any(login) and origin(index.get("url", "")) == origin(url):
+            yield ":".join(login)
+    with suppress(OSError, netrc.NetrcParseError):
+        logins = netrc.netrc(os.environ.get("NETRC"))
+        if entry := logins.authenticators(urlsplit(url).hostname or ""):
+            yield f"{entry[0]}:{entry[2]}"

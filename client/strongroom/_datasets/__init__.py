@@ -1,0 +1,1 @@
+"""Adding, downloading and withdrawing a dataset's versions, and getting their keys."""

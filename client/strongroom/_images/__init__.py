@@ -1,0 +1,1 @@
+"""Scanning, reading and rebuilding images with the host's code, which is slow to load."""

@@ -1,1 +1,0 @@
-"""Adding a dataset from wherever its data is. Start reading at `adding`."""

@@ -1,0 +1,1 @@
+"""Who may do what: grants, requests, proposals, approvals and a restore's holds."""

@@ -1,1 +1,0 @@
-"""Replacing chosen columns with tokens, on the owner's machine. Start reading at `hiding`."""

@@ -1,1 +1,0 @@
-"""Keeping sessions open, and sending each call to one of them."""
