@@ -30,7 +30,7 @@ class Reader:
     def review(self, review: Review) -> Shown:
         reviewed = review.fields
         found, cautions = self._examiner.examine(
-            review, "`strongroom agent export` saves its source."
+            reviewed, "`strongroom agent export` saves its source."
         )
         lines = [f"== {reviewed['request']} for {reviewed['dataset']['name']} =="]
         lines += _difference(found) if found else ()

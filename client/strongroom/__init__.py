@@ -63,7 +63,8 @@ def __getattr__(name: str) -> object:
         raise AttributeError(name)
     if name in ("Verification", "verify"):
         return getattr(import_module("strongroom.verification"), name)
-    return getattr(import_module(f"strongroom.{'async_' * name.startswith('Async')}client"), name)
+    module = "async_client" if name.startswith("Async") else "client"
+    return getattr(import_module(f"strongroom.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -27,8 +27,5 @@ class Workspace:
 def require_linux() -> None:
     if not sys.platform.startswith("linux"):
         message = "Brokers, workers and building images need Linux."
-        raise StrongroomError(
-            Code.UNSUPPORTED,
-            message,
-            "Use `strongroom login` to connect to a broker on a Linux machine.",
-        )
+        hint = "Use `strongroom login` to connect to a broker on a Linux machine."
+        raise StrongroomError(Code.UNSUPPORTED, message, hint)

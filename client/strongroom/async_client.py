@@ -20,7 +20,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from strongroom._broker.connection import Connection
-from strongroom._runs import run_calls
+from strongroom._runs import run_calls, sessions
 from strongroom._runs.batches.runner import Job
 from strongroom.client import Client, Session
 from strongroom.pools import AsyncPool
@@ -133,11 +133,7 @@ class AsyncClient:
         expected_mrenclave: str | None = None,
     ) -> "_Opening[AsyncSession]":
         """Open a session. Use the result with `async with`, or await it."""
-        request = OpenSessionRequest(
-            agent=agent,
-            inputs=run_calls.by_name(inputs, "inputs"),
-            expected_mrenclave=expected_mrenclave or "",
-        )
+        request = sessions.open_request(agent, inputs, expected_mrenclave)
         return _Opening(self._open(request, timeout))
 
     def pool(
@@ -254,7 +250,7 @@ class AsyncSession:
         )
         asked, client = await self._take_turn(timeout), self._session._client
         try:
-            left = run_calls.time_left(timeout, asked)
+            left = sessions.time_left(timeout, asked)
             response = await _run(client._broker, RunAgentRequest(spec=spec), left)
         finally:
             self._turn.release()
@@ -289,13 +285,13 @@ class AsyncSession:
 
     async def _take_turn(self, timeout: float | None) -> float:
         if self._streaming is asyncio.current_task():
-            raise run_calls.still_streaming()
+            raise sessions.still_streaming()
         asked = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
                 await self._turn.acquire()
         except TimeoutError:
-            raise run_calls.no_turn() from None
+            raise sessions.no_turn() from None
         return asked
 
     def _end_turn(self, loop: asyncio.AbstractEventLoop) -> None:

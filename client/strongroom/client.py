@@ -1,3 +1,5 @@
+"""The client for threads, and its sessions."""
+
 import os
 import threading
 import time
@@ -16,7 +18,7 @@ from strongroom._datasets import downloads, key_release
 from strongroom._datasets.pseudonyms import reveals
 from strongroom._datasets.pseudonyms.reveals import Revealed
 from strongroom._policy.grant_terms import GrantTerms
-from strongroom._runs import run_calls
+from strongroom._runs import run_calls, sessions
 from strongroom._runs.batches.runner import Job
 from strongroom._runs.keeper import Keeper
 from strongroom._runs.retries import history_of
@@ -36,7 +38,7 @@ from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import session_pb2
 from strongroom_proto.v1.log_pb2 import GetCheckpointRequest
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec, StreamRunRequest
-from strongroom_proto.v1.session_pb2 import CloseSessionRequest, OpenSessionRequest
+from strongroom_proto.v1.session_pb2 import CloseSessionRequest
 
 if TYPE_CHECKING:
     from strongroom._manager import Manager
@@ -142,11 +144,7 @@ class Client:
         expected_mrenclave: str | None = None,
     ) -> "Session":
         """Open a session: many calls into one enclave, which keeps its state between them."""
-        request = OpenSessionRequest(
-            agent=agent,
-            inputs=run_calls.by_name(inputs, "inputs"),
-            expected_mrenclave=expected_mrenclave or "",
-        )
+        request = sessions.open_request(agent, inputs, expected_mrenclave)
         self._witness.look_unless_recent()
         with self._broker.errors():
             return Session(self, self._broker.sessions.OpenSession(request, timeout).session)
@@ -426,11 +424,7 @@ class Client:
     def _keeper(
         self, agent: str, inputs: Mapping[str, str] | None, size: int, expected: str | None
     ) -> Keeper:
-        request = OpenSessionRequest(
-            agent=agent,
-            inputs=run_calls.by_name(inputs, "inputs"),
-            expected_mrenclave=expected or "",
-        )
+        request = sessions.open_request(agent, inputs, expected)
         history = partial(history_of, self._broker)
         keeper = Keeper(self._broker, self._witness, request, size, ask_history=history)
         self._keepers.add(keeper)
@@ -496,9 +490,7 @@ class Session:
         )
         asked = self._take_turn(timeout)
         try:
-            response = run_calls.run(
-                self._client._broker, spec, run_calls.time_left(timeout, asked)
-            )
+            response = run_calls.run(self._client._broker, spec, sessions.time_left(timeout, asked))
         finally:
             self._turn.release()
         return run_of(spec, response, self._client.receipt)
@@ -535,11 +527,11 @@ class Session:
     def _take_turn(self, timeout: float | None) -> float:
         """Gives the time at which it was asked for."""
         if self._streaming is threading.current_thread():
-            raise run_calls.still_streaming()
+            raise sessions.still_streaming()
         asked = time.monotonic()
         patience = threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         if not self._turn.acquire(timeout=max(patience, 0)):
-            raise run_calls.no_turn()
+            raise sessions.no_turn()
         return asked
 
     def _end_turn(self) -> None:
@@ -551,7 +543,7 @@ class Session:
     ) -> Stream:
         broker, finish = self._client._broker, partial(run_of, spec, receipt=self._client.receipt)
         try:
-            left = run_calls.time_left(timeout, asked)
+            left = sessions.time_left(timeout, asked)
             return Stream(broker, StreamRunRequest(spec=spec), left, finish, end_turn)
         except BaseException:
             end_turn()

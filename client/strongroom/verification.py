@@ -98,10 +98,9 @@ def _document(given: object, name: str) -> Document:
     if isinstance(given, bytes):
         return given
     if isinstance(given, str) and (given.startswith("{") or "\n" in given):
-        raise wrong_usage(
-            f"`{name}` looks like a file's content, but a string is treated as a path.",
-            "Give the content as bytes.",
-        )
+        message = f"`{name}` looks like a file's content, but a string is treated as a path."
+        hint = "Give the content as bytes."
+        raise wrong_usage(message, hint)
     if not isinstance(given, str | os.PathLike):
         message = f"`{name}` must be a path or bytes, and not {type(given).__name__}."
         raise wrong_usage(message, "A run's receipt is `run.receipt`.")

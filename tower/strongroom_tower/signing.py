@@ -27,7 +27,8 @@ class Reading:
 
 
 def read(examiner: Examiner, review: Review, share: float = 1) -> Reading:
-    difference, cautions = examiner.examine(review, "You can save the file, and open it yourself.")
+    how_to_save = "You can save the file, and open it yourself."
+    difference, cautions = examiner.examine(review.fields, how_to_save)
     files = listings.for_a_page(difference.source, share) if difference else []
     if left_out := [ascii(file.name) for file in files if file.length and not file.lines]:
         cautions.append(f"This page has only a link to {first_few(left_out)}, for lack of room.")

@@ -84,9 +84,8 @@ def _read(file: Path) -> PathSpec[Any]:
         return PathSpec.from_lines("gitignore", patterns, backend="simple")
     except (ValueError, re.error) as error:
         message = f"{file} has a pattern that cannot be used: {error}."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "Rewrite that pattern in a simpler form."
-        ) from None
+        hint = "Rewrite that pattern in a simpler form."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
 
 
 def _exact(line: str) -> str:

@@ -57,20 +57,17 @@ class Source:
 def select(folder: Path) -> Source:
     if not (folder / "pyproject.toml").is_file():
         message = f"{folder} {'has no pyproject.toml' if folder.exists() else 'does not exist'}."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "Give the folder of an agent's project."
-        )
+        hint = "Give the folder of an agent's project."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     for name in ("pyproject.toml", *filter(is_lock, os.listdir(folder))):
         refuse_passwords(folder / name)
     refuse_written_passwords(folder)
     rules, patterns = Rules(folder), _include(folder)
     included = _spec(["/pyproject.toml", *patterns])
     if not patterns and (file := rules.ignoring_project()):
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT,
-            f"{file} ignores all of {folder}, so no file would go into the image.",
-            'List the files to include under [tool.strongroom], for example include = ["*.py"].',
-        )
+        message = f"{file} ignores all of {folder}, so no file would go into the image."
+        hint = 'List the files to include under [tool.strongroom], for example include = ["*.py"].'
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
 
     source, chosen, found = Source(), {}, dict(_walk(folder))
     for name, path in found.items():
@@ -84,11 +81,8 @@ def select(folder: Path) -> Source:
         is_within = path.resolve().is_relative_to(folder.resolve())
         if not (path.is_file() and is_within and _names(folder, name)[-1] in found):
             message = f"{path} is not a plain file within the project."
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT,
-                message,
-                "Replace it with a copy of the real file, or list it in .gitignore.",
-            )
+            hint = "Replace it with a copy of the real file, or list it in .gitignore."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
         chosen[name] = path
     check_size(chosen)  # before any file is read, so that the refusal is quick
     for name, path in chosen.items():

@@ -163,7 +163,6 @@ def _disclosure(file: Document | None, result: Document | None) -> Disclosure | 
 
 
 def _output(found: Verified, disclosure: Document | None, top: Path) -> str:
-
     def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -176,16 +175,13 @@ def _output(found: Verified, disclosure: Document | None, top: Path) -> str:
 
 
 def _image(found: Verified, folder: Path) -> str:
-
     def read(path: str, _: str) -> bytes:
         return (folder / path).read_bytes() if (folder / path).is_file() else b""
 
     if not (folder / "agent.manifest").is_file():
         message = f"{folder} is not an image: it has no agent.manifest."
-        raise wrong_usage(
-            message,
-            "`strongroom image build --out` and `strongroom agent export --image` save an image.",
-        )
+        hint = "`strongroom image build --out` and `strongroom agent export --image` save an image."
+        raise wrong_usage(message, hint)
     measured, paths = measure_image(read_bytes(folder / "agent.manifest"), read)
     if measured != (wanted := found.logged.entries[0].get("mrenclave", "no code")):
         raise invalid(

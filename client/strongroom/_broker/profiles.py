@@ -63,9 +63,8 @@ class Profiles:
             check_credentials(credentials.ca, credentials.certificate, credentials.key)
         except (ValueError, TypeError, KeyError, AttributeError):
             message = f"The profile {path} is damaged, or from a newer Strongroom."
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, message, "Restore it from a backup, or log in again."
-            ) from None
+            hint = "Restore it from a backup, or log in again."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
         return credentials
 
     def names(self) -> list[str]:

@@ -49,15 +49,13 @@ def add(
     """`notice` is told each warning and note as it arises, and what passes meanwhile."""
     check_name(name, "dataset")
     if source is None and from_command is None:
-        raise wrong_usage(
-            "Give the data to add: a path, an s3:// address or a command.",
-            "For an empty dataset that an agent will write, use `strongroom dataset create`.",
-        )
+        message = "Give the data to add: a path, an s3:// address or a command."
+        hint = "For an empty dataset that an agent will write, use `strongroom dataset create`."
+        raise wrong_usage(message, hint)
     if source is not None and from_command is not None:
-        raise wrong_usage(
-            "Give either a source or a command, but not both.",
-            "A source is a path or an s3:// address.",
-        )
+        message = "Give either a source or a command, but not both."
+        hint = "A source is a path or an s3:// address."
+        raise wrong_usage(message, hint)
     if key_type not in _KEY_TYPES:
         raise wrong_usage(f"{quoted(key_type)} is not a key type.", "Use hybrid or x25519.")
     hide, own = _hidden_columns(pseudonymise, drop), [*map(_recipient, _each(recovery))]
@@ -185,6 +183,5 @@ def _recipient(key: str) -> Recipient:
         return Recipient.parse(key.strip())
     except AgeError as error:
         message = f"A recovery recipient cannot be used: {error}."
-        raise wrong_usage(
-            message, "Give the public key that `age-keygen -y KEYFILE` prints."
-        ) from None
+        hint = "Give the public key that `age-keygen -y KEYFILE` prints."
+        raise wrong_usage(message, hint) from None

@@ -76,8 +76,6 @@ def _gramines(report_data: bytes) -> bytes:
         with open(f"{ATTESTATION}/quote", "rb") as file:
             return file.read()
     except OSError as error:
-        raise StrongroomError(
-            Code.UNSUPPORTED,
-            f"This process cannot get a quote from {ATTESTATION}: {error.strerror}.",
-            'Run it under gramine-sgx with sgx.remote_attestation = "dcap", or pass `quote`.',
-        ) from None
+        message = f"This process cannot get a quote from {ATTESTATION}: {error.strerror}."
+        hint = 'Run it under gramine-sgx with sgx.remote_attestation = "dcap", or pass `quote`.'
+        raise StrongroomError(Code.UNSUPPORTED, message, hint) from None

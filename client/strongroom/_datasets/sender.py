@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from strongroom._broker.connection import Connection, stream
 from strongroom._datasets.pseudonyms.spool import Spool, SpooledFile
-from strongroom._datasets.sources.origins import File
+from strongroom._datasets.sources.origins import File, changed, empty
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import stamp
@@ -119,9 +119,7 @@ class LocalFile:
             if not self.is_pipe:
                 file.seek(sum(span.size for span in self.spans))
             elif not file.peek(1):
-                message = f"Nothing came from {self.path}, so no version was added."
-                hint = "Check the command that produces the input."
-                raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
+                raise empty(self.path)
             while True:
                 yield UploadPart(file=name)
                 yield from _in_pieces(age.seal((reader := _Reader(file, most)).read, *to))
@@ -132,13 +130,7 @@ class LocalFile:
     def require_unchanged(self, spans: Sequence[Span]) -> None:
         """It may have grown, as a log does."""
         if not self.is_pipe and self._stamp != self.stamp() and self.match(spans) < len(spans):
-            raise self.changed()
-
-    def changed(self) -> StrongroomError:
-        message = f"{self.path} changed during the upload, so no version was added."
-        return StrongroomError(
-            Code.CONFLICT, message, "Try again when nothing is writing to the source."
-        )
+            raise changed(self.path)
 
 
 class HiddenFile(LocalFile):
@@ -250,7 +242,7 @@ class Sender:
         for path, file in self._files.items():
             arrived = [Span(segment.size_bytes, segment.sha256) for segment in by_path[path]]
             if (count := file.match(file.spans[: file.in_version] + arrived)) < file.in_version:
-                raise file.changed()
+                raise changed(file.path)
             kept += by_path[path][: count - file.in_version]
         return kept
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from strongroom._broker.connection import Connection
 from strongroom._images.manifests import downloader, measured_image
-from strongroom._policy.reviews import Review
 from strongroom_attestation.policy import syntax
 from strongroom_host.image.diff import Change as Change
 from strongroom_host.image.diff import Difference as Difference
@@ -30,12 +29,14 @@ class Examiner:
     def __init__(self, broker: Connection) -> None:
         self._broker, self._fetch = broker, lru_cache(64)(downloader(broker))
 
-    def examine(self, review: Review, how_to_save: str) -> tuple[Difference | None, list[str]]:
+    def examine(
+        self, reviewed: dict[str, Any], how_to_save: str
+    ) -> tuple[Difference | None, list[str]]:
         """What changed since the version last granted, and what an owner should beware of.
 
-        `how_to_save` is a sentence that follows each caution about a file that is not shown whole.
+        `reviewed` is a review's fields. `how_to_save` is a sentence that follows each caution about
+        a file that is not shown whole.
         """
-        reviewed = review.fields
         old, new = (self._reviewed(reviewed[field]) for field in ("since", "version"))
         if reviewed["base_only"] and not (old and new and old.upload == new.upload):
             message = (

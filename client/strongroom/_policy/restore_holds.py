@@ -23,9 +23,8 @@ def matching(holds: list[pb.Hold], digest: str) -> pb.Hold:
         f"Nothing that you have to reconfirm has the digest {quoted(digest)}. It may have changed "
         "since it was shown."
     )
-    raise StrongroomError(
-        Code.NOT_FOUND, message, "Run `strongroom reconfirm` to see the current digest."
-    )
+    hint = "Run `strongroom reconfirm` to see the current digest."
+    raise StrongroomError(Code.NOT_FOUND, message, hint)
 
 
 def reconfirm(broker: Connection, shown: pb.Hold) -> list[str]:

@@ -59,11 +59,8 @@ def fetch(broker: Connection, proposal_id: str) -> Proposed:
     given = broker.review.GetProposal(pb.GetProposalRequest(id=proposal_id))
     if given.proposal.problem:
         message = f"{proposal_id} can no longer take effect. {given.proposal.problem}"
-        raise StrongroomError(
-            Code.CONFLICT,
-            message,
-            "The owner who proposed it can close it with `strongroom proposals withdraw`.",
-        )
+        hint = "The owner who proposed it can close it with `strongroom proposals withdraw`."
+        raise StrongroomError(Code.CONFLICT, message, hint)
     motion, reviews = Motion.read(given.proposal.motion.encode()), [*map(Review, given.reviews)]
     if (
         (motion.broker, motion.proposal) != (Witness(broker).key.origin, proposal_id)
@@ -159,9 +156,8 @@ def _require_only(proposed: Proposed, digests: dict[str, str]) -> None:
     added = "\n\n".join(each.fields["cedar"] for each in proposed.reviews)
     kept = proposed.given.old_cedar
     if replaced := {name for each in proposed.reviews for name in each.fields.get("replaces", ())}:
-        from strongroom_attestation.policy.grants import find_grants, remove_grants
-
-        kept = remove_grants(kept, [grant for grant in find_grants(kept) if grant.id in replaced])
+        gone = [grant for grant in grants.find_grants(kept) if grant.id in replaced]
+        kept = grants.remove_grants(kept, gone)
     if (
         _digests(proposed.reviews) != digests
         or {each.fields["dataset"]["id"] for each in proposed.reviews} != {proposed.motion.dataset}

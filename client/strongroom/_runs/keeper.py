@@ -129,9 +129,8 @@ class Keeper:
         request = pb.GetSessionRequest(id=member.session.id)
         try:
             with self.broker.errors():
-                has_ended = bool(
-                    self.broker.sessions.GetSession(request, _RPC_SECONDS).session.end.reason
-                )
+                session = self.broker.sessions.GetSession(request, _RPC_SECONDS).session
+            has_ended = bool(session.end.reason)
         except StrongroomError as error:
             if error.code != Code.NOT_FOUND:
                 raise
@@ -248,9 +247,8 @@ class Keeper:
             session = self.broker.sessions.OpenSession(self._request).session
         member, now = Member(session, check_at=self._next_check()), time.monotonic()
         if self._renews_early:  # both times are the broker's, whose clock may differ from ours
-            life = (
-                session.expire_time.ToDatetime() - session.create_time.ToDatetime()
-            ).total_seconds()
+            created, expires = session.create_time.ToDatetime(), session.expire_time.ToDatetime()
+            life = (expires - created).total_seconds()
             member.renew_at = now + life * _RENEW_AFTER
             member.stop_at = max(now + life - _LAST_SECONDS, member.renew_at)
         with self._changed:

@@ -1,7 +1,6 @@
 """Running an agent, and reading what it left."""
 
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -82,29 +81,6 @@ def spec_of(task: object, **fields: Any) -> pb.RunSpec:
     except (TypeError, ValueError, RecursionError) as error:
         raise StrongroomError(Code.INVALID_ARGUMENT, f"The task is not JSON: {error}.") from None
     return pb.RunSpec(task_json=task_json, **fields)
-
-
-def time_left(timeout: float | None, since: float) -> float | None:
-    """What waiting has left of a timeout. With none left, the call is not to be sent."""
-    if timeout is None:
-        return None
-    if (left := timeout - (time.monotonic() - since)) <= 0:
-        raise no_turn()
-    return left
-
-
-def no_turn() -> StrongroomError:
-    message = (
-        "The deadline passed while the call was waiting for its turn in the session, so it was "
-        "not sent."
-    )
-    hint = "The session is still open. Give a longer timeout, or open another session."
-    return StrongroomError(Code.DEADLINE_EXCEEDED, message, hint)
-
-
-def still_streaming() -> StrongroomError:
-    message = "The session's last stream is still open, so this call would wait forever."
-    return StrongroomError(Code.BUSY, message, "Read the stream to its end, or call its `wait`.")
 
 
 def read(

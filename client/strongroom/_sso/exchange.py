@@ -69,9 +69,8 @@ class Applicant:
             claims = jwt.decode(token, options={"verify_signature": False})
         except (jwt.PyJWTError, RecursionError):
             message = "The token file does not contain a JWT."
-            raise StrongroomError(
-                Code.INVALID_ARGUMENT, message, "The file must contain only the token."
-            ) from None
+            hint = "The file must contain only the token."
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, hint) from None
         audiences = map(str, sso.audiences_in(claims))
         self.require_trust(any(name.startswith(sso.SEALED_AUDIENCE) for name in audiences))
         self._list_issuers()

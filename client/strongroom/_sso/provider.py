@@ -127,10 +127,8 @@ class Provider:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
-        code, hint = (
-            Code.DESTINATION_FAILED,
-            "Try again, or ask the operator to check [sso] in broker.toml.",
-        )
+        code = Code.DESTINATION_FAILED
+        hint = "Try again, or ask the operator to check [sso] in broker.toml."
         try:
             yield
             return

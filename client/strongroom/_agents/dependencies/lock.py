@@ -65,7 +65,7 @@ class Lock:
         if self.name.startswith("pylock."):
             return pylock.RELOCK
         usual = "Lock every package that is needed, with the hashes of all its files."
-        return (pins.RELOCK | {uv_lock.NAME: "Run `uv lock`."}).get(self.name, usual)
+        return (pins.RELOCK | {uv_lock.NAME: uv_lock.RELOCK}).get(self.name, usual)
 
 
 def has_dependencies(folder: Path) -> bool:

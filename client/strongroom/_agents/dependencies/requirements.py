@@ -92,9 +92,8 @@ def requirements_of(folder: Path) -> Requirements:
                 found.indexes.append(_anchored(line, path.parent))
             elif constraining and "--hash" in line:
                 message = f"{path} has hashes, which are not checked in a file of constraints."
-                raise StrongroomError(
-                    Code.INVALID_ARGUMENT, message, "Include that file with -r instead of -c."
-                )
+                hint = "Include that file with -r instead of -c."
+                raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
             else:
                 (found.constraints if constraining else found.lines).append(line)
 

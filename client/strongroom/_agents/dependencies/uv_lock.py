@@ -19,8 +19,7 @@ from strongroom._agents.dependencies.requirements import pyproject_of, reading, 
 from strongroom_proto.errors import Code, StrongroomError
 
 NAME = "uv.lock"
-
-_HINT = "Run `uv lock`."
+RELOCK = "Run `uv lock`."
 
 
 def top_of(project: Path) -> Path:
@@ -40,7 +39,7 @@ def top_of(project: Path) -> Path:
 def require_fresh(top: Path, text: str, project: Path, markers: dict[str, str]) -> str:
     """The lock in `top` records what each local package asked for. Returns the project's name."""
     unreadable = f"{top / NAME}, or the dependencies that it was made from, cannot be read."
-    with reading(unreadable, _HINT):
+    with reading(unreadable, RELOCK):
         local = {
             place: package
             for package in tomllib.loads(text)["package"]
@@ -48,7 +47,7 @@ def require_fresh(top: Path, text: str, project: Path, markers: dict[str, str]) 
         }
         if project.resolve() not in local:
             message = f"{top / NAME} does not have the project {project}."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, _HINT)
+            raise StrongroomError(Code.INVALID_ARGUMENT, message, RELOCK)
         for folder, package in local.items():
             recorded = table(package, "metadata", "requires-dist") or []
             if changed := _changed(folder, top, recorded, markers):
@@ -56,7 +55,7 @@ def require_fresh(top: Path, text: str, project: Path, markers: dict[str, str]) 
                     f"{NAME} does not satisfy {folder / 'pyproject.toml'}, where "
                     f"{min(changed)} was added, changed or removed."
                 )
-                raise StrongroomError(Code.INVALID_ARGUMENT, message, _HINT)
+                raise StrongroomError(Code.INVALID_ARGUMENT, message, RELOCK)
         return str(local[project.resolve()]["name"])
 
 

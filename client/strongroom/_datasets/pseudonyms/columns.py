@@ -81,9 +81,8 @@ class Job:
         for name in (*self.chosen.columns, *self.chosen.dropped):
             if names.count(name) > 1:
                 problem = f"has {names.count(name)} columns named {quoted(name)}"
-                raise self.refusal(
-                    problem, "Give each of those columns its own name, and list them all."
-                )
+                hint = "Give each of those columns its own name, and list them all."
+                raise self.refusal(problem, hint)
         kept = [
             Column(place, header[place], self.chosen.columns.get(name, ""))
             for place, name in enumerate(names)

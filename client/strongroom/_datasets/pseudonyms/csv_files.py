@@ -132,9 +132,8 @@ class _Copy:
         for number, line in enumerate(islice(self._lines, 20), self._reader.line_num + 1):
             if not all(self._lacking(line, mark) for mark in _DELIMITERS):
                 problem = f"has text above its header, which is on line {self._above + number}"
-                raise self._job.refusal(
-                    problem, "Remove that text: names in it could not be hidden."
-                )
+                hint = "Remove that text: names in it could not be hidden."
+                raise self._job.refusal(problem, hint)
 
     def _refuse_a_second_header(self, header: list[str]) -> None:
         for row in self._rows:

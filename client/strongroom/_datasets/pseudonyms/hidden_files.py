@@ -5,7 +5,6 @@ same files and key always give the same bytes, so an upload can be resumed, and 
 """
 
 import io
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -27,8 +26,6 @@ from strongroom_proto import pseudonyms
 from strongroom_proto.errors import extra, quoted
 from strongroom_proto.v1.dataset_pb2 import Dataset, Pseudonyms
 
-# Spark's and Dask's. The summaries hold each column's least and greatest value.
-BESIDE_PARQUET = re.compile(r"_SUCCESS|_metadata|_common_metadata|\..+\.crc")
 _PARQUET = b"PAR1\x15"  # its mark, and the first byte of a page's header
 
 

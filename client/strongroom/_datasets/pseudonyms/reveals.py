@@ -43,9 +43,8 @@ class Revealed:
         replaced: dict[str, Any] = {}
         for key, member in value.items():
             new = self.apply(key)
-            is_taken = new != key and (
-                new in replaced or new in value
-            )  # as by another kind's token
+            # Another kind's token may stand for the same value.
+            is_taken = new != key and (new in replaced or new in value)
             replaced[f"{new} ({key})" if is_taken else new] = self.apply(member)
         return replaced
 

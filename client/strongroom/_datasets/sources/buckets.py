@@ -16,6 +16,7 @@ import boto3
 import urllib3
 from botocore import exceptions
 
+from strongroom._datasets.sources import origins
 from strongroom._datasets.sources.origins import SAMPLE, Found, Origin
 from strongroom._files import first_few
 from strongroom_proto import limits
@@ -174,10 +175,7 @@ class _Bucket:
             raise self.changed(listed)
 
     def changed(self, listed: _Listed) -> StrongroomError:
-        message = f"{self.address(listed.key)} changed during the upload, so no version was added."
-        return StrongroomError(
-            Code.CONFLICT, message, "Try again when nothing is writing to the source."
-        )
+        return origins.changed(self.address(listed.key))
 
     @contextmanager
     def _explaining(self, key: str, listed: _Listed | None = None) -> Iterator[None]:
@@ -195,11 +193,8 @@ class _Bucket:
             if listed and status in (404, 412, 416):
                 raise self.changed(listed) from None
             if said.get("Code") == "InvalidObjectState":
-                raise failure(
-                    Code.INVALID_ARGUMENT,
-                    why,
-                    "Restore the object from its archive storage class first.",
-                ) from None
+                hint = "Restore the object from its archive storage class first."
+                raise failure(Code.INVALID_ARGUMENT, why, hint) from None
             if status == 404:
                 raise failure(Code.NOT_FOUND, why, "Check the bucket and the endpoint.") from None
             if status == 429 or status >= 500:

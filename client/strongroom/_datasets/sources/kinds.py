@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from strongroom._datasets.pseudonyms.hidden_files import BESIDE_PARQUET
 from strongroom._datasets.sources import commands, folders
 from strongroom._datasets.sources.origins import Found
 from strongroom._datasets.sources.streams import Readable, Stream, pieces_of
@@ -66,9 +66,8 @@ def named(found: Found, file_name: str) -> Found:
     ((own, file),) = found.files.items()
     if found.unnamed and not file_name.endswith(suffix := Path(own).suffix):
         message = f"A DataFrame is stored as Parquet, so its file name must end in {suffix}."
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT, message, "To store CSV, give a stream instead."
-        )
+        hint = "To store CSV, give a stream instead."
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     files = {check_path(file_name): file}
     return replace(found, files=files, folder="/" in file_name, unnamed=False)
 
@@ -80,20 +79,15 @@ def _of_address(address: str, scheme: str, stack: ExitStack, hiding: bool) -> Fo
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     with extra("s3", "Reading from S3"):
         from strongroom._datasets.sources import buckets
-
-    def is_litter(name: str) -> object:
-        return folders.LITTER.fullmatch(name) or (hiding and BESIDE_PARQUET.fullmatch(name))
-
+    is_litter = partial(folders.has_a_litter_name, hiding_columns=hiding)
     return stack.enter_context(buckets.find(address, is_litter))
 
 
 def _of_path(given: str, stack: ExitStack, hiding: bool) -> Found:
     if not given:  # as an unset variable gives, and Path would take it for this folder
-        raise StrongroomError(
-            Code.INVALID_ARGUMENT,
-            "The path is empty.",
-            'For the current folder, give "." as the path.',
-        )
+        message = "The path is empty."
+        hint = 'For the current folder, give "." as the path.'
+        raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     path, unnamed = Path(given), bool(_DESCRIPTOR.fullmatch(given))
     with file_errors():
         if path.is_dir() or path.is_file():

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from strongroom_proto.errors import Code, StrongroomError
+
 SAMPLE = 1 << 16
 
 
@@ -39,6 +41,18 @@ File = Path | Origin
 def subject(file: File) -> str:
     """Its name, at the start of a sentence."""
     return str(file) if isinstance(file, Path) else re.sub("^the ", "The ", str(file))
+
+
+def changed(file: File | str) -> StrongroomError:
+    message = f"{file} changed during the upload, so no version was added."
+    hint = "Try again when nothing is writing to the source."
+    return StrongroomError(Code.CONFLICT, message, hint)
+
+
+def empty(file: File, hint: str = "") -> StrongroomError:
+    message = f"Nothing came from {file}, so no version was added."
+    hint = hint or "Check the command that produces the input."
+    return StrongroomError(Code.INVALID_ARGUMENT, message, hint)
 
 
 @dataclass(frozen=True)

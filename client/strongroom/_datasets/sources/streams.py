@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from http.client import HTTPResponse
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
-from strongroom._datasets.sources.origins import SAMPLE, Origin
+from strongroom._datasets.sources.origins import SAMPLE, Origin, empty
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.limits import PIECE
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
-
-_FEEDER = "Check the command that produces the input."
 
 
 @runtime_checkable
@@ -21,7 +19,7 @@ class Readable(Protocol):
 
 
 class Stream(Origin):
-    def __init__(self, label: str, pieces: Iterator[object], hint_if_empty: str = _FEEDER) -> None:
+    def __init__(self, label: str, pieces: Iterator[object], hint_if_empty: str = "") -> None:
         super().__init__(label)
         self._reader: io.BufferedReader = io.BufferedReader(_Joined(pieces), PIECE)
         self._hint_if_empty, self._sample = hint_if_empty, b""
@@ -33,8 +31,7 @@ class Stream(Origin):
         """Waits for the first MiB. No bytes at all is how many producers fail, so it is refused."""
         self._sample = self._sample or self._reader.peek()[:SAMPLE]
         if not self._sample:
-            message = f"Nothing came from {self}, so no version was added."
-            raise StrongroomError(Code.INVALID_ARGUMENT, message, self._hint_if_empty)
+            raise empty(self, self._hint_if_empty)
         return self._reader
 
     def sample(self) -> bytes:

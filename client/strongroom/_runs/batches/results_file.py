@@ -33,9 +33,8 @@ class ResultsFile:
         except (BlockingIOError, PermissionError):
             self._file.close()
             message = f"Another command is writing {path}."
-            raise StrongroomError(
-                Code.CONFLICT, message, "Wait for that command to finish, or stop it."
-            ) from None
+            hint = "Wait for that command to finish, or stop it."
+            raise StrongroomError(Code.CONFLICT, message, hint) from None
 
     @property
     def is_empty(self) -> bool:

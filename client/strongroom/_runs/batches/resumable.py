@@ -154,11 +154,8 @@ class Batch:
     def _begin(self, asked: dict[str, object]) -> Record:
         if not self._results.is_empty:
             message = f"{self._out} already exists, and there is no {self._record_path} to resume."
-            raise StrongroomError(
-                Code.ALREADY_EXISTS,
-                message,
-                "Name another file for the results, or delete the existing one.",
-            )
+            hint = "Name another file for the results, or delete the existing one."
+            raise StrongroomError(Code.ALREADY_EXISTS, message, hint)
         agent, inputs = pin(self._broker, self._witness, self._job)
         batch_id = f"batch-{secrets.token_hex(10)}"
         record = Record(

@@ -19,10 +19,11 @@ from strongroom._runs import retries, run_calls
 from strongroom._runs.batches.tasks import Task
 from strongroom._runs.keeper import Keeper
 from strongroom._runs.retries import patiently, run_id_of
+from strongroom._runs.sessions import open_request
 from strongroom.results import Outcome, run_of
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.v1.run_pb2 import RunAgentResponse, RunSpec
-from strongroom_proto.v1.session_pb2 import OpenSessionRequest, Session
+from strongroom_proto.v1.session_pb2 import Session
 
 MAX_PARALLEL = 64
 MOST_FAILURES = 50  # in a row
@@ -96,7 +97,8 @@ class Keys(NamedTuple):
 def pin(broker: Connection, witness: Witness, job: Job) -> Target:
     """Opens a session to learn the versions, so a batch that has no grant never begins."""
     asked = Target(job.spec.agent, dict(job.spec.inputs))
-    keeper = Keeper(broker, witness, _request(job, asked), 1, on_busy=job.tell_of_waiting)
+    request = open_request(asked.agent, asked.inputs, job.spec.expected_mrenclave)
+    keeper = Keeper(broker, witness, request, 1, on_busy=job.tell_of_waiting)
     try:
         session = keeper.wait_until_open(None)
     except StrongroomError as error:
@@ -132,12 +134,12 @@ class Runner:
         self._halt: StrongroomError | None = None  # why no further task may begin
         self._closed = threading.Event()
         self._keeper: Keeper | None = None
-        if not job.isolate:
-            request = _request(job, target)
+        self._shares = not job.isolate
+        if self._shares:
+            request = open_request(target.agent, target.inputs, job.spec.expected_mrenclave)
             self._keeper = Keeper(
                 broker, witness, request, job.parallel, on_open=on_open, on_busy=job.tell_of_waiting
             )
-        self._shares = not job.isolate
 
     def outcomes(self, tasks: Iterable[Task], *, resumable: bool) -> Generator[Outcome, None, None]:
         """After a stop, only a batch that cannot resume gives the outcomes of later tasks."""
@@ -283,11 +285,6 @@ class Runner:
         if error.code in (*retries.OF_THE_AGENT, Code.APPROVAL_REFUSED, Code.CANCELLED):
             return True
         return not retries.ended_before_release(self._broker, run_id)
-
-
-def _request(job: Job, target: Target) -> OpenSessionRequest:
-    expected = job.spec.expected_mrenclave
-    return OpenSessionRequest(agent=target.agent, inputs=target.inputs, expected_mrenclave=expected)
 
 
 def _failed(line: int, error: StrongroomError) -> Outcome:
