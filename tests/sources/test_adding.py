@@ -15,6 +15,7 @@ import pytest
 from strongroom import AsyncClient, Client
 from strongroom._broker.profiles import Profiles
 from strongroom._datasets import additions, sender
+from strongroom._policy import reviews
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.pem import fingerprint, key_fingerprint
@@ -285,7 +286,9 @@ def test_s3_upload_resumes_and_appends_and_adds_nothing_if_an_object_changes(
     assert stored(name) == objects | {"a.csv": HEADER + ANN, "b.csv": HEADER + BO}
 
 
-def test_under_a_quorum_the_sdk_signs_its_upload_and_nothing_else(site, do, client, name, put):
+def test_under_a_quorum_the_sdk_signs_its_upload_and_nothing_else(
+    site, do, client, name, put, monkeypatch
+):
     client.add_dataset(name, io.BytesIO(ANN))
     bob, digest = site.identity("owner").name, key_fingerprint if site.stewards else fingerprint
     known = f"{bob}@{digest(Profiles(site.home).load(bob).certificate)}"
@@ -308,6 +311,11 @@ def test_under_a_quorum_the_sdk_signs_its_upload_and_nothing_else(site, do, clie
         waiting = additions.add(broker, name, io.BytesIO(BO))
         with fails("PROOF_INVALID", "not this upload"):
             additions.conclude(broker, replace(waiting, proposal=other))
+        honest = reviews.fetch(broker, waiting.proposal)
+        lowering = replace(honest.motion, result=replace(honest.motion.result, quorum=1))
+        monkeypatch.setattr(reviews, "fetch", lambda *_: replace(honest, motion=lowering))
+        with fails("PROOF_INVALID", "not this upload"):
+            additions.conclude(broker, waiting)
 
 
 @pytest.mark.parametrize("options", [{}, HIDE], ids=["plain", "hidden"])

@@ -110,19 +110,14 @@ def conclude(broker: Connection, added: Added) -> AddedDataset:
 
 
 def _sign(broker: Connection, added: Added) -> None:
-    """Nobody reads the proposal first, so it must be an upload to this dataset."""
+    """Nobody reads the proposal first, so it must be an upload to this dataset, and no more."""
     from strongroom._policy import reviews
 
     try:
         with broker.errors():
             motion = (proposed := reviews.fetch(broker, added.proposal)).motion
-            expected = "upload", added.dataset.id, motion.replaces.policy, motion.replaces.owners
-            if (
-                motion.kind,
-                motion.dataset,
-                motion.result.policy,
-                motion.result.owners,
-            ) != expected:
+            is_this_upload = (motion.kind, motion.dataset) == ("upload", added.dataset.id)
+            if not (is_this_upload and proposed.keeps_governance):
                 message = "The broker's proposal is not this upload, so it was not signed."
                 raise StrongroomError(Code.PROOF_INVALID, message, "Tell the operator.")
             reviews.sign(broker, proposed)

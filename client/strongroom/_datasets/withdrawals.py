@@ -1,7 +1,5 @@
 """Withdrawing one version of a dataset."""
 
-from dataclasses import replace
-
 from strongroom._broker.connection import Connection
 from strongroom._policy import reviews
 from strongroom_proto.errors import Code, StrongroomError
@@ -25,7 +23,7 @@ def withdraw(
         if (
             (motion.kind, motion.detail) != ("withdrawal", asked)
             or name not in (motion.dataset, motion.dataset_name)
-            or replace(motion.result, version=motion.replaces.version) != motion.replaces
+            or not proposed.keeps_governance
         ):
             message = (
                 f"{done.proposal} does something other than the withdrawal that you asked for."

@@ -38,6 +38,12 @@ class Proposed:
     motion: Motion
     reviews: list[Review]
 
+    @property
+    def keeps_governance(self) -> bool:
+        """Whether the policy, the owners and the quorum stay as they are."""
+        old, new = self.motion.replaces, self.motion.result
+        return (new.policy, new.owners, new.quorum) == (old.policy, old.owners, old.quorum)
+
 
 @dataclass(frozen=True)
 class Signed:
