@@ -54,6 +54,8 @@ def _attributes(kind: type) -> Iterator[tuple[str, str, str]]:
             match node:
                 case ast.AnnAssign(ast.Name(name), annotation) if not name.startswith("_"):
                     yield f"`{name}`", f"`{ast.unparse(annotation)}`", docs.get(name, "")
+                case ast.FunctionDef(name) if name.startswith("_"):
+                    pass
                 case ast.FunctionDef(name, decorator_list=[_], returns=ast.expr() as returns):
                     meaning = prose(ast.get_docstring(node) or "")
                     yield f"`{name}`", f"`{ast.unparse(returns)}`", meaning

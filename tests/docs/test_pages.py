@@ -6,6 +6,7 @@ import pytest
 import typer
 
 from scripts.manual import pages as generated
+from scripts.manual import sdk
 from scripts.manual.markdown import anchor
 from strongroom_attestation.policy.evaluate import load
 from strongroom_cli import catalogue
@@ -146,3 +147,7 @@ def test_a_reference_that_differs_from_the_code_is_stale_and_keeps_its_prose(tmp
     assert generated.stale(tmp_path) == {}
     page.write_text(right.replace("| `BUSY` | 1 |", "| `BUSY` | 2 |"))
     assert generated.stale(tmp_path)[page] == right
+
+
+def test_sdk_reference_shows_no_private_attribute():
+    assert "| `_" not in sdk.reference()
