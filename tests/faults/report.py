@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from datetime import datetime
+from datetime import UTC, datetime
 
 from tests.faults import invariants
 
@@ -10,7 +10,8 @@ from tests.faults import invariants
 def progress(fault):
     lasted, took = fault["ended"] - fault["began"], fault["recovered"] - fault["ended"]
     outcome = f"for {lasted:.1f} s, well {took:.1f} s later" if fault["hit"] else "hit nothing"
-    print(f"{datetime.fromtimestamp(fault['began']).astimezone():%T} {fault['name']}: {outcome}")
+    began = datetime.fromtimestamp(fault["began"], UTC)  # as the times in the logs are
+    print(f"{began:%T} {fault['name']}: {outcome}")
 
 
 def evidence(history):

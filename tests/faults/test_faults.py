@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from tests.faults import invariants, report
+from tests.faults.explanation import explain
 from tests.faults.history import History
 from tests.shared import CHECKOUT, program
 
@@ -28,11 +30,32 @@ CRASHES = {
     "crash when only some have answered",
 }
 ONLY = {"sealed": ["--only", *CRASHES]}  # `make faults` has time for the rest
+HUNG_SECONDS = 840  # before pytest's own limit, which would say nothing of the trial
+
+
+@dataclass(repr=False)
+class Done:
+    folder: Path
+    returncode: int | None
+    stdout: str
+    stderr: str
+
+    @property
+    def history(self):
+        return self.folder / "history.json"
+
+    @property
+    def is_clean(self):
+        return (self.returncode, self.stderr) == (0, "")
+
+    def explain(self):
+        ending = "hung" if self.returncode is None else f"ended with {self.returncode}"
+        return f"The trial {ending}.\n{explain(self.folder, self.stdout, self.stderr)}"
 
 
 @pytest.fixture(scope="module")
 def trial():
-    """In a process of its own, which can have its own mounts. A failure's evidence is kept."""
+    """In a process of its own, which can have its own mounts. A failure's folder is left."""
     outcomes = []
 
     @functools.cache
@@ -42,14 +65,18 @@ def trial():
         out = Path(tempfile.mkdtemp(prefix="faults-"))
         argv = [sys.executable, "-m", "tests.faults", "--seed", "1", "--store", store, "--out", out]
         argv += ONLY.get(store, [])
-        done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True)
-        done.history = out / store / "history.json"
+        try:
+            ran = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, timeout=HUNG_SECONDS)
+            code, streams = ran.returncode, (ran.stdout, ran.stderr)
+        except subprocess.TimeoutExpired as hung:
+            code, streams = None, (hung.stdout or b"", hung.stderr or b"")
+        done = Done(out / store, code, *(stream.decode(errors="replace") for stream in streams))
         outcomes.append((done, out))
         return done
 
     yield once
     for done, out in outcomes:
-        if not done.returncode:
+        if done.is_clean:
             shutil.rmtree(out)
 
 
@@ -60,29 +87,31 @@ def hit(history):
 @pytest.mark.parametrize("store", KINDS)
 def test_every_invariant_holds_through_each_kind_of_fault(trial, store):
     done = trial(store)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    assert done.is_clean, done.explain()
     history = History.load(done.history)
     links = LINKS + ["broker-broker", "broker-postgresql", "broker-s3"] * (store == "cluster")
     cuts = [f"{how} {it}" for how in ("reset", "black-hole") for it in links]
     kills = "kill broker", "kill broker in a batch", "kill worker", "kill enclave"
-    assert hit(history) >= {*kills, *cuts, *KINDS[store]}
-    assert all(report.evidence(history).values()), done.stdout
+    assert hit(history) >= {*kills, *cuts, *KINDS[store]}, done.explain()
+    lacking = [what for what, count in report.evidence(history).items() if not count]
+    assert not lacking, done.explain()
 
 
 def test_sealed_broker_survives_crashes_between_commit_and_cosigning(trial):
     done = trial("sealed")
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    assert done.is_clean, done.explain()
     history = History.load(done.history)
-    assert hit(history) == CRASHES
+    assert hit(history) == CRASHES, done.explain()
     assert history.forks == {"bank-a": [], "bank-b": []}
-    assert report.evidence(history)["runs that succeeded"], done.stdout
+    assert report.evidence(history)["runs that succeeded"], done.explain()
 
 
 @pytest.mark.parametrize("store", DISKS)
 def test_each_disk_was_filled(trial, store):
     if "No disk will be filled" in (done := trial(store)).stdout:
         pytest.skip(done.stdout.splitlines()[1])
-    assert hit(History.load(done.history)) >= {f"fill {it} disk" for it in DISKS[store]}
+    filled = {f"fill {it} disk" for it in DISKS[store]}
+    assert hit(History.load(done.history)) >= filled, done.explain()
 
 
 def told(history, having="result"):
