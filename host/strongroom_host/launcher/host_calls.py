@@ -11,11 +11,12 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy.exc import DBAPIError
 
@@ -35,11 +36,21 @@ _OF_BLOBS = """
 _LONGEST_TOKEN, _TOKEN_SECONDS = 256, 20
 
 
+@dataclass
+class _Held:
+    """What the enclave has entered, such as a transaction."""
+
+    stack: ExitStack
+    value: Any
+    in_use: threading.Lock = field(default_factory=threading.Lock)
+
+
 class HostCalls:
     def __init__(self, database: Database, images: Blobs, datasets: Blobs, more: Functions) -> None:
         self._database, self.token = database, secrets.token_hex()
         self._handles = itertools.count(1)
-        self._entered: dict[int, tuple[ExitStack, Any]] = {}
+        self._entered: dict[int, _Held] = {}
+        self._has_ended = False  # the enclave has, but its last calls may still be running
         self._functions = {
             **{f"images.{name}": getattr(images, name) for name in _OF_BLOBS.split()},
             **{f"datasets.{name}": getattr(datasets, name) for name in _OF_BLOBS.split()},
@@ -48,7 +59,7 @@ class HostCalls:
             "enter": self._enter,
             "exit": self._exit,
             "begin": self._begin,
-            "send": lambda handle, sent: self._link(handle).send(*_statements(sent)),
+            "send": self._send,
             "execute": self._execute,
             "commit": self._commit,
             "abandon": self._abandon,
@@ -69,8 +80,9 @@ class HostCalls:
                 yield server.server_address[1]
             finally:
                 server.shutdown()
+                self._has_ended = True
                 for handle in [*self._entered]:
-                    with suppress(StrongroomError, KeyError):
+                    with suppress(StrongroomError):
                         self._abandon(handle)
 
     def _converse(self, peer: socket.socket, *_: object) -> None:
@@ -101,39 +113,58 @@ class HostCalls:
 
     def _hold(self, manager: Any) -> tuple[int, Any]:
         value = (stack := ExitStack()).enter_context(manager)
-        self._entered[handle := next(self._handles)] = stack, value
+        self._entered[handle := next(self._handles)] = _Held(stack, value)
+        if self._has_ended:  # while this waited, as for the write lock
+            self._abandon(handle)
+            raise _EnclaveEnded
         return handle, value
+
+    @contextmanager
+    def _using(self, handle: int) -> Iterator[_Held]:
+        """One thread at a time, or a statement could run after its transaction's rollback."""
+        if held := self._entered.get(handle):
+            with held.in_use:
+                if handle in self._entered:
+                    yield held
+                    return
+        raise _EnclaveEnded if self._has_ended else KeyError(handle)
+
+    def _take(self, handle: int) -> _Held:
+        with self._using(handle):
+            return self._entered.pop(handle)
 
     def _enter(self, name: str, *arguments: object) -> tuple[int, str]:
         handle, value = self._hold(self._functions[name](*arguments))
         return handle, str(value)
 
     def _exit(self, handle: int) -> None:
-        self._entered.pop(handle)[0].close()
+        self._take(handle).stack.close()
 
     def _begin(self, write: bool, query: Sequence[Any]) -> tuple[int, Rows]:
         handle, link = self._hold(self._database.begin(*_statements(query), write=write))
         return handle, link.answer
 
-    def _link(self, handle: int) -> Link:
-        link: Link = self._entered[handle][1]
-        return link
+    def _send(self, handle: int, sent: Sequence[Any]) -> Rows:
+        with self._using(handle) as held:
+            return cast(Link, held.value).send(*_statements(sent))
 
     def _execute(self, handle: int, sql: str, rows: list[Any]) -> tuple[list[str], Rows, int]:
         values = [*map(tuple, rows)]
-        if (connection := self._link(handle).connection).invalidated:
-            raise DBAPIError(None, None, ConnectionError("its connection was lost"))
-        result = connection.exec_driver_sql(sql, values if len(values) > 1 else values[0])
-        if not result.returns_rows:
-            return [], [], result.rowcount
-        return [*result.keys()], [tuple(map(_portable, row)) for row in result], result.rowcount
+        with self._using(handle) as held:
+            if (connection := cast(Link, held.value).connection).invalidated:
+                raise DBAPIError(None, None, ConnectionError("its connection was lost"))
+            result = connection.exec_driver_sql(sql, values if len(values) > 1 else values[0])
+            if not result.returns_rows:
+                return [], [], result.rowcount
+            return [*result.keys()], [tuple(map(_portable, row)) for row in result], result.rowcount
 
     def _commit(self, handle: int, closing: Sequence[Any]) -> None:
-        self._link(handle).closing = _statements(closing)
-        self._exit(handle)
+        statements, held = _statements(closing), self._take(handle)
+        cast(Link, held.value).closing = statements
+        held.stack.close()
 
     def _abandon(self, handle: int) -> None:
-        with suppress(_Abandoned), self._entered.pop(handle)[0]:
+        with suppress(_Abandoned), self._take(handle).stack:
             raise _Abandoned
 
     def _damage(self) -> str:
@@ -144,6 +175,11 @@ class HostCalls:
 
 class _Server(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 128
+
+
+class _EnclaveEnded(StrongroomError):
+    def __init__(self) -> None:
+        super().__init__(Code.STORAGE_FAILED, "The broker's enclave has ended.")
 
 
 class _Abandoned(Exception):

@@ -6,7 +6,6 @@ import logging
 import os
 import queue
 import resource
-import signal
 import socket
 import sys
 import tempfile
@@ -38,6 +37,7 @@ from strongroom_host.launcher.hardware import Hardware
 from strongroom_host.launcher.host_calls import Functions, HostCalls
 from strongroom_host.telemetry import logs
 from strongroom_host.telemetry.monitor import monitoring
+from strongroom_host.telemetry.signals import handling_stops
 from strongroom_host.worker import backends, embedded
 from strongroom_host.worker.images import LocalImage
 from strongroom_proto import pem
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("strongroom.launcher")
 
 _LONGEST_STOP = 20  # seconds after draining, until an enclave that is stuck is killed
+_WORKERS_STOP = 5  # seconds, at most, for which it waits for its worker to end
 _PASSING = Code.BUSY, Code.STORAGE_FAILED
 RESTORE_CODE = "restore-code"
 SIMULATED = "SIMULATED: the launcher plays the hardware, so nothing protects the broker from it."
@@ -98,6 +99,7 @@ class _Launcher:
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._enclave: asyncio.subprocess.Process | None = None
         self._worker: Future[None] | None = None
+        self._worker_lives = asyncio.Lock()  # held until its process has ended
         self._failure: StrongroomError | None = None
         self._crls: dict[str, object] = {}
         # The enclave's, on loopback. Each is 0 until the enclave has bound it and said so.
@@ -105,11 +107,10 @@ class _Launcher:
 
     async def run(self, on_ready: Callable[[str, bool], None]) -> None:
         self._loop, self._on_ready = asyncio.get_running_loop(), on_ready
-        for number in (signal.SIGTERM, signal.SIGINT):
-            self._loop.add_signal_handler(number, self._stop)
-        if self._simulated:
-            log.warning("%s", SIMULATED)
         async with AsyncExitStack() as stack:
+            stack.enter_context(handling_stops(self._stop))
+            if self._simulated:
+                log.warning("%s", SIMULATED)
             if self._how.monitor:
                 own = (listener := socket.create_server(("127.0.0.1", 0))).getsockname()[1]
                 stack.enter_context(monitoring(listener, lambda: [self._state]))
@@ -200,8 +201,8 @@ class _Launcher:
             await stack.enter_async_context(forwarding(settings.listen, port_for))
             if how.http:
                 await stack.enter_async_context(forwarding(how.http, http_port_for))
+            stack.push_async_callback(self._outlast_worker)
             given = {"port": stack.enter_context(calls.serving()), "token": calls.token}
-            stack.push_async_callback(asyncio.to_thread, self._stop_worker)
             self._enclave = enclave = await self._start(stack.enter_context(ExitStack()))
             code = await _supervise(enclave, json.dumps(given).encode() + b"\n", require_the_turn)
             self._door_port = self._api_port = self._http_port = self._monitor_port = 0
@@ -280,12 +281,22 @@ class _Launcher:
 
     def _start_worker(self, credentials: dict[str, Any]) -> None:
         own = replace(Credentials(**credentials), address=f"localhost:{self._api_port}")
-        work = embedded.run(self._how.options, own)
-        self._worker = asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._worker = asyncio.run_coroutine_threadsafe(self._run_worker(own), self._loop)
+
+    async def _run_worker(self, credentials: Credentials) -> None:
+        async with self._worker_lives:
+            await embedded.run(self._how.options, credentials)
 
     def _stop_worker(self) -> None:
         if self._worker:
             self._worker.cancel()
+
+    async def _outlast_worker(self) -> None:
+        """Or the next worker could find its folder locked, and its exit find the loop closed."""
+        self._stop_worker()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WORKERS_STOP), self._worker_lives:
+                pass
 
 
 async def _supervise(

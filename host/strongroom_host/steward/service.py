@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ from strongroom_host.steward import review
 from strongroom_host.steward.home import Home
 from strongroom_host.steward.review import Release
 from strongroom_host.telemetry.monitor import monitoring
+from strongroom_host.telemetry.signals import handling_stops
 from strongroom_proto import sealed
 from strongroom_proto.errors import Code, StrongroomError, quoted
 
@@ -51,9 +51,8 @@ class _Service:
 
     async def run(self) -> None:
         work = asyncio.create_task(self._keep_dialling())
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, work.cancel)
-        await work
+        with handling_stops(work.cancel):
+            await work
 
     async def _keep_dialling(self) -> None:
         timeout = aiohttp.ClientTimeout(total=_SILENT_SECONDS)

@@ -1,6 +1,5 @@
 """The gRPC server and the HTTP one. They have the same routes, and speak only mTLS."""
 
-import asyncio
 import pkgutil
 import socket
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from strongroom_host.broker.api import health, services, tls
 from strongroom_host.broker.api.connect.server import HttpServer
 from strongroom_host.broker.api.dispatch import Route, route
 from strongroom_host.broker.api.listening import cannot_listen, listen_on
+from strongroom_host.broker.api.open_calls import CLEAN_UP_SECONDS, OpenCalls
 from strongroom_host.broker.api.rpc import Broker, Handler, Rpc
 from strongroom_host.broker.core.catalog import identities
 from strongroom_host.broker.settings.broker import local_host
@@ -37,7 +37,6 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_CLEAN_UP_SECONDS = 2
 _SHAPES = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -62,7 +61,7 @@ _SERVICES = _services()
 class GrpcServer(grpc.GenericRpcHandler):
     def __init__(self, routes: list[Route]) -> None:
         self._by_path = {served.path: _for_grpc(served) for served in routes}
-        self._calls: set[asyncio.Task[Any]] = set()
+        self._calls = OpenCalls()
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
 
     async def start(self, listen: str, credentials: grpc.ServerCredentials) -> int:
@@ -84,14 +83,11 @@ class GrpcServer(grpc.GenericRpcHandler):
         as the loop ends, which gRPC reports with a traceback.
         """
         await self._server.stop(grace)
-        if self._calls:
-            await asyncio.wait(self._calls, timeout=_CLEAN_UP_SECONDS)
+        await self._calls.wait(CLEAN_UP_SECONDS)
 
     def service(self, call: grpc.HandlerCallDetails) -> Any:
         """gRPC asks this in the task that goes on to serve the call."""
-        if task := asyncio.current_task():
-            self._calls.add(task)
-            task.add_done_callback(self._calls.discard)
+        self._calls.add_current_task()
         return self._by_path.get(call.method)
 
 

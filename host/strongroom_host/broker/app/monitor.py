@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
-from collections.abc import Coroutine, Sequence
-from contextlib import AbstractContextManager, suppress
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from math import inf, nan
 from typing import Any, TypeVar
 
@@ -34,15 +36,20 @@ _COLLATERAL = Gauge(
 )
 
 
-def monitor(address: str | socket.socket, broker: Broker) -> AbstractContextManager[None]:
-    """Call it on the broker's event loop."""
-    loop = asyncio.get_running_loop()
+@contextmanager
+def monitor(address: str | socket.socket, broker: Broker) -> Iterator[None]:
+    """Enter it on the broker's event loop. A page's thread can outlive both it and that loop."""
+    loop, has_ended, ending = asyncio.get_running_loop(), False, threading.Lock()
 
     def on_the_loop(work: Coroutine[Any, Any, _T], seconds: float, otherwise: _T) -> _T:
-        answer = asyncio.run_coroutine_threadsafe(work, loop)
+        with ending:
+            if has_ended:
+                work.close()
+                return otherwise
+            answer = asyncio.run_coroutine_threadsafe(work, loop)
         try:
             return answer.result(seconds)
-        except TimeoutError:
+        except (TimeoutError, CancelledError):  # the loop's end cancels it
             answer.cancel()
             return otherwise
 
@@ -51,12 +58,17 @@ def monitor(address: str | socket.socket, broker: Broker) -> AbstractContextMana
 
     stuck = f"The event loop has been blocked for {_STUCK_SECONDS} s."
     slow = f"The broker could not check itself within {_READY_SECONDS} s."
-    return monitoring(
+    with monitoring(
         address,
         unready=lambda: on_the_loop(reasons(), _READY_SECONDS, [slow]),
         stuck=lambda: on_the_loop(asyncio.sleep(0, list[str]()), _STUCK_SECONDS, [stuck]),
         refresh=lambda: on_the_loop(_measure(broker), _GAUGE_SECONDS, None),
-    )
+    ):
+        try:
+            yield
+        finally:
+            with ending:
+                has_ended = True
 
 
 async def _measure(broker: Broker) -> None:

@@ -99,12 +99,13 @@ async def run(broker: Broker, host: Host) -> None:
         for task in tasks:
             task.cancel()
         stopped = asyncio.gather(*(stop(_GRACE_SECONDS) for stop in stops))
-        await broker.runner.close()
+        await _end_runs(broker.runner)
         broker.workers.dismiss()
         for task in own:
             task.cancel()
             await asyncio.wait(own)
         await stopped
+        await broker.runner.close()  # for a session that was being opened
 
 
 def assemble(installation: Installation, host: Host, stewards: Stewards | None = None) -> Broker:
@@ -173,6 +174,14 @@ async def _drain(broker: Broker, must_hurry: Callable[[], bool]) -> None:
                 if broker.runner.placed:
                     broker.workers.let_idle_ones_go()
                 await asyncio.sleep(0.05)
+
+
+async def _end_runs(runner: Runner) -> None:
+    """Also those that were being recorded, which begin only after that."""
+    await runner.close()
+    while not runner.idle:
+        await asyncio.sleep(0.01)
+        await runner.close()
 
 
 async def _keep_worker(broker: Broker, run: Callable[[Credentials], Awaitable[None]]) -> None:

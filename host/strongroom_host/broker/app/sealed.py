@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -76,7 +76,10 @@ def main(own_files: Path) -> NoReturn:
     orders, code = launcher.call(Orders, "orders"), 1
     logs.configure("broker", "json" if orders.logs_json else "text", console)
     try:
-        asyncio.run(_Start(launcher, orders, own_files).run())
+        # Unlike `asyncio.run`, this neither runs what is left on the loop nor closes it. So no
+        # task finds the store closed, and no thread finds the loop closed.
+        start, loop = _Start(launcher, orders, own_files), asyncio.new_event_loop()
+        loop.run_until_complete(start.run()).close()
         code = 0
     except StrongroomError as error:
         launcher.tell("failed", error.code.name, error.message, error.hint)
@@ -111,7 +114,8 @@ class _Start:
         self._signals: asyncio.Queue[None] = asyncio.Queue()
         self._is_serving = False
 
-    async def run(self) -> None:
+    async def run(self) -> Store:
+        """Serves until it is told to stop. Gives the store, which is still open."""
         stewards, launcher, orders = self._stewards, self._launcher, self._orders
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._pass_on_signals, args=[loop], daemon=True).start()
@@ -147,10 +151,10 @@ class _Start:
             http=(http, self._settings.http) if http else None,
         )
         self._is_serving = True
-        with closing(store):
-            await process.run(process.assemble(opened, host, stewards), host)
-            for task in tasks:
-                task.cancel()
+        await process.run(process.assemble(opened, host, stewards), host)
+        for task in tasks:
+            task.cancel()
+        return store
 
     async def _unlock(self) -> Keyring:
         stewards = self._stewards

@@ -1,7 +1,6 @@
 """Starts an ordinary broker, from its folder."""
 
 import asyncio
-import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,7 @@ from strongroom_host.broker.app.installation import exclusively, open_installati
 from strongroom_host.broker.core.runs import orphans
 from strongroom_host.image.build import LocalBuilder
 from strongroom_host.jail import walls
+from strongroom_host.telemetry.signals import handling_stops
 from strongroom_host.worker import backends, embedded
 from strongroom_host.worker.options import Options
 
@@ -45,8 +45,6 @@ def serve(folder: Path, how: Serving, on_ready: Callable[[str, bool], None]) -> 
 
 async def _serve(installation: Installation, how: Serving, on_ready: Callable[[], None]) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     hint = "Stop what is using it, or change --http, or `http` in broker.toml."
     host = process.Host(
         builder=LocalBuilder(installation.store.images, walls.JailKind(how.options.jail)),
@@ -58,4 +56,5 @@ async def _serve(installation: Installation, how: Serving, on_ready: Callable[[]
         advertise=how.advertise,
         http=(listen_on(how.http, hint), how.http) if how.http else None,
     )
-    await process.run(process.assemble(installation, host), host)
+    with handling_stops(lambda: signals.put_nowait(None)):
+        await process.run(process.assemble(installation, host), host)

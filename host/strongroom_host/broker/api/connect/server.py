@@ -12,11 +12,13 @@ from aiohttp import web
 from strongroom_host.broker.api.connect import call
 from strongroom_host.broker.api.connect.places import Places
 from strongroom_host.broker.api.dispatch import Route
+from strongroom_host.broker.api.open_calls import CLEAN_UP_SECONDS, OpenCalls
 
 log = logging.getLogger("strongroom.broker")
 
 HANDSHAKE_SECONDS = 10
 IDLE_SECONDS = 120  # until a request's headers have all come
+_CLOSING_SECONDS = 0.1  # for connections, once their calls have ended
 
 _SILENT = logging.Logger("requests", logging.CRITICAL)  # it would quote a malformed request
 
@@ -36,16 +38,21 @@ class HttpServer(web.Server):
         )
         self._routes = {route.path: route for route in routes}
         self._tls, self._listener, self._places = tls, listener, Places()
+        self._calls = OpenCalls()
         listener.setblocking(False)
         self._tasks = {asyncio.create_task(self._accept())}
 
     async def stop(self, grace: float) -> None:
+        """Cancels the calls that are open after `grace` seconds, and waits for them to clean up."""
         for task in self._tasks:
             task.cancel()
         await asyncio.wait([*self._tasks])
         self._listener.close()
         self.pre_shutdown()
-        await self.shutdown(grace)
+        await self._calls.wait(grace)
+        self._calls.cancel()
+        await self._calls.wait(CLEAN_UP_SECONDS)
+        await self.shutdown(_CLOSING_SECONDS)
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
@@ -59,6 +66,7 @@ class HttpServer(web.Server):
         self._places.leave(handler)
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._calls.add_current_task()
         try:
             return await call.answer(self._routes, self._places, request)
         except Exception:
@@ -68,7 +76,10 @@ class HttpServer(web.Server):
     async def _accept(self) -> None:
         while True:
             try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                connection, _ = self._listener.accept()
+            except BlockingIOError:
+                await _readable(self._listener)
+                continue
             except OSError:  # such as too many open files
                 await asyncio.sleep(0.1)
                 continue
@@ -92,3 +103,13 @@ class HttpServer(web.Server):
             await asyncio.get_running_loop().connect_accepted_socket(
                 self, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_SECONDS
             )
+
+
+async def _readable(listener: socket.socket) -> None:
+    """asyncio's `sock_accept` fails if a connection comes just as it is cancelled."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(listener)
