@@ -32,7 +32,7 @@ from strongroom_proto.pem import key_pem
 from strongroom_proto.v1 import run_pb2
 from tests.connect.client import tls_of
 from tests.keys import pki
-from tests.site import Site, eventually, free_port, gone, on_a_loop
+from tests.site import Site, eventually, fails, free_port, gone, on_a_loop
 
 CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
 
@@ -166,6 +166,22 @@ def test_run_that_is_being_recorded_as_the_broker_stops_is_ended(template, tmp_p
         site.stop()
     kinds = [entry["kind"] for entry in site.log() if "run" in entry]
     assert kinds == ["run.created", "run.failed"]
+
+
+@pytest.mark.ordinary("A sealed broker cannot answer while its database is locked.")
+def test_refusal_of_a_caller_who_has_left_is_no_error(template, tmp_path, backend):
+    site = Site.copy_of(template, tmp_path, backend).start("--no-worker")
+    request = run_pb2.CreateRunRequest(spec=run_pb2.RunSpec(agent="nobody"))
+    try:
+        with closing(sqlite3.connect(site.home / "broker/broker.db", timeout=20)) as database:
+            database.execute("BEGIN IMMEDIATE")
+            with fails("DEADLINE_EXCEEDED"), site.connect() as broker:
+                broker.runs.CreateRun(request, 0.5)
+            time.sleep(0.3)  # in which the broker hears of that
+        with fails("NOT_FOUND"), site.connect() as broker:  # so the first has been refused too
+            broker.runs.CreateRun(request)
+    finally:
+        site.stop()  # which fails on a traceback
 
 
 @pytest.mark.ordinary("A sealed broker has no file of keys.")

@@ -14,6 +14,7 @@ from strongroom_host.broker.api.rates import Rates
 from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.data.listings import Listings
 from strongroom_host.broker.execution.runner import Runner
+from strongroom_host.broker.execution.shielding import shielded
 from strongroom_host.broker.execution.workers import Workers
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations.members import Members
@@ -122,4 +123,4 @@ def with_keys(work: Callable[[StoreTransaction, Keys, Any], Any]) -> Handler:
 
 def uninterrupted(handler: Handler) -> Handler:
     """A change commits even if its client leaves, so what must follow it has to run too."""
-    return lambda rpc, request: asyncio.shield(handler(rpc, request))
+    return lambda rpc, request: shielded(handler(rpc, request))

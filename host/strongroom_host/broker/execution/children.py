@@ -17,6 +17,7 @@ from strongroom_host.broker.core.runs.calls import Attempt, Denial
 from strongroom_host.broker.core.runs.plans import Plan
 from strongroom_host.broker.core.transaction import Actor
 from strongroom_host.broker.execution.active_run import ActiveRun
+from strongroom_host.broker.execution.shielding import shielded
 from strongroom_host.broker.store.batch import StoreTransaction
 from strongroom_host.broker.store.store import Store, Work
 from strongroom_host.gateway import replies
@@ -45,7 +46,7 @@ class Children:
             await self._turn.acquire()
         child = ActiveRun({self.caller.id}, self.parent)
         try:
-            begun = await asyncio.shield(self._begin(attempt, child))
+            begun = await shielded(self._begin(attempt, child))
             if isinstance(begun, Denial):
                 raise begun.raise_if_final()
             async with patiently():

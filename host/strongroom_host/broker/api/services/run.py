@@ -12,6 +12,7 @@ from strongroom_host.broker.core.runs.release import Content
 from strongroom_host.broker.data import run_lists, run_parts
 from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.runner import DEADLINE
+from strongroom_host.broker.execution.shielding import shielded
 from strongroom_host.broker.keys.private_keys import Keys
 from strongroom_host.broker.operations import audit
 from strongroom_host.broker.store.batch import StoreTransaction
@@ -114,7 +115,7 @@ def _proofs(
 
 
 async def create_run(rpc: Rpc, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
-    run_id = await asyncio.shield(rpc.broker.runner.start(rpc.actor, request.spec, None))
+    run_id = await shielded(rpc.broker.runner.start(rpc.actor, request.spec, None))
     return pb.CreateRunResponse(run=await rpc.consult(run_lists.show, rpc.broker.keys, run_id))
 
 
