@@ -13,4 +13,5 @@ def test_log_of_many_large_uploads_is_exported_whole(own_site, command, tmp_path
     own_site.transact(log_uploads)
     command("log", "export", "log", site=own_site.start("--no-worker"))
     assert (tmp_path / "log").stat().st_size > MAX_RESPONSE
-    command("log", "verify", "log", site=own_site)
+    command("trust", "export", "trust.json", site=own_site)
+    command("log", "verify", "log", "--trust", "trust.json")
