@@ -61,8 +61,8 @@ def verify(
     with file_errors():
         trusted = evidence.read_trust(_document(trust, "trust"))
         notes = [
-            evidence.content_of(each, 2 * MAX_NOTE + 2)
-            for each in _documents(checkpoints, "checkpoints")
+            evidence.content_of(checkpoint, 2 * MAX_NOTE + 2)
+            for checkpoint in _documents(checkpoints, "checkpoints")
         ]
         kept = [
             evidence.open_checkpoint(decode(note, "The checkpoint"), trusted.log_key)
@@ -109,7 +109,7 @@ def _document(given: object, name: str) -> Document:
 
 def _documents(given: Sequence[File], name: str) -> tuple[Document, ...]:
     is_one = isinstance(given, str | bytes | os.PathLike)
-    return tuple(_document(each, name) for each in ([given] if is_one else given))
+    return tuple(_document(one, name) for one in ([given] if is_one else given))
 
 
 def _replay(replay: Replay, log: Path) -> Checkpoint:

@@ -72,7 +72,7 @@ def select(folder: Path) -> Source:
     source, chosen, found = Source(), {}, dict(_walk(folder))
     for name, path in found.items():
         if not included.match_file(name):
-            unasked = [each for each in _names(folder, name) if not included.match_file(each)]
+            unasked = [entry for entry in _names(folder, name) if not included.match_file(entry)]
             if any(map(_USUALLY_OUT.match_file, unasked)):
                 continue
             if any(map(rules.ignores, unasked)):

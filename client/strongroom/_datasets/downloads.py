@@ -32,7 +32,7 @@ def download(
             top.mkdir(mode=0o700)
         done = 0
         with ExitStack() as closing:
-            for step in chain.from_iterable(each.several.parts or [each] for each in replies):
+            for step in chain.from_iterable(reply.several.parts or [reply] for reply in replies):
                 if step.HasField("file"):
                     closing.close()
                     file = closing.enter_context(_create(top, step.file if header.folder else ""))

@@ -265,8 +265,10 @@ class Sender:
 
         def requests() -> Generator[Request, None, None]:
             yield Request(header=header)
-            with closing(parts()) as each:
-                yield from _together(each) if together else (Request(part=part) for part in each)
+            with closing(parts()) as unsent:
+                yield from (
+                    _together(unsent) if together else (Request(part=part) for part in unsent)
+                )
             for file in self._files.values():
                 file.require_unchanged(file.spans)
             self.before_commit()

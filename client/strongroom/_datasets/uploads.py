@@ -108,7 +108,9 @@ def add_dataset(
             header.pseudonyms.MergeFrom(hide)
             header.pseudonyms.key_id = key.id if hide.columns else ""
             pseudonyms.check(header.pseudonyms)
-            sizes = {path: sum(each.size_bytes for each in held[path].segments) for path in held}
+            sizes = {
+                path: sum(segment.size_bytes for segment in held[path].segments) for path in held
+            }
             hidden = stack.enter_context(hidden_files.hide(found, hide, key, sizes, progress))
             files = {path: HiddenFile(found[path], file) for path, file in hidden.files.items()}
             for warning in (warnings := hidden.warnings):

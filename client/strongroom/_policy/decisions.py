@@ -16,7 +16,9 @@ from strongroom_proto.v1 import review_pb2 as pb
 
 
 def open_reviews(broker: Connection, base_only: bool = False, **which: str) -> list[Review]:
-    listed = (Review(each.review) for each in reviews.requests(broker, **which) if each.review)
+    listed = (
+        Review(request.review) for request in reviews.requests(broker, **which) if request.review
+    )
     if found := [review for review in listed if review.fields["base_only"] or not base_only]:
         return found
     message = f"There is no matching open{' base-only' * base_only} request for you to review."
@@ -60,7 +62,9 @@ def decline(broker: Connection, request: str, dataset: str, reason: str) -> list
 def sign(
     broker: Connection, digest: str, workspace: Workspace, identities: Sequence[str]
 ) -> pb.SignProposalResponse:
-    found = [each.id for each in reviews.proposals(broker) if sha256(each.motion) == digest]
+    found = [
+        proposal.id for proposal in reviews.proposals(broker) if sha256(proposal.motion) == digest
+    ]
     proposed = reviews.fetch(broker, found[0]) if found else None
     if not proposed or proposed.motion.digest != digest:
         message = "No open proposal has that digest, so nothing was signed."

@@ -52,4 +52,4 @@ def _by_id(cedar: str) -> dict[str, grants.Grant]:
 
 
 def _actions(cedar: str) -> set[str]:
-    return {action for each in syntax.parse(cedar) for action in syntax.actions_of(each)}
+    return {action for statement in syntax.parse(cedar) for action in syntax.actions_of(statement)}

@@ -141,14 +141,14 @@ def approve(
         proposed = fetch(broker, made.proposal)
         _require_only(proposed, chosen)
         yield proposed.reviews, sign(broker, proposed, identities)
-        left = [each for each in left if each.fields["request"] not in chosen]
+        left = [review for review in left if review.fields["request"] not in chosen]
 
 
 def earlier_grants(broker: Connection, approved: Sequence[Review]) -> tuple[list[str], list[str]]:
     """The ids of the grants that these requests on one dataset replace, and of those that they
     leave in force for the same caller and code."""
-    asked = [grant for each in approved for grant in grants.find_grants(each.fields["cedar"])]
-    replaced = {name for each in approved for name in each.fields.get("replaces", ())}
+    asked = [grant for review in approved for grant in grants.find_grants(review.fields["cedar"])]
+    replaced = {name for review in approved for name in review.fields.get("replaces", ())}
     handled = replaced | {grant.id for grant in asked}
     request = GetPolicyRequest(dataset=approved[0].fields["dataset"]["id"])
     in_force = grants.find_grants(broker.policies.GetPolicy(request).policy.cedar)
@@ -159,14 +159,17 @@ def earlier_grants(broker: Connection, approved: Sequence[Review]) -> tuple[list
 def _require_only(proposed: Proposed, digests: dict[str, str]) -> None:
     """The owner saw the reviews and not the motion, so it must do what they say and no more."""
     old, new = proposed.motion.replaces, proposed.motion.result
-    added = "\n\n".join(each.fields["cedar"] for each in proposed.reviews)
+    added = "\n\n".join(review.fields["cedar"] for review in proposed.reviews)
     kept = proposed.given.old_cedar
-    if replaced := {name for each in proposed.reviews for name in each.fields.get("replaces", ())}:
+    if replaced := {
+        name for review in proposed.reviews for name in review.fields.get("replaces", ())
+    }:
         gone = [grant for grant in grants.find_grants(kept) if grant.id in replaced]
         kept = grants.remove_grants(kept, gone)
     if (
         _digests(proposed.reviews) != digests
-        or {each.fields["dataset"]["id"] for each in proposed.reviews} != {proposed.motion.dataset}
+        or {review.fields["dataset"]["id"] for review in proposed.reviews}
+        != {proposed.motion.dataset}
         or (proposed.motion.kind, new.owners, new.quorum) != ("addition", old.owners, old.quorum)
         or proposed.given.new_cedar != syntax.append(kept, added)
     ):

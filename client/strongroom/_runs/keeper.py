@@ -150,8 +150,8 @@ class Keeper:
     def suspect(self, member: Member | None = None) -> None:
         """One session, or else all."""
         with self._changed:
-            for each in [member] if member else self._members:
-                each.is_suspect, each.check_at = True, 0
+            for known in [member] if member else self._members:
+                known.is_suspect, known.check_at = True, 0
             self._wake.set()
 
     def close(self) -> None:
@@ -215,7 +215,7 @@ class Keeper:
                 self._wake.wait(0.1)
 
     def _next_step(self, now: float) -> Callable[[], None] | None:
-        for member in [each for each in self._members if each.stop_at <= now]:
+        for member in [known for known in self._members if known.stop_at <= now]:
             self._retire(member)
         for member in self._retired:
             if not member.is_lent:
@@ -252,7 +252,7 @@ class Keeper:
             member.renew_at = now + life * _RENEW_AFTER
             member.stop_at = max(now + life - _LAST_SECONDS, member.renew_at)
         with self._changed:
-            sessions = [each.session for each in (*self._members, *self._retired, member)]
+            sessions = [known.session for known in (*self._members, *self._retired, member)]
         try:
             self._on_open(sessions)
             member.history = self._ask_history()
@@ -267,7 +267,7 @@ class Keeper:
             if self._is_closed:
                 self._retire(member)
             elif len(self._members) > self._size:
-                self._retire(min(self._members, key=lambda each: each.renew_at))
+                self._retire(min(self._members, key=lambda known: known.renew_at))
             self._lend()
 
     def _not_opened(self, error: Exception) -> None:
@@ -286,7 +286,7 @@ class Keeper:
             due = [member for member in self._members if member.renew_at <= now]
             if due and not self._has_made_room:  # its replacement may need its place
                 self._has_made_room = True
-                self._retire(min(due, key=lambda each: each.renew_at))
+                self._retire(min(due, key=lambda known: known.renew_at))
         if has_none:
             self._on_busy(error)
 

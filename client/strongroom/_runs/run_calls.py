@@ -65,7 +65,7 @@ def by_name(given: Mapping[str, str] | None, keyword: str) -> Mapping[str, str] 
     """Checks a run's `inputs` or `outputs`."""
     if given is None or (
         isinstance(given, Mapping)
-        and all(isinstance(each, str) for pair in given.items() for each in pair)
+        and all(isinstance(text, str) for pair in given.items() for text in pair)
     ):
         return given
     message = f"`{keyword}` must be a dict from the agent's name for each to a dataset's name."

@@ -192,7 +192,7 @@ def _seconds(number: int) -> bytes:
 
 
 def _statements(sent: Sequence[Any]) -> list[Statement]:
-    return [Statement(*each) for each in sent]
+    return [Statement(*statement) for statement in sent]
 
 
 def _portable(value: object) -> object:

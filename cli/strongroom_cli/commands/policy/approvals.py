@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from strongroom._broker.connection import pages
-from strongroom._policy import approvals as _approvals
+from strongroom._policy import approvals
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
 from strongroom_cli.invocation import JSON, PROFILE, command, connect
@@ -46,7 +46,7 @@ def show(
         strongroom approvals show APPROVAL --out request.bin
     """
     with connect() as broker:
-        found = _approvals.read(broker, approval_id)
+        found = approvals.read(broker, approval_id)
     if out:
         write_private(out, found.content)
     output.answer(_fields(found), _text(found))
@@ -74,7 +74,7 @@ def deny(approval_id: ApprovalId) -> None:
 
 def _answer(approval_id: str, approved: bool) -> None:
     with connect() as broker:
-        approval = (found := _approvals.read(broker, approval_id)).approval
+        approval = (found := approvals.read(broker, approval_id)).approval
         if approved and consent.can_ask():
             output.say(_text(found))
             if not typer.confirm("Approve exactly this?", err=True):
@@ -83,7 +83,7 @@ def _answer(approval_id: str, approved: bool) -> None:
                     "Nothing was signed.",
                     "To refuse the request, run `strongroom approvals deny`.",
                 )
-        _approvals.answer(broker, approval, approved)
+        approvals.answer(broker, approval, approved)
     text = f"{'Approved' if approved else 'Denied'} the {approval.action} of {approval.run_id}."
     output.answer(
         output.plain(approval) | {"approved": approved}, output.marked(text, approval.simulated)

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strongroom._policy import grants as _granting
-from strongroom._policy import job_grants as _job_grants
+from strongroom._policy import grants, job_grants
 from strongroom._policy.grant_terms import draft, repeatable
 from strongroom_cli import output
 from strongroom_cli.arguments import names
@@ -18,7 +17,7 @@ from strongroom_cli.arguments.options import (
     Repeated,
     To,
 )
-from strongroom_cli.commands.policy import job_grants, proposing
+from strongroom_cli.commands.policy import jobs, proposing
 from strongroom_cli.commands.policy.requests import rows_of
 from strongroom_cli.invocation import JSON, PROFILE, command, connect, terminal
 from strongroom_proto.errors import Code, StrongroomError
@@ -259,16 +258,14 @@ def grant(
         replace=replace,
     )
     if is_request:
-        return _request(
-            _job_grants.job_of(datasets[1:], job_outputs, ancestors, downloads), request
-        )
+        return _request(job_grants.job_of(datasets[1:], job_outputs, ancestors, downloads), request)
     if is_job:
         request.unless_granted.renew = True
-        job = _job_grants.job_of(datasets, job_outputs, ancestors, downloads)
-        return job_grants.grant(job, request)
+        job = job_grants.job_of(datasets, job_outputs, ancestors, downloads)
+        return jobs.grant(job, request)
     try:
         with connect() as broker:
-            _show(made := _granting.make(broker, request, terminal()))
+            _show(made := grants.make(broker, request, terminal()))
     except StrongroomError as error:
         if dataset == "request" and error.code in (Code.NOT_FOUND, Code.ROLE_REFUSED):
             error.hint = (
@@ -280,18 +277,18 @@ def grant(
     return output.notices(made.response.notices)
 
 
-def _show(made: _granting.Made) -> None:
+def _show(made: grants.Made) -> None:
     granted, replaced = made.response.grant, [old.id for old in made.response.replaced]
     fields = output.plain(granted) | {"replaced": replaced}
     if made.signed:
         return proposing.show_signed(made.signed, fields)
-    summary = output.details({**_granting.summary(granted), "replaces": replaced})
+    summary = output.details({**grants.summary(granted), "replaces": replaced})
     return output.answer(fields, f"{granted.cedar}\n\n{summary}")
 
 
 def _request(job: Job, terms: CreateGrantRequest) -> None:
     with connect() as broker:
-        made = _job_grants.request(broker, job, terms)
+        made = job_grants.request(broker, job, terms)
     request, names = made.requests[0].id, ", ".join(request.dataset for request in made.requests)
     text = f"Asked the owners of {names}. Each runs:\n  strongroom requests show {request}"
     output.answer({"id": request, "requests": rows_of(made.requests)}, text)
@@ -339,11 +336,11 @@ def revoke(
     datasets = datasets or []
     request = RevokeGrantsRequest(agent=agent, caller=to, grant=grant_id)
     if len(datasets) > 1 or job_outputs or ancestors or downloads:
-        job = _job_grants.job_of(datasets, job_outputs, ancestors, downloads)
-        return job_grants.revoke(job, request)
+        job = job_grants.job_of(datasets, job_outputs, ancestors, downloads)
+        return jobs.revoke(job, request)
     request.dataset = datasets[0] if datasets else ""
     with connect() as broker:
-        removed, signed = _granting.revoke(broker, request, terminal())
+        removed, signed = grants.revoke(broker, request, terminal())
     output.notices(
         f"{proposal} would make such a grant again. Tell the other owners not to sign it, or "
         f"its proposer can run: strongroom proposals withdraw {proposal}"
@@ -351,5 +348,5 @@ def revoke(
     )
     if signed:
         return proposing.show_signed(signed, output.plain(removed))
-    lines = (f"Revoked {job_grants.whose(grant)}." for grant in removed.grants)
+    lines = (f"Revoked {jobs.whose(grant)}." for grant in removed.grants)
     return output.answer(output.plain(removed), "\n".join(lines))

@@ -2,7 +2,7 @@
 
 import re
 
-from strongroom._broker import lists as _listing
+from strongroom._broker import lists
 from strongroom._broker.connection import Connection
 from strongroom_cli import output
 from strongroom_cli.arguments.names import Row
@@ -20,9 +20,9 @@ def may_read(you: Identity, owners: list[str]) -> bool:
 def grants_of(broker: Connection, scope: str) -> list[Row]:
     """The summary is the comment that `grant` wrote. Decisions use only the Cedar."""
     rows = []
-    for grant in _listing.grants(broker, scope):
+    for grant in lists.grants(broker, scope):
         summary = " ".join(re.findall("^// (.*)", grant.cedar, re.MULTILINE))
         now = " ".join([grant.inactive or "; ".join(grant.limits), *grant.cautions]).strip()
-        more = {"until": _listing.expiry_of(grant), "summary": summary, "now": now}
+        more = {"until": lists.expiry_of(grant), "summary": summary, "now": now}
         rows.append(output.plain(grant) | more)
     return rows

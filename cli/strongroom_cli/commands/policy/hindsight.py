@@ -1,6 +1,6 @@
 """`policy check --against-log`: the logged questions, put to another policy."""
 
-from strongroom._audit import broker_log as _log
+from strongroom._audit import broker_log
 from strongroom_attestation.policy.evaluate import load
 from strongroom_attestation.policy.question import Edition, Question, decide, questions_in
 from strongroom_attestation.policy.request import CHOSEN
@@ -24,7 +24,7 @@ def show_flips(dataset: str, proposed: str | None, agent: str, caller: str) -> N
             raise StrongroomError(Code.ROLE_REFUSED, message)
         edition = Edition(0, load(stored.cedar if proposed is None else proposed))
         scope, digest = stored.scope, edition.policy.sha256
-        for entry in _log.entries(broker, dataset=dataset, agent=agent, caller=caller):
+        for entry in broker_log.entries(broker, dataset=dataset, agent=agent, caller=caller):
             for question, logged in questions_in(entry.get("decisions", ())):
                 before = [decision for decision in logged if decision["scope"] == scope]
                 count += bool(before)

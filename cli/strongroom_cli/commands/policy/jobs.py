@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from strongroom._policy import grants as _granting
-from strongroom._policy import job_grants as _job_grants
+from strongroom._policy import job_grants
+from strongroom._policy.grants import summary
 from strongroom._policy.job_grants import Granted, Outcome, Revoked
 from strongroom._policy.reviews import Signed
 from strongroom_cli import output
@@ -18,7 +18,7 @@ from strongroom_proto.v1 import policy_pb2 as pb
 def grant(job: Job, terms: pb.CreateGrantRequest) -> None:
     try:
         with connect() as broker:
-            outcome = _job_grants.grant(broker, job, terms, terminal(), _show_granted)
+            outcome = job_grants.grant(broker, job, terms, terminal(), _show_granted)
     except StrongroomError as error:
         if error.code == Code.ROLE_REFUSED:
             error.hint += " An author can ask the owners, with `strongroom grant request`."
@@ -44,7 +44,7 @@ def grant(job: Job, terms: pb.CreateGrantRequest) -> None:
 
 def revoke(job: Job, which: pb.RevokeGrantsRequest) -> None:
     with connect() as broker:
-        outcome = _job_grants.revoke(broker, job, which, terminal(), _show_revoked)
+        outcome = job_grants.revoke(broker, job, which, terminal(), _show_revoked)
     skipped = [
         f"NOT REVOKED on {name}, which you do not own. {' or '.join(owners)} can revoke there."
         for name, owners in outcome.skipped.items()
@@ -83,7 +83,7 @@ def _blocks(done: Granted) -> Iterator[str]:
     for made in done.grants:
         facts = {
             "grant": whose(made.grant),
-            **_granting.summary(made.grant),
+            **summary(made.grant),
             "replaces": [old.id for old in made.replaced],
             "proposed": "it takes effect when enough owners have signed" * bool(made.proposal),
             "unchanged": "it was granted before" * made.existed,

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from strongroom._broker.connection import pages
-from strongroom._policy import sealed_brokers as _sealed
+from strongroom._policy import sealed_brokers
 from strongroom_cli import output
 from strongroom_cli.arguments.inputs import read_text
 from strongroom_cli.arguments.options import (
@@ -217,9 +217,9 @@ def set_(
         dataset=dataset, cedar=_read(file), replaces_version=replaces, identities=identities
     )
     with connect() as broker:
-        if dataset and _sealed.is_sealed(broker):
+        if dataset and sealed_brokers.is_sealed(broker):
             old = broker.policies.GetPolicy(pb.GetPolicyRequest(dataset=dataset)).policy
-            _sealed.rebuild_for(broker, old.cedar, request.cedar, terminal())
+            sealed_brokers.rebuild_for(broker, old.cedar, request.cedar, terminal())
         made = broker.policies.SetPolicy(request)
         whose = f"policy of {dataset}" if dataset else "operator's policy"
         text = f"The {whose} is now at version {made.policy.version}."

@@ -2,8 +2,7 @@ from typing import Annotated
 
 import typer
 
-from strongroom._policy import decisions as _deciding
-from strongroom._policy import reviews as _review
+from strongroom._policy import decisions, reviews
 from strongroom_cli import output
 from strongroom_cli.arguments.options import Identities, OnlyDataset
 from strongroom_cli.commands.policy import proposing
@@ -21,7 +20,7 @@ def list_(dataset: OnlyDataset = "") -> None:
         strongroom proposals list --as bob
     """
     with connect() as broker:
-        found = _review.proposals(broker, dataset)
+        found = reviews.proposals(broker, dataset)
     rows = []
     for proposal in found:
         awaits = "awaits others" if proposal.signed else "awaits you"
@@ -42,7 +41,7 @@ def show(proposal: ProposalId) -> None:
     from strongroom_cli.reviewing import Reader
 
     with connect() as broker:
-        proposed = _review.fetch(broker, proposal)
+        proposed = reviews.fetch(broker, proposal)
         fields, text = Reader(broker).proposal(proposed)
     identities = proposing.identity_options(proposed.given.needs_fingerprints.values())
     advice = f"To sign: strongroom proposals sign {fields['digest']}{identities}"
@@ -61,7 +60,7 @@ def sign(
     """
     digest = proposing.check_digest(digest)
     with connect() as broker:
-        signed = _deciding.sign(broker, digest, terminal(), identities or ())
+        signed = decisions.sign(broker, digest, terminal(), identities or ())
     output.answer(*proposing.outcome(signed))
 
 
@@ -85,6 +84,6 @@ def withdraw(proposal: ProposalId) -> None:
         strongroom proposals withdraw PROPOSAL
     """
     with connect() as broker:
-        closed = _deciding.withdraw(broker, proposal)
+        closed = decisions.withdraw(broker, proposal)
     text = f"Withdrew {proposal}." if closed else f"Removed your signature from {proposal}."
     output.answer({"proposal": proposal, "closed": closed}, text)

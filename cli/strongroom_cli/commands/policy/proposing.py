@@ -25,9 +25,9 @@ def conclude(broker: Connection, proposal: str, fields: dict[str, Any], text: st
 
 def sign_own(broker: Connection, proposal: str, more: Mapping[str, Any] = {}) -> None:
     """Signs it for its proposer, and prints what was signed. `more` goes into the JSON."""
-    from strongroom._policy import reviews as _proposing
+    from strongroom._policy import reviews
 
-    show_signed(_proposing.sign_own(broker, proposal, terminal()), more)
+    show_signed(reviews.sign_own(broker, proposal, terminal()), more)
 
 
 def show_signed(signed: "Signed", more: Mapping[str, Any]) -> None:

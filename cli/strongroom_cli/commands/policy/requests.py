@@ -4,9 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from strongroom._broker.connection import Connection
-from strongroom._policy import decisions as _deciding
-from strongroom._policy import reviews as _review
-from strongroom._policy import sealed_brokers as _sealed
+from strongroom._policy import decisions, reviews, sealed_brokers
 from strongroom._policy.reviews import Review
 from strongroom_cli import output
 from strongroom_cli.arguments import consent
@@ -35,7 +33,7 @@ def list_(
         strongroom requests list --all --dataset ledger
     """
     with connect() as broker:
-        rows = rows_of(_review.requests(broker, dataset=dataset, closed=closed))
+        rows = rows_of(reviews.requests(broker, dataset=dataset, closed=closed))
     columns = ["id", "dataset", "asker", "caller", "agent", "mrenclave", "base_only", "state"]
     output.listing("requests", rows, columns + ["reason"] * closed)
 
@@ -55,7 +53,7 @@ def show(
     from strongroom_cli.reviewing import Reader
 
     with connect() as broker:
-        found = _deciding.open_reviews(broker, base_only, id=request, dataset=dataset)
+        found = decisions.open_reviews(broker, base_only, id=request, dataset=dataset)
         shown = [*map(Reader(broker).review, found)]
         unknown = _need_fingerprints(broker, found)
     advice = (
@@ -92,19 +90,19 @@ def approve(
         message = "Give the digests to approve, or --base-only."
         raise wrong_usage(message, "See `strongroom requests show`.")
     with connect() as broker:
-        found = _deciding.open_reviews(broker, base_only, dataset=dataset)
+        found = decisions.open_reviews(broker, base_only, dataset=dataset)
         if wanted:
-            found = _deciding.with_digests(found, wanted)
+            found = decisions.with_digests(found, wanted)
         else:
             _confirm(broker, found)
         done = []
-        for approved, signed in _deciding.approve(
+        for approved, signed in decisions.approve(
             broker, found, terminal(), replace, identities or ()
         ):
             fields, text = proposing.outcome(signed)
             # Print it now, because a later step may fail.
             (output.notice if output.as_json else output.say)(text)
-            replaced, kept = _review.earlier_grants(broker, approved)
+            replaced, kept = reviews.earlier_grants(broker, approved)
             fields |= {"requests": [request.fields["request"] for request in approved]}
             done.append(fields | {"replaces": replaced, "keeps": kept})
             output.notices(_effects(signed, replaced, kept))
@@ -124,7 +122,7 @@ def decline(
         strongroom requests decline REQUEST --reason 'It returns whole rows'
     """
     with connect() as broker:
-        rows = rows_of(_deciding.decline(broker, request, dataset, reason))
+        rows = rows_of(decisions.decline(broker, request, dataset, reason))
     text = f"Declined {request} for {', '.join(row['dataset'] for row in rows)}."
     output.answer({"requests": rows}, text)
 
@@ -165,25 +163,25 @@ def _effects(
         )
 
 
-def _need_fingerprints(broker: Connection, reviews: list[Review]) -> list[str]:
+def _need_fingerprints(broker: Connection, shown: list[Review]) -> list[str]:
     """On a sealed broker, the names of the others to whom these requests would give access."""
-    if not _sealed.is_sealed(broker):
+    if not sealed_brokers.is_sealed(broker):
         return []
     you = broker.broker.GetStatus(GetStatusRequest()).identity.id
     people = (
         person
-        for review in reviews
+        for review in shown
         for person in (review.fields["caller"], *review.fields["approvers"])
     )
     # A warning may follow the name.
     return sorted({person["name"].partition(" ")[0] for person in people if person["id"] != you})
 
 
-def _confirm(broker: Connection, reviews: list[Review]) -> None:
+def _confirm(broker: Connection, shown: list[Review]) -> None:
     """Shows each review, which also checks its base-only label against the images."""
     from strongroom_cli.reviewing import Reader
 
-    for _, text in map(Reader(broker).review, reviews):
+    for _, text in map(Reader(broker).review, shown):
         (output.notice if output.as_json else output.say)(f"{text}\n")
     if consent.can_ask() and not typer.confirm("Approve all these?", err=True):
         raise StrongroomError(Code.CANCELLED, "Nothing was signed.", "Approve some by digest.")

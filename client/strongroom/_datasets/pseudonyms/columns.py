@@ -70,8 +70,8 @@ class Job:
         names = [*map(folded, header)]
         for name in self.missing(header):
             close = "".join(
-                f"Did you mean {quoted(each)}? "
-                for each in difflib.get_close_matches(name, names, 1)
+                f"Did you mean {quoted(close)}? "
+                for close in difflib.get_close_matches(name, names, 1)
             )
             raise self.refusal(
                 f"has no column {quoted(name)}",

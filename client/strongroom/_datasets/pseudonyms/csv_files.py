@@ -71,7 +71,9 @@ class _Copy:
                 cells = [*zip(*rows, strict=True)]
                 for column in dropped:
                     self._note_dropped(column, cells[column.place], header)
-                self._write(zip(*(self._hidden(each, cells, header) for each in kept), strict=True))
+                self._write(
+                    zip(*(self._hidden(column, cells, header) for column in kept), strict=True)
+                )
                 self._job.batch_written()
             if row := next((row for row in reversed(rows) if any(row)), None):
                 last = row, self._rows, self._start

@@ -38,7 +38,9 @@ def hide(job: Job, source: IO[bytes]) -> None:
                     for cells in _texts_within(batch.column(column.place)):
                         job.samples.add(column.name, column.kind, cells[:sampled])
                         job.tokens.note_dropped(cells)
-                arrays = [_hidden(job, each, batch.column(each.place), sampled) for each in kept]
+                arrays = [
+                    _hidden(job, column, batch.column(column.place), sampled) for column in kept
+                ]
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
                 job.batch_written()
     except (pa.ArrowException, OSError) as error:
@@ -51,7 +53,7 @@ def _refuse_a_doubtful_index(job: Job, schema: pa.Schema) -> None:
     chosen = {*job.chosen.columns, *job.chosen.dropped}
     with suppress(ValueError, TypeError, KeyError, AttributeError):  # then it is not pandas' own
         metadata = schema.pandas_metadata or {}
-        names = {each["field_name"]: each["name"] for each in metadata.get("columns", ())}
+        names = {column["field_name"]: column["name"] for column in metadata.get("columns", ())}
         for index in metadata.get("index_columns", ()):
             if isinstance(index, dict):
                 if index["name"] and index["name"] not in schema.names:

@@ -107,7 +107,13 @@ def _delete_expired(tx: StoreTransaction) -> None:
     sso_identities.forget_expired(tx)
     nonce_life = timedelta(seconds=tx.settings.nonce_seconds, hours=1)
     tx.drop(*(nonce for nonce in tx.every(Nonce) if nonce.issued < tx.now - nonce_life))
-    tx.drop(*(each for each in tx.where(Certificate, invitation=True) if each.expires < tx.now))
+    tx.drop(
+        *(
+            certificate
+            for certificate in tx.where(Certificate, invitation=True)
+            if certificate.expires < tx.now
+        )
+    )
     charges, notes = tables.image_charges, tables.dropped_blobs
     tx.execute(charges.delete().where(charges.c.until < tx.now))
     tx.execute(notes.delete().where(notes.c.time < tx.now - unused_blobs.NOTED_FOR))

@@ -92,9 +92,9 @@ def _damaged(tx: StoreTransaction, sums: Path) -> list[str]:
         if version not in unfinished
         and f"{blob}  {backup.FOLDER}/{stores.DATASETS}/{blob}" not in listed
     }
-    numbers = {each: pseudonyms.version_of(each[1]) for each in damaged}
+    numbers = {place: pseudonyms.version_of(place[1]) for place in damaged}
     numbers |= files.numbers_of(tx, damaged)
-    return sorted({f"{blocks.name_of(tx, each[0])}@{number}" for each, number in numbers.items()})
+    return sorted({f"{blocks.name_of(tx, place[0])}@{number}" for place, number in numbers.items()})
 
 
 def _mark(

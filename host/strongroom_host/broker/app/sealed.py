@@ -140,7 +140,9 @@ class _Start:
 
         monitor = socket.create_server(("127.0.0.1", 0)) if orders.with_monitor else None
         http = listen_on("", "") if self._settings.http else None
-        monitor_port, http_port = (each.getsockname()[1] if each else 0 for each in (monitor, http))
+        monitor_port, http_port = (
+            listener.getsockname()[1] if listener else 0 for listener in (monitor, http)
+        )
         host = process.Host(
             builder=_LaunchersBuilder(launcher, store.images),
             run_worker=self._run_worker if orders.with_worker else None,

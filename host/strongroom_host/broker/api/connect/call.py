@@ -249,4 +249,4 @@ def _certificates_of(request: web.BaseRequest) -> list[bytes]:
         raise CallerLeftError
     own = ssl.DER_cert_to_PEM_cert(tls.getpeercert(binary_form=True))
     sent = tls._sslobj.get_unverified_chain() or []  # which is public only from Python 3.13
-    return [text.encode() for text in (own, *(each.public_bytes() for each in sent[1:]))]
+    return [text.encode() for text in (own, *(issuer.public_bytes() for issuer in sent[1:]))]

@@ -81,7 +81,8 @@ def _the_broker(tx: StoreTransaction, old: OldTables) -> None:
     keys = {row.name: old.keyring.unwrap(row.wrapped, "key", row.name) for row in old.rows("keys")}
     for row in old.rows("keys"):
         rotations = tuple(
-            Rotation(each.old, each.proof, each.time, each.retired) for each in past[row.name]
+            Rotation(rotation.old, rotation.proof, rotation.time, rotation.retired)
+            for rotation in past[row.name]
         )
         keep_private_key(tx, row.name, keys[row.name], row.certificate or "", rotations)
     image_key: Any = load_der_private_key(keys["image"], None, unsafe_skip_rsa_key_validation=True)
@@ -100,7 +101,10 @@ def _the_broker(tx: StoreTransaction, old: OldTables) -> None:
         tx.put(OwnBase(tx.next_number("base"), row.digest, *origin))
     confirmations = old.by("scope", "confirmations")
     for row in old.rows("holds"):
-        seen = {each.identity_id: each.digest for each in confirmations[row.scope]}
+        seen = {
+            confirmation.identity_id: confirmation.digest
+            for confirmation in confirmations[row.scope]
+        }
         tx.put(Hold(row.scope, row.backed_up, row.restored, seen))
     for row in old.rows("restore_codes"):
         tx.put(RestoreCode(row.sha256, row.certificate or ""))
@@ -224,8 +228,10 @@ def _proposals(tx: StoreTransaction, old: OldTables) -> None:
     signatures = old.by("proposal_id", "proposal_signatures")
     for row in old.rows("proposals"):
         signed = {
-            each.identity_id: Signed(each.digest, each.certificate, each.signature)
-            for each in signatures[row.id]
+            signature.identity_id: Signed(
+                signature.digest, signature.certificate, signature.signature
+            )
+            for signature in signatures[row.id]
         }
         proposal = tx.put(Proposal(**vars(row), signatures=signed))
         tx.put(Serial("waiting", row.seq))
@@ -237,7 +243,9 @@ def _proposals(tx: StoreTransaction, old: OldTables) -> None:
 
 
 def _uploads(tx: StoreTransaction, old: OldTables) -> None:
-    proposed = {each.waiting: each.id for each in tx.every(Proposal) if each.waiting}
+    proposed = {
+        proposal.waiting: proposal.id for proposal in tx.every(Proposal) if proposal.waiting
+    }
     for row in old.rows("uploads"):
         with unless_damaged(f"An unfinished upload to {row.dataset_id}"):
             _upload(tx, old, row, proposed.get(row.version, ""))
@@ -248,12 +256,12 @@ def _uploads(tx: StoreTransaction, old: OldTables) -> None:
 def _upload(tx: StoreTransaction, old: OldTables, row: Row, proposal: str) -> None:
     own, waiting = (row.identity_id, row.dataset_id), dataset_versions.next_waiting(tx)
     segments = []
-    for each in old.rows("upload_segments", identity_id=own[:1], dataset_id=own[1:]):
-        if each.wrapped_secrets:
-            place = "upload", *own, each.number, each.path, each.size
-            keys = old.keyring.unwrap(each.wrapped_secrets, *place)
-            file = each.path, each.blob, each.offset, each.size
-            segments.append(Segment(*file, keys, waiting, each.number))
+    for part in old.rows("upload_segments", identity_id=own[:1], dataset_id=own[1:]):
+        if part.wrapped_secrets:
+            place = "upload", *own, part.number, part.path, part.size
+            keys = old.keyring.unwrap(part.wrapped_secrets, *place)
+            file = part.path, part.blob, part.offset, part.size
+            segments.append(Segment(*file, keys, waiting, part.number))
     tx.keep_segments(row.dataset_id, segments)
     upload = Upload(
         *(*own, row.attempt, row.label, waiting, row.touched, row.reserved, row.held),

@@ -70,7 +70,11 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
             detected = row.release.get("result_detected", [scanning.UNSCANNED])
             form, length = kept
             result = KeptResult(form, length, tuple(row.release["result_fits"]), tuple(detected))
-        approved = [each.action for each in asked if each.approved and each.action != Action.CALL]
+        approved = [
+            approval.action
+            for approval in asked
+            if approval.approved and approval.action != Action.CALL
+        ]
         run = Run(
             id=row.id,
             seq=first["index"],
@@ -79,8 +83,8 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
             mrenclave=row.mrenclave,
             broker=row.broker or "",
             created=row.created,
-            inputs={each.name: (each.dataset_id, each.version) for each in inputs[row.id]},
-            datasets=tuple(each.dataset_id for each in bound[row.id]),
+            inputs={linked.name: (linked.dataset_id, linked.version) for linked in inputs[row.id]},
+            datasets=tuple(linked.dataset_id for linked in bound[row.id]),
             outputs=first.get("outputs", {}),
             parents=tuple(parent["run"] for parent in first.get("parents", ())),
             session_id=row.session_id or "",
@@ -95,7 +99,7 @@ def _runs(tx: StoreTransaction, old: OldTables, numbers: list[int]) -> None:
             kept_replies=replies,
             alerts={words: words for words in row.alerts or ()},
             children=tuple(child.id for child in children[row.id]),
-            written={each.dataset_id: each.number for each in written[row.id]},
+            written={linked.dataset_id: linked.number for linked in written[row.id]},
             result=result,
             has_failure=(row.id, FAILURE) in parts,
             error=row.error,
@@ -142,7 +146,9 @@ def _cohort_of(
     tx: Transaction, run: Run, binding: tuple[str, ...], erased_by: str, collected: datetime | None
 ) -> str:
     bound = [tx.get(Dataset, dataset_id) for dataset_id in binding]
-    destroyed = tuple(each.id for each in bound if each.destroyed and each.destroyed < run.created)
+    destroyed = tuple(
+        dataset.id for dataset in bound if dataset.destroyed and dataset.destroyed < run.created
+    )
     cohort = _like(tx, Cohort("", binding, destroyed, 0, erased_by), bool(collected))
     until = max(cohort.collected_until or run.ended, run.ended) if collected and run.ended else None
     return tx.put(cohort.replace(runs=cohort.runs + 1, collected_until=until)).id
@@ -185,7 +191,7 @@ def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
             first=row.first,
             folder=row.folder,
             file_count=row.file_count,
-            appended_files=len({each.path for each in own})
+            appended_files=len({segment.path for segment in own})
             + (before.appended_files if before else 0),
             segment_count=len(own) + (before.segment_count if before else 0),
             size=row.size,
@@ -193,13 +199,16 @@ def _versions(tx: StoreTransaction, old: OldTables, dataset_id: str) -> None:
             created=row.created,
             uploader_id="" if row.run_id else _uploader_of(tx, row),
             run_id=row.run_id or "",
-            ancestors={each.ancestor_id: each.ancestor_version for each in ancestors[row.number]},
+            ancestors={
+                ancestor.ancestor_id: ancestor.ancestor_version
+                for ancestor in ancestors[row.number]
+            },
         )
         if row.run_id:
             cohort = _like(tx, Cohort("", tuple(version.ancestors)), ("written", row.erased))
             version = version.replace(cohort=tx.put(cohort).id)
             ((payer,),) = tx.rows("SELECT caller_id FROM old_runs WHERE id = ?", row.run_id)
-            charge = quotas.of_an_output(sum(each.stored for each in own))
+            charge = quotas.of_an_output(sum(segment.stored for segment in own))
             derived = outputs.note_derived(tx, version, payer, charge)
             tx.update(derived, erased=row.erased)
         tx.update(tx.get(Dataset, dataset_id), latest=(before := tx.archive(version)))
@@ -222,9 +231,9 @@ def _sessions(tx: StoreTransaction, old: OldTables) -> None:
             dataset, _, version = reference.partition("@")
             inputs[name] = Input("", dataset, int(version))
         held = {
-            name: replace(each, dataset_id=found.id)
-            for name, each in inputs.items()
-            if (found := tx.find_by(Dataset, name=each.dataset))
+            name: replace(given, dataset_id=found.id)
+            for name, given in inputs.items()
+            if (found := tx.find_by(Dataset, name=given.dataset))
         }
         facts = row.caller_id, row.mrenclave, row.broker or "", inputs, tuple(held.values())
         session = SessionRecord(
