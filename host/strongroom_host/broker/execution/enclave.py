@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -19,7 +18,7 @@ from strongroom_host.broker.core.runs.release import Content, Outcome, Release, 
 from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.data.files import InputFiles, of_inputs, read_chunks, read_together
 from strongroom_host.broker.data.output_drafts import Drafts
-from strongroom_host.broker.execution import failures
+from strongroom_host.broker.execution import errors, failures
 from strongroom_host.broker.execution.collateral_supply import with_collateral
 from strongroom_host.broker.execution.gateway import Gateway
 from strongroom_host.broker.execution.stream import Stream
@@ -35,61 +34,6 @@ from strongroom_wire.age.payload import SEALED_CHUNK, chunk_count
 from strongroom_wire.channel import MAX_CHUNKS, MAX_DIAGNOSTICS, MAX_RESULT, MAX_TOGETHER, Message
 from strongroom_wire.frames import MAX_BODY, Frame, Kind, ProtocolError
 
-# An agent that holds data can choose among these, so none of them carries a word of its own.
-_MEMORY = Code.MEMORY_LIMIT, "The agent was stopped at its memory limit."
-_DISK = Code.DISK_LIMIT, "The agent was stopped for filling its temporary space."
-_PROCESSES = Code.PROCESS_LIMIT, "The agent was stopped for starting a process or too many threads."
-TIME = Code.TIME_LIMIT, "The agent was stopped at its time limit."
-_CRASHED = Code.AGENT_CRASHED, "The enclave ended without a result."
-_NOT_LAUNCHED = Code.NO_WORKER, "The worker could not launch the enclave."
-_SIGNALS = {
-    pb.STOP_SIGSEGV: "a segmentation fault (SIGSEGV)",
-    pb.STOP_SIGABRT: "an abort (SIGABRT)",
-    pb.STOP_SIGBUS: "a bus error (SIGBUS)",
-    pb.STOP_SIGILL: "an illegal instruction (SIGILL)",
-    pb.STOP_SIGFPE: "an arithmetic fault (SIGFPE)",
-    pb.STOP_SIGTRAP: "a trap (SIGTRAP)",
-}
-_STOPS: dict[int, tuple[Code, str] | tuple[Code, str, str]] = {
-    **{
-        stop: (Code.AGENT_CRASHED, f"The agent crashed in native code, with {signal}.")
-        for stop, signal in _SIGNALS.items()
-    },
-    pb.STOP_LAUNCH_FAILED: _NOT_LAUNCHED,
-    pb.STOP_IMAGE_CHANGED: (Code.IMAGE_CHANGED, "The image's files are not the ones measured."),
-    pb.STOP_TIME_LIMIT: TIME,
-    pb.STOP_MEMORY_LIMIT: _MEMORY,
-    pb.STOP_WORKER_MEMORY: (
-        Code.MEMORY_LIMIT,
-        "The agent was stopped because its worker ran out of memory.",
-        "Run it again, or have the operator give the worker more memory.",
-    ),
-    pb.STOP_PROCESS_LIMIT: _PROCESSES,
-    pb.STOP_DISK_LIMIT: _DISK,
-}
-_FAILURES: dict[str, tuple[Code, str] | tuple[Code, str, str]] = {
-    "library": (
-        Code.AGENT_FAILED,
-        "The agent needs a native library that is missing from its image.",
-        "Its author must depend on a wheel that includes the library.",
-    ),
-    "unloadable": (
-        Code.AGENT_CRASHED,
-        "A native library that is in the image could not be loaded.",
-        "Either it is not where the library that needs it looks for it, or the worker's host hid "
-        "it.",
-    ),
-    "failed": (Code.AGENT_FAILED, "The agent raised an exception."),
-    "bad_result": (Code.RESULT_INVALID, "The agent returned a value that cannot be a result."),
-    "data_corrupt": (Code.DATA_CORRUPT, "A dataset's ciphertext was swapped, cut or damaged."),
-    "channel_broken": (
-        Code.CHANNEL_BROKEN,
-        "The enclave received a frame that did not come from the broker.",
-    ),
-    "memory": _MEMORY,
-    "disk": _DISK,
-    "processes": _PROCESSES,
-}
 _RAISED = {"failed", "library", "memory", "disk", "processes"}  # by the agent, as an exception
 _FORMATS = {"json": FORMAT_JSON, "bytes": FORMAT_BYTES}
 
@@ -99,9 +43,6 @@ LAUNCH_SECONDS = 120  # the worker may have the image to fetch
 _SLOW_LAUNCH = Code.NO_WORKER, f"The worker gave no attested enclave within {LAUNCH_SECONDS} s."
 _MAX_READS = 2048  # more than an agent can have threads
 _SMALL = 16 << 10  # is checked sooner than a thread could be woken
-
-log = logging.getLogger("strongroom.broker")
-
 
 _Read = Callable[[Blobs], bytes]  # gives the ciphertext that an enclave asked for
 
@@ -118,24 +59,6 @@ async def _is_well_formed(status: str, data: bytes) -> bool:
     if status != "json":
         return status == "bytes"
     return _is_json(data) if len(data) <= _SMALL else await asyncio.to_thread(_is_json, data)
-
-
-def explained(failure: BaseException) -> StrongroomError:
-    if isinstance(failure, StrongroomError):
-        return failure
-    if isinstance(failure, ProtocolError):
-        return StrongroomError(Code.CHANNEL_BROKEN, f"The enclave's channel broke: {failure}.")
-    if isinstance(failure, OSError):
-        message = f"The broker's store failed: {failure.strerror or failure}."
-        return StrongroomError(Code.STORAGE_FAILED, message)
-    log.error("A run failed unexpectedly.", exc_info=failure)
-    return StrongroomError(Code.INTERNAL, "The broker failed while conducting the run.")
-
-
-def is_the_brokers(failure: Exception) -> bool:
-    """So no worker is to blame for it, and no other could do better."""
-    own = Code.STORAGE_FAILED, Code.CUSTODY_UNAVAILABLE, Code.STEWARDS_MISSING
-    return isinstance(failure, StrongroomError) and failure.code in own
 
 
 @asynccontextmanager
@@ -201,7 +124,7 @@ class Enclave:
         """Attests it and loads its agent, once. A run's log gets only a rejection from this."""
         if not self.loaded and not self._import_failure:
             await self._attest(actor, run_id)
-            async with within(self.place.version.timeout, TIME):
+            async with within(self.place.version.timeout, errors.TIME):
                 await self.load()
 
     async def prepare(self, actor: Actor) -> None:
@@ -255,12 +178,12 @@ class Enclave:
         try:
             async with within(LAUNCH_SECONDS, _SLOW_LAUNCH):
                 if not (relay := await self.place.arrival):
-                    why = _NOT_LAUNCHED if self.place.abandoned else self.place.worker.lost
+                    why = errors.NOT_LAUNCHED if self.place.abandoned else self.place.worker.lost
                     raise StrongroomError(*why)
                 self._relay = relay
                 await self._shake_hands(actor, run_id)
         except (StrongroomError, ProtocolError) as error:
-            if not is_the_brokers(error):
+            if not errors.is_the_brokers(error):
                 self.place.worker.standing.failed()
             raise
         self.place.confirmed = True
@@ -332,7 +255,7 @@ class Enclave:
                         await asyncio.to_thread(drafts.write, name, path, message.data)
                     case {"type": "piece", "format": str(status)} if stream:
                         if not await _is_well_formed(status, message.data):
-                            raise StrongroomError(*_FAILURES["bad_result"])
+                            raise StrongroomError(*errors.FAILURES["bad_result"])
                         stream.add(status, message.data)
                     case _:
                         self._outbox.put_nowait(self._asked_for(files.segments, message))
@@ -386,7 +309,7 @@ class Enclave:
         pieces: Sequence[bytes],
     ) -> Outcome:
         status, size = message.fields.get("status"), message.fields.get("result_size")
-        known = isinstance(status, str) and (status in _FORMATS or status in _FAILURES)
+        known = isinstance(status, str) and (status in _FORMATS or status in errors.FAILURES)
         if not known or not isinstance(size, int) or not 0 <= size <= MAX_RESULT:
             raise ProtocolError("the enclave's outcome is malformed")
         status = str(status)
@@ -400,14 +323,16 @@ class Enclave:
                 await asyncio.to_thread(describe) if pieces else describe(),
                 str(message.fields.get("signature")),
             )
-        if status in _FAILURES:
+        if status in errors.FAILURES:
             failure = None
             if status in _RAISED and (claim := message.fields.get("failure")):
                 image = self.place.version.image, self._store.images
                 failure = await asyncio.to_thread(failures.check_against_image, claim, *image)
-            return Outcome(StrongroomError(*_FAILURES[status]), diagnostics, envelope, failure)
+            return Outcome(
+                StrongroomError(*errors.FAILURES[status]), diagnostics, envelope, failure
+            )
         if not await _is_well_formed(status, result):
-            return Outcome(StrongroomError(*_FAILURES["bad_result"]), diagnostics, envelope)
+            return Outcome(StrongroomError(*errors.FAILURES["bad_result"]), diagnostics, envelope)
         return Outcome(Content(_FORMATS[status], result), diagnostics, envelope)
 
     async def _receive(self) -> Message:
@@ -425,7 +350,7 @@ class Enclave:
         if event is None:
             raise StrongroomError(*self.place.worker.lost)
         if event.HasField("stop"):
-            raise StrongroomError(*_STOPS.get(event.stop, _CRASHED))
+            raise StrongroomError(*errors.STOPS.get(event.stop, errors.CRASHED))
         if len(body := event.frame.body) > MAX_BODY:
             raise ProtocolError(f"a frame is larger than {MAX_BODY} bytes")
         return Frame(event.frame.kind, body)

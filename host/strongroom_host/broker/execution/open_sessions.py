@@ -13,7 +13,8 @@ from strongroom_host.broker.core.runs.plans import SessionPlan
 from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.execution import placement
 from strongroom_host.broker.execution.active_run import ActiveRun
-from strongroom_host.broker.execution.enclave import Enclave, explained
+from strongroom_host.broker.execution.enclave import Enclave
+from strongroom_host.broker.execution.errors import explained
 from strongroom_host.broker.execution.pools import Pools
 from strongroom_host.broker.execution.queue import Queue, busy
 from strongroom_host.broker.execution.workers import Use

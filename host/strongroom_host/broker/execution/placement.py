@@ -14,7 +14,8 @@ from strongroom_host.broker import metrics
 from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.runs import run_records
 from strongroom_host.broker.core.transaction import Actor
-from strongroom_host.broker.execution.enclave import Enclave, explained, is_the_brokers
+from strongroom_host.broker.execution.enclave import Enclave
+from strongroom_host.broker.execution.errors import explained, is_the_brokers
 from strongroom_host.broker.execution.queue import MOST_WORKERS, Queue
 from strongroom_host.broker.execution.workers import Use
 from strongroom_host.broker.store.store import Store

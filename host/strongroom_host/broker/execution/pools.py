@@ -14,7 +14,8 @@ from strongroom_attestation.policy.question import OPERATOR, Input
 from strongroom_host.broker.core.governance.pool_bounds import Bounds
 from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import BROKER
-from strongroom_host.broker.execution.enclave import Attester, Enclave, explained
+from strongroom_host.broker.execution.enclave import Attester, Enclave
+from strongroom_host.broker.execution.errors import explained
 from strongroom_host.broker.execution.workers import PATIENCE, Use, Worker, Workers
 from strongroom_proto.v1 import pool_pb2 as pb
 

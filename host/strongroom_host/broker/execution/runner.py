@@ -20,7 +20,8 @@ from strongroom_host.broker.execution import placement
 from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.children import Children
 from strongroom_host.broker.execution.collateral_supply import with_collateral
-from strongroom_host.broker.execution.enclave import TIME, Attester, Enclave, explained, within
+from strongroom_host.broker.execution.enclave import Attester, Enclave, within
+from strongroom_host.broker.execution.errors import TIME, explained
 from strongroom_host.broker.execution.gateway import Gateway
 from strongroom_host.broker.execution.log_follower import Follower
 from strongroom_host.broker.execution.open_sessions import TOO_OLD, OpenSessions, Session
