@@ -21,6 +21,7 @@ from strongroom_host.broker.core.governance import restore_lock
 from strongroom_host.broker.core.policy import decisions
 from strongroom_host.broker.core.runs import run_content
 from strongroom_host.broker.core.transaction import Actor, Transaction, new_id
+from strongroom_host.broker.execution.errors import is_the_brokers
 from strongroom_host.broker.settings.company import Member
 from strongroom_proto import tracing
 from strongroom_proto.errors import REFUSED, Code, StrongroomError
@@ -28,6 +29,7 @@ from strongroom_proto.v1 import access_pb2
 from strongroom_proto.v1.access_pb2 import ROLE_WORKER, Access, Role
 from strongroom_proto.v1.pseudonym_pb2 import RevealRequest
 from strongroom_proto.v1.run_pb2 import RUN_PART_RESULT, ReadRunRequest
+from strongroom_proto.v1.worker_pb2 import FetchImageFileRequest
 
 log = logging.getLogger("strongroom.broker")
 
@@ -102,6 +104,9 @@ def _guarded(broker: Broker, method: MethodDescriptor, access: Access, handler: 
                     return None
                 log.exception("%s failed unexpectedly.", name)
                 error = StrongroomError(Code.INTERNAL, f"The broker failed in {name}.")
+            if name in ("Relay", "FetchImageFile") and is_the_brokers(error):
+                image = request.image if isinstance(request, FetchImageFileRequest) else None
+                broker.workers.excuse_launches(caller.actor.certificate, image)
             if error.code.exit_code == REFUSED and not error.run_id:  # a run logs its own refusal
                 error = await _logged(broker, caller, name, request, error)
             error = await gate.instead_of(error)

@@ -183,7 +183,8 @@ class Enclave:
                 self._relay = relay
                 await self._shake_hands(actor, run_id)
         except (StrongroomError, ProtocolError) as error:
-            if not errors.is_the_brokers(error):
+            self.place.excused |= errors.is_the_brokers(error)
+            if not self.place.excused:
                 self.place.worker.standing.failed()
             raise
         self.place.confirmed = True
@@ -243,7 +244,7 @@ class Enclave:
         task = release.message(files.described if self.delivered is None else {})
         self._writing = self._writing or asyncio.create_task(self._keep_writing())
         try:
-            self.delivered = False
+            self.delivered = self.place.excused = False
             self.send(task)
             while not (message := await self._receive()).outcome:
                 match message.fields:

@@ -77,7 +77,7 @@ def explained(failure: BaseException) -> StrongroomError:
     return StrongroomError(Code.INTERNAL, "The broker failed while conducting the run.")
 
 
-def is_the_brokers(failure: Exception) -> bool:
+def is_the_brokers(failure: BaseException) -> bool:
     """So no worker is to blame for it, and no other could do better."""
-    own = Code.STORAGE_FAILED, Code.CUSTODY_UNAVAILABLE, Code.STEWARDS_MISSING
-    return isinstance(failure, StrongroomError) and failure.code in own
+    own = Code.STORAGE_FAILED, Code.DATA_CORRUPT, Code.CUSTODY_UNAVAILABLE, Code.STEWARDS_MISSING
+    return isinstance(failure, OSError | StrongroomError) and explained(failure).code in own

@@ -56,7 +56,8 @@ class _Race:
             self._tries.append(asyncio.create_task(self._prepare(first)))
             winner = await self._first_ready()
             for enclave in self._enclaves[: self._enclaves.index(winner)]:
-                self._outdone(enclave)
+                if not enclave.place.excused:
+                    self._outdone(enclave)
             return winner
         finally:
             for task in self._tries:

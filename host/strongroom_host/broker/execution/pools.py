@@ -195,13 +195,10 @@ class Pools:
         if enclave.place.worker.draining:
             self._drop(pool, enclave)
         elif not self._move(pool, enclave):
-            self._pause(pool, enclave, why)
-
-    def _pause(self, pool: _Pool, enclave: Enclave, why: str) -> None:
-        pool.avoided = {}
-        pool.pause = min(pool.pause * 2 or 1, _LONGEST_PAUSE)
-        pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pool.pause
-        self._drop(pool, enclave)
+            pool.avoided = {}
+            pool.pause = min(pool.pause * 2 or 1, _LONGEST_PAUSE)
+            pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pool.pause
+            self._drop(pool, enclave)
 
     def _drop(self, pool: _Pool, enclave: Enclave) -> None:
         pool.enclaves = [warm for warm in pool.enclaves if warm is not enclave]

@@ -151,9 +151,10 @@ class Queue:
     def vacate(self, enclave: Enclave) -> None:
         if held := self._holders.pop(enclave, None):
             self._usual_seconds += (time.monotonic() - held[1] - self._usual_seconds) / 8
-            if enclave.delivered is not None:
-                standing = enclave.place.worker.standing
-                (standing.delivered if enclave.delivered else standing.lost)(held[0])
+            if enclave.delivered:
+                enclave.place.worker.standing.delivered(held[0])
+            elif enclave.delivered is False and not enclave.place.excused:
+                enclave.place.worker.standing.lost(held[0])
         self.serve()
 
     def close(self, enclave: Enclave, *, finished: bool = False) -> None:

@@ -21,7 +21,7 @@ from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.children import Children
 from strongroom_host.broker.execution.collateral_supply import with_collateral
 from strongroom_host.broker.execution.enclave import Attester, Enclave, within
-from strongroom_host.broker.execution.errors import TIME, explained
+from strongroom_host.broker.execution.errors import TIME, explained, is_the_brokers
 from strongroom_host.broker.execution.gateway import Gateway
 from strongroom_host.broker.execution.log_follower import Follower
 from strongroom_host.broker.execution.open_sessions import TOO_OLD, OpenSessions, Session
@@ -209,6 +209,10 @@ class Runner:
                     enclave, caller, plan, active, released, staging
                 )
                 active.clock, active.reusable = None, outcome.reusable
+            except BaseException as failure:
+                cause = active.stop.result() if active.stop.done() else failure
+                enclave.place.excused |= is_the_brokers(cause)
+                raise
             finally:
                 if not session:
                     self.queue.close(enclave, finished=active.reusable)

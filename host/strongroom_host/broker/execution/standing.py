@@ -3,6 +3,7 @@
 An agent can make its own enclave fail, and its author could so have good workers benched. So a
 failure is a worker's own only if no agent's code had yet been loaded. A run that is lost later
 could be either's doing: it steers only that caller's runs away, unless several callers suffer.
+Nothing is counted where the broker saw itself fail: see `Place.excused`.
 """
 
 import time

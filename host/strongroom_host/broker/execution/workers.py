@@ -191,6 +191,7 @@ class Place:
     on_draining: Callable[[], None] = lambda: None
     confirmed: bool = False  # its handshake, after which the agent's code is loaded
     abandoned: bool = False  # the worker ended it before its stream arrived
+    excused: bool = False  # the broker saw itself fail, so a failure here is not the worker's
     ordered: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=lambda: new_id("enclave"))
     # None says that the worker left, or abandoned it, before its stream arrived.
@@ -278,6 +279,24 @@ class Workers:
         ]:
             worker.draining, worker.lost = True, LOCKED_OUT if identity_id else _WENT_AWAY
             worker.orders.put_nowait(StrongroomError(*LOCKED_OUT) if identity_id else None)
+
+    def excuse_all(self) -> None:
+        for worker in self.attached:
+            for place in worker.places.values():
+                place.excused = True
+
+    def excuse_launches(self, certificate: str, image: str | None) -> None:
+        """The broker has failed to serve a file of that image, or else some enclave's stream.
+
+        A certificate names the worker, because the broker may have been unable to look it up.
+        """
+        for worker in self.attached:
+            if worker.actor.certificate == certificate:
+                for place in worker.places.values():
+                    place.excused |= not place.arrival.done() and image in (
+                        None,
+                        place.version.image,
+                    )
 
     def of(self, actor: Actor) -> Worker:
         if worker := self._by_id.get(actor.id):

@@ -37,12 +37,13 @@ class Readiness:
         store: Store,
         keyring: Keyring,
         draining: asyncio.Event,
-        own: Workers | None,
+        workers: Workers,
+        has_own_worker: bool,
         stewards: Stewards | None = None,
     ) -> None:
-        """`own` is given if one of them should be its embedded worker."""
         self._folder, self._database, self._keyring = folder, store.database, keyring
-        self._draining, self._own, self._stewards = draining, own, stewards
+        self._draining, self._stewards = draining, stewards
+        self._workers, self._has_own_worker = workers, has_own_worker
         self._checks: dict[str, Callable[[], Awaitable[object]]] = {
             "database": lambda: asyncio.wrap_future(store.submit(BROKER, lambda _: None))
         }
@@ -68,7 +69,7 @@ class Readiness:
             and shutil.disk_usage(self._folder).free < _LEAST_FREE,
             "Its database's disk is full.": now < database.was_full + _PATIENCE,
             "Its clock and the database's disagree.": database.skew > _MAX_SKEW,
-            "Its worker has not started.": bool(self._own and not self._own.attached),
+            "Its worker has not started.": self._has_own_worker and not self._workers.attached,
         }
         return [reason for reason, holds in found.items() if holds]
 
@@ -86,6 +87,11 @@ class Readiness:
             tasks.create_task(self._watch_for_damage())
             for name in self._checks:
                 tasks.create_task(self._watch(name))
+            while True:
+                # A store that hangs refuses nothing, but makes every launch look slow.
+                if time.monotonic() > min(self._good_until.values()):
+                    self._workers.excuse_all()
+                await asyncio.sleep(_EVERY / 2)
 
     async def _watch_for_damage(self) -> None:
         while not (damage := self._database.damage):
