@@ -13,7 +13,7 @@ from strongroom_host.blobs import Blobs
 from strongroom_host.broker import clock
 from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.runs import attestation
-from strongroom_host.broker.core.runs.attestation import Attested, Challenge
+from strongroom_host.broker.core.runs.attestation import Challenge
 from strongroom_host.broker.core.runs.release import Content, Outcome, Release, Waiting
 from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.data.files import InputFiles, of_inputs, read_chunks, read_together
@@ -87,7 +87,7 @@ class Enclave:
         self.loaded = False
         self.launch_seconds: float | None = None  # from its order until it was loaded
         self.delivered: bool | None = None  # an outcome, for the last task that it was sent
-        self._import_failure: Outcome | None = None
+        self.import_failure: Outcome | None = None
         self._files: InputFiles | None = None
         self._outbox: asyncio.Queue[Frame | _Read] = asyncio.Queue()
         self._reads = 0  # that are in the outbox
@@ -122,15 +122,15 @@ class Enclave:
 
     async def start(self, actor: Actor, run_id: str = "") -> None:
         """Attests it and loads its agent, once. A run's log gets only a rejection from this."""
-        if not self.loaded and not self._import_failure:
+        if not self.loaded and not self.import_failure:
             await self._attest(actor, run_id)
             async with within(self.place.version.timeout, errors.TIME):
-                await self.load()
+                await self._load()
 
     async def prepare(self, actor: Actor) -> None:
         """`start`, ahead of any run."""
         await self.start(actor)
-        if (failed := self._import_failure) and isinstance(failed.ending, StrongroomError):
+        if (failed := self.import_failure) and isinstance(failed.ending, StrongroomError):
             failed.ending.hint = "To see the traceback, run the agent once outside a session."
             raise failed.ending
 
@@ -158,15 +158,10 @@ class Enclave:
             self._writing.cancel()
         self.place.leave()
 
-    async def attest(self, actor: Actor, run_id: str) -> Attested:
-        """As this run's one enclave."""
-        if not self._import_failure:
-            await self._attest(actor, run_id)
-        attested = self._attested
-        await self._store.transact(
-            actor, attestation.log, run_id, attested, attested.appraised.quote
-        )
-        return attested
+    async def log_attestation(self, actor: Actor, run_id: str) -> None:
+        """For a run that ends without a release, which would have logged it."""
+        quote = self._attested.appraised.quote
+        await self._store.transact(actor, attestation.log, run_id, self._attested, quote)
 
     async def _attest(self, actor: Actor, run_id: str) -> None:
         version, backend = self.place.version, self.place.worker.claims.backend
@@ -214,14 +209,11 @@ class Enclave:
         if (await self._receive()).fields.get("type") != "confirm":
             raise ProtocolError("the enclave did not confirm the channel's keys")
 
-    async def load(self) -> Outcome | None:
-        """Wait for the agent to be imported. There is an outcome only if that failed."""
-        if self._import_failure:
-            return self._import_failure
+    async def _load(self) -> None:
         message = await self._receive()
         if message.fields.get("type") == "ready":
             self.loaded, self.launch_seconds = True, time.monotonic() - self.place.ordered
-            return None
+            return
         if not message.outcome:
             raise ProtocolError("the enclave did not say that it was ready")
         summary = " ".join(str(message.fields.get("summary"))[:300].split())
@@ -229,8 +221,7 @@ class Enclave:
         error = StrongroomError(
             Code.AGENT_IMPORT_FAILED, f"The agent failed to import: {printable}."
         )
-        self._import_failure = Outcome(error, message.data[-MAX_DIAGNOSTICS:], None)
-        return self._import_failure
+        self.import_failure = Outcome(error, message.data[-MAX_DIAGNOSTICS:], None)
 
     async def find_files(self, inputs: Mapping[str, Input]) -> None:
         """Once, as it never has other inputs. Their keys are sent only with a `Release`."""

@@ -237,22 +237,19 @@ class Runner:
         released: Release | None,
         staging: ExitStack,
     ) -> tuple[Outcome, Drafts | None, Stream | None]:
-        store, drafts, stream, attested = self._store, None, None, None
+        store, drafts, stream = self._store, None, None
         active.place = enclave.place
         active.parties.add(enclave.place.worker.actor.id)
-        if not enclave.loaded:
+        if not enclave.loaded:  # a child's may only have been ordered
             await store.transact(caller, run_records.update, plan.id, worker=enclave.worker)
             with metrics.phase("attesting"):
-                attested = await enclave.attest(caller, plan.id)
+                await enclave.start(caller, plan.id)
+        if enclave.import_failure:
+            await enclave.log_attestation(caller, plan.id)
+            return enclave.import_failure, None, None
         async with within(plan.version.timeout, TIME) as limit:
-            if attested and (failed := await enclave.load()):
-                return failed, None, None
             await enclave.find_files(plan.inputs)
-            if attested:
-                released = await self._releasing(
-                    caller, partial(release.release, plan=plan, attested=attested)
-                )
-            elif not released:
+            if not released:
                 answer = await self._releasing(
                     caller, partial(release.release_to_waiting, plan=plan, waiting=enclave.waiting)
                 )
@@ -282,10 +279,8 @@ class Runner:
     async def _conclude(
         self, caller: Actor, plan: Plan, active: ActiveRun, outcome: Outcome, drafts: Drafts | None
     ) -> None:
-        findings, result = (
-            release.Findings(with_pieces=outcome.detected_with_pieces),
-            outcome.ending,
-        )
+        findings = release.Findings(with_pieces=outcome.detected_with_pieces)
+        result = outcome.ending
 
         async def step(work: Callable[..., _Ending], given: Outcome | Content) -> _Ending:
             def decide(tx: StoreTransaction) -> tuple[_Ending, pb.Run]:

@@ -61,7 +61,7 @@ class Content:
 
 @dataclass(frozen=True)
 class Release:
-    """Permission to send an enclave its task and its keys. Only `_release` creates one."""
+    """Permission to send an enclave its task and its keys. Only `release` creates one."""
 
     fields: dict[str, Any] = field(repr=False)
     task: bytes = field(repr=False)
@@ -132,10 +132,6 @@ class Waiting:
     worker: dict[str, str]
 
 
-def release(tx: Transaction, plan: Plan, attested: Attested) -> Release:
-    return _release(tx, plan, attested, *attestation.appraise_again(tx, plan.version, attested))
-
-
 def release_to_waiting(tx: Transaction, plan: Plan, waiting: Waiting) -> Release | StrongroomError:
     """A refusal is returned, and not raised, so that its log entry commits."""
     run_records.update(tx, plan.id, worker=waiting.worker)
@@ -143,7 +139,7 @@ def release_to_waiting(tx: Transaction, plan: Plan, waiting: Waiting) -> Release
         quote, report = attestation.appraise_again(tx, plan.version, waiting.attested)
         attestation.log(tx, plan.id, waiting.attested, quote)
         with tx.attempt():
-            return _release(tx, plan, waiting.attested, quote, report)
+            return release(tx, plan, waiting.attested, quote, report)
     except CollateralMissing:
         raise
     except StrongroomError as refusal:
@@ -151,7 +147,7 @@ def release_to_waiting(tx: Transaction, plan: Plan, waiting: Waiting) -> Release
         return refusal
 
 
-def _release(
+def release(
     tx: Transaction, plan: Plan, attested: Attested, quote: VerifiedQuote, report: Report
 ) -> Release:
     run, targets = run_records.unfinished(tx, plan.id), [*plan.outputs.values()]
