@@ -121,7 +121,7 @@ def assemble(installation: Installation, host: Host, stewards: Stewards | None =
         members=members,
         peers=Peers(keys, members),
         readiness=Readiness(
-            folder, store, keys.keyring, draining, workers, host.run_worker, stewards
+            folder, store, keys.keyring, draining, workers, bool(host.run_worker), stewards
         ),
         receipts=Receipts(store, keys, stewards),
         draining=draining,
