@@ -63,9 +63,8 @@ class Cgroup:
 
     def ran_out_of_memory(self) -> bool:
         """At its own limit, at the shared cap, or because the machine did."""
-        return (
-            self._count("memory.events" if self._unified else "memory.oom_control", "oom_kill") > 0
-        )
+        events = "memory.events" if self._unified else "memory.oom_control"
+        return self._count(events, "oom_kill") > 0
 
     def reached_its_memory_limit(self) -> bool:
         if self._unified:

@@ -54,9 +54,8 @@ def _shared(pid: int) -> int:
 
 def _tmpfs(mount: Path) -> int:
     status = os.statvfs(mount)
-    return (status.f_blocks - status.f_bfree) * status.f_frsize + (
-        status.f_files - status.f_ffree
-    ) * _INODE_COST
+    blocks, inodes = status.f_blocks - status.f_bfree, status.f_files - status.f_ffree
+    return blocks * status.f_frsize + inodes * _INODE_COST
 
 
 def _folder(top: Path) -> int:

@@ -162,10 +162,8 @@ def _launch(name: str, kind: walls.JailKind, store: Store, collateral: Files) ->
     root, processor = pki.INTEL_ROOT, None
     if name != "sgx":
         vendor = Vendor.under(Signer.issue(pki.ROOT_CA, None, now), new_key(), now)
-        root, collateral = (
-            vendor.root.certificate.fingerprint(hashes.SHA256()),
-            {"simulated": vendor.collateral(now).to_json().encode()},
-        )
+        root = vendor.root.certificate.fingerprint(hashes.SHA256())
+        collateral = {"simulated": vendor.collateral(now).to_json().encode()}
         processor = vendor.processor(bytes(16), now)
 
     challenger: Any = _Challenger()

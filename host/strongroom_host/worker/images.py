@@ -39,7 +39,7 @@ class LocalImage:
         return self.folder / FILES
 
 
-def _state(path: str) -> tuple[int, ...]:
+def _state(path: Path | str) -> tuple[int, ...]:
     status = os.lstat(path)
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -62,7 +62,7 @@ class Images:
         self._wanted: set[str] = set()  # the blobs of the image that is being fetched
         self._size = 0  # of all blobs, with those on their way
         self._manifest = lru_cache(32)(self._read_manifest)
-        self._hashes: dict[tuple[int, int], tuple[tuple[int, ...], str]] = {}
+        self._hashes: dict[tuple[int, ...], tuple[tuple[int, ...], str]] = {}
         # Each file and folder of an image that was whole. A folder changes with its listing.
         self._whole: dict[Path, dict[str, tuple[int, ...]]] = {}
         self._clear_up()
@@ -213,15 +213,12 @@ class Images:
         )
 
     def _hash(self, path: Path | str) -> str:
-        now, status = time.time_ns(), os.lstat(path)
-        file, state = (
-            (status.st_dev, status.st_ino),
-            (status.st_size, status.st_mtime_ns, status.st_ctime_ns),
-        )
+        now, state = time.time_ns(), _state(path)
+        file = state[:2]  # its device and inode
         known_state, digest = self._hashes.get(file, (None, ""))
         if known_state != state:
             digest = digest_of(Path(path)) if Path(path).is_file() else ""
-            if status.st_ctime_ns < now - _SETTLED_NS:
+            if state[-1] < now - _SETTLED_NS:
                 self._hashes[file] = state, digest
         return "" if os.path.islink(path) else digest
 

@@ -73,9 +73,9 @@ class Worker:
             return ["It is draining."]
         if not link or link.closed or not link.pulse:
             return ["It is not attached to a broker."]
-        return [
-            "Its broker has stopped giving it runs for now, because too many failed."
-        ] * link.pulse.benched
+        if link.pulse.benched:
+            return ["Its broker has stopped giving it runs for now, because too many failed."]
+        return []
 
     def run(self) -> None:
         """Returns once a signal has drained it. Raises if a broker refuses it."""

@@ -53,9 +53,8 @@ class Children:
         finally:
             child.halt(StrongroomError(*_ABANDONED))
         if result := child.result:
-            return (replies.of_json if result.format == FORMAT_JSON else replies.of_bytes)(
-                result.data
-            )
+            reply_of = replies.of_json if result.format == FORMAT_JSON else replies.of_bytes
+            return reply_of(result.data)
         run = await self.store.consult(self.caller, run_records.describe, begun)
         return replies.of_an_error(run_records.failure(run), True)
 

@@ -143,11 +143,8 @@ class Gateway:
             if error.code in _ENDS_THE_RUN:
                 raise
             if not attempt.logged:
-                (
-                    await self.store.transact(
-                        self.caller, noting(attempt, calls.deny), self.cage, attempt, error
-                    )
-                ).heeded()
+                deny = noting(attempt, calls.deny)
+                (await self.store.transact(self.caller, deny, self.cage, attempt, error)).heeded()
             if attempt.number in self._open:
                 self._fail(call, _of_an_error(call, error), error.code.name)
 
@@ -259,11 +256,10 @@ class Gateway:
                 "mrenclave": enclave.measurement,
                 "run_id": self.cage.run_id,
             }
-            renewal = now + tokens.LIFE.total_seconds() / 2
-            self._jwts[audience] = (
-                renewal,
-                tokens.mint(self.keys.committed, self.store.constants.simulated, audience, claims),
+            token = tokens.mint(
+                self.keys.committed, self.store.constants.simulated, audience, claims
             )
+            self._jwts[audience] = now + tokens.LIFE.total_seconds() / 2, token
         return self._jwts[audience][1]
 
     def _fail(self, call: _Call, reply: bytes, problem: str) -> None:

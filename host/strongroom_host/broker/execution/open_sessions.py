@@ -69,11 +69,9 @@ class OpenSessions:
                 await enclave.prepare(caller)
                 await enclave.find_files(fixed.inputs)
                 opened = await store.transact(caller, sessions.record, fixed, enclave.seconds_left)
-            except (Exception, asyncio.CancelledError) as error:
+            except BaseException as error:
                 self.end(session, StrongroomError(Code.SESSION_ENDED, "It was never opened."))
-                raise (
-                    error if isinstance(error, asyncio.CancelledError) else explained(error)
-                ) from None
+                raise explained(error) if isinstance(error, Exception) else error from None
             finally:
                 enclave.place.use = Use.SESSION
                 self._queue.vacate(enclave)
@@ -172,18 +170,13 @@ class OpenSessions:
             message = f"No worker is large enough for a session of {format_size(memory)}."
             hint = "Lower the agent's `memory`, or raise a worker's --memory."
             raise StrongroomError(Code.UNSUPPORTED, message, hint)
-        every = [
-            *((session.caller, session.fixed) for session in self._open.values()),
-            *self._opening.values(),
-        ]
-        own = [
-            self._queue.footprint(session.version) for who, session in every if who.id == caller.id
-        ]
+        every = [(session.caller, session.fixed) for session in self._open.values()]
+        every += self._opening.values()
+        sizes = [(who.id, self._queue.footprint(plan.version)) for who, plan in every]
+        own = [size for who, size in sizes if who == caller.id]
         if len(own) >= most:
             raise busy(f"A caller can have at most {most} sessions open.", 5, ", or close one")
-        if own and sum(own) >= sum(shares) - sum(
-            self._queue.footprint(session.version) for _, session in every
-        ):
+        if own and sum(own) >= sum(shares) - sum(size for _, size in sizes):
             message = (
                 f"Your sessions hold {format_size(sum(own))}, which is at least as much as is "
                 "left for other callers."

@@ -77,7 +77,7 @@ class _Race:
                 with suppress(_Failed):
                     return task.result()
             queued = len(self._tries) > len(self._enclaves)
-            if self._may_go_on():
+            if len(self._enclaves) < MOST_WORKERS and self.queue.untried(self._tried, self.version):
                 if not queued and (not racing or time.monotonic() > self._placed + patience):
                     self._tries.append(task := asyncio.create_task(self._try_another()))
                     racing.add(task)
@@ -85,10 +85,6 @@ class _Race:
                 racing.discard(task := self._tries.pop())
                 task.cancel()
         raise self._failures[0]
-
-    def _may_go_on(self) -> bool:
-        has_other = self.queue.has_other_than(self._tried, self.version)
-        return len(self._enclaves) < MOST_WORKERS and has_other
 
     @property
     def _tried(self) -> set[str]:
@@ -113,10 +109,7 @@ class _Race:
             with metrics.phase("attesting"):
                 if self.run_id:  # so that a failure says where it was
                     await self.store.transact(
-                        self.caller,
-                        run_records.update,
-                        self.run_id,
-                        worker=enclave.worker,
+                        self.caller, run_records.update, self.run_id, worker=enclave.worker
                     )
                 await enclave.start(self.caller, self.run_id)
         except (StrongroomError, ProtocolError) as error:

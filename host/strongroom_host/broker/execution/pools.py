@@ -68,7 +68,7 @@ class Pools:
 
     def note(self, version: AgentVersion, held: Iterable[Input]) -> None:
         """The datasets whose policies a run of it is under."""
-        self._pool(version).scopes.update([OPERATOR], (enclave.dataset_id for enclave in held))
+        self._pool(version).scopes.update([OPERATOR], (dataset.dataset_id for dataset in held))
 
     def timed(self, enclave: Enclave) -> None:
         if seconds := enclave.launch_seconds:
@@ -85,9 +85,7 @@ class Pools:
         for place in reversed(worker.places.values()):
             if place.use in (Use.WARMING, Use.WARM):
                 pool = self._pools[place.version.mrenclave]
-                self._drop(
-                    pool, next(enclave for enclave in pool.enclaves if enclave.place is place)
-                )
+                self._drop(pool, next(warm for warm in pool.enclaves if warm.place is place))
                 return True
         return False
 

@@ -107,9 +107,9 @@ class Queue:
 
         return leave
 
-    def has_other_than(self, tried: Collection[str], version: AgentVersion) -> bool:
+    def untried(self, tried: Collection[str], version: AgentVersion) -> list[Worker]:
         others = (worker for worker in self._workers.willing if worker.actor.id not in tried)
-        return any(worker.can_hold(version) for worker in others)
+        return [worker for worker in others if worker.can_hold(version)]
 
     async def enclave(
         self, caller_id: str, version: AgentVersion, use: Use, tried: Collection[str] = ()
@@ -210,17 +210,13 @@ class Queue:
 
         But a worker which that one would not take is free for those behind.
         """
-        held, willing = (
-            Counter(holder for holder, _ in self._holders.values()),
-            self._workers.willing,
-        )
-        unclaimed = {*willing} - {parent.worker for parent in self._children.values()}
+        held = Counter(holder for holder, _ in self._holders.values())
+        unclaimed = {*self._workers.willing} - {parent.worker for parent in self._children.values()}
         for caller in sorted(self._waiting, key=held.__getitem__):
             for ticket in self._waiting[caller]:
                 if not unclaimed:
                     return False
-                fit = [worker for worker in willing if worker.actor.id not in ticket.tried]
-                fit = [worker for worker in fit if worker.can_hold(ticket.version)]
+                fit = self.untried(ticket.tried, ticket.version)
                 fit = [worker for worker in fit if not worker.standing.is_shunned_by(caller)] or fit
                 if len(ticket.tried) == MOST_WORKERS - 1:  # new identities are cheap to come by
                     fit = [

@@ -22,10 +22,7 @@ _REMEMBERED = 20_000
 
 PATIENCE = 5  # seconds, after which a launch is slow
 _WENT_AWAY = Code.INTERRUPTED, "The worker went away during the run."
-LOCKED_OUT = (
-    Code.UNAUTHENTICATED,
-    "The worker has been revoked, or its certificate ended.",
-)
+LOCKED_OUT = Code.UNAUTHENTICATED, "The worker has been revoked, or its certificate ended."
 
 
 class Use(Enum):
@@ -73,12 +70,8 @@ class Worker:
         return self.standing.benched and not self.embedded
 
     @property
-    def serves(self) -> bool:
-        return not self.draining and not self.benched
-
-    @property
     def idle(self) -> bool:
-        return not self.count(Use.RUN, Use.OPENING, Use.SESSION, Use.CHILD)
+        return not self.count(*_WORKING, Use.SESSION)
 
     @property
     def slots(self) -> int:
@@ -141,7 +134,7 @@ class Worker:
 
     def spare(self, version: AgentVersion) -> bool:
         fits = self.reserved(*Use) + self.footprint(version) <= self.claims.memory_bytes
-        return bool(fits) and len(self.places) < _MOST_PLACES
+        return fits and len(self.places) < _MOST_PLACES
 
     @property
     def capacity(self) -> int:
@@ -218,18 +211,18 @@ class Place:
 
 class Workers:
     def __init__(self, idle_seconds: float) -> None:
-        self.attached: list[Worker] = []
+        self._by_id: dict[str, Worker] = {}
+        self.attached = self._by_id.values()
         self.draining = False  # this broker is, and so sends newcomers to another
         self.last_seen = 0.0  # when one last left
         self.on_change: Callable[[], None] = lambda: None
         self._idle_seconds = idle_seconds
-        self._by_id: dict[str, Worker] = {}
         self._standings: dict[str, Standing] = {}  # which attaching again does not shed
 
     @property
     def serving(self) -> list[Worker]:
         """Those that take new work."""
-        return [worker for worker in self.attached if worker.serves]
+        return [worker for worker in self.attached if not worker.draining and not worker.benched]
 
     @property
     def willing(self) -> list[Worker]:
@@ -252,7 +245,6 @@ class Workers:
         if len(self._standings) > _REMEMBERED:
             del self._standings[next(iter(self._standings))]
         worker = self._by_id[actor.id] = Worker(actor, claims, standing, embedded)
-        self.attached.append(worker)
         self.on_change()
         try:
             yield worker
@@ -268,17 +260,17 @@ class Workers:
             self._changed(worker)
 
     def let_idle_ones_go(self) -> None:
-        for worker in [worker for worker in self.attached if worker.idle and not worker.embedded]:
-            self.drain(worker)
+        for worker in self.attached:
+            if worker.idle and not worker.embedded:
+                self.drain(worker)
 
     def dismiss(self, identity_id: str | None = None) -> None:
         """One that is locked out, or else all, which go to other brokers."""
         self.draining |= not identity_id
-        for worker in [
-            worker for worker in self.attached if identity_id in (None, worker.actor.id)
-        ]:
-            worker.draining, worker.lost = True, LOCKED_OUT if identity_id else _WENT_AWAY
-            worker.orders.put_nowait(StrongroomError(*LOCKED_OUT) if identity_id else None)
+        for worker in self.attached:
+            if identity_id in (None, worker.actor.id):
+                worker.draining, worker.lost = True, LOCKED_OUT if identity_id else _WENT_AWAY
+                worker.orders.put_nowait(StrongroomError(*LOCKED_OUT) if identity_id else None)
 
     def excuse_all(self) -> None:
         for worker in self.attached:
@@ -293,10 +285,8 @@ class Workers:
         for worker in self.attached:
             if worker.actor.certificate == certificate:
                 for place in worker.places.values():
-                    place.excused |= not place.arrival.done() and image in (
-                        None,
-                        place.version.image,
-                    )
+                    if not place.arrival.done() and image in (None, place.version.image):
+                        place.excused = True
 
     def of(self, actor: Actor) -> Worker:
         if worker := self._by_id.get(actor.id):
@@ -329,7 +319,6 @@ class Workers:
         if self._by_id.get(worker.actor.id) is not worker:
             return
         del self._by_id[worker.actor.id]
-        self.attached.remove(worker)
         self.last_seen = time.monotonic()
         worker.orders.put_nowait(why)
         for place in worker.places.values():
