@@ -112,7 +112,7 @@ def test_launch_that_was_slow_while_the_database_hung_does_not_count(site):
         eventually(lambda: fake.orders)
         with closing(sqlite3.connect(site.home / "broker/broker.db", timeout=20)) as database:
             database.execute("BEGIN IMMEDIATE")
-            time.sleep(6)
+            time.sleep(4.7)  # the broker notices within 4.5 s, and SQLite fails a writer after 5
         assert running.result().result == 1
         assert not fake.status.benched
 
