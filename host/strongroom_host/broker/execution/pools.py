@@ -14,7 +14,8 @@ from strongroom_attestation.policy.question import OPERATOR, Input
 from strongroom_host.broker.core.governance.pool_bounds import Bounds
 from strongroom_host.broker.core.records.catalog import AgentVersion
 from strongroom_host.broker.core.transaction import BROKER
-from strongroom_host.broker.execution.enclave import Attester, Enclave, explained
+from strongroom_host.broker.execution.enclave import Attester, Enclave
+from strongroom_host.broker.execution.errors import explained
 from strongroom_host.broker.execution.workers import PATIENCE, Use, Worker, Workers
 from strongroom_proto.v1 import pool_pb2 as pb
 
@@ -67,7 +68,7 @@ class Pools:
 
     def note(self, version: AgentVersion, held: Iterable[Input]) -> None:
         """The datasets whose policies a run of it is under."""
-        self._pool(version).scopes.update([OPERATOR], (enclave.dataset_id for enclave in held))
+        self._pool(version).scopes.update([OPERATOR], (dataset.dataset_id for dataset in held))
 
     def timed(self, enclave: Enclave) -> None:
         if seconds := enclave.launch_seconds:
@@ -84,9 +85,7 @@ class Pools:
         for place in reversed(worker.places.values()):
             if place.use in (Use.WARMING, Use.WARM):
                 pool = self._pools[place.version.mrenclave]
-                self._drop(
-                    pool, next(enclave for enclave in pool.enclaves if enclave.place is place)
-                )
+                self._drop(pool, next(warm for warm in pool.enclaves if warm.place is place))
                 return True
         return False
 
@@ -194,13 +193,10 @@ class Pools:
         if enclave.place.worker.draining:
             self._drop(pool, enclave)
         elif not self._move(pool, enclave):
-            self._pause(pool, enclave, why)
-
-    def _pause(self, pool: _Pool, enclave: Enclave, why: str) -> None:
-        pool.avoided = {}
-        pool.pause = min(pool.pause * 2 or 1, _LONGEST_PAUSE)
-        pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pool.pause
-        self._drop(pool, enclave)
+            pool.avoided = {}
+            pool.pause = min(pool.pause * 2 or 1, _LONGEST_PAUSE)
+            pool.problem, pool.demand, pool.paused_until = why, 0, time.monotonic() + pool.pause
+            self._drop(pool, enclave)
 
     def _drop(self, pool: _Pool, enclave: Enclave) -> None:
         pool.enclaves = [warm for warm in pool.enclaves if warm is not enclave]

@@ -20,7 +20,8 @@ from strongroom_host.broker.execution import placement
 from strongroom_host.broker.execution.active_run import ActiveRun
 from strongroom_host.broker.execution.children import Children
 from strongroom_host.broker.execution.collateral_supply import with_collateral
-from strongroom_host.broker.execution.enclave import TIME, Attester, Enclave, explained, within
+from strongroom_host.broker.execution.enclave import Attester, Enclave, within
+from strongroom_host.broker.execution.errors import TIME, explained, is_the_brokers
 from strongroom_host.broker.execution.gateway import Gateway
 from strongroom_host.broker.execution.log_follower import Follower
 from strongroom_host.broker.execution.open_sessions import TOO_OLD, OpenSessions, Session
@@ -210,6 +211,10 @@ class Runner:
                     enclave, caller, plan, active, released, staging
                 )
                 active.clock, active.reusable = None, outcome.reusable
+            except BaseException as failure:
+                cause = active.stop.result() if active.stop.done() else failure
+                enclave.place.excused |= is_the_brokers(cause)
+                raise
             finally:
                 if not session:
                     self.queue.close(enclave, finished=active.reusable)
@@ -234,22 +239,19 @@ class Runner:
         released: Release | None,
         staging: ExitStack,
     ) -> tuple[Outcome, Drafts | None, Stream | None]:
-        store, drafts, stream, attested = self._store, None, None, None
+        store, drafts, stream = self._store, None, None
         active.place = enclave.place
         active.parties.add(enclave.place.worker.actor.id)
-        if not enclave.loaded:
+        if not enclave.loaded:  # a child's may only have been ordered
             await store.transact(caller, run_records.update, plan.id, worker=enclave.worker)
             with metrics.phase("attesting"):
-                attested = await enclave.attest(caller, plan.id)
+                await enclave.start(caller, plan.id)
+        if enclave.import_failure:
+            await enclave.log_attestation(caller, plan.id)
+            return enclave.import_failure, None, None
         async with within(plan.version.timeout, TIME) as limit:
-            if attested and (failed := await enclave.load()):
-                return failed, None, None
             await enclave.find_files(plan.inputs)
-            if attested:
-                released = await self._releasing(
-                    caller, partial(release.release, plan=plan, attested=attested)
-                )
-            elif not released:
+            if not released:
                 answer = await self._releasing(
                     caller, partial(release.release_to_warm, plan=plan, waiting=enclave.waiting)
                 )
@@ -279,10 +281,8 @@ class Runner:
     async def _conclude(
         self, caller: Actor, plan: Plan, active: ActiveRun, outcome: Outcome, drafts: Drafts | None
     ) -> None:
-        findings, result = (
-            release.Findings(with_pieces=outcome.detected_with_pieces),
-            outcome.ending,
-        )
+        findings = release.Findings(with_pieces=outcome.detected_with_pieces)
+        result = outcome.ending
 
         async def step(work: Callable[..., _Ending], given: Outcome | Content) -> _Ending:
             def decide(tx: StoreTransaction) -> tuple[_Ending, pb.Run]:
