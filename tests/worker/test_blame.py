@@ -1,6 +1,5 @@
 """A worker is not blamed for its broker's own failures, and cannot hide behind them."""
 
-import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -8,7 +7,8 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 
 from strongroom import StrongroomError
-from strongroom_proto.v1 import run_pb2
+from strongroom_host.broker.store import advisory_locks
+from strongroom_proto.v1 import broker_pb2, run_pb2
 from tests.faults.links import Link
 from tests.meddler import READ
 from tests.site import Site, eventually, fails
@@ -36,6 +36,11 @@ def missing(*paths):
     yield
     for path in paths:
         path.with_suffix(".away").rename(path)
+
+
+def unready(site):
+    with site.connect() as broker:
+        return broker.broker.GetStatus(broker_pb2.GetStatusRequest()).unready
 
 
 def fail_to_launch(site, data, agent=None):
@@ -95,24 +100,25 @@ def test_stream_refused_while_the_database_was_away_does_not_count(site, postgre
             launches = [launch() for _ in range(ENOUGH_TO_BENCH)]
             with link.trapped(False, lambda *_: True), fails("STORAGE_FAILED"):
                 fake.relay(launches[0][1].enclave_id)
-            for each in launches:
-                fail(*each)
+            for launched in launches:
+                fail(*launched)
             assert not fake.status.benched
-            time.sleep(2)  # for the broker's own check to find the database again
+            eventually(lambda: not unready(site))
             for _ in range(ENOUGH_TO_BENCH):
                 fail(*launch())
             assert fake.status.benched
         site.stop()
 
 
-def test_launch_that_was_slow_while_the_database_hung_does_not_count(site):
-    site.data = site.start("--slots", "2").granted()
+def test_launch_that_was_slow_while_the_database_hung_does_not_count(site, postgres, s3):
+    site.data = site.moved(postgres, s3).start("--slots", "2").granted()
     with occupied(site), Fake(site) as fake, ThreadPoolExecutor(1) as pool:
         running = pool.submit(site.run, "return 1", site.data)
         eventually(lambda: fake.orders)
-        with closing(sqlite3.connect(site.home / "broker/broker.db", timeout=20)) as database:
-            database.execute("BEGIN IMMEDIATE")
-            time.sleep(4.7)  # the broker notices within 4.5 s, and SQLite fails a writer after 5
+        with postgres.connect(site.database) as database:
+            database.execute(f"SELECT pg_advisory_lock({advisory_locks.WRITING})")
+            eventually(lambda: unready(site))
+            time.sleep(2)  # in which the launch is excused, and becomes slow
         assert running.result().result == 1
         assert not fake.status.benched
 
