@@ -144,8 +144,8 @@ class Core:
             challenge = attestation.Challenge(bytes(32), tx.now, self.actors["worker"].id)
             return attestation.attest(tx, plan.version, challenge, _hardware()[2])
 
-        waiting = release.WarmEnclave(self.do(caller, attest), {})
-        return self.do(caller, release.release_to_warm, plan, waiting)
+        waiting = release.ReadyEnclave(self.do(caller, attest), {})
+        return self.do(caller, release.release, plan, waiting)
 
     def conclude(self, caller, plan, result=b"1", detected=()):
         file = Segment("", "1" * 64, 9, 4, bytes(64))

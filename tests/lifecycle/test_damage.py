@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from strongroom_host.broker.execution.workers import Workers
 from strongroom_host.broker.operations.readiness import Readiness
 from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
@@ -71,7 +72,7 @@ def test_status_waits_for_no_check_of_a_large_database_and_still_learns_its_resu
     spoil_page(broker.home / "broker/broker.db", "runs")
 
     async def story(store, keyring):
-        readiness = Readiness(broker.folder, store, keyring, asyncio.Event(), None)
+        readiness = Readiness(broker.folder, store, keyring, asyncio.Event(), Workers(60), False)
         assert await readiness.fresh_reasons() == []
         watching = asyncio.create_task(readiness.watch())
         await asyncio.to_thread(eventually, readiness.reasons)

@@ -14,7 +14,7 @@ from strongroom_host.broker import clock
 from strongroom_host.broker.core.records.catalog import Segment
 from strongroom_host.broker.core.runs import attestation
 from strongroom_host.broker.core.runs.attestation import Challenge
-from strongroom_host.broker.core.runs.release import Content, Outcome, Release, WarmEnclave
+from strongroom_host.broker.core.runs.release import Content, Outcome, ReadyEnclave, Release
 from strongroom_host.broker.core.transaction import BROKER, Actor
 from strongroom_host.broker.data.files import InputFiles, of_inputs, read_chunks, read_together
 from strongroom_host.broker.data.output_drafts import Drafts
@@ -106,8 +106,8 @@ class Enclave:
         }
 
     @property
-    def waiting(self) -> WarmEnclave:
-        return WarmEnclave(self._attested, self.worker)
+    def ready(self) -> ReadyEnclave:
+        return ReadyEnclave(self._attested, self.worker)
 
     @property
     def seconds_left(self) -> float:

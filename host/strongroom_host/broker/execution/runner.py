@@ -110,7 +110,7 @@ class Runner:
     ) -> str:
         failure = None
         unless_begun.callback(lambda: self.sessions.give_back(session, failure))
-        given = session.fixed, session.enclave.waiting
+        given = session.fixed, session.enclave.ready
         plan, released = await self._releasing(
             caller, lambda tx: sessions.call(tx, asked(tx), *given)
         )
@@ -253,7 +253,7 @@ class Runner:
             await enclave.find_files(plan.inputs)
             if not released:
                 answer = await self._releasing(
-                    caller, partial(release.release_to_warm, plan=plan, waiting=enclave.waiting)
+                    caller, partial(release.release, plan=plan, enclave=enclave.ready)
                 )
                 if isinstance(answer, StrongroomError):
                     raise answer

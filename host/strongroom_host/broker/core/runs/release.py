@@ -61,7 +61,7 @@ class Content:
 
 @dataclass(frozen=True)
 class Release:
-    """Permission to send an enclave its task and its keys. Only `release` creates one."""
+    """Permission to send an enclave its task and its keys. Only `_decide` creates one."""
 
     fields: dict[str, Any] = field(repr=False)
     task: bytes = field(repr=False)
@@ -125,21 +125,21 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class WarmEnclave:
-    """An enclave that was attested before this run was asked for."""
+class ReadyEnclave:
+    """An enclave that has been attested, and has loaded its agent."""
 
     attested: Attested
     worker: dict[str, str]
 
 
-def release_to_warm(tx: Transaction, plan: Plan, waiting: WarmEnclave) -> Release | StrongroomError:
+def release(tx: Transaction, plan: Plan, enclave: ReadyEnclave) -> Release | StrongroomError:
     """A refusal is returned, and not raised, so that its log entry commits."""
-    run_records.update(tx, plan.id, worker=waiting.worker)
+    run_records.update(tx, plan.id, worker=enclave.worker)
     try:
-        quote, report = attestation.appraise_again(tx, plan.version, waiting.attested)
-        attestation.log(tx, plan.id, waiting.attested, quote)
+        quote, report = attestation.appraise_again(tx, plan.version, enclave.attested)
+        attestation.log(tx, plan.id, enclave.attested, quote)
         with tx.attempt():
-            return release(tx, plan, waiting.attested, quote, report)
+            return _decide(tx, plan, enclave.attested, quote, report)
     except CollateralMissing:
         raise
     except StrongroomError as refusal:
@@ -147,7 +147,7 @@ def release_to_warm(tx: Transaction, plan: Plan, waiting: WarmEnclave) -> Releas
         return refusal
 
 
-def release(
+def _decide(
     tx: Transaction, plan: Plan, attested: Attested, quote: VerifiedQuote, report: Report
 ) -> Release:
     run, targets = run_records.unfinished(tx, plan.id), [*plan.outputs.values()]

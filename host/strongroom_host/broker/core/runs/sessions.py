@@ -89,7 +89,7 @@ def current_plan(tx: Transaction, planned: SessionPlan) -> SessionPlan:
 
 
 def call(
-    tx: Transaction, asked: plans.RunRequest, planned: SessionPlan, enclave: release.WarmEnclave
+    tx: Transaction, asked: plans.RunRequest, planned: SessionPlan, enclave: release.ReadyEnclave
 ) -> tuple[plans.Plan | str, release.Release | StrongroomError | None]:
     """Records a call, and releases it unless it needs approval.
 
@@ -104,7 +104,7 @@ def call(
         except StrongroomError as error:
             return run, error
         return run, None
-    return run, None if run.approval else release.release_to_warm(tx, run, enclave)
+    return run, None if run.approval else release.release(tx, run, enclave)
 
 
 def call_after_the_end(tx: Transaction, asked: plans.RunRequest) -> str:
