@@ -6,6 +6,7 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -28,6 +29,7 @@ from strongroom_host.broker.store.database import Statement
 from strongroom_host.broker.store.remote.launcher import Launcher
 from strongroom_host.broker.store.sqlite import Sqlite
 from strongroom_host.launcher.host_calls import HostCalls
+from strongroom_host.telemetry.signals import handling_stops
 from strongroom_proto.pem import key_pem
 from strongroom_proto.v1 import run_pb2
 from tests.connect.client import tls_of
@@ -201,6 +203,17 @@ def test_more_sigterms_during_a_stop_do_not_make_it_fail(own_site):
             server.process.terminate()
             time.sleep(0.002)
         assert server.process.returncode == 0, server.output
+
+
+@on_a_loop
+async def test_many_sigterms_while_the_loop_is_busy_are_no_error(monkeypatch):
+    stopped, errors = asyncio.Event(), []
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    with handling_stops(stopped.set):
+        for _ in range(5000):  # more than its socket holds
+            signal.raise_signal(signal.SIGTERM)
+        await stopped.wait()
+    assert not errors
 
 
 def test_launcher_waits_for_its_worker_to_end(sealed_template, tmp_path, backend):

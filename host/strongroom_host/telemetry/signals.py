@@ -44,7 +44,8 @@ def handling_stops(stop: Callable[[], object]) -> Iterator[None]:
         writer.setblocking(False)
         loop.add_reader(reader, heard)
         undo.callback(loop.remove_reader, reader)
-        undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+        before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        undo.callback(signal.set_wakeup_fd, before)
         for number in _STOPS:
             undo.callback(signal.signal, number, signal.signal(number, lambda *_: None))
             signal.siginterrupt(number, False)
