@@ -223,6 +223,23 @@ def test_child_ends_with_its_parent(site, do, other, pair, verify, how):
     )
 
 
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import nothing_of_the_kind", "AGENT_IMPORT_FAILED"),
+        ("import os; os._exit(1)", "AGENT_CRASHED"),
+    ],
+)
+def test_child_that_never_loads_has_a_receipt(site, verify, source, reason):
+    ledger, broken = site.granted(delegate=True), site.agent(source)
+    site.grant(ledger, broken, derived=True)
+    run = site.run(calling(broken, ""), ledger)
+    (child,) = site.record(run.run_id).child_ids
+    assert site.record(child).error.reason == reason
+    assert verify(child, linked=[run.receipt])["outcome"] == "failed"
+    assert verify(run.receipt, linked=[child])["called"] == [child]
+
+
 def test_approver_of_a_child_needs_the_permit_of_its_parents_data(site, do, other, pair, verify):
     ledger, watched = pair[0], site.dataset(b"names")
     approver = site.identity("approver").name
