@@ -64,6 +64,13 @@ def test_operator_can_refuse_what_an_owner_permits_but_not_the_reverse(site):
         site.run("return 1", granted)
 
 
+def test_refusal_is_explained_by_a_permit_that_tests_a_fact_of_another_action(site):
+    data, of_calls = site.dataset(), 'action == Action::"call" && context.calls_in_run <= 5'
+    site.set_policy(data, f"permit (principal, action, resource) when {{ {of_calls} }};")
+    with fails("POLICY_REFUSED", "it needs context.calls_in_run <= 5"):
+        site.run("return 1", data)
+
+
 def test_admin_cannot_touch_an_owners_dataset(site, command):
     data = site.dataset(profile=site.identity("owner").name)
     for attempt in (

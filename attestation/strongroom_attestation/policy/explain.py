@@ -157,8 +157,8 @@ def _describe(condition: syntax.Node, request: Request) -> str:
     if operator in ("==", "<", "<=", ">="):
         fact, right = syntax.fact_named(operands["left"]) or "", operands["right"]
         literal = right.get("datetime", [right])[0]
-        if (fact, operator) in _MEANINGS and "Value" in literal:
-            actual = request.to_cedar()["context"][fact]
+        actual = request.context.get(fact)  # None for a fact that only another action has
+        if (fact, operator) in _MEANINGS and "Value" in literal and actual is not None:
             return _MEANINGS[fact, operator].format(wanted=literal["Value"], actual=actual)
     if len(facts := {*syntax.facts_used(condition)}) == 1 and (said := _SUBJECTS.get(*facts)):
         return said.format(", ".join(request.call.detected) if request.call else "")
