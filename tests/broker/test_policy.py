@@ -42,6 +42,13 @@ def test_grant_is_for_one_caller_one_dataset_and_one_measurement(site):
         site.run("return 1", data, other_agent)
 
 
+def test_refusal_is_explained_by_a_permit_with_a_long_list_of_alternatives(site):
+    data, listed = site.dataset(), " || ".join(f"context.version == {n}" for n in range(2, 72))
+    site.set_policy(data, f"permit (principal, action, resource) when {{ {listed} }};")
+    with fails("POLICY_REFUSED", "it needs .*context.version == 2"):
+        site.run("return 1", data)
+
+
 def test_every_dataset_held_must_permit(site):
     first, second = site.granted(), site.dataset()
     with fails("POLICY_REFUSED", second):

@@ -105,7 +105,8 @@ def entities(node: object) -> Iterator[tuple[str, str]]:
 
 def render(expression: Node) -> str:
     scope = {"effect": "permit", "principal": ANY, "action": ANY, "resource": ANY}
-    text = cedarpy.policies_from_json_str(_as_json({"p": with_conditions(scope, [expression])}))
+    statement = with_conditions(scope, [_balanced(expression)])
+    text = cedarpy.policies_from_json_str(_as_json({"p": statement}))
     text = text[text.index("{") + 1 : text.rindex("}")].strip()
     return _NEEDLESS_BRACKETS.sub(r"\1", text)
 
