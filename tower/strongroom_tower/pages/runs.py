@@ -46,7 +46,7 @@ def show(visit: Visit, run_id: str) -> Page:
     proof = _proof(visit, run.id) if in_full and ended and visit.may("receipts") else {}
     if proof.get("error") and proof["error"].code == Code.NOT_FOUND and _as_admin_only(visit, run):
         proof = {}
-    if proof.get("found") and (differing := _differences(run, proof)):
+    if proof.get("found") and (differing := _differences(visit, run, proof)):
         message = (
             "The receipt disagrees with the broker's record, above, on the "
             f"{' and the '.join(differing)}."
@@ -97,17 +97,21 @@ def _retry(proof: dict[str, Any]) -> int:
     return 2 if proof.get("error") and is_outage(proof["error"]) else 0
 
 
-def _differences(run: pb.Run, proof: dict[str, Any]) -> list[str]:
+def _differences(visit: Visit, run: pb.Run, proof: dict[str, Any]) -> list[str]:
     """What the page shows beside "verified" must be what was verified."""
     facts, first = proof["facts"], proof["found"].logged.entries[0]
     state = pb.RunState.Name(run.state).removeprefix("RUN_STATE_").lower()
     inputs = {(given.dataset_id, given.version) for given in run.inputs}
     cancelled = log.is_cancellation(proof["found"].logged.entries[-1])
+    # A company's rules can rename the caller, and the record has today's name.
+    me, caller_id = visit.tower.identity, facts["caller_id"]
+    today = me.name if caller_id == me.id else visit.tower.names(caller_id)
     same = {
         "outcome": state == ("cancelled" if cancelled else facts["outcome"]),
         "code": (facts["agent"].partition(" ")[0], facts["mrenclave"])
         == (run.agent, run.mrenclave),
-        "caller": facts["caller"] == run.caller.removesuffix(" (revoked)"),
+        "caller": run.caller.removesuffix(" (revoked)")
+        in (facts["caller"], today.removesuffix(" (revoked)")),
         "data": {*map(tuple, first["inputs"].values())} == inputs,
         "machine": run.attestation.machine in ("", facts["machine"]),
     }
