@@ -1,6 +1,7 @@
 import io
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -210,3 +211,21 @@ def test_upload_that_gets_nowhere_is_given_up(site, source, monkeypatch):
         add(site, unique("data"), source, patience=0.1)
     assert tries[1:]
     assert "same command" in gave_up.value.hint
+
+
+def test_patience_starts_again_after_an_attempt_that_got_further(site, source, monkeypatch):
+    def unreachable_once(*_):
+        monkeypatch.setattr(sender, "stream", real)
+        raise StrongroomError(Code.BROKER_UNREACHABLE, "The link was lost.")
+
+    def cut_an_hour_later():
+        clock.now += 3600
+        raise StrongroomError(Code.BROKER_UNREACHABLE, "The link was lost.")
+
+    name, real = unique("data"), sender.stream
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda _: None)
+    monkeypatch.setattr(sender, "time", clock)
+    monkeypatch.setattr(sender, "stream", unreachable_once)
+    with after(3, cut_an_hour_later, site, name):
+        added = add(site, name, source)
+    assert (added.resumed_bytes, added.dataset.latest.number) == (3 * SEGMENT, 1)

@@ -192,7 +192,7 @@ class Sender:
         self.before_commit: Callable[[], None] = lambda: None  # raises to add no version
 
     def send(self, patience: float) -> pb.Dataset:
-        """It gives up after `patience` seconds of failing with nothing more acknowledged."""
+        """It gives up after `patience` seconds of failing with nothing more sent or kept."""
         files = self._files.values()
         small = len(files) <= _FEW_FILES and sum(file.left for file in files) <= SEGMENT
         if small or any(file.is_pipe for file in files):
@@ -205,8 +205,10 @@ class Sender:
             except StrongroomError as error:
                 if error.code not in _PASSING:
                     raise
-                if self.resumed_bytes > furthest:
-                    give_up, pause, furthest = time.monotonic() + patience, 0.1, self.resumed_bytes
+                # Only the next attempt learns what the broker kept of this one.
+                sent = sum(span.size for file in files for span in file.spans)
+                if (reached := self.resumed_bytes + sent) > furthest:
+                    give_up, pause, furthest = time.monotonic() + patience, 0.1, reached
                     if patience:
                         self._notice(f"{error.message} Trying again for {patience:g} s.")
                 if time.monotonic() >= give_up:
