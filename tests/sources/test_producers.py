@@ -2,6 +2,7 @@
 
 import io
 import socket
+import subprocess
 import sys
 from contextlib import ExitStack
 from http.client import HTTPResponse
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from strongroom._datasets.sources import kinds
+from tests.shared import CHECKOUT
 from tests.site import eventually, fails, gone
 from tests.sources.tools import read
 
@@ -108,3 +110,24 @@ def test_http_response_that_is_cut_has_not_ended():
         response.begin()
         with fails("INTERRUPTED", "6 bytes early"):
             read(response)
+
+
+def read_as_stdin(stream):
+    program = "from tests.sources.tools import read; print(read('/dev/stdin').data.decode())"
+    argv = [sys.executable, "-c", program]
+    return subprocess.check_output(argv, stdin=stream, cwd=CHECKOUT).strip()
+
+
+def test_stdin_may_be_a_socket_as_node_gives_its_children():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"rows")
+        ours.shutdown(socket.SHUT_WR)
+        assert read_as_stdin(theirs) == b"rows"
+
+
+def test_what_a_script_has_already_read_of_stdin_is_left_out(tmp_path):
+    (tmp_path / "export").write_bytes(b"title\nrows")
+    with (tmp_path / "export").open("rb", buffering=0) as file:
+        file.readline()
+        assert read_as_stdin(file) == b"rows"

@@ -90,7 +90,11 @@ def _of_path(given: str, stack: ExitStack, hiding: bool) -> Found:
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
     path, unnamed = Path(given), bool(_DESCRIPTOR.fullmatch(given))
     with file_errors():
-        if path.is_dir() or path.is_file():
+        # Opening it by name fails for a socket, and reads a file from its start again.
+        if given == "/dev/stdin" and (not path.is_file() or os.lseek(0, 0, os.SEEK_CUR)):
+            pipe = stack.enter_context(open(0, "rb", buffering=0, closefd=False))  # noqa: SIM115
+        elif path.is_dir() or path.is_file():
             return replace(folders.found_at(path, hiding), unnamed=unnamed)
-        pipe = stack.enter_context(path.open("rb", buffering=0))
+        else:
+            pipe = stack.enter_context(path.open("rb", buffering=0))
     return Found({check_path(path.name): Stream(given, pieces_of(pipe))}, unnamed=unnamed)
