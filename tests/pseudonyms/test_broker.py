@@ -382,3 +382,8 @@ def test_backup_brings_the_table_back(site, do, add, tmp_path, command):
     finally:
         restored.stop()
         site.start()
+
+
+def test_result_with_half_a_surrogate_pair_is_revealed(site, do, add):
+    run = site.run(f"{NAMES} + [chr(0xD83D)]", grant(site, add()))
+    assert do("runs", "result", run.run_id, "--reveal", "--json")["result"] == ["Ann Lee", "\ud83d"]

@@ -11,6 +11,7 @@ from strongroom_cli import output
 from strongroom_cli.arguments.options import wrong_usage
 from strongroom_proto.errors import StrongroomError
 from strongroom_proto.v1 import run_pb2 as pb
+from strongroom_wire.text import utf8_json
 
 Reveal = Annotated[
     bool,
@@ -43,6 +44,4 @@ def revealed(broker: Connection, run_id: str, content: Content, reveal: bool) ->
         raise
     output.notices(f"Warning: Some tokens were not revealed. {why}" for why in done.withheld)
     output.notice(f"Revealed {output.counted(len(done.values), 'token')}.")
-    return content[0], json.dumps(
-        done.result, ensure_ascii=False
-    ).encode() if is_json else done.result
+    return content[0], utf8_json(done.result) if is_json else done.result
