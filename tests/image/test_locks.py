@@ -119,3 +119,18 @@ def test_member_of_a_uv_workspace_takes_its_own_part_of_the_lock(site, shipped, 
     assert shipped(first) == ["right-1.0"]
     assert shipped(other) == ["left-1.0", "right-1.0"]
     assert "uv lock" in refusal(project(tmp_path / "agents/new", dependencies=["right"]))
+
+
+@pytest.mark.parametrize("changed", ["a", "rules"])
+def test_lock_that_was_fetched_before_is_refused_once_an_extra_needs_more(
+    index, shipped, refusal, tmp_path, changed
+):
+    index.files |= dict([core := wheel("core", requires=["right; extra == 'more'"])])
+    rules = '[project]\nname = "rules"\nversion = "1"\ndependencies = ["core"]\n'
+    write_files(tmp_path, {"rules/pyproject.toml": rules})
+    lock = {"requirements.lock": "../rules\n" + pin("core==1.0", core)}
+    folder = project(tmp_path / "a", dependencies=["core"], files=lock)
+    assert shipped(folder) == ["core-1.0"]
+    path = tmp_path / changed / "pyproject.toml"
+    path.write_text(path.read_text().replace('"core"', '"core[more]"'))
+    assert "No Linux wheel of right" in refusal(folder)

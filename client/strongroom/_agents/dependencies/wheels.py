@@ -38,15 +38,26 @@ def fetch_all(lock: Lock, base: Base, cache: Path) -> list[Wanted]:
     if lock.declared:  # one poetry.lock or pdm.lock gives whichever of its wheels are asked for
         inputs += f"{lock.declared} {requirements_of(lock.folder).lines}"
     memo = cache / f"{hashlib.sha256(inputs.encode()).hexdigest()}.json"
-    with suppress(OSError, ValueError):
-        known = [Wanted(*wheel) for wheel in json.loads(memo.read_bytes())]
-        if all((lock.folder / wheel.place).exists() for wheel in known):
+    with suppress(OSError, ValueError, TypeError):
+        kept = json.loads(memo.read_bytes())
+        known = [Wanted(*wheel) for wheel in kept["wheels"]]
+        are_there = all((lock.folder / wheel.place).exists() for wheel in known)
+        if are_there and kept["asked"] == _asked(lock, known):
             return known
     wanted = wanted_by(lock, base)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda file: _fetch(file, lock.folder, cache), wanted))
-    write_private(memo, json.dumps([astuple(wheel) for wheel in found]).encode())
+    kept = {"wheels": [*map(astuple, found)], "asked": _asked(lock, found)}
+    write_private(memo, json.dumps(kept).encode())
     return found
+
+
+def _asked(lock: Lock, wanted: list[Wanted]) -> str:
+    """What uv read beside the lock. If that changes, the lock may no longer be complete."""
+    places = [] if lock.declared else [".", *(file.place for file in wanted if not file.sha256)]
+    documents = (pyproject_of(lock.folder / place) for place in places)
+    keys = "dependencies", "optional-dependencies"
+    return repr([table(document, "project", key) for document in documents for key in keys])
 
 
 def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
