@@ -1,11 +1,15 @@
 """The broker's image, and how one release takes the place of another."""
 
 import json
+import subprocess
 import tomllib
+from contextlib import closing
 
 import pytest
 
 from strongroom_host.image.folder import read_folder
+from strongroom_host.steward.home import Home, Token
+from tests.forks import COMMAND
 from tests.sealed import operator
 from tests.site import BEST_JAIL, fails
 from tests.stewards import Steward
@@ -104,3 +108,14 @@ def test_init_refuses_a_council_that_could_not_work(command, tmp_path, options, 
     options = [option.format(**keys) for option in options]
     assert words in command("init", "--simulation", *options, code=2).text
     assert not (tmp_path / "broker").exists()
+
+
+def test_first_approval_takes_its_token_from_stdin(own_site):
+    steward, sealed = own_site.start().stewards[0], sealed_table(own_site)
+    steward.stop()
+    with closing(Home(steward.home / "steward")) as home, home.changing() as record:
+        record.addresses = []
+    approve = "steward", "approve", sealed["release"], "--token", "-", "--no-rebuild", "--yes"
+    token = str(Token(own_site.address, sealed["root"])).encode()
+    subprocess.run([*COMMAND, *approve], env=steward.env, input=token, check=True)
+    assert steward.json("status")["addresses"] == [own_site.address]

@@ -218,7 +218,7 @@ def approve(
         from strongroom_host.jail.walls import Jail
         from strongroom_host.steward import review
 
-        _take(record := home.read(), token)
+        token = _take(record := home.read(), token)
         release, before = review.fetch(record.addresses, measurement), home.note(record.approved)
         release.require_fit(record, before)
         release.require_known_cas(accept_ca or (), before)
@@ -306,7 +306,8 @@ def trust(file: Annotated[Path, typer.Argument(dir_okay=False)]) -> None:
     output.answer(fields, output.marked(text, record.simulation))
 
 
-def _take(record: "Record", token: str) -> None:
+def _take(record: "Record", token: str) -> str:
+    """Returns the token itself, as stdin can be read only once."""
     from strongroom_host.steward.home import Token
 
     if token == "-" or os.path.isfile(token):  # noqa: S105
@@ -318,6 +319,7 @@ def _take(record: "Record", token: str) -> None:
             "This steward has no broker yet.",
             "Give the steward token that the operator's `init` printed.",
         )
+    return token
 
 
 def _measurement(text: str) -> str:
