@@ -57,6 +57,8 @@ CALLS = {
     f"{upstream._TIMEOUT.connect} s to connect, and {upstream._TIMEOUT.sock_read} s of silence",
     "A run's calls": f"{gateway.MAX_CALLS:,}, of which {calls.MAX_REFUSALS} may be refused; "
     f"{gateway.MAX_AT_ONCE} at once; {size(gateway.MAX_TRANSCRIPT)} of requests and replies",
+    "Policy decisions on a run's calls": f"{calls.MAX_DECISIONS:,}. A call needs at least two for "
+    "each dataset that binds the run, and again for each run above it",
     "A run's MCP messages that call no tool": f"{calls.MAX_HANDLED}, and "
     f"{calls.HANDLED_PER_CALL} more for each permitted call",
     "An MCP server's tools": f"{tools.MAX_TOOLS}",

@@ -25,6 +25,9 @@ MAX_REFUSALS = 50  # each refusal can leak a few bits to readers of the log
 # So can each MCP message that the gateway answers itself. The limit grows with the calls, because
 # some clients repeat their handshake for every call.
 MAX_HANDLED, HANDLED_PER_CALL = 100, 10
+# A run's receipt holds every decision, and readers limit its size. This is enough for the most
+# calls with the most inputs. Ancestors and parent runs add decisions, and so leave fewer calls.
+MAX_DECISIONS = 68_000
 REMOVED = Code.DESTINATION_REFUSED, "The destination has been removed."
 
 _ENDED = Code.CANCELLED, "The run had already ended."
@@ -132,6 +135,9 @@ def decide(
         run, spent, action=Action.CALL, time=tx.now, call=facts, approved=approved
     )
     verdicts = decisions.decide(tx, question)
+    if attempt.number > (most := MAX_DECISIONS // len(verdicts)):
+        message = f"Each call of this run needs {len(verdicts)} decisions, so it can make {most}."
+        return Denial(StrongroomError(Code.CALL_LIMIT, message), True)
     if not all(verdict.answer.permitted or _might_permit(verdict) for verdict in verdicts):
         # Some policy refuses this destination whatever is sent. Decide again without the content,
         # so that such a policy cannot learn the content by testing it.
