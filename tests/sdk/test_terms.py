@@ -49,6 +49,8 @@ def test_limit_of_zero_is_not_taken_for_no_limit():
         ({"max_run": 1}, "no term 'max_run'"),
         ({"max_runs": -1}, "whole number"),
         ({"max_runs": True}, "whole number"),
+        ({"max_runs": "1,000/day"}, "1,000 could be one number or two"),
+        ({"max_calls": [5, "2,500/day"]}, "2,500 could be one number or two"),
         ({"max_runs": "5/week"}, "cannot be '5/week'"),
         ({"expires": datetime(2099, 1, 1)}, "no time zone"),  # noqa: DTZ001
         ({"expires": 7}, "a duration like 7d"),

@@ -2,7 +2,8 @@
 
 import difflib
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import TypedDict, Unpack
@@ -15,6 +16,7 @@ from strongroom_proto.text import parse_seconds, parse_size
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 
 _DAY = 24 * 60 * 60
+_THOUSANDS = re.compile(r"\b\d{1,3}(,\d{3})+(?!\d)")
 
 
 class GrantTerms(TypedDict, total=False):
@@ -96,10 +98,10 @@ def _is_duration(text: str) -> bool:
 
 
 def _request(dataset: str, agent: str, terms: GrantTerms) -> CreateGrantRequest:
-    budgets = _budgets("runs", listed(terms.get("max_runs")), _count, "--max-runs")
-    budgets |= _budgets("calls", listed(terms.get("max_calls")), _count, "--max-calls")
-    budgets |= _budgets("bytes", listed(terms.get("max_bytes_out")), parse_size, "--max-bytes-out")
-    budgets |= _budgets("reveals", listed(terms.get("reveal")), _count, "--reveal")
+    budgets = _budgets("runs", terms.get("max_runs"), _count, "--max-runs")
+    budgets |= _budgets("calls", terms.get("max_calls"), _count, "--max-calls")
+    budgets |= _budgets("bytes", terms.get("max_bytes_out"), parse_size, "--max-bytes-out")
+    budgets |= _budgets("reveals", terms.get("reveal"), _count, "--reveal")
     schema, size = terms.get("result_schema"), terms.get("max_result")
     enclave = CreateGrantRequest.Release(
         mrenclave=terms.get("mrenclave", ""), product_id=terms.get("product_id")
@@ -151,11 +153,17 @@ def _expiry(given: str | date | timedelta | None) -> Timestamp | None:
 
 
 def _budgets(
-    what: str, words: list[str], parse: Callable[[str], int], option: str
+    what: str,
+    given: str | int | Iterable[str | int] | None,
+    parse: Callable[[str], int],
+    option: str,
 ) -> dict[str, int]:
     """From AMOUNT or AMOUNT/PERIOD, to the name of the fact."""
     found, usual = {}, "total" if what in ("runs", "reveals") else "run"
-    for word in words:
+    if number := _THOUSANDS.search(str(given)):
+        message = f"In {option}, {number[0]} could be one number or two."
+        raise wrong_usage(message, "Leave out the comma, or give the option twice.")
+    for word in listed(given):
         amount, _, period = word.lower().partition("/")
         if period not in ("", "hour", "day", "month", *["run"] * (usual == "run")):
             message = f"{option} cannot be {quoted(word)}."
