@@ -322,3 +322,13 @@ def test_check_explains_without_running(site, command):
     nosy = site.identity("caller").name
     assert "belongs to" in command(*check, "--to", "admin", "--as", nosy, site=site, code=3).text
     assert site.run("return 1", data).result == 1
+
+
+def test_forbid_after_a_lone_carriage_return_survives_showing_and_setting(site):
+    data = site.dataset()
+    site.set_policy(
+        data, "permit (principal, action, resource); // but\rforbid (principal, action, resource);"
+    )
+    site.cli("policy", "set", data, "-", stdin=site.cli("policy", "show", data).stdout)
+    with fails("POLICY_REFUSED"):
+        site.run("return 1", data)

@@ -1,3 +1,4 @@
+import re
 from typing import Annotated, Any
 
 import typer
@@ -175,7 +176,8 @@ def show(
     with connect() as broker:
         policy = broker.policies.GetPolicy(request).policy
     text = policy.schema if schema else policy.cedar.strip() or "// Nothing is permitted."
-    output.answer(output.plain(policy), text.rstrip())
+    # A lone CR ends a comment. Printed as an escape, it would hide the statement after it.
+    output.answer(output.plain(policy), re.sub("\r\n?", "\n", text).rstrip())
     output.notices(f"Warning: {warning}" for warning in policy.warnings if not schema)
 
 
