@@ -81,3 +81,8 @@ def test_dev_calls_what_it_is_allowed_with_a_key_from_the_environment(laptop, tm
         )
     assert done["result"] == [200, 403]
     assert [it.headers["x-key"] for it in server.seen] == ["from-the-environment"]
+
+
+def test_input_that_is_given_twice_is_refused(laptop, tmp_path):
+    twice = "--input", f"ledger={tmp_path}", "--input", f"ledger={tmp_path}/a"
+    assert "given twice" in laptop.cli("dev", project(tmp_path / "a"), *twice, code=2).text

@@ -172,8 +172,12 @@ def dev(
 
 
 def _paths_by_name(options: list[str] | None, what: str) -> dict[str, str]:
-    pairs = (option.partition("=") for option in options or ())
-    return {check_name(name, what): path for name, _, path in pairs}
+    paths: dict[str, str] = {}
+    for name, _, path in (option.partition("=") for option in options or ()):
+        if check_name(name, what) in paths:
+            raise wrong_usage(f"The {what} {name!r} is given twice.")
+        paths[name] = path
+    return paths
 
 
 def _register(broker: Connection, name: str, url: str, headers: list[str]) -> None:
