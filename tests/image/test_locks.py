@@ -134,3 +134,12 @@ def test_lock_that_was_fetched_before_is_refused_once_an_extra_needs_more(
     path = tmp_path / changed / "pyproject.toml"
     path.write_text(path.read_text().replace('"core"', '"core[more]"'))
     assert "No Linux wheel of right" in refusal(folder)
+
+
+def test_local_wheel_that_was_rebuilt_is_not_taken_from_the_cache(shipped, do, tmp_path):
+    name, built = wheel("own")
+    files = {name: built, "requirements.txt": f"./{name}\n"}
+    folder = project(tmp_path / "a", files=files)
+    assert shipped(folder) == ["own-1.0"]
+    (folder / name).write_bytes(built[:-2] + b"\1\0!")  # now with a comment, as a ZIP may have
+    assert "does not have the SHA-256" in do("agent", "add", folder, code=3).text

@@ -43,11 +43,14 @@ def fetch_all(lock: Lock, base: Base, cache: Path) -> list[Wanted]:
         known = [Wanted(*wheel) for wheel in kept["wheels"]]
         are_there = all((lock.folder / wheel.place).exists() for wheel in known)
         if are_there and kept["asked"] == _asked(lock, known):
+            for wheel in kept["local"]:
+                _fetch(Wanted(*wheel), lock.folder, cache)
             return known
     wanted = wanted_by(lock, base)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda file: _fetch(file, lock.folder, cache), wanted))
-    kept = {"wheels": [*map(astuple, found)], "asked": _asked(lock, found)}
+    local = [astuple(file) for file in wanted if not _URL.fullmatch(file.place)]
+    kept = {"wheels": [*map(astuple, found)], "local": local, "asked": _asked(lock, found)}
     write_private(memo, json.dumps(kept).encode())
     return found
 
@@ -63,7 +66,9 @@ def _asked(lock: Lock, wanted: list[Wanted]) -> str:
 def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
     if not wanted.sha256:
         return wanted
-    if not (path := cache / check_path(wanted.sha256)).exists():
+    path = cache / check_path(wanted.sha256)
+    # A local wheel is read each time, as it may have been rebuilt under the same name.
+    if not (path.exists() and _URL.fullmatch(wanted.place)):
         with writing(path) as file:  # which appears only if all of this succeeds
             digest = hashlib.sha256()
             try:
