@@ -1,5 +1,8 @@
-"""Reading the files that a user names, each up to a limit, and saying why one cannot be used."""
+"""Opening the files that a user names, and saying why one cannot be used."""
 
+import io
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +15,19 @@ def read_bytes(path: Path, limit: int = 64 << 20) -> bytes:
     with path.open("rb") as file:
         check_at_most(len(data := file.read(limit + 1)), limit, str(path))
     return data
+
+
+def open_exclusively(path: Path) -> io.FileIO:
+    """For appending. Until it is closed, no other command can open it this way."""
+    file = io.FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
+    try:
+        _lock(file.fileno())
+    except (BlockingIOError, PermissionError):
+        file.close()
+        message = f"Another command is writing {path}."
+        hint = "Wait for that command to finish, or stop it."
+        raise StrongroomError(Code.CONFLICT, message, hint) from None
+    return file
 
 
 def file_error(error: OSError) -> StrongroomError:
@@ -32,3 +48,15 @@ def file_errors() -> Iterator[None]:
 
 def first_few(paths: Sequence[str]) -> str:
     return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if paths[5:] else "")
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        os.lseek(descriptor, 1 << 40, os.SEEK_SET)  # a lock there also keeps readers from its bytes
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -124,6 +124,7 @@ def test_monitor_follows_and_resumes_after_a_crash(do, site, story):
             monitor.stdout.readline()
             name = site.dataset()
             eventually(lambda: name in Path("mirror").read_text())
+            assert "Another command is writing" in do(*argv[len(COMMAND) :], "--once", code=1).text
         finally:
             monitor.kill()
     with Path("mirror").open("a") as mirror:

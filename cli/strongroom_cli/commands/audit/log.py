@@ -7,6 +7,7 @@ import typer
 from strongroom._audit import broker_log
 from strongroom._broker.connection import Connection
 from strongroom._broker.witness import Witness
+from strongroom._files import open_exclusively
 from strongroom_attestation.log.checkpoint import Checkpoint
 from strongroom_attestation.log.replay import Replay
 from strongroom_attestation.receipt import findings
@@ -221,7 +222,7 @@ def watch(
         strongroom log watch mirror.jsonl --trust trust.json
     """
     output.as_json &= once  # a follower never has one document to print
-    kept, shown = Mirror(mirror, Replay(evidence.read_trust(trust).log_key)), None
+    replay, shown = Replay(evidence.read_trust(trust).log_key), None
 
     def catch_up(broker: Connection) -> None:
         nonlocal shown
@@ -230,7 +231,9 @@ def watch(
             output.notices(findings.restores(kept.restores[reported:]))
             _say(shown := latest, "Consistent", restores=kept.restores)
 
-    follow_log(catch_up, interval, once)
+    with open_exclusively(mirror):  # a second monitor would cut off what this one has added
+        kept = Mirror(mirror, replay)
+        follow_log(catch_up, interval, once)
 
 
 @command(PROFILE)

@@ -22,7 +22,6 @@ class Mirror:
         self._path, self._replay = path, replay
         self._length = read = 0  # up to the last checkpoint; a crash may have left more
         self._tail: list[bytes] = []
-        path.touch(mode=0o600)
         if path.stat().st_size:
             for line in evidence.lines_in(path):
                 read += len(line)

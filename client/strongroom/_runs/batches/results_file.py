@@ -7,11 +7,11 @@ import base64
 import io
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from strongroom._files import open_exclusively
 from strongroom._runs.batches.tasks import Task
 from strongroom.results import Outcome
 from strongroom_proto.errors import Code, StrongroomError
@@ -25,16 +25,7 @@ class ResultsFile:
             message = f"{path} is not an ordinary file, so a batch could not resume from it."
             raise StrongroomError(Code.INVALID_ARGUMENT, message, "Name a file for the results.")
         self._path = path
-        self._file = open(  # noqa: SIM115
-            path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)
-        )
-        try:
-            _lock(self._file.fileno())
-        except (BlockingIOError, PermissionError):
-            self._file.close()
-            message = f"Another command is writing {path}."
-            hint = "Wait for that command to finish, or stop it."
-            raise StrongroomError(Code.CONFLICT, message, hint) from None
+        self._file = open_exclusively(path)
 
     @property
     def is_empty(self) -> bool:
@@ -114,15 +105,3 @@ def _outcome_of(line: bytes) -> Outcome:
     elif form == "bytes":
         result = base64.b64decode(result)
     return Outcome(line=number, run_id=run_id, result=result, simulated=fields["simulated"])
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        os.lseek(descriptor, 1 << 40, os.SEEK_SET)  # a lock there also keeps readers from its bytes
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
