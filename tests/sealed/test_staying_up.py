@@ -1,6 +1,7 @@
 """A sealed broker with three of four stewards, through what happens to any service."""
 
 import json
+import resource
 import shutil
 import urllib.request
 from pathlib import Path
@@ -55,6 +56,22 @@ def test_one_steward_can_be_away_and_two_cannot(site):
     first.start()  # which has a run's entries to catch up with
     assert works(site.wait_until_ready())
     second.start()
+
+
+def test_steward_waits_for_room_on_its_disk(site):
+    def limit_files_to(size):
+        resource.prlimit(steward.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    steward = site.stewards[2]
+    eventually(lambda: steward.output.endswith("It is witnessing.\n"))
+    limit_files_to(len(steward.output) + 2000)  # which leaves room only in its own log
+    assert works(site)
+    eventually(lambda: "The steward cannot use" in steward.output)
+    assert works(site)
+    size = len(site.log())
+    assert steward.json("status")["log_size"] < size
+    limit_files_to(resource.RLIM_INFINITY)
+    eventually(lambda: steward.json("status")["log_size"] >= size, 60)
 
 
 def test_keys_rotate_and_the_stewards_follow(site):

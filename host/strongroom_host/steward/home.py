@@ -178,6 +178,7 @@ class Home:
         return json.loads(self._get(f"note {name}") or b"null")
 
     def keep_note(self, name: str, value: object) -> None:
+        """Call it inside `changing`, which reports a failure to save."""
         self._put(f"note {name}", json.dumps(value).encode())
 
     def keep_evidence(self, fork: Fork) -> Path:

@@ -39,7 +39,7 @@ def serve(home: Home, monitor: str) -> None:
         try:
             asyncio.run(service.run())
         finally:
-            home.keep_note("state", None)
+            _note_state(home, None)
 
 
 class _Service:
@@ -113,7 +113,8 @@ class _Service:
         release = await asyncio.to_thread(Release.fetch, address, record.approved)
         await asyncio.to_thread(release.require_fit, record, None)
         release.require_known_cas((), None)
-        self._home.keep_note(record.approved, release.facts)
+        with self._home.changing():
+            self._home.keep_note(record.approved, release.facts)
         for line in (f"It has approved {record.approved}.", *review.describe(release.facts)):
             log.info("%s", line)
 
@@ -123,7 +124,13 @@ class _Service:
                 log.log(logging.INFO if state == _WITNESSING else logging.WARNING, "%s", state)
             self._state, self._noted = state, time.monotonic()
             _CONNECTED.set(state == _WITNESSING)
-            self._home.keep_note("state", [time.time(), state])
+            _note_state(self._home, [time.time(), state])
+
+
+def _note_state(home: Home, state: object) -> None:
+    """Only `steward status` reads this note, so a full disk must not end the service here."""
+    with suppress(StrongroomError), home.changing():
+        home.keep_note("state", state)
 
 
 async def _receive(socket: aiohttp.ClientWebSocketResponse, seconds: float) -> bytes:
