@@ -12,9 +12,9 @@ from strongroom._broker.profiles import Profiles
 from strongroom_proto.pem import subject_fingerprint
 from strongroom_proto.v1.policy_pb2 import CreateGrantRequest
 from strongroom_tower import shared
-from tests.site import fails, free_port, pinned
+from tests.site import eventually, fails, free_port, pinned
 from tests.sso.tools import applicant_at, server_certificate
-from tests.tower.conftest import browser, tower  # noqa: F401
+from tests.tower.conftest import browser, proxy_of_a_broker_that_is_down, tower  # noqa: F401
 
 SESSION = "__Host-tower"
 
@@ -162,6 +162,17 @@ def test_two_owners_sign_in_their_inboxes_each_with_their_own_key(site, provider
     ]
     assert (signed, [signer for signer, _ in signed]) == (issued, [first.id, second.id])
     assert site.run("return 1", data, profile=second.name).result == 1
+
+
+def test_nobody_is_signed_out_while_a_proxy_answers_for_the_broker(site, provider, served, browser):  # noqa: F811
+    with signed_in(browser, served, provider.person("owners")) as tab:
+        site.stop()
+        try:
+            with proxy_of_a_broker_that_is_down(int(site.address.rpartition(":")[2])):
+                eventually(lambda: b"TLS handshake" in served.ask("/log", tab.cookie).read())
+        finally:
+            site.start()
+        eventually(lambda: served.ask("/log", tab.cookie).status == 200)
 
 
 def test_sign_in_ends_only_in_the_browser_that_began_it(provider, served):

@@ -1,6 +1,8 @@
 import json
 import os
-from contextlib import contextmanager
+import socketserver
+import threading
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -32,6 +34,29 @@ def tower(site, *options):
         process.kill()
         process.wait()
     assert "Traceback" not in err.read_text(), err.read_text()
+
+
+class _Unavailable(socketserver.BaseRequestHandler):
+    def handle(self):
+        with suppress(ConnectionError):
+            self.request.recv(1 << 16)
+            self.request.sendall(b"HTTP/1.1 503 Service Unavailable\r\n\r\n")
+            self.request.recv(1)
+
+
+class _Proxy(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+
+@contextmanager
+def proxy_of_a_broker_that_is_down(port=0):
+    """Gives its address."""
+    with _Proxy(("127.0.0.1", port), _Unavailable) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
+        try:
+            yield f"127.0.0.1:{proxy.server_address[1]}"
+        finally:
+            proxy.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,3 @@
-import socket
-import threading
 from dataclasses import replace
 
 from strongroom._broker.connection import Connection
@@ -8,6 +6,7 @@ from strongroom_proto.errors import REFUSED, USAGE, Code, StewardsMissing, Stron
 from strongroom_proto.v1.broker_pb2 import GetStatusRequest
 from strongroom_tower.outages import is_outage
 from tests.site import fails
+from tests.tower.conftest import proxy_of_a_broker_that_is_down
 
 
 def test_no_refusal_and_no_mistake_is_asked_again():
@@ -17,14 +16,7 @@ def test_no_refusal_and_no_mistake_is_asked_again():
 
 
 def test_proxy_that_answers_for_a_broker_that_is_down_is_an_outage(template):
-    def answer():
-        with listener.accept()[0] as peer:
-            peer.recv(1 << 16), peer.sendall(b"HTTP/1.1 503 Service Unavailable\r\n\r\n")
-            peer.recv(1)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=answer, daemon=True).start()
-        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    with proxy_of_a_broker_that_is_down() as address:
         credentials = replace(Profiles(template).load(None), address=address, sealed=False)
         with fails("UNAUTHENTICATED") as caught, Connection(credentials) as broker:
             broker.broker.GetStatus(GetStatusRequest(), 10)

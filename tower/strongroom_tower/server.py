@@ -13,6 +13,7 @@ from aiohttp.typedefs import Middleware
 
 from strongroom_proto.errors import REFUSED, USAGE, Code, StrongroomError
 from strongroom_tower.gate import HEADERS, HOURS, FormGate, Gate, Shut
+from strongroom_tower.outages import is_outage
 from strongroom_tower.pages import ACTIONS, PAGES, stop
 from strongroom_tower.rendering import Frame, Renderer
 from strongroom_tower.repeats import Repeats
@@ -156,7 +157,7 @@ class Site:
             with self._tower.broker.errors():
                 return view(visit, **request.match_info)
         except StrongroomError as error:
-            self.is_refused |= error.code == Code.UNAUTHENTICATED
+            self.is_refused |= error.code == Code.UNAUTHENTICATED and not is_outage(error)
             return error
 
     def _response(self, outcome: Page | Download | StrongroomError, frame: Frame) -> web.Response:
