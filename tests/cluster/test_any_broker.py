@@ -57,6 +57,20 @@ def test_either_broker_has_the_dataset_the_result_and_the_receipt(site, do, cage
     assert (status["brokers"], len(status["workers"])) == (2, 1)
 
 
+def test_a_damaged_report_of_another_broker_is_left_out_of_lists(site, do):
+    damage = "BEGIN NEW.workers = '\\xff'; NEW.pools = '\\xff'; RETURN NEW; END"
+    site.sql(f"CREATE FUNCTION damage() RETURNS trigger LANGUAGE plpgsql AS $$ {damage} $$")
+    site.sql(
+        "CREATE TRIGGER damage BEFORE UPDATE ON brokers FOR EACH ROW EXECUTE FUNCTION damage()"
+    )
+    try:
+        eventually(lambda: not site.workers())
+        assert not do("pool", "list", "--json")["pools"]
+    finally:
+        site.sql("DROP TRIGGER damage")
+    eventually(site.workers)
+
+
 def test_a_watcher_and_a_repeat_wait_for_the_other_brokers_run(site, cage, server):
     cage.allow(server.url)
     spec = site.spec(script(f"return call('{server.url}/hold')"), cage.data, idempotency_key="k")

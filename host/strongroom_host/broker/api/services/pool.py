@@ -1,5 +1,7 @@
 """PoolService: warm pools."""
 
+from google.protobuf.message import DecodeError
+
 from strongroom_host.broker.api.rpc import Handler, Rpc
 from strongroom_host.broker.core.governance import pool_bounds
 from strongroom_proto.v1 import pool_pb2 as pb
@@ -15,7 +17,11 @@ async def set_pool(rpc: Rpc, request: pb.SetPoolRequest) -> pb.SetPoolResponse:
 async def list_pools(rpc: Rpc, _: object) -> pb.ListPoolsResponse:
     pools = {pool.agent: pool for pool in rpc.broker.runner.pools.describe()}
     for peer in rpc.broker.members.peers:
-        for theirs in pb.ListPoolsResponse.FromString(peer.pools).pools:
+        try:
+            reported = pb.ListPoolsResponse.FromString(peer.pools)
+        except DecodeError:  # nothing vouches for a broker's row
+            continue
+        for theirs in reported.pools:
             if (total := pools.setdefault(theirs.agent, theirs)) is not theirs:
                 total.wanted += theirs.wanted
                 total.ready += theirs.ready
