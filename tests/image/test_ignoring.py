@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from strongroom._agents import source_files
+from tests.forks import COMMAND
 from tests.shared import program
 from tests.site import fails, project, write_files
 
@@ -74,3 +75,27 @@ def test_project_in_an_ignored_folder_must_say_what_goes_in(tmp_path):
 def test_pattern_that_cannot_be_followed_is_refused_and_not_skipped(tmp_path, pattern):
     with fails("INVALID_ARGUMENT", "gitignore has a pattern"):
         source_files.select(project(tmp_path, files={".gitignore": pattern}))
+
+
+@pytest.mark.parametrize(
+    ("command", "closed", "mode", "include", "code"),
+    [
+        ("agent", "prompts", 0o100, [], 2),
+        ("agent", "db", 0o100, ["*.py"], 2),
+        ("agent", "db", 0o000, [], 0),
+        ("agent", ".cache", 0o000, [], 0),
+        ("dataset", "prompts", 0o100, [], 2),
+    ],
+)
+def test_unreadable_folder_is_refused_unless_it_would_be_left_out(
+    site, tmp_path, command, closed, mode, include, code
+):
+    files = {".gitignore": "db/", f"{closed}/a.py": ""}
+    folder = project(tmp_path, files=files, include=include)
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)
+    argv = [*powerless, *COMMAND, command, "add", *["closed"] * (command == "dataset"), folder]
+    (folder / closed).chmod(mode)
+    done = subprocess.run(argv, env=site.env, capture_output=True, text=True)
+    (folder / closed).chmod(0o700)
+    assert done.returncode == code, done.stderr
+    assert (f"{closed} cannot be used: Permission denied" in done.stderr) == bool(code)

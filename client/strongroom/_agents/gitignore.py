@@ -51,6 +51,9 @@ class Rules:
         path = self._project / name
         return bool(self._ignoring_folder(path.parent) or self._listing(path, _FILE))
 
+    def ignores_folder(self, name: str) -> bool:
+        return bool(self._ignoring_folder(self._project / name))
+
     def _ignoring_folder(self, folder: Path) -> Path | None:
         """Nothing in an ignored folder can be brought back, and its own rules are not read."""
         if folder not in self._of_folders:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 from strongroom._agents.dependencies.indexes import MOVE_THE_PASSWORD, refuse_written_passwords
 from strongroom._agents.dependencies.requirements import listed_in, pyproject_of, read
 from strongroom._agents.gitignore import Rules
-from strongroom._files import first_few
+from strongroom._files import file_error, first_few
 from strongroom_proto import limits
 from strongroom_proto.errors import Code, StrongroomError
 from strongroom_proto.target import LOCAL, WHEELS, is_lock
@@ -69,7 +69,13 @@ def select(folder: Path) -> Source:
         hint = 'List the files to include under [tool.strongroom], for example include = ["*.py"].'
         raise StrongroomError(Code.INVALID_ARGUMENT, message, hint)
 
-    source, chosen, found = Source(), {}, dict(_walk(folder))
+    def refuse_unless_left_out(unreadable: OSError) -> None:
+        """`include` could match a file in any folder."""
+        name = Path(unreadable.filename).relative_to(folder).as_posix()
+        if patterns or not (_USUALLY_OUT.match_file(f"{name}/") or rules.ignores_folder(name)):
+            raise file_error(unreadable)
+
+    source, chosen, found = Source(), {}, dict(_walk(folder, refuse_unless_left_out))
     for name, path in found.items():
         if not included.match_file(name):
             unasked = [entry for entry in _names(folder, name) if not included.match_file(entry)]
@@ -107,14 +113,14 @@ def refuse_passwords(path: Path) -> None:
         raise StrongroomError(Code.INVALID_ARGUMENT, message, MOVE_THE_PASSWORD)
 
 
-def _walk(top: Path) -> Iterator[tuple[str, Path]]:
-    for folder, folders, names in os.walk(top):
+def _walk(top: Path, on_error: Callable[[OSError], None]) -> Iterator[tuple[str, Path]]:
+    for folder, folders, names in os.walk(top, onerror=on_error):
         here = Path(folder)
         folders[:] = sorted(
             name
             for name in folders
             if not _NEVER_IN.match_file(f"{name}/")
-            and not any((here / name / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
+            and not any(os.path.exists(here / name / mark) for mark in ("pyvenv.cfg", "conda-meta"))
         )
         links = [name for name in folders if (here / name).is_symlink()]
         for name in sorted(name for name in (*names, *links) if not _NEVER_IN.match_file(name)):
