@@ -10,7 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from strongroom._agents import agent_versions, source_files
-from tests.index import pin, serving, wheel
+from tests.index import Index, pin, serving, wheel
 from tests.site import fails, project, unique, write_files
 
 pytestmark = pytest.mark.slow
@@ -105,6 +105,24 @@ def test_wheel_that_is_not_the_locked_one_is_refused(do, index, tmp_path, lies, 
     )
     said = do("agent", "add", folder, code=code).text
     assert "SHA-256" in said or "hash" in said
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"Content-Length: 900\r\n\r\nPK", b"Transfer-Encoding: chunked\r\n\r\n384\r\nPK"],
+    ids=["sized", "chunked"],
+)
+def test_download_that_is_cut_short_is_not_a_changed_wheel(do, index, tmp_path, monkeypatch, start):
+    def cut_short(handler):
+        if "urllib" not in handler.headers["User-Agent"]:  # uv, which reads the metadata
+            return whole(handler)
+        return handler.wfile.write(b"HTTP/1.1 200 OK\r\n" + start)
+
+    whole, name = Index.do_GET, unique("lib").replace("-", "_")
+    index.files |= dict([wheel(name)])
+    monkeypatch.setattr(Index, "do_GET", cut_short)
+    said = do("agent", "add", project(tmp_path / "a", dependencies=[name]), code=2).text
+    assert "cannot be fetched: the download was cut short" in said
 
 
 def test_the_wheel_is_the_bases_and_not_this_systems(do, added_and_run, index, tmp_path):

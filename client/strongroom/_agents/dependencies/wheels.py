@@ -38,7 +38,7 @@ def fetch_all(lock: Lock, base: Base, cache: Path) -> list[Wanted]:
     if lock.declared:  # one poetry.lock or pdm.lock gives whichever of its wheels are asked for
         inputs += f"{lock.declared} {requirements_of(lock.folder).lines}"
     memo = cache / f"{hashlib.sha256(inputs.encode()).hexdigest()}.json"
-    with suppress(OSError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError, KeyError):
         kept = json.loads(memo.read_bytes())
         known = [Wanted(*wheel) for wheel in kept["wheels"]]
         are_there = all((lock.folder / wheel.place).exists() for wheel in known)
@@ -72,10 +72,9 @@ def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
         with writing(path) as file:  # which appears only if all of this succeeds
             digest = hashlib.sha256()
             try:
-                with _open(wanted.place, project) as source:
-                    while piece := source.read(PIECE):
-                        digest.update(piece)
-                        file.write(piece)
+                for piece in _pieces(wanted.place, project):
+                    digest.update(piece)
+                    file.write(piece)
             except OSError as error:
                 message = f"{wanted.name} cannot be fetched: {error}."
                 hint = "For a private index, see docs/reference/images.md#private-indexes."
@@ -85,6 +84,17 @@ def _fetch(wanted: Wanted, project: Path, cache: Path) -> Wanted:
                 hint = "The wheel or the lock was changed. Find out why before you lock again."
                 raise StrongroomError(Code.MEASUREMENT_MISMATCH, message, hint)
     return replace(wanted, place=str(path))
+
+
+def _pieces(place: str, project: Path) -> Iterator[bytes]:
+    from http.client import IncompleteRead
+
+    with _open(place, project) as source, suppress(IncompleteRead):
+        while piece := source.read(PIECE):
+            yield piece
+        if not getattr(source, "length", 0):  # what is still due of an HTTP Content-Length
+            return
+    raise ConnectionError("the download was cut short")
 
 
 def _open(place: str, project: Path) -> IO[bytes]:
