@@ -48,6 +48,15 @@ def test_stock_age_opens_appended_files_from_the_broker_and_from_a_backup(
     assert joined == whole
 
 
+def test_file_and_folder_whose_saved_names_clash_are_both_recovered(do, tmp_path):
+    own, name = new_key(tmp_path, True), unique("data")
+    whole = {"a": b"1", "a.age/b": b"2", "a.age/c/d": b"3"}
+    do("dataset", "add", name, write_files(Path("in"), whole), "--recovery", own.recipient)
+    got = do("dataset", "recover", name, "out", "--json")["files"]
+    assert {path: opened(part, own) for path, (part,) in got.items()} == whole
+    assert "again/000001_/a.age/b.age" in do("dataset", "recover", name, "again").text
+
+
 def test_second_recipient_that_the_store_forged_lets_nothing_out(site, do):
     name = site.dataset({"plain": "1"})
     ((blob,),) = site.sql(

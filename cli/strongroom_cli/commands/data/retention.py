@@ -184,12 +184,11 @@ def recover(
                     file.write(reply.data)
             elif part.recoverable:
                 segment = f".{part.segment:05}" if part.segment else ""
-                place = Path(f"{part.version:06}{segment}", check_path(part.path))
-                if len(f"{place.name}.age".encode()) <= _LONGEST_NAME:
-                    place = place.with_name(f"{place.name}.age")
-                (target := draft / place).parent.mkdir(parents=True, exist_ok=True)
-                target.touch(exist_ok=False)
+                top = f"{part.version:06}{segment}"
+                target = draft / (place := _new_file(draft, top, check_path(part.path)))
                 saved.setdefault(part.path, []).append(str(folder / place))
+                if place.parts[0] != top:
+                    output.notice(f"Names clash, so {part.path} is saved as {folder / place}.")
             elif part.segment <= 1:
                 withheld.setdefault(part.path, []).append(part.version)
         draft.rename(folder)
@@ -209,6 +208,18 @@ def recover(
             )
     output.answer({"files": saved, "withheld": withheld}, "\n".join(lines))
     raise typer.Exit(1 if saved.keys() & withheld.keys() else 0)
+
+
+def _new_file(folder: Path, top: str, path: str) -> Path:
+    """Creates TOP/PATH.age, or if that is taken, TOP_/PATH.age. A file `a` takes `a.age/` too."""
+    fits = len(f"{Path(path).name}.age".encode()) <= _LONGEST_NAME
+    place = Path(top, path + ".age" * fits)
+    try:
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        (folder / place).touch(exist_ok=False)
+    except (FileExistsError, NotADirectoryError):
+        return _new_file(folder, f"{top}_", path)
+    return place
 
 
 def _withdrawn(
