@@ -100,7 +100,7 @@ def of_facts(
 def mistakes(statement: Node, domains: Mapping[str, Domain]) -> list[Mistake]:
     actions = tuple(action for _, action in syntax.entities(statement["action"]))
     domains = {**domains, "finding": _findings(actions or tuple(Action))}
-    found = [*_of_entities(statement), *_of_contradictions(statement)]
+    found = [*_of_entities(statement), *_of_contradictions(statement), *_of_depth(statement)]
     for node in _comparisons(statement["conditions"]):
         found += [*_of_equalities(node, domains), *_of_patterns(node, domains), *_of_orders(node)]
     return list(dict.fromkeys(found))
@@ -129,6 +129,15 @@ def _of_contradictions(statement: Node) -> Iterator[Mistake]:
                     f"context.{fact} can never have two values at once",
                     f"To accept either value, write [FIRST, SECOND].contains(context.{fact}).",
                 )
+
+
+def _of_depth(statement: Node) -> Iterator[Mistake]:
+    bodies = [clause["body"] for clause in statement["conditions"]]
+    if any(map(syntax.is_too_deep, [*bodies, *syntax.conditions(statement)])):
+        yield Mistake(
+            "a chain of arithmetic or of `else if` is too long to evaluate",
+            "Keep it to 50 steps, or use several statements.",
+        )
 
 
 def _of_equalities(node: Node, domains: Mapping[str, Domain]) -> Iterator[Mistake]:

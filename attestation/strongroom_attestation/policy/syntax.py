@@ -11,6 +11,7 @@ Node = dict[str, Any]
 
 ANY = {"op": "All"}  # a scope that covers everything
 
+_DEEPEST = 120  # for a condition. Cedar reads JSON to a depth of 128, and a statement takes some
 _CONTEXT = {"Var": "context"}
 _NEEDLESS_BRACKETS = re.compile(r'(?<!\w)\((context\.\w+|datetime\("[^"]*"\))\)')
 
@@ -103,7 +104,14 @@ def entities(node: object) -> Iterator[tuple[str, str]]:
             yield from entities(child)
 
 
+def is_too_deep(expression: Node) -> bool:
+    """Whether Cedar, which parsed it as text, could fail to read it back as JSON."""
+    return _depth(_balanced(expression)) > _DEEPEST
+
+
 def render(expression: Node) -> str:
+    if is_too_deep(expression):  # an earlier release may have stored it
+        return "a condition that is too long to evaluate"
     scope = {"effect": "permit", "principal": ANY, "action": ANY, "resource": ANY}
     statement = with_conditions(scope, [_balanced(expression)])
     text = cedarpy.policies_from_json_str(_as_json({"p": statement}))
@@ -157,6 +165,12 @@ def _balanced(node: Any) -> Any:
         if "left" in node.get(operator, ()):  # and not a record's field of that name
             return _joined([*map(_balanced, _operands(node, operator))], operator)
     return {key: _balanced(child) for key, child in node.items()}
+
+
+def _depth(node: object) -> int:
+    if not isinstance(node, dict | list):
+        return 0
+    return 1 + max(map(_depth, node.values() if isinstance(node, dict) else node), default=0)
 
 
 def _joined(operands: list[Node], operator: str) -> Node:
