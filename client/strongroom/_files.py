@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from strongroom_proto.errors import Code, StrongroomError
-from strongroom_proto.limits import check_at_most
+from strongroom_proto.limits import PIECE, check_at_most
 
 
 def read_bytes(path: Path, limit: int = 64 << 20) -> bytes:
-    with path.open("rb") as file:
-        check_at_most(len(data := file.read(limit + 1)), limit, str(path))
-    return data
+    with path.open("rb") as file, io.BytesIO() as data:
+        while piece := file.read(PIECE):  # one read of `limit` bytes would allocate them all
+            data.write(piece)
+            check_at_most(data.tell(), limit, str(path))
+        return data.getvalue()
 
 
 def open_exclusively(path: Path) -> io.FileIO:

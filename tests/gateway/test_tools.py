@@ -4,11 +4,14 @@ import json
 import textwrap
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from strongroom_attestation.receipt.documents import MAX_DISCLOSURE
 from strongroom_enclave.testing import FakeContext
 from strongroom_host.broker.core.runs.calls import HANDLED_PER_CALL, MAX_HANDLED
+from strongroom_host.broker.execution.gateway import MAX_TRANSCRIPT
 from tests.mcp_servers import FORBIDS, by_hand
 from tests.outside import script, serving
 from tests.site import eventually, pinned
@@ -64,6 +67,20 @@ return [
     assert "its calls" not in str(cage.verify(None, "--disclosure", "t")["not_reopened"])
 
     assert cage.run("return list(ctx.tools)", site.granted()) == []
+
+
+@pytest.mark.parametrize("kind", ["escapes", "numbers"])
+def test_largest_transcript_of_tool_calls_is_not_too_large_to_verify(cage, bank, kind):
+    """These are the arguments that grow most when the gateway writes them again."""
+    cage.allow(bank.url, "--mcp")
+    note = '"' + "\x7f" * 50_000 + '"' if kind == "escapes" else f"[{'1e15,' * 10_000}0]"
+    params = f'{{"name": "pay", "arguments": {{"payee": "a", "amount": 1, "note": {note}}}}}'
+    body = f'{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {params}}}'
+    cage.run(f"call({bank.url!r}, {body!r})")
+    (call,) = cage.open_transcript()
+    exported = json.dumps(json.loads(Path("t").read_text())["calls"])
+    growth = len(exported) / len(call["request"] + call["reply"])
+    assert 10 < growth < MAX_DISCLOSURE / MAX_TRANSCRIPT
 
 
 def test_tool_that_has_changed_is_refused(cage, bank):

@@ -15,7 +15,9 @@ from strongroom_proto.text import decode
 
 FORMAT = 1
 MAX_RECEIPT = 128 << 20  # each of seventeen policies may be cited in three versions
-MAX_DISCLOSURE = 400 << 20  # a transcript has each request twice, in base64
+# A transcript has a tool's arguments as they came, as they left, and as policy saw them. Written
+# again as JSON, and then in base64, a run's 128 MiB of requests can grow to twelve times that.
+MAX_DISCLOSURE = 2 << 30
 
 
 def write_document(kind: str, **fields: object) -> bytes:
