@@ -369,6 +369,11 @@ def test_dataset_planted_under_an_owners_name_gets_none_of_her_rows(site, people
     assert do("app", "dataset", "get", name, "got", code=3)["code"] == "POLICY_REFUSED"
 
 
+def test_adopter_sees_a_permit_that_follows_a_comment_and_a_lone_carriage_return(site, do):
+    site.set_policy(name := site.dataset(), f"// Nothing yet.\r{ANYTHING}")
+    assert f"\n| {ANYTHING}" in do("admin", "dataset", "adopt", name, code=2, text=True)
+
+
 def test_approver_of_tasks_is_shown_no_result_whoever_asks_for_that(site, shared, do):
     data, approver = shared(quorum=1), site.identity("approver").name
     data.grant("--require-approval", "run", "--approver", approver)
