@@ -2,7 +2,7 @@
 
 import ast
 from functools import cache
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 
 import strongroom_host.broker
@@ -12,16 +12,22 @@ _NOT_THE_BROKERS_LOG = {"attestation"}  # whose `log` is a function that calls `
 
 
 def kinds_in(sources):
-    """Of each `.log(KIND, ...)`. A kind that is computed in a way not known here raises."""
-    trees = [ast.parse(source) for source in sources]
-    calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    """Of each `.log(KIND, ...)`. A kind that is computed in a way not known here raises.
 
-    def passed(function, parameter):
+    `sources` has the name and the text of each module.
+    """
+    trees = {ast.parse(text): module for module, text in sources}
+    calls = [
+        (node, tree) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)
+    ]
+
+    def passed(function, parameter, home):
+        """Each argument, with the module that passes it."""
         place = [each.arg for each in function.args.args].index(parameter)
-        for call in calls:
-            named = getattr(call.func, "attr", getattr(call.func, "id", None))
-            if named == function.name and len(call.args) > place:
-                yield call.args[place]
+        for call, tree in calls:
+            name = function.name if tree is home else f"{trees[home]}.{function.name}"
+            if len(call.args) > place and ast.unparse(call.func) == name:
+                yield call.args[place], tree
 
     def values(node, tree):
         if isinstance(node, ast.Constant):
@@ -36,17 +42,16 @@ def kinds_in(sources):
         if hasattr(replay, node.id):
             return {getattr(replay, node.id)}
         function = _around(node, tree)
-        given = _assigned(node.id, function) or _assigned(node.id, tree)
-        found = set().union(*(values(each, tree) for each in given or passed(function, node.id)))
+        assigned = _assigned(node.id, function) or _assigned(node.id, tree)
+        given = [(value, tree) for value in assigned] or passed(function, node.id, tree)
+        found = set().union(*starmap(values, given))
         assert found, f"Spell out the kind in {function.name}."
         return found
 
     return {
         kind
-        for tree in trees
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call)
-        and getattr(node.func, "attr", "") == "log"
+        for node, tree in calls
+        if getattr(node.func, "attr", "") == "log"
         and ast.unparse(node.func.value) not in _NOT_THE_BROKERS_LOG
         for kind in values(node.args[0], tree)
     }
@@ -55,7 +60,7 @@ def kinds_in(sources):
 @cache
 def kinds_in_the_broker():
     folder = Path(strongroom_host.broker.__file__).parent
-    return kinds_in(path.read_text() for path in folder.rglob("*.py"))
+    return kinds_in((path.stem, path.read_text()) for path in folder.rglob("*.py"))
 
 
 def _around(node, tree):

@@ -58,9 +58,11 @@ def other(call):
     kind = "thing.won" if call else "thing.lost"
     call.log(kind), call.log("thing.made"), close(call, "shut")
 """
-    assert kinds_in([source]) == {f"thing.{verb}" for verb in ("shut", "won", "lost", "made")}
+    elsewhere = 'things.close(call, "ended"), files.close(call, unrelated)'
+    found = kinds_in([("things", source), ("other", elsewhere)])
+    assert found == {f"thing.{verb}" for verb in ("shut", "ended", "won", "lost", "made")}
     with pytest.raises(AssertionError, match="Spell out"):
-        kinds_in(["def other(call): call.log(call.kind)"])
+        kinds_in([("other", "def other(call): call.log(call.kind)")])
 
 
 def test_log_is_listed_and_shown_whole(site, do):
