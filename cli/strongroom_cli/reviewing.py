@@ -14,7 +14,7 @@ from strongroom._images.manifests import before_and_after, kind_of
 from strongroom._policy import grants
 from strongroom._policy.reviews import Proposed, Review, policy_diff
 from strongroom_cli import output
-from strongroom_proto.text import visible
+from strongroom_proto.text import lines_of, visible
 from strongroom_proto.v1.policy_pb2 import Grant
 
 Shown = tuple[dict[str, Any], str]  # for --json, and for a terminal
@@ -111,7 +111,7 @@ def proposal(proposed: Proposed) -> Shown:
 
 
 def margin(text: str) -> Iterator[str]:
-    for line in text.removesuffix("\n").split("\n"):
+    for line in lines_of(text.removesuffix("\n")):
         line = visible(line.removesuffix("\r")).expandtabs()
         yield f"| {line[:_WIDTH]}"
         yield from (f"|> {line[at : at + _WIDTH]}" for at in range(_WIDTH, len(line), _WIDTH))

@@ -45,6 +45,11 @@ def visible(text: str) -> str:
     return "".join(letter if shows(letter) else f"<U+{ord(letter):04X}>" for letter in text)
 
 
+def lines_of(text: str) -> list[str]:
+    """Cedar and Python also end a comment at a lone carriage return, which stays in its line."""
+    return re.split("\n|(?<=\r)(?!\n|$)", text)
+
+
 def parse_size(text: str) -> int:
     return min(int(_quantity(text, _BYTES, "a size, like 512KiB or 1GiB")), 2**63 - 1)
 

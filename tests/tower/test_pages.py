@@ -420,3 +420,11 @@ def test_pages_say_that_the_broker_is_down_and_come_back_by_themselves(tab, brow
     expect(scriptless.get_by_role("heading", name="Datasets")).to_be_visible()
     expect(sent.get_by_text("answers again")).to_be_visible()
     assert not do("agent", "show", name, "--json")["suspended"]
+
+
+def test_statement_after_a_lone_carriage_return_is_on_a_line_of_its_own(tab, site):
+    permit = "permit (principal, action, resource);"
+    site.set_policy(data := site.dataset(), f"// Nothing yet.\r{permit}")
+    tab.goto(f"{tab.root}datasets/{data}")
+    comment, statement = tab.locator("pre[aria-label=Cedar] > span").all_text_contents()
+    assert (comment.startswith("// Nothing yet."), statement) == (True, permit)

@@ -9,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from strongroom_proto.text import format_size, visible
+from strongroom_proto.text import format_size, lines_of, visible
 from strongroom_proto.v1.run_pb2 import RunState
 from strongroom_tower import remedies
 from strongroom_tower.gate import FormGate
@@ -56,6 +56,7 @@ class Renderer:
             "size": format_size,
             "count": "{:,}".format,
             "state": lambda state: RunState.Name(state).removeprefix("RUN_STATE_").lower(),
+            "lines_of": lines_of,
             "exact": exact,
             "readable": readable,
             "is_outage": is_outage,

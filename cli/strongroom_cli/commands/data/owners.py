@@ -1,6 +1,5 @@
 """The commands of `dataset` that are about owners."""
 
-import re
 from typing import Annotated
 
 import typer
@@ -81,8 +80,7 @@ def adopt(name: DatasetName, yes: Yes = False, identities: Identities = None) ->
             f"Access to the data that you add to '{name}' can be granted by any {found.quorum} "
             f"of: {who}."
         ]
-        cedar = re.sub("\r\n?", "\n", policy.cedar)  # a lone CR ends a comment
-        lines += ["Its policy is:", *margin(cedar or "(permits nothing)")]
+        lines += ["Its policy is:", *margin(policy.cedar or "(permits nothing)")]
         if not yes:
             output.notices(lines)
             consent.require("This policy would apply to your data.", "yes")
