@@ -117,7 +117,8 @@ EVIDENCE = {
     f"{4 * collateral_files.MAX_FILES:,} pieces and {collateral_files.MAX_CERTIFICATES} issuers' "
     "certificates. An import is one gRPC request",
     "Unanswered challenges": f"{key_release.MAX_OPEN} for each identity",
-    "Receipt": size(documents.MAX_RECEIPT),
+    "Receipt": f"{size(documents.MAX_RECEIPT)}, and {size(documents.MAX_DISCLOSURE)} for what is "
+    "disclosed with it",
     "gRPC request": size(limits.MAX_REQUEST),
     "HTTP request": f"As for gRPC, in a body of {size(messages.MAX_BODY)} before and "
     f"after gzip. {call.PATIENCE_SECONDS} s to send it, or each message of a stream",
