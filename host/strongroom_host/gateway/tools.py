@@ -85,7 +85,10 @@ class Server(httpx2.AsyncBaseTransport):
         """One for each call, so that no run finds another's state at the server."""
         try:
             async with httpx2.AsyncClient(transport=self, trust_env=False) as http:
-                transport = streamable_http_client(self.settings.url, http_client=http)
+                # `Body` limits the size. The SDK's own limit for an event is only 1 MiB.
+                transport = streamable_http_client(
+                    self.settings.url, http_client=http, max_sse_event_size=None
+                )
                 async with Client(transport, cache=None, validate_tool_results=False) as client:
                     return await work(client)
         except Exception as failure:

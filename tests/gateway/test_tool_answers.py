@@ -1,0 +1,38 @@
+"""A tool's answer reaches the agent however it travels, and only the server can say it failed."""
+
+import json
+
+from tests.mcp_servers import by_hand
+
+TOOLS = {None: ("pay", None)}
+ASK = """
+def ask(**arguments):
+    (tool,) = ctx.tools.values()
+    try:
+        result = tool(**arguments)
+    except ConnectionError as error:
+        return ["lost", str(error)]
+    return ["error" if result["isError"] else "result", result["content"][0]["text"]]
+"""
+
+
+def answer_to(handler, **said):
+    asked = json.loads(handler.seen["body"])
+    return json.dumps({"jsonrpc": "2.0", "id": asked["id"], **said}).encode()
+
+
+def event_with(handler, text):
+    return b"data: %b\n\n" % answer_to(
+        handler, result={"content": [{"type": "text", "text": text}]}
+    )
+
+
+def test_result_in_an_event_may_be_as_large_as_any_other(cage):
+    def answer(handler):
+        mebibytes = json.loads(handler.seen["body"])["params"]["arguments"]["size"]
+        handler.stream([event_with(handler, "a" * (mebibytes << 20))])
+
+    with by_hand(TOOLS, answer) as server:
+        cage.allow(f"{server.url}/mcp", "--mcp")
+        code = f"{ASK}return [[kind, len(text) >> 20] for kind, text in (ask(size=7), ask(size=8))]"
+        assert cage.run(code) == [["result", 7], ["lost", 0]]
