@@ -36,3 +36,19 @@ def test_result_in_an_event_may_be_as_large_as_any_other(cage):
         cage.allow(f"{server.url}/mcp", "--mcp")
         code = f"{ASK}return [[kind, len(text) >> 20] for kind, text in (ask(size=7), ask(size=8))]"
         assert cage.run(code) == [["result", 7], ["lost", 0]]
+
+
+def test_answer_is_collected_from_a_server_that_ends_its_stream_early(cage):
+    def answer(handler):
+        kept["7"] = event_with(handler, "paid")
+        handler.stream([b"id: 7\nretry: 0\ndata:\n\n"])
+
+    def serve(handler):
+        if event := kept.get(handler.headers["Last-Event-ID"]):
+            return handler.stream([event])
+        return usual(handler)
+
+    with by_hand(TOOLS, answer) as server:
+        kept, usual, server.routes["mcp"] = {}, server.routes["mcp"], serve
+        cage.allow(f"{server.url}/mcp", "--mcp")
+        assert cage.run(f"{ASK}return ask()") == ["result", "paid"]

@@ -25,6 +25,8 @@ from strongroom_wire.statement import canonical
 
 MAX_TOOLS, MAX_REPLY = 500, 8 << 20
 
+_PASSED = "accept", "last-event-id"  # with the second, the SDK resumes a stream that ended early
+
 _T = TypeVar("_T")
 
 for _name in ("mcp", "client", "httpx2"):  # they log what servers say, which can quote the data
@@ -70,7 +72,7 @@ class Server(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         own = ("mcp-", "content-type")
         given = request.headers.items()
-        headers = [header for header in given if header[0].startswith(own) or header[0] == "accept"]
+        headers = [header for header in given if header[0].startswith(own) or header[0] in _PASSED]
         # Always to the registered URL, so a redirect leads nowhere.
         sending = self.upstream.request(
             request.method, self.settings.url, [*headers, *self.headers], await request.aread()
