@@ -52,3 +52,22 @@ def test_answer_is_collected_from_a_server_that_ends_its_stream_early(cage):
         kept, usual, server.routes["mcp"] = {}, server.routes["mcp"], serve
         cage.allow(f"{server.url}/mcp", "--mcp")
         assert cage.run(f"{ASK}return ask()") == ["result", "paid"]
+
+
+def test_reply_of_a_proxy_is_a_lost_answer_and_not_the_tools_own_error(cage):
+    page, own = {"Content-Type": "text/html"}, {"code": -32602, "message": "No such payee"}
+    answers = [
+        lambda handler: handler.reply(b"<h1>Gateway Time-out</h1>", 504, page),
+        lambda handler: handler.reply(b'{"message": "Endpoint request timed out"}', 504),
+        lambda handler: handler.reply(b"<h1>Back soon</h1>", 200, page),
+        lambda handler: handler.reply(b"", 202),
+        lambda handler: handler.reply(answer_to(handler, error=own)),
+        lambda handler: handler.reply(answer_to(handler, error=own), 400),
+        lambda handler: handler.stream([b"data: %b\n\n" % answer_to(handler, error=own)]),
+    ]
+    with by_hand(TOOLS, lambda handler: answers.pop(0)(handler)) as server:
+        cage.allow(f"{server.url}/mcp", "--mcp")
+        said = cage.run(f"{ASK}return [ask() for _ in range({len(answers)})]")
+    assert [kind for kind, _ in said[:4]] == ["lost"] * 4
+    assert "(HTTP 504)" in said[0][1]
+    assert said[4:] == [["error", "No such payee"]] * 3

@@ -26,6 +26,7 @@ from strongroom_wire.statement import canonical
 MAX_TOOLS, MAX_REPLY = 500, 8 << 20
 
 _PASSED = "accept", "last-event-id"  # with the second, the SDK resumes a stream that ended early
+_MEDIA_TYPES = "application/json", "text/event-stream"
 
 _T = TypeVar("_T")
 
@@ -41,6 +42,7 @@ class Server(httpx2.AsyncBaseTransport):
     headers: Sequence[tuple[str, str]]
     scrubber: Scrubber
     status: int = 0  # of the last reply that was an error
+    answered: bool = False  # whether the tool's call got a reply of a kind that MCP uses
 
     async def tools(self) -> list[pb.Destination.Tool]:
         found = await self._session(self._list)
@@ -62,7 +64,8 @@ class Server(httpx2.AsyncBaseTransport):
             try:
                 return _plain(await client.call_tool(tool.name, json.loads(arguments)))
             except MCPError as error:
-                if isinstance(error, ConnectionClosedError) or error.code == PARSE_ERROR:
+                is_cut = isinstance(error, ConnectionClosedError) or error.code == PARSE_ERROR
+                if is_cut or not self.answered:
                     raise  # the answer was lost, which is not the tool's saying that it failed
                 return {"isError": True, "content": [{"type": "text", "text": str(error)}]}
 
@@ -71,15 +74,18 @@ class Server(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         own = ("mcp-", "content-type")
-        given = request.headers.items()
+        given, body = request.headers.items(), await request.aread()
         headers = [header for header in given if header[0].startswith(own) or header[0] in _PASSED]
         # Always to the registered URL, so a redirect leads nowhere.
         sending = self.upstream.request(
-            request.method, self.settings.url, [*headers, *self.headers], await request.aread()
+            request.method, self.settings.url, [*headers, *self.headers], body
         )
         opened = AsyncExitStack()
         response = await opened.enter_async_context(sending)
         self.status = response.status if response.status >= 300 else self.status
+        if body and json.loads(body).get("method") == "tools/call":
+            # For any other reply, such as a proxy's 504, the SDK makes up an error of its own.
+            self.answered = response.status in (200, 400) and response.content_type in _MEDIA_TYPES
         kept = [header for header in response.headers.items() if header[0].lower().startswith(own)]
         return httpx2.Response(response.status, headers=kept, stream=_Body(response, opened))
 
