@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +28,8 @@ _MARKS = (  # UTF-32 first, because its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+
+_copying = threading.Lock()  # a second copy would empty a file that another thread is reading
 
 
 class Context:
@@ -115,10 +118,11 @@ class Context:
         """Copy a file or a folder into enclave memory, for libraries that want a path."""
         from pathlib import Path
 
-        if not self._scratch:
-            return Path(self._copy(self._file(name)))
-        for file in self.files(name):
-            self._copy(file)
+        with _copying:
+            if not self._scratch:
+                return Path(self._copy(self._file(name)))
+            for file in self.files(name):
+                self._copy(file)
         folder = self._inputs[name.partition("/")[0]]["folder"]
         return Path(self._scratch, name if folder else self._file(name))
 

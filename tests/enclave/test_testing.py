@@ -1,5 +1,6 @@
 """The Context that authors test with."""
 
+import threading
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -35,6 +36,24 @@ def test_fake_context_is_the_real_one_over_plain_data(tmp_path):
     assert (ctx.path("dict") / "x/y").read_bytes() == b"y"
     with pytest.raises(IsADirectoryError):
         ctx.open("dict")
+
+
+def test_threads_that_ask_for_one_path_share_one_copy():
+    """A second copy would empty the file while the first thread reads it."""
+
+    class Overlapping(FakeContext):
+        def open(self, name, mode):
+            copies.append(name)
+            if len(copies) == 1:
+                second.start()
+                second.join(0.2)  # it cannot finish before this copy has, however long this waits
+            return super().open(name, mode)
+
+    ctx, copies, found = Overlapping(inputs={"a": "text"}), [], []
+    second = threading.Thread(target=lambda: found.append(ctx.path("a").read_text()))
+    found.append(ctx.path("a").read_text())
+    second.join()
+    assert (found, copies) == (["text"] * 2, ["a/a"])
 
 
 def test_numpy_values_become_json():
