@@ -49,8 +49,19 @@ def plain(value: Any) -> Any:
         return str(value)  # a float would round an amount
     if hasattr(value, "isoformat"):
         return value.isoformat()
+    if type(value).__name__ == "Series" and _has_labels(value):
+        raise TypeError("a Series would lose its labels. Use its to_dict() or tolist()")
     if hasattr(value, "tolist"):
-        if str(getattr(value, "dtype", "")).startswith("datetime64"):
-            value = value.astype("datetime64[us]") if "ns" in str(value.dtype) else value
+        dtype = str(getattr(value, "dtype", ""))
+        if dtype.startswith("timedelta64") and type(value).__module__ == "numpy":
+            raise TypeError("a timedelta64 would lose its unit. Convert it to seconds")
+        if dtype.startswith("datetime64") and "ns" in dtype:
+            value = value.astype("datetime64[us]")
         return plain(value.tolist())
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _has_labels(series: Any) -> bool:
+    """As the result of a group-by has. A column of a table has only row numbers."""
+    index = getattr(series, "index", None)
+    return index is not None and (index.name is not None or index.dtype.kind not in "iu")

@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from strongroom_enclave import Context
+from strongroom_enclave.results import ResultError
 from strongroom_enclave.testing import FakeContext, as_result
 from tests.site import write_files
 
@@ -69,6 +71,29 @@ def test_numpy_values_become_json():
         "times": ["2026-01-02", ["2026-01-02T03:00:00"]],
         "objects": ["1.10"],
     }
+
+
+TABLE = pd.DataFrame({"branch": [7, 9, 7], "party": [*"aba"], "amount": [1, 2, 3]})
+
+
+def test_column_of_a_table_becomes_a_list():
+    assert as_result(TABLE[TABLE.amount > 1].amount) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("value", "lost"),
+    [
+        (TABLE.groupby("branch").amount.sum(), "labels"),
+        (TABLE.groupby(["branch", "party"]).amount.sum(), "labels"),
+        (TABLE.party.value_counts(), "labels"),
+        (TABLE.amount.describe(), "labels"),
+        (np.timedelta64(5, "ns"), "unit"),
+        (np.array([5], "timedelta64[ns]"), "unit"),
+    ],
+)
+def test_value_that_would_lose_its_meaning_is_refused(value, lost):
+    with pytest.raises(ResultError, match=f"would lose its {lost}"):
+        as_result({"totals": value})
 
 
 def test_outputs_and_other_agents_can_be_faked():
