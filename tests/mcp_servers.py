@@ -59,7 +59,7 @@ def serving_a_bank():
         thread.join()
 
 
-def by_hand(pages, answer=None):
+def by_hand(pages, answer=None, **schema):
     """A server that the SDK would not make. `pages` has each cursor's tool, and the next cursor."""
 
     def serve(handler):
@@ -76,7 +76,7 @@ def by_hand(pages, answer=None):
         elif asked["method"] == "tools/list":
             said = {"error": {"code": -32602, "message": "No such cursor"}}
             if page := pages.get(asked.get("params", {}).get("cursor")):
-                tools = [{"name": page[0], "inputSchema": {"type": "object"}}]
+                tools = [{"name": page[0], "inputSchema": {"type": "object", **schema}}]
                 said = {"result": {"tools": tools, "nextCursor": page[1]}}
         return handler.reply(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **said}).encode())
 

@@ -139,6 +139,13 @@ def test_empty_cursor_is_followed(cage, do, pages):
     ]
 
 
+def test_server_whose_pattern_could_take_long_to_check_is_not_registered(do):
+    with by_hand({None: ("mail", None)}, properties={"to": {"pattern": "(?=.*@)a"}}) as server:
+        said = do("destination", "add", "mail", f"{server.url}/mcp", "--mcp", code=1).text
+    assert "The tool 'mail' cannot be checked" in said
+    assert "no look-ahead" in said
+
+
 def test_answer_that_is_cut_short_is_a_failure_and_not_the_tools_own_error(cage):
     def answer(handler):
         next(answers)(handler)

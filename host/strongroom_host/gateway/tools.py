@@ -51,7 +51,8 @@ class Server(httpx2.AsyncBaseTransport):
                 schemas.load(tool.input_schema)
             except StrongroomError as error:
                 message = f"The tool {quoted(tool.name)} cannot be checked. {error.message}"
-                raise StrongroomError(Code.DESTINATION_FAILED, message) from None
+                hint = f"The server's author must change that tool's schema. {error.hint}"
+                raise StrongroomError(Code.DESTINATION_FAILED, message, hint) from None
         return found
 
     async def call(self, tool: pb.Destination.Tool, arguments: bytes, thread: Executor) -> bytes:
