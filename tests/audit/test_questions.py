@@ -1,6 +1,7 @@
 """What auditors and owners ask of the log: lists, bundles, reports and what-ifs."""
 
 import csv
+import json
 import shutil
 import subprocess
 import zipfile
@@ -59,6 +60,18 @@ def test_counts_are_of_the_entries_that_each_may_list(site):
         assert any(kind == "run.succeeded" for _, kind in listed) == (not profile)
     with fails("INVALID_ARGUMENT", "32 days"), site.connect() as broker:
         broker.log.CountLogEntries(log_pb2.CountLogEntriesRequest(end_time=now))
+
+
+def test_period_begins_and_ends_within_a_second(site):
+    site.dataset()
+    with site.connect() as broker:
+        entry = [*broker_log.entries(broker)][-1]
+        start = datetime.fromisoformat(entry["time"])
+        period = {"start_time": start, "end_time": start + timedelta(microseconds=1)}
+        listed = broker.log.ListLogEntries(log_pb2.ListLogEntriesRequest(**period)).entries
+        assert {json.loads(text)["time"] for text in listed} == {entry["time"]}
+        counts = broker.log.CountLogEntries(log_pb2.CountLogEntriesRequest(**period)).counts
+        assert sum(count.entries for count in counts) == len(listed)
 
 
 def test_csv_keeps_text_as_text(do, site):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from sqlalchemy import JSON, ColumnElement, Text, case, cast, func, literal_column, select, true
 
 from strongroom_attestation.log import merkle
@@ -200,9 +201,9 @@ def list_entries(
     if request.receipt:
         query = query.where(_LOG.receipt == request.receipt)
     if request.HasField("start_time"):
-        query = query.where(_LOG.time >= nearest_time(request.start_time))
+        query = query.where(_LOG.time >= _exact_time(request.start_time))
     if request.HasField("end_time"):
-        query = query.where(_LOG.time < nearest_time(request.end_time))
+        query = query.where(_LOG.time < _exact_time(request.end_time))
 
     rows, token = tx.page(query, _LOG.seq, request, request.newest_first)
     response, room = pb.ListLogEntriesResponse(next_page_token=token), _PAGE_BYTES
@@ -217,7 +218,7 @@ def list_entries(
 def count_entries(
     tx: StoreTransaction, request: pb.CountLogEntriesRequest
 ) -> pb.CountLogEntriesResponse:
-    start, end = nearest_time(request.start_time), nearest_time(request.end_time)
+    start, end = _exact_time(request.start_time), _exact_time(request.end_time)
     if not start < end <= start + _LONGEST_COUNT:
         message = f"The period must end after it starts, and within {_LONGEST_COUNT.days} days."
         raise StrongroomError(Code.INVALID_ARGUMENT, message, "Give a shorter period.")
@@ -231,6 +232,11 @@ def count_entries(
         start = datetime.fromisoformat(f"{row.hour}:00Z")
         response.counts.add(hour=start, kind=row.kind, entries=row[2], cancelled=row[3])
     return response
+
+
+def _exact_time(time: Timestamp) -> datetime:
+    """Entries are timed to the microsecond."""
+    return nearest_time(time) + timedelta(microseconds=time.nanos // 1000)
 
 
 def _visible(tx: Transaction) -> ColumnElement[bool]:
