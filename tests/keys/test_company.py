@@ -158,6 +158,20 @@ def test_each_kind_of_subject_gets_its_name_and_roles(site, do, cas):
         broker.identities.ListIdentities(identity_pb2.ListIdentitiesRequest())
 
 
+def test_subject_is_matched_as_openssl_prints_it(own_site, cas):
+    subjects = {  # by what OpenSSL 3.0 prints for them
+        "emailAddress=desk@a.example,CN=Desk": "1.2.840.113549.1.9.1=desk@a.example,CN=Desk",
+        "serialNumber=12,SN=Lee,street=Main": "2.5.4.5=12,2.5.4.4=Lee,STREET=Main",
+        r"CN=a\,title=\\C3,O=Z\C3\BCrich": r"CN=a\,title=\\C3,O=Zürich",
+    }
+    rules = [rule(f"a{n}", "caller", subject=printed) for n, printed in enumerate(subjects)]
+    prepare(own_site, cas, {"bank-a": {"ca": "a.pem", "identities": rules}})
+    own_site.start("--no-worker")
+    for n, subject in enumerate(subjects.values()):
+        found = who(own_site, cas.a.leaf(subject=subject))
+        assert (found.name, found.subject) == (f"a{n}", f"subject:{subject}")
+
+
 def test_new_certificates_are_one_identity_and_store_nothing(site, cas):
     def sizes():
         return len(site.log()), len(site.records(Certificate))

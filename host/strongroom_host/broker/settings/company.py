@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Annotated, Literal, NamedTuple, Self
 
 from cryptography import x509
-from pydantic import ConfigDict, Field, RootModel, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, RootModel, model_validator
 
 from strongroom_host.documents import Table
 from strongroom_proto.v1.access_pb2 import Role
@@ -27,10 +27,43 @@ _EXAMPLES = {
     "email": "risk@bank.example or *@bank.example, in lower case",
     "subject": "CN=Scorer,OU=Risk,O=Bank, with no *",
 }
+# The attributes that OpenSSL names in another way than `rfc4514_string` does.
+_OPENSSL_NAMES = {
+    "emailAddress": "1.2.840.113549.1.9.1",
+    "unstructuredName": "1.2.840.113549.1.9.2",
+    "SN": "2.5.4.4",
+    "serialNumber": "2.5.4.5",
+    "street": "STREET",
+    "title": "2.5.4.12",
+    "description": "2.5.4.13",
+    "businessCategory": "2.5.4.15",
+    "postalCode": "2.5.4.17",
+    "name": "2.5.4.41",
+    "GN": "2.5.4.42",
+    "initials": "2.5.4.43",
+    "generationQualifier": "2.5.4.44",
+    "dnQualifier": "2.5.4.46",
+    "pseudonym": "2.5.4.65",
+    "organizationIdentifier": "2.5.4.97",
+}
 _NAME = "[a-z0-9][a-z0-9._-]{0,62}"
 
 _RoleName = Literal["admin", "owner", "author", "caller", "approver", "auditor", "worker"]
 NAME_HINT = "Get a new certificate, or have the operator check [company] in broker.toml."
+
+
+def _from_openssl(subject: str) -> str:
+    """Writes a subject as identities have it. OpenSSL also escapes each byte that is not ASCII."""
+
+    def rewrite(part: re.Match[str]) -> str:
+        if escaped := part["bytes"]:
+            return bytes.fromhex(escaped.replace("\\", "")).decode()
+        if name := part["name"]:
+            return part[0].replace(name, _OPENSSL_NAMES.get(name, name))
+        return part[0]  # an escaped character, so an escaped comma starts no attribute
+
+    parts = r"(?P<bytes>(?:\\[89A-F][0-9A-F])+)|(?:^|[,+])(?P<name>\w+)=|\\."
+    return re.sub(parts, rewrite, subject)
 
 
 class Rule(Table):
@@ -49,7 +82,7 @@ class Rule(Table):
 
     In `*@bank.example`, the `*` is the whole local part.
     """
-    subject: str = ""
+    subject: Annotated[str, AfterValidator(_from_openssl)] = ""
     """Matches the certificate's whole subject, as printed by
     `openssl x509 -subject -nameopt RFC2253`. It cannot have a `*`.
     """
