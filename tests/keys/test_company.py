@@ -172,6 +172,13 @@ def test_subject_is_matched_as_openssl_prints_it(own_site, cas):
         assert (found.name, found.subject) == (f"a{n}", f"subject:{subject}")
 
 
+def test_certificate_policies_may_be_critical(site, cas):
+    policy = x509.PolicyInformation(x509.ObjectIdentifier("1.2.3.4"), None)
+    more = [(x509.CertificatePolicies([policy]), True)]
+    issued = cas.a.intermediate("CN=Strict", more=more).leaf(BOSS, more=more)
+    assert who(site, issued).name == "a-chief"
+
+
 def test_new_certificates_are_one_identity_and_store_nothing(site, cas):
     def sizes():
         return len(site.log()), len(site.records(Certificate))

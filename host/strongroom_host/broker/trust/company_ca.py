@@ -27,9 +27,12 @@ _Extension = TypeVar("_Extension", bound=x509.ExtensionType)
 _FOR_CLIENTS = {ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE}
 # The library's defaults are the public web's, which few private CAs follow. It always checks
 # signatures, dates, the CA flag, path lengths, name constraints and unknown critical extensions.
+# As in RFC 5280 by default, any certificate policy will do, even if that extension is critical.
+_LEAF_POLICY = ExtensionPolicy.permit_all().may_be_present(
+    x509.CertificatePolicies, Criticality.AGNOSTIC, None
+)
 _CA_POLICY = (
-    ExtensionPolicy.permit_all()
-    .require_present(x509.BasicConstraints, Criticality.AGNOSTIC, None)
+    _LEAF_POLICY.require_present(x509.BasicConstraints, Criticality.AGNOSTIC, None)
     .may_be_present(x509.KeyUsage, Criticality.AGNOSTIC, None)
     .may_be_present(x509.ExtendedKeyUsage, Criticality.AGNOSTIC, None)
 )
@@ -82,9 +85,7 @@ class CompanyCa:
     ) -> Vouched | None:
         """None if it is not this company's. Raises UnfitError."""
         policy = verification.PolicyBuilder().store(verification.Store(self.roots)).time(now)
-        policy = policy.extension_policies(
-            ca_policy=_CA_POLICY, ee_policy=ExtensionPolicy.permit_all()
-        )
+        policy = policy.extension_policies(ca_policy=_CA_POLICY, ee_policy=_LEAF_POLICY)
         try:  # 1
             path = policy.build_client_verifier().verify(leaf, [*self.certificates, *sent]).chain
         except verification.VerificationError:
