@@ -272,3 +272,14 @@ def test_only_the_owner_lists_files(site):
     assert listed == [["f0", "f1"], ["f2", "f3"], ["f4"]]
     with fails("ACCESS_REFUSED"), site.connect(site.identity("owner").name) as broker:
         broker.datasets.ListDatasetFiles(request)
+
+
+def test_pages_of_files_stay_with_the_version_that_they_began_in(site):
+    name = site.dataset(dict.fromkeys("bcd", b"old"))
+    with site.connect() as broker:
+        request = pb.ListDatasetFilesRequest(dataset=name, page_size=2)
+        first = broker.datasets.ListDatasetFiles(request)
+        site.dataset(dict.fromkeys("abce", b"new"), name)
+        request.page_token = first.next_page_token
+        second = broker.datasets.ListDatasetFiles(request)
+    assert [file.path for page in (first, second) for file in page.files] == [*"bcd"]

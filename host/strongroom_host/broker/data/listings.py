@@ -24,6 +24,7 @@ from strongroom_proto.v1 import dataset_pb2 as pb
 
 _Key = tuple[str, int, str]  # a dataset, the version that it is stored under, and its digest
 _REPLACED = "\0"  # ends the path of a file that a proposal takes away, so that it sorts beside it
+_PLACES = 1 << 24  # a page's token is its version's number times this, plus its place in the list
 
 
 class Listings:
@@ -99,6 +100,8 @@ def list_dataset_files(
     name, _, pinned = request.dataset.partition("@")
     blocks.require_intact(tx, (dataset := datasets.owned(tx, name)).id)
     blocks.require_no_other_owner_waits(tx, dataset.id)
+    size, token = paging.page_bounds(request)
+    number, start = divmod(token or 0, _PLACES)
     hashes_all = hashes_own = False
     if pinned.startswith("proposal-"):
         proposal = proposals.get(tx, pinned)
@@ -106,9 +109,9 @@ def list_dataset_files(
             raise StrongroomError(Code.NOT_FOUND, f"{pinned} is not an upload to '{name}'.")
         listing = listings.of_proposal(tx, keys, proposal)
     else:
-        version = datasets.uploaded(
-            datasets.exact(tx, datasets.look_up(tx, request.dataset)), "listed"
-        )
+        # Later pages stay with the first one's version, although a newer one may have come.
+        which = datasets.look_up(tx, f"{name}@{pinned or number}" if number else request.dataset)
+        version, number = datasets.uploaded(datasets.exact(tx, which), "listed"), which.version
         listing, hashes_all = (
             listings.of(tx, keys, version),
             datasets.quorum_of(tx, dataset.id) == 1,
@@ -116,10 +119,9 @@ def list_dataset_files(
         # On a sealed broker, an uploader who is the operator could have sent another's file.
         hashes_own = not tx.settings.sealed
     paths = sorted(set(request.paths)) or listing.paths
-    size, start = paging.page_bounds(request)
-    end = (start or 0) + size
+    end = start + size
     response = pb.ListDatasetFilesResponse(
-        next_page_token=paging.page_token(end) if end < len(paths) else ""
+        next_page_token=paging.page_token(number * _PLACES + end) if end < len(paths) else ""
     )
     for path in filter(listing.parts.__contains__, paths[start:end]):
         file = response.files.add(
