@@ -48,7 +48,8 @@ OUTCOMES = (
     "rejected",
 )
 
-_BATCH, _PAGE_BYTES = 100, 4 << 20
+_BATCH = 100
+_PAGE_BYTES = 3 << 20  # a stock gRPC client takes a reply of up to 4 MiB
 _LONGEST_COUNT = timedelta(days=32)
 _LOG = tables.log.c
 _JSON = JSON().with_variant(Text(), "sqlite")  # which keeps JSON as text
@@ -207,11 +208,11 @@ def list_entries(
 
     rows, token = tx.page(query, _LOG.seq, request, request.newest_first)
     response, room = pb.ListLogEntriesResponse(next_page_token=token), _PAGE_BYTES
-    for row in rows:
-        response.entries.append(row.entry)
-        if (room := room - len(row.entry)) < 0:
-            response.next_page_token = paging.page_token(row.seq)
+    for count, row in enumerate(rows):
+        if (room := room - len(row.entry)) < 0 and count:
+            response.next_page_token = paging.page_token(rows[count - 1].seq)
             break
+        response.entries.append(row.entry)
     return response
 
 
