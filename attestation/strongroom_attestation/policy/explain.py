@@ -81,6 +81,8 @@ _SUBJECTS = {
 
 
 def explain(policy: Policy, request: Request, answer: Answer) -> Refusal:
+    if any(syntax.TOO_LONG in error for error in answer.errors):
+        return Refusal(f"it has {syntax.TOO_LONG}", Remedy.POLICY)
     if answer.errors:
         return Refusal(f"it could not be evaluated ({answer.errors[0]})", Remedy.POLICY)
     statements = policy.relevant(request)

@@ -10,8 +10,10 @@ import cedarpy
 Node = dict[str, Any]
 
 ANY = {"op": "All"}  # a scope that covers everything
+TOO_LONG = "a condition that is too long to evaluate"
 
 _DEEPEST = 120  # for a condition. Cedar reads JSON to a depth of 128, and a statement takes some
+_FAILING = {".": {"left": {"Record": {}}, "attr": TOO_LONG}}  # Cedar's error quotes the name
 _CONTEXT = {"Var": "context"}
 _NEEDLESS_BRACKETS = re.compile(r'(?<!\w)\((context\.\w+|datetime\("[^"]*"\))\)')
 
@@ -26,7 +28,18 @@ def parse(text: str) -> list[Node]:
 
 
 def compile_all(statements: dict[str, Node]) -> cedarpy.PolicySet:
-    return cedarpy.PolicySet.from_json_str(_as_json(_balanced(statements)))
+    """A condition that is too deep gives an error, and so a denial, wherever Cedar reaches it."""
+    try:
+        return cedarpy.PolicySet.from_json_str(_as_json(_balanced(statements)))
+    except ValueError:  # an earlier release may have stored one
+        readable = {
+            name: with_conditions(
+                statement,
+                [_FAILING if is_too_deep(test) else test for test in conditions(statement)],
+            )
+            for name, statement in statements.items()
+        }
+        return cedarpy.PolicySet.from_json_str(_as_json(_balanced(readable)))
 
 
 def conditions(statement: Node) -> list[Node]:
@@ -111,7 +124,7 @@ def is_too_deep(expression: Node) -> bool:
 
 def render(expression: Node) -> str:
     if is_too_deep(expression):  # an earlier release may have stored it
-        return "a condition that is too long to evaluate"
+        return TOO_LONG
     scope = {"effect": "permit", "principal": ANY, "action": ANY, "resource": ANY}
     statement = with_conditions(scope, [_balanced(expression)])
     text = cedarpy.policies_from_json_str(_as_json({"p": statement}))
