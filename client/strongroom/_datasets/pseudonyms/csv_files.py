@@ -7,10 +7,10 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
 
 from strongroom._datasets.pseudonyms.columns import Column, Job, folded
-from strongroom._datasets.pseudonyms.tokens import BadValue
+from strongroom._datasets.pseudonyms.tokens import BadValue, tidy
 from strongroom_proto.errors import StrongroomError, quoted
 from strongroom_proto.text import encoding_of
 
@@ -33,6 +33,11 @@ def hide(job: Job, source: io.BufferedReader) -> None:
     except UnicodeError:
         hint = 'If it is CSV, save it as UTF-8: in Excel, as "CSV UTF-8".'
         raise job.refusal("is not Parquet, nor text in UTF-8 or UTF-16", hint) from None
+
+
+def _as_names(cells: Sequence[str]) -> list[str]:
+    """A joined file brings its byte-order mark, and quotes after that are read as text."""
+    return [name.strip('"') for name in tidy([*map(str.casefold, cells)])]
 
 
 class _Copy:
@@ -69,11 +74,10 @@ class _Copy:
                 rows = [row for row in rows if self._is_whole(row, len(header))]
             if rows:
                 cells = [*zip(*rows, strict=True)]
+                self._refuse_a_second_header(header, rows, cells[0])
                 for column in dropped:
-                    self._note_dropped(column, cells[column.place], header)
-                self._write(
-                    zip(*(self._hidden(column, cells, header) for column in kept), strict=True)
-                )
+                    self._note_dropped(column, cells[column.place])
+                self._write(zip(*(self._hidden(column, cells) for column in kept), strict=True))
                 self._job.batch_written()
             if row := next((row for row in reversed(rows) if any(row)), None):
                 last = row, self._rows, self._start
@@ -95,14 +99,10 @@ class _Copy:
         csv.writer(text, delimiter=self._delimiter, lineterminator="\n").writerows(rows)
         self._job.out.write(text.getvalue().encode())
 
-    def _hidden(
-        self, column: Column, cells: Sequence[Sequence[str]], header: list[str]
-    ) -> Iterable[str]:
+    def _hidden(self, column: Column, cells: Sequence[Sequence[str]]) -> Iterable[str]:
         self._job.samples.add(column.name, column.kind, own := cells[column.place])
         if not column.kind:
             return own
-        if not {*header}.isdisjoint(own):
-            self._refuse_a_second_header(header)
         try:
             return self._job.tokens.replace(column.kind, own)
         except BadValue as bad:
@@ -111,9 +111,7 @@ class _Copy:
                 row, f"has in {quoted(column.name)} {bad.problem}", bad.hint
             ) from None
 
-    def _note_dropped(self, column: Column, cells: Sequence[str], header: list[str]) -> None:
-        if not {*header}.isdisjoint(cells):
-            self._refuse_a_second_header(header)
+    def _note_dropped(self, column: Column, cells: Sequence[str]) -> None:
         self._job.samples.add(column.name, column.kind, cells)
         self._job.tokens.note_dropped(cells)
 
@@ -137,9 +135,10 @@ class _Copy:
                 hint = "Remove that text: names in it could not be hidden."
                 raise self._job.refusal(problem, hint)
 
-    def _refuse_a_second_header(self, header: list[str]) -> None:
-        for row in self._rows:
-            if len(header) > 1 and sorted(row) == sorted(header):
+    def _refuse_a_second_header(self, header: list[str], rows: Rows, firsts: Sequence[str]) -> None:
+        names = sorted(_as_names(header))
+        for row in compress(rows, map({*names}.__contains__, _as_names(firsts))):
+            if len(header) > 1 and sorted(_as_names(row)) == names:
                 hint = (
                     "Put the files in a folder instead of joining them: their columns may be in "
                     "a different order."
