@@ -33,8 +33,9 @@ def find_patterns(
     read, limit = 0, Decimal(str(under))
     for transfer in transfers:
         read += 1
-        if (value := Decimal(transfer["value"])) < limit:
-            paid[transfer["targetNodeId"]][transfer["sourceNodeId"]] += value
+        payer, payee = transfer["sourceNodeId"], transfer["targetNodeId"]
+        if (value := Decimal(transfer["value"])) < limit and payer != payee:
+            paid[payee][payer] += value
 
     fan_ins = [
         {"account": account, "senders": len(payers), "total": str(sum(payers.values()))}

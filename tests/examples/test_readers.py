@@ -131,17 +131,23 @@ def test_ledger_that_could_be_misread_is_refused(ledger, said):
     assert not re.search(r"Elm|5000|1[.,]25", str(caught.value))
 
 
-def rings_with(first):
-    second = (
-        "payer,payee,value,time,direction\nB1,C1,10.5,1,in\nC1,D1,5,2,internal\nD1,7,12,3,out\n"
-    )
+def test_account_is_not_one_of_its_own_senders():
+    assert patterns(HEADER + "1,9,5\n9,9,6\n")["fan_ins"] == []
+
+
+NORTH = "payer,payee,value,time,direction\nB1,C1,10.5,@1,out\nD1,7,12,@3,in\n7,B1,1,@4,internal\n"
+SOUTH = "payer,payee,value,time,direction\nB1,C1,10.5,@1,in\nC1,D1,5,@2,internal\nD1,7,12,@3,out\n"
+
+
+def rings_with(first, time=""):
+    second = SOUTH.replace("@", time)
     banks = {"first": first, "second": second}
     inputs = {bank: {"secret": bytes(16), "transfers.csv": rows} for bank, rows in banks.items()}
     return rings(FakeContext(inputs=inputs))["rings"]
 
 
 def test_banks_ledger_is_read_however_it_was_saved_or_its_line_is_named():
-    plain = "payer,payee,value,time,direction\nB1,C1,10.5,1,out\nD1,7,12,3,in\n7,B1,1,4,internal\n"
+    plain = NORTH.replace("@", "")
     saved = "March\nPayer; Payee ;VALUE;time;direction\nb1;c 1;10.50;1.0;Out\n;;;;\n"
     saved += "D1;7.0;12;3;IN\n7;B1;1;4;internal\n"
     assert len(rings_with(plain)) == 1
@@ -151,10 +157,17 @@ def test_banks_ledger_is_read_however_it_was_saved_or_its_line_is_named():
         ("Total,,23.5,,", "payer on line 5"),
         ("7,B1,1,4,outgoing", "direction on line 5"),
         ("7,B1,1,3/4/2026,out", "time on line 5"),
-        ("7,B1,1,2026-03-04,out", "Some times are numbers"),
+        ("7,B1,1,2026-03-04,out", "in one way"),
     ):
         with pytest.raises(ValueError, match=said):
             rings_with(plain + row)
+
+
+def test_no_ring_is_lost_to_the_way_that_each_bank_writes_a_time():
+    north = NORTH.replace("@", "2026-03-04 10:00:0")
+    assert len(rings_with(north, "2026-03-04T10:00:0")) == 1
+    with pytest.raises(ValueError, match="in one way"):
+        rings_with(north, "2026-03-0")
 
 
 @pytest.mark.parametrize(

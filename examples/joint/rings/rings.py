@@ -55,8 +55,8 @@ def main(ctx: Context) -> dict[str, list[list[str]]]:
                 raise ValueError(f"In {bank}/transfers.csv: {error}") from None
         if len(secrets[bank]) < 16:
             raise ValueError("a secret needs 16 random bytes, or its tags could be guessed")
-    if len({row["time"].isdigit() for rows in ledgers.values() for row in rows}) > 1:
-        raise ValueError("Some times are numbers and others are dates. Write them all in one way.")
+    if len({re.sub(r"[\dT]", "", row["time"]) for rows in ledgers.values() for row in rows}) > 1:
+        raise ValueError("Write all times in one way: as numbers, dates, or dates with a time.")
     hidden = (it for it in find_rings(payees(ledgers)) if not seen_alone(it))
     if len(rings := list(islice(hidden, MOST_RINGS + 1))) > MOST_RINGS:
         raise ValueError("there are too many rings to report")
@@ -76,7 +76,8 @@ def payees(ledgers: Mapping[str, Iterable[dict[str, str]]]) -> dict[Account, set
             if it["direction"] == "INTERNAL":
                 paid[bank, it["payer"]].add((bank, it["payee"]))
             else:
-                transfer = it["payer"], it["payee"], Decimal(it["value"]), it["time"]
+                time = it["time"].replace("T", "")  # the other bank may write a space
+                transfer = it["payer"], it["payee"], Decimal(it["value"]), time
                 crossing[bank, it["direction"]].add(transfer)
     for sender, receiver in (BANKS, BANKS[::-1]):
         for payer, payee, _, _ in crossing[sender, "OUT"] & crossing[receiver, "IN"]:
