@@ -87,6 +87,22 @@ def test_remembered_answer_is_never_given_for_a_count_that_differs_to_the_policy
     assert not permits({"runs_in_day/b": 0})
 
 
+@pytest.mark.parametrize("length", [16, 17, 70])
+def test_long_chain_of_else_if_takes_its_first_branch_that_holds(length):
+    def decide(svn):
+        enclave = EnclaveFacts("agent", "m", "s", 0, svn, False, True)
+        request = Request("ana", Action.RUN, "data", 1, "ana", NOW, 1, 0, enclave, None, True)
+        answer = policy.decide(request)
+        return "error" if answer.errors else answer.permitted
+
+    branches = [(f"context.svn <= {step}", step % 3 == 0) for step in range(length - 2)]
+    branches += [(f"context.svn + {2**63 - length} == 0", True), ("context.svn == 0", False)]
+    chain = "".join(f"if {test} then {str(value).lower()} else " for test, value in branches)
+    policy = load(statement(when=f"{chain}true"))
+    expected = [step % 3 == 0 for step in range(length - 2)] + [True, True, "error"]  # overflow
+    assert [*map(decide, range(length + 1))] == expected
+
+
 def test_answer_of_a_set_that_was_dropped_is_never_given_for_another():
     """Two threads may each compile a set, and a later one may get the address of the loser's."""
     policy = load(statement(when="context.svn > 9"))

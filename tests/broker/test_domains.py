@@ -123,7 +123,7 @@ def test_stored_mistake_still_decides_and_is_pointed_out_but_stops_no_other_chan
 def test_stored_condition_that_is_too_long_to_evaluate_refuses_until_it_is_replaced(site):
     data, old = site.dataset(), "// as an earlier release stored a long one"
     site.set_policy(data, old)
-    long = forbid("if context.tcb_explained then false else " * 70 + "false", "")
+    long = forbid("1" + " + 1" * 70 + " == 0", "")
     site.change(StoredPolicy, {"cedar": old}, cedar=ANYTHING + long)
     with fails("POLICY_REFUSED", "a condition that is too long to evaluate"):
         site.run("return 1", data)

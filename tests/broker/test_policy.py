@@ -262,7 +262,6 @@ BAD_POLICIES = [
     (when("(" * 5000 + "true" + ")" * 5000), "TOO_LARGE", "nesting"),
     (when("if true then true else " * 5000 + "true"), "TOO_LARGE", "operators"),
     (when("context.version" + " + 1" * 100 + " == 0"), "INVALID_ARGUMENT", "too long"),
-    (when("if context.debug then true else " * 60 + "true"), "INVALID_ARGUMENT", "too long"),
     (when("true && " * 50_000 + "true"), "TOO_LARGE", "operators"),
     ("//" + "x" * (1 << 20), "TOO_LARGE", "policy"),
     (when("false && " * 140 + "true") * 200, "TOO_LARGE", "statements and operators"),

@@ -135,7 +135,7 @@ def _of_depth(statement: Node) -> Iterator[Mistake]:
     bodies = [clause["body"] for clause in statement["conditions"]]
     if any(map(syntax.is_too_deep, [*bodies, *syntax.conditions(statement)])):
         yield Mistake(
-            "a chain of arithmetic or of `else if` is too long to evaluate",
+            "a chain of arithmetic or of nested `if`s is too long to evaluate",
             "Keep it to 50 steps, or use several statements.",
         )
 

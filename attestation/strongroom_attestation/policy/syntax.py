@@ -13,6 +13,7 @@ ANY = {"op": "All"}  # a scope that covers everything
 TOO_LONG = "a condition that is too long to evaluate"
 
 _DEEPEST = 120  # for a condition. Cedar reads JSON to a depth of 128, and a statement takes some
+_IF, _LONGEST_CHAIN = "if-then-else", 16  # of `else if`, that is left as it was written
 _FAILING = {".": {"left": {"Record": {}}, "attr": TOO_LONG}}  # Cedar's error quotes the name
 _CONTEXT = {"Var": "context"}
 _NEEDLESS_BRACKETS = re.compile(r'(?<!\w)\((context\.\w+|datetime\("[^"]*"\))\)')
@@ -169,7 +170,7 @@ def _operands(expression: Node, operator: str = "&&") -> list[Node]:
 
 
 def _balanced(node: Any) -> Any:
-    """With each chain of && or || as a shallow tree. Cedar reads JSON only to a depth of 128."""
+    """With each chain of &&, || or `else if` as a shallow tree. Cedar limits the depth of JSON."""
     if isinstance(node, list):
         return [*map(_balanced, node)]
     if not isinstance(node, dict) or "Value" in node:
@@ -177,7 +178,25 @@ def _balanced(node: Any) -> Any:
     for operator in ("&&", "||"):
         if "left" in node.get(operator, ()):  # and not a record's field of that name
             return _joined([*map(_balanced, _operands(node, operator))], operator)
+    branches = []
+    while _IF in node and "if" in node[_IF]:
+        branches.append((_balanced(node[_IF]["if"]), _balanced(node[_IF]["then"])))
+        node = node[_IF]["else"]
+    if branches:
+        return _chosen(branches, _balanced(node))
     return {key: _balanced(child) for key, child in node.items()}
+
+
+def _chosen(branches: list[tuple[Node, Node]], otherwise: Node) -> Node:
+    """The value of the first branch whose test holds. No test after that one is evaluated."""
+    if (count := len(branches)) > _LONGEST_CHAIN:
+        early, late = branches[: count // 2], branches[count // 2 :]
+        is_early = _joined([test for test, _ in early], "||")
+        branches = [(is_early, _chosen(early[:-1], early[-1][1]))]
+        otherwise = _chosen(late, otherwise)
+    for test, value in reversed(branches):
+        otherwise = {_IF: {"if": test, "then": value, "else": otherwise}}
+    return otherwise
 
 
 def _depth(node: object) -> int:
