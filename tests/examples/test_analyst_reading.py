@@ -87,6 +87,7 @@ def test_column_is_read_in_the_one_way_that_fits_it(cells, kind, plain):
         ("2026-03-04|2026-02-30", "line 3 .* not a plain date"),
         ("1/1/2026|3.4.2026", "line 3 has an ambiguous date"),
         ("26-03-04", "line 2 has an ambiguous date"),
+        ("26/01/02|26/01/30", "line 2 has an ambiguous date"),
         ("46077|46085", "line 2 .* number for a date"),
     ],
 )

@@ -72,5 +72,5 @@ NUMBERS = {"decimal point": _number(".", ","), "decimal comma": _number(",", "."
 DATES: dict[str, Reading] = {
     "day first": partial(_date, ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", "%d-%m-%y")),
     "month first": partial(_date, ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", "%m-%d-%y")),
-    "year first": partial(_date, ("%y-%m-%d",)),
+    "year first": partial(_date, ("%y/%m/%d", "%y-%m-%d")),
 }
