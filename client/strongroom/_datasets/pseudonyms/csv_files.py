@@ -151,7 +151,8 @@ class _Copy:
             lines = filter(None, self._delimiter.join(row).split("\n"))
             widths = [line.count(self._delimiter) + 1 for line in lines]
             if widths[1:] and min(widths) >= width > 1:
-                raise self._refusal(row, "has a quoted cell that seems to hold whole rows", _QUOTES)
+                hint = f"{_QUOTES} If the cell does have several lines, save the table as Parquet."
+                raise self._refusal(row, "has a quoted cell that seems to hold whole rows", hint)
 
     def _refuse_a_total(self, last: list[str], kept: list[Column]) -> None:
         if any(column.kind and _TOTAL.fullmatch(folded(last[column.place])) for column in kept):
