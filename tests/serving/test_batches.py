@@ -264,7 +264,7 @@ def test_batch_does_not_go_on_with_another_upload_that_took_its_versions_number(
 
 
 def test_killed_broker_stops_the_batch_and_a_restored_one_repeats_nothing(
-    site, do, client, cage, server, monkeypatch
+    site, do, cage, server, monkeypatch
 ):
     cage.allow(server.url)
     monkeypatch.setattr(keeper, "PATIENCE", 0.3)
@@ -273,8 +273,9 @@ def test_killed_broker_stops_the_batch_and_a_restored_one_repeats_nothing(
 
     def run(out):
         tasks = [giving(0), held_by(server), *map(giving, range(2, 10))]
-        outcomes = client.map(agent, tasks, inputs={"data": cage.data}, out=out, parallel=1)
-        return [each.error.code.name if each.error else each.result for each in outcomes]
+        with Client(home=site.home) as client:  # an old one may take a second to dial again
+            outcomes = client.map(agent, tasks, inputs={"data": cage.data}, out=out, parallel=1)
+            return [each.error.code.name if each.error else each.result for each in outcomes]
 
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(run, RESULTS)
@@ -295,6 +296,4 @@ def test_killed_broker_stops_the_batch_and_a_restored_one_repeats_nothing(
     with fails("LOG_REWRITTEN"):
         run("copy")
     do("log", "accept", "evidence")
-    client = Client(home=site.home)
-    with client:
-        assert (run("copy"), len(server.seen)) == ([0, *["INTERRUPTED"] * 7, 8, 9], 1)
+    assert (run("copy"), len(server.seen)) == ([0, *["INTERRUPTED"] * 7, 8, 9], 1)
