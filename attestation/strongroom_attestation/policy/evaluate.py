@@ -58,8 +58,8 @@ class Policy:
 
     def decide(self, request: Request) -> Answer:
         """Without a machine, this only says whether some machine might be permitted."""
-        if request.action == Action.FAILURE and (forbids := self._forbids_of_tracebacks(request)):
-            return Answer(False, forbids, [])
+        if request.action == Action.FAILURE and (refusal := self._refusal_of_tracebacks(request)):
+            return refusal
         return self._joined(part._decide(request) for part in self._in_scope(request))
 
     def _decide(self, request: Request) -> Answer:
@@ -106,18 +106,20 @@ class Policy:
             return counters
         return {tag: bisect_left(limits, count) for tag, count in counters.items()}
 
-    def _forbids_of_tracebacks(self, request: Request) -> list[str]:
+    def _refusal_of_tracebacks(self, request: Request) -> Answer | None:
         """A failure is part of a traceback, so a forbid of diagnostics covers it.
 
-        A statement that names the action "failure" has said for itself what it wants.
+        A statement that names the action "failure" has said for itself what it wants. One that
+        cannot be evaluated may have been a forbid, so that refuses too.
         """
         answer = self.decide(replace(request, action=Action.DIAGNOSTICS, finding=""))
-        return [
+        forbids = [
             name
             for name in answer.deciding
             if self.statements[name]["effect"] == "forbid"
             and ("Action", Action.FAILURE) not in syntax.entities(self.statements[name])
         ]
+        return Answer(False, forbids, answer.errors) if forbids or answer.errors else None
 
     def ask(self, policies: cedarpy.PolicySet, request: Request) -> Answer:
         result = cedarpy.is_authorized(
