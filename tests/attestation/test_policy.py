@@ -87,7 +87,7 @@ def test_remembered_answer_is_never_given_for_a_count_that_differs_to_the_policy
     assert not permits({"runs_in_day/b": 0})
 
 
-@pytest.mark.parametrize("length", [16, 17, 70])
+@pytest.mark.parametrize("length", [50, 51, 70])
 def test_long_chain_of_else_if_takes_its_first_branch_that_holds(length):
     def decide(svn):
         enclave = EnclaveFacts("agent", "m", "s", 0, svn, False, True)
@@ -101,6 +101,27 @@ def test_long_chain_of_else_if_takes_its_first_branch_that_holds(length):
     policy = load(statement(when=f"{chain}true"))
     expected = [step % 3 == 0 for step in range(length - 2)] + [True, True, "error"]  # overflow
     assert [*map(decide, range(length + 1))] == expected
+
+
+def test_chain_within_a_chains_test_is_not_repeated():
+    def chain(first):
+        return f"if ({first}) then true else {'if false then true else ' * 51}false"
+
+    (short,), (nested,) = (
+        syntax.conditions(*syntax.parse(statement(when=when)))
+        for when in (chain("context.debug"), chain("if context.debug then true else false"))
+    )
+    assert [syntax.render(each).count("context.debug") for each in (short, nested)] == [2, 1]
+
+
+@pytest.mark.parametrize("test", [f"{2**63 - 1} + 1 > 0", "1" + " + 1" * 70 + " > 0"])
+def test_forbid_of_diagnostics_that_cannot_be_evaluated_still_withholds_a_failure(test):
+    permit = statement(action='action == Action::"failure"')
+    forbid = statement(action='action == Action::"diagnostics"', when=test)
+    enclave = EnclaveFacts("agent", "m", "s", 0, 4, False, True)
+    request = Request("ana", Action.FAILURE, "data", 1, "ana", NOW, 1, 0, enclave, None, True)
+    assert load(permit).decide(request).permitted
+    assert not load(permit + forbid.replace("permit", "forbid")).decide(request).permitted
 
 
 def test_answer_of_a_set_that_was_dropped_is_never_given_for_another():

@@ -13,7 +13,7 @@ ANY = {"op": "All"}  # a scope that covers everything
 TOO_LONG = "a condition that is too long to evaluate"
 
 _DEEPEST = 120  # for a condition. Cedar reads JSON to a depth of 128, and a statement takes some
-_IF, _LONGEST_CHAIN = "if-then-else", 16  # of `else if`, that is left as it was written
+_IF, _LONGEST_CHAIN = "if-then-else", 50  # of `else if`, that is left as it was written
 _FAILING = {".": {"left": {"Record": {}}, "attr": TOO_LONG}}  # Cedar's error quotes the name
 _CONTEXT = {"Var": "context"}
 _NEEDLESS_BRACKETS = re.compile(r'(?<!\w)\((context\.\w+|datetime\("[^"]*"\))\)')
@@ -188,15 +188,25 @@ def _balanced(node: Any) -> Any:
 
 
 def _chosen(branches: list[tuple[Node, Node]], otherwise: Node) -> Node:
-    """The value of the first branch whose test holds. No test after that one is evaluated."""
-    if (count := len(branches)) > _LONGEST_CHAIN:
+    """The value of the first branch whose test holds. No test after that one is evaluated.
+
+    Halving repeats the early tests. With chains in those, the size would double at each level.
+    """
+    tests = [test for test, _ in branches]
+    if (count := len(tests)) > _LONGEST_CHAIN and not _has_an_if(tests):
         early, late = branches[: count // 2], branches[count // 2 :]
-        is_early = _joined([test for test, _ in early], "||")
+        is_early = _joined(tests[: count // 2], "||")
         branches = [(is_early, _chosen(early[:-1], early[-1][1]))]
         otherwise = _chosen(late, otherwise)
     for test, value in reversed(branches):
         otherwise = {_IF: {"if": test, "then": value, "else": otherwise}}
     return otherwise
+
+
+def _has_an_if(node: object) -> bool:
+    if isinstance(node, dict):
+        return _IF in node or _has_an_if([*node.values()])
+    return isinstance(node, list) and any(map(_has_an_if, node))
 
 
 def _depth(node: object) -> int:
