@@ -69,11 +69,14 @@ def test_url_has_one_spelling():
     assert f"{origin}{path}" == "https://api.example.com/v1/%C3%A9/b/"
 
 
-@given(st.lists(st.sampled_from([*"/.a%;\\?# é", "%2e", "%2F", "%25", "%32", "..", "%00"])))
+@given(
+    st.lists(st.sampled_from([*"/.a%;\\?# é", "%2e", "%2F", "%25", "%32", "..", "%00", "%2b", "+"]))
+)
 def test_normal_path_stays_normal(pieces):
     try:
         path = normalise("/" + "".join(pieces))
     except ValueError:
         return
     assert normalise(path) == path
+    assert normalise("/" + "".join(pieces), to_send=True).replace("%2B", "+") == path
     assert not any(it in f"{path}/".replace("//", "/") for it in ("/../", "/./", "?", "#", "%2E"))

@@ -77,6 +77,17 @@ def test_refusal_is_a_403_that_says_why(cage, server):
     assert server.seen[0].path == "/v1/models/b%20c"
 
 
+def test_escaped_plus_reaches_the_server_escaped_and_hides_nothing(cage, server):
+    cage.allow(server.url)
+    cage.forbid(
+        'forbid (principal, action == Action::"call", resource) when { context.path == "/c+" };'
+    )
+    paths = ["/a%2bb", "/a+b", "/c%2B", "/ann%2Bx@bank.com"]
+    found = cage.run(f'return [call("{server.url}" + path)[0] for path in {paths}]')
+    assert found == [200, 200, 403, 403]
+    assert [request.path for request in server.seen] == ["/a%2Bb", "/a+b"]
+
+
 def test_raw_socket_fails_at_once_and_names_the_gateway(cage, server):
     cage.allow(server.url)
     said = cage.run(f"""

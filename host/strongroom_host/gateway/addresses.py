@@ -48,10 +48,11 @@ def split_url(url: str) -> tuple[Origin, str]:
     return Origin(parts.scheme, host, parts.port or _PORTS[parts.scheme]), normalise(parts.path)
 
 
-def normalise(path: str) -> str:
-    """The one spelling that policy sees and the server gets. Raises ValueError.
+def normalise(path: str, *, to_send: bool = False) -> str:
+    """The one spelling that policy sees. Raises ValueError.
 
     What servers disagree about is refused, as some would serve another path than was decided.
+    The server gets the same, except that `%2B` stays escaped, because S3 reads `+` as a space.
     """
     kept: list[str] = []
     for written in (segments := path.split("/")):
@@ -63,7 +64,8 @@ def normalise(path: str) -> str:
         if segment == b"..":
             del kept[-1:]
         elif segment not in (b"", b"."):
-            kept.append(quote(segment, _IN_A_PATH))
+            parts = re.split("%2[Bb]", written) if to_send else [written]
+            kept.append("%2B".join(quote(unquote_to_bytes(part), _IN_A_PATH) for part in parts))
     return "/" + "/".join(kept + [""] * (segments[-1] in ("", ".", "..")))
 
 

@@ -29,7 +29,7 @@ class Outgoing:
     destination: Destination
     body: bytes
     method: str = ""
-    path: str = ""
+    path: str = ""  # as it is sent
     query: str = ""
     headers: Sequence[tuple[str, str]] = ()
     tool: pb.Destination.Tool | None = None
@@ -65,7 +65,7 @@ class Outgoing:
             destination=self.destination.settings.id,
             detected=sorted(scanning.scan(self.text, patterns)),
             method=self.method,
-            path=self.path,
+            path=self.path.replace("%2B", "+"),
             tool=self.tool.name if self.tool else "",
             arguments={
                 name: value if isinstance(value, str) else _compact(value)
@@ -96,9 +96,9 @@ def prepare(sent: bytes, destinations: Directory) -> Outgoing | mcp_endpoint.Mes
             raise _refused(f"There is no tool {quoted(name)}.")
         return to_a_tool(server, server.tools[name], rest)
     request, body = _parse(rest)
-    path, _, query = request.target.decode().partition("?")
+    written, _, query = request.target.decode().partition("?")
     given = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
-    method, (found, path) = request.method.decode(), _find(target, path, destinations)
+    method, (found, path) = request.method.decode(), _find(target, written, destinations)
     if found.settings.mcp and path.removesuffix("/") == found.base[1]:
         session = dict(given).get(mcp_endpoint.SESSION_HEADER, "")
         return mcp_endpoint.read(found, method, session, body)
@@ -112,7 +112,8 @@ def prepare(sent: bytes, destinations: Directory) -> Outgoing | mcp_endpoint.Mes
         raise _refused(
             "The gateway must read each request, so it does not accept a Content-Encoding."
         )
-    return replace(outgoing, query=query, headers=headers, body=body)
+    path = addresses.normalise(written, to_send=True)
+    return replace(outgoing, path=path, query=query, headers=headers, body=body)
 
 
 def locate(method: str, origin: str, path: str, destinations: Directory) -> Outgoing:
